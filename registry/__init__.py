@@ -1,0 +1,1 @@
+"""The index of nodes, the hierarchy, reservations and the queue."""

@@ -1,0 +1,27 @@
+"""What a test needs of the machine."""
+
+import os
+import shutil
+
+import pytest
+
+
+def need(condition, why):
+    """Skip without it; in CI, where nothing may go untested, fail."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {why}")
+
+
+def need_root():
+    need(os.geteuid() == 0, "root")
+
+
+def need_fuse():
+    need(os.access("/dev/fuse", os.R_OK | os.W_OK), "access to /dev/fuse")
+    need_program("fusermount3")
+
+
+def need_program(name):
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    need(path, f"the program {name}")
+    return path

@@ -1,0 +1,1 @@
+"""A compute cluster as a file tree."""

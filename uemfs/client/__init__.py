@@ -1,0 +1,1 @@
+"""The Python API, on the 9P client."""

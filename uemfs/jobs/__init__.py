@@ -1,0 +1,1 @@
+"""Jobs at their home: life cycle, input, merged output and the store."""

@@ -1,0 +1,1 @@
+"""Tags, terms, resources and the job state machine: plain data, no I/O."""

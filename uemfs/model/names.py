@@ -1,0 +1,36 @@
+"""The shapes of server names and job ids."""
+
+import re
+
+_SERVER = r"[a-z0-9][a-z0-9_.-]{0,62}"
+_JOB_ID = re.compile(rf"{_SERVER}\.[0-9]{{1,18}}")
+
+# A query directory's own files would hide a node of the same name.
+_TAKEN = frozenset({"clone", "ctl", "info", "jobs", "status", "why"})
+
+
+def server_name(text: str) -> str:
+    """The name in its usual form, which is lower case. Raises ValueError."""
+    name = text.lower()
+    if not re.fullmatch(_SERVER, name):
+        raise ValueError(
+            f"{text!r} cannot be a name; use up to 63 letters, digits, '-', '_' and '.',"
+            " starting with a letter or digit"
+        )
+    if is_job_id(name):
+        raise ValueError(f"{text!r} cannot be a name, since it looks like a job id")
+    if name in _TAKEN:
+        raise ValueError(f"{text!r} cannot be a name, since a file of the tree has it")
+    return name
+
+
+def is_job_id(text: str) -> bool:
+    return _JOB_ID.fullmatch(text.lower()) is not None
+
+
+def home_of(job_id: str) -> str:
+    return job_id.rpartition(".")[0]
+
+
+def number_of(job_id: str) -> int:
+    return int(job_id.rpartition(".")[2])

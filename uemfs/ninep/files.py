@@ -1,0 +1,97 @@
+"""What a tree must offer to be served. The server checks fids, modes and offsets for it.
+
+A method refuses by raising `OSError(errno, sentence)`. Any method may block, calls may
+overlap, and a flushed request is cancelled: a cancelled call must leave nothing behind.
+"""
+
+import errno
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+DIRECTORY = stat.S_IFDIR | 0o555
+READABLE = stat.S_IFREG | 0o444
+WRITABLE = stat.S_IFREG | 0o222
+READ_WRITE = stat.S_IFREG | 0o666
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """How a file is opened. `append` tells a shell's `>>` from its `>`."""
+
+    read: bool = False
+    write: bool = False
+    append: bool = False
+
+
+class Entry(NamedTuple):
+    name: str
+    mode: int
+
+
+class Handle:
+    """One open of a file."""
+
+    async def read(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes from `offset`; none only at the end of the file."""
+        raise OSError(errno.EACCES, "this file cannot be read")
+
+    async def write(self, data: bytes) -> None:
+        """Take all of `data`. Writes to one handle arrive one at a time, in order."""
+        raise OSError(errno.EACCES, "this file cannot be written")
+
+    async def close(self, orderly: bool) -> None:
+        """Called once. `orderly` is false when the client vanished instead of closing."""
+
+
+class File:
+    """A file or directory, as one user sees it."""
+
+    mode: int = READABLE
+    waits_for: str = "an answer"  # what a blocked request on this file is waiting for
+
+    async def walk(self, name: str) -> "File":
+        raise OSError(errno.ENOTDIR, "this is not a directory")
+
+    async def entries(self) -> Sequence[Entry]:
+        raise OSError(errno.ENOTDIR, "this is not a directory")
+
+    async def size(self) -> int:
+        return 0
+
+    async def open(self, access: Access) -> Handle:
+        raise OSError(errno.EISDIR, "this is a directory")
+
+
+@dataclass(frozen=True, slots=True)
+class Attach:
+    """Whom a client says that it acts for."""
+
+    uname: str
+    uid: int | None  # from 9P2000.L, where it overrides the name
+    native: bool  # the client is ours, and means the name exactly
+
+
+class Mount(Protocol):
+    """One attach: a user's view of the tree."""
+
+    @property
+    def user(self) -> str: ...
+
+    @property
+    def root(self) -> File: ...
+
+    def failed(self, action: str, path: Sequence[str], error: OSError) -> None:
+        """Hear of each refusal. `action` is walk, list, stat, open, read, write or close."""
+
+
+class Client(Protocol):
+    """One authenticated connection."""
+
+    def attach(self, request: Attach) -> Mount: ...
+
+    def malformed(self, error: OSError) -> None:
+        """Hear of a message that could not be understood."""
+
+    def disconnected(self) -> None: ...

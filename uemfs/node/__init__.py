@@ -1,0 +1,1 @@
+"""One machine: its resources, and the processes that run on them."""

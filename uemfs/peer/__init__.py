@@ -1,0 +1,1 @@
+"""Between daemons: typed messages, links, certificates and Zeroconf."""

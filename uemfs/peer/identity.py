@@ -1,0 +1,20 @@
+"""Who is at the other end of a connection, and whom they may act for."""
+
+from typing import Literal, NamedTuple
+
+Role = Literal["registry", "node", "admin", "user"]
+
+EVERYONE = "*"  # every user but root, who must be named
+
+
+class Identity(NamedTuple):
+    name: str  # a server's name, or a person's user name
+    role: Role
+    users: tuple[str, ...]
+
+    @property
+    def is_server(self) -> bool:
+        return self.role in ("registry", "node")
+
+    def covers(self, user: str) -> bool:
+        return user in self.users or (EVERYONE in self.users and user != "root")
