@@ -1,0 +1,69 @@
+"""Finding a server and connecting to it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+
+from uemfs.ninep.address import parse
+from uemfs.ninep.blocking import Connection, Root
+from uemfs.peer import places
+
+CONNECT_TIMEOUT_S = 5
+
+_REMEDY = "start a cluster with `uem up`, or name a server with --addr or UEM_ADDR"
+
+
+def find(addr: str | None = None) -> str:
+    """The address given, or UEM_ADDR, or a local server's, or one that Zeroconf knows."""
+    address = addr or os.environ.get("UEM_ADDR") or _local() or _announced()
+    if not address:
+        raise OSError(errno.ECONNREFUSED, f"no server was found; {_REMEDY}")
+    return address
+
+
+def connect(address: str, user: str = "") -> tuple[Connection, Root]:
+    try:
+        place = parse(address)
+    except ValueError as error:
+        raise OSError(errno.EINVAL, str(error)) from None
+    if not isinstance(place, str):
+        from uemfs.client import remote  # ssl is slow to import
+
+        return remote.connect(address, place, user, CONNECT_TIMEOUT_S)
+    connection = Connection(_dial(place))
+    try:
+        return connection, connection.attach(user)
+    except BaseException:
+        connection.close()
+        raise
+
+
+def _dial(path: str) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.connect(path)
+    except OSError as error:
+        sock.close()
+        raise OSError(
+            error.errno or errno.EINVAL,
+            f"no server answers at {path} ({error.strerror or error}); {_REMEDY}",
+        ) from None
+    return sock
+
+
+def _local() -> str | None:
+    for path in map(os.fspath, (places.default_socket(), places.SYSTEM_SOCKET)):
+        with socket.socket(socket.AF_UNIX) as sock:
+            if sock.connect_ex(path) == 0:  # a dead server leaves its socket behind
+                return path
+    return None
+
+
+def _announced() -> str | None:
+    if not os.path.exists(places.default_credentials()):
+        return None
+    from uemfs.client import remote
+
+    return remote.discover()

@@ -1,0 +1,60 @@
+"""The ctl line that makes a job start where, and as, its caller would."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from uemfs.client.words import command
+
+TYPE_CHECKING = False  # spares `uem run` the import of typing
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+_MOUNT_TYPE = b"fuse.uemfs"
+
+
+def caller_command(directory: str, umask: int, environment: Mapping[str, str]) -> bytes:
+    """An empty `directory` stands for the user's home."""
+    variables = (f"{key}={value}" for key, value in environment.items() if key)
+    return command("caller", directory, f"{umask:03o}", *variables)
+
+
+def own_caller_command() -> bytes:
+    """The same, for this process as it is now."""
+    return caller_command(_own_directory(), _own_umask(), os.environ)
+
+
+def _own_directory() -> str:
+    try:
+        directory = os.getcwd()
+    except FileNotFoundError:
+        raise OSError(
+            errno.ENOENT, "the current directory no longer exists; change to one that does"
+        ) from None
+    return "" if _is_in_mount(directory) else directory
+
+
+def _is_in_mount(directory: str) -> bool:
+    roots = _mount_points()
+    if root := os.environ.get("UEM_ROOT"):
+        roots.append(os.path.abspath(root))
+    return any(f"{directory}/".startswith(f"{root}/") for root in roots)
+
+
+def _mount_points() -> list[str]:
+    with open("/proc/self/mounts", "rb") as table:
+        rows = (line.split(b" ") for line in table if _MOUNT_TYPE in line)
+        return [_unescaped(row[1]) for row in rows if row[2] == _MOUNT_TYPE]
+
+
+def _unescaped(field: bytes) -> str:
+    """The kernel writes blanks and backslashes as three octal digits."""
+    first, *rest = field.split(b"\\")
+    return os.fsdecode(first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest))
+
+
+def _own_umask() -> int:
+    # os.umask() can only read by setting, which would race with other threads.
+    with open("/proc/self/status", "rb") as status:
+        return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))

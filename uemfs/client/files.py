@@ -1,0 +1,228 @@
+"""Open files of a session. Each kind has its own way to go on after a lost connection."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+
+from uemfs.client.words import command
+
+TYPE_CHECKING = False  # spares `uem run` the import of typing
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import TypeAlias, TypeVar
+
+    from uemfs.client.session import Session
+    from uemfs.ninep.blocking import OpenFile, Root
+
+    Interrupted: TypeAlias = Callable[[], bool] | None
+    T = TypeVar("T")
+
+# Files whose bytes are the same at each offset however often they are opened.
+_STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "failed", "history"})
+
+
+class UnknownFate(OSError):
+    """The connection was lost during a write, which may or may not have taken effect."""
+
+
+def is_loss(error: OSError) -> bool:
+    """Python counts EPIPE as a ConnectionError, but here it is a server's answer."""
+    return isinstance(error, ConnectionError) and error.errno != errno.EPIPE
+
+
+def open_file(
+    session: Session, path: str, flags: int, interrupted: Interrupted, insist: bool
+) -> File:
+    kind = {"clone": Clone, "stdin": Input}.get(path.rpartition("/")[2], File)
+    return kind(session, path, flags, interrupted, insist)
+
+
+class File:
+    """Reads reopen the file and go on. A write is sent once at most."""
+
+    max_io: int
+
+    def __init__(
+        self, session: Session, path: str, flags: int, interrupted: Interrupted, insist: bool
+    ) -> None:
+        self._session = session
+        self._path = path
+        self._flags = flags
+        self._insist = insist
+        self._opening = threading.Lock()
+        self._opened: tuple[Root, OpenFile] | None = None
+        self._closed = False
+        self._first_read_from: OpenFile | None = None
+        self._line_begun_in: OpenFile | None = None
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            session.watch()  # so that a loss before a write is not taken for one during it
+        self.max_io = self._repeat(lambda file: file.max_io, interrupted)
+
+    def read(self, offset: int, count: int, interrupted: Interrupted = None) -> bytes:
+        def attempt(file: OpenFile) -> bytes:
+            if offset == 0 or self._first_read_from is None:
+                self._first_read_from = file
+            elif self._first_read_from is not file and not self._is_stream():
+                raise OSError(
+                    errno.ESTALE, f"the server restarted while {self._path} was read; read it again"
+                )
+            return file.read(offset, count, interrupted)
+
+        return self._repeat(attempt, interrupted)
+
+    def chunks(self, offset: int = 0, interrupted: Interrupted = None) -> Iterator[bytes]:
+        """The rest of the file, piece by piece as it comes."""
+        while chunk := self.read(offset, self.max_io, interrupted):
+            offset += len(chunk)
+            yield chunk
+
+    def write(self, data: bytes, interrupted: Interrupted = None) -> int:
+        def attempt(file: OpenFile) -> int:
+            if self._line_begun_in not in (None, file):
+                raise OSError(
+                    errno.ESTALE,
+                    f"the server restarted in the middle of a line to {self._path};"
+                    " open it again and send the whole line",
+                )
+            self._line_begun_in = None
+            try:
+                count = file.write(data, interrupted)
+            except OSError as error:
+                if not is_loss(error):
+                    raise
+                raise UnknownFate(
+                    errno.EHOSTDOWN,
+                    f"the server at {self._session.address} went away during a write to"
+                    f" {self._path}; look whether it took effect before you repeat it",
+                ) from error
+            if not data[:count].endswith(b"\n"):
+                self._line_begun_in = file
+            return count
+
+        return self._session.repeat(
+            lambda root: attempt(self._file(root, interrupted)), interrupted
+        )
+
+    def write_all(self, data: bytes, interrupted: Interrupted = None) -> None:
+        while data:
+            data = data[self.write(data, interrupted) :]
+
+    def size(self) -> int:
+        return self._repeat(lambda file: file.size())
+
+    def close(self) -> None:
+        opened, self._opened, self._closed = self._opened, None, True
+        try:
+            if opened:
+                opened[1].close()
+        except OSError as error:
+            if not is_loss(error) or self._line_begun_in:
+                raise
+
+    def _is_stream(self) -> bool:
+        # A server's own `events` starts anew at each open.
+        return self._path != "events" and self._path.rpartition("/")[2] in _STREAMS
+
+    def _repeat(self, action: Callable[[OpenFile], T], interrupted: Interrupted = None) -> T:
+        return self._session.repeat(
+            lambda root: action(self._file(root, interrupted)), interrupted, self._insist
+        )
+
+    def _file(self, root: Root, interrupted: Interrupted) -> OpenFile:
+        with self._opening:
+            if self._closed:
+                raise OSError(errno.EBADF, f"{self._path} has been closed")
+            if not self._opened or self._opened[0] is not root:
+                self._opened = root, self._open(root, interrupted)
+            return self._opened[1]
+
+    def _open(self, root: Root, interrupted: Interrupted) -> OpenFile:
+        return root.open(self._path, self._flags, interrupted)
+
+
+class Clone(File):
+    """A new job's ctl. It is opened again by the job's id, so that no second job is made."""
+
+    job_id = ""  # stays empty for a write-only clone, which cannot be asked
+    _made = False
+
+    def read(self, offset: int, count: int, interrupted: Interrupted = None) -> bytes:
+        if not self.job_id:
+            return super().read(offset, count, interrupted)
+        return f"{self.job_id}\n".encode()[offset : offset + count]
+
+    def close(self) -> None:
+        self._session.unwatch(self._hold_again)
+        super().close()
+
+    def _open(self, root: Root, interrupted: Interrupted) -> OpenFile:
+        return self._open_ctl(root, interrupted) if self._made else self._make(root, interrupted)
+
+    def _make(self, root: Root, interrupted: Interrupted) -> OpenFile:
+        # A job made just before a loss has no command, so its home soon releases it.
+        file = root.open(self._path, self._flags, interrupted)
+        if self._flags & os.O_ACCMODE != os.O_WRONLY:
+            try:
+                self.job_id = file.read(0, file.max_io).decode().strip()
+            except BaseException:
+                file.close()
+                raise
+        self._made = True
+        if self._flags & os.O_ACCMODE == os.O_RDWR:
+            self._session.watch(self._hold_again)
+        return file
+
+    def _open_ctl(self, root: Root, interrupted: Interrupted) -> OpenFile:
+        if not self.job_id:
+            raise OSError(
+                errno.ESTALE, f"the server restarted while {self._path} was open; open it again"
+            )
+        file = root.open(f"proc/{self.job_id}/ctl", self._flags, interrupted)
+        if self._flags & os.O_ACCMODE == os.O_RDWR:
+            try:
+                file.write(command("hold"))
+            except BaseException:
+                file.close()
+                raise
+        return file
+
+    def _hold_again(self) -> None:
+        try:
+            self._repeat(lambda file: None)
+        except OSError:
+            return  # the job is gone, as its holder hears at the next call
+
+
+class Input(File):
+    """A job's stdin. Its size says how much of a broken write arrived."""
+
+    _position: int | None = None
+
+    def write(self, data: bytes, interrupted: Interrupted = None) -> int:
+        start = self.size() if self._position is None else self._position
+        self._position = None  # in doubt until the write is answered
+        sent = False
+
+        def attempt(file: OpenFile) -> int:
+            nonlocal sent
+            if sent and (arrived := file.size() - start) > 0:
+                return min(arrived, len(data))
+            sent = True
+            return file.write(data, interrupted)
+
+        count = self._repeat(attempt, interrupted)
+        self._position = start + count
+        return count
+
+    def close(self) -> None:
+        """Closing ends the input, so the server must hear of it even after a restart."""
+        try:
+            if not self._closed and not self._flags & os.O_APPEND:
+                self._repeat(lambda file: file.close())
+                self._opened = None
+        except BrokenPipeError:
+            self._opened = None  # it had ended already
+        finally:
+            super().close()

@@ -1,0 +1,99 @@
+"""Reaching a server on another machine: mutual TLS, and Zeroconf to learn where."""
+
+import errno
+import os
+import socket
+import ssl
+from pathlib import Path
+
+from uemfs.ninep.address import parse
+from uemfs.ninep.blocking import Connection, Root
+from uemfs.peer import places
+from uemfs.peer.tls import Credentials
+
+SEARCH_S = 3
+PROBE_TIMEOUT_S = 1
+SILENCE_S = 15  # a server that answers no keepalive for this long is gone
+
+
+def connect(
+    address: str, place: tuple[str, int], user: str, timeout_s: float
+) -> tuple[Connection, Root]:
+    credentials = _credentials()
+    sock = _dial(address, place, timeout_s)
+    try:
+        sock = credentials.client_context().wrap_socket(sock)
+        if not credentials.identify(sock).is_server:
+            raise OSError(errno.EACCES, f"the certificate at {address} is not a server's")
+        sock.settimeout(None)
+        connection = Connection(sock)
+        return connection, connection.attach(user)
+    except (ssl.SSLError, ConnectionError, TimeoutError) as error:
+        sock.close()
+        raise _explained(address, error) from None
+    except BaseException:
+        sock.close()
+        raise
+
+
+def discover() -> str | None:
+    """The address of the highest registry of the user's cluster that answers."""
+    from uemfs.peer.discovery import find_registries
+
+    found = find_registries(_credentials().cluster, SEARCH_S)
+    ranked = sorted(found, key=lambda registry: (-registry.level, registry.name))
+    return next((a for registry in ranked for a in registry.addresses if _answers(a)), None)
+
+
+def _answers(address: str) -> bool:
+    place = parse(address)
+    if isinstance(place, str):
+        return False
+    try:
+        socket.create_connection(place, PROBE_TIMEOUT_S).close()
+    except OSError:
+        return False
+    return True
+
+
+def _credentials() -> Credentials:
+    path = places.default_credentials()
+    if not os.path.exists(path):
+        raise OSError(
+            errno.EACCES,
+            f"a connection over TCP needs a certificate, and there is none at {path};"
+            " get one from the cluster's admin (`uem cert`), and put it there or set UEM_CERT",
+        )
+    return Credentials(Path(path))
+
+
+def _dial(address: str, place: tuple[str, int], timeout_s: float) -> socket.socket:
+    try:
+        sock = socket.create_connection(place, timeout_s)
+    except (OSError, UnicodeError) as error:
+        raise OSError(
+            errno.ECONNREFUSED,
+            f"no server answers at {address} ({getattr(error, 'strerror', None) or error});"
+            " check the address, and that its daemon runs",
+        ) from None
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, SILENCE_S // 3)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, SILENCE_S // 3)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 2)
+    return sock
+
+
+def _explained(address: str, error: OSError) -> OSError:
+    mine = places.default_credentials()
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return OSError(
+            errno.EACCES,
+            f"the server at {address} is not vouched for by the authority of {mine}"
+            f" ({error.verify_message}); use a certificate of that cluster",
+        )
+    return OSError(
+        errno.ECONNREFUSED,
+        f"the server at {address} did not accept a connection with the certificate {mine}"
+        f" ({error.strerror or error}); check that it is a uemfs server of that cluster",
+    )

@@ -1,0 +1,178 @@
+"""A blocking connection to one server, which outlives that server's restarts.
+
+Any number of threads may call at once. While the server is away calls wait, for
+`patience_s` from the moment it went, and then fail with EHOSTDOWN until it is back.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+import time
+
+from uemfs.client.address import connect
+from uemfs.client.files import File, is_loss, open_file
+
+TYPE_CHECKING = False  # spares `uem run` the import of typing
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    from uemfs.client.files import Interrupted
+    from uemfs.ninep.blocking import Connection, Root, Stat
+
+    T = TypeVar("T")
+
+PATIENCE_S = 60
+AWAY_PATIENCE_S = 600  # well past the time after which an absent node's jobs are lost
+
+_POLL_S = 0.05
+_LONGEST_PAUSE_S = 0.5
+
+
+class ServerGone(OSError):
+    """The session's own server has been away for too long."""
+
+
+class Session:
+    """Connects at once, and raises OSError if it cannot."""
+
+    def __init__(self, address: str, user: str = "", patience_s: float = PATIENCE_S) -> None:
+        self.address = address
+        self._user = user
+        self._patience_s = patience_s
+        self._changed = threading.Condition()
+        self._closed = False
+        self._watching = False
+        self._lost_at = 0.0
+        self._refusal: OSError | None = None
+        self._on_return: set[Callable[[], None]] = set()
+        self._link: tuple[Connection, Root] | None = None
+        self._install(*connect(address, user))
+
+    def stat(self, path: str) -> Stat:
+        return self.repeat(lambda root: root.stat(path))
+
+    def listdir(self, path: str) -> list[tuple[str, int]]:
+        return self.repeat(lambda root: root.listdir(path))
+
+    def read_file(self, path: str) -> bytes:
+        return self.repeat(lambda root: root.read_file(path))
+
+    def write_file(self, path: str, data: bytes) -> None:
+        file = self.open(path, os.O_WRONLY)
+        try:
+            file.write_all(data)
+        finally:
+            file.close()
+
+    def open(
+        self, path: str, flags: int, interrupted: Interrupted = None, *, insist: bool = False
+    ) -> File:
+        """With `insist`, the file also waits for a job's home or node that is away."""
+        return open_file(self, path, flags, interrupted, insist)
+
+    def close(self) -> None:
+        with self._changed:
+            link, self._link, self._closed = self._link, None, True
+            self._changed.notify_all()
+        if link:
+            link[0].close()
+
+    def repeat(
+        self, action: Callable[[Root], T], interrupted: Interrupted = None, insist: bool = False
+    ) -> T:
+        """Do something that is safe to do twice, until the server answers."""
+        away_since = None
+        while True:
+            root = self._root(interrupted)
+            try:
+                return action(root)
+            except OSError as error:
+                if is_loss(error):
+                    self.lose(root)
+                    continue
+                away_since = away_since or time.monotonic()
+                patient = insist and time.monotonic() - away_since < AWAY_PATIENCE_S
+                if error.errno != errno.EHOSTDOWN or not patient:
+                    raise
+            time.sleep(_POLL_S)
+            _heed(interrupted)
+
+    def lose(self, root: Root) -> None:
+        """Give up the connection that `root` belongs to, and start making another."""
+        with self._changed:
+            if not self._link or self._link[1] is not root:
+                return
+            connection, self._link = self._link[0], None
+            self._lost_at = time.monotonic()
+        connection.close()
+        threading.Thread(target=self._reconnect, name="uemfs-reconnect", daemon=True).start()
+
+    def is_current(self, root: Root) -> bool:
+        link = self._link
+        return link is not None and link[1] is root
+
+    def watch(self, on_return: Callable[[], None] | None = None) -> None:
+        """Notice a loss even when idle, and call `on_return` whenever the server is back."""
+        with self._changed:
+            if on_return:
+                self._on_return.add(on_return)
+            if self._link and not self._watching:
+                self._link[0].watch()
+            self._watching = True
+
+    def unwatch(self, on_return: Callable[[], None]) -> None:
+        with self._changed:
+            self._on_return.discard(on_return)
+
+    def _root(self, interrupted: Interrupted) -> Root:
+        # Even when patience has run out, wait for one more attempt to connect.
+        least = time.monotonic() + min(self._patience_s, 2 * _LONGEST_PAUSE_S)
+        with self._changed:
+            while not self._link:
+                if self._closed:
+                    raise OSError(errno.ENOTCONN, f"the session with {self.address} is closed")
+                if self._refusal:
+                    raise OSError(self._refusal.errno, self._refusal.strerror)
+                if time.monotonic() >= max(least, self._lost_at + self._patience_s):
+                    raise ServerGone(
+                        errno.EHOSTDOWN,
+                        f"the server at {self.address} went away and has not come back"
+                        f" in {self._patience_s:g} s; start it again",
+                    )
+                _heed(interrupted)
+                self._changed.wait(_POLL_S)
+            return self._link[1]
+
+    def _install(self, connection: Connection, root: Root) -> None:
+        connection.on_lost = lambda: self.lose(root)
+        with self._changed:
+            if not self._closed:
+                self._link, self._refusal = (connection, root), None
+                if self._watching:
+                    connection.watch()
+                self._changed.notify_all()
+                return
+        connection.close()
+
+    def _reconnect(self) -> None:
+        pause_s = _POLL_S
+        while not self._closed:
+            try:
+                self._install(*connect(self.address, self._user))
+                break
+            except OSError as error:
+                self._refusal = error if error.errno == errno.EACCES else None
+                time.sleep(pause_s)
+                pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
+        with self._changed:
+            listeners = list(self._on_return)
+        for listener in listeners:
+            listener()
+
+
+def _heed(interrupted: Interrupted) -> None:
+    if interrupted and interrupted():
+        raise InterruptedError(errno.EINTR, "interrupted while waiting for a server")
