@@ -1,0 +1,180 @@
+"""A daemon's configuration, and the TOML file that it comes from."""
+
+import difflib
+import errno
+import os
+import re
+import socket
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from uemfs.daemon import settings
+from uemfs.model.names import server_name
+from uemfs.peer import places
+
+Kind = Literal["node", "registry"]
+
+DEFAULT_PORTS = {"node": 7564, "registry": 7565}
+MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its final NUL
+MAX_FILE_CHARS = 1 << 20
+
+_FOR_ONE_KIND = {"level": "registry", "cpus": "node", "mem": "node", "gpus": "node"}
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    path: Path
+    kind: Kind
+    name: str
+    state: Path
+    socket: Path
+    listen: str | None = None  # HOST:PORT, where port 0 is any
+    certificate: Path | None = None  # without one there is no TCP and no Zeroconf
+    parent: tuple[str, ...] = ()  # addresses or registry names, the best first
+    peers: tuple[str, ...] = ()
+    level: int = 0  # a parent found by Zeroconf must have a higher one
+    zeroconf: bool = False
+    interfaces: tuple[str, ...] | None = None
+    tags: dict[str, str] = {}
+    counters: dict[str, int] = {}
+    cpus: int | None = None
+    mem: int | None = None
+    gpus: int | None = None
+    spool_quota: int = 1 << 30
+    kill_grace_s: float = 5
+    idle_release_s: float = 60
+    lost_after_s: float = 120
+    hold_grace_s: float = 60
+    retention_s: float = 7 * 86400
+    max_ended_jobs: int = 20_000
+    policy: dict[str, Any] = {}
+    queues: dict[str, Any] = {}
+
+
+class BadSetting(ValueError):
+    def __init__(self, fault: str, *keys: str) -> None:
+        super().__init__(fault)
+        self.keys = keys  # the way to it through the file's tables, as the file spells them
+
+
+def load(path: str | os.PathLike[str], kind: Kind) -> Config:
+    """Raises OSError, naming the line at fault."""
+    path = Path(os.path.abspath(path))
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_CHARS + 1)
+        if len(text) > MAX_FILE_CHARS:
+            raise OSError(errno.E2BIG, f"it has over {MAX_FILE_CHARS} characters")
+        return from_table(tomllib.loads(text), path, kind)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        fault = f"{path}:{line}: this is not UTF-8; save the file as UTF-8"
+    except tomllib.TOMLDecodeError as error:
+        fault = f'{path} is not TOML: {error}; write each setting like name = "n1" or cpus = 4'
+    except BadSetting as error:
+        fault = f"{path}{_line_of(error.keys, text)}: {error}"
+    raise OSError(errno.EINVAL, fault)
+
+
+def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
+    """The configuration that a file at `path` with these contents gives. Raises BadSetting."""
+    values: dict[str, Any] = {}
+    # The format comes first, since a newer file may well have keys that are unknown here.
+    for written in sorted(table, key=lambda written: written.lower() != "format"):
+        key = written.lower()
+        field = f"{key}_s" if settings.READERS.get(key) is settings.duration else key
+        if field in values:
+            raise BadSetting(f"{key} is set twice; letter case does not matter", written)
+        if _FOR_ONE_KIND.get(key, kind) != kind:
+            raise BadSetting(f"{key} is for a {_FOR_ONE_KIND[key]} only; remove it", written)
+        values[field] = _read(written, table[written])
+    values.pop("format", None)
+    for key in ("state", "socket", "certificate"):
+        if key in values:
+            values[key] = Path(os.path.abspath(path.parent / os.path.expanduser(values[key])))
+    config = Config(path=path, kind=kind, **(_defaults(kind, values) | values))
+    _check_together(config)
+    return config
+
+
+def _read(written: str, value: Any) -> Any:
+    key = written.lower()
+    if key in settings.READERS:
+        return _checked(settings.READERS[key], value, written)
+    if key not in settings.TABLES:
+        known = [*settings.READERS, *settings.TABLES]
+        nearest = difflib.get_close_matches(key, known, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else "a tag belongs under [tags]"
+        raise BadSetting(f"unknown key {written!r}; {hint}", written)
+    if not isinstance(value, dict):
+        raise BadSetting(f"{key} must be a table; put its keys under a line [{key}]", written)
+    if len(value) > settings.MAX_TABLE_KEYS:
+        raise BadSetting(f"[{key}] may have {settings.MAX_TABLE_KEYS} keys at most", written)
+    entries: dict[str, Any] = {}
+    for name in value:
+        if name.lower() in entries:
+            raise BadSetting(f"{name!r} is set twice; letter case does not matter", written, name)
+        entries |= _checked(settings.TABLES[key], (name, value[name]), written, name)
+    return entries
+
+
+def _checked(reader: Callable[[Any], Any], value: Any, *keys: str) -> Any:
+    try:
+        return reader(value)
+    except ValueError as error:
+        raise BadSetting(f"{'.'.join(keys)!r}: {error}", *keys) from None
+
+
+def _defaults(kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "state": Path(places.daemon_state_dir(kind)),
+        "socket": Path(places.daemon_socket(kind)),
+        "level": 1 if kind == "registry" else 0,
+    }
+    if "certificate" in values:
+        defaults |= {"listen": f"0.0.0.0:{DEFAULT_PORTS[kind]}", "zeroconf": True}
+    if "name" not in values:
+        host = socket.gethostname().partition(".")[0]
+        try:
+            defaults["name"] = server_name(host if kind == "node" else f"{host}-registry")
+        except ValueError as error:
+            raise BadSetting(f"set `name`, since the host's will not do: {error}") from None
+    return defaults
+
+
+def _check_together(config: Config) -> None:
+    if len(os.fsencode(config.socket)) > MAX_SOCKET_PATH_BYTES:
+        raise BadSetting(
+            f"the socket {config.socket} is longer than the {MAX_SOCKET_PATH_BYTES} bytes"
+            " that Linux allows; choose a shorter path",
+            "socket",
+        )
+    for key in ("listen", "parent", "peers", "zeroconf"):
+        if getattr(config, key) and not config.certificate:
+            raise BadSetting(
+                f"{key} needs a `certificate`, as all TCP is TLS; `uem cert` issues one", key
+            )
+    for key in ("parent", "peers"):
+        for server in getattr(config, key):
+            if server == config.name:
+                raise BadSetting(f"{key} names this daemon itself; name another", key)
+            if not config.zeroconf and not settings.is_address(server):
+                raise BadSetting(
+                    f"only Zeroconf can find {server!r} by name; give it as HOST:PORT", key
+                )
+
+
+def _line_of(keys: tuple[str, ...], text: str) -> str:
+    """`:LINE`, as near as can be told: tomllib keeps no positions."""
+    start, line = 0, ""
+    for key in keys:
+        pattern = rf"""^(?:[^#\n]*[{{,.])?[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]"""
+        if found := re.compile(pattern, re.MULTILINE).search(text, start):
+            start = found.start()
+            line = f":{text.count(chr(10), 0, start) + 1}"
+    return line
