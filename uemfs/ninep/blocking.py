@@ -1,0 +1,224 @@
+"""The client for threads: any number of calls may block at once on one connection.
+
+A lost connection raises ConnectionError; a refusal never does. A signal handler may raise,
+but must not call the connection that it interrupted.
+"""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import os
+
+from uemfs.ninep import calls, codec
+from uemfs.ninep.channel import POLL_S, Channel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+    from collections.abc import Callable
+    from typing import TypeAlias
+
+    from uemfs.ninep.calls import Call, Message
+    from uemfs.ninep.codec import Fields
+
+    # Asked every 50 ms while a call blocks. If it says yes, the call is flushed and raises
+    # InterruptedError, unless the reply wins the race.
+    Interrupted: TypeAlias = Callable[[], bool] | None
+
+ANSWER_TIMEOUT_S = 10.0  # for what a live server answers at once: version, attach and flush
+_MODE_AND_SIZE = 0x201
+
+
+class Stat(tuple[int, int]):
+    """A file's mode and size."""
+
+    __slots__ = ()
+
+    def __new__(cls, mode: int, size: int) -> Stat:
+        return super().__new__(cls, (mode, size))
+
+    @property
+    def mode(self) -> int:
+        return self[0]
+
+    @property
+    def size(self) -> int:
+        return self[1]
+
+
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        """Take over a connected socket, plain or TLS, and agree on the version."""
+        self.on_lost: Callable[[], None] | None = None  # called once, but not after `close`
+        self._channel = Channel(sock, self._lost)
+        try:
+            self._call_promptly(calls.VERSION)
+        except BaseException:
+            self.close()
+            raise
+
+    def attach(self, uname: str = "") -> Root:
+        fid = self._channel.new_fid()
+        self._call_promptly(calls.attach(fid, uname))
+        return Root(self, fid)
+
+    def watch(self) -> None:
+        """Have `on_lost` called even if no call is in flight. This starts a thread."""
+        _thread.start_new_thread(self._channel.watch, ())
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _lost(self) -> None:
+        if self.on_lost:
+            self.on_lost()
+
+    def _post(self, message: Message) -> None:
+        """Send a request whose answer does not matter."""
+        try:  # noqa: SIM105 (contextlib is slow to import)
+            self._channel.start(message)
+        except ConnectionError:
+            pass
+
+    def _call(self, message: Message, interrupted: Interrupted = None) -> Fields:
+        return self._wait(self._channel.start(message)[0], interrupted)
+
+    def _call_promptly(self, message: Message) -> Fields:
+        (call,) = self._channel.start(message)
+        if not self._channel.wait(call, ANSWER_TIMEOUT_S):
+            self._channel.drop(f"it did not answer within {ANSWER_TIMEOUT_S:g} s")
+        return call.result()
+
+    def _wait(self, call: Call, interrupted: Interrupted) -> Fields:
+        try:
+            while not self._channel.wait(call, POLL_S if interrupted else None):
+                if interrupted and interrupted():
+                    self._call_promptly(calls.flush(call))
+        except BaseException as error:
+            if not call.done:
+                self._post(calls.flush(call))
+            if not (call.done and isinstance(error, ConnectionError)):
+                raise
+        return call.result()
+
+
+class Root:
+    """One user's view of the tree. A path is `a/b/c`, and flags are `os.O_*`."""
+
+    def __init__(self, connection: Connection, fid: int) -> None:
+        self._connection = connection
+        self._fid = fid
+
+    def stat(self, path: str) -> Stat:
+        fid = self._connection._channel.new_fid()
+        attributes = self._walk_and(path, fid, _getattr(fid), None)
+        self._connection._post(calls.clunk(fid))
+        return _stat(attributes)
+
+    def open(self, path: str, flags: int, interrupted: Interrupted = None) -> OpenFile:
+        fid = self._connection._channel.new_fid()
+        _, max_io = self._walk_and(path, fid, calls.open_file(fid, flags), interrupted)
+        return OpenFile(self._connection, fid, max_io)
+
+    def listdir(self, path: str) -> list[tuple[str, int]]:
+        """The name and mode of each entry."""
+        directory = self.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        entries: list[tuple[str, int]] = []
+        try:
+            while data := directory._read(codec.TREADDIR, len(entries), directory.max_io, None):
+                at = 0
+                while at < len(data):
+                    (mode, name), at = codec.NATIVE_ENTRY.unpack(data, at)
+                    entries.append((name, mode))
+        finally:
+            directory._abandon()
+        return entries
+
+    def read_file(self, path: str) -> bytes:
+        file = self.open(path, os.O_RDONLY)
+        pieces, offset = [], 0
+        try:
+            while data := file.read(offset, file.max_io):
+                pieces.append(data)
+                offset += len(data)
+        finally:
+            file._abandon()
+        return b"".join(pieces)
+
+    def write_file(self, path: str, data: bytes) -> None:
+        file = self.open(path, os.O_WRONLY | os.O_TRUNC)
+        try:
+            file.write(data)
+            file.close()
+        finally:
+            file._abandon()
+
+    def _walk_and(self, path: str, fid: int, then: Message, interrupted: Interrupted) -> Fields:
+        """One round trip: the server holds the second request until the walk is over."""
+        connection = self._connection
+        walk, call = connection._channel.start(calls.walk(self._fid, fid, path), then)
+        try:
+            return connection._wait(call, interrupted)
+        except BaseException as error:
+            connection._post(calls.clunk(fid))
+            if walk.error and isinstance(error, OSError):
+                raise walk.error from None
+            raise
+
+
+class OpenFile:
+    def __init__(self, connection: Connection, fid: int, max_io: int) -> None:
+        self.max_io = max_io
+        self._connection = connection
+        self._fid: int | None = fid
+
+    def read(self, offset: int, count: int, interrupted: Interrupted = None) -> bytes:
+        """Up to `count` bytes; none only at the end."""
+        return self._read(codec.TREAD, offset, count, interrupted)
+
+    def write(self, data: bytes, interrupted: Interrupted = None) -> int:
+        """The number of bytes written: all, unless it was interrupted between two messages."""
+        view = memoryview(data)
+        for start in range(0, len(view), self.max_io):
+            piece = view[start : start + self.max_io]
+            try:
+                self._connection._call((codec.TWRITE, (self._open_fid(), 0, piece)), interrupted)
+            except InterruptedError:
+                if start:
+                    return start
+                raise
+        return len(view)
+
+    def size(self) -> int:
+        return _stat(self._connection._call(_getattr(self._open_fid()))).size
+
+    def close(self) -> None:
+        """Wait until the server has closed it, and raise what that raised."""
+        fid, self._fid = self._fid, None
+        if fid is not None:
+            self._connection._call(calls.clunk(fid))
+
+    def _abandon(self) -> None:
+        fid, self._fid = self._fid, None
+        if fid is not None:
+            self._connection._post(calls.clunk(fid))
+
+    def _read(self, kind: int, offset: int, count: int, interrupted: Interrupted) -> bytes:
+        message = kind, (self._open_fid(), offset, min(count, self.max_io))
+        data: bytes = self._connection._call(message, interrupted)[0]
+        return data
+
+    def _open_fid(self) -> int:
+        if self._fid is None:
+            raise OSError(errno.EBADF, "this file has been closed")
+        return self._fid
+
+
+def _getattr(fid: int) -> Message:
+    return codec.TGETATTR, (fid, _MODE_AND_SIZE)
+
+
+def _stat(attributes: Fields) -> Stat:
+    _valid, _qid, mode, _uid, _gid, _links, _device, size, *_ = attributes
+    return Stat(mode, size)

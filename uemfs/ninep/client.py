@@ -1,0 +1,140 @@
+"""The asyncio client, with which daemons reach each other.
+
+Cancelling a call flushes it. A lost connection raises ConnectionError; a refusal never does.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import ssl
+from typing import TYPE_CHECKING, cast
+
+from uemfs.ninep import calls, codec
+from uemfs.ninep.address import parse
+
+if TYPE_CHECKING:
+    from uemfs.ninep.calls import Call, Message
+    from uemfs.ninep.codec import Fields
+
+_ROOT_FID = 0
+
+
+async def connect(address: str, context: ssl.SSLContext | None) -> Connection:
+    """Connect and attach. `context` is for TCP; a Unix socket needs none."""
+    loop = asyncio.get_running_loop()
+    target = parse(address)
+    if isinstance(target, str):
+        _, connection = await loop.create_unix_connection(Connection, target)
+    else:
+        _, connection = await loop.create_connection(Connection, *target, ssl=context)
+    try:
+        await connection._call(calls.VERSION)
+        await connection._call(calls.attach(_ROOT_FID, ""))
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.closed = asyncio.Event()
+        self._calls = calls.Calls()
+
+    async def open(self, path: str, flags: int) -> OpenFile:
+        """Open `a/b/c` with `os.O_*` flags, in one round trip."""
+        fid = self._calls.new_fid()
+        walk = self._start(calls.walk(_ROOT_FID, fid, path))
+        try:
+            _, max_io = await self._call(calls.open_file(fid, flags))
+        except BaseException as error:
+            self._post(calls.clunk(fid))
+            if walk.error and isinstance(error, OSError):
+                raise walk.error from None
+            raise
+        return OpenFile(self, fid, max_io)
+
+    def close(self) -> None:
+        self._lose("it was closed")
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._calls.receive(data)
+        except codec.Malformed as error:
+            self._lose(str(error.strerror))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lose(str(exc or "") or "the server hung up")
+
+    def _lose(self, why: str) -> None:
+        if not self.closed.is_set():
+            self.closed.set()
+            self._calls.lose(why)
+            self.transport.abort()
+
+    def _start(self, message: Message) -> Call:
+        call, data = self._calls.start(*message)
+        if not self.transport.is_closing():  # else `connection_lost` is about to fail the call
+            self.transport.write(data)
+        return call
+
+    def _post(self, message: Message) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._start(message)
+
+    async def _call(self, message: Message) -> Fields:
+        return await self._wait(self._start(message))
+
+    async def _wait(self, call: Call) -> Fields:
+        answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        call.wake = lambda: None if answered.done() else answered.set_result(None)
+        try:
+            await answered
+        finally:
+            if not call.done:
+                self._post(calls.flush(call))
+        return call.result()
+
+
+class OpenFile:
+    def __init__(self, connection: Connection, fid: int, max_io: int) -> None:
+        self.max_io = max_io
+        self._connection = connection
+        self._fid: int | None = fid
+        self._writing = asyncio.Lock()
+
+    async def read(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes; none only at the end. A cancelled read drops a reply on its way."""
+        message = codec.TREAD, (self._open_fid(), offset, min(count, self.max_io))
+        return cast(bytes, (await self._connection._call(message))[0])
+
+    async def write(self, data: bytes) -> None:
+        """Write all of `data`. Overlapping calls arrive whole and in order."""
+        rest = memoryview(data)
+        async with self._writing:
+            while len(rest) > self.max_io:
+                await self._connection._wait(self._start_write(rest[: self.max_io]))
+                rest = rest[self.max_io :]
+            last = self._start_write(rest)
+        await self._connection._wait(last)
+
+    async def close(self) -> None:
+        """Wait until the server has closed it. On a lost connection it is closed already."""
+        fid, self._fid = self._fid, None
+        if fid is not None and not self._connection.closed.is_set():
+            await self._connection._call(calls.clunk(fid))
+
+    def _start_write(self, data: memoryview) -> Call:
+        return self._connection._start((codec.TWRITE, (self._open_fid(), 0, data)))
+
+    def _open_fid(self) -> int:
+        if self._fid is None:
+            raise OSError(errno.EBADF, "this file has been closed")
+        return self._fid

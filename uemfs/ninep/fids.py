@@ -1,0 +1,133 @@
+"""What a server remembers for a client: places in the tree, fids and requests in flight."""
+
+import asyncio
+import errno
+import stat
+import time
+from collections.abc import Callable, Sequence
+
+from uemfs.ninep import limits, records
+from uemfs.ninep.files import Access, Entry, File, Handle, Mount
+
+
+class Place:
+    """A file and the way that led to it, which gives `..` its meaning."""
+
+    __slots__ = ("file", "mount", "parent", "path", "qid")
+
+    def __init__(self, mount: Mount, file: File, parent: "Place | None" = None, name: str = ""):
+        self.mount = mount
+        self.file = file
+        self.parent = parent
+        self.path: tuple[str, ...] = (*parent.path, name) if parent else ()
+        self.qid: bytes = records.qid(parent.qid if parent else b"", name, file.mode)
+
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.file.mode)
+
+    async def walk(self, name: str) -> "Place":
+        if not self.is_directory:
+            raise OSError(errno.ENOTDIR, "this is not a directory")
+        if name == ".":
+            return self
+        if name == "..":
+            return self.parent or self
+        if not name or "/" in name or "\0" in name:
+            raise OSError(errno.EINVAL, "a name cannot be empty or hold a slash or a NUL")
+        if len(self.path) >= limits.MAX_DEPTH:
+            raise OSError(errno.E2BIG, f"a path may have at most {limits.MAX_DEPTH} names")
+        if sum(map(len, self.path)) + len(name) > limits.MAX_PATH_CHARACTERS:
+            raise OSError(
+                errno.E2BIG, f"a path may have at most {limits.MAX_PATH_CHARACTERS} characters"
+            )
+        return Place(self.mount, await self.file.walk(name), self, name)
+
+    def permit(self, access: Access) -> None:
+        if access.write and self.is_directory:
+            raise OSError(errno.EISDIR, "this is a directory; write to a file in it")
+        if access.write and not self.file.mode & stat.S_IWUSR:
+            raise OSError(errno.EACCES, "this file cannot be written")
+        if access.read and not self.file.mode & stat.S_IRUSR:
+            raise OSError(errno.EACCES, "this file cannot be read")
+
+
+class Listing:
+    """A directory as it was when a fid read it from the start."""
+
+    __slots__ = ("entries", "next_byte", "next_index")
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.entries = tuple(entries)
+        self.next_index = 0
+        self.next_byte = 0
+
+    def read(self, start: int, count: int, encode: Callable[[Entry, int], bytes]) -> bytes:
+        """As many whole entries as fit. `encode` also gets the index of the entry after."""
+        pieces = []
+        for index in range(start, len(self.entries)):
+            piece = encode(self.entries[index], index + 1)
+            count -= len(piece)
+            if count < 0:
+                break
+            pieces.append(piece)
+        self.next_index = start + len(pieces)
+        return b"".join(pieces)
+
+
+class Fid:
+    __slots__ = ("access", "for_v9fs", "handle", "listing", "pause_at", "place", "requests", "turn")
+
+    def __init__(self, place: Place, for_v9fs: bool) -> None:
+        self.place = place
+        self.for_v9fs = for_v9fs
+        self.access: Access | None = None  # once open
+        self.handle: Handle | None = None
+        self.listing: Listing | None = None
+        self.pause_at: int | None = None  # where a short read for v9fs ended
+        self.requests: set[Request] = set()
+        self.turn = asyncio.Lock()  # the walk that makes it, its open and its writes, in order
+
+    async def settle(self) -> None:
+        """Let its writes finish, and end whatever else is in flight on it."""
+        if self.requests:
+            for request in self.requests:
+                if request.action != "write":
+                    request.cancel()
+            await asyncio.wait([request.task for request in self.requests])
+
+
+class Request:
+    __slots__ = ("action", "fid", "flushes", "kind", "name", "place", "since", "tag", "task")
+
+    task: asyncio.Task[None]
+
+    def __init__(self, kind: int, tag: int, action: str) -> None:
+        self.kind = kind
+        self.tag = tag
+        self.action = action
+        self.since = time.monotonic()
+        self.fid: Fid | None = None
+        self.place: Place | None = None  # none: nobody to tell of a refusal
+        self.name: str | None = None  # being looked up in `place`
+        self.flushes: list[int] = []  # the tags of the Tflushes that wait for it
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        path = self.place.path if self.place else ()
+        return path if self.name is None else (*path, self.name)
+
+    def use(self, fid: Fid) -> None:
+        """Be the one fid's request, which a clunk of it waits for."""
+        self.leave()
+        self.fid, self.place = fid, fid.place
+        fid.requests.add(self)
+
+    def leave(self) -> None:
+        if self.fid:
+            self.fid.requests.discard(self)
+            self.fid = None
+
+    def cancel(self) -> None:
+        # A task cancelled before its first step would run none of its code, cleanup included.
+        self.task.get_loop().call_soon(self.task.cancel)

@@ -1,0 +1,318 @@
+"""Serves a tree to many connections: framing, versions, tags, flushes and back-pressure."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from uemfs.ninep import codec, limits, records
+from uemfs.ninep.fids import Request
+from uemfs.ninep.files import Attach, Client, Mount
+from uemfs.ninep.session import HANDLERS, Session, report
+
+if TYPE_CHECKING:
+    from uemfs.ninep.codec import Fields
+
+log = logging.getLogger(__name__)
+
+_DIALECTS = {dialect.version: dialect for dialect in (codec.PLAIN, codec.LINUX, codec.NATIVE)}
+_MAX_SENTENCE_BYTES = 8192
+_JOIN_BELOW_BYTES = 64 << 10  # a copy of less is cheaper than a second send
+_CLOSE_TIMEOUT_S = 5.0
+
+
+class Blocked(NamedTuple):
+    user: str
+    action: str
+    path: str
+    age_s: float
+    waits_for: str
+
+
+class Server:
+    def __init__(self, accept: Callable[[asyncio.Transport], Client]) -> None:
+        """If `accept` raises OSError, an attach gets that error and the connection is closed."""
+        self._accept = accept
+        self._connections: set[_Connection] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def protocol(self) -> asyncio.Protocol:
+        """The factory for `loop.create_server` and `loop.create_unix_server`."""
+        return _Connection(self)
+
+    def blocked(self) -> list[Blocked]:
+        """The requests in flight, oldest first, less the one that asks."""
+        now, asking = time.monotonic(), asyncio.current_task()
+        found = [
+            Blocked(
+                place.mount.user,
+                request.action,
+                "/".join(request.path),
+                now - request.since,
+                place.file.waits_for,
+            )
+            for connection in self._connections
+            if connection.session
+            for tag, request in connection.session.requests.items()
+            if tag == request.tag and request.task is not asking and (place := request.place)
+        ]
+        return sorted(found, key=lambda request: -request.age_s)
+
+    def hang_up(self, unwanted: Callable[[Client], bool]) -> None:
+        for connection in list(self._connections):
+            if connection.client is not None and unwanted(connection.client):
+                connection.drop()
+
+    async def close(self) -> None:
+        """Drop every connection, and wait until its handles are closed."""
+        for connection in list(self._connections):
+            connection.drop()
+        if self._tasks:
+            _, stuck = await asyncio.wait(self._tasks, timeout=_CLOSE_TIMEOUT_S)
+            for task in stuck:
+                task.cancel()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        self._adopt(asyncio.create_task(work))
+
+    def _adopt(self, task: asyncio.Task[None]) -> None:
+        """Own a task that outlives its connection."""
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+class _Connection(asyncio.Protocol):
+    _transport: asyncio.Transport
+    _attach_timer: asyncio.TimerHandle
+
+    def __init__(self, server: Server) -> None:
+        self.client: Client | None = None
+        self.session: Session | None = None
+        self._server = server
+        self._loop = asyncio.get_running_loop()
+        self._framer = codec.Framer(limits.MAX_GREETING_BYTES)
+        self._refusal = OSError(errno.EACCES, "this connection was refused")
+        self._drained: asyncio.Event | None = None  # while the client takes no replies
+        self._reading = True
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._server._connections.add(self)
+        self._attach_timer = self._loop.call_later(limits.ATTACH_TIMEOUT_S, self.drop)
+        try:
+            self.client = self._server._accept(self._transport)
+        except Exception as error:
+            self._refusal = report(None, "accept", (), error)
+
+    def drop(self) -> None:
+        self._transport.abort()
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self not in self._server._connections:
+            return
+        self._server._connections.remove(self)
+        self._attach_timer.cancel()
+        self._end_session()
+        if self.client is not None:
+            _tell(self.client.disconnected)
+
+    def _end_session(self) -> None:
+        session, self.session = self.session, None
+        if session:
+            for request in session.requests.values():
+                self._server._adopt(request.task)
+            for fid in session.end():
+                self._server._spawn(session.abandon(fid))
+
+    def pause_writing(self) -> None:
+        self._drained = asyncio.Event()
+
+    def resume_writing(self) -> None:
+        drained, self._drained = self._drained, None
+        if drained:
+            drained.set()
+            self._loop.call_soon(self._take_turn)
+
+    async def _room(self) -> None:
+        while self._drained:
+            await self._drained.wait()
+
+    def data_received(self, data: bytes) -> None:
+        self._framer.feed(data)
+        if self._reading:
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        """Start a bounded number of requests, and read no more until all have started."""
+        for _ in range(limits.MESSAGES_PER_TURN):
+            if self._transport.is_closing():
+                return
+            if self._drained:
+                break
+            try:
+                frame = self._framer.pop()
+            except codec.Malformed as error:
+                self._malformed(self._framer.next_tag(), error)
+                self._close_soon()
+                return
+            if frame is None:
+                self._set_reading(True)
+                return
+            try:
+                self._dispatch(frame)
+            except codec.Malformed as error:
+                self._malformed(codec.HEADER.unpack_from(frame)[2], error)
+        else:
+            self._loop.call_soon(self._take_turn)
+        self._set_reading(False)
+
+    def _set_reading(self, reading: bool) -> None:
+        if reading != self._reading and not self._transport.is_closing():
+            self._reading = reading
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def _close_soon(self) -> None:
+        """Let the last reply out, though the client may never take it."""
+        self._transport.close()
+        self._end_session()
+        self._attach_timer.cancel()
+        self._attach_timer = self._loop.call_later(_CLOSE_TIMEOUT_S, self.drop)
+
+    @property
+    def _dialect(self) -> codec.Dialect:
+        return self.session.dialect if self.session else codec.PLAIN
+
+    def _dispatch(self, frame: bytearray) -> None:
+        kind, tag, fields = self._dialect.decode(frame)
+        session = self.session
+        if kind == codec.TVERSION:
+            self._negotiate(tag, *fields)
+        elif session is None:
+            raise codec.Malformed(errno.EPROTO, "a 9P connection must begin with Tversion")
+        elif tag in session.requests:
+            raise codec.Malformed(errno.EPROTO, f"tag {tag} belongs to a request still in flight")
+        elif kind == codec.TFLUSH:
+            self._flush(session, tag, *fields)
+        elif kind in HANDLERS:
+            action, handler = HANDLERS[kind]
+            request = session.requests[tag] = Request(kind, tag, action)
+            request.task = self._loop.create_task(self._serve(session, request, handler, fields))
+        else:
+            raise codec.Malformed(errno.EPROTO, f"a 9P message of type {kind} is not a request")
+
+    def _negotiate(self, tag: int, size: int, version: str) -> None:
+        self._end_session()
+        if size < limits.MIN_MESSAGE_BYTES:
+            raise codec.Malformed(
+                errno.EINVAL, f"an msize of {size} is too small; ask for {limits.MIN_MESSAGE_BYTES}"
+            )
+        size = min(size, codec.MAX_MESSAGE_BYTES)
+        dialect = _DIALECTS.get(version) or _DIALECTS.get(version.partition(".")[0])
+        if dialect:
+            self.session = Session(dialect, size, self._attach, self._room)
+            self._framer.limit = size
+        self._send(codec.TVERSION + 1, tag, (size, dialect.version if dialect else "unknown"))
+
+    def _attach(self, request: Attach) -> Mount:
+        if self.client is None:
+            self._loop.call_soon(self._close_soon)
+            raise self._refusal
+        mount = self.client.attach(request)
+        self._attach_timer.cancel()
+        return mount
+
+    def _flush(self, session: Session, tag: int, old_tag: int) -> None:
+        request = session.requests.get(old_tag)
+        if request is None:
+            self._send(codec.TFLUSH + 1, tag, ())
+            return
+        session.requests[tag] = request
+        request.flushes.append(tag)
+        if len(request.flushes) > 1:
+            return
+        if request.action == "close":
+            self._loop.call_soon(self._stop_waiting, session, request)
+        else:
+            request.cancel()
+
+    def _stop_waiting(self, session: Session, request: Request) -> None:
+        """A close cannot be taken back: the fid is gone. So answer, and let it finish."""
+        self._server._adopt(request.task)
+        self._finish(session, request, OSError(errno.EINTR, "the file is still being closed"))
+
+    async def _serve(
+        self,
+        session: Session,
+        request: Request,
+        handler: Callable[..., Awaitable[Fields]],
+        fields: Fields,
+    ) -> None:
+        result: Fields | OSError | None = None
+        try:
+            result = await handler(session, request, *fields)
+        except asyncio.CancelledError:  # the task ends here anyway
+            if not request.flushes:
+                result = OSError(errno.EBADF, "the file was closed while this request waited")
+        except Exception as error:
+            result = report(request.place, request.action, request.path, error)
+        request.leave()
+        self._finish(session, request, result)
+
+    def _finish(self, session: Session, request: Request, result: Fields | OSError | None) -> None:
+        if session.ended or session.requests.get(request.tag) is not request:
+            return
+        del session.requests[request.tag]
+        if isinstance(result, tuple):
+            try:
+                self._send(request.kind + 1, request.tag, result)
+            except Exception as error:
+                result = report(request.place, request.action, request.path, error)
+        if isinstance(result, OSError):
+            self._send_error(request.tag, result)
+        for tag in request.flushes:
+            del session.requests[tag]
+            self._send(codec.TFLUSH + 1, tag, ())
+
+    def _malformed(self, tag: int, error: codec.Malformed) -> None:
+        self._send_error(tag, error)
+        if self.client is not None:
+            _tell(self.client.malformed, error)
+
+    def _send_error(self, tag: int, error: OSError) -> None:
+        dialect = self._dialect
+        number = error.errno if error.errno in errno.errorcode else errno.EIO
+        room = min(self._framer.limit - codec.IO_HEADER_BYTES, _MAX_SENTENCE_BYTES)
+        sentence = records.explain(error).encode()[:room].decode(errors="ignore")
+        fields: Fields
+        if dialect is codec.NATIVE:
+            fields = (number, sentence)
+        elif dialect is codec.LINUX:
+            fields = (number,)
+        else:  # Linux knows an error by its exact text
+            fields = (sentence if isinstance(error, codec.Malformed) else os.strerror(number),)
+        self._send(dialect.error_kind, tag, fields)
+
+    def _send(self, kind: int, tag: int, fields: Fields) -> None:
+        if self._transport.is_closing():
+            return
+        pieces = self._dialect.pieces(kind, tag, fields)
+        if sum(map(len, pieces)) > self._framer.limit:
+            raise OSError(errno.E2BIG, "the reply does not fit in a message; ask for more msize")
+        if len(pieces[-1]) < _JOIN_BELOW_BYTES:
+            self._transport.write(b"".join(pieces))
+        else:
+            self._transport.write(b"".join(pieces[:-1]))
+            self._transport.write(pieces[-1])
+
+
+def _tell(listener: Callable[..., None], *news: object) -> None:
+    try:
+        listener(*news)
+    except Exception:
+        log.exception("%s failed", listener)

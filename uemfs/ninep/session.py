@@ -1,0 +1,385 @@
+"""What each request does to a connection's fids and to the tree: 9P's rules, checked once.
+
+A handler takes the request and its fields, and returns the fields of the reply.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from uemfs.ninep import codec, limits, records
+from uemfs.ninep.fids import Fid, Listing, Place, Request
+from uemfs.ninep.files import Access, Attach, Entry, Mount
+
+if TYPE_CHECKING:
+    from uemfs.ninep.codec import Fields
+
+log = logging.getLogger(__name__)
+
+_V9FS = "v9fs"
+_UNLOCKED = 2
+
+
+class Session:
+    """A connection from one Tversion to the next."""
+
+    def __init__(
+        self,
+        dialect: codec.Dialect,
+        message_bytes: int,
+        attach: Callable[[Attach], Mount],
+        room: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`room` waits until the client takes its replies."""
+        self.dialect = dialect
+        self.message_bytes = message_bytes
+        self.requests: dict[int, Request] = {}  # by tag; a Tflush's tag leads to what it flushes
+        self.fids: dict[int, Fid] = {}
+        self.ended = False
+        self._attach = attach
+        self._room = room
+        self._max_io = message_bytes - codec.IO_HEADER_BYTES
+        self._writing_bytes = 0
+        self._promised_bytes = 0
+
+    def end(self) -> list[Fid]:
+        """Cancel all but the closes under way, and give up the fids, for `abandon`."""
+        self.ended = True
+        for request in self.requests.values():
+            if request.action != "close":
+                request.cancel()
+        fids, self.fids = self.fids, {}
+        return [fid for fid in fids.values() if fid.handle or fid.requests]
+
+    async def abandon(self, fid: Fid) -> None:
+        try:
+            await self._close(fid)
+        except Exception as error:
+            report(fid.place, "close", fid.place.path, error)
+
+    async def _close(self, fid: Fid) -> None:
+        await fid.settle()
+        if fid.handle:
+            await fid.handle.close(orderly=not self.ended)
+
+    def _find(self, number: int) -> Fid:
+        if fid := self.fids.get(number):
+            return fid
+        raise OSError(errno.EBADF, f"fid {number} is not in use")
+
+    def _use(self, request: Request, number: int) -> Fid:
+        fid = self._find(number)
+        request.use(fid)
+        if len(self.requests) > limits.MAX_REQUESTS:
+            raise OSError(
+                errno.EDQUOT,
+                f"a connection may have {limits.MAX_REQUESTS} requests in flight; open another",
+            )
+        return fid
+
+    async def _arrived(self, request: Request, number: int) -> Fid:
+        """The fid, once the walk that makes it is over: a client need not wait for that."""
+        fid = self._use(request, number)
+        if fid.access is None and fid.turn.locked():
+            async with fid.turn:
+                self._recheck(request, number, fid)
+        return fid
+
+    def _recheck(self, request: Request, number: int, fid: Fid) -> None:
+        if self.fids.get(number) is not fid:
+            request.place = None  # the walk's own failure has been reported
+            raise OSError(errno.EBADF, f"fid {number} is no longer in use")
+        request.place = fid.place
+
+    def _check_free(self, number: int) -> None:
+        if number in self.fids or number == codec.NO_FID:
+            raise OSError(errno.EBADF, f"fid {number} is already in use")
+        if len(self.fids) >= limits.MAX_FIDS:
+            raise OSError(
+                errno.EDQUOT, f"a connection may have {limits.MAX_FIDS} fids; close some files"
+            )
+
+    async def attach(
+        self, _: Request, number: int, auth: int, uname: str, aname: str, uid: int = codec.NO_UID
+    ) -> Fields:
+        self._check_free(number)
+        if auth != codec.NO_FID:
+            raise OSError(errno.EBADF, "this server has no authentication fids; send NOFID")
+        if aname not in ("", "/", _V9FS):
+            raise OSError(errno.ENOENT, f"there is no tree {aname!r}; leave the attach name empty")
+        native = self.dialect is codec.NATIVE
+        mount = self._attach(Attach(uname, None if uid == codec.NO_UID else uid, native))
+        fid = self.fids[number] = Fid(Place(mount, mount.root), aname == _V9FS)
+        return (fid.place.qid,)
+
+    async def auth(self, _: Request, *__: object) -> Fields:
+        raise OSError(errno.ENOENT, "the connection is already authenticated; just attach")
+
+    async def walk(self, request: Request, number: int, new: int, names: list[str]) -> Fields:
+        fid = source = await self._arrived(request, number)
+        if len(names) > limits.MAX_WALK_NAMES and self.dialect is not codec.NATIVE:
+            raise OSError(errno.E2BIG, f"a walk may have at most {limits.MAX_WALK_NAMES} names")
+        if new != number:
+            self._check_free(new)
+            fid = self.fids[new] = Fid(source.place, source.for_v9fs)
+            request.use(fid)
+        elif source.access:
+            raise OSError(errno.EBADF, "an open fid cannot be moved; walk to a new one")
+        qids: list[bytes] = []
+        try:
+            async with fid.turn:
+                place = fid.place
+                for name in names:
+                    request.place, request.name = place, name
+                    place = await place.walk(name)
+                    qids.append(place.qid)
+                fid.place = place
+        except BaseException as error:
+            if fid is not source and self.fids.get(new) is fid:
+                del self.fids[new]
+            if not (qids and isinstance(error, OSError)) or self.dialect is codec.NATIVE:
+                raise
+            report(request.place, "walk", request.path, error)
+        return (qids,)
+
+    async def open(self, request: Request, number: int, flags: int, name: str = ".") -> Fields:
+        fid = self._use(request, number)
+        async with fid.turn:
+            self._recheck(request, number, fid)
+            if fid.access:
+                raise OSError(errno.EBADF, f"fid {number} is already open")
+            access = self._access(flags)
+            place = fid.place if name == "." else await self._existing(request, fid.place, name)
+            place.permit(access)
+            if not place.is_directory:
+                if flags & codec.LINUX_DIRECTORY:
+                    raise OSError(errno.ENOTDIR, "this is not a directory")
+                fid.handle = await place.file.open(access)
+            fid.place, fid.access = place, access
+        return place.qid, self._max_io
+
+    def _access(self, flags: int) -> Access:
+        if self.dialect is not codec.PLAIN:
+            append = bool(flags & codec.LINUX_APPEND)
+        elif flags & codec.PLAIN_REMOVE_ON_CLOSE:
+            raise _fixed_tree()
+        else:
+            append = not flags & codec.PLAIN_TRUNCATE
+        mode = flags & codec.ACCESS_MASK
+        write = mode in (codec.WRITE_ONLY, codec.READ_AND_WRITE)
+        return Access(read=mode != codec.WRITE_ONLY, write=write, append=write and append)
+
+    async def _existing(self, request: Request, directory: Place, name: str) -> Place:
+        request.name = name
+        try:
+            place = await directory.walk(name)
+        except FileNotFoundError:
+            raise _fixed_tree() from None
+        request.place, request.name = place, None
+        return place
+
+    async def create(self, request: Request, number: int, name: str, _: int, mode: int) -> Fields:
+        return await self.open(request, number, mode, name)
+
+    async def lcreate(
+        self, request: Request, number: int, name: str, flags: int, *_: int
+    ) -> Fields:
+        return await self.open(request, number, flags, name)
+
+    async def read(self, request: Request, number: int, offset: int, count: int) -> Fields:
+        fid = self._use(request, number)
+        if not (fid.access and fid.access.read):
+            raise OSError(errno.EBADF, "this file is not open for reading")
+        if fid.handle is None:
+            if self.dialect is not codec.PLAIN:
+                raise OSError(errno.EISDIR, "this is a directory; list it instead")
+            request.action = "list"
+            return (await self._read_stats(fid, offset, count),)
+        # Linux goes on reading until its buffer is full or a reply is empty. An empty
+        # reply after each short one lets a live stream through.
+        paused, fid.pause_at = fid.pause_at == offset, None
+        if paused or not count:
+            return (b"",)
+        await self._room()
+        unpromised = limits.MAX_PROMISED_BYTES - self._promised_bytes
+        granted = min(count, self._max_io, max(unpromised, limits.SHORT_READ_BYTES))
+        self._promised_bytes += granted
+        try:
+            data = await fid.handle.read(offset, granted)
+        finally:
+            self._promised_bytes -= granted
+        if len(data) > granted:
+            raise ValueError(f"a read of {granted} bytes gave {len(data)}")
+        if fid.for_v9fs and 0 < len(data) < count:
+            fid.pause_at = offset + len(data)
+        return (data,)
+
+    async def _listing(self, fid: Fid, offset: int) -> Listing:
+        if offset == 0 or fid.listing is None:
+            await self._room()
+            fid.listing = Listing(await fid.place.file.entries())
+        await self._room()
+        return fid.listing
+
+    async def _read_stats(self, fid: Fid, offset: int, count: int) -> bytes:
+        listing = await self._listing(fid, offset)
+        if offset != listing.next_byte:
+            raise OSError(errno.EINVAL, "read a directory from 0 or from where the last read ended")
+        parent, user = fid.place.qid, fid.place.mount.user
+
+        def encode(entry: Entry, _: int) -> bytes:
+            return records.plain_stat(records.qid(parent, *entry), *entry, 0, user)
+
+        data = listing.read(listing.next_index, min(count, self._max_io), encode)
+        listing.next_byte += len(data)
+        return data
+
+    async def readdir(self, request: Request, number: int, offset: int, count: int) -> Fields:
+        fid = self._use(request, number)
+        if fid.access is None:
+            raise OSError(errno.EBADF, "open a directory before listing it")
+        if fid.handle:
+            raise OSError(errno.ENOTDIR, "this is not a directory")
+        listing = await self._listing(fid, offset)
+        parent, native = fid.place.qid, self.dialect is codec.NATIVE
+
+        def encode(entry: Entry, next_offset: int) -> bytes:
+            if native:
+                return records.native_entry(*entry)
+            return records.linux_entry(records.qid(parent, *entry), *entry, next_offset)
+
+        data = listing.read(offset, min(count, self._max_io), encode)
+        if not data and offset < len(listing.entries):
+            raise OSError(errno.EINVAL, f"the next entry does not fit in {count} bytes")
+        return (data,)
+
+    async def write(self, request: Request, number: int, _: int, data: bytes) -> Fields:
+        fid = self._use(request, number)
+        if not (fid.handle and fid.access and fid.access.write):
+            raise OSError(errno.EBADF, "this file is not open for writing")
+        if self._writing_bytes + len(data) > limits.MAX_WRITING_BYTES:
+            raise OSError(
+                errno.EDQUOT,
+                f"a connection may have {limits.MAX_WRITING_BYTES} bytes of writes in flight;"
+                " wait for some to finish",
+            )
+        self._writing_bytes += len(data)
+        try:
+            async with fid.turn:
+                await fid.handle.write(data)
+        finally:
+            self._writing_bytes -= len(data)
+        return (len(data),)
+
+    async def clunk(self, request: Request, number: int) -> Fields:
+        fid = self._find(number)
+        request.place = fid.place
+        del self.fids[number]
+        await self._close(fid)
+        return ()
+
+    async def remove(self, request: Request, number: int) -> Fields:
+        await self.clunk(request, number)
+        raise _fixed_tree()
+
+    async def stat(self, request: Request, number: int, *_: int) -> Fields:
+        place = (await self._arrived(request, number)).place
+        size, mode, user = await place.file.size(), place.file.mode, place.mount.user
+        if self.dialect is not codec.PLAIN:
+            return records.linux_attributes(place.qid, mode, size, user)
+        name = place.path[-1] if place.path else "/"
+        return (records.plain_stat(place.qid, name, mode, size, user),)
+
+    async def wstat(self, request: Request, number: int, record: bytes) -> Fields:
+        return _change(self._use(request, number).place, *records.plain_change(record))
+
+    async def setattr(self, request: Request, number: int, valid: int, *values: int) -> Fields:
+        _mode, _uid, _gid, size, *_times = values
+        return _change(self._use(request, number).place, *records.linux_change(valid, size))
+
+    async def getlock(self, request: Request, number: int, _: int, *lock: object) -> Fields:
+        self._use(request, number)
+        return (_UNLOCKED, *lock)
+
+    async def reshape(self, request: Request, number: int, *_: object) -> Fields:
+        self._use(request, number)
+        raise _fixed_tree()
+
+    async def unsupported(self, _: Request, number: int, *__: object) -> Fields:
+        self._find(number)  # not reported: `ls -l` asks this of every file
+        raise OSError(errno.EOPNOTSUPP, "this tree has no extended attributes or links")
+
+
+def _always(*reply: object) -> Callable[..., Awaitable[Fields]]:
+    async def handler(session: Session, request: Request, number: int, *_: object) -> Fields:
+        session._use(request, number)
+        return reply
+
+    return handler
+
+
+def _change(place: Place, alters: bool, size: int | None) -> Fields:
+    """New times, and the truncation that comes with a shell's `>`, succeed and do nothing."""
+    if alters or size:
+        raise OSError(errno.EACCES, "a file's name, mode, owner and size cannot be changed here")
+    place.permit(Access(write=size is not None))
+    return ()
+
+
+def _fixed_tree() -> OSError:
+    return OSError(
+        errno.EACCES, "files cannot be made, renamed or removed here; use those that exist"
+    )
+
+
+def report(place: Place | None, action: str, path: tuple[str, ...], error: Exception) -> OSError:
+    """Tell the tree of a failure, and return it as the client should see it."""
+    if not isinstance(error, OSError):
+        log.error("%s of %r failed", action, "/".join(path), exc_info=error)
+        error = OSError(errno.EIO, f"the server hit a bug ({type(error).__name__}); see its log")
+    elif not error.errno:
+        error = OSError(errno.EIO, str(error) or type(error).__name__)
+    if place:
+        try:
+            place.mount.failed(action, path, error)
+        except Exception:
+            log.exception("could not record a refusal")
+    return error
+
+
+HANDLERS: dict[int, tuple[str, Callable[..., Awaitable[Fields]]]] = {
+    codec.TAUTH: ("attach", Session.auth),
+    codec.TATTACH: ("attach", Session.attach),
+    codec.TWALK: ("walk", Session.walk),
+    codec.TOPEN: ("open", Session.open),
+    codec.TLOPEN: ("open", Session.open),
+    codec.TCREATE: ("open", Session.create),
+    codec.TLCREATE: ("open", Session.lcreate),
+    codec.TREAD: ("read", Session.read),
+    codec.TREADDIR: ("list", Session.readdir),
+    codec.TWRITE: ("write", Session.write),
+    codec.TCLUNK: ("close", Session.clunk),
+    codec.TREMOVE: ("close", Session.remove),
+    codec.TSTAT: ("stat", Session.stat),
+    codec.TGETATTR: ("stat", Session.stat),
+    codec.TWSTAT: ("write", Session.wstat),
+    codec.TSETATTR: ("write", Session.setattr),
+    codec.TSTATFS: ("stat", _always(*records.FILE_SYSTEM)),
+    codec.TFSYNC: ("write", _always()),
+    codec.TLOCK: ("open", _always(0)),
+    codec.TGETLOCK: ("stat", Session.getlock),
+    codec.TXATTRWALK: ("stat", Session.unsupported),
+    codec.TXATTRCREATE: ("write", Session.unsupported),
+    codec.TREADLINK: ("stat", Session.unsupported),
+    codec.TSYMLINK: ("write", Session.reshape),
+    codec.TMKNOD: ("write", Session.reshape),
+    codec.TRENAME: ("write", Session.reshape),
+    codec.TLINK: ("write", Session.reshape),
+    codec.TMKDIR: ("write", Session.reshape),
+    codec.TRENAMEAT: ("write", Session.reshape),
+    codec.TUNLINKAT: ("write", Session.reshape),
+}
