@@ -1,7 +1,7 @@
 """The client for threads: any number of calls may block at once on one connection.
 
-A lost connection raises ConnectionError; a refusal never does. A signal handler may raise,
-but must not call the connection that it interrupted.
+A lost connection raises ConnectionResetError; mind that a refusal with EPIPE is a ConnectionError
+too. A signal handler may raise, but must not call the connection that it interrupted.
 """
 
 from __future__ import annotations

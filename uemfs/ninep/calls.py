@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 VERSION: Message = (codec.TVERSION, (codec.MAX_MESSAGE_BYTES, codec.NATIVE.version))
 
 
-class Refused(OSError):
-    """A server's refusal, such as EPIPE, that Python would class as a ConnectionError."""
-
-
 class Call:
     """A request. It is `done` once it has a `reply` or an `error`, or was flushed in time."""
 
@@ -96,7 +92,7 @@ class Calls:
             if call is None or kind not in (call.kind + 1, codec.RLERROR):
                 raise codec.Malformed(errno.EPROTO, "the server answered what was not asked")
             if kind == codec.RLERROR:
-                call.error = _refusal(*fields)
+                call.error = OSError(*fields)
             elif call.kind == codec.TVERSION and fields[1] != codec.NATIVE.version:
                 raise codec.Malformed(errno.EPROTO, f"it speaks {fields[1]!r}, so it is not uemfs")
             else:
@@ -116,11 +112,6 @@ class Calls:
 
 def lost_error(why: str) -> ConnectionError:
     return ConnectionResetError(errno.ECONNRESET, f"lost the connection to the server: {why}")
-
-
-def _refusal(number: int, sentence: str) -> OSError:
-    error = OSError(number, sentence)
-    return Refused(number, sentence) if isinstance(error, ConnectionError) else error
 
 
 def attach(fid: int, uname: str) -> Message:

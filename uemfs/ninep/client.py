@@ -1,6 +1,7 @@
 """The asyncio client, with which daemons reach each other.
 
-Cancelling a call flushes it. A lost connection raises ConnectionError; a refusal never does.
+Cancelling a call flushes it. A lost connection raises ConnectionResetError; mind that a
+refusal with EPIPE is a ConnectionError too.
 """
 
 from __future__ import annotations

@@ -98,8 +98,6 @@ class Fid:
 
 
 class Request:
-    __slots__ = ("action", "fid", "flushes", "kind", "name", "place", "since", "tag", "task")
-
     task: asyncio.Task[None]
 
     def __init__(self, kind: int, tag: int, action: str) -> None:
@@ -111,6 +109,7 @@ class Request:
         self.place: Place | None = None  # none: nobody to tell of a refusal
         self.name: str | None = None  # being looked up in `place`
         self.flushes: list[int] = []  # the tags of the Tflushes that wait for it
+        self._cancelled = False
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -129,5 +128,8 @@ class Request:
             self.fid = None
 
     def cancel(self) -> None:
-        # A task cancelled before its first step would run none of its code, cleanup included.
-        self.task.get_loop().call_soon(self.task.cancel)
+        """Only once, or a second cause would cut short the tree's cleaning up after the first."""
+        if not self._cancelled:
+            self._cancelled = True
+            # A task cancelled before its first step would never answer its Tflush.
+            self.task.get_loop().call_soon(self.task.cancel)

@@ -253,6 +253,8 @@ class _Connection(asyncio.Protocol):
         handler: Callable[..., Awaitable[Fields]],
         fields: Fields,
     ) -> None:
+        if session.ended:
+            return
         result: Fields | OSError | None = None
         try:
             result = await handler(session, request, *fields)

@@ -5,7 +5,6 @@ A handler takes the request and its fields, and returns the fields of the reply.
 
 from __future__ import annotations
 
-import asyncio
 import errno
 import logging
 from collections.abc import Awaitable, Callable
