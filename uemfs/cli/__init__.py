@@ -4,6 +4,9 @@ import os
 import sys
 from importlib import import_module
 
+from uemfs.cli.streams import INTERRUPTED, PIPE_CLOSED, STDOUT, complain, ensure_open, show
+from uemfs.cli.syntax import MISUSED, Misuse, suggestion
+
 # name: (module, summary). The module has a function of that name, which takes the
 # arguments and returns the exit status.
 COMMANDS = {
@@ -29,11 +32,74 @@ COMMANDS = {
 }
 
 
+_HELP = """\
+usage: uem [--addr ADDRESS] COMMAND [ARG...]
+
+Run jobs on a cluster that looks like a file tree.
+
+commands:
+{commands}
+
+options:
+  --addr ADDRESS  the server: a socket's path or HOST:PORT (default: UEM_ADDR,
+                  then this machine's, then one that Zeroconf finds)
+  --version       print the version
+  -h, --help      print this; `uem COMMAND --help` describes a command
+
+example:
+  uem up --nodes 2 -- uem run --on num=2 -- uname -n"""
+
+
 def main() -> int:
-    name, *arguments = sys.argv[1:] or ["--help"]
-    module = import_module(f"uemfs.cli.{COMMANDS[name][0]}")
+    ensure_open()
+    speaker = "uem"
     try:
-        return int(getattr(module, name)(arguments))
+        name, *arguments = _without_addr(sys.argv[1:]) or ["--help"]
+        if name == "help" and arguments:
+            name, arguments = arguments[0], ["--help"]
+        if name not in COMMANDS:
+            return _describe(name)
+        speaker = f"uem {name}"
+        status = getattr(import_module(f"uemfs.cli.{COMMANDS[name][0]}"), name)(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+        return int(status)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Misuse as misuse:
+        complain(speaker, f"{misuse}; see `{speaker} --help`")
+        return MISUSED
+    except BrokenPipeError:  # our own output; a server's EPIPE is a plain OSError
+        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)  # or Python's last flush complains
+        return PIPE_CLOSED
     except OSError as error:
-        print(f"uem {name}: {error.strerror or os.strerror(error.errno or 0)}", file=sys.stderr)
+        complain(speaker, error)
         return 1
+
+
+def _without_addr(arguments: list[str]) -> list[str]:
+    """Move a leading --addr into the environment, where every command looks."""
+    while arguments and arguments[0].partition("=")[0] == "--addr":
+        _, joined, value = arguments.pop(0).partition("=")
+        if not joined and arguments:
+            value = arguments.pop(0)
+        if not value:
+            raise Misuse("--addr needs a value: ADDRESS")
+        os.environ["UEM_ADDR"] = value
+    return arguments
+
+
+def _describe(word: str) -> int:
+    if word in ("--help", "-h", "help"):
+        lines = (f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+        show(_HELP.format(commands="\n".join(lines)))
+    elif word == "--version":
+        from importlib.metadata import version
+
+        show(f"uem {version('uemfs')}")
+    elif word.startswith("-"):
+        known = ["--addr", "--help", "--version"]
+        raise Misuse(f"there is no option {word} before the command{suggestion(word, known)}")
+    else:
+        raise Misuse(f"there is no command {word!r}{suggestion(word, list(COMMANDS))}")
+    return 0

@@ -24,10 +24,7 @@ def find(addr: str | None = None) -> str:
 
 
 def connect(address: str, user: str = "") -> tuple[Connection, Root]:
-    try:
-        place = parse(address)
-    except ValueError as error:
-        raise OSError(errno.EINVAL, str(error)) from None
+    place = parse(address)
     if not isinstance(place, str):
         from uemfs.client import remote  # ssl is slow to import
 
@@ -54,7 +51,7 @@ def _dial(path: str) -> socket.socket:
 
 
 def _local() -> str | None:
-    for path in map(os.fspath, (places.default_socket(), places.SYSTEM_SOCKET)):
+    for path in places.local_sockets():
         with socket.socket(socket.AF_UNIX) as sock:
             if sock.connect_ex(path) == 0:  # a dead server leaves its socket behind
                 return path

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from uemfs.client.words import command
+from uemfs.client.text import command
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ import errno
 import os
 import threading
 
-from uemfs.client.words import command
+from uemfs.client.text import command
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
-    from typing import TypeAlias, TypeVar
+    from typing import Self, TypeAlias, TypeVar
 
     from uemfs.client.session import Session
     from uemfs.ninep.blocking import OpenFile, Root
@@ -27,11 +27,6 @@ class UnknownFate(OSError):
     """The connection was lost during a write, which may or may not have taken effect."""
 
 
-def is_loss(error: OSError) -> bool:
-    """Python counts EPIPE as a ConnectionError, but here it is a server's answer."""
-    return isinstance(error, ConnectionError) and error.errno != errno.EPIPE
-
-
 def open_file(
     session: Session, path: str, flags: int, interrupted: Interrupted, insist: bool
 ) -> File:
@@ -45,7 +40,12 @@ class File:
     max_io: int
 
     def __init__(
-        self, session: Session, path: str, flags: int, interrupted: Interrupted, insist: bool
+        self,
+        session: Session,
+        path: str,
+        flags: int,
+        interrupted: Interrupted = None,
+        insist: bool = False,
     ) -> None:
         self._session = session
         self._path = path
@@ -60,6 +60,12 @@ class File:
             session.watch()  # so that a loss before a write is not taken for one during it
         self.max_io = self._repeat(lambda file: file.max_io, interrupted)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def read(self, offset: int, count: int, interrupted: Interrupted = None) -> bytes:
         def attempt(file: OpenFile) -> bytes:
             if offset == 0 or self._first_read_from is None:
@@ -72,9 +78,10 @@ class File:
 
         return self._repeat(attempt, interrupted)
 
-    def chunks(self, offset: int = 0, interrupted: Interrupted = None) -> Iterator[bytes]:
-        """The rest of the file, piece by piece as it comes."""
-        while chunk := self.read(offset, self.max_io, interrupted):
+    def chunks(self, limit: int | None = None) -> Iterator[bytes]:
+        """The file piece by piece as it comes, until it ends or `limit` bytes have come."""
+        offset = 0
+        while (limit is None or offset < limit) and (chunk := self.read(offset, self.max_io)):
             offset += len(chunk)
             yield chunk
 
@@ -89,14 +96,8 @@ class File:
             self._line_begun_in = None
             try:
                 count = file.write(data, interrupted)
-            except OSError as error:
-                if not is_loss(error):
-                    raise
-                raise UnknownFate(
-                    errno.EHOSTDOWN,
-                    f"the server at {self._session.address} went away during a write to"
-                    f" {self._path}; look whether it took effect before you repeat it",
-                ) from error
+            except ConnectionError:
+                raise self._unknown_fate() from None
             if not data[:count].endswith(b"\n"):
                 self._line_begun_in = file
             return count
@@ -113,13 +114,21 @@ class File:
         return self._repeat(lambda file: file.size())
 
     def close(self) -> None:
-        opened, self._opened, self._closed = self._opened, None, True
+        with self._opening:
+            opened, self._opened, self._closed = self._opened, None, True
         try:
             if opened:
                 opened[1].close()
-        except OSError as error:
-            if not is_loss(error) or self._line_begun_in:
-                raise
+        except ConnectionError:
+            if self._line_begun_in:  # closing would have run it
+                raise self._unknown_fate() from None
+
+    def _unknown_fate(self) -> UnknownFate:
+        return UnknownFate(
+            errno.EHOSTDOWN,
+            f"the server at {self._session.address} went away during a write to"
+            f" {self._path}; look whether it took effect before you repeat it",
+        )
 
     def _is_stream(self) -> bool:
         # A server's own `events` starts anew at each open.
@@ -221,8 +230,8 @@ class Input(File):
         try:
             if not self._closed and not self._flags & os.O_APPEND:
                 self._repeat(lambda file: file.close())
-                self._opened = None
-        except BrokenPipeError:
-            self._opened = None  # it had ended already
+        except OSError as error:
+            if error.errno != errno.EPIPE:  # it had ended already
+                raise
         finally:
             super().close()

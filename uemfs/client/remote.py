@@ -4,7 +4,6 @@ import errno
 import os
 import socket
 import ssl
-from pathlib import Path
 
 from uemfs.ninep.address import parse
 from uemfs.ninep.blocking import Connection, Root
@@ -23,8 +22,7 @@ def connect(
     sock = _dial(address, place, timeout_s)
     try:
         sock = credentials.client_context().wrap_socket(sock)
-        if not credentials.identify(sock).is_server:
-            raise OSError(errno.EACCES, f"the certificate at {address} is not a server's")
+        credentials.identify(sock)  # the handshake does not know of revocations
         sock.settimeout(None)
         connection = Connection(sock)
         return connection, connection.attach(user)
@@ -40,9 +38,9 @@ def discover() -> str | None:
     """The address of the highest registry of the user's cluster that answers."""
     from uemfs.peer.discovery import find_registries
 
-    found = find_registries(_credentials().cluster, SEARCH_S)
-    ranked = sorted(found, key=lambda registry: (-registry.level, registry.name))
-    return next((a for registry in ranked for a in registry.addresses if _answers(a)), None)
+    interfaces = os.environ.get("UEM_INTERFACES", "").replace(",", " ").split() or None
+    found = find_registries(_credentials().cluster, SEARCH_S, interfaces)
+    return next((a for registry in found for a in registry.addresses if _answers(a)), None)
 
 
 def _answers(address: str) -> bool:
@@ -64,7 +62,7 @@ def _credentials() -> Credentials:
             f"a connection over TCP needs a certificate, and there is none at {path};"
             " get one from the cluster's admin (`uem cert`), and put it there or set UEM_CERT",
         )
-    return Credentials(Path(path))
+    return Credentials(path)
 
 
 def _dial(address: str, place: tuple[str, int], timeout_s: float) -> socket.socket:

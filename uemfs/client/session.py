@@ -12,7 +12,7 @@ import threading
 import time
 
 from uemfs.client.address import connect
-from uemfs.client.files import File, is_loss, open_file
+from uemfs.client.files import File, open_file
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
@@ -29,10 +29,6 @@ AWAY_PATIENCE_S = 600  # well past the time after which an absent node's jobs ar
 
 _POLL_S = 0.05
 _LONGEST_PAUSE_S = 0.5
-
-
-class ServerGone(OSError):
-    """The session's own server has been away for too long."""
 
 
 class Session:
@@ -61,11 +57,8 @@ class Session:
         return self.repeat(lambda root: root.read_file(path))
 
     def write_file(self, path: str, data: bytes) -> None:
-        file = self.open(path, os.O_WRONLY)
-        try:
+        with self.open(path, os.O_WRONLY) as file:
             file.write_all(data)
-        finally:
-            file.close()
 
     def open(
         self, path: str, flags: int, interrupted: Interrupted = None, *, insist: bool = False
@@ -89,30 +82,16 @@ class Session:
             root = self._root(interrupted)
             try:
                 return action(root)
+            except ConnectionError:
+                self._lose(root)
+                continue
             except OSError as error:
-                if is_loss(error):
-                    self.lose(root)
-                    continue
                 away_since = away_since or time.monotonic()
                 patient = insist and time.monotonic() - away_since < AWAY_PATIENCE_S
                 if error.errno != errno.EHOSTDOWN or not patient:
                     raise
             time.sleep(_POLL_S)
             _heed(interrupted)
-
-    def lose(self, root: Root) -> None:
-        """Give up the connection that `root` belongs to, and start making another."""
-        with self._changed:
-            if not self._link or self._link[1] is not root:
-                return
-            connection, self._link = self._link[0], None
-            self._lost_at = time.monotonic()
-        connection.close()
-        threading.Thread(target=self._reconnect, name="uemfs-reconnect", daemon=True).start()
-
-    def is_current(self, root: Root) -> bool:
-        link = self._link
-        return link is not None and link[1] is root
 
     def watch(self, on_return: Callable[[], None] | None = None) -> None:
         """Notice a loss even when idle, and call `on_return` whenever the server is back."""
@@ -137,7 +116,7 @@ class Session:
                 if self._refusal:
                     raise OSError(self._refusal.errno, self._refusal.strerror)
                 if time.monotonic() >= max(least, self._lost_at + self._patience_s):
-                    raise ServerGone(
+                    raise OSError(
                         errno.EHOSTDOWN,
                         f"the server at {self.address} went away and has not come back"
                         f" in {self._patience_s:g} s; start it again",
@@ -147,7 +126,7 @@ class Session:
             return self._link[1]
 
     def _install(self, connection: Connection, root: Root) -> None:
-        connection.on_lost = lambda: self.lose(root)
+        connection.on_lost = lambda: self._lose(root)
         with self._changed:
             if not self._closed:
                 self._link, self._refusal = (connection, root), None
@@ -156,6 +135,16 @@ class Session:
                 self._changed.notify_all()
                 return
         connection.close()
+
+    def _lose(self, root: Root) -> None:
+        """Give up the connection that `root` belongs to, and start making another."""
+        with self._changed:
+            if not self._link or self._link[1] is not root:
+                return
+            connection, self._link = self._link[0], None
+            self._lost_at = time.monotonic()
+        connection.close()
+        threading.Thread(target=self._reconnect, name="uemfs-reconnect", daemon=True).start()
 
     def _reconnect(self) -> None:
         pause_s = _POLL_S

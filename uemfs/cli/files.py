@@ -1,0 +1,83 @@
+"""The tree without a mount: ls, cat and write."""
+
+import json
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import closing
+
+from uemfs.cli.streams import copy, printable, read_input, show
+from uemfs.cli.syntax import Syntax
+from uemfs.client.address import find
+from uemfs.client.cluster import connect
+from uemfs.client.session import Session
+from uemfs.client.text import command, join
+
+_LS = Syntax(
+    "ls [PATH]",
+    "List a directory of the tree, one name a line.",
+    {"--json": "print a JSON array with the name and type of each"},
+    "uem ls cloud/os=mos",
+)
+_CAT = Syntax(
+    "cat PATH...",
+    "Print files of the tree. The job of a clone will start in this directory, with\n"
+    "this environment.",
+    {},
+    "id=$(uem cat cloud/num=2/clone)",
+)
+_WRITE = Syntax(
+    "write PATH [WORD...]",
+    "Write the words as one line, or else our standard input, to a file of the tree.\n"
+    "To a ctl or a clone, several words arrive as they are, with no need to quote twice.",
+    {"-a, --append": "like >> and not >: a job's stdin stays open for more"},
+    "uem write proc/$id/ctl exec uname -n",
+    verbatim_from=2,
+)
+
+
+def ls(arguments: list[str]) -> int:
+    options, paths = _LS.parse(arguments)
+    path = _in_tree(paths[0] if paths else "")
+    with closing(Session(find(options.get("addr")))) as session:
+        mode = session.stat(path).mode
+        entries = session.listdir(path) if stat.S_ISDIR(mode) else [(path, mode)]
+    if "json" in options:
+        listed = [
+            {"name": name, "type": "directory" if stat.S_ISDIR(mode) else "file"}
+            for name, mode in entries
+        ]
+        show(json.dumps(listed, indent=2))
+    elif entries:
+        show("\n".join(printable(name) for name, _ in entries))
+    return 0
+
+
+def cat(arguments: list[str]) -> int:
+    options, paths = _CAT.parse(arguments)
+    with connect(options.get("addr")) as cluster:
+        for path in paths:
+            copy(cluster.stream(_in_tree(path)))
+    return 0
+
+
+def write(arguments: list[str]) -> int:
+    options, (path, *words) = _WRITE.parse(arguments)
+    path = _in_tree(path)
+    with connect(options.get("addr")) as cluster:
+        cluster.write(path, _content(path, words), append="append" in options)
+    return 0
+
+
+def _content(path: str, words: list[str]) -> Iterable[bytes]:
+    if not words:
+        return read_input()
+    if len(words) > 1 and os.path.basename(path) in ("ctl", "clone"):
+        return [command(*words)]
+    return [os.fsencode(" ".join(words)) + b"\n"]
+
+
+def _in_tree(path: str) -> str:
+    """Paths start at the tree's root, which may be spelt as the mount point."""
+    root = os.environ.get("UEM_ROOT", "").rstrip("/")
+    return join(f"{path}/".removeprefix(f"{root}/"))

@@ -1,0 +1,113 @@
+"""Tables of jobs and nodes: ps and nodes."""
+
+import json
+import re
+import time
+from collections.abc import Callable
+
+from uemfs.cli.streams import printable, show
+from uemfs.cli.syntax import Syntax
+from uemfs.client.cluster import Cluster, connect
+from uemfs.model.tags import NODE_KEYS
+from uemfs.model.units import format_size
+
+RECENT_S = 300
+MAX_CELL_CHARS = 40  # the last column is never cut
+
+Info = dict[str, str]
+Columns = dict[str, Callable[[Info], str]]
+
+_JSON = {"--json": "print a JSON array with all of the info of each"}
+_PS = Syntax(
+    "ps [TERMS...]",
+    f"List the jobs that wait or run, and those that ended in the last {RECENT_S // 60} minutes.\n"
+    "With terms, list every job that satisfies them.",
+    {"-a, --all": "also list jobs that ended earlier", **_JSON},
+    "uem ps state=failed/name=sweep",
+)
+_NODES = Syntax(
+    "nodes [TERMS...]",
+    "List the nodes, or those that satisfy the terms. Resources show as free/total.",
+    _JSON,
+    "uem nodes os=mos/state=up",
+)
+_PROBED = {"arch", "kernel", "x86"}  # alike on most nodes, and long
+
+
+def ps(arguments: list[str]) -> int:
+    options, terms = _PS.parse(arguments)
+    with connect(options.get("addr")) as cluster:
+        jobs = cluster.jobs("/".join(terms)) if terms or "all" in options else _current(cluster)
+    jobs.sort(key=lambda job: _natural(job["id"]))
+    columns: Columns = {
+        **{key.upper(): _value(key) for key in ("id", "user", "name", "state", "exit")},
+        "TIME": _run_time,
+        "NODES": _value("nodes"),
+        "COMMAND": _value("command"),
+    }
+    show(json.dumps(jobs, indent=2) if "json" in options else _table(columns, jobs))
+    return 0
+
+
+def nodes(arguments: list[str]) -> int:
+    options, terms = _NODES.parse(arguments)
+    with connect(options.get("addr")) as cluster:
+        found = sorted(cluster.nodes("/".join(terms)), key=lambda node: _natural(node["name"]))
+    columns: Columns = {
+        "NAME": _value("name"),
+        "STATE": _value("state"),
+        "CPUS": _share("cpus", str),
+        "MEM": _share("mem", format_size),
+        "GPUS": _share("gpus", str),
+        "LOAD": _value("load"),
+        "TAGS": _tags,
+    }
+    show(json.dumps(found, indent=2) if "json" in options else _table(columns, found))
+    return 0
+
+
+def _current(cluster: Cluster) -> list[Info]:
+    # In this order, a job that ends between the two queries is in both, not in neither.
+    active = cluster.jobs("state=new,queued,running,stopped")
+    recent = cluster.jobs(f"ended={int(time.time()) - RECENT_S}..")
+    return list({job["id"]: job for job in active + recent}.values())
+
+
+def _natural(name: str) -> list[str]:
+    """A key that puts n2 before n10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _value(key: str) -> Callable[[Info], str]:
+    return lambda info: info.get(key, "")
+
+
+def _share(key: str, formatted: Callable[[int], str]) -> Callable[[Info], str]:
+    return lambda node: "/".join(formatted(int(node.get(k) or 0)) for k in (f"{key}_free", key))
+
+
+def _run_time(job: Info) -> str:
+    if not job.get("started"):
+        return ""
+    elapsed_s = float(job.get("ended") or time.time()) - float(job["started"])
+    minutes, seconds = divmod(max(0, int(elapsed_s)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def _tags(node: Info) -> str:
+    keys = (key for key in node if key not in NODE_KEYS and key not in _PROBED)
+    return " ".join(f"{key}={node[key]}" if node[key] else key for key in keys)
+
+
+def _table(columns: Columns, infos: list[Info]) -> str:
+    rows = [list(columns)]
+    for info in infos:
+        name, *middle, last = (printable(cell(info)) or "-" for cell in columns.values())
+        rows.append([name, *map(_cut, middle), last])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths[-1] = 0
+    return "\n".join("  ".join(map(str.ljust, row, widths)) for row in rows)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= MAX_CELL_CHARS else text[: MAX_CELL_CHARS - 3] + "..."

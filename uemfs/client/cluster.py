@@ -1,0 +1,148 @@
+"""The Python API. Every refusal is an OSError whose `strerror` is the server's sentence."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+from uemfs.client.address import find
+from uemfs.client.background import in_background
+from uemfs.client.caller import own_caller_command
+from uemfs.client.files import Clone, UnknownFate
+from uemfs.client.job import Job, hold, offer, send, shortfall, start
+from uemfs.client.session import PATIENCE_S, Session
+from uemfs.client.text import Word, join, parse_infos
+from uemfs.model.names import is_job_id
+
+
+class Result(NamedTuple):
+    exit: int
+    stdout: bytes
+    stderr: bytes
+
+
+def connect(addr: str | None = None, *, patience_s: float = PATIENCE_S) -> "Cluster":
+    """Connect to `addr`, or to the server that the `uem` command would find.
+
+    If that server later goes away, calls wait `patience_s` for it to come back.
+    """
+    return Cluster(Session(find(addr), patience_s=patience_s))
+
+
+class Cluster:
+    """A connection to a cluster, from `connect()`. Any number of threads may share it."""
+
+    def __init__(self, session: Session) -> None:
+        self.address = session.address
+        self._session = session
+
+    def __repr__(self) -> str:
+        return f"<Cluster at {self.address}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Disconnect, which kills and releases the jobs that are still held."""
+        self._session.close()
+
+    def run(self, argv: Sequence[Word], *, on: str = "", input: bytes = b"") -> Result:
+        """Wait for nodes that satisfy the terms `on`, run the command and collect its output."""
+        with self.allocate(on) as job:
+            no_input = [] if input else [["stdin", os.devnull]]
+            start(job, argv, [["transient"], *no_input])
+            feeding = in_background(lambda: offer(job, input)) if input else None
+            stderr = in_background(job.stderr)
+            stdout = job.stdout()
+            if feeding:
+                feeding.result()
+            return Result(job.wait(), stdout, stderr.result())
+
+    def submit(
+        self,
+        argv: Sequence[Word],
+        *,
+        on: str = "",
+        name: str | None = None,
+        retry: int | None = None,
+        stdout: Word | None = None,
+        stderr: Word | None = None,
+    ) -> Job:
+        """Queue the command. The job outlives this program."""
+        settings = {
+            "tag": None if name is None else f"name={name}",
+            "retry": None if retry is None else str(retry),
+            "stdout": stdout,
+            "stderr": stderr,
+        }
+        # Held until it has its command, so that a refusal leaves nothing behind.
+        with hold(self._session, "queue", on) as job:
+            start(job, argv, [(verb, word) for verb, word in settings.items() if word is not None])
+            while True:
+                with suppress(UnknownFate):
+                    job.detach()
+                    return job
+
+    def allocate(self, terms: str = "", *, wait: bool = True) -> Job:
+        """A held job with no command yet. Without `wait`, ENOENT if too few nodes are free."""
+        return hold(self._session, "wait" if wait else "cloud", terms)
+
+    def shortfall(self, terms: str) -> str:
+        """Why the known nodes could never satisfy the terms, or "" if they could."""
+        return shortfall(self._session, terms)
+
+    def job(self, job_id: str) -> Job:
+        """The job with that id. Whether there is one shows at its first use."""
+        if not is_job_id(job_id):
+            raise OSError(
+                errno.EINVAL, f"{job_id!r} is not a job id, which is SERVER.NUMBER; see `uem ps`"
+            )
+        return Job(self._session, job_id.lower())
+
+    def jobs(self, terms: str = "") -> list[dict[str, str]]:
+        """The `info` of each job that satisfies the terms."""
+        return self._query("kind=job", terms)
+
+    def nodes(self, terms: str = "") -> list[dict[str, str]]:
+        """The `info` of each node that satisfies the terms."""
+        return self._query("kind=node", terms)
+
+    def ls(self, path: str = "") -> list[str]:
+        return [name for name, _ in self._session.listdir(join(path))]
+
+    def read(self, path: str) -> bytes:
+        return b"".join(self.stream(path))
+
+    def stream(self, path: str) -> Iterator[bytes]:
+        """A file, piece by piece as it comes. A clone's job will start as this process would."""
+        context = _context_for(path)
+        with self._session.open(join(path), os.O_RDONLY) as file:
+            if isinstance(file, Clone):
+                send(Job(self._session, file.job_id), context)
+            yield from file.chunks()
+
+    def write(
+        self, path: str, data: str | bytes | Iterable[bytes], *, append: bool = False
+    ) -> None:
+        """Like a shell's `>`, or with `append` its `>>`."""
+        if isinstance(data, str):
+            data = data.encode(errors="surrogateescape")
+        context = _context_for(path)
+        with self._session.open(join(path), os.O_WRONLY | (os.O_APPEND if append else 0)) as file:
+            file.write_all(context)
+            for chunk in [data] if isinstance(data, bytes) else data:
+                file.write_all(chunk)
+
+    def _query(self, kind: str, terms: str) -> list[dict[str, str]]:
+        try:
+            return parse_infos(self._session.read_file(join("proc/query", kind, terms, "info")))
+        except FileNotFoundError:
+            return []
+
+
+def _context_for(path: str) -> bytes:
+    return own_caller_command() if join(path).rpartition("/")[2] == "clone" else b""

@@ -1,0 +1,160 @@
+"""One job, as a Python object."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+
+from uemfs.client.caller import own_caller_command
+from uemfs.client.files import Clone, UnknownFate
+from uemfs.client.text import Word, command, join, parse_info
+
+TYPE_CHECKING = False  # spares `uem run` the import of typing
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
+    from typing import Literal, Self
+
+    from uemfs.client.files import Interrupted
+    from uemfs.client.session import Session
+
+
+class Job:
+    """Get one from a `Cluster`. Its methods may be called from any thread."""
+
+    def __init__(self, session: Session, job_id: str) -> None:
+        self.id = job_id
+        self._session = session
+        self._handle: Clone | None = None
+        self._preamble = b""
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def ctl(self, *words: Word) -> None:
+        """Send one command, such as `ctl("env", "A=1")`."""
+        send(self, command(*words))
+
+    def exec(self, *argv: Word) -> None:
+        """Start the program. Raises OSError if it cannot start."""
+        start(self, argv)
+
+    def feed(self, data: bytes | Iterable[bytes], *, end: bool = True) -> None:
+        """Write to its standard input, and with `end` end that. EPIPE if it reads no more."""
+        flags = os.O_WRONLY if end else os.O_WRONLY | os.O_APPEND
+        with self._session.open(self._path("stdin"), flags, insist=True) as file:
+            for chunk in [data] if isinstance(data, bytes) else data:
+                file.write_all(chunk)
+
+    def stream(
+        self, name: Literal["stdout", "stderr", "events"] = "stdout", *, follow: bool = True
+    ) -> Iterator[bytes]:
+        """Its output from the first byte, as it comes; without `follow`, what there is now."""
+        path = self._path(name if follow else f"log/{name}")
+        with self._session.open(path, os.O_RDONLY, insist=True) as file:
+            yield from file.chunks(limit=None if follow else file.size())
+
+    def stdout(self) -> bytes:
+        """All of its output, once that has ended."""
+        return b"".join(self.stream("stdout"))
+
+    def stderr(self) -> bytes:
+        return b"".join(self.stream("stderr"))
+
+    def wait(self, timeout_s: float | None = None) -> int:
+        """Its exit status, once it has ended. TimeoutError leaves it running."""
+        late = None if timeout_s is None else after(timeout_s)
+        try:
+            with self._session.open(self._path("wait"), os.O_RDONLY, late, insist=True) as file:
+                return int(file.read(0, file.max_io, late))
+        except InterruptedError:
+            raise OSError(
+                errno.ETIMEDOUT, f"job {self.id} has not ended after {timeout_s:g} s"
+            ) from None
+
+    def info(self) -> dict[str, str]:
+        return parse_info(self._session.read_file(self._path("info")))
+
+    def kill(self) -> None:
+        """TERM, then KILL after the grace time. Its output and status stay."""
+        self.ctl("kill")
+
+    def detach(self) -> None:
+        """Let a held job outlive this program."""
+        self.ctl("detach")
+        self.close()
+
+    def release(self) -> None:
+        """Kill it if it runs, and delete its directory and output."""
+        self.ctl("release")
+        self.close()
+
+    def close(self) -> None:
+        """Let go of it, which kills and releases a held job and leaves any other alone."""
+        handle, self._handle = self._handle, None
+        if handle:
+            handle.close()
+
+    def _path(self, name: str) -> str:
+        return f"proc/{self.id}/{name}"
+
+
+def hold(session: Session, directory: str, terms: str) -> Job:
+    """A new held job from `cloud`, `wait` or `queue`, which will start as this process would."""
+    preamble = own_caller_command()
+    handle = Clone(session, join(directory, terms, "clone"), os.O_RDWR)
+    job = Job(session, handle.job_id)
+    job._handle, job._preamble = handle, preamble
+    return job
+
+
+def send(job: Job, lines: bytes, interrupted: Interrupted = None) -> None:
+    if job._handle:
+        job._handle.write_all(job._preamble + lines, interrupted)
+        job._preamble = b""
+        return
+    with job._session.open(job._path("ctl"), os.O_WRONLY, interrupted) as file:
+        file.write_all(lines, interrupted)
+
+
+def start(job: Job, argv: Sequence[Word], settings: Iterable[Sequence[Word]] = ()) -> None:
+    """Send the settings and the command in one write, and see that they arrive."""
+    if isinstance(argv, str):
+        raise TypeError(f"give the command as a list of words, such as ['sh', '-c', {argv!r}]")
+    lines = b"".join(command(*words) for words in (*settings, ("exec", *argv)))
+    while True:
+        try:
+            return send(job, lines)
+        except UnknownFate:
+            if job.info().get("command"):
+                return None
+
+
+def offer(job: Job, data: bytes | Iterable[bytes]) -> None:
+    """Feed it to a program that need not read it all."""
+    try:
+        job.feed(data)
+    except OSError as error:
+        if error.errno != errno.EPIPE:
+            raise
+
+
+def after(seconds: float) -> Interrupted:
+    """A test for whether that much time has passed."""
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() >= deadline
+
+
+def shortfall(session: Session, terms: str) -> str:
+    """Why the known nodes could never satisfy the terms, or "" if they could."""
+    try:
+        session.stat(join("cloud", terms))
+    except FileNotFoundError as error:
+        return str(error.strerror)
+    return ""

@@ -1,0 +1,51 @@
+"""The tree's text: commands for ctl files, paths, and `key=value` lines."""
+
+import json
+import os
+import re
+
+Word = str | os.PathLike[str]
+
+_ESCAPE = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|[\\nrt])"
+_PLAIN = {"\\": "\\", "n": "\n", "r": "\r", "t": "\t"}
+
+
+def command(*words: Word) -> bytes:
+    """One ctl line. As a JSON array, every word arrives as it is."""
+    return json.dumps([os.fspath(word) for word in words]).encode() + b"\n"
+
+
+def join(*parts: str) -> str:
+    """A path in the tree, without stray slashes."""
+    return "/".join(name for part in parts for name in part.split("/") if name not in ("", "."))
+
+
+def parse_info(data: bytes) -> dict[str, str]:
+    return dict(map(_pair, _lines(data)))
+
+
+def parse_infos(data: bytes) -> list[dict[str, str]]:
+    """A query directory's `info`, where each line is led by the name of a match."""
+    matches: dict[str, dict[str, str]] = {}
+    for line in _lines(data):
+        name, _, rest = line.partition(" ")
+        key, value = _pair(rest)
+        matches.setdefault(name, {})[key] = value
+    return list(matches.values())
+
+
+def _lines(data: bytes) -> list[str]:
+    return [line for line in data.decode(errors="surrogateescape").split("\n") if line]
+
+
+def _pair(line: str) -> tuple[str, str]:
+    key, _, value = line.partition("=")
+    return key, re.sub(_ESCAPE, _unescaped, value) if "\\" in value else value
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    escape = match[1]
+    if escape in _PLAIN:
+        return _PLAIN[escape]
+    code = int(escape[1:], 16)
+    return chr(0xDC00 + code if 0x80 <= code <= 0xFF else code)  # a byte that was not UTF-8
