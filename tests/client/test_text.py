@@ -10,7 +10,8 @@ from uemfs.client.text import parse_info, parse_infos
 from uemfs.model.tags import render
 
 # C1 controls are left out: `info` writes them like the bytes of the same number.
-values = st.text(st.characters(codec="utf-8", exclude_characters=map(chr, range(0x80, 0xA0))))
+C1 = "".join(map(chr, range(0x80, 0xA0)))
+values = st.text(st.characters(codec="utf-8", exclude_characters=C1))
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
