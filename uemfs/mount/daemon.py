@@ -1,0 +1,68 @@
+"""The life of a mount."""
+
+import errno
+import os
+import signal
+import threading
+
+from uemfs.client.address import find
+from uemfs.mount import libfuse, mountpoint
+from uemfs.mount.filesystem import Filesystem
+from uemfs.mount.loop import Loop
+from uemfs.mount.users import Users
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_CLOSE_PATIENCE_S = 2
+
+
+def serve(directory: str, addr: str | None = None, allow_other: bool = False) -> None:
+    """Show the tree on `directory` until a signal comes or it is unmounted."""
+    mountpoint.check_device()
+    library = libfuse.load()
+    path = mountpoint.prepare(directory)
+    address = _anchored(find(addr), path)
+    stops = {number for number in _STOP_SIGNALS if not _is_nohup(number)}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread, so that all inherit it
+    users = Users(address)
+    main_thread = threading.get_ident()
+
+    def run(mounted: libfuse.Mounted) -> None:
+        loop = Loop(
+            mounted.device,
+            mounted.process,
+            on_unmount=lambda: signal.pthread_kill(main_thread, signal.SIGTERM),
+        )
+        signal.sigwait(stops)
+        loop.stop(_CLOSE_PATIENCE_S)
+
+    try:
+        libfuse.mount(
+            library,
+            Filesystem(users, path),
+            path,
+            run,
+            fsname=mountpoint.SUBTYPE,
+            subtype=mountpoint.SUBTYPE,
+            allow_other=allow_other,
+            use_ino=True,
+            entry_timeout=0,
+            negative_timeout=0,
+            attr_timeout=0,
+        )
+    finally:
+        users.close()
+
+
+def _is_nohup(number: int) -> bool:
+    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+
+
+def _anchored(address: str, path: str) -> str:
+    """An address that still leads to the server once the tree is mounted on `path`."""
+    if "/" not in address:
+        return address
+    if os.path.realpath(address).startswith(f"{path.rstrip('/')}/"):
+        raise OSError(
+            errno.EINVAL, f"a mount on {path} would hide the socket {address}; mount elsewhere"
+        )
+    return os.path.abspath(address)

@@ -1,0 +1,130 @@
+"""Open files."""
+
+import contextlib
+import errno
+import os
+import threading
+import time
+
+from uemfs.client.files import Clone, File
+from uemfs.client.session import Session
+from uemfs.mount import processes
+from uemfs.mount.calls import Call
+
+_STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results"})
+_RETRY_S = 0.1
+
+
+def open_handle(session: Session, path: str, flags: int, call: Call, mountpoint: str) -> "Handle":
+    if call.cancelled():
+        raise InterruptedError(errno.EINTR, "the caller has gone")
+    file = session.open(path, flags & (os.O_ACCMODE | os.O_APPEND), call.cancelled)
+    if not isinstance(file, Clone):
+        directory, _, name = path.rpartition("/")
+        return Handle(file, blocks=name in _STREAMS and not directory.endswith("/log"))
+    clone = CloneHandle(session, file, flags, call, mountpoint)
+    if call.cancelled():  # the job came just too late, and nobody will learn its id
+        clone.discard()
+        raise InterruptedError(errno.EINTR, "the caller has gone")
+    return clone
+
+
+class Handle:
+    """Keeps the last reply, since the bytes at an offset of one open file never change."""
+
+    def __init__(self, file: File, blocks: bool) -> None:
+        self._file = file
+        self._blocks = blocks
+        self._reply = 0, b""  # its offset and bytes
+        self._unwatched_read = threading.Lock()
+
+    def read(self, offset: int, count: int, call: Call) -> bytes:
+        start, data = self._reply
+        if not start <= offset < start + len(data):
+            # Whoever has read all of the last reply is likely to want much more.
+            streaming = data and offset == start + len(data)
+            wanted = self._file.max_io if streaming else count
+            start, data = self._reply = offset, self._fetch(offset, wanted, call)
+        return data[offset - start : offset - start + count]
+
+    def write(self, data: bytes, call: Call) -> int:
+        if call.cancelled():
+            raise InterruptedError(errno.EINTR, "the caller has gone")
+        return self._file.write(data, call.cancelled)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _fetch(self, offset: int, count: int, call: Call) -> bytes:
+        """A stream waits for its server, however long that is away."""
+        while True:
+            try:
+                return self._ask(offset, count, call)
+            except OSError as error:
+                if error.errno != errno.EHOSTDOWN or not self._blocks or call.cancelled():
+                    raise
+            time.sleep(_RETRY_S)
+
+    def _ask(self, offset: int, count: int, call: Call) -> bytes:
+        # Watching for a cancellation takes polling, which hundreds of readers cannot afford.
+        # An interrupted reader is answered without our help, and closing ends what it left.
+        # So one read of each file goes unwatched.
+        if not self._unwatched_read.acquire(blocking=False):
+            return self._file.read(offset, count, call.cancelled)
+        try:
+            return self._file.read(offset, count)
+        finally:
+            self._unwatched_read.release()
+
+
+class CloneHandle(Handle):
+    """Tells the new job whose directory, environment and umask it is to have."""
+
+    def __init__(
+        self, session: Session, clone: Clone, flags: int, call: Call, mountpoint: str
+    ) -> None:
+        super().__init__(clone, blocks=False)
+        self._session = session
+        self._id = clone.job_id
+        self._uid = call.uid
+        self._mountpoint = mountpoint
+        self._writable = flags & os.O_ACCMODE != os.O_RDONLY
+        # Taken now, since the opener may be gone by the time that another process writes.
+        self._opener = processes.introduction(call.pid, mountpoint) if self._writable else b""
+        self._reader: int | None = None
+        self._written = False
+        self._id_offset = 0
+
+    def read(self, offset: int, count: int, call: Call) -> bytes:
+        if offset < self._id_offset:
+            self._id_offset = 0
+        data = self._file.read(offset - self._id_offset, count)
+        # The mount may run as root, and must not show one user another's environment.
+        if data and call.pid != self._reader and call.uid == self._uid:
+            if reader := processes.introduction(call.pid, self._mountpoint):
+                self._command(reader)
+                self._opener = b""
+            self._reader = call.pid
+        return data
+
+    def write(self, data: bytes, call: Call) -> int:
+        if self._opener:
+            self._command(self._opener)
+            self._opener = b""
+        self._written = True
+        return super().write(data, call)
+
+    def moved_to(self, offset: int) -> None:
+        """A write moves the file's position too, but must not skip an id that is still unread."""
+        if self._reader is None:
+            self._id_offset = offset
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError), self._file:
+            self._command(b"release\n")
+
+    def _command(self, line: bytes) -> None:
+        if self._writable and not self._written:  # later, the handle may be in mid-line
+            self._file.write_all(line)
+        else:
+            self._session.write_file(f"proc/{self._id}/ctl", line)

@@ -1,0 +1,85 @@
+"""The little of the kernel's FUSE protocol (linux/fuse.h) that the mount speaks itself."""
+
+import mmap
+import os
+import struct
+from enum import IntEnum
+
+MAX_TRANSFER_BYTES = 1 << 20
+MAX_REQUEST_BYTES = MAX_TRANSFER_BYTES + 4096
+
+
+class Op(IntEnum):
+    LOOKUP = 1
+    SYMLINK = 6
+    MKNOD = 8
+    MKDIR = 9
+    UNLINK = 10
+    RMDIR = 11
+    RENAME = 12
+    LINK = 13
+    OPEN = 14
+    READ = 15
+    WRITE = 16
+    RELEASE = 18
+    INIT = 26
+    OPENDIR = 27
+    INTERRUPT = 36
+    RENAME2 = 45
+
+
+_REQUEST = struct.Struct("=4xIQ8xI4xI4x")  # opcode, unique, uid, pid
+_REPLY = struct.Struct("=IiQ")  # length, error, unique
+_INIT = struct.Struct("=4xIII")  # minor version, readahead, flags
+_INIT_REPLY = struct.Struct("=IIIIHHIIH34x")
+_RELEASE = struct.Struct("=8xI")  # the flags of the open
+_INTERRUPT = struct.Struct("=Q")
+
+_VERSION = 7, 31
+_ATOMIC_O_TRUNC, _BIG_WRITES, _PARALLEL_DIROPS, _MAX_PAGES = 1 << 3, 1 << 5, 1 << 18, 1 << 22
+# Releases are background requests. Any beyond this many would be held back and overtaken.
+_MAX_BACKGROUND = 0xFFFF
+
+
+def header(request: bytes) -> tuple[int, int, int, int]:
+    """The opcode, the request's number, and the caller's uid and thread id."""
+    return _REQUEST.unpack_from(request)
+
+
+def interrupted_request(request: bytes) -> int:
+    return int(_INTERRUPT.unpack_from(request, _REQUEST.size)[0])
+
+
+def releases_a_writer(request: bytes) -> bool:
+    (flags,) = _RELEASE.unpack_from(request, _REQUEST.size)
+    return bool(flags & os.O_ACCMODE != os.O_RDONLY)
+
+
+def looked_up_name(request: bytes) -> bytes:
+    return request[_REQUEST.size : -1]
+
+
+def with_name(lookup: bytes, name: bytes) -> bytes:
+    rest = lookup[4 : _REQUEST.size] + name + b"\0"
+    return struct.pack("=I", 4 + len(rest)) + rest
+
+
+def error_reply(unique: int, number: int) -> bytes:
+    return _REPLY.pack(_REPLY.size, -number, unique)
+
+
+def init_reply(request: bytes) -> bytes:
+    """libfuse would give one, but before 3.17 it never asks for lookups in parallel."""
+    minor, readahead, offered = _INIT.unpack_from(request, _REQUEST.size)
+    terms = _INIT_REPLY.pack(
+        _VERSION[0],
+        min(minor, _VERSION[1]),
+        readahead,
+        offered & (_ATOMIC_O_TRUNC | _BIG_WRITES | _PARALLEL_DIROPS | _MAX_PAGES),
+        _MAX_BACKGROUND,
+        _MAX_BACKGROUND,  # the congestion threshold
+        MAX_TRANSFER_BYTES,
+        1,  # the granularity of times, in nanoseconds
+        MAX_TRANSFER_BYTES // mmap.PAGESIZE,
+    )
+    return _REPLY.pack(_REPLY.size + len(terms), 0, header(request)[1]) + terms
