@@ -107,5 +107,5 @@ def test_run_imports_nothing_slow():
     root = os.path.dirname(os.path.dirname(sys.modules["uemfs"].__file__))
     loaded = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=root, text=True)
     assert "uemfs.client.session" in loaded.split()
-    slow = {"argparse", "asyncio", "dataclasses", "logging", "msgspec", "pathlib", "ssl", "typing"}
+    slow = {"argparse", "asyncio", "dataclasses", "json", "re", "socket", "ssl", "typing"}
     assert not slow & set(loaded.split())

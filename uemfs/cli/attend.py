@@ -7,8 +7,8 @@ import os
 import signal
 import threading
 import time
+from _queue import Empty, SimpleQueue  # queue is slow to import
 from functools import partial
-from queue import Empty, SimpleQueue
 
 from uemfs.cli.streams import INTERRUPTED, STDERR, STDIN, STDOUT, complain, copy, read_input
 from uemfs.client.job import Job, after, offer, send

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
-import socket
 
 from uemfs.ninep.address import parse
 from uemfs.ninep.blocking import Connection, Root
 from uemfs.peer import places
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+else:
+    import _socket as socket  # all that a local connection needs, in a tenth of the time
 
 CONNECT_TIMEOUT_S = 5
 
@@ -52,9 +57,11 @@ def _dial(path: str) -> socket.socket:
 
 def _local() -> str | None:
     for path in places.local_sockets():
-        with socket.socket(socket.AF_UNIX) as sock:
-            if sock.connect_ex(path) == 0:  # a dead server leaves its socket behind
-                return path
+        try:
+            _dial(path).close()  # a dead server leaves its socket behind
+        except OSError:
+            continue
+        return path
     return None
 
 

@@ -1,8 +1,7 @@
 """The tree's text: commands for ctl files, paths, and `key=value` lines."""
 
-import json
 import os
-import re
+from _json import encode_basestring_ascii as json_string  # json is slow to import
 
 Word = str | os.PathLike[str]
 
@@ -12,7 +11,7 @@ _PLAIN = {"\\": "\\", "n": "\n", "r": "\r", "t": "\t"}
 
 def command(*words: Word) -> bytes:
     """One ctl line. As a JSON array, every word arrives as it is."""
-    return json.dumps([os.fspath(word) for word in words]).encode() + b"\n"
+    return f"[{','.join(json_string(os.fspath(word)) for word in words)}]\n".encode()
 
 
 def join(*parts: str) -> str:
@@ -40,11 +39,14 @@ def _lines(data: bytes) -> list[str]:
 
 def _pair(line: str) -> tuple[str, str]:
     key, _, value = line.partition("=")
-    return key, re.sub(_ESCAPE, _unescaped, value) if "\\" in value else value
+    if "\\" not in value:
+        return key, value
+    import re  # slow to import, and seldom needed
+
+    return key, re.sub(_ESCAPE, lambda match: _unescaped(match[1]), value)
 
 
-def _unescaped(match: re.Match[str]) -> str:
-    escape = match[1]
+def _unescaped(escape: str) -> str:
     if escape in _PLAIN:
         return _PLAIN[escape]
     code = int(escape[1:], 16)
