@@ -1,0 +1,11 @@
+"""Use the nodes that measure least busy, whatever is reserved on them."""
+
+from uemfs.policies.placement import Cluster, Node, Proposal, Request
+
+
+def place(request: Request, cluster: Cluster, now: float) -> Proposal:
+    return Proposal(sorted(cluster.nodes, key=_load), "lowest load per CPU first")
+
+
+def _load(node: Node) -> tuple[float, int]:
+    return node.load / node.total("cpus"), -node.free("cpus")

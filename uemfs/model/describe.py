@@ -1,0 +1,180 @@
+"""Jobs and servers in the words of `info`, `status`, `events` and `history`."""
+
+import os.path
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from uemfs.model import events
+from uemfs.model.job import JobState
+from uemfs.model.outcome import Outcome
+from uemfs.model.record import Record
+from uemfs.model.resources import Amounts
+from uemfs.model.tags import escape
+from uemfs.model.units import format_number
+
+HISTORY_FORMAT = 1
+SHELL = (b"/bin/sh", b"-c")
+
+Info = dict[str, str]
+
+
+def text_of(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def command_line(argv: Iterable[bytes]) -> str:
+    return shlex.join(map(text_of, argv))
+
+
+def job_info(job: JobState) -> Info:
+    """Keys that have no value yet are present and empty."""
+    query, run = job.query, job.run
+    directory = job.inherited.dir if job.settings.dir is None else job.settings.dir
+    info = {
+        "kind": "job",
+        "id": job.id,
+        "name": _name(job),
+        "user": job.user,
+        "state": job.state,
+        "reason": _reason(job),
+        "nodes": ",".join(run.placed.nodes) if run else "",
+        "command": command_line(job.argv),
+        "dir": text_of(directory),
+        "terms": "/".join(query.terms),
+        "num": str(query.num),
+        **{counter: str(amount) for counter, amount in _amounts(job).items()},
+        "time": _number(_time_limit(job)),
+        "submitted": _number(job.submitted_at),
+        "started": _number(run.started_at if run else None),
+        "ended": _number(job.ended_at),
+        **outcome_info(job.outcome),
+        "attempt": str(len(job.earlier_runs) + 1),
+        "placement": run.placed.reason if run else "",
+        **query.choices,
+    }
+    if run and run.placed.queue:
+        info["queue"] = run.placed.queue
+    if query.after:
+        info["after"] = ",".join(query.after)
+    if query.spot:
+        info["spot"] = ""
+    return info | job.tags
+
+
+def member_info(job: JobState, rank: int) -> Info:
+    assert job.run
+    info = job_info(job) | {"rank": str(rank), "nodes": job.run.node_of(rank)}
+    if outcome := job.run.outcomes.get(rank):
+        info |= {"state": outcome.state, "reason": outcome.reason, **outcome_info(outcome)}
+    return info
+
+
+def outcome_info(outcome: Outcome | None) -> Info:
+    return {
+        "exit": str(outcome.exit) if outcome else "",
+        "cpu_seconds": _number(outcome.cpu_seconds) if outcome else "",
+        "max_rss": str(outcome.max_rss) if outcome else "",
+    }
+
+
+def job_status(info: Mapping[str, str]) -> str:
+    parts = [f"{info['id']} {info['state']}"]
+    if info["nodes"]:
+        parts[0] += f" on {info['nodes']}"
+    if info["exit"]:
+        parts.append(f"exit {info['exit']}")
+    if info["reason"]:
+        parts.append(info["reason"])
+    return escape(", ".join(parts)) + "\n"
+
+
+def server_status(record: Record, now: float) -> str:
+    if record.state == "down":
+        return f"{record.name} down\n"
+    hours, minutes = divmod(max(0, int(now - float(record.info["booted"]))) // 60, 60)
+    line = f"{record.name} {record.state} {hours}:{minutes:02}"
+    if record.is_node:
+        users = len({claim.user for claim in record.claims.values()})
+        line += f", {users} user{'s' * (users != 1)}, load average: {record.load:.2f}"
+    return line + "\n"
+
+
+def event_line(job: JobState, event: events.Event, at: float, state: str) -> dict[str, Any]:
+    """What anyone may know of an event: never the environment."""
+    name = type(event).__name__.lower()
+    line: dict[str, Any] = {"time": round(at, 3), "event": name, "job": job.id, "state": state}
+    match event:
+        case events.Submitted(user, terms):
+            line |= {"user": user, "terms": "/".join(terms)}
+        case events.Commanded(argv):
+            line["command"] = command_line(argv)
+        case events.Tagged(tags):
+            line["tags"] = tags
+        case events.Placed(nodes=nodes):
+            line["nodes"] = nodes
+        case events.Exited(rank, outcome):
+            line |= {"rank": rank, "exit": outcome.exit}
+        case events.Doomed(reason=reason) | events.Retried(reason):
+            line["reason"] = reason
+        case events.Ended(outcome):
+            line |= {"exit": outcome.exit, "reason": outcome.reason}
+    return line
+
+
+def history_line(job: JobState) -> dict[str, Any]:
+    assert job.outcome
+    query, run, amounts = job.query, job.run, _amounts(job)
+    return {
+        "format": HISTORY_FORMAT,
+        "id": job.id,
+        "user": job.user,
+        "name": _name(job),
+        "state": job.state,
+        "exit": job.outcome.exit,
+        "reason": job.outcome.reason,
+        "queue": run.placed.queue if run else query.choices.get("queue", ""),
+        "app": query.choices.get("app", ""),
+        "terms": "/".join(query.terms),
+        "num": query.num,
+        **{counter: amounts[counter] for counter in ("cpus", "mem", "gpus")},
+        "spot": query.spot,
+        "time": _time_limit(job),
+        "submitted": job.submitted_at,
+        "started": run.started_at if run else None,
+        "ended": job.ended_at,
+        "nodes": run.placed.nodes if run else (),
+        "cpu_seconds": job.outcome.cpu_seconds,
+        "max_rss": job.outcome.max_rss,
+    }
+
+
+def _amounts(job: JobState) -> Amounts:
+    granted = job.run.placed.amounts if job.run else job.query.amounts
+    return {"cpus": 1, "mem": 0, "gpus": 0} | granted
+
+
+def _time_limit(job: JobState) -> float | None:
+    return job.run.placed.time_s if job.run else job.query.time_s
+
+
+def _name(job: JobState) -> str:
+    if name := job.tags.get("name"):
+        return name
+    if job.argv[:2] == SHELL:
+        return "sh"
+    return text_of(os.path.basename(job.argv[0])) if job.argv else "unnamed"
+
+
+def _reason(job: JobState) -> str:
+    if ending := job.outcome or job.doom:
+        return ending.reason
+    if job.state == "queued" and job.queued and not job.queued.cleared:
+        return f"waiting for {', '.join(job.query.after)} to succeed"
+    if job.state == "queued":
+        return f"waiting to run again ({job.retried})" if job.retried else "waiting for resources"
+    return "waiting for a command" if job.state == "new" else ""
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else format_number(value)

@@ -1,0 +1,148 @@
+"""What can happen to a job. These are stored: add fields with defaults, and rename nothing."""
+
+from typing import Literal
+
+import msgspec
+
+from uemfs.model.outcome import Ending, Outcome
+from uemfs.model.query import Terms
+from uemfs.model.resources import Amounts, Ticket
+
+# The directory whose clone made the job: allocate now, wait in the open, or wait in the queue.
+Mode = Literal["cloud", "wait", "queue"]
+
+Variables = dict[bytes, bytes]
+
+
+class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the verbs before the start have chosen."""
+
+    dir: bytes | None = None
+    stdin: bytes | None = None
+    stdout: bytes | None = None
+    stderr: bytes | None = None
+    procs: int = 0  # here and in `threads`, 0 is the default
+    threads: int = 0
+    retry: int = 0
+    failfast: bool = False
+    label: bool = False
+    transient: bool = False
+
+
+class _Event(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, tag_field="event"):
+    pass
+
+
+class Submitted(_Event, frozen=True):
+    user: str
+    terms: Terms
+    mode: Mode
+    held: bool = False
+    has_input: bool = True
+    beneath: str = ""  # the registry that alone may place it
+
+
+class Inherited(_Event, frozen=True):
+    """The caller's directory, umask and environment."""
+
+    dir: bytes = b""
+    umask: int = 0o022
+    environment: Variables | None = None
+
+
+class Configured(_Event, frozen=True):
+    settings: Settings
+
+
+class Exported(_Event, frozen=True):
+    variables: Variables
+
+
+class Tagged(_Event, frozen=True):
+    tags: dict[str, str | None]
+
+
+class Commanded(_Event, frozen=True):
+    argv: tuple[bytes, ...]
+
+
+class Queued(_Event, frozen=True):
+    """It waits for resources, or, until `cleared`, for the jobs that it comes after."""
+
+    cleared: bool = True
+
+
+class Placed(_Event, frozen=True):
+    ticket: Ticket
+    nodes: tuple[str, ...]
+    amounts: Amounts  # the least that any of the nodes granted
+    reason: str = ""
+    time_s: float | None = None  # its limit, which the queue may have supplied
+    queue: str = ""
+
+
+class Started(_Event, frozen=True):
+    pass
+
+
+class Exited(_Event, frozen=True):
+    rank: int
+    outcome: Outcome
+
+
+class Stopped(_Event, frozen=True):
+    pass
+
+
+class Continued(_Event, frozen=True):
+    pass
+
+
+class Eof(_Event, frozen=True):
+    rank: int | None = None
+
+
+class Detached(_Event, frozen=True):
+    pass
+
+
+class Doomed(_Event, frozen=True):
+    """What still runs is to be killed. Unless `final`, `retry` may then run it again."""
+
+    state: Ending
+    reason: str
+    final: bool = False
+
+
+class Retried(_Event, frozen=True):
+    reason: str
+
+
+class Ended(_Event, frozen=True):
+    outcome: Outcome
+
+
+class Released(_Event, frozen=True):
+    pass
+
+
+Event = (
+    Submitted
+    | Inherited
+    | Configured
+    | Exported
+    | Tagged
+    | Commanded
+    | Queued
+    | Placed
+    | Started
+    | Exited
+    | Stopped
+    | Continued
+    | Eof
+    | Detached
+    | Doomed
+    | Retried
+    | Ended
+    | Released
+)

@@ -1,0 +1,181 @@
+"""A job's state, which is a replay of its events."""
+
+import signal
+from dataclasses import dataclass, field
+
+from uemfs.model import events
+from uemfs.model.events import Event, Inherited, Placed, Settings, Submitted, Variables
+from uemfs.model.outcome import LOST, SIGNALLED, TIMED_OUT, Ending, Outcome
+from uemfs.model.query import Query, parse
+
+_GRAVITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
+_EXIT_IF_NEVER_RUN = {"lost": LOST, "timeout": TIMED_OUT}
+
+
+@dataclass
+class Run:
+    """One placement of a job, and what came of it."""
+
+    placed: Placed
+    placed_at: float
+    started_at: float | None = None
+    procs: int = 1  # members on each node
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return len(self.placed.nodes) * self.procs
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.outcomes) == self.size
+
+    def node_of(self, rank: int) -> str:
+        return self.placed.nodes[rank // self.procs]
+
+    def unfinished(self) -> dict[str, list[int]]:
+        """The ranks that have not ended, by node."""
+        ranks: dict[str, list[int]] = {}
+        for rank in range(self.size):
+            if rank not in self.outcomes:
+                ranks.setdefault(self.node_of(rank), []).append(rank)
+        return ranks
+
+
+@dataclass
+class JobState:
+    id: str
+    birth: Submitted
+    submitted_at: float
+    held: bool = False
+    inherited: Inherited = field(default_factory=Inherited)
+    settings: Settings = field(default_factory=Settings)
+    variables: Variables = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    argv: tuple[bytes, ...] = ()
+    queued: events.Queued | None = None
+    run: Run | None = None
+    earlier_runs: list[Run] = field(default_factory=list)
+    retried: str = ""  # why, the last time
+    stopped: bool = False
+    ended_inputs: set[int | None] = field(default_factory=set)  # ranks; None is all of them
+    doom: events.Doomed | None = None
+    outcome: Outcome | None = None
+    ended_at: float | None = None
+    released: bool = False
+
+    def __post_init__(self) -> None:
+        self.held = self.birth.held
+        if not self.birth.has_input:
+            self.ended_inputs.add(None)
+
+    @property
+    def user(self) -> str:
+        return self.birth.user
+
+    @property
+    def query(self) -> Query:
+        return parse(self.birth.terms)
+
+    @property
+    def started(self) -> bool:
+        return self.run is not None and self.run.started_at is not None
+
+    @property
+    def has_command(self) -> bool:
+        return bool(self.argv)
+
+    @property
+    def runs(self) -> list[Run]:
+        return [*self.earlier_runs, self.run] if self.run else self.earlier_runs
+
+    @property
+    def state(self) -> str:
+        if self.outcome:
+            return self.outcome.state
+        if self.started:
+            return "stopped" if self.stopped else "running"
+        return "queued" if self.queued and not self.run else "new"
+
+    def input_has_ended(self, rank: int | None) -> bool:
+        return None in self.ended_inputs or rank in self.ended_inputs
+
+    def apply(self, event: Event, at: float) -> None:
+        match event:
+            case events.Inherited():
+                self.inherited = event
+            case events.Configured(settings):
+                self.settings = settings
+            case events.Exported(variables):
+                self.variables.update(variables)
+            case events.Tagged(tags):
+                merged = self.tags | tags
+                self.tags = {key: value for key, value in merged.items() if value is not None}
+            case events.Commanded(argv):
+                self.argv = argv
+            case events.Queued():
+                self.queued = event
+            case events.Placed():
+                self.run = Run(event, at)
+            case events.Started() if self.run:
+                self.run.started_at = at
+                self.run.procs = self.settings.procs or 1
+            case events.Exited(rank, outcome) if self.run:
+                self.run.outcomes[rank] = outcome
+            case events.Stopped() | events.Continued():
+                self.stopped = isinstance(event, events.Stopped)
+            case events.Eof(rank):
+                self.ended_inputs.add(rank)
+            case events.Detached():
+                self.held = False
+            case events.Doomed():
+                self.doom = event
+            case events.Retried(reason):
+                self.earlier_runs = self.runs
+                self.run, self.doom, self.stopped = None, None, False
+                self.queued, self.retried = events.Queued(), reason
+            case events.Ended(outcome):
+                self.outcome, self.ended_at = outcome, at
+            case events.Released():
+                self.released = True
+
+    def verdict(self) -> Outcome:
+        """The job's outcome, once nothing of it runs."""
+        outcomes = self.run.outcomes if self.run else {}
+        everything = [it for run in self.runs for it in run.outcomes.values()]
+        state, reason = (self.doom.state, self.doom.reason) if self.doom else self._gravest()
+        # Members that were killed for another's fault do not hide that one's status.
+        telling = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
+        never_run = _EXIT_IF_NEVER_RUN.get(state, SIGNALLED + signal.SIGTERM)
+        return Outcome(
+            state,
+            max((it.exit for it in telling), default=never_run),
+            reason,
+            errno=max((it.errno for it in telling), default=0),
+            cpu_seconds=sum(it.cpu_seconds for it in everything),
+            max_rss=max((it.max_rss for it in everything), default=0),
+        )
+
+    def may_retry(self, outcome: Outcome) -> bool:
+        return (
+            outcome.state in ("failed", "lost")
+            and self.has_command
+            and not (self.doom and self.doom.final)
+            and len(self.earlier_runs) < self.settings.retry
+        )
+
+    def blame(self, rank: int) -> str:
+        """Why that member ended, with its place if it has fellows."""
+        assert self.run
+        outcome = self.run.outcomes[rank]
+        reason = outcome.reason or f"exited with status {outcome.exit}"
+        return f"rank {rank} on {self.run.node_of(rank)}: {reason}" if self.run.size > 1 else reason
+
+    def _gravest(self) -> tuple[Ending, str]:
+        assert self.run
+        outcomes = self.run.outcomes
+        rank = max(
+            sorted(outcomes), key=lambda it: (_GRAVITY.index(outcomes[it].state), outcomes[it].exit)
+        )
+        state = outcomes[rank].state
+        return state, "" if state == "done" else self.blame(rank)

@@ -1,0 +1,138 @@
+"""What is known of one server, and the deltas that keep copies of it current.
+
+A node judges requests by its own record, and a registry by its copy, with the same code.
+"""
+
+import msgspec
+
+from uemfs.model.query import COUNTERS
+from uemfs.model.resources import Amounts, Claim, Hold, Want
+
+_NOTHING: Amounts = {}
+
+
+class Facts(msgspec.Struct, frozen=True):
+    """What only other daemons need to know of a server."""
+
+    incarnation: str = ""
+    users: tuple[str, ...] = ()  # whose jobs it runs; `*` is everyone but root
+    has_jobs: bool = False  # it is the home of some
+
+
+class Patch(msgspec.Struct, omit_defaults=True):
+    """A change to a record. None removes a key, or leaves a field as it was."""
+
+    name: str
+    info: dict[str, str | None] = {}
+    claims: dict[str, Claim | None] = {}
+    holds: tuple[Hold, ...] | None = None
+    facts: Facts | None = None
+    whole: bool = False  # it replaces the record
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    name: str
+    info: dict[str, str] = {}
+    claims: dict[str, Claim] = {}  # by job id
+    holds: tuple[Hold, ...] = ()
+    facts: Facts = Facts()
+
+    @property
+    def state(self) -> str:
+        return self.info.get("state", "down")
+
+    @property
+    def is_node(self) -> bool:
+        return self.info.get("kind") == "node"
+
+    @property
+    def load(self) -> float:
+        return float(self.info.get("load", 0))
+
+    @property
+    def counters(self) -> frozenset[str]:
+        declared = self.info.get("counters")
+        return COUNTERS.union(declared.split(",")) if declared else COUNTERS
+
+    def total(self, counter: str) -> int:
+        """How much there is of `cpus`, `mem`, `gpus` or a declared counter."""
+        return int(self.info.get(counter, 0)) if counter in self.counters else 0
+
+    def free(self, counter: str) -> int:
+        return int(self.info.get(f"{counter}_free", 0)) if counter in self.counters else 0
+
+    def apply(self, patch: Patch) -> None:
+        for key, value in patch.info.items():
+            if value is None:
+                self.info.pop(key, None)
+            else:
+                self.info[key] = value
+        for job, claim in patch.claims.items():
+            if claim is None:
+                self.claims.pop(job, None)
+            else:
+                self.claims[job] = claim
+        if patch.holds is not None:
+            self.holds = patch.holds
+        if patch.facts is not None:
+            self.facts = patch.facts
+
+    def serves(self, user: str) -> bool:
+        return user in self.facts.users or ("*" in self.facts.users and user != "root")
+
+    def capacity(self, counter: str, inside: str) -> int:
+        """The most that a job could get: of the node, or of the claim that it goes inside."""
+        if not inside:
+            return self.total(counter)
+        outer = self.claims.get(inside)
+        return outer.amounts.get(counter, 0) if outer else 0
+
+    def room(self, counter: str, inside: str) -> int:
+        if not inside:
+            return self.free(counter)
+        inner = (claim for claim in self.claims.values() if claim.inside == inside)
+        return self.capacity(counter, inside) - sum(it.amounts.get(counter, 0) for it in inner)
+
+    def share(self, want: Want) -> Amounts:
+        """What granting `want` takes here."""
+        if not want.whole:
+            return want.amounts
+        every_cpu = self.capacity("cpus", want.inside)
+        return want.amounts | {"cpus": max(every_cpu, want.amounts["cpus"])}
+
+    def obstacle(self, want: Want, now: float, taken: Amounts = _NOTHING) -> str:
+        """Why `want` cannot be granted now, with `taken` gone too; empty if it can."""
+        # What is already allocated may still be divided on a node that is draining.
+        if self.state != "up" and not (want.inside and self.state == "draining"):
+            return self.state
+        if not self.serves(want.user):
+            return "closed to this user"
+        if want.inside and self._owner(want.inside) != want.user:
+            return f"outside {want.inside}"
+        share = self.share(want)
+        for counter, amount in share.items():
+            if amount > self.room(counter, want.inside) - taken.get(counter, 0):
+                return f"short of free {counter}"
+        for hold in () if want.inside else self.holds:
+            if self._would_delay(hold, want, share, now):
+                return f"held for {hold.job or hold.user}"
+        return ""
+
+    def _owner(self, job: str) -> str | None:
+        claim = self.claims.get(job)
+        return claim.user if claim else None
+
+    def _would_delay(self, hold: Hold, want: Want, share: Amounts, now: float) -> bool:
+        if hold.serves(want) or hold.end <= now or now + want.time_s <= hold.start:
+            return False
+        if not hold.job:
+            return True
+        start = max(hold.start, now)
+        staying = [it.amounts for it in self.claims.values() if not it.inside and it.ends > start]
+        promised = [
+            it.amounts for it in self.holds if it.start <= start < it.end and not it.serves(want)
+        ]
+        return any(
+            amount + sum(it.get(counter, 0) for it in (*staying, *promised)) > self.total(counter)
+            for counter, amount in share.items()
+        )

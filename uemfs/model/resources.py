@@ -1,0 +1,65 @@
+"""What a job asks of a node, what it has been granted, and what is promised for later.
+
+Times are on the monotonic clock of the daemon that holds the value. Links shift them.
+"""
+
+import math
+from typing import NamedTuple
+
+import msgspec
+
+Amounts = dict[str, int]
+
+NEVER = math.inf
+
+
+class Ticket(NamedTuple):
+    """One try at placing a job. The incarnation tells apart homes that have had one name."""
+
+    job: str
+    incarnation: str
+    serial: int
+
+    def __str__(self) -> str:
+        return f"{self.job}-{self.incarnation}-{self.serial}"
+
+
+class Want(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a job asks of each of its nodes."""
+
+    job: str
+    user: str
+    amounts: Amounts
+    whole: bool = False  # every CPU, however many there are
+    time_s: float = NEVER
+    inside: str = ""  # the job whose claim it is carved from
+    spot: bool = False
+
+
+class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A job's share of one node."""
+
+    user: str
+    amounts: Amounts
+    ends: float = NEVER  # by its time limit
+    inside: str = ""
+    spot: bool = False
+
+    def shifted(self, seconds: float) -> "Claim":
+        return msgspec.structs.replace(self, ends=self.ends + seconds)
+
+
+class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A promise of part of a node to a waiting job, or of all of it to a user."""
+
+    start: float
+    end: float
+    job: str = ""
+    user: str = ""
+    amounts: Amounts = {}
+
+    def shifted(self, seconds: float) -> "Hold":
+        return msgspec.structs.replace(self, start=self.start + seconds, end=self.end + seconds)
+
+    def serves(self, want: Want) -> bool:
+        return self.job == want.job if self.job else self.user == want.user

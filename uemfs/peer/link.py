@@ -1,0 +1,163 @@
+"""A two-way channel of frames between two daemons, carried by the 9P file `peer/link`.
+
+The daemon that dialled writes its frames to the file, and always has a read waiting for the
+other's. That read is answered every two seconds at least, which tells each that the other lives.
+"""
+
+import errno
+import logging
+import os
+import struct
+from collections.abc import Callable
+
+import msgspec
+
+from uemfs.ninep import client
+from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.identity import Identity
+
+PATH = "peer/link"
+TICK_S = 0.5
+HEARTBEAT_TICKS = 4
+SILENCE_TICKS = 9  # counted, not timed, so that our own stall is not taken for the other's
+MAX_BACKLOG_BYTES = 128 << 20
+
+_LENGTH = struct.Struct("<I")
+_HEARTBEAT = _LENGTH.pack(0)
+
+log = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(self, identity: Identity) -> None:
+        self.identity = identity
+        self.closed = False
+        self.changes = Changes()
+        self.on_frame: Callable[[bytes], None] = lambda frame: None
+        self.on_close: list[Callable[[], object]] = []
+        # Asked for a frame whenever bytes can leave, which then goes ahead of those waiting.
+        # So changes pile up into one delta, and no answer overtakes the change that it reports.
+        self.preface: Callable[[], bytes] | None = None
+        self._prefaced = False
+        self._incoming = bytearray()
+        self._waiting = bytearray()
+        self._leaving = memoryview(b"")
+        self._silent_ticks = 0
+
+    def send(self, frame: bytes) -> None:
+        if len(self._waiting) + len(frame) > MAX_BACKLOG_BYTES:
+            self.close("it does not take what is sent to it")
+        elif not self.closed:
+            self._waiting += _LENGTH.pack(len(frame))
+            self._waiting += frame
+            self.changes.notify()
+
+    def offer_preface(self) -> None:
+        if not self._prefaced:
+            self._prefaced = True
+            self.changes.notify()
+
+    def tick(self) -> None:
+        self._silent_ticks += 1
+        if self._silent_ticks >= SILENCE_TICKS:
+            self.close("it fell silent")
+
+    def close(self, why: str) -> None:
+        if not self.closed:
+            log.debug("the link with %s is closed: %s", self.identity.name, why)
+            self.closed = True
+            self.changes.notify()
+            for callback in self.on_close:
+                callback()
+            self.on_close.clear()
+
+    def _receive(self, data: bytes) -> None:
+        self._silent_ticks = 0
+        buffer, start = self._incoming, 0
+        buffer += data
+        while len(buffer) - start >= _LENGTH.size and not self.closed:
+            (length,) = _LENGTH.unpack_from(buffer, start)
+            end = start + _LENGTH.size + length
+            if length > MAX_BACKLOG_BYTES:
+                self.close("it sent a frame that is too long")
+            if end > len(buffer):
+                break
+            try:
+                if length:
+                    self.on_frame(bytes(memoryview(buffer)[end - length : end]))
+            except msgspec.DecodeError as error:
+                log.warning("%s sent a malformed frame: %s", self.identity.name, error)
+                self.close("it sent a malformed frame")
+            start = end
+        del buffer[:start]
+
+    async def _outgoing(self, count: int) -> bytes:
+        """Up to `count` bytes for the other end, once there are any."""
+        while not self._leaving:
+            if self.closed:
+                raise OSError(errno.EPIPE, "the link is closed")
+            if self._prefaced and self.preface:
+                self._prefaced = False
+                frame = self.preface()
+                self._waiting[:0] = _LENGTH.pack(len(frame)) + frame
+            if self._waiting:
+                self._leaving, self._waiting = memoryview(self._waiting), bytearray()
+            else:
+                await self.changes.next()
+        data, self._leaving = self._leaving[:count], self._leaving[count:] or memoryview(b"")
+        return bytes(data)
+
+
+class AcceptedLink(Link):
+    """The end at the server, driven by the reads and writes of the open file."""
+
+    def __init__(self, identity: Identity) -> None:
+        super().__init__(identity)
+        self._idle_ticks = 0
+
+    def tick(self) -> None:
+        super().tick()
+        self._idle_ticks += 1
+        if self._idle_ticks == HEARTBEAT_TICKS:
+            self._waiting += _HEARTBEAT
+            self.changes.notify()
+
+    async def read(self, count: int) -> bytes:
+        self._silent_ticks = self._idle_ticks = 0
+        return await self._outgoing(count)
+
+    def write(self, data: bytes) -> None:
+        self._receive(data)
+
+
+class DialledLink(Link):
+    def __init__(
+        self, identity: Identity, connection: client.Connection, file: client.OpenFile
+    ) -> None:
+        super().__init__(identity)
+        self._file = file
+        tasks = Tasks()
+        tasks.start(self._read())
+        tasks.start(self._write())
+        self.on_close += [connection.close, tasks.cancel]
+
+    @classmethod
+    async def over(cls, connection: client.Connection, identity: Identity) -> "DialledLink":
+        return cls(identity, connection, await connection.open(PATH, os.O_RDWR))
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                self._receive(await self._file.read(0, self._file.max_io))
+        except OSError as error:
+            self.close(str(error))
+        except Exception:
+            self.close("a frame could not be handled")
+            raise
+
+    async def _write(self) -> None:
+        try:
+            while True:
+                await self._file.write(await self._outgoing(self._file.max_io))
+        except OSError as error:
+            self.close(str(error))

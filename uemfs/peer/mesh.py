@@ -1,0 +1,205 @@
+"""Calling any server by name, this one included.
+
+Control follows the hierarchy: a call to many servers crosses each link once, so it fans out as
+a tree. Bulk data takes a link of its own, straight to the server that has it.
+"""
+
+import asyncio
+import errno
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import msgspec
+
+from uemfs.peer.channel import Answers, Channel, Envelope, encode
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.link import TICK_S, Link
+from uemfs.peer.requests import NEIGHBOUR, NOBODY, Caller, Request, answer_decoder
+
+DIRECT_IDLE_S = 60
+
+R = TypeVar("R")
+Q = TypeVar("Q", bound=Request[Any])
+N = TypeVar("N", bound=msgspec.Struct)
+
+log = logging.getLogger(__name__)
+
+
+class Origin(NamedTuple):
+    caller: Caller
+    server: str  # where the request was made
+    channel: Channel | None = None  # by which it arrived
+
+
+class Dialler(Protocol):
+    async def dial(self, addresses: Sequence[str], name: str = "") -> Link:
+        """A link to the first address at which a daemon, and that one if named, answers."""
+
+
+class Addresses(Request[tuple[str, ...]]):
+    """Where can you be dialled?"""
+
+
+class Mesh:
+    def __init__(self, name: str, user: str, dialler: Dialler) -> None:
+        self.name = name
+        self.dialler = dialler
+        self.addresses: tuple[str, ...] = ()
+        # The next hop towards a server for a call that came by that channel; None is here.
+        self.route: Callable[[str, Channel | None], Channel | None] = lambda name, came: None
+        self._user = user
+        self._handlers: dict[str, tuple[type[Any], Callable[[Any, Origin], Awaitable[Any]]]] = {}
+        self._listeners: dict[str, tuple[type[Any], Callable[[Any, Channel], None]]] = {}
+        self._channels: set[Channel] = set()
+        self._direct: dict[str, asyncio.Task[Channel | OSError]] = {}
+        self._direct_used: dict[Channel, float] = {}
+        self._tasks = Tasks()
+        self._tasks.start(self._watch_links())
+        self.serve(Addresses, self._tell_addresses)
+
+    def serve(self, kind: type[Q], handler: Callable[[Q, Origin], Awaitable[Any]]) -> None:
+        self._handlers[kind.__name__] = (kind, handler)
+
+    def hear(self, kind: type[N], listener: Callable[[N, Channel], None]) -> None:
+        self._listeners[kind.__name__] = (kind, listener)
+
+    def adopt(self, link: Link) -> Channel:
+        channel = Channel(link, self._on_call, self._on_note)
+        self._channels.add(channel)
+        link.on_close.append(lambda: self._channels.discard(channel))
+        return channel
+
+    async def call(self, to: str, request: Request[R], caller: Caller = NOBODY) -> R:
+        """Raises what the server did, or EHOSTDOWN, in which case it may have acted or not."""
+        channel = None if to == self.name else self.route(to, None)
+        if channel is None:
+            return await self._handle(request, Origin(caller, self.name))
+        return await self.call_over(channel, request, caller, to)
+
+    async def call_over(
+        self, channel: Channel, request: Request[R], caller: Caller = NOBODY, to: str = NEIGHBOUR
+    ) -> R:
+        answer = _unpack(await channel.ask(self._envelope([to], request, caller)), request)[to]
+        if isinstance(answer, OSError):
+            raise answer
+        return answer
+
+    async def call_directly(self, to: str, request: Request[R], caller: Caller) -> R:
+        if to == self.name:
+            return await self.call(to, request, caller)
+        if to not in self._direct:
+            self._direct[to] = self._tasks.start(self._dial(to))
+        dialling = self._direct[to]
+        channel = dialling.result() if dialling.done() else await asyncio.shield(dialling)
+        if isinstance(channel, OSError):
+            raise OSError(channel.errno, channel.strerror)
+        self._direct_used[channel] = time.monotonic()
+        return await self.call_over(channel, request, caller)
+
+    async def scatter(
+        self, names: Iterable[str], request: Request[R], caller: Caller = NOBODY
+    ) -> dict[str, R | OSError]:
+        return _unpack(await self._deliver(self._envelope(list(names), request, caller)), request)
+
+    async def close(self) -> None:
+        for channel in list(self._channels):
+            channel.link.close("this daemon is stopping")
+        await self._tasks.close()
+
+    def _envelope(self, to: list[str], request: Request[Any], caller: Caller) -> Envelope:
+        return Envelope(to, self.name, caller, type(request).__name__, msgspec.Raw(encode(request)))
+
+    async def _handle(self, request: Request[R], origin: Origin) -> R:
+        kind = type(request).__name__
+        if origin.caller.user == self._user:
+            origin = origin._replace(caller=Caller(self._user, admin=True))
+        answer: R = await self._handler(kind)[1](request, origin)
+        return answer
+
+    def _handler(self, kind: str) -> tuple[type[Any], Callable[[Any, Origin], Awaitable[Any]]]:
+        if kind not in self._handlers:
+            raise OSError(errno.EOPNOTSUPP, f"{self.name} cannot serve a {kind} request")
+        return self._handlers[kind]
+
+    async def _on_call(self, channel: Channel, envelope: Envelope) -> Answers:
+        identity = channel.link.identity
+        envelope.caller = envelope.caller.as_vouched_by(identity)
+        if identity.role != "registry":
+            envelope.source = identity.name
+        return await self._deliver(envelope, channel)
+
+    def _on_note(self, channel: Channel, kind: str, body: msgspec.Raw) -> None:
+        if kind in self._listeners:
+            note, listener = self._listeners[kind]
+            listener(msgspec.msgpack.decode(body, type=note), channel)
+
+    async def _deliver(self, envelope: Envelope, came: Channel | None = None) -> Answers:
+        answers = Answers()
+        hops: dict[Channel | None, list[str]] = {}
+        for name in envelope.to:
+            try:
+                hop = None if name in (self.name, NEIGHBOUR) else self.route(name, came)
+                hops.setdefault(hop, []).append(name)
+            except OSError as error:
+                answers.fail(name, error)
+        parts = [
+            hop.ask(msgspec.structs.replace(envelope, to=names))
+            if hop
+            else self._answer(names[0], envelope, came)
+            for hop, names in hops.items()
+        ]
+        for part in [await parts[0]] if len(parts) == 1 else await asyncio.gather(*parts):
+            answers.results.update(part.results)
+            answers.failures.update(part.failures)
+        return answers
+
+    async def _answer(self, name: str, envelope: Envelope, came: Channel | None) -> Answers:
+        answers = Answers()
+        try:
+            request = msgspec.msgpack.decode(envelope.body, type=self._handler(envelope.kind)[0])
+            answer = await self._handle(request, Origin(envelope.caller, envelope.source, came))
+            answers.results[name] = msgspec.Raw(encode(answer))
+        except OSError as error:
+            answers.fail(name, error)
+        except Exception as error:
+            log.exception("a %s request from %s failed", envelope.kind, envelope.source)
+            answers.fail(name, OSError(errno.EIO, f"{self.name} failed: {error!r}; see its log"))
+        return answers
+
+    async def _dial(self, name: str) -> Channel | OSError:
+        try:
+            link = await self.dialler.dial(await self.call(name, Addresses()), name)
+        except OSError as error:
+            del self._direct[name]
+            return OSError(errno.EHOSTDOWN, f"{name} cannot be reached: {error.strerror}")
+        link.on_close.append(lambda: self._direct.pop(name))
+        return self.adopt(link)
+
+    async def _tell_addresses(self, request: Addresses, origin: Origin) -> tuple[str, ...]:
+        return self.addresses
+
+    async def _watch_links(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            for channel in list(self._channels):
+                channel.link.tick()
+            stale = time.monotonic() - DIRECT_IDLE_S
+            for channel, used in list(self._direct_used.items()):
+                if channel.link.closed or (used < stale and not channel.is_busy):
+                    del self._direct_used[channel]
+                    channel.link.close("it is no longer used")
+
+
+def _unpack(answers: Answers, request: Request[R]) -> dict[str, R | OSError]:
+    decode = answer_decoder(type(request)).decode
+    unpacked: dict[str, R | OSError] = {
+        name: OSError(*failure) for name, failure in answers.failures.items()
+    }
+    for name, result in answers.results.items():
+        try:
+            unpacked[name] = decode(result)
+        except msgspec.DecodeError as error:
+            unpacked[name] = OSError(errno.EPROTO, f"the answer of {name} is malformed: {error}")
+    return unpacked

@@ -1,0 +1,106 @@
+"""To a node, about its share of a job. Each is safe to repeat."""
+
+from typing import Literal
+
+import msgspec
+
+from uemfs.model.events import Inherited, Settings, Variables
+from uemfs.model.outcome import Outcome
+from uemfs.model.resources import Amounts, Ticket, Want
+from uemfs.peer.requests import Request
+
+Stream = Literal["stdout", "stderr"]
+
+
+class Member(msgspec.Struct, frozen=True, array_like=True):
+    """One process of one run of a job."""
+
+    node: str
+    ticket: Ticket
+    rank: int
+
+
+class Offer(msgspec.Struct, omit_defaults=True):
+    granted: Amounts | None = None
+    contended: bool = False  # refused because of a younger request, which may yet let go
+
+
+class Reserve(Request[Offer]):
+    ticket: Ticket
+    want: Want
+    age_s: float
+    in_group: bool
+
+
+class Start(Request[dict[int, Outcome]]):
+    """Answered with the members that could not start. ENOENT if there is no reservation."""
+
+    ticket: Ticket
+    nodes: tuple[str, ...]
+    argv: tuple[bytes, ...]
+    settings: Settings
+    inherited: Inherited
+    variables: Variables
+    has_input: bool
+
+
+class Signal(Request[None]):
+    ticket: Ticket
+    number: int
+    rank: int | None = None
+
+
+class Kill(Request[bool]):
+    """Answered with whether anything had started. If not, the reservation is given back."""
+
+    ticket: Ticket
+    rank: int | None = None
+
+
+class Discard(Request[None]):
+    """Kill what runs, give the resources back, and delete the output."""
+
+    ticket: Ticket
+
+
+class Feed(Request[int]):
+    """Standard input from `offset`. Answered with how much the member has taken in all."""
+
+    member: Member
+    offset: int
+    data: bytes
+    end: bool
+
+
+class Chunk(msgspec.Struct, array_like=True):
+    data: bytes
+    size: int  # of the whole stream so far
+
+
+class ReadOutput(Request[Chunk]):
+    member: Member
+    stream: Stream
+    offset: int
+    count: int
+    follow: bool = False  # wait for more; and all before `offset` has reached its reader
+
+
+class Span(msgspec.Struct, array_like=True):
+    end: int
+    lines: int
+    unterminated: bool  # its last line has no newline
+    last: bool  # nothing will follow
+
+
+class CutOutput(Request[Span]):
+    """How far from `offset` the next piece of output goes. `follow` is as in ReadOutput."""
+
+    member: Member
+    stream: Stream
+    offset: int
+    whole_lines: bool
+    follow: bool
+
+
+class Guests(Request[list[str]]):
+    """The jobs that have, or have had, members here."""

@@ -1,0 +1,76 @@
+"""To a registry: usually the highest, which knows every server."""
+
+from typing import Literal
+
+from uemfs.model.events import Placed
+from uemfs.model.query import Terms
+from uemfs.model.record import Record
+from uemfs.model.resources import Ticket
+from uemfs.peer.requests import Request
+
+# How terms select servers: by their `info` as it is, by whether they could serve such a job if
+# they were up and idle, or by whether they can now.
+Sense = Literal["search", "could", "can"]
+
+
+class Place(Request[Placed]):
+    """Reserve nodes for a job. Unless it may `wait`, too few free is ENOENT."""
+
+    ticket: Ticket
+    terms: Terms
+    age_s: float
+    wait: bool = False
+    alone: bool = False  # only beneath this registry
+
+
+class Standing(Request[dict[str, dict[str, str]]]):
+    """For each of these waiting jobs, what its `info` should say of the wait."""
+
+    jobs: list[str]
+
+
+class Select(Request[list[str]]):
+    """The names of the nodes that the terms select, in order."""
+
+    terms: Terms
+    sense: Sense = "search"
+    limit: int | None = None
+
+
+class Fetch(Request[list[Record]]):
+    """The records of those of the servers that are known."""
+
+    names: list[str]
+
+
+class Values(Request[list[str]]):
+    """The values that a key has on the nodes that the terms select."""
+
+    terms: Terms
+    key: str
+
+
+class Feasible(Request[None]):
+    """ENOENT, with the cause, unless the known nodes could satisfy the terms when idle."""
+
+    terms: Terms
+
+
+class Explain(Request[str]):
+    terms: Terms
+    sense: Sense
+
+
+class Homes(Request[list[str]]):
+    """The servers that are up and have jobs."""
+
+
+class Admit(Request[None]):
+    """EEXIST if another server that is up has this name."""
+
+    name: str
+    incarnation: str
+
+
+class Forget(Request[None]):
+    name: str

@@ -1,0 +1,145 @@
+"""The SQLite database in which a daemon keeps what must outlive it."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import secrets
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+FORMAT = 1
+BALLAST_BYTES = 2 << 20  # given up when the disk fills, so that jobs' ends can still be recorded
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+class Database:
+    """Each write is committed when it returns: it survives SIGKILL, though not a power cut."""
+
+    def __init__(self, directory: Path, name: str) -> None:
+        directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self._lock = _lock(directory)
+        self._ballast = directory / "ballast"
+        self._path = directory / "state.db"
+        self._path.touch(0o600)
+        self._sqlite = sqlite3.connect(self._path, isolation_level=None)
+        with self._translated():
+            self._prepare()
+        self.restore_ballast()
+        owner = self.setting("name", str, name)
+        if owner != name:
+            raise OSError(
+                errno.EINVAL,
+                f"{directory} holds the state of {owner!r}, not {name!r}; choose another `state`",
+            )
+        self.incarnation = self.setting("incarnation", str, secrets.token_hex(4))
+        self.save("name", name)
+        self.save("incarnation", self.incarnation, durably=True)
+
+    def _prepare(self) -> None:
+        (found,) = self._sqlite.execute("PRAGMA user_version").fetchone()
+        if found > FORMAT:
+            raise OSError(
+                errno.EINVAL,
+                f"{self._path} has format {found}, from a newer uemfs; upgrade to open it",
+            )
+        self._sqlite.executescript(
+            f"""
+            PRAGMA locking_mode = EXCLUSIVE;
+            PRAGMA journal_mode = WAL;
+            PRAGMA synchronous = NORMAL;
+            PRAGMA user_version = {FORMAT};
+            CREATE TABLE IF NOT EXISTS settings (key TEXT PRIMARY KEY, value BLOB);
+            """
+        )
+
+    def read(self, sql: str, *parameters: object) -> list[Any]:
+        with self._translated():
+            return self._sqlite.execute(sql, parameters).fetchall()
+
+    def write(self, sql: str, *parameters: object) -> None:
+        self.write_all([(sql, parameters)])
+
+    def write_all(self, statements: Sequence[tuple[str, Sequence[object]]]) -> None:
+        """All or none of them."""
+        try:
+            self._commit(statements)
+        except OSError as error:
+            if error.errno != errno.ENOSPC or not self._ballast.exists():
+                raise
+            log.warning("the disk that holds %s is full", self._path)
+            self._ballast.unlink()
+            self._commit(statements)
+
+    def _commit(self, statements: Sequence[tuple[str, Sequence[object]]]) -> None:
+        with self._translated(), self._sqlite:
+            if len(statements) > 1:
+                self._sqlite.execute("BEGIN")
+            for sql, parameters in statements:
+                self._sqlite.execute(sql, parameters)
+
+    def setting(self, key: str, kind: type[T], default: T) -> T:
+        for (value,) in self.read("SELECT value FROM settings WHERE key = ?", key):
+            if (found := unpack(value, kind, f"the setting {key!r}")) is not None:
+                return found
+        return default
+
+    def save(self, key: str, value: object, durably: bool = False) -> None:
+        """Store a setting; `durably`, it survives a power cut too."""
+        self._sqlite.execute(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}")
+        try:
+            self.write("INSERT OR REPLACE INTO settings VALUES (?, ?)", key, pack(value))
+        finally:
+            self._sqlite.execute("PRAGMA synchronous = NORMAL")
+
+    def restore_ballast(self) -> None:
+        if self._ballast.exists():
+            return
+        disk = os.statvfs(self._ballast.parent)
+        if disk.f_bavail * disk.f_frsize > 4 * BALLAST_BYTES:
+            with contextlib.suppress(OSError), self._ballast.open("wb") as file:
+                os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
+
+    def close(self) -> None:
+        self._sqlite.close()
+        os.close(self._lock)
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+            raise OSError(errno.ENOSPC if full else errno.EIO, f"{self._path}: {error}") from None
+
+
+pack = msgspec.msgpack.Encoder().encode
+
+
+def unpack(data: object, kind: type[T], what: str) -> T | None:
+    """A stored value, or None with a warning if it is damaged."""
+    try:
+        return msgspec.msgpack.decode(data, type=kind)  # type: ignore[call-overload,no-any-return]
+    except (msgspec.DecodeError, TypeError, ValueError) as error:
+        log.warning("%s is damaged, and is passed over: %s", what, error)
+        return None
+
+
+def _lock(directory: Path) -> int:
+    descriptor = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise OSError(
+            errno.EBUSY, f"another daemon is using {directory}; stop it, or choose another `state`"
+        ) from None
+    return descriptor
