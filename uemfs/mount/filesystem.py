@@ -32,8 +32,12 @@ class Filesystem:
         self._mountpoint = mountpoint
         self._handles: dict[int, Handle] = {}
         self._numbers = itertools.count(1)
-        self._common = {"st_uid": os.geteuid(), "st_gid": os.getegid(), "st_mtime": time.time_ns()}
-        self._common["st_nlink"] = 1  # tells `find` that subdirectories are not counted
+        self._common = {
+            "st_uid": os.geteuid(),
+            "st_gid": os.getegid(),
+            "st_nlink": 1,  # tells `find` that subdirectories are not counted
+            **dict.fromkeys(("st_atime", "st_mtime", "st_ctime"), time.time_ns()),
+        }
 
     def getattr(self, path: str, _info: FileInfo | None = None) -> dict[str, int]:
         path = _in_tree(path)

@@ -13,6 +13,8 @@ from uemfs.mount.calls import Call
 
 _STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results"})
 _RETRY_S = 0.1
+_LEAST_READ_BYTES = 4096
+_READ_GROWTH = 4
 
 
 def open_handle(session: Session, path: str, flags: int, call: Call, mountpoint: str) -> "Handle":
@@ -41,9 +43,8 @@ class Handle:
     def read(self, offset: int, count: int, call: Call) -> bytes:
         start, data = self._reply
         if not start <= offset < start + len(data):
-            # Whoever has read all of the last reply is likely to want much more.
-            streaming = data and offset == start + len(data)
-            wanted = self._file.max_io if streaming else count
+            # Ask for more the faster it comes, since a round trip costs more than the bytes.
+            wanted = max(count, _LEAST_READ_BYTES, _READ_GROWTH * len(data))
             start, data = self._reply = offset, self._fetch(offset, wanted, call)
         return data[offset - start : offset - start + count]
 
