@@ -22,7 +22,7 @@ DEFAULT_PORTS = {"node": 7564, "registry": 7565}
 MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its final NUL
 MAX_FILE_CHARS = 1 << 20
 
-_FOR_ONE_KIND = {"level": "registry", "cpus": "node", "mem": "node", "gpus": "node"}
+FOR_ONE_KIND = {"level": "registry", "cpus": "node", "mem": "node", "gpus": "node"}
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,8 +90,8 @@ def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
         field = f"{key}_s" if settings.READERS.get(key) is settings.duration else key
         if field in values:
             raise BadSetting(f"{key} is set twice; letter case does not matter", written)
-        if _FOR_ONE_KIND.get(key, kind) != kind:
-            raise BadSetting(f"{key} is for a {_FOR_ONE_KIND[key]} only; remove it", written)
+        if FOR_ONE_KIND.get(key, kind) != kind:
+            raise BadSetting(f"{key} is for a {FOR_ONE_KIND[key]} only; remove it", written)
         values[field] = _read(written, table[written])
     values.pop("format", None)
     for key in ("state", "socket", "certificate"):

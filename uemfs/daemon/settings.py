@@ -12,6 +12,7 @@ MAX_TABLE_KEYS = tags.MAX_TAGS
 MAX_DEVICES = 65536  # declared CPUs or GPUs; each has an id in the node's ledger
 
 _HOST_PORT = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
+_PLAUSIBLE_TAGS = ("format", "level", "socket")
 _TYPE_NAMES = {
     str: "text in quotes",
     int: "a whole number",
@@ -89,6 +90,14 @@ def _interfaces(value: Any) -> tuple[str, ...]:
     return _texts(value)
 
 
+def _tag(entry: tuple[str, Any]) -> dict[str, str]:
+    # A line added at the end of a file lands in its last table, where it would do nothing.
+    key = entry[0].lower()
+    if key in READERS and key not in {*_PLAUSIBLE_TAGS, *tags.NODE_KEYS}:
+        raise ValueError("this is a setting and no tag; move it above the first [table]")
+    return tags.from_config(dict([entry]))
+
+
 def _counter(entry: tuple[str, Any]) -> dict[str, int]:
     return {tags.checked_key(entry[0], tags.NODE_KEYS): _count(0)(entry[1])}
 
@@ -124,7 +133,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
 
 # Each reads one (key, value) of its table, so that an error can name that key's line.
 TABLES: dict[str, Callable[[tuple[str, Any]], dict[str, Any]]] = {
-    "tags": lambda entry: tags.from_config(dict([entry])),
+    "tags": _tag,
     "counters": _counter,
     "policy": lambda entry: {entry[0].lower(): entry[1]},
     "queues": _queue,

@@ -60,19 +60,19 @@ class Authority:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.revocations = directory / tls.REVOCATIONS_FILE
-        self._path = directory / AUTHORITY_FILE
+        self.path = directory / AUTHORITY_FILE
         try:
-            text = self._path.read_bytes()
+            text = self.path.read_bytes()
             self._certificate = x509.load_pem_x509_certificate(text)
             key = serialization.load_pem_private_key(text, password=None)
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"cannot read the authority {self._path}: {error.strerror};"
+                f"cannot read the authority {self.path}: {error.strerror};"
                 " name its directory with --dir, or make one with `uem cert init`",
             ) from None
         except (ValueError, TypeError):
-            raise OSError(errno.EINVAL, f"{self._path} is damaged; restore a copy") from None
+            raise OSError(errno.EINVAL, f"{self.path} is damaged; restore a copy") from None
         self._key = cast(ec.EllipticCurvePrivateKey, key)
         self._der = self._certificate.public_bytes(Encoding.DER)
         self.cluster = tls.fingerprint(self._der)
@@ -87,9 +87,11 @@ class Authority:
             .issuer_name(_subject(name))
             .sign(key, hashes.SHA256())
         )
-        directory.mkdir(0o700, parents=True, exist_ok=True)
         _write(directory / AUTHORITY_FILE, _pem(key, certificate), 0o600, replace=False)
         return cls(directory)
+
+    def path_for(self, identity: Identity) -> Path:
+        return self.directory / f"{identity.role}-{identity.name}.pem"
 
     def issue(
         self,
@@ -99,13 +101,13 @@ class Authority:
         replace: bool = False,
     ) -> Path:
         """Write the holder's one file, by default as ROLE-NAME.pem beside the authority."""
-        path = path or self.directory / f"{identity.role}-{identity.name}.pem"
+        path = path or self.path_for(identity)
         if path.name in (AUTHORITY_FILE, tls.REVOCATIONS_FILE):
             raise OSError(errno.EINVAL, f"the name {path.name} is an authority's; choose another")
         now, last = datetime.now(UTC), self._certificate.not_valid_after_utc
         if last < now:
             raise OSError(
-                errno.EACCES, f"{self._path} expired on {last:%Y-%m-%d}; make a new authority"
+                errno.EACCES, f"{self.path} expired on {last:%Y-%m-%d}; make a new authority"
             )
         key = ec.generate_private_key(ec.SECP256R1())
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH]
@@ -123,7 +125,6 @@ class Authority:
         )
         # The record comes first, so that no certificate exists that cannot be revoked.
         record = self.directory / "issued" / f"{certificate.serial_number:016x}.pem"
-        record.parent.mkdir(exist_ok=True)
         _write(record, certificate.public_bytes(Encoding.PEM), 0o644, replace=False)
         try:
             _write(path, _pem(key, certificate, self._certificate), 0o600, replace)
@@ -139,7 +140,7 @@ class Authority:
         return sorted(found, key=lambda record: (record.identity, record.expires))
 
     def revoke(self, serials: Iterable[int]) -> None:
-        with self._path.open("rb") as lock:
+        with self.path.open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             revoked = dict.fromkeys(serials, datetime.now(UTC)) | self._revoked()
             listing = revocations.sign(revoked, self._certificate, self._key)
@@ -209,6 +210,8 @@ def _read_record(path: Path) -> Issued:
 def _write(path: Path, data: bytes, mode: int, replace: bool) -> None:
     """The file appears whole or not at all."""
     try:
+        if not os.path.lexists(path.parent):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
             draft = Path(scratch, path.name)
             with draft.open("wb") as file:

@@ -64,10 +64,14 @@ def interface_addresses(interfaces: Sequence[str] | None) -> list[str]:
 
 def _own_addresses() -> list[tuple[str, IPv4Interface | IPv6Interface]]:
     return [
-        (adapter.name, ip_interface((ip.ip if ip.is_IPv4 else ip.ip[0], ip.network_prefix)))
+        (adapter.name, ip_interface((_ip_text(ip), ip.network_prefix)))
         for adapter in ifaddr.get_adapters()
         for ip in adapter.ips
     ]
+
+
+def _ip_text(ip: ifaddr.IP) -> str:
+    return ip.ip if isinstance(ip.ip, str) else ip.ip[0]
 
 
 def _join(host: str, port: int) -> str:

@@ -1,0 +1,151 @@
+import errno
+import re
+import socket
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from uemfs.daemon import config
+from uemfs.daemon.settings import READERS, TABLES
+
+SAMPLE = """\
+format = 1
+name = "n7"
+state = "state"
+socket = "../n7.socket"
+certificate = "n7.pem"
+parent = ["rack1", "10.0.0.1:7565"]
+cpus = 16
+mem = "4G"
+lost_after = "1m30s"
+
+[tags]
+os = "mos"
+lwkcpus = 12
+fast = true
+nets = ["ib", "eth"]
+
+[counters]
+licence = 2
+
+[policy]
+place = "spread"
+
+[queues.long]
+priority = 3
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, kind="node"):
+        path = tmp_path / "n.toml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return config.load(path, kind)
+
+    return load
+
+
+def test_a_full_file(load, tmp_path):
+    loaded = load(SAMPLE)
+    assert (loaded.name, loaded.cpus, loaded.mem, loaded.lost_after_s) == ("n7", 16, 4 << 30, 90)
+    assert (loaded.state, loaded.socket) == (tmp_path / "state", tmp_path.parent / "n7.socket")
+    assert (loaded.listen, loaded.zeroconf) == ("0.0.0.0:7564", True)
+    assert loaded.parent == ("rack1", "10.0.0.1:7565")
+    assert loaded.tags == {"os": "mos", "lwkcpus": "12", "fast": "", "nets": "ib,eth"}
+    assert loaded.counters == {"licence": 2}
+    assert (loaded.policy, loaded.queues) == ({"place": "spread"}, {"long": {"priority": 3}})
+
+
+def test_an_empty_file_is_a_lone_node(load, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "Head.example.org")
+    loaded = load("")
+    assert (loaded.name, loaded.level, loaded.listen, loaded.zeroconf) == ("head", 0, None, False)
+
+
+def test_a_node_and_a_registry_share_a_host_by_default(load):
+    node, registry = (load('certificate = "c.pem"', kind) for kind in ("node", "registry"))
+    for field in ("name", "state", "socket", "listen", "level"):
+        assert getattr(node, field) != getattr(registry, field)
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("\n", " \n\n\t"),
+        lambda text: re.sub(r"(?m)^[\w.\[]+", lambda key: key[0].upper(), text),
+        lambda text: text.replace('"4G"', '"4096 MiB"').replace("16", '"16"'),
+    ],
+)
+def test_the_same_file_saved_another_way(load, resave):
+    assert load(resave(SAMPLE)) == load(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('# nmae = "x"\n\nnmae = "x"', ":3: unknown key 'nmae'; did you mean name?"),
+        ('lost-after = "1s"', ":1: unknown key 'lost-after'; did you mean lost_after?"),
+        ('os = "mos"', ":1: unknown key 'os'; a tag belongs under [tags]"),
+        ('name = "tag"\n[tag]\nos = 1', ":2: unknown key 'tag'; did you mean tags?"),
+        ("\r\nname = 7", ":2: 'name': expected text in quotes, found a whole number"),
+        ("cpus = true", ":1: 'cpus': expected a whole number, found true or false"),
+        ("cpus = 0", "at least 1"),
+        ('cpus = "4G"', "65536 at most"),
+        ('mem = "lots"', "not a size"),
+        ("lost_after = 120", "'120' is ambiguous"),
+        ('name = "a"\nNAME = "b"', ":2: name is set twice"),
+        ('name = "a.1"', "looks like a job id"),
+        ("cpus = 1\n[tags]\nx = 1\ncpus = 2", ":4: 'tags.cpus': the key 'cpus' belongs to"),
+        ("[tags]\nos = 1\nOS = 2", ":3: 'OS' is set twice"),
+        ('[tags]\nos = 1\nlost_after = "5s"', ":3: 'tags.lost_after': this is a setting"),
+        ("\ncounters = { a = 1, b = -1 }", ":2: 'counters.b'"),
+        ('tags = "x"', "must be a table"),
+        ("[queues]\nlong = 1", ":2: 'queues.long': expected a table"),
+        ("level = 2", "for a registry only"),
+        ("future = 1\nformat = 2", ":2: 'format': this uemfs reads format 1, not 2"),
+        ('listen = "0.0.0.0:1"', ":1: listen needs a `certificate`"),
+        ('listen = "0.0.0.0:70000"', "not HOST:PORT"),
+        ('parent = "10.0.0.1"', "not HOST:PORT"),
+        ('certificate = "c"\nzeroconf = false\nparent = "head"', ":3: only Zeroconf can find"),
+        (f'socket = "/{"x" * 107}"', "longer than the 107 bytes"),
+        ("name = n1", "line 1"),
+        (b'\n# caf\xe9\nname = "x"', ":2: this is not UTF-8"),
+        ('name = "x"'.encode("utf-16"), "save the file as UTF-8"),
+    ],
+)
+def test_faults_are_named(load, text, message):
+    with pytest.raises(OSError, match=re.escape(message)) as caught:
+        load(text)
+    assert caught.value.errno == errno.EINVAL
+    assert "n.toml" in caught.value.strerror
+
+
+def test_a_missing_or_endless_file(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"none\.toml"):
+        config.load(tmp_path / "none.toml", "node")
+    with pytest.raises(OSError, match="characters"):
+        config.load("/dev/zero", "node")
+
+
+VALUES = st.recursive(
+    st.booleans() | st.integers() | st.floats() | st.text() | st.dates(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=4,
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@given(st.sampled_from([*READERS, *TABLES]), VALUES)
+def test_any_value_is_taken_or_its_key_is_named(key, value):
+    try:
+        loaded = config.from_table({key: value}, Path("/n.toml"), "node")
+    except config.BadSetting as error:
+        assert error.keys[0] == key
+    else:
+        assert loaded.kind == "node"

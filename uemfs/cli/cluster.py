@@ -1,0 +1,128 @@
+"""`uem up` and `uem down`."""
+
+import argparse
+import errno
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from uemfs.daemon.local import foreground, mounting, plan
+from uemfs.daemon.local.cluster import Cluster
+from uemfs.daemon.local.directory import Directory, directory_mode
+from uemfs.peer import places
+
+_MAX_TMPDIR_BYTES = 24  # leaves room in a socket's path for the longest name
+
+
+def up(arguments: list[str]) -> int:
+    options = _up_parser().parse_args(arguments)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    plain_nodes = int(not options.node) if options.nodes is None else options.nodes
+    try:
+        daemons = plan.plan(plain_nodes, options.node, options.racks, options.counter, options.set)
+    except ValueError as error:
+        raise OSError(errno.EINVAL, str(error)) from None
+    with ExitStack() as stack:
+        stack.enter_context(foreground.exiting_on_signals())
+        is_temporary = command and not options.dir
+        path = stack.enter_context(_temporary()) if is_temporary else options.dir
+        directory = Directory(path or places.default_state_dir())
+        directory.check(daemons)
+        stack.enter_context(directory.locked())
+        cluster = Cluster(directory)
+        cluster.check_down()
+        if command:
+            stack.enter_context(foreground.guarded(directory))
+        variables = _start(cluster, daemons, options)
+        if command:
+            stack.callback(cluster.stop)
+            stack.callback(foreground.ignore_signals)
+            return foreground.run(
+                command, variables | {"PATH": foreground.path_with_uem(directory)}
+            )
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(value)}")
+    return 0
+
+
+def down(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="uem down",
+        description="Stop the cluster that `uem up` started, and all its jobs. The records of the"
+        " jobs stay, for the next `uem up` in that directory.",
+        epilog="example: uem down --dir ./cluster",
+    )
+    parser.add_argument("--dir", help="the directory that `uem up` was given")
+    directory = Directory(parser.parse_args(arguments).dir or places.default_state_dir())
+    if not directory.is_ours():
+        raise OSError(
+            errno.ENOENT, f"`uem up` has made no cluster in {directory.path}; name its --dir"
+        )
+    Cluster(directory).stop()
+    return 0
+
+
+def _start(
+    cluster: Cluster, daemons: list[plan.Daemon], options: argparse.Namespace
+) -> dict[str, str]:
+    """Returns the environment variables that lead to it."""
+    point = Path(os.path.realpath(options.mount)) if options.mount else None
+    point = None if options.no_mount else point or cluster.directory.default_mount
+    cluster.start(daemons, point, ["--allow-other"] if options.allow_other else [])
+    variables = {"UEM_ADDR": str(cluster.directory.socket(plan.ROOT))}
+    if cluster.mount_failure:
+        print(f"uem up: going on without a mount: {cluster.mount_failure}", file=sys.stderr)
+    elif point:
+        variables["UEM_ROOT"] = str(point)
+    return variables
+
+
+@contextmanager
+def _temporary() -> Iterator[str]:
+    base = os.path.realpath(tempfile.gettempdir())
+    if len(os.fsencode(base)) > _MAX_TMPDIR_BYTES and os.access("/tmp", os.W_OK):
+        base = "/tmp"
+    path = tempfile.mkdtemp(prefix="uem-", dir=base)
+    try:
+        os.chmod(path, directory_mode())
+        yield path
+    finally:
+        if not mounting.is_mounted(Directory(path).default_mount):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _up_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="uem up",
+        usage="%(prog)s [OPTION...] [-- COMMAND...]",
+        description="Start a cluster of real daemons on this machine, and mount its tree. With"
+        " COMMAND, run that with UEM_ADDR and UEM_ROOT set, take everything down and exit with its"
+        " status. Without, print those two and leave the cluster up until `uem down`.",
+        epilog="example: uem up --node 'name=a os=mos cpus=16' --node name=b -- bash",
+    )
+    add = parser.add_argument
+    add("--nodes", type=_count, metavar="N", help="plain nodes, named n1, n2... (default: one)")
+    for option, metavar, meaning in (
+        ("--node", "TAGS", "one more node, like 'name=a cpus=16 mem=8G os=mos counter:licence=2'"),
+        ("--counter", "NAME=N", "declare a counter on every node"),
+        ("--set", "KEY=VALUE", "a key of every daemon's configuration, like lost_after=10s"),
+    ):
+        add(option, action="append", default=[], metavar=metavar, help=meaning)
+    add("--racks", type=_count, default=0, metavar="R", help="registries between nodes and root")
+    add("--dir", help="where the state is kept (default: temporary with COMMAND)")
+    add("--mount", metavar="DIR", help="where to mount the tree (default: mnt in --dir)")
+    add("--no-mount", action="store_true", help="do not mount it")
+    add("--allow-other", action="store_true", help="let other users into the mount, as themselves")
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run in the cluster")
+    return parser

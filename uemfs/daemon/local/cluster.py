@@ -1,0 +1,196 @@
+"""Bringing a local cluster up, and taking it down."""
+
+import errno
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from uemfs.daemon import config
+from uemfs.daemon.local import mounting, processes
+from uemfs.daemon.local.directory import Directory, Record
+from uemfs.daemon.local.plan import ROOT, Daemon
+from uemfs.daemon.local.processes import Child, Running, wait_until
+
+START_S = 60  # for each step of a start, on a machine that may be busy
+HALT_S = 15  # beyond the jobs' grace time
+
+_LOG_LINES = 8
+_STARTS_PER_CPU = 4  # more at once would starve the heartbeats of those that are up
+
+
+class Cluster:
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        self.mount_failure = ""  # why the tree is not mounted, though that was asked for
+        self._children: dict[str, Child] = {}
+        self._starting: set[str] = set()
+        self._mount: Child | None = None
+
+    def check_down(self) -> None:
+        if processes.daemons_in(self.directory):
+            raise self.directory.in_use()
+
+    def start(
+        self, daemons: Sequence[Daemon], point: Path | None, mount_options: Sequence[str] = ()
+    ) -> None:
+        """Returns once all have joined and the mount answers. A failure leaves nothing running."""
+        record = self.directory.read_record()
+        self._unmount(record)
+        if point:
+            mounting.prepare(point)
+        names = [daemon.name for daemon in daemons if daemon.kind == "node"]
+        record = Record(nodes=sorted({*record.nodes, *names}), mount=str(point) if point else None)
+        self.directory.write_record(record)
+        try:
+            self.directory.populate(daemons)
+            for daemon in daemons:
+                self._launch(daemon.kind, daemon.name, self._check_alive)
+            self._await("the root's socket", lambda: self._answers(ROOT))
+            if point:
+                address = str(self.directory.socket(ROOT))
+                arguments = ["mount", str(point), "--addr", address, *mount_options]
+                self._mount = Child(arguments, self.directory.mount_log)
+            self._await_joining(daemons)
+            if point and self._mount:
+                self._await_mount(point, self._mount)
+        except BaseException:
+            with suppress(OSError):  # it would hide the cause
+                self.stop()
+            raise
+
+    def stop(self) -> None:
+        """End every job, daemon and mount. The state stays."""
+        record = self.directory.read_record()
+        try:
+            self._unmount(record)
+        finally:
+            # A node that had to be killed gets a second chance to end its jobs.
+            left = self._halt_nodes(self._halt_nodes(record.nodes))
+            self._halt(processes.daemons_in(self.directory))
+            for child in filter(None, (self._mount, *self._children.values())):
+                child.died()  # reaps it
+        self.directory.write_record(Record(nodes=left))
+        if left:
+            raise OSError(
+                errno.EIO,
+                f"{', '.join(left)} could not be halted, so jobs may still be running;"
+                f" see {self.directory.log(left[0])}, and then run `uem down` again",
+            )
+
+    def _launch(self, kind: str, name: str, check: Callable[[], None] = lambda: None) -> None:
+        def has_room() -> bool:
+            check()
+            return sum(map(self._is_starting, self._children)) < room
+
+        room = _STARTS_PER_CPU * len(os.sched_getaffinity(0))
+        wait_until(has_room, START_S)
+        arguments = [kind, "--config", str(self.directory.config(name))]
+        self._children[name] = Child(arguments, self.directory.log(name))
+        self._starting.add(name)
+
+    def _is_starting(self, name: str) -> bool:
+        if name in self._starting and (self._children[name].died() or self._answers(name)):
+            self._starting.remove(name)
+        return name in self._starting
+
+    def _answers(self, name: str) -> bool:
+        return processes.answers(self.directory.socket(name))
+
+    def _check_alive(self) -> None:
+        for name, child in self._children.items():
+            if child.died():
+                lines = "".join(f"\n  {line}" for line in child.last_words(_LOG_LINES))
+                raise OSError(errno.EIO, f"{name} did not start; its log ends:{lines}")
+
+    def _await(self, what: str, condition: Callable[[], object]) -> None:
+        def holds() -> object:
+            self._check_alive()
+            return condition()
+
+        if not wait_until(holds, START_S):
+            raise OSError(errno.ETIMEDOUT, f"{what} did not answer within {START_S} s")
+
+    def _await_joining(self, daemons: Sequence[Daemon]) -> None:
+        def have_joined() -> bool:
+            self._check_alive()
+            if any(map(self._is_starting, self._children)):
+                return False
+            seen = self._seen_at_root()
+            missing[:] = [daemon.name for daemon in daemons if not _has_joined(daemon, seen)]
+            return not missing
+
+        missing = [daemon.name for daemon in daemons]
+        if not wait_until(have_joined, START_S):
+            raise OSError(
+                errno.ETIMEDOUT,
+                f"{', '.join(missing)} did not join within {START_S} s;"
+                " Zeroconf needs multicast on the loopback interface",
+            )
+
+    def _seen_at_root(self) -> dict[str, dict[str, str]]:
+        seen: dict[str, dict[str, str]] = {}
+        for kind in ("registry", "node"):
+            with suppress(OSError), processes.tree_at(self.directory.socket(ROOT)) as tree:
+                for line in tree.read_file(f"proc/query/kind={kind}/info").decode().splitlines():
+                    name, _, entry = line.partition(" ")
+                    key, _, value = entry.partition("=")
+                    seen.setdefault(name, {})[key] = value
+        return seen
+
+    def _await_mount(self, point: Path, mount: Child) -> None:
+        self._await("the mount", lambda: mount.died() or os.path.exists(point / "info"))
+        if mount.died():
+            self.mount_failure = mount.last_words(1)[0].removeprefix("uem mount: ")
+
+    def _unmount(self, record: Record) -> None:
+        processes.end(processes.mounts_of(self.directory))
+        if record.mount:
+            mounting.detach(Path(record.mount))
+
+    def _halt_nodes(self, names: list[str]) -> list[str]:
+        """The names of those that could not be halted. Only a live node can end its jobs."""
+        live = {daemon.name for daemon in processes.daemons_in(self.directory)}
+        names = [name for name in names if (self.directory.path / name / "state").exists()]
+        for name in set(names) - live:
+            self._launch("node", name)
+        nodes = [daemon for daemon in processes.daemons_in(self.directory) if daemon.kind == "node"]
+        return sorted(set(names) - self._halt(nodes))
+
+    def _halt(self, daemons: list[Running]) -> set[str]:
+        """Stop them one way or another. The result names those that obeyed `halt`."""
+        told = {daemon.name for daemon in daemons if self._tell_to_halt(daemon)}
+        waited_for = [daemon.process for daemon in daemons if daemon.name in told]
+        grace_s = max(map(self._kill_grace_s, daemons), default=0)
+        wait_until(lambda: all(map(processes.is_gone, waited_for)), grace_s + HALT_S)
+        stubborn = [daemon for daemon in daemons if not processes.is_gone(daemon.process)]
+        processes.end([daemon.process for daemon in stubborn])
+        return told - {daemon.name for daemon in stubborn}
+
+    def _tell_to_halt(self, daemon: Running) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            daemon.process.resume()
+        wait_until(lambda: self._answers(daemon.name) or processes.is_gone(daemon.process), HALT_S)
+        try:
+            with processes.tree_at(self.directory.socket(daemon.name)) as tree:
+                ctl = tree.open("ctl", os.O_WRONLY)
+                with suppress(ConnectionError):  # it may be gone before it has answered
+                    ctl.write(b"halt\n")
+        except OSError:
+            return False
+        return True
+
+    def _kill_grace_s(self, daemon: Running) -> float:
+        try:
+            return config.load(self.directory.config(daemon.name), "node").kill_grace_s
+        except OSError:
+            return 0
+
+
+def _has_joined(daemon: Daemon, seen: dict[str, dict[str, str]]) -> bool:
+    info = seen.get(daemon.name, {})
+    return daemon.name == ROOT or (
+        info.get("state", "down") != "down" and info.get("parent") == daemon.table["parent"]
+    )

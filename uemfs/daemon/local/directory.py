@@ -1,0 +1,152 @@
+"""A local cluster's files.
+
+NAME/config.toml, NAME/socket, NAME/log, NAME/state/    one daemon's
+certs/                                                  the authority and all that it issued
+mnt/, mount.log                                         the mount, unless it is elsewhere
+.cluster                                                what `uem down` must take down
+"""
+
+import errno
+import fcntl
+import os
+import pwd
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from uemfs.daemon import config
+from uemfs.daemon.local.plan import Daemon
+from uemfs.peer.identity import EVERYONE
+
+FORMAT = 1
+
+
+class Record(msgspec.Struct):
+    format: int = FORMAT
+    nodes: list[str] = []  # started and not yet halted, so their jobs may be running
+    mount: str | None = None
+
+
+class Directory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(os.path.realpath(path))
+        self.default_mount = self.path / "mnt"
+        self.mount_log = self.path / "mount.log"
+        self._record = self.path / ".cluster"
+
+    def config(self, name: str) -> Path:
+        return self.path / name / "config.toml"
+
+    def socket(self, name: str) -> Path:
+        return self.path / name / "socket"
+
+    def log(self, name: str) -> Path:
+        return self.path / name / "log"
+
+    def is_ours(self) -> bool:
+        return self._record.exists()
+
+    def check(self, daemons: Sequence[Daemon]) -> None:
+        """Refuse what would not work, before anything is written."""
+        for name, kind, table in daemons:
+            if len(os.fsencode(self.socket(name))) > config.MAX_SOCKET_PATH_BYTES:
+                raise OSError(
+                    errno.ENAMETOOLONG,
+                    f"the socket {self.socket(name)} would be longer than the"
+                    f" {config.MAX_SOCKET_PATH_BYTES} bytes that Linux allows;"
+                    " choose a shorter --dir",
+                )
+            try:
+                config.from_table(table, self.config(name), kind)
+            except config.BadSetting as error:
+                raise OSError(errno.EINVAL, f"{kind} {name}: {error}") from None
+        for name in ("certs", *(daemon.name for daemon in daemons)):
+            if not self.is_ours() and (self.path / name).exists():
+                raise OSError(
+                    errno.EEXIST,
+                    f"{self.path / name} exists, and not from `uem up`; choose another --dir",
+                )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        make_directory(self.path)
+        lock = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise self.in_use() from None
+            yield
+        finally:
+            os.close(lock)
+
+    def in_use(self) -> OSError:
+        return OSError(
+            errno.EBUSY,
+            f"a cluster is already up in {self.path};"
+            f" stop it with `uem down --dir {self.path}`, or choose another --dir",
+        )
+
+    def read_record(self) -> Record:
+        try:
+            record = msgspec.json.decode(self._record.read_bytes(), type=Record)
+        except FileNotFoundError:
+            return Record()
+        except msgspec.DecodeError:
+            nodes = (path.stem.removeprefix("node-") for path in self.path.glob("certs/node-*"))
+            return Record(nodes=sorted(nodes), mount=str(self.default_mount))
+        if record.format > FORMAT:
+            raise OSError(
+                errno.EINVAL, f"{self.path} belongs to a newer uemfs; upgrade, or use another --dir"
+            )
+        return record
+
+    def write_record(self, record: Record) -> None:
+        draft = self.path / f".cluster.{os.getpid()}"
+        draft.write_bytes(msgspec.json.encode(record))
+        draft.replace(self._record)
+
+    def populate(self, daemons: Sequence[Daemon]) -> None:
+        """Write each daemon's configuration, and the certificates that are missing."""
+        # Both are slow to import, and `uem down` needs neither.
+        import tomlkit
+
+        from uemfs.peer.authority import AUTHORITY_DAYS, AUTHORITY_FILE, Authority, holder
+
+        certs = self.path / "certs"
+        exists = (certs / AUTHORITY_FILE).exists()
+        authority = Authority(certs) if exists else Authority.create(certs)
+        scope = [EVERYONE, _owner()] if os.geteuid() == 0 else [_owner()]
+        servers = [holder(kind, name, scope) for name, kind, _ in daemons]
+        for identity in (holder("admin", _owner()), *servers):
+            if not authority.path_for(identity).exists():
+                authority.issue(identity, days=AUTHORITY_DAYS)
+        for name, _, table in daemons:
+            make_directory(self.path / name)
+            self.config(name).write_text(tomlkit.dumps(table), encoding="utf-8")
+
+
+def directory_mode() -> int:
+    """Root's daemons serve all users, who must be able to reach their sockets."""
+    return 0o755 if os.geteuid() == 0 else 0o700
+
+
+def make_directory(path: Path) -> None:
+    try:
+        for level in (*reversed(path.parents), path):
+            if not level.is_dir():
+                level.mkdir(0o700, exist_ok=True)
+                level.chmod(directory_mode())
+    except OSError as error:
+        raise OSError(
+            error.errno, f"cannot make the directory {path}: {error.strerror}; choose another"
+        ) from None
+
+
+def _owner() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:  # containers often run under a number with no name
+        return str(os.geteuid())

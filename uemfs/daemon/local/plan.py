@@ -1,0 +1,140 @@
+"""From the options of `uem up` to each daemon's configuration. Bad ones raise ValueError."""
+
+import itertools
+import re
+import shlex
+import tomllib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from uemfs.daemon.config import FOR_ONE_KIND, Kind
+from uemfs.daemon.settings import FORMAT
+from uemfs.model.names import server_name
+
+ROOT = "root"
+MAX_DAEMONS = 512
+
+_CONFIGURED = ("name", "cpus", "mem", "gpus")
+_COUNTER = "counter:"
+_TAKEN = ("certs", "mnt", "mount.log")  # these lie beside the daemons' directories
+
+
+class Daemon(NamedTuple):
+    name: str
+    kind: Kind
+    table: dict[str, Any]  # what its config.toml holds
+
+
+def plan(
+    plain_nodes: int,
+    described_nodes: Sequence[str],
+    racks: int = 0,
+    counters: Sequence[str] = (),
+    settings: Sequence[str] = (),
+) -> list[Daemon]:
+    """The registries, from the root down, and then the nodes."""
+    if 1 + racks + plain_nodes + len(described_nodes) > MAX_DAEMONS:
+        raise ValueError(f"a cluster on one machine may have {MAX_DAEMONS} daemons at most")
+    for text in (*described_nodes, *counters, *settings):
+        if re.search("[\ud800-\udfff]", text):
+            raise ValueError(f"{text!r} is not UTF-8, which a configuration file must be")
+    rack_names = [f"rack{number}" for number in range(1, racks + 1)]
+    nodes = [_described(text) for text in (*described_nodes, *[""] * plain_nodes)]
+    _name(nodes, taken=[ROOT, *rack_names, *_TAKEN])
+    _deal(nodes, rack_names)
+    shared = _table([*map(_setting, settings), *(_word(_COUNTER + text) for text in counters)])
+    if fixed := shared.keys() & {*_base(ROOT, "node"), "parent", "level"}:
+        raise ValueError(f"--set cannot change {min(fixed)}, which `uem up` chooses itself")
+    return [
+        _daemon("registry", shared, {"name": ROOT, "level": 2 if racks else 1}),
+        *(_daemon("registry", shared, {"name": r, "level": 1, "parent": ROOT}) for r in rack_names),
+        *(_daemon("node", shared, node) for node in nodes),
+    ]
+
+
+def _daemon(kind: Kind, shared: dict[str, Any], own: dict[str, Any]) -> Daemon:
+    table = _base(own["name"], kind)
+    table |= {key: value for key, value in shared.items() if FOR_ONE_KIND.get(key, kind) == kind}
+    for key, value in own.items():
+        both_tables = isinstance(value, dict) and isinstance(table.get(key), dict)
+        table[key] = table[key] | value if both_tables else value
+    return Daemon(own["name"], kind, table)
+
+
+def _base(name: str, kind: Kind) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "name": name,
+        "state": "state",
+        "socket": "socket",
+        "certificate": f"../certs/{kind}-{name}.pem",
+        "listen": "127.0.0.1:0",
+        "interfaces": ["127.0.0.1"],
+    }
+
+
+def _described(text: str) -> dict[str, Any]:
+    try:
+        return _table(map(_word, shlex.split(text)))
+    except ValueError as error:
+        raise ValueError(f"--node {text!r}: {error}") from None
+
+
+def _word(word: str) -> tuple[list[str], Any]:
+    """Where in the configuration a word of TAGS belongs, and its value."""
+    key, equals, value = word.partition("=")
+    key = key.lower()
+    if not equals and (key in _CONFIGURED or key.startswith(_COUNTER)):
+        raise ValueError(f"{key!r} needs a value, after an =")
+    if key.startswith(_COUNTER):
+        return ["counters", key.removeprefix(_COUNTER)], value
+    return [key] if key in _CONFIGURED else ["tags", key], value if equals else True
+
+
+def _setting(text: str) -> tuple[list[str], Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"--set {text!r} is not KEY=VALUE; write it like lost_after=10s")
+    keys = key.strip().lower().split(".")
+    try:
+        return keys, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return keys, value  # text needs no quotes
+
+
+def _table(entries: Iterable[tuple[list[str], Any]]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for (*outer, key), value in entries:
+        table = root
+        for name in outer:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise ValueError(f"{name!r} is given both as a value and as a table")
+        if key in table:
+            raise ValueError(f"{key!r} is given twice")
+        table[key] = value
+    return root
+
+
+def _name(nodes: list[dict[str, Any]], taken: list[str]) -> None:
+    for node in nodes:
+        if "name" in node:
+            node["name"] = server_name(node["name"])
+            if node["name"] in taken:
+                raise ValueError(f"the name {node['name']!r} is taken; choose another")
+            taken.append(node["name"])
+    free = (f"n{number}" for number in itertools.count(1) if f"n{number}" not in taken)
+    for node in nodes:
+        if "name" not in node:
+            node["name"] = next(free)
+
+
+def _deal(nodes: list[dict[str, Any]], racks: list[str]) -> None:
+    turns = itertools.cycle(racks or [ROOT])
+    for node in nodes:
+        wanted = node.get("tags", {}).get("rack") if racks else None
+        node["parent"] = next(turns) if wanted is None else str(wanted).lower()
+        if racks and node["parent"] not in racks:
+            raise ValueError(f"{node['name']}'s rack must be one of {', '.join(racks)}")
+        if racks:
+            node.setdefault("tags", {})["rack"] = node["parent"]
