@@ -1,5 +1,6 @@
 """The life of a mount."""
 
+import ctypes
 import errno
 import os
 import signal
@@ -13,6 +14,7 @@ from uemfs.mount.users import Users
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _CLOSE_PATIENCE_S = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 
 
 def serve(directory: str, addr: str | None = None, allow_other: bool = False) -> None:
@@ -23,6 +25,7 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
     address = _anchored(find(addr), path)
     stops = {number for number in _STOP_SIGNALS if not _is_nohup(number)}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread, so that all inherit it
+    _reuse_buffers()
     users = Users(address)
     main_thread = threading.get_ident()
 
@@ -51,6 +54,14 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
         )
     finally:
         users.close()
+
+
+def _reuse_buffers() -> None:
+    """By default glibc maps each large buffer afresh, and the page faults outweigh the copying."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 def _is_nohup(number: int) -> bool:
