@@ -121,7 +121,7 @@ class Served:
 
     user = "root"
 
-    def __init__(self, path):
+    def __init__(self, path, loop=None):
         self.path = str(path)
         self.file = Memory(b"content\n")
         self.bulk = Memory(BULK)
@@ -141,7 +141,7 @@ class Served:
         self.disconnections = 0
         self.refusal = None
         self.server = Server(self.accept)
-        self.loop = uvloop.new_event_loop()
+        self.loop = loop or uvloop.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_forever)
         self.thread.start()
         self.listeners = [self.run(self.loop.create_unix_server(self.server.protocol, self.path))]

@@ -100,10 +100,11 @@ class Fid:
 class Request:
     task: asyncio.Task[None]
 
-    def __init__(self, kind: int, tag: int, action: str) -> None:
+    def __init__(self, kind: int, tag: int, action: str, ahead: int) -> None:
         self.kind = kind
         self.tag = tag
         self.action = action
+        self.ahead = ahead  # how many were in flight when it came
         self.since = time.monotonic()
         self.fid: Fid | None = None
         self.place: Place | None = None  # none: nobody to tell of a refusal

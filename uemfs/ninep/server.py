@@ -201,7 +201,7 @@ class _Connection(asyncio.Protocol):
             self._flush(session, tag, *fields)
         elif kind in HANDLERS:
             action, handler = HANDLERS[kind]
-            request = session.requests[tag] = Request(kind, tag, action)
+            request = session.requests[tag] = Request(kind, tag, action, len(session.requests))
             request.task = self._loop.create_task(self._serve(session, request, handler, fields))
         else:
             raise codec.Malformed(errno.EPROTO, f"a 9P message of type {kind} is not a request")
@@ -288,7 +288,7 @@ class _Connection(asyncio.Protocol):
 
     def _send_error(self, tag: int, error: OSError) -> None:
         dialect = self._dialect
-        number = error.errno if error.errno in errno.errorcode else errno.EIO
+        number = error.errno if error.errno and error.errno in errno.errorcode else errno.EIO
         room = min(self._framer.limit - codec.IO_HEADER_BYTES, _MAX_SENTENCE_BYTES)
         sentence = records.explain(error).encode()[:room].decode(errors="ignore")
         fields: Fields

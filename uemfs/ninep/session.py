@@ -73,7 +73,7 @@ class Session:
     def _use(self, request: Request, number: int) -> Fid:
         fid = self._find(number)
         request.use(fid)
-        if len(self.requests) > limits.MAX_REQUESTS:
+        if request.ahead >= limits.MAX_REQUESTS:
             raise OSError(
                 errno.EDQUOT,
                 f"a connection may have {limits.MAX_REQUESTS} requests in flight; open another",
