@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support.needs import need_fuse
 from tests.support.waiting import eventually
+from uemfs.client.session import Session
 
 UEM = str(Path(sys.executable).with_name("uem"))
 TIMEOUT_S = 30
@@ -29,8 +30,8 @@ class Mount:
 
     def __init__(self, path, address, *options):
         need_fuse()
-        self.path = Path(path)
-        self._command = [UEM, "mount", str(path), "--addr", str(address), *options]
+        self.path, self.address = Path(path), str(address)
+        self._command = [UEM, "mount", str(path), "--addr", self.address, *options]
         self._log = self.path.with_suffix(".log")
         self._children = []
 
@@ -61,6 +62,10 @@ class Mount:
             self.process = subprocess.Popen(self._command, stderr=log)
         eventually(lambda: self.process.poll() is not None or is_served(self.path))
         assert self.process.poll() is None, self._log.read_text()
+
+    def read_directly(self, path):
+        with contextlib.closing(Session(self.address)) as session:
+            return session.read_file(path)
 
     def spawn(self, script, shell="bash", **options):
         """Start a script in the mount's root. OUTSIDE is a directory outside it."""

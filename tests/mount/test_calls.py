@@ -150,6 +150,18 @@ def test_ctrl_z_stops_a_reader_which_then_goes_on(tree, mount):
     assert output(child) == "content\n"
 
 
+@pytest.mark.parametrize("action", ["open", "read", "write"])
+def test_a_program_can_set_an_alarm_on_a_blocked_call(tree, mount, action):
+    program = """
+import os, signal
+signal.signal(signal.SIGALRM, lambda *_: os._exit(7))
+file = os.open("file", os.O_RDWR); os.read(file, 1); os.write(file, b"x")"""
+    child = block(tree, mount, action, f"""exec "$PYTHON" -c '{program}'""")
+    child.send_signal(signal.SIGALRM)
+    output(child, 7)
+    eventually(lambda: tree.file.cancelled == [action])
+
+
 def test_a_job_that_comes_just_after_ctrl_c_is_released(tree, mount):
     clone, ctl = add_clone(tree)
     clone.stubborn.add("open")
@@ -234,6 +246,16 @@ def test_it_takes_the_place_of_a_killed_mount(mount):
     assert mount.sh("cat hello") == "hello, world\n"
 
 
+def test_it_leaves_its_successor_mounted(tree, mount):
+    standing = mount.spawn("echo here; read line")
+    assert standing.stdout.readline() == "here\n"
+    subprocess.run(["fusermount3", "-uz", mount.path], check=True)
+    with Mount(mount.path, tree.path) as successor:
+        mount.process.terminate()
+        assert mount.process.wait(TIMEOUT_S) == 0
+        assert successor.sh("cat hello") == "hello, world\n"
+
+
 def refusal(directory, address, *wrapper, **variables):
     command = [*wrapper, UEM, "mount", directory, "--addr", address]
     done = subprocess.run(
@@ -261,3 +283,22 @@ def test_a_missing_device_is_named(tmp_path):
     hide = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     need(subprocess.run([*hide, "true"]).returncode == 0, "permission to make namespaces")
     assert "/dev/fuse" in refusal(tmp_path, tmp_path / "socket", *hide)
+
+
+def test_a_user_whom_the_server_refuses_is_refused(tree, open_place):
+    def attach(request):
+        if request.uname:
+            raise OSError(errno.EACCES, f"you may not act for {request.uname}")
+        return tree
+
+    tree.attach = attach
+    with Mount(open_place, tree.path, "--allow-other") as mount:
+        assert mount.sh("cat hello") == "hello, world\n"
+        printed = mount.sh("! cat hello; ! stat a; ! ls", user="nobody", cwd="/")
+        assert printed.count("Permission denied") == 3
+
+
+def test_others_are_kept_out_by_default(tree, open_place):
+    with Mount(open_place, tree.path) as mount:
+        assert "Permission denied" in mount.sh('! cat "$ROOT/hello"', user="nobody", cwd="/")
+        assert len(tree.attaches) == 1

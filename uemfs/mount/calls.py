@@ -28,10 +28,11 @@ _URGENT = frozenset({Signals.SIGINT, Signals.SIGTERM, Signals.SIGHUP, Signals.SI
 
 
 class Call:
-    __slots__ = ("cancelled_at", "done", "opcode", "pid", "uid", "unique")
+    __slots__ = ("began", "cancelled_at", "done", "opcode", "pid", "uid", "unique")
 
     def __init__(self, opcode: int, unique: int, uid: int, pid: int) -> None:
         self.opcode, self.unique, self.uid, self.pid = opcode, unique, uid, pid
+        self.began = time.monotonic()
         self.cancelled_at: float | None = None
         self.done = False
 
@@ -80,12 +81,15 @@ class Interrupts:
         # short, but few repeat an open, and that would lose its place in the queue.
         if not ending and not (call.opcode == Op.READ and pending & _TERMINAL_STOPS):
             return False
+        leaving = ending - caught or ending & _URGENT
         now = time.monotonic()
+        if not leaving and now < call.began + _WATCH_S:  # a call that does not block never fails
+            return False
         call.cancelled_at = call.cancelled_at or now
-        if call.opcode in (Op.OPEN, Op.WRITE):
-            # A program that lives on may repeat the call, so it must hear what really happened.
-            leaving = ending - caught or ending & _URGENT
-            if not leaving or now < call.cancelled_at + _CANCEL_GRACE_S:
+        if call.opcode != Op.READ:
+            # A program that lives on must hear what really happened, or it may do a thing twice.
+            grace_s = _CANCEL_GRACE_S if call.opcode in (Op.OPEN, Op.WRITE) else 0
+            if not leaving or now < call.cancelled_at + grace_s:
                 return False
         self._refuse(call, errno.EINTR)
         return True

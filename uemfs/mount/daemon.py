@@ -23,10 +23,10 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
     library = libfuse.load()
     path = mountpoint.prepare(directory)
     address = _anchored(find(addr), path)
-    stops = {number for number in _STOP_SIGNALS if not _is_nohup(number)}
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread, so that all inherit it
     _reuse_buffers()
     users = Users(address)
+    stops = {number for number in _STOP_SIGNALS if not _is_nohup(number)}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread, so that all inherit it
     main_thread = threading.get_ident()
 
     def run(mounted: libfuse.Mounted) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
+from uemfs.mount.mountpoint import top_mount
+
 _LIBRARIES = ("libfuse3.so.3", "libfuse3.so.4")
 
 
@@ -38,6 +40,8 @@ class Mounted:
                 raise OSError(
                     errno.EPERM, f"cannot mount on {os.fsdecode(mountpoint)}: {complaint()}"
                 )
+        self._path = os.fsdecode(mountpoint)
+        self._entry = top_mount(self._path)
         self._session = c_void_p(library.fuse_get_session(self._fuse))
         self.device = os.dup(library.fuse_session_fd(self._session))
 
@@ -49,7 +53,8 @@ class Mounted:
     def unmount(self) -> None:
         """Detach it, even if it is in use."""
         self._library.fuse_exit(self._fuse)
-        self._library.fuse_unmount(self._fuse)
+        if top_mount(self._path) == self._entry:  # another may have taken its place
+            self._library.fuse_unmount(self._fuse)
 
 
 def load() -> ctypes.CDLL:

@@ -5,11 +5,17 @@ import os
 import re
 import stat
 import subprocess
+from typing import NamedTuple
 
 SUBTYPE = "uemfs"
 
 _DEVICE = "/dev/fuse"
 _DEAD = (errno.ENOTCONN, errno.ECONNABORTED)
+
+
+class Entry(NamedTuple):
+    device: bytes
+    kind: bytes
 
 
 def check_device() -> None:
@@ -26,7 +32,7 @@ def check_device() -> None:
 def prepare(directory: str) -> str:
     """The directory's real path, with nothing of ours mounted on it."""
     path = os.path.realpath(directory)
-    while _is_ours(path):
+    while (top := top_mount(path)) and top.kind == f"fuse.{SUBTYPE}".encode():
         if not _is_dead(path):
             raise OSError(
                 errno.EBUSY, f"a tree is mounted on {path} already; stop that `uem mount` first"
@@ -43,11 +49,11 @@ def prepare(directory: str) -> str:
     return path
 
 
-def _is_ours(path: str) -> bool:
+def top_mount(path: str) -> Entry | None:
     escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
-    with open("/proc/self/mounts", "rb") as table:
-        kinds = [row[2] for row in (line.split(b" ") for line in table) if row[1] == escaped]
-    return kinds[-1:] == [f"fuse.{SUBTYPE}".encode()]
+    with open("/proc/self/mountinfo", "rb") as table:
+        rows = [row for row in (line.split(b" ") for line in table) if row[4] == escaped]
+    return Entry(rows[-1][2], rows[-1][rows[-1].index(b"-") + 1]) if rows else None
 
 
 def _is_dead(path: str) -> bool:

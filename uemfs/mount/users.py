@@ -21,7 +21,6 @@ class User:
 
     def __init__(self, address: str, name: str) -> None:
         self.session = Session(address, name, PATIENCE_S)
-        self.session.watch()
         self._modes: dict[str, int] = {}
         self._unanswered: dict[tuple[int, str], float] = {}
 
