@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from uemfs.ninep.calls import Call, Message
 
 POLL_S = 0.05
-_RECEIVE_BYTES = 256 << 10  # more than a TLS record, so that TLS never holds back a part of one
+# More than a TLS record, so that TLS never holds back a part of one; less than the size from
+# which malloc maps fresh pages for every buffer.
+_RECEIVE_BYTES = 96 << 10
 
 
 class Channel:
