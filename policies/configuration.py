@@ -1,0 +1,99 @@
+"""The TOML file of `--config`: a registry's own, or one with only `[policy]` and `[queues.*]`."""
+
+import tomllib
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Self
+
+from uemfs.policies.settings import POLICY_KEYS, Settings, check
+
+FORMAT = 1
+MAX_BYTES = 1 << 20
+
+_TABLES = ("policy", "queues")
+
+
+@dataclass(frozen=True)
+class Configuration:
+    text: str
+    directory: Path
+    settings: Settings
+
+    @classmethod
+    def read(cls, path: Path | None) -> Self:
+        """No path gives the defaults. A fault raises ValueError, naming the key or the line."""
+        if path is None:
+            return cls("", Path.cwd(), check({}, {}))
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        directory = path.absolute().parent
+        try:
+            if len(data) > MAX_BYTES:
+                raise ValueError(f"it has over {MAX_BYTES} bytes, too many for a configuration")
+            text = data.decode("utf-8-sig").replace("\r\n", "\n")
+            tables = _tables(tomllib.loads(text))
+            settings = check(tables.get("policy", {}), tables.get("queues", {}), directory)
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ValueError(f"{path} is not TOML: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        return cls(text, directory, settings)
+
+    def rewritten(self, settings: Settings, directory: Path | None) -> str:
+        """The same file, comments and all, with other values, to be saved in `directory`."""
+        import tomlkit
+
+        document = tomlkit.parse(self.text)
+        policy = _child(document, "policy")
+        _set(policy, "discipline", settings.discipline)
+        parameters = _child(policy, "parameters")
+        if settings.discipline != self.settings.discipline:
+            parameters.clear()
+        for name, value in settings.parameters.items():
+            _set(parameters, name, value)
+        for name, queue in settings.queues.items():
+            if queue.priority != self.settings.queues[name].priority:
+                _set(_child(_child(document, "queues"), name), "priority", queue.priority)
+        if directory != self.directory:
+            for name, path in settings.modules.items():
+                _set(_child(policy, "modules"), name, str(path))
+        return tomlkit.dumps(document)
+
+
+def _tables(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Other keys are a daemon's business, unless they were clearly meant for these tables."""
+    tables = {}
+    for written, value in document.items():
+        key = written.lower()
+        if key in tables:
+            raise ValueError(f"[{key}] is spelled in two ways; keep to one")
+        if key in _TABLES:
+            tables[key] = value
+        elif key == "format" and value != FORMAT:
+            raise ValueError(f"format {value!r} is not the {FORMAT} known here; upgrade uemfs")
+        elif key in POLICY_KEYS:
+            raise ValueError(f"{written} belongs in the table [policy]")
+        elif close := get_close_matches(key, _TABLES, 1, cutoff=0.7):
+            raise ValueError(f"{written} is unknown; did you mean {close[0]}?")
+    return tables
+
+
+def _spelling(table: Mapping[str, Any], key: str) -> str:
+    return next((written for written in table if written.lower() == key.lower()), key)
+
+
+def _set(table: MutableMapping[str, Any], key: str, value: object) -> None:
+    table[_spelling(table, key)] = value
+
+
+def _child(table: MutableMapping[str, Any], key: str) -> MutableMapping[str, Any]:
+    key = _spelling(table, key)
+    if key not in table:
+        table[key] = {}
+    child: MutableMapping[str, Any] = table[key]
+    return child

@@ -1,0 +1,62 @@
+"""Readers of workload logs. A fault raises ValueError, which names the line."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from uemfs.policies.logs import own, sacct, swf
+from uemfs.policies.logs.workload import Record, Workload
+
+__all__ = ["Record", "Workload", "parse", "read"]
+
+_GZIP = b"\x1f\x8b"
+
+
+def read(path: Path, columns: Sequence[str] = ()) -> Workload:
+    """Read a log, plain or gzip. `columns` names those of a sacct export with no header."""
+    with path.open("rb") as file:
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+        # Only names and comments can hold anything but ASCII.
+        with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as text:
+            try:
+                return parse(text, columns)
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+            except ValueError as error:
+                raise ValueError(f"{path}: {error}") from None
+
+
+def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:
+    """The first line shows the format."""
+    number = 0
+
+    def filled_lines() -> Iterator[str]:
+        nonlocal number
+        for line in text:
+            number += 1
+            if (line := line.strip().lstrip("\ufeff")).strip("|") and not line.startswith("#"):
+                yield line
+
+    rest = filled_lines()
+    first = next(rest, None)
+    if first is None:
+        raise ValueError("the log is empty")
+    if "\0" in first:
+        raise ValueError("the log is not UTF-8 text or gzip; save it as UTF-8, or unpack it")
+    lines = chain([first], rest)
+    try:
+        if first.startswith(("{", "[")):
+            return own.read(lines)
+        if "|" in first and not first.startswith(";"):
+            return sacct.read(lines, columns)
+        if first.startswith(";") or first[0].isdigit():
+            return swf.read(lines)
+        raise ValueError(
+            f"{first[:40]!r} begins neither Standard Workload Format, nor the output of "
+            "sacct -P (fields parted by '|'), nor a uemfs history file"
+        )
+    except ValueError as error:
+        raise ValueError(f"line {number}: {error}") from None

@@ -1,0 +1,151 @@
+"""Slurm's accounting, as `sacct -P` prints it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+from uemfs.model.units import quantity
+from uemfs.policies.logs.workload import Record, Workload
+
+# What Open XDMoD has sites export, and so the commonest file without a header.
+_XDMOD = (
+    "jobid,jobidraw,cluster,partition,qos,account,group,gid,user,uid,submit,eligible,start,end,"
+    "elapsed,exitcode,state,nnodes,ncpus,reqcpus,reqmem,reqtres,alloctres,timelimit,nodelist,"
+    "jobname"
+)
+_CPUS = ("reqcpus", "ncpus", "alloccpus")
+_NODES = ("nnodes", "allocnodes", "reqnodes")
+_FREE_TEXT = ("jobname", "submitline", "comment", "constraints", "workdir")
+_UNKNOWN = {"", "unknown", "none", "n/a", "unlimited", "partition_limit", "invalid"}
+_UNFINISHED = ("pending", "running", "suspended")
+_DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d\d?):(\d\d(?:\.\d+)?)", re.ASCII)
+_ARRAY = re.compile(r"\d+_\[([\d,:-]+)(?:%\d+)?\]", re.ASCII)
+_EXPORT = "export with sacct -P -o JobID,User,Partition,Submit,Elapsed,Timelimit,NNodes,NCPUS,State"
+
+_Row = dict[str, str]
+
+
+def read(lines: Iterable[str], columns: Sequence[str] = ()) -> Workload:
+    # sacct prints wall-clock times with no zone: read as UTC, they keep their hours.
+    workload = Workload(zone=UTC)
+    names: list[str] = []
+    seen: set[Record] = set()
+    for line in lines:
+        fields = [field.strip() for field in line.split("|")]
+        lowered = [field.lower() for field in fields]
+        if _is_header(lowered):
+            names = _checked(lowered)
+            continue
+        names = names or _checked([name.strip().lower() for name in columns] or _guess(fields))
+        row = _row(names, fields)
+        if "." in (row.get("jobid") or row.get("jobidraw", "")):
+            workload.notes["rows of job steps, which were ignored"] += 1
+        elif row.get("state", "").lower().startswith(_UNFINISHED):
+            workload.skipped["not ended yet"] += 1
+        elif (record := _record(row)) in seen and record.id:
+            workload.skipped["repeated row"] += 1  # exports of adjacent days overlap
+        else:
+            seen.add(record)
+            workload.add(record)
+            if _ARRAY.fullmatch(record.id) and record.run > 0:
+                workload.notes["rows for a range of array tasks, each replayed as one job"] += 1
+    return workload
+
+
+def _is_header(fields: list[str]) -> bool:
+    return len({"jobid", "jobidraw", "submit", "elapsed", "start", "end", *_CPUS} & {*fields}) > 1
+
+
+def _guess(fields: list[str]) -> list[str]:
+    names = _XDMOD.split(",")
+    if len(fields) < len(names):
+        raise ValueError(
+            f"there is no header, and {len(fields)} columns are not Open XDMoD's {len(names)}; "
+            "name them with --columns, as they were given to sacct -o"
+        )
+    return names
+
+
+def _checked(names: list[str]) -> list[str]:
+    names = [name.partition("%")[0] for name in names]
+    have = set(names)
+    needs = {
+        "Submit": "submit" in have,
+        "Elapsed (or Start and End)": {"elapsed", "elapsedraw"} & have or {"start", "end"} <= have,
+        "NCPUS (or NNodes)": have & {*_CPUS, *_NODES, "reqtres", "alloctres"},
+    }
+    if missing := [column for column, found in needs.items() if not found]:
+        raise ValueError(f"a replay needs the columns {', '.join(missing)}; {_EXPORT}")
+    return names
+
+
+def _row(names: list[str], fields: list[str]) -> _Row:
+    extra = len(fields) - len(names)
+    if extra == 1 and not fields[-1] and names[-1] not in _FREE_TEXT:
+        fields = fields[:-1]  # sacct -p ends each line with a bar
+    elif extra > 0 and (texts := [names.index(name) for name in _FREE_TEXT if name in names]):
+        # sacct does not escape a bar in a job's name, so find the text that took the extra fields.
+        rows = [dict(zip(names, fields[:at] + fields[at + extra :], strict=True)) for at in texts]
+        return next((row for row in rows if _reads(row)), rows[0])
+    if len(fields) != len(names):
+        raise ValueError(f"{len(fields)} fields parted by '|', where {len(names)} were expected")
+    return dict(zip(names, fields, strict=True))
+
+
+def _reads(row: _Row) -> bool:
+    try:
+        return _record(row).submitted >= 0
+    except ValueError:
+        return False
+
+
+def _record(row: _Row) -> Record:
+    known = {name: text for name, text in row.items() if text.lower() not in _UNKNOWN}
+    run = _duration(known, "elapsed") or _count(known, "elapsedraw")
+    if not run and "start" in known and "end" in known:
+        run = _time(known, "end") - _time(known, "start")
+    nodes = _count(known, *_NODES)
+    tres = re.search(r"\bcpu=(\d{1,9})", f"{known.get('reqtres')},{known.get('alloctres')}")
+    return Record(
+        id=known.get("jobid") or known.get("jobidraw", ""),
+        submitted=_time(known, "submit") if "submit" in known else -1,
+        run=run,
+        limit=_duration(known, "timelimit") or 60 * _count(known, "timelimitraw"),
+        size=_count(known, *_CPUS) or (int(tres[1]) if tres else nodes),
+        nodes=nodes or None,
+        user=known.get("user") or known.get("uid", ""),
+        queue=known.get("partition", ""),
+    )
+
+
+def _count(row: _Row, *names: str) -> int:
+    """The first of these columns that is not 0. sacct writes 2048 as `2K`, and ranges as `2-4`."""
+    for name in names:
+        value = quantity(row.get(name, "0").partition("-")[0])
+        if value is None:
+            raise ValueError(f"{name} is {row[name]!r}, which is not a count")
+        if value:
+            return round(value)
+    return 0
+
+
+def _duration(row: _Row, name: str) -> float:
+    match = _DURATION.fullmatch(row.get(name, "0:00"))
+    if not match:
+        raise ValueError(f"{name} is {row[name]!r}, not a duration such as 1-02:30:00")
+    days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _time(row: _Row, name: str) -> float:
+    text = row[name]
+    try:
+        if text.isdecimal():  # SLURM_TIME_FORMAT=%s
+            return float(text)
+        time = datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise ValueError(
+            f"{name} is {text!r}, not a time such as 2024-01-31T13:00:00; "
+            "export with SLURM_TIME_FORMAT unset"
+        ) from None
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()

@@ -1,0 +1,75 @@
+"""Standard Workload Format: 18 numbers a line, and header lines that start with `;`."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, timedelta, timezone, tzinfo
+from math import ceil, isfinite
+from sys import intern
+from zoneinfo import ZoneInfo
+
+from uemfs.policies.logs.workload import LATEST_S, Record, Workload
+
+_FIELDS = 18
+_HEADER = re.compile(r";\s*(\w+)\s*:\s*(\S+)")
+
+
+def read(lines: Iterable[str]) -> Workload:
+    workload = Workload()
+    header: dict[str, str] = {}
+    origin = 0
+    for line in lines:
+        if line.startswith(";"):
+            if match := _HEADER.match(line):
+                header.setdefault(match[1].lower(), match[2])
+                origin = origin if workload.records else _count(header, "unixstarttime") or 0
+        else:
+            workload.add(_record(line.partition(";")[0].split(), origin))
+    workload.nodes = _count(header, "maxnodes")
+    workload.processors = _count(header, "maxprocs") or workload.nodes
+    workload.zone = _zone(header) if origin else UTC
+    return workload
+
+
+def _record(fields: list[str], origin: int) -> Record:
+    if len(fields) != _FIELDS:
+        raise ValueError(
+            f"Standard Workload Format has {_FIELDS} numbers a line, parted by spaces, and this "
+            f"line has {len(fields)} fields; a comment starts with ';'"
+        )
+    try:
+        submitted, run, given = float(fields[1]), float(fields[3]), float(fields[4])
+        asked, limit = float(fields[7]), float(fields[8])
+        if not isfinite(submitted + run + given + asked + limit):
+            raise ValueError
+    except ValueError:
+        wanted = " ".join(fields[index] for index in (1, 3, 4, 7, 8))
+        raise ValueError(
+            f"fields 2, 4, 5, 8 and 9 must be numbers, with -1 for unknown, not {wanted!r}"
+        ) from None
+    return Record(
+        id=fields[0],
+        submitted=submitted + origin if submitted >= 0 else -1,
+        run=run,
+        limit=limit,
+        size=ceil(asked if asked > 0 else given),
+        nodes=None,
+        user=intern(fields[11]),
+        queue=intern(fields[14]),
+    )
+
+
+def _count(header: dict[str, str], key: str) -> int | None:
+    """Headers are prose to many who write them, so one that is no count says nothing."""
+    with suppress(KeyError, ValueError):
+        if 0 < (count := int(header[key].replace(",", ""))) < LATEST_S:
+            return count
+    return None
+
+
+def _zone(header: dict[str, str]) -> tzinfo | None:
+    with suppress(KeyError, ValueError, OSError):
+        return ZoneInfo(header["timezonestring"])
+    with suppress(KeyError, ValueError, OverflowError):
+        return timezone(timedelta(seconds=int(header["timezone"])))
+    return None

@@ -1,0 +1,66 @@
+"""All that a discipline knows of the machine, simulated or real."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from uemfs.policies.waiting import Job, Waiting
+
+
+class Machine(ABC):
+    """A plan of the machine's future, on which a discipline marks its choices.
+
+    Running jobs are taken to run to their limits. Every answer allows for the starts
+    and holds made so far in this decision; holds last for one decision only.
+    """
+
+    def __init__(self, waiting: Waiting) -> None:
+        self.waiting = waiting
+        self.started: list[Job] = []
+        self.holds: dict[Job, float] = {}
+
+    def start(self, job: Job) -> bool:
+        """Start the job if it fits, and say whether it did."""
+        if not self.fits(job):
+            return False
+        self.waiting.remove(job)
+        self.started.append(job)
+        self._occupy(job)
+        return True
+
+    def hold(self, job: Job, not_before: float = 0) -> float:
+        """Keep room for the job from its `earliest` time to its limit; return that time."""
+        if job not in self.holds:
+            self.holds[job] = self._reserve(job, not_before)
+        return self.holds[job]
+
+    def fitting(self, jobs: Iterable[Job]) -> list[Job]:
+        """Those that fit, each taken alone, in the order given."""
+        return [job for job in jobs if self.fits(job)]
+
+    def where(self, job: Job) -> tuple[str, ...]:
+        """The nodes of a started or held job, on a machine whose nodes have names."""
+        return ()
+
+    @abstractmethod
+    def fits(self, job: Job) -> bool:
+        """Whether it can start now without delaying a hold. A held job does not fit."""
+
+    @abstractmethod
+    def earliest(self, job: Job, not_before: float = 0) -> float:
+        """When it first fits for its whole limit; infinite if behind a job that has none."""
+
+    @abstractmethod
+    def idle_node_hours(self, job: Job) -> float:
+        """What would stand idle from now until `earliest`, if nothing else started."""
+
+    @abstractmethod
+    def _occupy(self, job: Job) -> None:
+        """Take the job's resources, from now to its limit."""
+
+    @abstractmethod
+    def _reserve(self, job: Job, not_before: float) -> float:
+        """Take them from `earliest` on, and return that time.
+
+        If it is infinite, no job without a limit may start where this one could run:
+        a stream of such jobs would keep it waiting for ever.
+        """

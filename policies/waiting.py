@@ -1,0 +1,85 @@
+"""Waiting jobs, as a discipline sees them."""
+
+from bisect import insort
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+from sys import intern
+
+_PLACE = attrgetter("place")
+_MOST_JOBS = 2**48
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A request. Disciplines only read it; it is not frozen because that is slow to build."""
+
+    id: str
+    number: int  # unique, and rising in order of submission
+    submitted: float
+    user: str
+    nodes: int
+    size: int  # CPUs on all its nodes together
+    limit: float  # seconds; infinite if it has none
+    queue: str = ""
+    priority: int = 0  # its queue's
+    needs: str = ""  # its terms, or whatever else decides where it fits
+    kind: str = field(init=False, repr=False)  # text, since that remembers its hash
+    place: int = field(init=False, repr=False)  # in the line: by priority, then by age
+
+    def __post_init__(self) -> None:
+        asked = (self.user, self.nodes, self.size, float(self.limit), self.queue, self.needs)
+        self.kind = intern(repr(asked))
+        self.prioritise(self.priority)
+
+    def prioritise(self, priority: int) -> None:
+        """Not for disciplines, nor for a job that is in a `Waiting`."""
+        self.priority = priority
+        self.place = self.number - priority * _MOST_JOBS
+
+
+class Waiting:
+    """The jobs that may start, oldest first. A job leaves when the machine starts it.
+
+    Long queues are mostly jobs that differ only in age. `leaders` holds the oldest of
+    each kind, by queue priority and then by age; when one starts, the next of its kind
+    takes its place in the line. A discipline that reads only `leaders` stays fast.
+    """
+
+    def __init__(self, jobs: Iterable[Job] = ()) -> None:
+        self.leaders: list[Job] = []
+        self._jobs: dict[int, Job] = {}
+        self._kinds: dict[str, deque[Job]] = {}
+        for job in sorted(jobs, key=attrgetter("number")):
+            self.add(job)
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __iter__(self) -> Iterator[Job]:
+        """Over a copy, so that jobs can be started on the way."""
+        return iter(list(self._jobs.values()))
+
+    def add(self, job: Job) -> None:
+        """Add a job that is younger than all the others."""
+        self._jobs[job.number] = job
+        if alike := self._kinds.get(job.kind):
+            alike.append(job)
+        else:
+            self._kinds[job.kind] = deque((job,))
+            insort(self.leaders, job, key=_PLACE)
+
+    def remove(self, job: Job) -> None:
+        if self._jobs.pop(job.number, None) is None:
+            raise ValueError(f"job {job.id} is not waiting, so it cannot be started")
+        alike = self._kinds[job.kind]
+        if alike[0] is not job:
+            alike.remove(job)
+            return
+        alike.popleft()
+        self.leaders.remove(job)
+        if alike:
+            insort(self.leaders, alike[0], key=_PLACE)
+        else:
+            del self._kinds[job.kind]

@@ -1,0 +1,149 @@
+"""`uem simulate`, and what `uem tune` shares with it."""
+
+import argparse
+import errno
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from uemfs.policies import logs
+from uemfs.policies.configuration import Configuration
+from uemfs.policies.logs.workload import LATEST_S
+from uemfs.policies.metrics import SIGNS, measure
+from uemfs.policies.settings import Settings
+from uemfs.policies.simulator import replay
+from uemfs.policies.trace import Trace, prepare
+
+_EXAMPLE = """\
+examples:
+  uem simulate KTH-SP2-1996-2.1-cln.swf.gz --discipline easy
+  uem cat history | uem simulate - --config registry.toml --json"""
+
+
+def simulate(arguments: list[str]) -> int:
+    parser = log_parser("simulate", "Replay a workload log under a queue discipline.", _EXAMPLE)
+    parser.add_argument(
+        "--schedule", action="store_true", help="also list the jobs, in the order that they start"
+    )
+    options = parser.parse_args(arguments)
+    with refusals():
+        _, settings, trace = load(options)
+        starts = replay(trace, settings)
+    metrics = measure(trace, starts)
+    schedule = _schedule(trace, starts) if options.schedule else []
+    if options.json:
+        listed = {"schedule": schedule} if schedule else {}
+        print(json.dumps(metrics._asdict() | about(trace, settings) | listed))
+        return 0
+    print(*summary(trace, settings), sep="\n")
+    for key in SIGNS:
+        print(f"{key:<23}{shown(key, getattr(metrics, key))}")
+    if schedule:
+        print("", "\t".join(schedule[0]).upper(), sep="\n")
+    for job in schedule:
+        print("\t".join(ascii(value).strip("'") for value in job.values()))
+    return 0
+
+
+def log_parser(command: str, description: str, example: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"uem {command}",
+        description=description,
+        epilog=example,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add(
+        "log",
+        metavar="LOG",
+        help="Standard Workload Format, `sacct -P` output or a history file, plain or gzip; "
+        "- is standard input",
+    )
+    add(
+        "--discipline",
+        metavar="NAME",
+        help="fcfs, easy, leveling, weighted or your own (default: the configuration's, else easy)",
+    )
+    add("--config", metavar="FILE", type=Path, help="TOML with [policy] and [queues.NAME] tables")
+    add(
+        "--procs",
+        metavar="N",
+        type=whole(1, int(LATEST_S)),
+        help="the machine's processors (default: as the log says, else its widest job's)",
+    )
+    add(
+        "--columns",
+        metavar="NAME,...",
+        type=lambda text: text.split(","),
+        default=[],
+        help="the columns of sacct output that has no header (default: Open XDMoD's)",
+    )
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise OSError(errno.EINVAL, str(error)) from None
+
+
+def load(options: argparse.Namespace) -> tuple[Configuration, Settings, Trace]:
+    configuration = Configuration.read(options.config)
+    settings = configuration.settings
+    if options.discipline is not None:
+        settings = settings.with_discipline(options.discipline)
+    workload = logs.read(Path("/dev/stdin" if options.log == "-" else options.log), options.columns)
+    return configuration, settings, prepare(workload, settings, options.procs)
+
+
+def about(trace: Trace, settings: Settings) -> dict[str, object]:
+    return {
+        "discipline": settings.discipline,
+        "procs": trace.processors,
+        "skipped_why": dict(trace.skipped),
+        "notes": dict(trace.notes),
+    }
+
+
+def summary(trace: Trace, settings: Settings) -> list[str]:
+    return [
+        f"{len(trace.jobs)} jobs on {trace.processors} processors under {settings.discipline}",
+        *(f"skipped {count}: {reason}" for reason, count in trace.skipped.items()),
+        *(f"note: {count} {note}" for note, count in trace.notes.items()),
+    ]
+
+
+def shown(key: str, value: float) -> str:
+    if key.endswith("utilisation"):
+        return f"{value:.2%}"
+    if key.endswith("wait"):
+        return f"{value / 3600:.2f}h" if value >= 3600 else f"{value:.2f}s"
+    return f"{value:.2f}"
+
+
+def _schedule(trace: Trace, starts: list[float]) -> list[dict[str, object]]:
+    rows = sorted(zip(trace.jobs, starts, trace.runs, strict=True), key=lambda row: row[1])
+    return [
+        {
+            "id": job.id,
+            "queue": job.queue,
+            "procs": job.size,
+            "submitted": job.submitted,
+            "started": start,
+            "ended": start + run,
+        }
+        for job, start, run in rows
+    ]
