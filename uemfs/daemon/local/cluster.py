@@ -147,7 +147,9 @@ class Cluster:
 
     def _unmount(self, record: Record) -> None:
         processes.end(processes.mounts_of(self.directory))
-        if record.mount:
+        mounting.detach(self.directory.default_mount)
+        # A live mount elsewhere is another cluster's by now.
+        if record.mount and mounting.is_dead(Path(record.mount)):
             mounting.detach(Path(record.mount))
 
     def _halt_nodes(self, names: list[str]) -> list[str]:

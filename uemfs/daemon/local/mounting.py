@@ -17,6 +17,14 @@ def is_mounted(point: Path) -> bool:
     return any(m.mountpoint == str(point) and m.fstype.startswith("fuse") for m in mounts)
 
 
+def is_dead(point: Path) -> bool:
+    try:
+        os.stat(point)
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False
+
+
 def prepare(point: Path) -> None:
     if is_mounted(point):
         raise OSError(errno.EBUSY, f"something is mounted on {point}; choose another --mount")

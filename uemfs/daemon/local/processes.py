@@ -68,11 +68,14 @@ def daemons_in(directory: Directory) -> list[Running]:
 
 
 def mounts_of(directory: Directory) -> list[psutil.Process]:
-    """The `uem mount`s that were given one of its sockets."""
+    """The `uem mount`s that show its tree."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            _, path = _option_of(process, ("mount",), "--addr")
+            command, path = _option_of(process, ("mount",), "--addr")
+            if command and not path:
+                path = process.environ().get("UEM_ADDR", "")
+                path = _resolved(path, process) if path else ""
             if path == str(directory.socket(os.path.basename(os.path.dirname(path)))):
                 found.append(process)
     return found
@@ -90,9 +93,12 @@ def _option_of(process: psutil.Process, commands: tuple[str, ...], option: str) 
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         key, equals, value = word.partition("=")
         if key == option:
-            path = os.path.join(process.cwd(), value if equals else following)
-            return command, os.path.realpath(path)
-    return "", ""
+            return command, _resolved(value if equals else following, process)
+    return command, ""
+
+
+def _resolved(path: str, process: psutil.Process) -> str:
+    return os.path.realpath(os.path.join(process.cwd(), path))
 
 
 def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:

@@ -1,0 +1,129 @@
+"""One member's files in the runner's directory: KEY.member, KEY.stdout and KEY.stderr."""
+
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from uemfs.node.shepherd import record
+from uemfs.node.shepherd.system import read_file
+from uemfs.node.shepherd.wire import STREAMS
+
+_RECORD_SUFFIX = ".member"
+_NO_ROOM = b"\0"  # a record that is one byte of hole, which even a full disk can hold
+_PUNCH_HOLE = 0x02 | 0x01  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_BLOCK_BYTES = 1 << 16  # a multiple of any file system's block
+
+_libc = ctypes.CDLL(None)
+_fallocate = getattr(_libc, "fallocate64", _libc.fallocate)
+_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+
+class Record(NamedTuple):
+    mark: int = 0  # names its socket and marks its processes; 0: it never had any
+    transient: bool = False
+    dropped: tuple[int, ...] = (0, 0)
+    cgroups: tuple[str, ...] = ()
+    ending: record.Ending | None = None
+
+
+def unstarted(state: str, status: int, reason: str, number: int = 0) -> record.Ending:
+    return state, status, reason, number, 0.0, 0, 0, 0, False
+
+
+def keys_in(directory: str) -> list[str]:
+    names = (name for name in os.listdir(directory) if name.endswith(_RECORD_SUFFIX))
+    return [unquote(name.removesuffix(_RECORD_SUFFIX)) for name in names]
+
+
+class Files:
+    __slots__ = ("_stem",)
+
+    def __init__(self, directory: str, key: str) -> None:
+        self._stem = f"{directory}/{quote(key, safe='')}"
+
+    @property
+    def record(self) -> str:
+        return self._stem + _RECORD_SUFFIX
+
+    def spool(self, stream: int) -> str:
+        return f"{self._stem}.{STREAMS[stream]}"
+
+    def create(self, new: Record) -> None:
+        """Raise FileExistsError if this key has been used: a command starts at most once."""
+        header = record.HEADER.pack(record.MAGIC, record.VERSION, new.mark, new.transient)
+        content = header.ljust(record.CGROUPS_AT, b"\0") + os.fsencode("\0".join(new.cgroups))
+        with _opened(self.record, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+            try:
+                while content:
+                    content = content[os.write(descriptor, content) :]
+            except OSError as error:
+                os.ftruncate(descriptor, 0)
+                if error.errno == errno.ENOSPC:
+                    os.ftruncate(descriptor, len(_NO_ROOM))
+                raise
+
+    def load(self) -> Record:
+        """Raise OSError if the record is missing, damaged or of a later release."""
+        content = read_file(self.record)
+        if content == _NO_ROOM:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with suppress(struct.error, IndexError):
+            magic, version, mark, transient = record.HEADER.unpack_from(content)
+            if magic == record.MAGIC and version > record.VERSION:
+                raise OSError(
+                    errno.EPROTO, f"its format {version} is that of a later release: upgrade uemfs"
+                )
+            if magic == record.MAGIC:
+                ending = record.ending_in(content)
+                cgroups = os.fsdecode(content[record.CGROUPS_AT :]).split("\0")
+                return Record(
+                    mark,
+                    transient,
+                    record.DROPPED.unpack_from(content, record.DROPPED_AT),
+                    tuple(each for each in cgroups if "/uemfs-" in each),
+                    ending if ending[0] else None,
+                )
+        raise OSError(errno.EBADMSG, "it is damaged")
+
+    def save_ending(self, ending: record.Ending) -> None:
+        with suppress(OSError), _opened(self.record, os.O_WRONLY) as descriptor:
+            record.write_ending(descriptor, record.pack_ending(ending))
+
+    def size(self, stream: int) -> int:
+        try:
+            return os.stat(self.spool(stream)).st_size
+        except FileNotFoundError:
+            return 0
+
+    def read(self, stream: int, offset: int, count: int) -> bytes:
+        with _opened(self.spool(stream), os.O_RDONLY) as descriptor:
+            return os.pread(descriptor, count, offset)
+
+    def drop(self, stream: int, start: int, dropped: tuple[int, ...]) -> None:
+        """Note what is dropped before freeing it, so that a hole is never read as output."""
+        with suppress(OSError):
+            with _opened(self.record, os.O_WRONLY) as descriptor:
+                os.pwrite(descriptor, record.DROPPED.pack(*dropped), record.DROPPED_AT)
+            start, end = (each - each % _BLOCK_BYTES for each in (start, dropped[stream]))
+            if start < end:
+                with _opened(self.spool(stream), os.O_WRONLY) as descriptor:
+                    _fallocate(descriptor, _PUNCH_HOLE, start, end - start)
+
+    def delete(self) -> None:
+        for path in (self.spool(0), self.spool(1), self.record):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,42 @@
+"""Where this process is in the machine's cgroup hierarchies."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    directory: Path
+    top: Path  # where the hierarchy is mounted
+    unified: bool  # cgroups v2
+
+
+def own_place(controller: str) -> Place | None:
+    """The hierarchy that has `controller`: one of v1 if there is such, or else that of v2."""
+    try:
+        memberships = os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines()
+        mounts = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
+    except OSError:
+        return None
+    paths = {
+        name: Path(path)
+        for _, names, path in (line.split(":", 2) for line in memberships)
+        for name in names.split(",")
+    }
+    unified = controller not in paths
+    path = paths.get("" if unified else controller)
+    for line in reversed(mounts):  # a later mount hides an earlier one
+        fields = line.split(" ")
+        kind, options = fields[-3], fields[-1].split(",")
+        if kind == "cgroup2" if unified else kind == "cgroup" and controller in options:
+            root, top = (Path(_unescape(field)) for field in fields[3:5])
+            if path and path.is_relative_to(root) and ".." not in path.parts:
+                directory = top / path.relative_to(root)
+                if (directory / "cgroup.procs").exists():
+                    return Place(directory, top, unified)
+    return None
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

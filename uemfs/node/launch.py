@@ -1,0 +1,24 @@
+"""What a node needs to know to start one member."""
+
+import msgspec
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """Strings may hold lone surrogates, which stand for bytes that are not UTF-8."""
+
+    user: str
+    argv: tuple[str, ...]
+    environment: dict[str, str] | None = None  # None: as after a login
+    overrides: dict[str, str] = {}  # laid on top of the environment
+    directory: str = ""  # "": the user's home
+    umask: int = 0o022
+    stdin: str | None = "/dev/null"  # None: fed by Process.feed
+    stdout: str | None = None  # None: the spool
+    stderr: str | None = None
+    cpus: tuple[int, ...] = ()  # real ids; none: not pinned
+    mem: int = 0  # bytes; 0: no limit
+    group: str = ""  # members with the same key share one memory limit
+    time_limit_s: float | None = None
+    kill_grace_s: float = 5.0
+    quota: int = 1 << 30  # bytes kept of each stream
+    transient: bool = False  # output may be dropped once it has been read

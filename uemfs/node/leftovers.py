@@ -1,0 +1,52 @@
+"""Ends the processes of a member whose shepherd could not."""
+
+import os
+import resource
+import select
+import signal
+from contextlib import suppress
+
+from uemfs.node.shepherd.flock import in_cgroup, living
+from uemfs.node.shepherd.system import RLIMIT_LOCKS, read_file
+
+_EXIT_WAIT_MS = 1000
+_ROUNDS = 30  # a process stuck in the kernel has been sent KILL, and will never run again
+
+
+def kill_leftovers(mark: int, cgroups: list[str]) -> None:
+    """Block until they are gone.
+
+    They are known by their cgroup or their mark, both drawn at random, and never by a stored
+    process id, which after a while or a reboot may be another's.
+    """
+    for _ in range(_ROUNDS):
+        found = {pid for directory in cgroups for pid in in_cgroup(directory)}
+        found.update(pid for pid in living() if _is_marked(pid, mark))
+        killed = []
+        for pid in found:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+                killed.append(pid)
+        if not killed:
+            return
+        _await_exit(killed[-1])
+
+
+def _is_marked(pid: int, mark: int) -> bool:
+    try:
+        return resource.prlimit(pid, RLIMIT_LOCKS)[0] == mark
+    except PermissionError:  # even root needs a capability for that, but not for this
+        with suppress(OSError):
+            return b" %d " % mark in read_file(f"/proc/{pid}/limits")
+    except OSError:
+        pass
+    return False
+
+
+def _await_exit(pid: int) -> None:
+    with suppress(OSError):
+        descriptor = os.pidfd_open(pid)
+        exited = select.poll()
+        exited.register(descriptor, select.POLLIN)
+        exited.poll(_EXIT_WAIT_MS)
+        os.close(descriptor)

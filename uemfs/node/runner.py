@@ -1,0 +1,272 @@
+"""Starts members under shepherds, and finds them again after a restart."""
+
+import asyncio
+import errno
+import os
+import secrets
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from signal import SIGTERM
+from typing import Any
+
+from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
+from uemfs.node.accounts import Account, Accounts
+from uemfs.node.cgroups import Cgroups, Plan
+from uemfs.node.channel import Channel
+from uemfs.node.files import Files, Record, keys_in, unstarted
+from uemfs.node.launch import Launch
+from uemfs.node.leftovers import kill_leftovers
+from uemfs.node.process import Process, Spool
+from uemfs.node.shepherd import wire
+from uemfs.node.shepherd.order import Order
+from uemfs.node.shepherd.record import Ending, unpack_ending
+from uemfs.node.zygote import Zygote
+
+__all__ = ["Process", "Runner", "Spool"]
+
+TRANSIENT_WINDOW_BYTES = 32 << 20
+START_WAIT_S = 1.0  # after this a member that is stuck on a path or a name counts as running
+_HANDOVER_ATTEMPTS = 3
+_MARK_BITS = 62
+
+_Life = Coroutine[Any, Any, Ending]
+
+
+class Runner:
+    def __init__(self, directory: Path) -> None:
+        self._directory = os.path.realpath(directory)
+        self._accounts = Accounts()
+        self._zygote = Zygote()
+        self._running: dict[str, tuple[Process, asyncio.Task[None]]] = {}
+        self.unenforced: tuple[str, ...] = ()  # of "cpus" and "mem"
+
+    async def start(self) -> None:
+        await asyncio.to_thread(self._open)
+
+    async def close(self) -> None:
+        """Members that are running go on, to be adopted."""
+        tasks = [task for _, task in self._running.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._zygote.close()
+        await self._cgroups.close()
+        os.close(self._sockets)
+
+    def keys(self) -> list[str]:
+        return keys_in(self._directory)
+
+    async def spawn(self, key: str, launch: Launch, on_change: Callable[[], None]) -> Process:
+        """Return once the program has started, or with `outcome` saying why it could not.
+
+        A key that has been used starts nothing: its member is adopted. `on_change` is called
+        only for changes after the return.
+        """
+        files, mark = Files(self._directory, key), 1 << _MARK_BITS | secrets.randbits(_MARK_BITS)
+        plan = self._cgroups.plan(f"{mark:x}", launch)
+        record = Record(mark, launch.transient, cgroups=tuple(plan.directories))
+        process = Process(files, record)
+        try:
+            files.create(record)
+        except OSError as error:
+            self._cgroups.release(plan.directories)
+            if error.errno == errno.EEXIST:
+                return await self.adopt(key, on_change)
+            process.end(_outcome(_refused(error)))
+            return process
+        life = self._launch(process, files, record, launch, plan)
+        return await self._follow(key, process, life, on_change, lambda channel: channel.started)
+
+    async def adopt(self, key: str, on_change: Callable[[], None]) -> Process:
+        """Find a member again: running, ended, or lost, and then with its leftovers killed."""
+        if key in self._running:
+            return self._running[key][0]
+        files = Files(self._directory, key)
+        try:
+            record = files.load()
+        except OSError as error:
+            ending = _lost(files, f"its record on the node cannot be read: {error.strerror}")
+            record = Record(ending=_refused(error) if error.errno == errno.ENOSPC else ending)
+        process = Process(files, record)
+        if record.ending and not os.access(self._socket_path(record), os.F_OK):
+            process.end(_outcome(record.ending))
+            return process
+        life = self._rejoin(process, files, record)
+        return await self._follow(key, process, life, on_change, lambda channel: channel.answered)
+
+    async def discard(self, key: str) -> None:
+        """Delete an ended member's files."""
+        if key in self._running:
+            raise OSError(errno.EBUSY, f"{key} is still running: kill it first")
+        await asyncio.to_thread(Files(self._directory, key).delete)
+
+    def _open(self) -> None:
+        os.makedirs(f"{self._directory}/sockets", exist_ok=True)
+        os.chmod(self._directory, 0o700)
+        self._sockets = os.open(f"{self._directory}/sockets", os.O_PATH)
+        self._cgroups = Cgroups(f"{os.fstat(self._sockets).st_ino} {self._directory}")
+        self._cgroups.open()  # first, so that the zygote is born where the daemon has moved to
+        self.unenforced = self._cgroups.unenforced
+        self._zygote.start()
+
+    def _socket_path(self, record: Record) -> str:
+        """It is short however deep the directory lies, and exists until all is cleared up."""
+        return f"/proc/self/fd/{self._sockets}/{record.mark:x}"
+
+    async def _follow(
+        self,
+        key: str,
+        process: Process,
+        life: _Life,
+        on_change: Callable[[], None],
+        is_ready: Callable[[Channel], bool],
+    ) -> Process:
+        waiting = True
+
+        def changed() -> None:
+            if not waiting:
+                on_change()
+
+        async def live() -> None:
+            try:
+                process.end(_outcome(await life))
+            finally:
+                del self._running[key]
+            changed()
+
+        process.channel = channel = Channel(changed)
+        self._running[key] = process, asyncio.create_task(live())
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(START_WAIT_S):
+                    while not process.outcome and not is_ready(channel):
+                        await channel.news()
+        finally:
+            waiting = False
+        return process
+
+    async def _launch(
+        self, process: Process, files: Files, record: Record, launch: Launch, plan: Plan
+    ) -> Ending:
+        channel, packed = process.channel, None
+        assert channel
+        try:
+            async with asyncio.timeout(None) as patience:
+                process.abort = lambda: patience.reschedule(0)
+                account = await self._accounts.find(launch.user)
+            process.abort = None
+            opening = wire.encode(wire.START, vars(_order(files, record, launch, account, plan)))
+            for _ in range(_HANDOVER_ATTEMPTS):
+                with await self._summon(record) as connection:
+                    packed = await channel.converse(connection, opening)
+                # A shepherd answers before it starts anything; this one went with its zygote.
+                if packed or channel.answered:
+                    break
+        except TimeoutError:
+            process.abort = None
+            ending = unstarted("killed", SIGNALLED + SIGTERM, "killed on request")
+            files.save_ending(ending)
+        except OSError as error:
+            process.abort = None
+            files.save_ending(ending := _refused(error))
+        else:
+            ending = unpack_ending(packed) if packed else _recorded(files)
+        return await self._clear(files, record, ending, plan if channel.started else None)
+
+    async def _summon(self, record: Record) -> socket.socket:
+        """Return a connection to a new shepherd.
+
+        From here on its socket takes connections exactly as long as the shepherd lives or is
+        on its way, so a daemon that comes later needs no process id to know.
+        """
+        path = self._socket_path(record)
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(path)
+            listener.listen()
+            connection = _connect(path)
+            try:
+                await self._zygote.hand_over(listener)
+            except BaseException:
+                connection.close()
+                raise
+        return connection
+
+    async def _rejoin(self, process: Process, files: Files, record: Record) -> Ending:
+        assert process.channel
+        for stream, before in enumerate(record.dropped):
+            process.channel.send(wire.DROP, stream, before)
+        packed = None
+        with (
+            suppress(ConnectionRefusedError, FileNotFoundError),
+            _connect(self._socket_path(record)) as connection,
+        ):
+            packed = await process.channel.converse(connection)
+        return await self._clear(
+            files, record, unpack_ending(packed) if packed else _recorded(files), None
+        )
+
+    async def _clear(
+        self, files: Files, record: Record, ending: Ending, proven: Plan | None
+    ) -> Ending:
+        if ending[-1]:
+            await asyncio.to_thread(kill_leftovers, record.mark, list(record.cgroups))
+            files.save_ending(ending := (*ending[:-1], False))
+        with suppress(FileNotFoundError):
+            os.unlink(self._socket_path(record))
+        self._cgroups.release(list(record.cgroups), proven)
+        return ending
+
+
+def _connect(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        connection.connect(path)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _order(files: Files, record: Record, launch: Launch, account: Account, plan: Plan) -> Order:
+    if not launch.argv:
+        raise OSError(errno.EINVAL, "the command is empty")
+    base = account.login_environment if launch.environment is None else launch.environment
+    order = Order()
+    order.record, order.spools = files.record, (files.spool(0), files.spool(1))
+    order.mark, order.credentials = record.mark, account.credentials
+    order.argv, order.environment = tuple(launch.argv), {**base, **launch.overrides}
+    order.directory = (
+        os.path.join(account.home, launch.directory) if launch.directory else account.home
+    )
+    order.umask = launch.umask & 0o777
+    order.paths = launch.stdin, launch.stdout, launch.stderr
+    order.cpus, order.mem = launch.cpus, launch.mem
+    order.cgroups, order.entrances, order.oom_counter = plan[:3]
+    order.time_limit_s, order.kill_grace_s = launch.time_limit_s, launch.kill_grace_s
+    order.window = min(launch.quota, TRANSIENT_WINDOW_BYTES) if launch.transient else launch.quota
+    return order
+
+
+def _outcome(ending: Ending) -> Outcome:
+    return Outcome(*ending[:-1])  # type: ignore[arg-type]
+
+
+def _refused(error: OSError) -> Ending:
+    cause = "the node's disk is full" if error.errno == errno.ENOSPC else error.strerror
+    return unstarted("failed", NOT_RUNNABLE, f"cannot set up the job: {cause}", error.errno or 0)
+
+
+def _lost(files: Files, reason: str) -> Ending:
+    return "lost", LOST, reason, 0, 0.0, 0, files.size(0), files.size(1), True
+
+
+def _recorded(files: Files) -> Ending:
+    """The ending of a member whose shepherd has gone."""
+    with suppress(OSError):
+        if ending := files.load().ending:
+            return ending
+    return _lost(files, "its shepherd process died, or its machine restarted")

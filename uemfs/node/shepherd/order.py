@@ -1,0 +1,24 @@
+"""What a daemon tells a new shepherd. Everything is resolved: a shepherd looks nothing up."""
+
+# A cgroup's directory, and the (file, value, whether it must exist) to write in it
+Cgroup = tuple[str, tuple[tuple[str, str, bool], ...]]
+
+
+class Order:
+    record: str  # paths, like the next
+    spools: tuple[str, str]
+    mark: int
+    credentials: tuple[int, int, list[int]] | None  # uid, gid, groups; None: stay as we are
+    argv: tuple[str, ...]
+    environment: dict[str, str]
+    directory: str
+    umask: int
+    paths: tuple[str | None, str | None, str | None]  # of descriptors 0 to 2; None: a pipe
+    cpus: tuple[int, ...]
+    mem: int
+    cgroups: list[Cgroup]  # to make, parents first
+    entrances: list[str]  # the `tasks` (v1) and `cgroup.procs` (v2) files to write to
+    oom_counter: str  # the file that counts kills for lack of memory, if there is a limit
+    time_limit_s: float | None
+    kill_grace_s: float
+    window: int  # bytes kept of each stream

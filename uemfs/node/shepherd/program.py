@@ -1,0 +1,130 @@
+"""What a shepherd runs: one program.
+
+Any path that a job names may block for ever, so the start is made off the shepherd's own
+thread. A thread does it where it can, since `posix_spawn` is far cheaper than a fork, and a
+thread enters a v1 cgroup alone and without the kernel's global lock. A v2 cgroup takes only
+whole processes, so there a forked child does it.
+"""
+
+import _thread
+import errno
+import marshal
+import os
+import stat
+
+from .order import Order
+from .system import signal
+
+NOT_RUNNABLE = 126
+NOT_FOUND = 127
+
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+_OPENING = (("stdin", os.O_RDONLY), ("stdout", _APPEND), ("stderr", _APPEND))
+_MAX_SHOWN_CHARS = 400  # of a path, so that a report is one atomic write to a pipe
+
+Failure = tuple[int, str, int]  # exit status, reason, errno
+
+
+class Program:
+    """Starts on creation. Once `report` is readable, `collect` tells how that went."""
+
+    def __init__(self, order: Order, entrances: list[int], pipes: dict[int, int]) -> None:
+        """`pipes` become the program's standard descriptors; they are closed here."""
+        self._order = order
+        self._entrances = entrances
+        self._standard = dict(pipes)
+        self.pid = 0  # until it is known
+        self.report, self._reporter = os.pipe()
+        if not any(path.endswith("cgroup.procs") for path in order.entrances):
+            _thread.start_new_thread(self._start, (False,))
+        elif pid := os.fork():
+            self.pid = pid
+            self._close()
+        else:
+            try:
+                self._start(True)
+            finally:
+                os._exit(NOT_RUNNABLE)
+
+    def collect(self) -> Failure | None:
+        report = os.read(self.report, 1 << 16)
+        os.close(self.report)
+        return marshal.loads(report) if report else None
+
+    def _start(self, forked: bool) -> None:
+        order = self._order
+        status, doing = NOT_RUNNABLE, "confine the job to its CPUs and memory"
+        try:
+            for entrance in self._entrances:
+                os.write(entrance, b"0")
+            if order.cpus:
+                os.sched_setaffinity(0, order.cpus)
+            doing = f"enter the directory {_shown(order.directory)}"
+            os.chdir(order.directory)
+            for number, path in enumerate(order.paths):
+                if path is not None:
+                    name, flags = _OPENING[number]
+                    doing = f"open {_shown(path)} as {name}"
+                    self._standard[number] = os.open(path, flags | os.O_NOCTTY, 0o666)
+            status, doing = NOT_FOUND, f"run {_shown(order.argv[0])}"
+            program = _find(order.argv[0], order.environment.get("PATH", _DEFAULT_PATH))
+            status = NOT_RUNNABLE
+            (self._become if forked else self._spawn)(program)
+        except OSError as error:
+            number, cause = error.errno or errno.EIO, error.strerror
+            if number not in (errno.ENOENT, errno.ENOTDIR):
+                status = NOT_RUNNABLE
+            elif status == NOT_FOUND and "/" not in order.argv[0]:
+                cause = "no such program in the job's PATH"
+            elif status == NOT_RUNNABLE and doing.startswith("run"):
+                cause = "the interpreter that it names is missing"
+            self._fail((status, f"cannot {doing}: {cause}", number))
+        except ValueError as error:  # a NUL, or "=" in a variable's name
+            self._fail((NOT_RUNNABLE, f"cannot {doing}: {error}", errno.EINVAL))
+        finally:
+            self._close()
+
+    def _spawn(self, program: str) -> None:
+        self.pid = os.posix_spawn(
+            program,
+            self._order.argv,
+            self._order.environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in self._standard.items()],
+            setsid=True,
+            setsigmask=(),
+        )
+
+    def _become(self, program: str) -> None:
+        for number, descriptor in self._standard.items():
+            os.dup2(descriptor, number)
+        os.setsid()
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.execve(program, self._order.argv, self._order.environment)
+
+    def _fail(self, failure: Failure) -> None:
+        os.write(self._reporter, marshal.dumps(failure))
+
+    def _close(self) -> None:
+        for descriptor in (*self._standard.values(), *self._entrances, self._reporter):
+            os.close(descriptor)
+
+
+def _find(name: str, search_path: str) -> str:
+    if "/" in name:
+        os.stat(name)
+        return name
+    unrunnable = ""
+    for directory in search_path.split(":"):
+        path = f"{directory or '.'}/{name}"
+        if os.access(path, os.F_OK) and not stat.S_ISDIR(os.stat(path).st_mode):
+            if os.access(path, os.X_OK):
+                return path
+            unrunnable = unrunnable or path
+    if not unrunnable:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    return unrunnable
+
+
+def _shown(path: str) -> str:
+    return repr(path)[:_MAX_SHOWN_CHARS]

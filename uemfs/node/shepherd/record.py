@@ -1,0 +1,47 @@
+"""A member's record on disk.
+
+It is written at its full size before the member starts, and then changed only in place, so
+that a full disk cannot keep the outcome from being recorded. In order, it holds the header,
+how much of each stream was dropped, the ending, and the paths of the member's cgroups.
+"""
+
+import os
+from struct import Struct
+
+VERSION = 1
+MAGIC = b"uemfs member"
+STATES = ("", "done", "failed", "killed", "timeout", "lost")  # "": it has not ended
+MAX_REASON_BYTES = 1024
+
+# state, exit, reason, errno, cpu_seconds, max_rss, stdout_size, stderr_size, as in Outcome,
+# and whether processes were left that the shepherd had no right to kill
+Ending = tuple[str, int, str, int, float, int, int, int, bool]
+
+HEADER = Struct("<12sHQ?")  # magic, version, mark, transient
+DROPPED = Struct("<2Q")
+_ENDING = Struct(f"<BH{MAX_REASON_BYTES}sHdQQQ?")
+DROPPED_AT = HEADER.size
+_ENDING_AT = DROPPED_AT + DROPPED.size
+CGROUPS_AT = _ENDING_AT + _ENDING.size
+
+
+def pack_ending(ending: Ending) -> bytes:
+    state, status, reason, *rest = ending
+    text = reason.encode(errors="backslashreplace")
+    if len(text) > MAX_REASON_BYTES:  # a long path: the cause comes after it
+        half = MAX_REASON_BYTES // 2 - 2
+        text = text[:half] + b"..." + text[-half:]
+    return _ENDING.pack(STATES.index(state), status, text, *rest)
+
+
+def unpack_ending(packed: bytes) -> Ending:
+    state, status, text, *rest = _ENDING.unpack(packed)
+    return (STATES[state], status, text.rstrip(b"\0").decode(errors="ignore"), *rest)
+
+
+def ending_in(record: bytes) -> Ending:
+    return unpack_ending(record[_ENDING_AT:CGROUPS_AT])
+
+
+def write_ending(descriptor: int, packed: bytes) -> None:
+    os.pwrite(descriptor, packed, _ENDING_AT)

@@ -1,0 +1,269 @@
+"""A shepherd's life: take the order, become the user, supervise, record the ending."""
+
+import _socket
+import errno
+import os
+import resource
+import select
+import time
+
+from . import flock, record, wire
+from .link import Link
+from .order import Order
+from .program import NOT_RUNNABLE, Program
+from .streams import Input, Output
+from .system import RLIMIT_LOCKS, signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_TIMED_OUT = 124
+_SIGNALLED = 128
+_NEVER = float("inf")
+_KILL_AGAIN_S = 0.1
+_MAX_SLEEP_S = 86400.0  # poll takes 32 bits of milliseconds
+
+_Verdict = tuple[str, int | None, str, int]  # state, exit (None: the program's), reason, errno
+
+
+def tend(listener: _socket.socket) -> None:
+    link = Link(listener)
+    link.accept()
+    messages: list[tuple[Any, ...]] = []
+    while not messages:
+        messages = link.receive()
+        if not link.connection:
+            return
+    order = Order()
+    vars(order).update(messages[0][1])
+    recording = os.open(order.record, os.O_WRONLY)
+    ending: record.Ending
+    try:
+        supervisor = _Supervisor(order, link)
+    except OSError as error:
+        cause = "the node's disk is full" if error.errno == errno.ENOSPC else str(error)
+        reason = f"cannot set up the job: {cause}"
+        ending = ("failed", NOT_RUNNABLE, reason, error.errno or 0, 0.0, 0, 0, 0, False)
+    else:
+        ending = supervisor.run(messages[1:])
+    packed = record.pack_ending(ending)
+    try:
+        record.write_ending(recording, packed)
+    finally:
+        link.send(wire.encode(wire.ENDED, packed))
+
+
+class _Supervisor:
+    def __init__(self, order: Order, link: Link) -> None:
+        self._order = order
+        self._link = link
+        os.umask(0o022)
+        spools = {
+            stream: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            for stream, path in enumerate(order.spools)
+            if order.paths[stream + 1] is None
+        }
+        entrances = flock.make_cgroups(order)
+        hard = resource.getrlimit(RLIMIT_LOCKS)[1]
+        if hard == resource.RLIM_INFINITY:
+            resource.setrlimit(RLIMIT_LOCKS, (order.mark, hard))
+        if order.credentials:
+            uid, gid, groups = order.credentials
+            os.setgroups(groups)
+            os.setresgid(gid, gid, gid)
+            os.setresuid(uid, uid, uid)
+        os.umask(order.umask)
+
+        # Made as the user, so that the program can open them again as /dev/stdout.
+        theirs, feeding = {}, None
+        if order.paths[0] is None:
+            theirs[0], feeding = os.pipe()
+        self._input = Input(feeding)
+        self._outputs = {}
+        for stream, spool in spools.items():
+            pipe, theirs[stream + 1] = os.pipe()
+            self._outputs[stream] = Output(pipe, spool, order.window)
+
+        self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        self._starting = True
+        self._deferred: list[int] = []  # signals that came before the program did
+        self._status: int | None = None  # the program's, once it has ended
+        self._verdict: _Verdict | None = None  # why it ended, if not by itself
+        self._over = False
+        self._survivors = False
+        self._told: object = None
+        limit_s = _NEVER if order.time_limit_s is None else order.time_limit_s
+        self._deadline = time.monotonic() + limit_s
+        self._tell()  # first: a daemon that has heard nothing may try another shepherd
+        self._program = Program(order, entrances, theirs)
+
+    def run(self, messages: "list[tuple[Any, ...]]") -> record.Ending:
+        for message in messages:
+            self._obey(*message)
+        while not self._over:
+            self._turn()
+            if not self._over:
+                self._tell()
+        for output in self._outputs.values():
+            try:
+                output.drain()
+            except OSError as error:
+                self._on_spool_error(output, error)
+        return self._ending()
+
+    def _turn(self) -> None:
+        link, feeding = self._link, self._input.pipe
+        listener = link.listener.fileno()
+        connection = link.connection.fileno() if link.connection else -1
+        children = self._program.report if self._starting else self._child_ended
+        flowing = [each for each in self._outputs.values() if not (each.ended or each.blocked)]
+        poll = select.poll()
+        poll.register(children, select.POLLIN)
+        # A successor waits until all that the last daemon sent has been obeyed.
+        poll.register(
+            connection if link.connection else listener,
+            select.POLLIN | (select.POLLOUT if link.unsent else 0),
+        )
+        for output in flowing:
+            poll.register(output.pipe, select.POLLIN)
+        if feeding is not None:
+            poll.register(feeding, select.POLLOUT if self._input.pending else 0)
+        sleep_s = min(max(self._deadline - time.monotonic(), 0), _MAX_SLEEP_S)
+        ready = dict(poll.poll(sleep_s * 1000))
+
+        for output in flowing:
+            if output.pipe in ready:
+                try:
+                    output.on_ready(ready[output.pipe])
+                except OSError as error:
+                    self._on_spool_error(output, error)
+        if feeding in ready:
+            self._input.on_ready(ready[feeding])
+        if children in ready:
+            self._on_started() if self._starting else self._reap()
+        if listener in ready:
+            link.accept()
+            self._told = None
+        elif events := ready.get(connection):
+            if events & select.POLLOUT:
+                link.send()
+            if events & ~select.POLLOUT:
+                for message in link.receive():
+                    self._obey(*message)
+        if not self._over and time.monotonic() >= self._deadline:
+            self._on_deadline()
+
+    def _obey(self, kind: int, *words: "Any") -> None:
+        if kind == wire.SIGNAL:
+            self._signal(*words)
+        elif kind == wire.KILL:
+            self._stop(("killed", None, "killed on request", 0))
+        elif kind == wire.FEED:
+            self._input.feed(*words)
+        elif kind == wire.WATCH and (output := self._outputs.get(words[0])):
+            output.watched = words[1] if output.watched is None else min(output.watched, words[1])
+        elif kind == wire.DROP and (output := self._outputs.get(words[0])):
+            output.drop(words[1])
+
+    def _tell(self) -> None:
+        """Send the status if it has changed, or if output came that the daemon waits for."""
+        if self._link.unsent:
+            return
+        blocked, ended = "", [False, False]
+        for stream, output in self._outputs.items():
+            if output.watched is not None and (output.ended or output.size > output.watched):
+                output.watched = self._told = None
+            if output.blocked and not blocked:
+                blocked = wire.STREAMS[stream]
+            ended[stream] = output.ended
+        status = (not self._starting, blocked, self._input.taken, self._input.state)
+        if status != self._told:
+            self._told = status
+            self._link.send(wire.encode(wire.STATUS, *status, ended))
+
+    def _on_started(self) -> None:
+        self._starting = False
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD,))
+        if failure := self._program.collect():
+            self._verdict = self._verdict or ("failed", *failure)
+            self._over = True
+        for number in self._deferred:
+            self._signal(number)
+
+    def _signal(self, number: int) -> None:
+        if self._starting:
+            self._deferred.append(number)
+        elif not flock.signal_all(self._order, number) and number == signal.SIGKILL:
+            self._over = self._survivors = True  # they run as another user: up to the daemon
+
+    def _stop(self, verdict: _Verdict) -> None:
+        if self._verdict is None and self._status is None:
+            self._verdict = verdict
+            self._signal(signal.SIGTERM)
+            self._signal(signal.SIGCONT)
+            grace_s = self._order.kill_grace_s
+            grace_s = min(grace_s, _KILL_AGAIN_S) if self._starting else grace_s
+            self._deadline = time.monotonic() + grace_s
+
+    def _on_deadline(self) -> None:
+        if self._verdict is None and self._status is None:
+            reason = f"it ran past its time limit of {self._order.time_limit_s:g} s"
+            self._stop(("timeout", _TIMED_OUT, reason, 0))
+        elif self._starting:  # stuck on a path; the daemon clears what that may yet start
+            flock.signal_all(self._order, signal.SIGKILL)
+            self._over = self._survivors = True
+        else:
+            self._kill_all()
+
+    def _kill_all(self) -> None:
+        self._signal(signal.SIGKILL)
+        self._deadline = time.monotonic() + _KILL_AGAIN_S
+
+    def _reap(self) -> None:
+        os.read(self._child_ended, select.PIPE_BUF)
+        running = self._status is None
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._program.pid and self._status is None:
+                    self._status = os.waitstatus_to_exitcode(child[1])
+        except ChildProcessError:
+            self._over = True
+            return
+        # After TERM the others keep their grace, though the program itself may go at once.
+        if running and self._status is not None and self._verdict is None:
+            self._kill_all()
+
+    def _on_spool_error(self, output: Output, error: OSError) -> None:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = "the node's disk is full" if full else error.strerror
+        output.ended = True
+        reason = f"cannot keep the job's output: {cause}"
+        self._verdict = self._verdict or ("failed", None, reason, error.errno or 0)
+        self._kill_all()
+
+    def _ending(self) -> record.Ending:
+        code = -signal.SIGKILL if self._status is None else self._status
+        status = code if code >= 0 else _SIGNALLED - code
+        state, given, reason, number = self._verdict or ("failed" if code else "done", None, "", 0)
+        if state in ("done", "failed") and flock.oom_kills(self._order):
+            reason = f"out of memory: a process was killed at the limit of {self._order.mem} bytes"
+        elif code < 0 and not reason:
+            reason = f"ended by signal {-code} ({signal.strsignal(-code)})"
+        if number and not status:
+            status = 1  # its output was cut short
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        sizes = [self._outputs[each].size if each in self._outputs else 0 for each in (0, 1)]
+        return (
+            state,
+            status if given is None else given,
+            reason,
+            number,
+            usage.ru_utime + usage.ru_stime,
+            usage.ru_maxrss * 1024,
+            sizes[0],
+            sizes[1],
+            self._survivors,
+        )

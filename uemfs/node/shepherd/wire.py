@@ -1,0 +1,37 @@
+"""Messages between a daemon and a shepherd: marshalled tuples, each after its length.
+
+A daemon may adopt the shepherds of an earlier release, so a change here needs a new
+`record.VERSION`.
+
+To the shepherd:  (START, order)  (SIGNAL, number)  (KILL,)  (FEED, offset, data, end)
+                  (WATCH, stream, beyond)  (DROP, stream, before)
+To the daemon:    (STATUS, started, blocked, bytes fed, input state, which streams have ended)
+                  (ENDED, ending)
+"""
+
+import marshal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+START, SIGNAL, KILL, FEED, WATCH, DROP, STATUS, ENDED = range(8)
+INPUT_READY, INPUT_FULL, INPUT_ENDED, INPUT_CLOSED = range(4)
+STREAMS = ("stdout", "stderr")
+
+_LENGTH_BYTES = 4
+_MARSHAL_VERSION = 4
+
+
+def encode(*message: object) -> bytes:
+    body = marshal.dumps(message, _MARSHAL_VERSION)  # type: ignore[arg-type]
+    return len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def take_messages(received: bytearray) -> "list[tuple[Any, ...]]":
+    """Remove the whole messages from the front of `received`."""
+    messages = []
+    while len(received) >= (end := _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES])):
+        messages.append(marshal.loads(received[_LENGTH_BYTES:end]))
+        del received[:end]
+    return messages
