@@ -10,6 +10,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from uemfs.node.shepherd import record
+from uemfs.node.shepherd.record import Ending
 from uemfs.node.shepherd.system import read_file
 from uemfs.node.shepherd.wire import STREAMS
 
@@ -28,10 +29,10 @@ class Record(NamedTuple):
     transient: bool = False
     dropped: tuple[int, ...] = (0, 0)
     cgroups: tuple[str, ...] = ()
-    ending: record.Ending | None = None
+    ending: Ending | None = None
 
 
-def unstarted(state: str, status: int, reason: str, number: int = 0) -> record.Ending:
+def unstarted(state: str, status: int, reason: str, number: int = 0) -> Ending:
     return state, status, reason, number, 0.0, 0, 0, 0, False
 
 
@@ -90,7 +91,7 @@ class Files:
                 )
         raise OSError(errno.EBADMSG, "it is damaged")
 
-    def save_ending(self, ending: record.Ending) -> None:
+    def save_ending(self, ending: Ending) -> None:
         with suppress(OSError), _opened(self.record, os.O_WRONLY) as descriptor:
             record.write_ending(descriptor, record.pack_ending(ending))
 

@@ -26,7 +26,7 @@ class Zygote:
         with theirs:
             self._process = subprocess.Popen(
                 [*python, "-c", _MAIN, str(Path(__file__).parent), str(_JOB_OPEN_FILES)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
                 start_new_session=True,

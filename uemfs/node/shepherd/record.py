@@ -35,8 +35,9 @@ def pack_ending(ending: Ending) -> bytes:
 
 
 def unpack_ending(packed: bytes) -> Ending:
-    state, status, text, *rest = _ENDING.unpack(packed)
-    return (STATES[state], status, text.rstrip(b"\0").decode(errors="ignore"), *rest)
+    state, status, text, number, cpu_s, rss, stdout, stderr, survivors = _ENDING.unpack(packed)
+    reason = text.rstrip(b"\0").decode(errors="ignore")
+    return STATES[state], status, reason, number, cpu_s, rss, stdout, stderr, survivors
 
 
 def ending_in(record: bytes) -> Ending:
