@@ -1,0 +1,1 @@
+"""Other launchers, set up to be measured in the same run."""
