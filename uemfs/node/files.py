@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import math
 import os
 import struct
 from collections.abc import Iterator
@@ -27,13 +28,11 @@ _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 class Record(NamedTuple):
     mark: int = 0  # names its socket and marks its processes; 0: it never had any
     transient: bool = False
+    deadline: float = math.inf  # by time.monotonic, which all processes of one boot share
+    kill_grace_s: float = 0.0
     dropped: tuple[int, ...] = (0, 0)
     cgroups: tuple[str, ...] = ()
     ending: Ending | None = None
-
-
-def unstarted(state: str, status: int, reason: str, number: int = 0) -> Ending:
-    return state, status, reason, number, 0.0, 0, 0, 0, False
 
 
 def keys_in(directory: str) -> list[str]:
@@ -56,7 +55,9 @@ class Files:
 
     def create(self, new: Record) -> None:
         """Raise FileExistsError if this key has been used: a command starts at most once."""
-        header = record.HEADER.pack(record.MAGIC, record.VERSION, new.mark, new.transient)
+        header = record.HEADER.pack(
+            record.MAGIC, record.VERSION, new.mark, new.transient, new.deadline, new.kill_grace_s
+        )
         content = header.ljust(record.CGROUPS_AT, b"\0") + os.fsencode("\0".join(new.cgroups))
         with _opened(self.record, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             try:
@@ -74,7 +75,7 @@ class Files:
         if content == _NO_ROOM:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         with suppress(struct.error, IndexError):
-            magic, version, mark, transient = record.HEADER.unpack_from(content)
+            magic, version, mark, transient, deadline, grace_s = record.HEADER.unpack_from(content)
             if magic == record.MAGIC and version > record.VERSION:
                 raise OSError(
                     errno.EPROTO, f"its format {version} is that of a later release: upgrade uemfs"
@@ -85,6 +86,8 @@ class Files:
                 return Record(
                     mark,
                     transient,
+                    deadline,
+                    grace_s,
                     record.DROPPED.unpack_from(content, record.DROPPED_AT),
                     tuple(each for each in cgroups if "/uemfs-" in each),
                     ending if ending[0] else None,

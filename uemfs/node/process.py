@@ -20,7 +20,7 @@ class Process:
     def __init__(self, files: Files, record: Record) -> None:
         self.outcome: Outcome | None = None  # set once all its processes are gone
         self.channel: Channel | None = None  # until then
-        self.abort: Callable[[], object] | None = None  # ends it while it has no shepherd yet
+        self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
         self._files = files
         self._transient = record.transient
         self._dropped = record.dropped

@@ -2,20 +2,21 @@
 
 import asyncio
 import errno
+import math
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
-from signal import SIGTERM
 from typing import Any
 
-from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
+from uemfs.node import endings
 from uemfs.node.accounts import Account, Accounts
 from uemfs.node.cgroups import Cgroups, Plan
 from uemfs.node.channel import Channel
-from uemfs.node.files import Files, Record, keys_in, unstarted
+from uemfs.node.files import Files, Record, keys_in
 from uemfs.node.launch import Launch
 from uemfs.node.leftovers import kill_leftovers
 from uemfs.node.process import Process, Spool
@@ -28,6 +29,7 @@ __all__ = ["Process", "Runner", "Spool"]
 
 TRANSIENT_WINDOW_BYTES = 32 << 20
 START_WAIT_S = 1.0  # after this a member that is stuck on a path or a name counts as running
+OVERDUE_S = 10.0  # past the grace time, until a silent shepherd is killed with its member
 _HANDOVER_ATTEMPTS = 3
 _MARK_BITS = 62
 
@@ -66,7 +68,9 @@ class Runner:
         """
         files, mark = Files(self._directory, key), 1 << _MARK_BITS | secrets.randbits(_MARK_BITS)
         plan = self._cgroups.plan(f"{mark:x}", launch)
-        record = Record(mark, launch.transient, cgroups=tuple(plan.directories))
+        limit_s = math.inf if launch.time_limit_s is None else launch.time_limit_s
+        limits = time.monotonic() + limit_s, launch.kill_grace_s
+        record = Record(mark, launch.transient, *limits, cgroups=tuple(plan.directories))
         process = Process(files, record)
         try:
             files.create(record)
@@ -74,7 +78,7 @@ class Runner:
             self._cgroups.release(plan.directories)
             if error.errno == errno.EEXIST:
                 return await self.adopt(key, on_change)
-            process.end(_outcome(_refused(error)))
+            process.end(endings.outcome(endings.refused(error)))
             return process
         life = self._launch(process, files, record, launch, plan)
         return await self._follow(key, process, life, on_change, lambda channel: channel.started)
@@ -87,11 +91,10 @@ class Runner:
         try:
             record = files.load()
         except OSError as error:
-            ending = _lost(files, f"its record on the node cannot be read: {error.strerror}")
-            record = Record(ending=_refused(error) if error.errno == errno.ENOSPC else ending)
+            record = Record(ending=endings.unreadable(files, error))
         process = Process(files, record)
         if record.ending and not os.access(self._socket_path(record), os.F_OK):
-            process.end(_outcome(record.ending))
+            process.end(endings.outcome(record.ending))
             return process
         life = self._rejoin(process, files, record)
         return await self._follow(key, process, life, on_change, lambda channel: channel.answered)
@@ -131,7 +134,7 @@ class Runner:
 
         async def live() -> None:
             try:
-                process.end(_outcome(await life))
+                process.end(endings.outcome(await life))
             finally:
                 del self._running[key]
             changed()
@@ -150,7 +153,7 @@ class Runner:
     async def _launch(
         self, process: Process, files: Files, record: Record, launch: Launch, plan: Plan
     ) -> Ending:
-        channel, packed = process.channel, None
+        channel, ending = process.channel, None
         assert channel
         try:
             async with asyncio.timeout(None) as patience:
@@ -160,19 +163,17 @@ class Runner:
             opening = wire.encode(wire.START, vars(_order(files, record, launch, account, plan)))
             for _ in range(_HANDOVER_ATTEMPTS):
                 with await self._summon(record) as connection:
-                    packed = await channel.converse(connection, opening)
+                    ending = await _heed(process, files, record, connection, opening)
                 # A shepherd answers before it starts anything; this one went with its zygote.
-                if packed or channel.answered:
+                if ending or channel.answered:
                     break
         except TimeoutError:
             process.abort = None
-            ending = unstarted("killed", SIGNALLED + SIGTERM, "killed on request")
-            files.save_ending(ending)
+            files.save_ending(ending := endings.KILLED_UNSTARTED)
         except OSError as error:
             process.abort = None
-            files.save_ending(ending := _refused(error))
-        else:
-            ending = unpack_ending(packed) if packed else _recorded(files)
+            files.save_ending(ending := endings.refused(error))
+        ending = ending or endings.orphaned(files)
         return await self._clear(files, record, ending, plan if channel.started else None)
 
     async def _summon(self, record: Record) -> socket.socket:
@@ -199,15 +200,13 @@ class Runner:
         assert process.channel
         for stream, before in enumerate(record.dropped):
             process.channel.send(wire.DROP, stream, before)
-        packed = None
+        ending = None
         with (
             suppress(ConnectionRefusedError, FileNotFoundError),
             _connect(self._socket_path(record)) as connection,
         ):
-            packed = await process.channel.converse(connection)
-        return await self._clear(
-            files, record, unpack_ending(packed) if packed else _recorded(files), None
-        )
+            ending = await _heed(process, files, record, connection)
+        return await self._clear(files, record, ending or endings.orphaned(files), None)
 
     async def _clear(
         self, files: Files, record: Record, ending: Ending, proven: Plan | None
@@ -219,6 +218,33 @@ class Runner:
             os.unlink(self._socket_path(record))
         self._cgroups.release(list(record.cgroups), proven)
         return ending
+
+
+async def _heed(
+    process: Process, files: Files, record: Record, connection: socket.socket, opening: bytes = b""
+) -> Ending | None:
+    """Wait for a shepherd's last word; None if it went without one.
+
+    It runs as the job's user, who could stop it, so it gets only so long to end its member.
+    """
+    channel, loop = process.channel, asyncio.get_running_loop()
+    assert channel
+    allowance_s = record.kill_grace_s + OVERDUE_S
+    left_s = 0 if channel.killed else max(record.deadline - time.monotonic(), 0)
+
+    def hurry() -> None:
+        if not patience.expired():
+            patience.reschedule(min(loop.time() + allowance_s, patience.when() or math.inf))
+
+    try:
+        async with asyncio.timeout(left_s + allowance_s) as patience:
+            process.abort = hurry
+            packed = await channel.converse(connection, opening)
+    except TimeoutError:
+        return endings.overdue(files, channel.killed)
+    finally:
+        process.abort = None
+    return unpack_ending(packed) if packed else None
 
 
 def _connect(path: str) -> socket.socket:
@@ -238,10 +264,12 @@ def _order(files: Files, record: Record, launch: Launch, account: Account, plan:
     order = Order()
     order.record, order.spools = files.record, (files.spool(0), files.spool(1))
     order.mark, order.credentials = record.mark, account.credentials
-    order.argv, order.environment = tuple(launch.argv), {**base, **launch.overrides}
     order.directory = (
         os.path.join(account.home, launch.directory) if launch.directory else account.home
     )
+    if "PWD" in base:  # make, among others, believes it
+        base = {**base, "PWD": order.directory}
+    order.argv, order.environment = tuple(launch.argv), {**base, **launch.overrides}
     order.umask = launch.umask & 0o777
     order.paths = launch.stdin, launch.stdout, launch.stderr
     order.cpus, order.mem = launch.cpus, launch.mem
@@ -249,24 +277,3 @@ def _order(files: Files, record: Record, launch: Launch, account: Account, plan:
     order.time_limit_s, order.kill_grace_s = launch.time_limit_s, launch.kill_grace_s
     order.window = min(launch.quota, TRANSIENT_WINDOW_BYTES) if launch.transient else launch.quota
     return order
-
-
-def _outcome(ending: Ending) -> Outcome:
-    return Outcome(*ending[:-1])  # type: ignore[arg-type]
-
-
-def _refused(error: OSError) -> Ending:
-    cause = "the node's disk is full" if error.errno == errno.ENOSPC else error.strerror
-    return unstarted("failed", NOT_RUNNABLE, f"cannot set up the job: {cause}", error.errno or 0)
-
-
-def _lost(files: Files, reason: str) -> Ending:
-    return "lost", LOST, reason, 0, 0.0, 0, files.size(0), files.size(1), True
-
-
-def _recorded(files: Files) -> Ending:
-    """The ending of a member whose shepherd has gone."""
-    with suppress(OSError):
-        if ending := files.load().ending:
-            return ending
-    return _lost(files, "its shepherd process died, or its machine restarted")

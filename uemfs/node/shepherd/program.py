@@ -21,6 +21,7 @@ NOT_FOUND = 127
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _OPENING = (("stdin", os.O_RDONLY), ("stdout", _APPEND), ("stderr", _APPEND))
+_STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 _MAX_SHOWN_CHARS = 400  # of a path, so that a report is one atomic write to a pipe
 
 Failure = tuple[int, str, int]  # exit status, reason, errno
@@ -37,7 +38,10 @@ class Program:
         self.pid = 0  # until it is known
         self.report, self._reporter = os.pipe()
         if not any(path.endswith("cgroup.procs") for path in order.entrances):
-            _thread.start_new_thread(self._start, (False,))
+            try:
+                _thread.start_new_thread(self._start, (False,))
+            except RuntimeError:  # at a limit on processes, as a fork would be
+                raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
         elif pid := os.fork():
             self.pid = pid
             self._close()
@@ -66,7 +70,7 @@ class Program:
                 if path is not None:
                     name, flags = _OPENING[number]
                     doing = f"open {_shown(path)} as {name}"
-                    self._standard[number] = os.open(path, flags | os.O_NOCTTY, 0o666)
+                    self._standard[number] = self._open(path, flags)
             status, doing = NOT_FOUND, f"run {_shown(order.argv[0])}"
             program = _find(order.argv[0], order.environment.get("PATH", _DEFAULT_PATH))
             status = NOT_RUNNABLE
@@ -75,6 +79,8 @@ class Program:
             number, cause = error.errno or errno.EIO, error.strerror
             if number not in (errno.ENOENT, errno.ENOTDIR):
                 status = NOT_RUNNABLE
+                if number == errno.ENOEXEC:
+                    cause = "it is neither a binary for this machine nor a script led by #!"
             elif status == NOT_FOUND and "/" not in order.argv[0]:
                 cause = "no such program in the job's PATH"
             elif status == NOT_RUNNABLE and doing.startswith("run"):
@@ -84,6 +90,11 @@ class Program:
             self._fail((NOT_RUNNABLE, f"cannot {doing}: {error}", errno.EINVAL))
         finally:
             self._close()
+
+    def _open(self, path: str, flags: int) -> int:
+        if path in _STANDARD:  # the program's, not the shepherd's
+            return os.dup(self._standard.get(_STANDARD[path], -1))
+        return os.open(path, flags | os.O_NOCTTY, 0o666)
 
     def _spawn(self, program: str) -> None:
         self.pid = os.posix_spawn(

@@ -17,7 +17,7 @@ MAX_REASON_BYTES = 1024
 # and whether processes were left that the shepherd had no right to kill
 Ending = tuple[str, int, str, int, float, int, int, int, bool]
 
-HEADER = Struct("<12sHQ?")  # magic, version, mark, transient
+HEADER = Struct("<12sHQ?dd")  # magic, version, mark, transient, deadline, kill grace
 DROPPED = Struct("<2Q")
 _ENDING = Struct(f"<BH{MAX_REASON_BYTES}sHdQQQ?")
 DROPPED_AT = HEADER.size

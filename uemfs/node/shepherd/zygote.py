@@ -13,12 +13,13 @@ import select
 import sys
 
 from .supervisor import tend
-from .system import signal
+from .system import read_file, signal, write_file
 
 _PR_SET_CHILD_SUBREAPER = 36
 _DESCRIPTOR_BYTES = 4
 _FORK_RETRY_MS = 100
 _DAEMON_GONE = b"."
+_OOM_SCORE = "/proc/self/oom_score_adj"
 
 
 def main(open_files: int) -> None:
@@ -55,6 +56,8 @@ def main(open_files: int) -> None:
 def _reset_inheritance(open_files: int) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(open_files, hard), hard))
+    if read_file(_OOM_SCORE).startswith(b"-"):  # a job that is spared would hang at its limit
+        write_file(_OOM_SCORE, "0")
     # What a user sends to all their processes must not end a shepherd.
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
