@@ -1,0 +1,64 @@
+# Each target does its own set-up: Debian's packages, and a virtual environment in .venv.
+
+PYTHON ?= $(shell scripts/find-python)
+BIN := .venv/bin
+
+TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl dash \
+	qemu-system-x86 busybox-static cpio kmod xz-utils
+BENCHMARK_PACKAGES := fuse3 slurm-wlm munge iproute2 util-linux tini
+
+.PHONY: help install demo test lint format benchmark clean
+
+help:
+	@echo 'make demo       count words on a four-node cluster, with cat and echo'
+	@echo 'make install    put the uem command in $(BIN)'
+	@echo 'make test       run the tests; ARGS goes to pytest'
+	@echo 'make lint       check style, types and imports; make format mends the style'
+	@echo 'make benchmark  measure beside Slurm, as root; NAME picks a script of benchmarks/'
+	@echo 'make clean      remove .venv and the caches'
+
+install: .venv/installed
+	@scripts/install-packages fuse3 || echo 'Until then there is no mount, and all else works.'
+
+demo: .venv/installed
+	@scripts/install-packages fuse3
+	$(BIN)/uem up --node 'name=a os=mos lwkcpus=12' --node 'name=b os=mos lwkcpus=12' \
+		--node 'name=c os=mos lwkcpus=8' --node 'name=d' -- examples/wordcount.sh \
+		"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+
+test: .venv/installed-with-tools
+	@scripts/install-packages --with-index $(TEST_PACKAGES) \
+		|| echo 'Until then, the tests that need them cannot run.'
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed-with-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-with-tools
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+NAME ?= launch
+benchmark: .venv/installed-with-tools
+	@scripts/install-packages $(BENCHMARK_PACKAGES)
+	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+
+clean:
+	rm -rf .venv build dist *.egg-info .hypothesis .*_cache
+
+$(BIN)/pip:
+	@test -n '$(PYTHON)'
+	@'$(PYTHON)' -c 'import ensurepip' 2> /dev/null || scripts/install-packages \
+		"$$('$(PYTHON)' -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')"
+	'$(PYTHON)' -m venv .venv
+
+.venv/installed: setup.cfg pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/installed-with-tools: setup.cfg pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[test,lint]'
+	@touch .venv/installed $@

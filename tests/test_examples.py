@@ -1,0 +1,29 @@
+"""The demo, and the example of a placement policy."""
+
+from pathlib import Path
+
+from tests.support.cluster import Cluster, finish
+from tests.support.needs import need_fuse
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_wordcount(cluster, tmp_path):
+    need_fuse()
+    sources = tmp_path / "some $ources"
+    (sources / "deep").mkdir(parents=True)
+    for name, words in {"a b.py": 1, "new\nline.py": 20, "deep/c.py": 300, "d.txt": 4000}.items():
+        (sources / name).write_text(" ".join(["word"] * words))
+    lines = finish(cluster.spawn(EXAMPLES / "wordcount.sh", sources)).stdout.splitlines()
+    shares = [line.split() for line in lines if " words on " in line]
+    assert sorted(share[-1] for share in shares) == ["a", "b"]
+    assert sum(int(share[0]) for share in shares) == 321
+    assert lines[-1] == "321 words in all, and wc agrees."
+
+
+def test_price_places_jobs_on_the_cheapest_free_node():
+    nodes = ("name=a price=ask", "name=b price=900", "name=c price=0.40", "name=d")
+    settings = {"policy.place": "price", "policy.modules.price": EXAMPLES / "price.py"}
+    with Cluster(*nodes, settings=settings, mount=False) as cluster:
+        jobs = [cluster.start(on="cpus=all") for _ in range(3)]
+        assert [cluster.info(f"proc/{job}")["nodes"] for job in jobs] == ["c", "b", "a"]
