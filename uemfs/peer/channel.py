@@ -97,10 +97,10 @@ class Channel:
 
     async def _exchange(self, envelope: Envelope) -> Answers | None:
         number = next(self._numbers)
-        reply = self._asked[number] = asyncio.get_running_loop().create_future()
+        self._asked[number] = asyncio.get_running_loop().create_future()
         self.link.send(encode(_Call(number, envelope)))
         try:
-            return await reply
+            return await self._asked[number]
         except asyncio.CancelledError:
             self.link.send(encode(_Cancel(number)))
             raise
