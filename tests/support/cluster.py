@@ -86,6 +86,10 @@ class Cluster(LocalCluster):
         pairs = {key: str(value) for key, value in wanted.items()}.items()
         return eventually(lambda: self.info(path, via), lambda info: pairs <= info.items())
 
+    def await_blocked(self, path, count=1, via=ROOT):
+        """Wait until that many requests for a file whose path ends so are blocked."""
+        eventually(lambda: self.read("blocked", via).count(path), lambda seen: seen >= count)
+
     def await_idle(self):
         """Wait until every node is up with all its CPUs free."""
 
