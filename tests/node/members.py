@@ -1,0 +1,91 @@
+"""A real Runner, with real shepherds, and short ways to drive it."""
+
+import asyncio
+import itertools
+import os
+import pwd
+from pathlib import Path
+
+from uemfs.node.launch import Launch
+from uemfs.node.runner import Runner
+
+ME = pwd.getpwuid(os.geteuid()).pw_name
+
+
+class Member:
+    def __init__(self, key):
+        self.key = key
+        self.changed = asyncio.Event()
+
+    async def until(self, condition):
+        """It looks again only when the runner reports a change."""
+        while not condition():
+            await self.changed.wait()
+            self.changed.clear()
+
+    async def ended(self):
+        await self.until(lambda: self.process.outcome)
+        return self.process.outcome
+
+    def output(self, stream="stdout"):
+        return self.process.spool(stream).read(0, 1 << 40)
+
+    async def lines(self, count=1):
+        """Wait for so many lines of stdout."""
+        spool = self.process.spool("stdout")
+        while (so_far := self.output()).count(b"\n") < count:
+            assert not spool.ended or spool.size > len(so_far), (so_far, self.output("stderr"))
+            await spool.wait(len(so_far))
+        return so_far.decode().splitlines()[:count]
+
+    async def pids(self, count=1):
+        return [int(line) for line in await self.lines(count)]
+
+
+class Node:
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        self.runner = Runner(self.directory)
+        self.members = []
+        self._numbers = itertools.count()
+
+    async def start(self, *argv, key=None, **options):
+        launch = Launch(**{"user": ME, "directory": "/", "argv": argv, **options})
+        member = Member(key or f"m{next(self._numbers)}")
+        member.process = await self.runner.spawn(member.key, launch, member.changed.set)
+        self.members.append(member)
+        return member
+
+    async def sh(self, script, **options):
+        return await self.start("/bin/sh", "-c", script, **options)
+
+    async def run(self, *argv, **options):
+        member = await self.start(*argv, **options)
+        return await member.ended(), member.output()
+
+    async def adopt(self, key):
+        member = Member(key)
+        member.process = await self.runner.adopt(key, member.changed.set)
+        self.members.append(member)
+        return member
+
+    async def __aenter__(self):
+        await self.runner.start()
+        return self
+
+    async def __aexit__(self, *_):
+        for member in self.members:
+            member.process.signal(9)
+        try:
+            await asyncio.wait_for(asyncio.gather(*(each.ended() for each in self.members)), 10)
+        finally:
+            await self.runner.close()
+
+
+def state_of(pid):
+    """The letter that ps shows, or "" once it has ended."""
+    try:
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+    return state.strip("ZX")

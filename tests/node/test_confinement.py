@@ -1,0 +1,184 @@
+"""CPUs, memory and users: under this machine's cgroups, and under v2 alone in a QEMU guest."""
+
+import asyncio
+import json
+import os
+import pwd
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.node import daemon
+from tests.node.members import Node, state_of
+from tests.support.guest import run_in_host_root
+from tests.support.needs import need, need_program, need_root
+from tests.support.waiting import eventually
+
+MIB = 1 << 20
+LAST_CPU = max(os.sched_getaffinity(0))
+ALLOWED = "grep Cpus_allowed_list /proc/self/status | cut -f 2"
+HOLD = "dd if=/dev/zero of=/dev/null count=1 status=none bs={}M"
+OUT_OF_MEMORY = f"out of memory: a process was killed at the limit of {32 * MIB} bytes"
+
+
+def scenarios(cpu):
+    limited = {"cpus": [cpu], "mem": 32 * MIB, "user": "nobody"}
+    return {
+        "escapes": {"script": f"taskset -c 0-{cpu} sh -c '{ALLOWED}'", "cpus": [cpu]},
+        "reuses": {"script": ALLOWED, "cpus": [cpu]},
+        "fits": {"script": HOLD.format(16) + f"; id -un; {ALLOWED}", **limited},
+        "exceeds": {"script": "exec " + HOLD.format(64), **limited},
+        "child exceeds": {"script": HOLD.format(64) + "; true", **limited},
+        "grouped": {"script": HOLD.format(64), "group": "g", **limited},
+        "tiny": {"script": "true", "mem": 4096},
+        "daemonises": {"script": "(setsid sleep 1000 &); exit 3", **limited},
+        "late": {"script": "trap '' TERM; sleep 1000", "time_limit_s": 0.2, "kill_grace_s": 0.1}
+        | limited,
+        "misdirected": {"script": "true", "stdout": "/no/dir/out", **limited},
+        "orphaned": {"script": "sleep 1000 & kill -KILL $PPID; wait", **limited},
+    }
+
+
+def in_guest():
+    """As under systemd with Delegate=yes: the daemon starts alone in a cgroup of its own."""
+    command = shlex.join(daemon.command("run", "/run/members", scenarios(cpu=1)))
+    done = run_in_host_root(f"""
+        cd {shlex.quote(str(daemon.PROJECT))}
+        echo +cpuset +memory > /sys/fs/cgroup/cgroup.subtree_control
+        mkdir /sys/fs/cgroup/service
+        sh -c 'echo $$ > /sys/fs/cgroup/service/cgroup.procs; exec "$@"' - {command}
+        find /sys/fs/cgroup/service -mindepth 1 -type d
+    """)
+    assert done.returncode == 0, done.stdout
+    report, *left = done.stdout.splitlines()
+    return json.loads(report) | {"cpu": 1, "left": left}
+
+
+def cgroups_of(directory):
+    """Those of its members' cgroups that exist, or whose shared parents do."""
+    records = (each.read_bytes() for each in Path(directory).glob("*.member"))
+    paths = [Path(os.fsdecode(b"/sys/" + each.split(b"\0")[0])) for record in records
+             for each in record.split(b"\0/sys/")[1:]]  # fmt: skip
+    assert paths
+    return [p for path in paths for p in (path, path.parent) if "uemfs-" in str(p) and p.exists()]
+
+
+def need_cgroups(unenforced):
+    need(not unenforced, "cgroups that a daemon may divide")
+
+
+@pytest.fixture(
+    scope="module", params=["host", pytest.param("v2 guest", marks=pytest.mark.timeout(600))]
+)
+def report(request, tmp_path_factory):
+    if request.param != "host":
+        return in_guest()
+    need_root()
+    directory = tmp_path_factory.mktemp("confined")
+    report = daemon.run_under([], directory, scenarios(LAST_CPU))
+    need_cgroups(report["unenforced"])
+    return report | {"cpu": LAST_CPU, "left": cgroups_of(directory)}
+
+
+def test_a_member_cannot_leave_its_cpus(report):
+    assert report["unenforced"] == []
+    assert report["escapes"]["stdout"] == report["reuses"]["stdout"] == f"{report['cpu']}\n"
+
+
+def test_a_member_within_its_memory_runs(report):
+    fits = report["fits"]
+    assert (fits["state"], fits["reason"]) == ("done", "")
+    assert fits["stdout"] == f"nobody\n{report['cpu']}\n"
+    assert 16 * MIB <= fits["max_rss"] < 32 * MIB and fits["cpu_seconds"] > 0
+
+
+def test_out_of_memory_is_reported_as_such(report):
+    for key, status in (("exceeds", 137), ("grouped", 137), ("child exceeds", 0)):
+        assert (report[key]["exit"], report[key]["reason"]) == (status, OUT_OF_MEMORY)
+    assert report["tiny"]["state"] == "failed" and "out of memory" in report["tiny"]["reason"]
+
+
+def test_confined_members_end_as_others_do(report):
+    expected = {"daemonises": 3, "late": 124, "misdirected": 126, "orphaned": 255}
+    assert {key: report[key]["exit"] for key in expected} == expected
+
+
+def test_no_cgroup_is_left(report):
+    assert report["left"] == []  # and so no process, since a cgroup with one cannot be removed
+
+
+async def test_members_of_a_group_share_one_limit(node):
+    need_cgroups(node.runner.unenforced)
+    # dd keeps its block for as long as nobody reads it.
+    script = "dd if=/dev/zero count=1 status=none bs=20M | (head -c 1 | wc -c; read line <&3)"
+    options = {"mem": 32 * MIB, "group": "pair", "stdin": None}
+    pair = []
+    for _ in range(2):
+        pair.append(await node.sh(f"exec 3<&0; {script}", **options))
+        await pair[-1].lines()
+    for member in pair:
+        await member.process.feed(0, b"\n", True)
+    assert OUT_OF_MEMORY in [(await member.ended()).reason for member in pair]
+
+
+async def test_cgroups_go_while_the_daemon_runs_or_when_it_returns(tmp_path):
+    confined = {"cpus": (LAST_CPU,), "mem": 32 * MIB}
+    first = await Node(tmp_path).__aenter__()
+    need_cgroups(first.runner.unenforced)
+    shepherd, program = await (await first.sh("echo $PPID; echo $$; sleep 9", **confined)).pids(2)
+    await first.runner.close()
+    os.kill(program, 9)
+    eventually(lambda: not state_of(shepherd))
+    assert cgroups_of(tmp_path)
+    async with Node(tmp_path) as node:
+        assert not cgroups_of(tmp_path)
+        await node.run("true", key="limited", **confined)
+        await node.run("true", key="pinned", cpus=(LAST_CPU,))
+        await asyncio.to_thread(eventually, lambda: not cgroups_of(tmp_path))
+
+
+def privately(setup):
+    """A wrapper that changes the mounts for one command alone."""
+    need_root()
+    wrapper = [need_program("unshare"), "--mount", "sh", "-c", f'{setup} && exec "$@"', "-"]
+    need(subprocess.run([*wrapper, "true"]).returncode == 0, "the right to mount")
+    return wrapper
+
+
+def test_without_cgroups_it_says_what_is_not_enforced(tmp_path):
+    script = f"{HOLD.format(64)} && {ALLOWED}; (setsid sleep 1000 & echo $!)"
+    launch = {"script": script, "cpus": [LAST_CPU], "mem": 32 * MIB}
+    report = daemon.run_under(
+        privately("mount -t tmpfs no /sys/fs/cgroup"), tmp_path, {"k": launch}
+    )
+    assert report["unenforced"] == ["cpus", "mem"]
+    cpu, daemonised = report["k"]["stdout"].split()
+    assert int(cpu) == LAST_CPU and not state_of(daemonised)
+
+
+def test_a_member_has_its_users_groups_and_no_privilege(tmp_path):
+    groups = tmp_path / "group"
+    groups.write_text("one:x:40001:nobody\ntwo:x:40002:daemon,nobody\nother:x:40003:daemon\n")
+    script = "grep -E '^(Uid|Gid|Groups|CapPrm|CapEff):' /proc/self/status | cut -f 2-"
+    wrapper = privately(f"mount --bind {shlex.quote(str(groups))} /etc/group")
+    report = daemon.run_under(wrapper, tmp_path, {"k": {"script": script, "user": "nobody"}})
+    uids, gids, extra, *capabilities = map(str.split, report["k"]["stdout"].splitlines())
+    nobody = pwd.getpwnam("nobody")
+    assert (uids, gids) == ([str(nobody.pw_uid)] * 4, [str(nobody.pw_gid)] * 4)
+    assert set(map(int, extra)) == {40001, 40002, nobody.pw_gid}
+    assert capabilities == [["0" * 16]] * 2
+
+
+def test_a_daemon_that_is_not_root_serves_only_its_own_user(public):
+    need_root()
+    nobody = pwd.getpwnam("nobody")
+    reads_all = "+dac_read_search"  # the interpreter and the project may lie in a private home
+    wrapper = [need_program("setpriv"), f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}"]
+    wrapper += ["--clear-groups", f"--inh-caps={reads_all}", f"--ambient-caps={reads_all}"]
+    launches = {user: {"script": "id -un", "user": user} for user in ("nobody", "daemon", "root")}
+    report = daemon.run_under(wrapper, public / "members", launches)
+    assert report["nobody"]["stdout"] == "nobody\n"
+    for user in ("daemon", "root"):
+        assert report[user]["exit"] == 126 and f"cannot act as {user!r}" in report[user]["reason"]
