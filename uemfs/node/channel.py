@@ -18,7 +18,7 @@ class Channel:
         self.blocked = ""
         self.fed = 0
         self.input = wire.INPUT_READY
-        self.ended = [False, False]
+        self.ended = [False] * len(wire.STREAMS)
         self.killed = False
         self.feeding = asyncio.Lock()
         self._on_status = on_status

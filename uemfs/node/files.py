@@ -119,7 +119,7 @@ class Files:
                     _fallocate(descriptor, _PUNCH_HOLE, start, end - start)
 
     def delete(self) -> None:
-        for path in (self.spool(0), self.spool(1), self.record):
+        for path in (*map(self.spool, range(len(STREAMS))), self.record):
             with suppress(FileNotFoundError):
                 os.unlink(path)
 

@@ -22,3 +22,6 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     kill_grace_s: float = 5.0
     quota: int = 1 << 30  # bytes kept of each stream
     transient: bool = False  # output may be dropped once it has been read
+    slots: tuple[tuple[int, ...], ...] = ()  # the CPUs of each; with any, it runs a task list
+    task_time_s: float | None = None
+    failfast: bool = False  # start no task after one has failed

@@ -23,7 +23,7 @@ class Process:
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
         self._files = files
         self._transient = record.transient
-        self._dropped = record.dropped
+        self._dropped = (*record.dropped, 0)  # reports are never dropped
 
     @property
     def blocked(self) -> str:
@@ -77,7 +77,7 @@ class Process:
                 await channel.news()
         return channel.fed
 
-    def spool(self, stream: Literal["stdout", "stderr"]) -> "Spool":
+    def spool(self, stream: Literal["stdout", "stderr", "reports"]) -> "Spool":
         return Spool(self, wire.STREAMS.index(stream))
 
     def end(self, outcome: Outcome) -> None:
@@ -97,7 +97,7 @@ class Spool:
 
     @property
     def size(self) -> int:
-        if outcome := self._process.outcome:
+        if (outcome := self._process.outcome) and self._stream != wire.REPORTS:
             return (outcome.stdout_size, outcome.stderr_size)[self._stream]
         return self._process._files.size(self._stream)
 
@@ -129,9 +129,10 @@ class Spool:
         """If the job is transient, free the output before this offset and let it write on."""
         process, stream = self._process, self._stream
         start = process._dropped[stream]
-        if process._transient and (before := min(before, self.size)) > start:
+        droppable = process._transient and stream != wire.REPORTS
+        if droppable and (before := min(before, self.size)) > start:
             dropped = process._dropped
             process._dropped = (*dropped[:stream], before, *dropped[stream + 1 :])
-            process._files.drop(stream, start, process._dropped)
+            process._files.drop(stream, start, process._dropped[: wire.REPORTS])
             if process.channel:
                 process.channel.send(wire.DROP, stream, before)

@@ -258,11 +258,12 @@ def _connect(path: str) -> socket.socket:
 
 
 def _order(files: Files, record: Record, launch: Launch, account: Account, plan: Plan) -> Order:
-    if not launch.argv:
+    if not (launch.argv or launch.slots):
         raise OSError(errno.EINVAL, "the command is empty")
     base = account.login_environment if launch.environment is None else launch.environment
     order = Order()
-    order.record, order.spools = files.record, (files.spool(0), files.spool(1))
+    streams = range(len(wire.STREAMS) if launch.slots else wire.REPORTS)
+    order.record, order.spools = files.record, tuple(map(files.spool, streams))
     order.mark, order.credentials = record.mark, account.credentials
     order.directory = (
         os.path.join(account.home, launch.directory) if launch.directory else account.home
@@ -275,5 +276,12 @@ def _order(files: Files, record: Record, launch: Launch, account: Account, plan:
     order.cpus, order.mem = launch.cpus, launch.mem
     order.cgroups, order.entrances, order.oom_counter = plan[:3]
     order.time_limit_s, order.kill_grace_s = launch.time_limit_s, launch.kill_grace_s
-    order.window = min(launch.quota, TRANSIENT_WINDOW_BYTES) if launch.transient else launch.quota
+    # A task's output can be read only once all of it is in the spool.
+    narrow = launch.transient and not launch.slots
+    order.window = min(launch.quota, TRANSIENT_WINDOW_BYTES) if narrow else launch.quota
+    order.slots, order.task_time_s, order.failfast = (
+        launch.slots,
+        launch.task_time_s,
+        launch.failfast,
+    )
     return order

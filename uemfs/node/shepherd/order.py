@@ -6,7 +6,7 @@ Cgroup = tuple[str, tuple[tuple[str, str, bool], ...]]
 
 class Order:
     record: str  # paths, like the next
-    spools: tuple[str, str]
+    spools: tuple[str, ...]
     mark: int
     credentials: tuple[int, int, list[int]] | None  # uid, gid, groups; None: stay as we are
     argv: tuple[str, ...]
@@ -22,3 +22,6 @@ class Order:
     time_limit_s: float | None
     kill_grace_s: float
     window: int  # bytes kept of each stream
+    slots: tuple[tuple[int, ...], ...]  # the CPUs of each, if the program is the task engine
+    task_time_s: float | None
+    failfast: bool

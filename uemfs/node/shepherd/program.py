@@ -15,6 +15,12 @@ import stat
 from .order import Order
 from .system import signal
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Engine = Callable[[Order, dict[int, int]], None]
+
 NOT_RUNNABLE = 126
 NOT_FOUND = 127
 
@@ -27,17 +33,27 @@ _MAX_SHOWN_CHARS = 400  # of a path, so that a report is one atomic write to a p
 Failure = tuple[int, str, int]  # exit status, reason, errno
 
 
+def load_engine() -> "Engine":
+    """Only for a task list, so that other members fork less; and while our files can be read."""
+    from .engine.dispatcher import run
+
+    return run
+
+
 class Program:
     """Starts on creation. Once `report` is readable, `collect` tells how that went."""
 
-    def __init__(self, order: Order, entrances: list[int], pipes: dict[int, int]) -> None:
+    def __init__(
+        self, order: Order, entrances: list[int], pipes: dict[int, int], engine: "Engine | None"
+    ) -> None:
         """`pipes` become the program's standard descriptors; they are closed here."""
         self._order = order
+        self._engine = engine
         self._entrances = entrances
         self._standard = dict(pipes)
         self.pid = 0  # until it is known
         self.report, self._reporter = os.pipe()
-        if not any(path.endswith("cgroup.procs") for path in order.entrances):
+        if not engine and not any(path.endswith("cgroup.procs") for path in order.entrances):
             try:
                 _thread.start_new_thread(self._start, (False,))
             except RuntimeError:  # at a limit on processes, as a fork would be
@@ -54,7 +70,10 @@ class Program:
     def collect(self) -> Failure | None:
         report = os.read(self.report, 1 << 16)
         os.close(self.report)
-        return marshal.loads(report) if report else None
+        if report or self.pid:
+            return marshal.loads(report) if report else None
+        # Under a limit of a few pages, the kernel refuses the starter even a pipe's buffer.
+        return NOT_RUNNABLE, "out of memory before the program could start", errno.ENOMEM
 
     def _start(self, forked: bool) -> None:
         order = self._order
@@ -71,6 +90,9 @@ class Program:
                     name, flags = _OPENING[number]
                     doing = f"open {_shown(path)} as {name}"
                     self._standard[number] = self._open(path, flags)
+            if self._engine:
+                os.setsid()
+                self._engine(order, self._standard)  # never returns
             status, doing = NOT_FOUND, f"run {_shown(order.argv[0])}"
             program = _find(order.argv[0], order.environment.get("PATH", _DEFAULT_PATH))
             status = NOT_RUNNABLE
@@ -81,6 +103,8 @@ class Program:
                 status = NOT_RUNNABLE
                 if number == errno.ENOEXEC:
                     cause = "it is neither a binary for this machine nor a script led by #!"
+                elif number == errno.ENOMEM:
+                    cause = "out of memory"
             elif status == NOT_FOUND and "/" not in order.argv[0]:
                 cause = "no such program in the job's PATH"
             elif status == NOT_RUNNABLE and doing.startswith("run"):

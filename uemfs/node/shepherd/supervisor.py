@@ -10,7 +10,7 @@ import time
 from . import flock, record, wire
 from .link import Link
 from .order import Order
-from .program import NOT_RUNNABLE, Program
+from .program import NOT_RUNNABLE, Program, load_engine
 from .streams import Input, Output
 from .system import RLIMIT_LOCKS, signal
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _TIMED_OUT = 124
 _SIGNALLED = 128
 _NEVER = float("inf")
+_ENDLESS = 1 << 62
 _KILL_AGAIN_S = 0.1
 _MAX_SLEEP_S = 86400.0  # poll takes 32 bits of milliseconds
 
@@ -62,9 +63,10 @@ class _Supervisor:
         spools = {
             stream: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             for stream, path in enumerate(order.spools)
-            if order.paths[stream + 1] is None
+            if stream == wire.REPORTS or order.paths[stream + 1] is None
         }
         entrances = flock.make_cgroups(order)
+        engine = load_engine() if order.slots else None
         hard = resource.getrlimit(RLIMIT_LOCKS)[1]
         if hard == resource.RLIM_INFINITY:
             resource.setrlimit(RLIMIT_LOCKS, (order.mark, hard))
@@ -83,7 +85,9 @@ class _Supervisor:
         self._outputs = {}
         for stream, spool in spools.items():
             pipe, theirs[stream + 1] = os.pipe()
-            self._outputs[stream] = Output(pipe, spool, order.window)
+            self._outputs[stream] = Output(
+                pipe, spool, _ENDLESS if stream == wire.REPORTS else order.window
+            )
 
         self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -98,7 +102,7 @@ class _Supervisor:
         limit_s = _NEVER if order.time_limit_s is None else order.time_limit_s
         self._deadline = time.monotonic() + limit_s
         self._tell()  # first: a daemon that has heard nothing may try another shepherd
-        self._program = Program(order, entrances, theirs)
+        self._program = Program(order, entrances, theirs, engine)
 
     def run(self, messages: "list[tuple[Any, ...]]") -> record.Ending:
         for message in messages:
@@ -172,7 +176,7 @@ class _Supervisor:
         """Send the status if it has changed, or if output came that the daemon waits for."""
         if self._link.unsent:
             return
-        blocked, ended = "", [False, False]
+        blocked, ended = "", [False] * len(wire.STREAMS)
         for stream, output in self._outputs.items():
             if output.watched is not None and (output.ended or output.size > output.watched):
                 output.watched = self._told = None

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 START, SIGNAL, KILL, FEED, WATCH, DROP, STATUS, ENDED = range(8)
 INPUT_READY, INPUT_FULL, INPUT_ENDED, INPUT_CLOSED = range(4)
-STREAMS = ("stdout", "stderr")
+STREAMS = ("stdout", "stderr", "reports")  # only a task engine has the last
+REPORTS = STREAMS.index("reports")
 
 _LENGTH_BYTES = 4
 _MARSHAL_VERSION = 4

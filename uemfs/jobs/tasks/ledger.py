@@ -1,0 +1,241 @@
+"""The books of one task list. Each change is stored whole before it shows, or not at all.
+
+A task is booked to an engine before that engine can hear of it, so it starts at most once
+unless it is put back here.
+"""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from pathlib import Path
+
+from uemfs.jobs.tasks import dealing
+from uemfs.jobs.tasks.reports import Ran, Ready, Recalled, Returned, whole_reports
+from uemfs.jobs.tasks.state import Engine, Result
+from uemfs.jobs.tasks.store import Store
+from uemfs.model import tasklist
+from uemfs.model.outcome import LOST
+from uemfs.peer.messages.home import Piece
+from uemfs.peer.messages.node import Member, Stream
+
+CUT_SHORT = "the last line of the task list had no newline, so it may be cut short and was not run"
+
+_MAX_UNFED_BYTES = 1 << 19
+_PACE_WEIGHT = 0.2  # of the latest task
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self.store = Store(path)
+        self.progress, self.engines = self.store.load()
+        self._block: tuple[int, list[bytes]] = (0, [])
+
+    def close(self) -> None:
+        """Give up memory and descriptors until the next use."""
+        self.store.close()
+        self._block = (0, [])
+
+    def size(self, name: str) -> int:
+        return self.progress.sizes.get(name, 0)
+
+    def counts(self) -> dict[str, int]:
+        progress = self.progress
+        running = sum(len(engine.drawn) - engine.surplus for engine in self.engines)
+        waiting = progress.total - progress.done - progress.failed - running
+        return {
+            "tasks": progress.total,
+            "tasks_waiting": waiting,
+            "tasks_running": running,
+            "tasks_done": progress.done,
+            "tasks_failed": progress.failed,
+        }
+
+    def command(self, task: int) -> bytes:
+        first, commands = self._block_of(task)
+        return commands[task - first]
+
+    def pieces(self, stream: Stream, offset: int) -> list[Piece]:
+        return [
+            Piece(self.engines[engine].member, start, start + size, position, size)
+            for position, size, engine, start in self.store.pieces(stream, offset)
+        ]
+
+    def append(self, data: bytes) -> None:
+        """Add to the list. Refused text changes nothing."""
+        text = self.progress.tail + data
+        tasklist.check(text, self.progress.lines)
+        if self.size("tasks") + len(text) > tasklist.MAX_LIST_BYTES:
+            raise OSError(
+                errno.E2BIG, f"a task list may have {tasklist.MAX_LIST_BYTES} bytes; split this one"
+            )
+        progress = self.progress
+        with self._change():
+            blocks, progress.tail = tasklist.cut_into_blocks(text)
+            for block in blocks:
+                count = len(tasklist.commands_in(block))
+                self._add_text("tasks", block, progress.total if count else None)
+                progress.total += count
+                progress.lines += block.count(b"\n")
+
+    def find_fault(self, fault: str) -> None:
+        with self._change():
+            self.progress.fault = self.progress.fault or fault
+
+    def end_list(self) -> None:
+        progress = self.progress
+        with self._change():
+            progress.ended = True
+            if tasklist.commands_in(progress.tail):
+                progress.fault = progress.fault or CUT_SHORT
+            self._add_text("tasks", progress.tail)
+            progress.tail = b""
+
+    def enrol(self, member: Member) -> int:
+        """The number of that member's engine."""
+        for engine in self.engines:
+            if engine.member == member:
+                return engine.number
+        engine = Engine(len(self.engines), member)
+        with self._change(engine):
+            self.engines.append(engine)
+        return engine.number
+
+    def deal(self) -> list[int]:
+        """Add to the engines' unfed input. Returns those that have more."""
+        engines = [it for it in self.engines if not it.closed]
+        undrawn = self.progress.undrawn
+        counts = dealing.shares(engines, undrawn) if undrawn else dealing.recalls(engines)
+        dealt = [(engine, count) for engine, count in zip(engines, counts, strict=True) if count]
+        if dealt:
+            with self._change(*(engine for engine, _ in dealt)):
+                for engine, count in dealt:
+                    (self._give if undrawn else self._recall)(engine, count)
+        return [engine.number for engine, _ in dealt]
+
+    def note_fed(self, number: int, taken: int) -> None:
+        """This need not be stored: input may be sent twice."""
+        engine = self.engines[number]
+        engine.fed, engine.unfed = taken, engine.unfed[taken - engine.fed :]
+
+    def hear(self, number: int, data: bytes, retries: int, preempted: bool) -> None:
+        """Book an engine's reports, which go on from `heard`."""
+        engine, again, results = self.engines[number], self.progress.again, []
+        with self._change(engine):
+            reports, size = whole_reports(data)
+            engine.heard += size
+            for report in reports:
+                match report:
+                    case Ran(task, status) if task in engine.drawn:
+                        result = self._measure(engine, report)
+                        if preempted and (status or report.interrupted):
+                            again[task] = result.tries - 1
+                        elif status and result.tries <= retries:
+                            again[task] = result.tries
+                        else:
+                            results.append(result)
+                    case Returned(task) if task in engine.drawn:
+                        again[task] = engine.drawn.pop(task)
+                    case Recalled():
+                        engine.recalling = False
+                    case Ready(slots):
+                        engine.slots = slots
+            self._settle(engine, results)
+
+    def retire(self, number: int, lost: bool, retries: int) -> None:
+        """An engine has ended. If it was `lost`, any task that it still held may have started."""
+        engine, results = self.engines[number], []
+        with self._change(engine):
+            for task, tries in sorted(engine.drawn.items()):
+                if lost and tries >= retries:
+                    results.append(Result(task, LOST, tries + 1, number))
+                else:
+                    self.progress.again[task] = tries + lost
+            engine.drawn, engine.unfed, engine.closed = {}, b"", True
+            self._settle(engine, results)
+
+    def list_failures(self) -> bool:
+        """Once no task can run, write some more of `failed`. Returns whether it is complete."""
+        progress = self.progress
+        if progress.total in (progress.failures_listed, progress.done):
+            return True
+        with self._change():
+            first, commands = self._block_of(progress.failures_listed)
+            progress.failures_listed = first + len(commands)
+            good = self.store.successes(first, progress.failures_listed)
+            bad = (line for task, line in enumerate(commands, first) if task not in good)
+            self._add_text("failed", b"".join(line + b"\n" for line in bad))
+        return False
+
+    def _give(self, engine: Engine, count: int) -> None:
+        progress, unfed = self.progress, bytearray(engine.unfed)
+        repeats = sorted(progress.again)[:count]
+        for task in (*repeats, *range(progress.fresh, progress.fresh + count - len(repeats))):
+            if len(unfed) > _MAX_UNFED_BYTES:
+                break
+            unfed += b"%d %s\n" % (task, self.command(task))
+            engine.drawn[task] = progress.again.pop(task, 0)
+            progress.fresh = max(progress.fresh, task + 1)
+        engine.unfed = bytes(unfed)
+
+    def _recall(self, engine: Engine, count: int) -> None:
+        engine.unfed += b"recall %d\n" % count
+        engine.recalling = True
+
+    def _measure(self, engine: Engine, ran: Ran) -> Result:
+        stdout, stderr = (engine.stdout_end, ran.stdout_size), (engine.stderr_end, ran.stderr_size)
+        engine.stdout_end, engine.stderr_end = sum(stdout), sum(stderr)
+        engine.pace_s += (ran.seconds - engine.pace_s) * (_PACE_WEIGHT if engine.pace_s else 1)
+        tries, times = engine.drawn.pop(ran.task) + 1, (ran.started, ran.seconds)
+        return Result(ran.task, ran.status, tries, engine.number, *times, *stdout, *stderr)
+
+    def _settle(self, engine: Engine, results: list[Result]) -> None:
+        progress, node = self.progress, engine.member.node
+        failures = [it for it in results if it.status]
+        progress.done += len(results) - len(failures)
+        progress.failed += len(failures)
+        if failures and not progress.first_failure:
+            task, status = failures[0][:2]
+            progress.first_failure = f"task {task} on {node} with status {status}"
+        self.store.add_results(results)
+        plain = (f"{it.task} {it.status} {it.seconds:.3f} {node}\n" for it in results)
+        self._add_text("results", "".join(plain).encode())
+        details = (
+            f"{it.task} {it.status} {it.started:.3f} {it.seconds:.3f}"
+            f" {it.stdout_size} {it.stderr_size}\n"
+            for it in results
+        )
+        self._add_text("details", "".join(details).encode())
+        self._merge("stdout", engine, [(it.stdout_start, it.stdout_size) for it in results])
+        self._merge("stderr", engine, [(it.stderr_start, it.stderr_size) for it in results])
+
+    def _merge(self, stream: Stream, engine: Engine, stretches: list[tuple[int, int]]) -> None:
+        joined: list[tuple[int, int]] = []
+        for start, size in stretches:
+            if joined and sum(joined[-1]) == start:
+                joined[-1] = joined[-1][0], joined[-1][1] + size
+            elif size:
+                joined.append((start, size))
+        for start, size in joined:
+            self.store.add_piece(stream, self.size(stream), size, engine.number, start)
+            self.progress.sizes[stream] = self.size(stream) + size
+
+    def _add_text(self, name: str, data: bytes, first: int | None = None) -> None:
+        if data:
+            self.store.add_text(name, self.size(name), data, first)
+            self.progress.sizes[name] = self.size(name) + len(data)
+
+    def _block_of(self, task: int) -> tuple[int, list[bytes]]:
+        if not 0 <= task - self._block[0] < len(self._block[1]):
+            first, data = self.store.block_of(task)
+            self._block = first, tasklist.commands_in(data)
+        return self._block
+
+    @contextlib.contextmanager
+    def _change(self, *engines: Engine) -> Iterator[None]:
+        try:
+            with self.store.transaction():
+                yield
+                self.store.save(self.progress, engines)
+        except Exception:
+            self.progress, self.engines = self.store.load()
+            raise

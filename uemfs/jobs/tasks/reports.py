@@ -1,0 +1,40 @@
+"""What a task engine reports. `uemfs.node.shepherd.engine` describes the other end."""
+
+import msgspec
+
+
+class _Report(msgspec.Struct, array_like=True, tag=str.lower):
+    pass
+
+
+class Ready(_Report):
+    slots: int
+
+
+class Ran(_Report):
+    task: int
+    status: int
+    started: float
+    seconds: float
+    stdout_size: int
+    stderr_size: int
+    interrupted: bool  # the engine had been told to end
+
+
+class Returned(_Report):
+    task: int
+
+
+class Recalled(_Report):
+    pass
+
+
+Report = Ready | Ran | Returned | Recalled
+
+_DECODER: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
+
+
+def whole_reports(data: bytes) -> tuple[list[Report], int]:
+    """The reports on the whole lines of `data`, and how many bytes those take."""
+    size = data.rfind(b"\n") + 1
+    return _DECODER.decode_lines(data[:size]), size

@@ -1,0 +1,70 @@
+"""How far a task list has come. These are stored: add fields with defaults, and rename nothing."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from uemfs.peer.messages.node import Member
+
+Tries = dict[int, int]  # tasks, each with how often it has failed or been lost
+
+
+class Engine(msgspec.Struct):
+    """The member that runs tasks on one node, in one run of the job."""
+
+    number: int
+    member: Member
+    slots: int = 0  # until it is ready
+    drawn: Tries = {}
+    fed: int = 0  # bytes of input that it is known to have
+    unfed: bytes = b""
+    heard: int = 0  # bytes of its reports that have been booked
+    stdout_end: int = 0
+    stderr_end: int = 0
+    pace_s: float = 0.0  # how long its recent tasks took
+    recalling: bool = False
+    closed: bool = False
+
+    @property
+    def idle(self) -> int:
+        return max(self.slots - len(self.drawn), 0)
+
+    @property
+    def surplus(self) -> int:
+        return max(len(self.drawn) - self.slots, 0)
+
+
+class Progress(msgspec.Struct):
+    total: int = 0  # tasks so far
+    lines: int = 0
+    tail: bytes = b""  # an unfinished line
+    ended: bool = False  # no more will be written
+    fault: str = ""  # why the list is not all that its writer meant
+    fresh: int = 0  # the first task that nobody has drawn
+    again: Tries = {}
+    done: int = 0
+    failed: int = 0
+    first_failure: str = ""
+    sizes: dict[str, int] = {}  # of each text and each merged stream
+    failures_listed: int = 0  # the text `failed` covers the tasks before this one
+
+    @property
+    def undrawn(self) -> int:
+        return self.total - self.fresh + len(self.again)
+
+    @property
+    def is_settled(self) -> bool:
+        return self.ended and self.done + self.failed == self.total
+
+
+class Result(NamedTuple):
+    task: int
+    status: int
+    tries: int
+    engine: int
+    started: float = 0.0
+    seconds: float = 0.0
+    stdout_start: int = 0  # in the engine's spool
+    stdout_size: int = 0
+    stderr_start: int = 0
+    stderr_size: int = 0

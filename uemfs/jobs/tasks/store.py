@@ -1,0 +1,153 @@
+"""One task list's own SQLite database, which keeps its size out of the daemon's memory."""
+
+import contextlib
+import errno
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from uemfs.jobs.tasks.state import Engine, Progress, Result
+
+FORMAT = 1
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE progress (only INTEGER PRIMARY KEY, value BLOB);
+CREATE TABLE engines (number INTEGER PRIMARY KEY, value BLOB);
+CREATE TABLE texts (name TEXT, position INTEGER, first INTEGER, data BLOB);
+CREATE INDEX texts_by_position ON texts (name, position);
+CREATE INDEX texts_by_task ON texts (first) WHERE first IS NOT NULL;
+CREATE TABLE pieces (
+    stream TEXT, position INTEGER, size INTEGER, engine INTEGER, start INTEGER,
+    PRIMARY KEY (stream, position)
+) WITHOUT ROWID;
+CREATE TABLE results (task INTEGER PRIMARY KEY, {", ".join(Result._fields[1:])});
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_ADD_RESULT = f"INSERT INTO results VALUES ({', '.join('?' * len(Result._fields))})"
+_MAX_PIECES = 256
+
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class Store:
+    """Opens itself when it is used, also after `close`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._sqlite: sqlite3.Connection | None = None
+
+    def close(self) -> None:
+        if self._sqlite:
+            self._sqlite.close()
+            self._sqlite = None
+
+    def delete(self) -> None:
+        self.close()
+        for suffix in ("-wal", ""):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._opened() as sqlite, sqlite:
+            sqlite.execute("BEGIN")
+            yield
+
+    def load(self) -> tuple[Progress, list[Engine]]:
+        with self._opened():
+            stored = self._rows("SELECT value FROM progress")
+            progress = msgspec.msgpack.decode(stored[0][0], type=Progress) if stored else Progress()
+            engines = self._rows("SELECT value FROM engines ORDER BY number")
+            return progress, [msgspec.msgpack.decode(it, type=Engine) for (it,) in engines]
+
+    def save(self, progress: Progress, engines: Iterable[Engine]) -> None:
+        self._rows("REPLACE INTO progress VALUES (0, ?)", _pack(progress))
+        for engine in engines:
+            self._rows("REPLACE INTO engines VALUES (?, ?)", engine.number, _pack(engine))
+
+    def add_text(self, name: str, position: int, data: bytes, first: int | None = None) -> None:
+        """`first` is the index of the first task in a block of the list."""
+        self._rows("INSERT INTO texts VALUES (?, ?, ?, ?)", name, position, first, data)
+
+    def text(self, name: str, offset: int, count: int) -> bytes:
+        rows = self._rows(
+            "SELECT position, data FROM texts WHERE name = ?1 AND position < ?2 + ?3 AND position"
+            " >= (SELECT max(position) FROM texts WHERE name = ?1 AND position <= ?2)"
+            " ORDER BY position",
+            name,
+            offset,
+            count,
+        )
+        return b"".join(data for _, data in rows)[offset - rows[0][0] :][:count] if rows else b""
+
+    def block_of(self, task: int) -> tuple[int, bytes]:
+        """The block of the list that holds a task, after the index of its first."""
+        sql = "SELECT first, data FROM texts WHERE first <= ? ORDER BY first DESC LIMIT 1"
+        ((first, data),) = self._rows(sql, task)
+        return first, data
+
+    def add_piece(self, stream: str, position: int, size: int, engine: int, start: int) -> None:
+        sql = "INSERT INTO pieces VALUES (?, ?, ?, ?, ?)"
+        self._rows(sql, stream, position, size, engine, start)
+
+    def pieces(self, stream: str, offset: int) -> list[tuple[int, int, int, int]]:
+        """Position, size, engine and start of some pieces, from the one that holds `offset`."""
+        return self._rows(
+            "SELECT position, size, engine, start FROM pieces WHERE stream = ?1 AND position"
+            " >= (SELECT max(position) FROM pieces WHERE stream = ?1 AND position <= ?2)"
+            " AND position + size > ?2 ORDER BY position LIMIT ?3",
+            stream,
+            offset,
+            _MAX_PIECES,
+        )
+
+    def add_results(self, results: list[Result]) -> None:
+        with self._opened() as sqlite:
+            sqlite.executemany(_ADD_RESULT, results)
+
+    def result(self, task: int) -> Result | None:
+        rows = self._rows("SELECT * FROM results WHERE task = ?", task)
+        return Result(*rows[0]) if rows else None
+
+    def successes(self, start: int, end: int) -> set[int]:
+        sql = "SELECT task FROM results WHERE task >= ? AND task < ? AND status = 0"
+        return {task for (task,) in self._rows(sql, start, end)}
+
+    def _rows(self, sql: str, *parameters: object) -> list[Any]:
+        with self._opened() as sqlite:
+            return sqlite.execute(sql, parameters).fetchall()
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self._sqlite = self._sqlite or self._open()
+            yield self._sqlite
+        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+            full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+            number = errno.ENOSPC if full else errno.EIO
+            raise OSError(number, f"the task list in {self._path}: {error}") from None
+
+    def _open(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(exist_ok=True, mode=0o700)
+        sqlite = sqlite3.connect(self._path, isolation_level=None)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(sqlite.close)
+            # A new database has nothing that a power cut could take, so it is made in haste.
+            sqlite.executescript(
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF;"
+                " PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+            )
+            (found,) = sqlite.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise OSError(
+                    errno.EINVAL,
+                    f"{self._path} has format {found}, from a newer uemfs; upgrade to open it",
+                )
+            if not found:
+                sqlite.executescript(_SCHEMA)
+            on_error.pop_all()
+        return sqlite

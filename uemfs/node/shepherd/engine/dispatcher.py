@@ -1,0 +1,143 @@
+"""An engine's first process: it forks the loops, and queues for them what the home sends."""
+
+import _socket
+import os
+import select
+from _collections import deque  # type: ignore[import-not-found]
+
+from ..order import Order
+from ..system import signal
+from .loop import MAX_MESSAGE_BYTES, Loop
+from .outlet import Outlet
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+_BROKEN = 70  # the exit status of an engine that cannot go on
+_TERMINATED = 128 + signal.SIGTERM
+_SLOTS_PER_LOOP = 128  # each takes up to six of the 1024 descriptors that most users may have
+_READ_BYTES = 1 << 16
+
+
+def run(order: Order, descriptors: dict[int, int]) -> "NoReturn":
+    """`descriptors` are those of input, output, errors and reports, by their numbers 0 to 3."""
+    _exit_after(lambda: _Dispatcher(order, descriptors).serve())
+
+
+class _Dispatcher:
+    def __init__(self, order: Order, descriptors: dict[int, int]) -> None:
+        _close_all_but(list(descriptors.values()))
+        os.putenv("PATH", order.environment.get("PATH", "/usr/local/bin:/usr/bin:/bin"))
+        self._input: int | None = descriptors[0]
+        self._unfinished = b""
+        self._backlog = deque()
+        self._status = 0
+        spooled = order.paths[1] is None, order.paths[2] is None
+        self._outlet = Outlet((descriptors[1], descriptors[2]), spooled, descriptors[3])
+        self._outlet.send([b'["ready",%d]\n' % len(order.slots)])
+        kind = _socket.SOCK_SEQPACKET | _socket.SOCK_NONBLOCK
+        self._sender, self._queue = _socket.socketpair(_socket.AF_UNIX, kind)
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGCHLD, signal.SIGTERM))
+        self._loops = {self._fork(order, *share) for share in _shares(order.slots)}
+
+    def _fork(self, order: Order, cpus: tuple[int, ...], numbers: list[int]) -> int:
+        def be_loop() -> None:
+            self._sender.close()
+            if cpus:
+                os.sched_setaffinity(0, cpus)
+            Loop(order, numbers, self._queue.fileno(), self._outlet).run()
+
+        return os.fork() or _exit_after(be_loop)
+
+    def serve(self) -> None:
+        """It is `_on_child` that ends this."""
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, self._on_child)
+        signal.signal(signal.SIGTERM, self._on_term)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD, signal.SIGTERM))
+        while True:
+            poll = select.poll()
+            poll.register(woken, select.POLLIN)
+            if self._input is not None:
+                poll.register(self._input, select.POLLIN)
+            if self._backlog:
+                poll.register(self._sender, select.POLLOUT)
+            for descriptor, _ in poll.poll():
+                if descriptor == woken:
+                    os.read(woken, 256)
+                elif descriptor == self._input:
+                    self._take(os.read(descriptor, _READ_BYTES))
+            self._offer()
+
+    def _take(self, data: bytes) -> None:
+        if not data:
+            self._input = None
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"recall "):
+                self._recall(int(line.split()[1]))
+            else:
+                self._backlog.append(line)
+
+    def _offer(self) -> None:
+        try:
+            while self._backlog:
+                self._sender.send(self._backlog[0])
+                self._backlog.popleft()
+        except BlockingIOError:
+            return
+        if self._input is None:
+            self._sender.close()
+
+    def _recall(self, count: int) -> None:
+        returned: list[bytes] = []
+        while len(returned) < count:
+            try:
+                line = self._backlog.pop() if self._backlog else self._queue.recv(MAX_MESSAGE_BYTES)
+            except BlockingIOError:
+                break
+            returned.append(b'["returned",%s]\n' % line.partition(b" ")[0])
+        self._outlet.send([*returned, b'["recalled"]\n'])
+
+    def _on_term(self, number: int, frame: object) -> None:
+        self._status = _TERMINATED
+
+    def _on_child(self, number: int, frame: object) -> None:
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            self._loops.discard(child[0])
+            if child[1]:
+                os._exit(_BROKEN)
+            if not self._loops:
+                os._exit(self._status)
+
+
+def _shares(slots: tuple[tuple[int, ...], ...]) -> list[tuple[tuple[int, ...], list[int]]]:
+    """The CPUs and the slot numbers of each loop."""
+    by_cpus: dict[tuple[int, ...], list[int]] = {}
+    for number, cpus in enumerate(slots):
+        by_cpus.setdefault(cpus, []).append(number)
+    return [
+        (cpus, numbers[first : first + _SLOTS_PER_LOOP])
+        for cpus, numbers in by_cpus.items()
+        for first in range(0, len(numbers), _SLOTS_PER_LOOP)
+    ]
+
+
+def _close_all_but(kept: list[int]) -> None:
+    """The shepherd's descriptors are not for the user. Its first three are /dev/null."""
+    first = 3
+    for descriptor in (*sorted(kept), os.sysconf("SC_OPEN_MAX")):
+        os.closerange(first, descriptor)
+        first = descriptor + 1
+
+
+def _exit_after(work: "Callable[[], None]") -> "NoReturn":
+    status = _BROKEN
+    try:
+        work()
+        status = 0
+    finally:
+        os._exit(status)
