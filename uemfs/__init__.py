@@ -3,9 +3,10 @@
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
     from uemfs.client.cluster import Cluster, Result, connect
+    from uemfs.client.executor.pool import Executor
     from uemfs.client.job import Job
 
-__all__ = ["Cluster", "Job", "Result", "connect"]
+__all__ = ["Cluster", "Executor", "Job", "Result", "connect"]
 
 if not TYPE_CHECKING:
 
@@ -13,9 +14,10 @@ if not TYPE_CHECKING:
         """Load the API on first use: daemons and commands pass through this package too."""
         if name not in __all__:
             raise AttributeError(f"module 'uemfs' has no attribute {name!r}")
-        from uemfs.client import cluster
+        from importlib import import_module
 
-        return getattr(cluster, name)
+        module = "executor.pool" if name == "Executor" else "cluster"
+        return getattr(import_module(f"uemfs.client.{module}"), name)
 
     def __dir__():
         return [*globals(), *__all__]

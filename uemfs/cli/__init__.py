@@ -18,6 +18,7 @@ COMMANDS = {
     "wait": ("batch", "wait for jobs to end"),
     "logs": ("batch", "print a job's output"),
     "kill": ("batch", "end jobs"),
+    "map": ("map", "run a task for each line of standard input"),
     "ps": ("listings", "list jobs"),
     "nodes": ("listings", "list nodes"),
     "ls": ("files", "list a directory of the tree"),

@@ -39,7 +39,7 @@ def run(arguments: list[str]) -> int:
         settings.append(["stdin", os.devnull])
 
     session = Session(find(options.get("addr")))
-    with hold(session, "cloud", terms) if "now" in options else _await_turn(session, terms) as job:
+    with hold(session, "cloud", terms) if "now" in options else await_turn(session, terms) as job:
         try:
             start(job, argv, settings)
         except OSError as error:
@@ -51,8 +51,8 @@ def run(arguments: list[str]) -> int:
         return status
 
 
-def _await_turn(session: Session, terms: str) -> Job:
-    notice = threading.Timer(QUIET_WAIT_S, _explain_wait, (session, terms))
+def await_turn(session: Session, terms: str, speaker: str = _NAME) -> Job:
+    notice = threading.Timer(QUIET_WAIT_S, _explain_wait, (session, terms, speaker))
     notice.daemon = True
     notice.start()
     try:
@@ -61,13 +61,13 @@ def _await_turn(session: Session, terms: str) -> Job:
         notice.cancel()
 
 
-def _explain_wait(session: Session, terms: str) -> None:
+def _explain_wait(session: Session, terms: str, speaker: str) -> None:
     try:
         if short := shortfall(session, terms):
-            complain(_NAME, f"waiting for a node to join, since {short}")
+            complain(speaker, f"waiting for a node to join, since {short}")
         else:
             why = session.read_file(join("wait", terms, "why")).decode(errors="replace")
-            complain(_NAME, f"waiting for nodes: {why.strip().splitlines()[-1]}")
+            complain(speaker, f"waiting for nodes: {why.strip().splitlines()[-1]}")
     except OSError:
         return  # whatever it is, the waiting thread hears of it too
 

@@ -57,6 +57,8 @@ class Syntax:
         return options, operands
 
     def _take_option(self, word: str, rest: list[str], options: dict[str, str]) -> None:
+        if word[1].isalpha() and word[2:].isdigit():  # as in -j8
+            word = f"{word[:2]}={word[2:]}"
         spelling, joined, value = word.partition("=")
         name, placeholder = self._look_up(spelling)
         if name == "help":

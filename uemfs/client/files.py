@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 # Files whose bytes are the same at each offset however often they are opened.
-_STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "failed", "history"})
+_STREAMS = frozenset(
+    {"stdout", "stderr", "wait", "events", "tasks", "results", "details", "failed", "history"}
+)
 
 
 class UnknownFate(OSError):
@@ -30,7 +32,8 @@ class UnknownFate(OSError):
 def open_file(
     session: Session, path: str, flags: int, interrupted: Interrupted, insist: bool
 ) -> File:
-    kind = {"clone": Clone, "stdin": Input}.get(path.rpartition("/")[2], File)
+    kinds = {"clone": Clone, "stdin": Input, "tasks": File if flags & os.O_APPEND else Input}
+    kind = kinds.get(path.rpartition("/")[2], File)
     return kind(session, path, flags, interrupted, insist)
 
 
@@ -205,7 +208,7 @@ class Clone(File):
 
 
 class Input(File):
-    """A job's stdin. Its size says how much of a broken write arrived."""
+    """A job's stdin or task list. Its size says how much of a broken write arrived."""
 
     _position: int | None = None
 
@@ -228,7 +231,8 @@ class Input(File):
     def close(self) -> None:
         """Closing ends the input, so the server must hear of it even after a restart."""
         try:
-            if not self._closed and not self._flags & os.O_APPEND:
+            writes = self._flags & os.O_ACCMODE != os.O_RDONLY
+            if writes and not self._closed and not self._flags & os.O_APPEND:
                 self._repeat(lambda file: file.close())
         except OSError as error:
             if error.errno != errno.EPIPE:  # it had ended already

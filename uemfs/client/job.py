@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from uemfs.client.files import Interrupted
     from uemfs.client.session import Session
 
+    Stream = Literal["stdout", "stderr", "events", "results", "details", "failed"]
+
 
 class Job:
     """Get one from a `Cluster`. Its methods may be called from any thread."""
@@ -47,14 +49,15 @@ class Job:
 
     def feed(self, data: bytes | Iterable[bytes], *, end: bool = True) -> None:
         """Write to its standard input, and with `end` end that. EPIPE if it reads no more."""
-        flags = os.O_WRONLY if end else os.O_WRONLY | os.O_APPEND
-        with self._session.open(self._path("stdin"), flags, insist=True) as file:
-            for chunk in [data] if isinstance(data, bytes) else data:
-                file.write_all(chunk)
+        self._write("stdin", data, end)
 
-    def stream(
-        self, name: Literal["stdout", "stderr", "events"] = "stdout", *, follow: bool = True
-    ) -> Iterator[bytes]:
+    def run_tasks(self, text: bytes | Iterable[bytes], *, end: bool = True) -> None:
+        """Add to its task list, one shell command a line, and with `end` end that."""
+        if self._preamble:
+            send(self, b"")
+        self._write("tasks", text, end)
+
+    def stream(self, name: Stream = "stdout", *, follow: bool = True) -> Iterator[bytes]:
         """Its output from the first byte, as it comes; without `follow`, what there is now."""
         path = self._path(name if follow else f"log/{name}")
         with self._session.open(path, os.O_RDONLY, insist=True) as file:
@@ -100,6 +103,12 @@ class Job:
         handle, self._handle = self._handle, None
         if handle:
             handle.close()
+
+    def _write(self, name: str, data: bytes | Iterable[bytes], end: bool) -> None:
+        flags = os.O_WRONLY if end else os.O_WRONLY | os.O_APPEND
+        with self._session.open(self._path(name), flags, insist=True) as file:
+            for chunk in [data] if isinstance(data, bytes) else data:
+                file.write_all(chunk)
 
     def _path(self, name: str) -> str:
         return f"proc/{self.id}/{name}"

@@ -11,7 +11,7 @@ from uemfs.client.session import Session
 from uemfs.mount import processes
 from uemfs.mount.calls import Call
 
-_STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results"})
+_STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "details", "failed"})
 _RETRY_S = 0.1
 _LEAST_READ_BYTES = 4096
 _READ_GROWTH = 4

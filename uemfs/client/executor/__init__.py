@@ -1,0 +1,1 @@
+"""Python functions on a cluster, behind the interface of concurrent.futures."""

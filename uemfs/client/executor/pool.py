@@ -1,0 +1,215 @@
+"""The Executor. Its workers are the members of one held job."""
+
+import atexit
+import concurrent.futures
+import errno
+import os
+import pickle
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import suppress
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import cloudpickle
+
+from uemfs.client.address import find
+from uemfs.client.background import in_background
+from uemfs.client.executor.frames import bodies, frame
+from uemfs.client.job import Job, hold, shortfall, start
+from uemfs.client.session import Session
+from uemfs.client.text import parse_info
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_RESERVE_S = 0.05  # of quick calls that a worker is sent ahead; slow ones go one at a time
+_MAX_RESERVE = 1024
+_MAX_BATCH_BYTES = 1 << 20
+_PACE_WEIGHT = 0.2  # of the latest call
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that a worker raised."""
+
+
+class _Call(NamedTuple):
+    future: Future[Any]
+    pickled: bytes
+
+
+class _Worker:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.sent: deque[Future[Any]] = deque()
+        self.pace_s = _RESERVE_S
+        self.alive = True
+
+    @property
+    def room(self) -> int:
+        most = min(int(_RESERVE_S / max(self.pace_s, 1e-6)) or 1, _MAX_RESERVE)
+        return most - len(self.sent) if len(self.sent) <= most // 2 else 0
+
+
+class Executor(concurrent.futures.Executor):
+    """Waits for nodes that satisfy the terms `on`, and starts `procs` workers on each.
+
+    The default is one worker for every `threads` CPUs reserved. `python` must exist on the
+    nodes, with uemfs installed.
+    """
+
+    def __init__(
+        self,
+        on: str = "",
+        *,
+        procs: int | None = None,
+        threads: int = 1,
+        addr: str | None = None,
+        python: str = sys.executable,
+    ) -> None:
+        if threads < 1 or (procs is not None and procs < 1):
+            raise ValueError("procs and threads must be at least 1")
+        self._session = Session(find(addr))
+        try:
+            self.job, size = self._start(on, procs, threads, python)
+        except BaseException:
+            self._session.close()
+            raise
+        self._changed = threading.Condition()
+        self._calls: deque[_Call] = deque()
+        self._closing = False
+        self._broken = ""
+        self._workers = [_Worker(f"proc/{self.job.id}/{rank}") for rank in range(size)]
+        self._over = in_background(self._attend)
+        atexit.register(self.shutdown)
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        try:
+            call = _Call(future, frame(cloudpickle.dumps((fn, args, kwargs))))
+        except Exception as error:
+            future.set_exception(error)
+            return future
+        with self._changed:
+            if self._closing:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            if self._broken:
+                raise BrokenExecutor(self._broken)
+            self._calls.append(call)
+            if len(self._calls) == 1:
+                self._changed.notify_all()
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """The allocation is released once the calls have ended, or on Ctrl-C while waiting."""
+        with self._changed:
+            self._closing = True
+            unwanted = self._take_all() if cancel_futures else []
+            self._changed.notify_all()
+        for future in unwanted:
+            future.cancel()
+            future.set_running_or_notify_cancel()
+        if wait:
+            atexit.unregister(self.shutdown)
+            try:
+                self._over.result()
+            finally:
+                self._session.close()
+
+    def _start(self, on: str, procs: int | None, threads: int, python: str) -> tuple[Job, int]:
+        if short := shortfall(self._session, on):
+            raise OSError(errno.ENOENT, short)
+        job = hold(self._session, "wait", on)
+        info = job.info()
+        procs = procs or max(int(info["cpus"]) // threads, 1)
+        settings = [["transient"], ["procs", str(procs)], ["threads", str(threads)]]
+        paths = [os.path.abspath(path) for path in sys.path] if python == sys.executable else []
+        start(job, [python, "-m", "uemfs.client.executor.worker", *paths], settings)
+        return job, procs * int(info["num"])
+
+    def _attend(self) -> None:
+        printing = in_background(self._print)
+        for worker in self._workers:
+            in_background(lambda worker=worker: self._send(worker))  # type: ignore[misc]
+        listeners = [
+            in_background(lambda worker=worker: self._listen(worker))  # type: ignore[misc]
+            for worker in self._workers
+        ]
+        concurrent.futures.wait([*listeners, printing])
+        with suppress(OSError):
+            self.job.close()
+        self._session.close()
+
+    def _print(self) -> None:
+        for chunk in self.job.stream("stderr"):
+            sys.stderr.write(chunk.decode(errors="replace"))
+
+    def _send(self, worker: _Worker) -> None:
+        """A failure here shows as the end of the worker's output too."""
+        with self._session.open(f"{worker.path}/stdin", os.O_WRONLY, insist=True) as file:
+            for batch in self._batches(worker):
+                file.write_all(batch)
+
+    def _batches(self, worker: _Worker) -> Iterator[bytes]:
+        while True:
+            batch = bytearray()
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: not worker.alive or (worker.room if self._calls else self._closing)
+                )
+                if not (worker.alive and self._calls):
+                    return
+                fair = -(-len(self._calls) // len(self._workers))
+                for _ in range(min(worker.room, fair)):
+                    future, pickled = self._calls.popleft()
+                    if future.set_running_or_notify_cancel():
+                        worker.sent.append(future)
+                        batch += pickled
+                    if len(batch) > _MAX_BATCH_BYTES:
+                        break
+                self._changed.notify_all()
+            yield bytes(batch)
+
+    def _listen(self, worker: _Worker) -> None:
+        try:
+            with self._session.open(f"{worker.path}/stdout", os.O_RDONLY, insist=True) as file:
+                for answers in bodies(file.chunks()):
+                    for answer in answers:
+                        seconds, trace, value = pickle.loads(answer)
+                        worker.pace_s += (seconds - worker.pace_s) * _PACE_WEIGHT
+                        _settle(worker.sent.popleft(), trace, value)
+                    with self._changed:
+                        self._changed.notify_all()
+            self._session.read_file(f"{worker.path}/wait")
+            info = parse_info(self._session.read_file(f"{worker.path}/info"))
+            cause = info["reason"] or f"it exited with status {info['exit']}"
+            self._bury(worker, f"the worker on {info['nodes']} has ended: {cause}")
+        except Exception as error:
+            self._bury(worker, f"a worker cannot be reached: {error}")
+
+    def _bury(self, worker: _Worker, cause: str) -> None:
+        with self._changed:
+            worker.alive = False
+            unsent = []
+            if not any(it.alive for it in self._workers):
+                self._broken, unsent = cause, self._take_all()
+            self._changed.notify_all()
+        for future in (*worker.sent, *filter(Future.set_running_or_notify_cancel, unsent)):
+            future.set_exception(BrokenExecutor(cause))
+
+    def _take_all(self) -> list[Future[Any]]:
+        futures = [call.future for call in self._calls]
+        self._calls.clear()
+        return futures
+
+
+def _settle(future: Future[Any], trace: str, pickled: bytes) -> None:
+    try:
+        value, raised = pickle.loads(pickled), bool(trace)
+    except Exception as error:
+        value, raised = error, True
+    if trace:
+        value.__cause__ = RemoteTraceback(f"\n{trace}")
+    (future.set_exception if raised else future.set_result)(value)
