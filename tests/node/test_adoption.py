@@ -4,6 +4,7 @@ import os
 import signal
 import struct
 import subprocess
+import zlib
 
 import pytest
 
@@ -112,6 +113,8 @@ async def test_input_resumes_at_the_byte_it_had_reached(tmp_path):
         (lambda record: b"", "it is damaged"),
         (lambda record: record[:100], "it is damaged"),
         (lambda record: b"\xff" * len(record), "it is damaged"),
+        (lambda record: record[:14] + bytes(8) + record[22:], "it is damaged"),
+        (lambda record: record + b"/sys/fs/cgroup/uemfs-another", "it is damaged"),
         (lambda record: record[:12] + struct.pack("<H", 2) + record[14:], "a later release"),
     ],
 )
@@ -126,8 +129,27 @@ async def test_a_damaged_record_loses_one_member_and_runs_nothing(node, damage, 
     assert process.spool("stdout").read(0, 100) == b"once\n"
 
 
+async def test_a_running_member_outlives_damage_to_its_record(abandon, tmp_path):
+    abandon(k={"script": "cat; exit 4", "stdin": None})
+    (tmp_path / "k.member").write_bytes(b"")
+    async with Node(tmp_path) as node:
+        member = await node.adopt("k")
+        await member.process.feed(0, b"", True)
+        assert (await member.ended()).exit == 4
+
+
+async def test_output_cut_short_as_by_a_power_cut_is_an_error(node):
+    member = await node.start("echo", "all of it")
+    await member.ended()
+    os.truncate(node.directory / f"{member.key}.stdout", 3)
+    assert member.output() == b"all"
+    with pytest.raises(OSError, match="from byte 3 on is gone"):
+        member.process.spool("stdout").read(3, 100)
+
+
 async def test_a_record_of_format_1_is_read(node):
-    header = b"uemfs member" + struct.pack("<HQ?dd2Q", 1, 1 << 62, False, 9.0, 5.0, 0, 0)
+    header = b"uemfs member" + struct.pack("<HQ?dd", 1, 1 << 62, False, 9.0, 5.0)
+    header += struct.pack("<I2Q", zlib.crc32(header), 0, 0)
     ending = struct.pack("<BH1024sHdQQQ?", 4, 124, b"too slow", 0, 1.5, 4096, 0, 0, False)
     (node.directory / "old.member").write_bytes(header + ending)
     outcome = (await node.adopt("old")).process.outcome

@@ -15,11 +15,13 @@ from tests.node.members import Node, state_of
 from tests.support.guest import run_in_host_root
 from tests.support.needs import need, need_program, need_root
 from tests.support.waiting import eventually
+from uemfs.node.files import Files, keys_in
 
 MIB = 1 << 20
 LAST_CPU = max(os.sched_getaffinity(0))
 ALLOWED = "grep Cpus_allowed_list /proc/self/status | cut -f 2"
 HOLD = "dd if=/dev/zero of=/dev/null count=1 status=none bs={}M"
+SERVICE = "/sys/fs/cgroup/service"
 OUT_OF_MEMORY = f"out of memory: a process was killed at the limit of {32 * MIB} bytes"
 
 
@@ -41,26 +43,41 @@ def scenarios(cpu):
     }
 
 
-def in_guest():
-    """As under systemd with Delegate=yes: the daemon starts alone in a cgroup of its own."""
-    command = shlex.join(daemon.command("run", "/run/members", scenarios(cpu=1)))
+@pytest.fixture(scope="module")
+def guest():
+    """As under systemd with Delegate=yes: a daemon starts alone in a cgroup of its own.
+
+    The first runs the scenarios. The second is killed, and the third adopts its member.
+    """
+
+    def start(cgroup, mode, launches):
+        enter = ["sh", "-c", 'echo $$ > "$0"; exec "$@"', f"{SERVICE}{cgroup}/cgroup.procs"]
+        return shlex.join([*enter, *daemon.command(mode, "/run/members", launches)])
+
+    held = {"script": "read line < /run/go; exec " + HOLD.format(64), "mem": 32 * MIB, "cpus": [1]}
+    frees = {"script": f"echo > /run/go; {ALLOWED}", "cpus": [1]}
     done = run_in_host_root(f"""
         cd {shlex.quote(str(daemon.PROJECT))}
         echo +cpuset +memory > /sys/fs/cgroup/cgroup.subtree_control
-        mkdir /sys/fs/cgroup/service
-        sh -c 'echo $$ > /sys/fs/cgroup/service/cgroup.procs; exec "$@"' - {command}
-        find /sys/fs/cgroup/service -mindepth 1 -type d
+        mkdir {SERVICE}; mkfifo /run/go /run/in /run/out
+        {start("", "run", scenarios(cpu=1))}
+        find {SERVICE} -mindepth 1 -type d
+        {start("", "hold", {"held": held})} <> /run/in > /run/out &
+        read line < /run/out; kill -KILL $!
+        {start("/uemfs-daemon", "run", {"frees": frees, "held": held})}
+        find {SERVICE} -mindepth 1 -type d ! -name uemfs-daemon
     """)
     assert done.returncode == 0, done.stdout
-    report, *left = done.stdout.splitlines()
-    return json.loads(report) | {"cpu": 1, "left": left}
+    lines = done.stdout.splitlines()
+    report, after_restart = (json.loads(line) for line in lines if line.startswith("{"))
+    left = [line for line in lines if line.startswith("/")]
+    return report | {"cpu": 1, "left": left, "after restart": after_restart}
 
 
 def cgroups_of(directory):
     """Those of its members' cgroups that exist, or whose shared parents do."""
-    records = (each.read_bytes() for each in Path(directory).glob("*.member"))
-    paths = [Path(os.fsdecode(b"/sys/" + each.split(b"\0")[0])) for record in records
-             for each in record.split(b"\0/sys/")[1:]]  # fmt: skip
+    records = (Files(str(directory), key).load() for key in keys_in(directory))
+    paths = [Path(path) for record in records for path in record.cgroups]
     assert paths
     return [p for path in paths for p in (path, path.parent) if "uemfs-" in str(p) and p.exists()]
 
@@ -69,17 +86,18 @@ def need_cgroups(unenforced):
     need(not unenforced, "cgroups that a daemon may divide")
 
 
-@pytest.fixture(
-    scope="module", params=["host", pytest.param("v2 guest", marks=pytest.mark.timeout(600))]
-)
-def report(request, tmp_path_factory):
-    if request.param != "host":
-        return in_guest()
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
     need_root()
     directory = tmp_path_factory.mktemp("confined")
     report = daemon.run_under([], directory, scenarios(LAST_CPU))
     need_cgroups(report["unenforced"])
     return report | {"cpu": LAST_CPU, "left": cgroups_of(directory)}
+
+
+@pytest.fixture(params=["host", pytest.param("guest", marks=pytest.mark.timeout(600))])
+def report(request):
+    return request.getfixturevalue(request.param)
 
 
 def test_a_member_cannot_leave_its_cpus(report):
@@ -107,6 +125,13 @@ def test_confined_members_end_as_others_do(report):
 
 def test_no_cgroup_is_left(report):
     assert report["left"] == []  # and so no process, since a cgroup with one cannot be removed
+
+
+@pytest.mark.timeout(600)
+def test_under_v2_a_restarted_daemon_adopts_and_confines(guest):
+    report = guest["after restart"]
+    assert (report["unenforced"], report["frees"]["stdout"]) == ([], "1\n")
+    assert report["held"]["reason"] == OUT_OF_MEMORY
 
 
 async def test_members_of_a_group_share_one_limit(node):

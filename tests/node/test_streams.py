@@ -4,12 +4,14 @@ import asyncio
 import errno
 import hashlib
 import random
+import shutil
 import subprocess
 
 import pytest
 
 from tests.node.members import Node
 from tests.support.needs import need, need_root
+from tests.support.waiting import eventually
 
 MIB = 1 << 20
 NOISE = random.Random(1).randbytes(30 * MIB)
@@ -171,4 +173,5 @@ async def test_a_full_disk_fails_only_the_members_that_need_it(small_disk):
             assert (await node.adopt(member.key)).process.outcome == member.process.outcome
 
         await node.runner.discard(flood.key)
+        eventually(lambda: shutil.disk_usage(small_disk).free)  # once its shepherd has exited
         assert (await node.run("echo", "room"))[1] == b"room\n"

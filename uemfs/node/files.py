@@ -2,9 +2,11 @@
 
 import ctypes
 import errno
+import hashlib
 import math
 import os
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -26,7 +28,7 @@ _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 
 
 class Record(NamedTuple):
-    mark: int = 0  # names its socket and marks its processes; 0: it never had any
+    mark: int = 0  # marks its processes; 0: not known
     transient: bool = False
     deadline: float = math.inf  # by time.monotonic, which all processes of one boot share
     kill_grace_s: float = 0.0
@@ -50,6 +52,11 @@ class Files:
     def record(self) -> str:
         return self._stem + _RECORD_SUFFIX
 
+    @property
+    def socket_name(self) -> str:
+        """Short, and not taken from the record: a member outlives damage to that."""
+        return hashlib.blake2b(os.path.basename(self._stem).encode(), digest_size=16).hexdigest()
+
     def spool(self, stream: int) -> str:
         return f"{self._stem}.{STREAMS[stream]}"
 
@@ -58,7 +65,9 @@ class Files:
         header = record.HEADER.pack(
             record.MAGIC, record.VERSION, new.mark, new.transient, new.deadline, new.kill_grace_s
         )
-        content = header.ljust(record.CGROUPS_AT, b"\0") + os.fsencode("\0".join(new.cgroups))
+        cgroups = os.fsencode("\0".join(new.cgroups))
+        checksum = record.CHECKSUM.pack(zlib.crc32(header + cgroups))
+        content = (header + checksum).ljust(record.CGROUPS_AT, b"\0") + cgroups
         with _opened(self.record, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             try:
                 while content:
@@ -80,16 +89,17 @@ class Files:
                 raise OSError(
                     errno.EPROTO, f"its format {version} is that of a later release: upgrade uemfs"
                 )
-            if magic == record.MAGIC:
+            header, cgroups = content[: record.HEADER.size], content[record.CGROUPS_AT :]
+            (checksum,) = record.CHECKSUM.unpack_from(content, len(header))
+            if magic == record.MAGIC and checksum == zlib.crc32(header + cgroups):
                 ending = record.ending_in(content)
-                cgroups = os.fsdecode(content[record.CGROUPS_AT :]).split("\0")
                 return Record(
                     mark,
                     transient,
                     deadline,
                     grace_s,
                     record.DROPPED.unpack_from(content, record.DROPPED_AT),
-                    tuple(each for each in cgroups if "/uemfs-" in each),
+                    tuple(filter(None, os.fsdecode(cgroups).split("\0"))),
                     ending if ending[0] else None,
                 )
         raise OSError(errno.EBADMSG, "it is damaged")
@@ -105,8 +115,11 @@ class Files:
             return 0
 
     def read(self, stream: int, offset: int, count: int) -> bytes:
-        with _opened(self.spool(stream), os.O_RDONLY) as descriptor:
-            return os.pread(descriptor, count, offset)
+        """Read output that is known to have been written."""
+        with suppress(FileNotFoundError), _opened(self.spool(stream), os.O_RDONLY) as descriptor:
+            if data := os.pread(descriptor, count, offset):
+                return data
+        raise OSError(errno.EIO, f"the output from byte {offset} on is gone from the node's disk")
 
     def drop(self, stream: int, start: int, dropped: tuple[int, ...]) -> None:
         """Note what is dropped before freeing it, so that a hole is never read as output."""

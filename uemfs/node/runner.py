@@ -13,21 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from uemfs.node import endings
-from uemfs.node.accounts import Account, Accounts
+from uemfs.node.accounts import Accounts
 from uemfs.node.cgroups import Cgroups, Plan
 from uemfs.node.channel import Channel
 from uemfs.node.files import Files, Record, keys_in
 from uemfs.node.launch import Launch
 from uemfs.node.leftovers import kill_leftovers
+from uemfs.node.orders import order_for
 from uemfs.node.process import Process, Spool
 from uemfs.node.shepherd import wire
-from uemfs.node.shepherd.order import Order
 from uemfs.node.shepherd.record import Ending, unpack_ending
 from uemfs.node.zygote import Zygote
 
 __all__ = ["Process", "Runner", "Spool"]
 
-TRANSIENT_WINDOW_BYTES = 32 << 20
 START_WAIT_S = 1.0  # after this a member that is stuck on a path or a name counts as running
 OVERDUE_S = 10.0  # past the grace time, until a silent shepherd is killed with its member
 _HANDOVER_ATTEMPTS = 3
@@ -93,7 +92,7 @@ class Runner:
         except OSError as error:
             record = Record(ending=endings.unreadable(files, error))
         process = Process(files, record)
-        if record.ending and not os.access(self._socket_path(record), os.F_OK):
+        if record.ending and not os.access(self._socket_path(files), os.F_OK):
             process.end(endings.outcome(record.ending))
             return process
         life = self._rejoin(process, files, record)
@@ -114,9 +113,9 @@ class Runner:
         self.unenforced = self._cgroups.unenforced
         self._zygote.start()
 
-    def _socket_path(self, record: Record) -> str:
+    def _socket_path(self, files: Files) -> str:
         """It is short however deep the directory lies, and exists until all is cleared up."""
-        return f"/proc/self/fd/{self._sockets}/{record.mark:x}"
+        return f"/proc/self/fd/{self._sockets}/{files.socket_name}"
 
     async def _follow(
         self,
@@ -160,9 +159,10 @@ class Runner:
                 process.abort = lambda: patience.reschedule(0)
                 account = await self._accounts.find(launch.user)
             process.abort = None
-            opening = wire.encode(wire.START, vars(_order(files, record, launch, account, plan)))
+            order = order_for(files, record, launch, account, plan)
+            opening = wire.encode(wire.START, vars(order))
             for _ in range(_HANDOVER_ATTEMPTS):
-                with await self._summon(record) as connection:
+                with await self._summon(files) as connection:
                     ending = await _heed(process, files, record, connection, opening)
                 # A shepherd answers before it starts anything; this one went with its zygote.
                 if ending or channel.answered:
@@ -176,13 +176,13 @@ class Runner:
         ending = ending or endings.orphaned(files)
         return await self._clear(files, record, ending, plan if channel.started else None)
 
-    async def _summon(self, record: Record) -> socket.socket:
+    async def _summon(self, files: Files) -> socket.socket:
         """Return a connection to a new shepherd.
 
         From here on its socket takes connections exactly as long as the shepherd lives or is
         on its way, so a daemon that comes later needs no process id to know.
         """
-        path = self._socket_path(record)
+        path = self._socket_path(files)
         with suppress(FileNotFoundError):
             os.unlink(path)
         with socket.socket(socket.AF_UNIX) as listener:
@@ -203,7 +203,7 @@ class Runner:
         ending = None
         with (
             suppress(ConnectionRefusedError, FileNotFoundError),
-            _connect(self._socket_path(record)) as connection,
+            _connect(self._socket_path(files)) as connection,
         ):
             ending = await _heed(process, files, record, connection)
         return await self._clear(files, record, ending or endings.orphaned(files), None)
@@ -211,11 +211,11 @@ class Runner:
     async def _clear(
         self, files: Files, record: Record, ending: Ending, proven: Plan | None
     ) -> Ending:
-        if ending[-1]:
+        if ending[-1] and record.mark:
             await asyncio.to_thread(kill_leftovers, record.mark, list(record.cgroups))
             files.save_ending(ending := (*ending[:-1], False))
         with suppress(FileNotFoundError):
-            os.unlink(self._socket_path(record))
+            os.unlink(self._socket_path(files))
         self._cgroups.release(list(record.cgroups), proven)
         return ending
 
@@ -255,33 +255,3 @@ def _connect(path: str) -> socket.socket:
         connection.close()
         raise
     return connection
-
-
-def _order(files: Files, record: Record, launch: Launch, account: Account, plan: Plan) -> Order:
-    if not (launch.argv or launch.slots):
-        raise OSError(errno.EINVAL, "the command is empty")
-    base = account.login_environment if launch.environment is None else launch.environment
-    order = Order()
-    streams = range(len(wire.STREAMS) if launch.slots else wire.REPORTS)
-    order.record, order.spools = files.record, tuple(map(files.spool, streams))
-    order.mark, order.credentials = record.mark, account.credentials
-    order.directory = (
-        os.path.join(account.home, launch.directory) if launch.directory else account.home
-    )
-    if "PWD" in base:  # make, among others, believes it
-        base = {**base, "PWD": order.directory}
-    order.argv, order.environment = tuple(launch.argv), {**base, **launch.overrides}
-    order.umask = launch.umask & 0o777
-    order.paths = launch.stdin, launch.stdout, launch.stderr
-    order.cpus, order.mem = launch.cpus, launch.mem
-    order.cgroups, order.entrances, order.oom_counter = plan[:3]
-    order.time_limit_s, order.kill_grace_s = launch.time_limit_s, launch.kill_grace_s
-    # A task's output can be read only once all of it is in the spool.
-    narrow = launch.transient and not launch.slots
-    order.window = min(launch.quota, TRANSIENT_WINDOW_BYTES) if narrow else launch.quota
-    order.slots, order.task_time_s, order.failfast = (
-        launch.slots,
-        launch.task_time_s,
-        launch.failfast,
-    )
-    return order

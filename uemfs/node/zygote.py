@@ -1,6 +1,7 @@
 """The daemon's hold on its zygote."""
 
 import asyncio
+import os
 import resource
 import socket
 import subprocess
@@ -13,6 +14,8 @@ _MAIN = (
     "import sys; sys.path.append(sys.argv[1]); "
     "import shepherd.zygote as uemfs_shepherd; uemfs_shepherd.main(int(sys.argv[2]))"
 )
+# Each spares every shepherd some page faults. Jobs inherit nothing of this environment.
+_TUNING = {"LD_BIND_NOW": "1", "MALLOC_ARENA_MAX": "1"}
 _EXIT_WAIT_S = 2.0
 
 
@@ -29,6 +32,7 @@ class Zygote:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
+                env=os.environ | _TUNING,
                 start_new_session=True,
             )
         ours.setblocking(False)

@@ -2,7 +2,7 @@
 
 It is written at its full size before the member starts, and then changed only in place, so
 that a full disk cannot keep the outcome from being recorded. In order, it holds the header,
-how much of each stream was dropped, the ending, and the paths of the member's cgroups.
+a checksum, how much of each stream was dropped, the ending, and the paths of its cgroups.
 """
 
 import os
@@ -18,9 +18,10 @@ MAX_REASON_BYTES = 1024
 Ending = tuple[str, int, str, int, float, int, int, int, bool]
 
 HEADER = Struct("<12sHQ?dd")  # magic, version, mark, transient, deadline, kill grace
+CHECKSUM = Struct("<I")  # of the header and the cgroups, which say what to kill
 DROPPED = Struct("<2Q")
 _ENDING = Struct(f"<BH{MAX_REASON_BYTES}sHdQQQ?")
-DROPPED_AT = HEADER.size
+DROPPED_AT = HEADER.size + CHECKSUM.size
 _ENDING_AT = DROPPED_AT + DROPPED.size
 CGROUPS_AT = _ENDING_AT + _ENDING.size
 
