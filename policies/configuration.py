@@ -7,6 +7,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
+import tomlkit
+from tomlkit.items import Table
+
 from uemfs.policies.settings import POLICY_KEYS, Settings, check
 
 FORMAT = 1
@@ -46,8 +49,6 @@ class Configuration:
 
     def rewritten(self, settings: Settings, directory: Path | None) -> str:
         """The same file, comments and all, with other values, to be saved in `directory`."""
-        import tomlkit
-
         document = tomlkit.parse(self.text)
         policy = _child(document, "policy")
         _set(policy, "discipline", settings.discipline)
@@ -94,6 +95,8 @@ def _set(table: MutableMapping[str, Any], key: str, value: object) -> None:
 def _child(table: MutableMapping[str, Any], key: str) -> MutableMapping[str, Any]:
     key = _spelling(table, key)
     if key not in table:
-        table[key] = {}
+        # Among dotted keys, a new header would capture the lines that follow it.
+        headed = isinstance(table, Table) and not table.is_super_table()
+        table[key] = {} if headed or key in _TABLES else tomlkit.inline_table()
     child: MutableMapping[str, Any] = table[key]
     return child

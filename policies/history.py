@@ -8,6 +8,7 @@ SHARE_HALF_LIFE_S = 7 * 86400
 _FADING_PER_S = log(2) / SHARE_HALF_LIFE_S
 _NEWEST_WEIGHT = 0.5  # users repeat themselves in bursts, so the last run counts the most
 _SHORTEST_S = 0.001
+_MOST_KINDS = 50_000
 
 
 class History:
@@ -43,13 +44,15 @@ class History:
         for job, run, ended in self._unread:
             newest = log(max(run, _SHORTEST_S))
             for key in job.kind, job.user:
-                mean = self._log_runs.get(key, newest)
+                mean = self._log_runs.pop(key, newest)
                 self._log_runs[key] = mean + _NEWEST_WEIGHT * (newest - mean)
             used, ended = job.size * run, max(ended, self._total[1])
             earlier = self._usage.get(job.user, (0.0, ended))
             self._usage[job.user] = (_faded(earlier, ended) + used, ended)
             self._total = (_faded(self._total, ended) + used, ended)
         self._unread.clear()
+        if len(self._log_runs) > _MOST_KINDS:  # those not seen for longest are forgotten
+            self._log_runs = dict(list(self._log_runs.items())[_MOST_KINDS // 2 :])
 
 
 def _faded(usage: tuple[float, float], now: float) -> float:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from uemfs.policies.waiting import Job, Waiting
 
+SOME_DAY = 1e18  # after every limit, yet before a job without one ends
+
 
 class Machine(ABC):
     """A plan of the machine's future, on which a discipline marks its choices.
@@ -37,10 +39,6 @@ class Machine(ABC):
         """Those that fit, each taken alone, in the order given."""
         return [job for job in jobs if self.fits(job)]
 
-    def where(self, job: Job) -> tuple[str, ...]:
-        """The nodes of a started or held job, on a machine whose nodes have names."""
-        return ()
-
     @abstractmethod
     def fits(self, job: Job) -> bool:
         """Whether it can start now without delaying a hold. A held job does not fit."""
@@ -61,6 +59,6 @@ class Machine(ABC):
     def _reserve(self, job: Job, not_before: float) -> float:
         """Take them from `earliest` on, and return that time.
 
-        If it is infinite, no job without a limit may start where this one could run:
+        If it is infinite, no job without a limit may take the room that this one waits for:
         a stream of such jobs would keep it waiting for ever.
         """

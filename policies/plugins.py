@@ -38,7 +38,8 @@ def load(group: str, name: str, modules: Mapping[str, Path]) -> ModuleType:
             return _from_file(name, modules[name])
         return importlib.import_module(_installed(group)[name])
     except Exception as error:
-        raise ValueError(f"the policy {name!r} cannot be loaded: {error!r}") from error
+        fault = f"{type(error).__name__}: {error}"
+        raise ValueError(f"the policy {name!r} cannot be loaded: {fault}") from error
 
 
 @cache

@@ -1,14 +1,11 @@
 """The simulator's machine: a count of equal processors."""
 
-import sys
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 from math import inf
 
-from uemfs.policies.machine import Machine
+from uemfs.policies.machine import SOME_DAY, Machine
 from uemfs.policies.waiting import Job, Waiting
-
-_SOME_DAY = sys.float_info.max  # after every limit, yet before a job without one ends
 
 
 class Processors(Machine):
@@ -58,6 +55,8 @@ class Processors(Machine):
         return found
 
     def earliest(self, job: Job, not_before: float = 0) -> float:
+        if job.limit == inf and SOME_DAY in self._spare:
+            return inf
         size, free, start = job.size, self.free, max(self.now, not_before)
         for time, change in self._changes():
             if time > start:
@@ -91,7 +90,7 @@ class Processors(Machine):
     def _reserve(self, job: Job, not_before: float) -> float:
         start = self.earliest(job, not_before)
         if start == inf:
-            self._spare[_SOME_DAY] = 0
+            self._spare[SOME_DAY] = 0
             return start
         if start not in self._spare:
             free = self.free
@@ -109,7 +108,7 @@ class Processors(Machine):
         """Every (time, change in free processors) to come, in order of time."""
         if not self.holds:
             return self._ends
-        changes = dict.fromkeys(self._spare.keys() - {_SOME_DAY}, 0)
+        changes = dict.fromkeys(self._spare.keys() - {SOME_DAY}, 0)
         for time, size in self._ends:
             changes[time] = changes.get(time, 0) + size
         for job, start in self.holds.items():

@@ -72,7 +72,7 @@ class Settings:
         ranges = self.declared() | dict.fromkeys(self._priorities(), PRIORITY)
         names = {name.lower(): name for name in ranges}
         parameters, queues = dict(self.parameters), dict(self.queues)
-        for key, given in _table(values, where, names, f"{self.discipline} has none").items():
+        for key, given in _table(values, where, names, f" to {self.discipline}").items():
             value = _checked(where, names[key], ranges[names[key]].check, given)
             if names[key] in parameters:
                 parameters[names[key]] = value
@@ -153,7 +153,7 @@ def _prime(keys: object) -> Prime:
 
 
 def _table(
-    table: object, where: str, known: Collection[str] | None = None, none: str = ""
+    table: object, where: str, known: Collection[str] | None = None, whose: str = ""
 ) -> dict[str, Any]:
     """The table with its keys in lower case."""
     if not isinstance(table, Mapping):
@@ -165,7 +165,8 @@ def _table(
         if known is not None and key.lower() not in known:
             close = get_close_matches(key.lower(), known, 1)
             advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
-            raise ValueError(f"{_path(where, key)} is unknown; {advice if known else none}")
+            advice = advice if known else "it has no parameters"
+            raise ValueError(f"{_path(where, key)} is unknown{whose}; {advice}")
         lowered[key.lower()] = value
     return lowered
 

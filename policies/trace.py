@@ -38,8 +38,8 @@ def prepare(workload: Workload, settings: Settings, processors: int | None = Non
     per_node = _per_node(workload)
     processors = processors or workload.processors
     if not processors:
-        processors = max((record.size for record in workload.records), default=1)
-        notes["processors assumed, as in the widest job: give the machine's with --procs"] = (
+        processors = max(workload.peak, 1, *(record.size for record in workload.records))
+        notes["processors assumed, the most seen in use: give the machine's with --procs"] = (
             processors
         )
 

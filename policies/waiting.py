@@ -57,6 +57,9 @@ class Waiting:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    def __contains__(self, job: Job) -> bool:
+        return job.number in self._jobs
+
     def __iter__(self) -> Iterator[Job]:
         """Over a copy, so that jobs can be started on the way."""
         return iter(list(self._jobs.values()))

@@ -1,6 +1,7 @@
 """A server's `history` file: JSON Lines, one object for each ended job."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Annotated
 
 import msgspec
@@ -16,7 +17,7 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class _Ended(msgspec.Struct):
+class Ended(msgspec.Struct):
     id: str
     submitted: float
     started: float | None
@@ -26,31 +27,42 @@ class _Ended(msgspec.Struct):
     user: str = ""
     queue: str = ""
     time: float | None = None
-    cluster_cpus: _Count = 0
-    cluster_nodes: _Count = 0
+    terms: str = ""
+    spot: bool = False
+
+    @property
+    def went_round_the_queue(self) -> bool:
+        return self.spot or "/in=" in f"/{self.terms.lower()}"
 
 
 def read(lines: Iterable[str]) -> Workload:
     workload = Workload()
-    for line in lines:
-        job = _decode(line)
-        if job.cluster_cpus > (workload.processors or 0):
-            workload.processors, workload.nodes = job.cluster_cpus, job.cluster_nodes or None
-        if job.started is None:
+    changes = []
+    for job in map(decode, lines):
+        if job is None:
+            workload.skipped["line cut short, as by a full disk"] += 1
+        elif job.started is None:
             workload.skipped["never started"] += 1
-            continue
-        run, size = job.ended - job.started, job.num * job.cpus
-        workload.add(
-            Record(job.id, job.submitted, run, job.time, size, job.num, job.user, job.queue)
-        )
+        elif job.went_round_the_queue:
+            workload.skipped["spot, or inside another job"] += 1
+        else:
+            run, size = job.ended - job.started, job.num * job.cpus
+            changes += [(job.started, size), (job.ended, -size)]
+            workload.add(
+                Record(job.id, job.submitted, run, job.time, size, job.num, job.user, job.queue)
+            )
+    workload.peak = max(accumulate(change for _, change in sorted(changes)), default=0)
     return workload
 
 
-def _decode(line: str) -> _Ended:
+def decode(line: str) -> Ended | None:
+    """None if the line is cut short."""
     try:
         version = msgspec.json.decode(line, type=_Versioned).format
         if version == FORMAT:
-            return msgspec.json.decode(line, type=_Ended)
+            return msgspec.json.decode(line, type=Ended)
     except (msgspec.DecodeError, RecursionError) as error:
+        if line.startswith("{") and ("}" not in line or "truncated" in str(error)):
+            return None
         raise ValueError(f"not a line of a history file, one JSON object a job: {error}") from None
     raise ValueError(f"history format {version} is not the {FORMAT} known here; upgrade uemfs")

@@ -25,6 +25,7 @@ class Workload:
     records: list[Record] = field(default_factory=list)
     processors: int | None = None  # the machine's, where the log says
     nodes: int | None = None
+    peak: int = 0  # the most processors in use at once, where the log shows that
     zone: tzinfo | None = None
     skipped: Counter[str] = field(default_factory=Counter)  # jobs left out, by reason
     notes: Counter[str] = field(default_factory=Counter)  # what else a reader should know

@@ -1,0 +1,114 @@
+"""The live machine: unequal nodes, on which each job can use only some."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf
+from typing import NamedTuple
+
+from uemfs.model.record import Record
+from uemfs.model.resources import Hold, Want
+from uemfs.policies.machine import SOME_DAY, Machine
+from uemfs.policies.timeline import Timeline
+from uemfs.policies.waiting import Job, Waiting
+
+Holds = dict[str, list[Hold]]  # by node
+
+
+class Demand(NamedTuple):
+    """What the jobs of one kind want of each node, and the nodes that could give it when idle."""
+
+    want: Want
+    nodes: Sequence[str]  # at least as many as one job needs
+    borrowed: Sequence[str] = ()  # a peer's, which serve only if they have room now
+
+
+class Nodes(Machine):
+    def __init__(
+        self,
+        waiting: Waiting,
+        now: float,
+        records: Mapping[str, Record],
+        demands: Mapping[str, Demand],  # by kind
+    ) -> None:
+        super().__init__(waiting)
+        self.now = now
+        self.promised: Holds = {}
+        self._records, self._demands = records, demands
+        self._timelines: dict[str, Timeline] = {}
+        # Room only shrinks in a decision, so a node that had none is not asked again.
+        self._room: dict[str, list[str]] = {}
+        self._slots: dict[tuple[str, float], tuple[float, list[str]]] = {}  # until room shrinks
+
+    def fits(self, job: Job) -> bool:
+        return job not in self.holds and len(self.room_for(job, job.nodes)) == job.nodes
+
+    def room_for(self, job: Job, enough: float = inf) -> list[str]:
+        """The nodes on which it could start now."""
+        demand = self._demands[job.kind]
+        if job.kind not in self._room:
+            self._room[job.kind] = [*demand.nodes, *demand.borrowed][::-1]
+        untried = self._room[job.kind]
+        found: list[str] = []
+        while untried and len(found) < enough:
+            name = untried.pop()
+            if self._timeline(name).earliest(demand.want, self.now) == self.now:
+                found.append(name)
+        untried += reversed(found)
+        return found
+
+    def earliest(self, job: Job, not_before: float = 0) -> float:
+        return self._slot(job, not_before)[0]
+
+    def idle_node_hours(self, job: Job) -> float:
+        until, names = self.earliest(job), self._demands[job.kind].nodes
+        return sum(self._timeline(name).idle_seconds(until) for name in names) / 3600
+
+    def occupy(self, job: Job, names: Iterable[str]) -> None:
+        """Take room on these nodes from now on."""
+        for name in names:
+            share = self._records[name].share(self._demands[job.kind].want)
+            self._timeline(name).take(share, self.now, self.now + job.limit)
+        self._slots.clear()
+
+    def honour(self, holds: Holds) -> None:
+        for name, on_node in holds.items():
+            for hold in on_node if name in self._records else ():
+                self._timeline(name).take(hold.amounts, max(hold.start, self.now), hold.end)
+                self.promised.setdefault(name, []).append(hold)
+        self._slots.clear()
+
+    def _occupy(self, job: Job) -> None:
+        # The placement policy has the last word. This guess leaves the most for the next job.
+        def tightness(name: str) -> tuple[bool, int]:
+            return name not in self.promised, self._timeline(name).free_cpus
+
+        self.occupy(job, sorted(self.room_for(job), key=tightness)[: job.nodes])
+
+    def _reserve(self, job: Job, not_before: float) -> float:
+        start, names = self._slot(job, not_before)
+        want, span = self._demands[job.kind].want, (min(start, SOME_DAY), start + job.limit)
+        shares = {name: self._records[name].share(want) for name in names}
+        self.honour({name: [Hold(*span, job.id, job.user, it)] for name, it in shares.items()})
+        return start
+
+    def _slot(self, job: Job, not_before: float) -> tuple[float, list[str]]:
+        key = job.kind, max(self.now, not_before)
+        if key not in self._slots:
+            self._slots[key] = self._find_slot(self._demands[job.kind], job.nodes, key[1])
+        return self._slots[key]
+
+    def _find_slot(self, demand: Demand, count: int, start: float) -> tuple[float, list[str]]:
+        want, timelines = demand.want, {name: self._timeline(name) for name in demand.nodes}
+        ready = soonest = {name: it.earliest(want, start) for name, it in timelines.items()}
+        while start < (later := sorted(ready.values())[count - 1]) < inf:
+            start = later
+            ready = {name: it.earliest(want, start) for name, it in timelines.items()}
+        if later == inf:
+            return inf, sorted(timelines, key=lambda name: timelines[name].shortfall(want))[:count]
+        # Those that come free last, so that what is free now is left for others.
+        names = [name for name, time in ready.items() if time == start]
+        return start, sorted(names, key=soonest.__getitem__, reverse=True)[:count]
+
+    def _timeline(self, name: str) -> Timeline:
+        if name not in self._timelines:
+            self._timelines[name] = Timeline(self._records[name], self.now)
+        return self._timelines[name]

@@ -1,0 +1,152 @@
+"""The three log formats, as they really come."""
+
+import gzip
+import json
+from math import inf
+
+import pytest
+
+from tests.support.workloads import swf
+from uemfs.policies import logs
+from uemfs.policies.settings import check
+from uemfs.policies.simulator import replay
+from uemfs.policies.trace import prepare
+
+SWF = swf([(0, 2, 4, 3), (5, 1, 7, 60)], header="; Note: a | b")
+SACCT = """\
+JobID|JobName|User|Partition|State|Submit|Elapsed|Timelimit|NNodes|NCPUS
+7|a|b|ann|long|CANCELLED by 380693|1970-01-02T00:00:00|10-13:27:06|11-00:00:00|2|2K
+7.batch|batch|||CANCELLED|1970-01-02T00:00:00|00:15.057||1|4
+8_1|x|bob|debug|TIMEOUT|1970-01-02T00:00:09|01:05|01:00|1|4
+8_[9-11,13]|x|bob|debug|PENDING|1970-01-02T00:00:09|00:00:00|01:00|1|4
+9|y|bob|debug|COMPLETED|1970-01-02T00:00:10|00:15.5|UNLIMITED|1|1
+10|y|bob|debug|CANCELLED|1970-01-02T00:00:10|00:00:00|Partition_Limit|1|1
+"""
+
+
+def ended(**changes):
+    job = {"format": 1, "id": "root.1", "user": "u", "state": "done", "queue": "", "num": 2}
+    job |= {"cpus": 4, "time": None, "submitted": 1.7e9, "started": 1.7e9 + 1}
+    job |= {"ended": 1.7e9 + 1.25}
+    return json.dumps(job | changes) + "\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, columns=()):
+        path = tmp_path / "log"
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        return logs.read(path, columns)
+
+    return read
+
+
+def test_swf_follows_the_rules_of_published_replays(read):
+    rest = "-1 1 1 1 -1 -1 -1 -1 -1"
+    lines = [
+        "; MaxJobs: 99",
+        "; MaxNodes: 2",
+        "; MaxProcs: 8",
+        f"1 9 0 50 3 -1 -1 5 20 {rest}",  # what was asked comes before what was given
+        f"2 1 0 50 3 -1 -1 -1 -1 {rest}",
+        f"3 2 0 0 3 -1 -1 3 20 {rest}",
+        f"4 2 0 -1 3 -1 -1 3 20 {rest}",
+        f"5 2 0 50 9 -1 -1 9 20 {rest}",
+        f"6 2 0 50 -1 -1 -1 -1 20 {rest}",
+    ]
+    trace = prepare(read("\n".join(lines)), check({}, {}))
+    assert [(j.id, j.size, j.nodes, j.limit) for j in trace.jobs] == [
+        ("2", 3, 1, 50),
+        ("1", 5, 2, 20),
+    ]
+    assert trace.runs == [50, 20]
+    assert trace.skipped == {"no run time": 2, "wider than the machine": 1, "no processor count": 1}
+    assert sorted(trace.notes.values()) == [1, 1]
+
+
+def test_sacct_with_a_header(read):
+    workload = read(SACCT)
+    assert workload.records == [
+        ("7", 86400, 912426, 950400, 2048, 2, "ann", "long"),
+        ("8_1", 86409, 65, 60, 4, 1, "bob", "debug"),
+        ("9", 86410, 15.5, 15.5, 1, 1, "bob", "debug"),
+    ]
+    assert workload.skipped == {"not ended yet": 1, "no run time": 1}
+
+
+def test_sacct_without_a_header(read):
+    header, _, rows = SACCT.partition("\n")
+    assert read(rows, header.split("|")) == read(SACCT)
+    with pytest.raises(ValueError, match=r"line 1: .*--columns"):
+        read(rows)
+    day = "1970-01-02T00:00:00"
+    xdmod = (
+        f"5|5|c|p|q|a|g|1|ann|2|{day}|{day}|{day}|Unknown|00:00:16|0:0|COMPLETED|1|8|8|3000Mc|||"
+        "1-06:00:00|n[01-02]|a|name"
+    )
+    assert read(xdmod).records == [("5", 86400, 16, 108000, 8, 1, "ann", "p")]
+
+
+def test_sacct_with_other_columns_and_exports_joined(read):
+    text = "JobIDRaw|Submit|Start|End|AllocTRES|TimelimitRaw|\n4|100|110|140|cpu=6,mem=62.50G|2|\n"
+    workload = read(text * 2)
+    assert workload.records == [("4", 100, 30, 120, 6, None, "", "")]
+    assert workload.skipped == {"repeated row": 1}
+
+
+def test_our_history_keeps_fractions_and_jobs_without_a_limit(read):
+    others = ended(started=None) + ended(spot=True) + ended(terms="cpus=4/IN=root.1")
+    workload = read(ended() + ended(id="root.2") + others)
+    settings = check({}, {})
+    assert prepare(workload, settings).processors == 16  # both ran at once
+    trace = prepare(workload, settings, 8)
+    assert [(job.size, job.nodes, job.limit) for job in trace.jobs] == [(8, 2, inf)] * 2
+    assert replay(trace, settings) == [1.7e9, 1.7e9 + 0.25]
+    assert trace.skipped == {"never started": 1, "spot, or inside another job": 2}
+    assert prepare(workload, check({}, {"q": {"time": "100ms"}})).runs == [0.1, 0.1]
+
+
+def test_a_history_line_cut_short_anywhere_is_skipped(read):
+    cuts = [ended()[:length] + "\n" for length in range(1, len(ended()) - 1)]
+    workload = read("".join([ended(), *cuts, ended()]))
+    assert (len(workload.records), workload.skipped.total()) == (2, len(cuts))
+
+
+@pytest.mark.parametrize("text", [SWF, SACCT, ended()], ids=["swf", "sacct", "history"])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: gzip.compress(text.encode()),
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: "\n" + text.replace("\n", " \n\n  "),
+        lambda text: "# exported in May\n" + text.rstrip(),
+    ],
+    ids=["gzip", "windows", "blanks", "comment"],
+)
+def test_the_way_a_log_was_saved_makes_no_difference(read, text, save):
+    assert read(save(text)) == read(text)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ("", "empty"),
+        ("Name,Size\n", "line 1: .* neither"),
+        (SWF.encode("utf-16"), "UTF-8"),
+        (gzip.compress(SWF.encode())[:-12], "damaged gzip"),
+        (SWF + "3 0 -1 4", "line 5: .*18 numbers"),
+        (swf([(0, 1, "1,5", 9)]), "line 2: .*'0 1,5 1 1 9'"),
+        (swf([(0, 1, "nan", 9)]), "line 2: .*numbers"),
+        (swf([(1e300, 1, 1, 9)]), "line 2: .*too large"),
+        ("JobID|Start|End\n", "line 1: .*Submit, NCPUS"),
+        (SACCT + "11|x\n", "line 8: 2 fields"),
+        (SACCT.replace("1970-01-02T00:00:09", "01/02/1970"), "line 4: submit is '01/02/1970'"),
+        (SACCT.replace("01:05", "65"), "line 4: elapsed"),
+        (ended() + ended(format=2, num="all"), "line 2: .*upgrade"),
+        (ended() + "[]", "line 2: "),
+        (ended(num="two"), r"line 1: .*\.num"),
+    ],
+)
+def test_a_faulty_log_names_the_cause_and_the_line(read, data, words):
+    with pytest.raises(ValueError, match=words):
+        read(data)

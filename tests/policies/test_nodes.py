@@ -1,0 +1,112 @@
+"""The live machine, on node records made up here."""
+
+import pickle
+import random
+from math import inf
+
+import pytest
+
+from uemfs.model.record import Facts, Record
+from uemfs.model.resources import Claim, Hold, Want
+from uemfs.policies.decision import decide, estimate
+from uemfs.policies.history import History
+from uemfs.policies.machine import SOME_DAY
+from uemfs.policies.nodes import Demand, Nodes
+from uemfs.policies.processors import Processors
+from uemfs.policies.settings import check
+from uemfs.policies.waiting import Job, Waiting
+
+
+def node(name, *claims, cpus=4, mem=8, holds=()):
+    info = {"kind": "node", "state": "up"}
+    for counter, total in {"cpus": cpus, "mem": mem}.items():
+        used = sum(claim.amounts.get(counter, 0) for claim in claims if not claim.inside)
+        info |= {counter: str(total), f"{counter}_free": str(total - used)}
+    claims = {f"{name}.{number}": claim for number, claim in enumerate(claims)}
+    return Record(name, info, claims, tuple(holds), Facts(users=("*",)))
+
+
+def running(ends, inside="", spot=False, **amounts):
+    return Claim("u", amounts, ends, inside, spot)
+
+
+def ask(limit, num=1, on=None, whole=False, user="u", **amounts):
+    return Want("", user, {"cpus": 1} | amounts, whole, limit), num, on
+
+
+def machine(records, *asked):
+    jobs, demands = [], {}
+    for number, (want, num, on) in enumerate(asked):
+        size = num * want.amounts["cpus"]
+        job = Job(f"j{number}", number, 0, want.user, num, size, want.time_s, needs=f"{want}{on}")
+        jobs.append(job)
+        demands[job.kind] = Demand(want, list(on or (record.name for record in records)))
+    return Nodes(Waiting(jobs), 0, {record.name: record for record in records}, demands)
+
+
+def decided(records, *asked, discipline="easy"):
+    starts, holds = decide(
+        check({"discipline": discipline}, {}), machine(records, *asked), History()
+    )
+    return starts, {name: [(it.job, it.start) for it in holds[name]] for name in holds}
+
+
+def test_small_jobs_pass_one_that_waits_for_memory_only_if_they_leave_it_enough():
+    asked = [ask(5, mem=7), ask(99, mem=2), ask(99, mem=1), ask(99, mem=1), ask(10, mem=2)]
+    made = decided([node("a", running(10, cpus=1, mem=4))], *asked)
+    assert made == (["j2", "j4"], {"a": [("j0", 10)]})
+
+
+def test_a_hold_is_on_nodes_that_suit_the_job_and_leaves_the_rest_alone():
+    records = [node("a", running(30, cpus=1)), node("b", running(20, cpus=1)), node("c")]
+    asked = [ask(5, on="ab", whole=True), ask(99, on="b"), ask(99, num=2)]
+    assert decided(records, *asked) == (["j2"], {"b": [("j0", 20)]})
+
+
+def test_a_job_that_waits_for_unlimited_ones_drains_the_nearest_node():
+    records = [node("a", running(inf, cpus=3)), node("b", running(inf, cpus=1))]
+    made = decided(records, ask(5, cpus=4), ask(inf), ask(inf), ask(10**6))
+    assert made == (["j1", "j3"], {"b": [("j0", SOME_DAY)]})
+
+
+def test_spot_jobs_and_jobs_inside_others_take_no_room():
+    claims = running(9, cpus=2), running(99, cpus=2, inside="a.0"), running(inf, cpus=2, spot=True)
+    assert decided([node("a", *claims)], ask(5, cpus=2), ask(5, cpus=4)) == (
+        ["j0"],
+        {"a": [("j1", 9)]},
+    )
+
+
+def test_a_job_past_its_limit_still_has_its_room():
+    starts, holds = decided([node("a", running(-5, cpus=4))], ask(5))
+    assert not starts
+    assert 0 < holds["a"][0][1] < 1
+
+
+def test_reservations_and_the_holds_of_another_owner_are_kept():
+    holds = [Hold(10, 20, user="ann"), Hold(22, 30, "other.1", "bob", {"cpus": 4})]
+    plan = machine([node("a", holds=holds)], ask(10), ask(11), ask(11, user="ann"))
+    assert [plan.earliest(job) for job in plan.waiting] == [0, 30, 0]
+
+
+def test_estimates_stack_up_behind_the_holds_and_cross_a_process_boundary():
+    state = [node("a", running(10, cpus=3))], ask(5, cpus=4), ask(inf, cpus=2), ask(20, cpus=3)
+    arguments = pickle.loads(pickle.dumps((check({}, {}), machine(*state), History())))
+    assert estimate(machine(*state), decide(*arguments).holds, 9) == {"j0": 10, "j1": 15}
+
+
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("discipline", ["fcfs", "easy", "leveling", "weighted"])
+def test_one_node_is_judged_like_the_simulators_processors(discipline, seed):
+    dice = random.Random(seed)
+    claims = [running(dice.randint(1, 20), cpus=dice.randint(1, 3)) for _ in range(3)]
+    asked = [ask(dice.choice((3, 9, 30, inf)), cpus=dice.randint(1, 8)) for _ in range(8)]
+    live = machine([node("a", *claims, cpus=12)], *asked)
+    simulated = Processors(Waiting(live.waiting), 12, per_node=12)
+    for claim in claims:
+        simulated.take(claim.amounts["cpus"], claim.ends)
+    values = {"leveling": {"A_HOLE_SIZE": 0.001}, "weighted": {"PATIENCE": 0.01, "BRIEF": 0.1}}
+    settings = check({"discipline": discipline, "parameters": values.get(discipline, {})}, {})
+    for one in live, simulated:
+        settings.load().decide(0, one.waiting, one, History(), settings.parameters)
+    assert (live.started, live.holds) == (simulated.started, simulated.holds)
