@@ -22,7 +22,7 @@ DEFAULT_PORTS = {"node": 7564, "registry": 7565}
 MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its final NUL
 MAX_FILE_CHARS = 1 << 20
 
-FOR_ONE_KIND = {"level": "registry", "cpus": "node", "mem": "node", "gpus": "node"}
+FOR_ONE_KIND = {"level": "registry"} | dict.fromkeys(("cpus", "first_cpu", "mem", "gpus"), "node")
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +41,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     tags: dict[str, str] = {}
     counters: dict[str, int] = {}
     cpus: int | None = None
+    first_cpu: int = 0
     mem: int | None = None
     gpus: int | None = None
     spool_quota: int = 1 << 30
@@ -49,7 +50,6 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     lost_after_s: float = 120
     hold_grace_s: float = 60
     retention_s: float = 7 * 86400
-    max_ended_jobs: int = 20_000
     policy: dict[str, Any] = {}
     queues: dict[str, Any] = {}
 

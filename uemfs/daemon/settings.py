@@ -120,6 +120,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "zeroconf": lambda value: _typed(value, bool),
     "interfaces": _interfaces,
     "cpus": _count(1, MAX_DEVICES),
+    "first_cpu": _count(0, MAX_DEVICES),
     "mem": _size,
     "gpus": _count(0, MAX_DEVICES),
     "spool_quota": _size,
@@ -128,7 +129,6 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "lost_after": duration,
     "hold_grace": duration,
     "retention": duration,
-    "max_ended_jobs": _count(0),
 }
 
 # Each reads one (key, value) of its table, so that an error can name that key's line.

@@ -4,6 +4,7 @@ import difflib
 import errno
 import json
 import re
+import signal
 from typing import Literal, NamedTuple
 
 MAX_LINE_BYTES = 2 << 20
@@ -96,6 +97,16 @@ def parse_line(line: bytes) -> Command | None:
     if any(b"\0" in word for word in words):
         raise OSError(errno.EINVAL, "a command cannot hold a NUL byte; is the text UTF-16?")
     return Command(words[0].decode(errors="backslashreplace").lower(), tuple(words[1:]))
+
+
+def signal_number(name: str) -> int:
+    """From `TERM`, `sigterm`, `-TERM` or `15`. Raises EINVAL."""
+    bare = name.upper().removeprefix("-").removeprefix("SIG")
+    if bare.isascii() and bare.isdigit() and len(bare) < 3 and 0 < int(bare) <= signal.SIGRTMAX:
+        return int(bare)
+    if f"SIG{bare}" in signal.Signals.__members__:
+        return signal.Signals[f"SIG{bare}"].value
+    raise OSError(errno.EINVAL, f"there is no signal {name[:40]!r}; name one like TERM or USR1")
 
 
 def _from_json(line: bytes) -> list[bytes]:

@@ -55,6 +55,8 @@ def job_info(job: JobState) -> Info:
     }
     if run and run.placed.queue:
         info["queue"] = run.placed.queue
+    if job.unenforced:
+        info["unenforced"] = ",".join(sorted(job.unenforced))
     if query.after:
         info["after"] = ",".join(query.after)
     if query.spot:

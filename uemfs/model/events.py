@@ -90,6 +90,12 @@ class Exited(_Event, frozen=True):
     outcome: Outcome
 
 
+class Unenforced(_Event, frozen=True):
+    """Limits to which one of its nodes cannot hold it."""
+
+    limits: tuple[str, ...]
+
+
 class Stopped(_Event, frozen=True):
     pass
 
@@ -137,6 +143,7 @@ Event = (
     | Placed
     | Started
     | Exited
+    | Unenforced
     | Stopped
     | Continued
     | Eof

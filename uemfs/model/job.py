@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from uemfs.model import events
 from uemfs.model.events import Event, Inherited, Placed, Settings, Submitted, Variables
-from uemfs.model.outcome import LOST, SIGNALLED, TIMED_OUT, Ending, Outcome
+from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
 from uemfs.model.query import Query, parse
 
 _GRAVITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
-_EXIT_IF_NEVER_RUN = {"lost": LOST, "timeout": TIMED_OUT}
+_EXIT_IF_NEVER_RUN = {"failed": NOT_RUNNABLE, "lost": LOST, "timeout": TIMED_OUT}
 
 
 @dataclass
@@ -58,6 +58,7 @@ class JobState:
     earlier_runs: list[Run] = field(default_factory=list)
     retried: str = ""  # why, the last time
     stopped: bool = False
+    unenforced: frozenset[str] = frozenset()
     ended_inputs: set[int | None] = field(default_factory=set)  # ranks; None is all of them
     doom: events.Doomed | None = None
     outcome: Outcome | None = None
@@ -86,6 +87,15 @@ class JobState:
         return bool(self.argv)
 
     @property
+    def size(self) -> int:
+        """How many members it has; none until it is placed."""
+        return self.run.size if self.run else 0
+
+    @property
+    def may_run_again(self) -> bool:
+        return self.settings.retry > 0 or self.query.spot
+
+    @property
     def runs(self) -> list[Run]:
         return [*self.earlier_runs, self.run] if self.run else self.earlier_runs
 
@@ -106,6 +116,8 @@ class JobState:
                 self.inherited = event
             case events.Configured(settings):
                 self.settings = settings
+                if self.run:
+                    self.run.procs = settings.procs or 1
             case events.Exported(variables):
                 self.variables.update(variables)
             case events.Tagged(tags):
@@ -116,12 +128,13 @@ class JobState:
             case events.Queued():
                 self.queued = event
             case events.Placed():
-                self.run = Run(event, at)
+                self.run = Run(event, at, procs=self.settings.procs or 1)
             case events.Started() if self.run:
                 self.run.started_at = at
-                self.run.procs = self.settings.procs or 1
             case events.Exited(rank, outcome) if self.run:
                 self.run.outcomes[rank] = outcome
+            case events.Unenforced(limits):
+                self.unenforced = self.unenforced.union(limits)
             case events.Stopped() | events.Continued():
                 self.stopped = isinstance(event, events.Stopped)
             case events.Eof(rank):

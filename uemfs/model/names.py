@@ -3,6 +3,7 @@
 import re
 
 _SERVER = r"[a-z0-9][a-z0-9_.-]{0,62}"
+_NAME = re.compile(_SERVER)
 _JOB_ID = re.compile(rf"{_SERVER}\.[0-9]{{1,18}}")
 
 # A query directory's own files would hide a node of the same name.
@@ -12,7 +13,7 @@ _TAKEN = frozenset({"clone", "ctl", "info", "jobs", "status", "why"})
 def server_name(text: str) -> str:
     """The name in its usual form, which is lower case. Raises ValueError."""
     name = text.lower()
-    if not re.fullmatch(_SERVER, name):
+    if not could_be_name(name):
         raise ValueError(
             f"{text!r} cannot be a name; use up to 63 letters, digits, '-', '_' and '.',"
             " starting with a letter or digit"
@@ -22,6 +23,10 @@ def server_name(text: str) -> str:
     if name in _TAKEN:
         raise ValueError(f"{text!r} cannot be a name, since a file of the tree has it")
     return name
+
+
+def could_be_name(text: str) -> bool:
+    return _NAME.fullmatch(text.lower()) is not None
 
 
 def is_job_id(text: str) -> bool:

@@ -1,5 +1,6 @@
 """Tags: `key=value` text on nodes and jobs. A flag has an empty value; a list has commas."""
 
+import errno
 import re
 from collections.abc import Container, Iterable, Mapping
 
@@ -41,6 +42,18 @@ def from_words(words: Iterable[str], owned: Container[str]) -> dict[str, str]:
     """Tags from `K=V` and bare `K` words."""
     pairs = (word.partition("=") for word in words)
     return {checked_key(key, owned): _checked_value(value) for key, _, value in pairs}
+
+
+def changes(
+    verb: str, words: Iterable[str], present: Mapping[str, object], owned: Container[str]
+) -> dict[str, str | None]:
+    """What `tag` or `untag` does to the tags that are there; None removes one."""
+    if verb == "untag":
+        return dict.fromkeys(checked_key(word, owned) for word in words)
+    added = from_words(words, owned)
+    if len(added.keys() | present.keys()) > MAX_TAGS:
+        raise OSError(errno.E2BIG, f"there may be {MAX_TAGS} tags at most; `untag` some")
+    return dict(added)
 
 
 def from_config(table: Mapping[str, object]) -> dict[str, str]:

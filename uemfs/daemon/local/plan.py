@@ -1,6 +1,7 @@
 """From the options of `uem up` to each daemon's configuration. Bad ones raise ValueError."""
 
 import itertools
+import os
 import re
 import shlex
 import tomllib
@@ -42,6 +43,9 @@ def plan(
     nodes = [_described(text) for text in (*described_nodes, *[""] * plain_nodes)]
     _name(nodes, taken=[ROOT, *rack_names, *_TAKEN])
     _deal(nodes, rack_names)
+    stride = max(1, len(os.sched_getaffinity(0)) // max(1, len(nodes)))
+    for number, node in enumerate(nodes):
+        node["first_cpu"] = number * stride  # else each node's first job would get the same CPU
     shared = _table([*map(_setting, settings), *(_word(_COUNTER + text) for text in counters)])
     if fixed := shared.keys() & {*_base(ROOT, "node"), "parent", "level"}:
         raise ValueError(f"--set cannot change {min(fixed)}, which `uem up` chooses itself")

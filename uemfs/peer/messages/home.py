@@ -1,4 +1,4 @@
-"""To a job's home. With `locally`, a node answers instead, for its own members of the job."""
+"""To a job's home."""
 
 from typing import Literal
 
@@ -11,13 +11,14 @@ from uemfs.model.resources import Ticket
 from uemfs.peer.messages.node import Member, Stream
 from uemfs.peer.requests import Request
 
+Until = Literal["now", "started", "ended"]
+
 
 class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     """A job, or one member of it."""
 
     job: str
     rank: int | None = None
-    locally: bool = False
 
 
 class Brief(msgspec.Struct, omit_defaults=True):
@@ -31,7 +32,7 @@ class Brief(msgspec.Struct, omit_defaults=True):
 
 class Describe(Request[Brief]):
     part: Part
-    until: Literal["now", "started", "ended"] = "now"
+    until: Until = "now"
 
 
 class GetInfo(Request[dict[str, str]]):
@@ -58,15 +59,25 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
 class Pieces(msgspec.Struct, array_like=True):
     pieces: list[Piece]
     size: int  # of the merged stream so far
+    lost: list[str] = []  # nodes that are not expected back
 
 
 class GetPieces(Request[Pieces]):
-    """Those from `offset` on. With `follow` it waits, and there are none only at the end."""
+    """Those from `offset` on. With `follow` it waits, and there are none only at the end.
+
+    With no offset there are none, but all output so far counts towards the size.
+    """
 
     part: Part
     stream: Stream
-    offset: int
+    offset: int | None
     follow: bool
+
+
+class InputSize(Request[int]):
+    """How much of standard input has been accepted."""
+
+    part: Part
 
 
 class GetEvents(Request[list[bytes]]):
@@ -76,8 +87,8 @@ class GetEvents(Request[list[bytes]]):
     first: int
 
 
-class WriteInput(Request[int]):
-    """Append to standard input. Answered with how much has been accepted in all."""
+class WriteInput(Request[None]):
+    """Append to standard input. With no data, only see whether that would be allowed."""
 
     part: Part
     data: bytes
@@ -99,6 +110,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     blocked: dict[int, str] = {}  # the stream at whose quota each member waits
     has_inner: bool = False
     unenforced: tuple[str, ...] = ()
+    revoked: str = ""  # why the node has taken it back, if it has
 
 
 # What a node is to do with a reservation: `wait` neither renews its lease nor ends it.
@@ -108,9 +120,11 @@ Ruling = Literal["keep", "wait", "kill", "discard"]
 class Rulings(msgspec.Struct):
     rulings: list[Ruling]
     again_in_s: float
+    unwanted: frozenset[Ticket] = frozenset()  # of those that were `kept`
 
 
 class Report(Request[Rulings]):
     """From a node: at each change, and regularly while it holds anything for this home."""
 
     statuses: list[Status]
+    kept: list[Ticket] = []  # ended long ago, and their output is still there

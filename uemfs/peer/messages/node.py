@@ -90,6 +90,7 @@ class Span(msgspec.Struct, array_like=True):
     lines: int
     unterminated: bool  # its last line has no newline
     last: bool  # nothing will follow
+    size: int  # of the whole stream so far
 
 
 class CutOutput(Request[Span]):
@@ -100,7 +101,3 @@ class CutOutput(Request[Span]):
     offset: int
     whole_lines: bool
     follow: bool
-
-
-class Guests(Request[list[str]]):
-    """The jobs that have, or have had, members here."""

@@ -1,6 +1,6 @@
 """To a registry: usually the highest, which knows every server."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from uemfs.model.events import Placed
 from uemfs.model.query import Terms
@@ -12,6 +12,8 @@ from uemfs.peer.requests import Request
 # they were up and idle, or by whether they can now.
 Sense = Literal["search", "could", "can"]
 
+BUILT_IN_VIEWS = {"phys": ("site", "rack"), "net": ("subnet",), "user": ("user", "name")}
+
 
 class Place(Request[Placed]):
     """Reserve nodes for a job. Unless it may `wait`, too few free is ENOENT."""
@@ -21,6 +23,12 @@ class Place(Request[Placed]):
     age_s: float
     wait: bool = False
     alone: bool = False  # only beneath this registry
+
+
+class CheckTerms(Request[None]):
+    """EINVAL if a job with these terms would be refused, whatever nodes there are."""
+
+    terms: Terms
 
 
 class Standing(Request[dict[str, dict[str, str]]]):
@@ -35,6 +43,7 @@ class Select(Request[list[str]]):
     terms: Terms
     sense: Sense = "search"
     limit: int | None = None
+    among: tuple[str, ...] | None = None
 
 
 class Fetch(Request[list[Record]]):
@@ -74,3 +83,35 @@ class Admit(Request[None]):
 
 class Forget(Request[None]):
     name: str
+
+
+class Views(Request[dict[str, tuple[str, ...]]]):
+    """The keys of each view that users have defined."""
+
+
+class DefineView(Request[None]):
+    """With no keys, remove it."""
+
+    name: str
+    keys: tuple[str, ...]
+
+
+class Cursor(NamedTuple):
+    stream: str
+    position: int
+
+
+class NewsBatch(NamedTuple):
+    cursor: Cursor
+    lines: list[bytes]
+
+
+class GetNews(Request[NewsBatch]):
+    """The events after the cursor, once there are any. With none, a cursor for now."""
+
+    cursor: Cursor | None = None
+
+
+class ReadHistory(Request[bytes]):
+    offset: int
+    count: int

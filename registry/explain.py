@@ -1,0 +1,90 @@
+"""The `why` file: how many nodes each term rules out, and which is short."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from uemfs.model.query import Query
+from uemfs.model.record import Record
+from uemfs.model.units import format_size
+from uemfs.peer.messages.registry import Sense
+from uemfs.registry.index import Index
+from uemfs.registry.matching import could_hold, servers_for, want_of
+
+_Test = tuple[str, Callable[[Record], bool]]
+
+
+def explain(index: Index, query: Query, sense: Sense, user: str) -> str:
+    """One line a term, and last the verdict."""
+    nodes = _nodes(index)
+    lines = [
+        f"{text} rules out {sum(not passes(node) for node in nodes)} of {_count(len(nodes))}"
+        for text, passes in _tests(query, sense, user)
+    ]
+    if sense == "search":
+        found = sum(1 for _ in servers_for(index, query, sense, user))
+        lines.append(f"matching now: {_count(found)}")
+    else:
+        lines.append(never(index, query, user) or not_now(index, query, user))
+    return "".join(f"{line}\n" for line in lines)
+
+
+def never(index: Index, query: Query, user: str) -> str:
+    """Why the known nodes could not serve the query even when idle; empty if they could."""
+    left = _nodes(index)
+    if not left:
+        return "no node has joined yet"
+    for text, passes in _tests(query, "could", user):
+        before, left = len(left), list(filter(passes, left))
+        if len(left) < query.num <= before:
+            return f"{text} is short: it leaves {len(left)} of {_count(before)}, {_needed(query)}"
+    if len(left) < query.num:
+        return f"num={query.num} is short: the cluster has {_count(len(_nodes(index)))}"
+    return ""
+
+
+def not_now(index: Index, query: Query, user: str) -> str:
+    want, now = want_of(query, user), time.monotonic()
+    obstacles = Counter(
+        next((f"not {term.text}" for term in query.filters if not term.holds(node.info)), "")
+        or node.obstacle(want, now)
+        for node in servers_for(index, query, "could", user)
+    )
+    verdict = f"free now: {_count(obstacles.pop('', 0))}, {_needed(query)}"
+    return "; ".join([verdict, *(f"{count} {why}" for why, count in obstacles.most_common(5))])
+
+
+def _tests(query: Query, sense: Sense, user: str) -> list[_Test]:
+    if sense == "search":
+        return [(it.text, lambda node, it=it: it.holds(node.info)) for it in query.searches]  # type: ignore[misc]
+    tests: list[_Test] = [
+        (it.text, lambda node, it=it: could_hold(it, node))  # type: ignore[misc]
+        for it in query.filters
+    ]
+    if query.inside:
+        tests.append((f"in={query.inside}", lambda node: _owns(node, query.inside, user)))
+    tests += [_amount_test(query, counter) for counter in query.amounts]
+    tests.append((f"the user {user}", lambda node: not user or node.serves(user)))
+    return tests
+
+
+def _amount_test(query: Query, counter: str) -> _Test:
+    amount = query.amounts[counter]
+    text = f"{counter}={format_size(amount) if counter == 'mem' else amount}"
+    return text, lambda node: amount <= node.capacity(counter, query.inside)
+
+
+def _owns(node: Record, job: str, user: str) -> bool:
+    return job in node.claims and node.claims[job].user == user
+
+
+def _nodes(index: Index) -> list[Record]:
+    return [index.records[name] for name in index.names_of("node")]
+
+
+def _needed(query: Query) -> str:
+    return f"and {query.num} {'is' if query.num == 1 else 'are'} needed"
+
+
+def _count(nodes: int) -> str:
+    return f"{nodes} node{'s' * (nodes != 1)}"

@@ -1,0 +1,134 @@
+"""The records of this server and of all beneath and beside it: a cache, rebuilt from below.
+
+A server that moves is reported by two neighbours for a while. Each one's copy is kept apart,
+and one copy is elected, so records are never merged.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Set
+from dataclasses import dataclass, field
+
+from uemfs.model.query import COUNTERS
+from uemfs.model.record import Patch, Record
+from uemfs.model.terms import Term
+from uemfs.peer.channel import Channel
+from uemfs.registry.postings import Postings
+
+
+@dataclass(eq=False)
+class Source:
+    """Where copies come from. With no channel, from this server itself or from its memory."""
+
+    channel: Channel | None = None
+    is_peer: bool = False
+    names: set[str] = field(default_factory=set)
+
+
+class Index:
+    def __init__(self) -> None:
+        self.records: dict[str, Record] = {}
+        self.sources: dict[str, Source] = {}
+        # Each hears of every change to an elected record. A `whole` patch carries only the name.
+        self.listeners: list[Callable[[Record, Patch], None]] = []
+        self._spares: dict[str, dict[Source, Record]] = {}
+        self._postings = Postings()
+
+    @property
+    def counters(self) -> frozenset[str]:
+        return COUNTERS.union(map(str, self._postings.values("counters")))
+
+    def names_of(self, kind: str) -> Set[str]:
+        return self._postings.having("kind", kind)
+
+    def select(self, terms: Iterable[Term], among: Set[str]) -> Iterable[Record]:
+        """The records that satisfy the terms, in no order. Use them before the next `await`."""
+        to_test = []
+        for term in terms:
+            names = self._postings.matching(term)
+            if names is None:
+                to_test.append(term)
+            else:
+                among = among & names
+        records = map(self.records.__getitem__, among)
+        if not to_test:
+            return records
+        return (record for record in records if all(it.holds(record.info) for it in to_test))
+
+    def apply(self, source: Source, patch: Patch) -> None:
+        name = patch.name
+        if patch.whole:
+            record = Record(name)
+            patch.info = {sys.intern(key): value for key, value in patch.info.items()}
+            record.apply(patch)
+            source.names.add(name)
+            self._spares.setdefault(name, {})[source] = record
+        elif self.sources.get(name) is source:
+            self._change(self.records[name], patch)
+        elif spare := self._spares.get(name, {}).get(source):
+            spare.apply(patch)
+        if name in self._spares:
+            self._elect(name)
+
+    def lose(self, source: Source) -> None:
+        """All that it reported is down, as far as it is concerned."""
+        source.channel = None
+        for name in list(source.names):
+            if spare := self._spares.get(name):
+                self._prefer_spare(name, spare, source)
+            if name in source.names:
+                self.apply(source, Patch(name, {"state": "down"}))
+
+    def remove(self, name: str) -> None:
+        if record := self.records.pop(name, None):
+            self.sources.pop(name).names.discard(name)
+            for key, text in record.info.items():
+                self._postings.remove(name, key, text)
+
+    def _prefer_spare(self, name: str, spares: dict[Source, Record], leaving: Source) -> None:
+        """Hand over before the loss shows, so that a server that has moved never seems down."""
+        if self.sources[name] is leaving:
+            self._install(name, *spares.popitem())
+            if not spares:
+                del self._spares[name]
+
+    def _change(self, record: Record, patch: Patch) -> None:
+        for key, text in patch.info.items():
+            if key in record.info:
+                self._postings.remove(record.name, key, record.info[key])
+            if text is not None:
+                self._postings.add(record.name, key, text)
+        record.apply(patch)
+        for listener in self.listeners:
+            listener(record, patch)
+
+    def _elect(self, name: str) -> None:
+        """One that is up beats one that is down; else the one in office stays.
+
+        A spare that is down is dropped, since a server that comes back is sent whole.
+        """
+        spares = self._spares.pop(name)
+        for source, record in list(spares.items()):
+            elected = self.records.get(name)
+            revived = elected and elected.state == "down" and record.state != "down"
+            if elected is None or revived or self.sources[name] is source:
+                self._install(name, source, spares.pop(source))
+            elif record.state == "down":
+                source.names.discard(name)
+                del spares[source]
+        if spares:
+            self._spares[name] = spares
+
+    def _install(self, name: str, source: Source, record: Record) -> None:
+        self.remove(name)
+        self.records[name], self.sources[name] = record, source
+        source.names.add(name)
+        for key, text in record.info.items():
+            self._postings.add(name, key, text)
+        for listener in self.listeners:
+            listener(record, Patch(name, whole=True))
+
+
+def whole(record: Record) -> Patch:
+    return Patch(
+        record.name, dict(record.info), dict(record.claims), record.holds, record.facts, whole=True
+    )

@@ -1,0 +1,66 @@
+"""Whether a node suits a query: as it is, as it is for a new job, or as it would be when idle."""
+
+import math
+import time
+from collections.abc import Iterable
+
+from uemfs.model.query import Query
+from uemfs.model.record import Record
+from uemfs.model.resources import Want
+from uemfs.model.terms import OneOf, Term, Word
+from uemfs.peer.messages.registry import Sense
+from uemfs.registry.index import Index
+
+_IDLE = {"state": "up", "load": "0", "reason": "", "reserved": ""}
+
+
+def is_volatile(key: str) -> bool:
+    return key in _IDLE or key.endswith("_free")
+
+
+def want_of(query: Query, user: str, job: str = "") -> Want:
+    time_s = query.time_s or math.inf
+    return Want(job, user, query.amounts, query.whole, time_s, query.inside, query.spot)
+
+
+def servers_for(index: Index, query: Query, sense: Sense, user: str) -> Iterable[Record]:
+    """Registries are found only by a search that asks for `kind=registry`."""
+    nodes = index.names_of("node")
+    if sense == "search":
+        wanted = any(_asks_for_registries(term) for term in query.searches)
+        return index.select(query.searches, index.records.keys() if wanted else nodes)
+    want, now = want_of(query, user), time.monotonic()
+    if sense == "can":
+        return (it for it in index.select(query.filters, nodes) if not it.obstacle(want, now))
+    changing = [term for term in query.filters if _may_change(term)]
+    fixed = [term for term in query.filters if term not in changing]
+    return (
+        record
+        for record in index.select(fixed, nodes)
+        if all(could_hold(term, record) for term in changing) and not lack(record, want)
+    )
+
+
+def could_hold(term: Term, record: Record) -> bool:
+    if term.holds(record.info):
+        return True
+    free = {f"{counter}_free": str(record.total(counter)) for counter in record.counters}
+    return _may_change(term) and term.holds(record.info | _IDLE | free)
+
+
+def lack(record: Record, want: Want) -> str:
+    """What the node would still be short of if it were up and idle."""
+    if want.user and not record.serves(want.user):
+        return "user"
+    for counter, amount in want.amounts.items():
+        if amount > record.capacity(counter, want.inside):
+            return counter
+    return ""
+
+
+def _may_change(term: Term) -> bool:
+    return is_volatile(term.key) or (isinstance(term, Word) and term.key == "up")
+
+
+def _asks_for_registries(term: Term) -> bool:
+    return isinstance(term, OneOf) and term.key == "kind" and "registry" in term.values

@@ -1,0 +1,49 @@
+"""Remembering servers across a restart, so that one that is away is down and not unknown."""
+
+import asyncio
+import logging
+
+from uemfs.model.record import Patch, Record
+from uemfs.registry.index import Index, Source, whole
+from uemfs.registry.matching import is_volatile
+from uemfs.store.database import Database, pack, unpack
+
+SAVE_DELAY_S = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class Memory:
+    def __init__(self, index: Index, database: Database, own_name: str) -> None:
+        self._index, self._database, self._own_name = index, database, own_name
+        self._unsaved: set[str] = set()
+        database.write("CREATE TABLE IF NOT EXISTS servers (name TEXT PRIMARY KEY, record BLOB)")
+        source = Source()
+        for name, stored in database.read("SELECT name, record FROM servers"):
+            if record := unpack(stored, Record, f"the record of {name}"):
+                index.apply(source, whole(record))
+        index.listeners.append(self._changed)
+
+    def forget(self, name: str) -> None:
+        self._index.remove(name)
+        self._database.write("DELETE FROM servers WHERE name = ?", name)
+
+    def save(self) -> None:
+        names, self._unsaved = self._unsaved, set()
+        records = filter(None, map(self._index.records.get, names))
+        sql = "INSERT OR REPLACE INTO servers VALUES (?, ?)"
+        try:
+            self._database.write_all([(sql, (it.name, pack(_as_down(it)))) for it in records])
+        except OSError as error:
+            log.warning("the list of servers could not be saved: %s", error.strerror)
+
+    def _changed(self, record: Record, patch: Patch) -> None:
+        lasting = patch.whole or patch.facts or not all(map(is_volatile, patch.info))
+        if lasting and record.name != self._own_name:
+            if not self._unsaved:
+                asyncio.get_running_loop().call_later(SAVE_DELAY_S, self.save)
+            self._unsaved.add(record.name)
+
+
+def _as_down(record: Record) -> Record:
+    return Record(record.name, record.info | {"state": "down"}, facts=record.facts)

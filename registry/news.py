@@ -1,0 +1,116 @@
+"""The `events` and `history` files: all that happens at and beneath this server."""
+
+import logging
+import os
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from uemfs.model.record import Patch, Record
+from uemfs.peer.concurrency import Changes
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.registry import Cursor, GetNews, NewsBatch, ReadHistory
+from uemfs.registry.index import Index
+from uemfs.registry.matching import is_volatile
+
+KEPT_EVENTS = 10_000  # a reader that falls further behind is told what it missed
+MAX_BATCH = 1000
+
+log = logging.getLogger(__name__)
+
+
+def json_line(fields: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(fields) + b"\n"
+
+
+class News:
+    """Readers keep their own place, so a slow one costs the server nothing."""
+
+    def __init__(self, mesh: Mesh, index: Index, directory: Path) -> None:
+        self.history_path = directory / "history.jsonl"
+        self.pass_on: Callable[[list[bytes], list[bytes]], None] = lambda events, history: None
+        self.history_listeners: list[Callable[[bytes], None]] = []
+        self._stream = secrets.token_hex(4)
+        self._events: deque[bytes] = deque(maxlen=KEPT_EVENTS)
+        self._count = 0
+        self._changes = Changes()
+        self._states = {name: record.state for name, record in index.records.items()}
+        self._history = os.open(self.history_path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        self._history_is_torn = self._ends_in_mid_line()
+        index.listeners.append(self._server_changed)
+        mesh.serve(GetNews, self._read_events)
+        mesh.serve(ReadHistory, self._read_history)
+
+    def announce(self, event: dict[str, Any], history: dict[str, Any] | None = None) -> None:
+        """Tell of something that happened here."""
+        self.hear([json_line(event)], [json_line(history)] if history else [])
+
+    def hear(self, events: list[bytes], history: list[bytes], pass_on: bool = True) -> None:
+        self._keep(events)
+        if history:
+            self._write_history(history)
+        if pass_on:
+            self.pass_on(events, history)
+
+    def close(self) -> None:
+        os.close(self._history)
+
+    def _keep(self, events: list[bytes]) -> None:
+        self._events += events
+        self._count += len(events)
+        self._changes.notify()
+
+    def _write_history(self, lines: list[bytes]) -> None:
+        data = b"\n" * self._history_is_torn + b"".join(lines)
+        try:
+            self._history_is_torn = os.write(self._history, data) < len(data)
+        except OSError as error:
+            log.warning("%d lines of history are lost: %s", len(lines), error.strerror)
+        for line in lines:
+            for listener in self.history_listeners:
+                listener(line)
+
+    def _ends_in_mid_line(self) -> bool:
+        size = os.fstat(self._history).st_size
+        return size > 0 and os.pread(self._history, 1, size - 1) != b"\n"
+
+    def _server_changed(self, record: Record, patch: Patch) -> None:
+        """Every level sees these changes in its own index, so they are not passed on."""
+        name, state = record.name, record.state
+        if self._states.get(name) != state:
+            self._states[name] = state
+            self._keep([_server_line(record, state)])
+        if tags := {key: text for key, text in patch.info.items() if not is_volatile(key)}:
+            self._keep([_server_line(record, "tagged", tags=tags)])
+
+    async def _read_events(self, request: GetNews, origin: Origin) -> NewsBatch:
+        cursor = request.cursor
+        if cursor is None:
+            return NewsBatch(Cursor(self._stream, self._count), [])
+        if cursor.stream != self._stream:  # the top has restarted, or is another server now
+            return NewsBatch(Cursor(self._stream, self._count), [_missed(None)])
+        await self._changes.until(lambda: self._count > cursor.position)
+        oldest = self._count - len(self._events)
+        start = max(cursor.position, oldest)
+        lines = list(islice(self._events, start - oldest, start - oldest + MAX_BATCH))
+        notice = [_missed(start - cursor.position)] if start > cursor.position else []
+        return NewsBatch(Cursor(self._stream, start + len(lines)), notice + lines)
+
+    async def _read_history(self, request: ReadHistory, origin: Origin) -> bytes:
+        return os.pread(self._history, min(request.count, 1 << 20), request.offset)
+
+
+def _server_line(record: Record, event: str, **details: object) -> bytes:
+    head = {"time": round(time.time(), 3), "event": event}
+    kind = record.info.get("kind", "node")
+    return json_line({**head, kind: record.name, "state": record.state, **details})
+
+
+def _missed(count: int | None) -> bytes:
+    return json_line({"time": round(time.time(), 3), "event": "missed", "count": count})

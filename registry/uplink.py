@@ -1,0 +1,224 @@
+"""Finding a parent and keeping one, or else keeping peers."""
+
+import asyncio
+import errno
+import logging
+import math
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from uemfs.peer.channel import Channel
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.discovery import Announcement
+from uemfs.peer.mesh import Mesh
+from uemfs.registry.hierarchy import Ancestors, Hierarchy
+from uemfs.store.database import Database
+
+FALLBACK_S = 1.5  # how long a parent that may be restarting is waited for
+FIRST_FALLBACK_S = 5.0  # likewise at the start, when all may be starting together
+HANDOVER_S = 1.0  # how long two parents are kept, so that the move never looks like a death
+RETRY_S = (0.1, 2.0)  # the first pause and the longest
+
+# How good a parent is; the configured ones rank below zero, in their order.
+_OWN_RACK, _LOWEST, _ANCESTOR, _HIGHER = range(4)
+
+log = logging.getLogger(__name__)
+
+
+class Wishes(NamedTuple):
+    parents: Sequence[str]  # names or addresses
+    peers: Sequence[str]
+    level: int
+    rack: str
+
+
+class Candidate(NamedTuple):
+    rank: int
+    name: str  # empty if only its address is known
+    addresses: Sequence[str]
+
+
+class Uplink:
+    def __init__(
+        self,
+        mesh: Mesh,
+        hierarchy: Hierarchy,
+        database: Database,
+        wishes: Wishes,
+        announced: Callable[[], list[Announcement]],
+    ) -> None:
+        self._mesh, self._hierarchy, self._database = mesh, hierarchy, database
+        self._wishes, self._announced = wishes, announced
+        self._rank = math.inf
+        self._has_joined = False
+        self._dialling: dict[tuple[str, Sequence[str]], asyncio.Task[None]] = {}
+        self._peers: dict[Sequence[str], Channel] = {}  # those that we dialled
+        self._complaints: dict[str, str] = {}
+        self._refusal: OSError | None = None
+        self._tasks = Tasks()
+        hierarchy.ancestors = database.setting("ancestors", Ancestors, [])
+        hierarchy.on_lineage.append(self._remember)
+
+    def look_again(self) -> None:
+        self._hierarchy.changes.notify()
+
+    async def run(self) -> None:
+        """Returns never, and raises only if this server's name is taken."""
+        hierarchy = self._hierarchy
+        patient_until, pause_s = time.monotonic() + FIRST_FALLBACK_S, RETRY_S[0]
+        try:
+            while not self._refusal:
+                parent = hierarchy.parent
+                if parent is None:
+                    self._rank = math.inf
+                hopeful = self._knock(
+                    is_patient=parent is None and time.monotonic() < patient_until
+                )
+                await hierarchy.changes.next(pause_s if hopeful else math.inf)
+                pause_s = min(1.5 * pause_s, RETRY_S[1])
+                if parent and not hierarchy.parent:
+                    patient_until, pause_s = time.monotonic() + FALLBACK_S, RETRY_S[0]
+            raise self._refusal
+        finally:
+            await self._tasks.close()
+
+    def _knock(self, is_patient: bool) -> bool:
+        """Start dialling whoever would be an improvement, and say whether there is any."""
+        better = [it for it in self._parents() if it.rank < self._rank]
+        first_choice = -len(self._wishes.parents) if self._wishes.parents else _LOWEST
+        parents = [it for it in better if not is_patient or it.rank <= first_choice]
+        if parents:
+            self._once(("parent", ()), lambda: self._tasks.start(self._find_parent(parents)))
+        waits_for_parent = self._hierarchy.parent or (is_patient and better)
+        peers = [] if waits_for_parent else self._missing_peers()
+        for peer in peers:
+            self._once((peer.name, peer.addresses), lambda: self._tasks.start(self._pair(peer)))  # noqa: B023
+        return bool(better or peers or (self._peers and not self._hierarchy.parent))
+
+    def _once(
+        self, key: tuple[str, Sequence[str]], start: Callable[[], asyncio.Task[None]]
+    ) -> None:
+        if key not in self._dialling:
+            self._dialling[key] = start()
+            self._dialling[key].add_done_callback(lambda _: self._dialling.pop(key))
+
+    def _parents(self) -> list[Candidate]:
+        wishes, name = self._wishes, self._mesh.name
+        announced = self._announced()
+        above = [it for it in announced if it.level > wishes.level]
+        lowest = min((it.level for it in above), default=0)
+        # Each server has its own order among equals, so that they spread over them.
+        above.sort(key=lambda it: (it.level, zlib.crc32(f"{name} {it.name}".encode())))
+        found = self._locate(wishes.parents, announced)
+        if not wishes.parents:
+            found += [
+                Candidate(_OWN_RACK, it.name, it.addresses)
+                for it in above
+                if it.name == wishes.rack
+            ]
+            found += [
+                Candidate(_LOWEST, it.name, it.addresses) for it in above if it.level == lowest
+            ]
+        ancestors = self._hierarchy.ancestors
+        found += [Candidate(_ANCESTOR, *ancestor) for ancestor in ancestors[1:]]
+        found += [Candidate(_HIGHER, it.name, it.addresses) for it in above]
+        best: dict[Sequence[str], Candidate] = {}
+        for candidate in found:
+            best.setdefault(candidate.addresses, candidate)
+        current = self._hierarchy.parent.name if self._hierarchy.parent else None
+        return [it for it in best.values() if it.name != current]
+
+    def _locate(self, servers: Sequence[str], announced: list[Announcement]) -> list[Candidate]:
+        addresses = {it.name: it.addresses for it in announced}
+        return [
+            Candidate(rank, "", (it,)) if ":" in it else Candidate(rank, it, addresses[it])
+            for rank, it in enumerate(servers, -len(servers))
+            if ":" in it or it in addresses
+        ]
+
+    def _missing_peers(self) -> list[Candidate]:
+        if self._hierarchy.is_node:
+            return []
+        announced, me = self._announced(), self._mesh.name
+        equals = [it.name for it in announced if it.level == self._wishes.level and it.name > me]
+        self._peers = {key: it for key, it in self._peers.items() if not it.link.closed}
+        return [
+            peer
+            for peer in self._locate([*self._wishes.peers, *equals], announced)
+            if peer.name not in self._hierarchy.neighbours and peer.addresses not in self._peers
+        ]
+
+    async def _find_parent(self, candidates: list[Candidate]) -> None:
+        for candidate in candidates:
+            try:
+                return await self._attach(candidate)
+            except OSError as error:
+                if error.errno == errno.EEXIST and not self._has_joined:
+                    self._refusal = error
+                    return self.look_again()
+                self._complain(candidate, error)
+        return None
+
+    async def _attach(self, candidate: Candidate) -> None:
+        channel = await self._dial(candidate)
+        earlier = self._hierarchy.parent
+        if earlier and earlier.name == channel.name:  # the same, by a better name
+            self._rank = candidate.rank
+            channel.link.close("it is the parent already")
+            return
+        try:
+            lineage = await self._mesh.call_over(channel, self._hierarchy.hello(as_peer=False))
+            if channel.link.closed:
+                raise OSError(errno.EHOSTDOWN, "it hung up")
+        except BaseException:
+            channel.link.close("it did not take us")
+            raise
+        log.info("joined %s", channel.name)
+        self._rank, self._has_joined = candidate.rank, True
+        self._complaints.clear()
+        self._hierarchy.attach(channel, lineage)
+        if earlier:
+            loop = asyncio.get_running_loop()
+            loop.call_later(HANDOVER_S, earlier.link.close, "there is a better parent")
+
+    async def _pair(self, peer: Candidate) -> None:
+        channel = None
+        try:
+            channel = await self._dial(peer)
+            if known := self._hierarchy.neighbours.get(channel.name):
+                self._peers[peer.addresses] = known.channel
+                channel.link.close("it is a neighbour already")
+                return
+            # First, since its records may come ahead of its answer.
+            self._hierarchy.join(channel, is_peer=True, dialled_by=self._mesh.name)
+            await self._mesh.call_over(channel, self._hierarchy.hello(as_peer=True))
+            if self._hierarchy.parent or channel.link.closed:
+                raise OSError(errno.EALREADY, "it is no longer wanted")
+            self._hierarchy.share_with(channel)
+            self._peers[peer.addresses] = channel
+            log.info("%s is a peer", channel.name)
+        except OSError as error:
+            self._complain(peer, error)
+            if channel:
+                channel.link.close("it did not take us")
+
+    async def _dial(self, candidate: Candidate) -> Channel:
+        link = await self._mesh.dialler.dial(candidate.addresses, candidate.name)
+        if link.identity.role != "registry":
+            link.close("it is no registry")
+            raise OSError(errno.EPERM, f"{link.identity.name} is a node, not a registry")
+        return self._mesh.adopt(link)
+
+    def _complain(self, candidate: Candidate, error: OSError) -> None:
+        who, why = candidate.name or candidate.addresses[0], str(error.strerror)
+        if self._complaints.get(who) != why:
+            self._complaints[who] = why
+            log.warning("cannot join %s: %s", who, why)
+
+    def _remember(self) -> None:
+        try:
+            self._database.save("ancestors", self._hierarchy.ancestors)
+        except OSError as error:
+            log.warning("the parent's address could not be saved: %s", error.strerror)

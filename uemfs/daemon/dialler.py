@@ -1,0 +1,58 @@
+"""Making links to other daemons."""
+
+import asyncio
+import errno
+import ssl
+from collections.abc import Sequence
+
+from uemfs.ninep import client
+from uemfs.peer.link import DialledLink, Link
+from uemfs.peer.network import nearest_first
+from uemfs.peer.tls import Credentials
+
+DIAL_TIMEOUT_S = 5.0
+
+
+class TlsDialler:
+    def __init__(self, credentials: Credentials | None) -> None:
+        self._credentials = credentials
+        self._context = credentials.client_context() if credentials else None
+        self._links: dict[Link, ssl.SSLObject] = {}
+
+    async def dial(self, addresses: Sequence[str], name: str = "") -> Link:
+        fault = "there is no address for it" if self._context else "this daemon has no certificate"
+        for address in nearest_first(addresses) if len(addresses) > 1 else addresses:
+            try:
+                async with asyncio.timeout(DIAL_TIMEOUT_S):
+                    return await self._dial(address, name)
+            except (OSError, UnicodeError) as error:
+                fault = (
+                    f"{address}: {getattr(error, 'strerror', None) or str(error) or 'no answer'}"
+                )
+        raise OSError(errno.EHOSTDOWN, fault)
+
+    def drop_lapsed(self) -> None:
+        """Close links to daemons whose certificates have expired or been revoked since."""
+        for link, tls in list(self._links.items()):
+            try:
+                assert self._credentials
+                self._credentials.identify(tls)
+            except OSError as error:
+                link.close(str(error.strerror))
+
+    async def _dial(self, address: str, name: str) -> Link:
+        if not self._credentials:
+            raise OSError(errno.EACCES, "this daemon has no certificate")
+        connection = await client.connect(address, self._context)
+        try:
+            tls = connection.transport.get_extra_info("ssl_object")
+            identity = self._credentials.identify(tls)
+            if not identity.is_server or name not in ("", identity.name):
+                raise OSError(errno.EPERM, f"the {identity.role} {identity.name} answers there")
+            link = await DialledLink.over(connection, identity)
+        except BaseException:
+            connection.close()
+            raise
+        self._links[link] = tls
+        link.on_close.append(lambda: self._links.pop(link))
+        return link

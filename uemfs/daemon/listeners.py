@@ -1,0 +1,68 @@
+"""The sockets on which a daemon serves its tree."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import stat
+from pathlib import Path
+
+from uemfs.daemon.local.directory import make_directory
+from uemfs.ninep.address import parse
+from uemfs.ninep.server import Server
+from uemfs.peer.tls import Credentials
+
+BACKLOG = 4096
+HANDSHAKE_TIMEOUT_S = 30.0
+
+
+def bind_tcp(address: str) -> socket.socket:
+    """Bound before all else, since the port is part of what the daemon says of itself."""
+    place = parse(address)
+    assert not isinstance(place, str)
+    family = socket.AF_INET6 if ":" in place[0] else socket.AF_INET
+    try:
+        return socket.create_server(place, family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise OSError(
+            error.errno, f"cannot listen on {address}: {cause}; change `listen`"
+        ) from None
+
+
+async def serve_tls(
+    server: Server, bound: socket.socket, credentials: Credentials
+) -> asyncio.Server:
+    return await asyncio.get_running_loop().create_server(
+        server.protocol,
+        sock=bound,
+        backlog=BACKLOG,
+        ssl=credentials.server_context(),
+        ssl_handshake_timeout=HANDSHAKE_TIMEOUT_S,
+    )
+
+
+async def serve_unix(server: Server, path: Path) -> asyncio.Server:
+    """Anyone may connect, and is then known by the kernel's word."""
+    make_directory(path.parent)
+    _clear(path)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(os.fspath(path))
+        path.chmod(0o666)
+    except OSError as error:
+        listener.close()
+        raise OSError(error.errno, f"cannot listen on {path}: {error.strerror}") from None
+    loop = asyncio.get_running_loop()
+    return await loop.create_unix_server(server.protocol, sock=listener, backlog=BACKLOG)
+
+
+def _clear(path: Path) -> None:
+    """Remove the socket of a daemon that was killed."""
+    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        is_socket = stat.S_ISSOCK(path.lstat().st_mode)
+        if not is_socket or probe.connect_ex(os.fspath(path)) != errno.ECONNREFUSED:
+            raise OSError(errno.EADDRINUSE, f"{path} is in use; choose another `socket`")
+        path.unlink()

@@ -1,0 +1,244 @@
+"""A daemon: the parts that make a node or a registry, started in order and stopped in reverse."""
+
+import asyncio
+import errno
+import gc
+import logging
+import os
+import resource
+import signal
+import time
+from contextlib import AsyncExitStack
+
+import uvloop
+
+from uemfs.daemon import listeners
+from uemfs.daemon.access import Connection, Gate, user_name
+from uemfs.daemon.config import Config
+from uemfs.daemon.control import Control, Labels
+from uemfs.daemon.dialler import TlsDialler
+from uemfs.jobs.home import Home
+from uemfs.jobs.job import Household, Times
+from uemfs.jobs.service import JobService
+from uemfs.jobs.store import JobStore
+from uemfs.model.record import Facts
+from uemfs.ninep.server import Server
+from uemfs.node.service import Node, NodeOptions
+from uemfs.peer import network
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.discovery import Announcement, Discovery
+from uemfs.peer.identity import EVERYONE, Identity
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.profile import Profile
+from uemfs.peer.tls import Credentials
+from uemfs.policies import settings
+from uemfs.registry.service import Registry
+from uemfs.registry.uplink import Uplink, Wishes
+from uemfs.store.database import Database
+from uemfs.tree.errors import Errors
+from uemfs.tree.views import Elsewhere
+from uemfs.tree.visit import Host
+
+CERTIFICATE_CHECK_S = 5.0
+GC_THRESHOLD = 20_000  # requests make many short-lived objects, and few cycles
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Config) -> int:
+    """Until SIGTERM, SIGINT or `halt`. Raises OSError if it cannot start."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
+    uvloop.run(_run(config))
+    return 0
+
+
+async def _run(config: Config) -> None:
+    async with AsyncExitStack() as stack:
+        await Daemon(config, stack).run()
+
+
+class Daemon:
+    def __init__(self, config: Config, stack: AsyncExitStack) -> None:
+        self._config, self._stack = config, stack
+        self._credentials = _credentials(config)
+        self._me = Identity(config.name, config.kind, _served_users(config, self._credentials))
+        self._database = Database(config.state, config.name)
+        stack.callback(self._database.close)
+        self._dialler = TlsDialler(self._credentials)
+        self._mesh = Mesh(config.name, user_name(os.geteuid()), self._dialler)
+        self._profile = Profile(config.name, Facts(self._database.incarnation, self._me.users))
+        self._labels = Labels(self._profile, self._database, config.tags)
+        self._ending: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        config, stack, loop = self._config, self._stack, asyncio.get_running_loop()
+        for number in signal.SIGTERM, signal.SIGINT:
+            loop.add_signal_handler(number, self._end, False)
+        bound = listeners.bind_tcp(config.listen) if config.listen else None
+        if bound:
+            self._mesh.addresses = network.reachable_addresses(*bound.getsockname()[:2])
+        self._introduce()
+        registry = self._start_registry()
+        node = await self._start_node(registry) if config.kind == "node" else None
+        home = self._make_home(registry)
+        Control(self._mesh, self._labels, node, halt=lambda: self._end(True))
+
+        host = Host(self._mesh, home, registry.index, Errors(), lambda: server.blocked(), Elsewhere)
+        server = Server(Gate(host, self._me, self._credentials).accept)
+        stack.push_async_callback(self._mesh.close)
+        stack.push_async_callback(server.close)
+        stack.push_async_callback(home.close)  # first, so that it outlasts no client's job
+        tasks = Tasks()
+        stack.push_async_callback(tasks.close)
+        uplink = await self._start_uplink(registry) if self._credentials else None
+        home.recover()
+        if bound and self._credentials:
+            stack.callback((await listeners.serve_tls(server, bound, self._credentials)).close)
+        stack.callback((await listeners.serve_unix(server, config.socket)).close)
+        stack.callback(config.socket.unlink, missing_ok=True)
+        if uplink:
+            tasks.start(self._stay_joined(uplink))
+            tasks.start(self._check_certificates(server))
+        log.info("serving at %s", ", ".join((str(config.socket), *self._mesh.addresses)))
+
+        if await self._ending and node:
+            await node.halt()
+        log.info("stopping")
+
+    def _end(self, halt: bool) -> None:
+        if not self._ending.done():
+            self._ending.set_result(halt)
+
+    def _introduce(self) -> None:
+        config, addresses = self._config, self._mesh.addresses
+        self._profile.show(
+            {
+                "kind": config.kind,
+                "name": config.name,
+                "state": "up",
+                "pid": str(os.getpid()),
+                "config": str(config.path),
+                "addr": addresses[0] if addresses else str(config.socket),
+                "parent": "",
+                "booted": f"{time.time():.0f}",
+            }
+        )
+
+    def _start_registry(self) -> Registry:
+        config = self._config
+        try:
+            policy = settings.check(config.policy, config.queues, config.path.parent)
+        except ValueError as error:
+            raise OSError(errno.EINVAL, f"{config.path}: {error}") from None
+        registry = Registry(self._mesh, self._profile, self._database, config.state, policy)
+        self._stack.push_async_callback(registry.close)
+        hierarchy = registry.hierarchy
+
+        def show_place() -> None:
+            above = [name for name, _ in hierarchy.ancestors] or [config.name]
+            self._profile.show({"parent": hierarchy.parent.name if hierarchy.parent else ""})
+            self._labels.find({"site": above[-1], "rack": above[0]} if hierarchy.is_node else {})
+
+        hierarchy.on_lineage.append(show_place)
+        show_place()
+        return registry
+
+    async def _start_node(self, registry: Registry) -> Node:
+        config = self._config
+        sizes = {"cpus": config.cpus, "mem": config.mem, "gpus": config.gpus}
+        options = NodeOptions(
+            config.state,
+            config.socket,
+            {key: size for key, size in sizes.items() if size is not None} | config.counters,
+            config.first_cpu,
+            config.spool_quota,
+            config.kill_grace_s,
+            config.lost_after_s,
+        )
+        node = Node(self._mesh, self._profile, self._database, options)
+        self._labels.find(node.probed_tags | {"subnet": _subnet(self._mesh.addresses)})
+        await node.start()
+        self._stack.push_async_callback(node.close)
+        registry.on_forget.append(node.forget_home)
+        return node
+
+    def _make_home(self, registry: Registry) -> Home:
+        config, database = self._config, self._database
+        store = JobStore(database)
+        self._stack.callback(store.close)
+        times = Times(
+            config.idle_release_s, config.lost_after_s, config.hold_grace_s, config.retention_s
+        )
+        house = Household(
+            self._mesh,
+            store,
+            database.incarnation,
+            config.state,
+            times,
+            config.spool_quota,
+            registry.news.announce,
+        )
+        home = Home(house, self._profile)
+        JobService(home)
+        registry.on_forget.append(home.forget_node)
+        return home
+
+    async def _start_uplink(self, registry: Registry) -> Uplink:
+        assert self._credentials
+        config, discovery = self._config, Discovery(self._config.interfaces)
+        wishes = Wishes(config.parent, config.peers, config.level, config.tags.get("rack", ""))
+        uplink = Uplink(
+            self._mesh, registry.hierarchy, self._database, wishes, discovery.registries
+        )
+        if config.zeroconf:
+            cluster, addresses = self._credentials.cluster, self._mesh.addresses
+            me = Announcement(config.name, config.kind, cluster, config.level, addresses)
+            self._stack.push_async_callback(discovery.close)
+            await discovery.start(me, uplink.look_again)
+        return uplink
+
+    async def _stay_joined(self, uplink: Uplink) -> None:
+        try:
+            await uplink.run()
+        except OSError as refusal:
+            if not self._ending.done():
+                self._ending.set_exception(refusal)
+
+    async def _check_certificates(self, server: Server) -> None:
+        while True:
+            await asyncio.sleep(CERTIFICATE_CHECK_S)
+            server.hang_up(lambda client: isinstance(client, Connection) and client.has_lapsed())
+            self._dialler.drop_lapsed()
+
+
+def _credentials(config: Config) -> Credentials | None:
+    if not config.certificate:
+        return None
+    credentials = Credentials(config.certificate)
+    name, role, _ = credentials.identity
+    if (name, role) != (config.name, config.kind):
+        raise OSError(
+            errno.EINVAL,
+            f"{config.certificate} is for the {role} {name}, and this is the {config.kind}"
+            f" {config.name}; set `name`, or issue one with `uem cert {config.kind} {config.name}`",
+        )
+    return credentials
+
+
+def _served_users(config: Config, credentials: Credentials | None) -> tuple[str, ...]:
+    """Only root can run jobs as others. A registry runs none, so its certificate decides."""
+    own = user_name(os.geteuid())
+    if config.kind == "registry" and credentials:
+        return credentials.identity.users
+    if os.geteuid() != 0:
+        return (own,)
+    return tuple(dict.fromkeys((*(credentials.identity.users if credentials else [EVERYONE]), own)))
+
+
+def _subnet(addresses: tuple[str, ...]) -> str:
+    return network.subnet_of(
+        addresses[0].rpartition(":")[0].strip("[]") if addresses else "127.0.0.1"
+    )

@@ -1,0 +1,185 @@
+"""Seeing a job through to its end. Each step looks only at the job's state, so a restarted
+daemon takes up wherever the last one stopped."""
+
+import asyncio
+import errno
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable
+
+from uemfs.jobs.job import Job
+from uemfs.jobs.placing import place
+from uemfs.model import events
+from uemfs.model.job import Run
+from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
+from uemfs.model.units import format_number
+from uemfs.peer.concurrency import RETRY_S
+from uemfs.peer.messages.node import Kill, Start
+
+QUEUE_IDLE_FACTOR = 10  # a job from `queue/` holds nothing, so it may wait longer for a command
+DISK_RETRY_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Driver:
+    def __init__(self, job: Job, on_start: Callable[[], None]) -> None:
+        self._job, self._state, self._mesh = job, job.state, job.house.mesh
+        self._times = job.house.times
+        self._on_start = on_start
+
+    async def run(self) -> None:
+        while not self._state.outcome:
+            try:
+                await self._attempt()
+                self._conclude()
+            except OSError as error:  # the store takes no more; all else is dealt with below
+                log.warning("%s cannot go on yet: %s", self._job.id, error.strerror)
+                await asyncio.sleep(DISK_RETRY_S)
+
+    async def _attempt(self) -> None:
+        job, state = self._job, self._state
+        job.statuses, job.is_launched, job.start_fault = {}, False, None
+        job.heard = dict.fromkeys(state.run.placed.nodes if state.run else (), time.monotonic())
+        await self._await_command()
+        if not state.run and not state.doom:
+            await self._place()
+        if run := state.run:
+            if not state.doom and not state.started:
+                job.record(events.Started())
+            if state.started:
+                self._on_start()
+                await self._supervise(run)
+            else:
+                await self._mesh.scatter(run.placed.nodes, Kill(run.placed.ticket), job.owner)
+
+    async def _place(self) -> None:
+        try:
+            await place(self._job, wait=True)
+        except OSError as error:
+            self._job.doom("failed", f"it cannot be placed: {error.strerror}", final=True)
+        if run := self._state.run:
+            self._job.heard = dict.fromkeys(run.placed.nodes, time.monotonic())
+
+    async def _await_command(self) -> None:
+        job, state, run = self._job, self._state, self._state.run
+        idle_s = self._times.idle_release_s * (1 if run else QUEUE_IDLE_FACTOR)
+        limit_s = (run.placed.time_s if run else None) or math.inf
+        in_use_at, in_use = time.monotonic(), False
+        while not state.has_command and not state.doom:
+            now, was_in_use = time.monotonic(), in_use
+            in_use = state.held or any(status.has_inner for status in job.statuses.values())
+            if in_use or was_in_use:
+                in_use_at = now
+            time_left_s = limit_s - (time.time() - run.placed_at) if run else math.inf
+            idle_left_s = math.inf if in_use else in_use_at + idle_s - now
+            if absent := self._absent(now):
+                job.doom("lost", self._why_lost(absent[0]), final=True)
+            elif time_left_s <= 0:
+                job.doom("timeout", f"its time limit of {format_number(limit_s)} s ran out", True)
+            elif idle_left_s <= 0:
+                job.doom("killed", f"it had no command for {format_number(idle_s)} s", final=True)
+                job.record(events.Released())
+            else:
+                await job.changes.next(min(time_left_s, idle_left_s, self._patience_left_s(now)))
+
+    async def _supervise(self, run: Run) -> None:
+        job, state = self._job, self._state
+        unstarted = set(run.unfinished())  # a start is safe to repeat, so all are asked
+        unkilled = set(unstarted)
+        while not run.is_over:
+            busy = run.unfinished()
+            job.heard = {node: job.heard[node] for node in busy}
+            for node in self._absent(time.monotonic()):
+                self._write_off(run, node, Outcome("lost", LOST, self._why_lost(node)))
+            self._judge(run)
+            todo, order = (unkilled, self._kill) if state.doom else (unstarted, self._start)
+            todo &= run.unfinished().keys()
+            if todo:
+                todo -= await order(run, todo)
+                job.is_launched = True
+                job.changes.notify()
+                if todo:
+                    await job.changes.next(RETRY_S)
+            elif not run.is_over:
+                await job.changes.next(self._patience_left_s(time.monotonic()))
+        self._judge(run)
+
+    async def _start(self, run: Run, nodes: set[str]) -> set[str]:
+        """The result, here and in `_kill`, is the nodes that need not be asked again."""
+        job, state = self._job, self._state
+        request = Start(
+            run.placed.ticket,
+            run.placed.nodes,
+            state.argv,
+            state.settings,
+            state.inherited,
+            state.variables,
+            state.birth.has_input,
+        )
+        answers = await self._mesh.scatter(nodes, request, job.owner)
+        for node, answer in answers.items():
+            if not isinstance(answer, OSError):
+                job.heard[node] = time.monotonic()
+            elif answer.errno == errno.ENOENT:
+                self._write_off(run, node, Outcome("lost", LOST, str(answer.strerror)))
+            elif answer.errno != errno.EHOSTDOWN:
+                reason, number = f"{node} cannot start it: {answer.strerror}", answer.errno or 0
+                self._write_off(run, node, Outcome("failed", NOT_RUNNABLE, reason, number))
+            if answer and not isinstance(answer, OSError):
+                job.start_fault = next(iter(answer.values()))
+        return {node for node, answer in answers.items() if not _is_away(answer)}
+
+    async def _kill(self, run: Run, nodes: set[str]) -> set[str]:
+        answers = await self._mesh.scatter(nodes, Kill(run.placed.ticket), self._job.owner)
+        for node, had_started in answers.items():
+            if had_started is False:
+                outcome = Outcome("killed", SIGNALLED + signal.SIGTERM, "killed before it started")
+                self._write_off(run, node, outcome)
+        return {node for node, answer in answers.items() if not _is_away(answer)}
+
+    def _write_off(self, run: Run, node: str, outcome: Outcome) -> None:
+        if outcome.errno:
+            self._job.start_fault = outcome
+        for rank in run.unfinished().get(node, ()):
+            self._job.record(events.Exited(rank, outcome))
+
+    def _judge(self, run: Run) -> None:
+        """End the rest of a group that cannot do without the member that has ended."""
+        state = self._state
+        for rank, outcome in () if state.doom or run.size == 1 else run.outcomes.items():
+            has_failed = state.settings.failfast and outcome.state != "done"
+            if has_failed or outcome.errno or outcome.state == "lost":
+                return self._job.doom(outcome.state, state.blame(rank))
+        return None
+
+    def _conclude(self) -> None:
+        job, outcome = self._job, self._state.verdict()
+        if self._state.may_retry(outcome):
+            log.info("%s will run again: %s", job.id, outcome.reason)
+            job.record(events.Retried(outcome.reason))
+        else:
+            job.record(events.Ended(outcome))
+            level = logging.DEBUG if outcome.state == "done" else logging.INFO
+            log.log(
+                level, "%s of %s is %s %s", job.id, job.owner.user, outcome.state, outcome.reason
+            )
+
+    def _absent(self, now: float) -> list[str]:
+        latest = now - self._times.lost_after_s
+        return [node for node, heard in self._job.heard.items() if heard <= latest]
+
+    def _patience_left_s(self, now: float) -> float:
+        earliest = min(self._job.heard.values(), default=math.inf)
+        return max(0.01, earliest + self._times.lost_after_s - now)
+
+    def _why_lost(self, node: str) -> str:
+        if self._job.heard[node] == -math.inf:
+            return f"an admin gave up the node {node}"
+        return f"the node {node} was away for {format_number(self._times.lost_after_s)} s"
+
+
+def _is_away(answer: object) -> bool:
+    return isinstance(answer, OSError) and answer.errno == errno.EHOSTDOWN

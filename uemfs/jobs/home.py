@@ -1,0 +1,230 @@
+"""The jobs whose clones were opened at this server, from their birth until they are erased."""
+
+import asyncio
+import errno
+import logging
+import math
+import time
+from collections import Counter, OrderedDict
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from uemfs.jobs.driver import Driver
+from uemfs.jobs.inputs import Inputs
+from uemfs.jobs.job import Household, Job
+from uemfs.jobs.merger import Merger
+from uemfs.jobs.placing import place
+from uemfs.model import events
+from uemfs.model.names import home_of, number_of
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.messages.node import Discard, Stream
+from uemfs.peer.profile import Profile
+
+MAX_JOBS_PER_USER = 100_000  # that have not ended
+MAX_IDLE_PER_USER = 4096  # of those, with no command yet
+RECENT_JOBS = 256  # ended ones that are kept in memory for their readers
+RELEASE_WAIT_S = 1.0
+COLLECT_INTERVAL_S = 60.0
+COLLECT_BATCH = 100
+
+log = logging.getLogger(__name__)
+
+
+class Resident:
+    """A job, with the parts that serve its streams."""
+
+    def __init__(self, job: Job, is_new: bool) -> None:
+        self.job = job
+        self.inputs = Inputs(job, is_new)
+        self._mergers: dict[Stream, Merger] = {}
+
+    def merger(self, stream: Stream) -> Merger:
+        if stream not in self._mergers:
+            self._mergers[stream] = Merger(self.job, stream)
+        return self._mergers[stream]
+
+
+class Home:
+    def __init__(self, house: Household, profile: Profile) -> None:
+        self.house = house
+        self.active: dict[int, Resident] = {}
+        self._profile = profile
+        self._recent: OrderedDict[int, Resident] = OrderedDict()
+        self._known: WeakValueDictionary[int, Resident] = WeakValueDictionary()
+        self._counts: Counter[str] = Counter()
+        self._idle: dict[str, set[Job]] = {}
+        self._tasks = Tasks()
+        self._is_stopping = False
+
+    def recover(self) -> None:
+        store = self.house.store
+        for number in store.unfinished():
+            resident = self._load(number)
+            if resident is None:
+                store.delete(number)
+                continue
+            state = resident.job.state
+            is_unacknowledged = state.birth.mode != "queue" and not state.runs
+            if is_unacknowledged or (state.outcome and state.released):
+                self._erase(resident)
+                continue
+            if not state.outcome:
+                self._admit(resident)
+                self._tasks.start(self._drive(resident))
+            if state.held:
+                self._tasks.start(self._await_holder(resident))
+        self._profile.show_has_jobs(not store.is_empty())
+        self._tasks.start(self._collect())
+
+    async def close(self) -> None:
+        """From here on, clients that go do not take their jobs with them."""
+        self._is_stopping = True
+        await self._tasks.close()
+        for resident in list(self._known.values()):
+            await resident.job.tasks.close()
+
+    def find(self, job_id: str, or_released: bool = False) -> Resident:
+        resident = None
+        if home_of(job_id) == self.house.mesh.name:
+            resident = self._known.get(number_of(job_id)) or self._load(number_of(job_id))
+        if (
+            resident
+            and resident.job.id == job_id
+            and (or_released or not resident.job.state.released)
+        ):
+            return resident
+        raise OSError(
+            errno.ENOENT,
+            f"there is no job {job_id}: it was released, by its owner or for its age or idleness,"
+            " or never was; `cat history` lists ended jobs",
+        )
+
+    async def clone(self, birth: events.Submitted) -> Resident:
+        """A new job. If this fails or is cancelled, nothing is left of it."""
+        self._check_limits(birth.user)
+        resident = Resident(Job.create(self.house, birth), is_new=True)
+        job = resident.job
+        self._known[job.number] = resident
+        self._admit(resident)
+        self._profile.show_has_jobs(True)
+        try:
+            if birth.mode != "queue":
+                await place(job, wait=birth.mode == "wait")
+            if doom := job.state.doom:
+                raise OSError(errno.ECANCELED, f"{job.id} ended while it waited: {doom.reason}")
+        except BaseException:
+            self._dismiss(resident)
+            self._erase(resident)
+            raise
+        job.holders += birth.held
+        self._tasks.start(self._drive(resident))
+        return resident
+
+    def hold(self, resident: Resident) -> None:
+        resident.job.holders += 1
+        resident.job.changes.notify()
+
+    async def let_go(self, resident: Resident) -> None:
+        job = resident.job
+        job.holders -= 1
+        if job.state.held and not job.holders and not self._is_stopping:
+            await self.release(resident, "its handle was closed")
+
+    async def release(self, resident: Resident, reason: str) -> None:
+        job = resident.job
+        if job.state.outcome:
+            self._erase(resident)
+        elif not job.state.released and not job.is_erased:
+            job.doom("killed", reason, final=True)
+            job.record(events.Released())
+            await job.changes.until(lambda: job.is_erased, RELEASE_WAIT_S)
+
+    def forget_node(self, name: str) -> None:
+        for job in (resident.job for resident in self.active.values()):
+            if name in job.heard:
+                job.heard[name] = -math.inf
+                job.changes.notify()
+
+    def _check_limits(self, user: str) -> None:
+        idle = self._idle.get(user, set())
+        if len(idle) >= MAX_IDLE_PER_USER:
+            idle -= {job for job in idle if job.state.has_command}
+        if len(idle) >= MAX_IDLE_PER_USER:
+            fault = f"{MAX_IDLE_PER_USER} jobs with no command; give them commands or release them"
+        elif self._counts[user] >= MAX_JOBS_PER_USER:
+            fault = f"{MAX_JOBS_PER_USER} jobs that have not ended; put short ones in a task list"
+        else:
+            return
+        raise OSError(errno.EDQUOT, f"you have, at this server, {fault}")
+
+    def _load(self, number: int) -> Resident | None:
+        job = Job.load(self.house, number)
+        if job is None:
+            return None
+        resident = self._known[number] = Resident(job, is_new=False)
+        self._remember(resident)
+        if job.state.doom and not job.state.outcome and self.house.store.has_ended(number):
+            job.record(events.Ended(job.state.verdict()))  # its own end is what is damaged
+        return resident
+
+    def _remember(self, resident: Resident) -> None:
+        self._recent[resident.job.number] = resident
+        if len(self._recent) > RECENT_JOBS:
+            self._recent.popitem(last=False)
+
+    def _admit(self, resident: Resident) -> None:
+        job = resident.job
+        self.active[job.number] = resident
+        self._counts[job.state.user] += 1
+        self._idle.setdefault(job.state.user, set()).add(job)
+
+    def _dismiss(self, resident: Resident) -> None:
+        job = resident.job
+        del self.active[job.number]
+        self._counts[job.state.user] -= 1
+        self._idle[job.state.user].discard(job)
+
+    async def _drive(self, resident: Resident) -> None:
+        await Driver(resident.job, resident.inputs.begin_run).run()
+        self._dismiss(resident)
+        resident.inputs.delete()
+        if resident.job.state.released:
+            self._erase(resident)
+        else:
+            self._remember(resident)
+
+    async def _await_holder(self, resident: Resident) -> None:
+        job, grace_s = resident.job, self.house.times.hold_grace_s
+        if not await job.changes.until(lambda: job.holders or not job.state.held, grace_s):
+            await self.release(resident, "its client did not come back after a restart")
+
+    def _erase(self, resident: Resident) -> None:
+        """A node that misses the word hears it when it next reports."""
+        job = resident.job
+        if job.is_erased:
+            return
+        self.house.store.delete(job.number)
+        job.is_erased = job.state.released = True
+        self._known.pop(job.number, None)
+        self._recent.pop(job.number, None)
+        resident.inputs.delete()
+        job.tasks.cancel()
+        job.changes.notify()
+        for placed in (run.placed for run in job.state.runs):
+            self._tasks.start(
+                self.house.mesh.scatter(placed.nodes, Discard(placed.ticket), job.owner)
+            )
+
+    async def _collect(self) -> None:
+        store, retention_s = self.house.store, self.house.times.retention_s
+        while True:
+            with suppress(OSError):  # a full disk; the next round may do better
+                while numbers := store.ended_before(time.time() - retention_s, COLLECT_BATCH):
+                    for number in numbers:
+                        if resident := self._known.get(number) or self._load(number):
+                            self._erase(resident)
+                        store.delete(number)
+                    await asyncio.sleep(0.01)
+                self._profile.show_has_jobs(not store.is_empty())
+                store.database.restore_ballast()
+            await asyncio.sleep(max(0.1, min(COLLECT_INTERVAL_S, retention_s / 2)))

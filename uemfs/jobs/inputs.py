@@ -1,0 +1,170 @@
+"""A job's standard input: spooled at the home, and fed to each member from where it has got to."""
+
+import asyncio
+import contextlib
+import errno
+import math
+import mmap
+import os
+import shutil
+from pathlib import Path
+
+from uemfs.jobs.job import Job
+from uemfs.model.job import Run
+from uemfs.peer.concurrency import patiently
+from uemfs.peer.messages.node import Feed, Member
+
+WINDOW_BYTES = 8 << 20  # how far a writer may get ahead of the slowest member
+FEED_BYTES = 512 << 10
+SMALL_BYTES = 4096  # so little goes by the links that are there, and is worth no new one
+PUNCH_BYTES = 4 << 20
+
+_EVERY_MEMBER = "all"
+
+
+class _Spool:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = path.stat().st_size if path.exists() else 0
+        self._punched = 0
+
+    def append(self, data: bytes) -> None:
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            with self.path.open("ab") as file:
+                file.write(data)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.truncate(self.path, self.size)
+            raise OSError(error.errno, f"the input cannot be stored: {error.strerror}") from None
+        self.size += len(data)
+
+    def read(self, offset: int) -> bytes:
+        with self.path.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), FEED_BYTES, offset)
+
+    def free(self, before: int) -> None:
+        start, end = self._punched, before - before % PUNCH_BYTES
+        if start < end:
+            self._punched = end
+            with (
+                contextlib.suppress(OSError),
+                self.path.open("r+b") as file,
+                mmap.mmap(file.fileno(), end - start, offset=start) as pages,
+            ):
+                pages.madvise(mmap.MADV_REMOVE)
+
+
+class Inputs:
+    """Members share one input, or have one each: their order could not be replayed if mixed."""
+
+    def __init__(self, job: Job, is_new: bool) -> None:
+        self._job, self._state = job, job.state
+        self._directory = job.house.directory / "input" / str(job.number)
+        paths = () if is_new else self._directory.glob("*")
+        self._spools = {_rank_in(path): _Spool(path) for path in paths}
+        self._taken: dict[int, float] = {}  # by each member of this run; infinite once it closes
+        self._feeding: asyncio.Task[None] | None = None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._state.birth.has_input and self._state.settings.stdin is None
+
+    def size(self, rank: int | None) -> int:
+        spool = self._spools.get(self._key(rank))
+        return spool.size if spool else 0
+
+    async def write(self, rank: int | None, data: bytes) -> None:
+        rank = self._key(rank)
+        self._check(rank)
+        while data and self.size(rank) - self._slowest(rank) >= WINDOW_BYTES:
+            await self._job.changes.next()
+            self._check(rank)
+        if self._state.settings.retry and self.size(rank) + len(data) > self._job.house.spool_quota:
+            raise OSError(errno.EDQUOT, "input that `retry` must keep is past the spool quota")
+        if data:
+            if rank not in self._spools:
+                name = _EVERY_MEMBER if rank is None else str(rank)
+                self._spools[rank] = _Spool(self._directory / name)
+            self._spools[rank].append(data)
+            self._job.changes.notify()
+
+    def begin_run(self) -> None:
+        self.end_run()
+        if self.is_wanted and self._state.run:
+            self._feeding = self._job.tasks.start(self._feed_all(self._state.run))
+
+    def end_run(self) -> None:
+        self._taken = {}
+        if self._feeding:
+            self._feeding.cancel()
+
+    def delete(self) -> None:
+        self.end_run()
+        if self._spools:
+            shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _key(self, rank: int | None) -> int | None:
+        run = self._state.run
+        return rank if run and run.size > 1 else None
+
+    def _check(self, rank: int | None) -> None:
+        state, job = self._state, self._job.id
+        if not self.is_wanted:
+            raise OSError(errno.EPIPE, f"{job} takes no input here; `stdin PATH` gives it a file")
+        if state.outcome or state.input_has_ended(rank):
+            raise OSError(errno.EPIPE, f"the input of {job} has ended; use >> to keep it open")
+        if self._slowest(rank) == math.inf and not state.settings.retry:
+            raise OSError(errno.EPIPE, f"{job} has closed its input")
+        if self._spools and (None in self._spools) != (rank is None):
+            raise OSError(
+                errno.EBUSY, f"feed the members of {job} all through its stdin, or each by its own"
+            )
+
+    def _slowest(self, rank: int | None) -> float:
+        run = self._state.run
+        if rank is not None:
+            return self._taken.get(rank, 0)
+        return min(self._taken.values()) if run and len(self._taken) == run.size else 0
+
+    async def _feed_all(self, run: Run) -> None:
+        state = self._state
+        await self._job.changes.until(lambda: self._spools or state.ended_inputs)
+        members = (Member(run.node_of(rank), run.placed.ticket, rank) for rank in range(run.size))
+        await asyncio.gather(*map(self._feed, members))
+
+    async def _feed(self, member: Member) -> None:
+        state, rank, changes = self._state, member.rank, self._job.changes
+
+        def spool() -> _Spool | None:
+            return self._spools.get(None) or self._spools.get(rank)
+
+        def has_more() -> bool:
+            return (found.size if (found := spool()) else 0) > offset
+
+        offset, end = 0, False
+        with contextlib.suppress(OSError):  # it has closed its input, or has ended
+            await changes.until(lambda: has_more() or state.input_has_ended(rank))
+            if has_more():
+                offset = await self._send(Feed(member, 0, b"", False))
+            while not end:
+                await changes.until(lambda: has_more() or state.input_has_ended(rank))
+                source = spool()
+                data = source.read(offset) if source else b""
+                is_last = not source or offset + len(data) >= source.size
+                end = is_last and state.input_has_ended(rank)
+                self._taken[rank] = offset = await self._send(Feed(member, offset, data, end))
+                if source and not state.settings.retry:
+                    source.free(int(self._slowest(None if None in self._spools else rank)))
+                changes.notify()
+        self._taken[rank] = math.inf
+        changes.notify()
+
+    async def _send(self, feed: Feed) -> int:
+        mesh = self._job.house.mesh
+        call = mesh.call if len(feed.data) <= SMALL_BYTES else mesh.call_directly
+        return await patiently(lambda: call(feed.member.node, feed, self._job.owner), math.inf)
+
+
+def _rank_in(path: Path) -> int | None:
+    return None if path.name == _EVERY_MEMBER else int(path.name)

@@ -1,0 +1,137 @@
+"""A job at its home: its stored state, and what is only known while the daemon runs."""
+
+import copy
+import errno
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from uemfs.jobs.store import JobStore, Summary
+from uemfs.model import describe, events
+from uemfs.model.events import Event
+from uemfs.model.job import JobState
+from uemfs.model.names import number_of
+from uemfs.model.outcome import Ending, Outcome
+from uemfs.model.resources import Ticket
+from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.home import Status
+from uemfs.peer.requests import Caller
+
+_PRIVATE = events.Inherited, events.Configured, events.Exported, events.Unenforced
+
+
+@dataclass(frozen=True)
+class Times:
+    idle_release_s: float
+    lost_after_s: float
+    hold_grace_s: float
+    retention_s: float
+
+
+@dataclass(frozen=True)
+class Household:
+    """What all the jobs of one home share."""
+
+    mesh: Mesh
+    store: JobStore
+    incarnation: str
+    directory: Path
+    times: Times
+    spool_quota: int
+    announce: Callable[[dict[str, Any], dict[str, Any] | None], None]  # an event, and history
+
+
+class Job:
+    def __init__(self, house: Household, job_id: str, birth: events.Submitted, at: float) -> None:
+        self.house = house
+        self.id, self.number = job_id, number_of(job_id)
+        self.state = JobState(job_id, birth, at)
+        self.owner = Caller(birth.user)
+        self.lines = [describe.event_line(self.state, birth, at, self.state.state)]
+        self.changes = Changes()
+        self.tasks = Tasks()  # cancelled when it is erased
+        self.holders = 0
+        self.placing: Ticket | None = None
+        self.stop_placing: Callable[[], None] | None = None
+        self.statuses: dict[str, Status] = {}  # the last from each node of this run
+        self.heard: dict[str, float] = {}  # when, on the monotonic clock
+        self.is_launched = False  # each node of this run has been asked to start it
+        self.start_fault: Outcome | None = None  # of a member that could not start
+        self.is_erased = False
+        self._last_seq = 0
+
+    @classmethod
+    def create(cls, house: Household, birth: events.Submitted) -> "Job":
+        job = cls(house, f"{house.mesh.name}.{house.store.new_number()}", birth, time.time())
+        summary = Summary(birth.user, birth.held)
+        house.store.append(job.number, 0, job.state.submitted_at, birth, summary)
+        house.announce(job.lines[0], None)
+        return job
+
+    @classmethod
+    def load(cls, house: Household, number: int) -> "Job | None":
+        job_id = f"{house.mesh.name}.{number}"
+        stored = house.store.events(number, job_id)
+        if not stored or not isinstance(birth := stored[0][2], events.Submitted):
+            return None
+        job = cls(house, job_id, birth, stored[0][1])
+        job._last_seq = stored[-1][0]
+        for _, at, event in stored[1:]:
+            if event:
+                job._apply(event, at)
+        if not all(event for _, _, event in stored):
+            job.doom("lost", "its stored record is damaged", final=True)
+        return job
+
+    def record(self, event: Event) -> None:
+        """Store the event and then act on it. Raises OSError, and then nothing has changed."""
+        if self.is_erased:
+            raise OSError(errno.ENOENT, f"{self.id} has been released")
+        at = time.time()
+        self.house.store.append(
+            self.number, self._last_seq + 1, at, event, self._summary(event, at)
+        )
+        self._last_seq += 1
+        line = self._apply(event, at)
+        if line:
+            ended = isinstance(event, events.Ended)
+            self.house.announce(line, describe.history_line(self.state) if ended else None)
+        self.changes.notify()
+
+    def doom(self, state: Ending, reason: str, final: bool = False) -> None:
+        """Have what still runs of it killed. The first cause stands, unless this one is final."""
+        earlier = self.state.doom
+        if self.state.outcome or (earlier and (earlier.final or not final)):
+            return
+        if earlier and not self.state.settings.retry:
+            state, reason = earlier.state, earlier.reason
+        self.record(events.Doomed(state, reason, final))
+        if self.stop_placing:
+            self.stop_placing()
+
+    def info(self, rank: int | None = None) -> dict[str, str]:
+        state = self.state
+        info = describe.job_info(state) if rank is None else describe.member_info(state, rank)
+        statuses = () if state.outcome else self.statuses.values()
+        blocked = (it for status in statuses for it in status.blocked.items())
+        if streams := {stream for number, stream in blocked if rank in (None, number)}:
+            info["blocked"] = ",".join(sorted(streams))
+        return info
+
+    def _summary(self, event: Event, at: float) -> Summary | None:
+        if not self.state.outcome and not isinstance(event, events.Ended):
+            return None
+        after = copy.copy(self.state)  # events at or after the end replace fields, and change none
+        after.apply(event, at)
+        unfinished = after.held or after.released
+        return Summary(after.user, unfinished, after.ended_at, describe.job_info(after))
+
+    def _apply(self, event: Event, at: float) -> dict[str, Any] | None:
+        self.state.apply(event, at)
+        if isinstance(event, _PRIVATE):
+            return None
+        self.lines.append(describe.event_line(self.state, event, at, self.state.state))
+        return self.lines[-1]

@@ -1,0 +1,163 @@
+"""The order in which members' output is merged. The bytes stay on the nodes.
+
+The order is decided as readers ask, and stored, so every reader sees the same bytes at an offset.
+"""
+
+import asyncio
+import errno
+from typing import NamedTuple
+
+from uemfs.jobs.job import Job
+from uemfs.model.job import Run
+from uemfs.peer.concurrency import RETRY_S
+from uemfs.peer.messages.home import Piece, Pieces
+from uemfs.peer.messages.node import CutOutput, Member, Span, Stream
+
+BATCH_PIECES = 256
+BATCH_BYTES = 256 << 10  # members with less than this between them are asked together
+
+
+class _Source(NamedTuple):
+    member: Member
+    run: Run
+    left: int | None  # how much is unmerged, if the member has ended
+
+
+class Merger:
+    def __init__(self, job: Job, stream: Stream) -> None:
+        self._job, self._state, self._stream = job, job.state, stream
+        self._size = 0
+        self._offsets: dict[Member, int] = {}
+        self._finished: set[Member] = set()
+        self._awaited: set[Member] = set()
+        self._fault: OSError | None = None
+        while pieces := self._stored(self._size):
+            self._offsets |= {piece.member: piece.end for piece in pieces}
+            self._size = pieces[-1].position + pieces[-1].size
+
+    async def pieces(self, offset: int | None, follow: bool) -> Pieces:
+        if offset is None or (offset >= self._size and not follow):
+            await self._catch_up()
+        while follow and offset is not None and self._size <= offset and await self._advance():
+            pass
+        return Pieces([] if offset is None else self._stored(offset), self._size, self._lost())
+
+    def _stored(self, offset: int) -> list[Piece]:
+        return self._job.house.store.pieces(self._job.number, self._stream, offset, BATCH_PIECES)
+
+    def _lost(self) -> list[str]:
+        return [
+            run.node_of(rank)
+            for run in self._state.runs
+            for rank, outcome in run.outcomes.items()
+            if outcome.state == "lost"
+        ]
+
+    def _sources(self) -> list[_Source]:
+        """The members that have, or may yet have, output to merge."""
+        sources = []
+        for run in self._state.runs:
+            for rank in range(run.size if run.started_at else 0):
+                member = Member(run.node_of(rank), run.placed.ticket, rank)
+                left = None
+                if outcome := run.outcomes.get(rank):
+                    size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
+                    left = max(0, size - self._offsets.get(member, 0))
+                if left != 0 and member not in self._finished:
+                    sources.append(_Source(member, run, left))
+        return sources
+
+    async def _advance(self) -> bool:
+        """Wait for progress. False if there can be no more."""
+        state, sources = self._state, self._sources()
+        if fault := self._fault:
+            self._fault = None
+            raise fault
+        if not sources and (state.outcome or (state.started and not state.may_run_again)):
+            return False
+        if sources and sources[0].run.is_over:
+            await self._merge_in_order(sources, follow=True)
+            return True
+        for source in sources:
+            if source.member not in self._awaited:
+                self._awaited.add(source.member)
+                self._job.tasks.start(self._await_output(source))
+        await self._job.changes.next()
+        return True
+
+    async def _merge_in_order(self, sources: list[_Source], follow: bool) -> None:
+        """What has ended is merged by rank, which is what a reader would expect."""
+        batch: list[_Source] = []
+        total = 0
+        for source in sources:
+            total += source.left or 0
+            if batch and (total > BATCH_BYTES or not source.run.is_over):
+                break
+            batch.append(source)
+        await self._merge(batch, follow)
+
+    async def _catch_up(self) -> None:
+        while (sources := self._sources()) and sources[0].run.is_over:
+            await self._merge_in_order(sources, follow=False)
+        goals: dict[Member, int] = {}  # so that a member that never pauses is not chased for ever
+        while sources:
+            spans = await self._merge(sources, follow=False)
+            sources = [
+                source
+                for source, (start, span) in zip(sources, spans, strict=True)
+                if start < span.end < goals.setdefault(source.member, span.size)
+            ]
+
+    async def _await_output(self, source: _Source) -> None:
+        try:
+            await self._merge([source], follow=True)
+        except OSError as error:
+            if error.errno == errno.EHOSTDOWN:
+                await asyncio.sleep(RETRY_S)
+            else:
+                self._fault = error
+        finally:
+            self._awaited.discard(source.member)
+            self._job.changes.notify()
+
+    async def _merge(self, sources: list[_Source], follow: bool) -> list[tuple[int, Span]]:
+        cuts = await asyncio.gather(*(self._cut(source, follow) for source in sources))
+        # Another reader may have merged some of it meanwhile.
+        fresh = [
+            (source, start, span)
+            for source, (start, span) in zip(sources, cuts, strict=True)
+            if self._offsets.get(source.member, 0) == start
+        ]
+        pieces, position = [], self._size
+        for source, start, span in fresh:
+            if span.end > start:
+                pieces.append(self._piece(source, start, span, position))
+                position += pieces[-1].size
+        if pieces and not self._job.is_erased:
+            self._job.house.store.add_pieces(self._job.number, self._stream, pieces)
+        self._size = position
+        self._offsets |= {source.member: span.end for source, _, span in fresh}
+        self._finished |= {source.member for source, _, span in fresh if span.last}
+        self._job.changes.notify()
+        return cuts
+
+    async def _cut(self, source: _Source, follow: bool) -> tuple[int, Span]:
+        job, member = self._job, source.member
+        start = self._offsets.get(member, 0)
+        request = CutOutput(member, self._stream, start, self._in_lines(source.run), follow)
+        try:
+            return start, await job.house.mesh.call(member.node, request, job.owner)
+        except OSError as error:
+            is_lost = error.errno == errno.EHOSTDOWN and member.node in self._lost()
+            if error.errno != errno.ENOENT and not is_lost:
+                raise
+            return start, Span(start, 0, False, True, start)
+
+    def _in_lines(self, run: Run) -> bool:
+        return run.size > 1 or self._state.settings.label
+
+    def _piece(self, source: _Source, start: int, span: Span, position: int) -> Piece:
+        label = f"{source.member.rank}: ".encode() if self._state.settings.label else b""
+        add_newline = span.unterminated and self._in_lines(source.run)
+        size = span.end - start + span.lines * len(label) + add_newline
+        return Piece(source.member, start, span.end, position, size, label, add_newline)

@@ -1,0 +1,57 @@
+"""Getting nodes for a job, however often the registries come and go meanwhile."""
+
+import asyncio
+import errno
+import math
+import time
+
+from uemfs.jobs.job import Job
+from uemfs.model import events
+from uemfs.model.names import home_of
+from uemfs.model.resources import Ticket
+from uemfs.peer.concurrency import PATIENCE_S, patiently
+from uemfs.peer.messages.home import Describe, Part
+from uemfs.peer.messages.registry import Place
+
+
+async def place(job: Job, wait: bool) -> None:
+    """Returns once it is placed or doomed. Raises what the registry refused it with."""
+    if wait and not job.state.queued:
+        job.record(events.Queued())
+    inside = job.state.query.inside
+    watcher = job.tasks.start(_outlive_not(job, inside)) if inside and wait else None
+    try:
+        async with asyncio.timeout(None) as patience:
+            job.stop_placing = lambda: None if patience.expired() else patience.reschedule(0)
+            placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
+        job.record(placed)
+    except TimeoutError:
+        if not job.state.doom:
+            raise
+    finally:
+        job.placing = job.stop_placing = None
+        if watcher:
+            watcher.cancel()
+
+
+async def _ask(job: Job, wait: bool) -> events.Placed:
+    """Each try has a new ticket, so that nodes give up whatever an earlier one reserved."""
+    house, state = job.house, job.state
+    earlier = [*(run.placed.ticket for run in state.runs), *filter(None, [job.placing])]
+    age_s = max(0.0, time.time() - state.submitted_at)
+    serial = max([int(age_s * 10), *(ticket.serial + 1 for ticket in earlier)])
+    job.placing = Ticket(job.id, house.incarnation, serial)
+    beneath = state.birth.beneath
+    request = Place(job.placing, state.birth.terms, age_s, wait, alone=bool(beneath))
+    return await house.mesh.call(beneath or house.mesh.name, request, job.owner)
+
+
+async def _outlive_not(job: Job, outer: str) -> None:
+    """A job that waits for room in another waits in vain once that has ended."""
+    mesh, request = job.house.mesh, Describe(Part(outer), until="ended")
+    try:
+        await patiently(lambda: mesh.call(home_of(outer), request, job.owner), math.inf)
+    except OSError as error:
+        if error.errno != errno.ENOENT:
+            raise
+    job.doom("killed", f"{outer}, in which it was to run, has ended", final=True)

@@ -1,0 +1,29 @@
+"""What a home makes of a node's report on one of its jobs."""
+
+import time
+
+from uemfs.jobs.job import Job
+from uemfs.model import events
+from uemfs.peer.messages.home import Ruling, Status
+
+
+def rule(job: Job, node: str, status: Status) -> Ruling:
+    state, run, ticket = job.state, job.state.run, status.ticket
+    if ticket == job.placing:
+        return "wait"
+    if not any(it.placed.ticket == ticket and node in it.placed.nodes for it in state.runs):
+        return "discard"
+    if state.outcome or not run or run.placed.ticket != ticket:
+        return "kill"
+    job.statuses[node] = status
+    if node in job.heard:
+        job.heard[node] = time.monotonic()
+    if status.revoked:
+        job.doom("killed", status.revoked, final=True)
+    if set(status.unenforced) - state.unenforced:
+        job.record(events.Unenforced(status.unenforced))
+    for rank, outcome in status.outcomes.items():
+        if 0 <= rank < run.size and run.node_of(rank) == node and rank not in run.outcomes:
+            job.record(events.Exited(rank, outcome))
+    job.changes.notify()
+    return "kill" if state.doom else "keep"

@@ -1,0 +1,133 @@
+"""Answering, for any server's tree, about the jobs whose home this is."""
+
+import errno
+
+import msgspec
+
+from uemfs.jobs import verbs
+from uemfs.jobs.finder import add_standing, find_jobs
+from uemfs.jobs.home import Home, Resident
+from uemfs.jobs.rulings import rule
+from uemfs.model.job import JobState
+from uemfs.model.names import number_of
+from uemfs.model.outcome import Outcome
+from uemfs.model.resources import Ticket
+from uemfs.peer.mesh import Origin
+from uemfs.peer.messages import home as messages
+from uemfs.peer.messages.home import Brief, Part, Pieces, Ruling, Rulings, Status
+from uemfs.peer.messages.node import Member
+
+MAX_REPORT_INTERVAL_S = 10.0
+REPORTS_BEFORE_LOST = 5
+
+
+class JobService:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        mesh = home.house.mesh
+        mesh.serve(messages.Describe, self._describe)
+        mesh.serve(messages.GetInfo, self._info)
+        mesh.serve(messages.CommandJob, self._command)
+        mesh.serve(messages.GetPieces, self._pieces)
+        mesh.serve(messages.GetEvents, self._events)
+        mesh.serve(messages.WriteInput, self._write_input)
+        mesh.serve(messages.InputSize, self._input_size)
+        mesh.serve(messages.FindJobs, self._find)
+        mesh.serve(messages.Report, self._report)
+
+    def _resident(self, part: Part) -> Resident:
+        resident = self._home.find(part.job)
+        if part.rank is not None and not 0 <= part.rank < resident.job.state.size:
+            raise OSError(errno.ENOENT, f"{part.job} has no member {part.rank}")
+        return resident
+
+    async def _describe(self, request: messages.Describe, origin: Origin) -> Brief:
+        resident, rank = self._resident(request.part), request.part.rank
+        job, state = resident.job, resident.job.state
+        if request.until != "now":
+            is_enough = request.until == "started"
+            await job.changes.until(
+                lambda: (is_enough and state.started) or _outcome(state, rank) or job.is_erased
+            )
+        run, source = state.run, None
+        node = run.node_of(rank or 0) if run else ""
+        is_one = rank is not None or state.size == 1
+        if run and state.started and is_one and (rank is not None or not _is_edited(state)):
+            source = Member(node, run.placed.ticket, rank or 0)
+        outcome = _outcome(state, rank)
+        return Brief(state.user, (0, state.size), node, resident.inputs.is_wanted, outcome, source)
+
+    async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
+        info = self._resident(request.part).job.info(request.part.rank)
+        await add_standing(self._home.house.mesh, [info])
+        return info
+
+    async def _command(self, request: messages.CommandJob, origin: Origin) -> None:
+        resident, command, caller = self._resident(request.part), request.command, origin.caller
+        job = resident.job
+        command.check("job")
+        if command.verb == "release" and request.part.rank is None:
+            caller.require_owner(job.id, job.state.user)
+            await self._home.release(resident, f"released by {caller.user or 'an admin'}")
+        elif command.verb == "hold":
+            raise OSError(errno.EINVAL, "`hold` takes the job's ctl, read-write, at its home")
+        else:
+            await verbs.obey(job, request.part.rank, command, caller)
+
+    async def _pieces(self, request: messages.GetPieces, origin: Origin) -> Pieces:
+        resident = self._resident(request.part)
+        origin.caller.require_owner(resident.job.id, resident.job.state.user)
+        return await resident.merger(request.stream).pieces(request.offset, request.follow)
+
+    async def _events(self, request: messages.GetEvents, origin: Origin) -> list[bytes]:
+        job, first = self._home.find(request.job).job, request.first
+        await job.changes.until(
+            lambda: len(job.lines) > first or job.state.outcome or job.is_erased
+        )
+        return [msgspec.json.encode(line) + b"\n" for line in job.lines[first:]]
+
+    async def _write_input(self, request: messages.WriteInput, origin: Origin) -> None:
+        resident = self._resident(request.part)
+        origin.caller.require_owner(resident.job.id, resident.job.state.user, or_admin=False)
+        await resident.inputs.write(request.part.rank, request.data)
+
+    async def _input_size(self, request: messages.InputSize, origin: Origin) -> int:
+        resident = self._resident(request.part)
+        is_owner = origin.caller.user == resident.job.state.user
+        return resident.inputs.size(request.part.rank) if is_owner else 0
+
+    async def _find(self, request: messages.FindJobs, origin: Origin) -> list[dict[str, str]]:
+        return await find_jobs(self._home, request)
+
+    async def _report(self, report: messages.Report, origin: Origin) -> Rulings:
+        rulings = [self._rule(status, origin) for status in report.statuses]
+        lost_after_s = self._home.house.times.lost_after_s
+        again_in_s = min(MAX_REPORT_INTERVAL_S, lost_after_s / REPORTS_BEFORE_LOST)
+        unwanted = frozenset(it for it in report.kept if not self._is_ours(it))
+        return Rulings(rulings, again_in_s, unwanted)
+
+    def _rule(self, status: Status, origin: Origin) -> Ruling:
+        if not self._is_ours(status.ticket):
+            return "discard"
+        try:
+            job = self._home.find(status.ticket.job, or_released=True).job
+        except FileNotFoundError:
+            return "discard"
+        origin.caller.require_owner(job.id, job.state.user, or_admin=False)
+        return rule(job, origin.server, status)
+
+    def _is_ours(self, ticket: Ticket) -> bool:
+        house, number = self._home.house, number_of(ticket.job)
+        is_known = number in self._home.active or house.store.has(number)
+        return is_known and ticket.incarnation == house.incarnation
+
+
+def _outcome(state: JobState, rank: int | None) -> Outcome | None:
+    """A member that never ran has its job's."""
+    own = state.run.outcomes.get(rank) if state.run and rank is not None else None
+    return own or state.outcome
+
+
+def _is_edited(state: JobState) -> bool:
+    """Whether the output of a job with one member differs from that member's."""
+    return state.settings.label or state.may_run_again or bool(state.earlier_runs)

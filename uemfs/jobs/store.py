@@ -1,0 +1,119 @@
+"""Jobs on disk: each one's events, and for one that has ended, its final `info`."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from uemfs.model.events import Event
+from uemfs.peer.messages.home import Piece
+from uemfs.peer.messages.node import Stream
+from uemfs.store.database import Database, pack, unpack
+
+ID_BLOCK = 1000  # numbers reserved with one fsync, so that a power cut never reuses an id
+SCAN_BATCH = 1000
+
+_TABLES = (
+    "CREATE TABLE IF NOT EXISTS jobs"
+    " (number INTEGER PRIMARY KEY, user TEXT, held INTEGER, ended REAL, info BLOB)",
+    "CREATE INDEX IF NOT EXISTS jobs_by_end ON jobs (ended)",
+    "CREATE TABLE IF NOT EXISTS events"
+    " (number INTEGER, seq INTEGER, at REAL, event BLOB, PRIMARY KEY (number, seq)) WITHOUT ROWID",
+    "CREATE TABLE IF NOT EXISTS pieces (number INTEGER, stream TEXT, stop INTEGER, piece BLOB,"
+    " PRIMARY KEY (number, stream, stop)) WITHOUT ROWID",
+)
+
+
+class Summary(msgspec.Struct):
+    """What can be known of a job without replaying it."""
+
+    user: str
+    held: bool
+    ended: float | None = None
+    info: dict[str, str] | None = None
+
+
+class JobStore:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        database.write_all([(sql, ()) for sql in _TABLES])
+        self._reserved = self._next = database.setting("next_job", int, 1)
+
+    def new_number(self) -> int:
+        if self._next >= self._reserved:
+            self.database.save("next_job", self._next + ID_BLOCK, durably=True)
+            self._reserved = self._next + ID_BLOCK
+        self._next += 1
+        return self._next - 1
+
+    def close(self) -> None:
+        """Give back the unused numbers."""
+        self.database.save("next_job", self._next)
+        self._reserved = self._next
+
+    def append(
+        self, number: int, seq: int, at: float, event: Event, summary: Summary | None
+    ) -> None:
+        statements: list[tuple[str, tuple[object, ...]]]
+        statements = [("INSERT INTO events VALUES (?, ?, ?, ?)", (number, seq, at, pack(event)))]
+        if summary:
+            row = number, summary.user, summary.held, summary.ended, pack(summary.info)
+            statements.append(("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?)", row))
+        self.database.write_all(statements)
+
+    def events(self, number: int, name: str) -> list[tuple[int, float, Event | None]]:
+        """None stands for one that is damaged."""
+        rows = self.database.read(
+            "SELECT seq, at, event FROM events WHERE number = ? ORDER BY seq", number
+        )
+        return [(seq, at, unpack(it, Event, f"a record of {name}")) for seq, at, it in rows]  # type: ignore[arg-type]
+
+    def delete(self, number: int) -> None:
+        tables = "jobs", "events", "pieces"
+        self.database.write_all(
+            [(f"DELETE FROM {it} WHERE number = ?", (number,)) for it in tables]
+        )
+
+    def has(self, number: int) -> bool:
+        return bool(self.database.read("SELECT 1 FROM jobs WHERE number = ?", number))
+
+    def has_ended(self, number: int) -> bool:
+        return bool(self.database.read("SELECT 1 FROM jobs WHERE number = ? AND ended", number))
+
+    def is_empty(self) -> bool:
+        return not self.database.read("SELECT 1 FROM jobs LIMIT 1")
+
+    def unfinished(self) -> list[int]:
+        """Those that have not ended, or that somebody held."""
+        rows = self.database.read("SELECT number FROM jobs WHERE ended IS NULL OR held ORDER BY 1")
+        return [number for (number,) in rows]
+
+    def ended_before(self, moment: float, count: int) -> list[int]:
+        sql = "SELECT number FROM jobs WHERE ended < ? AND NOT held ORDER BY ended LIMIT ?"
+        return [number for (number,) in self.database.read(sql, moment, count)]
+
+    def ended_infos(self, since: float) -> Iterator[list[dict[str, str]]]:
+        """In batches, between which the store may be used."""
+        last = since, 0
+        while rows := self.database.read(
+            "SELECT ended, number, info FROM jobs WHERE (ended, number) > (?, ?)"
+            " ORDER BY ended, number LIMIT ?",
+            *last,
+            SCAN_BATCH,
+        ):
+            last = rows[-1][:2]
+            infos = (unpack(info, dict[str, str], f"job {number}") for _, number, info in rows)
+            yield list(filter(None, infos))
+
+    def add_pieces(self, number: int, stream: Stream, pieces: list[Piece]) -> None:
+        sql = "INSERT INTO pieces VALUES (?, ?, ?, ?)"
+        rows = [(number, stream, it.position + it.size, pack(it)) for it in pieces]
+        self.database.write_all([(sql, row) for row in rows])
+
+    def pieces(self, number: int, stream: Stream, offset: int, count: int) -> list[Piece]:
+        """Those that end after `offset`."""
+        rows = self.database.read(
+            "SELECT piece FROM pieces WHERE number = ? AND stream = ? AND stop > ?"
+            " ORDER BY stop LIMIT ?",
+            *(number, stream, offset, count),
+        )
+        return list(filter(None, (unpack(it, Piece, f"output of job {number}") for (it,) in rows)))

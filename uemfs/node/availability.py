@@ -1,0 +1,111 @@
+"""Whether the node takes new jobs, and whose: drains and reservations. Both outlast a restart."""
+
+import asyncio
+import errno
+import time
+from datetime import datetime
+from typing import NamedTuple
+
+from uemfs.model.commands import Command
+from uemfs.model.record import Patch
+from uemfs.model.resources import Hold
+from uemfs.model.units import parse_duration, quantity
+from uemfs.peer.profile import Profile
+from uemfs.store.database import Database
+
+MAX_RESERVATIONS = 256
+_EARLIEST_UNIX_TIME = 10**9  # a smaller number was hardly meant as one
+
+
+class Reservation(NamedTuple):
+    user: str
+    start: float  # Unix time
+    end: float
+
+
+class Availability:
+    def __init__(self, profile: Profile, database: Database) -> None:
+        self._profile, self._database = profile, database
+        self._drain = database.setting("drain", str, "")  # the reason
+        self._reservations = database.setting("reservations", list[Reservation], [])
+        self._expiry: asyncio.TimerHandle | None = None
+        self.show_state()
+        self._show_reservations()
+
+    def obey(self, command: Command) -> None:
+        match command.verb, command.words:
+            case "drain", words:
+                self._set_drain(" ".join(words)[:1000] or "drained by an admin")
+            case "resume", _:
+                self._set_drain("")
+            case "reserve", [user, start, end]:
+                self._set_reservations([*self._reservations, self._checked(user, start, end)])
+            case "unreserve", [user]:
+                self._set_reservations([it for it in self._reservations if it.user != user])
+
+    def refuse_all(self, reason: str) -> None:
+        """Drain it until the daemon ends."""
+        self._drain = reason
+        self.show_state()
+
+    def show_state(self) -> None:
+        busy = self._profile.record.claims
+        state = "up" if not self._drain else "draining" if busy else "drained"
+        self._profile.show({"state": state, "reason": self._drain or None})
+
+    def _set_drain(self, reason: str) -> None:
+        self._database.save("drain", reason)
+        self._drain = reason
+        self.show_state()
+
+    def _checked(self, user: str, start: str, end: str) -> Reservation:
+        now = time.time()
+        begins = _moment(start, now)
+        wanted = Reservation(user, begins, _moment(end, begins))
+        if wanted.end <= max(wanted.start, now):
+            raise OSError(errno.EINVAL, "a reservation must end after it starts, and in the future")
+        if len(self._reservations) >= MAX_RESERVATIONS:
+            raise OSError(errno.EDQUOT, f"a node may have {MAX_RESERVATIONS} reservations")
+        for other in self._reservations:
+            if other.user != user and other.start < wanted.end and wanted.start < other.end:
+                raise OSError(
+                    errno.EBUSY, f"it is reserved for {other.user} then; `unreserve` that first"
+                )
+        return wanted
+
+    def _set_reservations(self, reservations: list[Reservation]) -> None:
+        self._database.save("reservations", reservations)
+        self._reservations = reservations
+        self._show_reservations()
+
+    def _show_reservations(self) -> None:
+        now = time.time()
+        self._reservations = mine = [it for it in self._reservations if it.end > now]
+        shift_s = time.monotonic() - now
+        holds = [Hold(it.start, it.end, user=it.user).shifted(shift_s) for it in mine]
+        for_jobs = [hold for hold in self._profile.record.holds if hold.job]
+        text = ",".join(f"{it.user}:{it.start:.0f}-{it.end:.0f}" for it in mine)
+        patch = Patch(self._profile.name, {"reserved": text or None}, holds=(*holds, *for_jobs))
+        self._profile.publish(patch)
+        if self._expiry:
+            self._expiry.cancel()
+        if mine:
+            left_s = min(it.end for it in mine) - now + 0.01
+            self._expiry = asyncio.get_running_loop().call_later(left_s, self._show_reservations)
+
+
+def _moment(text: str, base: float) -> float:
+    """`now`, a duration after `base`, a Unix time, or a date and time in the node's zone."""
+    try:
+        if text.lower() == "now":
+            return time.time()
+        if text.isascii() and text[-1:].isdigit() and (quantity(text) or 0) >= _EARLIEST_UNIX_TIME:
+            return float(text)
+        if text[:4].isdigit() and text[4:5] == "-":
+            return datetime.fromisoformat(text).timestamp()
+        return base + parse_duration(text.removeprefix("+"))
+    except (ValueError, OverflowError):
+        raise OSError(
+            errno.EINVAL,
+            f"{text!r} is not a time; write now, +2h, 2027-01-31T09:00 or seconds since 1970",
+        ) from None

@@ -1,0 +1,91 @@
+"""From a job's command and its share of this node to what each member is started with."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+
+from uemfs.node.grant import Deed
+from uemfs.node.launch import Launch
+from uemfs.peer.messages.node import Start
+
+THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
+    *("BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "JULIA_NUM_THREADS"),
+)
+
+_PLACEHOLDER = re.compile(r"%\{(rank|size|node|job|mac)\}")
+
+
+@dataclass(frozen=True)
+class Launcher:
+    node: str
+    socket: str
+    cpus: tuple[int, ...]  # real ones; a node that declares more goes round them again
+    gpus: tuple[str, ...]
+    kill_grace_s: float
+    spool_quota: int
+
+    def ranks(self, start: Start) -> tuple[int, ...]:
+        procs = start.settings.procs or 1
+        first = start.nodes.index(self.node) * procs
+        return tuple(range(first, first + procs))
+
+    def launch(self, deed: Deed, start: Start, rank: int) -> Launch:
+        settings, inherited = start.settings, start.inherited
+        procs = settings.procs or 1
+        threads = settings.threads or len(deed.cpus) // procs
+        own_cpus = deed.cpus[rank % procs * threads :][:threads]
+        facts = {"rank": str(rank), "size": str(len(start.nodes) * procs), "node": self.node}
+        facts |= {"job": deed.ticket.job, "mac": _mac(deed.ticket.job, rank)}
+
+        def filled(word: bytes) -> str:
+            return _PLACEHOLDER.sub(lambda match: facts[match[1]], os.fsdecode(word))
+
+        def path(word: bytes | None, default: str | None = None) -> str | None:
+            return default if word is None else filled(word)
+
+        chosen_threads = THREAD_VARIABLES if settings.procs or settings.threads else ()
+        overrides = {
+            **dict.fromkeys(chosen_threads, str(threads)),
+            **{os.fsdecode(key): filled(value) for key, value in start.variables.items()},
+            **{f"UEM_{key.upper()}": facts[key] for key in ("job", "rank", "size", "node")},
+            "UEM_NODES": ",".join(start.nodes),
+            "UEM_TASK": "",
+            "UEM_ADDR": self.socket,
+            "CUDA_VISIBLE_DEVICES": ",".join(self._gpu_id(it) for it in deed.gpus),
+        }
+        environment = inherited.environment
+        return Launch(
+            user=deed.want.user,
+            argv=tuple(map(filled, start.argv)),
+            environment=None if environment is None else _decoded(environment),
+            overrides=overrides,
+            directory=os.path.join(os.fsdecode(inherited.dir), filled(settings.dir))
+            if settings.dir
+            else os.fsdecode(inherited.dir),
+            umask=inherited.umask,
+            stdin=path(settings.stdin, None if start.has_input else os.devnull),
+            stdout=path(settings.stdout),
+            stderr=path(settings.stderr),
+            cpus=tuple(dict.fromkeys(self.cpus[it % len(self.cpus)] for it in own_cpus)),
+            mem=deed.amounts.get("mem", 0),
+            group=str(deed.ticket) if procs > 1 else "",
+            time_limit_s=deed.want.time_s if deed.want.time_s < float("inf") else None,
+            kill_grace_s=self.kill_grace_s,
+            quota=self.spool_quota,
+            transient=settings.transient,
+        )
+
+    def _gpu_id(self, position: int) -> str:
+        return self.gpus[position] if position < len(self.gpus) else str(position)
+
+
+def _decoded(variables: dict[bytes, bytes]) -> dict[str, str]:
+    return {os.fsdecode(key): os.fsdecode(value) for key, value in variables.items()}
+
+
+def _mac(job: str, rank: int) -> str:
+    """Locally administered. Members of one job never share one."""
+    digest = hashlib.blake2b(job.encode(), digest_size=3).digest()
+    return (b"\x52" + digest + (rank % 65536).to_bytes(2)).hex(":")

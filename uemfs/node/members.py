@@ -1,0 +1,212 @@
+"""A grant's life: leased, started, spent, freed, settled with its home, and discarded."""
+
+import asyncio
+import errno
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from uemfs.model.outcome import Outcome
+from uemfs.model.resources import NEVER, Ticket
+from uemfs.node.grant import Deeds, Grant
+from uemfs.node.launcher import Launcher
+from uemfs.node.ledger import Ledger
+from uemfs.node.runner import Process, Runner
+from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.messages.node import Member, Offer, Reserve, Start
+from uemfs.peer.requests import Caller
+
+log = logging.getLogger(__name__)
+
+
+class Members:
+    def __init__(
+        self, ledger: Ledger, deeds: Deeds, runner: Runner, launcher: Launcher, lease_s: float
+    ) -> None:
+        self.grants: dict[Ticket, Grant] = {}  # until they are settled
+        self.changes = Changes()
+        self.on_grant: Callable[[Grant], None] = lambda grant: None
+        self.on_news: Callable[[Grant], None] = lambda grant: None  # its home should hear
+        self.ledger, self.deeds = ledger, deeds
+        self._runner, self._launcher, self._lease_s = runner, launcher, lease_s
+        self._tasks = Tasks()
+
+    async def recover(self) -> None:
+        grants = [Grant(deed) for deed in self.deeds.unsettled()]
+        for grant in grants:
+            grant.closing = bool(grant.deed.revoked)
+            self.renew(grant)
+        await asyncio.gather(*map(self._adopt, grants))
+        for grant in sorted(grants, key=lambda grant: (not grant.is_spent, grant.ticket.serial)):
+            self.grants[grant.ticket] = grant
+            if earlier := self.ledger.grants.get(grant.job):
+                self.ledger.free(earlier)
+            self.ledger.enter(grant)
+        for grant in grants:
+            self.on_grant(grant)
+            if grant.closing:
+                self.kill(grant)
+            self._changed(grant)
+        if grants:
+            log.info("adopted %s", ", ".join(grant.job for grant in grants))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def reserve(self, request: Reserve) -> Offer:
+        ticket, want = request.ticket, request.want
+        if earlier := self.ledger.grants.get(ticket.job):
+            if earlier.ticket == ticket and earlier.user == want.user and not earlier.closing:
+                return Offer(earlier.deed.amounts)
+            if earlier.user == want.user and earlier.ticket.serial < ticket.serial:
+                self.kill(earlier)
+        submitted = time.monotonic() - request.age_s
+        if ticket.job in self.ledger.grants or ticket in self.grants:
+            return Offer()
+        if self.ledger.obstacle(want):
+            rivals = (it for it in self.ledger.grants.values() if it.in_group and not it.started)
+            return Offer(contended=any(rival.submitted > submitted for rival in rivals))
+        grant = Grant(self.ledger.draft(ticket, want), submitted, request.in_group)
+        self.deeds.save(grant.deed)
+        self.renew(grant)
+        self.grants[ticket] = grant
+        self.ledger.enter(grant)
+        self.on_grant(grant)
+        if outer := self.ledger.around(grant):
+            self.on_news(outer)
+        return Offer(grant.deed.amounts)
+
+    def renew(self, grant: Grant) -> None:
+        grant.lease_ends = NEVER if grant.started else time.monotonic() + self._lease_s
+
+    async def start(self, request: Start, caller: Caller) -> dict[int, Outcome]:
+        grant = await self.find(request.ticket, caller, or_admin=False)
+        if not grant or (grant.closing and not grant.started):
+            raise OSError(errno.ENOENT, f"its reservation on {self._launcher.node} is gone")
+        if not grant.started:
+            self._record_start(grant, request)
+            # In a task of its own: what has begun must finish, though the caller hang up.
+            self._tasks.start(self._spawn(grant, request))
+        await self.changes.until(lambda: not grant.starting)
+        return {rank: outcome for rank, outcome in grant.outcomes.items() if outcome.errno}
+
+    def kill(self, grant: Grant, rank: int | None = None) -> None:
+        grant.closing |= rank is None
+        for number, process in grant.processes.items():
+            if rank in (None, number):
+                process.kill()
+        self._changed(grant)
+
+    def revoke(self, grant: Grant, why: str) -> None:
+        """Take it back, and tell its home why."""
+        if not grant.closing and not grant.is_spent:
+            log.info("%s is revoked: %s", grant.job, why)
+            grant.deed.revoked = why
+            with suppress(OSError):
+                self.deeds.save(grant.deed)
+            self.kill(grant)
+
+    def discard(self, grant: Grant) -> None:
+        grant.discarded = True
+        self.kill(grant)
+
+    def settle(self, grant: Grant) -> None:
+        """Its home knows how it ended."""
+        if self.grants.get(grant.ticket) is grant and grant.started and not grant.discarded:
+            self.deeds.save(grant.deed, settled=True)
+            del self.grants[grant.ticket]
+            self.changes.notify()
+        elif not grant.started:
+            self.discard(grant)
+
+    async def find(self, ticket: Ticket, caller: Caller, or_admin: bool = True) -> Grant | None:
+        """Also one that is settled."""
+        grant = self.grants.get(ticket)
+        if not grant and (deed := self.deeds.find(ticket)):
+            grant = Grant(deed, freed=True)
+            await self._adopt(grant)
+        if grant:
+            caller.require_owner(grant.job, grant.user, or_admin)
+        return grant
+
+    async def process(
+        self, member: Member, caller: Caller, or_admin: bool = True
+    ) -> Process | None:
+        """Once it has been spawned. None if it never will be, or has been discarded."""
+        grant = await self.find(member.ticket, caller, or_admin)
+        if grant is None:
+            return None
+        await self.changes.until(lambda: member.rank in grant.processes or grant.is_spent)
+        return grant.processes.get(member.rank)
+
+    def _record_start(self, grant: Grant, request: Start) -> None:
+        deed = grant.deed
+        deed.ranks, deed.ends_at = self._launcher.ranks(request), time.time() + deed.want.time_s
+        try:
+            self.deeds.save(deed)
+        except OSError:
+            deed.ranks = ()
+            raise
+        grant.starting, grant.lease_ends = True, NEVER
+        if deed.ends_at < NEVER:
+            self.ledger.publish(grant)
+
+    async def _spawn(self, grant: Grant, request: Start) -> None:
+        async def spawn(rank: int) -> None:
+            launch = self._launcher.launch(grant.deed, request, rank)
+            changed = partial(self._changed, grant)
+            process = await self._runner.spawn(grant.key(rank), launch, changed)
+            grant.processes[rank] = process
+            if grant.closing:
+                process.kill()
+
+        log.debug("%s starts as %s", grant.job, grant.user)
+        ranks = grant.deed.ranks
+        try:
+            await (spawn(ranks[0]) if len(ranks) == 1 else asyncio.gather(*map(spawn, ranks)))
+        finally:
+            grant.starting = False
+            self.changes.notify()
+        if grant.outcomes or any(process.blocked for process in grant.processes.values()):
+            self._changed(grant)
+
+    async def _adopt(self, grant: Grant) -> None:
+        def changed() -> None:
+            if self.grants.get(grant.ticket) is grant:
+                self._changed(grant)
+
+        for rank in grant.deed.ranks:
+            grant.processes[rank] = await self._runner.adopt(grant.key(rank), changed)
+
+    def _changed(self, grant: Grant) -> None:
+        if grant.is_spent and not grant.freed:
+            for inner in self.ledger.inside(grant):
+                self.revoke(inner, f"{grant.job}, in which it ran, has ended")
+        if grant.is_spent and not grant.freed and not self.ledger.inside(grant):
+            outer = self.ledger.around(grant)
+            self.ledger.free(grant)
+            if outer:
+                self._changed(outer)
+        is_unwanted = grant.discarded or not (grant.started or grant.deed.revoked)
+        if grant.freed and is_unwanted:
+            self._forget(grant)
+        else:
+            self.on_news(grant)
+        self.changes.notify()
+
+    def _forget(self, grant: Grant) -> None:
+        if self.grants.get(grant.ticket) is grant:
+            del self.grants[grant.ticket]
+        if grant.started:
+            self._tasks.start(self._delete(grant))
+        else:
+            with suppress(OSError):  # else it comes back at the next start, and is ruled on then
+                self.deeds.delete(grant.ticket)
+
+    async def _delete(self, grant: Grant) -> None:
+        for rank in grant.deed.ranks:
+            await self._runner.discard(grant.key(rank))
+        with suppress(OSError):
+            self.deeds.delete(grant.ticket)

@@ -1,0 +1,162 @@
+"""What a node does that a registry does not, put together."""
+
+import asyncio
+import errno
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from uemfs.model.commands import Command
+from uemfs.model.outcome import Outcome
+from uemfs.model.resources import Amounts
+from uemfs.node import probe
+from uemfs.node.availability import Availability
+from uemfs.node.grant import Deeds, Grant
+from uemfs.node.guests import GuestBook
+from uemfs.node.launcher import Launcher
+from uemfs.node.ledger import Ledger
+from uemfs.node.members import Members
+from uemfs.node.output import Output
+from uemfs.node.reports import Reports
+from uemfs.node.runner import Runner
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.node import Discard, Kill, Offer, Reserve, Signal, Start
+from uemfs.peer.profile import Profile
+from uemfs.store.database import Database
+
+LOAD_INTERVAL_S = 5.0  # as often as Linux computes it
+SWEEP_INTERVAL_S = (5.0, 3600.0)  # the first, and the others
+LAST_REPORT_S = 1.0
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    state: Path
+    socket: Path
+    declared: Amounts  # counters; and CPUs, memory and GPUs if they are not to be probed
+    first_cpu: int
+    spool_quota: int
+    kill_grace_s: float
+    lease_s: float
+
+
+class Node:
+    def __init__(
+        self, mesh: Mesh, profile: Profile, database: Database, options: NodeOptions
+    ) -> None:
+        machine = probe.probe()
+        self.probed_tags = machine.tags
+        self._mesh, self._profile, self._options = mesh, profile, options
+        self._tasks = Tasks()
+        self._runner = Runner(options.state / "members")
+        totals = {"cpus": len(machine.cpus), "mem": machine.mem, "gpus": len(machine.gpus)}
+        counters = ",".join(key for key in options.declared if key not in totals)
+        profile.show({"counters": counters or None})
+        first = options.first_cpu % len(machine.cpus)
+        launcher = Launcher(
+            mesh.name,
+            os.fspath(options.socket),
+            machine.cpus[first:] + machine.cpus[:first],
+            machine.gpus,
+            options.kill_grace_s,
+            options.spool_quota,
+        )
+        ledger = Ledger(profile, totals | options.declared)
+        self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
+        self._availability = Availability(profile, database)
+        ledger.on_change = self._availability.show_state
+
+    async def start(self) -> None:
+        """Adopt the jobs of an earlier daemon, and then serve."""
+        mesh, members = self._mesh, self._members
+        await self._runner.start()
+        self._profile.show({"unenforced": ",".join(self._runner.unenforced) or None})
+        self._reports = Reports(mesh, members, self._runner.unenforced)
+        await members.recover()
+        Output(mesh, members)
+        GuestBook(mesh, members)
+        mesh.serve(Reserve, self._reserve)
+        mesh.serve(Start, self._start)
+        mesh.serve(Signal, self._signal)
+        mesh.serve(Kill, self._kill)
+        mesh.serve(Discard, self._discard)
+        self._show_load()
+        self._tasks.start(self._watch_load())
+        self._tasks.start(self._sweep())
+
+    async def close(self) -> None:
+        """Jobs run on, to be adopted."""
+        await self._tasks.close()
+        await self._reports.close()
+        await self._members.close()
+        await self._runner.close()
+
+    def obey(self, command: Command) -> None:
+        self._availability.obey(command)
+
+    async def halt(self) -> None:
+        """End every job here, and tell their homes if they listen."""
+        members = self._members
+        self._availability.refuse_all("halting")
+        for grant in list(members.ledger.grants.values()):
+            members.revoke(grant, f"the node {self._mesh.name} was halted")
+        await members.changes.until(
+            lambda: not members.ledger.grants, self._options.kill_grace_s + 5
+        )
+        await members.changes.until(lambda: not members.grants, LAST_REPORT_S)
+
+    def forget_home(self, name: str) -> None:
+        for grant in list(self._members.grants.values()):
+            if grant.home == name:
+                self._members.discard(grant)
+        self._tasks.start(self._reports.sweep(forgotten=name))
+
+    async def _reserve(self, request: Reserve, origin: Origin) -> Offer:
+        want = request.want
+        origin.caller.require_owner(request.ticket.job, want.user, or_admin=False)
+        if want.amounts.get("cpus", 0) < 1 or min(want.amounts.values()) < 0:
+            raise OSError(errno.EINVAL, "a reservation needs a CPU, and no amount below zero")
+        return self._members.reserve(request)
+
+    async def _start(self, request: Start, origin: Origin) -> dict[int, Outcome]:
+        return await self._members.start(request, origin.caller)
+
+    async def _signal(self, request: Signal, origin: Origin) -> None:
+        if grant := await self._spawned(request, origin):
+            for rank, process in grant.processes.items():
+                if request.rank in (None, rank):
+                    process.signal(request.number)
+
+    async def _kill(self, request: Kill, origin: Origin) -> bool:
+        grant = await self._spawned(request, origin)
+        if grant is None:
+            return False
+        self._members.kill(grant, request.rank)
+        if grant.is_spent and not grant.started:  # jobs inside it may have to end first
+            await self._members.changes.until(lambda: grant.freed)
+        return grant.started
+
+    async def _discard(self, request: Discard, origin: Origin) -> None:
+        if grant := await self._members.find(request.ticket, origin.caller):
+            self._members.discard(grant)
+
+    async def _spawned(self, request: Signal | Kill, origin: Origin) -> Grant | None:
+        grant = await self._members.find(request.ticket, origin.caller)
+        if grant:
+            await self._members.changes.until(lambda: not grant.starting)
+        return grant
+
+    def _show_load(self) -> None:
+        self._profile.show({"load": f"{probe.load():.2f}"})
+
+    async def _watch_load(self) -> None:
+        while True:
+            await asyncio.sleep(LOAD_INTERVAL_S)
+            self._show_load()
+
+    async def _sweep(self) -> None:
+        await asyncio.sleep(SWEEP_INTERVAL_S[0])
+        while True:
+            await self._reports.sweep()
+            await asyncio.sleep(SWEEP_INTERVAL_S[1])

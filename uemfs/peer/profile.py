@@ -1,0 +1,33 @@
+"""A server's own record, to which each of its parts publishes what it knows."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from uemfs.model.record import Facts, Patch, Record
+
+
+class Profile:
+    def __init__(self, name: str, facts: Facts) -> None:
+        self.record = Record(name, facts=facts)
+        self.on_change: Callable[[Patch], None] = lambda patch: None
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    def publish(self, patch: Patch) -> None:
+        """Entries of `info` that change nothing are not passed on."""
+        known = self.record.info
+        patch.info = {key: value for key, value in patch.info.items() if known.get(key) != value}
+        if patch.info or patch.claims or patch.holds is not None or patch.facts:
+            self.record.apply(patch)
+            self.on_change(patch)
+
+    def show(self, info: Mapping[str, str | None]) -> None:
+        self.publish(Patch(self.name, dict(info)))
+
+    def show_has_jobs(self, has_jobs: bool) -> None:
+        if has_jobs != self.record.facts.has_jobs:
+            facts = msgspec.structs.replace(self.record.facts, has_jobs=has_jobs)
+            self.publish(Patch(self.name, facts=facts))

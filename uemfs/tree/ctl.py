@@ -1,0 +1,73 @@
+"""A `ctl` file: writes are put together into lines, and each line is a command."""
+
+import errno
+from collections.abc import Awaitable, Callable
+
+from uemfs.model.commands import MAX_LINE_BYTES, Command, parse_line
+from uemfs.ninep.files import READ_WRITE, Access, File, Handle
+
+MAX_UNTERMINATED_BYTES = 1024  # shells write longer lines in pieces
+
+Obey = Callable[[Command], Awaitable[None]]
+
+
+class Ctl(File):
+    mode = READ_WRITE
+    waits_for = "the command to finish"
+
+    def __init__(self, obey: Obey) -> None:
+        self._obey = obey
+
+    async def open(self, access: Access) -> Handle:
+        return CtlHandle(self._obey)
+
+
+class CtlHandle(Handle):
+    def __init__(self, obey: Obey, text: str = "") -> None:
+        self._obey = obey
+        self._text = text.encode()
+        self._line = bytearray()
+        self._writes = 0
+        self._is_skipping = False  # the rest of a line whose start was in a write that failed
+
+    async def read(self, offset: int, count: int) -> bytes:
+        return self._text[offset : offset + count]
+
+    async def write(self, data: bytes) -> None:
+        *ends, rest = bytes(data).split(b"\n")
+        verbs = []
+        try:
+            for end in ends:
+                line = self._take(end)
+                self._line, self._is_skipping = bytearray(), False
+                if command := parse_line(bytes(line)):
+                    verbs.append(command.verb)
+                    await self._obey(command)
+            self._take(rest)
+        except BaseException:
+            self._line, self._is_skipping = bytearray(), bool(rest)
+            raise
+        finally:
+            self._writes += bool(rest) or verbs != ["caller"]  # a mount adds that one unasked
+
+    async def close(self, orderly: bool) -> None:
+        line = bytes(self._line)
+        if not line.strip() or line.lstrip().startswith(b"#"):
+            return
+        if not orderly or self._writes > 1 or len(line) >= MAX_UNTERMINATED_BYTES:
+            raise OSError(
+                errno.EINVAL,
+                "a command with no newline may have been cut short, so it was not run;"
+                " end each with a newline",
+            )
+        if command := parse_line(line):
+            await self._obey(command)
+
+    def _take(self, piece: bytes) -> bytearray:
+        if not self._is_skipping:
+            self._line += piece
+        if len(self._line) > MAX_LINE_BYTES:
+            raise OSError(
+                errno.E2BIG, f"a command may have {MAX_LINE_BYTES >> 20} MiB; put it in a script"
+            )
+        return self._line

@@ -1,0 +1,109 @@
+"""`proc/ID/`, and the directories of its members."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from uemfs.model import describe, tags
+from uemfs.ninep.files import Access, Entry, File, Handle
+from uemfs.peer.messages.home import Brief, GetEvents, Part
+from uemfs.tree.clone import JobCtl
+from uemfs.tree.input import Input
+from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories
+from uemfs.tree.output import Output
+from uemfs.tree.subject import Subject
+from uemfs.tree.visit import Visit
+
+
+async def job_directory(visit: Visit, job_id: str, node: str = "") -> "JobDirectory":
+    subject = Subject(visit, Part(job_id.lower()), node)
+    return JobDirectory(subject, await subject.describe())
+
+
+class JobDirectory(Directory):
+    hidden = frozenset({"..."})
+
+    def __init__(self, subject: Subject, brief: Brief) -> None:
+        self.subject, self._owner = subject, brief.user
+
+    def files(self) -> Makers:
+        subject = self.subject
+        files: Makers = {
+            "ctl": partial(JobCtl, subject, self._owner),
+            "info": partial(Text, self._info),
+            "status": partial(Text, self._status),
+            **self._outputs(follow=True),
+            "log": partial(Folder, self._outputs(follow=False)),
+            "wait": partial(_Wait, subject),
+        }
+        if not subject.node:
+            files["stdin"] = partial(Input, subject)
+        if not subject.node and subject.part.rank is None:
+            files["events"] = partial(_Events, subject)
+            files["..."] = partial(subject.visit.host.elsewhere, self)
+        return files
+
+    async def find(self, name: str) -> File:
+        is_rank = name.isascii() and name.isdigit() and len(name) < 10 and name == str(int(name))
+        if not is_rank or self.subject.part.rank is not None:
+            return await super().find(name)
+        member = self.subject.member(int(name))
+        return JobDirectory(member, await member.describe())
+
+    async def others(self) -> Iterable[Entry]:
+        if self.subject.part.rank is not None:
+            return ()
+        return directories(map(str, range(*(await self.subject.describe()).ranks)))
+
+    def _outputs(self, follow: bool) -> Makers:
+        output = partial(Output, self.subject, self._owner, follow=follow)
+        return {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
+
+    async def _info(self) -> str:
+        return tags.render(await self.subject.info())
+
+    async def _status(self) -> str:
+        return describe.job_status(await self.subject.info())
+
+
+class _Wait(File):
+    waits_for = "the job to end"
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+
+    async def open(self, access: Access) -> Handle:
+        text = b""
+
+        async def read(offset: int, count: int) -> bytes:
+            nonlocal text
+            if not text:
+                outcome = (await self._subject.describe("ended")).outcome
+                # With no outcome it was erased while it waited for nodes; asking again says so.
+                outcome = outcome or (await self._subject.describe("ended")).outcome
+                text = b"%d\n" % outcome.exit if outcome else b""
+            return text[offset : offset + count]
+
+        return Reader(read)
+
+
+class _Events(File):
+    waits_for = "the next event"
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+
+    async def open(self, access: Access) -> Handle:
+        subject, text, known = self._subject, bytearray(), 0
+
+        async def read(offset: int, count: int) -> bytes:
+            nonlocal known
+            while len(text) <= offset:
+                first = known
+                lines = await subject.visit.ask(subject.home, GetEvents(subject.part.job, first))
+                if not lines:
+                    break
+                text.extend(b"".join(lines[known - first :]))  # another read may have overtaken
+                known = max(known, first + len(lines))
+            return bytes(text[offset : offset + count])
+
+        return Reader(read)

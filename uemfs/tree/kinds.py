@@ -1,0 +1,90 @@
+"""The plain kinds of file of which the tree is made."""
+
+import errno
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+
+from uemfs.ninep.files import DIRECTORY, Access, Entry, File, Handle
+
+MAX_OFFSET = 1 << 62  # past any real file, and within what the kernel and SQLite take
+
+Makers = dict[str, Callable[[], File]]
+
+
+class Directory(File):
+    """Fixed files, which `hidden` leaves out of the listing, and others that come and go."""
+
+    mode = DIRECTORY
+    hidden: frozenset[str] = frozenset()
+
+    def files(self) -> Makers:
+        return {}
+
+    async def find(self, name: str) -> File:
+        raise no_such_file(name)
+
+    async def others(self) -> Iterable[Entry]:
+        return ()
+
+    async def walk(self, name: str) -> File:
+        make = self.files().get(name.lower())
+        return make() if make else await self.find(name)
+
+    async def entries(self) -> Sequence[Entry]:
+        files = self.files()
+        fixed = [
+            Entry(name, make().mode) for name, make in files.items() if name not in self.hidden
+        ]
+        return [*fixed, *(entry for entry in await self.others() if entry.name not in files)]
+
+
+class Folder(Directory):
+    def __init__(self, files: Makers) -> None:
+        self._files = files
+
+    def files(self) -> Makers:
+        return self._files
+
+
+class Text(File):
+    """Made when it is opened, so that one open sees one snapshot."""
+
+    def __init__(self, make: Callable[[], Awaitable[str]]) -> None:
+        self._make = make
+
+    async def open(self, access: Access) -> Handle:
+        return Snapshot((await self._make()).encode(errors="backslashreplace"))
+
+
+class Snapshot(Handle):
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    async def read(self, offset: int, count: int) -> bytes:
+        return self._data[offset : offset + count]
+
+
+class Source(File):
+    """A file that is read at any offset, and may block."""
+
+    def __init__(self, read: Callable[[int, int], Awaitable[bytes]], waits_for: str = "") -> None:
+        self._read = read
+        self.waits_for = waits_for or self.waits_for
+
+    async def open(self, access: Access) -> Handle:
+        return Reader(self._read)
+
+
+class Reader(Handle):
+    def __init__(self, read: Callable[[int, int], Awaitable[bytes]]) -> None:
+        self._read = read
+
+    async def read(self, offset: int, count: int) -> bytes:
+        return await self._read(min(offset, MAX_OFFSET), count) if count else b""
+
+
+def directories(names: Iterable[str]) -> list[Entry]:
+    return [Entry(name, DIRECTORY) for name in names]
+
+
+def no_such_file(name: str) -> OSError:
+    return OSError(errno.ENOENT, f"there is no {name[:80]!r} here; `ls` shows what there is")

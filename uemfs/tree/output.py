@@ -1,0 +1,126 @@
+"""`stdout` and `stderr`. This server fetches the bytes straight from the nodes."""
+
+import asyncio
+import errno
+
+from uemfs.ninep.files import Access, File, Handle
+from uemfs.peer.messages.home import GetPieces, Piece
+from uemfs.peer.messages.node import Chunk, Member, ReadOutput, Stream
+from uemfs.tree.kinds import Reader
+from uemfs.tree.subject import Subject
+
+FETCH_BYTES = 1 << 20
+
+
+class Output(File):
+    """With `follow` a read waits for more; without, it is a plain file of the bytes so far."""
+
+    waits_for = "more output"
+
+    def __init__(self, subject: Subject, owner: str, stream: Stream, follow: bool) -> None:
+        self._subject, self._owner, self._stream, self._follow = subject, owner, stream, follow
+
+    async def open(self, access: Access) -> Handle:
+        self._subject.visit.caller.require_owner(self._subject.part.job, self._owner)
+        return Reader(_Reading(self._subject, self._stream, self._follow).read)
+
+    async def size(self) -> int:
+        caller = self._subject.visit.caller
+        if self._follow or not (caller.admin or caller.user == self._owner):
+            return 0
+        return await _Reading(self._subject, self._stream, False).size()
+
+
+class _Reading:
+    def __init__(self, subject: Subject, stream: Stream, follow: bool) -> None:
+        self._subject, self._visit = subject, subject.visit
+        self._stream, self._follow = stream, follow
+        self._source: Member | None = None
+        self._is_merged = False
+        self._fetched = 0, b""  # the position and bytes of the last pieces
+
+    async def read(self, offset: int, count: int) -> bytes:
+        await self._locate()
+        if self._is_merged:
+            return await self._read_merged(offset, count)
+        return (await self._read_source(offset, count)).data
+
+    async def size(self) -> int:
+        await self._locate()
+        if self._is_merged:
+            request = GetPieces(self._subject.part, self._stream, None, False)
+            return (await self._visit.ask(self._subject.home, request)).size
+        return (await self._read_source(1 << 62, 0)).size
+
+    async def _locate(self) -> None:
+        if self._source or self._is_merged:
+            return
+        subject = self._subject
+        brief = await subject.describe("started" if self._follow else "now")
+        self._source = brief.source
+        if subject.node and not brief.source and brief.ranks[1]:
+            raise OSError(errno.EINVAL, "only its home merges a job's output; read each member's")
+        self._is_merged = not brief.source and not subject.node and subject.part.rank is None
+
+    async def _read_source(self, offset: int, count: int) -> Chunk:
+        if self._source is None:
+            return Chunk(b"", 0)
+        request = ReadOutput(self._source, self._stream, offset, count, self._follow)
+        try:
+            return await self._visit.host.mesh.call_directly(
+                self._source.node, request, self._visit.caller
+            )
+        except OSError as error:
+            if error.errno not in (errno.EHOSTDOWN, errno.ENOENT):
+                raise
+            outcome = (await self._subject.describe()).outcome
+            if outcome and (outcome.state == "lost" or error.errno == errno.ENOENT):
+                return Chunk(b"", 0)  # it never started, or has gone with its node
+        try:
+            return await self._visit.ask_directly(self._source.node, request)
+        except FileNotFoundError:
+            await self._subject.describe("ended")
+            return Chunk(b"", 0)
+
+    async def _read_merged(self, offset: int, count: int) -> bytes:
+        start, data = self._fetched
+        if not start <= offset < start + len(data):
+            request = GetPieces(self._subject.part, self._stream, offset, self._follow)
+            answer = await self._visit.ask(self._subject.home, request)
+            if not answer.pieces:
+                return b""
+            start = answer.pieces[0].position
+            near = [it for it in answer.pieces if it.position < start + FETCH_BYTES]
+            data = await self._fetch_all(near, answer.lost)
+            self._fetched = start, data
+        return data[offset - start : offset - start + count]
+
+    async def _fetch_all(self, pieces: list[Piece], lost: list[str]) -> bytes:
+        """As much as can be had from the start. Only a failure of the first piece is raised."""
+        fetches = (self._fetch(piece, piece.member.node in lost) for piece in pieces)
+        parts: list[bytes] = []
+        for part in await asyncio.gather(*fetches, return_exceptions=True):
+            if isinstance(part, BaseException):
+                if not parts:
+                    raise part
+                break
+            parts.append(part)
+        return b"".join(parts)
+
+    async def _fetch(self, piece: Piece, is_lost: bool) -> bytes:
+        node, data = piece.member.node, b""
+        while (offset := piece.start + len(data)) < piece.end:
+            request = ReadOutput(piece.member, self._stream, offset, piece.end - offset)
+            try:
+                more = (await self._visit.ask_directly(node, request)).data
+            except OSError as error:
+                if not is_lost or error.errno != errno.EHOSTDOWN:
+                    raise
+                more = b""
+            if not more:
+                raise OSError(errno.EIO, f"this part of the output was lost with the node {node}")
+            data += more
+        data += b"\n" * piece.add_newline
+        if piece.label:
+            return piece.label + data[:-1].replace(b"\n", b"\n" + piece.label) + b"\n"
+        return data

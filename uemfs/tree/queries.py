@@ -1,0 +1,89 @@
+"""Directories whose path is a query: `proc/query`, `cloud`, `wait` and `queue`."""
+
+import errno
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+from uemfs.model.events import Mode
+from uemfs.model.names import is_job_id
+from uemfs.model.query import parse
+from uemfs.ninep.files import Entry, File
+from uemfs.peer.messages.registry import Feasible
+from uemfs.tree.clone import Clone
+from uemfs.tree.job import job_directory
+from uemfs.tree.kinds import Directory, Makers, directories, no_such_file
+from uemfs.tree.matches import Matches
+from uemfs.tree.server import ServerDirectory, record_of
+
+
+class QueryDirectory(Directory):
+    """A name in it is one of its files, a job id, a node's name or a term, in that order."""
+
+    def __init__(self, matches: Matches) -> None:
+        self.matches, self.visit = matches, matches.visit
+
+    def files(self) -> Makers:
+        return self.matches.files()
+
+    async def others(self) -> Iterable[Entry]:
+        return directories(await self.matches.names())
+
+    async def find(self, name: str) -> File:
+        if name.startswith("."):
+            raise no_such_file(name)
+        if is_job_id(name):
+            return await self.job(name)
+        if record := await record_of(self.visit, name):
+            if await self.contains(record.name):
+                return ServerDirectory(self.visit, record.name, record.is_node)
+            if record.is_node:
+                raise OSError(errno.ENOENT, f"{record.name} does not satisfy the terms; see `why`")
+        return await self.narrowed(self.matches.narrowed(name))
+
+    async def job(self, job_id: str) -> File:
+        return await job_directory(self.visit, job_id)
+
+    async def contains(self, server: str) -> bool:
+        return bool(await self.matches.nodes(among=(server,)))
+
+    async def narrowed(self, matches: Matches) -> File:
+        raise NotImplementedError
+
+
+class SearchDirectory(QueryDirectory):
+    async def job(self, job_id: str) -> File:
+        directory = await job_directory(self.visit, job_id)
+        info = await directory.subject.info()
+        if not all(term.holds(info) for term in parse(self.matches.terms).searches):
+            raise OSError(errno.ENOENT, f"{job_id} does not satisfy the terms; see proc/{job_id}")
+        return directory
+
+    async def narrowed(self, matches: Matches) -> File:
+        await require_any(matches)
+        return SearchDirectory(matches)
+
+
+class AllocationDirectory(QueryDirectory):
+    def __init__(self, matches: Matches, allocation: Mode) -> None:
+        super().__init__(matches)
+        self._allocation = allocation
+
+    def files(self) -> Makers:
+        clone = partial(Clone, self.visit, self.matches.terms, self._allocation)
+        return {"clone": clone, **super().files()}
+
+    async def contains(self, server: str) -> bool:
+        return bool(await replace(self.matches, sense="could").nodes(among=(server,)))
+
+    async def narrowed(self, matches: Matches) -> File:
+        if self._allocation == "cloud":
+            await self.visit.ask_here_first(Feasible(matches.terms))
+        return AllocationDirectory(matches, self._allocation)
+
+
+async def require_any(matches: Matches) -> None:
+    if not await matches.exist():
+        raise OSError(
+            errno.ENOENT, f"no node or job satisfies {'/'.join(matches.terms)}; try fewer terms"
+        )

@@ -1,0 +1,107 @@
+"""`nodes/`, and the files that every server has."""
+
+import errno
+import time
+from collections.abc import Iterable
+from functools import partial
+
+from uemfs.model import describe, tags
+from uemfs.model.commands import Command
+from uemfs.model.names import could_be_name, is_job_id
+from uemfs.model.record import Record
+from uemfs.ninep.files import Entry, File
+from uemfs.peer.messages.guest import Guests
+from uemfs.peer.messages.registry import Fetch, Select
+from uemfs.peer.messages.server import CommandPolicy, CommandServer, PolicyInfo
+from uemfs.tree.clone import Clone
+from uemfs.tree.ctl import Ctl
+from uemfs.tree.job import job_directory
+from uemfs.tree.kinds import Directory, Folder, Makers, Text, directories
+from uemfs.tree.visit import Visit
+
+
+async def record_of(visit: Visit, name: str) -> Record | None:
+    name = name.lower()
+    if name == visit.server:
+        return visit.host.index.records[name]
+    if not could_be_name(name):
+        return None
+    return next(iter(await visit.ask_top(Fetch([name]))), None)
+
+
+class Nodes(Directory):
+    """Registries can be entered by name too, but are not listed."""
+
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+
+    async def find(self, name: str) -> File:
+        if record := await record_of(self._visit, name):
+            return ServerDirectory(self._visit, record.name, record.is_node)
+        raise _unknown(name)
+
+    async def others(self) -> Iterable[Entry]:
+        return directories(await self._visit.ask_top(Select(())))
+
+
+class ServerDirectory(Directory):
+    hidden = frozenset({"clone", "proc", "policy", "..."})
+
+    def __init__(self, visit: Visit, name: str, is_node: bool) -> None:
+        self.visit, self.name, self._is_node = visit, name, is_node
+
+    def files(self) -> Makers:
+        files: Makers = {
+            "ctl": partial(Ctl, self._command),
+            "info": partial(Text, self._info),
+            "status": partial(Text, self._status),
+            "clone": partial(Clone, self.visit, beneath=self.name),
+            "policy": self._policy,
+        }
+        if not self._is_node:
+            return files
+        proc = partial(_Guests, self.visit, self.name)
+        return files | {"proc": proc, "...": partial(self.visit.host.elsewhere, self)}
+
+    async def find(self, name: str) -> File:
+        return await (job_directory(self.visit, name) if is_job_id(name) else super().find(name))
+
+    def _policy(self) -> File:
+        async def command(command: Command) -> None:
+            await self.visit.tell(self.name, CommandPolicy(command))
+
+        async def info() -> str:
+            return tags.render(await self.visit.ask(self.name, PolicyInfo()))
+
+        return Folder({"ctl": partial(Ctl, command), "info": partial(Text, info)})
+
+    async def _record(self) -> Record:
+        if record := await record_of(self.visit, self.name):
+            return record
+        raise _unknown(self.name)
+
+    async def _command(self, command: Command) -> None:
+        await self.visit.tell(self.name, CommandServer(command))
+
+    async def _info(self) -> str:
+        return tags.render((await self._record()).info)
+
+    async def _status(self) -> str:
+        return describe.server_status(await self._record(), time.time())
+
+
+class _Guests(Directory):
+    def __init__(self, visit: Visit, node: str) -> None:
+        self._visit, self._node = visit, node
+
+    async def find(self, name: str) -> File:
+        if not is_job_id(name):
+            return await super().find(name)
+        return await job_directory(self._visit, name, self._node)
+
+    async def others(self) -> Iterable[Entry]:
+        return directories(await self._visit.ask(self._node, Guests()))
+
+
+def _unknown(name: str) -> OSError:
+    return OSError(errno.ENOENT, f"no node is named {name[:80]!r}; `ls nodes` lists them")

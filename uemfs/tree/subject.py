@@ -1,0 +1,35 @@
+"""The job or member that a directory stands for, and who answers for it."""
+
+from dataclasses import dataclass, replace
+
+from uemfs.model.commands import Command
+from uemfs.model.names import home_of
+from uemfs.peer.messages.guest import CommandGuest, DescribeGuest, GuestInfo
+from uemfs.peer.messages.home import Brief, CommandJob, Describe, GetInfo, Part, Until
+from uemfs.tree.visit import Visit
+
+
+@dataclass(frozen=True)
+class Subject:
+    visit: Visit
+    part: Part
+    node: str = ""  # if the node is to answer for its own members, and not the home
+
+    @property
+    def home(self) -> str:
+        return home_of(self.part.job)
+
+    def member(self, rank: int) -> "Subject":
+        return replace(self, part=Part(self.part.job, rank))
+
+    async def describe(self, until: Until = "now") -> Brief:
+        request = (DescribeGuest if self.node else Describe)(self.part, until)
+        return await self.visit.ask(self.node or self.home, request)
+
+    async def info(self) -> dict[str, str]:
+        request = (GuestInfo if self.node else GetInfo)(self.part)
+        return await self.visit.ask(self.node or self.home, request)
+
+    async def command(self, command: Command) -> None:
+        request = (CommandGuest if self.node else CommandJob)(self.part, command)
+        await self.visit.tell(self.node or self.home, request)

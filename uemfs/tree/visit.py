@@ -1,0 +1,65 @@
+"""One user's stay in the tree: who they are, and how their files reach the cluster."""
+
+import errno
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from uemfs.jobs.home import Home
+from uemfs.ninep.files import File
+from uemfs.ninep.server import Blocked
+from uemfs.peer.concurrency import patiently
+from uemfs.peer.identity import Identity
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.requests import TOP, Caller, Request
+from uemfs.registry.index import Index
+from uemfs.tree.errors import Errors
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Host:
+    """The parts of its own server that the tree uses without a message."""
+
+    mesh: Mesh
+    home: Home
+    index: Index
+    errors: Errors
+    blocked: Callable[[], Sequence[Blocked]]
+    elsewhere: Callable[[Any], File]  # `...`, which leads from a node or job back into the views
+
+
+@dataclass(frozen=True)
+class Visit:
+    host: Host
+    caller: Caller
+    identity: Identity | None = None  # over TLS
+
+    @property
+    def server(self) -> str:
+        return self.host.mesh.name
+
+    async def ask(self, server: str, request: Request[R]) -> R:
+        """For what is safe to repeat, while that server may be restarting."""
+        return await patiently(lambda: self.host.mesh.call(server, request, self.caller))
+
+    async def ask_directly(self, server: str, request: Request[R]) -> R:
+        """Likewise, for bulk data."""
+        return await patiently(lambda: self.host.mesh.call_directly(server, request, self.caller))
+
+    async def ask_top(self, request: Request[R]) -> R:
+        return await self.ask(TOP, request)
+
+    async def ask_here_first(self, request: Request[R]) -> R:
+        """For a question whose only bad answer is ENOENT, which a higher server may overrule."""
+        try:
+            return await self.host.mesh.call(self.server, request, self.caller)
+        except OSError as error:
+            if error.errno != errno.ENOENT or self.host.mesh.route(TOP, None) is None:
+                raise
+        return await self.ask_top(request)
+
+    async def tell(self, server: str, request: Request[R]) -> R:
+        """For what must not be done twice."""
+        return await self.host.mesh.call(server, request, self.caller)
