@@ -56,6 +56,11 @@ def plan(
     ]
 
 
+def registry(name: str, **settings: object) -> Daemon:
+    """One registry, for a hierarchy of another shape than `plan` makes."""
+    return _daemon("registry", {}, {"name": name, **settings})
+
+
 def _daemon(kind: Kind, shared: dict[str, Any], own: dict[str, Any]) -> Daemon:
     table = _base(own["name"], kind)
     table |= {key: value for key, value in shared.items() if FOR_ONE_KIND.get(key, kind) == kind}

@@ -1,0 +1,229 @@
+"""Real registries on three levels, with SIMULATED nodes beneath them, all on this machine.
+
+    with Estate(nodes=1000) as estate:
+        estate.populate()
+        estate.connect().ls("nodes")
+
+Each site's nodes live in one process of their own.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+import pwd
+import random
+import resource
+import shutil
+import ssl
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing.sharedctypes import Synchronized
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import psutil
+import uvloop
+
+import uemfs
+from benchmarks.simulated_node import SimulatedNode
+from uemfs.client.text import parse_infos
+from uemfs.daemon.local import processes
+from uemfs.daemon.local.cluster import Cluster
+from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.plan import ROOT, registry
+from uemfs.ninep import client
+from uemfs.node.service import LOAD_INTERVAL_S
+from uemfs.peer.authority import Authority, holder
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.identity import EVERYONE, Identity
+from uemfs.peer.link import TICK_S, DialledLink
+
+SITES = 4
+RACK_NODES = 250
+GPU_EVERY = 10  # one node in so many has GPUs
+BUSY_EVERY = 10  # and one in so many has a new load to tell of each time that it looks
+JOINS_AT_ONCE = 16
+JOIN_S = 600
+
+
+class Seat(NamedTuple):
+    """Where a simulated node is."""
+
+    number: int
+    site: str
+    rack: str
+
+    @property
+    def name(self) -> str:
+        return f"n{self.number}"
+
+
+class Estate:
+    def __init__(self, nodes: int) -> None:
+        racks = max(SITES, -(-nodes // RACK_NODES))
+        in_rack = (number * racks // nodes for number in range(nodes))
+        self.seats = [
+            Seat(number, f"site{rack % SITES}", f"rack{rack}")
+            for number, rack in enumerate(in_rack)
+        ]
+        self._context = multiprocessing.get_context("spawn")
+        self._drops = self._context.Value("i", 0)
+        self._hosts: list[multiprocessing.Process] = []
+
+    def __enter__(self) -> Self:
+        sites = {seat.rack: seat.site for seat in self.seats}
+        daemons = [
+            registry(ROOT, level=3),
+            *(registry(site, level=2, parent=ROOT) for site in sorted(set(sites.values()))),
+            *(registry(rack, level=1, parent=site) for rack, site in sites.items()),
+        ]
+        with ExitStack() as stack:
+            self.directory = Directory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
+            stack.callback(shutil.rmtree, self.directory.path, ignore_errors=True)
+            # In memory, since an authority waits for the disk twice for each certificate.
+            certs = stack.enter_context(tempfile.TemporaryDirectory(prefix="uem-", dir="/dev/shm"))
+            (self.directory.path / "certs").symlink_to(certs)
+            cluster = Cluster(self.directory)
+            cluster.start(daemons, None)
+            stack.callback(cluster.stop)
+            stack.callback(self._end_hosts)
+            self.registries = {it.name: it.process for it in processes.daemons_in(self.directory)}
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    @property
+    def drops(self) -> int:
+        """How often a node has lost its link, and so has seemed dead."""
+        return self._drops.value
+
+    def connect(self, server: str = ROOT) -> uemfs.Cluster:
+        return uemfs.connect(str(self.directory.socket(server)))
+
+    def hosts(self) -> list[psutil.Process]:
+        return [psutil.Process(host.pid) for host in self._hosts]
+
+    def populate(self) -> None:
+        """Start the nodes, and return when the root shows all as up."""
+        with self.connect() as api:
+            addresses = {it["name"]: it["addr"] for it in _registries(api)}
+            for site in {seat.site for seat in self.seats}:
+                seats = [seat for seat in self.seats if seat.site == site]
+                arguments = seats, addresses, self.directory.path / "certs", self._drops
+                self._hosts.append(self._context.Process(target=_host, args=arguments, daemon=True))
+                self._hosts[-1].start()
+            deadline = time.monotonic() + JOIN_S
+            while (up := len(matches(api, "state=up/kind=node"))) < len(self.seats):
+                if time.monotonic() > deadline or not all(it.is_alive() for it in self._hosts):
+                    raise RuntimeError(f"only {up} of {len(self.seats)} nodes have joined")
+                time.sleep(0.5)
+
+    def _end_hosts(self) -> None:
+        for host in self._hosts:
+            host.kill()
+            host.join()
+
+
+def matches(api: uemfs.Cluster, terms: str) -> list[str]:
+    """The simulated nodes in a query's directory."""
+    try:
+        return [name for name in api.ls(f"proc/query/{terms}") if name[1:].isdigit()]
+    except FileNotFoundError:
+        return []
+
+
+def _registries(api: uemfs.Cluster) -> list[dict[str, str]]:
+    return parse_infos(api.read("proc/query/kind=registry/info"))
+
+
+def _info(seat: Seat) -> dict[str, str]:
+    """The keys of a real node's `info`, and a few tags of an admin's."""
+    number, subnet = seat.number, f"10.{seat.number // 256}.0"
+    return {
+        "kind": "node",
+        "name": seat.name,
+        "state": "up",
+        "pid": str(1000 + number),
+        "config": "/etc/uemfs/node.toml",
+        "booted": f"{time.time() - number:.0f}",
+        "addr": f"{subnet}.{number % 256}:7564",
+        "subnet": f"{subnet}.0-24",
+        "parent": seat.rack,
+        "rack": seat.rack,
+        "site": seat.site,
+        "os": "linux",
+        "arch": "x86_64",
+        "x86": "",
+        "kernel": "6.1.0-18-amd64",
+        "cpus": "64",
+        "mem": str((256 << 30) - 4096 * number),
+        "load": "0.00",
+        "gpus": "0" if number % GPU_EVERY else "4",
+        "simulated": "",
+        "serial": f"s{number:08x}",
+    }
+
+
+def _host(seats: list[Seat], addresses: dict[str, str], certs: Path, drops: Synchronized) -> None:
+    os.setsid()  # as each daemon has: Linux shares the CPUs out by session
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.set_threshold(1_000_000)  # a collection here would stop thousands of nodes at once
+    uvloop.run(_Host(addresses, Authority(certs), drops).run(seats))
+
+
+class _Host:
+    def __init__(
+        self, addresses: dict[str, str], authority: Authority, drops: Synchronized
+    ) -> None:
+        self._addresses, self._authority, self._drops = addresses, authority, drops
+        self._users = EVERYONE, pwd.getpwuid(os.geteuid()).pw_name
+        self._joining = asyncio.Semaphore(JOINS_AT_ONCE)
+        self._links: set[DialledLink] = set()
+        self._tasks = Tasks()
+
+    async def run(self, seats: list[Seat]) -> None:
+        for seat in seats:
+            self._tasks.start(self._live(seat))
+        while multiprocessing.parent_process().is_alive():
+            await asyncio.sleep(TICK_S)
+            for link in list(self._links):
+                link.tick()
+
+    async def _live(self, seat: Seat) -> None:
+        node, context = SimulatedNode(_info(seat), self._users, self._tasks), None
+        while True:
+            try:
+                async with self._joining:
+                    context = context or self._certify(seat.name)
+                    connection = await client.connect(self._addresses[seat.rack], context)
+                    link = await DialledLink.over(connection, Identity(seat.rack, "registry", ()))
+                    self._links.add(link)
+                    link.on_close.append(lambda link=link: self._links.remove(link))
+                    await node.join(link)
+                if seat.number % BUSY_EVERY == 1:
+                    await _vary_load(node, link)
+                await connection.closed.wait()
+            except OSError:
+                await asyncio.sleep(1)
+            with self._drops.get_lock():
+                self._drops.value += 1
+
+    def _certify(self, name: str) -> ssl.SSLContext:
+        path = self._authority.issue(holder("node", name, self._users))
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.load_cert_chain(path)
+        context.load_verify_locations(self._authority.path)
+        return context
+
+
+async def _vary_load(node: SimulatedNode, link: DialledLink) -> None:
+    await asyncio.sleep(random.uniform(0, LOAD_INTERVAL_S))
+    while not link.closed:
+        node.show({"load": f"{random.uniform(0, 64):.2f}"})
+        await asyncio.sleep(LOAD_INTERVAL_S)
