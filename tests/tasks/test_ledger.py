@@ -8,6 +8,8 @@ import sqlite3
 import pytest
 
 from uemfs.jobs.tasks.ledger import CUT_SHORT, Ledger
+from uemfs.jobs.tasks.reports import whole_reports
+from uemfs.jobs.tasks.store import Store
 from uemfs.model.resources import Ticket
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
 from uemfs.peer.messages.node import Member
@@ -20,14 +22,14 @@ def path(tmp_path):
 
 @pytest.fixture
 def ledger(path):
-    ledger = Ledger(path)
+    ledger = Ledger(Store(path))
     yield ledger
     ledger.close()
 
 
 def tell(ledger, engine, *reports, retries=0, preempted=False):
     data = "".join(f"{json.dumps(report)}\n" for report in reports).encode()
-    ledger.hear(engine, data, retries, preempted)
+    ledger.hear(engine, *whole_reports(data), retries, preempted)
 
 
 def ran(task, status=0, stdout=0, interrupted=False):
@@ -107,7 +109,7 @@ def test_preemption_uses_up_no_retry_and_hides_the_interrupted_output(ledger):
 @pytest.mark.parametrize("seed", range(5))
 def test_every_task_has_one_result_through_failures_losses_and_restarts(path, seed):
     chance, total, retries = random.Random(seed), 3000, seed % 2
-    ledger = Ledger(path)
+    ledger = Ledger(Store(path))
     ledger.append(b"".join(b"job %d %s\n" % (task, b"x" * 30) for task in range(total)))
     ledger.end_list()
     queues = {enrol(ledger, f"n{number}", 4): [] for number in range(3)}
@@ -135,7 +137,7 @@ def test_every_task_has_one_result_through_failures_losses_and_restarts(path, se
             queues[enrol(ledger, f"n{len(ledger.engines)}", 4)] = []
         if chance.random() < 0.01:
             ledger.close()
-            ledger = Ledger(path)
+            ledger = Ledger(Store(path))
     rows = [line.split() for line in text(ledger, "results").splitlines()]
     statuses = {int(row[0]): int(row[1]) for row in rows}
     assert len(rows) == len(statuses) == total
@@ -150,4 +152,4 @@ def test_every_task_has_one_result_through_failures_losses_and_restarts(path, se
 def test_a_list_from_a_later_release_is_refused(path):
     sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(OSError, match="newer uemfs"):
-        Ledger(path)
+        Ledger(Store(path))

@@ -99,7 +99,7 @@ class File:
             self._line_begun_in = None
             try:
                 count = file.write(data, interrupted)
-            except ConnectionError:
+            except ConnectionResetError:
                 raise self._unknown_fate() from None
             if not data[:count].endswith(b"\n"):
                 self._line_begun_in = file
@@ -122,7 +122,7 @@ class File:
         try:
             if opened:
                 opened[1].close()
-        except ConnectionError:
+        except ConnectionResetError:
             if self._line_begun_in:  # closing would have run it
                 raise self._unknown_fate() from None
 

@@ -82,7 +82,7 @@ class Session:
             root = self._root(interrupted)
             try:
                 return action(root)
-            except ConnectionError:
+            except ConnectionResetError:
                 self._lose(root)
                 continue
             except OSError as error:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from uemfs.jobs.job import Job
 from uemfs.jobs.placing import place
+from uemfs.jobs.tasks.listing import TaskList
 from uemfs.model import events
 from uemfs.model.job import Run
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
@@ -25,15 +26,17 @@ log = logging.getLogger(__name__)
 
 
 class Driver:
-    def __init__(self, job: Job, on_start: Callable[[], None]) -> None:
+    def __init__(self, job: Job, on_start: Callable[[], None], tasks: TaskList) -> None:
         self._job, self._state, self._mesh = job, job.state, job.house.mesh
         self._times = job.house.times
-        self._on_start = on_start
+        self._on_start, self._tasks = on_start, tasks
 
     async def run(self) -> None:
+        self._tasks.recover()
         while not self._state.outcome:
             try:
                 await self._attempt()
+                await self._tasks.end_run()
                 self._conclude()
             except OSError as error:  # the store takes no more; all else is dealt with below
                 log.warning("%s cannot go on yet: %s", self._job.id, error.strerror)
@@ -51,6 +54,7 @@ class Driver:
                 job.record(events.Started())
             if state.started:
                 self._on_start()
+                self._tasks.begin_run()
                 await self._supervise(run)
             else:
                 await self._mesh.scatter(run.placed.nodes, Kill(run.placed.ticket), job.owner)
@@ -96,7 +100,7 @@ class Driver:
                 self._write_off(run, node, Outcome("lost", LOST, self._why_lost(node)))
             self._judge(run)
             todo, order = (unkilled, self._kill) if state.doom else (unstarted, self._start)
-            todo &= run.unfinished().keys()
+            todo.intersection_update(run.unfinished())
             if todo:
                 todo -= await order(run, todo)
                 job.is_launched = True
@@ -151,7 +155,7 @@ class Driver:
         state = self._state
         for rank, outcome in () if state.doom or run.size == 1 else run.outcomes.items():
             has_failed = state.settings.failfast and outcome.state != "done"
-            if has_failed or outcome.errno or outcome.state == "lost":
+            if outcome.errno or ((has_failed or outcome.state == "lost") and not state.is_list):
                 return self._job.doom(outcome.state, state.blame(rank))
         return None
 

@@ -14,6 +14,7 @@ from uemfs.jobs.inputs import Inputs
 from uemfs.jobs.job import Household, Job
 from uemfs.jobs.merger import Merger
 from uemfs.jobs.placing import place
+from uemfs.jobs.tasks.listing import TaskList
 from uemfs.model import events
 from uemfs.model.names import home_of, number_of
 from uemfs.peer.concurrency import Tasks
@@ -36,6 +37,7 @@ class Resident:
     def __init__(self, job: Job, is_new: bool) -> None:
         self.job = job
         self.inputs = Inputs(job, is_new)
+        self.task_list = TaskList(job)
         self._mergers: dict[Stream, Merger] = {}
 
     def merger(self, stream: Stream) -> Merger:
@@ -185,7 +187,8 @@ class Home:
         self._idle[job.state.user].discard(job)
 
     async def _drive(self, resident: Resident) -> None:
-        await Driver(resident.job, resident.inputs.begin_run).run()
+        await Driver(resident.job, resident.inputs.begin_run, resident.task_list).run()
+        resident.task_list.close()
         self._dismiss(resident)
         resident.inputs.delete()
         if resident.job.state.released:
@@ -208,6 +211,7 @@ class Home:
         self._known.pop(job.number, None)
         self._recent.pop(job.number, None)
         resident.inputs.delete()
+        resident.task_list.delete()
         job.tasks.cancel()
         job.changes.notify()
         for placed in (run.placed for run in job.state.runs):

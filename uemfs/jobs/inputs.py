@@ -68,7 +68,8 @@ class Inputs:
 
     @property
     def is_wanted(self) -> bool:
-        return self._state.birth.has_input and self._state.settings.stdin is None
+        state = self._state
+        return state.birth.has_input and state.settings.stdin is None and not state.is_list
 
     def size(self, rank: int | None) -> int:
         spool = self._spools.get(self._key(rank))
@@ -80,8 +81,8 @@ class Inputs:
         while data and self.size(rank) - self._slowest(rank) >= WINDOW_BYTES:
             await self._job.changes.next()
             self._check(rank)
-        if self._state.settings.retry and self.size(rank) + len(data) > self._job.house.spool_quota:
-            raise OSError(errno.EDQUOT, "input that `retry` must keep is past the spool quota")
+        if self._state.may_run_again and self.size(rank) + len(data) > self._job.house.spool_quota:
+            raise OSError(errno.EDQUOT, "input kept for another run is past the spool quota")
         if data:
             if rank not in self._spools:
                 name = _EVERY_MEMBER if rank is None else str(rank)
@@ -114,7 +115,7 @@ class Inputs:
             raise OSError(errno.EPIPE, f"{job} takes no input here; `stdin PATH` gives it a file")
         if state.outcome or state.input_has_ended(rank):
             raise OSError(errno.EPIPE, f"the input of {job} has ended; use >> to keep it open")
-        if self._slowest(rank) == math.inf and not state.settings.retry:
+        if self._slowest(rank) == math.inf and not state.may_run_again:
             raise OSError(errno.EPIPE, f"{job} has closed its input")
         if self._spools and (None in self._spools) != (rank is None):
             raise OSError(
@@ -154,7 +155,7 @@ class Inputs:
                 is_last = not source or offset + len(data) >= source.size
                 end = is_last and state.input_has_ended(rank)
                 self._taken[rank] = offset = await self._send(Feed(member, offset, data, end))
-                if source and not state.settings.retry:
+                if source and not state.may_run_again:
                     source.free(int(self._slowest(None if None in self._spools else rank)))
                 changes.notify()
         self._taken[rank] = math.inf

@@ -20,7 +20,7 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.home import Status
 from uemfs.peer.requests import Caller
 
-_PRIVATE = events.Inherited, events.Configured, events.Exported, events.Unenforced
+_PRIVATE = events.Inherited, events.Configured, events.Exported, events.Unenforced, events.Tallied
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Job:
         self.heard: dict[str, float] = {}  # when, on the monotonic clock
         self.is_launched = False  # each node of this run has been asked to start it
         self.start_fault: Outcome | None = None  # of a member that could not start
+        self.task_counts: Callable[[], dict[str, int]] = dict
         self.is_erased = False
         self._last_seq = 0
 
@@ -101,20 +102,23 @@ class Job:
             self.house.announce(line, describe.history_line(self.state) if ended else None)
         self.changes.notify()
 
-    def doom(self, state: Ending, reason: str, final: bool = False) -> None:
+    def doom(
+        self, state: Ending, reason: str, final: bool = False, preempted: bool = False
+    ) -> None:
         """Have what still runs of it killed. The first cause stands, unless this one is final."""
         earlier = self.state.doom
         if self.state.outcome or (earlier and (earlier.final or not final)):
             return
-        if earlier and not self.state.settings.retry:
+        if earlier and not earlier.preempted and not self.state.settings.retry:
             state, reason = earlier.state, earlier.reason
-        self.record(events.Doomed(state, reason, final))
+        self.record(events.Doomed(state, reason, final, preempted))
         if self.stop_placing:
             self.stop_placing()
 
     def info(self, rank: int | None = None) -> dict[str, str]:
         state = self.state
         info = describe.job_info(state) if rank is None else describe.member_info(state, rank)
+        info |= {key: str(count) for key, count in self.task_counts().items()}
         statuses = () if state.outcome else self.statuses.values()
         blocked = (it for status in statuses for it in status.blocked.items())
         if streams := {stream for number, stream in blocked if rank in (None, number)}:

@@ -40,18 +40,12 @@ class Merger:
             await self._catch_up()
         while follow and offset is not None and self._size <= offset and await self._advance():
             pass
-        return Pieces([] if offset is None else self._stored(offset), self._size, self._lost())
+        return Pieces(
+            [] if offset is None else self._stored(offset), self._size, self._state.lost_nodes
+        )
 
     def _stored(self, offset: int) -> list[Piece]:
         return self._job.house.store.pieces(self._job.number, self._stream, offset, BATCH_PIECES)
-
-    def _lost(self) -> list[str]:
-        return [
-            run.node_of(rank)
-            for run in self._state.runs
-            for rank, outcome in run.outcomes.items()
-            if outcome.state == "lost"
-        ]
 
     def _sources(self) -> list[_Source]:
         """The members that have, or may yet have, output to merge."""
@@ -148,7 +142,7 @@ class Merger:
         try:
             return start, await job.house.mesh.call(member.node, request, job.owner)
         except OSError as error:
-            is_lost = error.errno == errno.EHOSTDOWN and member.node in self._lost()
+            is_lost = error.errno == errno.EHOSTDOWN and member.node in self._state.lost_nodes
             if error.errno != errno.ENOENT and not is_lost:
                 raise
             return start, Span(start, 0, False, True, start)

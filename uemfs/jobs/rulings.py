@@ -19,11 +19,12 @@ def rule(job: Job, node: str, status: Status) -> Ruling:
     if node in job.heard:
         job.heard[node] = time.monotonic()
     if status.revoked:
-        job.doom("killed", status.revoked, final=True)
+        job.doom("killed", status.revoked, final=not status.preempted, preempted=status.preempted)
     if set(status.unenforced) - state.unenforced:
         job.record(events.Unenforced(status.unenforced))
     for rank, outcome in status.outcomes.items():
         if 0 <= rank < run.size and run.node_of(rank) == node and rank not in run.outcomes:
             job.record(events.Exited(rank, outcome))
     job.changes.notify()
-    return "kill" if state.doom else "keep"
+    was_given_up = state.is_list and node in state.lost_nodes and node not in run.unfinished()
+    return "kill" if state.doom or was_given_up else "keep"

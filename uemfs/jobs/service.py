@@ -8,6 +8,7 @@ from uemfs.jobs import verbs
 from uemfs.jobs.finder import add_standing, find_jobs
 from uemfs.jobs.home import Home, Resident
 from uemfs.jobs.rulings import rule
+from uemfs.jobs.tasks import reading
 from uemfs.model.job import JobState
 from uemfs.model.names import number_of
 from uemfs.model.outcome import Outcome
@@ -15,7 +16,8 @@ from uemfs.model.resources import Ticket
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages import home as messages
 from uemfs.peer.messages.home import Brief, Part, Pieces, Ruling, Rulings, Status
-from uemfs.peer.messages.node import Member
+from uemfs.peer.messages.node import Chunk, Member
+from uemfs.peer.messages.tasks import ReadTasks, WriteTasks
 
 MAX_REPORT_INTERVAL_S = 10.0
 REPORTS_BEFORE_LOST = 5
@@ -32,6 +34,8 @@ class JobService:
         mesh.serve(messages.GetEvents, self._events)
         mesh.serve(messages.WriteInput, self._write_input)
         mesh.serve(messages.InputSize, self._input_size)
+        mesh.serve(WriteTasks, self._write_tasks)
+        mesh.serve(ReadTasks, self._read_tasks)
         mesh.serve(messages.FindJobs, self._find)
         mesh.serve(messages.Report, self._report)
 
@@ -39,6 +43,8 @@ class JobService:
         resident = self._home.find(part.job)
         if part.rank is not None and not 0 <= part.rank < resident.job.state.size:
             raise OSError(errno.ENOENT, f"{part.job} has no member {part.rank}")
+        if part.task is not None:
+            reading.check_task(resident.task_list, part.task)
         return resident
 
     async def _describe(self, request: messages.Describe, origin: Origin) -> Brief:
@@ -58,7 +64,11 @@ class JobService:
         return Brief(state.user, (0, state.size), node, resident.inputs.is_wanted, outcome, source)
 
     async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
-        info = self._resident(request.part).job.info(request.part.rank)
+        resident, task = self._resident(request.part), request.part.task
+        if task is not None:
+            origin.caller.require_owner(resident.job.id, resident.job.state.user)
+            return reading.task_info(resident.task_list, task)
+        info = resident.job.info(request.part.rank)
         await add_standing(self._home.house.mesh, [info])
         return info
 
@@ -69,6 +79,9 @@ class JobService:
         if command.verb == "release" and request.part.rank is None:
             caller.require_owner(job.id, job.state.user)
             await self._home.release(resident, f"released by {caller.user or 'an admin'}")
+        elif command.verb == "eof" and job.state.is_list:
+            caller.require_owner(job.id, job.state.user)
+            resident.task_list.end()
         elif command.verb == "hold":
             raise OSError(errno.EINVAL, "`hold` takes the job's ctl, read-write, at its home")
         else:
@@ -77,6 +90,8 @@ class JobService:
     async def _pieces(self, request: messages.GetPieces, origin: Origin) -> Pieces:
         resident = self._resident(request.part)
         origin.caller.require_owner(resident.job.id, resident.job.state.user)
+        if resident.job.state.is_list:
+            return await reading.pieces(resident.task_list, request)
         return await resident.merger(request.stream).pieces(request.offset, request.follow)
 
     async def _events(self, request: messages.GetEvents, origin: Origin) -> list[bytes]:
@@ -95,6 +110,16 @@ class JobService:
         resident = self._resident(request.part)
         is_owner = origin.caller.user == resident.job.state.user
         return resident.inputs.size(request.part.rank) if is_owner else 0
+
+    async def _write_tasks(self, request: WriteTasks, origin: Origin) -> None:
+        resident = self._home.find(request.job)
+        origin.caller.require_owner(request.job, resident.job.state.user, or_admin=False)
+        resident.task_list.write(request.data, request.apart)
+
+    async def _read_tasks(self, request: ReadTasks, origin: Origin) -> Chunk:
+        resident = self._home.find(request.job)
+        origin.caller.require_owner(request.job, resident.job.state.user)
+        return await reading.read_text(resident.task_list, request)
 
     async def _find(self, request: messages.FindJobs, origin: Origin) -> list[dict[str, str]]:
         return await find_jobs(self._home, request)
@@ -130,4 +155,4 @@ def _outcome(state: JobState, rank: int | None) -> Outcome | None:
 
 def _is_edited(state: JobState) -> bool:
     """Whether the output of a job with one member differs from that member's."""
-    return state.settings.label or state.may_run_again or bool(state.earlier_runs)
+    return state.is_list or state.settings.label or state.may_run_again or bool(state.earlier_runs)

@@ -9,7 +9,7 @@ from uemfs.jobs.job import Job
 from uemfs.model import events, tags
 from uemfs.model.commands import Command, signal_number
 from uemfs.model.describe import SHELL
-from uemfs.model.units import parse_count
+from uemfs.model.units import parse_count, parse_duration
 from uemfs.peer.messages.node import Kill, Signal
 from uemfs.peer.requests import Caller
 
@@ -79,6 +79,8 @@ async def _execute(job: Job, argv: tuple[bytes, ...]) -> None:
     require_no_command(job, "exec")
     if not argv[0]:
         raise ValueError("the program's name is empty")
+    if state.settings.tasktime:
+        raise ValueError("`tasktime` limits the tasks of a list; limit a command with time=")
     is_placed = state.run is not None
     job.record(events.Commanded(argv))
     if is_placed:
@@ -114,6 +116,10 @@ def _setting(command: Command) -> object:
         if not 0 < len(path) <= MAX_PATH_BYTES:
             raise ValueError(f"a path must have from 1 to {MAX_PATH_BYTES} bytes")
         return path
+    if command.verb == "tasktime":
+        if seconds := parse_duration(command.words[0]):
+            return seconds
+        raise ValueError("a time limit must be above zero")
     count = parse_count(command.words[0], least=0 if command.verb == "retry" else 1)
     if count > (most := MAX_RETRIES if command.verb == "retry" else 65536):
         raise ValueError(f"it may be {most} at most")

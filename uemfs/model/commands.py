@@ -29,6 +29,7 @@ VERBS = {
     "procs": Verb(("job",), "N"),
     "threads": Verb(("job",), "N"),
     "retry": Verb(("job",), "N"),
+    "tasktime": Verb(("job",), "DURATION"),
     "failfast": Verb(("job",)),
     "label": Verb(("job",)),
     "transient": Verb(("job",)),
@@ -51,6 +52,10 @@ VERBS = {
     "forget": Verb(("server",), "SERVER"),
     "halt": Verb(("server",)),
     "place": Verb(("policy",), "NAME"),
+    "discipline": Verb(("policy",), "NAME"),
+    "set": Verb(("policy",), "K=V..."),
+    "tune": Verb(("policy",), "METRIC|off [BOUND...]"),
+    "rollback": Verb(("policy",)),
 }
 
 _WORD = re.compile(rb"""(?:[^\s'"\\]++|'[^']*+'|"(?:[^"\\]++|\\.)*+"|\\.)++""", re.DOTALL)

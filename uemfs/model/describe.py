@@ -39,7 +39,7 @@ def job_info(job: JobState) -> Info:
         "state": job.state,
         "reason": _reason(job),
         "nodes": ",".join(run.placed.nodes) if run else "",
-        "command": command_line(job.argv),
+        "command": "tasks" if job.is_list else command_line(job.argv),
         "dir": text_of(directory),
         "terms": "/".join(query.terms),
         "num": str(query.num),
@@ -55,6 +55,8 @@ def job_info(job: JobState) -> Info:
     }
     if run and run.placed.queue:
         info["queue"] = run.placed.queue
+    if job.tally:
+        info |= {key: str(count) for key, count in job.tally.counts.items()}
     if job.unenforced:
         info["unenforced"] = ",".join(sorted(job.unenforced))
     if query.after:
@@ -163,6 +165,8 @@ def _time_limit(job: JobState) -> float | None:
 def _name(job: JobState) -> str:
     if name := job.tags.get("name"):
         return name
+    if job.is_list:
+        return "tasks"
     if job.argv[:2] == SHELL:
         return "sh"
     return text_of(os.path.basename(job.argv[0])) if job.argv else "unnamed"

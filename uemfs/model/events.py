@@ -24,6 +24,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     procs: int = 0  # here and in `threads`, 0 is the default
     threads: int = 0
     retry: int = 0
+    tasktime: float | None = None
     failfast: bool = False
     label: bool = False
     transient: bool = False
@@ -64,6 +65,18 @@ class Tagged(_Event, frozen=True):
 
 class Commanded(_Event, frozen=True):
     argv: tuple[bytes, ...]
+
+
+class Listed(_Event, frozen=True):
+    """In place of a command it has a task list, which is stored apart."""
+
+
+class Tallied(_Event, frozen=True):
+    """How its task list stands, now that none of it runs."""
+
+    counts: dict[str, int]
+    settled: bool  # the list has ended, and every task has its result
+    failure: str = ""
 
 
 class Queued(_Event, frozen=True):
@@ -118,6 +131,7 @@ class Doomed(_Event, frozen=True):
     state: Ending
     reason: str
     final: bool = False
+    preempted: bool = False  # then it runs again, whatever `retry` says
 
 
 class Retried(_Event, frozen=True):
@@ -139,6 +153,8 @@ Event = (
     | Exported
     | Tagged
     | Commanded
+    | Listed
+    | Tallied
     | Queued
     | Placed
     | Started

@@ -53,10 +53,13 @@ class JobState:
     variables: Variables = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     argv: tuple[bytes, ...] = ()
+    is_list: bool = False
+    tally: events.Tallied | None = None
     queued: events.Queued | None = None
     run: Run | None = None
     earlier_runs: list[Run] = field(default_factory=list)
     retried: str = ""  # why, the last time
+    preemptions: int = 0  # earlier runs that do not count against `retry`
     stopped: bool = False
     unenforced: frozenset[str] = frozenset()
     ended_inputs: set[int | None] = field(default_factory=set)  # ranks; None is all of them
@@ -84,7 +87,20 @@ class JobState:
 
     @property
     def has_command(self) -> bool:
-        return bool(self.argv)
+        return bool(self.argv) or self.is_list
+
+    @property
+    def members_per_node(self) -> int:
+        return 1 if self.is_list else self.settings.procs or 1
+
+    @property
+    def lost_nodes(self) -> list[str]:
+        return [
+            run.node_of(rank)
+            for run in self.runs
+            for rank, outcome in run.outcomes.items()
+            if outcome.state == "lost"
+        ]
 
     @property
     def size(self) -> int:
@@ -117,7 +133,7 @@ class JobState:
             case events.Configured(settings):
                 self.settings = settings
                 if self.run:
-                    self.run.procs = settings.procs or 1
+                    self.run.procs = self.members_per_node
             case events.Exported(variables):
                 self.variables.update(variables)
             case events.Tagged(tags):
@@ -125,10 +141,16 @@ class JobState:
                 self.tags = {key: value for key, value in merged.items() if value is not None}
             case events.Commanded(argv):
                 self.argv = argv
+            case events.Listed():
+                self.is_list = True
+                if self.run:
+                    self.run.procs = self.members_per_node
+            case events.Tallied():
+                self.tally = event
             case events.Queued():
                 self.queued = event
             case events.Placed():
-                self.run = Run(event, at, procs=self.settings.procs or 1)
+                self.run = Run(event, at, procs=self.members_per_node)
             case events.Started() if self.run:
                 self.run.started_at = at
             case events.Exited(rank, outcome) if self.run:
@@ -145,6 +167,7 @@ class JobState:
                 self.doom = event
             case events.Retried(reason):
                 self.earlier_runs = self.runs
+                self.preemptions += bool(self.doom and self.doom.preempted)
                 self.run, self.doom, self.stopped = None, None, False
                 self.queued, self.retried = events.Queued(), reason
             case events.Ended(outcome):
@@ -160,9 +183,15 @@ class JobState:
         # Members that were killed for another's fault do not hide that one's status.
         telling = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
         never_run = _EXIT_IF_NEVER_RUN.get(state, SIGNALLED + signal.SIGTERM)
+        status = max((it.exit for it in telling), default=never_run)
+        if tally := self.tally:  # a list is judged by its tasks, unless something cut it short
+            if tally.settled and not self.doom:
+                state, reason = "failed" if tally.failure else "done", tally.failure
+            if state == "done" or (state == "failed" and tally.failure):
+                status = int(state == "failed")
         return Outcome(
             state,
-            max((it.exit for it in telling), default=never_run),
+            status,
             reason,
             errno=max((it.errno for it in telling), default=0),
             cpu_seconds=sum(it.cpu_seconds for it in everything),
@@ -170,12 +199,11 @@ class JobState:
         )
 
     def may_retry(self, outcome: Outcome) -> bool:
-        return (
-            outcome.state in ("failed", "lost")
-            and self.has_command
-            and not (self.doom and self.doom.final)
-            and len(self.earlier_runs) < self.settings.retry
-        )
+        if not self.has_command or (self.doom and self.doom.final):
+            return False
+        has_tries = len(self.earlier_runs) - self.preemptions < self.settings.retry
+        has_failed = outcome.state in ("failed", "lost") and not (self.tally and self.tally.settled)
+        return (has_failed and has_tries) or bool(self.doom and self.doom.preempted)
 
     def blame(self, rank: int) -> str:
         """Why that member ended, with its place if it has fellows."""

@@ -23,6 +23,7 @@ NODE_KEYS = _SHARED | {
 JOB_KEYS = _SHARED | {
     *("nodes", "command", "dir", "terms", "submitted", "started", "ended", "exit"),
     *("cpu_seconds", "max_rss", "blocked", "attempt", "unenforced", "placement"),
+    *("tasks", "tasks_waiting", "tasks_running", "tasks_done", "tasks_failed"),
     *("rank", "estimated_start"),
 }
 

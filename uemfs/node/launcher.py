@@ -27,15 +27,15 @@ class Launcher:
     spool_quota: int
 
     def ranks(self, start: Start) -> tuple[int, ...]:
-        procs = start.settings.procs or 1
+        procs = _members_per_node(start)
         first = start.nodes.index(self.node) * procs
         return tuple(range(first, first + procs))
 
     def launch(self, deed: Deed, start: Start, rank: int) -> Launch:
         settings, inherited = start.settings, start.inherited
-        procs = settings.procs or 1
-        threads = settings.threads or len(deed.cpus) // procs
-        own_cpus = deed.cpus[rank % procs * threads :][:threads]
+        procs, is_list = _members_per_node(start), not start.argv
+        threads, shares = self._shares(deed, start)
+        own_shares = shares if is_list else [shares[rank % procs]]
         facts = {"rank": str(rank), "size": str(len(start.nodes) * procs), "node": self.node}
         facts |= {"job": deed.ticket.job, "mac": _mac(deed.ticket.job, rank)}
 
@@ -45,7 +45,7 @@ class Launcher:
         def path(word: bytes | None, default: str | None = None) -> str | None:
             return default if word is None else filled(word)
 
-        chosen_threads = THREAD_VARIABLES if settings.procs or settings.threads else ()
+        chosen_threads = THREAD_VARIABLES if settings.procs or settings.threads or is_list else ()
         overrides = {
             **dict.fromkeys(chosen_threads, str(threads)),
             **{os.fsdecode(key): filled(value) for key, value in start.variables.items()},
@@ -65,20 +65,39 @@ class Launcher:
             if settings.dir
             else os.fsdecode(inherited.dir),
             umask=inherited.umask,
-            stdin=path(settings.stdin, None if start.has_input else os.devnull),
+            stdin=None
+            if is_list
+            else path(settings.stdin, None if start.has_input else os.devnull),
             stdout=path(settings.stdout),
             stderr=path(settings.stderr),
-            cpus=tuple(dict.fromkeys(self.cpus[it % len(self.cpus)] for it in own_cpus)),
+            cpus=tuple(dict.fromkeys(cpu for share in own_shares for cpu in share)),
             mem=deed.amounts.get("mem", 0),
             group=str(deed.ticket) if procs > 1 else "",
             time_limit_s=deed.want.time_s if deed.want.time_s < float("inf") else None,
             kill_grace_s=self.kill_grace_s,
             quota=self.spool_quota,
             transient=settings.transient,
+            slots=tuple(shares) if is_list else (),
+            task_time_s=settings.tasktime,
+            failfast=settings.failfast and not settings.retry,
         )
+
+    def _shares(self, deed: Deed, start: Start) -> tuple[int, list[tuple[int, ...]]]:
+        """The threads of each member or task slot, and the real CPUs of each."""
+        settings, reserved = start.settings, len(deed.cpus)
+        default = 1 if start.argv else reserved // (settings.threads or 1)
+        count = settings.procs or default or 1
+        threads = settings.threads or reserved // count
+        real = [self.cpus[it % len(self.cpus)] for it in deed.cpus]
+        shares = (real[number * threads :][:threads] for number in range(count))
+        return threads, [tuple(dict.fromkeys(share)) for share in shares]
 
     def _gpu_id(self, position: int) -> str:
         return self.gpus[position] if position < len(self.gpus) else str(position)
+
+
+def _members_per_node(start: Start) -> int:
+    return (start.settings.procs or 1) if start.argv else 1
 
 
 def _decoded(variables: dict[bytes, bytes]) -> dict[str, str]:

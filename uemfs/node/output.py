@@ -5,7 +5,7 @@ import errno
 from uemfs.node.members import Members
 from uemfs.node.runner import Process, Spool
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.node import Chunk, CutOutput, Feed, Member, ReadOutput, Span
+from uemfs.peer.messages.node import Chunk, CutOutput, DropOutput, Feed, Member, ReadOutput, Span
 
 MAX_READ_BYTES = 1 << 20
 PIECE_BYTES = 256 << 10
@@ -17,6 +17,7 @@ class Output:
         self._members = members
         mesh.serve(ReadOutput, self._read)
         mesh.serve(CutOutput, self._cut)
+        mesh.serve(DropOutput, self._drop)
         mesh.serve(Feed, self._feed)
 
     async def _read(self, request: ReadOutput, origin: Origin) -> Chunk:
@@ -56,6 +57,10 @@ class Output:
                 return Span(start, 0, False, False, size)
             if end >= size:
                 await spool.wait(end)
+
+    async def _drop(self, request: DropOutput, origin: Origin) -> None:
+        if process := await self._members.process(request.member, origin.caller):
+            process.spool(request.stream).drop(request.offset)
 
     async def _feed(self, request: Feed, origin: Origin) -> int:
         process = await self._members.process(request.member, origin.caller, or_admin=False)

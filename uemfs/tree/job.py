@@ -8,9 +8,10 @@ from uemfs.ninep.files import Access, Entry, File, Handle
 from uemfs.peer.messages.home import Brief, GetEvents, Part
 from uemfs.tree.clone import JobCtl
 from uemfs.tree.input import Input
-from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories
+from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories, is_number
 from uemfs.tree.output import Output
 from uemfs.tree.subject import Subject
+from uemfs.tree.tasks import task_files, task_logs
 from uemfs.tree.visit import Visit
 
 
@@ -39,12 +40,14 @@ class JobDirectory(Directory):
             files["stdin"] = partial(Input, subject)
         if not subject.node and subject.part.rank is None:
             files["events"] = partial(_Events, subject)
+            files |= task_files(subject, self._owner)
+            logs = self._outputs(follow=False) | task_logs(subject, self._owner)
+            files["log"] = partial(Folder, logs)
             files["..."] = partial(subject.visit.host.elsewhere, self)
         return files
 
     async def find(self, name: str) -> File:
-        is_rank = name.isascii() and name.isdigit() and len(name) < 10 and name == str(int(name))
-        if not is_rank or self.subject.part.rank is not None:
+        if not is_number(name) or self.subject.part.rank is not None:
             return await super().find(name)
         member = self.subject.member(int(name))
         return JobDirectory(member, await member.describe())

@@ -86,5 +86,9 @@ def directories(names: Iterable[str]) -> list[Entry]:
     return [Entry(name, DIRECTORY) for name in names]
 
 
+def is_number(name: str) -> bool:
+    return name.isascii() and name.isdigit() and len(name) < 10 and name == str(int(name))
+
+
 def no_such_file(name: str) -> OSError:
     return OSError(errno.ENOENT, f"there is no {name[:80]!r} here; `ls` shows what there is")

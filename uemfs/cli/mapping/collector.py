@@ -1,12 +1,14 @@
 """Printing each task's output as it ends, and keeping count."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 
 from uemfs.cli.mapping.journal import Journal
 from uemfs.cli.mapping.plan import Plan
 from uemfs.cli.mapping.progress import Bar
 from uemfs.cli.mapping.shelf import Extent, Shelf
 from uemfs.cli.streams import STDERR, STDOUT, copy, printable
+from uemfs.client.background import in_background
 from uemfs.client.job import Job
 
 SHOWN_FAILURES = 10
@@ -99,12 +101,22 @@ class Collector:
 
 
 class _Reader:
+    """It always asks for the next chunk, since that is what lets the nodes drop the last."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
+        self._next = self._ask()
         self._held = memoryview(b"")
 
     def take(self, count: int) -> Iterator[bytes]:
-        while count and (held := self._held or memoryview(next(self._chunks, b""))):
+        while count and (held := self._held or self._receive()):
             chunk, self._held = bytes(held[:count]), held[count:]
             count -= len(chunk)
             yield chunk
+
+    def _ask(self) -> Future[bytes]:
+        return in_background(lambda: next(self._chunks, b""))
+
+    def _receive(self) -> memoryview:
+        chunk, self._next = self._next.result(), self._ask()
+        return memoryview(chunk)

@@ -7,10 +7,9 @@ unless it is put back here.
 import contextlib
 import errno
 from collections.abc import Iterator
-from pathlib import Path
 
 from uemfs.jobs.tasks import dealing
-from uemfs.jobs.tasks.reports import Ran, Ready, Recalled, Returned, whole_reports
+from uemfs.jobs.tasks.reports import Ran, Ready, Recalled, Report, Returned
 from uemfs.jobs.tasks.state import Engine, Result
 from uemfs.jobs.tasks.store import Store
 from uemfs.model import tasklist
@@ -19,14 +18,15 @@ from uemfs.peer.messages.home import Piece
 from uemfs.peer.messages.node import Member, Stream
 
 CUT_SHORT = "the last line of the task list had no newline, so it may be cut short and was not run"
+PIECE_BYTES = 256 << 10  # a reader holds a piece in memory
 
 _MAX_UNFED_BYTES = 1 << 19
 _PACE_WEIGHT = 0.2  # of the latest task
 
 
 class Ledger:
-    def __init__(self, path: Path) -> None:
-        self.store = Store(path)
+    def __init__(self, store: Store) -> None:
+        self.store = store
         self.progress, self.engines = self.store.load()
         self._block: tuple[int, list[bytes]] = (0, [])
 
@@ -60,9 +60,9 @@ class Ledger:
             for position, size, engine, start in self.store.pieces(stream, offset)
         ]
 
-    def append(self, data: bytes) -> None:
-        """Add to the list. Refused text changes nothing."""
-        text = self.progress.tail + data
+    def append(self, data: bytes, apart: bool = False) -> None:
+        """Add to the list; `apart` is as in WriteTasks. Refused text changes nothing."""
+        text = data if apart else self.progress.tail + data
         tasklist.check(text, self.progress.lines)
         if self.size("tasks") + len(text) > tasklist.MAX_LIST_BYTES:
             raise OSError(
@@ -70,7 +70,11 @@ class Ledger:
             )
         progress = self.progress
         with self._change():
-            blocks, progress.tail = tasklist.cut_into_blocks(text)
+            blocks, tail = tasklist.cut_into_blocks(text)
+            if not apart:
+                progress.tail = tail
+            elif tasklist.commands_in(tail):
+                progress.fault = progress.fault or CUT_SHORT
             for block in blocks:
                 count = len(tasklist.commands_in(block))
                 self._add_text("tasks", block, progress.total if count else None)
@@ -117,11 +121,12 @@ class Ledger:
         engine = self.engines[number]
         engine.fed, engine.unfed = taken, engine.unfed[taken - engine.fed :]
 
-    def hear(self, number: int, data: bytes, retries: int, preempted: bool) -> None:
-        """Book an engine's reports, which go on from `heard`."""
+    def hear(
+        self, number: int, reports: list[Report], size: int, retries: int, preempted: bool
+    ) -> None:
+        """Book the reports in the next `size` bytes from an engine."""
         engine, again, results = self.engines[number], self.progress.again, []
         with self._change(engine):
-            reports, size = whole_reports(data)
             engine.heard += size
             for report in reports:
                 match report:
@@ -205,18 +210,20 @@ class Ledger:
             for it in results
         )
         self._add_text("details", "".join(details).encode())
-        self._merge("stdout", engine, [(it.stdout_start, it.stdout_size) for it in results])
-        self._merge("stderr", engine, [(it.stderr_start, it.stderr_size) for it in results])
+        self._merge("stdout", engine, results)
+        self._merge("stderr", engine, results)
 
-    def _merge(self, stream: Stream, engine: Engine, stretches: list[tuple[int, int]]) -> None:
+    def _merge(self, stream: Stream, engine: Engine, results: list[Result]) -> None:
         joined: list[tuple[int, int]] = []
-        for start, size in stretches:
+        for start, size in (it.stretch(stream) for it in results):
             if joined and sum(joined[-1]) == start:
                 joined[-1] = joined[-1][0], joined[-1][1] + size
             elif size:
                 joined.append((start, size))
         for start, size in joined:
-            self.store.add_piece(stream, self.size(stream), size, engine.number, start)
+            for at in range(0, size, PIECE_BYTES):
+                position, count = self.size(stream) + at, min(PIECE_BYTES, size - at)
+                self.store.add_piece(stream, position, count, engine.number, start + at)
             self.progress.sizes[stream] = self.size(stream) + size
 
     def _add_text(self, name: str, data: bytes, first: int | None = None) -> None:

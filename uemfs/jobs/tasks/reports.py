@@ -1,5 +1,7 @@
 """What a task engine reports. `uemfs.node.shepherd.engine` describes the other end."""
 
+import errno
+
 import msgspec
 
 
@@ -37,4 +39,7 @@ _DECODER: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
 def whole_reports(data: bytes) -> tuple[list[Report], int]:
     """The reports on the whole lines of `data`, and how many bytes those take."""
     size = data.rfind(b"\n") + 1
-    return _DECODER.decode_lines(data[:size]), size
+    try:
+        return _DECODER.decode_lines(data[:size]), size
+    except msgspec.DecodeError as error:
+        raise OSError(errno.EBADMSG, f"a node's report of its tasks is damaged: {error}") from None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from uemfs.peer.messages.node import Member
+from uemfs.peer.messages.node import Member, Stream
 
 Tries = dict[int, int]  # tasks, each with how often it has failed or been lost
 
@@ -56,6 +56,12 @@ class Progress(msgspec.Struct):
     def is_settled(self) -> bool:
         return self.ended and self.done + self.failed == self.total
 
+    @property
+    def failure(self) -> str:
+        """Why the list has not succeeded, if it cannot."""
+        failed = f"{self.failed} of {self.total} tasks failed, first {self.first_failure}"
+        return "; ".join(filter(None, (failed if self.failed else "", self.fault)))
+
 
 class Result(NamedTuple):
     task: int
@@ -68,3 +74,8 @@ class Result(NamedTuple):
     stdout_size: int = 0
     stderr_start: int = 0
     stderr_size: int = 0
+
+    def stretch(self, stream: Stream) -> tuple[int, int]:
+        if stream == "stdout":
+            return self.stdout_start, self.stdout_size
+        return self.stderr_start, self.stderr_size

@@ -139,7 +139,7 @@ class Store:
             # A new database has nothing that a power cut could take, so it is made in haste.
             sqlite.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF;"
-                " PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+                " PRAGMA journal_mode = WAL"
             )
             (found,) = sqlite.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:
@@ -149,5 +149,6 @@ class Store:
                 )
             if not found:
                 sqlite.executescript(_SCHEMA)
+            sqlite.execute("PRAGMA synchronous = NORMAL")
             on_error.pop_all()
         return sqlite

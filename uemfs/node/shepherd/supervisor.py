@@ -206,6 +206,8 @@ class _Supervisor:
     def _stop(self, verdict: _Verdict) -> None:
         if self._verdict is None and self._status is None:
             self._verdict = verdict
+            if self._order.slots and not self._starting:  # it must know before its tasks die
+                os.killpg(self._program.pid, signal.SIGTERM)
             self._signal(signal.SIGTERM)
             self._signal(signal.SIGCONT)
             grace_s = self._order.kill_grace_s

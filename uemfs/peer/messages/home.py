@@ -15,10 +15,11 @@ Until = Literal["now", "started", "ended"]
 
 
 class Part(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A job, or one member of it."""
+    """A job, or one member or task of it."""
 
     job: str
     rank: int | None = None
+    task: int | None = None
 
 
 class Brief(msgspec.Struct, omit_defaults=True):
@@ -111,6 +112,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     has_inner: bool = False
     unenforced: tuple[str, ...] = ()
     revoked: str = ""  # why the node has taken it back, if it has
+    preempted: bool = False  # and that was for a regular job
 
 
 # What a node is to do with a reservation: `wait` neither renews its lease nor ends it.

@@ -6,10 +6,10 @@ import msgspec
 
 from uemfs.model.events import Inherited, Settings, Variables
 from uemfs.model.outcome import Outcome
-from uemfs.model.resources import Amounts, Ticket, Want
+from uemfs.model.resources import Amounts, Hold, Ticket, Want
 from uemfs.peer.requests import Request
 
-Stream = Literal["stdout", "stderr"]
+Stream = Literal["stdout", "stderr", "reports"]  # only a task engine has the last
 
 
 class Member(msgspec.Struct, frozen=True, array_like=True):
@@ -32,12 +32,21 @@ class Reserve(Request[Offer]):
     in_group: bool
 
 
+class SetHolds(Request[None]):
+    """Replace the holds for jobs. ESTALE unless from the node's top, and its latest."""
+
+    epoch: int
+    serial: int
+    clock: float  # the sender's, by which the times are to be shifted
+    holds: tuple[Hold, ...]
+
+
 class Start(Request[dict[int, Outcome]]):
     """Answered with the members that could not start. ENOENT if there is no reservation."""
 
     ticket: Ticket
     nodes: tuple[str, ...]
-    argv: tuple[bytes, ...]
+    argv: tuple[bytes, ...]  # none for a task list
     settings: Settings
     inherited: Inherited
     variables: Variables
@@ -83,6 +92,14 @@ class ReadOutput(Request[Chunk]):
     offset: int
     count: int
     follow: bool = False  # wait for more; and all before `offset` has reached its reader
+
+
+class DropOutput(Request[None]):
+    """All before `offset` has reached its reader, so a transient job need not keep it."""
+
+    member: Member
+    stream: Stream
+    offset: int
 
 
 class Span(msgspec.Struct, array_like=True):

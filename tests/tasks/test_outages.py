@@ -1,0 +1,106 @@
+"""Task lists through restarts, lost nodes and preemption."""
+
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.waiting import eventually
+from tests.tasks.lists import BOTH, begin, gate, results, statuses
+
+
+@pytest.fixture(scope="module")
+def own_cluster():
+    settings = {"lost_after": "5s", "spool_quota": "1M", "kill_grace": "1s"}
+    with Cluster("name=a cpus=2", "name=b cpus=2", settings=settings, mount=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(own_cluster):
+    yield own_cluster
+    own_cluster.clear()
+
+
+def noted(directory):
+    return f"echo $UEM_TASK >> {directory}/starts"
+
+
+def starts(directory):
+    path = directory / "starts"
+    return sorted(map(int, path.read_text().split())) if path.exists() else []
+
+
+def test_each_task_runs_once_through_restarts_of_the_home_and_a_node(cluster, tmp_path):
+    gates = [f"{noted(tmp_path)}; {gate(tmp_path / name)}" for name in ("root", "a")]
+    commands = [it for held in gates for it in [held] * 4 + [f"{noted(tmp_path)}; echo x"] * 96]
+    job = begin(cluster, commands, on=BOTH)
+    for name, begun in (("root", 4), ("a", 104)):
+        eventually(lambda: len(starts(tmp_path)), lambda count, begun=begun: count >= begun)
+        cluster.kill(name)
+        (tmp_path / name).touch()
+        cluster.restart(name)
+    assert cluster.wait(job) == 0
+    assert starts(tmp_path) == list(range(200))
+    cluster.restart("root")
+    cluster.await_idle()
+    assert statuses(cluster, job) == [0] * 200
+    assert cluster.read(f"proc/{job}/stdout") == "x\n" * 192
+    assert cluster.info(f"proc/{job}")["tasks_done"] == "200"
+
+
+def test_a_list_goes_on_in_the_middle_of_a_line_after_a_restart(cluster):
+    def text():
+        yield b"echo one\necho t"
+        cluster.restart("root")
+        yield b"wo\n"
+
+    with cluster.connect() as api, api.allocate() as job:
+        job.run_tasks(text())
+        assert (job.wait(), job.stdout()) == (0, b"one\ntwo\n")
+
+
+@pytest.mark.parametrize("retry", [0, 1])
+def test_the_others_go_on_when_a_node_is_lost(cluster, tmp_path, retry):
+    command = f"{noted(tmp_path)}; {gate(tmp_path / 'go-$UEM_NODE')}"
+    job = begin(cluster, [command] * 20, f"retry {retry}", on=BOTH)
+    eventually(lambda: len(starts(tmp_path)), lambda count: count == 4)
+    cluster.kill("b")
+    try:
+        (tmp_path / "go-a").touch()
+        status, rows = cluster.wait(job), results(cluster, job).values()
+    finally:
+        cluster.restart("b")
+    lost = [row for row in rows if row.status]
+    assert len(rows) == 20
+    assert all((row.status, row.node) in ((0, "a"), (255, "b")) for row in rows)
+    assert (status, len(lost)) in ([(0, 0)] if retry else [(1, 2), (1, 3), (1, 4)])
+    assert len(cluster.read(f"proc/{job}/failed").splitlines()) == len(lost)
+
+
+def test_a_task_that_kills_its_loop_is_lost_and_the_job_ends(cluster):
+    job = begin(cluster, ["true", "kill -9 $PPID", *["true"] * 50], on="")
+    assert cluster.wait(job) != 0
+    assert results(cluster, job)[1].status == 255
+
+
+def test_preempted_tasks_run_again_without_retry(cluster, tmp_path):
+    command = f"echo $UEM_TASK; {noted(tmp_path)}; {gate(tmp_path / 'go')}"
+    job = begin(cluster, [command] * 10, on=f"spot/{BOTH}")
+    eventually(lambda: len(starts(tmp_path)), lambda count: count == 4)
+    interrupted = starts(tmp_path)
+    assert cluster.wait(cluster.start(f"exec touch {tmp_path}/go", on=BOTH)) == 0
+    assert (cluster.wait(job), statuses(cluster, job)) == (0, [0] * 10)
+    assert starts(tmp_path) == sorted([*interrupted, *range(10)])
+    assert sorted(map(int, cluster.read(f"proc/{job}/stdout").split())) == list(range(10))
+
+
+def test_output_waits_at_the_quota_unless_it_is_dropped_once_read(cluster):
+    commands = ["head -c 400000 /dev/zero"] * 10
+    cluster.await_info(f"proc/{begin(cluster, commands)}", blocked="stdout")
+    mapped = cluster.uem("map", "-j2", input="\n".join(commands))
+    assert mapped.stdout == "\0" * 4000000
+
+
+def test_a_task_that_ignores_term_or_floods_its_output_is_killed(cluster):
+    job = begin(cluster, ["trap '' TERM; sleep 60", "yes"], "tasktime 500ms", "stdout /dev/null")
+    assert statuses(cluster, job) == [124, 137]
+    assert "quota" in cluster.read(f"proc/{job}/task/1/stderr")

@@ -1,0 +1,136 @@
+"""Keeping the engines of one run of a job at work, and booking what they report."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import signal
+import time
+from collections.abc import Callable
+
+from uemfs.jobs.inputs import SMALL_BYTES
+from uemfs.jobs.job import Job
+from uemfs.jobs.tasks.ledger import Ledger
+from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
+from uemfs.model.job import Run
+from uemfs.model.outcome import SIGNALLED
+from uemfs.peer.concurrency import RETRY_S
+from uemfs.peer.messages.node import Feed, Member, ReadOutput
+
+_READ_BYTES = 128 << 10
+_DISK_RETRY_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Foreman:
+    """Every step looks only at the ledger, so it can be taken again after a fault or a restart."""
+
+    def __init__(self, job: Job, run: Run, ledger: Ledger, on_change: Callable[[], None]) -> None:
+        self._job, self._state, self._mesh = job, job.state, job.house.mesh
+        self._run, self._ledger, self._on_change = run, ledger, on_change
+        self._has_input: dict[int, asyncio.Event] = {}
+
+    async def work(self) -> None:
+        """Return when every engine has ended and been heard out."""
+        run = self._run
+        members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
+        await asyncio.gather(*map(self._see_through, members))
+
+    def deal(self) -> None:
+        """Call it after any change to the ledger."""
+        progress = self._ledger.progress
+        self._on_change()
+        if progress.failed and self._state.settings.failfast and not self._state.doom:
+            self._job.doom("failed", f"a task failed: {progress.first_failure}", final=True)
+        elif not self._state.doom:
+            for number in self._has_input if progress.is_settled else self._ledger.deal():
+                if number in self._has_input:
+                    self._has_input[number].set()
+
+    async def _see_through(self, member: Member) -> None:
+        while True:
+            try:
+                number = self._ledger.enrol(member)
+                if not self._ledger.engines[number].closed:
+                    await self._attend(number, member)
+                return self.deal()
+            except OSError as error:
+                log.warning("the tasks of %s cannot go on: %s", self._job.id, error.strerror)
+                if error.errno != errno.ENOSPC:
+                    return self._job.doom("lost", str(error.strerror), final=True)
+                await asyncio.sleep(_DISK_RETRY_S)
+
+    async def _attend(self, number: int, member: Member) -> None:
+        self._has_input[number] = asyncio.Event()
+        feeding = self._job.tasks.start(self._feed(number, member))
+        try:
+            self.deal()
+            is_heard_out = await self._listen(number, member)
+        finally:
+            feeding.cancel()
+        await self._job.changes.until(lambda: member.rank in self._run.outcomes)
+        outcome = self._run.outcomes[member.rank]
+        broke = outcome.state == "failed" and outcome.exit != SIGNALLED + signal.SIGTERM
+        is_lost = broke or outcome.state == "lost" or not is_heard_out
+        self._ledger.retire(number, is_lost and not self._is_preempted, self._retries(member))
+
+    async def _listen(self, number: int, member: Member) -> bool:
+        """Whether its reports were read to their end."""
+        rest, heard_at = b"", time.monotonic()
+        while True:
+            offset = self._ledger.engines[number].heard + len(rest)
+            request = ReadOutput(member, "reports", offset, _READ_BYTES, follow=True)
+            try:
+                data = (await self._mesh.call(member.node, request, self._job.owner)).data
+            except OSError as error:
+                outcome = self._run.outcomes.get(member.rank)
+                is_late = time.monotonic() - heard_at > self._job.house.times.lost_after_s
+                is_gone = error.errno != errno.EHOSTDOWN
+                if outcome and (is_gone or is_late or outcome.state == "lost"):
+                    return False
+                heard_at = heard_at if outcome else time.monotonic()
+                await self._job.changes.next(RETRY_S)
+                continue
+            if not data:
+                return True
+            reports, size = whole_reports(rest + data)
+            rest, heard_at = (rest + data)[size:], time.monotonic()
+            await self._book(number, member, reports, size)
+
+    async def _book(self, number: int, member: Member, reports: list[Report], size: int) -> None:
+        if any(isinstance(it, Ran) and it.interrupted for it in reports):
+            # Whether those count depends on why the engine is being ended.
+            await self._job.changes.until(
+                lambda: self._state.doom or member.rank in self._run.outcomes
+            )
+        self._ledger.hear(number, reports, size, self._retries(member), self._is_preempted)
+        self.deal()
+
+    @property
+    def _is_preempted(self) -> bool:
+        doom = self._state.doom
+        return doom is not None and doom.preempted
+
+    def _retries(self, member: Member) -> int:
+        """None once the job is at its end, so that the last run of each task has its result."""
+        outcome = self._run.outcomes.get(member.rank)
+        is_ending = self._state.doom or (outcome and outcome.state == "timeout")
+        return 0 if is_ending else self._state.settings.retry
+
+    async def _feed(self, number: int, member: Member) -> None:
+        ledger, has_input = self._ledger, self._has_input[number]
+        while True:
+            engine, end = ledger.engines[number], ledger.progress.is_settled
+            if not (engine.unfed or end):
+                has_input.clear()
+                await has_input.wait()
+                continue
+            call = self._mesh.call if len(engine.unfed) <= SMALL_BYTES else self._mesh.call_directly
+            feed = Feed(member, engine.fed, engine.unfed, end)
+            with contextlib.suppress(OSError):  # if the engine has gone, this is soon cancelled
+                ledger.note_fed(number, await call(member.node, feed, self._job.owner))
+                if end:
+                    return
+                continue
+            await asyncio.sleep(RETRY_S)

@@ -1,0 +1,106 @@
+"""What the files of a task list hold."""
+
+import asyncio
+import errno
+from collections.abc import Callable
+
+from uemfs.jobs.tasks.ledger import PIECE_BYTES
+from uemfs.jobs.tasks.listing import TaskList
+from uemfs.model.describe import text_of
+from uemfs.model.units import format_number
+from uemfs.peer.concurrency import quietly
+from uemfs.peer.messages.home import GetPieces, Piece, Pieces
+from uemfs.peer.messages.node import Chunk, DropOutput, Member, Stream
+from uemfs.peer.messages.tasks import ReadTasks
+
+_MAX_READ_BYTES = 1 << 20
+_MAX_PIECES = 16
+
+
+async def read_text(tasks: TaskList, request: ReadTasks) -> Chunk:
+    job, name, offset = tasks.job, request.name, request.offset
+    state, count = job.state, min(request.count, _MAX_READ_BYTES)
+    if request.follow:
+        await job.changes.until(lambda: state.has_command or state.outcome or job.is_erased)
+    if not state.is_list:
+        return Chunk(b"", 0)
+    if request.follow:
+        await _until(tasks, lambda: tasks.ledger.size(name) > offset)
+    while name == "failed" and state.outcome and not tasks.ledger.list_failures():
+        await asyncio.sleep(0)
+    ledger = tasks.ledger
+    size, tail = ledger.size(name), ledger.progress.tail if name == "tasks" else b""
+    data = ledger.store.text(name, offset, count) if offset < size else tail[offset - size :]
+    return Chunk(data[:count], size + len(tail))
+
+
+def check_task(tasks: TaskList, task: int) -> None:
+    if not tasks.job.state.is_list or not 0 <= task < tasks.ledger.progress.total:
+        raise OSError(errno.ENOENT, f"{tasks.job.id} has no task {task}")
+
+
+def task_info(tasks: TaskList, task: int) -> dict[str, str]:
+    ledger, job = tasks.ledger, tasks.job
+    info = {"kind": "task", "job": job.id, "index": str(task)}
+    info |= {"state": "skipped" if job.state.outcome else "waiting"}
+    info |= {"command": text_of(ledger.command(task))}
+    info |= dict.fromkeys(("nodes", "attempt", "started", "ended", "exit"), "")
+    if result := ledger.store.result(task):
+        info["state"], info["exit"] = "failed" if result.status else "done", str(result.status)
+        info["nodes"], info["attempt"] = (
+            ledger.engines[result.engine].member.node,
+            str(result.tries),
+        )
+        if result.started:
+            info["started"] = format_number(result.started)
+            info["ended"] = format_number(result.started + result.seconds)
+    for engine in ledger.engines:
+        if task in list(engine.drawn)[: engine.slots]:
+            info |= {"state": "running", "nodes": engine.member.node}
+            info["attempt"] = str(engine.drawn[task] + 1)
+    return info
+
+
+async def pieces(tasks: TaskList, request: GetPieces) -> Pieces:
+    task, stream, offset = request.part.task, request.stream, request.offset
+    if task is not None:
+        if request.follow:
+            await _until(tasks, lambda: tasks.ledger.store.result(task))
+        found, size = _pieces_of_task(tasks, task, stream, offset or 0)
+    else:
+        if request.follow and offset is not None:
+            if tasks.job.state.settings.transient:
+                _drop(tasks, stream, offset)
+            await _until(tasks, lambda: tasks.ledger.size(stream) > offset)
+        found, size = tasks.ledger.pieces(stream, offset or 0), tasks.ledger.size(stream)
+    return Pieces([] if offset is None else found, size, tasks.job.state.lost_nodes)
+
+
+def _pieces_of_task(
+    tasks: TaskList, task: int, stream: Stream, offset: int
+) -> tuple[list[Piece], int]:
+    result = tasks.ledger.store.result(task)
+    if result is None:
+        return [], 0
+    member, (start, size) = tasks.ledger.engines[result.engine].member, result.stretch(stream)
+    sizes = {
+        at: min(PIECE_BYTES, size - at) for at in range(offset, size, PIECE_BYTES)[:_MAX_PIECES]
+    }
+    return [Piece(member, start + at, start + at + n, at, n) for at, n in sizes.items()], size
+
+
+def _drop(tasks: TaskList, stream: Stream, before: int) -> None:
+    job, position = tasks.job, tasks.dropped.get(stream, 0)
+    ends: dict[Member, int] = {}
+    while read := [
+        it for it in tasks.ledger.pieces(stream, position) if it.position + it.size <= before
+    ]:
+        ends |= {piece.member: piece.end for piece in read}
+        position = tasks.dropped[stream] = read[-1].position + read[-1].size
+    for member, end in ends.items():
+        call = job.house.mesh.call(member.node, DropOutput(member, stream, end), job.owner)
+        job.tasks.start(quietly(call))
+
+
+async def _until(tasks: TaskList, condition: Callable[[], object]) -> None:
+    await tasks.changes.until(lambda: tasks.job.state.outcome or condition())

@@ -1,0 +1,26 @@
+"""To a job's home, about its task list."""
+
+from typing import Literal
+
+from uemfs.peer.messages.node import Chunk
+from uemfs.peer.requests import Request
+
+TaskText = Literal["tasks", "results", "details", "failed"]
+
+
+class WriteTasks(Request[None]):
+    """Add to the list. With no data, only make the job a task list, if it can be one."""
+
+    job: str
+    data: bytes
+    apart: bool = False  # it neither goes on with an unfinished line, nor may leave one
+
+
+class ReadTasks(Request[Chunk]):
+    """With `follow` it waits, and there is no data only at the end."""
+
+    job: str
+    name: TaskText
+    offset: int
+    count: int
+    follow: bool = False

@@ -1,0 +1,129 @@
+"""The files of a task list: `tasks`, `results`, `details`, `failed` and `task/`."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from uemfs.model import tags
+from uemfs.model.commands import Command
+from uemfs.model.tasklist import MAX_COMMAND_BYTES
+from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
+from uemfs.peer.messages.home import CommandJob, Part
+from uemfs.peer.messages.node import Chunk
+from uemfs.peer.messages.tasks import ReadTasks, TaskText, WriteTasks
+from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories, is_number
+from uemfs.tree.output import Output
+from uemfs.tree.subject import Subject
+
+MAX_LISTED_TASKS = 1000  # the rest are there too, but would make `find` take hours
+
+
+def task_files(subject: Subject, owner: str) -> Makers:
+    text: Callable[..., File] = partial(_Text, subject, owner)
+    return {
+        "tasks": partial(_List, subject, owner, "tasks", follow=False),
+        **{name: partial(text, name, follow=True) for name in ("results", "details", "failed")},
+        "task": partial(_Tasks, subject, owner),
+    }
+
+
+def task_logs(subject: Subject, owner: str) -> Makers:
+    text: Callable[..., File] = partial(_Text, subject, owner)
+    return {name: partial(text, name, follow=False) for name in ("results", "details")}
+
+
+class _Text(File):
+    waits_for = "tasks to end"
+
+    def __init__(self, subject: Subject, owner: str, name: TaskText, follow: bool) -> None:
+        self._subject, self._owner, self._name, self._follow = subject, owner, name, follow
+
+    async def size(self) -> int:
+        caller = self._subject.visit.caller
+        if self._follow or not (caller.admin or caller.user == self._owner):
+            return 0
+        return (await self._fetch(0, 0)).size
+
+    async def open(self, access: Access) -> Handle:
+        self._subject.visit.caller.require_owner(self._subject.part.job, self._owner)
+        return Reader(self.read)
+
+    async def read(self, offset: int, count: int) -> bytes:
+        return (await self._fetch(offset, count)).data
+
+    async def _fetch(self, offset: int, count: int) -> Chunk:
+        subject = self._subject
+        request = ReadTasks(subject.part.job, self._name, offset, count, self._follow)
+        return await subject.visit.ask_directly(subject.home, request)
+
+
+class _List(_Text):
+    mode = READ_WRITE
+
+    async def open(self, access: Access) -> Handle:
+        subject = self._subject
+        if not access.write:
+            return await super().open(access)
+        await subject.visit.ask(subject.home, WriteTasks(subject.part.job, b""))
+        return _Writer(self, subject, access.append)
+
+
+class _Writer(Reader):
+    """One that appends passes on only whole lines, since others may be appending too."""
+
+    def __init__(self, file: _List, subject: Subject, appends: bool) -> None:
+        super().__init__(file.read)
+        self._subject, self._appends = subject, appends
+        self._unfinished = b""
+        self._refusal: OSError | None = None
+
+    async def write(self, data: bytes) -> None:
+        if self._refusal:  # what follows might be the rest of a line
+            raise OSError(self._refusal.errno, self._refusal.strerror)
+        text = self._unfinished + data
+        end = text.rfind(b"\n") + 1
+        if not self._appends or len(text) - end > MAX_COMMAND_BYTES:
+            end = len(text)
+        self._unfinished = b""
+        try:
+            await self._send(text[:end])
+        except OSError as error:
+            self._refusal = error
+            raise
+        self._unfinished = text[end:]
+
+    async def close(self, orderly: bool) -> None:
+        """A client that vanished may have had more to say, and may come back to say it."""
+        subject = self._subject
+        with contextlib.suppress(FileNotFoundError):
+            await self._send(self._unfinished)
+            if orderly and not self._appends:
+                await subject.visit.ask(subject.home, CommandJob(subject.part, Command("eof")))
+
+    async def _send(self, data: bytes) -> None:
+        subject, visit = self._subject, self._subject.visit
+        if data:
+            request = WriteTasks(subject.part.job, data, apart=self._appends)
+            await visit.host.mesh.call_directly(subject.home, request, visit.caller)
+
+
+class _Tasks(Directory):
+    def __init__(self, subject: Subject, owner: str) -> None:
+        self._subject, self._owner = subject, owner
+
+    async def find(self, name: str) -> File:
+        if not is_number(name):
+            return await super().find(name)
+        task = Subject(self._subject.visit, Part(self._subject.part.job, task=int(name)), "")
+        await task.describe()
+
+        async def info() -> str:
+            return tags.render(await task.info())
+
+        output = partial(Output, task, self._owner, follow=True)
+        streams: Makers = {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
+        return Folder({"info": partial(Text, info), **streams})
+
+    async def others(self) -> Iterable[Entry]:
+        count = int((await self._subject.info()).get("tasks", 0))
+        return directories(map(str, range(min(count, MAX_LISTED_TASKS))))
