@@ -1,0 +1,261 @@
+"""Jobs under random SIGKILLs and partitions. It needs root, for network namespaces.
+
+The seed fixes the jobs and the faults, but not how they interleave.
+"""
+
+import argparse
+import itertools
+import queue
+import random
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import visitors, witnesses
+from benchmarks.hosts import MOUNT, HostedCluster
+from benchmarks.report import Report
+from benchmarks.witnesses import Testimony, Witness
+from uemfs.daemon.local.processes import wait_until
+
+ENTRANCES = ("root", "rack1", "n1", MOUNT)
+USERS_PER_ENTRANCE = 6
+FAULTS_AT_ONCE = 2
+SETTLE_S = 60
+STALL_S = 240  # with no job ending for this long, those under way are taken to hang
+REJOIN_S = 10  # after an outage, for a silent link to be dropped and another made
+
+BREACHES = (
+    "jobs that hung or gave an error",
+    "jobs in an untrue state",
+    "jobs started twice",
+    "jobs with wrong output",
+    "reservations left",
+    "processes left",
+    "cgroups left",
+    "faults of the daemons",
+)
+HUNG, UNTRUE, TWICE, GARBLED, RESERVED, PROCESSES, CGROUPS, CRASHED = BREACHES
+
+
+class Plan(NamedTuple):
+    jobs: int = 10_000
+    kills: int = 200
+    partitions: int = 20
+    seed: int = 1
+    lost_after_s: float = 15
+    long_share: float = 0.04  # of the outages, those that outlast `lost_after`
+
+
+class Fault(NamedTuple):
+    victim: str
+    is_kill: bool
+    lasts_s: float
+
+
+@dataclass
+class Findings:
+    breaches: dict[str, list[str]] = field(default_factory=lambda: {it: [] for it in BREACHES})
+    states: Counter[str] = field(default_factory=Counter)
+    retried: int = 0
+    unacknowledged: int = 0
+
+
+class Chaos:
+    def __init__(self, plan: Plan, cluster: HostedCluster) -> None:
+        self.findings = Findings()
+        self._plan, self._cluster = plan, cluster
+        self._marks = cluster.dir / ".marks"
+        self._marks.mkdir()
+        self._numbers: queue.Queue[int | None] = queue.Queue(1)
+        self._under_way: dict[int, str] = {}
+        self._heard: list[tuple[Witness, Testimony | None]] = []
+        self._outages: list[tuple[str, float, float]] = []  # of whom, from when, until when
+        self._locks = {name: threading.Lock() for name in (*cluster.kinds, MOUNT)}
+        self._turns = threading.Semaphore(FAULTS_AT_ONCE)
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            cluster = self._cluster
+            self._apis = {
+                name: stack.enter_context(cluster.connect(name, patience_s=visitors.PATIENCE_S))
+                for name in cluster.kinds
+            }
+            users = [_thread(self._use, it) for it in ENTRANCES * USERS_PER_ENTRANCE]
+            with suppress(queue.Full):
+                self._deal(users)
+            wait_until(lambda: not self._under_way, STALL_S)
+            for _ in range(FAULTS_AT_ONCE):
+                self._turns.acquire()
+            self._breach(HUNG, *(f"{it} hangs" for it in self._under_way.values()))
+        for witness, said in self._heard:
+            self._judge(witness, said)
+        self._check_that_nothing_is_left()
+
+    def _deal(self, users: list[threading.Thread]) -> None:
+        """Each fault waits for its turn before a batch of jobs, and so strikes a busy cluster."""
+        faults, jobs = self._draw_faults(), self._plan.jobs
+        bounds = (jobs * it // (len(faults) + 1) for it in range(len(faults) + 2))
+        for fault, batch in zip([*faults, None], itertools.pairwise(bounds), strict=True):
+            self._turns.acquire()
+            try:
+                for number in range(*batch):
+                    self._numbers.put(number, timeout=STALL_S)
+            finally:
+                _thread(self._strike, fault)
+        for _ in users:
+            with suppress(queue.Full):  # that user hangs
+                self._numbers.put(None, timeout=1)
+
+    def _draw_faults(self) -> list[Fault]:
+        plan, draw = self._plan, random.Random(self._plan.seed)
+        faults = []
+        for is_kill, count in (True, plan.kills), (False, plan.partitions):
+            victims = [*self._cluster.kinds, *[MOUNT] * is_kill]
+            draw.shuffle(victims)
+            for victim in itertools.islice(itertools.cycle(victims), count):
+                is_long = draw.random() < plan.long_share * (1 if is_kill else 5)
+                short_s = draw.uniform(0, 0.5) if is_kill else draw.uniform(1, 7)
+                faults.append(Fault(victim, is_kill, short_s + plan.lost_after_s * is_long))
+        draw.shuffle(faults)
+        return faults
+
+    def _strike(self, fault: Fault | None) -> None:
+        try:
+            if fault:
+                with self._locks[fault.victim]:
+                    began = time.time()
+                    self._inflict(fault)
+                    self._outages.append((fault.victim, began, time.time() + REJOIN_S))
+        except (OSError, RuntimeError) as error:
+            self._breach(CRASHED, str(error))
+        finally:
+            self._turns.release()
+
+    def _inflict(self, fault: Fault) -> None:
+        cluster, victim = self._cluster, fault.victim
+        if cluster.running[victim].poll() is not None:
+            self._breach(CRASHED, f"{victim} died by itself")
+        cluster.kill(victim) if fault.is_kill else cluster.hosts[victim].partition()
+        time.sleep(fault.lasts_s)
+        cluster.restart(victim) if fault.is_kill else cluster.hosts[victim].heal()
+
+    def _use(self, entrance: str) -> None:
+        while (number := self._numbers.get()) is not None:
+            self._under_way[number] = f"job {number} by {entrance}"
+            for attempt in itertools.count():
+                draw = random.Random(f"{self._plan.seed} {number}")
+                witness = Witness.drawn(
+                    draw, self._marks / f"{number}-{attempt}", entrance != MOUNT
+                )
+                try:
+                    self._heard.append((witness, self._visit(entrance, witness, draw)))
+                except visitors.UnacknowledgedError:
+                    self._heard.append((witness, None))
+                    continue
+                except Exception as error:
+                    self._breach(HUNG, f"{witness} by {entrance}: {error!r}")
+                break
+            del self._under_way[number]
+
+    def _visit(self, entrance: str, witness: Witness, draw: random.Random) -> Testimony:
+        if entrance == MOUNT:
+            return visitors.by_mount(self._cluster.directory.default_mount, witness)
+        reader = draw.choice([entrance, entrance, "root", "n2"])
+        return visitors.by_api(self._apis[entrance], self._apis[reader], witness)
+
+    def _judge(self, witness: Witness, said: Testimony | None) -> None:
+        name = f"{said.info['id'] if said else 'a job'} ({witness.marks.name})"
+        if witnesses.ran_too_often(witness, 1 + (len(said.retried) if said else witness.retry)):
+            self._breach(TWICE, f"{name}: {dict(witness.marks_left())}")
+        if said is None:
+            self.findings.unacknowledged += 1
+            return
+        self.findings.states[said.info["state"]] += 1
+        self.findings.retried += bool(said.retried)
+        if untruth := witnesses.untruth(witness, said) or self._false_blame(said):
+            self._breach(UNTRUE, f"{name}: {untruth}")
+        if witnesses.is_garbled(witness, said):
+            self._breach(GARBLED, f"{name}: {len(said.output)} bytes, {said.info['state']}")
+
+    def _false_blame(self, said: Testimony) -> str:
+        """An absence is true if outages between that node and the home lasted long enough."""
+        home = said.info["id"].partition(".")[0]
+        nodes = said.absentees + said.info["nodes"].split(",") * said.blames_its_home
+        registries = [name for name, kind in self._cluster.kinds.items() if kind == "registry"]
+        life = range(int(float(said.info["submitted"])), int(float(said.info["ended"])) + 1)
+        outages = [it for it in self._outages if it[0] in (home, *nodes, *registries)]
+        away_s = sum(any(start - 1 <= it <= end for _, start, end in outages) for it in life)
+        if nodes and away_s < self._plan.lost_after_s * 0.8:  # reports are a fifth of it apart
+            return f"{said.info['reason']} {said.retried}, though outages took {away_s} s"
+        return ""
+
+    def _check_that_nothing_is_left(self) -> None:
+        cluster = self._cluster
+        remains = {
+            RESERVED: cluster.unsettled_nodes,
+            PROCESSES: cluster.processes_of_jobs,
+            CGROUPS: cluster.cgroups_of_jobs,
+        }
+        for kind, look in remains.items():
+            if not wait_until(lambda look=look: not look(), SETTLE_S):
+                self._breach(kind, *look())
+        self._breach(CRASHED, *(n for n, it in cluster.running.items() if it.poll() is not None))
+
+    def _breach(self, kind: str, *details: str) -> None:
+        self.findings.breaches[kind] += details
+        for detail in details:
+            print(f"{time.strftime('%T')} {kind}: {detail}", file=sys.stderr, flush=True)
+
+
+def run(plan: Plan, keep: Path | None = None) -> Findings:
+    settings = {"lost_after": f"{plan.lost_after_s}s", "hold_grace": "15s", "kill_grace": "1s"}
+    with HostedCluster(nodes=4, cpus=4, racks=2, settings=settings) as cluster:
+        chaos = Chaos(plan, cluster)
+        try:
+            chaos.run()
+        finally:
+            if keep:
+                shutil.copytree(cluster.dir, keep, ignore=shutil.ignore_patterns("mnt", "*socket*"))
+        for log in (*cluster.dir.glob("*/log"), cluster.directory.mount_log):
+            traces = log.read_text(errors="replace").split("Traceback (most recent call last)")
+            chaos.findings.breaches[CRASHED] += [f"{log}: {it[:3000]}" for it in traces[1:]]
+    return chaos.findings
+
+
+def _thread(work, *arguments) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in Plan._field_defaults.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
+    parser.add_argument("--keep", type=Path, help="copy the logs and states to this new directory")
+    options = vars(parser.parse_args())
+    keep, began = options.pop("keep"), time.monotonic()
+    plan = Plan(**options)
+    report = Report(f"{plan.kills} kills and {plan.partitions} partitions, seed {plan.seed}")
+    findings = run(plan, keep)
+    report.row("jobs acknowledged and ended", findings.states.total(), "", at_least=plan.jobs)
+    for state, count in findings.states.most_common():
+        report.row(f"  {state}", count, "")
+    report.row("  run again under `retry`", findings.retried, "")
+    report.row("submissions that failed", findings.unacknowledged, "")
+    for kind, details in findings.breaches.items():
+        report.row(kind, len(details), "", at_most=0)
+    report.row("time", time.monotonic() - began, "s")
+    for detail in findings.breaches[CRASHED]:
+        print(detail, file=sys.stderr)
+    return report.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,130 @@
+"""Users who see a job through while servers come and go: by the Python API, or by the mount."""
+
+import errno
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import uemfs
+from benchmarks.witnesses import Testimony, Witness
+from uemfs.client.text import parse_info
+
+PATIENCE_S = 180
+
+_AWAY = {errno.EHOSTDOWN}
+_UNMOUNTED = {errno.ESTALE, errno.ENOTCONN, errno.ECONNABORTED, errno.EIO, *_AWAY}
+
+T = TypeVar("T")
+
+
+class UnacknowledgedError(Exception):
+    """The submission failed, so nothing was promised but that the job runs once at most."""
+
+
+def by_api(home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness) -> Testimony:
+    """A job with input is held, and any other queued. It is watched from another server."""
+    argv, terms = ["sh", "-c", witness.script], witness.terms
+    held = None
+    try:
+        try:
+            if witness.input_lines:
+                job = held = home.allocate(terms)
+                job.ctl("retry", str(witness.retry))
+                job.exec(*argv)
+            else:
+                job = home.submit(argv, on=terms, retry=witness.retry or None)
+        except OSError as error:
+            if error.errno in _AWAY or "was away for" in str(error):
+                raise UnacknowledgedError from error
+            raise
+        if witness.is_killed:
+            _insist(job.kill)
+        with suppress(BrokenPipeError):  # it was killed or lost; if not, its output will tell
+            if held:
+                held.feed(witness.input)
+        seen = reader.job(job.id)
+        output, status = _output(seen), seen.wait(PATIENCE_S)
+        events = b"".join(seen.stream("events"))
+        said = Testimony(_insist(seen.info), status, output, _retries(events))
+        with suppress(FileNotFoundError):  # the answer to an earlier try was lost
+            _insist(job.release)
+        return said
+    finally:
+        if held:
+            held.close()
+
+
+def by_mount(root: Path, witness: Witness) -> Testimony:
+    def insist(action: Callable[[], T]) -> T:
+        def mounted_action() -> T:
+            mount = os.stat(root).st_dev
+            try:
+                return action()
+            except FileNotFoundError:
+                if os.stat(root).st_dev == mount != os.stat(root.parent).st_dev:
+                    raise
+                raise OSError(errno.ENOTCONN, "it is not mounted") from None
+
+        return _insist(mounted_action, _UNMOUNTED)
+
+    def tell(*words: str) -> None:
+        line = json.dumps(words).encode() + b"\n"
+
+        def write() -> None:
+            with open(os.open(job / "ctl", os.O_WRONLY), "wb", buffering=0) as ctl:
+                ctl.write(line)
+
+        insist(write)
+
+    def read_on() -> None:
+        with open(job / "stdout", "rb", buffering=0) as file:
+            while chunk := os.pread(file.fileno(), 1 << 17, len(output)):
+                output.extend(chunk)
+
+    job = root / "proc" / insist((root / f"queue/{witness.terms}/clone").read_text).strip()
+    tell("retry", str(witness.retry))
+    try:
+        tell("exec", "sh", "-c", witness.script)
+    except OSError as error:
+        if error.errno != errno.EBUSY:  # an earlier try took effect
+            raise
+    if witness.is_killed:
+        tell("kill")
+    output = bytearray()
+    insist(read_on)
+    status = int(insist((job / "wait").read_text))
+    info, events = (insist((job / name).read_bytes) for name in ("info", "events"))
+    with suppress(FileNotFoundError):
+        tell("release")
+    return Testimony(parse_info(info), status, bytes(output), _retries(events))
+
+
+def _output(job: uemfs.Job) -> bytes:
+    def attempt() -> bytes:
+        try:
+            return job.stdout()
+        except OSError as error:  # every node comes back here, and its output with it
+            if "was lost with the node" in str(error):
+                raise OSError(errno.EHOSTDOWN, error.strerror) from None
+            raise
+
+    return _insist(attempt)
+
+
+def _retries(events: bytes) -> list[str]:
+    return [it["reason"] for it in map(json.loads, events.splitlines()) if it["event"] == "retried"]
+
+
+def _insist(action: Callable[[], T], passing: set[int] = _AWAY) -> T:
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in passing or time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
