@@ -1,14 +1,17 @@
 """One `true` job, from clone to exit status, beside `srun true`; a cluster's start; idle daemons.
 
+Also how the mount copes with blocked readers.
 Both clusters have four nodes and are up at once, and the ways of launching take turns.
 """
 
 import argparse
+import signal
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from subprocess import DEVNULL
 
 import psutil
 
@@ -17,6 +20,7 @@ from benchmarks.peers.slurm import Slurm
 from benchmarks.report import Report, medians, seconds
 
 NODES = 4
+READERS = 500
 SETTLE_S = 5  # Zeroconf repeats itself for a while after a start
 
 SESSION = 'id=$(cat clone); echo exec true > $id/ctl; exit "$(cat $id/wait)"'
@@ -33,6 +37,7 @@ def main() -> int:
         with Slurm(NODES) as slurm:
             one_job(report, cluster, slurm, options.rounds)
         idle(report, cluster, options.idle)
+        blocked(report, cluster, options.rounds)
     start_s = statistics.median(time_to_start() for _ in range(options.starts))
     report.row("uem up, until all have joined and mounted", start_s, "s", at_most=4)
     return report.status
@@ -40,7 +45,7 @@ def main() -> int:
 
 def one_job(report: Report, cluster: LocalCluster, slurm: Slurm, rounds: int) -> None:
     def program(*argv: str, **options: object) -> float:
-        quiet = {"stdin": subprocess.DEVNULL, "check": True}
+        quiet = {"stdin": DEVNULL, "check": True}
         return seconds(lambda: subprocess.run(argv, **quiet, **options))
 
     def srun() -> float:
@@ -81,6 +86,36 @@ def idle(report: Report, cluster: LocalCluster, window_s: float) -> None:
     helpers = [child for daemon in daemons.values() for child in daemon.children(recursive=True)]
     resident = max((helper.memory_info().rss for helper in helpers), default=0)
     report.row("the process that a node forks jobs from", resident / 1e6, "MB")
+
+
+def blocked(report: Report, cluster: LocalCluster, rounds: int) -> None:
+    def await_blocked(count: int) -> None:
+        while api.read("blocked").count(job.id.encode()) != count:
+            time.sleep(0.02)
+
+    def ctrl_c(name: str) -> float:
+        await_blocked(0)
+        with subprocess.Popen(["cat", f"{job.id}/{name}"], cwd=cluster.root, stdout=DEVNULL) as cat:
+            await_blocked(1)
+            return seconds(lambda: (cat.send_signal(signal.SIGINT), cat.wait()))
+
+    def ls() -> float:
+        line = ["ls", "-l", "nodes"]
+        return seconds(lambda: subprocess.run(line, cwd=cluster.root, stdout=DEVNULL, check=True))
+
+    with cluster.connect() as api, api.allocate() as job:
+        job.exec("cat")
+        slowest = max(ctrl_c(name) for name in ("stdout", "wait", "events") for _ in range(rounds))
+        report.row("Ctrl-C of a blocked cat, at worst", slowest, "s", at_most=0.25)
+        alone = medians({"ls": ls}, rounds, pause_s=0.02)["ls"]
+        readers = f"for n in $(seq {READERS}); do cat {job.id}/stdout & done; wait"
+        with subprocess.Popen(["sh", "-c", readers], cwd=cluster.root):
+            await_blocked(READERS)
+            crowded = medians({"ls": ls}, rounds, pause_s=0.02)["ls"]
+            job.ctl("eof")
+        report.row(
+            f"ls -l, with {READERS} readers blocked", crowded, "s", peer=("with none", alone)
+        )
 
 
 def cpu_seconds(daemon: psutil.Process) -> float:

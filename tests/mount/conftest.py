@@ -4,7 +4,30 @@ from pathlib import Path
 
 import pytest
 
+from tests.mount.mounting import Mount
+from tests.support.cluster import Cluster
 from tests.support.needs import need_root
+
+
+@pytest.fixture(scope="session")
+def two_nodes():
+    with Cluster("name=a os=mos cpus=2", "name=b cpus=2", mount=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def site(two_nodes):
+    yield two_nodes
+    two_nodes.clear()
+    with two_nodes.connect() as api:  # ended jobs would make each walk of the tree longer
+        for info in api.jobs():
+            api.job(info["id"]).release()
+
+
+@pytest.fixture
+def mount(site, tmp_path):
+    with Mount(tmp_path / "mnt", site.socket()) as mounted:
+        yield mounted
 
 
 @pytest.fixture

@@ -5,14 +5,8 @@ import os
 
 import pytest
 
-from tests.mount.mounting import Mount, output
+from tests.mount.mounting import output
 from tests.support.waiting import eventually
-
-
-@pytest.fixture
-def mount(site, tmp_path):
-    with Mount(tmp_path / "mnt", site.socket("root")) as mounted:
-        yield mounted
 
 
 def await_node(mount):
@@ -34,8 +28,7 @@ def test_readers_and_held_jobs_outlast_a_restart(site, mount, victim):
             assert reader.stdout.readline() == "before\n"
             assert idle.read(3) == b"bef"
             eventually(lambda: f"{job}/wait" in (mount / "blocked").read_text())
-            site.kill(victim)
-            site.start(victim)
+            site.restart(victim)
             await_node(mount)
             print("after", file=feed)
             feed.close()
@@ -57,7 +50,7 @@ def test_a_long_outage_fails_calls_but_not_readers(site, mount):
             (mount / "nodes/a/info").read_text()
     impatient.terminate()
     output(impatient, -15)
-    site.start("root")
+    site.restart("root")
     await_node(mount)
     mount.sh(f"echo b > {job}/stdin")
     assert output(patient) == "b\n"

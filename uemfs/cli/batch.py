@@ -10,7 +10,7 @@ from uemfs.cli.streams import STDERR, STDOUT, complain, copy, printable, show
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.background import in_background
 from uemfs.client.cluster import connect
-from uemfs.client.job import Job
+from uemfs.client.job import Job, remark
 
 YOUNG_JOB_S = 3.0
 
@@ -132,7 +132,7 @@ def kill(arguments: list[str]) -> int:
 
 def _summary(info: dict[str, str]) -> str:
     exit_status = info.get("exit") and f"exit={info['exit']}"
-    return printable(" ".join(filter(None, [info["state"], exit_status, info.get("reason")])))
+    return printable(" ".join(filter(None, [info["state"], exit_status, remark(info)])))
 
 
 def _wait_for(job: Job) -> int:

@@ -7,7 +7,7 @@ from uemfs.cli.attend import Attendant, input_is_empty
 from uemfs.cli.streams import complain
 from uemfs.cli.syntax import Syntax
 from uemfs.client.address import find
-from uemfs.client.job import Job, hold, shortfall, start
+from uemfs.client.job import Job, hold, remark, shortfall, start
 from uemfs.client.session import Session
 from uemfs.client.text import join
 
@@ -46,7 +46,7 @@ def run(arguments: list[str]) -> int:
             return _failure_to_start(job, error)
         attendant = Attendant(job)
         status = attendant.attend(has_input)
-        if status and not attendant.cut_short and (reason := job.info().get("reason")):
+        if status and not attendant.cut_short and (reason := remark(job.info())):
             complain(_NAME, reason)
         return status
 

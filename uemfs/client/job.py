@@ -154,6 +154,12 @@ def offer(job: Job, data: bytes | Iterable[bytes]) -> None:
             raise
 
 
+def remark(info: dict[str, str]) -> str:
+    """A job's reason, unless that only repeats its exit status."""
+    reason = info.get("reason", "")
+    return "" if reason == f"exited with status {info.get('exit')}" else reason
+
+
 def after(seconds: float) -> Interrupted:
     """A test for whether that much time has passed."""
     deadline = time.monotonic() + seconds

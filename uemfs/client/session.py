@@ -29,6 +29,7 @@ AWAY_PATIENCE_S = 600  # well past the time after which an absent node's jobs ar
 
 _POLL_S = 0.05
 _LONGEST_PAUSE_S = 0.5
+_LAST_TRY_S = 2.0
 
 
 class Session:
@@ -42,6 +43,8 @@ class Session:
         self._closed = False
         self._watching = False
         self._lost_at = 0.0
+        self._tried_at = 0.0  # when the last attempt to reconnect that failed began
+        self._hurry = threading.Event()
         self._refusal: OSError | None = None
         self._on_return: set[Callable[[], None]] = set()
         self._link: tuple[Connection, Root] | None = None
@@ -107,20 +110,21 @@ class Session:
             self._on_return.discard(on_return)
 
     def _root(self, interrupted: Interrupted) -> Root:
-        # Even when patience has run out, wait for one more attempt to connect.
-        least = time.monotonic() + min(self._patience_s, 2 * _LONGEST_PAUSE_S)
+        asked_at = time.monotonic()
         with self._changed:
             while not self._link:
                 if self._closed:
                     raise OSError(errno.ENOTCONN, f"the session with {self.address} is closed")
                 if self._refusal:
                     raise OSError(self._refusal.errno, self._refusal.strerror)
-                if time.monotonic() >= max(least, self._lost_at + self._patience_s):
-                    raise OSError(
-                        errno.EHOSTDOWN,
-                        f"the server at {self.address} went away and has not come back"
-                        f" in {self._patience_s:g} s; start it again",
-                    )
+                if (now := time.monotonic()) >= self._lost_at + self._patience_s:
+                    if self._tried_at >= asked_at or now >= asked_at + _LAST_TRY_S:
+                        raise OSError(
+                            errno.EHOSTDOWN,
+                            f"the server at {self.address} went away and has not come back"
+                            f" in {self._patience_s:g} s; start it again",
+                        )
+                    self._hurry.set()  # it may have come back since the last attempt
                 _heed(interrupted)
                 self._changed.wait(_POLL_S)
             return self._link[1]
@@ -149,12 +153,17 @@ class Session:
     def _reconnect(self) -> None:
         pause_s = _POLL_S
         while not self._closed:
+            self._hurry.clear()
+            began = time.monotonic()
             try:
                 self._install(*connect(self.address, self._user))
                 break
             except OSError as error:
-                self._refusal = error if error.errno == errno.EACCES else None
-                time.sleep(pause_s)
+                with self._changed:
+                    self._refusal = error if error.errno == errno.EACCES else None
+                    self._tried_at = began
+                    self._changed.notify_all()
+                self._hurry.wait(pause_s)
                 pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
         with self._changed:
             listeners = list(self._on_return)

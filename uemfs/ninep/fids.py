@@ -47,7 +47,7 @@ class Place:
         if access.write and self.is_directory:
             raise OSError(errno.EISDIR, "this is a directory; write to a file in it")
         if access.write and not self.file.mode & stat.S_IWUSR:
-            raise OSError(errno.EACCES, "this file cannot be written")
+            raise OSError(errno.EACCES, f"{self.path[-1]} can only be read")
         if access.read and not self.file.mode & stat.S_IRUSR:
             raise OSError(errno.EACCES, "this file cannot be read")
 
