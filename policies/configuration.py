@@ -4,6 +4,7 @@ import tomllib
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from math import inf
 from pathlib import Path
 from typing import Any, Self
 
@@ -64,6 +65,28 @@ class Configuration:
             for name, path in settings.modules.items():
                 _set(_child(policy, "modules"), name, str(path))
         return tomlkit.dumps(document)
+
+
+def text_of(settings: Settings) -> str:
+    """A configuration that gives these settings."""
+    policy: dict[str, object] = {
+        "discipline": settings.discipline,
+        "parameters": dict(settings.parameters),
+        "modules": {name: str(path.absolute()) for name, path in settings.modules.items()},
+        "place": settings.place,
+    }
+    if settings.zone:
+        policy["timezone"] = str(settings.zone)
+    if prime := settings.prime:
+        policy["prime"] = {"hours": prime.hours.text, "interactive_nodes": prime.interactive_nodes}
+    queues = {
+        name: {"priority": queue.priority}
+        | ({"nodes": queue.nodes} if queue.nodes < inf else {})
+        | ({"time": f"{queue.time:f}s"} if queue.time < inf else {})
+        | ({"hours": queue.hours.text} if queue.hours else {})
+        for name, queue in settings.queues.items()
+    }
+    return tomlkit.dumps({"policy": policy, "queues": queues})
 
 
 def _tables(document: Mapping[str, Any]) -> dict[str, Any]:

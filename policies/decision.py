@@ -11,14 +11,14 @@ from uemfs.policies.settings import Settings
 
 
 class Decision(NamedTuple):
-    starts: list[str]  # ids, in the order chosen
-    holds: Holds  # these replace all earlier ones
+    steps: list[str | Holds]  # the ids of the jobs to start, each after the holds that bind it
+    holds: Holds  # all of them; these replace the earlier ones
 
 
 def decide(settings: Settings, machine: Nodes, history: History) -> Decision:
     """Run the discipline on a fresh machine, which this uses up. All of it can be pickled."""
     settings.load().decide(machine.now, machine.waiting, machine, history, settings.parameters)
-    return Decision([job.id for job in machine.started], machine.promised)
+    return Decision(machine.steps, machine.promised)
 
 
 def estimate(machine: Nodes, holds: Holds, count: int) -> dict[str, float]:

@@ -6,8 +6,9 @@ from math import isfinite
 from typing import Self
 
 from uemfs.model.units import parse_duration
+from uemfs.policies import plugins
 from uemfs.policies.metrics import SIGNS, Metrics, measure
-from uemfs.policies.settings import Settings
+from uemfs.policies.settings import GROUP, Settings
 from uemfs.policies.simulator import replay
 from uemfs.policies.trace import Trace
 
@@ -26,13 +27,11 @@ class Goal:
     ) -> Self:
         """Bounds are `KEY` (no worse than before), `KEY=VALUE` or `KEY=DISCIPLINE`."""
         worst = {}
-        for bound in bounds:
-            name, equals, text = (part.strip() for part in bound.partition("="))
-            key = metric_name(name)
-            try:
-                worst[key] = _worst(key, text, trace, settings) if equals else getattr(before, key)
-            except ValueError as error:
-                raise ValueError(f"the bound {bound}: {error}") from None
+        for key, bound in (parse_bound(bound, settings) for bound in bounds):
+            if isinstance(bound, str):
+                rival = measure(trace, replay(trace, settings.with_discipline(bound)))
+                bound = getattr(rival, key)
+            worst[key] = getattr(before, key) if bound is None else bound
         return cls(metric_name(metric), worst)
 
     def excess(self, metrics: Metrics) -> float:
@@ -53,10 +52,20 @@ def metric_name(text: str) -> str:
     return name
 
 
-def _worst(key: str, text: str, trace: Trace, settings: Settings) -> float:
-    if text[:1].isalpha():
-        rival = measure(trace, replay(trace, settings.with_discipline(text)))
-        return float(getattr(rival, key))
+def parse_bound(bound: str, settings: Settings) -> tuple[str, float | str | None]:
+    """Its metric, and a value, the name of a discipline, or None for "as before"."""
+    name, equals, text = (part.strip() for part in bound.partition("="))
+    key = metric_name(name)
+    try:
+        if text[:1].isalpha():
+            plugins.check(GROUP, text.lower(), settings.modules)
+            return key, text
+        return key, _worst(key, text) if equals else None
+    except ValueError as error:
+        raise ValueError(f"the bound {bound}: {error}") from None
+
+
+def _worst(key: str, text: str) -> float:
     if key in _DURATIONS:
         return parse_duration(text)
     try:

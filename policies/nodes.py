@@ -1,6 +1,6 @@
 """The live machine: unequal nodes, on which each job can use only some."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
@@ -17,8 +17,8 @@ class Demand(NamedTuple):
     """What the jobs of one kind want of each node, and the nodes that could give it when idle."""
 
     want: Want
-    nodes: Sequence[str]  # at least as many as one job needs
-    borrowed: Sequence[str] = ()  # a peer's, which serve only if they have room now
+    nodes: Collection[str]  # at least as many as one job needs
+    borrowed: Collection[str] = ()  # a peer's, which serve only if they have room now
 
 
 class Nodes(Machine):
@@ -32,11 +32,21 @@ class Nodes(Machine):
         super().__init__(waiting)
         self.now = now
         self.promised: Holds = {}
+        self.steps: list[str | Holds] = []  # each start, by the job's id, and each hold
         self._records, self._demands = records, demands
+        self._not_full = [
+            name
+            for name, record in records.items()
+            if record.free("cpus") > 0 or any(claim.gives_way for claim in record.claims.values())
+        ]
         self._timelines: dict[str, Timeline] = {}
         # Room only shrinks in a decision, so a node that had none is not asked again.
         self._room: dict[str, list[str]] = {}
         self._slots: dict[tuple[str, float], tuple[float, list[str]]] = {}  # until room shrinks
+
+    def unused(self) -> "Nodes":
+        """The machine as it was before the decision."""
+        return Nodes(Waiting(), self.now, self._records, self._demands)
 
     def fits(self, job: Job) -> bool:
         return job not in self.holds and len(self.room_for(job, job.nodes)) == job.nodes
@@ -45,7 +55,9 @@ class Nodes(Machine):
         """The nodes on which it could start now."""
         demand = self._demands[job.kind]
         if job.kind not in self._room:
-            self._room[job.kind] = [*demand.nodes, *demand.borrowed][::-1]
+            self._room[job.kind] = [
+                it for it in reversed(self._not_full) if it in demand.nodes or it in demand.borrowed
+            ]
         untried = self._room[job.kind]
         found: list[str] = []
         while untried and len(found) < enough:
@@ -78,16 +90,20 @@ class Nodes(Machine):
 
     def _occupy(self, job: Job) -> None:
         # The placement policy has the last word. This guess leaves the most for the next job.
-        def tightness(name: str) -> tuple[bool, int]:
-            return name not in self.promised, self._timeline(name).free_cpus
+        def tightness(name: str) -> tuple[bool, bool, int]:
+            is_borrowed = name in self._demands[job.kind].borrowed
+            return is_borrowed, name not in self.promised, self._timeline(name).free_cpus
 
+        self.steps.append(job.id)
         self.occupy(job, sorted(self.room_for(job), key=tightness)[: job.nodes])
 
     def _reserve(self, job: Job, not_before: float) -> float:
         start, names = self._slot(job, not_before)
         want, span = self._demands[job.kind].want, (min(start, SOME_DAY), start + job.limit)
         shares = {name: self._records[name].share(want) for name in names}
-        self.honour({name: [Hold(*span, job.id, job.user, it)] for name, it in shares.items()})
+        holds = {name: [Hold(*span, job.id, job.user, it)] for name, it in shares.items()}
+        self.steps.append(holds)
+        self.honour(holds)
         return start
 
     def _slot(self, job: Job, not_before: float) -> tuple[float, list[str]]:
@@ -97,7 +113,7 @@ class Nodes(Machine):
         return self._slots[key]
 
     def _find_slot(self, demand: Demand, count: int, start: float) -> tuple[float, list[str]]:
-        want, timelines = demand.want, {name: self._timeline(name) for name in demand.nodes}
+        want, timelines = demand.want, {it: self._timeline(it) for it in sorted(demand.nodes)}
         ready = soonest = {name: it.earliest(want, start) for name, it in timelines.items()}
         while start < (later := sorted(ready.values())[count - 1]) < inf:
             start = later

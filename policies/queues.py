@@ -19,10 +19,14 @@ class Queue:
     def admits(self, nodes: int, limit: float | None) -> bool:
         return nodes <= self.nodes and (limit is None or limit <= self.time)
 
-    def __str__(self) -> str:
+    @property
+    def limits(self) -> str:
         nodes = "any number of" if self.nodes == inf else self.nodes
         time = "any time" if self.time == inf else f"{format_number(self.time)}s"
-        return f"{self.name} ({nodes} nodes, {time})"
+        return f"{nodes} nodes, {time}" + (f", {self.hours.text}" if self.hours else "")
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.limits})"
 
 
 UNNAMED = Queue("")  # the only queue where none is configured

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from uemfs.model.query import Query
 from uemfs.model.record import Record
+from uemfs.model.resources import Want, want_of
 from uemfs.model.units import format_size
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
-from uemfs.registry.matching import could_hold, servers_for, want_of
+from uemfs.registry.matching import could_hold, servers_for
 
 _Test = tuple[str, Callable[[Record], bool]]
 
@@ -25,7 +26,7 @@ def explain(index: Index, query: Query, sense: Sense, user: str) -> str:
         found = sum(1 for _ in servers_for(index, query, sense, user))
         lines.append(f"matching now: {_count(found)}")
     else:
-        lines.append(never(index, query, user) or not_now(index, query, user))
+        lines.append(never(index, query, user) or not_now(index, query, want_of(query, user)))
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -43,8 +44,8 @@ def never(index: Index, query: Query, user: str) -> str:
     return ""
 
 
-def not_now(index: Index, query: Query, user: str) -> str:
-    want, now = want_of(query, user), time.monotonic()
+def not_now(index: Index, query: Query, want: Want) -> str:
+    user, now = want.user, time.monotonic()
     obstacles = Counter(
         next((f"not {term.text}" for term in query.filters if not term.holds(node.info)), "")
         or node.obstacle(want, now)

@@ -41,6 +41,8 @@ class Hierarchy:
     def __init__(self, mesh: Mesh, index: Index, news: News, profile: Profile) -> None:
         self.parent: Channel | None = None
         self.ancestors: Ancestors = []  # the parent first; kept while there is none
+        self.has_queues = False  # named ones, or a prime shift
+        self.top_has_queues = False
         self.neighbours: dict[str, Neighbour] = {}
         self.changes = Changes()  # of the parent or the ancestors
         self.on_lineage: list[Callable[[], None]] = []
@@ -189,7 +191,8 @@ class Hierarchy:
 
     def _lineage(self) -> Lineage:
         above = self.ancestors if self.parent else []
-        return Lineage([(self._mesh.name, self._mesh.addresses), *above])
+        has_queues = self.top_has_queues if self.ancestors else self.has_queues
+        return Lineage([(self._mesh.name, self._mesh.addresses), *above], has_queues)
 
     def _lineage_changed(self, lineage: Lineage, channel: Channel) -> None:
         if channel is not self.parent:
@@ -197,7 +200,7 @@ class Hierarchy:
         if self._mesh.name in dict(lineage.ancestors):
             channel.link.close("it is beneath this server")
         else:
-            self.ancestors = lineage.ancestors
+            self.ancestors, self.top_has_queues = lineage.ancestors, lineage.has_queues
             self._tell_lineage()
 
     def _tell_lineage(self) -> None:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from uemfs.model.events import Placed
 from uemfs.model.query import Query
 from uemfs.model.record import Record
-from uemfs.model.resources import NEVER, Amounts, Ticket, Want
+from uemfs.model.resources import NEVER, Amounts, Claim, Ticket, Want
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.node import Kill, Offer, Reserve
@@ -20,6 +20,7 @@ from uemfs.registry.placement import Placement
 
 CONTENTION_PAUSE_S = 0.02
 CONTENTION_ROUNDS = 25  # a younger group lets go within one round trip, or has all that it needs
+MANY_SERVERS = 500  # a look at so many takes milliseconds
 
 
 @dataclass(eq=False)
@@ -31,6 +32,8 @@ class Order:
     want: Want
     submitted: float  # on the monotonic clock
     alone: bool = False  # not on a peer's nodes
+    queue: str = ""
+    declined: str = ""  # the policy's reason, if it would not use enough of the nodes with room
 
 
 @dataclass
@@ -45,37 +48,45 @@ class Plan:
 class Placer:
     def __init__(self, mesh: Mesh, index: Index, placement: Placement) -> None:
         self._mesh, self._index, self._placement = mesh, index, placement
-        self._asked: dict[str, dict[str, Amounts]] = {}  # by node and job, and not yet answered
+        self._asked: dict[str, dict[str, Claim]] = {}  # by node and job, and not yet answered
+        self._turn = asyncio.Lock()
         self._tasks = Tasks()
 
     def candidates(self, order: Order) -> list[Record]:
         """The nodes with room for it now. A peer's come in only if ours are too few."""
         index, now = self._index, time.monotonic()
         found = index.select(order.query.filters, index.names_of("node"))
-        nodes = [it for it in found if not it.obstacle(order.want, now, self.taken(it))]
+        want = order.want
+        nodes = [it for it in found if not it.obstacle(want, now, self.taken(it, want.inside))]
         ours = [node for node in nodes if not index.sources[node.name].is_peer]
         return ours if order.alone or len(ours) >= order.query.num else nodes
 
-    def taken(self, node: Record) -> Amounts:
+    def taken(self, node: Record, inside: str = "") -> Amounts:
         """What has been asked of the node, and does not show in its record yet."""
         asked = self._asked.get(node.name)
         if not asked:
             return {}
         taken: Counter[str] = Counter()
-        for job, share in asked.items():
-            if job not in node.claims:
-                taken.update(share)
+        for job, claim in asked.items():
+            if job not in node.claims and claim.inside == inside:
+                taken.update(claim.amounts)
         return taken
 
     async def plan(self, order: Order, nodes: Sequence[Record] | None = None) -> Plan | None:
         """Rank `nodes`, or else all with room. None if they, or the policy's, are too few."""
+        if len(self._index.records) > MANY_SERVERS:
+            async with self._turn:  # one a turn of the loop, or a burst would silence heartbeats
+                await asyncio.sleep(0)
         query, nodes = order.query, self.candidates(order) if nodes is None else nodes
         if len(nodes) < query.num:
             return None
-        seen = {it.name: self._as_promised(it) for it in sorted(nodes, key=attrgetter("name"))}
-        names, reason = await self._placement.rank(query, order.want.user, list(seen.values()))
+        seen = {it.name: self.as_promised(it) for it in sorted(nodes, key=attrgetter("name"))}
+        offered = [it.part(query.inside) if query.inside else it for it in seen.values()]
+        names, reason = await self._placement.rank(query, order.want.user, offered)
         if len(names) < query.num:
+            order.declined = reason
             return None
+        names.sort(key=lambda it: seen[it].must_preempt(order.want))
         if query.preferred:
             names.sort(key=lambda it: -sum(term.holds(seen[it].info) for term in query.preferred))
         self._count_on(order, names[: query.num])
@@ -127,8 +138,10 @@ class Placer:
 
     def _count_on(self, order: Order, names: Iterable[str]) -> None:
         for node in filter(None, map(self._index.records.get, names)):
-            share = {} if order.want.inside else node.share(order.want)
-            self._asked.setdefault(node.name, {})[order.want.job] = share
+            want = order.want
+            ends = time.monotonic() + want.time_s
+            claim = Claim(want.user, node.share(want), ends, want.inside, want.spot)
+            self._asked.setdefault(node.name, {})[want.job] = claim
 
     def _stop_counting_on(self, order: Order, names: Iterable[str]) -> None:
         for name in names:
@@ -137,17 +150,18 @@ class Placer:
                 if not asked:
                     del self._asked[name]
 
-    def _as_promised(self, node: Record) -> Record:
+    def as_promised(self, node: Record) -> Record:
         """The node as a policy should see it, so that a burst of jobs is placed like a series."""
-        taken = self.taken(node)
-        if not taken:
+        if node.name not in self._asked:
             return node
+        taken = self.taken(node)
         free = {f"{counter}_free": str(node.free(counter) - it) for counter, it in taken.items()}
-        return Record(node.name, node.info | free, node.claims, node.holds, node.facts)
+        claims = self._asked[node.name] | node.claims
+        return Record(node.name, node.info | free, claims, node.holds, node.facts)
 
 
 def _placed(plan: Plan, granted: dict[str, Amounts]) -> Placed:
     order = plan.order
     least = {key: min(it[key] for it in granted.values()) for key in order.want.amounts}
     time_s = None if order.want.time_s == NEVER else order.want.time_s
-    return Placed(order.ticket, tuple(granted), least, plan.reason, time_s)
+    return Placed(order.ticket, tuple(granted), least, plan.reason, time_s, order.queue)

@@ -3,42 +3,79 @@
 import errno
 from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 from uemfs.peer.channel import Channel
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.registry import Forget
+from uemfs.peer.messages.registry import Forget, WasForgotten
 from uemfs.peer.messages.server import Forgotten
 from uemfs.peer.profile import Profile
 from uemfs.policies.settings import Settings
+from uemfs.registry.controls import Controls
 from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
 from uemfs.registry.memory import Memory
 from uemfs.registry.news import News
+from uemfs.registry.placement import Placement
+from uemfs.registry.placer import Placer
+from uemfs.registry.queue.discipline import Discipline
+from uemfs.registry.queue.holds import Fence, Holds
+from uemfs.registry.queue.service import Queue
+from uemfs.registry.queue.tuning import Tuning
 from uemfs.registry.scheduler import Scheduler
 from uemfs.registry.search import Search
 from uemfs.registry.views import ViewStore
+from uemfs.registry.worker import Worker
 from uemfs.store.database import Database
+
+
+class _Part(Protocol):
+    async def close(self) -> None: ...
 
 
 class Registry:
     def __init__(
-        self, mesh: Mesh, profile: Profile, database: Database, state: Path, settings: Settings
+        self,
+        mesh: Mesh,
+        profile: Profile,
+        database: Database,
+        state: Path,
+        socket: Path,
+        settings: Settings,
     ) -> None:
         self.index = Index()
         self._memory = Memory(self.index, database, mesh.name)
         self.news = News(mesh, self.index, state)
         self.hierarchy = Hierarchy(mesh, self.index, self.news, profile)
         self.on_forget: list[Callable[[str], None]] = []
-        self._scheduler = Scheduler(mesh, self.index, self.hierarchy, database, settings)
+        self._parts = self._start_scheduling(mesh, database, socket, settings)
+        Fence(mesh, profile, self.hierarchy)
         Search(mesh, self.index)
         ViewStore(mesh, database)
         mesh.serve(Forget, self._forget)
+        mesh.serve(WasForgotten, self._was_forgotten)
         mesh.hear(Forgotten, self._hear_forgotten)
 
     async def close(self) -> None:
-        await self._scheduler.close()
+        for part in self._parts:
+            await part.close()
         self._memory.save()
         self.news.close()
+
+    def _start_scheduling(
+        self, mesh: Mesh, database: Database, socket: Path, settings: Settings
+    ) -> list[_Part]:
+        """What must be closed, in order."""
+        index, hierarchy, worker = self.index, self.hierarchy, Worker()
+        hierarchy.has_queues = bool(settings.queues or settings.prime)
+        placement = Placement(database, worker, settings.place, settings.modules)
+        placer, holds = Placer(mesh, index, placement), Holds(mesh, index, hierarchy)
+        discipline = Discipline(database, self.news, settings)
+        queue = Queue(index, placer, discipline, holds)
+        tuning = Tuning(database, self.news, index, discipline, socket)
+        Scheduler(mesh, index, hierarchy, placement, placer, queue)
+        Controls(mesh, hierarchy, placement, queue, discipline, tuning)
+        return [tuning, queue, holds, discipline, placer, worker]
 
     async def _forget(self, request: Forget, origin: Origin) -> None:
         origin.caller.require_admin("forget a server")
@@ -49,6 +86,9 @@ class Registry:
             raise OSError(errno.EBUSY, f"{request.name} is up; stop its daemon first")
         self.hierarchy.disown(request.name)
         self._give_up(Forgotten(request.name), None)
+
+    async def _was_forgotten(self, request: WasForgotten, origin: Origin) -> bool:
+        return self._memory.was_forgotten(request.name)
 
     def _hear_forgotten(self, note: Forgotten, channel: Channel) -> None:
         neighbour = self.hierarchy.neighbours.get(channel.name)

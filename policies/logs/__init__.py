@@ -16,17 +16,22 @@ _GZIP = b"\x1f\x8b"
 
 
 def read(path: Path, columns: Sequence[str] = ()) -> Workload:
-    """Read a log, plain or gzip. `columns` names those of a sacct export with no header."""
-    with path.open("rb") as file:
+    """Read a log, plain or gzip. `columns` names those of a sacct export with no header.
+
+    The path `-` is standard input.
+    """
+    is_input = str(path) == "-"
+    name = "standard input" if is_input else path
+    with open(0 if is_input else path, "rb", closefd=not is_input) as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
         # Only names and comments can hold anything but ASCII.
         with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as text:
             try:
                 return parse(text, columns)
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+                raise ValueError(f"{name} is a damaged gzip file: {error}") from None
             except ValueError as error:
-                raise ValueError(f"{path}: {error}") from None
+                raise ValueError(f"{name}: {error}") from None
 
 
 def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:

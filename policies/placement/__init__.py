@@ -1,6 +1,6 @@
 """Placement policies. Each is a module with one pure function:
 
-    def place(request: Request, cluster: Cluster, now: float) -> Proposal
+def place(request: Request, cluster: Cluster, now: float) -> Proposal
 """
 
 from collections.abc import Mapping, Sequence

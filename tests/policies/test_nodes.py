@@ -44,10 +44,9 @@ def machine(records, *asked):
     return Nodes(Waiting(jobs), 0, {record.name: record for record in records}, demands)
 
 
-def decided(records, *asked, discipline="easy"):
-    starts, holds = decide(
-        check({"discipline": discipline}, {}), machine(records, *asked), History()
-    )
+def decided(records, *asked):
+    steps, holds = decide(check({}, {}), machine(records, *asked), History())
+    starts = [step for step in steps if isinstance(step, str)]
     return starts, {name: [(it.job, it.start) for it in holds[name]] for name in holds}
 
 

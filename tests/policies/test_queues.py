@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from tests.support.workloads import starts, trace_of
-from uemfs.policies.configuration import Configuration
+from uemfs.policies.configuration import Configuration, text_of
 from uemfs.policies.hours import Hours
 from uemfs.policies.queues import route
 from uemfs.policies.settings import check
@@ -164,3 +164,15 @@ def test_a_rewritten_file_reads_back_and_keeps_the_rest(tmp_path, text):
     assert tuned.place == "spread"
     assert tomllib.loads(path.read_text())["name"] == "root"
     assert "# mine" in path.read_text()
+
+
+def test_settings_written_out_read_back(tmp_path):
+    policy = {
+        "discipline": "leveling",
+        "parameters": {"a_time_pri": 0.25},
+        "timezone": "Asia/Tokyo",
+    }
+    policy |= {"prime": {"hours": "mon 9:00-17:00", "interactive_nodes": 2}}
+    settings = check(policy, QUEUES | {"x.y": {"hours": "sat", "time": "1.5s", "priority": 3}})
+    (tmp_path / "site.toml").write_text(text_of(settings))
+    assert Configuration.read(tmp_path / "site.toml").settings == settings

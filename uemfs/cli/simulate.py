@@ -70,7 +70,7 @@ def log_parser(command: str, description: str, example: str) -> argparse.Argumen
         "--procs",
         metavar="N",
         type=whole(1, int(LATEST_S)),
-        help="the machine's processors (default: as the log says, else its widest job's)",
+        help="the machine's processors (default: as the log says, else the most seen in use)",
     )
     add(
         "--columns",
@@ -105,7 +105,7 @@ def load(options: argparse.Namespace) -> tuple[Configuration, Settings, Trace]:
     settings = configuration.settings
     if options.discipline is not None:
         settings = settings.with_discipline(options.discipline)
-    workload = logs.read(Path("/dev/stdin" if options.log == "-" else options.log), options.columns)
+    workload = logs.read(Path(options.log), options.columns)
     return configuration, settings, prepare(workload, settings, options.procs)
 
 

@@ -133,7 +133,9 @@ class Daemon:
             policy = settings.check(config.policy, config.queues, config.path.parent)
         except ValueError as error:
             raise OSError(errno.EINVAL, f"{config.path}: {error}") from None
-        registry = Registry(self._mesh, self._profile, self._database, config.state, policy)
+        registry = Registry(
+            self._mesh, self._profile, self._database, config.state, config.socket, policy
+        )
         self._stack.push_async_callback(registry.close)
         hierarchy = registry.hierarchy
 
@@ -157,12 +159,17 @@ class Daemon:
             config.spool_quota,
             config.kill_grace_s,
             config.lost_after_s,
+            config.sysroot,
+            config.os_profile,
+            config.systems,
+            config.noise_interval_s,
         )
-        node = Node(self._mesh, self._profile, self._database, options)
+        node = Node(self._mesh, self._profile, self._database, options, self._labels.read)
         self._labels.find(node.probed_tags | {"subnet": _subnet(self._mesh.addresses)})
         await node.start()
         self._stack.push_async_callback(node.close)
         registry.on_forget.append(node.forget_home)
+        registry.hierarchy.on_lineage.append(node.sweeper.hurry)
         return node
 
     def _make_home(self, registry: Registry) -> Home:

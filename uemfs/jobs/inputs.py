@@ -11,7 +11,7 @@ from pathlib import Path
 
 from uemfs.jobs.job import Job
 from uemfs.model.job import Run
-from uemfs.peer.concurrency import patiently
+from uemfs.peer.concurrency import Changes, patiently
 from uemfs.peer.messages.node import Feed, Member
 
 WINDOW_BYTES = 8 << 20  # how far a writer may get ahead of the slowest member
@@ -132,9 +132,21 @@ class Inputs:
         state = self._state
         await self._job.changes.until(lambda: self._spools or state.ended_inputs)
         members = (Member(run.node_of(rank), run.placed.ticket, rank) for rank in range(run.size))
-        await asyncio.gather(*map(self._feed, members))
+        arrivals = Changes()
+        feeders = (self._feed(member, arrivals) for member in members)
+        await asyncio.gather(self._announce(arrivals), *feeders)
 
-    async def _feed(self, member: Member) -> None:
+    async def _announce(self, arrivals: Changes) -> None:
+        """Each member's progress is a change of the job's, and must not wake all the others."""
+        known = None
+        while True:
+            now = sum(it.size for it in self._spools.values()), len(self._state.ended_inputs)
+            if now != known:
+                known = now
+                arrivals.notify()
+            await self._job.changes.next()
+
+    async def _feed(self, member: Member, arrivals: Changes) -> None:
         state, rank, changes = self._state, member.rank, self._job.changes
 
         def spool() -> _Spool | None:
@@ -145,11 +157,12 @@ class Inputs:
 
         offset, end = 0, False
         with contextlib.suppress(OSError):  # it has closed its input, or has ended
-            await changes.until(lambda: has_more() or state.input_has_ended(rank))
+            await arrivals.until(lambda: has_more() or state.input_has_ended(rank))
             if has_more():
-                offset = await self._send(Feed(member, 0, b"", False))
+                self._taken[rank] = offset = await self._send(Feed(member, 0, b"", False))
+                changes.notify()
             while not end:
-                await changes.until(lambda: has_more() or state.input_has_ended(rank))
+                await arrivals.until(lambda: has_more() or state.input_has_ended(rank))
                 source = spool()
                 data = source.read(offset) if source else b""
                 is_last = not source or offset + len(data) >= source.size

@@ -1,7 +1,9 @@
 """A job at its home: its stored state, and what is only known while the daemon runs."""
 
+import asyncio
 import copy
 import errno
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +21,8 @@ from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.home import Status
 from uemfs.peer.requests import Caller
+
+PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
 
 _PRIVATE = events.Inherited, events.Configured, events.Exported, events.Unenforced, events.Tallied
 
@@ -62,6 +66,7 @@ class Job:
         self.start_fault: Outcome | None = None  # of a member that could not start
         self.task_counts: Callable[[], dict[str, int]] = dict
         self.is_erased = False
+        self.edits = 0  # of its settings and tags
         self._last_seq = 0
 
     @classmethod
@@ -115,6 +120,12 @@ class Job:
         if self.stop_placing:
             self.stop_placing()
 
+    async def next_changes(self, timeout_s: float = math.inf) -> None:
+        """For one who then looks at every member: in a large group, let changes pile up first."""
+        await self.changes.next(timeout_s)
+        if (pause_s := self.state.size * PAUSE_PER_MEMBER_S) >= 0.001:  # the timer's resolution
+            await asyncio.sleep(pause_s)
+
     def info(self, rank: int | None = None) -> dict[str, str]:
         state = self.state
         info = describe.job_info(state) if rank is None else describe.member_info(state, rank)
@@ -135,6 +146,7 @@ class Job:
 
     def _apply(self, event: Event, at: float) -> dict[str, Any] | None:
         self.state.apply(event, at)
+        self.edits += isinstance(event, (*_PRIVATE, events.Tagged))
         if isinstance(event, _PRIVATE):
             return None
         self.lines.append(describe.event_line(self.state, event, at, self.state.state))

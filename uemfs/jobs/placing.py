@@ -5,6 +5,7 @@ import errno
 import math
 import time
 
+from uemfs.jobs.after import await_predecessors
 from uemfs.jobs.job import Job
 from uemfs.model import events
 from uemfs.model.names import home_of
@@ -17,12 +18,15 @@ from uemfs.peer.messages.registry import Place
 async def place(job: Job, wait: bool) -> None:
     """Returns once it is placed or doomed. Raises what the registry refused it with."""
     if wait and not job.state.queued:
-        job.record(events.Queued())
+        job.record(events.Queued(cleared=not job.state.query.after))
     inside = job.state.query.inside
     watcher = job.tasks.start(_outlive_not(job, inside)) if inside and wait else None
     try:
         async with asyncio.timeout(None) as patience:
             job.stop_placing = lambda: None if patience.expired() else patience.reschedule(0)
+            await await_predecessors(job, wait)
+            if job.state.doom:
+                return
             placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
         job.record(placed)
     except TimeoutError:

@@ -11,11 +11,13 @@ def rule(job: Job, node: str, status: Status) -> Ruling:
     state, run, ticket = job.state, job.state.run, status.ticket
     if ticket == job.placing:
         return "wait"
-    if not any(it.placed.ticket == ticket and node in it.placed.nodes for it in state.runs):
+    if not any(it.placed.ticket == ticket and it.ranks_on(node) for it in state.runs):
         return "discard"
     if state.outcome or not run or run.placed.ticket != ticket:
         return "kill"
-    job.statuses[node] = status
+    if job.statuses.get(node) != status:
+        job.statuses[node] = status
+        job.changes.notify()
     if node in job.heard:
         job.heard[node] = time.monotonic()
     if status.revoked:
@@ -25,6 +27,5 @@ def rule(job: Job, node: str, status: Status) -> Ruling:
     for rank, outcome in status.outcomes.items():
         if 0 <= rank < run.size and run.node_of(rank) == node and rank not in run.outcomes:
             job.record(events.Exited(rank, outcome))
-    job.changes.notify()
-    was_given_up = state.is_list and node in state.lost_nodes and node not in run.unfinished()
+    was_given_up = state.is_list and not run.unfinished_on(node) and node in state.lost_nodes
     return "kill" if state.doom or was_given_up else "keep"

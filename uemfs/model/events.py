@@ -92,6 +92,7 @@ class Placed(_Event, frozen=True):
     reason: str = ""
     time_s: float | None = None  # its limit, which the queue may have supplied
     queue: str = ""
+    os_config: str = ""  # of its nodes, if it names an application
 
 
 class Started(_Event, frozen=True):

@@ -2,11 +2,13 @@
 
 import signal
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from uemfs.model import events
 from uemfs.model.events import Event, Inherited, Placed, Settings, Submitted, Variables
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
 from uemfs.model.query import Query, parse
+from uemfs.model.usage import together
 
 _GRAVITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
 _EXIT_IF_NEVER_RUN = {"failed": NOT_RUNNABLE, "lost": LOST, "timeout": TIMED_OUT}
@@ -33,6 +35,15 @@ class Run:
     def node_of(self, rank: int) -> str:
         return self.placed.nodes[rank // self.procs]
 
+    def ranks_on(self, node: str) -> range:
+        position = self._positions.get(node)
+        if position is None:
+            return range(0)
+        return range(position * self.procs, (position + 1) * self.procs)
+
+    def unfinished_on(self, node: str) -> list[int]:
+        return [rank for rank in self.ranks_on(node) if rank not in self.outcomes]
+
     def unfinished(self) -> dict[str, list[int]]:
         """The ranks that have not ended, by node."""
         ranks: dict[str, list[int]] = {}
@@ -40,6 +51,10 @@ class Run:
             if rank not in self.outcomes:
                 ranks.setdefault(self.node_of(rank), []).append(rank)
         return ranks
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {node: position for position, node in enumerate(self.placed.nodes)}
 
 
 @dataclass
@@ -196,6 +211,7 @@ class JobState:
             errno=max((it.errno for it in telling), default=0),
             cpu_seconds=sum(it.cpu_seconds for it in everything),
             max_rss=max((it.max_rss for it in everything), default=0),
+            usage=together([it.usage for it in outcomes.values()]),
         )
 
     def may_retry(self, outcome: Outcome) -> bool:

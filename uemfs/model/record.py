@@ -93,12 +93,23 @@ class Record(msgspec.Struct, omit_defaults=True):
         inner = (claim for claim in self.claims.values() if claim.inside == inside)
         return self.capacity(counter, inside) - sum(it.amounts.get(counter, 0) for it in inner)
 
+    def part(self, job: str) -> "Record":
+        """That job's share of the node, as if it were all of it."""
+        totals = {counter: str(self.capacity(counter, job)) for counter in self.counters}
+        free = {f"{counter}_free": str(self.room(counter, job)) for counter in self.counters}
+        return Record(self.name, self.info | totals | free, facts=self.facts)
+
     def share(self, want: Want) -> Amounts:
         """What granting `want` takes here."""
-        if not want.whole:
+        is_partitioned = "os_partition" in self.info
+        if not (want.whole or is_partitioned):
             return want.amounts
-        every_cpu = self.capacity("cpus", want.inside)
-        return want.amounts | {"cpus": max(every_cpu, want.amounts["cpus"])}
+        share, every_cpu = dict(want.amounts), self.capacity("cpus", want.inside)
+        if want.whole or not (want.has_cpus or want.inside):
+            share["cpus"] = max(every_cpu, share["cpus"])
+        if is_partitioned and every_cpu and not share.get("mem"):  # no process can do without
+            share["mem"] = self.capacity("mem", want.inside) * share["cpus"] // every_cpu
+        return share
 
     def obstacle(self, want: Want, now: float, taken: Amounts = _NOTHING) -> str:
         """Why `want` cannot be granted now, with `taken` gone too; empty if it can."""
@@ -111,26 +122,37 @@ class Record(msgspec.Struct, omit_defaults=True):
             return f"outside {want.inside}"
         share = self.share(want)
         for counter, amount in share.items():
-            if amount > self.room(counter, want.inside) - taken.get(counter, 0):
+            short = amount - self.room(counter, want.inside) + taken.get(counter, 0)
+            if short > 0 and (want.spot or want.inside or short > self._lent(counter)):
                 return f"short of free {counter}"
         for hold in () if want.inside else self.holds:
             if self._would_delay(hold, want, share, now):
                 return f"held for {hold.job or hold.user}"
         return ""
 
+    def must_preempt(self, want: Want) -> bool:
+        """Whether, given no obstacle, spot jobs would have to make room for it."""
+        if not self.claims or want.spot or want.inside:
+            return False
+        return any(amount > self.free(counter) for counter, amount in self.share(want).items())
+
+    def _lent(self, counter: str) -> int:
+        return sum(it.amounts.get(counter, 0) for it in self.claims.values() if it.gives_way)
+
     def _owner(self, job: str) -> str | None:
         claim = self.claims.get(job)
         return claim.user if claim else None
 
     def _would_delay(self, hold: Hold, want: Want, share: Amounts, now: float) -> bool:
-        if hold.serves(want) or hold.end <= now or now + want.time_s <= hold.start:
+        if not hold.binds(want) or hold.end <= now or now + want.time_s <= hold.start:
             return False
         if not hold.job:
             return True
         start = max(hold.start, now)
-        staying = [it.amounts for it in self.claims.values() if not it.inside and it.ends > start]
+        firm = (it for it in self.claims.values() if not it.inside and not it.spot)
+        staying = [it.amounts for it in firm if it.ends > start]
         promised = [
-            it.amounts for it in self.holds if it.start <= start < it.end and not it.serves(want)
+            it.amounts for it in self.holds if it.start <= start < it.end and it.binds(want)
         ]
         return any(
             amount + sum(it.get(counter, 0) for it in (*staying, *promised)) > self.total(counter)

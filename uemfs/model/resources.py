@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from uemfs.model.query import Query
+
 Amounts = dict[str, int]
 
 NEVER = math.inf
@@ -34,6 +36,14 @@ class Want(msgspec.Struct, frozen=True, omit_defaults=True):
     time_s: float = NEVER
     inside: str = ""  # the job whose claim it is carved from
     spot: bool = False
+    epoch: int = 0  # of the queue that starts it, if one does
+    has_cpus: bool = False  # a term says how many; else it takes all of a partition
+    app: str = ""
+
+
+def want_of(query: Query, user: str, job: str = "") -> Want:
+    asked = query.amounts, query.whole, query.time_s or NEVER, query.inside, query.spot
+    return Want(job, user, *asked, has_cpus=query.has_cpus, app=query.app)
 
 
 class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -44,6 +54,11 @@ class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
     ends: float = NEVER  # by its time limit
     inside: str = ""
     spot: bool = False
+    app: str = ""
+
+    @property
+    def gives_way(self) -> bool:
+        return self.spot and not self.inside
 
     def shifted(self, seconds: float) -> "Claim":
         return msgspec.structs.replace(self, ends=self.ends + seconds)
@@ -57,9 +72,15 @@ class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
     job: str = ""
     user: str = ""
     amounts: Amounts = {}
+    epoch: int = 0  # of the queue that made it
 
     def shifted(self, seconds: float) -> "Hold":
         return msgspec.structs.replace(self, start=self.start + seconds, end=self.end + seconds)
 
     def serves(self, want: Want) -> bool:
         return self.job == want.job if self.job else self.user == want.user
+
+    def binds(self, want: Want) -> bool:
+        """Spot jobs will give way, and a queue has allowed for its own holds."""
+        is_own = self.epoch and self.epoch == want.epoch
+        return not self.serves(want) and not (self.job and (want.spot or is_own))

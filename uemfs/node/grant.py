@@ -1,5 +1,6 @@
 """A job's reservation on this node, and where such are stored."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -21,7 +22,9 @@ class Deed(msgspec.Struct, omit_defaults=True):
     gpus: tuple[int, ...] = ()
     ends_at: float = NEVER  # Unix time
     ranks: tuple[int, ...] = ()  # written before any of them is spawned
+    era: str = ""  # the runner's, at that moment
     revoked: str = ""
+    preempted: bool = False
 
 
 @dataclass(eq=False)
@@ -104,8 +107,15 @@ class Deeds:
     def jobs(self) -> list[str]:
         return [job for (job,) in self._database.read("SELECT DISTINCT job FROM grants")]
 
+    def tickets(self) -> set[str]:
+        return {ticket for (ticket,) in self._database.read("SELECT ticket FROM grants")}
+
     def _where(self, condition: str, *parameters: object) -> list[Deed]:
         rows = self._database.read(
             f"SELECT ticket, deed FROM grants WHERE {condition}", *parameters
         )
-        return list(filter(None, (unpack(it, Deed, f"the grant {name}") for name, it in rows)))
+        deeds = {name: unpack(it, Deed, f"the grant {name}") for name, it in rows}
+        for name in (name for name, deed in deeds.items() if not deed):
+            with suppress(OSError):  # its members are strays from here on
+                self._database.write("DELETE FROM grants WHERE ticket = ?", name)
+        return list(filter(None, deeds.values()))

@@ -19,13 +19,25 @@ class Ledger:
         self._used: Counter[str] = Counter()
         self._inner: dict[str, set[Grant]] = {}
         self._in_use: dict[str, tuple[set[int], set[int]]] = {}  # CPUs and GPUs, by outer job
-        profile.show({key: str(total) for key, total in totals.items()} | self._free())
+        self.resize(totals)
+
+    def resize(self, totals: Amounts) -> None:
+        self._totals = self._totals | totals
+        self._profile.show({key: str(total) for key, total in totals.items()} | self._free())
+
+    def idle_cpus(self) -> list[int]:
+        """Positions among those that the node offers."""
+        used = self._in_use.get("", (set(), set()))[0]
+        return [position for position in range(self._totals["cpus"]) if position not in used]
 
     def obstacle(self, want: Want) -> str:
         outer = self.grants.get(want.inside)
         if outer and (outer.closing or outer.is_spent):
             return f"{want.inside} has ended"
         return self._profile.record.obstacle(want, time.monotonic())
+
+    def must_preempt(self, want: Want) -> bool:
+        return self._profile.record.must_preempt(want)
 
     def draft(self, ticket: Ticket, want: Want) -> Deed:
         """What granting it would give. There must be no obstacle."""
@@ -58,7 +70,8 @@ class Ledger:
     def publish(self, grant: Grant) -> None:
         deed, want = grant.deed, grant.deed.want
         ends = deed.ends_at - time.time() + time.monotonic()
-        self._publish(grant.job, Claim(want.user, deed.amounts, ends, want.inside, want.spot))
+        claim = Claim(want.user, deed.amounts, ends, want.inside, want.spot, want.app)
+        self._publish(grant.job, claim)
 
     def free(self, grant: Grant) -> None:
         deed, inside = grant.deed, grant.deed.want.inside

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import msgspec
+
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import NEVER, Ticket
 from uemfs.node.grant import Deeds, Grant
@@ -17,6 +19,8 @@ from uemfs.node.runner import Process, Runner
 from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.peer.messages.node import Member, Offer, Reserve, Start
 from uemfs.peer.requests import Caller
+
+RECENT_GRANTS = 32  # settled ones that are kept in memory, as their output is about to be read
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +35,17 @@ class Members:
         self.on_news: Callable[[Grant], None] = lambda grant: None  # its home should hear
         self.ledger, self.deeds = ledger, deeds
         self._runner, self._launcher, self._lease_s = runner, launcher, lease_s
+        self._recent: dict[Ticket, Grant] = {}
         self._tasks = Tasks()
 
     async def recover(self) -> None:
         grants = [Grant(deed) for deed in self.deeds.unsettled()]
         for grant in grants:
             grant.closing = bool(grant.deed.revoked)
-            self.renew(grant)
         await asyncio.gather(*map(self._adopt, grants))
+        for grant in grants:
+            await self._undo_interrupted_start(grant)
+            self.renew(grant)
         for grant in sorted(grants, key=lambda grant: (not grant.is_spent, grant.ticket.serial)):
             self.grants[grant.ticket] = grant
             if earlier := self.ledger.grants.get(grant.job):
@@ -65,7 +72,7 @@ class Members:
         submitted = time.monotonic() - request.age_s
         if ticket.job in self.ledger.grants or ticket in self.grants:
             return Offer()
-        if self.ledger.obstacle(want):
+        if self.ledger.obstacle(want) or self.ledger.must_preempt(want):
             rivals = (it for it in self.ledger.grants.values() if it.in_group and not it.started)
             return Offer(contended=any(rival.submitted > submitted for rival in rivals))
         grant = Grant(self.ledger.draft(ticket, want), submitted, request.in_group)
@@ -89,6 +96,7 @@ class Members:
             self._record_start(grant, request)
             # In a task of its own: what has begun must finish, though the caller hang up.
             self._tasks.start(self._spawn(grant, request))
+        self.report_again(grant)
         await self.changes.until(lambda: not grant.starting)
         return {rank: outcome for rank, outcome in grant.outcomes.items() if outcome.errno}
 
@@ -99,11 +107,11 @@ class Members:
                 process.kill()
         self._changed(grant)
 
-    def revoke(self, grant: Grant, why: str) -> None:
+    def revoke(self, grant: Grant, why: str, preempted: bool = False) -> None:
         """Take it back, and tell its home why."""
         if not grant.closing and not grant.is_spent:
             log.info("%s is revoked: %s", grant.job, why)
-            grant.deed.revoked = why
+            grant.deed.revoked, grant.deed.preempted = why, preempted
             with suppress(OSError):
                 self.deeds.save(grant.deed)
             self.kill(grant)
@@ -116,14 +124,22 @@ class Members:
         """Its home knows how it ended."""
         if self.grants.get(grant.ticket) is grant and grant.started and not grant.discarded:
             self.deeds.save(grant.deed, settled=True)
-            del self.grants[grant.ticket]
+            self._recent[grant.ticket] = self.grants.pop(grant.ticket)
+            if len(self._recent) > RECENT_GRANTS:
+                del self._recent[next(iter(self._recent))]
             self.changes.notify()
         elif not grant.started:
             self.discard(grant)
 
+    def report_again(self, grant: Grant) -> None:
+        """A home that gives orders for a settled grant has lost its outcomes to a power cut."""
+        if grant.started and not grant.discarded and grant.ticket not in self.grants:
+            self.grants[grant.ticket] = grant
+            self.on_grant(grant)
+
     async def find(self, ticket: Ticket, caller: Caller, or_admin: bool = True) -> Grant | None:
         """Also one that is settled."""
-        grant = self.grants.get(ticket)
+        grant = self.grants.get(ticket) or self._recent.get(ticket)
         if not grant and (deed := self.deeds.find(ticket)):
             grant = Grant(deed, freed=True)
             await self._adopt(grant)
@@ -144,6 +160,7 @@ class Members:
     def _record_start(self, grant: Grant, request: Start) -> None:
         deed = grant.deed
         deed.ranks, deed.ends_at = self._launcher.ranks(request), time.time() + deed.want.time_s
+        deed.era = self._runner.era
         try:
             self.deeds.save(deed)
         except OSError:
@@ -180,6 +197,16 @@ class Members:
         for rank in grant.deed.ranks:
             grant.processes[rank] = await self._runner.adopt(grant.key(rank), changed)
 
+    async def _undo_interrupted_start(self, grant: Grant) -> None:
+        """The last daemon died before any member began, so the home may ask again."""
+        keys = list(map(grant.key, grant.deed.ranks))
+        if keys and all(self._runner.never_began(key, grant.deed.era) for key in keys):
+            with suppress(OSError):
+                for key in keys:
+                    await self._runner.discard(key)
+                self.deeds.save(msgspec.structs.replace(grant.deed, ranks=()))
+                grant.deed.ranks, grant.processes = (), {}
+
     def _changed(self, grant: Grant) -> None:
         if grant.is_spent and not grant.freed:
             for inner in self.ledger.inside(grant):
@@ -197,16 +224,16 @@ class Members:
         self.changes.notify()
 
     def _forget(self, grant: Grant) -> None:
+        self._recent.pop(grant.ticket, None)
         if self.grants.get(grant.ticket) is grant:
             del self.grants[grant.ticket]
+        # Before its files, since a deed without them would stand for a start yet to be made.
+        with suppress(OSError):  # else it comes back at the next start, and is ruled on then
+            self.deeds.delete(grant.ticket)
         if grant.started:
             self._tasks.start(self._delete(grant))
-        else:
-            with suppress(OSError):  # else it comes back at the next start, and is ruled on then
-                self.deeds.delete(grant.ticket)
 
     async def _delete(self, grant: Grant) -> None:
         for rank in grant.deed.ranks:
             await self._runner.discard(grant.key(rank))
-        with suppress(OSError):
-            self.deeds.delete(grant.ticket)
+        self.ledger.on_change()  # the disk may have room again

@@ -6,22 +6,30 @@ A report states the whole truth about a grant, so one that is lost or repeated d
 import asyncio
 import logging
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from uemfs.model.names import home_of
-from uemfs.node.grant import Deed, Grant
+from uemfs.node.grant import Grant
 from uemfs.node.members import Members
 from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.home import Report, Ruling, Status
-from uemfs.peer.requests import Caller
+from uemfs.peer.messages.home import Report, Ruling, Rulings, Status
+from uemfs.peer.messages.registry import WasForgotten
+from uemfs.peer.requests import TOP, Caller
 
 FIRST_REPORT_S = 1.0  # after a grant, which its home may never have heard of
 RETRY_S = (0.05, 1.0)  # the first pause and the longest
-SWEEP_BATCH = 500
 
 log = logging.getLogger(__name__)
+
+
+async def consult(mesh: Mesh, home: str, user: str, report: Report) -> Rulings:
+    """A home that an admin has given up wants nothing kept."""
+    try:
+        return await mesh.call(home, report, Caller(user))
+    except FileNotFoundError:
+        if not await mesh.call(TOP, WasForgotten(home)):
+            raise
+    return Rulings(["discard"] * len(report.statuses), FIRST_REPORT_S, frozenset(report.kept))
 
 
 @dataclass
@@ -43,25 +51,6 @@ class Reports:
 
     async def close(self) -> None:
         await self._tasks.close()
-
-    async def sweep(self, forgotten: str = "") -> None:
-        """Delete the output of jobs that were released while this node was away."""
-        after = ""
-        while deeds := self._members.deeds.settled_after(after, SWEEP_BATCH):
-            after = str(deeds[-1].ticket)
-            groups: dict[tuple[str, str], list[Deed]] = {}
-            for deed in deeds:
-                groups.setdefault((home_of(deed.ticket.job), deed.want.user), []).append(deed)
-            for (home, user), group in groups.items():
-                with suppress(OSError):
-                    for deed in group if home == forgotten else await self._unwanted(home, group):
-                        if grant := await self._members.find(deed.ticket, Caller(user)):
-                            self._members.discard(grant)
-
-    async def _unwanted(self, home: str, deeds: list[Deed]) -> list[Deed]:
-        report = Report([], kept=[deed.ticket for deed in deeds])
-        answer = await self._mesh.call(home, report, Caller(deeds[0].want.user))
-        return [deed for deed in deeds if deed.ticket in answer.unwanted]
 
     def _granted(self, grant: Grant) -> None:
         key = grant.home, grant.user
@@ -117,7 +106,7 @@ class Reports:
         if not grants:
             return FIRST_REPORT_S
         were_freed = [grant.freed for grant in grants]
-        answer = await self._mesh.call(home, Report(list(map(self._status, grants))), Caller(user))
+        answer = await consult(self._mesh, home, user, Report(list(map(self._status, grants))))
         for grant, was_freed, ruling in zip(grants, were_freed, answer.rulings, strict=False):
             if self._is_open(grant):
                 self._obey(grant, was_freed, ruling)
@@ -126,10 +115,12 @@ class Reports:
     def _status(self, grant: Grant) -> Status:
         # When a home hears that all has ended, the resources must be free already.
         outcomes = {} if grant.is_spent and not grant.freed else grant.outcomes
+        outcomes = {rank: grant.processes[rank].with_line_ends(it) for rank, it in outcomes.items()}
         blocked = {rank: it.blocked for rank, it in grant.processes.items() if it.blocked}
         has_inner = bool(self._members.ledger.inside(grant))
-        revoked = grant.deed.revoked
-        return Status(grant.ticket, outcomes, blocked, has_inner, self._unenforced, revoked)
+        revoked = grant.deed.revoked, grant.deed.preempted
+        facts = outcomes, blocked, has_inner, self._unenforced, *revoked
+        return Status(grant.ticket, *facts, unstarted=not grant.started)
 
     def _obey(self, grant: Grant, was_freed: bool, ruling: Ruling) -> None:
         if ruling == "discard":

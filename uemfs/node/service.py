@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,16 +18,22 @@ from uemfs.node.launcher import Launcher
 from uemfs.node.ledger import Ledger
 from uemfs.node.members import Members
 from uemfs.node.output import Output
+from uemfs.node.preemption import Preemption
 from uemfs.node.reports import Reports
 from uemfs.node.runner import Runner
+from uemfs.node.sweeper import Sweeper
+from uemfs.node.systems import profiles
+from uemfs.node.systems.keeper import Keeper
+from uemfs.node.systems.loads import Loads
+from uemfs.node.systems.sysroot import Sysroot
+from uemfs.node.systems.system import System
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.node import Discard, Kill, Offer, Reserve, Signal, Start
+from uemfs.peer.messages.node import Discard, Kill, Offer, Reserve, Retune, Signal, Start
 from uemfs.peer.profile import Profile
 from uemfs.store.database import Database
 
 LOAD_INTERVAL_S = 5.0  # as often as Linux computes it
-SWEEP_INTERVAL_S = (5.0, 3600.0)  # the first, and the others
 LAST_REPORT_S = 1.0
 
 
@@ -39,13 +46,22 @@ class NodeOptions:
     spool_quota: int
     kill_grace_s: float
     lease_s: float
+    sysroot: Path
+    os_profile: str | None  # None: the first that is detected
+    systems: Mapping[str, profiles.OsProfile]
+    noise_interval_s: float
 
 
 class Node:
     def __init__(
-        self, mesh: Mesh, profile: Profile, database: Database, options: NodeOptions
+        self,
+        mesh: Mesh,
+        profile: Profile,
+        database: Database,
+        options: NodeOptions,
+        show_system: Callable[[Mapping[str, str]], None],
     ) -> None:
-        machine = probe.probe()
+        machine = probe.probe(options.sysroot)
         self.probed_tags = machine.tags
         self._mesh, self._profile, self._options = mesh, profile, options
         self._tasks = Tasks()
@@ -54,18 +70,28 @@ class Node:
         counters = ",".join(key for key in options.declared if key not in totals)
         profile.show({"counters": counters or None})
         first = options.first_cpu % len(machine.cpus)
+        system = System(
+            profiles.known(options.systems),
+            options.os_profile,
+            Sysroot(options.sysroot, mesh.name),
+            machine.cpus[first:] + machine.cpus[:first],
+        )
         launcher = Launcher(
             mesh.name,
             os.fspath(options.socket),
-            machine.cpus[first:] + machine.cpus[:first],
+            system,
             machine.gpus,
             options.kill_grace_s,
             options.spool_quota,
         )
         ledger = Ledger(profile, totals | options.declared)
         self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
+        self._preemption = Preemption(self._members, mesh.name)
+        self.sweeper = Sweeper(mesh, self._members, self._runner)
         self._availability = Availability(profile, database)
         ledger.on_change = self._availability.show_state
+        self._keeper = Keeper(profile, system, ledger, self._availability, show_system)
+        self._loads = Loads(system, ledger)
 
     async def start(self) -> None:
         """Adopt the jobs of an earlier daemon, and then serve."""
@@ -74,26 +100,31 @@ class Node:
         self._profile.show({"unenforced": ",".join(self._runner.unenforced) or None})
         self._reports = Reports(mesh, members, self._runner.unenforced)
         await members.recover()
-        Output(mesh, members)
+        Output(mesh, members, self._options.spool_quota)
         GuestBook(mesh, members)
         mesh.serve(Reserve, self._reserve)
         mesh.serve(Start, self._start)
         mesh.serve(Signal, self._signal)
         mesh.serve(Kill, self._kill)
         mesh.serve(Discard, self._discard)
+        mesh.serve(Retune, self._keeper.retune)
         self._show_load()
+        self._tasks.start(self._keeper.noise.watch(self._options.noise_interval_s))
         self._tasks.start(self._watch_load())
-        self._tasks.start(self._sweep())
+        self._tasks.start(self.sweeper.run())
 
     async def close(self) -> None:
         """Jobs run on, to be adopted."""
         await self._tasks.close()
+        await self._keeper.close()
         await self._reports.close()
         await self._members.close()
         await self._runner.close()
 
     def obey(self, command: Command) -> None:
         self._availability.obey(command)
+        if command.verb == "resume":
+            self._keeper.look_again()
 
     async def halt(self) -> None:
         """End every job here, and tell their homes if they listen."""
@@ -110,14 +141,17 @@ class Node:
         for grant in list(self._members.grants.values()):
             if grant.home == name:
                 self._members.discard(grant)
-        self._tasks.start(self._reports.sweep(forgotten=name))
+        self.sweeper.hurry()
 
     async def _reserve(self, request: Reserve, origin: Origin) -> Offer:
         want = request.want
         origin.caller.require_owner(request.ticket.job, want.user, or_admin=False)
         if want.amounts.get("cpus", 0) < 1 or min(want.amounts.values()) < 0:
             raise OSError(errno.EINVAL, "a reservation needs a CPU, and no amount below zero")
-        return self._members.reserve(request)
+        await self._keeper.settled()
+        offer = await self._preemption.reserve(request)
+        await self._keeper.noise.give_way()
+        return offer
 
     async def _start(self, request: Start, origin: Origin) -> dict[int, Outcome]:
         return await self._members.start(request, origin.caller)
@@ -132,6 +166,7 @@ class Node:
         grant = await self._spawned(request, origin)
         if grant is None:
             return False
+        self._members.report_again(grant)
         self._members.kill(grant, request.rank)
         if grant.is_spent and not grant.started:  # jobs inside it may have to end first
             await self._members.changes.until(lambda: grant.freed)
@@ -148,15 +183,11 @@ class Node:
         return grant
 
     def _show_load(self) -> None:
-        self._profile.show({"load": f"{probe.load():.2f}"})
+        load = probe.load(self._options.sysroot)
+        self._profile.show({"load": f"{load:.2f}", **self._loads.measure()})
 
     async def _watch_load(self) -> None:
         while True:
             await asyncio.sleep(LOAD_INTERVAL_S)
             self._show_load()
-
-    async def _sweep(self) -> None:
-        await asyncio.sleep(SWEEP_INTERVAL_S[0])
-        while True:
-            await self._reports.sweep()
-            await asyncio.sleep(SWEEP_INTERVAL_S[1])
+            self._availability.show_state()  # the disk may have filled, or been cleared

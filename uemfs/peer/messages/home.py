@@ -113,6 +113,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     unenforced: tuple[str, ...] = ()
     revoked: str = ""  # why the node has taken it back, if it has
     preempted: bool = False  # and that was for a regular job
+    unstarted: bool = False
 
 
 # What a node is to do with a reservation: `wait` neither renews its lease nor ends it.

@@ -11,6 +11,8 @@ from uemfs.peer.requests import Request
 
 Stream = Literal["stdout", "stderr", "reports"]  # only a task engine has the last
 
+PIECE_BYTES = 256 << 10  # of a member's output, merged at once
+
 
 class Member(msgspec.Struct, frozen=True, array_like=True):
     """One process of one run of a job."""
@@ -39,6 +41,13 @@ class SetHolds(Request[None]):
     serial: int
     clock: float  # the sender's, by which the times are to be shifted
     holds: tuple[Hold, ...]
+
+
+class Retune(Request[None]):
+    """Begin to change a parameter of the system. EBUSY unless the node is idle."""
+
+    parameter: str
+    value: str
 
 
 class Start(Request[dict[int, Outcome]]):

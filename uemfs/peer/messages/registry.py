@@ -85,6 +85,12 @@ class Forget(Request[None]):
     name: str
 
 
+class WasForgotten(Request[bool]):
+    """For a node that was away when an admin gave that server up."""
+
+    name: str
+
+
 class Views(Request[dict[str, tuple[str, ...]]]):
     """The keys of each view that users have defined."""
 

@@ -11,6 +11,7 @@ class Lineage(msgspec.Struct):
     """A note downward: the sender, then the registries above it, each with its addresses."""
 
     ancestors: list[tuple[str, tuple[str, ...]]]
+    has_queues: bool = False  # the top has rules for waiting jobs, which only it can apply
 
 
 class Hello(Request[Lineage]):

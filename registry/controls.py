@@ -1,0 +1,73 @@
+"""The `policy/` files. Each registry has its own placement policy; the queue is the top's."""
+
+import errno
+
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.server import CommandPolicy, PolicyInfo
+from uemfs.registry.hierarchy import Hierarchy
+from uemfs.registry.placement import Placement
+from uemfs.registry.queue.discipline import Discipline
+from uemfs.registry.queue.service import Queue
+from uemfs.registry.queue.tuning import Tuning
+
+
+class Controls:
+    def __init__(
+        self,
+        mesh: Mesh,
+        hierarchy: Hierarchy,
+        placement: Placement,
+        queue: Queue,
+        discipline: Discipline,
+        tuning: Tuning,
+    ) -> None:
+        self._mesh, self._hierarchy, self._placement = mesh, hierarchy, placement
+        self._queue, self._discipline, self._tuning = queue, discipline, tuning
+        mesh.serve(CommandPolicy, self._command)
+        mesh.serve(PolicyInfo, self._info)
+
+    async def _command(self, request: CommandPolicy, origin: Origin) -> None:
+        command, parent = request.command, self._hierarchy.parent
+        command.check("policy")
+        if parent and (self._hierarchy.is_node or command.verb != "place"):
+            return await self._mesh.call_over(parent, request, origin.caller)
+        origin.caller.require_admin("change the policy")
+        by, words = origin.caller.user or "an admin", command.words
+        match command.verb:
+            case "place":
+                await self._placement.choose(words[0].lower())
+            case "discipline":
+                await self._discipline.choose(words[0], by)
+            case "set":
+                await self._discipline.set(_values(words), by)
+            case "rollback":
+                self._discipline.roll_back(by)
+            case "tune":
+                await self._tuning.aim(words)
+        return self._queue.reconsider()
+
+    async def _info(self, request: PolicyInfo, origin: Origin) -> dict[str, str]:
+        parent = self._hierarchy.parent
+        info = await self._mesh.call_over(parent, request, origin.caller) if parent else {}
+        if parent and self._hierarchy.is_node:  # a node's policy is its parent's
+            return info
+        placing = {"server": self._mesh.name, **self._placement.info()}
+        if parent:
+            return info | placing
+        queue = {"queue_owner": self._mesh.name, "waiting": str(len(self._queue))}
+        return placing | queue | self._tuning.info() | self._discipline.info()
+
+
+def _values(words: list[str]) -> dict[str, float]:
+    values = {}
+    for word in words:
+        key, _, text = word.partition("=")
+        if key in values:
+            raise OSError(errno.EINVAL, f"{key} is given twice")
+        try:
+            values[key] = float(text)
+        except ValueError:
+            raise OSError(
+                errno.EINVAL, f"{word!r} is not NAME=NUMBER, as in `set PATIENCE=1.5`"
+            ) from None
+    return values

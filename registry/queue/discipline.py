@@ -1,0 +1,158 @@
+"""Which discipline is in force, with which values; how that came about; and asking it."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from uemfs.model.units import format_number
+from uemfs.policies import decision, plugins
+from uemfs.policies.nodes import Nodes
+from uemfs.policies.settings import GROUP, PRIORITY_PREFIX, Settings
+from uemfs.registry.news import News
+from uemfs.registry.queue.past import Past
+from uemfs.registry.worker import START_TIMEOUT_S, PolicyFault, Worker
+from uemfs.store.database import Database
+
+DEFAULT = "easy"
+MAX_CHANGES = 100
+
+log = logging.getLogger(__name__)
+
+
+class Choice(msgspec.Struct, frozen=True):
+    discipline: str
+    values: dict[str, float]
+
+
+class Change(msgspec.Struct, frozen=True):
+    at: float
+    by: str
+    what: str
+    before: Choice | None  # what a rollback restores; None if there is nothing to undo
+
+
+class Journal(msgspec.Struct, frozen=True):
+    """Stored: add fields with defaults, and rename nothing."""
+
+    configured: Choice
+    current: Choice
+    changes: tuple[Change, ...] = ()
+    count: int = 0  # of all changes, also those no longer kept
+
+
+class Discipline:
+    def __init__(self, database: Database, news: News, configured: Settings) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.fault = ""  # why it is set aside, if it is
+        self._database, self._news, self.past = database, news, Past(news)
+        self._worker = Worker()
+        # Choices made at `policy/ctl` last until the configuration makes another.
+        fresh = Journal(_choice(configured), _choice(configured))
+        stored = database.setting("discipline", Journal, fresh)
+        self._journal = stored if stored.configured == fresh.configured else fresh
+        self.settings = _with(configured, self._journal.current)
+
+    @property
+    def is_built_in(self) -> bool:
+        return plugins.is_built_in(GROUP, self.settings.discipline, self.settings.modules)
+
+    async def close(self) -> None:
+        await self._worker.close()
+
+    async def decide(self, machine: Nodes) -> decision.Decision | None:
+        """None if it failed, and has been set aside: the machine is spoilt, so ask again."""
+        settings, history = self.settings, self.past.history
+        if self.fault:
+            return decision.decide(Settings(DEFAULT), machine, history)
+        try:
+            if self.is_built_in:
+                return decision.decide(settings, machine, history)
+            return await self._worker.call(decision.decide, settings, machine, history)
+        except Exception as fault:
+            if settings is self.settings:
+                log.error("%s is set aside for %s: %s", settings.discipline, DEFAULT, fault)
+                self.fault = f"{settings.discipline}: {fault}"
+            return None
+
+    async def choose(self, name: str, by: str) -> None:
+        await self._worker.close()  # so that a mended module is read anew
+        settings = await self.inspect(Settings.with_discipline, name.lower(), name)
+        self._change(settings, by, f"discipline {settings.discipline}")
+
+    async def set(self, values: Mapping[str, object], by: str, why: str = "") -> None:
+        settings = await self.inspect(Settings.with_values, self.settings.discipline, values)
+        before, after = self.settings.values(), settings.values()
+        changed = [f"{key}={it:g}" for key, it in after.items() if before.get(key) != it]
+        if changed:
+            self._change(settings, by, " ".join(["set", *changed]) + why)
+
+    def roll_back(self, by: str) -> None:
+        """Undo the last change that has not been undone."""
+        changes, count = list(self._journal.changes), self._journal.count
+        for back, change in enumerate(reversed(changes)):
+            if change.before:
+                changes[-1 - back] = msgspec.structs.replace(change, before=None)
+                undoing = Change(time.time(), by, f"rollback of change {count - back}", None)
+                return self._record(_with(self.settings, change.before), *changes, undoing)
+        raise OSError(errno.ENOENT, "there is no change to roll back")
+
+    async def inspect(self, method: Callable[..., Any], name: str, *arguments: object) -> Any:
+        """Call a method of the settings that loads the discipline of that name. Raises EINVAL."""
+        try:
+            plugins.check(GROUP, name, self.settings.modules)
+            if plugins.is_built_in(GROUP, name, self.settings.modules):
+                return method(self.settings, *arguments)
+            call = self._worker.call(method, self.settings, *arguments, timeout_s=START_TIMEOUT_S)
+            return await call
+        except (ValueError, PolicyFault) as fault:
+            raise OSError(errno.EINVAL, str(fault)) from None
+
+    def info(self) -> dict[str, str]:
+        settings, journal = self.settings, self._journal
+        info = {
+            "discipline": settings.discipline,
+            "disciplines": ",".join(plugins.names(GROUP, settings.modules)),
+            **{key: f"{value:g}" for key, value in settings.values().items()},
+            "queues": ",".join(settings.queues),
+            **{f"queue.{name}": queue.limits for name, queue in settings.queues.items()},
+            "discipline_set_aside": self.fault,
+            "changes": str(journal.count),
+        }
+        for number, it in enumerate(journal.changes, journal.count - len(journal.changes) + 1):
+            info[f"change.{number}"] = f"{format_number(it.at)} {it.by}: {it.what}"
+        return info
+
+    def _change(self, settings: Settings, by: str, what: str) -> None:
+        change = Change(time.time(), by, what, self._journal.current)
+        self._record(settings, *self._journal.changes, change)
+
+    def _record(self, settings: Settings, *changes: Change) -> None:
+        earlier, last = self._journal, changes[-1]
+        journal = Journal(
+            earlier.configured, _choice(settings), changes[-MAX_CHANGES:], earlier.count + 1
+        )
+        self._database.save("discipline", journal)
+        self._journal, self.settings, self.fault = journal, settings, ""
+        log.info("%s: %s", last.by, last.what)
+        event = {"time": round(last.at, 3), "event": "policy", "by": last.by, "change": last.what}
+        self._news.announce(event)
+        self.on_change()
+
+
+def _choice(settings: Settings) -> Choice:
+    return Choice(settings.discipline, settings.values())
+
+
+def _with(settings: Settings, choice: Choice) -> Settings:
+    """The choice was checked when it was made, so no discipline's code needs to run."""
+    values = dict(choice.values)
+    queues = {
+        name: replace(queue, priority=int(values.pop(PRIORITY_PREFIX + name)))
+        for name, queue in settings.queues.items()
+    }
+    return replace(settings, discipline=choice.discipline, parameters=values, queues=queues)

@@ -1,0 +1,131 @@
+"""Putting the queue's promises on the nodes, which then refuse whatever would break them.
+
+Holds are not stored. A node drops them when its way to the top changes, and the owner sends
+them to any node whose record differs from what it wants.
+"""
+
+import asyncio
+import errno
+import time
+from collections.abc import Sequence
+from itertools import count
+from math import isclose
+
+from msgspec.structs import replace
+
+from uemfs.model.record import Patch, Record
+from uemfs.model.resources import Hold
+from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.node import SetHolds
+from uemfs.peer.profile import Profile
+from uemfs.registry.hierarchy import Hierarchy
+from uemfs.registry.index import Index
+
+PAUSE_S = 0.1  # between sendings, since a brisk queue has a new first job at every start
+FLUSH_S = 0.5
+TOLERANCE_S = 0.1  # times drift on their way down and up again
+
+
+class Holds:
+    """The owner's side."""
+
+    def __init__(self, mesh: Mesh, index: Index, hierarchy: Hierarchy) -> None:
+        self.epoch = time.time_ns()
+        self.wanted: dict[str, list[Hold]] = {}
+        self._mesh, self._index, self._hierarchy = mesh, index, hierarchy
+        self._holding: set[str] = set()  # the nodes whose records show holds for jobs
+        self._serials = count()
+        self._timer: asyncio.TimerHandle | None = None
+        self._changes = Changes()
+        self._tasks = Tasks()
+        index.listeners.append(self._node_changed)
+
+    def want(self, holds: dict[str, list[Hold]]) -> None:
+        self.wanted = holds
+        if not self._timer or not holds:
+            self._send()
+
+    async def flush(self) -> None:
+        """Wait, though not for long, until the nodes have what is wanted."""
+        if self._differing():
+            self._send()
+            await self._changes.until(lambda: not self._differing(), FLUSH_S)
+
+    async def close(self) -> None:
+        self._index.listeners.remove(self._node_changed)
+        if self._timer:
+            self._timer.cancel()
+        await self._tasks.close()
+
+    def _node_changed(self, record: Record, patch: Patch) -> None:
+        if patch.whole or patch.holds is not None:
+            has_some = any(hold.job for hold in record.holds)
+            (self._holding.add if has_some else self._holding.discard)(record.name)
+            self._changes.notify()
+            if not self._timer and (has_some or self.wanted):
+                self._timer = asyncio.get_running_loop().call_later(PAUSE_S, self._send)
+
+    def _differing(self) -> list[str]:
+        if self._hierarchy.parent:
+            return []
+        index, now = self._index, time.monotonic()
+        return [
+            record.name
+            for record in filter(None, map(index.records.get, {*self._holding, *self.wanted}))
+            if record.state != "down" and not index.sources[record.name].is_peer
+            if not _agree(
+                [it for it in record.holds if it.job], self.wanted.get(record.name, ()), now
+            )
+        ]
+
+    def _send(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        groups: dict[str, list[str]] = {}
+        for name in self._differing():
+            groups.setdefault(repr(self.wanted.get(name)), []).append(name)
+        for names in groups.values():
+            holds = tuple(self.wanted.get(names[0], ()))
+            request = SetHolds(self.epoch, next(self._serials), time.monotonic(), holds)
+            self._tasks.start(self._mesh.scatter(names, request))
+        self._timer = asyncio.get_running_loop().call_later(PAUSE_S, self._send) if groups else None
+
+
+def _agree(shown: Sequence[Hold], wanted: Sequence[Hold], now: float) -> bool:
+    return len(shown) == len(wanted) and all(
+        (one.job, one.amounts) == (other.job, other.amounts)
+        and isclose(max(one.start, now), max(other.start, now), abs_tol=TOLERANCE_S)
+        for one, other in zip(shown, wanted, strict=True)
+    )
+
+
+class Fence:
+    """The node's side: it takes holds only from its highest registry, and never older ones."""
+
+    def __init__(self, mesh: Mesh, profile: Profile, hierarchy: Hierarchy) -> None:
+        self._profile, self._hierarchy = profile, hierarchy
+        self._latest = (0, 0)
+        hierarchy.on_lineage.append(self._owner_changed)
+        mesh.serve(SetHolds, self._set)
+
+    async def _set(self, request: SetHolds, origin: Origin) -> None:
+        name, hierarchy = self._profile.name, self._hierarchy
+        owner = hierarchy.ancestors[-1][0] if hierarchy.parent else name
+        if origin.server != owner or (request.epoch, request.serial) < self._latest:
+            raise OSError(errno.ESTALE, f"{name} takes only the latest holds of {owner}")
+        self._latest, shift_s = (request.epoch, request.serial), time.monotonic() - request.clock
+        holds = (
+            replace(it.shifted(shift_s), epoch=request.epoch) for it in request.holds if it.job
+        )
+        self._show(*holds)
+
+    def _owner_changed(self) -> None:
+        self._latest = (0, 0)
+        self._show()
+
+    def _show(self, *for_jobs: Hold) -> None:
+        shown = self._profile.record.holds
+        holds = (*(hold for hold in shown if not hold.job), *for_jobs)
+        if holds != shown:
+            self._profile.publish(Patch(self._profile.name, holds=holds))

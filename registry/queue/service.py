@@ -1,0 +1,139 @@
+"""Requests that wait at the top for room, and the rounds in which they get their turns.
+
+No job is stored here. Each one's home keeps it, and asks again if this server goes.
+"""
+
+import asyncio
+import errno
+import time
+from dataclasses import replace
+
+import msgspec
+
+from uemfs.model.query import Query
+from uemfs.model.record import Patch, Record
+from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.policies import queues
+from uemfs.registry.index import Index
+from uemfs.registry.placer import Order, Placer, Plan
+from uemfs.registry.queue.batch import Batch
+from uemfs.registry.queue.discipline import Discipline
+from uemfs.registry.queue.holds import Holds
+from uemfs.registry.queue.line import Info, Line
+
+REST_SHARE = 3  # after a fruitless round, rest this many times as long as it took
+MAX_REST_S = 0.5
+MAX_QUIET_S = 30.0  # the longest time between rounds while jobs wait
+
+
+class Queue:
+    def __init__(self, index: Index, placer: Placer, discipline: Discipline, holds: Holds) -> None:
+        self._placer, self._discipline, self._holds = placer, discipline, holds
+        self._batch = Batch(index, placer, discipline, holds)
+        self._inner = Line(index, placer)  # their room is their owners' to share out
+        self._spot = Line(index, placer)
+        self._lines = self._batch, self._inner, self._spot
+        self._asked = self._answered = 0  # rounds
+        self._changes = Changes()
+        self._tasks = Tasks()
+        self._tasks.start(self._deal_forever())
+        index.listeners.append(self._node_changed)
+        discipline.on_change = self._settings_changed
+
+    def __len__(self) -> int:
+        return sum(map(len, self._lines))
+
+    def route(self, query: Query) -> tuple[str, float]:
+        """The named queue for such a job, and its time limit there. Raises EINVAL."""
+        name = query.choices.get("queue", "")
+        configured = self._discipline.settings.queues
+        if query.spot or query.inside:
+            if name:
+                raise OSError(errno.EINVAL, "spot and in= jobs belong to no queue; drop queue=")
+            configured = {}
+        try:
+            queue, limit = queues.route(configured, name, query.num, query.time_s)
+        except ValueError as error:
+            raise OSError(errno.EINVAL, str(error)) from None
+        return queue.name, limit
+
+    def admit(self, order: Order) -> Order:
+        """With its queue's limit. What the discipline starts cannot break its own holds."""
+        name, limit = self.route(order.query)
+        want = msgspec.structs.replace(order.want, time_s=limit, epoch=self._holds.epoch)
+        return replace(order, want=want, queue=name)
+
+    def lets_pass(self, order: Order) -> bool:
+        """Whether it would surely be started if it fitted, so that it need not wait for a round."""
+        line, settings, now = self._line(order), self._discipline.settings, time.time()
+        if line or (self._batch and line is self._spot):
+            return False
+        return line is not self._batch or (
+            self._discipline.is_built_in
+            and settings.is_open(order.queue, now)
+            and not settings.kept_nodes(now)[0]
+        )
+
+    async def await_turn(self, order: Order) -> Plan | None:
+        """A plan for it, or None if it should be asked for again."""
+        line = self._line(order)
+        waiter = line.join(order)
+        self.reconsider()
+        try:
+            return await waiter.turn
+        except asyncio.CancelledError:
+            self.reconsider()
+            if waiter.turn.cancelled():
+                line.leave(waiter)
+            elif not waiter.turn.exception() and (plan := waiter.turn.result()):
+                self._placer.drop(plan)
+            raise
+
+    async def settle(self) -> None:
+        """Wait, though not for long, until the nodes hold what the waiting jobs are due."""
+        if self._answered < (asked := self._asked):
+            await self._changes.until(lambda: self._answered >= asked, 2 * MAX_REST_S)
+        await self._holds.flush()
+
+    async def standing(self, jobs: list[str]) -> dict[str, Info]:
+        await self.settle()
+        return {job: info for line in self._lines for job, info in line.standing(jobs).items()}
+
+    def reconsider(self) -> None:
+        if self:
+            self._asked += 1
+            self._changes.notify()
+
+    def dismiss_all(self) -> None:
+        self.reconsider()
+        for line in self._lines:
+            for waiter in line:
+                line.leave(waiter)
+                if not waiter.turn.done():
+                    waiter.turn.set_result(None)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _line(self, order: Order) -> Line:
+        return self._inner if order.want.inside else self._spot if order.want.spot else self._batch
+
+    def _node_changed(self, record: Record, patch: Patch) -> None:
+        if self._batch.hear(patch) or self._inner or self._spot:
+            self.reconsider()
+
+    def _settings_changed(self) -> None:
+        self._batch.start_afresh()
+        self.reconsider()
+
+    async def _deal_forever(self) -> None:
+        while True:
+            now = time.time()
+            quiet_s = min(self._discipline.settings.next_change(now) - now, MAX_QUIET_S)
+            await self._changes.until(lambda: self._answered < self._asked, quiet_s)
+            asked, began = self._asked, time.thread_time()
+            dealt = [await line.deal() for line in self._lines]
+            self._answered = asked
+            self._changes.notify()
+            if not any(dealt):
+                await asyncio.sleep(min(REST_SHARE * (time.thread_time() - began), MAX_REST_S))

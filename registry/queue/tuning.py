@@ -1,0 +1,162 @@
+"""Self-tuning: `uem tune` runs on the history as a spot job, and a winner is adopted."""
+
+import asyncio
+import errno
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.policies.goal import metric_name, parse_bound
+from uemfs.policies.settings import Settings
+from uemfs.registry.index import Index
+from uemfs.registry.news import News
+from uemfs.registry.queue.discipline import Discipline
+from uemfs.registry.queue.past import queued_job
+from uemfs.store.database import Database
+
+MIN_JOBS = 20  # in the history for the first search, and new ones for each of the next
+MIN_GROWTH = 0.2  # and at least this part of those that the last one saw
+REST_SHARE = 10  # after a search, rest this many times as long as it took
+MAX_REST_S = 86400
+
+AUTHOR = "self-tuning"
+TERMS = "spot/cpus=all"
+_SCRIPT = 'exec uem tune - --json --config /dev/fd/3 "$@" 3<<END\n$UEM_POLICY\nEND'
+
+log = logging.getLogger(__name__)
+
+
+class _Trial(msgspec.Struct):
+    before: dict[str, float]
+    after: dict[str, float]
+    within_bounds: bool
+    wins: bool
+
+
+class _Result(msgspec.Struct):
+    parameters: dict[str, float]
+    holdout: _Trial
+
+
+class Tuning:
+    def __init__(
+        self, database: Database, news: News, index: Index, discipline: Discipline, socket: Path
+    ) -> None:
+        self._database, self._index, self._discipline = database, index, discipline
+        self._socket = str(socket)
+        self._goal = database.setting("tune", tuple[str, ...], ())  # a metric, and bounds
+        self._state, self._result = "", ""
+        self._ended = 0  # jobs, since the history was last read
+        self._changes = Changes()
+        self._tasks = Tasks()
+        news.history_listeners.append(self._job_ended)
+        if self._goal:
+            self._tasks.start(self._tune_forever(searched=True))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def info(self) -> dict[str, str]:
+        goal = " ".join(self._goal) or "off"
+        return {"tune": goal, "tune_state": self._state, "tune_result": self._result}
+
+    async def aim(self, words: Sequence[str]) -> None:
+        goal = () if [word.lower() for word in words] == ["off"] else await self._checked(*words)
+        self._database.save("tune", goal)
+        self._tasks.cancel()
+        self._goal, self._state, self._result = goal, "", ""
+        if goal:
+            self._tasks.start(self._tune_forever(searched=False))
+
+    async def _checked(self, metric: str, *bounds: str) -> tuple[str, ...]:
+        discipline = self._discipline
+        name = discipline.settings.discipline
+        try:
+            goal = metric_name(metric), *bounds
+            for bound in bounds:
+                if bound.lower() != "none":
+                    parse_bound(bound, discipline.settings)
+        except ValueError as error:
+            raise OSError(errno.EINVAL, str(error)) from None
+        if not await discipline.inspect(Settings.tunable, name):
+            raise OSError(
+                errno.EINVAL, f"{name} has no parameters to tune; first say `discipline weighted`"
+            )
+        return goal
+
+    def _job_ended(self, line: bytes) -> None:
+        if self._goal and queued_job(line):
+            self._ended += 1
+            self._changes.notify()
+
+    async def _tune_forever(self, searched: bool) -> None:
+        """After a restart the history may have been `searched` already, so new jobs are awaited."""
+        needed, self._ended = MIN_JOBS * searched, 0
+        while True:
+            while self._ended < needed:
+                self._state = f"waiting for {needed - self._ended} more jobs to end"
+                await self._changes.next()
+            self._ended = 0
+            lines = list(filter(queued_job, await self._discipline.past.recent()))
+            needed = MIN_JOBS - len(lines)
+            if needed <= 0:
+                self._state, began = f"searching on {len(lines)} jobs", time.monotonic()
+                self._result = await self._search(lines)
+                log.info("%s: %s", AUTHOR, self._result)
+                self._state, needed = "resting", max(MIN_JOBS, round(MIN_GROWTH * len(lines)))
+                await asyncio.sleep(min(REST_SHARE * (time.monotonic() - began), MAX_REST_S))
+
+    async def _search(self, lines: list[bytes]) -> str:
+        """What came of it, in words."""
+        settings, metric = self._discipline.settings, self._goal[0]
+        try:
+            result = await self._run(settings, b"".join(lines))
+            trial = result.holdout
+            figures = (
+                f"{metric} {trial.before[metric]:.4g} to {trial.after[metric]:.4g}"
+                f" on {trial.after['jobs']:g} held-out jobs"
+            )
+            if not trial.wins:
+                return f"not adopted: {figures}{'' if trial.within_bounds else ', out of bounds'}"
+            if settings is not self._discipline.settings:
+                return "not adopted: the settings were changed during the search"
+            await self._discipline.set(result.parameters, AUTHOR, f" ({figures})")
+        except (OSError, msgspec.DecodeError) as error:
+            return f"failed: {getattr(error, 'strerror', error)}"
+        return f"adopted: {figures}"
+
+    async def _run(self, settings: Settings, history: bytes) -> _Result:
+        """Through `uem run`, whose job ends with it."""
+        from uemfs.policies.configuration import text_of
+
+        metric, *bounds = self._goal
+        ours = (name for name, source in self._index.sources.items() if not source.is_peer)
+        cpus = max(1, sum(self._index.records[name].total("cpus") for name in ours))
+        options = [f"--metric={metric}", f"--procs={cpus}", *(f"--bound={it}" for it in bounds)]
+        path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+        variables = {"UEM_ADDR": self._socket, "UEM_POLICY": text_of(settings), "PATH": path}
+        pipes: dict[str, Any] = dict.fromkeys(
+            ("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE
+        )
+        command = ["run", "--on", TERMS, "--", "sh", "-c", _SCRIPT, "sh", *options]
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "uemfs", *command, cwd="/", env=os.environ | variables, **pipes
+        )
+        try:
+            output, complaints = await process.communicate(history)
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
+        if process.returncode:
+            said = complaints.decode(errors="replace").strip().rpartition("\n")[2][:500]
+            raise OSError(errno.EIO, said or f"the search ended with status {process.returncode}")
+        # A search that was preempted and ran again may have printed more than once.
+        return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=_Result)
