@@ -4,7 +4,7 @@
         estate.populate()
         estate.connect().ls("nodes")
 
-Each site's nodes live in one process of their own.
+Each rack's nodes live in one process of their own.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import pwd
 import random
-import resource
 import shutil
 import ssl
 import tempfile
@@ -33,6 +32,7 @@ from uemfs.daemon.local import processes
 from uemfs.daemon.local.cluster import Cluster
 from uemfs.daemon.local.directory import Directory
 from uemfs.daemon.local.plan import ROOT, registry
+from uemfs.daemon.server import GC_THRESHOLD
 from uemfs.ninep import client
 from uemfs.node.service import LOAD_INTERVAL_S
 from uemfs.peer.authority import Authority, holder
@@ -44,7 +44,7 @@ SITES = 4
 RACK_NODES = 250
 GPU_EVERY = 10  # one node in so many has GPUs
 BUSY_EVERY = 10  # and one in so many has a new load to tell of each time that it looks
-JOINS_AT_ONCE = 16
+JOINS_AT_ONCE = 2  # in each rack
 JOIN_S = 600
 
 
@@ -68,7 +68,8 @@ class Estate:
             Seat(number, f"site{rack % SITES}", f"rack{rack}")
             for number, rack in enumerate(in_rack)
         ]
-        self._context = multiprocessing.get_context("spawn")
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([__name__])
         self._drops = self._context.Value("i", 0)
         self._hosts: list[multiprocessing.Process] = []
 
@@ -111,16 +112,16 @@ class Estate:
         """Start the nodes, and return when the root shows all as up."""
         with self.connect() as api:
             addresses = {it["name"]: it["addr"] for it in _registries(api)}
-            for site in {seat.site for seat in self.seats}:
-                seats = [seat for seat in self.seats if seat.site == site]
-                arguments = seats, addresses, self.directory.path / "certs", self._drops
+            for rack in {seat.rack for seat in self.seats}:
+                seats = [seat for seat in self.seats if seat.rack == rack]
+                arguments = seats, addresses[rack], self.directory.path / "certs", self._drops
                 self._hosts.append(self._context.Process(target=_host, args=arguments, daemon=True))
                 self._hosts[-1].start()
             deadline = time.monotonic() + JOIN_S
             while (up := len(matches(api, "state=up/kind=node"))) < len(self.seats):
                 if time.monotonic() > deadline or not all(it.is_alive() for it in self._hosts):
                     raise RuntimeError(f"only {up} of {len(self.seats)} nodes have joined")
-                time.sleep(0.5)
+                time.sleep(1)
 
     def _end_hosts(self) -> None:
         for host in self._hosts:
@@ -168,19 +169,16 @@ def _info(seat: Seat) -> dict[str, str]:
     }
 
 
-def _host(seats: list[Seat], addresses: dict[str, str], certs: Path, drops: Synchronized) -> None:
+def _host(seats: list[Seat], address: str, certs: Path, drops: Synchronized) -> None:
     os.setsid()  # as each daemon has: Linux shares the CPUs out by session
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    gc.set_threshold(1_000_000)  # a collection here would stop thousands of nodes at once
-    uvloop.run(_Host(addresses, Authority(certs), drops).run(seats))
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
+    uvloop.run(_Host(address, Authority(certs), drops).run(seats))
 
 
 class _Host:
-    def __init__(
-        self, addresses: dict[str, str], authority: Authority, drops: Synchronized
-    ) -> None:
-        self._addresses, self._authority, self._drops = addresses, authority, drops
+    def __init__(self, address: str, authority: Authority, drops: Synchronized) -> None:
+        self._address, self._authority, self._drops = address, authority, drops
         self._users = EVERYONE, pwd.getpwuid(os.geteuid()).pw_name
         self._joining = asyncio.Semaphore(JOINS_AT_ONCE)
         self._links: set[DialledLink] = set()
@@ -200,7 +198,7 @@ class _Host:
             try:
                 async with self._joining:
                     context = context or self._certify(seat.name)
-                    connection = await client.connect(self._addresses[seat.rack], context)
+                    connection = await client.connect(self._address, context)
                     link = await DialledLink.over(connection, Identity(seat.rack, "registry", ()))
                     self._links.add(link)
                     link.on_close.append(lambda link=link: self._links.remove(link))

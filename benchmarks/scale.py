@@ -82,6 +82,8 @@ def measure(report: Report, nodes: int, options: argparse.Namespace) -> dict[str
         cost("a tag seen at the root: median", statistics.median(tags), "s")
         cost("a tag seen at the root: slowest", max(tags), "s", 1)
 
+        singles = [single_time(api) for _ in range(2 * options.rounds)]
+        cost("one node allocated: median", statistics.median(singles), "s")
         rounds = [group_times(api, group, nodes) for _ in range(options.rounds)]
         allocations, commands = zip(*rounds, strict=True)
         cost("a large group allocated: median", statistics.median(allocations), "s")
@@ -127,6 +129,13 @@ def tag_time(estate: Estate, api: uemfs.Cluster, mark: int) -> float:
         began = time.perf_counter()
         rack.write(f"nodes/{seat.name}/ctl", f"tag mark={mark}\n")
         poll(lambda: matches(api, f"mark={mark}") == [seat.name], 0.001)
+        return time.perf_counter() - began
+
+
+def single_time(api: uemfs.Cluster) -> float:
+    time.sleep(0.1)
+    began = time.perf_counter()
+    with api.allocate(wait=False):
         return time.perf_counter() - began
 
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from uemfs.model.usage import UNMEASURED, Usage
+
 Ending = Literal["done", "failed", "killed", "timeout", "lost"]
 
 TIMED_OUT = 124
@@ -22,3 +24,5 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     max_rss: int = 0
     stdout_size: int = 0
     stderr_size: int = 0
+    usage: Usage = UNMEASURED
+    ends_line: tuple[str, ...] = ()  # the streams whose last byte is known to be a newline

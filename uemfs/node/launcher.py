@@ -5,14 +5,19 @@ import os
 import re
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from uemfs.node.grant import Deed
 from uemfs.node.launch import Launch
+from uemfs.node.systems.system import System
 from uemfs.peer.messages.node import Start
 
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
     *("BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "JULIA_NUM_THREADS"),
 )
+
+MAX_NODES_BYTES = 128_000  # Linux starts no program with a variable of 128 KiB
 
 _PLACEHOLDER = re.compile(r"%\{(rank|size|node|job|mac)\}")
 
@@ -21,7 +26,7 @@ _PLACEHOLDER = re.compile(r"%\{(rank|size|node|job|mac)\}")
 class Launcher:
     node: str
     socket: str
-    cpus: tuple[int, ...]  # real ones; a node that declares more goes round them again
+    system: System
     gpus: tuple[str, ...]
     kill_grace_s: float
     spool_quota: int
@@ -45,18 +50,19 @@ class Launcher:
         def path(word: bytes | None, default: str | None = None) -> str | None:
             return default if word is None else filled(word)
 
+        nodes = ",".join(start.nodes)
         chosen_threads = THREAD_VARIABLES if settings.procs or settings.threads or is_list else ()
         overrides = {
             **dict.fromkeys(chosen_threads, str(threads)),
             **{os.fsdecode(key): filled(value) for key, value in start.variables.items()},
             **{f"UEM_{key.upper()}": facts[key] for key in ("job", "rank", "size", "node")},
-            "UEM_NODES": ",".join(start.nodes),
+            "UEM_NODES": nodes if len(nodes) <= MAX_NODES_BYTES else "",
             "UEM_TASK": "",
             "UEM_ADDR": self.socket,
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpu_id(it) for it in deed.gpus),
         }
         environment = inherited.environment
-        return Launch(
+        launch = Launch(
             user=deed.want.user,
             argv=tuple(map(filled, start.argv)),
             environment=None if environment is None else _decoded(environment),
@@ -81,6 +87,22 @@ class Launcher:
             task_time_s=settings.tasktime,
             failfast=settings.failfast and not settings.retry,
         )
+        if not self.system.setup.launcher:
+            return launch
+        return self._wrapped(launch, own_shares, len(shares))
+
+    def _wrapped(self, launch: Launch, shares: list[tuple[int, ...]], procs: int) -> Launch:
+        setup, total = self.system.setup, len(self.system.cpus)
+        wrappers = tuple(setup.wrapper(it, total, launch.mem // procs, procs) for it in shares)
+        if launch.slots:
+            launch = replace(launch, wrappers=wrappers)
+        else:
+            launch = replace(launch, argv=(*wrappers[0], *launch.argv))
+        if not setup.partition:
+            return launch
+        # The launcher starts on Linux, and the other kernel then holds the process to its share.
+        on_linux = (tuple(os.sched_getaffinity(0)),) * len(launch.slots)
+        return replace(launch, cpus=(), mem=0, slots=on_linux)
 
     def _shares(self, deed: Deed, start: Start) -> tuple[int, list[tuple[int, ...]]]:
         """The threads of each member or task slot, and the real CPUs of each."""
@@ -88,7 +110,8 @@ class Launcher:
         default = 1 if start.argv else reserved // (settings.threads or 1)
         count = settings.procs or default or 1
         threads = settings.threads or reserved // count
-        real = [self.cpus[it % len(self.cpus)] for it in deed.cpus]
+        cpus = self.system.cpus  # a node that declares more goes round them again
+        real = [cpus[it % len(cpus)] for it in deed.cpus]
         shares = (real[number * threads :][:threads] for number in range(count))
         return threads, [tuple(dict.fromkeys(share)) for share in shares]
 

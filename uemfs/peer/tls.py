@@ -12,8 +12,9 @@ import ssl
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 from urllib.parse import quote, unquote
+from weakref import WeakKeyDictionary
 
 from uemfs.peer.identity import Identity, Role
 
@@ -26,6 +27,12 @@ _FINGERPRINT_DIGITS = 12
 _HANDSHAKE_ROUNDS = 3  # hello, the client's certificate, and one to spare
 
 
+class _Certificate(NamedTuple):
+    identity: Identity
+    serial: int
+    expires: float
+
+
 class Credentials:
     """A holder's certificate file. Raises OSError if it is missing, wrong, expired or revoked."""
 
@@ -34,6 +41,8 @@ class Credentials:
         self._list_path = os.path.join(os.path.dirname(self.path), REVOCATIONS_FILE)
         self._list_version: tuple[int, ...] | None = None
         self._revoked: set[int] = set()
+        # Decoding is slow, and a registry checks every connection again and again.
+        self._shown: WeakKeyDictionary[object, _Certificate] = WeakKeyDictionary()
         try:
             self._authority = _read_authority(self.path)
             own = self._own_certificate()
@@ -50,7 +59,7 @@ class Credentials:
                 " use a file that `uem cert node`, `registry`, `admin` or `user` issued",
             ) from None
         self.cluster = fingerprint(self._authority)
-        self.identity = self._identify(own)
+        self.identity = self._check(_decoded(own))
 
     def server_context(self) -> ssl.SSLContext:
         if not self.identity.is_server:
@@ -67,7 +76,9 @@ class Credentials:
 
     def identify(self, connection: ssl.SSLObject | ssl.SSLSocket) -> Identity:
         """Who is at the other end. Call it again to notice an expiry or a revocation."""
-        return self._identify(connection.getpeercert())
+        if connection not in self._shown:
+            self._shown[connection] = _decoded(connection.getpeercert())
+        return self._check(self._shown[connection])
 
     def _context(self, protocol: int) -> ssl.SSLContext:
         context = ssl.SSLContext(protocol)
@@ -92,15 +103,11 @@ class Credentials:
                 side.do_handshake()
         return server.getpeercert()
 
-    def _identify(self, certificate: Any) -> Identity:
-        if not certificate:
-            raise OSError(errno.EACCES, "the other end showed no certificate")
-        subject = dict(pair for names in certificate["subject"] for pair in names)
-        uris = (value for kind, value in certificate.get("subjectAltName", ()) if kind == "URI")
-        identity = identity_from(subject.get("commonName", ""), uris)
-        if ssl.cert_time_to_seconds(certificate["notAfter"]) < time.time():
-            fault = f"expired on {certificate['notAfter']}"
-        elif int(certificate["serialNumber"], 16) in self._revoked_serials():
+    def _check(self, certificate: _Certificate) -> Identity:
+        identity, serial, expires = certificate
+        if expires < time.time():
+            fault = f"expired on {time.strftime('%b %d %H:%M:%S %Y GMT', time.gmtime(expires))}"
+        elif serial in self._revoked_serials():
             fault = "has been revoked"
         else:
             return identity
@@ -149,6 +156,18 @@ def identity_from(name: str, uris: Iterable[str]) -> Identity:
             " upgrade uemfs here, or have it issued by this version of `uem cert`",
         )
     return Identity(name, cast(Role, role), tuple(claims.get("user", ())))
+
+
+def _decoded(certificate: Any) -> _Certificate:
+    if not certificate:
+        raise OSError(errno.EACCES, "the other end showed no certificate")
+    subject = dict(pair for names in certificate["subject"] for pair in names)
+    uris = (value for kind, value in certificate.get("subjectAltName", ()) if kind == "URI")
+    return _Certificate(
+        identity_from(subject.get("commonName", ""), uris),
+        int(certificate["serialNumber"], 16),
+        ssl.cert_time_to_seconds(certificate["notAfter"]),
+    )
 
 
 def _read_authority(path: str) -> bytes:
