@@ -1,5 +1,6 @@
 """The demo, and the example of a placement policy."""
 
+import sys
 from pathlib import Path
 
 from tests.support.cluster import Cluster, finish
@@ -27,3 +28,21 @@ def test_price_places_jobs_on_the_cheapest_free_node():
     with Cluster(*nodes, settings=settings, mount=False) as cluster:
         jobs = [cluster.start(on="cpus=all") for _ in range(3)]
         assert [cluster.info(f"proc/{job}")["nodes"] for job in jobs] == ["c", "b", "a"]
+
+
+def test_the_drain_agent_drains_and_resumes_but_leaves_an_admins_drain(cluster):
+    def agent(most):
+        return cluster.start(f"exec {sys.executable} {EXAMPLES}/drain_agent.py {most} --every 0.1")
+
+    cluster.write("nodes/d/ctl", "drain new disk\n")
+    try:
+        strict = agent(-1)  # any load is too much
+        cluster.await_info("nodes/c", state="drained", reason="overloaded")
+        cluster.write(f"proc/{strict}/ctl", "kill\n")
+        cluster.wait(strict)
+        cluster.write("nodes/a/ctl", "resume\n")
+        agent(1e6)
+        cluster.await_info("nodes/c", state="up")
+        assert cluster.info("nodes/d")["reason"] == "new disk"
+    finally:
+        cluster.write("proc/query/kind=node/ctl", "resume\n")

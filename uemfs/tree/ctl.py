@@ -1,5 +1,6 @@
 """A `ctl` file: writes are put together into lines, and each line is a command."""
 
+import asyncio
 import errno
 from collections.abc import Awaitable, Callable
 
@@ -7,6 +8,7 @@ from uemfs.model.commands import MAX_LINE_BYTES, Command, parse_line
 from uemfs.ninep.files import READ_WRITE, Access, File, Handle
 
 MAX_UNTERMINATED_BYTES = 1024  # shells write longer lines in pieces
+LINES_PER_TURN = 16  # then other clients have theirs
 
 Obey = Callable[[Command], Awaitable[None]]
 
@@ -37,7 +39,9 @@ class CtlHandle(Handle):
         *ends, rest = bytes(data).split(b"\n")
         verbs = []
         try:
-            for end in ends:
+            for number, end in enumerate(ends, 1):
+                if number % LINES_PER_TURN == 0:
+                    await asyncio.sleep(0)
                 line = self._take(end)
                 self._line, self._is_skipping = bytearray(), False
                 if command := parse_line(bytes(line)):
