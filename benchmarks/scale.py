@@ -71,10 +71,10 @@ def measure(report: Report, nodes: int, options: argparse.Namespace) -> dict[str
         cost("no jobs: that of all other registries", below, "%")
         report.row("no jobs: that of the simulated nodes", simulated, "%")
 
-        some = query_times(api, "x86/gpus=1/mem=4G", -(-nodes // GPU_EVERY), options.queries)
+        some = query_times(api, "x86/gpus=1", -(-nodes // GPU_EVERY), options.queries)
         cost(f"query, 1 node in {GPU_EVERY} matches: median", statistics.median(some), "s")
         cost(f"query, 1 node in {GPU_EVERY} matches: 99%", percentile_99(some), "s", 0.05)
-        every = query_times(api, "x86/cpus=1/mem=4G", nodes, options.queries // 3)
+        every = query_times(api, "x86/cpus=1", nodes, options.queries // 3)
         cost("query, all match: median", statistics.median(every), "s")
         cost("query, all match: 99%", percentile_99(every), "s")
 
@@ -108,12 +108,12 @@ def cpu_shares(groups: list[list[psutil.Process]], window_s: float) -> list[floa
 
 
 def query_times(api: uemfs.Cluster, terms: str, expected: int, count: int) -> list[float]:
-    """Walk, open, list and close. The pauses spread them over the heartbeats' cycle."""
+    """Walk, open, list and close. The third term is new each time, so no cache has its answer."""
     times = []
-    for _ in range(count):
-        time.sleep(random.uniform(0, 0.03))
+    for number in range(count):
+        time.sleep(random.uniform(0, 0.03))  # to meet every phase of the heartbeats
         began = time.perf_counter()
-        names = api.ls(f"proc/query/{terms}")
+        names = api.ls(f"proc/query/{terms}/mem={4096 + number}M")
         times.append(time.perf_counter() - began)
         if (found := sum(name[1:].isdigit() for name in names)) != expected:
             print(f"{terms} listed {found} nodes, not {expected}", file=sys.stderr)

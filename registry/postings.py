@@ -11,13 +11,17 @@ _NOBODY: Set[str] = frozenset()
 class Postings:
     def __init__(self) -> None:
         self._names: dict[str, dict[Value, set[str]]] = {}
+        # The last on each key: it costs a look at every value, and a listing follows a walk.
+        self._ranges: dict[str, tuple[Between, Set[str]]] = {}
 
     def add(self, name: str, key: str, text: str) -> None:
+        self._ranges.pop(key, None)
         by_value = self._names.setdefault(key, {})
         for value in values_of(key, text):
             by_value.setdefault(value, set()).add(name)
 
     def remove(self, name: str, key: str, text: str) -> None:
+        self._ranges.pop(key, None)
         by_value = self._names[key]
         for value in values_of(key, text):
             by_value[value].discard(name)
@@ -39,7 +43,7 @@ class Postings:
             case OneOf():
                 parts = [self.having(term.key, value) for value in term.values]
             case Between():
-                parts = [names for value, names in by_value.items() if term.contains(value)]
+                parts = [self._within(term)] if by_value else []
             case Word():
                 parts = [self.having(key, comparable(key, term.text)) for key in self._names]
                 parts += by_value.values()
@@ -47,3 +51,10 @@ class Postings:
                 return None
         parts = list(filter(None, parts))
         return parts[0] if len(parts) == 1 else set().union(*parts)
+
+    def _within(self, term: Between) -> Set[str]:
+        last = self._ranges.get(term.key)
+        if not last or last[0] != term:
+            parts = [it for value, it in self._names[term.key].items() if term.contains(value)]
+            last = self._ranges[term.key] = term, set().union(*parts)
+        return last[1]
