@@ -1,6 +1,5 @@
 """The TOML file of `--config`: a registry's own, or one with only `[policy]` and `[queues.*]`."""
 
-import tomllib
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -12,9 +11,9 @@ import tomlkit
 from tomlkit.items import Table
 
 from uemfs.policies.settings import POLICY_KEYS, Settings, check
+from uemfs.policies.tables import read_toml
 
 FORMAT = 1
-MAX_BYTES = 1 << 20
 
 _TABLES = ("policy", "queues")
 
@@ -30,20 +29,11 @@ class Configuration:
         """No path gives the defaults. A fault raises ValueError, naming the key or the line."""
         if path is None:
             return cls("", Path.cwd(), check({}, {}))
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        text, document = read_toml(path)
         directory = path.absolute().parent
         try:
-            if len(data) > MAX_BYTES:
-                raise ValueError(f"it has over {MAX_BYTES} bytes, too many for a configuration")
-            text = data.decode("utf-8-sig").replace("\r\n", "\n")
-            tables = _tables(tomllib.loads(text))
+            tables = _tables(document)
             settings = check(tables.get("policy", {}), tables.get("queues", {}), directory)
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise ValueError(f"{path} is not TOML: {error}") from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         return cls(text, directory, settings)

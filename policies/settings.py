@@ -1,28 +1,30 @@
 """The `[policy]` and `[queues.*]` tables, checked. A fault raises ValueError naming the key."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from datetime import tzinfo
-from difflib import get_close_matches
+from functools import partial
 from math import inf
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from zoneinfo import ZoneInfo
 
+from uemfs.model.query import app_name
 from uemfs.model.units import parse_count, parse_duration
 from uemfs.policies import plugins
 from uemfs.policies.hours import Hours
 from uemfs.policies.parameters import PRIORITY, Parameter
 from uemfs.policies.queues import Queue
+from uemfs.policies.tables import checked, optional, table_of, text
+from uemfs.policies.traits import Traits, checked_trait
 
 GROUP = "uemfs.disciplines"
 PRIORITY_PREFIX = "priority."  # a queue's priority is set and tuned as `priority.NAME`
 
-POLICY_KEYS = ("discipline", "parameters", "modules", "place", "prime", "timezone")
+POLICY_KEYS = ("discipline", "parameters", "modules", "place", "prime", "timezone", "apps")
 _QUEUE_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,62}")
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Settings:
     zone: tzinfo | None = None  # None is this machine's
     place: str = "pack"
     modules: Mapping[str, Path] = field(default_factory=dict)
+    apps: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # fields of Traits
 
     def load(self) -> ModuleType:
         module = plugins.load(GROUP, self.discipline, self.modules)
@@ -72,8 +75,8 @@ class Settings:
         ranges = self.declared() | dict.fromkeys(self._priorities(), PRIORITY)
         names = {name.lower(): name for name in ranges}
         parameters, queues = dict(self.parameters), dict(self.queues)
-        for key, given in _table(values, where, names, f" to {self.discipline}").items():
-            value = _checked(where, names[key], ranges[names[key]].check, given)
+        for key, given in table_of(values, where, names, f" to {self.discipline}").items():
+            value = checked(where, names[key], ranges[names[key]].check, given)
             if names[key] in parameters:
                 parameters[names[key]] = value
             else:
@@ -109,20 +112,21 @@ class Settings:
 
 def check(policy: object, queues: object, directory: Path = Path()) -> Settings:
     """Check the two parsed tables. Paths in `modules` are relative to `directory`."""
-    table = _table(policy, "policy", POLICY_KEYS)
+    table = table_of(policy, "policy", POLICY_KEYS)
     modules = {
-        name: directory / Path(_checked("policy.modules", name, _text, file)).expanduser()
-        for name, file in _table(table.get("modules", {}), "policy.modules").items()
+        name: directory / Path(checked("policy.modules", name, text, file)).expanduser()
+        for name, file in table_of(table.get("modules", {}), "policy.modules").items()
     }
     settings = Settings(
-        queues={name: _queue(name, keys) for name, keys in _table(queues, "queues").items()},
+        queues={name: _queue(name, keys) for name, keys in table_of(queues, "queues").items()},
         prime=_prime(table["prime"]) if "prime" in table else None,
-        zone=_optional(table, "policy", "timezone", _zone, None),
-        place=_optional(table, "policy", "place", _text, "pack").lower(),
+        zone=optional(table, "policy", "timezone", _zone, None),
+        place=optional(table, "policy", "place", text, "pack").lower(),
         modules=modules,
+        apps=dict(map(_app, table_of(table.get("apps", {}), "policy.apps").items())),
     )
-    name = _optional(table, "policy", "discipline", _text, "easy")
-    settings = _checked("policy", "discipline", settings.with_discipline, name)
+    name = optional(table, "policy", "discipline", text, "easy")
+    settings = checked("policy", "discipline", settings.with_discipline, name)
     return settings.with_values(table.get("parameters", {}), "policy.parameters")
 
 
@@ -130,72 +134,39 @@ def _queue(name: str, keys: object) -> Queue:
     where = f"queues.{name}"
     if not _QUEUE_NAME.fullmatch(name):
         raise ValueError(f"queues.{name!r}: a name is up to 63 letters, digits, '_', '.' and '-'")
-    table = _table(keys, where, ("nodes", "time", "priority", "hours"))
+    table = table_of(keys, where, ("nodes", "time", "priority", "hours"))
     return Queue(
         name,
-        nodes=_optional(table, where, "nodes", lambda value: parse_count(str(value), 1), inf),
-        time=_optional(table, where, "time", _duration, inf),
-        priority=_optional(table, where, "priority", lambda value: int(PRIORITY.check(value)), 0),
-        hours=_optional(table, where, "hours", _hours, None),
+        nodes=optional(table, where, "nodes", lambda value: parse_count(str(value), 1), inf),
+        time=optional(table, where, "time", _duration, inf),
+        priority=optional(table, where, "priority", lambda value: int(PRIORITY.check(value)), 0),
+        hours=optional(table, where, "hours", _hours, None),
     )
+
+
+def _app(entry: tuple[str, object]) -> tuple[str, dict[str, Any]]:
+    name = checked("policy.apps", repr(entry[0]), app_name, entry[0])
+    where = f"policy.apps.{name}"
+    table = table_of(entry[1], where, [trait.name for trait in fields(Traits)])
+    return name, {
+        key: checked(where, key, partial(checked_trait, key), value) for key, value in table.items()
+    }
 
 
 def _prime(keys: object) -> Prime:
     where = "policy.prime"
-    table = _table(keys, where, ("hours", "interactive_nodes"))
+    table = table_of(keys, where, ("hours", "interactive_nodes"))
     if len(table) < 2:
         raise ValueError(f"{where} needs both hours and interactive_nodes")
-    hours = _checked(where, "hours", _hours, table["hours"])
+    hours = checked(where, "hours", _hours, table["hours"])
     if hours.always:
         raise ValueError(f"{where}.hours: the shift never ends, so wide jobs would never start")
     count = str(table["interactive_nodes"])
-    return Prime(hours, _checked(where, "interactive_nodes", parse_count, count))
-
-
-def _table(
-    table: object, where: str, known: Collection[str] | None = None, whose: str = ""
-) -> dict[str, Any]:
-    """The table with its keys in lower case."""
-    if not isinstance(table, Mapping):
-        raise ValueError(f"{where} must be a table, begun by [{where}]")
-    lowered: dict[str, Any] = {}
-    for key, value in table.items():
-        if key.lower() in lowered:
-            raise ValueError(f"{_path(where, key)} is given twice; letter case does not matter")
-        if known is not None and key.lower() not in known:
-            close = get_close_matches(key.lower(), known, 1)
-            advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
-            advice = advice if known else "it has no parameters"
-            raise ValueError(f"{_path(where, key)} is unknown{whose}; {advice}")
-        lowered[key.lower()] = value
-    return lowered
-
-
-def _optional(
-    table: Mapping[str, Any], where: str, key: str, parse: Callable[[Any], _T], default: _T
-) -> _T:
-    return _checked(where, key, parse, table[key]) if key in table else default
-
-
-def _checked(where: str, key: str, parse: Callable[[Any], _T], value: object) -> _T:
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise ValueError(f"{_path(where, key)}: {error}") from None
-
-
-def _path(where: str, key: str) -> str:
-    return f"{where}.{key}" if where else key
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{value!r} must be text, in quotes")
-    return value
+    return Prime(hours, checked(where, "interactive_nodes", parse_count, count))
 
 
 def _hours(value: object) -> Hours:
-    return Hours.parse(_text(value))
+    return Hours.parse(text(value))
 
 
 def _duration(value: object) -> float:
@@ -207,6 +178,6 @@ def _duration(value: object) -> float:
 
 def _zone(value: object) -> tzinfo:
     try:
-        return ZoneInfo(_text(value))
+        return ZoneInfo(text(value))
     except (KeyError, ValueError, OSError):
         raise ValueError(f"{value!r} is not a time zone such as 'Europe/Stockholm'") from None

@@ -1,26 +1,21 @@
 """Whether a node suits a query: as it is, as it is for a new job, or as it would be when idle."""
 
-import math
 import time
 from collections.abc import Iterable
 
 from uemfs.model.query import Query
 from uemfs.model.record import Record
-from uemfs.model.resources import Want
+from uemfs.model.resources import Want, want_of
+from uemfs.model.systems import MEASURED
 from uemfs.model.terms import OneOf, Term, Word
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
 
-_IDLE = {"state": "up", "load": "0", "reason": "", "reserved": ""}
+_IDLE = {"state": "up", "reason": "", "reserved": ""} | dict.fromkeys(MEASURED, "0")
 
 
 def is_volatile(key: str) -> bool:
     return key in _IDLE or key.endswith("_free")
-
-
-def want_of(query: Query, user: str, job: str = "") -> Want:
-    time_s = query.time_s or math.inf
-    return Want(job, user, query.amounts, query.whole, time_s, query.inside, query.spot)
 
 
 def servers_for(index: Index, query: Query, sense: Sense, user: str) -> Iterable[Record]:

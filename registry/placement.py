@@ -9,8 +9,8 @@ from pathlib import Path
 from uemfs.model.query import Query
 from uemfs.model.record import Record
 from uemfs.policies import plugins, ranking
-from uemfs.policies.placement import Request
-from uemfs.policies.ranking import DEFAULT, GROUP
+from uemfs.policies.ranking import DEFAULT, GROUP, Ranking
+from uemfs.registry.apps import Apps
 from uemfs.registry.worker import START_TIMEOUT_S, PolicyFault, Worker
 from uemfs.store.database import Database
 
@@ -19,10 +19,15 @@ log = logging.getLogger(__name__)
 
 class Placement:
     def __init__(
-        self, database: Database, worker: Worker, configured: str, modules: Mapping[str, Path]
+        self,
+        database: Database,
+        worker: Worker,
+        apps: Apps,
+        configured: str,
+        modules: Mapping[str, Path],
     ) -> None:
         self._database, self._worker, self._modules = database, worker, modules
-        self._configured = configured
+        self._apps, self._configured = apps, configured
         self._faults: dict[str, str] = {}  # of the policies that are set aside
         # A choice made at `policy/ctl` lasts until the configuration makes another.
         chosen, instead_of = database.setting("place", tuple[str, str], (configured, configured))
@@ -55,21 +60,27 @@ class Placement:
         self._faults.pop(name, None)
         self.name = name
 
-    async def rank(self, query: Query, user: str, nodes: Sequence[Record]) -> tuple[list[str], str]:
-        """The names of the nodes to try, best first, and why."""
+    async def rank(self, query: Query, user: str, nodes: Sequence[Record]) -> Ranking:
         name = query.choices.get("policy", self.name)
-        app = query.choices.get("app", "")
-        request = Request(user, query.terms, query.num, dict(query.amounts), query.time_s, app)
-        arguments = self._modules, request, nodes, time.time()
+        cluster = await self._apps.cluster(query, nodes)
+        arguments = self._modules, ranking.request_of(query, user), cluster, time.time()
         if name not in self._faults and not plugins.is_built_in(GROUP, name, self._modules):
             try:
-                names, reason = await self._worker.call(ranking.rank, name, *arguments)
-                return names, f"{name}: {reason}"
+                return _signed(name, await self._worker.call(ranking.rank, name, *arguments))
             except PolicyFault as fault:
                 log.error("the policy %s is set aside for %s: %s", name, DEFAULT, fault)
                 self._faults[name] = str(fault)
         if name in self._faults:
-            names, reason = ranking.rank(DEFAULT, {}, *arguments[1:])
-            return names, f"{DEFAULT}, since {name} is set aside: {reason}"
-        names, reason = ranking.rank(name, *arguments)
-        return names, f"{name}: {reason}"
+            by_default = ranking.rank(DEFAULT, {}, *arguments[1:])
+            return _signed(f"{DEFAULT}, since {name} is set aside", by_default)
+        return _signed(name, ranking.rank(name, *arguments))
+
+    async def advise(self, query: Query, user: str, nodes: Sequence[Record]) -> list[str]:
+        """For `why`: what the policy makes of these nodes."""
+        self.check(query.choices.get("policy", DEFAULT))
+        names, reason, details = await self.rank(query, user, nodes)
+        return [*details, f"{reason}: {','.join(names[: query.num]) or 'no node'}"]
+
+
+def _signed(policy: str, ranked: Ranking) -> Ranking:
+    return ranked._replace(reason=f"{policy}: {ranked.reason}")

@@ -11,6 +11,7 @@ from uemfs.model.events import Placed
 from uemfs.model.query import Query
 from uemfs.model.record import Record
 from uemfs.model.resources import NEVER, Amounts, Claim, Ticket, Want
+from uemfs.model.systems import joint_configuration
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.node import Kill, Offer, Reserve
@@ -82,7 +83,7 @@ class Placer:
             return None
         seen = {it.name: self.as_promised(it) for it in sorted(nodes, key=attrgetter("name"))}
         offered = [it.part(query.inside) if query.inside else it for it in seen.values()]
-        names, reason = await self._placement.rank(query, order.want.user, offered)
+        names, reason, _ = await self._placement.rank(query, order.want.user, offered)
         if len(names) < query.num:
             order.declined = reason
             return None
@@ -108,7 +109,7 @@ class Placer:
                 granted |= {name: it.granted for name, it in offers.items() if it.granted}
                 unsure -= offers.keys()
                 if not (missing := num - len(granted)):
-                    placed, granted = _placed(plan, granted), {}
+                    placed, granted = _placed(plan, granted, self._index), {}
                     return placed
                 asking, spare = spare[:missing], spare[missing:]
                 contended = [name for name, offer in offers.items() if offer.contended]
@@ -140,7 +141,7 @@ class Placer:
         for node in filter(None, map(self._index.records.get, names)):
             want = order.want
             ends = time.monotonic() + want.time_s
-            claim = Claim(want.user, node.share(want), ends, want.inside, want.spot)
+            claim = Claim(want.user, node.share(want), ends, want.inside, want.spot, want.app)
             self._asked.setdefault(node.name, {})[want.job] = claim
 
     def _stop_counting_on(self, order: Order, names: Iterable[str]) -> None:
@@ -160,8 +161,10 @@ class Placer:
         return Record(node.name, node.info | free, claims, node.holds, node.facts)
 
 
-def _placed(plan: Plan, granted: dict[str, Amounts]) -> Placed:
+def _placed(plan: Plan, granted: dict[str, Amounts], index: Index) -> Placed:
     order = plan.order
     least = {key: min(it[key] for it in granted.values()) for key in order.want.amounts}
     time_s = None if order.want.time_s == NEVER else order.want.time_s
-    return Placed(order.ticket, tuple(granted), least, plan.reason, time_s, order.queue)
+    nodes = filter(None, map(index.records.get, granted))
+    system = joint_configuration(node.info for node in nodes) if order.want.app else ""
+    return Placed(order.ticket, tuple(granted), least, plan.reason, time_s, order.queue, system)

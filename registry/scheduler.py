@@ -63,7 +63,7 @@ class Scheduler:
         """A node leaves its parent to choose, and a preference is best met where all is known."""
         if self._hierarchy.is_node or query.preferred or self._needs_the_top(query, may_wait):
             return False
-        return self._knows(query)
+        return not query.app and self._knows(query)  # only the top has all of its history
 
     def _needs_the_top(self, query: Query, may_wait: bool) -> bool:
         is_batch = may_wait and not query.spot and not query.inside
@@ -119,8 +119,6 @@ class Scheduler:
         return await self._placer.secure(plan) if plan else None
 
     def _check(self, query: Query) -> None:
-        if "app" in query.choices:
-            raise OSError(errno.EINVAL, "this release does not know app=; leave it out")
         if policy := query.choices.get("policy"):
             self._placement.check(policy)
 

@@ -2,19 +2,22 @@
 
 import errno
 from itertools import islice
+from operator import attrgetter
 
 from uemfs.model.query import Query, Terms, parse
 from uemfs.model.record import Record
+from uemfs.model.tags import escape
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import Explain, Feasible, Fetch, Homes, Select, Values
 from uemfs.registry.explain import explain, never
 from uemfs.registry.index import Index
 from uemfs.registry.matching import servers_for
+from uemfs.registry.placement import Placement
 
 
 class Search:
-    def __init__(self, mesh: Mesh, index: Index) -> None:
-        self._index = index
+    def __init__(self, mesh: Mesh, index: Index, placement: Placement) -> None:
+        self._index, self._placement = index, placement
         mesh.serve(Select, self._select)
         mesh.serve(Fetch, self._fetch)
         mesh.serve(Values, self._values)
@@ -52,7 +55,13 @@ class Search:
             )
 
     async def _explain(self, request: Explain, origin: Origin) -> str:
-        return explain(self._index, self._parse(request.terms), request.sense, origin.caller.user)
+        query, user = self._parse(request.terms), origin.caller.user
+        text = explain(self._index, query, request.sense, user)
+        if query.app and request.sense != "search":
+            nodes = sorted(servers_for(self._index, query, "can", user), key=attrgetter("name"))
+            advice = await self._placement.advise(query, user, nodes) if nodes else []
+            text += "".join(f"{escape(line)}\n" for line in advice)
+        return text
 
     async def _homes(self, request: Homes, origin: Origin) -> list[str]:
         records = self._index.records.values()

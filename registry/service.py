@@ -11,6 +11,7 @@ from uemfs.peer.messages.registry import Forget, WasForgotten
 from uemfs.peer.messages.server import Forgotten
 from uemfs.peer.profile import Profile
 from uemfs.policies.settings import Settings
+from uemfs.registry.apps import Apps
 from uemfs.registry.controls import Controls
 from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
@@ -22,6 +23,7 @@ from uemfs.registry.queue.discipline import Discipline
 from uemfs.registry.queue.holds import Fence, Holds
 from uemfs.registry.queue.service import Queue
 from uemfs.registry.queue.tuning import Tuning
+from uemfs.registry.retuning import Retuner
 from uemfs.registry.scheduler import Scheduler
 from uemfs.registry.search import Search
 from uemfs.registry.views import ViewStore
@@ -50,7 +52,6 @@ class Registry:
         self.on_forget: list[Callable[[str], None]] = []
         self._parts = self._start_scheduling(mesh, database, socket, settings)
         Fence(mesh, profile, self.hierarchy)
-        Search(mesh, self.index)
         ViewStore(mesh, database)
         mesh.serve(Forget, self._forget)
         mesh.serve(WasForgotten, self._was_forgotten)
@@ -68,14 +69,17 @@ class Registry:
         """What must be closed, in order."""
         index, hierarchy, worker = self.index, self.hierarchy, Worker()
         hierarchy.has_queues = bool(settings.queues or settings.prime)
-        placement = Placement(database, worker, settings.place, settings.modules)
+        apps = Apps(index, self.news, settings.apps)
+        placement = Placement(database, worker, apps, settings.place, settings.modules)
         placer, holds = Placer(mesh, index, placement), Holds(mesh, index, hierarchy)
         discipline = Discipline(database, self.news, settings)
-        queue = Queue(index, placer, discipline, holds)
+        retuner = Retuner(mesh, index)
+        queue = Queue(index, placer, discipline, holds, retuner)
         tuning = Tuning(database, self.news, index, discipline, socket)
+        Search(mesh, index, placement)
         Scheduler(mesh, index, hierarchy, placement, placer, queue)
         Controls(mesh, hierarchy, placement, queue, discipline, tuning)
-        return [tuning, queue, holds, discipline, placer, worker]
+        return [tuning, queue, retuner, holds, discipline, placer, worker]
 
     async def _forget(self, request: Forget, origin: Origin) -> None:
         origin.caller.require_admin("forget a server")

@@ -48,9 +48,8 @@ def read(lines: Iterable[str]) -> Workload:
         else:
             run, size = job.ended - job.started, job.num * job.cpus
             changes += [(job.started, size), (job.ended, -size)]
-            workload.add(
-                Record(job.id, job.submitted, run, job.time, size, job.num, job.user, job.queue)
-            )
+            asked = job.time, size, job.num, job.user, job.queue, job.terms
+            workload.add(Record(job.id, job.submitted, run, *asked))
     workload.peak = max(accumulate(change for _, change in sorted(changes)), default=0)
     return workload
 

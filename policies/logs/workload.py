@@ -18,6 +18,7 @@ class Record(NamedTuple):
     nodes: int | None  # None: as few as hold its processors
     user: str
     queue: str
+    terms: str = ""  # where the log has them
 
 
 @dataclass

@@ -4,10 +4,12 @@ def place(request: Request, cluster: Cluster, now: float) -> Proposal
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-__all__ = ["Cluster", "Node", "Proposal", "Request"]
+from uemfs.policies.traits import Traits
+
+__all__ = ["Cluster", "Node", "Proposal", "Request", "Run", "Traits"]
 
 
 class Node(Protocol):
@@ -20,6 +22,10 @@ class Node(Protocol):
 
     @property
     def load(self) -> float: ...
+
+    @property
+    def apps(self) -> list[str]:
+        """The application of each job on it that names one."""
 
     def total(self, counter: str) -> int: ...
 
@@ -34,11 +40,22 @@ class Request:
     amounts: Mapping[str, int]  # of each counter, on each node
     time_s: float | None
     app: str
+    has_cpus: bool = False  # a term says how many
+    whole: bool = False  # it takes every CPU of each node
+
+
+class Run(NamedTuple):
+    os_config: str  # as uemfs.model.systems.configuration gives it
+    seconds: float  # infinite if it failed
 
 
 @dataclass(frozen=True)
 class Cluster:
     nodes: Sequence[Node]  # those that satisfy the terms and have room now, by name
+    # The rest is filled in only for a request that names an application.
+    traits: Mapping[str, Traits] = field(default_factory=dict)  # of it, and of those on the nodes
+    runs: Sequence[Run] = ()  # of it at this size, oldest first
+    running: Mapping[str, int] = field(default_factory=dict)  # its jobs now, by OS configuration
 
 
 @dataclass(frozen=True)
@@ -47,3 +64,4 @@ class Proposal:
 
     nodes: Sequence[Node]
     reason: str
+    details: Sequence[str] = ()  # lines for the `why` file

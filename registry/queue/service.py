@@ -6,6 +6,7 @@ No job is stored here. Each one's home keeps it, and asks again if this server g
 import asyncio
 import errno
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 import msgspec
@@ -20,6 +21,7 @@ from uemfs.registry.queue.batch import Batch
 from uemfs.registry.queue.discipline import Discipline
 from uemfs.registry.queue.holds import Holds
 from uemfs.registry.queue.line import Info, Line
+from uemfs.registry.retuning import Retuner
 
 REST_SHARE = 3  # after a fruitless round, rest this many times as long as it took
 MAX_REST_S = 0.5
@@ -27,7 +29,10 @@ MAX_QUIET_S = 30.0  # the longest time between rounds while jobs wait
 
 
 class Queue:
-    def __init__(self, index: Index, placer: Placer, discipline: Discipline, holds: Holds) -> None:
+    def __init__(
+        self, index: Index, placer: Placer, discipline: Discipline, holds: Holds, retuner: Retuner
+    ) -> None:
+        self._retuner = retuner
         self._placer, self._discipline, self._holds = placer, discipline, holds
         self._batch = Batch(index, placer, discipline, holds)
         self._inner = Line(index, placer)  # their room is their owners' to share out
@@ -97,7 +102,10 @@ class Queue:
 
     async def standing(self, jobs: list[str]) -> dict[str, Info]:
         await self.settle()
-        return {job: info for line in self._lines for job, info in line.standing(jobs).items()}
+        infos = {job: info for line in self._lines for job, info in line.standing(jobs).items()}
+        for job in infos.keys() & self._retuner.awaited.keys():
+            infos[job]["reason"] = self._retuner.awaited[job]
+        return infos
 
     def reconsider(self) -> None:
         if self:
@@ -114,6 +122,9 @@ class Queue:
 
     async def close(self) -> None:
         await self._tasks.close()
+
+    def _waiting_orders(self) -> Iterator[Order]:
+        yield from (waiter.order for waiter in self._batch)
 
     def _line(self, order: Order) -> Line:
         return self._inner if order.want.inside else self._spot if order.want.spot else self._batch
@@ -133,6 +144,7 @@ class Queue:
             await self._changes.until(lambda: self._answered < self._asked, quiet_s)
             asked, began = self._asked, time.thread_time()
             dealt = [await line.deal() for line in self._lines]
+            self._retuner.consider(self._waiting_orders())
             self._answered = asked
             self._changes.notify()
             if not any(dealt):

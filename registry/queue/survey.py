@@ -13,14 +13,14 @@ from uemfs.registry.index import Index
 from uemfs.registry.matching import lack
 from uemfs.registry.placer import Order, Placer
 
-_MOST_REMEMBERED = 20_000
+_MOST_REMEMBERED = 1000
 
 
 class Survey:
     def __init__(self, index: Index, placer: Placer, epoch: int) -> None:
         self._index, self._placer, self._epoch = index, placer, epoch
-        self._demands: dict[str, Demand | None] = {}  # by kind
-        self._suitable: dict[object, tuple[set[str], set[str]]] = {}  # ours and the peers'
+        self.edition = 0  # rises when earlier demands may be out of date
+        self._suitable: dict[str, tuple[set[str], set[str]]] = {}  # by shape
         self._tested: set[str] = set()  # the keys on which those depend
 
     def hear(self, patch: Patch) -> bool:
@@ -30,22 +30,23 @@ class Survey:
             for key in patch.info
         )
         if patch.whole or patch.facts or not steady:
-            self._forget()
+            self._suitable.clear()
+            self._tested.clear()
+            self.edition += 1
             return True
         return bool(patch.claims) or patch.holds is not None or not patch.info.keys() <= MEASURED
 
-    def demand(self, kind: str, order: Order) -> Demand | None:
+    def demand(self, order: Order) -> Demand | None:
         """None if too few of the nodes that are up could serve it, even when idle."""
-        if kind not in self._demands:
-            if len(self._demands) >= _MOST_REMEMBERED:
-                self._forget()
-            ours, theirs = self._nodes_for(order)
-            theirs = set() if order.alone else theirs
-            if len(ours) < order.query.num:
-                ours, theirs = ours | theirs, set()
-            enough = len(ours) >= order.query.num
-            self._demands[kind] = Demand(order.want, ours, theirs) if enough else None
-        return self._demands[kind]
+        query, want = order.query, order.want
+        tests = [term.text for term in query.filters]
+        shape = repr((want.user, want.amounts, want.whole, query.num, order.alone, tests))
+        if shape not in self._suitable:
+            if len(self._suitable) >= _MOST_REMEMBERED:
+                self._suitable.clear()
+            self._suitable[shape] = self._nodes_for(order)
+        ours, theirs = self._suitable[shape]
+        return Demand(shape, want, ours, theirs) if len(ours) >= query.num else None
 
     def records(self, settings: Settings) -> dict[str, Record]:
         """With what is being reserved, without this queue's own holds, and ours first."""
@@ -66,17 +67,12 @@ class Survey:
         return records
 
     def _nodes_for(self, order: Order) -> tuple[set[str], set[str]]:
-        index, filters, want = self._index, order.query.filters, order.want
-        shape = want.user, *want.amounts.items(), *(term.text for term in filters)
-        if shape not in self._suitable:
-            self._tested.update(term.key for term in filters)
-            found = index.select(filters, index.names_of("node"))
-            names = {it.name for it in found if it.state == "up" and not lack(it, want)}
-            theirs = {name for name in names if index.sources[name].is_peer}
-            self._suitable[shape] = names - theirs, theirs
-        return self._suitable[shape]
-
-    def _forget(self) -> None:
-        self._demands.clear()
-        self._suitable.clear()
-        self._tested.clear()
+        """Those to plan on, and a peer's that may be borrowed."""
+        index, filters = self._index, order.query.filters
+        self._tested.update(term.key for term in filters)
+        found = index.select(filters, index.names_of("node"))
+        names = {it.name for it in found if it.state == "up" and not lack(it, order.want)}
+        ours = {name for name in names if not index.sources[name].is_peer}
+        if order.alone:
+            return ours, set()
+        return (ours, names - ours) if len(ours) >= order.query.num else (names, set())

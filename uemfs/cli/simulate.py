@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from uemfs.cli import modelled
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.logs.workload import LATEST_S
@@ -18,16 +19,33 @@ from uemfs.policies.trace import Trace, prepare
 _EXAMPLE = """\
 examples:
   uem simulate KTH-SP2-1996-2.1-cln.swf.gz --discipline easy
-  uem cat history | uem simulate - --config registry.toml --json"""
+  uem cat history | uem simulate - --config registry.toml --json
+  uem simulate --cluster examples/mos_study.toml --policy match --rounds 2"""
 
 
 def simulate(arguments: list[str]) -> int:
-    parser = log_parser("simulate", "Replay a workload log under a queue discipline.", _EXAMPLE)
+    about_it = (
+        "Replay a workload log under a queue discipline, or place jobs on a modelled cluster."
+    )
+    parser = log_parser("simulate", about_it, _EXAMPLE, needs_log=False)
     parser.add_argument(
         "--schedule", action="store_true", help="also list the jobs, in the order that they start"
     )
+    add = parser.add_argument_group("on unlike nodes").add_argument
+    add("--cluster", metavar="FILE", type=Path, help="TOML with nodes, applications and jobs")
+    add("--policy", metavar="NAME", help="a placement policy, or exhaustive (default: pack)")
+    add("--rounds", metavar="N", type=whole(1, 10_000), help="play it N times; report the last")
+    add("--no-launchers", action="store_true", help="run every job on its node's Linux CPUs")
     options = parser.parse_args(arguments)
+    if not options.cluster and (options.policy or options.rounds or options.no_launchers):
+        parser.error("--policy, --rounds and --no-launchers need --cluster FILE")
+    if options.cluster and options.procs:
+        parser.error("with --cluster, its file says how many processors there are; drop --procs")
+    if not options.cluster and not options.log:
+        parser.error("give a LOG, or --cluster FILE")
     with refusals():
+        if options.cluster:
+            return modelled.simulate(options)
         _, settings, trace = load(options)
         starts = replay(trace, settings)
     metrics = measure(trace, starts)
@@ -46,7 +64,9 @@ def simulate(arguments: list[str]) -> int:
     return 0
 
 
-def log_parser(command: str, description: str, example: str) -> argparse.ArgumentParser:
+def log_parser(
+    command: str, description: str, example: str, needs_log: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"uem {command}",
         description=description,
@@ -57,6 +77,7 @@ def log_parser(command: str, description: str, example: str) -> argparse.Argumen
     add(
         "log",
         metavar="LOG",
+        nargs=None if needs_log else "?",
         help="Standard Workload Format, `sacct -P` output or a history file, plain or gzip; "
         "- is standard input",
     )

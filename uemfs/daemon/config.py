@@ -8,13 +8,17 @@ import socket
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from uemfs.daemon import settings
 from uemfs.model.names import server_name
+from uemfs.node.systems import profiles
 from uemfs.peer import places
+
+if TYPE_CHECKING:
+    from uemfs.policies.settings import Settings
 
 Kind = Literal["node", "registry"]
 
@@ -22,7 +26,10 @@ DEFAULT_PORTS = {"node": 7564, "registry": 7565}
 MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its final NUL
 MAX_FILE_CHARS = 1 << 20
 
-FOR_ONE_KIND = {"level": "registry"} | dict.fromkeys(("cpus", "first_cpu", "mem", "gpus"), "node")
+FOR_ONE_KIND = {"level": "registry"} | dict.fromkeys(
+    ("cpus", "first_cpu", "mem", "gpus", "sysroot", "os_profile", "systems", "noise_interval"),
+    "node",
+)
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,6 +51,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     first_cpu: int = 0
     mem: int | None = None
     gpus: int | None = None
+    sysroot: Path = Path("/")
+    os_profile: str | None = None
+    systems: dict[str, profiles.OsProfile] = {}
+    noise_interval_s: float = 600
     spool_quota: int = 1 << 30
     kill_grace_s: float = 5
     idle_release_s: float = 60
@@ -81,6 +92,19 @@ def load(path: str | os.PathLike[str], kind: Kind) -> Config:
     raise OSError(errno.EINVAL, fault)
 
 
+def policy_of(config: Config) -> "Settings":
+    """The tables `[policy]` and `[queues]`, checked. This loads the discipline. Raises EINVAL."""
+    from uemfs.policies import plugins, ranking
+    from uemfs.policies.settings import check
+
+    try:
+        policy = check(config.policy, config.queues, config.path.parent)
+        plugins.check(ranking.GROUP, policy.place, policy.modules)
+    except ValueError as error:
+        raise OSError(errno.EINVAL, f"{config.path}: {error}") from None
+    return policy
+
+
 def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
     """The configuration that a file at `path` with these contents gives. Raises BadSetting."""
     values: dict[str, Any] = {}
@@ -94,7 +118,7 @@ def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
             raise BadSetting(f"{key} is for a {FOR_ONE_KIND[key]} only; remove it", written)
         values[field] = _read(written, table[written])
     values.pop("format", None)
-    for key in ("state", "socket", "certificate"):
+    for key in ("state", "socket", "certificate", "sysroot"):
         if key in values:
             values[key] = Path(os.path.abspath(path.parent / os.path.expanduser(values[key])))
     config = Config(path=path, kind=kind, **(_defaults(kind, values) | values))
@@ -148,6 +172,10 @@ def _defaults(kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_together(config: Config) -> None:
+    if not os.path.isdir(config.sysroot):
+        raise BadSetting(f"the sysroot {config.sysroot} is not a directory", "sysroot")
+    if config.os_profile and config.os_profile not in (names := profiles.known(config.systems)):
+        raise BadSetting(f"no such OS profile; choose from {', '.join(names)}", "os_profile")
     if len(os.fsencode(config.socket)) > MAX_SOCKET_PATH_BYTES:
         raise BadSetting(
             f"the socket {config.socket} is longer than the {MAX_SOCKET_PATH_BYTES} bytes"

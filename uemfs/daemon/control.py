@@ -20,15 +20,21 @@ class Labels:
     def __init__(self, profile: Profile, database: Database, configured: Mapping[str, str]) -> None:
         self._profile, self._database, self._configured = profile, database, configured
         self._found: dict[str, str] = {}
+        self._read: dict[str, str] = {}  # from the operating system; nothing overrides these
         self._chosen = database.setting("tags", dict[str, str | None], {})
 
     def find(self, found: Mapping[str, str]) -> None:
         self._found |= found
         self._profile.show(self._all())
 
+    def read(self, values: Mapping[str, str]) -> None:
+        gone, self._read = dict.fromkeys(self._read), dict(values)
+        self._profile.show(gone | self._all())
+
     def obey(self, command: Command) -> None:
         counters = self._profile.record.counters
         owned = {*tags.NODE_KEYS, *counters, *(f"{counter}_free" for counter in counters)}
+        owned |= self._read.keys()
         present = {key: value for key, value in self._all().items() if value is not None}
         try:
             changes = tags.changes(command.verb, command.words, present, owned)
@@ -45,7 +51,7 @@ class Labels:
         self._profile.show(changes)
 
     def _all(self) -> dict[str, str | None]:
-        return {**self._found, **self._configured, **self._chosen}
+        return {**self._found, **self._configured, **self._chosen, **self._read}
 
 
 class Control:

@@ -14,7 +14,7 @@ import uvloop
 
 from uemfs.daemon import listeners
 from uemfs.daemon.access import Connection, Gate, user_name
-from uemfs.daemon.config import Config
+from uemfs.daemon.config import Config, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.jobs.home import Home
@@ -31,7 +31,6 @@ from uemfs.peer.identity import EVERYONE, Identity
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.profile import Profile
 from uemfs.peer.tls import Credentials
-from uemfs.policies import settings
 from uemfs.registry.service import Registry
 from uemfs.registry.uplink import Uplink, Wishes
 from uemfs.store.database import Database
@@ -129,10 +128,7 @@ class Daemon:
 
     def _start_registry(self) -> Registry:
         config = self._config
-        try:
-            policy = settings.check(config.policy, config.queues, config.path.parent)
-        except ValueError as error:
-            raise OSError(errno.EINVAL, f"{config.path}: {error}") from None
+        policy = policy_of(config)
         registry = Registry(
             self._mesh, self._profile, self._database, config.state, config.socket, policy
         )

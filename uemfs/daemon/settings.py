@@ -6,6 +6,7 @@ from typing import Any
 
 from uemfs.model import tags, units
 from uemfs.model.names import server_name
+from uemfs.node.systems import profiles
 
 FORMAT = 1
 MAX_TABLE_KEYS = tags.MAX_TAGS
@@ -123,6 +124,9 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "first_cpu": _count(0, MAX_DEVICES),
     "mem": _size,
     "gpus": _count(0, MAX_DEVICES),
+    "sysroot": _text,
+    "os_profile": lambda value: _text(value).lower(),
+    "noise_interval": duration,
     "spool_quota": _size,
     "kill_grace": duration,
     "idle_release": duration,
@@ -137,4 +141,5 @@ TABLES: dict[str, Callable[[tuple[str, Any]], dict[str, Any]]] = {
     "counters": _counter,
     "policy": lambda entry: {entry[0].lower(): entry[1]},
     "queues": _queue,
+    "systems": lambda entry: {entry[0].lower(): profiles.parse(entry[0].lower(), entry[1])},
 }

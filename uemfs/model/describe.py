@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from uemfs.model import events
+from uemfs.model import events, usage
 from uemfs.model.job import JobState
 from uemfs.model.outcome import Outcome
 from uemfs.model.record import Record
@@ -48,7 +48,7 @@ def job_info(job: JobState) -> Info:
         "submitted": _number(job.submitted_at),
         "started": _number(run.started_at if run else None),
         "ended": _number(job.ended_at),
-        **outcome_info(job.outcome),
+        **outcome_info(job.outcome, query.num),
         "attempt": str(len(job.earlier_runs) + 1),
         "placement": run.placed.reason if run else "",
         **query.choices,
@@ -57,6 +57,8 @@ def job_info(job: JobState) -> Info:
         info["queue"] = run.placed.queue
     if job.tally:
         info |= {key: str(count) for key, count in job.tally.counts.items()}
+    if run and run.placed.os_config:
+        info["os_config"] = run.placed.os_config
     if job.unenforced:
         info["unenforced"] = ",".join(sorted(job.unenforced))
     if query.after:
@@ -74,11 +76,13 @@ def member_info(job: JobState, rank: int) -> Info:
     return info
 
 
-def outcome_info(outcome: Outcome | None) -> Info:
+def outcome_info(outcome: Outcome | None, nodes: int = 1) -> Info:
+    figures = usage.figures(outcome.usage, nodes) if outcome else {}
     return {
         "exit": str(outcome.exit) if outcome else "",
         "cpu_seconds": _number(outcome.cpu_seconds) if outcome else "",
         "max_rss": str(outcome.max_rss) if outcome else "",
+        **{key: _number(figures.get(key)) for key in usage.FIGURES},
     }
 
 
@@ -150,7 +154,15 @@ def history_line(job: JobState) -> dict[str, Any]:
         "nodes": run.placed.nodes if run else (),
         "cpu_seconds": job.outcome.cpu_seconds,
         "max_rss": job.outcome.max_rss,
+        **_for_learning(job, job.outcome),
     }
+
+
+def _for_learning(job: JobState, outcome: Outcome) -> dict[str, object]:
+    if not (job.run and job.run.placed.os_config and outcome.usage.run_s):
+        return {}
+    figures = usage.figures(outcome.usage, job.query.num)
+    return {"os_config": job.run.placed.os_config, "run_seconds": outcome.usage.run_s, **figures}
 
 
 def _amounts(job: JobState) -> Amounts:

@@ -18,6 +18,7 @@ COUNTERS = frozenset({"cpus", "mem", "gpus"})
 Terms = tuple[str, ...]
 
 _SLASH = re.compile("%2f", re.IGNORECASE)
+_APP = re.compile(r"[\w.+-]{1,64}")
 _PREFER = "prefer:"
 
 
@@ -31,6 +32,7 @@ class Query:
     searches: list[Term] = field(default_factory=list)  # every term as a test, for proc/query
     amounts: dict[str, int] = field(default_factory=lambda: {"cpus": 1})
     whole: bool = False
+    has_cpus: bool = False  # a term says how many
     num: int = 1
     time_s: float | None = None
     after: tuple[str, ...] = ()
@@ -40,6 +42,10 @@ class Query:
     @property
     def inside(self) -> str:
         return self.choices.get("in", "")
+
+    @property
+    def app(self) -> str:
+        return self.choices.get("app", "")
 
     def __str__(self) -> str:
         return "/".join(self.terms) or "any node"
@@ -82,6 +88,7 @@ def _add(query: Query, text: str, counters: frozenset[str]) -> None:
     elif operator == "=" and key in counters and _is_single(value):
         amount = _amount(key, value)
         query.amounts[key] = max(amount, query.amounts.get(key, 0))
+        query.has_cpus |= key == "cpus"
         query.searches.append(Between(text, key, amount))
     else:
         query.filters.append(parse_term(text))
@@ -139,6 +146,16 @@ def _choice(query: Query, text: str, key: str, value: str) -> Term:
     return parse_term(text)
 
 
+def _app(query: Query, text: str, key: str, value: str) -> Term:
+    return _choice(query, text, key, app_name(value))
+
+
+def app_name(text: str) -> str:
+    if not _APP.fullmatch(text):
+        raise ValueError("an application's name is up to 64 letters, digits, '_', '.', '+' and '-'")
+    return text.lower()
+
+
 def _job_id(text: str) -> str:
     if not is_job_id(text):
         raise ValueError(f"{text!r} is not a job id, which looks like root.12")
@@ -151,6 +168,6 @@ _REQUESTS = {
     "after": _after,
     "in": _inside,
     "queue": _choice,
-    "app": _choice,
+    "app": _app,
     "policy": _choice,
 }

@@ -50,6 +50,10 @@ class Record(msgspec.Struct, omit_defaults=True):
         return float(self.info.get("load", 0))
 
     @property
+    def apps(self) -> list[str]:
+        return [claim.app for claim in self.claims.values() if claim.app]
+
+    @property
     def counters(self) -> frozenset[str]:
         declared = self.info.get("counters")
         return COUNTERS.union(declared.split(",")) if declared else COUNTERS

@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Container, Iterable, Mapping
 
+from uemfs.model import systems, usage
 from uemfs.model.units import quantity
 
 MAX_TAGS = 256
@@ -19,12 +20,13 @@ _SHARED = _REQUESTS | {"kind", "state", "reason", "cpus", "mem", "gpus", "user",
 NODE_KEYS = _SHARED | {
     *("name", "pid", "config", "addr", "parent", "load", "booted", "users", "maxjobs"),
     *("cpus_free", "mem_free", "gpus_free", "counters", "reserved", "unenforced"),
+    *systems.KEYS,
 }
 JOB_KEYS = _SHARED | {
     *("nodes", "command", "dir", "terms", "submitted", "started", "ended", "exit"),
     *("cpu_seconds", "max_rss", "blocked", "attempt", "unenforced", "placement"),
     *("tasks", "tasks_waiting", "tasks_running", "tasks_done", "tasks_failed"),
-    *("rank", "estimated_start"),
+    *("rank", "estimated_start", "os_config", *usage.FIGURES),
 }
 
 

@@ -26,7 +26,8 @@ class Reservation(NamedTuple):
 class Availability:
     def __init__(self, profile: Profile, database: Database) -> None:
         self._profile, self._database = profile, database
-        self._drain = database.setting("drain", str, "")  # the reason
+        self.drain = database.setting("drain", str, "")  # the reason
+        self._fault = ""  # of the system
         self._reservations = database.setting("reservations", list[Reservation], [])
         self._expiry: asyncio.TimerHandle | None = None
         self.show_state()
@@ -35,9 +36,9 @@ class Availability:
     def obey(self, command: Command) -> None:
         match command.verb, command.words:
             case "drain", words:
-                self._set_drain(" ".join(words)[:1000] or "drained by an admin")
+                self.set_drain(" ".join(words)[:1000] or "drained by an admin")
             case "resume", _:
-                self._set_drain("")
+                self.set_drain("")
             case "reserve", [user, start, end]:
                 self._set_reservations([*self._reservations, self._checked(user, start, end)])
             case "unreserve", [user]:
@@ -45,17 +46,23 @@ class Availability:
 
     def refuse_all(self, reason: str) -> None:
         """Drain it until the daemon ends."""
-        self._drain = reason
+        self.drain = reason
         self.show_state()
 
     def show_state(self) -> None:
         busy = self._profile.record.claims
-        state = "up" if not self._drain else "draining" if busy else "drained"
-        self._profile.show({"state": state, "reason": self._drain or None})
+        reason = self.drain or self._fault
+        reason = reason or ("its disk is full" if self._database.is_short_of_room() else "")
+        state = "up" if not reason else "draining" if busy else "drained"
+        self._profile.show({"state": state, "reason": reason or None})
 
-    def _set_drain(self, reason: str) -> None:
+    def set_fault(self, fault: str) -> None:
+        self._fault = fault
+        self.show_state()
+
+    def set_drain(self, reason: str) -> None:
         self._database.save("drain", reason)
-        self._drain = reason
+        self.drain = reason
         self.show_state()
 
     def _checked(self, user: str, start: str, end: str) -> Reservation:

@@ -5,20 +5,22 @@ from contextlib import suppress
 from signal import SIGKILL, SIGTERM
 
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Outcome
+from uemfs.model.usage import UNMEASURED, Usage
 from uemfs.node.files import Files
 from uemfs.node.shepherd.record import Ending
 
-KILLED_UNSTARTED: Ending = "killed", SIGNALLED + SIGTERM, "killed on request", 0, 0, 0, 0, 0, False
+_UNSTARTED = 0.0, 0, 0, 0, UNMEASURED, False
+KILLED_UNSTARTED: Ending = "killed", SIGNALLED + SIGTERM, "killed on request", 0, *_UNSTARTED
 
 
 def outcome(ending: Ending) -> Outcome:
-    return Outcome(*ending[:-1])  # type: ignore[arg-type]
+    return Outcome(*ending[:-2], Usage(*ending[-2]))  # type: ignore[arg-type]
 
 
 def refused(error: OSError) -> Ending:
     cause = "the node's disk is full" if error.errno == errno.ENOSPC else error.strerror
     reason = f"cannot set up the job: {cause}"
-    return "failed", NOT_RUNNABLE, reason, error.errno or 0, 0.0, 0, 0, 0, False
+    return "failed", NOT_RUNNABLE, reason, error.errno or 0, *_UNSTARTED
 
 
 def unreadable(files: Files, error: OSError) -> Ending:
@@ -45,4 +47,4 @@ def _untended(files: Files, state: str, status: int, reason: str) -> Ending:
     with suppress(OSError):
         if ending := files.load().ending:
             return ending
-    return state, status, reason, 0, 0.0, 0, files.size(0), files.size(1), True
+    return state, status, reason, 0, 0.0, 0, files.size(0), files.size(1), UNMEASURED, True

@@ -23,5 +23,6 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     quota: int = 1 << 30  # bytes kept of each stream
     transient: bool = False  # output may be dropped once it has been read
     slots: tuple[tuple[int, ...], ...] = ()  # the CPUs of each; with any, it runs a task list
+    wrappers: tuple[tuple[str, ...], ...] = ()  # the launcher of each slot, if any
     task_time_s: float | None = None
     failfast: bool = False  # start no task after one has failed

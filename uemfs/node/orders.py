@@ -40,4 +40,5 @@ def order_for(files: Files, record: Record, launch: Launch, account: Account, pl
         launch.task_time_s,
         launch.failfast,
     )
+    order.wrappers = launch.wrappers
     return order

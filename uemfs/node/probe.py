@@ -11,7 +11,7 @@ from uemfs.node.hierarchy import own_place
 
 GPU_QUERY_TIMEOUT_S = 10.0
 _GPU_QUERY = ("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
-_CPU_TOPOLOGY = Path("/sys/devices/system/cpu")
+_CPU_TOPOLOGY = "sys/devices/system/cpu"
 _X86 = ("x86_64", "i386", "i486", "i586", "i686")
 
 _log = logging.getLogger(__name__)
@@ -24,21 +24,24 @@ class Machine(NamedTuple):
     gpus: tuple[str, ...]  # ids for CUDA_VISIBLE_DEVICES
 
 
-def probe() -> Machine:
+def probe(sysroot: Path = Path("/")) -> Machine:
     """Blocks, for as long as nvidia-smi does."""
     system = os.uname()
     tags = {"os": system.sysname.lower(), "arch": system.machine, "kernel": system.release}
     if system.machine in _X86:
         tags["x86"] = ""
-    cpus = tuple(sorted(os.sched_getaffinity(0), key=_position))
+    cpus = tuple(sorted(os.sched_getaffinity(0), key=lambda cpu: _position(cpu, sysroot)))
     return Machine(tags, cpus, _memory(), _gpus())
 
 
-def load() -> float:
-    return os.getloadavg()[0]
+def load(sysroot: Path = Path("/")) -> float:
+    try:
+        return float((sysroot / "proc/loadavg").read_text().partition(" ")[0])
+    except (OSError, ValueError):
+        return os.getloadavg()[0]
 
 
-def _position(cpu: int) -> tuple[int, ...]:
+def _position(cpu: int, sysroot: Path) -> tuple[int, ...]:
     """The first CPU of its socket, of its last cache and of its core, and then itself."""
     position = []
     for name in (
@@ -47,7 +50,7 @@ def _position(cpu: int) -> tuple[int, ...]:
         "topology/thread_siblings_list",
     ):
         try:
-            sharers = (_CPU_TOPOLOGY / f"cpu{cpu}" / name).read_text()
+            sharers = (sysroot / _CPU_TOPOLOGY / f"cpu{cpu}" / name).read_text()
             position.append(int(sharers.replace("-", ",").split(",")[0]))
         except (OSError, ValueError):
             position.append(0)

@@ -15,7 +15,7 @@ from uemfs.model.names import server_name
 ROOT = "root"
 MAX_DAEMONS = 512
 
-_CONFIGURED = ("name", "cpus", "mem", "gpus")
+_CONFIGURED = ("name", "cpus", "mem", "gpus", "sysroot", "os_profile")
 _COUNTER = "counter:"
 _TAKEN = ("certs", "mnt", "mount.log")  # these lie beside the daemons' directories
 
@@ -95,6 +95,8 @@ def _word(word: str) -> tuple[list[str], Any]:
     key = key.lower()
     if not equals and (key in _CONFIGURED or key.startswith(_COUNTER)):
         raise ValueError(f"{key!r} needs a value, after an =")
+    if key == "sysroot":  # the file in which it will stand lies elsewhere
+        value = os.path.abspath(os.path.expanduser(value))
     if key.startswith(_COUNTER):
         return ["counters", key.removeprefix(_COUNTER)], value
     return [key] if key in _CONFIGURED else ["tags", key], value if equals else True

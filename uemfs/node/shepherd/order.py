@@ -23,5 +23,6 @@ class Order:
     kill_grace_s: float
     window: int  # bytes kept of each stream
     slots: tuple[tuple[int, ...], ...]  # the CPUs of each, if the program is the task engine
+    wrappers: tuple[tuple[str, ...], ...]  # the launcher of each slot, if the system has one
     task_time_s: float | None
     failfast: bool

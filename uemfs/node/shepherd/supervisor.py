@@ -9,6 +9,7 @@ import time
 
 from . import flock, record, wire
 from .link import Link
+from .meter import UNMEASURED, Meter
 from .order import Order
 from .program import NOT_RUNNABLE, Program, load_engine
 from .streams import Input, Output
@@ -41,11 +42,12 @@ def tend(listener: _socket.socket) -> None:
     recording = os.open(order.record, os.O_WRONLY)
     ending: record.Ending
     try:
+        os.pwrite(recording, b"\1", record.BEGUN_AT)
         supervisor = _Supervisor(order, link)
     except OSError as error:
         cause = "the node's disk is full" if error.errno == errno.ENOSPC else str(error)
         reason = f"cannot set up the job: {cause}"
-        ending = ("failed", NOT_RUNNABLE, reason, error.errno or 0, 0.0, 0, 0, 0, False)
+        ending = ("failed", NOT_RUNNABLE, reason, error.errno or 0, 0.0, 0, 0, 0, UNMEASURED, False)
     else:
         ending = supervisor.run(messages[1:])
     packed = record.pack_ending(ending)
@@ -67,6 +69,7 @@ class _Supervisor:
         }
         entrances = flock.make_cgroups(order)
         engine = load_engine() if order.slots else None
+        self._meter = Meter()
         hard = resource.getrlimit(RLIMIT_LOCKS)[1]
         if hard == resource.RLIM_INFINITY:
             resource.setrlimit(RLIMIT_LOCKS, (order.mark, hard))
@@ -271,5 +274,6 @@ class _Supervisor:
             usage.ru_maxrss * 1024,
             sizes[0],
             sizes[1],
+            self._meter.read(usage),
             self._survivors,
         )

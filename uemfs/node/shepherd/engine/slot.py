@@ -24,6 +24,7 @@ class Slot:
         self._environment = {os.fsencode(k): os.fsencode(v) for k, v in order.environment.items()}
         self._environment[b"UEM_SLOT"] = b"%d" % number
         self._scratch = self._environment.get(b"TMPDIR") or b"/tmp"
+        self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
         self._limit_s = order.task_time_s or NEVER
 
     def start(self, message: bytes) -> bool:
@@ -47,15 +48,16 @@ class Slot:
     def _spawn(self, line: bytes) -> int:
         actions = ((_DUP2, self._ends[0], 1), (_DUP2, self._ends[1], 2))
         environment = self._environment
-        if words := plain_words(line):
+        if not self._wrapper and (words := plain_words(line)):
             try:
                 return os.posix_spawnp(
                     words[0], words, environment, file_actions=actions, setpgroup=0, setsigmask=()
                 )
             except OSError:
                 pass  # the shell runs a script that has no #!, or else says what is wrong
+        words = [*self._wrapper, *SHELL, line]
         return os.posix_spawn(
-            SHELL[0], [*SHELL, line], environment, file_actions=actions, setpgroup=0, setsigmask=()
+            words[0], words, environment, file_actions=actions, setpgroup=0, setsigmask=()
         )
 
     def collect(self, stream: int) -> bool:

@@ -1,0 +1,1 @@
+"""A model of a cluster of unlike nodes, on which the real policies place modelled jobs."""

@@ -1,0 +1,157 @@
+"""Playing a model's jobs, under the code that a live registry queues and places them with."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from heapq import heappop, heappush
+from math import inf
+from typing import NamedTuple
+
+from uemfs.model.record import Facts, Patch, Record
+from uemfs.model.resources import Claim, want_of
+from uemfs.model.systems import joint_configuration
+from uemfs.policies import ranking
+from uemfs.policies.decision import decide
+from uemfs.policies.experience import Experience
+from uemfs.policies.history import History
+from uemfs.policies.modelled.model import App, Model, Submission
+from uemfs.policies.nodes import Demand, Nodes
+from uemfs.policies.placement import Cluster, Run
+from uemfs.policies.settings import Settings
+from uemfs.policies.waiting import Job, Waiting
+
+Choose = Callable[[Submission, Cluster, float], tuple[Sequence[str], str]]  # nodes, and why
+
+
+class Placed(NamedTuple):
+    job: Submission
+    started: float
+    seconds: float
+    nodes: Sequence[str]
+    reason: str
+
+    @property
+    def wait(self) -> float:
+        return self.started - self.job.at
+
+
+def by_policy(name: str, settings: Settings) -> Choose:
+    ranking.verify(name, settings.modules)
+
+    def choose(job: Submission, cluster: Cluster, now: float) -> tuple[Sequence[str], str]:
+        request = ranking.request_of(job.query, job.user)
+        try:
+            names, reason, _ = ranking.rank(name, settings.modules, request, cluster, now)
+        except Exception as error:
+            raise ValueError(f"the policy {name} failed on job {job.id}: {error!r}") from error
+        infos, preferred = {node.name: node.info for node in cluster.nodes}, job.query.preferred
+        names.sort(key=lambda it: -sum(term.holds(infos[it]) for term in preferred))
+        return names, reason
+
+    return choose
+
+
+def replay(model: Model, settings: Settings, choose: Choose, learnt: Experience) -> list[Placed]:
+    """The jobs in the order that they start, less those that no nodes of the model could run."""
+    return _Replay(model, settings, choose, learnt).run()
+
+
+class _Replay:
+    def __init__(self, model: Model, settings: Settings, choose: Choose, learnt: Experience):
+        self._model, self._settings, self._choose, self._learnt = model, settings, choose, learnt
+        facts = Facts(users=("*", "root"))
+        self._idle = [Record(it["name"], it, facts=facts) for it in model.nodes]
+        self._records = {
+            it.name: Record(it.name, dict(it.info), {}, (), facts) for it in self._idle
+        }
+        self._demands: dict[str, Demand] = {}
+        self._waiting: dict[str, tuple[Job, Submission]] = {}
+        self._running: list[tuple[float, int, Job]] = []  # a heap, by end and order of start
+        self._placed: list[Placed] = []
+        self._history = History()
+
+    def run(self) -> list[Placed]:
+        arrivals = deque(enumerate(self._model.jobs))
+        while arrivals or self._running:
+            next_end = self._running[0][0] if self._running else inf
+            now = min(next_end, arrivals[0][1].at if arrivals else inf)
+            while self._running and self._running[0][0] <= now:
+                self._end(*heappop(self._running))
+            while arrivals and arrivals[0][1].at <= now:
+                self._arrive(*arrivals.popleft())
+            self._deal(now)
+        if self._waiting:
+            raise ValueError(f"{len(self._waiting)} jobs are left waiting on an idle cluster")
+        return self._placed
+
+    def _arrive(self, number: int, submission: Submission) -> None:
+        query, user = submission.query, submission.user
+        want = want_of(query, user)
+        asked = query.num, query.num * query.amounts["cpus"], want.time_s
+        job = Job(str(number), number, submission.at, user, *asked, needs=str(query))
+        if job.kind not in self._demands:
+            suited = (it for it in self._idle if all(t.holds(it.info) for t in query.filters))
+            names = {node.name for node in suited if not node.obstacle(want, 0)}
+            self._demands[job.kind] = Demand(want, names)
+        if len(self._demands[job.kind].nodes) >= query.num:
+            self._waiting[job.id] = job, submission
+
+    def _deal(self, now: float) -> None:
+        declined: set[str] = set()  # kinds for which the policy takes too few of the nodes
+        while jobs := [job for job, _ in self._waiting.values() if job.kind not in declined]:
+            machine = Nodes(Waiting(jobs), now, self._records, self._demands)
+            steps, room = decide(self._settings, machine, self._history).steps, machine.unused()
+            has_begun = False
+            for step in steps:
+                if not isinstance(step, str):
+                    room.honour(step)
+                    continue
+                job, submission = self._waiting[step]
+                names = sorted(room.room_for(job))
+                if len(names) < job.nodes and has_begun:
+                    break  # the policy put an earlier one elsewhere than the discipline planned
+                if not self._place(job, submission, names, room):
+                    declined.add(job.kind)
+                    break
+                has_begun = True
+            else:
+                return
+
+    def _place(self, job: Job, submission: Submission, offered: list[str], room: Nodes) -> bool:
+        query, now, records = submission.query, room.now, self._records
+        cluster = self._learnt.cluster(query, [records[it] for it in offered], records.values())
+        names, reason = self._choose(submission, cluster, now) if offered else ((), "")
+        if len(names := names[: job.nodes]) < job.nodes:
+            return False
+        room.occupy(job, names)
+        want, app = self._demands[job.kind].want, self._model.apps.get(query.app, App())
+        for node in map(records.__getitem__, names):
+            _enter(node, job.id, Claim(job.user, node.share(want), now + job.limit, app=want.app))
+        slowest = max(app.factor(node.info) for node in self._idle if node.name in names)
+        seconds = min(submission.seconds * slowest, job.limit)
+        heappush(self._running, (now + seconds, len(self._placed), job))
+        self._placed.append(Placed(submission, now, seconds, names, reason))
+        del self._waiting[job.id]
+        return True
+
+    def _end(self, now: float, order: int, job: Job) -> None:
+        placed = self._placed[order]
+        query, nodes = placed.job.query, [self._records[name] for name in placed.nodes]
+        cpus = min(node.claims[job.id].amounts["cpus"] for node in nodes)
+        for node in nodes:
+            _enter(node, job.id, None)
+        self._history.add(job, placed.seconds, now)
+        if query.app:
+            app, is_done = self._model.apps.get(query.app), placed.seconds < job.limit
+            usual = app.measures if app and is_done else None
+            measured = usual and replace(usual, parallelism=min(usual.parallelism, cpus))
+            config = joint_configuration(node.info for node in nodes)
+            self._learnt.add(query, Run(config, placed.seconds if is_done else inf), measured)
+
+
+def _enter(node: Record, job: str, claim: Claim | None) -> None:
+    node.apply(Patch(node.name, claims={job: claim}))
+    for counter in node.counters:
+        used = sum(it.amounts.get(counter, 0) for it in node.claims.values())
+        node.info[f"{counter}_free"] = str(node.total(counter) - used)
+    node.info["load"] = str(node.total("cpus") - node.free("cpus"))

@@ -1,0 +1,68 @@
+"""How an application behaves, as measured in its runs or as an admin states it."""
+
+from dataclasses import dataclass
+from math import log10
+
+QUIET_SYSCALLS_PER_S = 100  # and 100 times as many are as heavy as can be
+QUIET_SWITCHES_PER_S = 10
+HEAVY_KERNEL_SHARE = 0.2
+BUSY_PARALLELISM = 0.5
+
+MEASURES = ("parallelism", "syscall_rate", "switch_rate", "kernel_share")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The measures mean what they mean in a job's `info`."""
+
+    parallelism: float = 1
+    syscall_rate: float = 0
+    switch_rate: float = 0
+    kernel_share: float = 0
+    noisy: bool | None = None  # None: as the measures suggest, like the next
+    sensitive: bool | None = None
+
+    @property
+    def syscalls(self) -> float:
+        """From 0 to 1, like the next two."""
+        return _two_decades(self.syscall_rate / QUIET_SYSCALLS_PER_S)
+
+    @property
+    def switches(self) -> float:
+        return _two_decades(self.switch_rate / QUIET_SWITCHES_PER_S)
+
+    @property
+    def kernel(self) -> float:
+        """The kernel's share of very little CPU time is very little."""
+        return min(self.kernel_share * min(self.parallelism, 1) / HEAVY_KERNEL_SHARE, 1)
+
+    @property
+    def is_noisy(self) -> bool:
+        if self.noisy is not None:
+            return self.noisy
+        return self.syscalls + self.switches + self.kernel >= 1.5
+
+    @property
+    def is_sensitive(self) -> bool:
+        """One that computes without pause loses whatever is taken from it."""
+        if self.sensitive is not None:
+            return self.sensitive
+        return not self.is_noisy and self.parallelism >= BUSY_PARALLELISM
+
+    def clashes_with(self, other: "Traits") -> bool:
+        return (self.is_sensitive and other.is_noisy) or (self.is_noisy and other.is_sensitive)
+
+
+def checked_trait(name: str, value: object) -> float | bool:
+    if name not in MEASURES:
+        if not isinstance(value, bool):
+            raise ValueError(f"{value!r} must be true or false, without quotes")
+        return value
+    most = 1 if name == "kernel_share" else 1e9
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most:
+        raise ValueError(f"{value!r} must be a number from 0 to {most:,.0f}, without quotes")
+    return value
+
+
+def _two_decades(ratio: float) -> float:
+    return min(log10(max(ratio, 1)) / 2, 1)

@@ -1,0 +1,90 @@
+"""Keeping the experience of applications up to date with this server's history."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from math import inf
+
+import msgspec
+
+from uemfs.model.describe import HISTORY_FORMAT
+from uemfs.model.query import Query, parse
+from uemfs.model.record import Record
+from uemfs.policies.experience import Experience, Rules
+from uemfs.policies.placement import Cluster, Run
+from uemfs.policies.traits import Traits
+from uemfs.registry.index import Index
+from uemfs.registry.news import News
+
+RECENT_BYTES = 16 << 20  # of the history file: some 30,000 jobs
+
+_MARK = b'"run_seconds"'  # only the lines of jobs with an app= have it
+_TELLING_STATES = ("done", "failed", "timeout")  # not the system's doing, if killed or lost
+
+
+class _Ended(msgspec.Struct):
+    format: int
+    state: str
+    terms: str
+    os_config: str
+    run_seconds: float
+    parallelism: float
+    syscall_rate: float
+    switch_rate: float
+    kernel_share: float
+
+
+class Apps:
+    def __init__(self, index: Index, news: News, rules: Rules) -> None:
+        self._index, self._news = index, news
+        self._experience = Experience(rules)
+        self._loading: asyncio.Future[None] | None = None
+        self._held_back: list[bytes] | None = []  # until the file has been read
+
+    async def cluster(self, query: Query, nodes: Sequence[Record]) -> Cluster:
+        """Until a job names an application, none of this costs anything."""
+        if not query.app:
+            return Cluster(nodes)
+        self._loading = self._loading or asyncio.ensure_future(self._load())
+        await asyncio.shield(self._loading)
+        everyone = self._index.records | {node.name: node for node in nodes}
+        return self._experience.cluster(query, nodes, everyone.values())
+
+    async def _load(self) -> None:
+        self._news.history_listeners.append(self._hear)
+        with suppress(OSError):
+            await asyncio.to_thread(self._read, os.path.getsize(self._news.history_path))
+        held_back, self._held_back = self._held_back or [], None
+        for line in held_back:
+            self._add(line)
+
+    def _read(self, end: int) -> None:
+        with self._news.history_path.open("rb") as file:
+            position = file.seek(max(0, end - RECENT_BYTES))
+            for line in file:
+                if (position := position + len(line)) > end:
+                    break
+                self._add(line)
+
+    def _hear(self, line: bytes) -> None:
+        if self._held_back is None:
+            self._add(line)
+        else:
+            self._held_back.append(line)
+
+    def _add(self, line: bytes) -> None:
+        if _MARK not in line:
+            return
+        with suppress(msgspec.DecodeError, OSError):  # a line cut short teaches nothing
+            job = msgspec.json.decode(line, type=_Ended)
+            if job.format != HISTORY_FORMAT or job.state not in _TELLING_STATES:
+                return
+            query = parse(tuple(job.terms.split("/")))
+            if job.state == "done" and job.run_seconds > 0:
+                traits = Traits(
+                    job.parallelism, job.syscall_rate, job.switch_rate, job.kernel_share
+                )
+                self._experience.add(query, Run(job.os_config, job.run_seconds), traits)
+            else:
+                self._experience.add(query, Run(job.os_config, inf), None)
