@@ -57,8 +57,10 @@ $(BIN)/pip:
 
 .venv/installed: setup.cfg pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@$(BIN)/python -m compileall -q uemfs registry policies
 	@touch $@
 
 .venv/installed-with-tools: setup.cfg pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[test,lint]'
+	@$(BIN)/python -m compileall -q uemfs registry policies
 	@touch .venv/installed $@

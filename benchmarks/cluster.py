@@ -1,5 +1,7 @@
 """A cluster of real daemons on this machine, for the length of a `with` block."""
 
+import compileall
+import functools
 import os
 import shutil
 import subprocess
@@ -48,6 +50,7 @@ class LocalCluster:
         self._restarted: list[processes.Child] = []
 
     def __enter__(self) -> Self:
+        _compile()
         # Not under TMPDIR, which may be too long for a socket's path.
         self.directory = Directory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
         self.dir = self.directory.path
@@ -132,3 +135,11 @@ class LocalCluster:
     def _remove(self) -> None:
         if not mounting.is_mounted(self.directory.default_mount):
             shutil.rmtree(self.dir, ignore_errors=True)
+
+
+@functools.cache
+def _compile() -> None:
+    """As pip does. In a checkout under PYTHONDONTWRITEBYTECODE, every process would do it anew."""
+    package = Path(uemfs.__file__).parent
+    for directory in (package, package / "policies", package / "registry"):
+        compileall.compile_dir(directory, quiet=2)

@@ -112,10 +112,7 @@ def test_the_default_cluster_stays_up_and_keeps_its_records(place):
 
 def test_the_nodes_are_those_of_the_latest_command_line(place):
     place.uem(f"up --no-mount --dir {place.dir} --node name=old -- true")
-    assert place.uem(f"up --no-mount --dir {place.dir} -- uem ls nodes")[0].split() in (
-        ["n1"],
-        ["n1/"],
-    )
+    assert place.uem(f"up --no-mount --dir {place.dir} -- uem ls nodes")[0] == "n1\n"
 
 
 def test_down_ends_jobs_on_dead_restarted_and_stopped_nodes(place):
@@ -166,6 +163,8 @@ def test_ctrl_c_in_an_interactive_shell_harms_nothing(place):
     with place.start(line, need_program("setsid"), "--ctty", **streams) as up:
         try:
             expect(b"ready>")
+            shell = psutil.Process(os.tcgetpgrp(terminal))
+            eventually(lambda: shell.status() == psutil.STATUS_SLEEPING)  # or readline misses it
             os.write(terminal, b"\x03")
             expect(b"ready>")
             os.write(terminal, b"uem run -- expr 6 \\* 700; exit 3\n")
