@@ -6,7 +6,8 @@ import logging
 import math
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from uemfs.peer.channel import Channel
@@ -21,8 +22,11 @@ FIRST_FALLBACK_S = 5.0  # likewise at the start, when all may be starting togeth
 HANDOVER_S = 1.0  # how long two parents are kept, so that the move never looks like a death
 RETRY_S = (0.1, 2.0)  # the first pause and the longest
 
-# How good a parent is; the configured ones rank below zero, in their order.
-_OWN_RACK, _LOWEST, _ANCESTOR, _HIGHER = range(4)
+# How good a parent is. The configured ones rank below zero, in their order, and those that
+# Zeroconf finds rank by their level.
+_OWN_RACK = 0
+
+_Dial = tuple[str, Sequence[str]]
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +55,9 @@ class Uplink:
     ) -> None:
         self._mesh, self._hierarchy, self._database = mesh, hierarchy, database
         self._wishes, self._announced = wishes, announced
-        self._rank = math.inf
+        self._ways_to_parent: set[Sequence[str]] = set()
         self._has_joined = False
-        self._dialling: dict[tuple[str, Sequence[str]], asyncio.Task[None]] = {}
+        self._dialling: dict[_Dial, asyncio.Task[None]] = {}
         self._peers: dict[Sequence[str], Channel] = {}  # those that we dialled
         self._complaints: dict[str, str] = {}
         self._refusal: OSError | None = None
@@ -71,8 +75,6 @@ class Uplink:
         try:
             while not self._refusal:
                 parent = hierarchy.parent
-                if parent is None:
-                    self._rank = math.inf
                 hopeful = self._knock(
                     is_patient=parent is None and time.monotonic() < patient_until
                 )
@@ -86,49 +88,43 @@ class Uplink:
 
     def _knock(self, is_patient: bool) -> bool:
         """Start dialling whoever would be an improvement, and say whether there is any."""
-        better = [it for it in self._parents() if it.rank < self._rank]
-        first_choice = -len(self._wishes.parents) if self._wishes.parents else _LOWEST
+        better = self._better_parents()
+        first_choice = -len(self._wishes.parents) if self._wishes.parents else math.inf
         parents = [it for it in better if not is_patient or it.rank <= first_choice]
         if parents:
-            self._once(("parent", ()), lambda: self._tasks.start(self._find_parent(parents)))
+            self._once(("parent", ()), partial(self._find_parent, parents))
         waits_for_parent = self._hierarchy.parent or (is_patient and better)
         peers = [] if waits_for_parent else self._missing_peers()
         for peer in peers:
-            self._once((peer.name, peer.addresses), lambda: self._tasks.start(self._pair(peer)))  # noqa: B023
+            self._once((peer.name, peer.addresses), partial(self._pair, peer))
         return bool(better or peers or (self._peers and not self._hierarchy.parent))
 
-    def _once(
-        self, key: tuple[str, Sequence[str]], start: Callable[[], asyncio.Task[None]]
-    ) -> None:
+    def _once(self, key: _Dial, work: Callable[[], Coroutine[None, None, None]]) -> None:
         if key not in self._dialling:
-            self._dialling[key] = start()
+            self._dialling[key] = self._tasks.start(work())
             self._dialling[key].add_done_callback(lambda _: self._dialling.pop(key))
 
-    def _parents(self) -> list[Candidate]:
-        wishes, name = self._wishes, self._mesh.name
-        announced = self._announced()
-        above = [it for it in announced if it.level > wishes.level]
-        lowest = min((it.level for it in above), default=0)
+    def _better_parents(self) -> list[Candidate]:
+        """With a parent, only those that are wished for more; without, any that might do."""
+        wishes, parent, announced = self._wishes, self._hierarchy.parent, self._announced()
+        above = [
+            Candidate(_OWN_RACK if it.name == wishes.rack else it.level, it.name, it.addresses)
+            for it in announced
+            if it.level > wishes.level
+        ]
         # Each server has its own order among equals, so that they spread over them.
-        above.sort(key=lambda it: (it.level, zlib.crc32(f"{name} {it.name}".encode())))
-        found = self._locate(wishes.parents, announced)
-        if not wishes.parents:
-            found += [
-                Candidate(_OWN_RACK, it.name, it.addresses)
-                for it in above
-                if it.name == wishes.rack
-            ]
-            found += [
-                Candidate(_LOWEST, it.name, it.addresses) for it in above if it.level == lowest
-            ]
-        ancestors = self._hierarchy.ancestors
-        found += [Candidate(_ANCESTOR, *ancestor) for ancestor in ancestors[1:]]
-        found += [Candidate(_HIGHER, it.name, it.addresses) for it in above]
-        best: dict[Sequence[str], Candidate] = {}
-        for candidate in found:
-            best.setdefault(candidate.addresses, candidate)
-        current = self._hierarchy.parent.name if self._hierarchy.parent else None
-        return [it for it in best.values() if it.name != current]
+        above.sort(key=lambda it: (it.rank, zlib.crc32(f"{self._mesh.name} {it.name}".encode())))
+        wished = self._locate(wishes.parents, announced) if wishes.parents else above
+        if parent:
+            ways = self._ways_to_parent
+            present = (it.rank for it in wished if it.name == parent.name or it.addresses in ways)
+            rank = min(present, default=math.inf)
+            return [it for it in wished if it.rank < rank]
+        ancestors = [Candidate(1, *ancestor) for ancestor in self._hierarchy.ancestors[1:]]
+        distinct: dict[Sequence[str], Candidate] = {}
+        for candidate in *wished, *ancestors, *above:
+            distinct.setdefault(candidate.addresses, candidate)
+        return list(distinct.values())
 
     def _locate(self, servers: Sequence[str], announced: list[Announcement]) -> list[Candidate]:
         addresses = {it.name: it.addresses for it in announced}
@@ -164,8 +160,8 @@ class Uplink:
     async def _attach(self, candidate: Candidate) -> None:
         channel = await self._dial(candidate)
         earlier = self._hierarchy.parent
-        if earlier and earlier.name == channel.name:  # the same, by a better name
-            self._rank = candidate.rank
+        if earlier and earlier.name == channel.name:
+            self._ways_to_parent.add(candidate.addresses)
             channel.link.close("it is the parent already")
             return
         try:
@@ -176,7 +172,7 @@ class Uplink:
             channel.link.close("it did not take us")
             raise
         log.info("joined %s", channel.name)
-        self._rank, self._has_joined = candidate.rank, True
+        self._ways_to_parent, self._has_joined = {candidate.addresses}, True
         self._complaints.clear()
         self._hierarchy.attach(channel, lineage)
         if earlier:

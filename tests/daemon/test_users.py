@@ -2,10 +2,8 @@
 
 import asyncio
 import errno
-import os
 import pwd
 import socket
-from contextlib import contextmanager
 
 import pytest
 
@@ -13,6 +11,7 @@ import uemfs
 from tests.mount.mounting import Mount
 from tests.support.cluster import Cluster
 from tests.support.needs import need_root
+from tests.support.users import acting_as
 from tests.support.waiting import eventually
 from uemfs.client.session import Session
 from uemfs.daemon.access import MAX_CONNECTIONS_PER_USER
@@ -25,18 +24,6 @@ from uemfs.peer.tls import Credentials
 OWNER, OTHER = "daemon", "nobody"  # every Linux system has them
 SECRET = "swordfish"
 PRIVATE = "stdout", "stderr", "log/stdout", "log/stderr", "0/stdout", "1/log/stderr"
-
-
-@contextmanager
-def acting_as(name):
-    user = pwd.getpwnam(name)
-    os.setegid(user.pw_gid)
-    os.seteuid(user.pw_uid)
-    try:
-        yield
-    finally:
-        os.seteuid(0)
-        os.setegid(0)
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,8 @@ def test_arguments_arrive_unchanged(cluster):
 
 
 def test_members_learn_who_they_are(cluster):
-    line = "sh echo %{rank}/%{size} %{node} %{job} $UEM_RANK/$UEM_SIZE $UEM_NODE $UEM_JOB $UEM_NODES $X"
+    filled_in = "%{rank}/%{size} %{node} %{job}"
+    line = f"sh echo {filled_in} $UEM_RANK/$UEM_SIZE $UEM_NODE $UEM_JOB $UEM_NODES $X"
     job = run(cluster, "env X=x%{rank}", line, on="name=a,b/num=2")
     assert cluster.read(f"proc/{job}/stdout").splitlines() == [
         f"0/2 a {job} 0/2 a {job} a,b x0",

@@ -132,12 +132,11 @@ class Cluster:
 
     def _seen_at_root(self) -> dict[str, dict[str, str]]:
         seen: dict[str, dict[str, str]] = {}
-        for kind in ("registry", "node"):
-            with suppress(OSError), processes.tree_at(self.directory.socket(ROOT)) as tree:
-                for line in tree.read_file(f"proc/query/kind={kind}/info").decode().splitlines():
-                    name, _, entry = line.partition(" ")
-                    key, _, value = entry.partition("=")
-                    seen.setdefault(name, {})[key] = value
+        with suppress(OSError), processes.tree_at(self.directory.socket(ROOT)) as tree:
+            for line in tree.read_file("proc/query/kind=node,registry/info").decode().splitlines():
+                name, _, entry = line.partition(" ")
+                key, _, value = entry.partition("=")
+                seen.setdefault(name, {})[key] = value
         return seen
 
     def _await_mount(self, point: Path, mount: Child) -> None:
