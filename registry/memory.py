@@ -9,6 +9,7 @@ from uemfs.registry.matching import is_volatile
 from uemfs.store.database import Database, pack, unpack
 
 SAVE_DELAY_S = 0.2
+MAX_FORGOTTEN = 10_000
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +23,19 @@ class Memory:
         for name, stored in database.read("SELECT name, record FROM servers"):
             if record := unpack(stored, Record, f"the record of {name}"):
                 index.apply(source, whole(record))
+        self._saved = set(index.records)
+        self._forgotten = database.setting("forgotten", list[str], [])
         index.listeners.append(self._changed)
 
     def forget(self, name: str) -> None:
         self._index.remove(name)
+        self._saved.discard(name)
+        self._forgotten = [*(it for it in self._forgotten if it != name), name][-MAX_FORGOTTEN:]
+        self._database.save("forgotten", self._forgotten)
         self._database.write("DELETE FROM servers WHERE name = ?", name)
+
+    def was_forgotten(self, name: str) -> bool:
+        return name not in self._index.records and name in self._forgotten
 
     def save(self) -> None:
         names, self._unsaved = self._unsaved, set()
@@ -40,7 +49,10 @@ class Memory:
     def _changed(self, record: Record, patch: Patch) -> None:
         lasting = patch.whole or patch.facts or not all(map(is_volatile, patch.info))
         if lasting and record.name != self._own_name:
-            if not self._unsaved:
+            if record.name not in self._saved:  # unknown after a crash, its jobs would be lost
+                self._saved.add(record.name)
+                asyncio.get_running_loop().call_soon(self.save)
+            elif not self._unsaved:
                 asyncio.get_running_loop().call_later(SAVE_DELAY_S, self.save)
             self._unsaved.add(record.name)
 

@@ -65,6 +65,8 @@ class Driver:
         except OSError as error:
             self._job.doom("failed", f"it cannot be placed: {error.strerror}", final=True)
         if run := self._state.run:
+            # Were a power cut to erase this placement, the command would get another.
+            await self._job.house.store.database.flush()
             self._job.heard = dict.fromkeys(run.placed.nodes, time.monotonic())
 
     async def _await_command(self) -> None:
@@ -87,7 +89,7 @@ class Driver:
                 job.doom("killed", f"it had no command for {format_number(idle_s)} s", final=True)
                 job.record(events.Released())
             else:
-                await job.changes.next(min(time_left_s, idle_left_s, self._patience_left_s(now)))
+                await job.next_changes(min(time_left_s, idle_left_s, self._patience_left_s(now)))
 
     async def _supervise(self, run: Run) -> None:
         job, state = self._job, self._state
@@ -99,6 +101,10 @@ class Driver:
             for node in self._absent(time.monotonic()):
                 self._write_off(run, node, Outcome("lost", LOST, self._why_lost(node)))
             self._judge(run)
+            for node in [node for node, status in job.statuses.items() if status.unstarted]:
+                del job.statuses[node]  # a restart may have undone what it had been asked
+                unstarted.add(node)
+                unkilled.add(node)
             todo, order = (unkilled, self._kill) if state.doom else (unstarted, self._start)
             todo.intersection_update(run.unfinished())
             if todo:
@@ -106,9 +112,9 @@ class Driver:
                 job.is_launched = True
                 job.changes.notify()
                 if todo:
-                    await job.changes.next(RETRY_S)
+                    await job.next_changes(RETRY_S)
             elif not run.is_over:
-                await job.changes.next(self._patience_left_s(time.monotonic()))
+                await job.next_changes(self._patience_left_s(time.monotonic()))
         self._judge(run)
 
     async def _start(self, run: Run, nodes: set[str]) -> set[str]:
@@ -147,7 +153,7 @@ class Driver:
     def _write_off(self, run: Run, node: str, outcome: Outcome) -> None:
         if outcome.errno:
             self._job.start_fault = outcome
-        for rank in run.unfinished().get(node, ()):
+        for rank in run.unfinished_on(node):
             self._job.record(events.Exited(rank, outcome))
 
     def _judge(self, run: Run) -> None:
@@ -168,7 +174,7 @@ class Driver:
             job.record(events.Ended(outcome))
             level = logging.DEBUG if outcome.state == "done" else logging.INFO
             log.log(
-                level, "%s of %s is %s %s", job.id, job.owner.user, outcome.state, outcome.reason
+                level, "%s of %s is %s: %s", job.id, job.owner.user, outcome.state, outcome.reason
             )
 
     def _absent(self, now: float) -> list[str]:

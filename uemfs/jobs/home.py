@@ -148,6 +148,11 @@ class Home:
                 job.changes.notify()
 
     def _check_limits(self, user: str) -> None:
+        if self.house.store.database.is_short_of_room():  # what is left is for the ends of jobs
+            name = self.house.mesh.name
+            raise OSError(
+                errno.ENOSPC, f"the disk of {name} is full; release old jobs, or use another server"
+            )
         idle = self._idle.get(user, set())
         if len(idle) >= MAX_IDLE_PER_USER:
             idle -= {job for job in idle if job.state.has_command}

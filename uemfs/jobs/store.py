@@ -1,5 +1,6 @@
 """Jobs on disk: each one's events, and for one that has ended, its final `info`."""
 
+import errno
 from collections.abc import Iterator
 
 import msgspec
@@ -116,4 +117,7 @@ class JobStore:
             " ORDER BY stop LIMIT ?",
             *(number, stream, offset, count),
         )
-        return list(filter(None, (unpack(it, Piece, f"output of job {number}") for (it,) in rows)))
+        pieces = [unpack(it, Piece, f"output of job {number}") for (it,) in rows]
+        if not all(pieces):
+            raise OSError(errno.EIO, "the order of its output is damaged; read each member's own")
+        return list(filter(None, pieces))

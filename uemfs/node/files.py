@@ -104,6 +104,14 @@ class Files:
                 )
         raise OSError(errno.EBADMSG, "it is damaged")
 
+    def show_no_start(self) -> bool:
+        """Whether no shepherd has come as far as starting the member."""
+        content = b""
+        with suppress(FileNotFoundError):
+            content = read_file(self.record)
+        is_unmarked = not content or content[record.BEGUN_AT : record.BEGUN_AT + 1] == b"\0"
+        return is_unmarked and not any(os.path.exists(self.spool(it)) for it in (0, 1))
+
     def save_ending(self, ending: Ending) -> None:
         with suppress(OSError), _opened(self.record, os.O_WRONLY) as descriptor:
             record.write_ending(descriptor, record.pack_ending(ending))

@@ -22,7 +22,7 @@ class Deed(msgspec.Struct, omit_defaults=True):
     gpus: tuple[int, ...] = ()
     ends_at: float = NEVER  # Unix time
     ranks: tuple[int, ...] = ()  # written before any of them is spawned
-    era: str = ""  # the runner's, at that moment
+    era: str = ""  # the runner's, when it was granted
     revoked: str = ""
     preempted: bool = False
 

@@ -41,7 +41,9 @@ class Members:
     async def recover(self) -> None:
         grants = [Grant(deed) for deed in self.deeds.unsettled()]
         for grant in grants:
-            grant.closing = bool(grant.deed.revoked)
+            # A power cut may have erased the record of a start, so none may follow one.
+            is_in_doubt = not grant.started and grant.deed.era != self._runner.era
+            grant.closing = is_in_doubt or bool(grant.deed.revoked)
         await asyncio.gather(*map(self._adopt, grants))
         for grant in grants:
             await self._undo_interrupted_start(grant)
@@ -76,6 +78,7 @@ class Members:
             rivals = (it for it in self.ledger.grants.values() if it.in_group and not it.started)
             return Offer(contended=any(rival.submitted > submitted for rival in rivals))
         grant = Grant(self.ledger.draft(ticket, want), submitted, request.in_group)
+        grant.deed.era = self._runner.era
         self.deeds.save(grant.deed)
         self.renew(grant)
         self.grants[ticket] = grant
@@ -160,7 +163,6 @@ class Members:
     def _record_start(self, grant: Grant, request: Start) -> None:
         deed = grant.deed
         deed.ranks, deed.ends_at = self._launcher.ranks(request), time.time() + deed.want.time_s
-        deed.era = self._runner.era
         try:
             self.deeds.save(deed)
         except OSError:

@@ -2,7 +2,10 @@
 
 import errno
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal
+
+from msgspec.structs import replace
 
 from uemfs.model.outcome import Outcome
 from uemfs.node.channel import Channel
@@ -62,7 +65,8 @@ class Process:
             assert channel
             return channel.fed >= goal and (not end or channel.input == wire.INPUT_ENDED)
 
-        channel = open_channel()
+        while not (channel := open_channel()).answered:  # until then `fed` is not known
+            await channel.news()
         if taken():
             return channel.fed
         async with channel.feeding:
@@ -79,6 +83,16 @@ class Process:
 
     def spool(self, stream: Literal["stdout", "stderr", "reports"]) -> "Spool":
         return Spool(self, wire.STREAMS.index(stream))
+
+    def with_line_ends(self, outcome: Outcome) -> Outcome:
+        """Which spares the home asking where to cut a short output."""
+        sizes = enumerate((outcome.stdout_size, outcome.stderr_size))
+        with suppress(OSError):
+            ended = [
+                it for it, size in sizes if size and self._files.read(it, size - 1, 1) == b"\n"
+            ]
+            return replace(outcome, ends_line=tuple(wire.STREAMS[it] for it in ended))
+        return outcome
 
     def end(self, outcome: Outcome) -> None:
         channel, self.channel, self.abort, self.outcome = self.channel, None, None, outcome

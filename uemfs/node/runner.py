@@ -16,6 +16,7 @@ from uemfs.node import endings
 from uemfs.node.accounts import Accounts
 from uemfs.node.cgroups import Cgroups, Plan
 from uemfs.node.channel import Channel
+from uemfs.node.era import era_of
 from uemfs.node.files import Files, Record, keys_in
 from uemfs.node.launch import Launch
 from uemfs.node.leftovers import kill_leftovers
@@ -42,6 +43,7 @@ class Runner:
         self._zygote = Zygote()
         self._running: dict[str, tuple[Process, asyncio.Task[None]]] = {}
         self.unenforced: tuple[str, ...] = ()  # of "cpus" and "mem"
+        self.era = ""
 
     async def start(self) -> None:
         await asyncio.to_thread(self._open)
@@ -98,6 +100,14 @@ class Runner:
         life = self._rejoin(process, files, record)
         return await self._follow(key, process, life, on_change, lambda channel: channel.answered)
 
+    def never_began(self, key: str, era: str) -> bool:
+        """Whether it is certain that this adopted member, spawned in that era, has not run."""
+        files = Files(self._directory, key)
+        with suppress(OSError):
+            is_gone = key not in self._running and not os.path.exists(self._socket_path(files))
+            return era == self.era and is_gone and files.show_no_start()
+        return False
+
     async def discard(self, key: str) -> None:
         """Delete an ended member's files."""
         if key in self._running:
@@ -107,6 +117,7 @@ class Runner:
     def _open(self) -> None:
         os.makedirs(f"{self._directory}/sockets", exist_ok=True)
         os.chmod(self._directory, 0o700)
+        self.era = era_of(self._directory)
         self._sockets = os.open(f"{self._directory}/sockets", os.O_PATH)
         self._cgroups = Cgroups(f"{os.fstat(self._sockets).st_ino} {self._directory}")
         self._cgroups.open()  # first, so that the zygote is born where the daemon has moved to

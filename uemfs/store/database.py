@@ -1,9 +1,11 @@
 """The SQLite database in which a daemon keeps what must outlive it."""
 
+import asyncio
 import contextlib
 import errno
 import fcntl
 import logging
+import math
 import os
 import secrets
 import sqlite3
@@ -15,6 +17,8 @@ import msgspec
 
 FORMAT = 1
 BALLAST_BYTES = 2 << 20  # given up when the disk fills, so that jobs' ends can still be recorded
+LEAST_FREE_BYTES = 4 << 20  # with less, no new jobs are taken
+FULL_DISK_LOG_PAGES = 16
 
 T = TypeVar("T")
 
@@ -30,6 +34,7 @@ class Database:
         self._ballast = directory / "ballast"
         self._path = directory / "state.db"
         self._path.touch(0o600)
+        self._flushing, self._flushed = asyncio.Lock(), 0
         self._sqlite = sqlite3.connect(self._path, isolation_level=None)
         with self._translated():
             self._prepare()
@@ -52,14 +57,15 @@ class Database:
                 f"{self._path} has format {found}, from a newer uemfs; upgrade to open it",
             )
         self._sqlite.executescript(
-            f"""
+            """
             PRAGMA locking_mode = EXCLUSIVE;
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = NORMAL;
-            PRAGMA user_version = {FORMAT};
-            CREATE TABLE IF NOT EXISTS settings (key TEXT PRIMARY KEY, value BLOB);
             """
         )
+        if found < FORMAT:
+            table = "CREATE TABLE IF NOT EXISTS settings (key TEXT PRIMARY KEY, value BLOB)"
+            self.write_all([(table, ()), (f"PRAGMA user_version = {FORMAT}", ())])
 
     def read(self, sql: str, *parameters: object) -> list[Any]:
         with self._translated():
@@ -73,11 +79,35 @@ class Database:
         try:
             self._commit(statements)
         except OSError as error:
-            if error.errno != errno.ENOSPC or not self._ballast.exists():
+            if error.errno != errno.ENOSPC:
                 raise
-            log.warning("the disk that holds %s is full", self._path)
-            self._ballast.unlink()
+            self._make_room()
             self._commit(statements)
+
+    async def flush(self) -> None:
+        """Have all writes so far survive a power cut. Callers that wait together share a sync."""
+        written = self._sqlite.total_changes
+        async with self._flushing:
+            if self._flushed < written:
+                written = self._sqlite.total_changes
+                await asyncio.to_thread(_sync, f"{self._path}-wal")
+                self._flushed = written
+
+    def is_short_of_room(self) -> bool:
+        return self._free_bytes() < LEAST_FREE_BYTES
+
+    def _free_bytes(self) -> float:
+        disk = os.fstatvfs(self._lock)
+        return disk.f_bavail * disk.f_frsize if disk.f_blocks else math.inf
+
+    def _make_room(self) -> None:
+        """Give up the ballast, and keep the write-ahead log from growing into its place."""
+        with contextlib.suppress(FileNotFoundError):
+            self._ballast.unlink()
+            log.warning("the disk that holds %s is full", self._path)
+        with self._translated():
+            self._sqlite.execute(f"PRAGMA wal_autocheckpoint = {FULL_DISK_LOG_PAGES}")
+            self._sqlite.execute("PRAGMA wal_checkpoint(RESTART)")
 
     def _commit(self, statements: Sequence[tuple[str, Sequence[object]]]) -> None:
         with self._translated(), self._sqlite:
@@ -101,10 +131,8 @@ class Database:
             self._sqlite.execute("PRAGMA synchronous = NORMAL")
 
     def restore_ballast(self) -> None:
-        if self._ballast.exists():
-            return
-        disk = os.statvfs(self._ballast.parent)
-        if disk.f_bavail * disk.f_frsize > 4 * BALLAST_BYTES:
+        if not self._ballast.exists() and self._free_bytes() > 4 * BALLAST_BYTES:
+            self._sqlite.execute("PRAGMA wal_autocheckpoint = 1000")  # SQLite's default
             with contextlib.suppress(OSError), self._ballast.open("wb") as file:
                 os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 
@@ -131,6 +159,11 @@ def unpack(data: object, kind: type[T], what: str) -> T | None:
     except (msgspec.DecodeError, TypeError, ValueError) as error:
         log.warning("%s is damaged, and is passed over: %s", what, error)
         return None
+
+
+def _sync(path: str) -> None:
+    with open(path, "rb", buffering=0) as file:
+        os.fdatasync(file)
 
 
 def _lock(directory: Path) -> int:
