@@ -1,0 +1,44 @@
+"""The chaos benchmark in brief, and whether its judge can find fault."""
+
+import random
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import chaos, witnesses
+from tests.support.needs import need_fuse
+
+
+@pytest.mark.timeout(400)
+def test_short_outages_lose_no_job():
+    need_fuse()
+    plan = chaos.Plan(jobs=300, kills=8, partitions=2, lost_after_s=120, long_share=0)
+    findings = chaos.run(plan)
+    assert {kind: details for kind, details in findings.breaches.items() if details} == {}
+    assert findings.states.total() == plan.jobs
+    assert findings.states.keys() == {"done", "failed", "killed"}
+
+
+def test_the_judge_notices_each_kind_of_lie(tmp_path):
+    witness = witnesses.Witness.drawn(random.Random(0), tmp_path / "1-0", may_read=False)
+    witness = replace(witness, size=1, status=3, pause_s=0, lingers=False, is_killed=False)
+    info = {"state": "failed", "reason": "exited with status 3", "exit": "3"}
+
+    def run():
+        env = {"UEM_RANK": "0", "PATH": "/usr/bin:/bin"}
+        done = subprocess.run(["sh", "-c", witness.script], env=env, capture_output=True)
+        return witnesses.Testimony(info, done.returncode, done.stdout, [])
+
+    assert "marks" in witnesses.untruth(witness, witnesses.Testimony(info, 3, b"", []))
+    said = run()
+    assert not witnesses.untruth(witness, said)
+    assert not witnesses.is_garbled(witness, said)
+    assert not witnesses.ran_too_often(witness, 1)
+    for state, status in ("done", 0), ("failed", 4), ("killed", 143), ("lost", 255):
+        lie = replace(said, info=info | {"state": state, "exit": str(status)}, exit=status)
+        assert witnesses.untruth(witness, lie)
+    for output in said.output[:-1], said.output * 2, b"x\n" + said.output:
+        assert witnesses.is_garbled(witness, replace(said, output=output))
+    run()
+    assert witnesses.ran_too_often(witness, 1)
