@@ -105,6 +105,7 @@ class Registry:
         if record and record.state != "down":
             return  # it has just come back
         self.hierarchy.flood(note, came)
-        self._memory.forget(note.name)
+        if record or not came:  # the others would never learn that it has come back
+            self._memory.forget(note.name)
         for listener in self.on_forget:
             listener(note.name)

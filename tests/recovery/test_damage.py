@@ -43,12 +43,15 @@ def test_a_damaged_order_of_merged_output_is_an_error_and_not_other_bytes(site):
     assert site.read(f"proc/{job}/1/stdout") == "1\n"
 
 
-def test_a_member_whose_grant_is_damaged_is_killed(hasty_site):
+def test_a_damaged_grant_ends_its_member_and_its_output_is_not_taken_for_empty(hasty_site):
     site = hasty_site
     stray = Marked(site, on="name=a").exec().running()
+    ended = [site.start(label, "sh printf gone", on="name=a") for label in ("", "label")]
+    assert list(map(site.wait, ended)) == [0, 0]
     site.write("nodes/a/ctl", "tag shelf=top\n")
     site.kill("a")
-    edit_store(site, "a", "UPDATE grants SET deed = ? WHERE job = ?", GARBAGE, stray.id)
+    for job in stray.id, *ended:
+        edit_store(site, "a", "UPDATE grants SET deed = ? WHERE job = ?", GARBAGE, job)
     edit_store(site, "a", "UPDATE settings SET value = ? WHERE key = 'tags'", GARBAGE)
     bring_back(site, "a")
 
@@ -57,6 +60,9 @@ def test_a_member_whose_grant_is_damaged_is_killed(hasty_site):
     stray.await_death()
     eventually(lambda: not files_of(site, "a", stray.id))
     assert site.wait(stray.id) == 255
+    for job in ended:
+        with pytest.raises(OSError, match=f"a holds no output of {job} any more"):
+            site.read(f"proc/{job}/stdout")
     Marked(site, on="name=a").open_gate().exec().assert_ran_once()
 
 

@@ -11,7 +11,7 @@ from uemfs.jobs.job import Job
 from uemfs.model.job import Run
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.home import Piece, Pieces
-from uemfs.peer.messages.node import CutOutput, Member, Span, Stream
+from uemfs.peer.messages.node import PIECE_BYTES, CutOutput, Member, Span, Stream
 
 BATCH_PIECES = 256
 BATCH_BYTES = 256 << 10  # members with less than this between them are asked together
@@ -20,6 +20,7 @@ BATCH_BYTES = 256 << 10  # members with less than this between them are asked to
 class _Source(NamedTuple):
     member: Member
     run: Run
+    start: int  # as it was when a reader had all before it, since a cut may drop that much
     left: int | None  # how much is unmerged, if the member has ended
 
 
@@ -53,12 +54,12 @@ class Merger:
         for run in self._state.runs:
             for rank in range(run.size if run.started_at else 0):
                 member = Member(run.node_of(rank), run.placed.ticket, rank)
-                left = None
+                start, left = self._offsets.get(member, 0), None
                 if outcome := run.outcomes.get(rank):
                     size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
-                    left = max(0, size - self._offsets.get(member, 0))
+                    left = max(0, size - start)
                 if left != 0 and member not in self._finished:
-                    sources.append(_Source(member, run, left))
+                    sources.append(_Source(member, run, start, left))
         return sources
 
     async def _advance(self) -> bool:
@@ -76,7 +77,7 @@ class Merger:
             if source.member not in self._awaited:
                 self._awaited.add(source.member)
                 self._job.tasks.start(self._await_output(source))
-        await self._job.changes.next()
+        await self._job.next_changes()
         return True
 
     async def _merge_in_order(self, sources: list[_Source], follow: bool) -> None:
@@ -97,9 +98,9 @@ class Merger:
         while sources:
             spans = await self._merge(sources, follow=False)
             sources = [
-                source
-                for source, (start, span) in zip(sources, spans, strict=True)
-                if start < span.end < goals.setdefault(source.member, span.size)
+                source._replace(start=self._offsets[source.member])
+                for source, span in zip(sources, spans, strict=True)
+                if source.start < span.end < goals.setdefault(source.member, span.size)
             ]
 
     async def _await_output(self, source: _Source) -> None:
@@ -114,44 +115,55 @@ class Merger:
             self._awaited.discard(source.member)
             self._job.changes.notify()
 
-    async def _merge(self, sources: list[_Source], follow: bool) -> list[tuple[int, Span]]:
+    async def _merge(self, sources: list[_Source], follow: bool) -> list[Span]:
         cuts = await asyncio.gather(*(self._cut(source, follow) for source in sources))
         # Another reader may have merged some of it meanwhile.
         fresh = [
-            (source, start, span)
-            for source, (start, span) in zip(sources, cuts, strict=True)
-            if self._offsets.get(source.member, 0) == start
+            (source, span)
+            for source, span in zip(sources, cuts, strict=True)
+            if self._offsets.get(source.member, 0) == source.start
         ]
         pieces, position = [], self._size
-        for source, start, span in fresh:
-            if span.end > start:
-                pieces.append(self._piece(source, start, span, position))
+        for source, span in fresh:
+            if span.end > source.start:
+                pieces.append(self._piece(source, span, position))
                 position += pieces[-1].size
         if pieces and not self._job.is_erased:
             self._job.house.store.add_pieces(self._job.number, self._stream, pieces)
         self._size = position
-        self._offsets |= {source.member: span.end for source, _, span in fresh}
-        self._finished |= {source.member for source, _, span in fresh if span.last}
+        self._offsets |= {source.member: span.end for source, span in fresh}
+        self._finished |= {source.member for source, span in fresh if span.last}
         self._job.changes.notify()
         return cuts
 
-    async def _cut(self, source: _Source, follow: bool) -> tuple[int, Span]:
-        job, member = self._job, source.member
-        start = self._offsets.get(member, 0)
+    async def _cut(self, source: _Source, follow: bool) -> Span:
+        job, member, start = self._job, source.member, source.start
+        if size := self._whole_lines_size(source):
+            return Span(size, 0, False, True, size)
         request = CutOutput(member, self._stream, start, self._in_lines(source.run), follow)
         try:
-            return start, await job.house.mesh.call(member.node, request, job.owner)
+            return await job.house.mesh.call(member.node, request, job.owner)
         except OSError as error:
             is_lost = error.errno == errno.EHOSTDOWN and member.node in self._state.lost_nodes
+            if error.errno == errno.ENOENT and source.left:
+                raise OSError(errno.EIO, f"{error.strerror} any more") from None
             if error.errno != errno.ENOENT and not is_lost:
                 raise
-            return start, Span(start, 0, False, True, start)
+            return Span(start, 0, False, True, start)
+
+    def _whole_lines_size(self, source: _Source) -> int:
+        """The size of an ended stream whose rest is one piece as it stands; else 0."""
+        outcome = source.run.outcomes.get(source.member.rank)
+        if not outcome or self._stream not in outcome.ends_line or self._state.settings.label:
+            return 0
+        size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
+        return size if size - source.start <= PIECE_BYTES else 0
 
     def _in_lines(self, run: Run) -> bool:
         return run.size > 1 or self._state.settings.label
 
-    def _piece(self, source: _Source, start: int, span: Span, position: int) -> Piece:
+    def _piece(self, source: _Source, span: Span, position: int) -> Piece:
         label = f"{source.member.rank}: ".encode() if self._state.settings.label else b""
         add_newline = span.unterminated and self._in_lines(source.run)
-        size = span.end - start + span.lines * len(label) + add_newline
-        return Piece(source.member, start, span.end, position, size, label, add_newline)
+        size = span.end - source.start + span.lines * len(label) + add_newline
+        return Piece(source.member, source.start, span.end, position, size, label, add_newline)

@@ -74,13 +74,15 @@ class _Reading:
             if error.errno not in (errno.EHOSTDOWN, errno.ENOENT):
                 raise
             outcome = (await self._subject.describe()).outcome
-            if outcome and (outcome.state == "lost" or error.errno == errno.ENOENT):
-                return Chunk(b"", 0)  # it never started, or has gone with its node
+            if outcome and outcome.state == "lost":
+                return Chunk(b"", 0)  # the rest has gone with its node
         try:
             return await self._visit.ask_directly(self._source.node, request)
-        except FileNotFoundError:
-            await self._subject.describe("ended")
-            return Chunk(b"", 0)
+        except FileNotFoundError as error:
+            outcome = (await self._subject.describe("ended")).outcome
+            if outcome and outcome.state in ("done", "failed") and not outcome.errno:
+                raise OSError(errno.EIO, f"{error.strerror} any more") from None
+            return Chunk(b"", 0)  # it never started
 
     async def _read_merged(self, offset: int, count: int) -> bytes:
         start, data = self._fetched
