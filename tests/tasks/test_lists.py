@@ -6,6 +6,8 @@ import os
 import psutil
 import pytest
 
+from tests.support.needs import need_root
+from tests.support.users import acting_as
 from tests.support.waiting import eventually
 from tests.tasks.lists import BOTH, begin, gate, results, statuses
 
@@ -190,3 +192,37 @@ def test_release_deletes_the_list(cluster):
     assert list(cluster.dir.glob(f"root/**/tasks/{job}.*"))
     cluster.write(f"proc/{job}/ctl", "release\n")
     eventually(lambda: list(cluster.dir.glob(f"root/**/tasks/{job}.*")), lambda left: not left)
+
+
+def test_a_list_can_be_killed_as_it_starts(cluster):
+    for _ in range(10):
+        with cluster.connect() as api, api.allocate("cpus=4") as job:
+            job.run_tasks(b"sleep 60\n" * 8)
+            job.kill()
+            assert job.wait() == 143  # and not 137, after the grace time
+
+
+def test_tasks_run_as_their_owner_and_are_closed_to_others(cluster):
+    need_root()
+    cluster.connect().close()  # imports, while we may still read them
+    with acting_as("daemon"):
+        owner = cluster.connect()
+    with acting_as("nobody"):
+        other = cluster.connect()
+    with owner, other, owner.allocate() as job:
+        job.ctl("dir", "/")
+        job.run_tasks(b"id -un\n", end=False)
+        assert next(job.stream()) == b"daemon\n"
+        for name in [
+            "tasks",
+            "results",
+            "details",
+            "failed",
+            "log/results",
+            "task/0/info",
+            "task/0/stdout",
+        ]:
+            with pytest.raises(PermissionError):
+                other.read(f"proc/{job.id}/{name}")
+        with pytest.raises(PermissionError):
+            other.write(f"proc/{job.id}/tasks", "id\n", append=True)

@@ -78,6 +78,7 @@ def test_resume_leaves_another_kind_of_file_alone(cluster, tmp_path):
     ("arguments", "text", "status", "words"),
     [
         ("echo", "a\0b\0", 1, "give -0"),
+        ("echo", "a\rb\r", 1, "CR alone"),
         ("--batch 2", "", 2, "needs a COMMAND"),
         ("-j0 echo", "", 2, "--procs"),
         ("--tasktime 5 echo", "", 2, "ambiguous"),

@@ -1,15 +1,20 @@
 """Task lists through restarts, lost nodes and preemption."""
 
+import errno
+import os
+from contextlib import closing
+
 import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from tests.tasks.lists import BOTH, begin, gate, results, statuses
+from uemfs.client.session import Session
 
 
 @pytest.fixture(scope="module")
 def own_cluster():
-    settings = {"lost_after": "5s", "spool_quota": "1M", "kill_grace": "1s"}
+    settings = {"spool_quota": "1M", "kill_grace": "1s"}
     with Cluster("name=a cpus=2", "name=b cpus=2", settings=settings, mount=False) as cluster:
         yield cluster
 
@@ -58,6 +63,22 @@ def test_a_list_goes_on_in_the_middle_of_a_line_after_a_restart(cluster):
         assert (job.wait(), job.stdout()) == (0, b"one\ntwo\n")
 
 
+def test_a_list_that_lost_a_write_does_not_pass_for_done(cluster):
+    job = cluster.start(on="name=b", via="a")
+    with (
+        closing(Session(cluster.socket())) as session,
+        session.open(f"proc/{job}/tasks", os.O_WRONLY) as file,
+    ):
+        file.write_all(b"true\n")
+        cluster.kill("a")
+        with pytest.raises(OSError) as refusal:
+            file.write_all(b"true\n")
+        cluster.restart("a")
+        cluster.await_info(f"proc/{job}", tasks_done=1)
+    assert (refusal.value.errno, cluster.wait(job)) == (errno.EHOSTDOWN, 1)
+    assert "cut short" in cluster.info(f"proc/{job}")["reason"]
+
+
 @pytest.mark.parametrize("retry", [0, 1])
 def test_the_others_go_on_when_a_node_is_lost(cluster, tmp_path, retry):
     command = f"{noted(tmp_path)}; {gate(tmp_path / 'go-$UEM_NODE')}"
@@ -66,9 +87,12 @@ def test_the_others_go_on_when_a_node_is_lost(cluster, tmp_path, retry):
     cluster.kill("b")
     try:
         (tmp_path / "go-a").touch()
+        cluster.await_info("nodes/b", state="down")
+        cluster.write("ctl", "forget b\n")  # as if `lost_after` had passed
         status, rows = cluster.wait(job), results(cluster, job).values()
     finally:
         cluster.restart("b")
+        cluster.await_info("nodes/b", state="up")
     lost = [row for row in rows if row.status]
     assert len(rows) == 20
     assert all((row.status, row.node) in ((0, "a"), (255, "b")) for row in rows)

@@ -17,7 +17,7 @@ from uemfs.peer.mesh import Origin
 from uemfs.peer.messages import home as messages
 from uemfs.peer.messages.home import Brief, Part, Pieces, Ruling, Rulings, Status
 from uemfs.peer.messages.node import Chunk, Member
-from uemfs.peer.messages.tasks import ReadTasks, WriteTasks
+from uemfs.peer.messages.tasks import EndTasks, ReadTasks, WriteTasks
 
 MAX_REPORT_INTERVAL_S = 10.0
 REPORTS_BEFORE_LOST = 5
@@ -35,6 +35,7 @@ class JobService:
         mesh.serve(messages.WriteInput, self._write_input)
         mesh.serve(messages.InputSize, self._input_size)
         mesh.serve(WriteTasks, self._write_tasks)
+        mesh.serve(EndTasks, self._end_tasks)
         mesh.serve(ReadTasks, self._read_tasks)
         mesh.serve(messages.FindJobs, self._find)
         mesh.serve(messages.Report, self._report)
@@ -111,10 +112,15 @@ class JobService:
         is_owner = origin.caller.user == resident.job.state.user
         return resident.inputs.size(request.part.rank) if is_owner else 0
 
-    async def _write_tasks(self, request: WriteTasks, origin: Origin) -> None:
+    async def _write_tasks(self, request: WriteTasks, origin: Origin) -> int:
         resident = self._home.find(request.job)
         origin.caller.require_owner(request.job, resident.job.state.user, or_admin=False)
-        resident.task_list.write(request.data, request.apart)
+        return resident.task_list.write(request.data, request.apart)
+
+    async def _end_tasks(self, request: EndTasks, origin: Origin) -> None:
+        resident = self._home.find(request.job)
+        origin.caller.require_owner(request.job, resident.job.state.user)
+        resident.task_list.end(request.size)
 
     async def _read_tasks(self, request: ReadTasks, origin: Origin) -> Chunk:
         resident = self._home.find(request.job)

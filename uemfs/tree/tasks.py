@@ -1,16 +1,16 @@
 """The files of a task list: `tasks`, `results`, `details`, `failed` and `task/`."""
 
 import contextlib
+import errno
 from collections.abc import Callable, Iterable
 from functools import partial
 
 from uemfs.model import tags
-from uemfs.model.commands import Command
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
-from uemfs.peer.messages.home import CommandJob, Part
+from uemfs.peer.messages.home import Part
 from uemfs.peer.messages.node import Chunk
-from uemfs.peer.messages.tasks import ReadTasks, TaskText, WriteTasks
+from uemfs.peer.messages.tasks import EndTasks, ReadTasks, TaskText, WriteTasks
 from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories, is_number
 from uemfs.tree.output import Output
 from uemfs.tree.subject import Subject
@@ -64,17 +64,18 @@ class _List(_Text):
         subject = self._subject
         if not access.write:
             return await super().open(access)
-        await subject.visit.ask(subject.home, WriteTasks(subject.part.job, b""))
-        return _Writer(self, subject, access.append)
+        size = await subject.visit.ask(subject.home, WriteTasks(subject.part.job, b""))
+        return _Writer(self, subject, access.append, size)
 
 
 class _Writer(Reader):
     """One that appends passes on only whole lines, since others may be appending too."""
 
-    def __init__(self, file: _List, subject: Subject, appends: bool) -> None:
+    def __init__(self, file: _List, subject: Subject, appends: bool, size: int) -> None:
         super().__init__(file.read)
         self._subject, self._appends = subject, appends
         self._unfinished = b""
+        self._size = self._meant = size  # of the list: as last heard, and if no write has failed
         self._refusal: OSError | None = None
 
     async def write(self, data: bytes) -> None:
@@ -88,7 +89,9 @@ class _Writer(Reader):
         try:
             await self._send(text[:end])
         except OSError as error:
-            self._refusal = error
+            # A lone writer can learn from the file's size where to go on.
+            if self._appends or error.errno != errno.EHOSTDOWN:
+                self._refusal = error
             raise
         self._unfinished = text[end:]
 
@@ -98,13 +101,14 @@ class _Writer(Reader):
         with contextlib.suppress(FileNotFoundError):
             await self._send(self._unfinished)
             if orderly and not self._appends:
-                await subject.visit.ask(subject.home, CommandJob(subject.part, Command("eof")))
+                await subject.visit.ask(subject.home, EndTasks(subject.part.job, self._meant))
 
     async def _send(self, data: bytes) -> None:
         subject, visit = self._subject, self._subject.visit
         if data:
             request = WriteTasks(subject.part.job, data, apart=self._appends)
-            await visit.host.mesh.call_directly(subject.home, request, visit.caller)
+            self._meant = max(self._meant, self._size + len(data))
+            self._size = await visit.host.mesh.call_directly(subject.home, request, visit.caller)
 
 
 class _Tasks(Directory):

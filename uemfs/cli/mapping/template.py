@@ -30,6 +30,8 @@ def inputs_in(chunks: Iterable[bytes], separator: bytes) -> Iterator[list[bytes]
         _check([*records, rest], count)
         count += len(records)
         yield _tidy(records, separator)
+    if separator == b"\n" and not count and b"\r" in rest.rstrip(b"\r"):
+        raise OSError(errno.EINVAL, "the input's lines end with CR alone; convert it to LF")
     yield _tidy([rest], separator)
 
 

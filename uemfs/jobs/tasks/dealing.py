@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from uemfs.jobs.tasks.state import Engine
 
-RESERVE_S = 0.25  # of work
+RESERVE_S = 0.5  # of work
 MAX_RESERVE = 4096
 
 
@@ -18,7 +18,7 @@ def shares(engines: Sequence[Engine], undrawn: int) -> list[int]:
     for engine in engines:
         given.append(min(engine.idle, undrawn))
         undrawn -= given[-1]
-    fair = undrawn // (2 * len(engines)) if engines else 0
+    fair = undrawn // (2 * len(engines) - 1)  # about half of it, unless there is only one
     for position, engine in enumerate(engines):
         reserve = min(_reserve(engine), fair)
         if 2 * engine.surplus <= reserve:

@@ -38,6 +38,11 @@ class Ledger:
     def size(self, name: str) -> int:
         return self.progress.sizes.get(name, 0)
 
+    @property
+    def accepted(self) -> int:
+        """The bytes of the list, with any unfinished line."""
+        return self.size("tasks") + len(self.progress.tail)
+
     def counts(self) -> dict[str, int]:
         progress = self.progress
         running = sum(len(engine.drawn) - engine.surplus for engine in self.engines)
@@ -85,10 +90,10 @@ class Ledger:
         with self._change():
             self.progress.fault = self.progress.fault or fault
 
-    def end_list(self) -> None:
+    def end_list(self, fault: str = "") -> None:
         progress = self.progress
         with self._change():
-            progress.ended = True
+            progress.ended, progress.fault = True, progress.fault or fault
             if tasklist.commands_in(progress.tail):
                 progress.fault = progress.fault or CUT_SHORT
             self._add_text("tasks", progress.tail)

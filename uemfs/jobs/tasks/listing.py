@@ -38,7 +38,7 @@ class TaskList:
             self._resting = asyncio.get_running_loop().call_later(_REST_AFTER_S, self._rest)
         return self._ledger
 
-    def write(self, data: bytes, apart: bool) -> None:
+    def write(self, data: bytes, apart: bool) -> int:
         job = self.job
         if not self._state.is_list:
             require_no_command(job, "tasks")
@@ -57,10 +57,13 @@ class TaskList:
                     self.ledger.find_fault(f"part of its list was refused: {error.strerror}")
                 raise
             self._changed()
+        return self.ledger.accepted
 
-    def end(self) -> None:
-        if not self._state.outcome and not self.ledger.progress.ended:
-            self.ledger.end_list()
+    def end(self, size: int = 0) -> None:
+        """`size` is how much its writer has tried to write."""
+        if self._state.is_list and not self._state.outcome and not self.ledger.progress.ended:
+            is_short = self.ledger.accepted < size
+            self.ledger.end_list("its list is cut short, since a write failed" if is_short else "")
             self._changed()
 
     def recover(self) -> None:

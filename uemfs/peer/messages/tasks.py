@@ -8,12 +8,17 @@ from uemfs.peer.requests import Request
 TaskText = Literal["tasks", "results", "details", "failed"]
 
 
-class WriteTasks(Request[None]):
-    """Add to the list. With no data, only make the job a task list, if it can be one."""
+class WriteTasks(Request[int]):
+    """Add to the list, and hear its size. With no data, only make the job a list, if it can be."""
 
     job: str
     data: bytes
     apart: bool = False  # it neither goes on with an unfinished line, nor may leave one
+
+
+class EndTasks(Request[None]):
+    job: str
+    size: int  # if the list is any shorter, a write was lost
 
 
 class ReadTasks(Request[Chunk]):

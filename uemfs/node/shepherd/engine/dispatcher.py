@@ -103,7 +103,9 @@ class _Dispatcher:
         self._outlet.send([*returned, b'["recalled"]\n'])
 
     def _on_term(self, number: int, frame: object) -> None:
-        self._status = _TERMINATED
+        first, self._status = not self._status, _TERMINATED
+        if first:  # the loops may have been forked since it was sent
+            os.killpg(0, signal.SIGTERM)
 
     def _on_child(self, number: int, frame: object) -> None:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:

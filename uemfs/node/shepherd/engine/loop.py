@@ -11,7 +11,8 @@ from .slot import NEVER, Slot
 
 MAX_MESSAGE_BYTES = (1 << 17) + 32  # the longest argument that Linux takes, and an index
 
-_REPORT_EVERY_S = 0.05  # a report wakes the shepherd and two daemons, so busy loops save them up
+_REPORT_EVERY_S = 0.1  # a report wakes the shepherd and two daemons, so busy loops save them up
+_HUNGRY_REPORT_EVERY_S = 0.01  # the home sends more tasks only when it hears of the last
 _SAVED_BYTES = 1 << 18
 _JUST_STARTED_S = 0.1
 _MAX_SLEEP_S = 86400.0
@@ -33,7 +34,7 @@ class Loop:
         self._reports: list[bytes] = []
         self._captures: tuple[list[Capture], ...] = ([], [])
         self._saved_bytes = 0
-        self._report_at = 0.0
+        self._reported_at = 0.0
         self._poll = select.poll()
 
     def run(self) -> None:
@@ -46,12 +47,13 @@ class Loop:
         while True:
             self._fill()
             now = time.monotonic()
-            if self._reports and (now >= self._report_at or not self._running):
+            due = self._reported_at + (_HUNGRY_REPORT_EVERY_S if self._hungry else _REPORT_EVERY_S)
+            if self._reports and (now >= due or not self._running):
                 self._report(now)
             if not (self._running or self._drawing):
                 return
             wake_at = self._enforce_limits(now) if self._order.task_time_s else NEVER
-            wake_at = min(wake_at, self._report_at if self._reports else now + _MAX_SLEEP_S)
+            wake_at = min(wake_at, due if self._reports else now + _MAX_SLEEP_S)
             ended = False
             for descriptor, _ in self._poll.poll((wake_at - now) * 1000):
                 if descriptor == woken:
@@ -77,7 +79,6 @@ class Loop:
                 self._drawing = False
         if hungry and not self._hungry:
             self._poll.register(self._queue, select.POLLIN)
-            self._report_at = 0  # the home sends more only when it hears of these
         elif self._hungry and not hungry:
             self._poll.unregister(self._queue)
         self._hungry = hungry
@@ -121,7 +122,7 @@ class Loop:
     def _report(self, now: float) -> None:
         self._outlet.send(self._reports, self._captures)
         self._reports, self._captures, self._saved_bytes = [], ([], []), 0
-        self._report_at = now + _REPORT_EVERY_S
+        self._reported_at = now
 
     def _enforce_limits(self, now: float) -> float:
         """Returns when to look again."""
@@ -132,6 +133,8 @@ class Loop:
 
     def _on_term(self, number: int, frame: object) -> None:
         """The shepherd signals every process that it finds, but may have missed the newest."""
+        if self._interrupted:
+            return
         self._interrupted, self._drawing = True, False
         for slot in self._running.values():
             if time.monotonic() - slot.started < _JUST_STARTED_S:
