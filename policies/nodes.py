@@ -1,7 +1,7 @@
 """The live machine: unequal nodes, on which each job can use only some."""
 
 from collections.abc import Collection, Iterable, Mapping
-from math import inf
+from math import inf, nan
 from typing import NamedTuple
 
 from uemfs.model.record import Record
@@ -16,6 +16,7 @@ Holds = dict[str, list[Hold]]  # by node
 class Demand(NamedTuple):
     """What the jobs of one kind want of each node, and the nodes that could give it when idle."""
 
+    shape: str  # the same for kinds that differ only in their limits or queues
     want: Want
     nodes: Collection[str]  # at least as many as one job needs
     borrowed: Collection[str] = ()  # a peer's, which serve only if they have room now
@@ -33,7 +34,7 @@ class Nodes(Machine):
         self.now = now
         self.promised: Holds = {}
         self.steps: list[str | Holds] = []  # each start, by the job's id, and each hold
-        self._records, self._demands = records, demands
+        self._records, self._demands = records, dict(demands)
         self._not_full = [
             name
             for name, record in records.items()
@@ -42,6 +43,7 @@ class Nodes(Machine):
         self._timelines: dict[str, Timeline] = {}
         # Room only shrinks in a decision, so a node that had none is not asked again.
         self._room: dict[str, list[str]] = {}
+        self._refused: dict[str, float] = {}  # by shape, the shortest limit that did not fit
         self._slots: dict[tuple[str, float], tuple[float, list[str]]] = {}  # until room shrinks
 
     def unused(self) -> "Nodes":
@@ -49,7 +51,16 @@ class Nodes(Machine):
         return Nodes(Waiting(), self.now, self._records, self._demands)
 
     def fits(self, job: Job) -> bool:
-        return job not in self.holds and len(self.room_for(job, job.nodes)) == job.nodes
+        shape = self._demands[job.kind].shape
+        if job.limit >= self._refused.get(shape, nan) or job in self.holds:
+            return False
+        if len(self.room_for(job, job.nodes)) < job.nodes:
+            self._refused[shape] = job.limit
+            return False
+        return True
+
+    def fitting(self, jobs: Iterable[Job]) -> list[Job]:
+        return super().fitting(jobs) if self._not_full else []
 
     def room_for(self, job: Job, enough: float = inf) -> list[str]:
         """The nodes on which it could start now."""

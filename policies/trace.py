@@ -55,7 +55,7 @@ def prepare(workload: Workload, settings: Settings, processors: int | None = Non
     jobs: list[Job] = []
     runs: list[float] = []
     for record in sorted(workload.records, key=attrgetter("submitted")):
-        name, submitted, run, limit, size, nodes, user, named_queue = record
+        name, submitted, run, limit, size, nodes, user, named_queue, _ = record
         nodes = nodes or ceil(size / per_node)
         if size > processors:
             skipped["wider than the machine"] += 1

@@ -18,9 +18,6 @@ from uemfs.registry.queue.line import Info, Line, Waiter
 from uemfs.registry.queue.past import needs_of
 from uemfs.registry.queue.survey import Survey
 
-MAX_ESTIMATES = 200
-ESTIMATES_BY_NODES = 10_000  # each estimate looks at every node, so large clusters get fewer
-
 
 class Batch(Line):
     def __init__(self, index: Index, placer: Placer, discipline: Discipline, holds: Holds) -> None:
@@ -33,7 +30,8 @@ class Batch(Line):
         self._estimates: dict[str, float] | None = None
         # The jobs of the kinds that could start. Kept up to date, or None when that is not easy.
         self._waiting: Waiting | None = None
-        self._admitted: set[str] = set()
+        self._demands: dict[str, Demand] = {}  # of those kinds
+        self._basis: tuple[int, set[str]] = (-1, set())  # the survey's edition, and what is shut
         self._youngest = 0
 
     def hear(self, patch: Patch) -> bool:
@@ -49,11 +47,11 @@ class Batch(Line):
         while job.number in self._numbers:
             job.number += 1
         self._numbers.add(job.number)
-        is_new_kind = len(self._kinds[job.kind]) == 1
+        if len(self._kinds[job.kind]) == 1:
+            self._admit(waiter)
         if job.number <= self._youngest:
             self._waiting = None
-        elif self._waiting is not None and (is_new_kind or job.kind in self._admitted):
-            self._admitted.add(job.kind)
+        elif self._waiting is not None and job.kind in self._demands:
             self._waiting.add(self._prioritised(job))
         self._youngest, self._estimates = max(self._youngest, job.number), None
         return waiter
@@ -66,7 +64,7 @@ class Batch(Line):
             if self._waiting is not None and job in self._waiting:
                 self._waiting.remove(job)
             if waiter.kind not in self._kinds:
-                self._admitted.discard(waiter.kind)
+                self._demands.pop(waiter.kind, None)
 
     async def deal(self) -> bool:
         self._estimates, waited = None, len(self)
@@ -87,9 +85,7 @@ class Batch(Line):
     def standing(self, jobs: list[str]) -> dict[str, Info]:
         standings = super().standing(jobs)
         if standings and self._estimates is None:
-            machine = self._machine()
-            count = min(MAX_ESTIMATES, 1 + ESTIMATES_BY_NODES // (1 + len(self._index.records)))
-            self._estimates = estimate(machine, self._holds.wanted, count)
+            self._estimates = estimate(self._machine(), self._holds.wanted, self._affordable())
         held = {hold.job for holds in self._holds.wanted.values() for hold in holds}
         for job_id, info in standings.items():
             job, start = self._jobs[job_id], (self._estimates or {}).get(job_id, inf)
@@ -127,17 +123,22 @@ class Batch(Line):
     def _machine(self) -> Nodes:
         settings, now = self._discipline.settings, time.time()
         closed = {name for name in settings.queues if not settings.is_open(name, now)}
-        demands: dict[str, Demand] = {}
-        for kind, alike in self._kinds.items():
-            order = alike[0].order
-            is_shut_out = order.queue in closed or kind in self._declined
-            if not is_shut_out and (demand := self._survey.demand(kind, order)):
-                demands[kind] = demand
-        if self._waiting is None or self._admitted != demands.keys():
-            self._admitted = set(demands)
-            jobs = (job for job in self._jobs.values() if job.kind in demands)
+        if (basis := (self._survey.edition, closed | self._declined)) != self._basis:
+            earlier, self._demands, self._basis = self._demands, {}, basis
+            for alike in self._kinds.values():
+                self._admit(alike[0])
+            if earlier.keys() != self._demands.keys():
+                self._waiting = None
+        if self._waiting is None:
+            jobs = (job for job in self._jobs.values() if job.kind in self._demands)
             self._waiting = Waiting(map(self._prioritised, jobs))
-        return Nodes(self._waiting, time.monotonic(), self._survey.records(settings), demands)
+        return Nodes(self._waiting, time.monotonic(), self._survey.records(settings), self._demands)
+
+    def _admit(self, waiter: Waiter) -> None:
+        """Let the discipline see jobs of this kind, if they could start."""
+        is_shut_out = self._basis[1] & {waiter.kind, waiter.order.queue}
+        if not is_shut_out and (demand := self._survey.demand(waiter.order)):
+            self._demands[waiter.kind] = demand
 
     def _kind(self, order: Order) -> str:
         return self._job(order).kind

@@ -6,10 +6,14 @@ from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
+from itertools import islice
 
 from uemfs.registry.explain import never, not_now
 from uemfs.registry.index import Index
 from uemfs.registry.placer import Order, Placer, Plan
+
+MAX_EXPLAINED = 200
+MAX_LOOKS = 10_000
 
 Info = dict[str, str]
 
@@ -75,8 +79,16 @@ class Line:
         """What `info` should say of those of the jobs that wait here."""
         waiters = [self._by_job[job] for job in jobs if job in self._by_job]
         examples = {waiter.kind: waiter for waiter in waiters}
-        reasons = {kind: self._reason(waiter) for kind, waiter in examples.items()}
-        return {it.id: {"reason": reasons[it.kind], "estimated_start": ""} for it in waiters}
+        explained = islice(examples.items(), self._affordable())
+        reasons = {kind: self._reason(waiter) for kind, waiter in explained}
+        return {
+            it.id: {"reason": reasons.get(it.kind, "waiting for resources"), "estimated_start": ""}
+            for it in waiters
+        }
+
+    def _affordable(self) -> int:
+        """For how many jobs one answer may look at every node."""
+        return min(MAX_EXPLAINED, 1 + MAX_LOOKS // (1 + len(self._index.records)))
 
     def _kind(self, order: Order) -> str:
         return repr((order.want.user, order.query.terms))

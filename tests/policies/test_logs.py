@@ -67,9 +67,9 @@ def test_swf_follows_the_rules_of_published_replays(read):
 def test_sacct_with_a_header(read):
     workload = read(SACCT)
     assert workload.records == [
-        ("7", 86400, 912426, 950400, 2048, 2, "ann", "long"),
-        ("8_1", 86409, 65, 60, 4, 1, "bob", "debug"),
-        ("9", 86410, 15.5, 15.5, 1, 1, "bob", "debug"),
+        ("7", 86400, 912426, 950400, 2048, 2, "ann", "long", ""),
+        ("8_1", 86409, 65, 60, 4, 1, "bob", "debug", ""),
+        ("9", 86410, 15.5, 15.5, 1, 1, "bob", "debug", ""),
     ]
     assert workload.skipped == {"not ended yet": 1, "no run time": 1}
 
@@ -84,13 +84,13 @@ def test_sacct_without_a_header(read):
         f"5|5|c|p|q|a|g|1|ann|2|{day}|{day}|{day}|Unknown|00:00:16|0:0|COMPLETED|1|8|8|3000Mc|||"
         "1-06:00:00|n[01-02]|a|name"
     )
-    assert read(xdmod).records == [("5", 86400, 16, 108000, 8, 1, "ann", "p")]
+    assert read(xdmod).records == [("5", 86400, 16, 108000, 8, 1, "ann", "p", "")]
 
 
 def test_sacct_with_other_columns_and_exports_joined(read):
     text = "JobIDRaw|Submit|Start|End|AllocTRES|TimelimitRaw|\n4|100|110|140|cpu=6,mem=62.50G|2|\n"
     workload = read(text * 2)
-    assert workload.records == [("4", 100, 30, 120, 6, None, "", "")]
+    assert workload.records == [("4", 100, 30, 120, 6, None, "", "", "")]
     assert workload.skipped == {"repeated row": 1}
 
 

@@ -40,7 +40,11 @@ def machine(records, *asked):
         size = num * want.amounts["cpus"]
         job = Job(f"j{number}", number, 0, want.user, num, size, want.time_s, needs=f"{want}{on}")
         jobs.append(job)
-        demands[job.kind] = Demand(want, list(on or (record.name for record in records)))
+        demands[job.kind] = Demand(
+            repr((want.user, want.amounts, want.whole, num, on)),
+            want,
+            list(on or (record.name for record in records)),
+        )
     return Nodes(Waiting(jobs), 0, {record.name: record for record in records}, demands)
 
 

@@ -1,4 +1,4 @@
-"""Choosing, changing and tuning the discipline of a live cluster, and its match with the simulator."""
+"""Choosing and tuning the discipline of a live cluster, and its match with the simulator."""
 
 import json
 from pathlib import Path

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.cluster import UEM
 from tests.support.gates import Gated
 from tests.support.waiting import eventually
 
@@ -77,3 +78,15 @@ def test_spot_jobs_use_held_room_and_never_preempt_one_another(cluster):
     spot.waiting()
     cluster.write(f"proc/{spot.id}/ctl", "kill\n")
     assert "preempted" not in cluster.await_info(f"proc/{spot.id}", state="killed")["reason"]
+
+
+def test_uem_run_follows_a_spot_job_through_its_preemption(cluster):
+    ran = cluster.scratch / "ran-once"
+    script = f"cat; [ -e {ran} ] || {{ touch {ran}; sleep 600; }}"
+    client = cluster.spawn(UEM, "run", "--on", "spot/name=a/cpus=4", "sh", "-c", script)
+    client.stdin.write("hello\n")
+    client.stdin.close()
+    assert client.stdout.readline() == "hello\n"
+    eventually(ran.exists)
+    cluster.uem("run", "--on", "name=a", "true")
+    assert (client.stdout.read(), client.wait()) == ("hello\n", 0)

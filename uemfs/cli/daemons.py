@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from uemfs.daemon.config import Kind, load
+from uemfs.daemon.config import Kind, load, policy_of
 
 
 def node(arguments: list[str]) -> int:
@@ -29,6 +29,7 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     config = load(options.config, kind)
     if options.check:
+        policy_of(config)
         return 0
     logging.basicConfig(format=f"%(asctime)s {config.name} %(levelname)s %(message)s")
     logging.getLogger("uemfs").setLevel(logging.DEBUG if options.verbose else logging.INFO)
