@@ -71,6 +71,19 @@ def test_a_long_absence_of_the_home_costs_only_reservations_that_had_not_started
     job.open_gate().assert_ran_once()
 
 
+def test_a_command_that_comes_after_its_reservation_lapsed_is_known_not_to_have_run(hasty_site):
+    site = hasty_site
+    job, daemons = Marked(site, on="name=a"), site.daemons()
+    daemons["a"].kill()
+    job.exec()
+    daemons["root"].kill()
+    site.restart("a")
+    site.await_info("", via="a", cpus_free=8)
+    bring_back(site, "root")
+    assert "before it started" in site.await_info(job.path, state="killed")["reason"]
+    assert not job.starts
+
+
 def test_forget_gives_up_a_node_at_once(site):
     job = Marked(site, on="name=a").exec().running()
     with pytest.raises(OSError, match="a is up") as caught:

@@ -93,6 +93,8 @@ class Members:
 
     async def start(self, request: Start, caller: Caller) -> dict[int, Outcome]:
         grant = await self.find(request.ticket, caller, or_admin=False)
+        if grant and grant.deed.revoked and not grant.started:
+            return {}  # the report that is on its way says why, and that nothing ran
         if not grant or (grant.closing and not grant.started):
             raise OSError(errno.ENOENT, f"its reservation on {self._launcher.node} is gone")
         if not grant.started:
