@@ -158,7 +158,9 @@ def plot(runs: dict[Case, dict[str, Run]], path: Path) -> None:
             drawn = axes.bar(places, [getattr(run, field) for _, run in made], 0.25, **style)
             axes.bar_label(drawn, fmt="%.2f", fontsize=8)
         for position, run in made:
-            curves[position].plot(*zip(*run.busy, strict=True), linewidth=0.8, **style)
+            curves[position].step(
+                *zip(*run.busy, strict=True), where="post", linewidth=0.8, **style
+            )
     for axes, title in zip(bars.values(), ("overhead, %", "release of the nodes, s"), strict=True):
         axes.set_title(title)
         axes.set_xticks(range(len(runs)), [f"{it.task_s} s\n{it.nodes} nodes" for it in runs])

@@ -43,7 +43,7 @@ static int loop(long tasks, long slots, int timed, char **command)
         while (pids[slot] != ended)
             slot++;
         if (timed)
-            dprintf(STDOUT_FILENO, "%.3f %.3f\n", starts[slot], now());
+            dprintf(STDOUT_FILENO, "%.6f %.6f\n", starts[slot], now());
         pids[slot] = pids[--running];
         starts[slot] = starts[running];
     }

@@ -210,7 +210,7 @@ class Ledger:
         plain = (f"{it.task} {it.status} {it.seconds:.3f} {node}\n" for it in results)
         self._add_text("results", "".join(plain).encode())
         details = (
-            f"{it.task} {it.status} {it.started:.3f} {it.seconds:.3f}"
+            f"{it.task} {it.status} {it.started:.6f} {it.seconds:.6f}"
             f" {it.stdout_size} {it.stderr_size}\n"
             for it in results
         )
