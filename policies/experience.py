@@ -62,7 +62,7 @@ def _kind(query: Query) -> object:
 
 
 def _refreshed(table: dict[_K, deque[_V]], key: _K, length: int) -> deque[_V]:
-    entries = table[key] = table.pop(key, None) or deque(maxlen=length)
+    entries = table[key] = table.pop(key, deque(maxlen=length))
     if len(table) > MAX_KINDS:
         del table[next(iter(table))]
     return entries

@@ -16,7 +16,7 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.node import Retune
 from uemfs.registry.index import Index
 from uemfs.registry.matching import lack
-from uemfs.registry.placer import Order
+from uemfs.registry.placer import Order, Placer
 
 MAX_FAILURES = 3  # nodes left drained by one change, so that a bad command cannot drain them all
 
@@ -26,9 +26,9 @@ Change = tuple[str, str]  # a parameter and its value
 
 
 class Retuner:
-    def __init__(self, mesh: Mesh, index: Index) -> None:
+    def __init__(self, mesh: Mesh, index: Index, placer: Placer) -> None:
         self.awaited: dict[str, str] = {}  # by job: the reason for its wait
-        self._mesh, self._index = mesh, index
+        self._mesh, self._index, self._placer = mesh, index, placer
         self._asked: dict[str, Change] = {}  # by node, until it answers
         self._tasks = Tasks()
 
@@ -36,7 +36,8 @@ class Retuner:
         """Older jobs first. A node that suits one is not changed for another."""
         index, self.awaited = self._index, {}
         found = index.select([_RETUNABLE], index.names_of("node"))
-        nodes = [node for node in found if not index.sources[node.name].is_peer]
+        ours = (node for node in found if not index.sources[node.name].is_peer)
+        nodes = list(map(self._placer.as_promised, ours))  # a job may be on its way to one
         if not nodes:
             return
         nodes.sort(key=attrgetter("name"))
@@ -59,7 +60,8 @@ class Retuner:
     ) -> list[Record]:
         """Returns the nodes that are left for younger jobs."""
         order, index = alike[0], self._index
-        matching = index.select(order.query.filters, index.names_of("node"))
+        found = index.select(order.query.filters, index.names_of("node"))
+        matching = map(self._placer.as_promised, found)
         suited = [
             node for node in matching if _is_ready(node, order) and node.name not in self._asked
         ]

@@ -60,7 +60,8 @@ class Search:
         if query.app and request.sense != "search":
             nodes = sorted(servers_for(self._index, query, "can", user), key=attrgetter("name"))
             advice = await self._placement.advise(query, user, nodes) if nodes else []
-            text += "".join(f"{escape(line)}\n" for line in advice)
+            *tests, verdict = text.splitlines()
+            text = "".join(f"{line}\n" for line in (*tests, *map(escape, advice), verdict))
         return text
 
     async def _homes(self, request: Homes, origin: Origin) -> list[str]:

@@ -73,7 +73,7 @@ class Registry:
         placement = Placement(database, worker, apps, settings.place, settings.modules)
         placer, holds = Placer(mesh, index, placement), Holds(mesh, index, hierarchy)
         discipline = Discipline(database, self.news, settings)
-        retuner = Retuner(mesh, index)
+        retuner = Retuner(mesh, index, placer)
         queue = Queue(index, placer, discipline, holds, retuner)
         tuning = Tuning(database, self.news, index, discipline, socket)
         Search(mesh, index, placement)

@@ -90,7 +90,7 @@ def _nodes(name: str, keys: object, use_launchers: bool) -> list[Info]:
     given = table_of(table.get("tags", {}), f"{where}.tags")
     info = {"kind": "node", "state": "up", "os": "linux", "launcher": "none", "load": "0"}
     info |= checked(where, "tags", tags.from_config, given)
-    info["noise"] = str(optional(table, where, "noise", _share, 0))
+    info["noise"] = str(optional(table, where, "noise", _share, 0.0))
     cpus = optional(table, where, "cpus", _positive, 1)
     launcher = optional(table, where, "launcher", text, "none")
     if launcher != "none" and "lwkcpus" in info:

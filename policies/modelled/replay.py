@@ -92,7 +92,7 @@ class _Replay:
         if job.kind not in self._demands:
             suited = (it for it in self._idle if all(t.holds(it.info) for t in query.filters))
             names = {node.name for node in suited if not node.obstacle(want, 0)}
-            self._demands[job.kind] = Demand(want, names)
+            self._demands[job.kind] = Demand(job.kind, want, names)
         if len(self._demands[job.kind].nodes) >= query.num:
             self._waiting[job.id] = job, submission
 

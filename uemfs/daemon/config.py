@@ -25,6 +25,7 @@ Kind = Literal["node", "registry"]
 DEFAULT_PORTS = {"node": 7564, "registry": 7565}
 MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its final NUL
 MAX_FILE_CHARS = 1 << 20
+NOISE_INTERVAL_S = 600
 
 FOR_ONE_KIND = {"level": "registry"} | dict.fromkeys(
     ("cpus", "first_cpu", "mem", "gpus", "sysroot", "os_profile", "systems", "noise_interval"),
@@ -54,7 +55,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     sysroot: Path = Path("/")
     os_profile: str | None = None
     systems: dict[str, profiles.OsProfile] = {}
-    noise_interval_s: float = 600
+    noise_interval_s: float = NOISE_INTERVAL_S
     spool_quota: int = 1 << 30
     kill_grace_s: float = 5
     idle_release_s: float = 60

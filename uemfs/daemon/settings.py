@@ -141,5 +141,5 @@ TABLES: dict[str, Callable[[tuple[str, Any]], dict[str, Any]]] = {
     "counters": _counter,
     "policy": lambda entry: {entry[0].lower(): entry[1]},
     "queues": _queue,
-    "systems": lambda entry: {entry[0].lower(): profiles.parse(entry[0].lower(), entry[1])},
+    "systems": lambda entry: {entry[0].lower(): profiles.parse(*entry)},
 }

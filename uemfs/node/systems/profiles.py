@@ -68,7 +68,8 @@ def known(configured: Mapping[str, OsProfile]) -> dict[str, OsProfile]:
 
 def parse(name: str, table: object) -> OsProfile:
     """The table, laid over the built-in profile of that name."""
-    keys = _merged(_built_in().get(checked_key(name), {"os": name}), _lowered(table))
+    name = checked_key(name)
+    keys = _merged(_built_in().get(name, {}), _lowered(table))
     for key in ("detect", "memory", "busy"):
         if key in keys:
             keys[key] = _convert(keys[key], Source, f"{key}: ")
