@@ -4,6 +4,7 @@ Every figure is taken by a client of the root, and the growth of each is set bes
 """
 
 import argparse
+import os
 import random
 import statistics
 import sys
@@ -36,10 +37,15 @@ def main() -> int:
     parser.add_argument("--queries", type=int, default=300, help="of each kind")
     parser.add_argument("--rounds", type=int, default=5, help="allocations, and tens of tags")
     parser.add_argument("--idle", type=float, default=10, help="seconds to watch idle registries")
+    parser.add_argument(
+        "--root-first",
+        action="store_true",
+        help="run the root and its client ahead of all else, as on a machine of their own",
+    )
     options = parser.parse_args()
     reports, costs = [], {}
     for nodes in sorted(options.nodes):
-        reports.append(Report(f"{nodes:,} simulated nodes"))
+        reports.append(Report(f"{nodes:,} simulated nodes{', root first' * options.root_first}"))
         costs[nodes] = measure(reports[-1], nodes, options)
         print()
     small, large = min(costs), max(costs)
@@ -64,6 +70,8 @@ def measure(report: Report, nodes: int, options: argparse.Namespace) -> dict[str
         report.row("certifying and joining all", seconds(estate.populate), "s")
         time.sleep(SETTLE_S)
         drops = estate.drops
+        if options.root_first:
+            run_first(root.pid, os.getpid())
 
         others = [it for it in estate.registries.values() if it is not root]
         at_root, below, simulated = cpu_shares([[root], others, estate.hosts()], options.idle)
@@ -95,6 +103,14 @@ def measure(report: Report, nodes: int, options: argparse.Namespace) -> dict[str
         report.row("that, for each node", grown / nodes / 1e3, "KB", at_most=20)
         report.row("nodes taken for dead meanwhile", estate.drops - drops, "", at_most=0)
     return costs
+
+
+def run_first(*pids: int) -> None:
+    try:
+        for pid in pids:
+            os.sched_setscheduler(pid, os.SCHED_RR | os.SCHED_RESET_ON_FORK, os.sched_param(1))
+    except PermissionError:
+        raise SystemExit("--root-first needs the right to real-time scheduling") from None
 
 
 def cpu_shares(groups: list[list[psutil.Process]], window_s: float) -> list[float]:
