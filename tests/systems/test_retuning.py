@@ -66,7 +66,7 @@ def test_nothing_changes_for_a_value_not_allowed_or_a_job_that_still_would_not_f
     for terms in ("lwkcpus=10", "lwkcpus=12/cpus=13", "lwkcpus=12/num=5", "lwkcpus=12/arch=vax"):
         job = tunable.start("exec true", on=terms, directory="queue")
         eventually(lambda job=job: "is short" in tunable.info(f"proc/{job}")["reason"])
-    assert tunable.wait(tunable.start("exec true", on="lwkcpus=13..")) == 0
+    tunable.uem("run", "--on", "lwkcpus=13..", "true")
     assert changes(machines) == [("a", "lwkcpus=16-31 lwkmem=0:6G,1:6G")]
 
 

@@ -84,6 +84,8 @@ def parse(name: str, table: object) -> OsProfile:
 
 def _check(profile: OsProfile) -> None:
     _check_placeholders(profile.launcher, _FOR_LAUNCHERS, "launcher")
+    if profile.busy and profile.busy.command:
+        raise ValueError("busy is read every few seconds, so it cannot be a command")
     if profile.partition:
         listing = profile.parameters.get(profile.partition)
         if not listing or listing.take != "count":

@@ -115,10 +115,10 @@ class System:
 
 
 def _program(launcher: Sequence[str]) -> str:
-    """What `env` runs, if it runs more than the job."""
-    rest = launcher[1:] if launcher and os.path.basename(launcher[0]) == "env" else launcher
-    named = (word for word in rest if "=" not in word)
-    return next((word for word in named if word[:1] != "-"), launcher[0] if launcher else "")
+    """The first word, or what that runs if it is an `env` that only sets variables."""
+    first, *rest = launcher or [""]
+    after = next((word for word in rest if "=" not in word), "-")
+    return after if os.path.basename(first) == "env" and after[:1] != "-" else first
 
 
 def _found(launcher: tuple[str, ...]) -> tuple[str, ...]:
