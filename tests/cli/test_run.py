@@ -62,6 +62,8 @@ def test_a_job_starts_jobs(cluster):
         (["--on", "time=0.2s", "sleep", "60"], 124, "time"),
         (["sh", "-c", "kill -SEGV $$"], 139, "Segmentation fault"),
         (["--on", "time=5", "true"], 1, "time=5"),
+        (["--on", "os=mos,num=2", "true"], 1, "put a / between terms"),
+        (["--on", "os=mos num=2", "true"], 1, "put a / between terms"),
         (["--now", "--on", "os=mos/num=4", "true"], 1, "4 are needed"),
         (["--now", "--on", "os=plan9", "true"], 1, "os=plan9"),
         (

@@ -4,11 +4,13 @@ import errno
 import hashlib
 import os
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import uemfs
+from tests.support.cluster import finish
 from tests.support.waiting import eventually
 
 AWKWARD_WORDS = ["a b", "", "$HOME", "x && y", "it's", "two\nlines", "caf\udce9", "-n", "#", "%d"]
@@ -116,6 +118,23 @@ def test_closing_ends_held_jobs_and_spares_detached_ones(cluster, api):
     assert api.job(detached.id).info()["state"] == "running"
     api.job(detached.id).kill()
     assert api.job(detached.id).wait() == 143
+
+
+def test_a_program_exits_with_a_stream_half_read_and_a_thread_blocked(cluster):
+    program = """
+import threading, uemfs
+cluster = uemfs.connect()
+job = cluster.allocate()
+job.exec("sh", "-c", "echo first; cat")
+stream = job.stream()
+next(stream)
+threading.Thread(target=job.wait, daemon=True).start()
+input()
+"""
+    child = cluster.spawn(sys.executable, "-c", program)
+    cluster.await_blocked("/wait")
+    finish(child, input="\n")
+    cluster.await_idle()
 
 
 def test_allocate_waits_or_refuses(cluster, api):

@@ -30,6 +30,7 @@ def test_the_first_session(cluster, shell):
     [
         ("echo exce true >&3", "did you mean 'exec'"),
         ('echo "exec echo it\'s" >&3', "unbalanced quote"),
+        ("echo uname -n >&3", "`exec PROGRAM"),
         ("echo exec no-such-program >&3", "no-such-program"),
         ("cd cloud/os=mos/lwkcpus=99", "lwkcpus=99"),
         ("cat cloud/os=mos/num=4/clone", "4 are needed"),

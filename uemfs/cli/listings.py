@@ -31,7 +31,7 @@ _NODES = Syntax(
     _JSON,
     "uem nodes os=mos/state=up",
 )
-_PROBED = {"arch", "kernel", "x86"}  # alike on most nodes, and long
+_PROBED = {"arch", "kernel", "x86", "subnet", "thp"}  # alike on most nodes, and long
 
 
 def ps(arguments: list[str]) -> int:

@@ -7,9 +7,8 @@ from uemfs.cli.attend import Attendant, input_is_empty
 from uemfs.cli.streams import complain
 from uemfs.cli.syntax import Syntax
 from uemfs.client.address import find
-from uemfs.client.job import Job, hold, remark, shortfall, start
+from uemfs.client.job import Job, hold, remark, shortfall, start, verdict
 from uemfs.client.session import Session
-from uemfs.client.text import join
 
 QUIET_WAIT_S = 1.0
 
@@ -66,8 +65,7 @@ def _explain_wait(session: Session, terms: str, speaker: str) -> None:
         if short := shortfall(session, terms):
             complain(speaker, f"waiting for a node to join, since {short}")
         else:
-            why = session.read_file(join("wait", terms, "why")).decode(errors="replace")
-            complain(speaker, f"waiting for nodes: {why.strip().splitlines()[-1]}")
+            complain(speaker, f"waiting for nodes ({verdict(session, terms)})")
     except OSError:
         return  # whatever it is, the waiting thread hears of it too
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 import threading
 
 from uemfs.client.text import command
@@ -67,7 +68,10 @@ class File:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        # An unfinished generator gets here as Python exits. By then the thread that reads
+        # the replies may be frozen, and the exit will close the file anyway.
+        if not sys.is_finalizing():
+            self.close()
 
     def read(self, offset: int, count: int, interrupted: Interrupted = None) -> bytes:
         def attempt(file: OpenFile) -> bytes:

@@ -170,6 +170,12 @@ def shortfall(session: Session, terms: str) -> str:
     """Why the known nodes could never satisfy the terms, or "" if they could."""
     try:
         session.stat(join("cloud", terms))
-    except FileNotFoundError as error:
-        return str(error.strerror)
+    except FileNotFoundError:
+        return verdict(session, terms)
     return ""
+
+
+def verdict(session: Session, terms: str) -> str:
+    """How the terms stand with the nodes: the last line of `why`."""
+    why = session.read_file(join("wait", terms, "why")).decode(errors="replace")
+    return why.strip().rpartition("\n")[2]
