@@ -152,6 +152,7 @@ def _unknown(verb: str, targets: tuple[Target, ...]) -> str:
         return f"{verb!r} is for the ctl of a {' or '.join(VERBS[verb].targets)}, not for this one"
     verb = verb[:40]
     known = [name for name, it in VERBS.items() if set(it.targets) & set(targets)]
+    program = " A program is started with `exec PROGRAM ARG...`" if "job" in targets else ""
     for guess in difflib.get_close_matches(verb, known, 1):
-        return f"unknown verb {verb!r}; did you mean {guess!r}?"
-    return f"unknown verb {verb!r}; this ctl knows {', '.join(known)}"
+        return f"unknown verb {verb!r}; did you mean {guess!r}?{program}"
+    return f"unknown verb {verb!r}; this ctl knows {', '.join(known)}.{program}"

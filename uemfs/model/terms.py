@@ -15,6 +15,7 @@ MAX_REGEX_BYTES = 1 << 20
 Value = str | float
 
 _OPERATOR = re.compile(r"!=|=|~")
+_SECOND_TERM = re.compile(r"[,;\s][\w.:-]{1,64}(?:!=|=|~)")
 
 
 @lru_cache(maxsize=4096)
@@ -95,6 +96,8 @@ def split(text: str) -> tuple[str, str, str]:
         raise ValueError(f"a value must follow the {operator.group()}")
     if value.startswith("="):
         raise ValueError("write one = sign")
+    if operator.group() != "~" and _SECOND_TERM.search(value):  # else it would be passed over
+        raise ValueError("put a / between terms, as in os=mos/num=2; to match such text, use ~")
     return checked_key(key), operator.group(), value
 
 
