@@ -25,13 +25,14 @@ class Witness:
 
     @classmethod
     def drawn(cls, draw: random.Random, marks: Path, may_read: bool) -> "Witness":
-        retry = draw.choices((0, 2), (9, 1))[0]
+        pause_s = draw.choices((0, 0.2, 2), (80, 17, 3))[0]
+        retry = 2 * (draw.random() < (0.5 if pause_s else 0.05))  # the slow are lost most often
         return cls(
             marks,
             size=draw.choices((1, 2, 3), (16, 3, 1))[0],
             lines=draw.choices((2, 200, 40_000), (70, 28, 2))[0],
             input_lines=draw.choices((0, 10, 40_000), (70, 27, 3))[0] * may_read,
-            pause_s=draw.choices((0, 0.2, 2), (80, 17, 3))[0],
+            pause_s=pause_s,
             status=0 if retry else draw.choice((0, 0, 0, 3, 42)),
             retry=retry,
             is_confined=draw.random() < 0.1,
