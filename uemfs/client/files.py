@@ -67,10 +67,10 @@ class File:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        # An unfinished generator gets here as Python exits. By then the thread that reads
-        # the replies may be frozen, and the exit will close the file anyway.
-        if not sys.is_finalizing():
+    def __exit__(self, *_: object, _is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # An unfinished generator gets here as Python exits. By then our globals may be gone and
+        # the thread that reads the replies frozen; the exit will close the file anyway.
+        if not _is_exiting():
             self.close()
 
     def read(self, offset: int, count: int, interrupted: Interrupted = None) -> bytes:
