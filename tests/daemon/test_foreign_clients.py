@@ -17,7 +17,8 @@ echo $(ls nodes)
 cd cloud/os=mos/lwkcpus=12/num=2
 id=$(cat clone)
 echo 'sh echo $UEM_RANK on $UEM_NODE; cat; exit 3' > $id/ctl
-/host/cat $id/stdout > /tmp/seen &
+: > /tmp/seen
+/host/cat $id/stdout >> /tmp/seen &
 until [ "$(wc -l < /tmp/seen)" = 2 ]; do sleep 0.1; done
 echo one >> $id/stdin
 echo two > $id/stdin

@@ -19,7 +19,7 @@
 # Exit status: the script's; 124 on timeout; 125 if set-up, boot or mount failed.
 #
 # The guest has no network but its own loopback. 9P travels over a virtio-serial port
-# (trans=fd), so there is one connection per run, opened when QEMU starts.
+# (trans=fd), so there is one connection per run.
 #
 # Debian packages (amd64): qemu-system-x86 busybox-static cpio kmod xz-utils,
 # and a kernel with the 9p modules: linux-image-amd64. The kernel need not be
@@ -155,7 +155,9 @@ qemu+=(-device virtio-serial-pci)
 if [ -n "$socket" ]; then
     printf '%s' "trans=fd,rfdno=5,wfdno=6,version=$version${options:+,$options}" >"$tree/options"
     modules+=(9pnet_fd)
-    qemu+=(-chardev "socket,id=ninep,path=${socket//,/,,}"
+    # A server drops a connection that is slow to attach, as it is if the boot is slow.
+    if qemu-system-x86_64 -help | grep reconnect-ms >/dev/null; then again=reconnect-ms=100; else again=reconnect=1; fi
+    qemu+=(-chardev "socket,id=ninep,path=${socket//,/,,},$again"
         -device virtserialport,chardev=ninep,name=ninep)
 fi
 if [ -n "$host_root" ]; then
