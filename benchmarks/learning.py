@@ -92,7 +92,9 @@ def cost_of_measuring() -> float:
     reader, writer = os.pipe()
     if not (child := os.fork()):
         children, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.thread_time()
-        measured = usage.Usage(*Meter().read(children))
+        meter = Meter()
+        meter.start()
+        measured = usage.Usage(*meter.read(children))
         usage.figures(usage.together([measured]), 1)
         os.write(writer, struct.pack("d", time.thread_time() - began))
         os._exit(0)

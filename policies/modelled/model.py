@@ -31,8 +31,7 @@ class App:
 
     def factor(self, info: Info) -> float:
         """Of its run time, on that node: the first whose terms hold."""
-        holding = (it for query, it in self.factors if all(t.holds(info) for t in query.searches))
-        return next(holding, 1.0)
+        return next((factor for query, factor in self.factors if _holds(query, info)), 1.0)
 
 
 class Submission(NamedTuple):
@@ -49,6 +48,15 @@ class Model:
     apps: Mapping[str, App]
     jobs: Sequence[Submission]
 
+    def notes(self) -> list[str]:
+        """What may be a slip of the pen."""
+        return [
+            f"no node satisfies {query}, so that factor of {name} counts for nothing"
+            for name, app in self.apps.items()
+            for query, _ in app.factors
+            if not any(_holds(query, node) for node in self.nodes)
+        ]
+
 
 def read(path: Path, use_launchers: bool = True) -> Model:
     _, document = read_toml(path)
@@ -59,8 +67,8 @@ def read(path: Path, use_launchers: bool = True) -> Model:
 
 
 def from_table(document: Mapping[str, Any], use_launchers: bool = True) -> Model:
-    if document.get("format", FORMAT) != FORMAT:
-        raise ValueError(f"its format is not the {FORMAT} known here; upgrade uemfs")
+    if (version := str(document.get("format", FORMAT))) != str(FORMAT):
+        raise ValueError(f"format {version!r} is not the {FORMAT} known here; upgrade uemfs")
     table = table_of(document, "", ("format", "nodes", "apps", "jobs"))
     nodes: dict[str, Info] = {}
     for name, keys in table_of(table.get("nodes", {}), "nodes").items():
@@ -146,6 +154,10 @@ def _jobs(tables: object, apps: Mapping[str, App]) -> list[Submission]:
         jobs += [(at + each * every, query, seconds) for each in range(count)]
     jobs.sort(key=lambda job: job[0])
     return [Submission(str(number), *job) for number, job in enumerate(jobs, 1)]
+
+
+def _holds(query: Query, info: Info) -> bool:
+    return all(term.holds(info) for term in query.searches)
 
 
 def _query(path: object) -> Query:

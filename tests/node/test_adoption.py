@@ -149,7 +149,7 @@ async def test_output_cut_short_as_by_a_power_cut_is_an_error(node):
 
 async def test_a_record_of_format_1_is_read(node):
     header = b"uemfs member" + struct.pack("<HQ?dd", 1, 1 << 62, False, 9.0, 5.0)
-    header += struct.pack("<I2Q", zlib.crc32(header), 0, 0)
+    header += struct.pack("<I2Q?", zlib.crc32(header), 0, 0, True)
     ending = struct.pack("<BH1024sHdQQQ", 4, 124, b"too slow", 0, 1.5, 4096, 0, 0)
     ending += struct.pack("<3d2Q?", 2.0, 1.0, 0.5, 7, 9, False)
     (node.directory / "old.member").write_bytes(header + ending)

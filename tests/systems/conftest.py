@@ -4,12 +4,12 @@ from tests.support.cluster import Cluster
 from tests.systems.machines import Machines
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def machines(tmp_path_factory):
     return Machines(tmp_path_factory.mktemp("machines"))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def _mixed(machines):
     roots = {
         "m1": machines.mos("m1", "2-7,10-15"),

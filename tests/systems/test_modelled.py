@@ -60,6 +60,12 @@ def test_run_time_depends_on_the_slowest_node_and_ends_at_the_limit(run):
     assert spans(run(SMALL + jobs, "--discipline=fcfs"))[2] == ("slow", 150, 180)
 
 
+def test_a_factor_that_no_node_satisfies_is_noted(run):
+    text = SMALL + '[[jobs]]\nterms = "app=x"'
+    assert run(text)["notes"] == []
+    assert "no node satisfies chip=nwe" in run(text.replace("chip=new", "chip=nwe"))["notes"][0]
+
+
 def test_exhaustive_search_sees_what_a_greedy_choice_misses(run):
     jobs = '[[jobs]]\nterms = "cpus=4"\ntime = "100s"\n[[jobs]]\nterms = "app=x/cpus=4"\n'
     assert run(SMALL + jobs, "--policy=first-fit")["mean_turnaround"] == 100

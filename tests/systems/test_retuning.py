@@ -6,14 +6,8 @@ import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
-from tests.systems.machines import Machines
 
 NODES = "a", "b", "c", "d"
-
-
-@pytest.fixture(scope="module")
-def machines(tmp_path_factory):
-    return Machines(tmp_path_factory.mktemp("retunable"))
 
 
 @pytest.fixture(scope="module")

@@ -41,12 +41,14 @@ def simulate(options: argparse.Namespace) -> int:
     figures, apps = _figures(schedule), _mean_runs(schedule)
     rows = list(map(_row, schedule)) if options.schedule else []
     if options.json:
-        listed = {"schedule": rows} if rows else {}
-        print(json.dumps({"model": True, **about, **counts, **figures, "apps": apps, **listed}))
+        lists = {"apps": apps, "notes": cluster.notes()} | ({"schedule": rows} if rows else {})
+        print(json.dumps({"model": True, **about, **counts, **figures, **lists}))
         return 0
     print("a model: {jobs} jobs on {nodes} nodes, placed by {policy}".format(**about, **counts))
     if counts["skipped"]:
         print(f"skipped {counts['skipped']}: too few nodes could run it")
+    for note in cluster.notes():
+        print(f"note: {escape(note)}")
     for key, seconds in (figures | {f"mean_run of {app}": it for app, it in apps.items()}).items():
         print(f"{key:<22} {seconds:.2f}s")
     if rows:

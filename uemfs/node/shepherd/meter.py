@@ -14,12 +14,15 @@ _READ_BYTES = 512
 
 class Meter:
     def __init__(self) -> None:
-        """Before privileges are dropped, since these files then belong to root."""
-        self._began = time.monotonic()
+        """While the shepherd waits for a member; as its user, it could not open these."""
+        self._began = 0.0
         try:
             self._files = [os.open(f"/proc/{it}/io", os.O_RDONLY) for it in ("self", "thread-self")]
         except OSError:  # a kernel without CONFIG_TASK_IO_ACCOUNTING
             self._files = []
+
+    def start(self) -> None:
+        self._began = time.monotonic()
 
     def read(self, children: resource.struct_rusage) -> Usage:
         run_s, switches = time.monotonic() - self._began, children.ru_nvcsw + children.ru_nivcsw

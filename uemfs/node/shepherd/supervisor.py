@@ -29,7 +29,7 @@ _MAX_SLEEP_S = 86400.0  # poll takes 32 bits of milliseconds
 _Verdict = tuple[str, int | None, str, int]  # state, exit (None: the program's), reason, errno
 
 
-def tend(listener: _socket.socket) -> None:
+def tend(listener: _socket.socket, meter: Meter) -> None:
     link = Link(listener)
     link.accept()
     messages: list[tuple[Any, ...]] = []
@@ -43,7 +43,7 @@ def tend(listener: _socket.socket) -> None:
     ending: record.Ending
     try:
         os.pwrite(recording, b"\1", record.BEGUN_AT)
-        supervisor = _Supervisor(order, link)
+        supervisor = _Supervisor(order, link, meter)
     except OSError as error:
         cause = "the node's disk is full" if error.errno == errno.ENOSPC else str(error)
         reason = f"cannot set up the job: {cause}"
@@ -58,9 +58,10 @@ def tend(listener: _socket.socket) -> None:
 
 
 class _Supervisor:
-    def __init__(self, order: Order, link: Link) -> None:
+    def __init__(self, order: Order, link: Link, meter: Meter) -> None:
         self._order = order
         self._link = link
+        self._meter = meter
         os.umask(0o022)
         spools = {
             stream: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -69,7 +70,6 @@ class _Supervisor:
         }
         entrances = flock.make_cgroups(order)
         engine = load_engine() if order.slots else None
-        self._meter = Meter()
         hard = resource.getrlimit(RLIMIT_LOCKS)[1]
         if hard == resource.RLIM_INFINITY:
             resource.setrlimit(RLIMIT_LOCKS, (order.mark, hard))
@@ -105,6 +105,7 @@ class _Supervisor:
         limit_s = _NEVER if order.time_limit_s is None else order.time_limit_s
         self._deadline = time.monotonic() + limit_s
         self._tell()  # first: a daemon that has heard nothing may try another shepherd
+        meter.start()
         self._program = Program(order, entrances, theirs, engine)
 
     def run(self, messages: "list[tuple[Any, ...]]") -> record.Ending:

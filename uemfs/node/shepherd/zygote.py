@@ -12,6 +12,7 @@ import resource
 import select
 import sys
 
+from .meter import Meter
 from .supervisor import tend
 from .system import read_file, signal, write_file
 
@@ -67,6 +68,7 @@ def _reset_inheritance(open_files: int) -> None:
 
 
 def _be_spare(daemon: _socket.socket, tell_taken: int) -> None:
+    meter = Meter()
     _, rights, _, _ = daemon.recvmsg(
         1, _socket.CMSG_SPACE(_DESCRIPTOR_BYTES), _socket.MSG_CMSG_CLOEXEC
     )
@@ -76,4 +78,4 @@ def _be_spare(daemon: _socket.socket, tell_taken: int) -> None:
     daemon.close()
     os.close(tell_taken)
     descriptor = int.from_bytes(rights[0][2], sys.byteorder)
-    tend(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor))
+    tend(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor), meter)
