@@ -14,6 +14,7 @@ from uemfs.peer.messages.node import Kill, Signal
 from uemfs.peer.requests import Caller
 
 MAX_ENVIRONMENT_BYTES = 2 << 20
+MAX_EDITS = 20_000  # each is an event, and all are replayed
 MAX_PATH_BYTES = 4096
 MAX_RETRIES = 1000
 
@@ -30,6 +31,8 @@ async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> 
         raise OSError(errno.EINVAL, f"a member knows only {', '.join(_FOR_MEMBERS)}")
     # An admin may end or mark another's job, but never decide what runs as that user.
     caller.require_owner(job.id, job.state.user, verb in (*_FOR_MEMBERS, "tag", "untag"))
+    if job.edits >= MAX_EDITS and verb not in (*_FOR_MEMBERS, "exec", "sh", "detach"):
+        raise OSError(errno.EDQUOT, f"a job's tags and settings may change {MAX_EDITS} times")
     try:
         match verb:
             case "exec" | "sh":

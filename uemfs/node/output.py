@@ -3,18 +3,26 @@
 import errno
 
 from uemfs.node.members import Members
-from uemfs.node.runner import Process, Spool
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.node import Chunk, CutOutput, DropOutput, Feed, Member, ReadOutput, Span
+from uemfs.peer.messages.node import (
+    PIECE_BYTES,
+    Chunk,
+    CutOutput,
+    DropOutput,
+    Feed,
+    Member,
+    ReadOutput,
+    Span,
+)
 
 MAX_READ_BYTES = 1 << 20
-PIECE_BYTES = 256 << 10
 MAX_LINE_BYTES = 16 << 20  # a longer line of a group's output is broken
 
 
 class Output:
-    def __init__(self, mesh: Mesh, members: Members) -> None:
+    def __init__(self, mesh: Mesh, members: Members, quota: int) -> None:
         self._members = members
+        self._longest_line = min(MAX_LINE_BYTES, quota)  # past the quota, its end could never come
         mesh.serve(ReadOutput, self._read)
         mesh.serve(CutOutput, self._cut)
         mesh.serve(DropOutput, self._drop)
@@ -51,7 +59,7 @@ class Output:
             if (newline := data.rfind(b"\n")) >= 0:
                 return Span(searched + newline + 1, data.count(b"\n"), False, False, size)
             searched = end
-            if end - start >= MAX_LINE_BYTES or _is_stuck(process, spool, request, end):
+            if end - start >= self._longest_line:
                 return Span(end, 1, True, False, size)
             if end >= size and not request.follow:
                 return Span(start, 0, False, False, size)
@@ -67,11 +75,6 @@ class Output:
         if process is None:
             raise OSError(errno.EPIPE, "the program never started")
         return await process.feed(request.offset, request.data, request.end)
-
-
-def _is_stuck(process: Process, spool: Spool, request: CutOutput, end: int) -> bool:
-    """At the quota in mid-line: the rest of the line cannot come until this is taken."""
-    return process.blocked == request.stream and request.offset < end >= spool.size
 
 
 def _gone(member: Member) -> OSError:
