@@ -1,11 +1,15 @@
 """The simulator's machine: a count of equal processors."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable
+from itertools import accumulate
 from math import inf
+from operator import itemgetter
 
 from uemfs.policies.machine import SOME_DAY, Machine
 from uemfs.policies.waiting import Job, Waiting
+
+_SIZE = itemgetter(1)
 
 
 class Processors(Machine):
@@ -15,6 +19,8 @@ class Processors(Machine):
         self.free = count  # below 0 while jobs overrun into the processors kept from them
         self._node_hour = per_node * 3600
         self._ends: list[tuple[float, int]] = []  # (latest end, size) of all that runs, sorted
+        self._sums: list[int] | None = None
+        self._held: list[tuple[float, int]] = []  # (time, change in what is held), sorted
         # Room only shrinks where a hold begins, so a job need only be tested there.
         self._spare: dict[float, int] = {}
 
@@ -24,14 +30,17 @@ class Processors(Machine):
         self.started.clear()
         if self.holds:
             self.holds.clear()
+            self._held.clear()
             self._spare.clear()
 
     def take(self, size: int, until: float) -> None:
         self.free -= size
+        self._sums = None
         insort(self._ends, (until, size))
 
     def give_back(self, size: int, until: float) -> None:
         self.free += size
+        self._sums = None
         del self._ends[bisect_left(self._ends, (until, size))]
 
     def fits(self, job: Job) -> bool:
@@ -57,21 +66,29 @@ class Processors(Machine):
     def earliest(self, job: Job, not_before: float = 0) -> float:
         if job.limit == inf and SOME_DAY in self._spare:
             return inf
-        size, free, start = job.size, self.free, max(self.now, not_before)
-        for time, change in self._changes():
-            if time > start:
-                if free < size:
-                    start = time
-                elif not self.holds or time >= start + job.limit:
+        start = max(self.now, not_before)
+        if not self._held:
+            return max(start, self._when_free(job.size))
+        # From one change in what is held to the next, room only grows.
+        held, since = 0, self.now
+        for until, change in (*self._held, (inf, 0)):
+            if until > max(since, start):
+                if since >= start + job.limit:
                     break
-            free += change
+                enough = self._when_free(job.size + held)
+                if enough > max(since, start):
+                    start = min(enough, until)
+            held, since = held + change, until
         return start
 
     def idle_node_hours(self, job: Job) -> float:
         # Without holds room only grows, so the walk can stop at the first fit.
         until, enough = (self.earliest(job), inf) if self.holds else (inf, job.size)
         free, since, idle = self.free, self.now, 0.0
-        for time, change in self._changes() if self.holds else self._ends:
+        changes = self._ends
+        if self._held:
+            changes = sorted([*changes, *((time, -size) for time, size in self._held)])
+        for time, change in changes:
             if free >= enough or since >= until:
                 break
             if free > 0:
@@ -93,26 +110,27 @@ class Processors(Machine):
             self._spare[SOME_DAY] = 0
             return start
         if start not in self._spare:
-            free = self.free
-            for time, change in self._changes():
-                if time > start:
-                    break
-                free += change
-            self._spare[start] = free
+            freed = self._freed()[bisect_right(self._ends, (start, inf))]
+            for time, change in self._held:
+                if time <= start:
+                    freed -= change
+            self._spare[start] = self.free + freed
+        insort(self._held, (start, job.size))
+        insort(self._held, (start + job.limit, -job.size))
         for time in self._spare:
             if start <= time < start + job.limit:
                 self._spare[time] -= job.size
         return start
 
-    def _changes(self) -> list[tuple[float, int]]:
-        """Every (time, change in free processors) to come, in order of time."""
-        if not self.holds:
-            return self._ends
-        changes = dict.fromkeys(self._spare.keys() - {SOME_DAY}, 0)
-        for time, size in self._ends:
-            changes[time] = changes.get(time, 0) + size
-        for job, start in self.holds.items():
-            if start < inf:
-                changes[start] -= job.size
-                changes[start + job.limit] = changes.get(start + job.limit, 0) + job.size
-        return sorted(changes.items())
+    def _when_free(self, size: int) -> float:
+        """When that many will be free, holds aside."""
+        if size <= self.free:
+            return self.now
+        ended = bisect_left(self._freed(), size - self.free)
+        return self._ends[ended - 1][0] if ended <= len(self._ends) else inf
+
+    def _freed(self) -> list[int]:
+        """How many the first 0, 1, 2... jobs to end give back."""
+        if not self._sums:
+            self._sums = list(accumulate(map(_SIZE, self._ends), initial=0))
+        return self._sums
