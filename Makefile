@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl dash \
 	qemu-system-x86 busybox-static cpio kmod xz-utils
-BENCHMARK_PACKAGES := fuse3 slurm-wlm munge iproute2 util-linux tini
+BENCHMARK_PACKAGES := zstd xz-utils fuse3 slurm-wlm munge iproute2 util-linux tini
 
 .PHONY: help install demo test lint format benchmark clean
 

@@ -40,7 +40,7 @@ class Traits:
     def is_noisy(self) -> bool:
         if self.noisy is not None:
             return self.noisy
-        return self.syscalls + self.switches + self.kernel >= 1.5
+        return not self.sensitive and self.syscalls + self.switches + self.kernel >= 1.5
 
     @property
     def is_sensitive(self) -> bool:

@@ -83,8 +83,8 @@ class Retuner:
             self._tasks.start(self._ask(node.name, change))
             coming.append(node)
         if coming or (possible and len(suited) < order.query.num):
-            which = ", ".join(node.name for node in coming[:5]) or "a node to fall idle and"
-            reason = f"waiting for {which} to retune"
+            names = ", ".join(node.name for node in coming[:5])
+            reason = f"waiting for {names or 'an idle node'} to retune"
             self.awaited |= dict.fromkeys((each.want.job for each in alike), reason)
         kept = {node.name for node in (*suited, *coming)}
         return [node for node in nodes if node.name not in kept]

@@ -22,7 +22,7 @@ def _mixed(machines):
         "systems.mos.parameters.lwkcpus.allow": [8, 16, 20],
         "systems.wrapped.launcher": '["env", "WRAPPED=%{count} of %{procs}"]',
         "policy.apps.solver": "{ parallelism = 12, syscall_rate = 5, sensitive = true }",
-        "policy.apps.server": "{ syscall_rate = 50000, kernel_share = 0.5 }",
+        "policy.apps.server": "{ parallelism = 1, syscall_rate = 50000, kernel_share = 0.5 }",
         "noise_interval": "0s",
     }
     with pytest.MonkeyPatch.context() as patch:

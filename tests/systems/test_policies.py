@@ -152,6 +152,11 @@ def test_sensitive_and_noisy_jobs_are_kept_apart_while_there_is_room(policy):
         )
 
 
+def test_an_application_that_is_said_to_be_sensitive_does_not_shun_itself():
+    traits = Traits(**TALKING, sensitive=True)
+    assert not traits.clashes_with(traits) and traits.clashes_with(Traits(**TALKING))
+
+
 @pytest.mark.parametrize(
     ("rule", "complaint"),
     [

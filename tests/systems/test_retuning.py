@@ -67,7 +67,7 @@ def test_nothing_changes_for_a_value_not_allowed_or_a_job_that_still_would_not_f
 def test_a_busy_node_is_changed_only_once_it_is_idle(tunable, machines):
     first = tunable.start("exec cat", on="name=a/cpus=1")
     job = tunable.start("exec true", on="name=a/lwkcpus=12", directory="queue")
-    tunable.await_info(f"proc/{job}", reason="waiting for a node to fall idle and to retune")
+    tunable.await_info(f"proc/{job}", reason="waiting for an idle node to retune")
     assert changes(machines) == []
     tunable.write(f"proc/{first}/ctl", "eof\n")
     assert tunable.wait(job) == 0
