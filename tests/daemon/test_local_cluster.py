@@ -113,6 +113,8 @@ def test_the_default_cluster_stays_up_and_keeps_its_records(place):
 def test_the_nodes_are_those_of_the_latest_command_line(place):
     place.uem(f"up --no-mount --dir {place.dir} --node name=old -- true")
     assert place.uem(f"up --no-mount --dir {place.dir} -- uem ls nodes")[0] == "n1\n"
+    back = f"up --no-mount --dir {place.dir} --node name=old -- uem run printenv UEM_NODE"
+    assert place.uem(back)[0] == "old\n"
 
 
 def test_down_ends_jobs_on_dead_restarted_and_stopped_nodes(place):

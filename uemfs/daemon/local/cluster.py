@@ -54,6 +54,7 @@ class Cluster:
                 arguments = ["mount", str(point), "--addr", address, *mount_options]
                 self._mount = Child(arguments, self.directory.mount_log)
             self._await_joining(daemons)
+            self._forget_earlier(daemons)
             if point and self._mount:
                 self._await_mount(point, self._mount)
         except BaseException:
@@ -129,6 +130,14 @@ class Cluster:
                 f"{', '.join(missing)} did not join within {START_S} s;"
                 " Zeroconf needs multicast on the loopback interface",
             )
+
+    def _forget_earlier(self, daemons: Sequence[Daemon]) -> None:
+        """Daemons of an earlier `uem up` in this directory would stay listed, as down."""
+        root = self.directory.socket(ROOT)
+        for name in self._seen_at_root().keys() - {daemon.name for daemon in daemons}:
+            if self.directory.config(name).exists():
+                with suppress(FileNotFoundError), processes.tree_at(root) as tree:
+                    tree.write_file("ctl", f"forget {name}\n".encode())
 
     def _seen_at_root(self) -> dict[str, dict[str, str]]:
         seen: dict[str, dict[str, str]] = {}
