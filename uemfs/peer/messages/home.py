@@ -130,4 +130,4 @@ class Report(Request[Rulings]):
     """From a node: at each change, and regularly while it holds anything for this home."""
 
     statuses: list[Status]
-    kept: list[Ticket] = []  # ended long ago, and their output is still there
+    kept: list[Ticket] = msgspec.field(default_factory=list)  # ended long ago, with output left
