@@ -6,11 +6,13 @@ import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
+from uemfs.client.session import Session
 
 SERVERS = "root", "rack1", "rack2", "a", "b", "c", "d"
 RACKS = {"a": "rack1", "b": "rack1", "c": "rack2", "d": "rack2"}
@@ -114,6 +116,25 @@ def test_a_silent_node_shows_as_down_and_hangs_no_listing(cluster):
         assert "d" not in cluster.ls("cloud") and cluster.ls("cloud/name=d")
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+def test_the_sizes_of_many_logs_wait_for_a_dead_node_only_once(cluster):
+    job = cluster.start("exec echo kept", on="name=d")
+    cluster.wait(job)
+    cluster.kill("d")
+    with closing(Session(str(cluster.socket("root")))) as session:
+        refusals = []
+
+        def twenty_are_refused():  # at 5 s each, they would outlast the wait
+            with pytest.raises(OSError, match="d cannot be reached") as refusal:
+                session.stat(f"proc/{job}/log/stdout")
+            refusals.append(refusal)
+            return len(refusals) == 20
+
+        eventually(twenty_are_refused)
+        cluster.restart("d")
+        assert eventually(lambda: cluster.read(f"proc/{job}/log/stdout")) == "kept\n"
+        assert session.stat(f"proc/{job}/log/stdout").size == 5
 
 
 def test_the_children_of_a_dead_registry_move_up_and_come_back(cluster):

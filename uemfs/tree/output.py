@@ -76,8 +76,9 @@ class _Reading:
             outcome = (await self._subject.describe()).outcome
             if outcome and outcome.state == "lost":
                 return Chunk(b"", 0)  # the rest has gone with its node
+        ask = self._visit.ask_directly if count else self._visit.glance
         try:
-            return await self._visit.ask_directly(self._source.node, request)
+            return await ask(self._source.node, request)
         except FileNotFoundError as error:
             outcome = (await self._subject.describe("ended")).outcome
             if outcome and outcome.state in ("done", "failed") and not outcome.errno:

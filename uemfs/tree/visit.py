@@ -1,14 +1,16 @@
 """One user's stay in the tree: who they are, and how their files reach the cluster."""
 
 import errno
+import math
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from uemfs.jobs.home import Home
 from uemfs.ninep.files import File
 from uemfs.ninep.server import Blocked
-from uemfs.peer.concurrency import patiently
+from uemfs.peer.concurrency import PATIENCE_S, patiently
 from uemfs.peer.identity import Identity
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.requests import TOP, Caller, Request
@@ -28,6 +30,7 @@ class Host:
     errors: Errors
     blocked: Callable[[], Sequence[Blocked]]
     elsewhere: Callable[[Any], File]  # `...`, which leads from a node or job back into the views
+    given_up: dict[str, float] = field(default_factory=dict)  # when `glance` last did, by server
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,19 @@ class Visit:
     async def ask_directly(self, server: str, request: Request[R]) -> R:
         """Likewise, for bulk data."""
         return await patiently(lambda: self.host.mesh.call_directly(server, request, self.caller))
+
+    async def glance(self, server: str, request: Request[R]) -> R:
+        """Likewise, for what `ls -l` asks of file after file: it waits for a dead server once."""
+        mesh, given_up = self.host.mesh, self.host.given_up
+        is_dead = time.monotonic() - given_up.get(server, -math.inf) < PATIENCE_S
+        try:
+            if is_dead:
+                return await mesh.call_directly(server, request, self.caller)
+            return await self.ask_directly(server, request)
+        except OSError as error:
+            if error.errno == errno.EHOSTDOWN:
+                given_up[server] = time.monotonic()
+            raise
 
     async def ask_top(self, request: Request[R]) -> R:
         return await self.ask(TOP, request)
