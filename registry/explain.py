@@ -1,5 +1,6 @@
 """The `why` file: how many nodes each term rules out, and which is short."""
 
+import difflib
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from uemfs.model.query import Query
 from uemfs.model.record import Record
 from uemfs.model.resources import Want, want_of
+from uemfs.model.terms import Word
 from uemfs.model.units import format_size
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
@@ -38,7 +40,8 @@ def never(index: Index, query: Query, user: str) -> str:
     for text, passes in _tests(query, "could", user):
         before, left = len(left), list(filter(passes, left))
         if len(left) < query.num <= before:
-            return f"{text} is short: it leaves {len(left)} of {_count(before)}, {_needed(query)}"
+            leaves = f"it leaves {len(left)} of {_count(before)}, {_needed(query)}"
+            return f"{text} is short: {leaves}{'' if left else _slip(index, query, text)}"
     if len(left) < query.num:
         return f"num={query.num} is short: the cluster has {_count(len(_nodes(index)))}"
     return ""
@@ -53,6 +56,18 @@ def not_now(index: Index, query: Query, want: Want) -> str:
     )
     verdict = f"free now: {_count(obstacles.pop('', 0))}, {_needed(query)}"
     return "; ".join([verdict, *(f"{count} {why}" for why, count in obstacles.most_common(5))])
+
+
+def _slip(index: Index, query: Query, text: str) -> str:
+    """A term that rules out all nodes is often a mistake, which no amount of waiting mends."""
+    if text == f"in={query.inside}":
+        return f" ({query.inside} must be a job of yours that holds those nodes now)"
+    nodes = _nodes(index)
+    key = next((it.key for it in query.filters if it.text == text and not isinstance(it, Word)), "")
+    if not key or any(key in node.info for node in nodes):
+        return ""
+    guesses = difflib.get_close_matches(key, [*nodes[0].info, "num", "time", "after", "queue"], 1)
+    return f" (no node has a tag {key!r}{f'; did you mean {guesses[0]}=?' if guesses else ''})"
 
 
 def _tests(query: Query, sense: Sense, user: str) -> list[_Test]:

@@ -87,6 +87,21 @@ def test_an_impossible_query_names_the_term_that_is_short(cluster):
     assert "os=mos rules out 1 of 3 nodes\n" in why and "gpus=2 rules out 2 of 3 nodes\n" in why
 
 
+@pytest.mark.parametrize(
+    ("terms", "remark"),
+    [
+        ("GPU=1", "(no node has a tag 'gpu'; did you mean gpus=?);"),
+        ("zzz=1", "(no node has a tag 'zzz');"),
+        ("in=root.999", "(root.999 must be a job of yours that holds those nodes now);"),
+        ("os=plan9", "and 1 is needed;"),
+    ],
+)
+def test_a_term_that_is_likely_a_slip_is_called_one(cluster, terms, remark):
+    with pytest.raises(FileNotFoundError) as refusal:
+        cluster.ls(f"cloud/{terms}")
+    assert remark in str(refusal.value)
+
+
 def test_a_full_cloud_directory_stays_and_refuses_its_clone(cluster):
     job = cluster.start(on="licence=1/gpus=1/mem=1G", directory="cloud")
     assert matches(cluster, "cloud/licence=1") == ""
