@@ -4,12 +4,15 @@ import errno
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 from tests.recovery.scenes import Marked, bring_back, edit_store, files_of, number
 from tests.support.waiting import eventually
+from uemfs.store.database import pack
 
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 GARBAGE = b"\xc1 not MessagePack"
 
 
@@ -88,6 +91,21 @@ def test_a_home_that_has_lost_its_last_writes_learns_the_end_again(site):
     edit_store(site, "root", "UPDATE jobs SET ended = NULL WHERE number = ?", number(job.id))
     bring_back(site, "root")
     job.assert_ran_once()
+
+
+@pytest.mark.parametrize(
+    ("boot", "status"), [("another-boot", 255), (BOOT_ID, 0)], ids=["cut", "kill"]
+)
+def test_jobs_that_a_burst_may_have_started_are_lost_only_by_a_power_cut(site, boot, status):
+    """A simulated power cut: the home's declaration of a burst is from another boot."""
+    first, later = (site.start("exec true", on="open=1", directory="queue") for _ in "12")
+    site.kill("root")
+    declared = pack((boot, number(first), number(later)))
+    edit_store(site, "root", "INSERT OR REPLACE INTO settings VALUES ('may_start', ?)", declared)
+    bring_back(site, "root")
+    site.write("nodes/a/ctl", "tag open=1\n")
+    assert (site.wait(first), site.wait(later)) == (status, 0)
+    site.write("nodes/a/ctl", "untag open\n")
 
 
 def test_a_node_that_has_lost_its_last_writes_does_not_start_the_job_again(site):

@@ -65,8 +65,7 @@ class Driver:
         except OSError as error:
             self._job.doom("failed", f"it cannot be placed: {error.strerror}", final=True)
         if run := self._state.run:
-            # Were a power cut to erase this placement, the command would get another.
-            await self._job.house.store.database.flush()
+            await self._job.house.store.safeguard.secure(self._job.number)
             self._job.heard = dict.fromkeys(run.placed.nodes, time.monotonic())
 
     async def _await_command(self) -> None:

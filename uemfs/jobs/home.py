@@ -70,11 +70,14 @@ class Home:
             if is_unacknowledged or (state.outcome and state.released):
                 self._erase(resident)
                 continue
+            if number in store.safeguard.in_doubt and state.has_command and not state.run:
+                resident.job.doom("lost", "its home lost power as it may have been starting")
             if not state.outcome:
                 self._admit(resident)
                 self._tasks.start(self._drive(resident))
             if state.held:
                 self._tasks.start(self._await_holder(resident))
+        store.safeguard.withdraw()
         self._profile.show_has_jobs(not store.is_empty())
         self._tasks.start(self._collect())
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from uemfs.jobs.safeguard import Safeguard
 from uemfs.model.events import Event
 from uemfs.peer.messages.home import Piece
 from uemfs.peer.messages.node import Stream
@@ -36,6 +37,7 @@ class Summary(msgspec.Struct):
 class JobStore:
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.safeguard = Safeguard(database)
         database.write_all([(sql, ()) for sql in _TABLES])
         self._reserved = self._next = database.setting("next_job", int, 1)
 
@@ -48,6 +50,7 @@ class JobStore:
 
     def close(self) -> None:
         """Give back the unused numbers."""
+        self.safeguard.withdraw()
         self.database.save("next_job", self._next)
         self._reserved = self._next
 

@@ -1,0 +1,65 @@
+"""Making sure that a power cut cannot erase a queued job's placement unnoticed.
+
+The job would be placed again, and its command run twice. So each placement is synced; but in a
+burst, one sync declares that the next few jobs may start, and after a power cut those are lost.
+"""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from uemfs.store.database import Database
+
+BURST_GAP_S = 0.05
+BURST_JOBS = 32
+QUIET_S = 1.0  # then the declaration is withdrawn
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class _Declaration(NamedTuple):
+    boot: str = ""
+    first: int = 0  # job numbers, as for range()
+    stop: int = 0
+
+
+class Safeguard:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._boot = _BOOT_ID.read_text().strip()
+        self._saved = earlier = database.setting("may_start", _Declaration, _Declaration())
+        self.in_doubt = range(earlier.first, earlier.stop if earlier.boot != self._boot else 0)
+        self._covered = range(0)
+        self._last_placed = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def secure(self, number: int) -> None:
+        """After this job's placement has been written, and before it starts."""
+        now = time.monotonic()
+        is_burst, self._last_placed = now - self._last_placed < BURST_GAP_S, now
+        if number in self._covered:
+            return
+        if not is_burst:
+            await self._database.flush()
+            return
+        declared = _Declaration(self._boot, number, number + BURST_JOBS)
+        self._save(declared)
+        await self._database.flush()
+        if self._saved is declared:
+            self._covered = range(declared.first, declared.stop)
+            self._timer = asyncio.get_running_loop().call_later(QUIET_S, self.withdraw)
+
+    def withdraw(self) -> None:
+        """It needs no sync: the log keeps order, so this outlasts no placement before it."""
+        with contextlib.suppress(OSError):
+            if self._saved != _Declaration():
+                self._save(_Declaration())
+
+    def _save(self, declaration: _Declaration) -> None:
+        self._covered = range(0)
+        if self._timer:
+            self._timer.cancel()
+        self._database.save("may_start", declaration)
+        self._saved = declaration
