@@ -84,3 +84,9 @@ def test_a_refusal_is_one_line_with_its_cause(cluster, arguments, cause):
     done = cluster.uem(*arguments, status=1)
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert cause in done.stderr
+
+
+def test_writing_to_an_input_that_has_ended_says_so(cluster):
+    job = cluster.start("eof")
+    refused = cluster.uem("write", f"proc/{job}/stdin", input="late\n", status=1)
+    assert "has ended" in refused.stderr

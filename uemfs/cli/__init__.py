@@ -1,5 +1,6 @@
 """The `uem` command. Each subcommand's module is imported only when it is used."""
 
+import errno
 import os
 import sys
 from importlib import import_module
@@ -70,10 +71,10 @@ def main() -> int:
     except Misuse as misuse:
         complain(speaker, f"{misuse}; see `{speaker} --help`")
         return MISUSED
-    except BrokenPipeError:  # our own output; a server's EPIPE is a plain OSError
-        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)  # or Python's last flush complains
-        return PIPE_CLOSED
     except OSError as error:
+        if error.strerror == os.strerror(errno.EPIPE):  # our own output: a server gives a sentence
+            os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)  # or Python's last flush complains
+            return PIPE_CLOSED
         complain(speaker, error)
         return 1
 
