@@ -137,7 +137,8 @@ def main() -> int:
             command = line.format(data=cluster.dir)
             pinned = paired(api, command, "name=b", "name=a", TRAINING_RUNS)  # they teach nothing
             report_saving(report, f"{name}: saved by huge pages", pinned)
-            better = "b" if saved(pinned) > 0 else "a"
+            # By the median pair, which one stall of the machine cannot sway.
+            better = "b" if statistics.median(saved([pair]) for pair in pinned) > 0 else "a"
             for trial in range(trials):
                 learning = f"policy=learn/app={name}-{trial}"
                 for _ in range(TRAINING_RUNS):
@@ -145,6 +146,8 @@ def main() -> int:
                 judged[name] += paired(api, command, learning, "policy=pack", JUDGED_RUNS)
             right = statistics.fmean(learnt.node == better for learnt, _ in judged[name])
             report.row(f"{name}: learn picks {NODES[better]}", 100 * right, "%", at_least=90)
+            right = statistics.fmean(packed.node == better for _, packed in judged[name])
+            report.row(f"{name}: pack picks {NODES[better]}", 100 * right, "%")
             report_saving(report, f"{name}: saved against pack", judged[name])
     report_saving(report, "both: saved against pack", *judged.values())
 
