@@ -55,6 +55,14 @@ def test_procs_and_threads_divide_the_cpus(cluster):
     assert cluster.read(f"proc/{job}/stdout") == "0 a 2\n1 a 2\n2 b 2\n3 b 2\n"
     with pytest.raises(OSError, match="takes 6 CPUs on each node, and 4 are reserved"):
         cluster.start("procs 2", "threads 3", on="cpus=4")
+    job = run(cluster, "procs 5", "sh echo ran", on="cpus=all", directory="queue")
+    info = cluster.info(f"proc/{job}")
+    assert (info["state"], info["exit"], cluster.read(f"proc/{job}/stdout")) == (
+        "failed",
+        "126",
+        "",
+    )
+    assert "takes 5 CPUs on each node, and 4 are reserved" in info["reason"]
 
 
 @pytest.mark.parametrize(

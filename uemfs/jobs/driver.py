@@ -67,6 +67,9 @@ class Driver:
         if run := self._state.run:
             await self._job.house.store.safeguard.secure(self._job.number)
             self._job.heard = dict.fromkeys(run.placed.nodes, time.monotonic())
+            # How many `cpus=all` is was unknown when the settings were made.
+            if shortage := self._state.settings.shortage(run.placed.amounts["cpus"]):
+                self._job.doom("failed", f"procs and threads: {shortage}", final=True)
 
     async def _await_command(self) -> None:
         job, state, run = self._job, self._state, self._state.run

@@ -104,10 +104,8 @@ def _prepare(job: Job, command: Command) -> None:
     settings = msgspec.structs.replace(job.state.settings, **{verb: _setting(command)})
     run, query = job.state.run, job.state.query
     cpus = run.placed.amounts["cpus"] if run else None if query.whole else query.amounts["cpus"]
-    if cpus and (needed := (settings.procs or 1) * (settings.threads or 1)) > cpus:
-        raise ValueError(
-            f"that takes {needed} CPUs on each node, and {cpus} are reserved; ask for cpus={needed}"
-        )
+    if cpus and (shortage := settings.shortage(cpus)):
+        raise ValueError(shortage)
     job.record(events.Configured(settings))
 
 

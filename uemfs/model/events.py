@@ -29,6 +29,14 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     label: bool = False
     transient: bool = False
 
+    def shortage(self, cpus: int) -> str:
+        """Why that many CPUs on each node are too few; empty if they are not."""
+        needed = (self.procs or 1) * (self.threads or 1)
+        if needed <= cpus:
+            return ""
+        takes = f"that takes {needed} CPUs on each node"
+        return f"{takes}, and {cpus} are reserved; ask for cpus={needed}"
+
 
 class _Event(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, tag_field="event"):
     pass
