@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 
 import psutil
 import pytest
@@ -25,6 +26,35 @@ def test_a_whole_session_in_a_shell(cluster):
         *("1", "zero", "exit 3", "no-such-program", "0 0", "1 3", "2 127"),
         *("zero", "1", "exit=3", "0 1 2", "5", "2"),
     ]
+
+
+def test_the_streams_of_an_ended_job_have_sizes_for_programs_that_trust_them(cluster, tmp_path):
+    listed = begin(cluster, ["echo zero", "exit 3"], on="")
+    alone, group = (cluster.start("exec echo out", on=on) for on in ("", "num=2"))
+    for job in listed, alone, group:
+        cluster.wait(job)
+    for path, text in {
+        f"{listed}/failed": "exit 3\n",
+        f"{listed}/stdout": "zero\n",
+        f"{listed}/task/0/stdout": "zero\n",
+        f"{alone}/stdout": "out\n",
+        f"{alone}/stderr": "",
+        f"{group}/stdout": "out\nout\n",
+        f"{group}/1/stdout": "out\n",
+    }.items():
+        assert (cluster.root / path).stat().st_size == len(text), path
+        shutil.copyfile(cluster.root / path, tmp_path / "copy")  # by sendfile
+        assert (tmp_path / "copy").read_text() == text, path
+
+    merged = cluster.start("exec seq 1000000", on="num=2")  # it comes in pieces of odd lengths
+    cluster.wait(merged)
+    for path in f"{merged}/stdout", f"{merged}/log/stdout":
+        shutil.copyfile(cluster.root / path, tmp_path / "copy")
+        assert (tmp_path / "copy").stat().st_size == 2 * 6_888_896, path
+
+    running = cluster.start("sh echo out; sleep 600")
+    eventually(lambda: cluster.read(f"proc/{running}/log/stdout"))
+    assert (cluster.root / running / "stdout").stat().st_size == 0
 
 
 def test_tasks_start_while_the_list_is_open_and_info_counts_them(cluster, tmp_path):

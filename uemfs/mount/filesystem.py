@@ -66,8 +66,8 @@ class Filesystem:
 
     def open(self, path: str, info: FileInfo) -> None:
         call = serving.call
-        session = self._users.get(call.uid).session
-        handle = open_handle(session, _in_tree(path), info.flags, call, self._mountpoint)
+        user = self._users.get(call.uid)
+        handle = open_handle(user, _in_tree(path), info.flags, call, self._mountpoint)
         info.fh = next(self._numbers)
         info.direct_io = info.noflush = True
         self._handles[info.fh] = handle

@@ -5,11 +5,14 @@ import errno
 import os
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 from uemfs.client.files import Clone, File
 from uemfs.client.session import Session
 from uemfs.mount import processes
 from uemfs.mount.calls import Call
+from uemfs.mount.users import User
 
 _STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "details", "failed"})
 _RETRY_S = 0.1
@@ -17,14 +20,15 @@ _LEAST_READ_BYTES = 4096
 _READ_GROWTH = 4
 
 
-def open_handle(session: Session, path: str, flags: int, call: Call, mountpoint: str) -> "Handle":
+def open_handle(user: User, path: str, flags: int, call: Call, mountpoint: str) -> "Handle":
     if call.cancelled():
         raise InterruptedError(errno.EINTR, "the caller has gone")
-    file = session.open(path, flags & (os.O_ACCMODE | os.O_APPEND), call.cancelled)
+    file = user.session.open(path, flags & (os.O_ACCMODE | os.O_APPEND), call.cancelled)
     if not isinstance(file, Clone):
         directory, _, name = path.rpartition("/")
-        return Handle(file, blocks=name in _STREAMS and not directory.endswith("/log"))
-    clone = CloneHandle(session, file, flags, call, mountpoint)
+        blocks = name in _STREAMS and not directory.endswith("/log")
+        return Handle(file, blocks, partial(user.last_size, path))
+    clone = CloneHandle(user.session, file, flags, call, mountpoint)
     if call.cancelled():  # the job came just too late, and nobody will learn its id
         clone.discard()
         raise InterruptedError(errno.EINTR, "the caller has gone")
@@ -34,13 +38,23 @@ def open_handle(session: Session, path: str, flags: int, call: Call, mountpoint:
 class Handle:
     """Keeps the last reply, since the bytes at an offset of one open file never change."""
 
-    def __init__(self, file: File, blocks: bool) -> None:
+    def __init__(self, file: File, blocks: bool, size: Callable[[], int] = lambda: 0) -> None:
         self._file = file
+        self._last_size, self._size = size, size()  # the user's memory may be cleared meanwhile
         self._blocks = blocks
         self._reply = 0, b""  # its offset and bytes
         self._unwatched_read = threading.Lock()
 
     def read(self, offset: int, count: int, call: Call) -> bytes:
+        """Never short within the file's size: for `sendfile`, the kernel takes that as the end."""
+        self._size = max(self._size, self._last_size())
+        data = more = self._read_some(offset, count, call)
+        while more and len(data) < min(count, self._size - offset):
+            more = self._read_some(offset + len(data), count - len(data), call)
+            data += more
+        return data
+
+    def _read_some(self, offset: int, count: int, call: Call) -> bytes:
         start, data = self._reply
         if not start <= offset < start + len(data):
             # Ask for more the faster it comes, since a round trip costs more than the bytes.

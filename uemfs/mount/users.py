@@ -21,7 +21,7 @@ class User:
 
     def __init__(self, address: str, name: str) -> None:
         self.session = Session(address, name, PATIENCE_S)
-        self._modes: dict[str, int] = {}
+        self._found: dict[str, tuple[int, int]] = {}  # mode and size
         self._unanswered: dict[tuple[int, str], float] = {}
 
     def look_up(self, path: str, pid: int) -> tuple[int, int]:
@@ -41,15 +41,19 @@ class User:
 
     def describe(self, path: str) -> tuple[int, int]:
         """The mode and size of what a lookup has already found."""
-        mode = self._modes.get(path)
-        if mode is None or (stat.S_ISREG(mode) and _has_size(path)):
+        found = self._found.get(path)
+        if found is None or (stat.S_ISREG(found[0]) and _grows(path)):
             return self._stat(path)
-        return mode, 0
+        return found
+
+    def last_size(self, path: str) -> int:
+        """What the kernel was last told."""
+        return self._found.get(path, (0, 0))[1]
 
     def _stat(self, path: str) -> tuple[int, int]:
         mode, size = self.session.stat(path)
-        _make_room(self._modes)
-        self._modes[path] = mode
+        _make_room(self._found)
+        self._found[path] = mode, size
         return mode, size
 
 
@@ -93,11 +97,11 @@ def _is_permanent(path: str) -> bool:
     return "/" not in path and not is_job_id(path)
 
 
-def _has_size(path: str) -> bool:
+def _grows(path: str) -> bool:
     directory, _, name = path.lower().rpartition("/")
     return name == "stdin" or directory.endswith("/log")
 
 
-def _make_room(memory: dict[str, int] | dict[tuple[int, str], float]) -> None:
+def _make_room(memory: dict[str, tuple[int, int]] | dict[tuple[int, str], float]) -> None:
     if len(memory) >= _REMEMBERED_PATHS:
         memory.clear()

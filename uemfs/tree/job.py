@@ -1,6 +1,7 @@
 """`proc/ID/`, and the directories of its members."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 from uemfs.model import describe, tags
@@ -24,7 +25,8 @@ class JobDirectory(Directory):
     hidden = frozenset({"..."})
 
     def __init__(self, subject: Subject, brief: Brief) -> None:
-        self.subject, self._owner = subject, brief.user
+        self.subject = replace(subject, has_ended=brief.outcome is not None)
+        self._owner = brief.user
 
     def files(self) -> Makers:
         subject = self.subject

@@ -25,10 +25,14 @@ class Output(File):
         return Reader(_Reading(self._subject, self._stream, self._follow).read)
 
     async def size(self) -> int:
-        caller = self._subject.visit.caller
-        if self._follow or not (caller.admin or caller.user == self._owner):
+        if not self._subject.shows_size(self._owner, self._follow):
             return 0
-        return await _Reading(self._subject, self._stream, False).size()
+        try:
+            return await _Reading(self._subject, self._stream, False).size()
+        except OSError:
+            if not self._follow:
+                raise
+            return 0  # a stream must still open, so that its reader can wait for the node
 
 
 class _Reading:

@@ -14,6 +14,7 @@ class Subject:
     visit: Visit
     part: Part
     node: str = ""  # if the node is to answer for its own members, and not the home
+    has_ended: bool = False  # by the time that its directory was walked to
 
     @property
     def home(self) -> str:
@@ -21,6 +22,11 @@ class Subject:
 
     def member(self, rank: int) -> "Subject":
         return replace(self, part=Part(self.part.job, rank))
+
+    def shows_size(self, owner: str, follow: bool) -> bool:
+        """A stream has none while it can grow, or `tail` and `wc` would not wait for its end."""
+        caller = self.visit.caller
+        return (self.has_ended or not follow) and (caller.admin or caller.user == owner)
 
     async def describe(self, until: Until = "now") -> Brief:
         request = (DescribeGuest if self.node else Describe)(self.part, until)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from uemfs.model import tags
@@ -39,8 +40,7 @@ class _Text(File):
         self._subject, self._owner, self._name, self._follow = subject, owner, name, follow
 
     async def size(self) -> int:
-        caller = self._subject.visit.caller
-        if self._follow or not (caller.admin or caller.user == self._owner):
+        if not self._subject.shows_size(self._owner, self._follow):
             return 0
         return (await self._fetch(0, 0)).size
 
@@ -118,7 +118,7 @@ class _Tasks(Directory):
     async def find(self, name: str) -> File:
         if not is_number(name):
             return await super().find(name)
-        task = Subject(self._subject.visit, Part(self._subject.part.job, task=int(name)), "")
+        task = replace(self._subject, part=Part(self._subject.part.job, task=int(name)))
         await task.describe()
 
         async def info() -> str:
