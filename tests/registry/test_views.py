@@ -22,7 +22,7 @@ def test_built_in_views(cluster):
     assert cluster.info(f"proc/{job}")["nodes"] == "d"
 
 
-@pytest.mark.parametrize("name", ["sweep", "python3.11", "a..b", "4", "x/y", "=", "two words"])
+@pytest.mark.parametrize("name", ["viewed", "viewed3.11", "a..b", "4", "x/y", "=", "in view"])
 def test_any_job_name_is_a_directory_of_the_user_view(cluster, name):
     job = cluster.start(json.dumps(["tag", f"name={name}"]), via="b")
     mine, listed = f"views/user/{cluster.info(f'proc/{job}')['user']}", name.replace("/", "%2F")
