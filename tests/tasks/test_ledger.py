@@ -7,8 +7,10 @@ import sqlite3
 
 import pytest
 
+from uemfs.jobs.tasks.dealing import shares
 from uemfs.jobs.tasks.ledger import CUT_SHORT, Ledger
 from uemfs.jobs.tasks.reports import whole_reports
+from uemfs.jobs.tasks.state import Engine
 from uemfs.jobs.tasks.store import Store
 from uemfs.model.resources import Ticket
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
@@ -153,3 +155,9 @@ def test_a_list_from_a_later_release_is_refused(path):
     sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(OSError, match="newer uemfs"):
         Ledger(Store(path))
+
+
+def test_every_slot_has_its_next_slow_task_at_hand():
+    member = Member("a", Ticket("root.1", "x", 0), 0)
+    engine = Engine(0, member, slots=64, drawn=dict.fromkeys(range(64 + 50), 0), pace_s=5)
+    assert shares([engine], undrawn=1000) == [14]

@@ -21,7 +21,8 @@ def shares(engines: Sequence[Engine], undrawn: int) -> list[int]:
     fair = undrawn // (2 * len(engines) - 1)  # about half of it, unless there is only one
     for position, engine in enumerate(engines):
         reserve = min(_reserve(engine), fair)
-        if 2 * engine.surplus <= reserve:
+        # Slots that began together end together, so each must have its next task at hand.
+        if 2 * engine.surplus <= reserve or engine.surplus < min(reserve, engine.slots):
             given[position] += reserve - engine.surplus
     return given
 
