@@ -17,6 +17,7 @@ from uemfs.daemon.access import Connection, Gate, user_name
 from uemfs.daemon.config import Config, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
+from uemfs.daemon.memory import keep_heap_trim
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import Household, Times
 from uemfs.jobs.service import JobService
@@ -98,6 +99,7 @@ class Daemon:
             stack.callback((await listeners.serve_tls(server, bound, self._credentials)).close)
         stack.callback((await listeners.serve_unix(server, config.socket)).close)
         stack.callback(config.socket.unlink, missing_ok=True)
+        tasks.start(keep_heap_trim())
         if uplink:
             tasks.start(self._stay_joined(uplink))
             tasks.start(self._check_certificates(server))
