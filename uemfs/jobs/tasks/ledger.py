@@ -6,7 +6,7 @@ unless it is put back here.
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from uemfs.jobs.tasks import dealing
 from uemfs.jobs.tasks.reports import Ran, Ready, Recalled, Report, Returned
@@ -112,13 +112,19 @@ class Ledger:
     def deal(self) -> list[int]:
         """Add to the engines' unfed input. Returns those that have more."""
         engines = [it for it in self.engines if not it.closed]
-        undrawn = self.progress.undrawn
-        counts = dealing.shares(engines, undrawn) if undrawn else dealing.recalls(engines)
+        fed = self._each(self._give, engines, dealing.shares(engines, self.progress.undrawn))
+        if not self.progress.undrawn:  # at once, since no report may come until the next tasks end
+            fed += self._each(self._recall, engines, dealing.recalls(engines))
+        return fed
+
+    def _each(
+        self, act: Callable[[Engine, int], None], engines: list[Engine], counts: list[int]
+    ) -> list[int]:
         dealt = [(engine, count) for engine, count in zip(engines, counts, strict=True) if count]
         if dealt:
             with self._change(*(engine for engine, _ in dealt)):
                 for engine, count in dealt:
-                    (self._give if undrawn else self._recall)(engine, count)
+                    act(engine, count)
         return [engine.number for engine, _ in dealt]
 
     def note_fed(self, number: int, taken: int) -> None:
