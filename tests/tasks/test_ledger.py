@@ -161,3 +161,12 @@ def test_every_slot_has_its_next_slow_task_at_hand():
     member = Member("a", Ticket("root.1", "x", 0), 0)
     engine = Engine(0, member, slots=64, drawn=dict.fromkeys(range(64 + 50), 0), pace_s=5)
     assert shares([engine], undrawn=1000) == [14]
+
+
+def test_a_reserve_is_recalled_at_once_if_the_last_tasks_leave_a_slot_idle(ledger):
+    ledger.append(b"true\n" * 3)
+    busy = enrol(ledger, "a", slots=1)
+    ledger.deal()
+    enrol(ledger, "b", slots=2)
+    ledger.deal()
+    assert ledger.engines[busy].unfed == b"0 true\n1 true\nrecall 1\n"
