@@ -40,14 +40,16 @@ class _Dispatcher:
         kind = _socket.SOCK_SEQPACKET | _socket.SOCK_NONBLOCK
         self._sender, self._queue = _socket.socketpair(_socket.AF_UNIX, kind)
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGCHLD, signal.SIGTERM))
-        self._loops = {self._fork(order, *share) for share in _shares(order.slots)}
+        for share in _shares(order.slots):
+            self._fork(order, *share)
 
     def _fork(self, order: Order, cpus: tuple[int, ...], numbers: list[int]) -> int:
         def be_loop() -> None:
             self._sender.close()
             if cpus:
                 os.sched_setaffinity(0, cpus)
-            Loop(order, numbers, self._queue.fileno(), self._outlet).run()
+            if Loop(order, numbers, self._queue.fileno(), self._outlet).run():
+                os._exit(_TERMINATED)
 
         return os.fork() or _exit_after(be_loop)
 
@@ -108,12 +110,15 @@ class _Dispatcher:
             os.killpg(0, signal.SIGTERM)
 
     def _on_child(self, number: int, frame: object) -> None:
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            self._loops.discard(child[0])
-            if child[1]:
-                os._exit(_BROKEN)
-            if not self._loops:
-                os._exit(self._status)
+        """It may interrupt itself, so only the kernel can say whether any loop is left."""
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if os.waitstatus_to_exitcode(child[1]) == _TERMINATED:  # ours may be on its way
+                    self._on_term(number, frame)
+                elif child[1]:
+                    os._exit(_BROKEN)
+        except ChildProcessError:
+            os._exit(self._status)
 
 
 def _shares(slots: tuple[tuple[int, ...], ...]) -> list[tuple[tuple[int, ...], list[int]]]:

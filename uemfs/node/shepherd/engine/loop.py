@@ -37,7 +37,8 @@ class Loop:
         self._reported_at = 0.0
         self._poll = select.poll()
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Whether it was told to end."""
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
@@ -51,7 +52,7 @@ class Loop:
             if self._reports and (now >= due or not self._running):
                 self._report(now)
             if not (self._running or self._drawing):
-                return
+                return self._interrupted
             wake_at = self._enforce_limits(now) if self._order.task_time_s else NEVER
             wake_at = min(wake_at, due if self._reports else now + _MAX_SLEEP_S)
             ended = False
