@@ -10,8 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from uemfs.model.describe import json_line
 from uemfs.model.record import Patch, Record
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Mesh, Origin
@@ -23,10 +22,6 @@ KEPT_EVENTS = 10_000  # a reader that falls further behind is told what it misse
 MAX_BATCH = 1000
 
 log = logging.getLogger(__name__)
-
-
-def json_line(fields: dict[str, Any]) -> bytes:
-    return msgspec.json.encode(fields) + b"\n"
 
 
 class News:

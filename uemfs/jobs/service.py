@@ -2,13 +2,12 @@
 
 import errno
 
-import msgspec
-
 from uemfs.jobs import verbs
 from uemfs.jobs.finder import add_standing, find_jobs
 from uemfs.jobs.home import Home, Resident
 from uemfs.jobs.rulings import rule
 from uemfs.jobs.tasks import reading
+from uemfs.model.describe import json_line
 from uemfs.model.job import JobState
 from uemfs.model.names import number_of
 from uemfs.model.outcome import Outcome
@@ -100,7 +99,7 @@ class JobService:
         await job.changes.until(
             lambda: len(job.lines) > first or job.state.outcome or job.is_erased
         )
-        return [msgspec.json.encode(line) + b"\n" for line in job.lines[first:]]
+        return list(map(json_line, job.lines[first:]))
 
     async def _write_input(self, request: messages.WriteInput, origin: Origin) -> None:
         resident = self._resident(request.part)

@@ -7,7 +7,7 @@ import msgspec
 
 from uemfs.jobs.job import Job
 from uemfs.model import events, tags
-from uemfs.model.commands import Command, signal_number
+from uemfs.model.commands import Command, signal_of
 from uemfs.model.describe import SHELL
 from uemfs.model.units import parse_count, parse_duration
 from uemfs.peer.messages.node import Kill, Signal
@@ -21,7 +21,6 @@ MAX_RETRIES = 1000
 _FOR_MEMBERS = ("signal", "kill", "stop", "start", "eof")
 _PATHS = ("dir", "stdin", "stdout", "stderr")
 _FLAGS = ("failfast", "label", "transient")
-_SIGNALS = {"stop": signal.SIGSTOP, "start": signal.SIGCONT}
 
 
 async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> None:
@@ -40,7 +39,7 @@ async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> 
                     job, (*SHELL, *command.arguments) if verb == "sh" else command.arguments
                 )
             case "signal" | "stop" | "start":
-                await _signal(job, rank, _SIGNALS.get(verb) or signal_number(command.words[0]))
+                await _signal(job, rank, signal_of(command))
             case "kill":
                 await _kill(job, rank, caller)
             case "eof":

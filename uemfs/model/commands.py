@@ -62,6 +62,7 @@ _WORD = re.compile(rb"""(?:[^\s'"\\]++|'[^']*+'|"(?:[^"\\]++|\\.)*+"|\\.)++""", 
 _QUOTING = re.compile(rb"""'([^']*+)'|"((?:[^"\\]++|\\.)*+)"|\\(.)""", re.DOTALL)
 _ESCAPED_IN_QUOTES = re.compile(rb"""\\([$`"\\])""")
 _BLANKS = re.compile(rb"\s*")
+_SIGNALS = {"stop": signal.SIGSTOP, "start": signal.SIGCONT}
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -104,7 +105,12 @@ def parse_line(line: bytes) -> Command | None:
     return Command(words[0].decode(errors="backslashreplace").lower(), tuple(words[1:]))
 
 
-def signal_number(name: str) -> int:
+def signal_of(command: Command) -> int:
+    """What `signal NAME`, `stop` or `start` sends."""
+    return _SIGNALS.get(command.verb) or _signal_number(command.words[0])
+
+
+def _signal_number(name: str) -> int:
     """From `TERM`, `sigterm`, `-TERM` or `15`. Raises EINVAL."""
     bare = name.upper().removeprefix("-").removeprefix("SIG")
     if bare.isascii() and bare.isdigit() and len(bare) < 3 and 0 < int(bare) <= signal.SIGRTMAX:

@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from uemfs.model import events, usage
 from uemfs.model.job import JobState
 from uemfs.model.outcome import Outcome
@@ -17,6 +19,10 @@ HISTORY_FORMAT = 1
 SHELL = (b"/bin/sh", b"-c")
 
 Info = dict[str, str]
+
+
+def json_line(fields: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(fields) + b"\n"
 
 
 def text_of(data: bytes) -> str:

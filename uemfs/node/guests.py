@@ -1,10 +1,9 @@
 """`nodes/NAME/proc`: a job's members as their node knows them, even while its home is away."""
 
 import errno
-import signal
 
 from uemfs.model import describe
-from uemfs.model.commands import signal_number
+from uemfs.model.commands import signal_of
 from uemfs.model.outcome import Outcome
 from uemfs.node.grant import Grant
 from uemfs.node.members import Members
@@ -13,8 +12,6 @@ from uemfs.peer.messages.guest import CommandGuest, DescribeGuest, GuestInfo, Gu
 from uemfs.peer.messages.home import Brief, Part
 from uemfs.peer.messages.node import Member
 from uemfs.peer.requests import Caller
-
-_SIGNALS = {"stop": signal.SIGSTOP, "start": signal.SIGCONT}
 
 
 class GuestBook:
@@ -71,8 +68,8 @@ class GuestBook:
             self._members.revoke(grant, f"killed on {self._node} by {origin.caller.user}")
         elif command.verb == "kill":
             self._members.kill(grant, request.part.rank)
-        elif command.verb in ("signal", *_SIGNALS):
-            number = _SIGNALS.get(command.verb) or signal_number(command.words[0])
+        elif command.verb in ("signal", "stop", "start"):
+            number = signal_of(command)
             for process in filter(None, map(grant.processes.get, ranks)):
                 process.signal(number)
         else:
