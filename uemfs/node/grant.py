@@ -34,6 +34,8 @@ class Grant:
     in_group: bool = False
     lease_ends: float = NEVER
     processes: dict[int, Process] = field(default_factory=dict)
+    pinned: dict[int, tuple[int, ...]] = field(default_factory=dict)  # real CPUs now, by rank
+    started_at: float | None = None  # on the monotonic clock; None if an earlier daemon did it
     starting: bool = False
     closing: bool = False  # it has been told to go
     discarded: bool = False  # and its output with it

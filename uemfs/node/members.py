@@ -170,13 +170,14 @@ class Members:
         except OSError:
             deed.ranks = ()
             raise
-        grant.starting, grant.lease_ends = True, NEVER
+        grant.starting, grant.started_at, grant.lease_ends = True, time.monotonic(), NEVER
         if deed.ends_at < NEVER:
             self.ledger.publish(grant)
 
     async def _spawn(self, grant: Grant, request: Start) -> None:
         async def spawn(rank: int) -> None:
             launch = self._launcher.launch(grant.deed, request, rank)
+            grant.pinned[rank] = launch.cpus
             changed = partial(self._changed, grant)
             process = await self._runner.spawn(grant.key(rank), launch, changed)
             grant.processes[rank] = process

@@ -11,6 +11,7 @@ from uemfs.model.commands import Command
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts
 from uemfs.node import probe
+from uemfs.node.activity.sampler import Sampler
 from uemfs.node.availability import Availability
 from uemfs.node.grant import Deeds, Grant
 from uemfs.node.guests import GuestBook
@@ -86,6 +87,7 @@ class Node:
         )
         ledger = Ledger(profile, totals | options.declared)
         self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
+        self.sampler = Sampler(self._members, options.state / "members")
         self._preemption = Preemption(self._members, mesh.name)
         self.sweeper = Sweeper(mesh, self._members, self._runner)
         self._availability = Availability(profile, database)
@@ -112,6 +114,7 @@ class Node:
         self._tasks.start(self._keeper.noise.watch(self._options.noise_interval_s))
         self._tasks.start(self._watch_load())
         self._tasks.start(self.sweeper.run())
+        self._tasks.start(self.sampler.run())
 
     async def close(self) -> None:
         """Jobs run on, to be adopted."""

@@ -1,0 +1,76 @@
+"""Measuring one member, from one look to the next."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from uemfs.node.activity import procfs
+from uemfs.node.activity.procfs import Stat
+from uemfs.node.activity.samples import Sample, Thread
+from uemfs.node.grant import Grant
+
+_RUNNABLE, _ZOMBIE = b"R", b"Z"
+
+
+class _Seen(NamedTuple):
+    stat: Stat
+    waited_s: float
+    is_single: bool  # the only thread that its process has been seen to have
+
+
+class Gauge:
+    def __init__(self, grant: Grant, rank: int) -> None:
+        self.grant, self.rank = grant, rank
+        self._at = grant.started_at  # None for an adopted member, whose first look is its zero
+        self._total_s = 0.0
+        self._processes: dict[int, tuple[Stat, dict[int, _Seen]]] = {}
+
+    def read(self, family: list[int], now: float) -> Sample | None:
+        """Blocks. `family` is the shepherd and then the member's processes."""
+        shepherd = procfs.stat(f"/proc/{family[0]}")
+        if not shepherd:
+            return None
+        before, self._processes = self._processes, {}
+        total_s, mem = shepherd.reaped_s, 0
+        threads: list[Thread] = []
+        for pid in family[1:]:
+            if stat := procfs.stat(f"/proc/{pid}"):
+                total_s, mem = total_s + stat.own_s + stat.reaped_s, mem + stat.rss
+                was, seen = before.get(pid, (None, {}))
+                if stat != was or stat.state == _RUNNABLE:  # else none of its threads has stirred
+                    self._processes[pid] = stat, _look_at_threads(pid, stat, seen)
+                else:
+                    self._processes[pid] = stat, seen
+                for tid, it in self._processes[pid][1].items():
+                    threads.append(_between(pid, tid, seen.get(tid), it))
+        # A child that is reaped while we read is missed once, and counted at the next look.
+        used_s, since = max(total_s - self._total_s, 0), self._at
+        self._total_s, self._at = self._total_s + used_s, now
+        if since is None:
+            with suppress(OSError, IndexError):
+                found = tuple(sorted(os.sched_getaffinity(family[1])))
+                self.grant.pinned.setdefault(self.rank, found)
+            return None
+        cpus = self.grant.pinned.get(self.rank, ())
+        figures = now, now - since, used_s, self._total_s, mem
+        return Sample(self.grant, self.rank, *figures, cpus, threads)
+
+
+def _look_at_threads(pid: int, whole: Stat, before: dict[int, _Seen]) -> dict[int, _Seen]:
+    """A process's own figures include its past threads, so they do for one that had no others."""
+    is_single = whole.threads == 1 and all(it.is_single for it in before.values())
+    seen = {}
+    for tid in (pid,) if is_single else procfs.threads(pid):
+        directory, was = f"/proc/{pid}/task/{tid}", before.get(tid)
+        stat = whole if is_single else procfs.stat(directory)
+        if stat and stat.state != _ZOMBIE:
+            is_asleep = was and was.stat.own_s == stat.own_s and stat.state != _RUNNABLE
+            waited_s = was.waited_s if was and is_asleep else procfs.waited_s(directory)
+            seen[tid] = _Seen(stat, waited_s, is_single)
+    return seen
+
+
+def _between(pid: int, tid: int, was: _Seen | None, now: _Seen) -> Thread:
+    used_s = now.stat.own_s - (was.stat.own_s if was else 0)
+    waited_s = now.waited_s - (was.waited_s if was else 0)
+    return Thread(pid, tid, now.stat.name, now.stat.cpu, max(used_s, 0), max(waited_s, 0))
