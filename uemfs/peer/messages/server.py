@@ -31,6 +31,7 @@ class Update(msgspec.Struct, omit_defaults=True):
     patches: list[Patch] = []
     events: list[bytes] = []
     history: list[bytes] = []
+    trace: list[bytes] = []
 
 
 class Forgotten(msgspec.Struct):
@@ -49,3 +50,12 @@ class CommandPolicy(Request[None]):
 
 class PolicyInfo(Request[dict[str, str]]):
     pass
+
+
+class TraceExtent(Request[tuple[int, int]]):
+    """The offsets at which what is kept of the trace begins and ends."""
+
+
+class ReadTrace(Request[bytes]):
+    offset: int
+    count: int
