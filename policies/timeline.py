@@ -45,7 +45,7 @@ class Timeline:
                     start = ends
                     break
             else:
-                return start
+                return start if self.record.outlasts(want, start) else inf
 
     def shortfall(self, want: Want) -> float:
         """How much of the node, at best, jobs without a limit must give up before it fits."""

@@ -6,7 +6,7 @@ No job is stored here. Each one's home keeps it, and asks again if this server g
 import asyncio
 import errno
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import msgspec
@@ -38,6 +38,7 @@ class Queue:
         self._inner = Line(index, placer)  # their room is their owners' to share out
         self._spot = Line(index, placer)
         self._lines = self._batch, self._inner, self._spot
+        self.on_round: Callable[[], None] = lambda: None
         self._asked = self._answered = 0  # rounds
         self._changes = Changes()
         self._tasks = Tasks()
@@ -107,6 +108,13 @@ class Queue:
             infos[job]["reason"] = self._retuner.awaited[job]
         return infos
 
+    def wanting_nodes(self) -> Iterator[Order]:
+        """The ordinary jobs that more nodes might help."""
+        is_open, now = self._discipline.settings.is_open, time.time()
+        for order in self._waiting_orders():
+            if is_open(order.queue, now) and order.want.job not in self._retuner.awaited:
+                yield order
+
     def reconsider(self) -> None:
         if self:
             self._asked += 1
@@ -145,6 +153,7 @@ class Queue:
             asked, began = self._asked, time.thread_time()
             dealt = [await line.deal() for line in self._lines]
             self._retuner.consider(self._waiting_orders())
+            self.on_round()
             self._answered = asked
             self._changes.notify()
             if not any(dealt):

@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from uemfs.model.record import Patch, Record
-from uemfs.model.resources import Hold
+from uemfs.model.resources import NEVER, Hold
 from uemfs.model.systems import MEASURED
 from uemfs.policies.nodes import Demand
 from uemfs.policies.settings import Settings
@@ -22,6 +22,7 @@ class Survey:
         self.edition = 0  # rises when earlier demands may be out of date
         self._suitable: dict[str, tuple[set[str], set[str]]] = {}  # by shape
         self._tested: set[str] = set()  # the keys on which those depend
+        self._ending: set[str] = set()  # nodes whose allocations end
 
     def hear(self, patch: Patch) -> bool:
         """Whether the change could alter a decision."""
@@ -30,6 +31,8 @@ class Survey:
             for key in patch.info
         )
         if patch.whole or patch.facts or not steady:
+            ends = self._index.records[patch.name].facts.ends
+            (self._ending.add if ends < NEVER else self._ending.discard)(patch.name)
             self._suitable.clear()
             self._tested.clear()
             self.edition += 1
@@ -46,6 +49,10 @@ class Survey:
                 self._suitable.clear()
             self._suitable[shape] = self._nodes_for(order)
         ours, theirs = self._suitable[shape]
+        self._ending = {name for name in self._ending if name in self._index.records}
+        ending, now = map(self._index.records.__getitem__, self._ending), time.monotonic()
+        if too_brief := {it.name for it in ending if not it.outlasts(want, now)}:
+            ours, shape = ours - too_brief, f"{shape} {want.time_s}"
         return Demand(shape, want, ours, theirs) if len(ours) >= query.num else None
 
     def records(self, settings: Settings) -> dict[str, Record]:

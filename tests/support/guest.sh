@@ -14,6 +14,7 @@
 #   -t SECONDS  limit for the whole run, boot included (default 120)
 #   -a ACCEL    auto (default), kvm or tcg; auto uses KVM if a trial boot works
 #   -v          print the guest's console to stderr afterwards
+#   -k          run nothing; print the kernel's path, with its modules in ../lib/modules
 #
 # Prints the script's stdout and stderr, merged, as they come.
 # Exit status: the script's; 124 on timeout; 125 if set-up, boot or mount failed.
@@ -33,12 +34,12 @@ set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
 die() { echo "guest: $*" >&2; exit 125; }
-usage() { sed -n '4,19s/^# \{0,1\}//p' "$0" >&2; exit 125; }
+usage() { sed -n '4,20s/^# \{0,1\}//p' "$0" >&2; exit 125; }
 trap 'die "set-up failed at line $LINENO"' ERR
 
 version=9p2000.L options='' limit=120 accel=auto verbose='' programs=()
-socket='' host_root='' cpus=1 memory=''
-while getopts s:rc:m:V:o:x:t:a:vh flag; do
+only_kernel='' socket='' host_root='' cpus=1 memory=''
+while getopts s:rc:m:V:o:x:t:a:vkh flag; do
     case $flag in
         s) socket=$OPTARG ;;
         r) host_root=1 ;;
@@ -50,6 +51,7 @@ while getopts s:rc:m:V:o:x:t:a:vh flag; do
         t) limit=$OPTARG ;;
         a) accel=$OPTARG ;;
         v) verbose=1 ;;
+        k) only_kernel=1 ;;
         *) usage ;;
     esac
 done
@@ -69,6 +71,7 @@ busybox=$(command -v busybox)
 if ldd "$busybox" >/dev/null 2>&1; then die "$busybox is not static; install busybox-static"; fi
 
 cache=${UEM_GUEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/uemfs-guest}
+cache=$cache/2 # the number changes with the set of modules that are kept
 mkdir -p "$cache"
 work=$(mktemp -d)
 qemu_pid=''
@@ -105,7 +108,7 @@ fetch_kernel() {
     # Keep only the module families that the guest can need.
     find "$cache/kernel.new" -name '*.ko*' ! -path '*/9p/*' ! -name 'virtio*' \
         ! -path '*/netfs/*' ! -path '*/fscache/*' ! -path '*/overlayfs/*' \
-        ! -path '*/fuse/*' -delete
+        ! -path '*/fuse/*' ! -name '*failover*' ! -name 'pvpanic*' -delete
     mv "$cache/kernel.new" "$cache/kernel"
 }
 
@@ -118,6 +121,7 @@ elif ! find_kernel / && ! find_kernel "$cache/kernel"; then
     find_kernel "$cache/kernel" || die "the fetched kernel has no 9p modules"
 fi
 [ -e "$root/lib/modules/$release/modules.dep.bin" ] || depmod -b "$root" "$release" 2>/dev/null
+if [ -n "$only_kernel" ]; then echo "$root/boot/vmlinuz-$release"; exit; fi
 
 qemu=(qemu-system-x86_64 -m "$memory" -smp "$cpus" -nodefaults -no-user-config -nic none
     -display none -no-reboot -kernel "$root/boot/vmlinuz-$release")

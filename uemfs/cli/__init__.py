@@ -20,8 +20,10 @@ COMMANDS = {
     "logs": ("batch", "print a job's output"),
     "kill": ("batch", "end jobs"),
     "map": ("map", "run a task for each line of standard input"),
+    "push": ("push", "spread a pipeline over the cluster"),
     "ps": ("listings", "list jobs"),
     "nodes": ("listings", "list nodes"),
+    "top": ("top", "watch nodes and jobs live"),
     "ls": ("files", "list a directory of the tree"),
     "cat": ("files", "print a file of the tree"),
     "write": ("files", "write to a file of the tree"),
@@ -31,6 +33,8 @@ COMMANDS = {
     "cert": ("cert", "make and revoke certificates"),
     "simulate": ("simulate", "replay a workload log under a queue discipline"),
     "tune": ("tune", "search for a discipline's best parameters"),
+    "trace": ("trace", "export the history for Paraver or Perfetto, or as SWF"),
+    "report": ("report", "sum the history up in a web page or a table"),
 }
 
 

@@ -46,6 +46,17 @@ class Attendant:
         self._status: int | None = None
         self._deadline = float("inf")
 
+    def attend_with_terminal(self, has_input: bool) -> int:
+        from uemfs.cli import terminal
+
+        def resize() -> None:
+            self._tell(terminal.pty_command(), after(LAST_OUTPUT_S))
+
+        signal.signal(signal.SIGWINCH, lambda *_: self._events.put(resize))
+        self._events.put(resize)  # the window may have changed while the job waited
+        with terminal.raw():
+            return self.attend(has_input)
+
     def attend(self, has_input: bool) -> int:
         """The job's exit status, once its output has been written."""
         for number in _HANDLED:

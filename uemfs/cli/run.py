@@ -5,7 +5,7 @@ import threading
 
 from uemfs.cli.attend import Attendant, input_is_empty
 from uemfs.cli.streams import complain
-from uemfs.cli.syntax import Syntax
+from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
 from uemfs.client.job import Job, hold, remark, shortfall, start, verdict
 from uemfs.client.session import Session
@@ -13,6 +13,7 @@ from uemfs.client.session import Session
 QUIET_WAIT_S = 1.0
 
 _NAME = "uem run"
+_FLAGS = ("label", "failfast", "mpi", "malleable")
 _SYNTAX = Syntax(
     "run COMMAND [ARG...]",
     "Run a command on the cluster as if it ran here: in this directory, with this\n"
@@ -23,6 +24,11 @@ _SYNTAX = Syntax(
         "--now": "fail if the nodes are not free, instead of waiting",
         "--label": "lead each line of output with its member's rank",
         "--failfast": "end all members as soon as one fails",
+        "--procs N": "start N members on each node (default: 1)",
+        "--threads N": "give each member N of the CPUs, and say so in OMP_NUM_THREADS",
+        "--mpi": "start the members as the ranks of an MPICH program",
+        "--malleable": "let other jobs use the CPUs that it leaves idle",
+        "--pty": "give it a terminal, for a shell or an editor",
     },
     "uem run --on num=2 -- uname -n",
     verbatim_from=1,
@@ -31,9 +37,14 @@ _SYNTAX = Syntax(
 
 def run(arguments: list[str]) -> int:
     options, argv = _SYNTAX.parse(arguments)
-    terms = options.get("on", "")
+    terms = _with_cpus(options.get("on", ""), options)
     has_input = not input_is_empty()
-    settings = [["transient"]] + [[verb] for verb in ("label", "failfast") if verb in options]
+    settings = [["transient"]] + [[verb] for verb in _FLAGS if verb in options]
+    settings += [[verb, options[verb]] for verb in ("procs", "threads") if verb in options]
+    if "pty" in options:
+        from uemfs.cli.terminal import pty_command
+
+        settings.append(pty_command())
     if not has_input:
         settings.append(["stdin", os.devnull])
 
@@ -44,10 +55,23 @@ def run(arguments: list[str]) -> int:
         except OSError as error:
             return _failure_to_start(job, error)
         attendant = Attendant(job)
-        status = attendant.attend(has_input)
+        attend = attendant.attend_with_terminal if "pty" in options else attendant.attend
+        status = attend(has_input)
         if status and not attendant.cut_short and (reason := remark(job.info())):
             complain(_NAME, reason)
         return status
+
+
+def _with_cpus(terms: str, options: dict[str, str]) -> str:
+    """Enough for --procs and --threads, unless the terms say how many."""
+    cpus = 1
+    for name in "procs", "threads":
+        count = options.get(name, "1")
+        if not (count.isascii() and count.isdigit() and 0 < len(count.lstrip("0")) < 7):
+            raise Misuse(f"--{name} takes a whole number from 1, not {count!r}")
+        cpus *= int(count)
+    is_said = "/cpus=" in f"/{terms.lower()}"
+    return terms if is_said or cpus == 1 else f"{terms}/cpus={cpus}"
 
 
 def await_turn(session: Session, terms: str, speaker: str = _NAME) -> Job:

@@ -130,6 +130,8 @@ class Driver:
             state.inherited,
             state.variables,
             state.birth.has_input,
+            state.is_boot,
+            tuple(state.splices),
         )
         answers = await self._mesh.scatter(nodes, request, job.owner)
         for node, answer in answers.items():
@@ -162,7 +164,7 @@ class Driver:
         """End the rest of a group that cannot do without the member that has ended."""
         state = self._state
         for rank, outcome in () if state.doom or run.size == 1 else run.outcomes.items():
-            has_failed = state.settings.failfast and outcome.state != "done"
+            has_failed = (state.settings.failfast or state.settings.mpi) and outcome.state != "done"
             if outcome.errno or ((has_failed or outcome.state == "lost") and not state.is_list):
                 return self._job.doom(outcome.state, state.blame(rank))
         return None
@@ -189,7 +191,7 @@ class Driver:
 
     def _why_lost(self, node: str) -> str:
         if self._job.heard[node] == -math.inf:
-            return f"an admin gave up the node {node}"
+            return self._job.why_given_up or f"an admin gave up the node {node}"
         return f"the node {node} was away for {format_number(self._times.lost_after_s)} s"
 
 

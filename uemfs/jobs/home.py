@@ -144,10 +144,10 @@ class Home:
             job.record(events.Released())
             await job.changes.until(lambda: job.is_erased, RELEASE_WAIT_S)
 
-    def forget_node(self, name: str) -> None:
+    def forget_node(self, name: str, why: str = "") -> None:
         for job in (resident.job for resident in self.active.values()):
             if name in job.heard:
-                job.heard[name] = -math.inf
+                job.heard[name], job.why_given_up = -math.inf, why
                 job.changes.notify()
 
     def _check_limits(self, user: str) -> None:

@@ -69,7 +69,10 @@ class Inputs:
     @property
     def is_wanted(self) -> bool:
         state = self._state
-        return state.birth.has_input and state.settings.stdin is None and not state.is_list
+        ranks = [it.near.rank for it in state.splices if it.near.descriptor == 0]
+        is_spliced = None in ranks or len(ranks) == state.query.num * state.members_per_node
+        is_taken = state.settings.stdin is not None or state.is_list or is_spliced
+        return state.birth.has_input and not is_taken
 
     def size(self, rank: int | None) -> int:
         spool = self._spools.get(self._key(rank))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from uemfs.jobs.live import Live
 from uemfs.jobs.store import JobStore, Summary
 from uemfs.model import describe, events
 from uemfs.model.events import Event
@@ -24,7 +25,10 @@ from uemfs.peer.requests import Caller
 
 PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
 
-_PRIVATE = events.Inherited, events.Configured, events.Exported, events.Unenforced, events.Tallied
+_PRIVATE = (
+    *(events.Inherited, events.Configured, events.Exported, events.Spliced),
+    *(events.Unenforced, events.Tallied, events.Fenced),
+)
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,11 @@ class Job:
         self.stop_placing: Callable[[], None] | None = None
         self.statuses: dict[str, Status] = {}  # the last from each node of this run
         self.heard: dict[str, float] = {}  # when, on the monotonic clock
+        self.why_given_up = ""  # a node of this run, if not by an admin
         self.is_launched = False  # each node of this run has been asked to start it
         self.start_fault: Outcome | None = None  # of a member that could not start
         self.task_counts: Callable[[], dict[str, int]] = dict
+        self.live = Live()
         self.is_erased = False
         self.edits = 0  # of its settings and tags
         self._last_seq = 0
@@ -96,6 +102,10 @@ class Job:
         """Store the event and then act on it. Raises OSError, and then nothing has changed."""
         if self.is_erased:
             raise OSError(errno.ENOENT, f"{self.id} has been released")
+        if isinstance(event, events.Ended) and (last_words := self.live.reported()):
+            self.record(events.Tagged({**last_words}))
+        if isinstance(event, events.Retried):
+            self.live = Live()
         at = time.time()
         self.house.store.append(
             self.number, self._last_seq + 1, at, event, self._summary(event, at)
@@ -129,7 +139,10 @@ class Job:
     def info(self, rank: int | None = None) -> dict[str, str]:
         state = self.state
         info = describe.job_info(state) if rank is None else describe.member_info(state, rank)
-        info |= {key: str(count) for key, count in self.task_counts().items()}
+        counts = self.task_counts()
+        info |= {key: str(count) for key, count in counts.items()}
+        if state.started and not state.outcome:
+            info |= self.live.info(state, rank, counts)
         statuses = () if state.outcome else self.statuses.values()
         blocked = (it for status in statuses for it in status.blocked.items())
         if streams := {stream for number, stream in blocked if rank in (None, number)}:

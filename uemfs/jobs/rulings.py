@@ -15,12 +15,17 @@ def rule(job: Job, node: str, status: Status) -> Ruling:
         return "discard"
     if state.outcome or not run or run.placed.ticket != ticket:
         return "kill"
+    own_ranks = run.ranks_on(node)
+    job.live.readings |= {it: status.readings[it] for it in status.readings if it in own_ranks}
+    status.readings = {}  # which are no news to the driver
     if job.statuses.get(node) != status:
         job.statuses[node] = status
         job.changes.notify()
     if node in job.heard:
         job.heard[node] = time.monotonic()
-    if status.revoked:
+    if status.evicted:
+        job.doom("lost", status.revoked, preempted=status.preempted)
+    elif status.revoked:
         job.doom("killed", status.revoked, final=not status.preempted, preempted=status.preempted)
     if set(status.unenforced) - state.unenforced:
         job.record(events.Unenforced(status.unenforced))

@@ -2,7 +2,8 @@
 
 import errno
 
-from uemfs.jobs import verbs
+from uemfs.jobs import splicing, verbs
+from uemfs.jobs.fences import Fences
 from uemfs.jobs.finder import add_standing, find_jobs
 from uemfs.jobs.home import Home, Resident
 from uemfs.jobs.rulings import rule
@@ -12,9 +13,11 @@ from uemfs.model.job import JobState
 from uemfs.model.names import number_of
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Ticket
+from uemfs.model.splice import End
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages import home as messages
 from uemfs.peer.messages.home import Brief, Part, Pieces, Ruling, Rulings, Status
+from uemfs.peer.messages.joints import Tap
 from uemfs.peer.messages.node import Chunk, Member
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, WriteTasks
 
@@ -33,11 +36,13 @@ class JobService:
         mesh.serve(messages.GetEvents, self._events)
         mesh.serve(messages.WriteInput, self._write_input)
         mesh.serve(messages.InputSize, self._input_size)
+        mesh.serve(Tap, self._tap)
         mesh.serve(WriteTasks, self._write_tasks)
         mesh.serve(EndTasks, self._end_tasks)
         mesh.serve(ReadTasks, self._read_tasks)
         mesh.serve(messages.FindJobs, self._find)
         mesh.serve(messages.Report, self._report)
+        Fences(home)
 
     def _resident(self, part: Part) -> Resident:
         resident = self._home.find(part.job)
@@ -86,6 +91,9 @@ class JobService:
             raise OSError(errno.EINVAL, "`hold` takes the job's ctl, read-write, at its home")
         else:
             await verbs.obey(job, request.part.rank, command, caller)
+
+    async def _tap(self, request: Tap, origin: Origin) -> End:
+        return splicing.tap(self._home.find(request.sender.job).job, request, origin.caller)
 
     async def _pieces(self, request: messages.GetPieces, origin: Origin) -> Pieces:
         resident = self._resident(request.part)

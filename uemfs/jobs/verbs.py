@@ -5,43 +5,48 @@ import signal
 
 import msgspec
 
+from uemfs.jobs import splicing
 from uemfs.jobs.job import Job
 from uemfs.model import events, tags
 from uemfs.model.commands import Command, signal_of
 from uemfs.model.describe import SHELL
 from uemfs.model.units import parse_count, parse_duration
-from uemfs.peer.messages.node import Kill, Signal
+from uemfs.peer.messages.node import Kill, Resize, Signal
 from uemfs.peer.requests import Caller
 
 MAX_ENVIRONMENT_BYTES = 2 << 20
 MAX_EDITS = 20_000  # each is an event, and all are replayed
 MAX_PATH_BYTES = 4096
 MAX_RETRIES = 1000
+DEFAULT_WINDOW = 24, 80
 
 _FOR_MEMBERS = ("signal", "kill", "stop", "start", "eof")
 _PATHS = ("dir", "stdin", "stdout", "stderr")
-_FLAGS = ("failfast", "label", "transient")
+_FLAGS = ("failfast", "label", "transient", "mpi", "malleable")
 
 
 async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> None:
     """All but `release` and `hold`, which are the home's business."""
     verb = command.verb
-    if rank is not None and verb not in _FOR_MEMBERS:
-        raise OSError(errno.EINVAL, f"a member knows only {', '.join(_FOR_MEMBERS)}")
+    if rank is not None and verb not in (*_FOR_MEMBERS, "splice"):
+        raise OSError(errno.EINVAL, f"a member knows only splice, {', '.join(_FOR_MEMBERS)}")
     # An admin may end or mark another's job, but never decide what runs as that user.
     caller.require_owner(job.id, job.state.user, verb in (*_FOR_MEMBERS, "tag", "untag"))
-    if job.edits >= MAX_EDITS and verb not in (*_FOR_MEMBERS, "exec", "sh", "detach"):
+    if job.edits >= MAX_EDITS and verb not in (*_FOR_MEMBERS, "exec", "sh", "boot", "detach"):
         raise OSError(errno.EDQUOT, f"a job's tags and settings may change {MAX_EDITS} times")
     try:
         match verb:
-            case "exec" | "sh":
-                await _execute(
-                    job, (*SHELL, *command.arguments) if verb == "sh" else command.arguments
-                )
+            case "exec" | "sh" | "boot":
+                argv = (*SHELL, *command.arguments) if verb == "sh" else command.arguments
+                await _execute(job, events.Commanded(argv, is_boot=verb == "boot"))
             case "signal" | "stop" | "start":
                 await _signal(job, rank, signal_of(command))
             case "kill":
                 await _kill(job, rank, caller)
+            case "splice":
+                await splicing.splice(job, rank, command.words, caller)
+            case "pty" if job.state.has_command and job.state.settings.pty:
+                await _resize(job, *_window(command))
             case "eof":
                 end_input(job, rank)
             case "detach":
@@ -76,15 +81,15 @@ def require_no_command(job: Job, verb: str) -> None:
         )
 
 
-async def _execute(job: Job, argv: tuple[bytes, ...]) -> None:
+async def _execute(job: Job, command: events.Commanded) -> None:
     state = job.state
     require_no_command(job, "exec")
-    if not argv[0]:
+    if not command.argv[0]:
         raise ValueError("the program's name is empty")
     if state.settings.tasktime:
         raise ValueError("`tasktime` limits the tasks of a list; limit a command with time=")
     is_placed = state.run is not None
-    job.record(events.Commanded(argv))
+    job.record(command)
     if is_placed:
         await job.changes.until(lambda: job.is_launched or state.outcome or state.earlier_runs)
         if fault := job.start_fault:
@@ -105,6 +110,7 @@ def _prepare(job: Job, command: Command) -> None:
     cpus = run.placed.amounts["cpus"] if run else None if query.whole else query.amounts["cpus"]
     if cpus and (shortage := settings.shortage(cpus)):
         raise ValueError(shortage)
+    splicing.check_settings(job.state, settings)
     job.record(events.Configured(settings))
 
 
@@ -116,6 +122,8 @@ def _setting(command: Command) -> object:
         if not 0 < len(path) <= MAX_PATH_BYTES:
             raise ValueError(f"a path must have from 1 to {MAX_PATH_BYTES} bytes")
         return path
+    if command.verb == "pty":
+        return _window(command)
     if command.verb == "tasktime":
         if seconds := parse_duration(command.words[0]):
             return seconds
@@ -124,6 +132,23 @@ def _setting(command: Command) -> object:
     if count > (most := MAX_RETRIES if command.verb == "retry" else 65536):
         raise ValueError(f"it may be {most} at most")
     return count
+
+
+def _window(command: Command) -> tuple[int, int]:
+    sizes = [parse_count(word, least=1) for word in command.words] or DEFAULT_WINDOW
+    if len(sizes) != 2 or max(sizes) > 65535:
+        raise ValueError("give both rows and columns, as in `pty 24 80`, or neither")
+    return sizes[0], sizes[1]
+
+
+async def _resize(job: Job, rows: int, columns: int) -> None:
+    state = job.state
+    if (run := state.run) and state.started:
+        await job.changes.until(lambda: job.is_launched or state.outcome or state.run is not run)
+        request = Resize(run.placed.ticket, rows, columns)
+        await job.house.mesh.scatter(run.unfinished(), request, job.owner)
+    elif not state.outcome:
+        job.record(events.Configured(msgspec.structs.replace(state.settings, pty=(rows, columns))))
 
 
 def _inherited(directory: bytes, umask: bytes, *variables: bytes) -> events.Inherited:

@@ -45,7 +45,7 @@ def job_info(job: JobState) -> Info:
         "state": job.state,
         "reason": _reason(job),
         "nodes": ",".join(run.placed.nodes) if run else "",
-        "command": "tasks" if job.is_list else command_line(job.argv),
+        "command": "tasks" if job.is_list else "boot " * job.is_boot + command_line(job.argv),
         "dir": text_of(directory),
         "terms": "/".join(query.terms),
         "num": str(query.num),

@@ -7,6 +7,7 @@ import msgspec
 from uemfs.model.outcome import Ending, Outcome
 from uemfs.model.query import Terms
 from uemfs.model.resources import Amounts, Ticket
+from uemfs.model.splice import Splice
 
 # The directory whose clone made the job: allocate now, wait in the open, or wait in the queue.
 Mode = Literal["cloud", "wait", "queue"]
@@ -28,6 +29,9 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     failfast: bool = False
     label: bool = False
     transient: bool = False
+    pty: tuple[int, int] | None = None  # the terminal's rows and columns at the start
+    mpi: bool = False
+    malleable: bool = False
 
     def shortage(self, cpus: int) -> str:
         """Why that many CPUs on each node are too few; empty if they are not."""
@@ -73,6 +77,17 @@ class Tagged(_Event, frozen=True):
 
 class Commanded(_Event, frozen=True):
     argv: tuple[bytes, ...]
+    is_boot: bool = False  # the words describe a virtual machine
+
+
+class Spliced(_Event, frozen=True):
+    splice: Splice
+
+
+class Fenced(_Event, frozen=True):
+    """Every MPI rank has come to a fence, with these new keys between them."""
+
+    keys: dict[bytes, bytes]
 
 
 class Listed(_Event, frozen=True):
@@ -162,6 +177,8 @@ Event = (
     | Exported
     | Tagged
     | Commanded
+    | Spliced
+    | Fenced
     | Listed
     | Tallied
     | Queued

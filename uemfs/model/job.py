@@ -8,6 +8,7 @@ from uemfs.model import events
 from uemfs.model.events import Event, Inherited, Placed, Settings, Submitted, Variables
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
 from uemfs.model.query import Query, parse
+from uemfs.model.splice import Splice
 from uemfs.model.usage import together
 
 _GRAVITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
@@ -23,6 +24,8 @@ class Run:
     started_at: float | None = None
     procs: int = 1  # members on each node
     outcomes: dict[int, Outcome] = field(default_factory=dict)
+    fences: int = 0  # that its MPI ranks have passed
+    keys: dict[bytes, bytes] = field(default_factory=dict)  # that they put before those
 
     @property
     def size(self) -> int:
@@ -68,7 +71,9 @@ class JobState:
     variables: Variables = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     argv: tuple[bytes, ...] = ()
+    is_boot: bool = False
     is_list: bool = False
+    splices: list[Splice] = field(default_factory=list)
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
     run: Run | None = None
@@ -154,8 +159,13 @@ class JobState:
             case events.Tagged(tags):
                 merged = self.tags | tags
                 self.tags = {key: value for key, value in merged.items() if value is not None}
-            case events.Commanded(argv):
-                self.argv = argv
+            case events.Commanded(argv, is_boot):
+                self.argv, self.is_boot = argv, is_boot
+            case events.Spliced(splice):
+                self.splices.append(splice)
+            case events.Fenced(keys) if self.run:
+                self.run.fences += 1
+                self.run.keys |= keys
             case events.Listed():
                 self.is_list = True
                 if self.run:

@@ -6,7 +6,7 @@ A node judges requests by its own record, and a registry by its copy, with the s
 import msgspec
 
 from uemfs.model.query import COUNTERS
-from uemfs.model.resources import Amounts, Claim, Hold, Want
+from uemfs.model.resources import NEVER, Amounts, Claim, Hold, Want
 
 _NOTHING: Amounts = {}
 
@@ -17,6 +17,7 @@ class Facts(msgspec.Struct, frozen=True):
     incarnation: str = ""
     users: tuple[str, ...] = ()  # whose jobs it runs; `*` is everyone but root
     has_jobs: bool = False  # it is the home of some
+    ends: float = NEVER  # when a provided node must go, on the holder's monotonic clock
 
 
 class Patch(msgspec.Struct, omit_defaults=True):
@@ -84,6 +85,10 @@ class Record(msgspec.Struct, omit_defaults=True):
     def serves(self, user: str) -> bool:
         return user in self.facts.users or ("*" in self.facts.users and user != "root")
 
+    def outlasts(self, want: Want, start: float) -> bool:
+        """A job with no limit takes its chance, and is lost if the node must go first."""
+        return want.time_s == NEVER or start + want.time_s <= self.facts.ends
+
     def capacity(self, counter: str, inside: str) -> int:
         """The most that a job could get: of the node, or of the claim that it goes inside."""
         if not inside:
@@ -122,6 +127,8 @@ class Record(msgspec.Struct, omit_defaults=True):
             return self.state
         if not self.serves(want.user):
             return "closed to this user"
+        if not self.outlasts(want, now):
+            return "ending before its limit"
         if want.inside and self._owner(want.inside) != want.user:
             return f"outside {want.inside}"
         share = self.share(want)

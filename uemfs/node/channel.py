@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from typing import Any
 
 from uemfs.node.shepherd import wire
 
@@ -22,6 +23,8 @@ class Channel:
         self.killed = False
         self.feeding = asyncio.Lock()
         self._on_status = on_status
+        self._question: list[Any] | None = None  # until somebody hears it
+        self._on_question: Callable[[list[Any]], object] | None = None
         self._loop = asyncio.get_running_loop()
         self._connection: socket.socket | None = None
         self._early = bytearray()  # sent before the shepherd answered; a successor gets it too
@@ -35,6 +38,12 @@ class Channel:
             self._early += data
         if self._connection:
             self._write(self._connection, data)
+
+    def hear(self, on_question: Callable[[list[Any]], object]) -> None:
+        """Of each question that the shepherd asks, also of one that it has asked already."""
+        self._on_question = on_question
+        if self._question:
+            on_question(self._question)
 
     async def news(self) -> None:
         """Wait for the next status, or the next `wake`."""
@@ -99,6 +108,11 @@ class Channel:
             if kind == wire.ENDED:
                 over.set_result(words[0])
                 return
+            if kind == wire.ASK:
+                self._question = words
+                if self._on_question:
+                    self._on_question(words)
+                continue
             was_blocked = self.blocked
             self.started, self.blocked, self.fed, self.input, self.ended = words
             self.answered = True

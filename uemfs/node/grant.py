@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from uemfs.model.live import Reading
 from uemfs.model.names import home_of
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import NEVER, Amounts, Ticket, Want
@@ -25,6 +26,7 @@ class Deed(msgspec.Struct, omit_defaults=True):
     era: str = ""  # the runner's, when it was granted
     revoked: str = ""
     preempted: bool = False
+    evicted: bool = False
 
 
 @dataclass(eq=False)
@@ -35,6 +37,7 @@ class Grant:
     lease_ends: float = NEVER
     processes: dict[int, Process] = field(default_factory=dict)
     pinned: dict[int, tuple[int, ...]] = field(default_factory=dict)  # real CPUs now, by rank
+    readings: dict[int, Reading] = field(default_factory=dict)  # by rank
     started_at: float | None = None  # on the monotonic clock; None if an earlier daemon did it
     starting: bool = False
     closing: bool = False  # it has been told to go

@@ -2,6 +2,9 @@
 
 import msgspec
 
+from uemfs.model.splice import Splice
+from uemfs.node.shepherd.order import Rank
+
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """Strings may hold lone surrogates, which stand for bytes that are not UTF-8."""
@@ -26,3 +29,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     wrappers: tuple[tuple[str, ...], ...] = ()  # the launcher of each slot, if any
     task_time_s: float | None = None
     failfast: bool = False  # start no task after one has failed
+    splices: tuple[Splice, ...] = ()
+    terminal: tuple[int, int] | None = None  # its rows and columns
+    mpi: Rank | None = None
+    start_descriptor: int = 0  # if any, the program has started only once it closes this

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from uemfs.node import fittings
 from uemfs.node.grant import Deed
 from uemfs.node.launch import Launch
 from uemfs.node.systems.system import System
@@ -87,6 +88,7 @@ class Launcher:
             task_time_s=settings.tasktime,
             failfast=settings.failfast and not settings.retry,
         )
+        launch = fittings.fitted(launch, start, rank, facts["mac"], threads)
         if not self.system.setup.launcher:
             return launch
         return self._wrapped(launch, own_shares, len(shares))

@@ -33,6 +33,7 @@ class Members:
         self.changes = Changes()
         self.on_grant: Callable[[Grant], None] = lambda grant: None
         self.on_news: Callable[[Grant], None] = lambda grant: None  # its home should hear
+        self.on_process: list[Callable[[Grant, int, Process], None]] = []  # spawned or adopted
         self.ledger, self.deeds = ledger, deeds
         self._runner, self._launcher, self._lease_s = runner, launcher, lease_s
         self._recent: dict[Ticket, Grant] = {}
@@ -180,7 +181,7 @@ class Members:
             grant.pinned[rank] = launch.cpus
             changed = partial(self._changed, grant)
             process = await self._runner.spawn(grant.key(rank), launch, changed)
-            grant.processes[rank] = process
+            self._enrol(grant, rank, process)
             if grant.closing:
                 process.kill()
 
@@ -200,7 +201,12 @@ class Members:
                 self._changed(grant)
 
         for rank in grant.deed.ranks:
-            grant.processes[rank] = await self._runner.adopt(grant.key(rank), changed)
+            self._enrol(grant, rank, await self._runner.adopt(grant.key(rank), changed))
+
+    def _enrol(self, grant: Grant, rank: int, process: Process) -> None:
+        grant.processes[rank] = process
+        for listener in self.on_process:
+            listener(grant, rank, process)
 
     async def _undo_interrupted_start(self, grant: Grant) -> None:
         """The last daemon died before any member began, so the home may ask again."""

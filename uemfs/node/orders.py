@@ -3,6 +3,7 @@
 import errno
 import os
 
+from uemfs.model.splice import Splice
 from uemfs.node.accounts import Account
 from uemfs.node.cgroups import Plan
 from uemfs.node.files import Files, Record
@@ -13,7 +14,14 @@ from uemfs.node.shepherd.order import Order
 TRANSIENT_WINDOW_BYTES = 32 << 20
 
 
-def order_for(files: Files, record: Record, launch: Launch, account: Account, plan: Plan) -> Order:
+def order_for(
+    files: Files,
+    record: Record,
+    launch: Launch,
+    account: Account,
+    plan: Plan,
+    pipes: dict[Splice, int],
+) -> Order:
     if not (launch.argv or launch.slots):
         raise OSError(errno.EINVAL, "the command is empty")
     base = account.login_environment if launch.environment is None else launch.environment
@@ -41,4 +49,10 @@ def order_for(files: Files, record: Record, launch: Launch, account: Account, pl
         launch.failfast,
     )
     order.wrappers = launch.wrappers
+    order.splices = {
+        splice.near.descriptor: (f"/proc/{os.getpid()}/fd/{pipe}", splice.is_input)
+        for splice, pipe in pipes.items()
+    }
+    order.terminal, order.mpi = launch.terminal, launch.mpi
+    order.start_descriptor = launch.start_descriptor
     return order

@@ -1,8 +1,9 @@
 """Serving members' standard streams to other servers."""
 
 import errno
+from typing import Protocol
 
-from uemfs.node.members import Members
+from uemfs.node.process import Process
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.node import (
     PIECE_BYTES,
@@ -14,9 +15,16 @@ from uemfs.peer.messages.node import (
     ReadOutput,
     Span,
 )
+from uemfs.peer.requests import Caller
 
 MAX_READ_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20  # a longer line of a group's output is broken
+
+
+class Members(Protocol):
+    async def process(
+        self, member: Member, caller: Caller, or_admin: bool = True
+    ) -> Process | None: ...
 
 
 class Output:

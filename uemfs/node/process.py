@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from uemfs.model.outcome import Outcome
+from uemfs.model.splice import Splice
 from uemfs.node.channel import Channel
 from uemfs.node.files import Files, Record
 from uemfs.node.shepherd import wire
@@ -18,12 +19,13 @@ _MAX_SIGNAL = 64
 class Process:
     """Made by a Runner, which alone uses `channel`, `abort` and `end`."""
 
-    __slots__ = ("_dropped", "_files", "_transient", "abort", "channel", "outcome")
+    __slots__ = ("_dropped", "_files", "_transient", "abort", "channel", "outcome", "pipes")
 
     def __init__(self, files: Files, record: Record) -> None:
         self.outcome: Outcome | None = None  # set once all its processes are gone
         self.channel: Channel | None = None  # until then
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
+        self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
         self._files = files
         self._transient = record.transient
         self._dropped = (*record.dropped, 0)  # reports are never dropped
@@ -37,8 +39,12 @@ class Process:
         """Signal all its processes."""
         if not 0 <= number <= _MAX_SIGNAL:
             raise OSError(errno.EINVAL, f"there is no signal {number}")
+        self.tell(wire.SIGNAL, int(number))
+
+    def tell(self, *message: object) -> None:
+        """To its shepherd, if it still has one."""
         if self.channel:
-            self.channel.send(wire.SIGNAL, int(number))
+            self.channel.send(*message)
 
     def kill(self) -> None:
         """Send TERM, and KILL after the grace time."""

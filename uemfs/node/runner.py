@@ -75,6 +75,8 @@ class Runner:
         process = Process(files, record)
         try:
             files.create(record)
+            for splice in launch.splices:
+                process.pipes[splice] = _own_end(splice.is_input)
         except OSError as error:
             self._cgroups.release(plan.directories)
             if error.errno == errno.EEXIST:
@@ -170,7 +172,7 @@ class Runner:
                 process.abort = lambda: patience.reschedule(0)
                 account = await self._accounts.find(launch.user)
             process.abort = None
-            order = order_for(files, record, launch, account, plan)
+            order = order_for(files, record, launch, account, plan, process.pipes)
             opening = wire.encode(wire.START, vars(order))
             for _ in range(_HANDOVER_ATTEMPTS):
                 with await self._summon(files) as connection:
@@ -256,6 +258,13 @@ async def _heed(
     finally:
         process.abort = None
     return unpack_ending(packed) if packed else None
+
+
+def _own_end(is_input: bool) -> int:
+    """Of a new pipe. The shepherd opens the other end through /proc."""
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    os.close(reading if is_input else writing)
+    return writing if is_input else reading
 
 
 def _connect(path: str) -> socket.socket:

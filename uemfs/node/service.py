@@ -19,9 +19,12 @@ from uemfs.node.launcher import Launcher
 from uemfs.node.ledger import Ledger
 from uemfs.node.members import Members
 from uemfs.node.output import Output
+from uemfs.node.pmi import Pmi
 from uemfs.node.preemption import Preemption
 from uemfs.node.reports import Reports
 from uemfs.node.runner import Runner
+from uemfs.node.shepherd import wire
+from uemfs.node.splices import Splices
 from uemfs.node.sweeper import Sweeper
 from uemfs.node.systems import profiles
 from uemfs.node.systems.keeper import Keeper
@@ -30,7 +33,7 @@ from uemfs.node.systems.sysroot import Sysroot
 from uemfs.node.systems.system import System
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.node import Discard, Kill, Offer, Reserve, Retune, Signal, Start
+from uemfs.peer.messages.node import Discard, Kill, Offer, Reserve, Resize, Retune, Signal, Start
 from uemfs.peer.profile import Profile
 from uemfs.store.database import Database
 
@@ -88,6 +91,7 @@ class Node:
         ledger = Ledger(profile, totals | options.declared)
         self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
         self.sampler = Sampler(self._members, options.state / "members")
+        self._splices, self._pmi = Splices(mesh, self._members), Pmi(mesh, self._members)
         self._preemption = Preemption(self._members, mesh.name)
         self.sweeper = Sweeper(mesh, self._members, self._runner)
         self._availability = Availability(profile, database)
@@ -107,6 +111,7 @@ class Node:
         mesh.serve(Reserve, self._reserve)
         mesh.serve(Start, self._start)
         mesh.serve(Signal, self._signal)
+        mesh.serve(Resize, self._resize)
         mesh.serve(Kill, self._kill)
         mesh.serve(Discard, self._discard)
         mesh.serve(Retune, self._keeper.retune)
@@ -120,6 +125,8 @@ class Node:
         """Jobs run on, to be adopted."""
         await self._tasks.close()
         await self._keeper.close()
+        await self._splices.close()
+        await self._pmi.close()
         await self._reports.close()
         await self._members.close()
         await self._runner.close()
@@ -129,12 +136,22 @@ class Node:
         if command.verb == "resume":
             self._keeper.look_again()
 
-    async def halt(self) -> None:
-        """End every job here, and tell their homes if they listen."""
+    @property
+    def members(self) -> Members:
+        return self._members
+
+    @property
+    def availability(self) -> Availability:
+        return self._availability
+
+    async def halt(self, eviction: str = "") -> None:
+        """End every job here, and tell their homes if they listen. The evicted may run again."""
         members = self._members
         self._availability.refuse_all("halting")
         for grant in list(members.ledger.grants.values()):
-            members.revoke(grant, f"the node {self._mesh.name} was halted")
+            grant.deed.evicted = bool(eviction) and not (grant.closing or grant.is_spent)
+            why = eviction or f"the node {self._mesh.name} was halted"
+            members.revoke(grant, why, preempted=grant.deed.evicted and grant.deed.want.spot)
         await members.changes.until(
             lambda: not members.ledger.grants, self._options.kill_grace_s + 5
         )
@@ -165,6 +182,11 @@ class Node:
                 if request.rank in (None, rank):
                     process.signal(request.number)
 
+    async def _resize(self, request: Resize, origin: Origin) -> None:
+        if grant := await self._spawned(request, origin):
+            for process in grant.processes.values():
+                process.tell(wire.RESIZE, request.rows, request.columns)
+
     async def _kill(self, request: Kill, origin: Origin) -> bool:
         grant = await self._spawned(request, origin)
         if grant is None:
@@ -179,7 +201,7 @@ class Node:
         if grant := await self._members.find(request.ticket, origin.caller):
             self._members.discard(grant)
 
-    async def _spawned(self, request: Signal | Kill, origin: Origin) -> Grant | None:
+    async def _spawned(self, request: Signal | Resize | Kill, origin: Origin) -> Grant | None:
         grant = await self._members.find(request.ticket, origin.caller)
         if grant:
             await self._members.changes.until(lambda: not grant.starting)

@@ -16,9 +16,10 @@ import msgspec
 from uemfs.peer.channel import Answers, Channel, Envelope, encode
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.link import TICK_S, Link
-from uemfs.peer.requests import NEIGHBOUR, NOBODY, Caller, Request, answer_decoder
+from uemfs.peer.requests import NEIGHBOUR, NOBODY, TOP, Caller, Request, answer_decoder
 
 DIRECT_IDLE_S = 60
+_ABSENT = (errno.ENOENT, errno.EHOSTDOWN)
 
 R = TypeVar("R")
 Q = TypeVar("Q", bound=Request[Any])
@@ -73,6 +74,12 @@ class Mesh:
 
     async def call(self, to: str, request: Request[R], caller: Caller = NOBODY) -> R:
         """Raises what the server did, or EHOSTDOWN, in which case it may have acted or not."""
+        try:
+            return await self._call(to, request, caller)
+        except OSError as error:
+            return await self._ask_heir(error, request, caller)
+
+    async def _call(self, to: str, request: Request[R], caller: Caller) -> R:
         channel = None if to == self.name else self.route(to, None)
         if channel is None:
             return await self._handle(request, Origin(caller, self.name))
@@ -87,8 +94,14 @@ class Mesh:
         return answer
 
     async def call_directly(self, to: str, request: Request[R], caller: Caller) -> R:
+        try:
+            return await self._call_directly(to, request, caller)
+        except OSError as error:
+            return await self._ask_heir(error, request, caller)
+
+    async def _call_directly(self, to: str, request: Request[R], caller: Caller) -> R:
         if to == self.name:
-            return await self.call(to, request, caller)
+            return await self._call(to, request, caller)
         if to not in self._direct:
             self._direct[to] = self._tasks.start(self._dial(to))
         dialling = self._direct[to]
@@ -107,6 +120,16 @@ class Mesh:
         for channel in list(self._channels):
             channel.link.close("this daemon is stopping")
         await self._tasks.close()
+
+    async def _ask_heir(self, failure: OSError, request: Request[R], caller: Caller) -> R:
+        """Raises the failure, unless the top has what the node left behind."""
+        if request.outlives_node and failure.errno in _ABSENT:
+            try:
+                return await self._call(TOP, request, caller)
+            except OSError as error:
+                if error.errno not in (*_ABSENT, errno.EOPNOTSUPP):
+                    raise
+        raise failure
 
     def _envelope(self, to: list[str], request: Request[Any], caller: Caller) -> Envelope:
         return Envelope(to, self.name, caller, type(request).__name__, msgspec.Raw(encode(request)))

@@ -2,7 +2,7 @@
 
 import errno
 from functools import cache
-from typing import Any, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 import msgspec
 
@@ -16,6 +16,8 @@ NEIGHBOUR = "."  # whoever is at the other end of the link
 
 class Request(msgspec.Struct, Generic[R], omit_defaults=True):
     """A message whose answer is an `R`. Its class's name identifies it on the wire."""
+
+    outlives_node: ClassVar[bool] = False  # the top may answer for a provided node that has gone
 
 
 @cache

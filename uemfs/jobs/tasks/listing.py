@@ -44,6 +44,10 @@ class TaskList:
             require_no_command(job, "tasks")
             if self._state.settings.stdin not in (None, b"/dev/null"):
                 raise OSError(errno.EINVAL, "tasks have no `stdin`; write `< PATH` in each line")
+            if self._state.splices or self._state.settings.pty or self._state.settings.mpi:
+                raise OSError(
+                    errno.EINVAL, "`splice`, `pty` and `mpi` are for a command, not tasks"
+                )
             job.record(events.Listed())
         if self._state.outcome or self.ledger.progress.ended:
             raise OSError(

@@ -3,6 +3,9 @@
 # A cgroup's directory, and the (file, value, whether it must exist) to write in it
 Cgroup = tuple[str, tuple[tuple[str, str, bool], ...]]
 
+# For PMI: its descriptor, the job's name and size, and how the ranks lie on the nodes
+Rank = tuple[int, str, int, str]
+
 
 class Order:
     record: str  # paths, like the next
@@ -26,3 +29,7 @@ class Order:
     wrappers: tuple[tuple[str, ...], ...]  # the launcher of each slot, if the system has one
     task_time_s: float | None
     failfast: bool
+    splices: dict[int, tuple[str, bool]]  # by descriptor: the daemon's pipe, and if it is read
+    terminal: tuple[int, int] | None  # its rows and columns
+    mpi: Rank | None
+    start_descriptor: int  # if any, the program has started only once it closes this

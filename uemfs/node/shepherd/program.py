@@ -8,7 +8,7 @@ whole processes, so there a forked child does it.
 
 import _thread
 import errno
-import marshal
+import fcntl
 import os
 import stat
 
@@ -28,6 +28,7 @@ _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _OPENING = (("stdin", os.O_RDONLY), ("stdout", _APPEND), ("stderr", _APPEND))
 _STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
+_TIOCSCTTY = 0x540E
 _MAX_SHOWN_CHARS = 400  # of a path, so that a report is one atomic write to a pipe
 
 Failure = tuple[int, str, int]  # exit status, reason, errno
@@ -46,14 +47,19 @@ class Program:
     def __init__(
         self, order: Order, entrances: list[int], pipes: dict[int, int], engine: "Engine | None"
     ) -> None:
-        """`pipes` become the program's standard descriptors; they are closed here."""
+        """`pipes` become the program's descriptors; they are closed here."""
         self._order = order
         self._engine = engine
         self._entrances = entrances
         self._standard = dict(pipes)
         self.pid = 0  # until it is known
         self.report, self._reporter = os.pipe()
-        if not engine and not any(path.endswith("cgroup.procs") for path in order.entrances):
+        if order.start_descriptor:
+            self._standard[order.start_descriptor] = os.dup(self._reporter)
+        if not engine and (highest := max(self._standard, default=0)) > 2:
+            self._lift(highest + 1)
+        is_whole = any(path.endswith("cgroup.procs") for path in order.entrances)
+        if not (engine or is_whole or order.terminal):
             try:
                 _thread.start_new_thread(self._start, (False,))
             except RuntimeError:  # at a limit on processes, as a fork would be
@@ -70,10 +76,24 @@ class Program:
     def collect(self) -> Failure | None:
         report = os.read(self.report, 1 << 16)
         os.close(self.report)
-        if report or self.pid:
-            return marshal.loads(report) if report else None
+        if report:
+            status, number, reason = report.decode(errors="replace").split(" ", 2)
+            return int(status), reason, int(number)
+        if self.pid:
+            return None
         # Under a limit of a few pages, the kernel refuses the starter even a pipe's buffer.
         return NOT_RUNNABLE, "out of memory before the program could start", errno.ENOMEM
+
+    def _lift(self, floor: int) -> None:
+        """Move our descriptors out of the way of the numbers that the program is to have."""
+
+        def lifted(descriptor: int) -> int:
+            moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, floor)
+            os.close(descriptor)
+            return moved
+
+        self._standard = {number: lifted(it) for number, it in self._standard.items()}
+        self._reporter = lifted(self._reporter)
 
     def _start(self, forked: bool) -> None:
         order = self._order
@@ -134,11 +154,15 @@ class Program:
         for number, descriptor in self._standard.items():
             os.dup2(descriptor, number)
         os.setsid()
+        for number in (0, 1, 2) if self._order.terminal else ():
+            if self._order.paths[number] is None and os.isatty(number):
+                fcntl.ioctl(number, _TIOCSCTTY, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.execve(program, self._order.argv, self._order.environment)
 
     def _fail(self, failure: Failure) -> None:
-        os.write(self._reporter, marshal.dumps(failure))
+        status, reason, number = failure
+        os.write(self._reporter, f"{status} {number} {reason}".encode(errors="backslashreplace"))
 
     def _close(self) -> None:
         for descriptor in (*self._standard.values(), *self._entrances, self._reporter):

@@ -80,10 +80,13 @@ class Input:
         if self._broken or self._ending or offset > self.taken:
             return
         fresh = memoryview(data)[self.taken - offset :]
-        self.pending += fresh
+        self._add(fresh, end)
         self.taken += len(fresh)
         self._ending = end
         self.on_ready(select.POLLOUT)
+
+    def _add(self, data: memoryview, end: bool) -> None:
+        self.pending += data
 
     def on_ready(self, events: int) -> None:
         if self.pipe is None:

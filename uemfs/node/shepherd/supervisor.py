@@ -19,6 +19,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .fittings.fitting import Fitting
+
 _TIMED_OUT = 124
 _SIGNALLED = 128
 _NEVER = float("inf")
@@ -66,8 +68,16 @@ class _Supervisor:
         spools = {
             stream: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             for stream, path in enumerate(order.spools)
-            if stream == wire.REPORTS or order.paths[stream + 1] is None
+            if stream == wire.REPORTS
+            or (stream == 0 and order.terminal)
+            or (order.paths[stream + 1] is None and stream + 1 not in order.splices)
         }
+        theirs: dict[int, int] = {}
+        self._fittings: list[Fitting] = []
+        if order.splices or order.terminal or order.mpi:
+            from .fittings import fit  # as late as this, so that other members fork less
+
+            self._fittings = fit(order, link, self._fail, theirs)
         entrances = flock.make_cgroups(order)
         engine = load_engine() if order.slots else None
         hard = resource.getrlimit(RLIMIT_LOCKS)[1]
@@ -81,16 +91,17 @@ class _Supervisor:
         os.umask(order.umask)
 
         # Made as the user, so that the program can open them again as /dev/stdout.
-        theirs, feeding = {}, None
-        if order.paths[0] is None:
+        self._input, self._outputs = Input(None), dict[int, Output]()
+        for fitting in self._fittings:
+            self._input = fitting.take_streams(theirs, spools, self._outputs) or self._input
+        if order.paths[0] is None and 0 not in theirs:
             theirs[0], feeding = os.pipe()
-        self._input = Input(feeding)
-        self._outputs = {}
+            self._input = Input(feeding)
         for stream, spool in spools.items():
-            pipe, theirs[stream + 1] = os.pipe()
-            self._outputs[stream] = Output(
-                pipe, spool, _ENDLESS if stream == wire.REPORTS else order.window
-            )
+            if stream + 1 not in theirs and stream not in self._outputs:
+                pipe, theirs[stream + 1] = os.pipe()
+                window = _ENDLESS if stream == wire.REPORTS else order.window
+                self._outputs[stream] = Output(pipe, spool, window)
 
         self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -139,6 +150,8 @@ class _Supervisor:
             poll.register(output.pipe, select.POLLIN)
         if feeding is not None:
             poll.register(feeding, select.POLLOUT if self._input.pending else 0)
+        for fitting in self._fittings:
+            fitting.watch(poll)
         sleep_s = min(max(self._deadline - time.monotonic(), 0), _MAX_SLEEP_S)
         ready = dict(poll.poll(sleep_s * 1000))
 
@@ -161,6 +174,8 @@ class _Supervisor:
             if events & ~select.POLLOUT:
                 for message in link.receive():
                     self._obey(*message)
+        for fitting in self._fittings:
+            fitting.on_turn(ready)
         if not self._over and time.monotonic() >= self._deadline:
             self._on_deadline()
 
@@ -169,12 +184,22 @@ class _Supervisor:
             self._signal(*words)
         elif kind == wire.KILL:
             self._stop(("killed", None, "killed on request", 0))
+        elif kind == wire.FAIL:
+            self._fail(None, *words)
         elif kind == wire.FEED:
             self._input.feed(*words)
         elif kind == wire.WATCH and (output := self._outputs.get(words[0])):
             output.watched = words[1] if output.watched is None else min(output.watched, words[1])
         elif kind == wire.DROP and (output := self._outputs.get(words[0])):
             output.drop(words[1])
+        else:
+            for fitting in self._fittings:
+                fitting.obey(kind, *words)
+
+    def _fail(self, status: int | None, reason: str) -> None:
+        verdict = "failed", status, reason, 0
+        self._stop(verdict)
+        self._verdict = self._verdict or verdict  # though the program has just ended
 
     def _tell(self) -> None:
         """Send the status if it has changed, or if output came that the daemon waits for."""
@@ -213,6 +238,8 @@ class _Supervisor:
             if self._order.slots and not self._starting:  # it must know before its tasks die
                 os.killpg(self._program.pid, signal.SIGTERM)
             self._signal(signal.SIGTERM)
+            if self._order.terminal:  # an interactive shell ignores TERM
+                self._signal(signal.SIGHUP)
             self._signal(signal.SIGCONT)
             grace_s = self._order.kill_grace_s
             grace_s = min(grace_s, _KILL_AGAIN_S) if self._starting else grace_s
@@ -262,8 +289,11 @@ class _Supervisor:
             reason = f"out of memory: a process was killed at the limit of {self._order.mem} bytes"
         elif code < 0 and not reason:
             reason = f"ended by signal {-code} ({signal.strsignal(-code)})"
-        if number and not status:
-            status = 1  # its output was cut short
+        for fitting in self._fittings if state == "done" else ():
+            if fault := fitting.fault_at_exit():
+                state, reason = "failed", fault
+        if state == "failed" and not status:
+            status = 1  # its input or output was cut short
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         sizes = [self._outputs[each].size if each in self._outputs else 0 for each in (0, 1)]
         return (

@@ -1,12 +1,13 @@
 """Messages between a daemon and a shepherd: marshalled tuples, each after its length.
 
-A daemon may adopt the shepherds of an earlier release, so a change here needs a new
+A daemon may adopt the shepherds of an earlier release, so a change to a message needs a new
 `record.VERSION`.
 
 To the shepherd:  (START, order)  (SIGNAL, number)  (KILL,)  (FEED, offset, data, end)
                   (WATCH, stream, beyond)  (DROP, stream, before)
+                  (RESIZE, rows, columns)  (LET_GO, descriptor)  (FAIL, reason)  (ANSWER, value)
 To the daemon:    (STATUS, started, blocked, bytes fed, input state, which streams have ended)
-                  (ENDED, ending)
+                  (ENDED, ending)  (ASK, fences passed, keys to put or the key to get)
 """
 
 import marshal
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 START, SIGNAL, KILL, FEED, WATCH, DROP, STATUS, ENDED = range(8)
+RESIZE, LET_GO, FAIL, ANSWER, ASK = range(8, 13)
 INPUT_READY, INPUT_FULL, INPUT_ENDED, INPUT_CLOSED = range(4)
 STREAMS = ("stdout", "stderr", "reports")  # only a task engine has the last
 REPORTS = STREAMS.index("reports")

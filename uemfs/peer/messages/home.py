@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from uemfs.model.commands import Command
+from uemfs.model.live import Reading
 from uemfs.model.outcome import Outcome
 from uemfs.model.query import Terms
 from uemfs.model.resources import Ticket
@@ -114,6 +115,8 @@ class Status(msgspec.Struct, omit_defaults=True):
     revoked: str = ""  # why the node has taken it back, if it has
     preempted: bool = False  # and that was for a regular job
     unstarted: bool = False
+    readings: dict[int, Reading] = {}  # by rank
+    evicted: bool = False  # it was taken back because the node must go
 
 
 # What a node is to do with a reservation: `wait` neither renews its lease nor ends it.

@@ -1,12 +1,13 @@
 """To a node, about its share of a job. Each is safe to repeat."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
 from uemfs.model.events import Inherited, Settings, Variables
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts, Hold, Ticket, Want
+from uemfs.model.splice import Splice
 from uemfs.peer.requests import Request
 
 Stream = Literal["stdout", "stderr", "reports"]  # only a task engine has the last
@@ -60,6 +61,16 @@ class Start(Request[dict[int, Outcome]]):
     inherited: Inherited
     variables: Variables
     has_input: bool
+    is_boot: bool = False
+    splices: tuple[Splice, ...] = ()
+
+
+class Resize(Request[None]):
+    """The window of a job's terminals."""
+
+    ticket: Ticket
+    rows: int
+    columns: int
 
 
 class Signal(Request[None]):
@@ -96,6 +107,8 @@ class Chunk(msgspec.Struct, array_like=True):
 
 
 class ReadOutput(Request[Chunk]):
+    outlives_node: ClassVar[bool] = True
+
     member: Member
     stream: Stream
     offset: int
@@ -121,6 +134,8 @@ class Span(msgspec.Struct, array_like=True):
 
 class CutOutput(Request[Span]):
     """How far from `offset` the next piece of output goes. `follow` is as in ReadOutput."""
+
+    outlives_node: ClassVar[bool] = True
 
     member: Member
     stream: Stream

@@ -35,9 +35,10 @@ class Update(msgspec.Struct, omit_defaults=True):
 
 
 class Forgotten(msgspec.Struct):
-    """A note to all: an admin has given this server up."""
+    """A note to all: an admin, or its provider, has given this server up."""
 
     name: str
+    why: str = ""  # a provider's reason
 
 
 class CommandServer(Request[None]):

@@ -1,0 +1,106 @@
+"""The daemon's ends of a member's spliced pipes."""
+
+import asyncio
+import errno
+import fcntl
+import os
+from contextlib import suppress
+
+from uemfs.model.splice import Splice
+from uemfs.node.process import Process
+from uemfs.node.shepherd import wire
+
+SMALL_PIPE_BYTES = 1 << 16
+LARGE_PIPE_BYTES = 1 << 20
+PULL_BYTES = 1 << 19
+
+
+class Pipe:
+    def __init__(self, process: Process, splice: Splice) -> None:
+        self.splice = splice
+        self._process, self._descriptor = process, process.pipes.pop(splice)
+        self._loop = asyncio.get_running_loop()
+        self._is_small = True
+
+    async def opened(self) -> None:
+        """Until then its other end seems closed."""
+        while (channel := self._process.channel) and not channel.answered:
+            await channel.news()
+
+    async def abandoned(self) -> None:
+        """Wait until the member has ended."""
+        while channel := self._process.channel:
+            await channel.news()
+
+    async def read(self) -> bytes:
+        while True:
+            try:
+                data = os.read(self._descriptor, PULL_BYTES)
+            except BlockingIOError:
+                await self._ready(writing=False)
+            else:
+                self._fit(len(data))
+                return data
+
+    async def write(self, data: bytes) -> None:
+        self._fit(len(data))
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._descriptor, rest) :]
+            except BlockingIOError:
+                await self._ready(writing=True)
+
+    def close(self, fault: str = "") -> None:
+        """With a fault, the member is ended without seeing the pipe close."""
+        if fault:
+            self._process.tell(wire.FAIL, fault)
+        else:
+            self._process.tell(wire.LET_GO, self.splice.near.descriptor)
+        os.close(self._descriptor)
+
+    def _fit(self, size: int) -> None:
+        """Only once it is needed: each user may have only so many large pipes."""
+        if self._is_small and size >= SMALL_PIPE_BYTES:
+            self._is_small = False
+            with suppress(OSError):
+                fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, LARGE_PIPE_BYTES)
+
+    async def _ready(self, writing: bool) -> None:
+        loop, ready = self._loop, asyncio.Event()
+        (loop.add_writer if writing else loop.add_reader)(self._descriptor, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            (loop.remove_writer if writing else loop.remove_reader)(self._descriptor)
+
+
+class Outlet:
+    """Keeps the last piece until a later one is asked for, so that a pull is safe to repeat."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self.pipe = pipe
+        self.is_unwanted = asyncio.Event()
+        self._offset, self._piece = 0, b""
+        self._reading: asyncio.Task[None] | None = None
+
+    async def pull(self, offset: int) -> bytes:
+        if offset == self._offset + len(self._piece) and not self._reading:
+            self._offset, self._piece = offset, b""
+            self._reading = asyncio.create_task(self._read())
+        if self._reading:
+            await asyncio.wait([self._reading])
+        if offset != self._offset or self.is_unwanted.is_set():
+            raise OSError(errno.ERANGE, "that part of the data is gone")
+        return self._piece
+
+    async def close(self, fault: str) -> None:
+        self.is_unwanted.set()
+        if self._reading:
+            self._reading.cancel()
+            await asyncio.wait([self._reading])
+        self.pipe.close(fault)
+
+    async def _read(self) -> None:
+        await self.pipe.opened()
+        self._piece, self._reading = await self.pipe.read(), None

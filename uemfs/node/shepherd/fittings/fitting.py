@@ -1,0 +1,43 @@
+"""What a shepherd asks of each of its fittings."""
+
+from __future__ import annotations
+
+from ..link import Link
+from ..order import Order
+from ..streams import Input, Output
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import select
+    from collections.abc import Callable
+    from typing import Any
+
+    Fail = Callable[[int | None, str], None]  # with an exit status, or else the program's own
+else:
+    Fail = None
+
+
+class Fitting:
+    def __init__(self, order: Order, link: Link, fail: Fail) -> None:
+        self.order, self.link, self.fail = order, link, fail
+
+    def open(self, theirs: dict[int, int]) -> None:
+        """Add the program's descriptors, with the daemon's rights."""
+
+    def take_streams(
+        self, theirs: dict[int, int], spools: dict[int, int], outputs: dict[int, Output]
+    ) -> Input | None:
+        """Stand in for the pipes of the standard streams, with the user's rights."""
+
+    def watch(self, poll: select.poll) -> None:
+        """Register what it waits for."""
+
+    def on_turn(self, ready: dict[int, int]) -> None:
+        """After each wait, whatever ended it."""
+
+    def obey(self, kind: int, *words: Any) -> None:
+        """A message from the daemon, which may be for another fitting."""
+
+    def fault_at_exit(self) -> str:
+        """Why a program that exited with status 0 has failed all the same, if it has."""
+        return ""

@@ -1,0 +1,66 @@
+"""A pseudo-terminal in place of the pipes of a member's standard streams."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import termios
+
+from .. import wire
+from ..streams import Input, Output
+from .fitting import Fitting
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_READ_BYTES = 1 << 16
+_END_OF_FILE = b"\x04"
+
+
+class Terminal(Fitting):
+    def take_streams(
+        self, theirs: dict[int, int], spools: dict[int, int], outputs: dict[int, Output]
+    ) -> Input | None:
+        order = self.order
+        assert order.terminal
+        # The device stays open here, so that the master never hangs up under a program.
+        self._master, device = os.openpty()
+        os.set_blocking(self._master, False)
+        termios.tcsetwinsize(self._master, order.terminal)
+        numbers = [it for it in (0, 1, 2) if order.paths[it] is None and it not in theirs]
+        theirs.update({number: os.dup(device) for number in numbers})
+        outputs[0] = _Screen(self._master, spools[0], order.window)
+        return _Keyboard(fcntl.fcntl(self._master, fcntl.F_DUPFD_CLOEXEC)) if 0 in numbers else None
+
+    def obey(self, kind: int, *words: Any) -> None:
+        if kind == wire.RESIZE:
+            termios.tcsetwinsize(self._master, words)
+
+
+class _Screen(Output):
+    def drain(self) -> None:
+        while self._move(_READ_BYTES):
+            pass
+
+    def _move(self, count: int) -> int:
+        try:
+            data = os.read(self.pipe, min(count, _READ_BYTES))
+        except BlockingIOError:
+            return 0
+        size = len(data)
+        while data:
+            written = os.write(self._spool, data)
+            data, self.size = data[written:], self.size + written
+        return size
+
+
+class _Keyboard(Input):
+    _last = b"\n"
+
+    def _add(self, data: memoryview, end: bool) -> None:
+        """A terminal's input has no end but Ctrl-D, which in the middle of a line only sends it."""
+        self._last = bytes(data[-1:]) or self._last
+        self.pending += data
+        if end:
+            self.pending += _END_OF_FILE * (1 if self._last in b"\r\n" else 2)

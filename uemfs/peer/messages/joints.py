@@ -1,0 +1,44 @@
+"""About what joins members to each other: splices, and the fences of MPI."""
+
+from uemfs.model.resources import Ticket
+from uemfs.model.splice import End
+from uemfs.peer.messages.node import Member
+from uemfs.peer.requests import Request
+
+
+class Tap(Request[End]):
+    """To the sender's home: lead that descriptor to the receiver. Answered with the full end."""
+
+    sender: End
+    receiver: End
+    width: int  # how many members receive
+
+
+class Pull(Request[bytes]):
+    """To the sender's node. It waits, and there is no data only at the end."""
+
+    member: Member
+    descriptor: int
+    offset: int  # all before this has arrived
+
+
+class HangUp(Request[None]):
+    """To the sender's node: nothing more will be read."""
+
+    member: Member
+    descriptor: int
+
+
+class Fence(Request[None]):
+    """To the home: a rank's new keys. Answered once every rank has come to that fence."""
+
+    ticket: Ticket
+    rank: int
+    serial: int
+    keys: dict[bytes, bytes]
+
+
+class GetKeys(Request[dict[bytes, bytes]]):
+    """To the home: all that the ranks have put before the fences that they have passed."""
+
+    ticket: Ticket
