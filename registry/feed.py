@@ -11,6 +11,25 @@ from uemfs.registry.index import Index, whole
 
 NEWS_DELAY_S = 0.05  # news rides along with the next change, or goes by itself after this
 MAX_NEWS_LINES = 100_000
+MAX_TRACE_BYTES = 32 << 20
+
+
+class Backlog:
+    """The latest lines of the trace, whose lengths differ too much for a count to bound them."""
+
+    def __init__(self) -> None:
+        self._lines: deque[bytes] = deque()
+        self._bytes = 0
+
+    def add(self, lines: list[bytes]) -> None:
+        self._lines += lines
+        self._bytes += sum(map(len, lines))
+        while self._bytes > MAX_TRACE_BYTES:
+            self._bytes -= len(self._lines.popleft())
+
+    def take(self) -> list[bytes]:
+        lines, self._lines, self._bytes = list(self._lines), deque(), 0
+        return lines
 
 
 class Feed:
@@ -19,6 +38,7 @@ class Feed:
         self._patches: dict[str, Patch] = {}
         self._events: deque[bytes] = deque(maxlen=MAX_NEWS_LINES)
         self._history: deque[bytes] = deque(maxlen=MAX_NEWS_LINES)
+        self._trace = Backlog()
         self._timer: asyncio.TimerHandle | None = None
         self._link.preface = self._frame
         index.listeners.append(self._changed)
@@ -26,9 +46,10 @@ class Feed:
         for name, record in index.records.items():
             self._changed(record, Patch(name, whole=True))
 
-    def tell(self, events: list[bytes], history: list[bytes]) -> None:
+    def tell(self, events: list[bytes], history: list[bytes], trace: list[bytes]) -> None:
         self._events += events
         self._history += history
+        self._trace.add(trace)
         if not self._timer:
             loop = asyncio.get_running_loop()
             self._timer = loop.call_later(NEWS_DELAY_S, self._link.offer_preface)
@@ -52,7 +73,8 @@ class Feed:
             for name, patch in self._patches.items()
             if name in records
         ]
-        update = Update(time.monotonic(), patches, list(self._events), list(self._history))
+        lines = list(self._events), list(self._history), self._trace.take()
+        update = Update(time.monotonic(), patches, *lines)
         self._patches = {}
         self._events.clear()
         self._history.clear()

@@ -19,7 +19,7 @@ from uemfs.peer.messages.registry import Admit
 from uemfs.peer.messages.server import Hello, Lineage, Update
 from uemfs.peer.profile import Profile
 from uemfs.peer.requests import TOP
-from uemfs.registry.feed import MAX_NEWS_LINES, Feed
+from uemfs.registry.feed import MAX_NEWS_LINES, Backlog, Feed
 from uemfs.registry.index import Index, Source, whole
 from uemfs.registry.news import News
 
@@ -49,6 +49,7 @@ class Hierarchy:
         self._mesh, self._index, self._news, self._profile = mesh, index, news, profile
         self._feeds: dict[Channel, Feed] = {}
         self._unsent_history: deque[bytes] = deque(maxlen=MAX_NEWS_LINES)
+        self._unsent_trace = Backlog()
         here = Source()
         index.apply(here, whole(profile.record))
         profile.on_change = lambda patch: index.apply(here, patch)
@@ -71,7 +72,7 @@ class Hierarchy:
         """An earlier parent's link is left for the caller to close, once the new one is known."""
         self.parent = parent
         parent.link.on_close.append(lambda: self._orphan(parent))
-        self._feed(parent).tell([], list(self._unsent_history))
+        self._feed(parent).tell([], list(self._unsent_history), self._unsent_trace.take())
         self._unsent_history.clear()
         for neighbour in list(self.neighbours.values()):
             if neighbour.source.is_peer:
@@ -214,12 +215,13 @@ class Hierarchy:
         channel.link.on_close.append(lambda: self._feeds.pop(channel))
         return feed
 
-    def _pass_on(self, events: list[bytes], history: list[bytes]) -> None:
+    def _pass_on(self, events: list[bytes], history: list[bytes], trace: list[bytes]) -> None:
         if self.is_cut_off:
             self._unsent_history += history
+            self._unsent_trace.add(trace)
         for channel, feed in self._feeds.items():
             if self.parent in (None, channel):
-                feed.tell(events, history)
+                feed.tell(events, history, trace)
 
     def _update(self, update: Update, channel: Channel) -> None:
         neighbour = self.neighbours.get(channel.name)
@@ -229,8 +231,8 @@ class Hierarchy:
         for patch in update.patches:
             if patch.name == identity.name or identity.role == "registry":
                 self._index.apply(neighbour.source, _received(patch, identity, shift_s))
-        if update.events or update.history:
-            self._news.hear(update.events, update.history, not neighbour.source.is_peer)
+        if any(lines := (update.events, update.history, update.trace)):
+            self._news.hear(*lines, not neighbour.source.is_peer)
 
 
 def _received(patch: Patch, sender: Identity, shift_s: float) -> Patch:

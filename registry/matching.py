@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 
+from uemfs.model import live
 from uemfs.model.query import Query
 from uemfs.model.record import Record
 from uemfs.model.resources import Want, want_of
@@ -11,7 +12,8 @@ from uemfs.model.terms import OneOf, Term, Word
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
 
-_IDLE = {"state": "up", "reason": "", "reserved": ""} | dict.fromkeys(MEASURED, "0")
+_IDLE = dict.fromkeys(MEASURED | live.NODE_KEYS, "0")
+_IDLE |= {"state": "up", "reason": "", "reserved": "", "accepting": "yes"}
 
 
 def is_volatile(key: str) -> bool:

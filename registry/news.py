@@ -1,7 +1,6 @@
-"""The `events` and `history` files: all that happens at and beneath this server."""
+"""The `events`, `history` and `trace` files: all that happens at and beneath this server."""
 
 import logging
-import os
 import secrets
 import time
 from collections import deque
@@ -10,16 +9,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from uemfs.model.describe import json_line
 from uemfs.model.record import Patch, Record
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import Cursor, GetNews, NewsBatch, ReadHistory
+from uemfs.registry.archive import Archive
 from uemfs.registry.index import Index
+from uemfs.registry.lines import LineFile
 from uemfs.registry.matching import is_volatile
 
 KEPT_EVENTS = 10_000  # a reader that falls further behind is told what it missed
 MAX_BATCH = 1000
+
+Lines = list[bytes]
 
 log = logging.getLogger(__name__)
 
@@ -27,34 +32,43 @@ log = logging.getLogger(__name__)
 class News:
     """Readers keep their own place, so a slow one costs the server nothing."""
 
-    def __init__(self, mesh: Mesh, index: Index, directory: Path) -> None:
+    def __init__(self, mesh: Mesh, index: Index, directory: Path, trace_quota: int) -> None:
         self.history_path = directory / "history.jsonl"
-        self.pass_on: Callable[[list[bytes], list[bytes]], None] = lambda events, history: None
+        self.pass_on: Callable[[Lines, Lines, Lines], None] = lambda events, history, trace: None
         self.history_listeners: list[Callable[[bytes], None]] = []
         self._stream = secrets.token_hex(4)
         self._events: deque[bytes] = deque(maxlen=KEPT_EVENTS)
         self._count = 0
         self._changes = Changes()
         self._states = {name: record.state for name, record in index.records.items()}
-        self._history = os.open(self.history_path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        self._history_is_torn = self._ends_in_mid_line()
+        self._history = LineFile(self.history_path)
+        self._archive = Archive(mesh, index, directory / "trace", trace_quota)
         index.listeners.append(self._server_changed)
         mesh.serve(GetNews, self._read_events)
         mesh.serve(ReadHistory, self._read_history)
 
     def announce(self, event: dict[str, Any], history: dict[str, Any] | None = None) -> None:
         """Tell of something that happened here."""
-        self.hear([json_line(event)], [json_line(history)] if history else [])
+        self.hear([json_line(event)], [json_line(history)] if history else [], [])
 
-    def hear(self, events: list[bytes], history: list[bytes], pass_on: bool = True) -> None:
-        self._keep(events)
+    def record(self, line: object) -> None:
+        """Add a line that was made here to the trace."""
+        if self._archive.quota:
+            self.hear([], [], [msgspec.json.encode(line) + b"\n"])
+
+    def hear(self, events: Lines, history: Lines, trace: Lines, pass_on: bool = True) -> None:
+        if events:
+            self._keep(events)
         if history:
             self._write_history(history)
+        if trace:
+            self._archive.append(trace)
         if pass_on:
-            self.pass_on(events, history)
+            self.pass_on(events, history, trace)
 
     def close(self) -> None:
-        os.close(self._history)
+        self._history.close()
+        self._archive.close()
 
     def _keep(self, events: list[bytes]) -> None:
         self._events += events
@@ -62,18 +76,13 @@ class News:
         self._changes.notify()
 
     def _write_history(self, lines: list[bytes]) -> None:
-        data = b"\n" * self._history_is_torn + b"".join(lines)
         try:
-            self._history_is_torn = os.write(self._history, data) < len(data)
+            self._history.append(lines)
         except OSError as error:
             log.warning("%d lines of history are lost: %s", len(lines), error.strerror)
         for line in lines:
             for listener in self.history_listeners:
                 listener(line)
-
-    def _ends_in_mid_line(self) -> bool:
-        size = os.fstat(self._history).st_size
-        return size > 0 and os.pread(self._history, 1, size - 1) != b"\n"
 
     def _server_changed(self, record: Record, patch: Patch) -> None:
         """Every level sees these changes in its own index, so they are not passed on."""
@@ -98,7 +107,7 @@ class News:
         return NewsBatch(Cursor(self._stream, start + len(lines)), notice + lines)
 
     async def _read_history(self, request: ReadHistory, origin: Origin) -> bytes:
-        return os.pread(self._history, min(request.count, 1 << 20), request.offset)
+        return self._history.read(request.offset, request.count)
 
 
 def _server_line(record: Record, event: str, **details: object) -> bytes:

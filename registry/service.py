@@ -44,10 +44,11 @@ class Registry:
         state: Path,
         socket: Path,
         settings: Settings,
+        trace_quota: int,
     ) -> None:
         self.index = Index()
         self._memory = Memory(self.index, database, mesh.name)
-        self.news = News(mesh, self.index, state)
+        self.news = News(mesh, self.index, state, trace_quota)
         self.hierarchy = Hierarchy(mesh, self.index, self.news, profile)
         self.on_forget: list[Callable[[str], None]] = []
         self._parts = self._start_scheduling(mesh, database, socket, settings)

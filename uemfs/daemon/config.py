@@ -62,6 +62,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     lost_after_s: float = 120
     hold_grace_s: float = 60
     retention_s: float = 7 * 86400
+    trace_quota: int = 256 << 20
     policy: dict[str, Any] = {}
     queues: dict[str, Any] = {}
 

@@ -132,7 +132,13 @@ class Daemon:
         config = self._config
         policy = policy_of(config)
         registry = Registry(
-            self._mesh, self._profile, self._database, config.state, config.socket, policy
+            self._mesh,
+            self._profile,
+            self._database,
+            config.state,
+            config.socket,
+            policy,
+            config.trace_quota,
         )
         self._stack.push_async_callback(registry.close)
         hierarchy = registry.hierarchy
@@ -164,6 +170,7 @@ class Daemon:
         )
         node = Node(self._mesh, self._profile, self._database, options, self._labels.read)
         self._labels.find(node.probed_tags | {"subnet": _subnet(self._mesh.addresses)})
+        node.recorder.write = registry.news.record
         await node.start()
         self._stack.push_async_callback(node.close)
         registry.on_forget.append(node.forget_home)
@@ -185,6 +192,7 @@ class Daemon:
             times,
             config.spool_quota,
             registry.news.announce,
+            registry.news.record,
         )
         home = Home(house, self._profile)
         JobService(home)

@@ -133,6 +133,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "lost_after": duration,
     "hold_grace": duration,
     "retention": duration,
+    "trace_quota": lambda value: _count(0)(units.parse_size(str(_typed(value, str, int)))),
 }
 
 # Each reads one (key, value) of its table, so that an error can name that key's line.

@@ -46,7 +46,8 @@ async def _ask(job: Job, wait: bool) -> events.Placed:
     serial = max([int(age_s * 10), *(ticket.serial + 1 for ticket in earlier)])
     job.placing = Ticket(job.id, house.incarnation, serial)
     beneath = state.birth.beneath
-    request = Place(job.placing, state.birth.terms, age_s, wait, alone=bool(beneath))
+    terms = state.birth.terms + ("malleable",) * state.settings.malleable
+    request = Place(job.placing, terms, age_s, wait, alone=bool(beneath))
     return await house.mesh.call(beneath or house.mesh.name, request, job.owner)
 
 

@@ -32,7 +32,8 @@ async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> 
         raise OSError(errno.EINVAL, f"a member knows only splice, {', '.join(_FOR_MEMBERS)}")
     # An admin may end or mark another's job, but never decide what runs as that user.
     caller.require_owner(job.id, job.state.user, verb in (*_FOR_MEMBERS, "tag", "untag"))
-    if job.edits >= MAX_EDITS and verb not in (*_FOR_MEMBERS, "exec", "sh", "boot", "detach"):
+    is_report = verb in ("progress", "figure", "caller") and job.state.has_command
+    if job.edits >= MAX_EDITS and not is_report and verb not in (*_FOR_MEMBERS, "exec", "sh", "boot", "detach"):
         raise OSError(errno.EDQUOT, f"a job's tags and settings may change {MAX_EDITS} times")
     try:
         match verb:
@@ -54,6 +55,8 @@ async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> 
                     job.record(events.Detached())
             case "tag" | "untag":
                 _tag(job, command)
+            case "progress" | "figure":
+                job.live.obey(job.state, command)
             case "caller":
                 if not job.state.has_command and not job.state.outcome:
                     job.record(_inherited(*command.arguments))

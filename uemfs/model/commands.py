@@ -56,7 +56,7 @@ VERBS = {
     "resume": Verb(("node",)),
     "reserve": Verb(("node",), "USER FROM TO"),
     "unreserve": Verb(("node",), "USER"),
-    "maxjobs": Verb(("node",), "N"),
+    "maxjobs": Verb(("node",), "N|off"),
     "view": Verb(("server",), "NAME KEY..."),
     "unview": Verb(("server",), "NAME"),
     "forget": Verb(("server",), "SERVER"),

@@ -37,6 +37,7 @@ class Query:
     time_s: float | None = None
     after: tuple[str, ...] = ()
     spot: bool = False
+    malleable: bool = False
     choices: dict[str, str] = field(default_factory=dict)  # in, queue, app and policy
 
     @property
@@ -78,8 +79,8 @@ def _add(query: Query, text: str, counters: frozenset[str]) -> None:
         query.preferred.append(_preference(text[len(_PREFER) :], counters))
         return
     key, operator, value = split(text)
-    if key == "spot" and not operator:
-        query.spot = True
+    if key in ("spot", "malleable") and not operator:
+        setattr(query, key, True)
         query.searches.append(Word(text, key))
     elif operator == "=" and key in _REQUESTS:
         query.searches.append(_REQUESTS[key](query, text, key, value))

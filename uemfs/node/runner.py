@@ -55,7 +55,7 @@ class Runner:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._zygote.close()
-        await self._cgroups.close()
+        await self.cgroups.close()
         os.close(self._sockets)
 
     def keys(self) -> list[str]:
@@ -68,7 +68,7 @@ class Runner:
         only for changes after the return.
         """
         files, mark = Files(self._directory, key), 1 << _MARK_BITS | secrets.randbits(_MARK_BITS)
-        plan = self._cgroups.plan(f"{mark:x}", launch)
+        plan = self.cgroups.plan(f"{mark:x}", launch)
         limit_s = math.inf if launch.time_limit_s is None else launch.time_limit_s
         limits = time.monotonic() + limit_s, launch.kill_grace_s
         record = Record(mark, launch.transient, *limits, cgroups=tuple(plan.directories))
@@ -78,7 +78,7 @@ class Runner:
             for splice in launch.splices:
                 process.pipes[splice] = _own_end(splice.is_input)
         except OSError as error:
-            self._cgroups.release(plan.directories)
+            self.cgroups.release(plan.directories)
             if error.errno == errno.EEXIST:
                 return await self.adopt(key, on_change)
             process.end(endings.outcome(endings.refused(error)))
@@ -121,9 +121,9 @@ class Runner:
         os.chmod(self._directory, 0o700)
         self.era = era_of(self._directory)
         self._sockets = os.open(f"{self._directory}/sockets", os.O_PATH)
-        self._cgroups = Cgroups(f"{os.fstat(self._sockets).st_ino} {self._directory}")
-        self._cgroups.open()  # first, so that the zygote is born where the daemon has moved to
-        self.unenforced = self._cgroups.unenforced
+        self.cgroups = Cgroups(f"{os.fstat(self._sockets).st_ino} {self._directory}")
+        self.cgroups.open()  # first, so that the zygote is born where the daemon has moved to
+        self.unenforced = self.cgroups.unenforced
         self._zygote.start()
 
     def _socket_path(self, files: Files) -> str:
@@ -229,7 +229,7 @@ class Runner:
             files.save_ending(ending := (*ending[:-1], False))
         with suppress(FileNotFoundError):
             os.unlink(self._socket_path(files))
-        self._cgroups.release(list(record.cgroups), proven)
+        self.cgroups.release(list(record.cgroups), proven)
         return ending
 
 
