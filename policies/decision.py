@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from uemfs.policies.history import History
 from uemfs.policies.machine import SOME_DAY
-from uemfs.policies.nodes import Holds, Nodes
+from uemfs.policies.nodes import Holds, Nodes, Step
 from uemfs.policies.settings import Settings
 
 
 class Decision(NamedTuple):
-    steps: list[str | Holds]  # the ids of the jobs to start, each after the holds that bind it
+    steps: list[Step]  # the jobs to start, each after the holds that bind it
     holds: Holds  # all of them; these replace the earlier ones
 
 

@@ -29,6 +29,14 @@ class Machine(ABC):
         self._occupy(job)
         return True
 
+    def add(self, job: Job, room: float, level: float) -> bool:
+        """Start a malleable job on CPUs that others leave idle, and say whether it did.
+
+        `room` of its CPUs must be measured idle, and at most `level` times a node's may be
+        reserved. A machine that measures nothing adds no job.
+        """
+        return False
+
     def hold(self, job: Job, not_before: float = 0) -> float:
         """Keep room for the job from its `earliest` time to its limit; return that time."""
         if job not in self.holds:

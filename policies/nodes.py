@@ -1,8 +1,11 @@
 """The live machine: unequal nodes, on which each job can use only some."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from math import inf, nan
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from uemfs.model.record import Record
 from uemfs.model.resources import Hold, Want
@@ -22,6 +25,17 @@ class Demand(NamedTuple):
     borrowed: Collection[str] = ()  # a peer's, which serve only if they have room now
 
 
+class Addition(NamedTuple):
+    """A job to start on CPUs that others leave idle, as by `Machine.add`."""
+
+    job: str
+    room: float
+    level: float
+
+
+Step = str | Addition | Holds  # a start is the job's id
+
+
 class Nodes(Machine):
     def __init__(
         self,
@@ -33,7 +47,7 @@ class Nodes(Machine):
         super().__init__(waiting)
         self.now = now
         self.promised: Holds = {}
-        self.steps: list[str | Holds] = []  # each start, by the job's id, and each hold
+        self.steps: list[Step] = []
         self._records, self._demands = records, dict(demands)
         self._not_full = [
             name
@@ -41,6 +55,7 @@ class Nodes(Machine):
             if record.free("cpus") > 0 or any(claim.gives_way for claim in record.claims.values())
         ]
         self._timelines: dict[str, Timeline] = {}
+        self._taken: dict[str, Counter[str]] = {}  # by the starts of this decision
         # Room only shrinks in a decision, so a node that had none is not asked again.
         self._room: dict[str, list[str]] = {}
         self._refused: dict[str, float] = {}  # by shape, the shortest limit that did not fit
@@ -78,6 +93,33 @@ class Nodes(Machine):
         untried += reversed(found)
         return found
 
+    def add(self, job: Job, room: float, level: float) -> bool:
+        if not 0 < room <= 1:
+            raise ValueError(f"room must be above 0 and at most 1, and {room!r} is not")
+        addition = Addition(job.id, room, level)
+        names = self.room_to_add(job, addition)
+        if len(names) < job.nodes or job in self.holds:
+            return False
+        self.waiting.remove(job)
+        self.started.append(job)
+        self.steps.append(addition)
+        self.occupy(job, names[: job.nodes])
+        return True
+
+    def room_to_add(self, job: Job, addition: Addition) -> list[str]:
+        """The nodes to which it could be added now, the idlest first."""
+        demand = self._demands[job.kind]
+        want = replace(demand.want, borrows=addition.room)
+        spare = {}
+        for name in demand.nodes if want.malleable else ():
+            record, taken = self._records[name], self._taken.get(name, Counter())
+            total, asked = record.total("cpus"), taken["cpus"] + record.share(want)["cpus"]
+            is_within_level = total - record.free("cpus") + asked <= addition.level * total
+            is_open = is_within_level and name not in self.promised
+            if is_open and not record.obstacle(want, self.now, taken):
+                spare[name] = record.spare_cpus - taken["cpus"]
+        return sorted(spare, key=lambda name: (-spare[name], name))
+
     def earliest(self, job: Job, not_before: float = 0) -> float:
         return self._slot(job, not_before)[0]
 
@@ -90,6 +132,7 @@ class Nodes(Machine):
         for name in names:
             share = self._records[name].share(self._demands[job.kind].want)
             self._timeline(name).take(share, self.now, self.now + job.limit)
+            self._taken.setdefault(name, Counter()).update(share)
         self._slots.clear()
 
     def honour(self, holds: Holds) -> None:

@@ -5,8 +5,9 @@ if TYPE_CHECKING:
     from uemfs.client.cluster import Cluster, Result, connect
     from uemfs.client.executor.pool import Executor
     from uemfs.client.job import Job
+    from uemfs.client.own import figure, progress, share
 
-__all__ = ["Cluster", "Executor", "Job", "Result", "connect"]
+__all__ = ["Cluster", "Executor", "Job", "Result", "connect", "figure", "progress", "share"]
 
 if not TYPE_CHECKING:
 
@@ -16,7 +17,8 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'uemfs' has no attribute {name!r}")
         from importlib import import_module
 
-        module = "executor.pool" if name == "Executor" else "cluster"
+        modules = dict.fromkeys(("figure", "progress", "share"), "own")
+        module = "executor.pool" if name == "Executor" else modules.get(name, "cluster")
         return getattr(import_module(f"uemfs.client.{module}"), name)
 
     def __dir__():

@@ -1,14 +1,16 @@
 """The line of ordinary jobs, which the discipline orders."""
 
 import time
+from dataclasses import replace
 from datetime import datetime
 from math import inf
 
+import msgspec
+
 from uemfs.model.record import Patch
 from uemfs.model.units import format_number
-from uemfs.policies import nodes
 from uemfs.policies.decision import estimate
-from uemfs.policies.nodes import Demand, Nodes
+from uemfs.policies.nodes import Addition, Demand, Nodes, Step
 from uemfs.policies.waiting import Job, Waiting
 from uemfs.registry.index import Index
 from uemfs.registry.placer import Order, Placer
@@ -100,17 +102,24 @@ class Batch(Line):
                 info[key] = "" if value == inf else format_number(value)
         return standings
 
-    async def _follow(self, steps: list[str | nodes.Holds], machine: Nodes) -> bool:
+    async def _follow(self, steps: list[Step], machine: Nodes) -> bool:
         """False if it is to be decided anew, as when the placement policy leaves a job no room."""
         for step in steps:
-            if not isinstance(step, str):
+            if isinstance(step, dict):
                 machine.honour(step)
                 continue
-            waiter, job = self._by_job.get(step), self._jobs.get(step)
+            job_id = step if isinstance(step, str) else step.job
+            waiter, job = self._by_job.get(job_id), self._jobs.get(job_id)
             if not waiter or not job:
                 return False
-            room = list(filter(None, map(self._index.records.get, machine.room_for(job))))
-            plan = await self._placer.plan(waiter.order, room)
+            order = waiter.order
+            if isinstance(step, Addition):
+                order = replace(order, want=msgspec.structs.replace(order.want, borrows=step.room))
+                names = machine.room_to_add(job, step)
+            else:
+                names = machine.room_for(job)
+            room = list(filter(None, map(self._index.records.get, names)))
+            plan = await self._placer.plan(order, room)
             if not plan:
                 if len(room) >= job.nodes:
                     self._declined.add(job.kind)

@@ -4,6 +4,7 @@ import time
 
 from msgspec.structs import replace
 
+from uemfs.model import live
 from uemfs.model.record import Patch, Record
 from uemfs.model.resources import NEVER, Hold
 from uemfs.model.systems import MEASURED
@@ -14,6 +15,8 @@ from uemfs.registry.matching import lack
 from uemfs.registry.placer import Order, Placer
 
 _MOST_REMEMBERED = 1000
+_CHANGING = MEASURED | live.NODE_KEYS
+_OF_NO_ACCOUNT = _CHANGING - live.LENDING
 
 
 class Survey:
@@ -27,7 +30,7 @@ class Survey:
     def hear(self, patch: Patch) -> bool:
         """Whether the change could alter a decision."""
         steady = all(
-            (key in MEASURED or key.endswith("_free")) and key not in self._tested
+            (key in _CHANGING or key.endswith("_free")) and key not in self._tested
             for key in patch.info
         )
         if patch.whole or patch.facts or not steady:
@@ -37,7 +40,8 @@ class Survey:
             self._tested.clear()
             self.edition += 1
             return True
-        return bool(patch.claims) or patch.holds is not None or not patch.info.keys() <= MEASURED
+        is_news = not patch.info.keys() <= _OF_NO_ACCOUNT
+        return is_news or bool(patch.claims) or patch.holds is not None
 
     def demand(self, order: Order) -> Demand | None:
         """None if too few of the nodes that are up could serve it, even when idle."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from uemfs.jobs.live import Live
 from uemfs.jobs.store import JobStore, Summary
-from uemfs.model import describe, events
+from uemfs.model import describe, events, trace
 from uemfs.model.events import Event
 from uemfs.model.job import JobState
 from uemfs.model.names import number_of
@@ -50,6 +50,7 @@ class Household:
     times: Times
     spool_quota: int
     announce: Callable[[dict[str, Any], dict[str, Any] | None], None]  # an event, and history
+    archive: Callable[[dict[str, Any]], None]  # a line of the trace
 
 
 class Job:
@@ -115,6 +116,8 @@ class Job:
         if line:
             ended = isinstance(event, events.Ended)
             self.house.announce(line, describe.history_line(self.state) if ended else None)
+            if ended:
+                self.house.archive(trace.job_line(self.state, self.lines))
         self.changes.notify()
 
     def doom(

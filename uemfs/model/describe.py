@@ -71,6 +71,8 @@ def job_info(job: JobState) -> Info:
         info["after"] = ",".join(query.after)
     if query.spot:
         info["spot"] = ""
+    if job.settings.malleable or "malleable" in map(str.lower, query.terms):
+        info["malleable"] = ""
     return info | job.tags
 
 

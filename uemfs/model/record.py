@@ -8,6 +8,9 @@ import msgspec
 from uemfs.model.query import COUNTERS
 from uemfs.model.resources import NEVER, Amounts, Claim, Hold, Want
 
+MAXJOBS = "maxjobs"  # where it is set, a counter of which every job takes one
+UNSAID_MEM = 0.5  # the part of a node's memory that an added job with no `mem=` is taken to need
+
 _NOTHING: Amounts = {}
 
 
@@ -57,7 +60,13 @@ class Record(msgspec.Struct, omit_defaults=True):
     @property
     def counters(self) -> frozenset[str]:
         declared = self.info.get("counters")
-        return COUNTERS.union(declared.split(",")) if declared else COUNTERS
+        counters = COUNTERS.union(declared.split(",")) if declared else COUNTERS
+        return counters | {MAXJOBS} if MAXJOBS in self.info else counters
+
+    @property
+    def spare_cpus(self) -> float:
+        """Those that are free, and those that malleable jobs are measured to leave idle."""
+        return self.free("cpus") + float(self.info.get("cpus_idle", 0))
 
     def total(self, counter: str) -> int:
         """How much there is of `cpus`, `mem`, `gpus` or a declared counter."""
@@ -111,9 +120,11 @@ class Record(msgspec.Struct, omit_defaults=True):
     def share(self, want: Want) -> Amounts:
         """What granting `want` takes here."""
         is_partitioned = "os_partition" in self.info
+        is_counted = MAXJOBS in self.info and not want.inside
+        share = want.amounts | {MAXJOBS: 1} if is_counted else want.amounts
         if not (want.whole or is_partitioned):
-            return want.amounts
-        share, every_cpu = dict(want.amounts), self.capacity("cpus", want.inside)
+            return share
+        share, every_cpu = dict(share), self.capacity("cpus", want.inside)
         if want.whole or not (want.has_cpus or want.inside):
             share["cpus"] = max(every_cpu, share["cpus"])
         if is_partitioned and every_cpu and not share.get("mem"):  # no process can do without
@@ -132,10 +143,14 @@ class Record(msgspec.Struct, omit_defaults=True):
         if want.inside and self._owner(want.inside) != want.user:
             return f"outside {want.inside}"
         share = self.share(want)
+        if want.borrows and (lack := self._lack_to_add(want, share, taken)):
+            return lack
         for counter, amount in share.items():
             short = amount - self.room(counter, want.inside) + taken.get(counter, 0)
-            if short > 0 and (want.spot or want.inside or short > self._lent(counter)):
-                return f"short of free {counter}"
+            if short <= 0 or (want.borrows and counter == "cpus"):
+                continue
+            if want.spot or want.inside or want.borrows or short > self._lent(counter):
+                return "at its maxjobs" if counter == MAXJOBS else f"short of free {counter}"
         for hold in () if want.inside else self.holds:
             if self._would_delay(hold, want, share, now):
                 return f"held for {hold.job or hold.user}"
@@ -143,9 +158,23 @@ class Record(msgspec.Struct, omit_defaults=True):
 
     def must_preempt(self, want: Want) -> bool:
         """Whether, given no obstacle, spot jobs would have to make room for it."""
-        if not self.claims or want.spot or want.inside:
+        if not self.claims or want.spot or want.inside or want.borrows:
             return False
         return any(amount > self.free(counter) for counter, amount in self.share(want).items())
+
+    def _lack_to_add(self, want: Want, share: Amounts, taken: Amounts) -> str:
+        """What keeps it from running on CPUs that others have reserved and leave idle."""
+        if not want.malleable or want.spot or want.inside:
+            return "lending only to malleable jobs"
+        rigid = (it for it in self.claims.values() if not (it.malleable or it.inside))
+        within_reach = self.total("cpus") - sum(it.amounts.get("cpus", 0) for it in rigid)
+        spare = self.spare_cpus - taken.get("cpus", 0)
+        if share["cpus"] > within_reach or want.borrows * share["cpus"] > spare:
+            return "short of idle cpus"
+        unused = self.free("mem") - taken.get("mem", 0) - int(self.info.get("mem_excess", 0))
+        if (share.get("mem") or UNSAID_MEM * self.total("mem")) > unused:
+            return "short of unused mem"
+        return ""
 
     def _lent(self, counter: str) -> int:
         return sum(it.amounts.get(counter, 0) for it in self.claims.values() if it.gives_way)

@@ -39,11 +39,20 @@ class Want(msgspec.Struct, frozen=True, omit_defaults=True):
     epoch: int = 0  # of the queue that starts it, if one does
     has_cpus: bool = False  # a term says how many; else it takes all of a partition
     app: str = ""
+    malleable: bool = False
+    borrows: float = 0.0  # above 0, it is added to others if this part of its CPUs is idle
 
 
 def want_of(query: Query, user: str, job: str = "") -> Want:
     asked = query.amounts, query.whole, query.time_s or NEVER, query.inside, query.spot
-    return Want(job, user, *asked, has_cpus=query.has_cpus, app=query.app)
+    return Want(
+        job,
+        user,
+        *asked,
+        has_cpus=query.has_cpus,
+        app=query.app,
+        malleable=query.malleable,
+    )
 
 
 class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -55,6 +64,7 @@ class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
     inside: str = ""
     spot: bool = False
     app: str = ""
+    malleable: bool = False  # its CPUs may be lent
 
     @property
     def gives_way(self) -> bool:

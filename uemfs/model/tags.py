@@ -4,7 +4,7 @@ import errno
 import re
 from collections.abc import Container, Iterable, Mapping
 
-from uemfs.model import systems, usage
+from uemfs.model import live, systems, usage
 from uemfs.model.units import quantity
 
 MAX_TAGS = 256
@@ -15,18 +15,18 @@ _UNPRINTABLE = re.compile("[\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
 
 # Terms that ask for something, and so could never match a tag of their name.
-_REQUESTS = frozenset({"num", "time", "in", "after", "queue", "spot", "app", "policy"})
+_REQUESTS = frozenset({"num", "time", "in", "after", "queue", "spot", "malleable", "app", "policy"})
 _SHARED = _REQUESTS | {"kind", "state", "reason", "cpus", "mem", "gpus", "user", "id"}
 NODE_KEYS = _SHARED | {
     *("name", "pid", "config", "addr", "parent", "load", "booted", "users", "maxjobs"),
     *("cpus_free", "mem_free", "gpus_free", "counters", "reserved", "unenforced"),
-    *systems.KEYS,
+    *("maxjobs_free", *live.NODE_KEYS, *systems.KEYS),
 }
 JOB_KEYS = _SHARED | {
     *("nodes", "command", "dir", "terms", "submitted", "started", "ended", "exit"),
     *("cpu_seconds", "max_rss", "blocked", "attempt", "unenforced", "placement"),
     *("tasks", "tasks_waiting", "tasks_running", "tasks_done", "tasks_failed"),
-    *("rank", "estimated_start", "os_config", *usage.FIGURES),
+    *("rank", "estimated_start", "os_config", *usage.FIGURES, *live.JOB_KEYS),
 }
 
 

@@ -1,19 +1,25 @@
-"""Whether the node takes new jobs, and whose: drains and reservations. Both outlast a restart."""
+"""Whether the node takes new jobs, and whose: drains, reservations and `maxjobs`.
+
+All outlast a restart.
+"""
 
 import asyncio
 import errno
 import time
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
 from uemfs.model.commands import Command
-from uemfs.model.record import Patch
+from uemfs.model.record import MAXJOBS, Patch
 from uemfs.model.resources import Hold
-from uemfs.model.units import parse_duration, quantity
+from uemfs.model.units import parse_count, parse_duration, quantity
 from uemfs.peer.profile import Profile
 from uemfs.store.database import Database
 
 MAX_RESERVATIONS = 256
+MAX_MAXJOBS = 1_000_000
+LEAST_SPARE_CPUS = 0.75  # for a node with none free to count as accepting
 _EARLIEST_UNIX_TIME = 10**9  # a smaller number was hardly meant as one
 
 
@@ -27,6 +33,7 @@ class Availability:
     def __init__(self, profile: Profile, database: Database) -> None:
         self._profile, self._database = profile, database
         self.drain = database.setting("drain", str, "")  # the reason
+        self.maxjobs = database.setting(MAXJOBS, int, 0)  # 0: no limit
         self._fault = ""  # of the system
         self._reservations = database.setting("reservations", list[Reservation], [])
         self._expiry: asyncio.TimerHandle | None = None
@@ -39,6 +46,9 @@ class Availability:
                 self.set_drain(" ".join(words)[:1000] or "drained by an admin")
             case "resume", _:
                 self.set_drain("")
+            case "maxjobs", [word]:
+                self._database.save(MAXJOBS, most := _most_jobs(word))
+                self.maxjobs = most
             case "reserve", [user, start, end]:
                 self._set_reservations([*self._reservations, self._checked(user, start, end)])
             case "unreserve", [user]:
@@ -50,11 +60,14 @@ class Availability:
         self.show_state()
 
     def show_state(self) -> None:
-        busy = self._profile.record.claims
+        record = self._profile.record
         reason = self.drain or self._fault
         reason = reason or ("its disk is full" if self._database.is_short_of_room() else "")
-        state = "up" if not reason else "draining" if busy else "drained"
-        self._profile.show({"state": state, "reason": reason or None})
+        state = "up" if not reason else "draining" if record.claims else "drained"
+        has_place = MAXJOBS not in record.info or record.free(MAXJOBS) > 0
+        has_room = record.spare_cpus >= LEAST_SPARE_CPUS
+        accepting = "yes" if has_place and has_room and not reason else "no"
+        self._profile.show({"state": state, "reason": reason or None, "accepting": accepting})
 
     def set_fault(self, fault: str) -> None:
         self._fault = fault
@@ -99,6 +112,19 @@ class Availability:
         if mine:
             left_s = min(it.end for it in mine) - now + 0.01
             self._expiry = asyncio.get_running_loop().call_later(left_s, self._show_reservations)
+
+
+def _most_jobs(text: str) -> int:
+    if text.lower() == "off":
+        return 0
+    with suppress(ValueError):
+        if (most := parse_count(text, least=1)) <= MAX_MAXJOBS:
+            return most
+    raise OSError(
+        errno.EINVAL,
+        f"maxjobs: {text[:40]!r} is not a number from 1 to {MAX_MAXJOBS};"
+        " `maxjobs off` lifts the limit, and `drain` admits no job",
+    )
 
 
 def _moment(text: str, base: float) -> float:

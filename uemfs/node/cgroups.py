@@ -40,6 +40,7 @@ class Cgroups:
         self._vacated: tuple[Path, list[str]] | None = None  # a v2 cgroup, and what we enabled
         self._idle: dict[tuple[int, ...], list[Plan]] = {}
         self._spent: list[str] = []
+        self._repinned: set[str] = set()
         self._remover: asyncio.Task[None] | None = None
 
     @property
@@ -81,9 +82,19 @@ class Cgroups:
             plan.entrances.append(f"{leaf}/{'cgroup.procs' if place.unified else 'tasks'}")
         return plan
 
+    def take_cpuset(self, directories: Iterable[str]) -> str:
+        """The file with a running member's CPUs, if there is one, for the caller to change."""
+        for directory in directories:
+            if os.access(path := f"{directory}/cpuset.cpus", os.F_OK):
+                self._repinned.add(directory)
+                return path
+        return ""
+
     def release(self, directories: list[str], proven: Plan | None = None) -> None:
         """Give up a member's emptied cgroups. A plan that was carried out may serve again."""
-        if proven and proven.reusable_for:
+        is_as_planned = self._repinned.isdisjoint(directories)
+        self._repinned.difference_update(directories)
+        if proven and proven.reusable_for and is_as_planned:
             self._idle.setdefault(proven.reusable_for, []).append(proven)
         else:
             self._spent += directories

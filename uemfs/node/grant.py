@@ -26,6 +26,7 @@ class Deed(msgspec.Struct, omit_defaults=True):
     era: str = ""  # the runner's, when it was granted
     revoked: str = ""
     preempted: bool = False
+    malleable: bool = False  # then `cpus` may overlap with those of other malleable grants
     evicted: bool = False
 
 
@@ -59,6 +60,11 @@ class Grant:
     @property
     def user(self) -> str:
         return self.deed.want.user
+
+    @property
+    def is_added(self) -> bool:
+        """It was granted CPUs that others leave idle."""
+        return self.deed.want.borrows > 0
 
     @property
     def started(self) -> bool:

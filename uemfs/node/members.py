@@ -34,6 +34,7 @@ class Members:
         self.on_grant: Callable[[Grant], None] = lambda grant: None
         self.on_news: Callable[[Grant], None] = lambda grant: None  # its home should hear
         self.on_process: list[Callable[[Grant, int, Process], None]] = []  # spawned or adopted
+        self.on_freed: list[Callable[[Grant], None]] = []
         self.ledger, self.deeds = ledger, deeds
         self._runner, self._launcher, self._lease_s = runner, launcher, lease_s
         self._recent: dict[Ticket, Grant] = {}
@@ -166,13 +167,14 @@ class Members:
     def _record_start(self, grant: Grant, request: Start) -> None:
         deed = grant.deed
         deed.ranks, deed.ends_at = self._launcher.ranks(request), time.time() + deed.want.time_s
+        deed.malleable |= request.settings.malleable and self.ledger.may_lend(deed.want)
         try:
             self.deeds.save(deed)
         except OSError:
             deed.ranks = ()
             raise
         grant.starting, grant.started_at, grant.lease_ends = True, time.monotonic(), NEVER
-        if deed.ends_at < NEVER:
+        if deed.ends_at < NEVER or deed.malleable:
             self.ledger.publish(grant)
 
     async def _spawn(self, grant: Grant, request: Start) -> None:
@@ -225,6 +227,8 @@ class Members:
         if grant.is_spent and not grant.freed and not self.ledger.inside(grant):
             outer = self.ledger.around(grant)
             self.ledger.free(grant)
+            for listener in self.on_freed:
+                listener(grant)
             if outer:
                 self._changed(outer)
         is_unwanted = grant.discarded or not (grant.started or grant.deed.revoked)

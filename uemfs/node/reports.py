@@ -120,7 +120,7 @@ class Reports:
         has_inner = bool(self._members.ledger.inside(grant))
         revoked = grant.deed.revoked, grant.deed.preempted
         facts = outcomes, blocked, has_inner, self._unenforced, *revoked
-        return Status(grant.ticket, *facts, unstarted=not grant.started, evicted=grant.deed.evicted)
+        return Status(grant.ticket, *facts, not grant.started, grant.readings, grant.deed.evicted)
 
     def _obey(self, grant: Grant, was_freed: bool, ruling: Ruling) -> None:
         if ruling == "discard":

@@ -11,6 +11,9 @@ from uemfs.model.commands import Command
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts
 from uemfs.node import probe
+from uemfs.node.activity.figures import Figures
+from uemfs.node.activity.manager import Manager
+from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Sampler
 from uemfs.node.availability import Availability
 from uemfs.node.grant import Deeds, Grant
@@ -92,10 +95,14 @@ class Node:
         self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
         self.sampler = Sampler(self._members, options.state / "members")
         self._splices, self._pmi = Splices(mesh, self._members), Pmi(mesh, self._members)
+        self.recorder = Recorder(mesh.name, self._members, self.sampler, system)
+        Figures(profile, self._members, self.sampler)
+        self._manager = Manager(profile, self._members, self._runner, system, self.sampler)
         self._preemption = Preemption(self._members, mesh.name)
         self.sweeper = Sweeper(mesh, self._members, self._runner)
         self._availability = Availability(profile, database)
         ledger.on_change = self._availability.show_state
+        ledger.limit_jobs(self._availability.maxjobs)
         self._keeper = Keeper(profile, system, ledger, self._availability, show_system)
         self._loads = Loads(system, ledger)
 
@@ -106,6 +113,7 @@ class Node:
         self._profile.show({"unenforced": ",".join(self._runner.unenforced) or None})
         self._reports = Reports(mesh, members, self._runner.unenforced)
         await members.recover()
+        self._manager.start()
         Output(mesh, members, self._options.spool_quota)
         GuestBook(mesh, members)
         mesh.serve(Reserve, self._reserve)
@@ -124,6 +132,8 @@ class Node:
     async def close(self) -> None:
         """Jobs run on, to be adopted."""
         await self._tasks.close()
+        self.recorder.close()
+        await self._manager.close()
         await self._keeper.close()
         await self._splices.close()
         await self._pmi.close()
@@ -133,7 +143,9 @@ class Node:
 
     def obey(self, command: Command) -> None:
         self._availability.obey(command)
-        if command.verb == "resume":
+        if command.verb == "maxjobs":
+            self._members.ledger.limit_jobs(self._availability.maxjobs)
+        elif command.verb == "resume":
             self._keeper.look_again()
 
     @property
@@ -174,6 +186,7 @@ class Node:
         return offer
 
     async def _start(self, request: Start, origin: Origin) -> dict[int, Outcome]:
+        await self._manager.settled()
         return await self._members.start(request, origin.caller)
 
     async def _signal(self, request: Signal, origin: Origin) -> None:

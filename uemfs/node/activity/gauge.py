@@ -31,7 +31,7 @@ class Gauge:
         if not shepherd:
             return None
         before, self._processes = self._processes, {}
-        total_s, mem = shepherd.reaped_s, 0
+        total_s, mem, span_s = shepherd.reaped_s, 0, now - (self._at or now)
         threads: list[Thread] = []
         for pid in family[1:]:
             if stat := procfs.stat(f"/proc/{pid}"):
@@ -42,7 +42,7 @@ class Gauge:
                 else:
                     self._processes[pid] = stat, seen
                 for tid, it in self._processes[pid][1].items():
-                    threads.append(_between(pid, tid, seen.get(tid), it))
+                    threads.append(_between(pid, tid, seen.get(tid), it, span_s))
         # A child that is reaped while we read is missed once, and counted at the next look.
         used_s, since = max(total_s - self._total_s, 0), self._at
         self._total_s, self._at = self._total_s + used_s, now
@@ -52,7 +52,7 @@ class Gauge:
                 self.grant.pinned.setdefault(self.rank, found)
             return None
         cpus = self.grant.pinned.get(self.rank, ())
-        figures = now, now - since, used_s, self._total_s, mem
+        figures = now, span_s, used_s, self._total_s, mem
         return Sample(self.grant, self.rank, *figures, cpus, threads)
 
 
@@ -70,7 +70,10 @@ def _look_at_threads(pid: int, whole: Stat, before: dict[int, _Seen]) -> dict[in
     return seen
 
 
-def _between(pid: int, tid: int, was: _Seen | None, now: _Seen) -> Thread:
-    used_s = now.stat.own_s - (was.stat.own_s if was else 0)
+def _between(pid: int, tid: int, was: _Seen | None, now: _Seen, span_s: float) -> Thread:
+    used_s = max(now.stat.own_s - (was.stat.own_s if was else 0), 0)
     waited_s = now.waited_s - (was.waited_s if was else 0)
-    return Thread(pid, tid, now.stat.name, now.stat.cpu, max(used_s, 0), max(waited_s, 0))
+    if not waited_s and now.stat.state == _RUNNABLE:  # a wait is counted only when it is over
+        waited_s = span_s
+    waited_s = max(min(waited_s, span_s - used_s), 0)
+    return Thread(pid, tid, now.stat.name, now.stat.cpu, used_s, waited_s)

@@ -1,0 +1,114 @@
+"""A running job's figures: what its nodes measure, and what its program says of itself.
+
+They are kept in memory, so that a report costs no write however often it comes.
+"""
+
+import errno
+import math
+import re
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from uemfs.model import tags
+from uemfs.model.commands import Command
+from uemfs.model.job import JobState
+from uemfs.model.live import FIGURE_PREFIX, JOB_KEYS, Reading
+from uemfs.model.units import format_number
+
+MAX_FIGURES = 32
+MAX_FIGURE_CHARS = 100
+MAX_FIGURE_KEY_CHARS = 48
+
+_NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
+_FRACTION = re.compile(rf"{_NUMBER}(?:(%)|/{_NUMBER})?", re.ASCII | re.IGNORECASE)
+_FARTHEST_S = 100 * 365 * 86400
+
+
+class _Mark(NamedTuple):
+    at: float  # Unix time
+    fraction: float
+
+
+class Live:
+    """Of one run."""
+
+    __slots__ = ("_figures", "_first", "_last", "readings")
+
+    def __init__(self) -> None:
+        self.readings: dict[int, Reading] = {}  # by rank
+        self._figures: dict[str, str] = {}
+        self._first: _Mark | None = None  # since the progress last went backwards
+        self._last: _Mark | None = None
+
+    def obey(self, state: JobState, command: Command) -> None:
+        """`progress` or `figure`. Raises ValueError for bad words, and then changes nothing."""
+        if state.outcome or not state.started:
+            when = "has ended" if state.outcome else "has not started"
+            raise OSError(errno.ESRCH, f"{state.id} {when}; `{command.verb}` is for a running job")
+        if command.verb == "progress":
+            mark = _Mark(time.time(), _fraction(command.words[0]))
+            if not self._last or mark.fraction < self._last.fraction:
+                self._first = mark
+            self._last = mark
+            return
+        figures = self._figures | dict(map(_figure, command.words))
+        figures = {key: value for key, value in figures.items() if value}
+        if len(figures) > MAX_FIGURES:
+            fault = f"a job may have {MAX_FIGURES} figures; `figure NAME=` removes one"
+            raise OSError(errno.E2BIG, fault)
+        self._figures = figures
+
+    def reported(self) -> dict[str, str]:
+        """All that the program has said."""
+        progress = {"progress": _rounded_down(self._last.fraction)} if self._last else {}
+        return progress | self._figures
+
+    def info(self, state: JobState, rank: int | None, counts: Mapping[str, int]) -> dict[str, str]:
+        """Of a job that runs. `counts` are those of its task list, if it has one."""
+        assert state.run and state.run.started_at
+        info, run = dict.fromkeys(JOB_KEYS, ""), state.run
+        ranks = self.readings.keys() if rank is None else self.readings.keys() & {rank}
+        if readings := [self.readings[it] for it in ranks if it not in run.outcomes]:
+            sums = map(sum, zip(*readings, strict=True))
+            info |= zip(Reading._fields, map(format_number, sums), strict=True)
+        now, last = time.time(), self._last
+        if not last and counts.get("tasks"):
+            last = _Mark(now, (counts["tasks_done"] + counts["tasks_failed"]) / counts["tasks"])
+            info["progress"] = _rounded_down(last.fraction)
+        start = _Mark(state.run.started_at, 0)
+        end = min(self._projected_end(start, last), start.at + (run.placed.time_s or math.inf))
+        if end < now + _FARTHEST_S:
+            info["estimated_end"] = format_number(max(end, now))
+        return info | self.reported()
+
+    def _projected_end(self, start: _Mark, last: _Mark | None) -> float:
+        """At the pace since the first report, which leaves out the time taken to get going."""
+        if not last or not last.fraction:
+            return math.inf
+        since = self._first if self._first and self._first.fraction < last.fraction else start
+        pace_s = (last.at - since.at) / (last.fraction - since.fraction)
+        return last.at + (1 - last.fraction) * pace_s
+
+
+def _fraction(text: str) -> float:
+    if match := _FRACTION.fullmatch(text):
+        part, whole = float(match[1]), 100 if match[2] else float(match[3] or 1)
+        if part <= whole and 0 < whole < math.inf:
+            return part / whole
+    raise ValueError(f"{text[:40]!r} is not from 0 to 1; write it like 0.25, 25% or 50/200")
+
+
+def _figure(word: str) -> tuple[str, str]:
+    key, equals, value = word.partition("=")
+    if not equals:
+        raise ValueError(f"{word[:40]!r} is not NAME=VALUE, as in `figure steps_per_s=41.5`")
+    if len(key) > MAX_FIGURE_KEY_CHARS or len(value) > MAX_FIGURE_CHARS:
+        limits = f"{MAX_FIGURE_KEY_CHARS} characters, and its value {MAX_FIGURE_CHARS}"
+        raise ValueError(f"a figure's name may have {limits}")
+    return FIGURE_PREFIX + tags.checked_key(key), value
+
+
+def _rounded_down(fraction: float) -> str:
+    """So that only a job that is through shows 1."""
+    return format_number(math.floor(round(fraction * 1000, 6)) / 1000)

@@ -1,0 +1,185 @@
+"""The CPU manager: it lends what malleable members leave idle, and gives it back.
+
+It moves members only among the CPUs that malleable jobs have reserved, so never onto a rigid job's.
+"""
+
+import asyncio
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from uemfs.model.resources import Want
+from uemfs.model.units import format_number
+from uemfs.node.activity.pinning import Move, Pinner
+from uemfs.node.activity.sampler import Pace, Sampler
+from uemfs.node.activity.samples import Sample
+from uemfs.node.activity.shares import Bid, Share, divide
+from uemfs.node.grant import Grant
+from uemfs.node.members import Members
+from uemfs.node.runner import Process, Runner
+from uemfs.node.systems.system import System
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.profile import Profile
+
+PACE = Pace(shortest_s=0.25, longest_s=5.0, youngest_s=0.2, budget=0.005)
+PROBATION_S = 0.4  # until it has been watched so long, a member is taken to need all it reserved
+MEMORY_S = 2.0  # of the mean demand, which keeps a pause from being taken for idleness
+STEP_CPUS = 0.1  # a smaller change is not worth telling every registry above
+MEMORY_STEPS = 64  # of the node's memory, likewise
+SETTLE_S = 1.0
+
+_NO_SHARE = Share((), False)
+
+_Key = tuple[Grant, int]  # rank
+
+
+@dataclass
+class _Member:
+    watched_s: float = 0.0
+    latest: float = 0.0  # CPUs used or waited for, like the next
+    mean: float = 0.0
+    mem: int = 0
+    share: Share = _NO_SHARE  # in positions among the node's CPUs
+    applied: Share | None = None
+
+    def note(self, sample: Sample) -> None:
+        self.latest = (sample.used_s + sum(it.waited_s for it in sample.threads)) / sample.span_s
+        self.watched_s, self.mem = self.watched_s + sample.span_s, sample.mem
+        weight = min(sample.span_s / min(self.watched_s, MEMORY_S), 1)
+        self.mean += weight * (self.latest - self.mean)
+
+
+class Manager:
+    def __init__(
+        self, profile: Profile, members: Members, runner: Runner, system: System, sampler: Sampler
+    ) -> None:
+        self._profile, self._runner, self._system, self._history = profile, runner, system, sampler
+        self._members, self._ledger = members, members.ledger
+        self._sampler = sampler.of_some(members.ledger.malleable, PACE)
+        self._sampler.on_samples.append(self._sampled)
+        self._known: dict[_Key, _Member] = {}
+        self._pinner = Pinner()
+        self._tasks = Tasks()
+        self._watching: asyncio.Task[None] | None = None
+        self._pinning: asyncio.Task[None] | None = None
+        self._is_stale = False  # the shares have been divided anew since the pinning looked
+
+    def start(self) -> None:
+        """Once the ledger has all that an earlier daemon left."""
+        self._ledger.may_lend, self._ledger.on_malleable = self._may_lend, self._reconsider
+        self._members.on_process.append(self._spawned)
+        if self._ledger.malleable:
+            self._reconsider()
+
+    async def close(self) -> None:
+        self._ledger.on_malleable = lambda: None
+        await self._tasks.close()
+
+    async def settled(self) -> None:
+        """Borrowers must have left the CPUs of a job that has ended before another starts there."""
+        if self._pinning and not self._pinning.done():
+            await asyncio.wait([self._pinning], timeout=SETTLE_S)
+
+    def _may_lend(self, want: Want) -> bool:
+        """A launcher does its own pinning, and root needs leave to move another's threads."""
+        has_right = os.geteuid() or self._pinner.is_privileged
+        can_move = has_right or "cpus" not in self._runner.unenforced
+        return bool(can_move) and not (want.inside or want.spot or self._system.setup.launcher)
+
+    def _spawned(self, grant: Grant, rank: int, process: Process) -> None:
+        if grant.deed.malleable and not grant.freed:
+            self._reconsider()
+
+    def _sampled(self, samples: list[Sample]) -> None:
+        for sample in samples:
+            if member := self._known.get((sample.grant, sample.rank)):
+                member.note(sample)
+        self._divide(STEP_CPUS)
+
+    def _reconsider(self) -> None:
+        for grant in self._ledger.spread_out():
+            with suppress(OSError):  # and then no other grant can be stored either
+                self._members.deeds.save(grant.deed)
+        self._divide(0)
+        if self._ledger.malleable and (not self._watching or self._watching.done()):
+            self._watching = self._tasks.start(self._sampler.watch())
+
+    def _divide(self, step_cpus: float) -> None:
+        grants = sorted(self._ledger.malleable.values(), key=lambda it: it.is_added)
+        reserved = {key: cpus for grant in grants for key, cpus in _reserved(grant).items()}
+        self._known = {key: self._known.get(key) or _Member() for key in reserved}
+        bids = [self._bid(key, cpus) for key, cpus in reserved.items()]
+        shares, loads = divide(sorted({cpu for it in grants for cpu in it.deed.cpus}), bids)
+        for member, share in zip(self._known.values(), shares, strict=True):
+            member.share = share
+        self._ledger.idlest = sorted(loads, key=loads.__getitem__)
+        in_use = sum(min(bid.demand, len(bid.reserved)) for bid in bids)
+        self._show(sum(len(it.deed.cpus) for it in grants) - in_use, step_cpus)
+        self._is_stale = True
+        has_moves = any(it.share != it.applied for it in self._known.values())
+        if has_moves and (not self._pinning or self._pinning.done()):
+            self._pinning = self._tasks.start(self._pin())
+
+    def _bid(self, key: _Key, reserved: tuple[int, ...]) -> Bid:
+        member = self._known[key]
+        is_measured = member.watched_s >= PROBATION_S and not self._ledger.inside(key[0])
+        demand = max(member.latest, member.mean) if is_measured else len(reserved)
+        return Bid(reserved, member.share.cpus, demand)
+
+    def _show(self, idle: float, step_cpus: float) -> None:
+        record = self._profile.record
+        if not self._ledger.malleable:
+            return self._profile.show({"cpus_idle": None, "mem_excess": None})
+        step = max(record.total("mem") // MEMORY_STEPS, 1)
+        excess = sum(map(self._mem_excess, self._ledger.grants.values()))
+        info = {"mem_excess": str(math.ceil(excess / step) * step)}
+        if abs(idle - float(record.info.get("cpus_idle", "inf"))) >= step_cpus:
+            info["cpus_idle"] = format_number(round(abs(idle), 2))
+        self._profile.show(info)
+        return self._ledger.on_change()
+
+    def _mem_excess(self, grant: Grant) -> int:
+        used = 0
+        for rank in grant.processes.keys() - grant.outcomes.keys():
+            member, reading = self._known.get((grant, rank)), grant.readings.get(rank)
+            used += member.mem if member else reading.mem_used if reading else 0
+        return max(used - grant.deed.amounts.get("mem", 0), 0)
+
+    async def _pin(self) -> None:
+        while self._is_stale:
+            self._is_stale = False
+            moves = {
+                key: (member.share, self._move(key, member.share))
+                for key, member in self._known.items()
+                if member.share != member.applied and _runs(*key)
+            }
+            if not moves:
+                return
+            found = await asyncio.to_thread(self._pinner.move, [it for _, it in moves.values()])
+            for (grant, rank), (share, move) in moves.items():
+                if move.mark in found and (member := self._known.get((grant, rank))):
+                    member.applied = share
+                    if set(move.cpus) != set(grant.pinned.get(rank, ())):
+                        self._history.assign(grant, rank, move.cpus)
+
+    def _move(self, key: _Key, share: Share) -> Move:
+        record, real = self._sampler.record(*key), self._system.cpus
+        cpus = tuple(sorted({real[position % len(real)] for position in share.cpus}))
+        cpuset = self._runner.cgroups.take_cpuset(record.cgroups)
+        return Move(record.mark, cpuset, cpus, share.gives_way if key[0].is_added else None)
+
+
+def _reserved(grant: Grant) -> dict[_Key, tuple[int, ...]]:
+    """Each member's equal part. A job that has not started bids as one member."""
+    cpus, ranks, ended = grant.deed.cpus, grant.deed.ranks or (-1,), grant.outcomes
+    edges = [len(cpus) * place // len(ranks) for place in range(len(ranks) + 1)]
+    return {
+        (grant, rank): cpus[edges[place] : edges[place + 1]]
+        for place, rank in enumerate(ranks)
+        if rank not in ended
+    }
+
+
+def _runs(grant: Grant, rank: int) -> bool:
+    return rank in grant.processes and not grant.processes[rank].outcome
