@@ -1,0 +1,1 @@
+"""Pipelines over many nodes, as one job whose members are spliced to one another."""

@@ -1,0 +1,37 @@
+"""A plan as a graph for people."""
+
+from uemfs.push.plan import FAN_IN, FAN_OUT, HASH, PIPE, Plan
+from uemfs.push.records import Format, Records
+
+
+def graph(plan: Plan, records: Records) -> list[str]:
+    """A line for each stage, and between them one for the links."""
+    format = Format(records)
+    lines = []
+    for index, stage in enumerate(plan.stages):
+        if index:
+            links = [it for it in plan.links if it.receiver.stage == index]
+            splices = sum(1 for it in links if it.to_fd)
+            kinds = {"splice": splices, "local pipe": len(links) - splices}
+            counts = " and ".join(_count(n, kind) for kind, n in kinds.items() if n)
+            lines.append(f"  {stage.joint:<3}  {_doing(stage.joint, records, format)}: {counts}")
+        ranks = sorted({plan.rank_of[it] for it in plan.members(index)})
+        place = f"rank{'s' * (len(ranks) > 1)} {','.join(map(str, ranks))}"
+        lines.append(
+            f"stage {index + 1}: {stage.title}  [{_count(stage.width, 'member')}, {place}]"
+        )
+    return lines
+
+
+def _doing(joint: str, records: Records, format: Format) -> str:
+    key = f"field {records.field}" if records.field else "the whole record"
+    return {
+        PIPE: "pipe",
+        FAN_OUT: "fan-out",
+        FAN_IN: f"fan-in, merged by {records.module}" if format.merge else "fan-in",
+        HASH: f"hash pipe on {f'the key of {records.module}' if format.key else key}",
+    }[joint]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,1 @@
+"""The record modules that are built in."""

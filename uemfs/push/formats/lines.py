@@ -1,0 +1,3 @@
+"""Records that end with a newline."""
+
+END = b"\n"

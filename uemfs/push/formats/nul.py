@@ -1,0 +1,3 @@
+"""Records that end with NUL, as from `find -print0`."""
+
+END = b"\0"

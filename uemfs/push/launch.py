@@ -1,0 +1,99 @@
+"""Starting a pipeline in a job that has its nodes."""
+
+import errno
+import os
+import subprocess
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from uemfs.client.job import Job, send, start
+from uemfs.client.session import Session
+from uemfs.client.text import command
+from uemfs.push.member import SHELL, described
+from uemfs.push.order import VARIABLE, Order
+from uemfs.push.plan import Member, Plan, Stage
+from uemfs.push.records import GROUP, Format, Records
+from uemfs.push.shell import ScriptError
+
+if TYPE_CHECKING:
+    from uemfs.client.job import Stream
+
+_FIRST = Member(0, 0)
+
+
+def record_module(name: str) -> tuple[str, str | None]:
+    """A file and its text, which goes along; or an installed module, which the nodes need too."""
+    if "/" in name or name.endswith(".py"):
+        from importlib.util import decode_source
+
+        with open(name, "rb") as file:
+            try:
+                return name, decode_source(file.read(1 << 20))
+            except (SyntaxError, UnicodeError) as error:
+                raise ValueError(f"{name} is no Python source: {error}") from None
+    from importlib.metadata import entry_points
+
+    installed = {point.name.lower(): point.module for point in entry_points(group=GROUP)}
+    if name.lower() not in installed:
+        choices = ", ".join([*sorted(installed), "or a file such as ./merge.py"])
+        raise ValueError(f"no record module is named {name!r}; choose {choices}")
+    return installed[name.lower()], None
+
+
+def check_records(records: Records) -> None:
+    try:
+        Format(records)
+    except Exception as error:
+        fault = described(error, records.module)
+        raise ValueError(f"the record module {records.module} cannot be used: {fault}") from None
+
+
+def check_syntax(stages: Iterable[Stage]) -> None:
+    """Ask the shell, so that a slip in one stage is found before another has done anything."""
+    for stage in stages:
+        text = "\n" * (stage.line - 1) + stage.command
+        shell = subprocess.run([SHELL, "-nc", "--", text, "sh"], capture_output=True)
+        if shell.returncode:
+            said = shell.stderr.decode(errors="replace").partition("\n")[0]
+            raise ScriptError(stage.line, f"{SHELL} cannot read `{stage.title}` ({said})")
+
+
+def launch(session: Session, job: Job, plan: Plan, order: Order, python: str, fed: bool) -> None:
+    """Splice its ranks and start it. Unless it is `fed`, its input is empty."""
+    for rank in range(plan.ranks):
+        splices = [
+            command("splice", f"{job.id}/{plan.rank_of[sender]}", str(from_fd), str(to_fd))
+            for sender, receiver, from_fd, to_fd in plan.links
+            if to_fd and plan.rank_of[receiver] == rank
+        ]
+        if splices:
+            send(Job(session, f"{job.id}/{rank}"), b"".join(splices))
+    settings = [["tag", "name=push"], ["failfast"], ["env", f"{VARIABLE}={order.packed()}"]]
+    settings += [] if fed else [["stdin", os.devnull]]
+    try:
+        # The last word is only for those who look at the job's `command`.
+        start(job, [python, "-P", "-m", "uemfs.push.rank", _outline(plan)], settings)
+    except FileNotFoundError as error:
+        if python not in str(error.strerror):
+            raise
+        remedy = "name the nodes' Python that has uemfs with --python"
+        raise OSError(errno.ENOENT, f"{error.strerror}; {remedy}") from None
+
+
+def _outline(plan: Plan) -> str:
+    return " ".join(f"{it.joint} {it.title}" for it in plan.stages).removeprefix("| ")
+
+
+class Ends(Job):
+    """The job with the first stage's input and the last one's output, to the byte, as its own."""
+
+    def __init__(self, session: Session, job: Job, plan: Plan) -> None:
+        super().__init__(session, job.id)
+        self._first = Job(session, f"{job.id}/{plan.rank_of[_FIRST]}")
+        self._last = Job(session, f"{job.id}/0")
+
+    def feed(self, data: bytes | Iterable[bytes], *, end: bool = True) -> None:
+        self._first.feed(data, end=end)
+
+    def stream(self, name: "Stream" = "stdout", *, follow: bool = True) -> Iterator[bytes]:
+        return (self._last if name == "stdout" else super()).stream(name, follow=follow)

@@ -1,0 +1,130 @@
+"""One member of a stage: its shell, with the joining before it and the sending after it."""
+
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from uemfs.push import joining, sending
+from uemfs.push.order import Order
+from uemfs.push.plan import FAN_IN, HASH, Member, Plan
+from uemfs.push.records import Format, RecordError
+
+LAST_OUTPUT_S = 2.0  # for what a failed member wrote to pass through the stages after it
+SHELL = "/bin/sh"
+SIGNALLED = 128
+PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def catch_signals(numbers: tuple[int, ...]) -> list[int]:
+    """They are the stages' business, and reach every process. The list grows as they come."""
+    caught: list[int] = []
+    for number in numbers:
+        signal.signal(number, lambda number, _: caught.append(number))
+    return caught
+
+
+def complain(matter: str) -> None:
+    shown = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in matter)
+    os.write(2, f"uem push: {shown}\n".encode())
+
+
+class Runner:
+    """It has a process to itself, which ends when `run` returns or the plumbing fails."""
+
+    def __init__(self, order: Order, plan: Plan, format: Format, member: Member) -> None:
+        self._order, self._plan, self._format, self._member = order, plan, format, member
+        self._stage = plan.stages[member.stage]
+        self._is_cut_off = False
+
+    def run(self, inlets: list[int], outlets: list[int]) -> int:
+        """The status that the pipeline should have on this member's account."""
+        merges = bool(self._format.merge) and self._stage.joint == FAN_IN
+        joins = merges or len(inlets) > 1
+        stdin, sink = os.pipe() if joins else (inlets[0] if inlets else os.dup(0), -1)
+        source, stdout = os.pipe() if outlets else (-1, os.dup(1))
+        caught = catch_signals(PASSED_ON)
+        shell = self._spawn(stdin, stdout)
+        for number in caught:  # which it was too late to get
+            os.kill(shell, number)
+        if joins:
+            self._in_thread(lambda: self._join(inlets, sink, merges))
+        sender = self._in_thread(lambda: self._send(source, outlets)) if outlets else None
+        code = os.waitstatus_to_exitcode(os.waitpid(shell, 0)[1])
+        status = 0 if self._is_cut_off and not caught else code if code >= 0 else SIGNALLED - code
+        if status and not caught:
+            self._blame(_ending(status))
+        if sender:
+            sender.join(LAST_OUTPUT_S if status else None)
+        return status
+
+    def _spawn(self, stdin: int, stdout: int) -> int:
+        own = {"rank": str(self._member.number), "size": str(self._stage.width)}
+        environment = dict(os.environ) | {f"UEM_{key.upper()}": it for key, it in own.items()}
+        text = self._order.functions + self._stage.command
+        for key in ("rank", "size", "node", "job"):
+            text = text.replace(f"%{{{key}}}", environment[f"UEM_{key.upper()}"])
+        shell = os.posix_spawn(
+            SHELL,
+            ["sh", "-c", "--", text, *self._order.arguments],
+            environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, stdin, 0), (os.POSIX_SPAWN_DUP2, stdout, 1)],
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
+        )
+        os.close(stdin)
+        os.close(stdout)
+        return shell
+
+    def _join(self, inlets: list[int], sink: int, merges: bool) -> None:
+        # Only after a clean end is the sink closed, so that a fault never looks like one.
+        with suppress(BrokenPipeError), open(sink, "wb", closefd=False) as stream:
+            (joining.merge if merges else joining.gather)(inlets, stream, self._format)
+        for descriptor in (sink, *inlets):
+            os.close(descriptor)
+
+    def _send(self, source: int, outlets: list[int]) -> None:
+        if len(outlets) == 1:
+            is_whole = sending.relay(source, outlets[0])
+        elif self._plan.stages[self._member.stage + 1].joint == HASH:
+            is_whole = sending.hash_out(source, outlets, self._format)
+        else:
+            is_whole = sending.deal(source, outlets, self._format)
+        self._is_cut_off = not is_whole  # before the shell can notice
+        os.close(source)
+
+    def _in_thread(self, plumb: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                plumb()
+            except BaseException as error:  # a record module may raise anything
+                self._blame(described(error, self._order.records.module))
+                os._exit(1)
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
+
+    def _blame(self, fault: str) -> None:
+        complain(f"{self._plan.name_of(self._member)}, on {os.environ['UEM_NODE']}: {fault}")
+
+
+def described(error: BaseException, module: str) -> str:
+    """In one line, with its place if that lies in the record module."""
+    if isinstance(error, RecordError):
+        return str(error)
+    lines = [
+        line
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if module in (frame.f_code.co_filename, frame.f_globals.get("__name__"))
+    ]
+    place = f"line {lines[-1]} of {module}: " if lines else ""
+    return f"{place}{type(error).__name__}: {error}"
+
+
+def _ending(status: int) -> str:
+    if SIGNALLED < status < SIGNALLED + signal.SIGRTMIN:
+        return f"exited with status {status} ({signal.strsignal(status - SIGNALLED)})"
+    return f"exited with status {status}"

@@ -1,0 +1,36 @@
+"""What the client tells every rank, in a variable of the job's environment."""
+
+import json
+from typing import NamedTuple, Self
+
+from uemfs.push.plan import Stage
+from uemfs.push.records import Records
+
+VARIABLE = "UEM_PUSH"
+FORMAT = 1
+MAX_BYTES = 127 << 10  # Linux allows a variable 128 KiB
+
+
+class Order(NamedTuple):
+    stages: list[Stage]
+    records: Records
+    functions: str  # the script's, for each stage's shell
+    arguments: list[str]  # from $0 on
+
+    def packed(self) -> str:
+        # The job's own %{rank} and %{size} are not those of a stage.
+        text = json.dumps([FORMAT, *self]).replace("%", r"\u0025")
+        if len(text) > MAX_BYTES:
+            raise ValueError(
+                f"a pipeline, its arguments and its record module may have {MAX_BYTES >> 10} KiB;"
+                " install a larger module on the nodes"
+            )
+        return text
+
+    @classmethod
+    def unpack(cls, text: str) -> Self:
+        version, *fields = json.loads(text)
+        if version != FORMAT:
+            raise ValueError("this node's uemfs cannot run pipelines of the caller's version")
+        stages, records, functions, arguments = fields
+        return cls([Stage(*it) for it in stages], Records(*records), functions, arguments)

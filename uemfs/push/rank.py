@@ -1,0 +1,104 @@
+"""The program of a pipeline's job. On each node it forks the members that the plan puts there."""
+
+import os
+import resource
+import signal
+import sys
+import time
+from contextlib import suppress
+from itertools import chain
+
+from uemfs.push import order as orders
+from uemfs.push.member import (
+    LAST_OUTPUT_S,
+    PASSED_ON,
+    SIGNALLED,
+    USER_SIGNALS,
+    Runner,
+    catch_signals,
+    complain,
+    described,
+)
+from uemfs.push.plan import Member, Plan
+from uemfs.push.records import Format
+
+_NOT_RUNNABLE = 126
+_LOOK_AGAIN_S = 0.01
+
+
+def main() -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    catch_signals(USER_SIGNALS)
+    rank, module = int(os.environ["UEM_RANK"]), ""
+    try:
+        order = orders.Order.unpack(os.environ.pop(orders.VARIABLE))
+        module = order.records.module
+        plan = Plan(order.stages, int(os.environ["UEM_SIZE"]))
+        members = _fork_members(order, plan, Format(order.records), rank)
+    except Exception as error:
+        complain(f"cannot start on {os.environ['UEM_NODE']}: {described(error, module)}")
+        return _NOT_RUNNABLE
+    caught = catch_signals(PASSED_ON)
+    status = 0
+    while members and not status:
+        pid, ending = os.wait()
+        member, status = members.pop(pid, None), os.waitstatus_to_exitcode(ending)
+        if member and status < 0 and not caught:
+            complain(f"{plan.name_of(member)}: its records' handler ended by signal {-status}")
+    if status:
+        _await_last_output(members, rank)
+    return status if status >= 0 else SIGNALLED - status
+
+
+def _fork_members(order: orders.Order, plan: Plan, format: Format, rank: int) -> dict[int, Member]:
+    """By process id. Each keeps only its own descriptors, or none would see the end of input."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * len(plan.links), hard), hard))
+    inlets: dict[Member, list[int]] = {it: [] for it, at in plan.rank_of.items() if at == rank}
+    outlets: dict[Member, list[int]] = {it: [] for it in inlets}
+    for sender, receiver, writing, reading in plan.links:
+        if sender in outlets and receiver in inlets:
+            reading, writing = os.pipe()
+        if sender in outlets:
+            outlets[sender].append(writing)
+        if receiver in inlets:
+            inlets[receiver].append(reading)
+    ours = set(chain(*inlets.values(), *outlets.values()))
+    for descriptor in ours:
+        os.set_inheritable(descriptor, False)
+    members = {}
+    for member in inlets:
+        if pid := os.fork():
+            members[pid] = member
+            continue
+        status = _NOT_RUNNABLE
+        try:
+            for descriptor in ours.difference(inlets[member], outlets[member]):
+                os.close(descriptor)
+            status = Runner(order, plan, format, member).run(inlets[member], outlets[member])
+        except OSError as error:
+            complain(f"{plan.name_of(member)} cannot start: {error.strerror}")
+        finally:
+            os._exit(status)
+    for descriptor in ours:
+        os.close(descriptor)
+    return members
+
+
+def _await_last_output(members: dict[int, Member], rank: int) -> None:
+    """Our failure ends the whole job, so first give the last stage, on rank 0, a moment."""
+    deadline = time.monotonic() + LAST_OUTPUT_S
+    while members and time.monotonic() < deadline:
+        if not members.pop(os.waitpid(-1, os.WNOHANG)[0], None):
+            time.sleep(_LOOK_AGAIN_S)
+    if rank:
+        from uemfs.client.job import Job  # only a failure needs these
+        from uemfs.client.session import Session
+
+        with suppress(OSError):
+            last = Job(Session(os.environ["UEM_ADDR"]), f"{os.environ['UEM_JOB']}/0")
+            last.wait(max(0.0, deadline - time.monotonic()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

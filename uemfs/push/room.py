@@ -1,0 +1,103 @@
+"""How many nodes a pipeline asks for, and how many CPUs on each.
+
+It is a single request, so it is granted whole or waits whole, and pipelines cannot deadlock.
+"""
+
+import errno
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from uemfs.client.job import shortfall
+from uemfs.client.session import Session
+from uemfs.client.text import join, parse_infos
+from uemfs.model import query
+from uemfs.push.plan import Stage, widened
+
+MAX_DEFAULT_WIDTH = 16
+
+_MAX_AWAY = 60  # names that are sure to fit in one term
+
+
+class Room(NamedTuple):
+    nodes: int
+    cpus: int  # on each
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.cpus
+
+
+def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Stage], Room]:
+    """The stages with their widths, and the room to ask for. ENOENT if there can be none.
+
+    Each member gets a CPU if there are enough. Otherwise stages share them, but the members
+    of one stage never do. Room that is free now is better than more room later.
+    """
+    asked = query.parse(tuple(filter(None, join(terms).split("/"))))
+    if asked.spot:
+        raise OSError(errno.EINVAL, "a pipeline cannot be `spot`, since it cannot run again")
+    if short := shortfall(session, terms):
+        raise OSError(errno.ENOENT, f"no nodes can run it, since {short}")
+    known = parse_infos(session.read_file("proc/query/kind=node/info"))
+    nodes = {info["name"] for info in known if info["state"] == "up"}
+    away = [info["name"] for info in known if info["name"] not in nodes]
+    # The tree counts on nodes that are down or drained, and we might wait for those for ever.
+    present = join(terms, f"name!={','.join(away[:_MAX_AWAY])}" if away else "")
+
+    @cache
+    def free(cpus: int) -> int:
+        return sum(it in nodes for it, _ in session.listdir(join("wait", terms, f"cpus={cpus}")))
+
+    @cache
+    def able(cpus: int) -> int:
+        counts = [asked.num] if "num" in asked.choices else range(1, len(nodes) + 1)
+        enough = bisect_left(counts, True, key=lambda it: not _exists(session, present, it, cpus))
+        return counts[enough - 1] if enough else 0
+
+    least = asked.amounts["cpus"]
+    default = max(2, min(able(least), MAX_DEFAULT_WIDTH))
+    default = min(default, _best(asked, able, default).size or 1)
+    stages = widened(stages, default)
+    widest = max(stages, key=lambda stage: stage.width)
+    wanted = sum(stage.width for stage in stages)
+    for count in (free, able):
+        if (room := _best(asked, count, wanted)).size >= widest.width:
+            return stages, room
+    raise OSError(
+        errno.ENOENT,
+        f"the pipeline is too big: stage {stages.index(widest) + 1} ({widest.title}) needs a CPU"
+        f" for each of its {widest.width} members, and the most that one job can get"
+        f" of {terms or 'the cluster'} is {room.size} (num={room.nodes}/cpus={room.cpus})"
+        + (f" while {', '.join(away[:5])} cannot be used" if away else ""),
+    )
+
+
+def terms_for(terms: str, room: Room) -> str:
+    return join(terms, f"num={room.nodes}/cpus={room.cpus}")
+
+
+def _best(asked: query.Query, count: Callable[[int], int], wanted: int) -> Room:
+    """The most widely spread that is large enough, or else the largest.
+
+    `count` says how many nodes could give so many CPUs.
+    """
+    least, has_num = asked.amounts["cpus"], "num" in asked.choices
+    best = Room(0, least)
+    for cpus in [least] if asked.has_cpus else range(least, wanted + 1):
+        nodes = asked.num if has_num else min(count(cpus), -(-wanted // cpus))
+        if not 0 < nodes <= count(cpus):
+            break
+        best = max(best, Room(nodes, cpus), key=lambda room: room.size)
+        if best.size >= wanted:
+            break
+    return best
+
+
+def _exists(session: Session, terms: str, nodes: int, cpus: int) -> bool:
+    try:
+        session.stat(join("cloud", terms_for(terms, Room(nodes, cpus))))
+    except FileNotFoundError:
+        return False
+    return True

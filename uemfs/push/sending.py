@@ -1,0 +1,126 @@
+"""From a member's output to the next stage. The sender closes its outlets when it is done.
+
+Each function returns False if it was cut off: there was output, and nobody left to read it.
+"""
+
+import os
+import select
+from collections import deque
+from collections.abc import Callable
+
+from uemfs.push.records import Batch, Cutter, Format
+
+READ_BYTES = 1 << 18
+MAX_BACKLOG_BYTES = 8 << 20  # that a hash pipe keeps for slow members before it waits
+
+_WARM_UP = 16  # shares for each member before they are as large as a whole read
+
+
+def relay(source: int, outlet: int) -> bool:
+    """Pass the bytes on uncopied. Unlike a plain pipe, it can tell that the reader left."""
+    waiting = select.poll()
+    waiting.register(source, select.POLLIN)
+    try:
+        while waiting.poll()[0][1] & select.POLLIN:
+            os.splice(source, outlet, READ_BYTES)
+    except BrokenPipeError:
+        return False
+    os.close(outlet)
+    return True
+
+
+def deal(source: int, outlets: list[int], format: Format) -> bool:
+    """Each record goes to a member that is ready for more, and these take turns."""
+    everyone = [_Outlet(it) for it in outlets]
+    turns, dealt = deque(everyone), 0
+
+    def share_out(batch: Batch) -> None:
+        nonlocal dealt
+        ready = [it for it in turns if it.is_idle]
+        # Even a few records are spread over all; a long stream goes in few large writes.
+        size = max(-(-len(batch.data) // len(ready)), dealt // (_WARM_UP * len(everyone)))
+        dealt += len(batch.data)
+        for outlet, share in zip(ready, batch.shares(size), strict=False):
+            outlet.send(share)
+            turns.remove(outlet)
+            turns.append(outlet)
+
+    return _pump(source, everyone, format, share_out, lambda: any(it.is_idle for it in everyone))
+
+
+def hash_out(source: int, outlets: list[int], format: Format) -> bool:
+    """Each record goes to the member that its key picks."""
+    everyone = [_Outlet(it) for it in outlets]
+
+    def share_out(batch: Batch) -> None:
+        for outlet, share in zip(everyone, format.sorted_out(batch, len(everyone)), strict=True):
+            outlet.send(share)
+
+    def has_room() -> bool:
+        return sum(len(it.backlog) for it in everyone) < MAX_BACKLOG_BYTES
+
+    return _pump(source, everyone, format, share_out, has_room)
+
+
+class _Outlet:
+    """Never blocks. What is sent to a member that has left is dropped."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_blocking(descriptor, False)
+        self.descriptor = descriptor
+        self.backlog = bytearray()
+        self.is_open = True
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_open and not self.backlog
+
+    def send(self, data: bytes) -> None:
+        written = self._write(data) if data and self.is_idle else 0
+        if self.is_open:
+            self.backlog += memoryview(data)[written:]
+
+    def flush(self) -> None:
+        del self.backlog[: self._write(self.backlog)]
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+        self.is_open = False
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            return os.write(self.descriptor, data)
+        except BlockingIOError:
+            return 0
+        except BrokenPipeError:
+            self.close()
+            return len(data)
+
+
+def _pump(
+    source: int,
+    outlets: list[_Outlet],
+    format: Format,
+    share_out: Callable[[Batch], None],
+    has_room: Callable[[], bool],
+) -> bool:
+    cutter, has_ended = Cutter(format), False
+    while any(it.is_open for it in outlets):
+        waiting = select.poll()
+        behind = {it.descriptor: it for it in outlets if it.backlog}
+        for descriptor in behind:
+            waiting.register(descriptor, select.POLLOUT)
+        if not has_ended and has_room():
+            waiting.register(source, select.POLLIN)
+        for descriptor, _ in waiting.poll():
+            if descriptor != source:
+                behind[descriptor].flush()
+                continue
+            chunk = os.read(source, READ_BYTES)
+            has_ended = not chunk
+            if batch := cutter.feed(chunk):
+                share_out(batch)
+        for outlet in outlets if has_ended else ():
+            if outlet.is_idle:  # at once, so that a slow member holds back no other's end
+                outlet.close()
+    return has_ended
