@@ -1,6 +1,6 @@
 """Shell scripts run as root on a real Linux kernel, in a QEMU guest (see guest.sh).
 
-Both functions return a CompletedProcess whose `stdout` has the script's stdout and stderr.
+The two `run` functions return a CompletedProcess whose `stdout` has both of the script's streams.
 The first run on a machine fetches a kernel, so give such a test a long timeout.
 """
 
@@ -29,6 +29,11 @@ def run_on_kernel_mount(script, socket, version="9p2000.L", options="", programs
 def run_in_host_root(script, cpus=2, memory_mib=1024, timeout_s=300):
     """Run with cgroup v2 alone, in the current directory of a throwaway copy of the host's root."""
     return _run(script, ["-r", "-c", str(cpus), "-m", str(memory_mib)], timeout_s)
+
+
+def kernel():
+    """The path of the guests' kernel. Its modules are in ../lib/modules."""
+    return Path(_run("", ["-k"], timeout_s=120).stdout.strip())
 
 
 def _run(script, arguments, timeout_s):

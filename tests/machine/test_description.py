@@ -1,0 +1,167 @@
+"""The arguments of `boot`, and domain files."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from uemfs.machine import options, qemu, subset
+from uemfs.machine.design import Disk, Machine
+from uemfs.machine.share import Share
+
+REPOSITORY = Path(__file__).parents[2]
+EXAMPLE = (REPOSITORY / "examples/domain.xml").read_text()
+MAC = "52:00:00:00:00:01"
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("base.qcow2").write_bytes(b"QFI\xfb")
+    Path("disk").write_bytes(b"\xeb")
+    Path("disk.xz").write_bytes(b"\xfd7zXZ\0")
+    Path("seed").write_bytes(bytes(0x8001) + b"CD001")
+    Path("vmlinuz").write_bytes(bytes(0x202) + b"HdrS")
+    Path("empty").touch()
+    os.mkfifo("pipe")
+
+
+def share(**variables):
+    return Share.of({"UEM_MAC": MAC, "UEM_RANK": "1"} | variables)
+
+
+def from_xml(data, *words, **variables):
+    Path("domain").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return options.read(["domain", *words], share(**variables))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        EXAMPLE,
+        EXAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
+        EXAMPLE.replace("UTF-8", "UTF-16").encode("utf-16"),
+        EXAMPLE.replace("UTF-8", "ISO-8859-1").replace("worker", "größe").encode("latin-1"),
+        EXAMPLE.replace('"MiB">768', '"k">\n 786432 <!-- kibibytes -->\n'),
+        EXAMPLE.replace("<os>", "<metadata><a:b xmlns:a='urn:a' c='d'/></metadata><os>"),
+    ],
+    ids=["plain", "windows", "utf-16", "latin-1", "spaced", "metadata"],
+)
+def test_the_example(data):
+    disks = [Disk(os.path.abspath("base.qcow2"), "qcow2")]
+    assert from_xml(data) == Machine(disks, board="q35", mac=MAC, net="user", cpus=1, mem=768 << 20)
+
+
+def test_options_override_the_file():
+    machine = from_xml(EXAMPLE, "NET=none", "bus=scsi", "cdrom=seed", "disk=disk")
+    assert machine.net == "none"
+    assert [(it.format, it.bus, it.is_readonly) for it in machine.disks] == [
+        ("qcow2", "scsi", False),
+        ("raw", "ide", True),
+        ("raw", "scsi", False),
+    ]
+
+
+def test_members_never_share_the_address_in_a_file():
+    fixed = EXAMPLE.replace("%{mac}", "52:54:00:aa:bb:cc")
+    assert from_xml(fixed).mac == "52:54:00:aa:bb:cc"
+    assert from_xml(fixed, UEM_SIZE="2").mac == MAC
+    assert from_xml(fixed.replace(":cc", ":0%{rank}"), UEM_SIZE="2").mac == "52:54:00:aa:bb:01"
+
+
+def test_disks_are_in_the_order_of_their_targets():
+    second = "<disk><source file='disk'/><target dev='vdb'/></disk>"
+    machine = from_xml(EXAMPLE.replace("<devices>", f"<devices>{second}"))
+    assert [disk.format for disk in machine.disks] == ["qcow2", "raw"]
+
+
+def test_memory_is_the_jobs_then_the_files():
+    machine = from_xml(EXAMPLE)
+    assert share(UEM_MEM=str(4 << 30)).guest_mib(machine) == 4096 - 96 - 32
+    assert (share().guest_mib(machine), share().guest_mib(Machine())) == (768, 512)
+
+
+def test_a_kernel_needs_no_disk():
+    assert options.read(["vmlinuz"], share()) == Machine(kernel=os.path.abspath("vmlinuz"))
+
+
+def test_there_is_no_network_unless_asked():
+    for words, netdevs in (["disk"], 0), (["disk", "net=user"], 1):
+        argv = qemu.arguments(options.read(words, share()), share(), has_kvm=False)
+        assert "-nodefaults" in argv
+        assert argv.count("-netdev") == netdevs
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("<devices>", "<devices><graphics/>\n<tpm/>", "line 10: <graphics>; line 11: <tpm>"),
+        ("<os>", "<qemu:commandline/><os>", "line 6: <qemu:commandline>"),
+        ("<os>", "<os firmware='efi'>", "line 6: <os firmware='efi'>"),
+        ('"user"', '"network"', "line 16: <interface type='network'> (use user or bridge)"),
+        (">hvm", ">exe", "line 7: 'exe' in <type> (use hvm)"),
+        ("<os>", "<os>linux", "line 6: 'linux' in <os>"),
+        ("<console", "<interface/><console", "line 20: a second <interface>"),
+        ('"q35"', '"q35,accel=kvm"', "line 7: <type>: machine='q35,accel=kvm' is not supported"),
+        ("%{mac}", f"{MAC},netdev=x", "line 16: <interface>: '52:00:00:00:00:01,netdev=x' is not"),
+        ('"user"', '"bridge"', "line 16: <interface>: it needs type='user', or"),
+        ("768", "0,75", "line 4: <memory>: '0,75' is not a whole number"),
+        ("base.qcow2", "absent", "line 11: <disk>: '/"),
+        ('<source file="base.qcow2"/>', "", "line 11: <disk>: it needs a <source"),
+        ("</os>", "", "line 22, column 3: bad XML: mismatched tag"),
+        ("UTF-8", "klingon", "line 1: unknown encoding"),
+        ("<domain ", "<!DOCTYPE d [<!ENTITY e SYSTEM 'disk'>]><domain ", "line 2: <!DOCTYPE>"),
+        ("<os>", "<a>" * 99, "line 6: elements are nested more than 32 deep"),
+        pytest.param("<os>", " " * (1 << 20), "larger than 1 MiB", id="large"),
+        ("domain", "network", "it holds a <network>, and no libvirt <domain>"),
+    ],
+)
+def test_a_file_is_refused_by_name_and_line(old, new, message):
+    with pytest.raises((ValueError, OSError)) as refusal:
+        from_xml(EXAMPLE.replace(old, new))
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("disk.xz", "compressed with xz"),
+        ("empty", "is empty"),
+        ("pipe", "not a file"),
+        (".", "not a file"),
+        ("disk mem=4G", "as in mem=4G/clone"),
+        ("disk quiet", "'quiet' is no option"),
+        ("disk net=user,smb=/", "net=: 'user,smb=/' is not none, user or bridge:NAME"),
+        ("disk net=bridge:a,helper=b", "is not none, user or bridge:NAME"),
+        ("disk mac=01:00:00:00:00:00", "is not a card's address"),
+        ("disk net=user forward=1:70000", "like 2222:22"),
+        ("disk forward=2222:22", "forward= needs net=user"),
+        ("disk format=raw,snapshot=off", "is not one of raw, qcow2"),
+        ("disk append=quiet", "needs a kernel"),
+        ("disk disk=vmlinuz", "is no disk image"),
+    ],
+)
+def test_bad_arguments(words, message):
+    with pytest.raises((ValueError, OSError)) as refusal:
+        options.read(words.split(), share())
+    assert message in str(refusal.value)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.integers(0, len(EXAMPLE)), st.integers(0, 12), st.binary(max_size=3))
+def test_a_damaged_file_is_read_or_refused_by_name(start, length, patch):
+    data = EXAMPLE.encode()
+    Path("damaged.xml").write_bytes(data[:start] + patch + data[start + length :])
+    try:
+        assert options.read(["damaged.xml"], share()).disks
+    except (ValueError, OSError) as error:
+        assert "damaged.xml" in str(error)
+
+
+def test_the_manual_names_all_that_is_understood():
+    page = (REPOSITORY / "docs/machines.md").read_text()
+    names = {path.rpartition("/")[2] for path in subset.ELEMENTS}
+    assert not [name for name in names if f"`<{name}" not in page]
+    assert not [key for key in options.KEYS if f"`{key}=" not in page]

@@ -1,0 +1,58 @@
+"""python -m uemfs.machine IMAGE_OR_XML [K=V...]"""
+
+import errno
+import os
+import signal
+import sys
+
+from uemfs.machine import kvm, options, qemu, running
+from uemfs.machine.share import Share
+
+NOT_RUNNABLE = 126
+NOT_FOUND = 127
+MAX_REASON_BYTES = 1000
+
+
+class Start:
+    """The job has started once this descriptor closes, and has failed if it is written to."""
+
+    def __init__(self) -> None:
+        number = os.environ.pop("UEM_START_FD", None)
+        self._descriptor = None if number is None else int(number)
+
+    def succeed(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = None
+
+    def fail(self, number: int, cause: str) -> int:
+        status = NOT_FOUND if number == errno.ENOENT else NOT_RUNNABLE
+        reason = f"cannot boot: {cause}".encode(errors="backslashreplace")
+        if self._descriptor is None or len(reason) > MAX_REASON_BYTES:
+            sys.stderr.buffer.write(reason + b"\n")
+        if self._descriptor is not None:
+            os.write(self._descriptor, b"%d %d %b" % (status, number, reason[:MAX_REASON_BYTES]))
+        return status
+
+
+def main(arguments: list[str]) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    start = Start()
+    try:
+        share = Share.of(os.environ)
+        machine = options.read(arguments, share)
+        program = qemu.find()
+        has_kvm = kvm.is_chosen(machine.accel, program)
+        argv = [program, *qemu.arguments(machine, share, has_kvm)]
+        for note in share.overrulings(machine):
+            running.tell(note)
+        return running.run(argv, machine.net != "none", start.succeed)
+    except ValueError as error:
+        return start.fail(errno.EINVAL, str(error))
+    except OSError as error:
+        culprit = "" if error.filename is None else f"{error.filename!r}: "
+        return start.fail(error.errno or errno.EIO, f"{culprit}{error.strerror}")
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

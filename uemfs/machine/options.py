@@ -1,0 +1,91 @@
+"""The arguments of `boot`."""
+
+from uemfs.machine import design, domain, images
+from uemfs.machine.design import Machine, one_of
+from uemfs.machine.share import Share
+
+KEYS = (
+    *("accel", "append", "board", "bus", "card", "cdrom", "disk", "firmware", "format"),
+    *("forward", "initrd", "kernel", "mac", "net", "reboot"),
+)
+_TERMS = {"cpus": "cpus=4", "vcpu": "cpus=4", "smp": "cpus=4", "mem": "mem=4G", "memory": "mem=4G"}
+_SWITCH = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
+
+
+def read(arguments: list[str], share: Share) -> Machine:
+    """Raises ValueError, or OSError for a file."""
+    if not arguments:
+        raise ValueError("usage: boot IMAGE_OR_XML [K=V...]")
+    pairs = [_pair(word) for word in arguments[1:]]
+    machine = _described(images.readable(arguments[0]), dict(pairs).get("format", ""), share)
+    # A bus is for the disks that come later too.
+    for key, value in sorted(pairs, key=lambda pair: pair[0] == "bus"):
+        try:
+            _set(machine, key, value)
+        except ValueError as error:
+            raise ValueError(f"{key}=: {error}") from None
+    _check(machine)
+    return machine
+
+
+def _pair(word: str) -> tuple[str, str]:
+    key, is_pair, value = word.partition("=")
+    key = key.lower()
+    if is_pair and key in KEYS:
+        return key, value
+    if key in _TERMS:
+        raise ValueError(
+            f"{key}= is no option; the guest gets the job's, as in {_TERMS[key]}/clone"
+        )
+    raise ValueError(
+        f"{word[:60]!r} is no option: each is K=V, quoted if it has a space, where K is one of"
+        f" {', '.join(KEYS)}"
+    )
+
+
+def _described(path: str, declared_format: str, share: Share) -> Machine:
+    if declared_format:
+        return Machine([images.disk_at(path, one_of(declared_format, design.FORMATS))])
+    match images.kind_of(path):
+        case "xml":
+            return domain.read(path, share.facts)
+        case "kernel":
+            return Machine(kernel=path)
+    return Machine([images.disk_at(path)])
+
+
+def _set(machine: Machine, key: str, value: str) -> None:
+    match key:
+        case "kernel" | "initrd" | "firmware":
+            setattr(machine, key, images.readable(value))
+        case "append":
+            machine.append = value
+        case "disk" | "cdrom":
+            machine.disks.append(images.disk_at(images.readable(value), is_cdrom=key == "cdrom"))
+        case "bus":
+            bus = one_of(value, design.BUSES)
+            for disk in machine.disks:
+                disk.bus = disk.bus if disk.is_cdrom else bus
+        case "accel":
+            machine.accel = one_of(value, design.ACCELERATORS)
+        case "board":
+            machine.board = one_of(value, design.BOARDS)
+        case "card":
+            machine.card = one_of(value, design.CARDS)
+        case "mac":
+            machine.mac = design.parse_mac(value)
+        case "net":
+            machine.net = design.parse_net(value)
+        case "forward":
+            machine.forwards.append(design.parse_ports(value))
+        case "reboot":
+            machine.reboots = _SWITCH[one_of(value, _SWITCH)]
+
+
+def _check(machine: Machine) -> None:
+    if not (machine.kernel or machine.disks):
+        raise ValueError("the machine has neither a disk nor a kernel")
+    if not machine.kernel and (machine.initrd or machine.append):
+        raise ValueError("an initrd or a command line needs a kernel; name one with kernel=")
+    if machine.forwards and machine.net != "user":
+        raise ValueError("forward= needs net=user")
