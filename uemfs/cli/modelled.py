@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from uemfs.cli import runs
 from uemfs.model.tags import escape
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.experience import Experience
 from uemfs.policies.modelled import model, search
 from uemfs.policies.modelled.replay import Placed, by_policy, replay
+from uemfs.trace.simulated import of_model
 
 EXHAUSTIVE = "exhaustive"
 
@@ -36,6 +38,9 @@ def simulate(options: argparse.Namespace) -> int:
             schedule = replay(cluster, settings, choose, learnt)
     if not schedule:
         raise ValueError(f"the nodes of {options.cluster} could run none of the jobs")
+    if options.trace:
+        about_it = f"{options.cluster.name}, placed by {policy} under {settings.discipline}"
+        runs.save(of_model(cluster, schedule, about_it), options)
     about = {"policy": policy, "discipline": settings.discipline, "nodes": len(cluster.nodes)}
     counts = {"jobs": len(schedule), "skipped": len(cluster.jobs) - len(schedule)}
     figures, apps = _figures(schedule), _mean_runs(schedule)
@@ -69,10 +74,10 @@ def _figures(schedule: list[Placed]) -> dict[str, float]:
 
 
 def _mean_runs(schedule: list[Placed]) -> dict[str, float]:
-    runs: dict[str, list[float]] = {}
+    times: dict[str, list[float]] = {}
     for placed in schedule:
-        runs.setdefault(placed.job.query.app, []).append(placed.seconds)
-    return {app: fmean(seconds) for app, seconds in sorted(runs.items()) if app}
+        times.setdefault(placed.job.query.app, []).append(placed.seconds)
+    return {app: fmean(seconds) for app, seconds in sorted(times.items()) if app}
 
 
 def _row(placed: Placed) -> dict[str, object]:
