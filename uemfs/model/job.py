@@ -13,6 +13,7 @@ from uemfs.model.usage import together
 
 _GRAVITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
 _EXIT_IF_NEVER_RUN = {"failed": NOT_RUNNABLE, "lost": LOST, "timeout": TIMED_OUT}
+_LEAST_EXIT = _EXIT_IF_NEVER_RUN | {"failed": 1}
 
 
 @dataclass
@@ -209,6 +210,7 @@ class JobState:
         telling = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
         never_run = _EXIT_IF_NEVER_RUN.get(state, SIGNALLED + signal.SIGTERM)
         status = max((it.exit for it in telling), default=never_run)
+        status = status or _LEAST_EXIT.get(state, 0)  # those that had ended may have succeeded
         if tally := self.tally:  # a list is judged by its tasks, unless something cut it short
             if tally.settled and not self.doom:
                 state, reason = "failed" if tally.failure else "done", tally.failure

@@ -15,9 +15,8 @@ class End(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"descriptor {self.descriptor} of {member}"
 
     def overlaps(self, other: "End") -> bool:
-        ranks = self.rank, other.rank
-        is_same = (self.job, self.descriptor) == (other.job, other.descriptor)
-        return is_same and (None in ranks or self.rank == other.rank)
+        is_same = self.descriptor == other.descriptor and self.job == other.job
+        return is_same and (self.rank == other.rank or None in (self.rank, other.rank))
 
 
 class Splice(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -2,7 +2,7 @@
 which are fetched once for all the ranks here."""
 
 import asyncio
-import math
+import errno
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -10,7 +10,7 @@ from uemfs.node.grant import Grant
 from uemfs.node.members import Members
 from uemfs.node.process import Process
 from uemfs.node.shepherd import wire
-from uemfs.peer.concurrency import Tasks, patiently
+from uemfs.peer.concurrency import RETRY_S, Tasks
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.joints import Fence, GetKeys
 from uemfs.peer.requests import Caller, Request
@@ -52,5 +52,11 @@ class Pmi:
         return self._known.get(grant, (0, {}))[1]
 
     async def _ask_home(self, grant: Grant, request: Request[R]) -> R:
-        owner = Caller(grant.user)
-        return await patiently(lambda: self._mesh.call(grant.home, request, owner), math.inf)
+        while True:
+            try:
+                return await self._mesh.call(grant.home, request, Caller(grant.user))
+            except OSError as error:
+                # A daemon that has just restarted knows no other server until it has joined.
+                if error.errno not in (errno.EHOSTDOWN, errno.ENOENT) or grant.is_spent:
+                    raise
+            await asyncio.sleep(RETRY_S)

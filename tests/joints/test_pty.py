@@ -1,0 +1,94 @@
+"""`pty`, and `uem run --pty` under a real terminal."""
+
+import fcntl
+import os
+import select
+import termios
+
+import pytest
+
+from benchmarks.cluster import UEM
+from tests.support.waiting import eventually
+
+
+class Window:
+    """A terminal in which a command runs, as under sshd or xterm."""
+
+    def __init__(self, cluster, *argv):
+        self.master, self.device = os.openpty()
+        termios.tcsetwinsize(self.master, (31, 97))
+        self.settings = termios.tcgetattr(self.device)
+        self.child = cluster.spawn(
+            *argv,
+            **dict.fromkeys(("stdin", "stdout", "stderr"), self.device),
+            process_group=None,
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+            env={"PS1": "ready> ", "TERM": "dumb"},
+        )
+        self._shown = b""
+
+    def type(self, keys):
+        os.write(self.master, keys)
+
+    def expect(self, text):
+        def shown():
+            while select.select([self.master], [], [], 0)[0]:
+                self._shown += os.read(self.master, 65536)
+            return self._shown
+
+        self._shown = eventually(shown, lambda seen: text in seen).partition(text)[2]
+
+
+@pytest.fixture
+def shell(cluster):
+    window = Window(cluster, UEM, "run", "--pty", "--on", "name=b", "bash", "--norc")
+    window.expect(b"ready> ")
+    yield window
+    os.close(window.master)
+    os.close(window.device)
+
+
+def test_an_interactive_shell(shell):
+    shell.type(b"echo $UEM_NODE $(stty size) $(echo own > /dev/tty)\r")
+    shell.expect(b"own\r\nb 31 97\r\n")
+    termios.tcsetwinsize(shell.master, (40, 120))
+    shell.type(b"until [ \"$(stty size)\" = '40 120' ]; do sleep 0.02; done; echo re''sized\r")
+    shell.expect(b"resized")
+    for key, status in ((b"\x03", b"130"), (b"\x1a", b"148")):
+        shell.type(b"sh -c 'echo a\"\"sleep; exec sleep 1d'\r")
+        shell.expect(b"asleep")
+        shell.type(key)
+        shell.expect(b"ready> ")
+        shell.type(b"echo status=$?\r")
+        shell.expect(b"status=" + status)
+    shell.type(b"exec sh -c 'exit 7'\r")
+    assert shell.child.wait(30) == 7
+    assert termios.tcgetattr(shell.device) == shell.settings
+
+
+def test_kill_hangs_the_shell_up_and_the_terminal_is_restored(cluster, shell):
+    with cluster.connect() as api:
+        (job,) = api.jobs("state=running")
+        api.job(job["id"]).kill()
+    assert shell.child.wait(30) == 129
+    assert termios.tcgetattr(shell.device) == shell.settings
+
+
+@pytest.mark.parametrize("text", ["one\n", "no newline"])
+def test_the_end_of_input_is_ctrl_d(cluster, text):
+    done = cluster.uem("run", "--pty", "sh", "-c", "test -t 2 && wc -c", input=text)
+    assert done.stdout.endswith(f"{len(text)}\n")
+
+
+def test_all_output_arrives_and_a_file_stays_a_file(cluster):
+    path = cluster.scratch / "pty-errors"
+    job = cluster.start("pty 10 20", f"stderr {path}", "sh stty size >&2; seq 50000")
+    assert cluster.read(f"proc/{job}/stdout").split() == [str(it + 1) for it in range(50000)]
+    assert path.read_text() == "10 20\n"
+
+
+@pytest.mark.parametrize("line", ["pty 24", "pty 0 80", "pty wide tall", "pty 24 70000"])
+def test_a_bad_window_is_refused(cluster, line):
+    with pytest.raises(OSError, match="pty: "):
+        cluster.start(line)
