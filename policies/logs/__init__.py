@@ -4,22 +4,27 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
 from uemfs.policies.logs import own, sacct, swf
 from uemfs.policies.logs.workload import Record, Workload
 
-__all__ = ["Record", "Workload", "parse", "read"]
+__all__ = ["Record", "Workload", "opened", "parse", "read"]
 
 _GZIP = b"\x1f\x8b"
 
 
 def read(path: Path, columns: Sequence[str] = ()) -> Workload:
-    """Read a log, plain or gzip. `columns` names those of a sacct export with no header.
+    """`columns` names those of a sacct export with no header."""
+    with opened(path) as text:
+        return parse(text, columns)
 
-    The path `-` is standard input.
-    """
+
+@contextmanager
+def opened(path: Path) -> Iterator[Iterable[str]]:
+    """The lines of a file, plain or gzip, whose name a ValueError gains. `-` is standard input."""
     is_input = str(path) == "-"
     name = "standard input" if is_input else path
     with open(0 if is_input else path, "rb", closefd=not is_input) as file:
@@ -27,7 +32,7 @@ def read(path: Path, columns: Sequence[str] = ()) -> Workload:
         # Only names and comments can hold anything but ASCII.
         with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as text:
             try:
-                return parse(text, columns)
+                yield text
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 raise ValueError(f"{name} is a damaged gzip file: {error}") from None
             except ValueError as error:

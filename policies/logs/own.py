@@ -15,6 +15,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=int(LATEST_S))]
 
 class _Versioned(msgspec.Struct):
     format: int
+    kind: str = "job"  # a `trace` file has other lines too
 
 
 class Ended(msgspec.Struct):
@@ -38,7 +39,7 @@ class Ended(msgspec.Struct):
 def read(lines: Iterable[str]) -> Workload:
     workload = Workload()
     changes = []
-    for job in map(decode, lines):
+    for job in map(decode, filter(_is_of_a_job, lines)):
         if job is None:
             workload.skipped["line cut short, as by a full disk"] += 1
         elif job.started is None:
@@ -52,6 +53,13 @@ def read(lines: Iterable[str]) -> Workload:
             workload.add(Record(job.id, job.submitted, run, *asked))
     workload.peak = max(accumulate(change for _, change in sorted(changes)), default=0)
     return workload
+
+
+def _is_of_a_job(line: str) -> bool:
+    try:
+        return msgspec.json.decode(line, type=_Versioned).kind == "job"
+    except (msgspec.DecodeError, RecursionError):
+        return True  # for `decode` to judge
 
 
 def decode(line: str) -> Ended | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from uemfs.cli import modelled
+from uemfs.cli import modelled, runs
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.logs.workload import LATEST_S
@@ -15,6 +15,7 @@ from uemfs.policies.metrics import SIGNS, measure
 from uemfs.policies.settings import Settings
 from uemfs.policies.simulator import replay
 from uemfs.policies.trace import Trace, prepare
+from uemfs.trace.simulated import of_replay
 
 _EXAMPLE = """\
 examples:
@@ -31,6 +32,9 @@ def simulate(arguments: list[str]) -> int:
     parser.add_argument(
         "--schedule", action="store_true", help="also list the jobs, in the order that they start"
     )
+    parser.add_argument(
+        "--trace", metavar="FILE", type=Path, help="save the run, for `uem trace` and `uem report`"
+    )
     add = parser.add_argument_group("on unlike nodes").add_argument
     add("--cluster", metavar="FILE", type=Path, help="TOML with nodes, applications and jobs")
     add("--policy", metavar="NAME", help="a placement policy, or exhaustive (default: pack)")
@@ -43,11 +47,16 @@ def simulate(arguments: list[str]) -> int:
         parser.error("with --cluster, its file says how many processors there are; drop --procs")
     if not options.cluster and not options.log:
         parser.error("give a LOG, or --cluster FILE")
+    if str(options.trace) == "-":
+        parser.error("standard output is for the figures, so --trace needs a file's name")
     with refusals():
         if options.cluster:
             return modelled.simulate(options)
         _, settings, trace = load(options)
         starts = replay(trace, settings)
+        if options.trace:
+            about_it = f"{Path(options.log).name}, {summary(trace, settings)[0]}"
+            runs.save(of_replay(trace, starts, about_it), options)
     metrics = measure(trace, starts)
     schedule = _schedule(trace, starts) if options.schedule else []
     if options.json:

@@ -9,7 +9,7 @@ from uemfs.model.describe import history_line
 from uemfs.model.job import JobState
 
 FORMAT = 1
-MAX_CPUS = 1 << 24  # of one node; a simulated machine is a single node
+MAX_CPUS = 1 << 20  # of one node; a simulated machine is a single node
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # calendars end not far beyond
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

@@ -1,0 +1,112 @@
+"""What `uem trace` and `uem report` share: choosing the jobs of a run, and writing files."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from math import inf
+from pathlib import Path
+
+from uemfs.cli.streams import complain
+from uemfs.cli.syntax import Misuse, suggestion
+from uemfs.client.cluster import connect
+from uemfs.model import trace
+from uemfs.model.units import parse_duration
+from uemfs.trace.lines import Lines, from_cluster, from_file
+from uemfs.trace.run import Run
+
+CHOICES = {
+    "--since WHEN": "jobs submitted since then: 2h (ago), 2025-03-01, 2025-03-01T14:30 or @UNIX",
+    "--until WHEN": "jobs submitted before then",
+    "--user NAME,...": "the jobs of these users",
+    "--job ID,...": "these jobs",
+}
+
+
+def chosen(path: str | None, options: dict[str, str]) -> Lines:
+    """From that file, or else from the cluster. Raises ValueError if no job is left."""
+    if path is None:
+        with connect(options.get("addr")) as cluster:
+            lines = from_cluster(cluster)
+    else:
+        lines = from_file(Path(path))
+    if not lines.jobs:
+        raise ValueError(f"{lines.title} has no job to show")
+    now = time.time() if path is None else max(job.ended for job in lines.jobs.values())
+    since = _moment("since", options["since"], now) if "since" in options else -inf
+    until = _moment("until", options["until"], now) if "until" in options else inf
+    users, ids = _listed(options.get("user")), _listed(options.get("job", "").lower())
+    if unknown := ids - {job.id.lower() for job in lines.jobs.values()}:
+        raise ValueError(f"{lines.title} has no job {', '.join(sorted(unknown))}")
+
+    def is_wanted(job: trace.Job) -> bool:
+        is_named = (not users or job.user in users) and (not ids or job.id.lower() in ids)
+        return is_named and since <= job.submitted < until
+
+    if not (wanted := lines.only(is_wanted)).jobs:
+        given = " ".join(
+            f"--{it} {options[it]}" for it in options if f"--{it} " in "".join(CHOICES)
+        )
+        raise ValueError(f"none of the {len(lines.jobs):,} jobs of {lines.title} fits {given}")
+    return wanted
+
+
+def one_of(option: str, word: str, known: Sequence[str]) -> str:
+    if word.lower() not in known:
+        hint = suggestion(word, list(known))
+        raise Misuse(f"--{option} takes {', '.join(known)}; not {word!r}{hint}")
+    return word.lower()
+
+
+def destination(options: dict[str, str], suffixes: dict[str, str]) -> tuple[str, str]:
+    """The file to write, and its format: as given, or else the one with that file's suffix."""
+    if not (path := options.get("output")):
+        raise Misuse("-o FILE is missing")
+    if "format" in options:
+        return path, one_of("format", options["format"], list(suffixes))
+    for name, suffix in suffixes.items():
+        if path.lower().endswith(suffix):
+            return path, name
+    raise Misuse(f"give --format, or end the file's name with one of {' '.join(suffixes.values())}")
+
+
+def write(path: str, text: Iterable[str], spare: Iterable[str] = ()) -> None:
+    """`-` is standard output. No file is touched until all of the text is made."""
+    for source in spare:
+        with suppress(OSError):
+            if "-" not in (path, source) and os.path.samefile(path, source):
+                raise ValueError(f"{path} is what is being read; write to another file")
+    data = "".join(text).encode(errors="backslashreplace")
+    if path == "-":
+        sys.stdout.buffer.write(data)
+    else:
+        Path(path).write_bytes(data)
+
+
+def save(lines: Lines, options: argparse.Namespace) -> None:
+    """For `uem simulate --trace`."""
+    read = filter(None, (options.log, options.config, options.cluster))
+    write(str(options.trace), lines.text(), map(str, read))
+
+
+def tell_notes(command: str, run: Run) -> None:
+    for note in run.notes():
+        complain(f"uem {command}", f"note: {run.title}: {note}")
+
+
+def _listed(text: str | None) -> set[str]:
+    return set((text or "").replace(",", " ").split())
+
+
+def _moment(option: str, text: str, now: float) -> float:
+    with suppress(ValueError):
+        return now - parse_duration(text.lower().removesuffix("ago"))
+    with suppress(ValueError, OverflowError):
+        return float(text[1:]) if text[:1] == "@" else datetime.fromisoformat(text).timestamp()
+    raise Misuse(
+        f"--{option} {text!r} is not a time; write it like 90m, 2d, 2025-03-01, 2025-03-01T14:30"
+        " or @1740839400"
+    )

@@ -1,0 +1,151 @@
+"""One job's story: its line joined with what its nodes saw, all on the clock of its home."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from uemfs.model import trace
+from uemfs.policies.metrics import SLOWDOWN_BOUND_S
+from uemfs.trace.intervals import Ranges
+from uemfs.trace.lines import UNFINISHED
+
+Seen = Callable[[str, str], list[trace.Activity]]  # by ticket, if one is known, and node
+
+_Part = TypeVar("_Part", trace.Use, trace.Stretch)
+
+
+class Phase(NamedTuple):
+    begin: float
+    end: float
+    state: str  # waiting, running, stopped, or allocated: it has resources and never a command
+
+
+class Holding(NamedTuple):
+    begin: float
+    end: float
+    cpus: frozenset[int]
+
+
+@dataclass(slots=True, eq=False)
+class Stay:
+    """One attempt, on one node."""
+
+    job: "Job"
+    node: str
+    begin: float
+    end: float
+    lanes: Ranges = field(default_factory=list)  # one for each CPU reserved, to draw it in
+    holdings: list[Holding] = field(default_factory=list)
+    use: list[trace.Use] = field(default_factory=list)
+    threads: list[trace.Thread] = field(default_factory=list)
+
+
+class Job:
+    __slots__ = "line", "number", "phases", "stays"
+
+    def __init__(self, line: trace.Job, number: int, seen: Seen) -> None:
+        self.line, self.number = line, number
+        self.stays: list[Stay] = []
+        changes = [(line.submitted, "waiting")]
+        tickets, nodes, ticket, began = iter(line.tickets), tuple[str, ...](), "", None
+        for event in _events(line):
+            if event.event == "placed":
+                nodes, ticket = event.nodes, next(tickets, "")
+            elif event.event in ("started", "allocated"):
+                began = event.time
+            elif event.event in ("retried", "ended") and began is not None:
+                self.stays += (_stay(self, it, began, event.time, seen(ticket, it)) for it in nodes)
+                began = None
+            state = "waiting" if began is None else event.state
+            if state != changes[-1][1] and state in ("waiting", "running", "stopped", "allocated"):
+                changes.append((event.time, state))
+        spans = pairwise([*changes, (self.ended, "")])
+        self.phases = [
+            Phase(begin, end, state) for (begin, state), (end, _) in spans if end > begin
+        ]
+
+    @property
+    def label(self) -> str:
+        return f"{self.line.id} {self.line.name}".strip()
+
+    @property
+    def ended(self) -> float:
+        """A clock that was set back cannot make it end before it began."""
+        return max(self.line.ended, self.line.started or 0, self.line.submitted)
+
+    @property
+    def is_inside_another(self) -> bool:
+        return "/in=" in f"/{self.line.terms.lower()}"
+
+    @property
+    def times(self) -> "Times | None":
+        """Of a job that has started and ended. Earlier attempts count as waiting."""
+        line = self.line
+        if line.started is None or line.state in UNFINISHED:
+            return None
+        started = max(line.started, line.submitted)
+        wait, run = started - line.submitted, self.ended - started
+        slowdown, bounded = ((wait + run) / max(run, least) for least in (1e-3, SLOWDOWN_BOUND_S))
+        return Times(wait, run, wait + run, max(slowdown, 1), max(bounded, 1))
+
+
+class Times(NamedTuple):
+    wait: float
+    run: float
+    response: float
+    slowdown: float
+    bounded_slowdown: float
+
+
+def _events(line: trace.Job) -> Iterator[trace.Event]:
+    """In order, and timed exactly as in `history`. A line without events gets those it implies."""
+    events = [it for it in line.events if it.event != "ended"]
+    if not events and line.started is not None:
+        events = [
+            trace.Event(line.started, it, "running", line.nodes) for it in ("placed", "started")
+        ]
+    names = [it.event for it in events]
+    last = {name: index for index, name in enumerate(names)}
+    if line.started is not None and "started" in last:
+        events[last["started"]] = replace(events[last["started"]], time=line.started)
+    elif line.nodes and "placed" in last and "started" not in last:
+        placed = events[last["placed"]]
+        events.insert(last["placed"] + 1, trace.Event(placed.time, "allocated", "allocated"))
+    end, moment = max(line.ended, line.started or 0, line.submitted), line.submitted
+    for event in (*events, trace.Event(end, "ended", line.state)):
+        if event.event in ("started", "allocated", "retried", "stopped", "continued", "ended"):
+            moment = min(max(event.time, moment), end)
+        yield event if event.time == moment else replace(event, time=moment)
+
+
+def _stay(job: Job, node: str, begin: float, end: float, seen: list[trace.Activity]) -> Stay:
+    stay = Stay(job, node, begin, end)
+    origin = next((it.origin for it in seen if not it.adopted), begin)
+    zeros = [begin + max(it.origin - origin, 0) for it in seen]
+    for line, zero in zip(seen, zeros, strict=True):
+        if line.freed is not None:
+            stay.end = min(stay.end, zero + line.freed)
+    pinned: dict[int, tuple[int, ...]] = {}
+    changes: dict[float, frozenset[int]] = {}
+    threads: dict[tuple[int, str], trace.Thread] = {}
+    for line, zero in zip(seen, zeros, strict=True):
+        for it in sorted(line.pinnings, key=lambda it: it.at):
+            pinned[it.rank] = it.cpus
+            changes[min(zero + it.at, stay.end)] = frozenset().union(*pinned.values())
+        stay.use += _shifted(line.use, zero, stay.end)
+        for part in line.threads:
+            thread = threads.setdefault((part.tid, part.name), replace(part, stretches=[]))
+            thread.stretches += _shifted(part.stretches, zero, stay.end)
+    moments = pairwise([*sorted(changes), stay.end])
+    stay.holdings = [Holding(since, until, changes[since]) for since, until in moments]
+    stay.threads = list(threads.values())
+    return stay
+
+
+def _shifted(parts: list[_Part], zero: float, end: float) -> Iterator[_Part]:
+    for part in parts:
+        if (begin := zero + part.begin) < (until := min(zero + part.end, end)):
+            yield replace(part, begin=begin, end=until)

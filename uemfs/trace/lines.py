@@ -1,0 +1,130 @@
+"""The lines of one run, from a cluster or a file. A fault raises ValueError, naming the line."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from uemfs.client.cluster import Cluster
+from uemfs.model import trace
+from uemfs.policies import logs
+
+UNFINISHED = ("new", "queued", "running", "stopped")
+
+_DECODERS = {
+    kind.__name__.lower(): msgspec.json.Decoder(kind)
+    for kind in (trace.Job, trace.Node, trace.Simulation, trace.Activity)
+}
+
+
+class _Head(msgspec.Struct):
+    format: int
+    kind: str = "job"  # as a line of `history` is
+
+
+class _TooNew(ValueError):
+    pass
+
+
+@dataclass
+class Lines:
+    title: str
+    jobs: dict[str, trace.Job] = field(default_factory=dict)
+    nodes: list[trace.Node] = field(default_factory=list)
+    activities: list[trace.Activity] = field(default_factory=list)
+    simulation: trace.Simulation | None = None
+    damaged: int = 0
+
+    def add(self, line: trace.Line) -> None:
+        match line:
+            case trace.Job():
+                key = f"{line.id} {line.submitted:.3f}"  # a new state directory uses ids again
+                if line.events or key not in self.jobs or not self.jobs[key].events:
+                    self.jobs[key] = line
+            case trace.Node():
+                self.nodes.append(line)
+            case trace.Activity():
+                self.activities.append(line)
+            case trace.Simulation():
+                self.simulation = line
+
+    def only(self, is_wanted: Callable[[trace.Job], bool]) -> Self:
+        jobs = {key: job for key, job in self.jobs.items() if is_wanted(job)}
+        ids = {job.id for job in jobs.values()}
+        return replace(self, jobs=jobs, activities=[it for it in self.activities if it.job in ids])
+
+    def text(self) -> Iterator[str]:
+        """As a file that `from_file` reads."""
+        heading = [self.simulation] if self.simulation else []
+        for line in (*heading, *self.nodes, *self.activities, *self.jobs.values()):
+            yield msgspec.json.encode(line).decode() + "\n"
+
+
+def from_cluster(cluster: Cluster) -> Lines:
+    """Jobs that have not ended are cut off now, and those that the trace has dropped are bare."""
+    lines, now = Lines("the cluster"), time.time()
+    for info in cluster.jobs(f"state={','.join(UNFINISHED)}"):
+        lines.add(_unfinished(info, now))
+    for name in "history", "trace":
+        for text in cluster.read(name).decode(errors="replace").split("\n"):
+            try:
+                _take(lines, text)
+            except _TooNew:
+                raise
+            except ValueError:
+                lines.damaged += 1  # nobody can mend it there
+    return lines
+
+
+def from_file(path: Path) -> Lines:
+    lines = Lines("standard input" if str(path) == "-" else str(path))
+    with logs.opened(path) as file:
+        for number, text in enumerate(file, 1):
+            try:
+                _take(lines, text)
+            except ValueError as error:
+                raise ValueError(f"line {number}: {error}") from None
+    return lines
+
+
+def _take(lines: Lines, text: str) -> None:
+    if not (text := text.strip().lstrip("\ufeff")) or text.startswith("#"):
+        return
+    if not text.startswith("{"):
+        raise ValueError(
+            f"{text[:40]!r} is no line of a `trace` or `history` file; for another scheduler's"
+            " log, first run `uem simulate LOG --trace FILE`"
+        )
+    try:
+        head = msgspec.json.decode(text, type=_Head)
+        if head.format != trace.FORMAT:
+            known = f"is not the {trace.FORMAT} known here; upgrade uemfs"
+            raise _TooNew(f"trace format {head.format} {known}")
+        if decoder := _DECODERS.get(head.kind):
+            lines.add(decoder.decode(text))
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise ValueError(f"not a line of a `trace` or `history` file: {error}") from None
+    except msgspec.DecodeError:
+        lines.damaged += 1
+
+
+def _unfinished(info: dict[str, str], now: float) -> trace.Job:
+    started = float(info["started"]) if info["started"] else None
+    return trace.Job(
+        trace.FORMAT,
+        info["id"],
+        float(info["submitted"]),
+        started,
+        now,
+        int(info["num"]),
+        int(info["cpus"]),
+        tuple(filter(None, info["nodes"].split(","))),
+        info["user"],
+        info["name"],
+        info["state"],
+        queue=info.get("queue", ""),
+        terms=info["terms"],
+    )

@@ -1,0 +1,59 @@
+"""The Trace Event Format, in JSON. A group of a view is a process, and a row is a thread."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+import msgspec
+
+from uemfs.trace import views
+from uemfs.trace.run import Run
+from uemfs.trace.views import Group, Span
+
+_Event = dict[str, object]
+
+
+def export(run: Run, wanted: Sequence[str]) -> Iterator[str]:
+    about = {"run": run.title, "unix_start": run.begin, "notes": "; ".join(run.notes())}
+    yield f'{{"displayTimeUnit":"ms","metadata":{_json(about)},"traceEvents":[\n'
+    ids, comma = count(1), ""  # Perfetto tells threads apart by their ids alone
+    for group in views.groups(run, wanted):
+        for event in _events(group, ids, run.begin):
+            yield comma + _json(event)
+            comma = ",\n"
+    yield "\n]}\n"
+
+
+def _events(group: Group, ids: Iterator[int], zero: float) -> Iterator[_Event]:
+    def micros(moment: float) -> int:
+        return max(round((moment - zero) * 1e6), 0)
+
+    pid = next(ids)
+    tids = [next(ids) for _ in group.rows]
+    yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": group.label}}
+    for tid, row in zip(tids, group.rows, strict=True):
+        who = {"pid": pid, "tid": tid}
+        yield {"ph": "M", **who, "name": "thread_name", "args": {"name": row.label}}
+        for span in row.spans:
+            begin, end = micros(span.begin), micros(span.end)
+            yield {"ph": "X", **who, "ts": begin, "dur": end - begin, **_described(span)}
+    for it in group.events:
+        reason = {"args": {"reason": it.reason}} if it.reason else {}
+        when = {"ts": micros(it.time), "s": "p"}  # on the process, so that no slice hides it
+        yield {"ph": "i", "pid": pid, "tid": tids[0], **when, "name": it.event, **reason}
+    for name, steps in group.counters.items():
+        for moment, level in steps:
+            yield {"ph": "C", "pid": pid, "ts": micros(moment), "name": name, "args": {"": level}}
+
+
+def _described(span: Span) -> _Event:
+    if it := span.stretch:
+        return {"name": span.state, "args": {"cpu": it.cpu, "used_s": it.used_s}}
+    line = span.job.line
+    if span.state == "held":
+        return {"name": span.job.label}
+    facts = {"user": line.user, "cpus": line.num * line.cpus, "state": line.state}
+    return {"name": span.state, **({"args": facts} if span.state != "waiting" else {})}
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,125 @@
+"""A run as groups of rows on a time axis: by job, by node and by CPU. Exports share these."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from uemfs.model import trace
+from uemfs.trace.intervals import Steps, packed, summed
+from uemfs.trace.jobs import Job, Stay
+from uemfs.trace.run import Node, Run
+
+IN_USE, HELD, THREADS, MEMORY = "CPUs in use", "CPUs held", "threads", "resident bytes"
+WAITING = "jobs waiting"
+
+
+class Span(NamedTuple):
+    begin: float
+    end: float
+    state: str  # a job's phase; a thread's `busy`, `ready` or `asleep`; or `held`
+    job: Job
+    stretch: trace.Stretch | None = None
+
+
+@dataclass
+class Row:
+    label: str
+    spans: list[Span]  # no two at once
+    cpu: int | None = None
+
+
+@dataclass
+class Group:
+    label: str
+    node: str | None
+    rows: list[Row]
+    counters: dict[str, Steps] = field(default_factory=dict)
+    events: list[trace.Event] = field(default_factory=list)
+
+
+def by_job(run: Run) -> Iterator[Group]:
+    """Each job's own row, and then one for each thread that was sampled."""
+    for job in run.jobs:
+        rows = [Row(job.label, [Span(*phase, job) for phase in job.phases])]
+        rows += (_thread_row(stay, it) for stay in job.stays for it in stay.threads)
+        use = [it for stay in job.stays for it in stay.use]
+        holdings = [it for stay in job.stays for it in stay.holdings]
+        counters = {
+            IN_USE: summed((it.begin, it.end, it.used_s / (it.end - it.begin)) for it in use),
+            HELD: summed((it.begin, it.end, len(it.cpus)) for it in holdings),
+            THREADS: summed((it.begin, it.end, it.threads) for it in use),
+            MEMORY: summed((it.begin, it.end, it.mem) for it in use),
+        }
+        node = job.stays[-1].node if job.stays else None
+        yield Group(f"job {job.label}", node, rows, counters if use else {}, job.line.events)
+
+
+def by_node(run: Run) -> Iterator[Group]:
+    """As many rows for each node as it had jobs at once."""
+    counters = {WAITING: run.count("waiting"), HELD: run.total("reserved")}
+    yield Group("cluster", None, [Row("cluster", [])], counters | {IN_USE: run.total("in_use")})
+    for node in run.nodes:
+        spans = [Span(it.begin, it.end, "held", it.job) for it in node.stays]
+        rows = [Row(f"{node.name} job {n}", it) for n, it in enumerate(_apart(spans) or [[]], 1)]
+        yield Group(
+            f"node {node.name}", node.name, rows, {HELD: node.reserved, IN_USE: node.in_use}
+        )
+
+
+def by_cpu(run: Run) -> Iterator[Group]:
+    """A row for each CPU that a job had, and more where jobs shared it."""
+    for node in run.nodes:
+        rows = [
+            Row(f"{node.name} cpu {cpu}" + (f" ({number})" if number > 1 else ""), spans, cpu)
+            for cpu, all_spans in sorted(_cpu_spans(run, node).items())
+            for number, spans in enumerate(_apart(all_spans), 1)
+        ]
+        if rows:
+            yield Group(f"CPUs of {node.name}", node.name, rows)
+
+
+VIEWS: dict[str, Callable[[Run], Iterator[Group]]] = {"node": by_node, "cpu": by_cpu, "job": by_job}
+
+
+def groups(run: Run, views: Iterable[str]) -> Iterator[Group]:
+    return (group for view in views for group in VIEWS[view](run))
+
+
+def _cpu_spans(run: Run, node: Node) -> dict[int, list[Span]]:
+    spans: defaultdict[int, list[Span]] = defaultdict(list)
+    for stay in node.stays:
+        if not run.is_measured:
+            span = Span(stay.begin, stay.end, "held", stay.job)
+            for cpu in (it for first, count in stay.lanes for it in range(first, first + count)):
+                spans[cpu].append(span)
+        kept: frozenset[int] = frozenset()
+        for begin, end, cpus in stay.holdings:
+            for cpu in cpus:
+                since = spans[cpu].pop().begin if cpu in kept else begin
+                spans[cpu].append(Span(since, end, "held", stay.job))
+            kept = cpus
+    return spans
+
+
+def _apart(spans: list[Span]) -> list[list[Span]]:
+    """Rows in which no two overlap."""
+    rows: defaultdict[int, list[Span]] = defaultdict(list)
+    spans = sorted((it for it in spans if it.end > it.begin), key=lambda it: it.begin)
+    if all(spans[index - 1].end <= spans[index].begin for index in range(1, len(spans))):
+        return [spans] if spans else []
+    for span, [(row, _)] in zip(spans, packed([(*it[:2], 1) for it in spans]), strict=True):
+        rows[row].append(span)
+    return [rows[row] for row in sorted(rows)]
+
+
+def _thread_row(stay: Stay, thread: trace.Thread) -> Row:
+    spans: list[Span] = []
+    for it in thread.stretches:
+        asleep_s = it.end - it.begin - it.used_s - it.waited_s
+        _, state = max((it.used_s, "busy"), (it.waited_s, "ready"), (asleep_s, "asleep"))
+        if not spans or it.end > spans[-1].end:
+            begin = max(it.begin, spans[-1].end) if spans else it.begin
+            spans.append(Span(begin, it.end, state, stay.job, it))
+    ids = thread.pid if thread.pid == thread.tid else f"{thread.pid}/{thread.tid}"
+    return Row(f"{stay.job.line.id} rank {thread.rank} on {stay.node}: {thread.name} {ids}", spans)
