@@ -3,7 +3,7 @@
 from uemfs.policies.disciplines import History, Machine, Parameter, Values, Waiting
 
 PARAMETERS = {
-    "ROOM": Parameter(0.75, 0.1, 1),  # the part of its CPUs that must be measured idle
+    "ROOM": Parameter(0.4, 0.1, 1),  # the part of its CPUs that must be measured idle
     "LEVEL": Parameter(2, 1, 8),  # the most CPUs that may be reserved for each that a node has
 }
 

@@ -6,6 +6,7 @@ import os
 import pwd
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ MIB = 1 << 20
 LAST_CPU = max(os.sched_getaffinity(0))
 ALLOWED = "grep Cpus_allowed_list /proc/self/status | cut -f 2"
 HOLD = "dd if=/dev/zero of=/dev/null count=1 status=none bs={}M"
+REPINNING = (sys.executable, "-m", "tests.node.repinning")
 SERVICE = "/sys/fs/cgroup/service"
 OUT_OF_MEMORY = f"out of memory: a process was killed at the limit of {32 * MIB} bytes"
 
@@ -66,12 +68,13 @@ def guest():
         read line < /run/out; kill -KILL $!
         {start("/uemfs-daemon", "run", {"frees": frees, "held": held})}
         find {SERVICE} -mindepth 1 -type d ! -name uemfs-daemon
+        {shlex.join([*REPINNING, "/run/repinned"])}
     """)
     assert done.returncode == 0, done.stdout
     lines = done.stdout.splitlines()
-    report, after_restart = (json.loads(line) for line in lines if line.startswith("{"))
+    report, after_restart, repinned = (json.loads(line) for line in lines if line.startswith("{"))
     left = [line for line in lines if line.startswith("/")]
-    return report | {"cpu": 1, "left": left, "after restart": after_restart}
+    return report | {"cpu": 1, "left": left, "after restart": after_restart, "repinned": repinned}
 
 
 def cgroups_of(directory):
@@ -170,6 +173,21 @@ def privately(setup):
     wrapper = [need_program("unshare"), "--mount", "sh", "-c", f'{setup} && exec "$@"', "-"]
     need(subprocess.run([*wrapper, "true"]).returncode == 0, "the right to mount")
     return wrapper
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("cgroups", ["host", "guest", "none"])
+def test_every_thread_of_a_member_can_be_moved(cgroups, request, tmp_path):
+    if cgroups == "guest":
+        report = request.getfixturevalue("guest")["repinned"]
+        assert report["cpuset"]
+    else:
+        need(len(os.sched_getaffinity(0)) > 1, "two CPUs")
+        wrapper = privately("mount -t tmpfs no /sys/fs/cgroup") if cgroups == "none" else []
+        argv = [*wrapper, *REPINNING, tmp_path]
+        report = json.loads(subprocess.check_output(argv, cwd=daemon.PROJECT))
+    assert report["moved"] == [[report["last"]]] * 3
+    assert report["next"].split() == ["Cpus_allowed_list:", str(report["first"])]
 
 
 def test_without_cgroups_it_says_what_is_not_enforced(tmp_path):

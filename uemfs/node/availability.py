@@ -19,7 +19,7 @@ from uemfs.store.database import Database
 
 MAX_RESERVATIONS = 256
 MAX_MAXJOBS = 1_000_000
-LEAST_SPARE_CPUS = 0.75  # for a node with none free to count as accepting
+LEAST_SPARE_CPUS = 0.4  # for a node with none free to count as accepting
 _EARLIEST_UNIX_TIME = 10**9  # a smaller number was hardly meant as one
 
 

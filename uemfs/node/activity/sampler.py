@@ -15,6 +15,7 @@ from uemfs.node.grant import Grant
 from uemfs.node.members import Members
 
 _LEAST_USE_CPUS = 0.25  # members that sleep are still looked at
+_MOST_CREDIT_S = 0.01  # so that one costly round, as the first is, does not hold up the next
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Sampler:
         self._members, self._directory = members, directory
         self._grants: Mapping[str, Grant] = members.ledger.grants
         self._pace = Pace()
+        self._credit_s, self._credited_at = _MOST_CREDIT_S, time.monotonic()
         self._census = Census()
         self._gauges: dict[_Member, Gauge] = {}
         self._records: dict[_Member, Record] = {}
@@ -75,7 +77,7 @@ class Sampler:
         return any(it.started and not it.is_spent for it in self._grants.values())
 
     async def _round(self) -> float:
-        """Returns the pause that pays for it."""
+        """Returns the pause before the next."""
         pace, before = self._pace, self._gauges
         born_by = time.monotonic() - pace.youngest_s
         self._gauges = {
@@ -94,8 +96,15 @@ class Sampler:
         began = time.thread_time()
         self._tell([it for it in samples if not it.grant.processes[it.rank].outcome])
         cost_s += time.thread_time() - began
-        in_use = max(sum(it.used_s / it.span_s for it in samples), _LEAST_USE_CPUS)
-        return min(max(cost_s / pace.budget / in_use, pace.shortest_s), pace.longest_s)
+        return self._pay(cost_s, sum(it.used_s / it.span_s for it in samples))
+
+    def _pay(self, cost_s: float, cpus_used: float) -> float:
+        """Returns the pause after which nothing is owed."""
+        pace, now = self._pace, time.monotonic()
+        income = pace.budget * max(cpus_used, _LEAST_USE_CPUS)
+        saved_s = min(self._credit_s + income * (now - self._credited_at), _MOST_CREDIT_S)
+        self._credit_s, self._credited_at = max(saved_s - cost_s, -income * pace.longest_s), now
+        return max(-self._credit_s / income, pace.shortest_s)
 
     def _tell(self, samples: list[Sample]) -> None:
         for listener in self.on_samples:
