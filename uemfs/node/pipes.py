@@ -9,10 +9,12 @@ from contextlib import suppress
 from uemfs.model.splice import Splice
 from uemfs.node.process import Process
 from uemfs.node.shepherd import wire
+from uemfs.peer.concurrency import Changes
 
 SMALL_PIPE_BYTES = 1 << 16
 LARGE_PIPE_BYTES = 1 << 20
-PULL_BYTES = 1 << 19
+PULL_BYTES = 496 << 10  # two of them, with their envelopes, fit one 9P message
+PULLS_AT_ONCE = 3
 
 
 class Pipe:
@@ -76,31 +78,32 @@ class Pipe:
 
 
 class Outlet:
-    """Keeps the last piece until a later one is asked for, so that a pull is safe to repeat."""
+    """Keeps each piece until its receiver is past it, so that a pull is safe to repeat."""
 
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
-        self.is_unwanted = asyncio.Event()
-        self._offset, self._piece = 0, b""
-        self._reading: asyncio.Task[None] | None = None
+        self.is_unwanted = False
+        self.changes = Changes()
+        self._pieces: dict[int, bytes] = {}
+        self._count = self._wanted = 0
 
-    async def pull(self, offset: int) -> bytes:
-        if offset == self._offset + len(self._piece) and not self._reading:
-            self._offset, self._piece = offset, b""
-            self._reading = asyncio.create_task(self._read())
-        if self._reading:
-            await asyncio.wait([self._reading])
-        if offset != self._offset or self.is_unwanted.is_set():
+    async def pull(self, serial: int) -> bytes:
+        self._wanted = max(self._wanted, min(serial + 1, self._count + PULLS_AT_ONCE))
+        self._pieces.pop(serial - PULLS_AT_ONCE, None)
+        self.changes.notify()
+        await self.changes.until(lambda: self._count > serial or self.is_unwanted)
+        if serial not in self._pieces:
             raise OSError(errno.ERANGE, "that part of the data is gone")
-        return self._piece
+        return self._pieces[serial]
 
-    async def close(self, fault: str) -> None:
-        self.is_unwanted.set()
-        if self._reading:
-            self._reading.cancel()
-            await asyncio.wait([self._reading])
-        self.pipe.close(fault)
-
-    async def _read(self) -> None:
+    async def fill(self) -> None:
+        """Until it is cancelled."""
         await self.pipe.opened()
-        self._piece, self._reading = await self.pipe.read(), None
+        while await self.changes.until(lambda: self._count < self._wanted):
+            self._pieces[self._count] = await self.pipe.read()
+            self._count += 1
+            self.changes.notify()
+
+    def give_up(self) -> None:
+        self.is_unwanted = True
+        self.changes.notify()

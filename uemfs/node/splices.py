@@ -2,14 +2,16 @@
 
 import asyncio
 import errno
+import itertools
 import math
+from collections import deque
 from contextlib import suppress
 
 from uemfs.model.names import home_of
 from uemfs.model.splice import Splice
 from uemfs.node.grant import Grant
 from uemfs.node.members import Members
-from uemfs.node.pipes import Outlet, Pipe
+from uemfs.node.pipes import PULLS_AT_ONCE, Outlet, Pipe
 from uemfs.node.process import Process
 from uemfs.peer.concurrency import Tasks, patiently
 from uemfs.peer.mesh import Mesh, Origin
@@ -46,14 +48,17 @@ class Splices:
         outlet, fault = self._outlets[key], ""
         splice = outlet.pipe.splice
         ending = self._tasks.start(self._far_end(splice, "ended", owner))
-        ending.add_done_callback(lambda _: outlet.is_unwanted.set())
-        await outlet.is_unwanted.wait()
+        ending.add_done_callback(lambda _: outlet.give_up())
+        filling = self._tasks.start(outlet.fill())
+        await outlet.changes.until(lambda: outlet.is_unwanted)
         brief = ending.result() if ending.done() else None
         if brief and brief.outcome and brief.outcome.state == "lost":
             fault = f"its splice to {splice.far} broke: {brief.outcome.reason}"
         ending.cancel()
         del self._outlets[key]
-        await outlet.close(fault)
+        filling.cancel()
+        await asyncio.wait([filling])
+        outlet.pipe.close(fault)
 
     async def _receive(self, pipe: Pipe, owner: Caller) -> None:
         """What a member that has ended did not read is lost, and its sender gets SIGPIPE."""
@@ -71,8 +76,8 @@ class Splices:
         if not brief or not (sender := brief.source):
             return f"its splice from {far} broke: that job ended or went before it could send"
 
-        async def pull(offset: int) -> bytes | OSError:
-            request = Pull(sender, far.descriptor, offset)
+        async def pull(serial: int) -> bytes | OSError:
+            request = Pull(sender, far.descriptor, serial)
             try:
                 return await patiently(
                     lambda: self._mesh.call_directly(sender.node, request, owner)
@@ -81,18 +86,19 @@ class Splices:
                 return error
 
         await pipe.opened()
-        offset, pulling = 0, self._tasks.start(pull(0))
+        pulls = map(self._tasks.start, map(pull, itertools.count()))
+        pulling = deque(itertools.islice(pulls, PULLS_AT_ONCE))
         try:
-            while data := await pulling:
+            while data := await pulling.popleft():
                 if isinstance(data, OSError):
                     return f"its splice from {far} broke: {data.strerror}"
-                offset += len(data)
-                pulling = self._tasks.start(pull(offset))
+                pulling.append(next(pulls))
                 await pipe.write(data)
         except BrokenPipeError:
             pass
         finally:
-            pulling.cancel()
+            for task in pulling:
+                task.cancel()
         self._tasks.start(self._say_enough(HangUp(sender, far.descriptor), owner))
         return ""
 
@@ -124,7 +130,7 @@ class Splices:
         return outlet
 
     async def _pull(self, request: Pull, origin: Origin) -> bytes:
-        return await (await self._outlet(request, origin.caller)).pull(request.offset)
+        return await (await self._outlet(request, origin.caller)).pull(request.serial)
 
     async def _hang_up(self, request: HangUp, origin: Origin) -> None:
-        (await self._outlet(request, origin.caller)).is_unwanted.set()
+        (await self._outlet(request, origin.caller)).give_up()

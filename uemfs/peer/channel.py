@@ -107,7 +107,7 @@ class Channel:
         finally:
             del self._asked[number]
 
-    def _receive(self, frame: bytes) -> None:
+    def _receive(self, frame: memoryview) -> None:
         match _decode(frame):
             case _Reply(number, answers):
                 if (reply := self._asked.get(number)) and not reply.done():

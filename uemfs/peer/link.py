@@ -33,13 +33,14 @@ class Link:
         self.identity = identity
         self.closed = False
         self.changes = Changes()
-        self.on_frame: Callable[[bytes], None] = lambda frame: None
+        self.on_frame: Callable[[memoryview], None] = lambda frame: None
         self.on_close: list[Callable[[], object]] = []
         # Asked for a frame whenever bytes can leave, which then goes ahead of those waiting.
         # So changes pile up into one delta, and no answer overtakes the change that it reports.
         self.preface: Callable[[], bytes] | None = None
         self._prefaced = False
         self._incoming = bytearray()
+        self._awaited = 0  # the size at which that is a whole frame, if known
         self._waiting = bytearray()
         self._leaving = memoryview(b"")
         self._silent_ticks = 0
@@ -71,25 +72,30 @@ class Link:
                 callback()
             self.on_close.clear()
 
-    def _receive(self, data: bytes) -> None:
+    def _receive(self, data: bytes | bytearray) -> None:
         self._silent_ticks = 0
-        buffer, start = self._incoming, 0
-        buffer += data
+        if self._incoming:
+            self._incoming += data
+            if len(self._incoming) < self._awaited:
+                return
+            data, self._incoming = self._incoming, bytearray()
+        buffer, start, self._awaited = memoryview(data), 0, 0  # frames are not copied out of it
         while len(buffer) - start >= _LENGTH.size and not self.closed:
             (length,) = _LENGTH.unpack_from(buffer, start)
             end = start + _LENGTH.size + length
             if length > MAX_BACKLOG_BYTES:
                 self.close("it sent a frame that is too long")
             if end > len(buffer):
+                self._awaited = end - start
                 break
             try:
                 if length:
-                    self.on_frame(bytes(memoryview(buffer)[end - length : end]))
+                    self.on_frame(buffer[end - length : end])
             except msgspec.DecodeError as error:
                 log.warning("%s sent a malformed frame: %s", self.identity.name, error)
                 self.close("it sent a malformed frame")
             start = end
-        del buffer[:start]
+        self._incoming += buffer[start:]
 
     async def _outgoing(self, count: int) -> bytes:
         """Up to `count` bytes for the other end, once there are any."""

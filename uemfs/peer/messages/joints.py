@@ -19,7 +19,7 @@ class Pull(Request[bytes]):
 
     member: Member
     descriptor: int
-    offset: int  # all before this has arrived
+    serial: int  # of the piece
 
 
 class HangUp(Request[None]):

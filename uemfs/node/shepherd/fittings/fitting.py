@@ -1,7 +1,5 @@
 """What a shepherd asks of each of its fittings."""
 
-from __future__ import annotations
-
 from ..link import Link
 from ..order import Order
 from ..streams import Input, Output
@@ -29,13 +27,13 @@ class Fitting:
     ) -> Input | None:
         """Stand in for the pipes of the standard streams, with the user's rights."""
 
-    def watch(self, poll: select.poll) -> None:
+    def watch(self, poll: "select.poll") -> None:
         """Register what it waits for."""
 
     def on_turn(self, ready: dict[int, int]) -> None:
         """After each wait, whatever ended it."""
 
-    def obey(self, kind: int, *words: Any) -> None:
+    def obey(self, kind: int, *words: "Any") -> None:
         """A message from the daemon, which may be for another fitting."""
 
     def fault_at_exit(self) -> str:

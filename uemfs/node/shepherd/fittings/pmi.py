@@ -4,8 +4,6 @@ All that concerns one rank is answered here. Fences and keys are questions to th
 are asked again of its successor.
 """
 
-from __future__ import annotations
-
 import _socket
 import select
 
@@ -43,7 +41,7 @@ class Pmi(Fitting):
         self._asked_of: object = None
         self._is_in_use = False
 
-    def watch(self, poll: select.poll) -> None:
+    def watch(self, poll: "select.poll") -> None:
         if self._socket and self._question is None:
             poll.register(self._socket, select.POLLIN)
 
@@ -57,7 +55,7 @@ class Pmi(Fitting):
             self._asked_of = self.link.connection
             self.link.send(wire.encode(wire.ASK, self._fences, self._question))
 
-    def obey(self, kind: int, *words: Any) -> None:
+    def obey(self, kind: int, *words: "Any") -> None:
         if kind != wire.ANSWER or self._question is None:
             return
         if isinstance(self._question, dict):

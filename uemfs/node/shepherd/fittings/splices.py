@@ -3,8 +3,6 @@
 So a daemon that dies gives the program neither an end of file nor SIGPIPE.
 """
 
-from __future__ import annotations
-
 import os
 import resource
 
@@ -36,6 +34,6 @@ class Splices(Fitting):
         if self._held and not self.link.connection:
             self.fail(None, "its splices broke, since its node's daemon stopped")
 
-    def obey(self, kind: int, *words: Any) -> None:
+    def obey(self, kind: int, *words: "Any") -> None:
         if kind == wire.LET_GO and words[0] in self._held:
             os.close(self._held.pop(words[0]))

@@ -1,7 +1,5 @@
 """A pseudo-terminal in place of the pipes of a member's standard streams."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import termios
@@ -33,7 +31,7 @@ class Terminal(Fitting):
         outputs[0] = _Screen(self._master, spools[0], order.window)
         return _Keyboard(fcntl.fcntl(self._master, fcntl.F_DUPFD_CLOEXEC)) if 0 in numbers else None
 
-    def obey(self, kind: int, *words: Any) -> None:
+    def obey(self, kind: int, *words: "Any") -> None:
         if kind == wire.RESIZE:
             termios.tcsetwinsize(self._master, words)
 
