@@ -113,7 +113,8 @@ class Timeline extends Chart {
     const least = this.boxes.length < 2000 ? 1.5 : 0.1; // among many, true widths give true shades
     for (const { job, x, y, width, height } of this.boxes) {
       pen.fillStyle = colours[job];
-      pen.fillRect(x, y, Math.max(width - (width > 5), least), height - (height > 5));
+      const edge = width > 5; // a pixel of the ground, between neighbours
+      pen.fillRect(x, y, Math.max(width - edge, least), height - (edge && height > 5));
     }
     this.drawNames(pen);
   }

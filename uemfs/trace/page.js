@@ -4,7 +4,7 @@ const PALETTE = [
   "#3b74d9", "#e07b1a", "#199a6c", "#d1495b", "#8659d0", "#12939f", "#b48a0c", "#cc54a3",
   "#6a9a23", "#96603c",
 ];
-const OTHERS = "#9aa4b2";
+const OTHERS = "#a9b4c4";
 
 const part = (id) => document.getElementById(id);
 const runs = JSON.parse(part("data").textContent);
@@ -75,11 +75,12 @@ addChart(Utilisation, "Utilisation", (legend, run) => {
 });
 addChart(QueueLength, "Queue length", () => {});
 for (const name of ["user", "node", "cpu"]) addTables(name, 10);
-const jobTables = addTables("job", 25);
+const jobTables = addTables("job", 20);
 
 const kindsOfRow = new Set(runs.flatMap((run) => Object.keys(run.timelines)));
 const varies = (key) => runs.some(({ tables: { job } }) => job[key].some((it) => it !== job[key][0]));
 part("rows").append(...[...kindsOfRow].map((name) => element("option", {}, name)));
+part("rows").parentElement.hidden = kindsOfRow.size < 2;
 part("rows").onchange = draw;
 part("colour").value = ["user", "name"].find(varies) ?? "job";
 part("colour").onchange = () => {

@@ -23,17 +23,18 @@ STATES = {
     "stopped": (41, "Stopped", "{220,38,38}"),
     "allocated": (42, "Allocated, with no command", "{147,197,253}"),
     "held": (43, "Held by a job", "{13,148,136}"),
-    "busy": (44, "Thread mostly busy", "{22,163,74}"),
-    "ready": (45, "Thread mostly waiting for a CPU", "{217,70,239}"),
-    "asleep": (46, "Thread mostly asleep", "{156,163,175}"),
+    "busy": (44, "Thread busy", "{21,128,61}"),
+    "partly busy": (45, "Thread partly busy", "{134,239,172}"),
+    "short of a CPU": (46, "Thread short of a CPU", "{217,70,239}"),
+    "asleep": (47, "Thread asleep", "{156,163,175}"),
 }
-JOB, JOB_EVENT, THREAD_USE, THREAD_CPU = range(77000001, 77000005)
+JOB, JOB_EVENT, THREAD_USE, THREAD_CPU = range(1001, 1005)
 COUNTERS = {  # type, what to multiply by for a whole number, and name
-    views.IN_USE: (77000011, 100, "CPU in use (% of one)"),
-    views.HELD: (77000012, 1, "CPUs held"),
-    views.THREADS: (77000013, 1, "Threads"),
-    views.MEMORY: (77000014, 1, "Resident bytes"),
-    views.WAITING: (77000015, 1, "Jobs waiting"),
+    views.IN_USE: (1011, 100, "CPU in use (% of one)"),
+    views.HELD: (1012, 1, "CPUs held"),
+    views.THREADS: (1013, 1, "Threads"),
+    views.MEMORY: (1014, 1, "Resident bytes"),
+    views.WAITING: (1015, 1, "Jobs waiting"),
 }
 
 
@@ -97,7 +98,7 @@ class _Writer:
 
     def meanings(self) -> Iterator[str]:
         yield "DEFAULT_OPTIONS\n\nLEVEL THREAD\nUNITS NANOSEC\nLOOK_BACK 100\nSPEED 1\n"
-        yield "FLAG_ICONS DISABLED\nNUM_OF_STATE_COLORS 1000\nYMAX_SCALE 47\n\n\n"
+        yield "FLAG_ICONS DISABLED\nNUM_OF_STATE_COLORS 1000\nYMAX_SCALE 48\n\n\n"
         yield "DEFAULT_SEMANTIC\n\nTHREAD_FUNC State As Is\n\n\nSTATES\n"
         yield from (f"{number} {name}\n" for number, name, _ in STATES.values())
         yield "\n\nSTATES_COLOR\n"
@@ -156,9 +157,14 @@ class _Writer:
                 values = {JOB: span.job.number} if span.state == "held" else {}
             for number, value in values.items():
                 events[begin][number], events[end][number] = [value], [0]
-        for moment, kinds in events.items():
-            pairs = ":".join(f"{number}:{it}" for number, each in kinds.items() for it in each)
-            yield moment, f"2:{who}:{moment}:{pairs}\n"
+        standing: dict[int, list[int]] = {}
+        for moment, kinds in sorted(events.items()):
+            news = {
+                key: it for key, it in kinds.items() if key == JOB_EVENT or standing.get(key) != it
+            }
+            standing |= news
+            if pairs := ":".join(f"{number}:{it}" for number, each in news.items() for it in each):
+                yield moment, f"2:{who}:{moment}:{pairs}\n"
 
 
 def _label(text: str) -> str:

@@ -28,10 +28,9 @@ def _events(group: Group, ids: Iterator[int], zero: float) -> Iterator[_Event]:
         return max(round((moment - zero) * 1e6), 0)
 
     pid = next(ids)
-    tids = [next(ids) for _ in group.rows]
     yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": group.label}}
-    for tid, row in zip(tids, group.rows, strict=True):
-        who = {"pid": pid, "tid": tid}
+    for row in group.rows:
+        who = {"pid": pid, "tid": next(ids)}
         yield {"ph": "M", **who, "name": "thread_name", "args": {"name": row.label}}
         for span in row.spans:
             begin, end = micros(span.begin), micros(span.end)
@@ -39,7 +38,7 @@ def _events(group: Group, ids: Iterator[int], zero: float) -> Iterator[_Event]:
     for it in group.events:
         reason = {"args": {"reason": it.reason}} if it.reason else {}
         when = {"ts": micros(it.time), "s": "p"}  # on the process, so that no slice hides it
-        yield {"ph": "i", "pid": pid, "tid": tids[0], **when, "name": it.event, **reason}
+        yield {"ph": "i", "pid": pid, **when, "name": it.event, **reason}
     for name, steps in group.counters.items():
         for moment, level in steps:
             yield {"ph": "C", "pid": pid, "ts": micros(moment), "name": name, "args": {"": level}}

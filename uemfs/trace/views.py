@@ -12,12 +12,13 @@ from uemfs.trace.run import Node, Run
 
 IN_USE, HELD, THREADS, MEMORY = "CPUs in use", "CPUs held", "threads", "resident bytes"
 WAITING = "jobs waiting"
+ASLEEP_BELOW, BUSY_FROM = 0.05, 0.8  # shares of the time
 
 
 class Span(NamedTuple):
     begin: float
     end: float
-    state: str  # a job's phase; a thread's `busy`, `ready` or `asleep`; or `held`
+    state: str  # a job's phase; what a thread did; or `held`
     job: Job
     stretch: trace.Stretch | None = None
 
@@ -116,10 +117,17 @@ def _apart(spans: list[Span]) -> list[list[Span]]:
 def _thread_row(stay: Stay, thread: trace.Thread) -> Row:
     spans: list[Span] = []
     for it in thread.stretches:
-        asleep_s = it.end - it.begin - it.used_s - it.waited_s
-        _, state = max((it.used_s, "busy"), (it.waited_s, "ready"), (asleep_s, "asleep"))
         if not spans or it.end > spans[-1].end:
             begin = max(it.begin, spans[-1].end) if spans else it.begin
-            spans.append(Span(begin, it.end, state, stay.job, it))
+            spans.append(Span(begin, it.end, _doing(it), stay.job, it))
     ids = thread.pid if thread.pid == thread.tid else f"{thread.pid}/{thread.tid}"
     return Row(f"{stay.job.line.id} rank {thread.rank} on {stay.node}: {thread.name} {ids}", spans)
+
+
+def _doing(stretch: trace.Stretch) -> str:
+    seconds = stretch.end - stretch.begin
+    if stretch.used_s + stretch.waited_s < ASLEEP_BELOW * seconds:
+        return "asleep"
+    if stretch.waited_s > stretch.used_s:
+        return "short of a CPU"
+    return "busy" if stretch.used_s >= BUSY_FROM * seconds else "partly busy"
