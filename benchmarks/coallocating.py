@@ -39,16 +39,13 @@ print(json.dumps(notes))
 class Kind(NamedTuple):
     terms: str
     duty: float  # the part of its time in which its one thread computes
-    count: int
 
 
-RIGID = Kind("cpus=1", 1, 2)
-WORKLOAD = (
-    RIGID,
-    Kind("cpus=1/malleable", 1, 2),
-    Kind("cpus=1/malleable", 0.5, 2),  # it waits half of the time
-    Kind("cpus=2/malleable", 1, 4),  # it leaves one of its CPUs idle
-)
+RIGID, BUSY = Kind("cpus=1", 1), Kind("cpus=1/malleable", 1)
+WAITING = Kind("cpus=1/malleable", 0.5)
+SERIAL = Kind("cpus=2/malleable", 1)  # it leaves one of its CPUs idle
+BUSY_JOBS = 4
+HALF_IDLE = [WAITING] * 2 + [SERIAL] * 4
 
 
 class Step(NamedTuple):
@@ -70,6 +67,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="that a job takes alone")
+    some = range(1, BUSY_JOBS + 1)
+    parser.add_argument("--rigid", type=int, choices=some, default=1, help="of the busy jobs")
     parser.add_argument("--seed", type=int, default=0, help="of the first pair's order")
     options = parser.parse_args()
     if options.pairs < 2 or len(os.sched_getaffinity(0)) < CPUS:
@@ -78,7 +77,7 @@ def main() -> int:
     report, rounds, pairs = Report("Co-allocation"), _rounds_in_a_step(), []
     with LocalCluster("name=a", mount=False) as cluster, cluster.connect() as api:
         for seed in range(options.seed, options.seed + options.pairs):
-            jobs = [kind for kind in WORKLOAD for _ in range(kind.count)]
+            jobs = [RIGID] * options.rigid + [BUSY] * (BUSY_JOBS - options.rigid) + HALF_IDLE
             random.Random(seed).shuffle(jobs)
             turns = ("fcfs", "coallocate")[:: -1 if seed % 2 else 1]
             runs = {it: _run(api, it, jobs, rounds, options.seconds) for it in turns}

@@ -42,6 +42,7 @@ def test_use_is_measured_and_shows_on_every_server(cluster):
     assert 64 * MIB < int(info["mem_used"]) < 128 * MIB
     assert (info["progress"], info["estimated_end"]) == ("", "")
     assert cluster.info(f"proc/{job}/0")["threads"] == "2"
+    assert cluster.info(f"nodes/a/proc/{job}")["threads"] == "2"
     assert job in cluster.ls("proc/query/threads=2/mem_used=64M..")
 
 

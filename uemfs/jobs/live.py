@@ -13,7 +13,7 @@ from typing import NamedTuple
 from uemfs.model import tags
 from uemfs.model.commands import Command
 from uemfs.model.job import JobState
-from uemfs.model.live import FIGURE_PREFIX, JOB_KEYS, Reading
+from uemfs.model.live import FIGURE_PREFIX, JOB_KEYS, Reading, summed
 from uemfs.model.units import format_number
 
 MAX_FIGURES = 32
@@ -69,9 +69,7 @@ class Live:
         assert state.run and state.run.started_at
         info, run = dict.fromkeys(JOB_KEYS, ""), state.run
         ranks = self.readings.keys() if rank is None else self.readings.keys() & {rank}
-        if readings := [self.readings[it] for it in ranks if it not in run.outcomes]:
-            sums = map(sum, zip(*readings, strict=True))
-            info |= zip(Reading._fields, map(format_number, sums), strict=True)
+        info |= summed(self.readings[it] for it in ranks if it not in run.outcomes)
         now, last = time.time(), self._last
         if not last and counts.get("tasks"):
             last = _Mark(now, (counts["tasks_done"] + counts["tasks_failed"]) / counts["tasks"])

@@ -1,6 +1,9 @@
 """What is known of a job only while it runs, and the keys under which `info` shows it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from uemfs.model.units import format_number
 
 FIGURE_PREFIX = "figure."
 JOB_KEYS = ("cpus_used", "share", "threads", "mem_used", "progress", "estimated_end")
@@ -17,3 +20,9 @@ class Reading(NamedTuple):
     share: int  # the CPUs that it may run on
     threads: int
     mem_used: int
+
+
+def summed(readings: Iterable[Reading]) -> dict[str, str]:
+    """As `info` shows them; nothing if there are none."""
+    columns = zip(Reading._fields, zip(*readings, strict=True), strict=False)
+    return {key: format_number(sum(column)) for key, column in columns}

@@ -2,7 +2,7 @@
 
 import errno
 
-from uemfs.model import describe
+from uemfs.model import describe, live
 from uemfs.model.commands import signal_of
 from uemfs.model.outcome import Outcome
 from uemfs.node.grant import Grant
@@ -47,6 +47,7 @@ class GuestBook:
     async def _info(self, request: GuestInfo, origin: Origin) -> dict[str, str]:
         grant, ranks = await self._find(request.part)
         outcome = _outcome(grant, ranks)
+        running = {*ranks} - grant.outcomes.keys()
         return {
             "kind": "job",
             "id": grant.job,
@@ -57,6 +58,7 @@ class GuestBook:
             "rank": ",".join(map(str, ranks)),
             **{counter: str(amount) for counter, amount in grant.deed.amounts.items()},
             **describe.outcome_info(outcome),
+            **live.summed(it for rank, it in grant.readings.items() if rank in running),
         }
 
     async def _command(self, request: CommandGuest, origin: Origin) -> None:

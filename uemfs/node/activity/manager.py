@@ -24,9 +24,9 @@ from uemfs.peer.profile import Profile
 
 PACE = Pace(shortest_s=0.25, longest_s=5.0, youngest_s=0.2, budget=0.005)
 PROBATION_S = 0.4  # until it has been watched so long, a member is taken to need all it reserved
-MEMORY_S = 2.0  # of the mean demand, which keeps a pause from being taken for idleness
+WINDOW_S = 2.0  # of the mean demand, which keeps a pause from being taken for idleness
 STEP_CPUS = 0.1  # a smaller change is not worth telling every registry above
-MEMORY_STEPS = 64  # of the node's memory, likewise
+STEP_MEM_BYTES = 16 << 20  # likewise, or a sixteenth to an eighth if that is more
 SETTLE_S = 1.0
 
 _NO_SHARE = Share((), False)
@@ -46,7 +46,7 @@ class _Member:
     def note(self, sample: Sample) -> None:
         self.latest = (sample.used_s + sum(it.waited_s for it in sample.threads)) / sample.span_s
         self.watched_s, self.mem = self.watched_s + sample.span_s, sample.mem
-        weight = min(sample.span_s / min(self.watched_s, MEMORY_S), 1)
+        weight = min(sample.span_s / min(self.watched_s, WINDOW_S), 1)
         self.mean += weight * (self.latest - self.mean)
 
 
@@ -131,8 +131,8 @@ class Manager:
         record = self._profile.record
         if not self._ledger.malleable:
             return self._profile.show({"cpus_idle": None, "mem_excess": None})
-        step = max(record.total("mem") // MEMORY_STEPS, 1)
         excess = sum(map(self._mem_excess, self._ledger.grants.values()))
+        step = max(1 << excess.bit_length() >> 4, STEP_MEM_BYTES)
         info = {"mem_excess": str(math.ceil(excess / step) * step)}
         if abs(idle - float(record.info.get("cpus_idle", "inf"))) >= step_cpus:
             info["cpus_idle"] = format_number(round(abs(idle), 2))
