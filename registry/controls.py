@@ -1,6 +1,8 @@
 """The `policy/` files. Each registry has its own placement policy; the queue is the top's."""
 
 import errno
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.server import CommandPolicy, PolicyInfo
@@ -9,6 +11,9 @@ from uemfs.registry.placement import Placement
 from uemfs.registry.queue.discipline import Discipline
 from uemfs.registry.queue.service import Queue
 from uemfs.registry.queue.tuning import Tuning
+
+if TYPE_CHECKING:
+    from uemfs.registry.providers.service import Providers
 
 
 class Controls:
@@ -20,7 +25,9 @@ class Controls:
         queue: Queue,
         discipline: Discipline,
         tuning: Tuning,
+        providers: Callable[[], "Providers | None"],
     ) -> None:
+        self._providers = providers
         self._mesh, self._hierarchy, self._placement = mesh, hierarchy, placement
         self._queue, self._discipline, self._tuning = queue, discipline, tuning
         mesh.serve(CommandPolicy, self._command)
@@ -55,7 +62,8 @@ class Controls:
         if parent:
             return info | placing
         queue = {"queue_owner": self._mesh.name, "waiting": str(len(self._queue))}
-        return placing | queue | self._tuning.info() | self._discipline.info()
+        supply = providers.info() if (providers := self._providers()) else {}
+        return placing | queue | self._tuning.info() | self._discipline.info() | supply
 
 
 def _values(words: list[str]) -> dict[str, float]:

@@ -80,6 +80,10 @@ def _tests(query: Query, sense: Sense, user: str) -> list[_Test]:
     if query.inside:
         tests.append((f"in={query.inside}", lambda node: _owns(node, query.inside, user)))
     tests += [_amount_test(query, counter) for counter in query.amounts]
+    if query.time_s:
+        want, now = want_of(query, user), time.monotonic()
+        limit = next(it for it in query.terms if it.lower().startswith("time="))
+        tests.append((limit, lambda node: node.outlasts(want, now)))
     tests.append((f"the user {user}", lambda node: not user or node.serves(user)))
     return tests
 

@@ -241,6 +241,8 @@ def _received(patch: Patch, sender: Identity, shift_s: float) -> Patch:
         patch.claims = {job: it and it.shifted(shift_s) for job, it in patch.claims.items()}
     if patch.holds:
         patch.holds = tuple(hold.shifted(shift_s) for hold in patch.holds)
+    if patch.facts:
+        patch.facts = msgspec.structs.replace(patch.facts, ends=patch.facts.ends + shift_s)
     if patch.facts and patch.facts.users != sender.users:
         claimed = Identity(patch.name, "node", patch.facts.users)
         both = {*claimed.users, *sender.users}

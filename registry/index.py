@@ -30,12 +30,13 @@ class Index:
         self.sources: dict[str, Source] = {}
         # Each hears of every change to an elected record. A `whole` patch carries only the name.
         self.listeners: list[Callable[[Record, Patch], None]] = []
+        self.declared = COUNTERS  # with those that only nodes yet to be provided may have
         self._spares: dict[str, dict[Source, Record]] = {}
         self._postings = Postings()
 
     @property
     def counters(self) -> frozenset[str]:
-        return COUNTERS.union(map(str, self._postings.values("counters")))
+        return self.declared.union(map(str, self._postings.values("counters")))
 
     def names_of(self, kind: str) -> Set[str]:
         return self._postings.having("kind", kind)

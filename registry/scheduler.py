@@ -3,6 +3,8 @@
 import asyncio
 import errno
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -19,6 +21,9 @@ from uemfs.registry.placement import Placement
 from uemfs.registry.placer import Order, Placer
 from uemfs.registry.queue.service import Queue
 
+if TYPE_CHECKING:
+    from uemfs.registry.providers.service import Providers
+
 REFUSED_PAUSE_S = 0.05  # the index was out of date; give it time to hear
 
 
@@ -31,7 +36,9 @@ class Scheduler:
         placement: Placement,
         placer: Placer,
         queue: Queue,
+        providers: Callable[[], "Providers | None"],
     ) -> None:
+        self._providers = providers
         self._mesh, self._index, self._hierarchy = mesh, index, hierarchy
         self._placement, self._placer, self._queue = placement, placer, queue
         hierarchy.on_lineage.append(self._lineage_changed)
@@ -132,7 +139,12 @@ class Scheduler:
         return parse(terms, self._index.counters)
 
     async def _standing(self, request: Standing, origin: Origin) -> dict[str, dict[str, str]]:
-        return await self._queue.standing(request.jobs)
+        infos, providers = await self._queue.standing(request.jobs), self._providers()
+        remarks = await providers.remarks() if providers else {}
+        for job, info in infos.items():
+            if remark := remarks.get(job):
+                info["reason"] += f"; {remark}"
+        return infos
 
     def _lineage_changed(self) -> None:
         if self._hierarchy.parent:

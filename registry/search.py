@@ -1,8 +1,10 @@
 """Answering questions about servers from the index."""
 
 import errno
+from collections.abc import Callable
 from itertools import islice
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from uemfs.model.query import Query, Terms, parse
 from uemfs.model.record import Record
@@ -14,10 +16,19 @@ from uemfs.registry.index import Index
 from uemfs.registry.matching import servers_for
 from uemfs.registry.placement import Placement
 
+if TYPE_CHECKING:
+    from uemfs.registry.providers.service import Providers
+
 
 class Search:
-    def __init__(self, mesh: Mesh, index: Index, placement: Placement) -> None:
-        self._index, self._placement = index, placement
+    def __init__(
+        self,
+        mesh: Mesh,
+        index: Index,
+        placement: Placement,
+        providers: Callable[[], "Providers | None"],
+    ) -> None:
+        self._index, self._placement, self._providers = index, placement, providers
         mesh.serve(Select, self._select)
         mesh.serve(Fetch, self._fetch)
         mesh.serve(Values, self._values)
@@ -51,18 +62,23 @@ class Search:
             raise OSError(
                 errno.ENOENT,
                 f"{never(self._index, query, user)}; ask for less,"
-                " or use wait/ or queue/ if such nodes will join",
+                " or use wait/ or queue/ if such nodes will join or be provided",
             )
 
     async def _explain(self, request: Explain, origin: Origin) -> str:
         query, user = self._parse(request.terms), origin.caller.user
-        text = explain(self._index, query, request.sense, user)
-        if query.app and request.sense != "search":
-            nodes = sorted(servers_for(self._index, query, "can", user), key=attrgetter("name"))
-            advice = await self._placement.advise(query, user, nodes) if nodes else []
-            *tests, verdict = text.splitlines()
-            text = "".join(f"{line}\n" for line in (*tests, *map(escape, advice), verdict))
-        return text
+        text, providers = explain(self._index, query, request.sense, user), self._providers()
+        if request.sense == "search" or not (query.app or providers):
+            return text
+        *lines, verdict = text.splitlines()
+        nodes = sorted(servers_for(self._index, query, "can", user), key=attrgetter("name"))
+        if query.app and nodes:
+            lines += map(escape, await self._placement.advise(query, user, nodes))
+        if providers:
+            decisions, remark = await providers.explain(query, user, query.num - len(nodes))
+            lines += (line.replace("\n", " ") for line in decisions)
+            verdict += f"; {remark}".replace("\n", " ") if remark else ""
+        return "".join(f"{line}\n" for line in (*lines, verdict))
 
     async def _homes(self, request: Homes, origin: Origin) -> list[str]:
         records = self._index.records.values()

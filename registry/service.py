@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from uemfs.peer.channel import Channel
 from uemfs.peer.mesh import Mesh, Origin
@@ -30,6 +30,9 @@ from uemfs.registry.views import ViewStore
 from uemfs.registry.worker import Worker
 from uemfs.store.database import Database
 
+if TYPE_CHECKING:
+    from uemfs.registry.providers.service import Providers
+
 
 class _Part(Protocol):
     async def close(self) -> None: ...
@@ -50,13 +53,18 @@ class Registry:
         self._memory = Memory(self.index, database, mesh.name)
         self.news = News(mesh, self.index, state, trace_quota)
         self.hierarchy = Hierarchy(mesh, self.index, self.news, profile)
-        self.on_forget: list[Callable[[str], None]] = []
+        self.on_forget: list[Callable[[Forgotten], None]] = []
+        self.providers: Providers | None = None
         self._parts = self._start_scheduling(mesh, database, socket, settings)
         Fence(mesh, profile, self.hierarchy)
         ViewStore(mesh, database)
         mesh.serve(Forget, self._forget)
         mesh.serve(WasForgotten, self._was_forgotten)
         mesh.hear(Forgotten, self._hear_forgotten)
+
+    def write_off(self, name: str, why: str) -> None:
+        """Forget a provided node that is down."""
+        self._give_up(Forgotten(name, why), None)
 
     async def close(self) -> None:
         for part in self._parts:
@@ -77,9 +85,10 @@ class Registry:
         retuner = Retuner(mesh, index, placer)
         queue = Queue(index, placer, discipline, holds, retuner)
         tuning = Tuning(database, self.news, index, discipline, socket)
-        Search(mesh, index, placement)
-        Scheduler(mesh, index, hierarchy, placement, placer, queue)
-        Controls(mesh, hierarchy, placement, queue, discipline, tuning)
+        self.queue, self.placer = queue, placer
+        Search(mesh, index, placement, lambda: self.providers)
+        Scheduler(mesh, index, hierarchy, placement, placer, queue, lambda: self.providers)
+        Controls(mesh, hierarchy, placement, queue, discipline, tuning, lambda: self.providers)
         return [tuning, queue, retuner, holds, discipline, placer, worker]
 
     async def _forget(self, request: Forget, origin: Origin) -> None:
@@ -109,4 +118,4 @@ class Registry:
         if record or not came:  # the others would never learn that it has come back
             self._memory.forget(note.name)
         for listener in self.on_forget:
-            listener(note.name)
+            listener(note)

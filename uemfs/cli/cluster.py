@@ -3,6 +3,7 @@
 import argparse
 import errno
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from uemfs.daemon.local import foreground, mounting, plan
+from uemfs.daemon.local import foreground, mounting, plan, providing
 from uemfs.daemon.local.cluster import Cluster
 from uemfs.daemon.local.directory import Directory, directory_mode
 from uemfs.peer import places
@@ -20,11 +21,15 @@ _MAX_TMPDIR_BYTES = 24  # leaves room in a socket's path for the longest name
 
 
 def up(arguments: list[str]) -> int:
-    options = _up_parser().parse_args(arguments)
+    parser = _up_parser()
+    arguments, asked = _provider_words(arguments, parser)
+    options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    plain_nodes = int(not options.node) if options.nodes is None else options.nodes
     try:
-        daemons = plan.plan(plain_nodes, options.node, options.racks, options.counter, options.set)
+        providers = _providers(options, asked)
+        plain = int(not (options.node or providers)) if options.nodes is None else options.nodes
+        described = options.node, options.racks, options.counter, options.set
+        daemons = plan.plan(plain, *described, providers, options.listen)
     except ValueError as error:
         raise OSError(errno.EINVAL, str(error)) from None
     with ExitStack() as stack:
@@ -67,6 +72,39 @@ def down(arguments: list[str]) -> int:
     return 0
 
 
+def _provider_words(
+    arguments: list[str], parser: argparse.ArgumentParser
+) -> tuple[list[str], dict[str, list[str]]]:
+    """Take out what follows --slurm and --ssh, which may be other programs' options."""
+    own = set(re.findall(r"--[a-z-]+|-h\b", parser.format_help()))
+    kept: list[str] = []
+    asked: dict[str, list[str]] = {}
+    words = kept
+    for at, word in enumerate(arguments):
+        option, joined, value = word.partition("=")
+        follows_value = words is kept and kept[-1:] and kept[-1].startswith("-")
+        if word == "--" or (words is kept and not word.startswith("-") and not follows_value):
+            return kept + arguments[at:], asked
+        if option in ("--slurm", "--ssh"):
+            words = asked.setdefault(option, [])
+            words += [value] * len(joined)
+        else:
+            words = kept if option in own else words
+            words.append(word)
+    return kept, asked
+
+
+def _providers(options: argparse.Namespace, asked: dict[str, list[str]]) -> providing.Table:
+    providers = providing.from_file(options.providers) if options.providers else {}
+    if "--ssh" in asked:
+        providers |= providing.for_ssh(asked["--ssh"])
+    if "--slurm" in asked:
+        providers |= providing.for_slurm(asked["--slurm"])
+    if providers or options.node or options.nodes is not None:
+        return providers
+    return providing.for_surrounding_allocation()
+
+
 def _start(
     cluster: Cluster, daemons: list[plan.Daemon], options: argparse.Namespace
 ) -> dict[str, str]:
@@ -75,6 +113,8 @@ def _start(
     point = None if options.no_mount else point or cluster.directory.default_mount
     cluster.start(daemons, point, ["--allow-other"] if options.allow_other else [])
     variables = {"UEM_ADDR": str(cluster.directory.socket(plan.ROOT))}
+    for warning in cluster.warnings:
+        print(f"uem up: {warning}", file=sys.stderr)
     if cluster.mount_failure:
         print(f"uem up: going on without a mount: {cluster.mount_failure}", file=sys.stderr)
     elif point:
@@ -108,7 +148,8 @@ def _up_parser() -> argparse.ArgumentParser:
         usage="%(prog)s [OPTION...] [-- COMMAND...]",
         description="Start a cluster of real daemons on this machine, and mount its tree. With"
         " COMMAND, run that with UEM_ADDR and UEM_ROOT set, take everything down and exit with its"
-        " status. Without, print those two and leave the cluster up until `uem down`.",
+        " status. Without, print those two and leave the cluster up until `uem down`."
+        " Inside a Slurm allocation, its nodes are the cluster's unless others are named.",
         epilog="example: uem up --node 'name=a os=mos cpus=16' --node name=b -- bash",
     )
     add = parser.add_argument
@@ -119,6 +160,13 @@ def _up_parser() -> argparse.ArgumentParser:
         ("--set", "KEY=VALUE", "a key of every daemon's configuration, like lost_after=10s"),
     ):
         add(option, action="append", default=[], metavar=metavar, help=meaning)
+    about = "get nodes from Slurm as jobs need them; a WORD is like time=2h, or is sbatch's"
+    add("--slurm", nargs="*", metavar="WORD", help=about)
+    about = "start nodes on hosts like 'n[01-16]'; a WORD is like cpus=8, or is ssh's"
+    add("--ssh", nargs="+", metavar=("HOSTS", "WORD"), help=about)
+    add("--providers", metavar="FILE", help="TOML with tables [providers.NAME]")
+    about = "this host's address (default: loopback; all, if nodes are on other hosts)"
+    add("--listen", default="", metavar="HOST", help=about)
     add("--racks", type=_count, default=0, metavar="R", help="registries between nodes and root")
     add("--dir", help="where the state is kept (default: temporary with COMMAND)")
     add("--mount", metavar="DIR", help="where to mount the tree (default: mnt in --dir)")

@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+import sys
+from pathlib import Path
 
 from uemfs.daemon.config import Kind, load, policy_of
 
@@ -21,12 +23,28 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
         " SIGTERM stops it and leaves jobs running, to be adopted when it starts again.",
         epilog=f"example: uem {kind} --config /etc/uemfs/{kind}.toml",
     )
-    parser.add_argument(
-        "--config", required=True, metavar="FILE", help="its TOML file, which may be empty"
-    )
+    source = parser.add_mutually_exclusive_group(required=True) if kind == "node" else parser
+    about = "its TOML file, which may be empty"
+    source.add_argument("--config", required=source is parser, metavar="FILE", help=about)
+    parser.set_defaults(provided=False, dismiss=None, detach=False)
+    if kind == "node":
+        about = "for providers: read papers on standard input; SIGTERM then ends its jobs too"
+        source.add_argument("--provided", action="store_true", help=about)
+        about = "end the provided daemon whose directory that is, and its jobs"
+        source.add_argument("--dismiss", metavar="DIR", help=about)
+        about = "with --provided: return once it has joined, and print its directory"
+        parser.add_argument("--detach", action="store_true", help=about)
     parser.add_argument("--check", action="store_true", help="only check the file")
     parser.add_argument("--verbose", action="store_true", help="log in more detail")
     options = parser.parse_args(arguments)
+    if (options.detach and not options.provided) or (options.check and options.config is None):
+        parser.error("--detach goes with --provided, and --check with --config")
+    if options.config is None:
+        from uemfs.daemon.provided import arrival
+
+        if options.provided:
+            return arrival.arrive(arrival.read_papers(sys.stdin.buffer), options.detach)
+        return arrival.dismiss(Path(options.dismiss))
     config = load(options.config, kind)
     if options.check:
         policy_of(config)

@@ -19,6 +19,7 @@ from uemfs.peer import places
 
 if TYPE_CHECKING:
     from uemfs.policies.settings import Settings
+    from uemfs.registry.providers.interface import Provider
 
 Kind = Literal["node", "registry"]
 
@@ -27,7 +28,7 @@ MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its final NUL
 MAX_FILE_CHARS = 1 << 20
 NOISE_INTERVAL_S = 600
 
-FOR_ONE_KIND = {"level": "registry"} | dict.fromkeys(
+FOR_ONE_KIND = {"level": "registry", "providers": "registry"} | dict.fromkeys(
     ("cpus", "first_cpu", "mem", "gpus", "sysroot", "os_profile", "systems", "noise_interval"),
     "node",
 )
@@ -65,6 +66,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     trace_quota: int = 256 << 20
     policy: dict[str, Any] = {}
     queues: dict[str, Any] = {}
+    providers: dict[str, dict[str, Any]] = {}
 
 
 class BadSetting(ValueError):
@@ -105,6 +107,21 @@ def policy_of(config: Config) -> "Settings":
     except ValueError as error:
         raise OSError(errno.EINVAL, f"{config.path}: {error}") from None
     return policy
+
+
+def providers_of(config: Config) -> "list[Provider]":
+    """The tables `[providers.NAME]`, checked, in their order. Raises BadSetting."""
+    from uemfs.registry.providers.loading import load
+    from uemfs.registry.providers.options import BadOption
+
+    providers = []
+    for name, table in config.providers.items():
+        try:
+            providers.append(load(name, table, config.path.parent))
+        except BadOption as error:
+            keys = list(filter(None, ("providers", name, error.key)))
+            raise BadSetting(f"{'.'.join(keys)!r}: {error}", *keys) from None
+    return providers
 
 
 def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
@@ -184,7 +201,11 @@ def _check_together(config: Config) -> None:
             " that Linux allows; choose a shorter path",
             "socket",
         )
-    for key in ("listen", "parent", "peers", "zeroconf"):
+    if config.providers:
+        providers_of(config)
+        if config.parent:
+            raise BadSetting("providers belong at the top registry, where jobs wait", "providers")
+    for key in ("listen", "parent", "peers", "zeroconf", "providers"):
         if getattr(config, key) and not config.certificate:
             raise BadSetting(
                 f"{key} needs a `certificate`, as all TCP is TLS; `uem cert` issues one", key
@@ -204,7 +225,7 @@ def _line_of(keys: tuple[str, ...], text: str) -> str:
     start, line = 0, ""
     for key in keys:
         pattern = rf"""^(?:[^#\n]*[{{,.])?[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]"""
-        if found := re.compile(pattern, re.MULTILINE).search(text, start):
+        if found := re.compile(pattern, re.MULTILINE | re.IGNORECASE).search(text, start):
             start = found.start()
             line = f":{text.count(chr(10), 0, start) + 1}"
     return line

@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import time
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 
 import uvloop
@@ -18,11 +19,14 @@ from uemfs.daemon.config import Config, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.memory import keep_heap_trim
+from uemfs.daemon.provided import estate
+from uemfs.daemon.provided.stay import Stay, Visa
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import Household, Times
 from uemfs.jobs.service import JobService
 from uemfs.jobs.store import JobStore
 from uemfs.model.record import Facts
+from uemfs.model.resources import NEVER
 from uemfs.ninep.server import Server
 from uemfs.node.service import Node, NodeOptions
 from uemfs.peer import network
@@ -45,31 +49,33 @@ GC_THRESHOLD = 20_000  # requests make many short-lived objects, and few cycles
 log = logging.getLogger(__name__)
 
 
-def serve(config: Config) -> int:
-    """Until SIGTERM, SIGINT or `halt`. Raises OSError if it cannot start."""
+def serve(config: Config, visa: Visa | None = None) -> int:
+    """Until SIGTERM, SIGINT or `halt`, or a provided node's leaving. Raises OSError if it fails."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
-    uvloop.run(_run(config))
+    uvloop.run(_run(config, visa))
     return 0
 
 
-async def _run(config: Config) -> None:
+async def _run(config: Config, visa: Visa | None) -> None:
     async with AsyncExitStack() as stack:
-        await Daemon(config, stack).run()
+        await Daemon(config, stack, visa).run()
 
 
 class Daemon:
-    def __init__(self, config: Config, stack: AsyncExitStack) -> None:
-        self._config, self._stack = config, stack
+    def __init__(self, config: Config, stack: AsyncExitStack, visa: Visa | None = None) -> None:
+        self._config, self._stack, self._visa = config, stack, visa
+        self._stay: Stay | None = None
         self._credentials = _credentials(config)
         self._me = Identity(config.name, config.kind, _served_users(config, self._credentials))
         self._database = Database(config.state, config.name)
         stack.callback(self._database.close)
         self._dialler = TlsDialler(self._credentials)
         self._mesh = Mesh(config.name, user_name(os.geteuid()), self._dialler)
-        self._profile = Profile(config.name, Facts(self._database.incarnation, self._me.users))
+        facts = Facts(self._database.incarnation, self._me.users, ends=visa.ends if visa else NEVER)
+        self._profile = Profile(config.name, facts)
         self._labels = Labels(self._profile, self._database, config.tags)
         self._ending: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
@@ -93,6 +99,11 @@ class Daemon:
         stack.push_async_callback(home.close)  # first, so that it outlasts no client's job
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
+        if node and self._visa:
+            self._stay = Stay(self._visa, self._mesh, registry.hierarchy, node, home, config.state)
+            tasks.start(self._end_after(self._stay.run()))
+        elif not node:
+            self._start_providers(registry, tasks)
         uplink = await self._start_uplink(registry) if self._credentials else None
         home.recover()
         if bound and self._credentials:
@@ -101,16 +112,18 @@ class Daemon:
         stack.callback(config.socket.unlink, missing_ok=True)
         tasks.start(keep_heap_trim())
         if uplink:
-            tasks.start(self._stay_joined(uplink))
+            tasks.start(self._end_after(uplink.run()))
             tasks.start(self._check_certificates(server))
         log.info("serving at %s", ", ".join((str(config.socket), *self._mesh.addresses)))
 
-        if await self._ending and node:
-            await node.halt()
+        if await self._ending and (halting := node or registry.providers):
+            await halting.halt()
         log.info("stopping")
 
     def _end(self, halt: bool) -> None:
-        if not self._ending.done():
+        if self._stay and self._visa:  # nothing would start a provided node again
+            self._stay.evict("an admin halted it" if halt else self._visa.on_sigterm)
+        elif not self._ending.done():
             self._ending.set_result(halt)
 
     def _introduce(self) -> None:
@@ -173,7 +186,7 @@ class Daemon:
         node.recorder.write = registry.news.record
         await node.start()
         self._stack.push_async_callback(node.close)
-        registry.on_forget.append(node.forget_home)
+        registry.on_forget.append(lambda note: node.forget_home(note.name))
         registry.hierarchy.on_lineage.append(node.sweeper.hurry)
         return node
 
@@ -196,8 +209,22 @@ class Daemon:
         )
         home = Home(house, self._profile)
         JobService(home)
-        registry.on_forget.append(home.forget_node)
+        registry.on_forget.append(lambda note: home.forget_node(note.name, note.why))
         return home
+
+    def _start_providers(self, registry: Registry, tasks: Tasks) -> None:
+        """What nodes have left is served even if their providers are configured no more."""
+        config = self._config
+        if config.providers and self._credentials:
+            from uemfs.daemon.provided import supply  # slow to import
+
+            incarnation = self._database.incarnation
+            providers = supply.start(config, self._credentials, self._mesh, registry, incarnation)
+            self._stack.push_async_callback(providers.close)
+        if config.providers or (config.state / estate.DIRECTORY).exists():
+            heirs = registry.providers.lease_of if registry.providers else None
+            kept = estate.Estate(self._mesh, config.state, config.spool_quota, heirs)
+            tasks.start(kept.sweep_forever())
 
     async def _start_uplink(self, registry: Registry) -> Uplink:
         assert self._credentials
@@ -213,12 +240,14 @@ class Daemon:
             await discovery.start(me, uplink.look_again)
         return uplink
 
-    async def _stay_joined(self, uplink: Uplink) -> None:
+    async def _end_after(self, work: Awaitable[None]) -> None:
         try:
-            await uplink.run()
-        except OSError as refusal:
+            await work
+        except OSError as failure:
             if not self._ending.done():
-                self._ending.set_exception(refusal)
+                self._ending.set_exception(failure)
+        if not self._ending.done():
+            self._ending.set_result(False)
 
     async def _check_certificates(self, server: Server) -> None:
         while True:

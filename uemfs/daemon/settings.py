@@ -142,5 +142,6 @@ TABLES: dict[str, Callable[[tuple[str, Any]], dict[str, Any]]] = {
     "counters": _counter,
     "policy": lambda entry: {entry[0].lower(): entry[1]},
     "queues": _queue,
+    "providers": lambda entry: {entry[0].lower(): _typed(entry[1], dict)},
     "systems": lambda entry: {entry[0].lower(): profiles.parse(*entry)},
 }

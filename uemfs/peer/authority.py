@@ -104,6 +104,16 @@ class Authority:
         path = path or self.path_for(identity)
         if path.name in (AUTHORITY_FILE, tls.REVOCATIONS_FILE):
             raise OSError(errno.EINVAL, f"the name {path.name} is an authority's; choose another")
+        serial, text = self.mint(identity, days)
+        try:
+            _write(path, text, 0o600, replace)
+        except OSError:
+            self._record(serial).unlink()
+            raise
+        return path
+
+    def mint(self, identity: Identity, days: float = HOLDER_DAYS) -> tuple[int, bytes]:
+        """The serial number, and what the holder's file is to hold. The key is kept nowhere."""
         now, last = datetime.now(UTC), self._certificate.not_valid_after_utc
         if last < now:
             raise OSError(
@@ -124,14 +134,9 @@ class Authority:
             .sign(self._key, hashes.SHA256())
         )
         # The record comes first, so that no certificate exists that cannot be revoked.
-        record = self.directory / "issued" / f"{certificate.serial_number:016x}.pem"
-        _write(record, certificate.public_bytes(Encoding.PEM), 0o644, replace=False)
-        try:
-            _write(path, _pem(key, certificate, self._certificate), 0o600, replace)
-        except OSError:
-            record.unlink()
-            raise
-        return path
+        serial = certificate.serial_number
+        _write(self._record(serial), certificate.public_bytes(Encoding.PEM), 0o644, replace=False)
+        return serial, _pem(key, certificate, self._certificate)
 
     def issued(self) -> list[Issued]:
         revoked = self._revoked()
@@ -145,6 +150,9 @@ class Authority:
             revoked = dict.fromkeys(serials, datetime.now(UTC)) | self._revoked()
             listing = revocations.sign(revoked, self._certificate, self._key)
             _write(self.revocations, listing, 0o644, replace=True)
+
+    def _record(self, serial: int) -> Path:
+        return self.directory / "issued" / f"{serial:016x}.pem"
 
     def _revoked(self) -> dict[int, datetime]:
         return revocations.read(self.revocations, self._der) if self.revocations.exists() else {}

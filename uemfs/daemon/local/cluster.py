@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -16,8 +17,10 @@ from uemfs.daemon.local.processes import Child, Running, wait_until
 
 START_S = 60  # for each step of a start, on a machine that may be busy
 HALT_S = 15  # beyond the jobs' grace time
+GIVE_BACK_S = 120  # more, for a registry to collect output and return its allocations
 
 _LOG_LINES = 8
+_LATE = "they are still on their way"
 _STARTS_PER_CPU = 4  # more at once would starve the heartbeats of those that are up
 
 
@@ -25,6 +28,7 @@ class Cluster:
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
         self.mount_failure = ""  # why the tree is not mounted, though that was asked for
+        self.warnings: list[str] = []
         self._children: dict[str, Child] = {}
         self._starting: set[str] = set()
         self._mount: Child | None = None
@@ -55,6 +59,7 @@ class Cluster:
                 self._mount = Child(arguments, self.directory.mount_log)
             self._await_joining(daemons)
             self._forget_earlier(daemons)
+            self._await_providers(daemons[0].table.get("providers", {}))
             if point and self._mount:
                 self._await_mount(point, self._mount)
         except BaseException:
@@ -70,7 +75,7 @@ class Cluster:
         finally:
             # A node that had to be killed gets a second chance to end its jobs.
             left = self._halt_nodes(self._halt_nodes(record.nodes))
-            self._halt(processes.daemons_in(self.directory))
+            self._halt_registries()
             for child in filter(None, (self._mount, *self._children.values())):
                 child.died()  # reaps it
         self.directory.write_record(Record(nodes=left))
@@ -79,6 +84,12 @@ class Cluster:
                 errno.EIO,
                 f"{', '.join(left)} could not be halted, so jobs may still be running;"
                 f" see {self.directory.log(left[0])}, and then run `uem down` again",
+            )
+        if held := self._allocations():
+            raise OSError(
+                errno.EIO,
+                f"{', '.join(held)} could not be given back;"
+                f" see {self.directory.log(ROOT)}, and then run `uem down` again",
             )
 
     def _launch(self, kind: str, name: str, check: Callable[[], None] = lambda: None) -> None:
@@ -131,6 +142,26 @@ class Cluster:
                 " Zeroconf needs multicast on the loopback interface",
             )
 
+    def _await_providers(self, providers: dict[str, dict[str, Any]]) -> None:
+        """Until each has the nodes that it keeps. It is an error only if one can get none."""
+
+        def are_steady() -> bool:
+            self._check_alive()
+            with processes.tree_at(self.directory.socket(ROOT)) as tree:
+                lines = tree.read_file("policy/info").decode().splitlines()
+            info.update(line.removeprefix("provider.").partition("=")[::2] for line in lines)
+            return all(info[f"{name.lower()}.state"] == "steady" for name in providers)
+
+        info: dict[str, str] = {}
+        if providers:
+            wait_until(are_steady, START_S)
+        for name in map(str.lower, providers):
+            fault, coming = info[f"{name}.fault"], int(info[f"{name}.coming"])
+            if fault and not coming and info[f"{name}.nodes"] == "0":
+                raise OSError(errno.EIO, f"{name}: {fault}")
+            if fault or coming:
+                self.warnings.append(f"going on without some nodes of {name}: {fault or _LATE}")
+
     def _forget_earlier(self, daemons: Sequence[Daemon]) -> None:
         """Daemons of an earlier `uem up` in this directory would stay listed, as down."""
         root = self.directory.socket(ROOT)
@@ -169,12 +200,28 @@ class Cluster:
         nodes = [daemon for daemon in processes.daemons_in(self.directory) if daemon.kind == "node"]
         return sorted(set(names) - self._halt(nodes))
 
-    def _halt(self, daemons: list[Running]) -> set[str]:
+    def _halt_registries(self) -> None:
+        """Only a live root can give its allocations back."""
+        live = {daemon.name for daemon in processes.daemons_in(self.directory)}
+        if (held := self._allocations()) and ROOT not in live:
+            self._launch("registry", ROOT)
+        self._halt(processes.daemons_in(self.directory), HALT_S + GIVE_BACK_S * bool(held))
+
+    def _allocations(self) -> list[str]:
+        state = self.directory.path / ROOT / "state"
+        if not (state / "allocations.json").exists():
+            return []
+        from uemfs.registry.providers import ledger
+
+        allocations = (entry.allocation for entry in ledger.read(state).entries)
+        return [f"{it.name} ({it.handle or it.label})" for it in allocations]
+
+    def _halt(self, daemons: list[Running], patience_s: float = HALT_S) -> set[str]:
         """Stop them one way or another. The result names those that obeyed `halt`."""
         told = {daemon.name for daemon in daemons if self._tell_to_halt(daemon)}
         waited_for = [daemon.process for daemon in daemons if daemon.name in told]
         grace_s = max(map(self._kill_grace_s, daemons), default=0)
-        wait_until(lambda: all(map(processes.is_gone, waited_for)), grace_s + HALT_S)
+        wait_until(lambda: all(map(processes.is_gone, waited_for)), grace_s + patience_s)
         stubborn = [daemon for daemon in daemons if not processes.is_gone(daemon.process)]
         processes.end([daemon.process for daemon in stubborn])
         return told - {daemon.name for daemon in stubborn}

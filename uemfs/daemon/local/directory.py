@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 
 from uemfs.daemon import config
+from uemfs.daemon.local import providing
 from uemfs.daemon.local.plan import Daemon
 from uemfs.peer.identity import EVERYONE
 
@@ -125,6 +126,9 @@ class Directory:
                 authority.issue(identity, days=AUTHORITY_DAYS)
         for name, _, table in daemons:
             make_directory(self.path / name)
+            if "providers" in table:
+                host = table["listen"].rpartition(":")[0]
+                table = table | {"listen": providing.steady_address(host, self.config(name))}
             self.config(name).write_text(tomlkit.dumps(table), encoding="utf-8")
 
 

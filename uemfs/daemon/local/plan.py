@@ -5,10 +5,11 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from uemfs.daemon.config import FOR_ONE_KIND, Kind
+from uemfs.daemon.local import providing
 from uemfs.daemon.settings import FORMAT
 from uemfs.model.names import server_name
 
@@ -32,6 +33,8 @@ def plan(
     racks: int = 0,
     counters: Sequence[str] = (),
     settings: Sequence[str] = (),
+    providers: Mapping[str, Any] = {},
+    host: str = "",
 ) -> list[Daemon]:
     """The registries, from the root down, and then the nodes."""
     if 1 + racks + plain_nodes + len(described_nodes) > MAX_DAEMONS:
@@ -49,11 +52,25 @@ def plan(
     shared = _table([*map(_setting, settings), *(_word(_COUNTER + text) for text in counters)])
     if fixed := shared.keys() & {*_base(ROOT, "node"), "parent", "level"}:
         raise ValueError(f"--set cannot change {min(fixed)}, which `uem up` chooses itself")
+    root: dict[str, Any] = {"name": ROOT, "level": 2 if racks else 1}
+    if providers := _providers(providers, shared):
+        root["providers"] = providers
+    shared["listen"] = f"{host or providing.listening_host(providers)}:0"
     return [
-        _daemon("registry", shared, {"name": ROOT, "level": 2 if racks else 1}),
+        _daemon("registry", shared, root),
         *(_daemon("registry", shared, {"name": r, "level": 1, "parent": ROOT}) for r in rack_names),
         *(_daemon("node", shared, node) for node in nodes),
     ]
+
+
+def _providers(asked: Mapping[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+    """With what `--set` says of them, which is taken out of `shared`."""
+    changes = shared.pop("providers", {})
+    if not isinstance(changes, dict) or not all(isinstance(it, dict) for it in changes.values()):
+        raise ValueError("--set: a provider's key is set like providers.slurm.idle=5m")
+    counters = {"counters": shared["counters"]} if "counters" in shared else {}
+    tables = {it: counters | asked.get(it, {}) | changes.get(it, {}) for it in {**asked, **changes}}
+    return providing.anchored(tables, os.getcwd()) if tables else {}
 
 
 def registry(name: str, **settings: object) -> Daemon:

@@ -1,0 +1,1 @@
+"""Providers supply nodes for jobs that wait. `interface` is what a plug-in needs."""

@@ -1,0 +1,65 @@
+"""Which waiting jobs the nodes that are here or on their way have room for."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from uemfs.model.record import Record
+from uemfs.registry.placer import Order
+from uemfs.registry.providers.lease import Lease
+
+MAX_KINDS = 200  # of job, that one round looks at
+
+
+@dataclass(eq=False)
+class Room:
+    record: Record
+    lease: Lease | None = None
+    is_coming: bool = False  # the record is only what is expected
+    taken: Counter[str] = field(default_factory=Counter)
+
+    def holds(self, order: Order, now: float) -> int:
+        """How many more such jobs fit, at least."""
+        record, want = self.record, order.want
+        if record.obstacle(want, now, self.taken):
+            return 0
+        if not all(term.holds(record.info) for term in order.query.filters):
+            return 0
+        share = record.share(want).items()
+        return max(1, min((record.free(key) - self.taken[key]) // it for key, it in share if it))
+
+    def take(self, order: Order, jobs: int) -> None:
+        self.taken.update({key: jobs * it for key, it in self.record.share(order.want).items()})
+
+
+class Filling:
+    """Jobs that are alike, put into rooms as far as those go."""
+
+    def __init__(self, alike: list[Order], now: float) -> None:
+        self.order, self.left, self._now = alike[0], len(alike), now
+        self.used: list[tuple[int, list[Room]]] = []  # how many of the jobs, in turn, and where
+        self.spare: list[Room] = []  # too few for one more
+
+    def pour_into(self, rooms: Iterable[Room]) -> None:
+        order, num = self.order, self.order.query.num
+        for room in rooms:
+            if not self.left:
+                return
+            if room.holds(order, self._now):
+                self.spare.append(room)
+            while self.left and len(self.spare) == num:
+                jobs = min(self.left, *(it.holds(order, self._now) for it in self.spare))
+                for each in self.spare:
+                    each.take(order, jobs)
+                self.left -= jobs
+                self.used.append((jobs, self.spare))
+                self.spare = [it for it in self.spare if it.holds(order, self._now)]
+
+
+def kinds(orders: Iterable[Order]) -> list[list[Order]]:
+    """The oldest first."""
+    alike: dict[object, list[Order]] = {}
+    for order in sorted(orders, key=attrgetter("submitted")):
+        alike.setdefault((order.want.user, order.query.terms), []).append(order)
+    return list(alike.values())[:MAX_KINDS]

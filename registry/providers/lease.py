@@ -1,0 +1,201 @@
+"""One allocation, from asking for it until nothing of it is left."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from uemfs.model.query import parse
+from uemfs.model.record import Record
+from uemfs.model.resources import NEVER
+from uemfs.peer.concurrency import Changes
+from uemfs.peer.messages.provided import Farewell, Leave
+from uemfs.peer.requests import Caller
+from uemfs.registry.providers.interface import Progress, spell_duration, unmet
+from uemfs.registry.providers.ledger import Entry
+
+if TYPE_CHECKING:
+    from uemfs.registry.providers.pool import Pool
+
+REJOIN_S = 4.0  # for nodes to find a registry that has just started
+CUT_OFF_S = 15.0  # for a link to end once its certificate is revoked
+
+log = logging.getLogger(__name__)
+
+
+class Lease:
+    def __init__(self, pool: "Pool", entry: Entry, is_new: bool) -> None:
+        self.entry, self.name, self.nodes = entry, entry.allocation.name, entry.allocation.nodes
+        self.is_started = not is_new
+        self.progress = Progress("waiting")
+        self.used_at = time.monotonic()
+        self.changes = Changes()
+        self._pool, self._office, self._settings = pool, pool.office, pool.settings
+        self._rejoined_by = 0 if is_new else self.used_at + REJOIN_S
+        self._running_since = math.inf
+        self._down_since: dict[str, float] = {}
+        self._is_planned = True  # the going of its nodes so far
+        self._evicts = True
+
+    @property
+    def staying(self) -> list[str]:
+        return [] if self.entry.ending else [it for it in self.nodes if it not in self.entry.gone]
+
+    @property
+    def coming(self) -> list[str]:
+        """Those yet to join, or to find this registry again."""
+        back = self.entry.joined if time.monotonic() >= self._rejoined_by else ()
+        return [name for name in self.staying if name not in back and not self.record(name)]
+
+    def record(self, name: str) -> Record | None:
+        """Of one of its nodes, if that is not down."""
+        record = self._office.index.records.get(name)
+        is_ours = record and record.info.get("allocation") == self.name
+        return record if record and is_ours and record.state != "down" else None
+
+    def end(self, why: str, is_failure: bool = False, evict: bool = True) -> None:
+        if not self.entry.ending:
+            self.entry.ending, self._evicts = why, evict
+            self._pool.ended(self, is_failure)
+            self.changes.notify()
+
+    def give_back(self, why: str) -> None:
+        """Unless a node turns out to be busy."""
+        self.used_at = time.monotonic()
+        if up := list(filter(self.record, self.staying)):
+            self._office.tasks.start(self._office.mesh.scatter(up, Leave(why, True), Caller()))
+        else:
+            self.end(why)
+
+    def hear_farewell(self, name: str, farewell: Farewell) -> None:
+        self._lose(name, farewell.why, farewell.is_planned)
+        self.changes.notify()
+
+    async def run(self) -> None:
+        if not self.is_started:
+            await self._start()
+        while not self.entry.ending:
+            due = self._review(time.monotonic())
+            if not self.entry.ending:
+                await self.changes.next(max(due - time.monotonic(), 0.01))
+        self._office.save_soon()
+        await self._send_away()
+        await self._stop()
+        await self._clear()
+
+    async def _start(self) -> None:
+        office, entry, provider = self._office, self.entry, self._pool.provider
+        try:
+            issue = office.consulate.papers
+            entry.serials, papers = await office.call(issue, provider, entry.allocation)
+            await office.save()
+            handle = await office.call(provider.start, entry.allocation, papers)
+        except OSError as error:
+            return self.end(str(error.strerror), is_failure=True)
+        entry.allocation, self.is_started = replace(entry.allocation, handle=handle or ""), True
+        office.save_soon()
+        return self._pool.look_soon()
+
+    def _review(self, now: float) -> float:
+        """Act on how things stand, and say when to look again if nothing happens."""
+        entry, due = self.entry, math.inf
+        for name in self.nodes:
+            if record := self.record(name):
+                self._down_since.pop(name, None)
+                if name not in entry.joined:
+                    self._welcome(record, now)
+            elif name in entry.gone:
+                self._forget(name)
+            elif name in entry.joined:
+                due = min(due, self._miss(name, now))
+        if self.progress.stage == "running" or entry.joined:
+            self._running_since = min(self._running_since, now)
+        if self.progress.stage == "ended" and self.staying:
+            self.end(self.progress.words, is_failure=True)
+        elif not self.staying:
+            self.end(next(reversed(entry.gone.values()), ""), is_failure=not self._is_planned)
+        elif absent := [name for name in self.staying if name not in entry.joined]:
+            patience_s = self._settings.patience_s
+            due = min(due, self._running_since + patience_s)
+            if now >= self._running_since + patience_s:
+                self.end(f"{absent[0]} did not join within {spell_duration(patience_s)}", True)
+        if now < self._rejoined_by:
+            return min(due, self._rejoined_by)
+        self._office.reconsider()
+        return due
+
+    def _welcome(self, record: Record, now: float) -> None:
+        entry = self.entry
+        entry.joined.append(record.name)
+        self.used_at = now
+        self._office.save_soon()
+        term = unmet(parse(entry.terms, self._office.index.counters), record)
+        if not term and entry.limit_s and now + entry.limit_s > record.facts.ends < NEVER:
+            term = f"time={spell_duration(entry.limit_s)}"
+        if term:
+            self.end(f"{record.name} has joined, but does not satisfy {term}", is_failure=True)
+        elif len(entry.joined) == len(self.nodes):
+            self._pool.note(f"{self.name} has joined")
+
+    def _miss(self, name: str, now: float) -> float:
+        """When a node that is down is to be written off."""
+        if name not in self._down_since:
+            self._down_since[name] = now
+            self._pool.look_soon()
+        away_s = max(self._office.lost_after_s, self._rejoined_by - now)
+        if now < (deadline := self._down_since[name] + away_s):
+            return deadline
+        self._lose(name, f"it was away for {spell_duration(away_s)}", is_planned=False)
+        self._forget(name)
+        return math.inf
+
+    def _lose(self, name: str, why: str, is_planned: bool) -> None:
+        self.entry.gone.setdefault(name, why)
+        self._is_planned &= is_planned
+        self._office.save_soon()
+
+    def _forget(self, name: str) -> None:
+        record = self._office.index.records.get(name)
+        if record and record.info.get("allocation") == self.name:
+            why = self.entry.gone.get(name, self.entry.ending)
+            self._office.give_up(name, f"its node {name} is gone: {why}")
+
+    async def _send_away(self) -> None:
+        def is_back() -> bool:
+            return all(self.record(it) for it in self.entry.joined if it not in self.entry.gone)
+
+        await self.changes.until(is_back, self._rejoined_by - time.monotonic())
+        if up := list(filter(self.record, self.nodes)):
+            request = Leave(self.entry.ending, False, self._evicts)
+            await self._office.mesh.scatter(up, request, Caller())
+            await self._await_silence(self._office.leave_s)
+
+    async def _stop(self) -> None:
+        office, pause_s = self._office, self._settings.backoff_s
+        while True:
+            for name in self.nodes:  # their jobs need not wait for the provider
+                if not self.record(name):
+                    self._forget(name)
+            try:
+                return await office.call(self._pool.provider.stop, self.entry.allocation)
+            except OSError as error:
+                self._pool.note(f"{self.name} cannot be given back yet: {error.strerror}")
+                self._pool.stop_failed(self)
+            await asyncio.sleep(pause_s)
+            pause_s = self._pool.longer(pause_s)
+
+    async def _clear(self) -> None:
+        office = self._office
+        try:
+            await office.call(office.consulate.withdraw, self.entry.serials)
+        except OSError as error:
+            log.warning("the certificates of %s stay valid: %s", self.name, error.strerror)
+        await self._await_silence(CUT_OFF_S)
+        for name in self.nodes:
+            self._forget(name)
+
+    async def _await_silence(self, timeout_s: float) -> None:
+        await self.changes.until(lambda: not any(map(self.record, self.nodes)), timeout_s)

@@ -1,0 +1,67 @@
+"""What the providers of one registry share."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.mesh import Mesh
+from uemfs.registry.index import Index
+from uemfs.registry.providers.consulate import Consulate
+from uemfs.registry.providers.ledger import Ledger
+
+THREADS = 64
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Office:
+    mesh: Mesh
+    index: Index
+    ledger: Ledger
+    consulate: Consulate
+    incarnation: str
+    own_user: str  # empty for root, whose daemons serve all
+    lost_after_s: float
+    leave_s: float  # how long a node may take to go
+    announce: Callable[[dict[str, Any]], None]
+    give_up: Callable[[str, str], None]  # a node that is down, and why
+    reconsider: Callable[[], None] = lambda: None
+    tasks: Tasks = field(default_factory=Tasks)
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(THREADS))
+    _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _saved: bytes = b""
+
+    async def call(self, method: Callable[..., T], *arguments: object) -> T:
+        """In a thread. Whatever a plug-in raises becomes an OSError with a sentence."""
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self.threads, method, *arguments)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error)) from None
+        except Exception as error:
+            log.exception("a provider failed")
+            raise OSError(errno.EIO, f"it failed with {error!r}") from None
+
+    async def save(self) -> None:
+        """Those who wait together share a write."""
+        async with self._saving:
+            if (data := self.ledger.encode()) != self._saved:
+                await asyncio.to_thread(self.ledger.write, data)
+                self._saved = data
+
+    def save_soon(self) -> None:
+        async def save() -> None:
+            try:
+                await self.save()
+            except OSError as error:
+                log.warning("%s", error.strerror)
+
+        self.tasks.start(save())

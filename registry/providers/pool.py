@@ -1,0 +1,249 @@
+"""One provider's allocations: its limits, its rests after failures, and its decisions."""
+
+import logging
+import math
+import time
+from collections import deque
+from datetime import datetime
+from typing import NamedTuple
+
+from uemfs.model.query import Query
+from uemfs.model.record import Record
+from uemfs.model.units import format_size
+from uemfs.peer.concurrency import Changes
+from uemfs.peer.identity import Identity
+from uemfs.registry.providers.hosts import node_name
+from uemfs.registry.providers.interface import (
+    MARGIN_S,
+    Allocation,
+    Declined,
+    Need,
+    Offer,
+    Progress,
+    Provider,
+    expected,
+    spell_duration,
+    spell_nodes,
+    unmet,
+)
+from uemfs.registry.providers.lease import Lease
+from uemfs.registry.providers.ledger import Entry
+from uemfs.registry.providers.office import Office
+
+LOOK_S = (0.5, 30.0)  # between looks at the allocations: after a change, and at the longest
+SURVEY_S = 300.0
+MAX_BACKOFF_S = 600.0
+KEPT_DECISIONS = 8
+
+log = logging.getLogger(__name__)
+
+
+class AtLimit(Declined):
+    """Giving other nodes back would help."""
+
+
+class Rest(NamedTuple):
+    until: float
+    pause_s: float
+    why: str
+
+
+class Pool:
+    def __init__(self, office: Office, provider: Provider) -> None:
+        self.office, self.provider, self.settings = office, provider, provider.settings
+        self.name = provider.settings.name
+        self.leases: dict[str, Lease] = {}
+        self.decisions: deque[str] = deque(maxlen=KEPT_DECISIONS)
+        self.stuck: set[str] = set()  # allocations that could not be given back
+        self.changes = Changes()
+        self.is_surveyed = False
+        self._rests: dict[str, Rest] = {}  # by host, or by what was offered; "" is the survey's
+        self._survey_due = 0.0  # infinite while one is under way
+        self._look_s = LOOK_S[0]
+        self._look_due = math.inf
+        office.tasks.start(self._follow())
+
+    @property
+    def staying(self) -> int:
+        return sum(len(lease.staying) for lease in self.leases.values())
+
+    @property
+    def faults(self) -> list[str]:
+        return [rest.why for rest in self._rests.values()]
+
+    def next_change(self, now: float) -> float:
+        return min((it.until for it in self._rests.values() if it.until > now), default=math.inf)
+
+    def propose(self, query: Query, user: str, time_s: float, nodes: int, jobs: int) -> list[Offer]:
+        """Allocations that make up that many nodes. Nothing is asked for yet. Raises Declined."""
+        if user and not Identity("", "node", self._users()).covers(user):
+            raise Declined(f"its nodes would not serve {user}")
+        if nodes > (most := self.provider.most_nodes):
+            raise Declined(f"{spell_nodes(nodes)} are lacking, and its limit is {most}")
+        if not self.is_surveyed:
+            raise Declined(self._resting("") or "it is finding out what there is")
+        now, offers = time.monotonic(), list[Offer]()
+        taken = {key for key, rest in self._rests.items() if rest.until > now}
+        taken |= {lease.entry.allocation.offer.host for lease in self.leases.values()}
+        while (lacking := nodes - sum(offer.nodes for offer in offers)) > 0:
+            offers.append(self._offer(Need(query, time_s, lacking, jobs, taken)))
+            taken.add(offers[-1].host)
+        held = sum(len(lease.nodes) for lease in self.leases.values())
+        if held + sum(offer.nodes for offer in offers) > most:
+            raise AtLimit(f"it has {spell_nodes(held)} already, and its limit is {most}")
+        return offers
+
+    def open(self, offer: Offer, query: Query, time_s: float, why: str) -> Lease:
+        contents, office = self.office.ledger.contents, self.office
+        contents.last += 1
+        name = f"{self.name}-{contents.last}"
+        nodes = tuple(f"{name}-{rank}" for rank in range(offer.nodes))
+        if offer.nodes == 1:
+            nodes = (node_name(offer.host) if offer.host else name,)
+        allocation = Allocation(name, f"uemfs-{office.incarnation}-{name}", nodes, offer)
+        entry = Entry(self.name, allocation, query.terms, time_s if time_s < math.inf else None)
+        contents.entries.append(entry)
+        self.note(f"asked for {name}, {describe(offer)}, {why}")
+        return self.adopt(entry, is_new=True)
+
+    def adopt(self, entry: Entry, is_new: bool) -> Lease:
+        async def run() -> None:
+            await lease.run()
+            del self.leases[lease.name]
+            self.stuck.discard(lease.name)
+            self.office.ledger.contents.entries.remove(entry)
+            self.office.save_soon()
+            self.office.reconsider()
+            self.changes.notify()
+
+        lease = self.leases[entry.allocation.name] = Lease(self, entry, is_new)
+        self.office.tasks.start(run())
+        self.look_soon()
+        return lease
+
+    def expected(self, offer: Offer, name: str) -> Record:
+        return expected(self.settings, offer, name, self._users())
+
+    def ended(self, lease: Lease, is_failure: bool) -> None:
+        why, key = lease.entry.ending, _key(lease.entry.allocation.offer)
+        if is_failure:
+            pause_s = self._rest(key, why)
+            self.note(f"wrote off {lease.name} and rests {spell_duration(pause_s)}: {why}")
+        else:
+            self.note(f"gave back {lease.name}: {why}")
+        self.office.reconsider()
+
+    def stop_failed(self, lease: Lease) -> None:
+        self.stuck.add(lease.name)
+        self.changes.notify()
+
+    def served(self, lease: Lease) -> None:
+        """A job has been placed on it, so earlier failures no longer count."""
+        self._rests.pop(_key(lease.entry.allocation.offer), None)
+
+    def longer(self, pause_s: float) -> float:
+        return max(min(2 * pause_s, MAX_BACKOFF_S), self.settings.backoff_s)
+
+    def note(self, decision: str) -> None:
+        log.info("%s: %s", self.name, decision)
+        self.decisions.append(f"{datetime.now():%H:%M:%S} {self.name}: {decision}")
+        event = {"time": round(time.time(), 3), "event": "provider", "provider": self.name}
+        self.office.announce(event | {"decision": decision})
+
+    def look_soon(self) -> None:
+        self._look_s = LOOK_S[0]
+        self._look_due = min(self._look_due, time.monotonic() + self._look_s)
+        self.changes.notify()
+
+    def survey_if_due(self) -> None:
+        if time.monotonic() >= self._survey_due:
+            self._survey_due = math.inf
+            self.office.tasks.start(self._survey())
+
+    def _offer(self, need: Need) -> Offer:
+        try:
+            offer = self.provider.offer(need)
+        except Declined as refusal:
+            resting = next(filter(None, map(self._resting, self._rests)), "")
+            raise Declined(f"{refusal}: {resting}" if resting else str(refusal)) from None
+        except Exception as error:
+            raise Declined(f"it failed with {error!r}") from None
+        if offer.nodes < 1:
+            raise Declined("it offers no nodes")
+        name = node_name(offer.host) if offer.host else ""
+        if term := unmet(need.query, self.expected(offer, name)):
+            raise Declined(f"its nodes would not satisfy {term}")
+        if offer.time_s and offer.time_s - MARGIN_S < need.time_s < math.inf:
+            raise Declined(
+                f"the job may run for {spell_duration(need.time_s)}, and an allocation lasts"
+                f" {spell_duration(offer.time_s)}, of which {spell_duration(MARGIN_S)} is for"
+                " starting and leaving"
+            )
+        if resting := self._resting(_key(offer)):
+            raise Declined(resting)
+        return offer
+
+    def _users(self) -> tuple[str, ...]:
+        office = self.office
+        is_one = self.provider.is_personal and office.own_user
+        return (office.own_user,) if is_one else office.consulate.users
+
+    def _rest(self, key: str, why: str) -> float:
+        now = time.monotonic()
+        self._rests = {k: it for k, it in self._rests.items() if it.until + MAX_BACKOFF_S > now}
+        last = self._rests.get(key, Rest(0, 0, ""))
+        pause_s = last.pause_s if last.until > now else self.longer(last.pause_s)
+        self._rests[key] = Rest(now + pause_s, pause_s, why)
+        return pause_s
+
+    def _resting(self, key: str) -> str:
+        rest = self._rests.get(key)
+        if not rest or rest.until <= time.monotonic():
+            return ""
+        return f"{rest.why}; it tries again after {spell_duration(rest.pause_s)}"
+
+    async def _survey(self) -> None:
+        pause_s = SURVEY_S
+        try:
+            await self.office.call(self.provider.survey)
+            self.is_surveyed = True
+            self._rests.pop("", None)
+        except OSError as error:
+            pause_s = self._rest("", str(error.strerror))
+            log.warning("%s: %s", self.name, error.strerror)
+        self._survey_due = time.monotonic() + pause_s - 0.1  # before the rest's end is acted on
+        self.office.reconsider()
+
+    async def _follow(self) -> None:
+        """A batch system tells nobody, so it is asked, ever more rarely while nothing changes."""
+        while True:
+            while (left_s := self._look_due - time.monotonic()) > 0:
+                await self.changes.next(max(left_s, 0.001))
+            self._look_s = min(1.5 * self._look_s, LOOK_S[1])
+            self._look_due = time.monotonic() + self._look_s if self.leases else math.inf
+            leases = [it for it in self.leases.values() if it.is_started and it.staying]
+            allocations = [lease.entry.allocation for lease in leases]
+            try:
+                found = await self.office.call(self.provider.follow, allocations) if leases else {}
+            except OSError as error:  # which says nothing of the allocations
+                log.warning("%s: %s", self.name, error.strerror)
+                continue
+            for lease in leases:
+                if (progress := found.get(lease.name, Progress("running"))) != lease.progress:
+                    lease.progress = progress
+                    lease.changes.notify()
+
+
+def describe(offer: Offer) -> str:
+    sizes = (
+        f"{key}={format_size(amount) if key == 'mem' else amount}"
+        for key, amount in offer.amounts.items()
+    )
+    tags = (f"{key}={value}" if value else key for key, value in offer.tags.items())
+    length = [f"time={spell_duration(offer.time_s)}"] if offer.time_s else []
+    return f"{offer.host or spell_nodes(offer.nodes)} with {' '.join([*tags, *sizes, *length])}"
+
+
+def _key(offer: Offer) -> str:
+    """What rests after a failure, so that one bad host or request holds up no other."""
+    return offer.host or repr((offer.nodes, offer.tags, offer.amounts.get("gpus"), offer.time_s))

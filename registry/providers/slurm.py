@@ -1,0 +1,252 @@
+"""Nodes from Slurm: each allocation is a batch job that runs a daemon on each of its nodes."""
+
+import math
+import os
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from uemfs.registry.providers import programs
+from uemfs.registry.providers.interface import (
+    MARGIN_S,
+    Allocation,
+    Declined,
+    Granted,
+    Need,
+    Offer,
+    Progress,
+    Provider,
+    expected,
+    spell_nodes,
+    unmet,
+)
+from uemfs.registry.providers.options import BadOption, Options, Settings
+from uemfs.registry.providers.slurm_site import (
+    SINFO_FORMAT,
+    Host,
+    meanings,
+    parse_hosts,
+    parse_time,
+    tags_for,
+)
+
+USUAL_TIME_S = 3600.0
+LEAVE_S = 30.0  # before Slurm's limit, a daemon ends its jobs and sends their output home
+DAEMON_MEM = 128 << 20  # asked for beyond what the jobs want
+CLEARING_S = (1.0, 40.0)  # for a job to end by itself; and, with KillWait, after scancel
+
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
+_RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
+# They would filter listings, or make of one job something else.
+_FOREIGN = ("SQUEUE_", "SINFO_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY", "SBATCH_CLUSTERS")
+_OURS = {  # by each of sbatch's spellings, what sets it
+    **dict.fromkeys(("-N", "--nodes", "-n", "--ntasks", "--ntasks-per-node"), "set `nodes`"),
+    **dict.fromkeys(("-c", "--cpus-per-task"), "set `cpus`"),
+    **dict.fromkeys(("-t", "--time"), "set `time`"),
+    **dict.fromkeys(("-J", "--job-name", "-a", "--array", "-M", "--clusters"), "remove it"),
+    **dict.fromkeys(("--wrap", "-W", "--wait"), "remove it"),
+}
+
+# The papers travel in the script, so they need no shared disk. The last words of a daemon that
+# fails come back in the job's comment, for the same reason.
+_SCRIPT = """#!/bin/sh
+trap : TERM
+said=$({command} 2>&1 <<'PAPERS'
+{papers}
+PAPERS
+) && exit
+scontrol update JobId="$SLURM_JOB_ID" Comment="$(printf '%s\\n' "$said" | head -n 1)"
+exit 1
+"""
+
+
+class _Job(NamedTuple):
+    id: str
+    state: str
+    reason: str
+    comment: str
+
+
+class Slurm(Provider):
+    def __init__(self, settings: Settings, options: Options) -> None:
+        super().__init__(settings, options)
+        self._partition = options.text("partition")
+        self._constraint = options.text("constraint")
+        given = {key: options.text(key) for key in ("account", "qos", "reservation")}
+        self._options = [f"--{key}={value}" for key, value in given.items() if value]
+        self._adopt(list(options.words("options")))
+        self._hosts: list[Host] = []
+
+    def survey(self) -> None:
+        listing = run("sinfo", "--all", "--noheader", "--Node", f"--format={SINFO_FORMAT}")
+        hosts = parse_hosts(listing)
+        chosen = (self._partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
+        found = [it for it in hosts if (it.partition in chosen if chosen[0] else it.is_default)]
+        if not found:
+            known = ", ".join(sorted({host.partition for host in hosts})) or "none"
+            lack = f"no nodes in the partition {chosen[0]}" if chosen[0] else "no default partition"
+            raise OSError(0, f"Slurm has {lack}; set `partition` to one of: {known}")
+        self._hosts = found
+
+    def offer(self, need: Need) -> Offer:
+        features, tags, hosts, others = self._choose(need)
+        sizes = {key: min(host.sizes[key] for host in hosts) for key in hosts[0].sizes}
+        amounts = self._amounts(need, sizes)
+        minutes = self._minutes(need, max(host.time_s for host in hosts))
+        is_whole = need.query.whole and "cpus" not in self.settings.sizes
+        options = ["--exclusive" if is_whole else f"--cpus-per-task={amounts['cpus']}"]
+        if mem := amounts.get("mem"):
+            options.append(f"--mem={math.ceil(min(mem + DAEMON_MEM, sizes['mem']) / 2**20)}M")
+        if gpus := amounts.get("gpus"):
+            options.append(f"--gres=gpu:{gpus}")
+        own = f"({self._constraint})" if features and "|" in self._constraint else self._constraint
+        if constraint := "&".join(filter(None, (own, *features))):
+            options.append(f"--constraint={constraint}")
+        if others:
+            options.append(f"--exclude={','.join(others)}")
+        return Offer(amounts, need.nodes, 60 * minutes, tags, options=tuple(options))
+
+    def start(self, allocation: Allocation, papers: bytes) -> str:
+        offer, command = allocation.offer, [*self.settings.uem, "node", "--provided"]
+        if offer.nodes > 1:
+            size = "--whole" if offer.options[0] == "--exclusive" else offer.options[0]
+            command = ["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", size, *command]
+        printed = run(
+            *("sbatch", "--parsable", "--chdir=/", "--output=/dev/null", *self._options),
+            *([f"--partition={self._partition}"] if self._partition else []),
+            *(f"--job-name={allocation.label}", "--no-requeue", "--no-kill"),
+            *(f"--nodes={offer.nodes}", "--ntasks-per-node=1"),
+            *(f"--time={round((offer.time_s or 0) / 60)}", *offer.options),
+            data=_SCRIPT.format(command=shlex.join(command), papers=papers.decode()).encode(),
+        )
+        return printed.strip().rpartition("\n")[2].partition(";")[0]
+
+    def follow(self, allocations: Sequence[Allocation]) -> Mapping[str, Progress]:
+        jobs = _jobs([allocation.label for allocation in allocations], "--states=all")
+        return {it.name: _progress(jobs.get(it.label), it.handle) for it in allocations}
+
+    def stop(self, allocation: Allocation) -> None:
+        """By name, since Slurm gives out ids again once it has forgotten them."""
+        label = allocation.label
+        if not _clears(label, CLEARING_S[0]):
+            run("scancel", f"--user={os.geteuid()}", f"--name={label}")
+            _clears(label, CLEARING_S[1])
+
+    @staticmethod
+    def granted() -> Granted:
+        variables, time_s = os.environ, None
+        job, host = variables["SLURM_JOB_ID"], variables.get("SLURMD_NODENAME", "")
+        cpus = int(variables.get("SLURM_CPUS_PER_TASK") or variables["SLURM_CPUS_ON_NODE"])
+        per_cpu = cpus * int(variables.get("SLURM_MEM_PER_CPU", 0))
+        mem = (int(variables.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) << 20
+        with suppress(OSError):  # then what was asked for must do
+            time_s = parse_time(run("squeue", "--noheader", f"--jobs={job}", "--format=%L").strip())
+        return Granted(
+            int(variables.get("SLURM_NODEID", 0)),
+            {"cpus": cpus} | ({"mem": mem} if mem else {}),
+            {"host": host, "slurm_job": job},
+            None if time_s is None else time_s - LEAVE_S,
+            f"Slurm job {job} was cancelled or preempted",
+        )
+
+    def _adopt(self, words: list[str]) -> None:
+        """The user's options for sbatch. Those that decide which nodes suit are read."""
+        while words:
+            word = words.pop(0)
+            name, _, value = word.partition("=") if word[:2] == "--" else (word[:2], "", word[2:])
+            if name in _OURS:
+                raise BadOption("options", f"the provider chooses {name} itself; {_OURS[name]}")
+            if name not in ("-p", "--partition", "-C", "--constraint"):
+                self._options.append(word)
+            elif not (value or words):
+                raise BadOption("options", f"{name} needs a value")
+            elif name in ("-p", "--partition"):
+                self._partition = value or words.pop(0)
+            else:
+                self._constraint = value or words.pop(0)
+
+    def _choose(self, need: Need) -> tuple[list[str], dict[str, str], list[Host], list[str]]:
+        """Features to ask for, the tags that they stand for, the hosts, and those to exclude."""
+        query, fault = need.query, ""
+        groups: dict[tuple[str, ...], tuple[dict[str, str], dict[str, Host]]] = {}
+        misfits: list[Host] = []  # Slurm itself avoids those that are only too small
+        for host in self._hosts:
+            found = meanings(query, host.features)
+            tags = self.settings.tags | tags_for(found.values())
+            node = expected(self.settings, Offer(host.sizes, 1, None, tags, host.name), "")
+            small = [key for key, size in self.settings.sizes.items() if size > node.total(key)]
+            if term := unmet(query, node):
+                fault = term
+                misfits += [host] * any(it.text == term for it in query.filters)
+            elif small:
+                fault = fault or f"the provider's `{small[0]}`"
+            else:
+                groups.setdefault(tuple(sorted(found)), (tags, {}))[1][host.name] = host
+        if not groups:
+            raise Declined(f"no node of Slurm's has a feature or size for {fault}")
+        features, (tags, hosts) = max(groups.items(), key=lambda group: len(group[1][1]))
+        if len(hosts) < need.nodes:
+            raise Declined(f"Slurm has only {spell_nodes(len(hosts))} that would suit")
+        others = {it.name for it in misfits if set(features) <= set(it.features)} - hosts.keys()
+        return list(features), tags, list(hosts.values()), sorted(others)
+
+    def _amounts(self, need: Need, sizes: dict[str, int]) -> dict[str, int]:
+        """Room for as many of the jobs as one node holds, unless the settings fix its size."""
+        fixed, asked = self.settings.sizes, need.query.amounts
+        room = sizes | fixed
+        if need.query.whole:
+            return asked | {"cpus": room["cpus"]} | fixed
+        fitting = (room[key] // it for key, it in asked.items() if it and key in room)
+        jobs = max(1, min(need.jobs, *fitting))
+        return {key: jobs * amount for key, amount in asked.items()} | fixed
+
+    def _minutes(self, need: Need, longest_s: float) -> int:
+        limit_s = need.time_s + MARGIN_S if need.time_s < math.inf else 0
+        time_s = self.settings.time_s
+        time_s = max(USUAL_TIME_S, limit_s) if time_s == math.inf else time_s
+        return math.ceil(min(time_s, longest_s) / 60)
+
+
+def run(*argv: str, data: bytes = b"") -> str:
+    return programs.run(argv, data, env=environment())
+
+
+def environment() -> dict[str, str]:
+    """Ours, without what tells of a job that the registry itself may be running in."""
+    return {
+        key: value
+        for key, value in os.environ.items()
+        if key.startswith(("SLURM_CONF", "SLURM_JWT")) or not key.startswith(("SLURM_", *_FOREIGN))
+    }
+
+
+def _jobs(labels: Sequence[str], *options: str) -> dict[str, _Job]:
+    chosen = f"--user={os.geteuid()}", f"--name={','.join(labels)}", *options
+    listing = run("squeue", "--all", "--noheader", "--format=%j|%i|%T|%r|%k", *chosen)
+    rows = (line.split("|", 4) for line in listing.splitlines())
+    return {row[0]: _Job(*row[1:]) for row in rows if len(row) == 5}
+
+
+def _progress(job: _Job | None, handle: str) -> Progress:
+    if job is None:
+        return Progress("ended", f"Slurm has forgotten its job {handle}".rstrip())
+    if job.state in _WAITING:
+        reason = "" if job.reason == "None" else f" ({job.reason})"
+        return Progress("waiting", f"Slurm job {job.id} is pending{reason}")
+    if job.state in _RUNNING:
+        return Progress("running", f"Slurm job {job.id} is {job.state.lower()}")
+    state = "CANCELLED or finished" if job.state == "COMPLETING" else job.state
+    said = "" if job.comment in ("(null)", "") else f": {job.comment}"
+    return Progress("ended", f"Slurm job {job.id} is {state}{said}")
+
+
+def _clears(label: str, timeout_s: float) -> bool:
+    """Whether it leaves Slurm's queue in time."""
+    deadline, pause_s = time.monotonic() + timeout_s, 0.1
+    while job := _jobs([label]).get(label):
+        if time.monotonic() > deadline or job.state in _WAITING:
+            return False
+        time.sleep(pause_s := 1.5 * pause_s)
+    return True

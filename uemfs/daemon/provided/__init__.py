@@ -1,0 +1,1 @@
+"""A node that a provider has supplied: its arrival, its stay, and the output that it leaves."""

@@ -1,0 +1,150 @@
+"""Output outlives a provided node: it sends its members' files to its registry, which serves them.
+
+They lie in the registry's `estate/USER/NODE/`, in the node's own format, until their jobs go.
+"""
+
+import asyncio
+import errno
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from uemfs.model.names import home_of
+from uemfs.model.resources import Ticket
+from uemfs.node import endings
+from uemfs.node.files import Files, keys_in
+from uemfs.node.output import Output
+from uemfs.node.process import Process
+from uemfs.node.reports import consult
+from uemfs.node.service import Node
+from uemfs.node.shepherd.wire import STREAMS
+from uemfs.peer.concurrency import Changes
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.home import Report
+from uemfs.peer.messages.node import Member
+from uemfs.peer.messages.provided import Bequeath, Part
+from uemfs.peer.requests import Caller
+
+DIRECTORY = "estate"
+BATCH_BYTES = 1 << 20
+SWEEP_S = (60.0, 3600.0)  # the shortest time between sweeps, and the longest
+
+_RECORD = "member"
+_PART_BYTES = 200  # besides its data
+_DEEDS_AT_ONCE = 500
+
+log = logging.getLogger(__name__)
+
+
+async def bequeath(mesh: Mesh, registry: str, node: Node, state: Path) -> None:
+    deeds, after = node.members.deeds.unsettled(), ""
+    while more := node.members.deeds.settled_after(after, _DEEDS_AT_ONCE):
+        deeds, after = deeds + more, str(more[-1].ticket)
+    members = [(it.want.user, f"{it.ticket}-{rank}") for it in deeds for rank in it.ranks]
+    parts = (part for user, key in members for part in _parts(state / "members", user, key))
+    while batch := await asyncio.to_thread(_batch, parts):
+        await mesh.call(registry, Bequeath(batch))
+
+
+def _parts(directory: Path, user: str, key: str) -> Iterator[Part]:
+    """Holes, where output was dropped, are passed over."""
+    files = Files(str(directory), key)
+    for name in (*STREAMS, _RECORD):
+        with suppress(FileNotFoundError), open(_path(files, name), "rb", buffering=0) as file:
+            while (offset := _next_data(file.fileno(), file.tell())) is not None:
+                yield Part(user, key, name, offset, file.read(BATCH_BYTES))
+
+
+def _next_data(descriptor: int, offset: int) -> int | None:
+    try:
+        return os.lseek(descriptor, offset, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return None
+
+
+def _batch(parts: Iterator[Part]) -> list[Part]:
+    batch, size = [], 0
+    while size < BATCH_BYTES and (part := next(parts, None)):
+        batch.append(part)
+        size += len(part.data) + _PART_BYTES
+    return batch
+
+
+def _path(files: Files, name: str) -> str:
+    return files.record if name == _RECORD else files.spool(STREAMS.index(name))
+
+
+class Estate:
+    def __init__(
+        self, mesh: Mesh, state: Path, quota: int, check: Callable[[str], object] | None
+    ) -> None:
+        """`check` raises OSError for a node that may leave nothing here; without it, none may."""
+        self._mesh, self._directory, self._check = mesh, state / DIRECTORY, check
+        self._changes = Changes()
+        Output(mesh, self, quota)
+        if check:
+            mesh.serve(Bequeath, self._receive)
+
+    async def process(
+        self, member: Member, caller: Caller, or_admin: bool = True
+    ) -> Process | None:
+        users = self._users() if or_admin and caller.admin else [caller.user]
+        for user in filter(None, users):
+            files = Files(self._place(user, member.node), f"{member.ticket}-{member.rank}")
+            with suppress(OSError):
+                if (record := files.load()).ending:
+                    process = Process(files, record)
+                    process.end(endings.outcome(record.ending))
+                    return process
+        return None
+
+    async def sweep_forever(self) -> None:
+        """Releases go to the node, which is gone, so the homes are asked now and then."""
+        while True:
+            await asyncio.sleep(SWEEP_S[0])
+            for place in await asyncio.to_thread(list, self._directory.glob("*/*")):
+                with suppress(OSError):
+                    await self._sweep(unquote(place.parent.name), str(place))
+                    place.rmdir()
+            await self._changes.next(SWEEP_S[1])
+
+    async def _sweep(self, user: str, place: str) -> None:
+        by_home: dict[str, dict[str, Ticket]] = {}
+        for key in await asyncio.to_thread(keys_in, place):
+            with suppress(ValueError):
+                job, incarnation, serial, _ = key.rsplit("-", 3)
+                by_home.setdefault(home_of(job), {})[key] = Ticket(job, incarnation, int(serial))
+        for home, tickets in by_home.items():
+            with suppress(OSError):  # it is away
+                rulings = await consult(self._mesh, home, user, Report([], list(tickets.values())))
+                for key in (key for key, it in tickets.items() if it in rulings.unwanted):
+                    await asyncio.to_thread(Files(place, key).delete)
+
+    async def _receive(self, request: Bequeath, origin: Origin) -> None:
+        assert self._check
+        self._check(origin.server)
+        await asyncio.to_thread(self._write, origin.server, request.parts)
+        self._changes.notify()
+
+    def _write(self, node: str, parts: list[Part]) -> None:
+        self._directory.mkdir(0o700, exist_ok=True)
+        for part in parts:
+            if part.file not in (*STREAMS, _RECORD) or not part.user:
+                raise OSError(errno.EINVAL, f"a member has no file {part.file!r}")
+            os.makedirs(place := self._place(part.user, node), exist_ok=True)
+            path = _path(Files(place, part.key), part.file)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                file.seek(part.offset)
+                file.write(part.data)
+
+    def _users(self) -> list[str]:
+        return [unquote(path.name) for path in self._directory.glob("*")]
+
+    def _place(self, user: str, node: str) -> str:
+        names = (quote(name, safe="").replace(".", "%2E") for name in (user, node))
+        return os.path.join(self._directory, *names)

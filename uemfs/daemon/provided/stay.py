@@ -1,0 +1,116 @@
+"""A provided node's time in the cluster, and its orderly leaving."""
+
+import errno
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from uemfs.daemon.provided.estate import bequeath
+from uemfs.jobs.home import Home
+from uemfs.node.service import Node
+from uemfs.peer.concurrency import Changes, quietly
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.provided import Farewell, Leave
+from uemfs.registry.hierarchy import Hierarchy
+
+JOIN_S = 60.0
+ALONE_S = 600.0  # without a registry and without work
+MAX_LOG_BYTES = 16 << 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Visa:
+    registry: str
+    ends: float  # on the monotonic clock
+    on_sigterm: str
+    log: Path
+    on_join: Callable[[], None] = lambda: None
+    is_over: bool = False  # an earlier daemon died, and this one is only to end its jobs
+
+
+class Stay:
+    def __init__(
+        self, visa: Visa, mesh: Mesh, hierarchy: Hierarchy, node: Node, home: Home, state: Path
+    ) -> None:
+        self._visa, self._mesh, self._hierarchy = visa, mesh, hierarchy
+        self._node, self._home, self._state = node, home, state
+        self._order: Leave | None = None
+        self._is_planned = True
+        self._changes = Changes()
+        hierarchy.on_lineage.append(self._changes.notify)
+        mesh.serve(Leave, self._hear)
+        if visa.is_over:
+            self.evict("its daemon died")
+
+    def evict(self, why: str) -> None:
+        if not self._order or self._order.if_idle:
+            self._order, self._is_planned = Leave(why, if_idle=False), False
+            self._node.availability.refuse_all(why)
+            self._changes.notify()
+
+    async def run(self) -> None:
+        """Returns when the daemon is to end. Raises OSError if it never joins."""
+        if not await self._changes.until(lambda: self._hierarchy.parent or self._order, JOIN_S):
+            raise OSError(
+                errno.ETIMEDOUT, f"{self._mesh.name} could not join: {self._log()[-300:]}"
+            )
+        self._visa.on_join()
+        while True:
+            order = await self._await_order()
+            if not order.if_idle:
+                why = f"its node {self._mesh.name} had to go: {order.why}"
+                await self._node.halt(why if order.evict else "")
+            try:
+                if self._hierarchy.parent:
+                    await bequeath(self._mesh, self._visa.registry, self._node, self._state)
+                elif order.if_idle:
+                    raise OSError(errno.EHOSTDOWN, "its registry is away")
+            except OSError as error:
+                log.warning("its jobs' output could not be handed over: %s", error.strerror)
+                if order.if_idle:
+                    self._stay_on(order)
+                    continue
+            farewell = Farewell(order.why, self._is_planned, self._log())
+            return await quietly(self._mesh.call(self._visa.registry, farewell))
+
+    def _stay_on(self, order: Leave) -> None:
+        if self._order is order:
+            self._order = None
+            self._node.availability.refuse_all("")
+
+    async def _await_order(self) -> Leave:
+        alone_since = math.inf
+        while not self._order:
+            now = time.monotonic()
+            is_alone = not self._hierarchy.parent
+            alone_since = min(alone_since, now) if is_alone else math.inf
+            if now >= self._visa.ends:
+                self._order = Leave("its allocation's time ran out", if_idle=False)
+            elif now >= alone_since + ALONE_S and not self._node.members.ledger.grants:
+                self._order = Leave("its registry was away", if_idle=False)
+            else:
+                await self._changes.next(min(self._visa.ends - now, ALONE_S if is_alone else 86400))
+        return self._order
+
+    async def _hear(self, order: Leave, origin: Origin) -> None:
+        if origin.server != self._visa.registry:
+            raise OSError(errno.EPERM, f"only {self._visa.registry} may send this node away")
+        if order.if_idle and (self._node.members.grants or self._home.active):
+            raise OSError(errno.EBUSY, f"{self._mesh.name} is not idle")
+        if not self._order or (self._order.if_idle and not order.if_idle):
+            self._order = order
+            self._node.availability.refuse_all(f"leaving: {order.why}")
+            self._changes.notify()
+
+    def _log(self) -> str:
+        try:
+            with self._visa.log.open("rb") as file:
+                file.seek(max(0, file.seek(0, 2) - MAX_LOG_BYTES))
+                return file.read().decode(errors="replace").strip()
+        except OSError:
+            return ""

@@ -1,0 +1,39 @@
+"""Giving a registry its providers."""
+
+import os
+
+from uemfs.daemon.access import user_name
+from uemfs.daemon.config import Config, providers_of
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.tls import Credentials
+from uemfs.registry.providers.consulate import Consulate, authority_for
+from uemfs.registry.providers.ledger import Ledger
+from uemfs.registry.providers.office import Office
+from uemfs.registry.providers.service import Providers
+from uemfs.registry.service import Registry
+
+HANDOVER_S = 60.0  # for a node's output, beyond its jobs' grace time
+
+_SHARED_TIMES = ("kill_grace", "idle_release", "lost_after", "hold_grace", "retention")
+
+
+def start(
+    config: Config, credentials: Credentials, mesh: Mesh, registry: Registry, incarnation: str
+) -> Providers:
+    inherited: dict[str, object] = {it: f"{getattr(config, f'{it}_s'):f}s" for it in _SHARED_TIMES}
+    inherited |= {"spool_quota": config.spool_quota, "trace_quota": config.trace_quota}
+    authority, users = authority_for(credentials), credentials.identity.users
+    office = Office(
+        mesh,
+        registry.index,
+        Ledger(config.state),
+        Consulate(authority, config.name, mesh.addresses, users, inherited),
+        incarnation,
+        user_name(os.geteuid()) if os.geteuid() else "",
+        config.lost_after_s,
+        config.kill_grace_s + HANDOVER_S,
+        registry.news.announce,
+        registry.write_off,
+    )
+    registry.providers = Providers(office, providers_of(config), registry.queue, registry.placer)
+    return registry.providers

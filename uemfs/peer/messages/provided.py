@@ -1,0 +1,55 @@
+"""Between a registry and the nodes that its providers have supplied."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from uemfs.peer.requests import Request
+
+PAPERS_FORMAT = 1
+
+
+class Passport(NamedTuple):
+    name: str
+    certificate: str
+
+
+class Papers(msgspec.Struct, frozen=True):
+    """What `uem node --provided` reads, as one line of JSON."""
+
+    format: int
+    registry: str
+    addresses: tuple[str, ...]
+    passports: tuple[Passport, ...]  # by rank
+    table: dict[str, object]  # more of each daemon's configuration
+    provider: str  # MODULE:CLASS, if it has a `granted` of its own
+    time_s: float | None
+    scratch: str
+
+
+class Leave(Request[None]):
+    """To a node, which then sends its jobs' output and a Farewell, and exits."""
+
+    why: str
+    if_idle: bool  # EBUSY if it is not; otherwise its jobs are ended
+    evict: bool = True  # and those are lost, not killed
+
+
+class Part(NamedTuple):
+    """Of one of a member's files."""
+
+    user: str
+    key: str
+    file: str  # a stream's name; or `member`, which comes last
+    offset: int
+    data: bytes
+
+
+class Bequeath(Request[None]):
+    parts: list[Part]
+
+
+class Farewell(Request[None]):
+    why: str
+    is_planned: bool  # it was asked to go, or its time is up
+    warnings: str  # the end of its log
