@@ -13,7 +13,7 @@ from uemfs.policies.settings import check
 from uemfs.policies.waiting import Job, Waiting
 
 HOUR = 3600
-DISCIPLINES = ("fcfs", "easy", "leveling", "weighted")
+DISCIPLINES = ("fcfs", "easy", "leveling", "weighted", "coallocate")
 SEEDS = range(12)
 
 

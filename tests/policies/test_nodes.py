@@ -99,7 +99,7 @@ def test_estimates_stack_up_behind_the_holds_and_cross_a_process_boundary():
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.parametrize("discipline", ["fcfs", "easy", "leveling", "weighted"])
+@pytest.mark.parametrize("discipline", ["fcfs", "easy", "leveling", "weighted", "coallocate"])
 def test_one_node_is_judged_like_the_simulators_processors(discipline, seed):
     dice = random.Random(seed)
     claims = [running(dice.randint(1, 20), cpus=dice.randint(1, 3)) for _ in range(3)]

@@ -52,7 +52,7 @@ def test_changes_are_recorded_outlast_a_restart_and_roll_back_in_turn(site):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("discipline best", "choose easy, fcfs"),
+        ("discipline best", "choose coallocate, easy, fcfs"),
         ("set patience=1", "unknown to easy"),
         ("tune mean_wait", "easy has no parameters"),
         ("discipline weighted\nset wait=0.1 patience=999", "outside its range"),
