@@ -58,6 +58,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     systems: dict[str, profiles.OsProfile] = {}
     noise_interval_s: float = NOISE_INTERVAL_S
     spool_quota: int = 1 << 30
+    stage_cache: int = 4 << 30
     kill_grace_s: float = 5
     idle_release_s: float = 60
     lost_after_s: float = 120

@@ -19,6 +19,7 @@ from uemfs.daemon.config import Config, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.memory import keep_heap_trim
+from uemfs.daemon.metrics import Metrics
 from uemfs.daemon.provided import estate
 from uemfs.daemon.provided.stay import Stay, Visa
 from uemfs.jobs.home import Home
@@ -93,6 +94,8 @@ class Daemon:
         Control(self._mesh, self._labels, node, halt=lambda: self._end(True))
 
         host = Host(self._mesh, home, registry.index, Errors(), lambda: server.blocked(), Elsewhere)
+        expires = self._credentials.expires if self._credentials else None
+        Metrics(host, registry, config.state, expires)
         server = Server(Gate(host, self._me, self._credentials).accept)
         stack.push_async_callback(self._mesh.close)
         stack.push_async_callback(server.close)
@@ -174,6 +177,7 @@ class Daemon:
             {key: size for key, size in sizes.items() if size is not None} | config.counters,
             config.first_cpu,
             config.spool_quota,
+            config.stage_cache,
             config.kill_grace_s,
             config.lost_after_s,
             config.sysroot,

@@ -128,6 +128,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "os_profile": lambda value: _text(value).lower(),
     "noise_interval": duration,
     "spool_quota": _size,
+    "stage_cache": _size,
     "kill_grace": duration,
     "idle_release": duration,
     "lost_after": duration,

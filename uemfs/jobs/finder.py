@@ -15,6 +15,7 @@ from uemfs.peer.requests import TOP
 STANDING_TIMEOUT_S = 2.0
 BREATH_JOBS = 500  # others get their turn after this many
 
+_UNENDED = ("new", "queued", "running", "stopped")
 _ENDINGS = ("done", "failed", "killed", "timeout", "lost")
 
 Info = dict[str, str]
@@ -29,13 +30,15 @@ async def find_jobs(home: Home, request: FindJobs) -> list[Info]:
         found.update((it["id"], it) for it in infos if all(term.holds(it) for term in terms))
         return limit is not None and len(found) >= limit
 
-    active = [it.job for it in home.active.values() if not it.job.state.released]
+    states = _admitted_states(terms)
+    jobs = (it.job for it in home.active.values())
+    active = [job for job in jobs if job.state.state in states and not job.state.released]
     is_enough = False
     for first in range(0, len(active), BREATH_JOBS):
         if is_enough := consider([job.info() for job in active[first : first + BREATH_JOBS]]):
             break
         await asyncio.sleep(0)
-    if not is_enough and _may_have_ended(terms):
+    if not is_enough and states.intersection(_ENDINGS):
         for infos in home.house.store.ended_infos(_earliest_end(terms)):
             if consider(infos):
                 break
@@ -57,9 +60,9 @@ async def add_standing(mesh: Mesh, infos: list[Info]) -> None:
                     queued[job].update(standing)
 
 
-def _may_have_ended(terms: list[Term]) -> bool:
+def _admitted_states(terms: list[Term]) -> set[str]:
     on_state = [term for term in terms if term.key == "state" and term.text.lower() != "state"]
-    return any(all(term.holds({"state": state}) for term in on_state) for state in _ENDINGS)
+    return {it for it in _UNENDED + _ENDINGS if all(term.holds({"state": it}) for term in on_state)}
 
 
 def _earliest_end(terms: list[Term]) -> float:

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from uemfs.jobs.driver import Driver
 from uemfs.jobs.inputs import Inputs
 from uemfs.jobs.job import Household, Job
+from uemfs.jobs.loans import Desk
 from uemfs.jobs.merger import Merger
 from uemfs.jobs.placing import place
 from uemfs.jobs.tasks.listing import TaskList
@@ -50,6 +51,7 @@ class Home:
     def __init__(self, house: Household, profile: Profile) -> None:
         self.house = house
         self.active: dict[int, Resident] = {}
+        self.desk = Desk(house.mesh)
         self._profile = profile
         self._recent: OrderedDict[int, Resident] = OrderedDict()
         self._known: WeakValueDictionary[int, Resident] = WeakValueDictionary()

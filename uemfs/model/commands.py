@@ -38,6 +38,7 @@ VERBS = {
     "malleable": Verb(("job",)),
     "export": Verb(("job",), "PATH"),
     "stage": Verb(("job",), "PATH..."),
+    "borrow": Verb(("job",), "LOAN"),
     "boot": Verb(("job",), "IMAGE_OR_XML [K=V...]"),
     "splice": Verb(("job",), "JOB FROM_FD TO_FD"),
     "progress": Verb(("job",), "FRACTION"),

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from uemfs.model.loan import Loan
 from uemfs.model.outcome import Ending, Outcome
 from uemfs.model.query import Terms
 from uemfs.model.resources import Amounts, Ticket
@@ -32,6 +33,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     pty: tuple[int, int] | None = None  # the terminal's rows and columns at the start
     mpi: bool = False
     malleable: bool = False
+    loans: tuple[Loan, ...] = ()  # from `export` and `stage`
 
     def shortage(self, cpus: int) -> str:
         """Why that many CPUs on each node are too few; empty if they are not."""

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable
 from contextlib import suppress
+from signal import SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
 from typing import Literal
 
 from msgspec.structs import replace
@@ -19,13 +20,14 @@ _MAX_SIGNAL = 64
 class Process:
     """Made by a Runner, which alone uses `channel`, `abort` and `end`."""
 
-    __slots__ = ("_dropped", "_files", "_transient", "abort", "channel", "outcome", "pipes")
+    __slots__ = ("_dropped", "_files", "_transient", "abort", "channel", "outcome", "pipes", "staging")
 
     def __init__(self, files: Files, record: Record) -> None:
         self.outcome: Outcome | None = None  # set once all its processes are gone
         self.channel: Channel | None = None  # until then
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
         self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
+        self.staging = False  # it waits for its files
         self._files = files
         self._transient = record.transient
         self._dropped = (*record.dropped, 0)  # reports are never dropped
@@ -39,7 +41,10 @@ class Process:
         """Signal all its processes."""
         if not 0 <= number <= _MAX_SIGNAL:
             raise OSError(errno.EINVAL, f"there is no signal {number}")
-        self.tell(wire.SIGNAL, int(number))
+        if self.staging and number in (SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM):
+            self.kill()
+        else:
+            self.tell(wire.SIGNAL, int(number))
 
     def tell(self, *message: object) -> None:
         """To its shepherd, if it still has one."""

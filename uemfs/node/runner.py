@@ -7,13 +7,13 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from uemfs.node import endings
-from uemfs.node.accounts import Accounts
+from uemfs.node.accounts import Account, Accounts
 from uemfs.node.cgroups import Cgroups, Plan
 from uemfs.node.channel import Channel
 from uemfs.node.era import era_of
@@ -37,6 +37,8 @@ _Life = Coroutine[Any, Any, Ending]
 
 
 class Runner:
+    furnish: Callable[[Launch, Account], Awaitable[Launch]]  # for a launch that borrows files
+
     def __init__(self, directory: Path) -> None:
         self._directory = os.path.realpath(directory)
         self._accounts = Accounts()
@@ -156,7 +158,7 @@ class Runner:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(START_WAIT_S):
-                    while not process.outcome and not is_ready(channel):
+                    while not (process.outcome or process.staging or is_ready(channel)):
                         await channel.news()
         finally:
             waiting = False
@@ -171,7 +173,11 @@ class Runner:
             async with asyncio.timeout(None) as patience:
                 process.abort = lambda: patience.reschedule(0)
                 account = await self._accounts.find(launch.user)
-            process.abort = None
+                if launch.borrowing:
+                    process.staging = launch.borrowing.takes_time
+                    channel.wake()
+                    launch = await self.furnish(launch, account)
+            process.abort, process.staging = None, False
             order = order_for(files, record, launch, account, plan, process.pipes)
             opening = wire.encode(wire.START, vars(order))
             for _ in range(_HANDOVER_ATTEMPTS):

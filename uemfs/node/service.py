@@ -16,6 +16,7 @@ from uemfs.node.activity.manager import Manager
 from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Sampler
 from uemfs.node.availability import Availability
+from uemfs.node.borrowing.service import Borrower
 from uemfs.node.grant import Deeds, Grant
 from uemfs.node.guests import GuestBook
 from uemfs.node.launcher import Launcher
@@ -51,6 +52,7 @@ class NodeOptions:
     declared: Amounts  # counters; and CPUs, memory and GPUs if they are not to be probed
     first_cpu: int
     spool_quota: int
+    stage_cache: int
     kill_grace_s: float
     lease_s: float
     sysroot: Path
@@ -98,6 +100,10 @@ class Node:
         self.recorder = Recorder(mesh.name, self._members, self.sampler, system)
         Figures(profile, self._members, self.sampler)
         self._manager = Manager(profile, self._members, self._runner, system, self.sampler)
+        self._borrower = Borrower(
+            mesh, self._members, options.state / "borrowed", options.stage_cache
+        )
+        self._runner.furnish = self._borrower.furnish
         self._preemption = Preemption(self._members, mesh.name)
         self.sweeper = Sweeper(mesh, self._members, self._runner)
         self._availability = Availability(profile, database)
@@ -113,6 +119,7 @@ class Node:
         self._profile.show({"unenforced": ",".join(self._runner.unenforced) or None})
         self._reports = Reports(mesh, members, self._runner.unenforced)
         await members.recover()
+        await self._borrower.start()
         self._manager.start()
         Output(mesh, members, self._options.spool_quota)
         GuestBook(mesh, members)
@@ -140,6 +147,7 @@ class Node:
         await self._reports.close()
         await self._members.close()
         await self._runner.close()
+        await self._borrower.close()
 
     def obey(self, command: Command) -> None:
         self._availability.obey(command)

@@ -60,6 +60,7 @@ class Credentials:
             ) from None
         self.cluster = fingerprint(self._authority)
         self.identity = self._check(_decoded(own))
+        self.expires = _decoded(own).expires
 
     def server_context(self) -> ssl.SSLContext:
         if not self.identity.is_server:

@@ -13,9 +13,11 @@ from uemfs.tree import reports
 from uemfs.tree.clone import Clone
 from uemfs.tree.job import job_directory
 from uemfs.tree.kinds import Directory, Folder, Makers, Source, Text, directories
+from uemfs.tree.loans import Loans
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, SearchDirectory
 from uemfs.tree.server import Nodes, ServerDirectory
+from uemfs.tree.trace import Trace
 from uemfs.tree.views import ViewList
 from uemfs.tree.visit import Visit
 
@@ -35,7 +37,7 @@ class Tree:
 
 
 class Root(ServerDirectory):
-    hidden = frozenset({"peer"})
+    hidden = frozenset({"loans", "peer"})
 
     def __init__(self, visit: Visit) -> None:
         super().__init__(visit, visit.server, is_node=False)
@@ -44,13 +46,14 @@ class Root(ServerDirectory):
             **super().files(),
             "events": partial(reports.Events, visit),
             "history": partial(Source, self._read_history),
-            "metrics": partial(Text, partial(reports.metrics, visit)),
+            "trace": partial(Trace, visit),
             "blocked": partial(Text, partial(reports.blocked, visit)),
             "errors": partial(Text, self._errors),
             "nodes": partial(Nodes, visit),
             "proc": partial(Proc, visit),
             **{mode: partial(AllocationDirectory, everything, mode) for mode in _ALLOCATIONS},
             "views": partial(ViewList, visit),
+            "loans": partial(Loans, visit),
             "peer": partial(Folder, {"link": partial(_LinkFile, visit)}),
         }
 

@@ -11,6 +11,7 @@ from uemfs.model.names import could_be_name, is_job_id
 from uemfs.model.record import Record
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.guest import Guests
+from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.messages.registry import Fetch, Select
 from uemfs.peer.messages.server import CommandPolicy, CommandServer, PolicyInfo
 from uemfs.tree.clone import Clone
@@ -45,7 +46,7 @@ class Nodes(Directory):
 
 
 class ServerDirectory(Directory):
-    hidden = frozenset({"clone", "proc", "policy", "..."})
+    hidden = frozenset({"clone", "proc", "policy", "metrics", "..."})
 
     def __init__(self, visit: Visit, name: str, is_node: bool) -> None:
         self.visit, self.name, self._is_node = visit, name, is_node
@@ -55,6 +56,7 @@ class ServerDirectory(Directory):
             "ctl": partial(Ctl, self._command),
             "info": partial(Text, self._info),
             "status": partial(Text, self._status),
+            "metrics": partial(Text, partial(self.visit.ask, self.name, GetMetrics())),
             "clone": partial(Clone, self.visit, beneath=self.name),
             "policy": self._policy,
         }

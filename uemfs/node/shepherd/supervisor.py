@@ -47,7 +47,8 @@ def tend(listener: _socket.socket, meter: Meter) -> None:
         os.pwrite(recording, b"\1", record.BEGUN_AT)
         supervisor = _Supervisor(order, link, meter)
     except OSError as error:
-        cause = "the node's disk is full" if error.errno == errno.ENOSPC else str(error)
+        cause = str(error) if error.filename else error.strerror
+        cause = "the node's disk is full" if error.errno == errno.ENOSPC else cause
         reason = f"cannot set up the job: {cause}"
         ending = ("failed", NOT_RUNNABLE, reason, error.errno or 0, 0.0, 0, 0, 0, UNMEASURED, False)
     else:
@@ -83,6 +84,10 @@ class _Supervisor:
         hard = resource.getrlimit(RLIMIT_LOCKS)[1]
         if hard == resource.RLIM_INFINITY:
             resource.setrlimit(RLIMIT_LOCKS, (order.mark, hard))
+        if order.scratch:
+            from .view.mounts import enter
+
+            enter(order)
         if order.credentials:
             uid, gid, groups = order.credentials
             os.setgroups(groups)
