@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 TEST_PACKAGES := gcc make mpich libmpich-dev openmpi-bin libopenmpi-dev \
 	slurm-wlm munge tini openssh-server openssh-client \
-	fuse3 diod iproute2 util-linux procps git openssl dash \
+	fuse3 diod iproute2 util-linux procps git openssl dash zsh fish \
 	qemu-system-x86 qemu-utils syslinux mtools busybox-static cpio kmod xz-utils
 BENCHMARK_PACKAGES := socat parallel diod gcc mpich libmpich-dev \
 	zstd xz-utils fuse3 slurm-wlm munge iproute2 util-linux tini
@@ -17,7 +17,7 @@ help:
 	@echo 'make install    put the uem command in $(BIN)'
 	@echo 'make test       run the tests; ARGS goes to pytest'
 	@echo 'make lint       check style, types and imports; make format mends the style'
-	@echo 'make benchmark  measure beside Slurm, as root; NAME picks a script of benchmarks/'
+	@echo 'make benchmark  measure beside peers, as root, for hours; ARGS=launch picks one'
 	@echo 'make clean      remove .venv and the caches'
 
 install: .venv/installed
@@ -44,10 +44,10 @@ format: .venv/installed-with-tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-NAME ?= launch
 benchmark: .venv/installed-with-tools
 	@scripts/install-packages $(BENCHMARK_PACKAGES)
-	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[benchmarks]'
+	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf .venv build dist *.egg-info .hypothesis .*_cache

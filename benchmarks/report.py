@@ -6,6 +6,7 @@ report.row("idle memory", 41, "MB", at_most=60)                    # with no pee
 sys.exit(report.status)
 """
 
+import json
 import os
 import platform
 import random
@@ -13,14 +14,18 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+MISSED = 3  # an exit status, which an exception's 1 must not be taken for
+ROWS_VARIABLE = "BENCHMARK_ROWS"  # names a file that gets each row as a line of JSON
+
 _ROW = "{:<44} {:>12}  {:<28} {:>7}  {:<12} {}"
 
 
 class Report:
     def __init__(self, title: str) -> None:
-        self.status = 0  # 1 once a target is missed
+        self.status = 0  # until a target is missed
         cpus, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
-        print(f"{title}: {cpus} CPUs, {platform.machine()}, load {load:.2f} at the start")
+        self._setting = f"{title}: {cpus} CPUs, {platform.machine()}, load {load:.2f} at the start"
+        print(self._setting)
         print(_ROW.format("", "figure", "peer", "ratio", "target", "").rstrip(), flush=True)
 
     def row(
@@ -35,16 +40,22 @@ class Report:
     ) -> None:
         """A target bounds the ratio to the peer, or without a peer the figure itself."""
         judged, judged_unit = (figure / peer[1], "x") if peer else (figure, unit)
-        target = verdict = ""
+        target, verdict, margin = "", "", None
         if at_most is not None or at_least is not None:
             sign, bound = ("<=", at_most) if at_most is not None else (">=", at_least)
             met = judged <= bound if at_most is not None else judged >= bound
             target, verdict = f"{sign} {shown(bound, judged_unit)}", "met" if met else "MISSED"
-            self.status |= not met
+            self.status = self.status if met else MISSED
+            if judged > 0 and bound > 0:
+                margin = bound / judged if at_most is not None else judged / bound
         beside = f"{peer[0]} {shown(peer[1], unit)}" if peer else ""
         ratio = shown(judged, "x") if peer else ""
-        line = _ROW.format(name, shown(figure, unit), beside, ratio, target, verdict)
-        print(line.rstrip(), flush=True)
+        cells = {"name": name, "figure": shown(figure, unit), "peer": beside, "ratio": ratio}
+        cells |= {"target": target, "verdict": verdict}
+        print(_ROW.format(*cells.values()).rstrip(), flush=True)
+        if path := os.environ.get(ROWS_VARIABLE):
+            with open(path, "a") as rows:
+                print(json.dumps(cells | {"margin": margin, "setting": self._setting}), file=rows)
 
 
 def shown(value: float, unit: str) -> str:

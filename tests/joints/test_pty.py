@@ -1,52 +1,18 @@
 """`pty`, and `uem run --pty` under a real terminal."""
 
-import fcntl
-import os
-import select
 import termios
 
 import pytest
 
 from benchmarks.cluster import UEM
-from tests.support.waiting import eventually
-
-
-class Window:
-    """A terminal in which a command runs, as under sshd or xterm."""
-
-    def __init__(self, cluster, *argv):
-        self.master, self.device = os.openpty()
-        termios.tcsetwinsize(self.master, (31, 97))
-        self.settings = termios.tcgetattr(self.device)
-        self.child = cluster.spawn(
-            *argv,
-            **dict.fromkeys(("stdin", "stdout", "stderr"), self.device),
-            process_group=None,
-            start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
-            env={"PS1": "ready> ", "TERM": "dumb"},
-        )
-        self._shown = b""
-
-    def type(self, keys):
-        os.write(self.master, keys)
-
-    def expect(self, text):
-        def shown():
-            while select.select([self.master], [], [], 0)[0]:
-                self._shown += os.read(self.master, 65536)
-            return self._shown
-
-        self._shown = eventually(shown, lambda seen: text in seen).partition(text)[2]
+from tests.support.terminal import Window
 
 
 @pytest.fixture
 def shell(cluster):
-    window = Window(cluster, UEM, "run", "--pty", "--on", "name=b", "bash", "--norc")
-    window.expect(b"ready> ")
-    yield window
-    os.close(window.master)
-    os.close(window.device)
+    with Window(cluster, UEM, "run", "--pty", "--on", "name=b", "bash", "--norc") as window:
+        window.expect(b"ready> ")
+        yield window
 
 
 def test_an_interactive_shell(shell):

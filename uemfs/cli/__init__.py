@@ -35,6 +35,7 @@ COMMANDS = {
     "tune": ("tune", "search for a discipline's best parameters"),
     "trace": ("trace", "export the history for Paraver or Perfetto, or as SWF"),
     "report": ("report", "sum the history up in a web page or a table"),
+    "completion": ("completion", "set up your shell to complete these commands"),
 }
 
 
@@ -97,7 +98,7 @@ def _without_addr(arguments: list[str]) -> list[str]:
 
 def _describe(word: str) -> int:
     if word in ("--help", "-h", "help"):
-        lines = (f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+        lines = (f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items())
         show(_HELP.format(commands="\n".join(lines)))
     elif word == "--version":
         from importlib.metadata import version

@@ -1,0 +1,101 @@
+"""Run all the benchmarks, one after another, and write their table and plots."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.report import MISSED, ROWS_VARIABLE
+
+KTH = "KTH-SP2-1996-2.1-cln.swf.gz"
+NAMES = (
+    *("launch", "tasks", "fanout", "scale", "splicing", "pushing", "reading", "staging", "mpi"),
+    *("coallocating", "providing", "scheduling", "queueing", "matching", "learning", "hostile"),
+    *("tracing", "chaos", "soak", "published"),
+)
+
+Row = dict[str, Any]
+
+
+def arguments_of(name: str, output: Path, logs: Path | None) -> list[Path] | None:
+    """None if it cannot run without workload logs."""
+    if name in ("scheduling", "queueing"):
+        return None if logs is None else [logs if name == "scheduling" else logs / KTH]
+    return [output] if name == "published" else []
+
+
+def run(name: str, arguments: list[Path], output: Path) -> bool:
+    """Whether it came to its end. Only then do its rows replace those of an earlier run."""
+    partial = output / f"{name}.partial"
+    partial.unlink(missing_ok=True)
+    command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
+    status = subprocess.run(command, env=os.environ | {ROWS_VARIABLE: str(partial)}).returncode
+    is_whole = status in (0, MISSED) and partial.exists()
+    if is_whole:
+        partial.rename(output / f"{name}.jsonl")
+    return is_whole
+
+
+def rows_in(output: Path) -> list[Row]:
+    paths = filter(Path.exists, (output / f"{name}.jsonl" for name in NAMES))
+    return [
+        {"benchmark": path.stem, **json.loads(line)}
+        for path in paths
+        for line in path.read_text().splitlines()
+    ]
+
+
+def table(rows: list[Row]) -> str:
+    keys = "benchmark", "name", "figure", "peer", "ratio", "target", "verdict"
+    lines = [keys, ["---"] * len(keys), *([row[key] for key in keys] for row in rows)]
+    cells = ([cell.replace("|", r"\|") for cell in line] for line in lines)
+    machines = "".join(f"- {it}\n" for it in dict.fromkeys(row["setting"] for row in rows))
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells) + f"\n{machines}"
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = sorted((row for row in rows if row["margin"]), key=lambda row: -row["margin"])
+    figure = Figure(figsize=(10, 1.2 + 0.22 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    margins = [row["margin"] for row in rows]
+    colours = ["tab:blue" if it >= 1 else "tab:red" for it in margins]
+    axes.barh(range(len(rows)), [it - 1 for it in margins], left=1, color=colours)
+    labels = [f"{row['benchmark']}: {row['name']} {row['peer']}"[:80] for row in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
+    axes.set(xscale="log", xlabel="times better than the target; below 1 is a miss")
+    axes.margins(y=0.01)
+    axes.axvline(1, color="black", linewidth=0.8)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these of {NAMES}")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--logs", type=Path, help="the workload logs that `scheduling` names")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"there is no benchmark {unknown.pop()}; there are {', '.join(NAMES)}")
+    output, faults = options.output.resolve(), []
+    output.mkdir(parents=True, exist_ok=True)
+    for name in options.names or NAMES:
+        arguments = arguments_of(name, output, options.logs)
+        if arguments is None:
+            faults.append(f"{name} needs --logs")
+        elif not run(name, arguments, output):
+            faults.append(f"{name} failed")
+    rows = rows_in(output)
+    (output / "table.md").write_text(table(rows) + "".join(f"- {it}\n" for it in faults))
+    plot(rows, output / "targets.png")
+    misses = sum(row["verdict"] == "MISSED" for row in rows)
+    print(f"{output}/table.md has {len(rows)} figures, with {misses} missed", *faults, sep="\n")
+    return int(bool(misses or faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
