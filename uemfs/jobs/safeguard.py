@@ -7,16 +7,14 @@ burst, one sync declares that the next few jobs may start, and after a power cut
 import asyncio
 import contextlib
 import time
-from pathlib import Path
 from typing import NamedTuple
 
+from uemfs.store.boot import boot_id
 from uemfs.store.database import Database
 
 BURST_GAP_S = 0.05
 BURST_JOBS = 32
 QUIET_S = 1.0  # then the declaration is withdrawn
-
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class _Declaration(NamedTuple):
@@ -28,7 +26,7 @@ class _Declaration(NamedTuple):
 class Safeguard:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._boot = _BOOT_ID.read_text().strip()
+        self._boot = boot_id()
         self._saved = earlier = database.setting("may_start", _Declaration, _Declaration())
         self.in_doubt = range(earlier.first, earlier.stop if earlier.boot != self._boot else 0)
         self._covered = range(0)

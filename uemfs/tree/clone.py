@@ -1,7 +1,5 @@
 """`clone`, and the `ctl` of a job, which is what an open clone is."""
 
-import errno
-
 from uemfs.jobs.home import Resident
 from uemfs.model.commands import Command
 from uemfs.model.events import Mode, Submitted
@@ -89,12 +87,5 @@ class _CloneHandle(_JobHandle):
             await super().close(orderly)
         finally:
             if not (self._is_known or state.has_command or state.birth.held):
-                await self._abandon()
-
-    async def _abandon(self) -> None:
-        """Nobody has its id, so nobody could give it a command."""
-        try:
-            await self._home.release(self._resident, "its clone was closed with no command")
-        except OSError as error:
-            if error.errno != errno.ENOENT:
-                raise
+                # Nobody has its id, so nobody could give it a command.
+                await self._home.release(self._resident, "its clone was closed with no command")

@@ -66,9 +66,8 @@ class Snapshot(Handle):
 class Source(File):
     """A file that is read at any offset, and may block."""
 
-    def __init__(self, read: Callable[[int, int], Awaitable[bytes]], waits_for: str = "") -> None:
+    def __init__(self, read: Callable[[int, int], Awaitable[bytes]]) -> None:
         self._read = read
-        self.waits_for = waits_for or self.waits_for
 
     async def open(self, access: Access) -> Handle:
         return Reader(self._read)

@@ -5,10 +5,10 @@ import contextlib
 import errno
 
 from uemfs.jobs.job import Job
+from uemfs.jobs.settings import require_no_command
 from uemfs.jobs.tasks.foreman import Foreman
 from uemfs.jobs.tasks.ledger import Ledger
 from uemfs.jobs.tasks.store import Store
-from uemfs.jobs.verbs import require_no_command
 from uemfs.model import events
 from uemfs.peer.concurrency import Changes
 
