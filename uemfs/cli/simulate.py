@@ -93,7 +93,8 @@ def log_parser(
     add(
         "--discipline",
         metavar="NAME",
-        help="fcfs, easy, leveling, weighted or your own (default: the configuration's, else easy)",
+        help="fcfs, easy, leveling, weighted, coallocate or your own"
+        " (default: the configuration's, else easy)",
     )
     add("--config", metavar="FILE", type=Path, help="TOML with [policy] and [queues.NAME] tables")
     add(

@@ -56,8 +56,6 @@ class Program:
         self.report, self._reporter = os.pipe()
         if order.start_descriptor:
             self._standard[order.start_descriptor] = os.dup(self._reporter)
-        if not engine and (highest := max(self._standard, default=0)) > 2:
-            self._lift(highest + 1)
         is_whole = any(path.endswith("cgroup.procs") for path in order.entrances)
         if not (engine or is_whole or order.terminal):
             try:
@@ -113,6 +111,8 @@ class Program:
             if self._engine:
                 os.setsid()
                 self._engine(order, self._standard)  # never returns
+            if (highest := max(self._standard, default=0)) > 2:
+                self._lift(highest + 1)
             status, doing = NOT_FOUND, f"run {_shown(order.argv[0])}"
             program = _find(order.argv[0], order.environment.get("PATH", _DEFAULT_PATH))
             status = NOT_RUNNABLE
