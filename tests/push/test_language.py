@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from uemfs.push.plan import Plan, widened
-from uemfs.push.script import Script, text_of
+from uemfs.push.script import Script, decoded
 
 
 def read(text):
@@ -110,7 +110,7 @@ def test_faults_are_named_with_their_line(text, message):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_script_is_read_however_it_was_saved(encoding, newline):
     text = "echo é \\\n x |\n cat\n"
-    assert text_of(text.replace("\n", newline).encode(encoding)) == text
+    assert decoded(text.replace("\n", newline).encode(encoding)) == text
 
 
 def test_members_are_dealt_over_the_ranks_and_stay_with_their_feeders():
@@ -123,11 +123,11 @@ def test_members_are_dealt_over_the_ranks_and_stay_with_their_feeders():
         [1, 2],
         [0],
     ]
-    assert len(plan.links) == 3 + 3 + 6 + 2
+    assert len(plan.links) == 3 + 3 + 6 + 2 + 3  # the last are lifelines
     ends = [
         (plan.rank_of[member], descriptor)
         for link in plan.links
         for member, descriptor in ((link.sender, link.from_fd), (link.receiver, link.to_fd))
         if descriptor
     ]
-    assert len(set(ends)) == len(ends) == 2 * (2 + 4 + 2)
+    assert len(set(ends)) == len(ends) == 2 * (2 + 4 + 2 + 2)

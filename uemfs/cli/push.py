@@ -16,11 +16,11 @@ from uemfs.client.session import Session
 from uemfs.push.explain import graph
 from uemfs.push.launch import Ends, check_records, check_syntax, launch, record_module
 from uemfs.push.member import SHELL
-from uemfs.push.order import Order
+from uemfs.push.order import Order, bytes_of, text_of
 from uemfs.push.plan import Plan
 from uemfs.push.records import Records
-from uemfs.push.room import fit, terms_for
-from uemfs.push.script import MAX_SCRIPT_BYTES, Pipeline, Script, text_of
+from uemfs.push.room import fit
+from uemfs.push.script import MAX_SCRIPT_BYTES, Pipeline, Script, decoded
 from uemfs.push.shell import ScriptError
 
 _NAME = "uem push"
@@ -59,7 +59,7 @@ def push(arguments: list[str]) -> int:
     path = "" if "command" in options else operands.pop(0)
     try:
         records = _records(options)
-        script = Script(text_of(_read(path) if path else os.fsencode(options["command"])))
+        script = Script(decoded(_read(path) if path else os.fsencode(options["command"])))
         chosen = _chosen(script, options)
         words = [path or "push", *operands]
         if "explain" in options or "pipeline" in options or script.is_one_pipeline:
@@ -95,7 +95,7 @@ def _records(options: dict[str, str]) -> Records:
     records = Records(
         null="null" in options,
         field=_number(options, "key", 1),
-        delimiter="\t" if delimiter == r"\t" else delimiter,
+        delimiter="\t" if delimiter == r"\t" else delimiter and text_of(delimiter),
     )
     if "records" in options:
         module, source = record_module(options["records"])
@@ -119,7 +119,7 @@ def _chosen(script: Script, options: dict[str, str]) -> list[Pipeline]:
 
 def _interpret(script: Script, options: dict[str, str], words: list[str]) -> int:
     """Become a shell that runs the script, and calls us for each of its pipelines."""
-    passed = options | {"command": script.text}
+    passed = options | {"command": os.fsdecode(bytes_of(script.text))}
     if "records" in passed and os.path.exists(passed["records"]):
         passed["records"] = os.path.abspath(passed["records"])  # the script may change directory
     call = [sys.executable, "-P", "-m", "uemfs", "push"]
@@ -133,7 +133,7 @@ def _interpret(script: Script, options: dict[str, str], words: list[str]) -> int
     text = prologue + script.around(lambda number: f'uem_push --pipeline={number} -- "$@"')
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
-    os.execv(SHELL, ["sh", "-c", text, *words])
+    os.execv(SHELL, ["sh", "-c", bytes_of(text), *words])
 
 
 def _push(
@@ -142,10 +142,9 @@ def _push(
     stages = script.stages(pipeline)
     check_syntax(stages)
     session = Session(find(options.get("addr")))
-    stages, room = fit(session, options.get("on", ""), stages)
-    terms = terms_for(options.get("on", ""), room)
-    plan = Plan(stages, room.nodes)
-    order = Order(stages, records, script.functions(pipeline), words)
+    stages, nodes, terms = fit(session, options.get("on", ""), stages)
+    plan = Plan(stages, nodes)
+    order = Order(stages, records, script.functions(pipeline), list(map(text_of, words)))
     if "explain" in options:
         heading = f"line {stages[0].line}: one job on {terms}, with a rank on each node"
         show("\n".join(map(printable, [heading, *graph(plan, records)])))
@@ -166,14 +165,15 @@ def _push(
         attendant = Attendant(Ends(session, job, plan))
         status = attendant.attend(fed)
         if status and not attendant.cut_short:
-            _tell_why(job.info().get("reason", ""), plan)
+            _tell_why(job.info(), plan)
         return status
 
 
-def _tell_why(reason: str, plan: Plan) -> None:
+def _tell_why(info: dict[str, str], plan: Plan) -> None:
+    reason = info["reason"]
     if not reason or _OWN_FAILURE.fullmatch(reason):
         return
-    if blamed := re.match(r"rank (\d+) ", reason):
+    if info["state"] != "timeout" and (blamed := re.match(r"rank (\d+) ", reason)):
         there = sorted({it.stage for it, rank in plan.rank_of.items() if rank == int(blamed[1])})
         names = ", ".join(f"stage {it + 1} ({plan.stages[it].title})" for it in there)
         reason += f"; it ran {names}" if names else ""

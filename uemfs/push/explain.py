@@ -10,7 +10,7 @@ def graph(plan: Plan, records: Records) -> list[str]:
     lines = []
     for index, stage in enumerate(plan.stages):
         if index:
-            links = [it for it in plan.links if it.receiver.stage == index]
+            links = [it for it in plan.links if it.receiver.stage == index and not it.is_lifeline]
             splices = sum(1 for it in links if it.to_fd)
             kinds = {"splice": splices, "local pipe": len(links) - splices}
             counts = " and ".join(_count(n, kind) for kind, n in kinds.items() if n)

@@ -10,7 +10,7 @@ from uemfs.client.job import Job, send, start
 from uemfs.client.session import Session
 from uemfs.client.text import command
 from uemfs.push.member import SHELL, described
-from uemfs.push.order import VARIABLE, Order
+from uemfs.push.order import VARIABLE, Order, bytes_of
 from uemfs.push.plan import Member, Plan, Stage
 from uemfs.push.records import GROUP, Format, Records
 from uemfs.push.shell import ScriptError
@@ -51,7 +51,7 @@ def check_records(records: Records) -> None:
 def check_syntax(stages: Iterable[Stage]) -> None:
     """Ask the shell, so that a slip in one stage is found before another has done anything."""
     for stage in stages:
-        text = "\n" * (stage.line - 1) + stage.command
+        text = bytes_of("\n" * (stage.line - 1) + stage.command)
         shell = subprocess.run([SHELL, "-nc", "--", text, "sh"], capture_output=True)
         if shell.returncode:
             said = shell.stderr.decode(errors="replace").partition("\n")[0]
@@ -96,4 +96,4 @@ class Ends(Job):
         self._first.feed(data, end=end)
 
     def stream(self, name: "Stream" = "stdout", *, follow: bool = True) -> Iterator[bytes]:
-        return (self._last if name == "stdout" else super()).stream(name, follow=follow)
+        return Job.stream(self._last if name == "stdout" else self, name, follow=follow)

@@ -6,9 +6,10 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from uemfs.push import joining, sending
-from uemfs.push.order import Order
+from uemfs.push.order import Order, bytes_of
 from uemfs.push.plan import FAN_IN, HASH, Member, Plan
 from uemfs.push.records import Format, RecordError
 
@@ -32,16 +33,28 @@ def complain(matter: str) -> None:
     os.write(2, f"uem push: {shown}\n".encode())
 
 
+class Descriptors(NamedTuple):
+    """A member's ends of its links."""
+
+    inlets: list[int]
+    outlets: list[int]
+    lifelines: list[int]
+
+
 class Runner:
     """It has a process to itself, which ends when `run` returns or the plumbing fails."""
 
-    def __init__(self, order: Order, plan: Plan, format: Format, member: Member) -> None:
+    def __init__(
+        self, order: Order, plan: Plan, format: Format, member: Member, ends: Descriptors
+    ) -> None:
         self._order, self._plan, self._format, self._member = order, plan, format, member
         self._stage = plan.stages[member.stage]
+        self._ends = ends
         self._is_cut_off = False
 
-    def run(self, inlets: list[int], outlets: list[int]) -> int:
+    def run(self) -> int:
         """The status that the pipeline should have on this member's account."""
+        inlets, outlets, _ = self._ends
         merges = bool(self._format.merge) and self._stage.joint == FAN_IN
         joins = merges or len(inlets) > 1
         stdin, sink = os.pipe() if joins else (inlets[0] if inlets else os.dup(0), -1)
@@ -69,7 +82,7 @@ class Runner:
             text = text.replace(f"%{{{key}}}", environment[f"UEM_{key.upper()}"])
         shell = os.posix_spawn(
             SHELL,
-            ["sh", "-c", "--", text, *self._order.arguments],
+            [bytes_of(it) for it in ("sh", "-c", "--", text, *self._order.arguments)],
             environment,
             file_actions=[(os.POSIX_SPAWN_DUP2, stdin, 0), (os.POSIX_SPAWN_DUP2, stdout, 1)],
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
@@ -89,7 +102,7 @@ class Runner:
         if len(outlets) == 1:
             is_whole = sending.relay(source, outlets[0])
         elif self._plan.stages[self._member.stage + 1].joint == HASH:
-            is_whole = sending.hash_out(source, outlets, self._format)
+            is_whole = sending.hash_out(source, outlets, self._format, *self._ends.lifelines)
         else:
             is_whole = sending.deal(source, outlets, self._format)
         self._is_cut_off = not is_whole  # before the shell can notice

@@ -1,6 +1,7 @@
 """What the client tells every rank, in a variable of the job's environment."""
 
 import json
+import os
 from typing import NamedTuple, Self
 
 from uemfs.push.plan import Stage
@@ -9,6 +10,16 @@ from uemfs.push.records import Records
 VARIABLE = "UEM_PUSH"
 FORMAT = 1
 MAX_BYTES = 127 << 10  # Linux allows a variable 128 KiB
+
+
+def bytes_of(text: str) -> bytes:
+    """Text is held as UTF-8 whatever the locale, so that it is the same bytes on every node."""
+    return text.encode(errors="surrogateescape")
+
+
+def text_of(word: str) -> str:
+    """A word of our command line, as such text."""
+    return os.fsencode(word).decode(errors="surrogateescape")
 
 
 class Order(NamedTuple):

@@ -35,12 +35,20 @@ class Member(NamedTuple):
 
 
 class Link(NamedTuple):
-    """Between ranks it is a splice of these descriptors. Within one, they are 0."""
+    """Between ranks it is a splice of these descriptors. Within one, they are 0.
+
+    A lifeline carries nothing. It goes back from the last stage to a member that feeds a hash
+    pipe, which so learns when the pipeline's output is complete.
+    """
 
     sender: Member
     receiver: Member
     from_fd: int = 0
     to_fd: int = 0
+
+    @property
+    def is_lifeline(self) -> bool:
+        return self.receiver.stage < self.sender.stage
 
 
 def widened(stages: Sequence[Stage], default: int) -> list[Stage]:
@@ -98,3 +106,5 @@ class Plan:
                 alone = [Member(index, sender.number)]
                 for receiver in alone if stage.joint == PIPE else self.members(index):
                     yield Link(sender, receiver)
+                if stage.joint == HASH and stage.width > 1:
+                    yield Link(Member(len(self.stages) - 1, 0), sender)

@@ -14,6 +14,7 @@ from uemfs.push.member import (
     PASSED_ON,
     SIGNALLED,
     USER_SIGNALS,
+    Descriptors,
     Runner,
     catch_signals,
     complain,
@@ -54,28 +55,27 @@ def _fork_members(order: orders.Order, plan: Plan, format: Format, rank: int) ->
     """By process id. Each keeps only its own descriptors, or none would see the end of input."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * len(plan.links), hard), hard))
-    inlets: dict[Member, list[int]] = {it: [] for it, at in plan.rank_of.items() if at == rank}
-    outlets: dict[Member, list[int]] = {it: [] for it in inlets}
-    for sender, receiver, writing, reading in plan.links:
-        if sender in outlets and receiver in inlets:
-            reading, writing = os.pipe()
-        if sender in outlets:
-            outlets[sender].append(writing)
-        if receiver in inlets:
-            inlets[receiver].append(reading)
-    ours = set(chain(*inlets.values(), *outlets.values()))
+    ends = {member: Descriptors([], [], []) for member, at in plan.rank_of.items() if at == rank}
+    for link in plan.links:
+        sender, receiver = ends.get(link.sender), ends.get(link.receiver)
+        reading, writing = os.pipe() if sender and receiver else (link.to_fd, link.from_fd)
+        if sender:
+            (sender.lifelines if link.is_lifeline else sender.outlets).append(writing)
+        if receiver:
+            (receiver.lifelines if link.is_lifeline else receiver.inlets).append(reading)
+    ours = {descriptor for its in ends.values() for descriptor in chain(*its)}
     for descriptor in ours:
         os.set_inheritable(descriptor, False)
     members = {}
-    for member in inlets:
+    for member, its in ends.items():
         if pid := os.fork():
             members[pid] = member
             continue
         status = _NOT_RUNNABLE
         try:
-            for descriptor in ours.difference(inlets[member], outlets[member]):
+            for descriptor in ours.difference(*its):
                 os.close(descriptor)
-            status = Runner(order, plan, format, member).run(inlets[member], outlets[member])
+            status = Runner(order, plan, format, member, its).run()
         except OSError as error:
             complain(f"{plan.name_of(member)} cannot start: {error.strerror}")
         finally:

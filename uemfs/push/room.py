@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from uemfs.client.job import shortfall
 from uemfs.client.session import Session
-from uemfs.client.text import join, parse_infos
+from uemfs.client.text import join
 from uemfs.model import query
 from uemfs.push.plan import Stage, widened
 
@@ -29,20 +29,22 @@ class Room(NamedTuple):
         return self.nodes * self.cpus
 
 
-def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Stage], Room]:
-    """The stages with their widths, and the room to ask for. ENOENT if there can be none.
+def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Stage], int, str]:
+    """The stages with their widths, and how many nodes to ask for by what terms; or ENOENT.
 
     Each member gets a CPU if there are enough. Otherwise stages share them, but the members
     of one stage never do. Room that is free now is better than more room later.
     """
-    asked = query.parse(tuple(filter(None, join(terms).split("/"))))
+    known = _known_nodes(session)
+    # In a path, a node's bare name leads to its own directory, where no term can follow.
+    terms = join(*(f"name={it}" if it.lower() in known else it for it in terms.split("/")))
+    asked = query.parse(tuple(filter(None, terms.split("/"))))
     if asked.spot:
         raise OSError(errno.EINVAL, "a pipeline cannot be `spot`, since it cannot run again")
     if short := shortfall(session, terms):
         raise OSError(errno.ENOENT, f"no nodes can run it, since {short}")
-    known = parse_infos(session.read_file("proc/query/kind=node/info"))
-    nodes = {info["name"] for info in known if info["state"] == "up"}
-    away = [info["name"] for info in known if info["name"] not in nodes]
+    nodes = {name for name, is_up in known.items() if is_up}
+    away = sorted(known.keys() - nodes)
     # The tree counts on nodes that are down or drained, and we might wait for those for ever.
     present = join(terms, f"name!={','.join(away[:_MAX_AWAY])}" if away else "")
 
@@ -64,7 +66,7 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
     wanted = sum(stage.width for stage in stages)
     for count in (free, able):
         if (room := _best(asked, count, wanted)).size >= widest.width:
-            return stages, room
+            return stages, room.nodes, _terms_for(terms, room)
     raise OSError(
         errno.ENOENT,
         f"the pipeline is too big: stage {stages.index(widest) + 1} ({widest.title}) needs a CPU"
@@ -74,7 +76,16 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
     )
 
 
-def terms_for(terms: str, room: Room) -> str:
+def _known_nodes(session: Session) -> dict[str, bool]:
+    """Whether each is up."""
+    try:
+        lines = session.read_file("proc/query/kind=node/status").decode().splitlines()
+    except FileNotFoundError:
+        return {}
+    return {name: state == "up" for name, state, *_ in map(str.split, lines)}
+
+
+def _terms_for(terms: str, room: Room) -> str:
     return join(terms, f"num={room.nodes}/cpus={room.cpus}")
 
 
@@ -97,7 +108,7 @@ def _best(asked: query.Query, count: Callable[[int], int], wanted: int) -> Room:
 
 def _exists(session: Session, terms: str, nodes: int, cpus: int) -> bool:
     try:
-        session.stat(join("cloud", terms_for(terms, Room(nodes, cpus))))
+        session.stat(join("cloud", _terms_for(terms, Room(nodes, cpus))))
     except FileNotFoundError:
         return False
     return True

@@ -21,10 +21,10 @@ class Pipeline(NamedTuple):
     stages: list[tuple[Piece | None, Piece | None]]  # the joint before it, and its command
 
 
-def text_of(data: bytes) -> str:
+def decoded(data: bytes) -> str:
     """A script as an editor saved it."""
     if len(data) > MAX_SCRIPT_BYTES:
-        raise ValueError(f"a script may have {MAX_SCRIPT_BYTES >> 10} KiB")
+        raise ValueError(f"a script may have {MAX_SCRIPT_BYTES >> 10} KiB at most")
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_wide else "utf-8-sig", "surrogateescape")
     if "\0" in text:

@@ -48,8 +48,12 @@ def deal(source: int, outlets: list[int], format: Format) -> bool:
     return _pump(source, everyone, format, share_out, lambda: any(it.is_idle for it in everyone))
 
 
-def hash_out(source: int, outlets: list[int], format: Format) -> bool:
-    """Each record goes to the member that its key picks."""
+def hash_out(source: int, outlets: list[int], format: Format, lifeline: int | None = None) -> bool:
+    """Each record goes to the member that its key picks.
+
+    A member that gets no records never learns that its reader has left. So it also counts as
+    being cut off if one member has left, and the `lifeline` has ended.
+    """
     everyone = [_Outlet(it) for it in outlets]
 
     def share_out(batch: Batch) -> None:
@@ -59,7 +63,7 @@ def hash_out(source: int, outlets: list[int], format: Format) -> bool:
     def has_room() -> bool:
         return sum(len(it.backlog) for it in everyone) < MAX_BACKLOG_BYTES
 
-    return _pump(source, everyone, format, share_out, has_room)
+    return _pump(source, everyone, format, share_out, has_room, lifeline)
 
 
 class _Outlet:
@@ -103,6 +107,7 @@ def _pump(
     format: Format,
     share_out: Callable[[Batch], None],
     has_room: Callable[[], bool],
+    lifeline: int | None = None,
 ) -> bool:
     cutter, has_ended = Cutter(format), False
     while any(it.is_open for it in outlets):
@@ -112,7 +117,11 @@ def _pump(
             waiting.register(descriptor, select.POLLOUT)
         if not has_ended and has_room():
             waiting.register(source, select.POLLIN)
+        if not has_ended and lifeline is not None and not all(it.is_open for it in outlets):
+            waiting.register(lifeline, select.POLLIN)
         for descriptor, _ in waiting.poll():
+            if descriptor == lifeline:
+                return False
             if descriptor != source:
                 behind[descriptor].flush()
                 continue
