@@ -9,7 +9,8 @@ from contextlib import closing
 from uemfs.cli.streams import copy, printable, read_input, show
 from uemfs.cli.syntax import Syntax
 from uemfs.client.address import find
-from uemfs.client.cluster import connect
+from uemfs.client.cluster import Cluster, connect
+from uemfs.client.loans import in_background
 from uemfs.client.session import Session
 from uemfs.client.text import command, join
 
@@ -29,7 +30,8 @@ _CAT = Syntax(
 _WRITE = Syntax(
     "write PATH [WORD...]",
     "Write the words as one line, or else our standard input, to a file of the tree.\n"
-    "To a ctl or a clone, several words arrive as they are, with no need to quote twice.",
+    "To a ctl or a clone, several words arrive as they are, with no need to quote twice.\n"
+    "After `export` or `stage`, a process stays to serve the files until the job ends.",
     {"-a, --append": "like >> and not >: a job's stdin stays open for more"},
     "uem write proc/$id/ctl exec uname -n",
     verbatim_from=2,
@@ -64,7 +66,7 @@ def cat(arguments: list[str]) -> int:
 def write(arguments: list[str]) -> int:
     options, (path, *words) = _WRITE.parse(arguments)
     path = _in_tree(path)
-    with connect(options.get("addr")) as cluster:
+    with Cluster(Session(find(options.get("addr"))), in_background) as cluster:
         cluster.write(path, _content(path, words), append="append" in options)
     return 0
 
