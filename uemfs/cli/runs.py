@@ -1,8 +1,8 @@
 """What `uem trace` and `uem report` share: choosing the jobs of a run, and writing files."""
 
 import argparse
+import gc
 import os
-import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -10,13 +10,15 @@ from datetime import datetime
 from math import inf
 from pathlib import Path
 
-from uemfs.cli.streams import complain
+from uemfs.cli.streams import STDOUT, complain
 from uemfs.cli.syntax import Misuse, suggestion
 from uemfs.client.cluster import connect
 from uemfs.model import trace
 from uemfs.model.units import parse_duration
 from uemfs.trace.lines import Lines, from_cluster, from_file
 from uemfs.trace.run import Run
+
+GC_THRESHOLD = 500_000  # nearly all that is made stays until the end
 
 CHOICES = {
     "--since WHEN": "jobs submitted since then: 2h (ago), 2025-03-01, 2025-03-01T14:30 or @UNIX",
@@ -28,6 +30,7 @@ CHOICES = {
 
 def chosen(path: str | None, options: dict[str, str]) -> Lines:
     """From that file, or else from the cluster. Raises ValueError if no job is left."""
+    gc.set_threshold(GC_THRESHOLD)
     if path is None:
         with connect(options.get("addr")) as cluster:
             lines = from_cluster(cluster)
@@ -74,16 +77,14 @@ def destination(options: dict[str, str], suffixes: dict[str, str]) -> tuple[str,
 
 
 def write(path: str, text: Iterable[str], spare: Iterable[str] = ()) -> None:
-    """`-` is standard output. No file is touched until all of the text is made."""
+    """`-` is standard output. Raises ValueError sooner than overwrite a file of `spare`."""
     for source in spare:
         with suppress(OSError):
             if "-" not in (path, source) and os.path.samefile(path, source):
                 raise ValueError(f"{path} is what is being read; write to another file")
-    data = "".join(text).encode(errors="backslashreplace")
-    if path == "-":
-        sys.stdout.buffer.write(data)
-    else:
-        Path(path).write_bytes(data)
+    target, is_ours = (STDOUT, False) if path == "-" else (path, True)
+    with open(target, "w", encoding="utf-8", errors="backslashreplace", closefd=is_ours) as file:
+        file.writelines(text)
 
 
 def save(lines: Lines, options: argparse.Namespace) -> None:

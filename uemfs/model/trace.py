@@ -46,6 +46,7 @@ class Job(_Line):
     exit: int | None = None
     queue: str = ""
     terms: str = ""
+    spot: bool = False
     mem: Count = 0
     time: float | None = None
     cpu_seconds: Seconds | None = None

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -14,7 +14,7 @@ from uemfs.policies import logs
 
 UNFINISHED = ("new", "queued", "running", "stopped")
 
-_DECODERS = {
+_DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
     kind.__name__.lower(): msgspec.json.Decoder(kind)
     for kind in (trace.Job, trace.Node, trace.Simulation, trace.Activity)
 }

@@ -51,7 +51,7 @@ def _counted(run: Run, wanted: Sequence[str]) -> list[Group]:
         for group in views.VIEWS[view](run):
             groups.append(group)
             if (rows := rows + len(group.rows)) > MAX_OBJECTS:
-                others = ",".join(it for it in views.VIEWS if it not in (view, "job"))
+                others = ",".join(it for it in wanted if it != view) or "node"
                 raise ValueError(
                     f"Paraver takes {MAX_OBJECTS:,} rows at most, and with the view by {view} this"
                     f" run has more; leave that out with --view {others}, take fewer jobs with"

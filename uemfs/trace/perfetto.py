@@ -5,6 +5,7 @@ from itertools import count
 
 import msgspec
 
+from uemfs.model.tags import escape
 from uemfs.trace import views
 from uemfs.trace.run import Run
 from uemfs.trace.views import Group, Span
@@ -13,7 +14,7 @@ _Event = dict[str, object]
 
 
 def export(run: Run, wanted: Sequence[str]) -> Iterator[str]:
-    about = {"run": run.title, "unix_start": run.begin, "notes": "; ".join(run.notes())}
+    about = {"run": escape(run.title), "unix_start": run.begin, "notes": "; ".join(run.notes())}
     yield f'{{"displayTimeUnit":"ms","metadata":{_json(about)},"traceEvents":[\n'
     ids, comma = count(1), ""  # Perfetto tells threads apart by their ids alone
     for group in views.groups(run, wanted):

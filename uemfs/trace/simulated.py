@@ -6,6 +6,7 @@ from math import isfinite
 from uemfs.model import trace
 from uemfs.model.record import Record
 from uemfs.model.resources import want_of
+from uemfs.model.tags import escape
 from uemfs.policies.modelled.model import Model
 from uemfs.policies.modelled.replay import Placed
 from uemfs.policies.trace import Trace
@@ -57,4 +58,4 @@ def _begun(about: str, sizes: dict[str, int], at: float) -> Lines:
     if max(sizes.values()) > trace.MAX_CPUS:
         raise ValueError(f"a trace takes {trace.MAX_CPUS:,} processors at most; drop --trace")
     nodes = [trace.Node(trace.FORMAT, name, at, cpus) for name, cpus in sizes.items()]
-    return Lines(about, nodes=nodes, simulation=trace.Simulation(trace.FORMAT, about))
+    return Lines(about, nodes=nodes, simulation=trace.Simulation(trace.FORMAT, escape(about)))

@@ -33,11 +33,13 @@ class Recorder:
             self.write(log.take())
 
     def _spawned(self, grant: Grant, rank: int, process: Process) -> None:
-        if rank in grant.pinned:  # else it was adopted, and keeps the CPUs that were recorded
+        if rank in grant.pinned:
             offered = self._system.cpus  # on another kernel it is the launcher that pins
             cpus = grant.pinned[rank] or {offered[it % len(offered)] for it in grant.deed.cpus}
             log = self._log(grant)
             log.pin(log.origin, rank, cpus)
+        elif not (grant.freed or process.outcome):
+            self._log(grant)  # it has been adopted, and its first sample will tell its CPUs
 
     def _sampled(self, samples: list[Sample]) -> None:
         by_grant: dict[Grant, list[Sample]] = {}
@@ -74,12 +76,14 @@ class _Log:
         self._heading = grant.job, str(grant.ticket), node, unix, grant.started_at is None
         self._line = trace.Activity(trace.FORMAT, *self._heading)
         self._threads: dict[tuple[int, str], trace.Thread] = {}
+        self._pinned: set[int] = set()  # ranks
         self._totals_s: dict[int, float] = {}  # of CPU time, by rank
         self._entries = 0
         self._sampled = self._written = 0.0  # seconds after the origin
 
     def pin(self, at: float, rank: int, cpus: Iterable[int]) -> None:
         self._line.pinnings.append(trace.Pinning(self._since(at), rank, tuple(sorted(cpus))))
+        self._pinned.add(rank)
         self._entries += 1
 
     def add(self, members: list[Sample]) -> None:
@@ -91,6 +95,8 @@ class _Log:
         used_s, mem = round(sum(it.used_s for it in members), 3), sum(it.mem for it in members)
         self._add_use(trace.Use(begin, end, used_s, mem, sum(len(it.threads) for it in members)))
         for member in members:
+            if member.rank not in self._pinned and member.cpus:
+                self.pin(self.origin, member.rank, member.cpus)
             for thread in member.threads:
                 self._add_stretch(member.rank, thread, begin, end)
 
