@@ -7,7 +7,8 @@ from uemfs.cli.attend import Attendant, input_is_empty
 from uemfs.cli.streams import complain
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
-from uemfs.client.job import Job, hold, remark, shortfall, start, verdict
+from uemfs.client.caller import own_directory
+from uemfs.client.job import Job, hold, remark, shortfall, start, verdict, with_files
 from uemfs.client.session import Session
 
 QUIET_WAIT_S = 1.0
@@ -29,6 +30,9 @@ _SYNTAX = Syntax(
         "--mpi": "start the members as the ranks of an MPICH program",
         "--malleable": "let other jobs use the CPUs that it leaves idle",
         "--pty": "give it a terminal, for a shell or an editor",
+        "--export": "let it see this directory, live, on nodes that do not share it",
+        "--stage": "copy the program to the nodes, and choose those that can run it",
+        "--with PATHS": "copy these files or directories too, with colons between them",
     },
     "uem run --on num=2 -- uname -n",
     verbatim_from=1,
@@ -47,11 +51,18 @@ def run(arguments: list[str]) -> int:
         settings.append(pty_command())
     if not has_input:
         settings.append(["stdin", os.devnull])
+    staged = [path for path in options.get("with", "").split(":") if path]
+    if "stage" in options:
+        from uemfs.export.programs import locate
+
+        argv[0] = locate(argv[0])
+        staged.insert(0, argv[0])
+    terms, files = with_files(argv, terms, [_here()] if "export" in options else [], staged)
 
     session = Session(find(options.get("addr")))
     with hold(session, "cloud", terms) if "now" in options else await_turn(session, terms) as job:
         try:
-            start(job, argv, settings)
+            start(job, argv, [*settings, *files])
         except OSError as error:
             return _failure_to_start(job, error)
         attendant = Attendant(job)
@@ -60,6 +71,12 @@ def run(arguments: list[str]) -> int:
         if status and not attendant.cut_short and (reason := remark(job.info())):
             complain(_NAME, reason)
         return status
+
+
+def _here() -> str:
+    if directory := own_directory():
+        return directory
+    raise Misuse("--export shows the current directory, and this one is in the cluster's own tree")
 
 
 def _with_cpus(terms: str, options: dict[str, str]) -> str:

@@ -22,10 +22,11 @@ def caller_command(directory: str, umask: int, environment: Mapping[str, str]) -
 
 def own_caller_command() -> bytes:
     """The same, for this process as it is now."""
-    return caller_command(_own_directory(), _own_umask(), os.environ)
+    return caller_command(own_directory(), _own_umask(), os.environ)
 
 
-def _own_directory() -> str:
+def own_directory() -> str:
+    """Empty if it is inside a mount of the tree."""
     try:
         directory = os.getcwd()
     except FileNotFoundError:
@@ -36,13 +37,13 @@ def _own_directory() -> str:
 
 
 def _is_in_mount(directory: str) -> bool:
-    roots = _mount_points()
+    roots = mount_points()
     if root := os.environ.get("UEM_ROOT"):
         roots.append(os.path.abspath(root))
     return any(f"{directory}/".startswith(f"{root}/") for root in roots)
 
 
-def _mount_points() -> list[str]:
+def mount_points() -> list[str]:
     with open("/proc/self/mounts", "rb") as table:
         rows = (line.split(b" ") for line in table if _MOUNT_TYPE in line)
         return [_unescaped(row[1]) for row in rows if row[2] == _MOUNT_TYPE]

@@ -4,16 +4,20 @@ import errno
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from uemfs.client.address import find
 from uemfs.client.background import in_background
 from uemfs.client.caller import own_caller_command
 from uemfs.client.files import Clone, UnknownFate
-from uemfs.client.job import Job, hold, offer, send, shortfall, start
+from uemfs.client.job import Job, hold, offer, send, shortfall, start, with_files
+from uemfs.client.loans import Commands, in_threads, takes_commands
 from uemfs.client.session import PATIENCE_S, Session
 from uemfs.client.text import Word, join, parse_infos
 from uemfs.model.names import is_job_id
+
+if TYPE_CHECKING:
+    from uemfs.client.loans import Lend
 
 
 class Result(NamedTuple):
@@ -33,9 +37,9 @@ def connect(addr: str | None = None, *, patience_s: float = PATIENCE_S) -> "Clus
 class Cluster:
     """A connection to a cluster, from `connect()`. Any number of threads may share it."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, lend: "Lend" = in_threads) -> None:
         self.address = session.address
-        self._session = session
+        self._session, self._lend = session, lend
 
     def __repr__(self) -> str:
         return f"<Cluster at {self.address}>"
@@ -50,11 +54,23 @@ class Cluster:
         """Disconnect, which kills and releases the jobs that are still held."""
         self._session.close()
 
-    def run(self, argv: Sequence[Word], *, on: str = "", input: bytes = b"") -> Result:
-        """Wait for nodes that satisfy the terms `on`, run the command and collect its output."""
+    def run(
+        self,
+        argv: Sequence[Word],
+        *,
+        on: str = "",
+        input: bytes = b"",
+        export: Sequence[Word] = (),
+        stage: Sequence[Word] = (),
+    ) -> Result:
+        """Wait for nodes that satisfy the terms `on`, run the command and collect its output.
+
+        It sees the directories in `export` live, and copies of the paths in `stage`.
+        """
+        on, files = with_files(argv, on, export, stage)
         with self.allocate(on) as job:
             no_input = [] if input else [["stdin", os.devnull]]
-            start(job, argv, [["transient"], *no_input])
+            start(job, argv, [["transient"], *no_input, *files])
             feeding = in_background(lambda: offer(job, input)) if input else None
             stderr = in_background(job.stderr)
             stdout = job.stdout()
@@ -134,8 +150,11 @@ class Cluster:
         context = _context_for(path)
         with self._session.open(join(path), os.O_WRONLY | (os.O_APPEND if append else 0)) as file:
             file.write_all(context)
+            commands = Commands(self._session, file.write_all, self._lend)
+            write = commands.write if takes_commands(join(path)) else file.write_all
             for chunk in [data] if isinstance(data, bytes) else data:
-                file.write_all(chunk)
+                write(chunk)
+            commands.finish()
 
     def _query(self, kind: str, terms: str) -> list[dict[str, str]]:
         try:

@@ -243,3 +243,13 @@ class Input(File):
                 raise
         finally:
             super().close()
+
+
+class Exchange(File):
+    """A file under `loans/`, where each write is one message, and is safe to repeat."""
+
+    def put(self, message: bytes) -> None:
+        self._repeat(lambda file: file.write(message))
+
+    def ask(self, question: bytes) -> bytes:
+        return self._repeat(lambda file: file.ask(question))

@@ -7,7 +7,8 @@ import os
 import time
 
 from uemfs.client.caller import own_caller_command
-from uemfs.client.files import Clone, UnknownFate
+from uemfs.client.files import Clone, File, UnknownFate
+from uemfs.client.loans import Commands, in_threads
 from uemfs.client.text import Word, command, join, parse_info
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
@@ -124,12 +125,15 @@ def hold(session: Session, directory: str, terms: str) -> Job:
 
 
 def send(job: Job, lines: bytes, interrupted: Interrupted = None) -> None:
+    def write(file: File, data: bytes) -> None:
+        Commands(job._session, lambda it: file.write_all(it, interrupted), in_threads).write(data)
+
     if job._handle:
-        job._handle.write_all(job._preamble + lines, interrupted)
+        write(job._handle, job._preamble + lines)
         job._preamble = b""
         return
     with job._session.open(job._path("ctl"), os.O_WRONLY, interrupted) as file:
-        file.write_all(lines, interrupted)
+        write(file, lines)
 
 
 def start(job: Job, argv: Sequence[Word], settings: Iterable[Sequence[Word]] = ()) -> None:
@@ -143,6 +147,23 @@ def start(job: Job, argv: Sequence[Word], settings: Iterable[Sequence[Word]] = (
         except UnknownFate:
             if job.info().get("command"):
                 return None
+
+
+def with_files(
+    argv: Sequence[Word], terms: str, export: Sequence[Word], stage: Sequence[Word]
+) -> tuple[str, list[Sequence[Word]]]:
+    """The settings for those paths, and terms that also fit the program, if that is staged."""
+    if isinstance(export, str) or isinstance(stage, str):
+        raise TypeError("give the paths to export or stage as a list")
+    settings: list[Sequence[Word]] = [("export", path) for path in export]
+    if stage:
+        from uemfs.export.programs import terms_for
+
+        settings.append(("stage", *stage))
+        program = os.path.abspath(argv[0]) if argv and "/" in os.fspath(argv[0]) else ""
+        if any(f"{program}/".startswith(f"{os.path.abspath(it)}/") for it in stage):
+            terms = join(terms, terms_for(program))
+    return terms, settings
 
 
 def offer(job: Job, data: bytes | Iterable[bytes]) -> None:

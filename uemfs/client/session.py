@@ -37,7 +37,7 @@ class Session:
 
     def __init__(self, address: str, user: str = "", patience_s: float = PATIENCE_S) -> None:
         self.address = address
-        self._user = user
+        self.user = user
         self._patience_s = patience_s
         self._changed = threading.Condition()
         self._closed = False
@@ -156,7 +156,7 @@ class Session:
             self._hurry.clear()
             began = time.monotonic()
             try:
-                self._install(*connect(self.address, self._user))
+                self._install(*connect(self.address, self.user))
                 break
             except OSError as error:
                 with self._changed:

@@ -2,7 +2,7 @@
 
 import errno
 
-from uemfs.jobs import splicing, verbs
+from uemfs.jobs import loans, splicing, verbs
 from uemfs.jobs.fences import Fences
 from uemfs.jobs.finder import add_standing, find_jobs
 from uemfs.jobs.home import Home, Resident
@@ -89,6 +89,9 @@ class JobService:
             resident.task_list.end()
         elif command.verb == "hold":
             raise OSError(errno.EINVAL, "`hold` takes the job's ctl, read-write, at its home")
+        elif command.verb in ("export", "stage", "borrow") and request.part.rank is None:
+            caller.require_owner(job.id, job.state.user, or_admin=False)
+            await loans.borrow(job, command)
         else:
             await verbs.obey(job, request.part.rank, command, caller)
 

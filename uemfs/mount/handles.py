@@ -9,9 +9,11 @@ from collections.abc import Callable
 from functools import partial
 
 from uemfs.client.files import Clone, File
+from uemfs.client.loans import takes_commands
 from uemfs.client.session import Session
 from uemfs.mount import processes
 from uemfs.mount.calls import Call
+from uemfs.mount.lending import CommandWriter
 from uemfs.mount.users import User
 
 _STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "details", "failed"})
@@ -24,11 +26,12 @@ def open_handle(user: User, path: str, flags: int, call: Call, mountpoint: str) 
     if call.cancelled():
         raise InterruptedError(errno.EINTR, "the caller has gone")
     file = user.session.open(path, flags & (os.O_ACCMODE | os.O_APPEND), call.cancelled)
+    commands = CommandWriter(user.session, file, call, mountpoint) if takes_commands(path) else None
     if not isinstance(file, Clone):
         directory, _, name = path.rpartition("/")
         blocks = name in _STREAMS and not directory.endswith("/log")
-        return Handle(file, blocks, partial(user.last_size, path))
-    clone = CloneHandle(user.session, file, flags, call, mountpoint)
+        return Handle(file, blocks, commands, partial(user.last_size, path))
+    clone = CloneHandle(user.session, file, commands, flags, call, mountpoint)
     if call.cancelled():  # the job came just too late, and nobody will learn its id
         clone.discard()
         raise InterruptedError(errno.EINTR, "the caller has gone")
@@ -38,8 +41,14 @@ def open_handle(user: User, path: str, flags: int, call: Call, mountpoint: str) 
 class Handle:
     """Keeps the last reply, since the bytes at an offset of one open file never change."""
 
-    def __init__(self, file: File, blocks: bool, size: Callable[[], int] = lambda: 0) -> None:
-        self._file = file
+    def __init__(
+        self,
+        file: File,
+        blocks: bool,
+        commands: CommandWriter | None,
+        size: Callable[[], int] = lambda: 0,
+    ) -> None:
+        self._file, self._commands = file, commands
         self._last_size, self._size = size, size()  # the user's memory may be cleared meanwhile
         self._blocks = blocks
         self._reply = 0, b""  # its offset and bytes
@@ -65,10 +74,14 @@ class Handle:
     def write(self, data: bytes, call: Call) -> int:
         if call.cancelled():
             raise InterruptedError(errno.EINTR, "the caller has gone")
+        if self._commands:
+            return self._commands.write(data, call)
         return self._file.write(data, call.cancelled)
 
     def close(self) -> None:
-        self._file.close()
+        with self._file:
+            if self._commands:
+                self._commands.finish()
 
     def _fetch(self, offset: int, count: int, call: Call) -> bytes:
         """A stream waits for its server, however long that is away."""
@@ -96,9 +109,15 @@ class CloneHandle(Handle):
     """Tells the new job whose directory, environment and umask it is to have."""
 
     def __init__(
-        self, session: Session, clone: Clone, flags: int, call: Call, mountpoint: str
+        self,
+        session: Session,
+        clone: Clone,
+        commands: CommandWriter | None,
+        flags: int,
+        call: Call,
+        mountpoint: str,
     ) -> None:
-        super().__init__(clone, blocks=False)
+        super().__init__(clone, False, commands)
         self._session = session
         self._id = clone.job_id
         self._uid = call.uid

@@ -11,6 +11,10 @@ MAX_REQUEST_BYTES = MAX_TRANSFER_BYTES + 4096
 
 class Op(IntEnum):
     LOOKUP = 1
+    FORGET = 2
+    GETATTR = 3
+    SETATTR = 4
+    READLINK = 5
     SYMLINK = 6
     MKNOD = 8
     MKDIR = 9
@@ -21,14 +25,23 @@ class Op(IntEnum):
     OPEN = 14
     READ = 15
     WRITE = 16
+    STATFS = 17
     RELEASE = 18
+    FSYNC = 20
     INIT = 26
     OPENDIR = 27
+    READDIR = 28
+    RELEASEDIR = 29
+    FSYNCDIR = 30
+    ACCESS = 34
+    CREATE = 35
     INTERRUPT = 36
+    BATCH_FORGET = 42
     RENAME2 = 45
 
 
 _REQUEST = struct.Struct("=4xIQ8xI4xI4x")  # opcode, unique, uid, pid
+_INODE = struct.Struct("=16xQ")
 _REPLY = struct.Struct("=IiQ")  # length, error, unique
 _INIT = struct.Struct("=4xIII")  # minor version, readahead, flags
 _INIT_REPLY = struct.Struct("=IIIIHHIIH34x")
@@ -44,6 +57,11 @@ _MAX_BACKGROUND = 0xFFFF
 def header(request: bytes) -> tuple[int, int, int, int]:
     """The opcode, the request's number, and the caller's uid and thread id."""
     return _REQUEST.unpack_from(request)
+
+
+def subject(request: bytes) -> tuple[int, bytes]:
+    """The number of the inode that it is about, and all that follows the header."""
+    return _INODE.unpack_from(request)[0], request[_REQUEST.size :]
 
 
 def interrupted_request(request: bytes) -> int:
@@ -64,11 +82,15 @@ def with_name(lookup: bytes, name: bytes) -> bytes:
     return struct.pack("=I", 4 + len(rest)) + rest
 
 
+def reply(unique: int, body: bytes) -> bytes:
+    return _REPLY.pack(_REPLY.size + len(body), 0, unique) + body
+
+
 def error_reply(unique: int, number: int) -> bytes:
     return _REPLY.pack(_REPLY.size, -number, unique)
 
 
-def init_reply(request: bytes) -> bytes:
+def init_reply(request: bytes, transfer_bytes: int = MAX_TRANSFER_BYTES) -> bytes:
     """libfuse would give one, but before 3.17 it never asks for lookups in parallel."""
     minor, readahead, offered = _INIT.unpack_from(request, _REQUEST.size)
     terms = _INIT_REPLY.pack(
@@ -78,8 +100,8 @@ def init_reply(request: bytes) -> bytes:
         offered & (_ATOMIC_O_TRUNC | _BIG_WRITES | _PARALLEL_DIROPS | _MAX_PAGES),
         _MAX_BACKGROUND,
         _MAX_BACKGROUND,  # the congestion threshold
-        MAX_TRANSFER_BYTES,
+        transfer_bytes,
         1,  # the granularity of times, in nanoseconds
-        MAX_TRANSFER_BYTES // mmap.PAGESIZE,
+        transfer_bytes // mmap.PAGESIZE,
     )
-    return _REPLY.pack(_REPLY.size + len(terms), 0, header(request)[1]) + terms
+    return reply(header(request)[1], terms)

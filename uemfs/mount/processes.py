@@ -42,6 +42,14 @@ def introduction(pid: int, mountpoint: str) -> bytes:
     return caller_command(directory, umask, dict(pairs))
 
 
+def working_directory(pid: int, mountpoint: str) -> str:
+    """Empty if it is inside the mount, or if the process is gone or hidden."""
+    try:
+        return _directory(pid, mountpoint)
+    except OSError:
+        return ""
+
+
 def _directory(pid: int, mountpoint: str) -> str:
     link = f"/proc/{pid}/cwd"
     directory = os.readlink(link)

@@ -190,6 +190,11 @@ class OpenFile:
                 raise
         return len(view)
 
+    def ask(self, question: bytes) -> bytes:
+        """Write, and read the answer."""
+        self.write(question)
+        return self.read(0, self.max_io)
+
     def size(self) -> int:
         return _stat(self._connection._call(_getattr(self._open_fid()))).size
 

@@ -2,8 +2,22 @@
 
 import msgspec
 
+from uemfs.model.loan import Loan
+from uemfs.model.resources import Ticket
 from uemfs.model.splice import Splice
 from uemfs.node.shepherd.order import Rank
+
+
+class Borrowing(msgspec.Struct, frozen=True):
+    """What a job has exported or staged."""
+
+    ticket: Ticket
+    nodes: tuple[str, ...]
+    loans: tuple[Loan, ...]
+
+    @property
+    def takes_time(self) -> bool:
+        return any(loan.verb == "stage" for loan in self.loans)
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,4 +46,6 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     splices: tuple[Splice, ...] = ()
     terminal: tuple[int, int] | None = None  # its rows and columns
     mpi: Rank | None = None
+    borrowing: Borrowing | None = None
+    scratch: str = ""  # where the borrowed files lie, once they have come
     start_descriptor: int = 0  # if any, the program has started only once it closes this

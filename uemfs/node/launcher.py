@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from uemfs.node import fittings
 from uemfs.node.grant import Deed
-from uemfs.node.launch import Launch
+from uemfs.node.launch import Borrowing, Launch
 from uemfs.node.systems.system import System
 from uemfs.peer.messages.node import Start
 
@@ -87,6 +87,9 @@ class Launcher:
             slots=tuple(shares) if is_list else (),
             task_time_s=settings.tasktime,
             failfast=settings.failfast and not settings.retry,
+            borrowing=Borrowing(deed.ticket, start.nodes, settings.loans)
+            if settings.loans
+            else None,
         )
         launch = fittings.fitted(launch, start, rank, facts["mac"], threads)
         if not self.system.setup.launcher:

@@ -55,4 +55,8 @@ def order_for(
     }
     order.terminal, order.mpi = launch.terminal, launch.mpi
     order.start_descriptor = launch.start_descriptor
+    loans = launch.borrowing.loans if launch.borrowing else ()
+    shown = {os.fsdecode(path): it for it in loans for path in it.paths}
+    order.loans = [(path, it.name if it.verb == "export" else "") for path, it in shown.items()]
+    order.scratch = launch.scratch
     return order

@@ -32,4 +32,6 @@ class Order:
     splices: dict[int, tuple[str, bool]]  # by descriptor: the daemon's pipe, and if it is read
     terminal: tuple[int, int] | None  # its rows and columns
     mpi: Rank | None
+    scratch: str  # if any, it has a view of its own, and this is the job's directory for that
+    loans: list[tuple[str, str]]  # each path in the view, and if it is exported the loan's name
     start_descriptor: int  # if any, the program has started only once it closes this

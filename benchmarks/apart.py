@@ -1,0 +1,56 @@
+"""A cluster that shares no files with its caller, who sits at a host with no daemon."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+from benchmarks.hosts import HostedCluster
+from tests.support.namespaces import Host
+from uemfs.client.text import parse_info
+from uemfs.peer.authority import Authority, holder
+
+_HIDE = 'mount -t tmpfs -o mode=755 hidden "$0" && exec "$@"'
+
+
+class ApartCluster(HostedCluster):
+    """To each daemon and its jobs, `private` is an empty directory of their own.
+
+    Programs on `desk` reach the root over TLS, given `desk_environment`.
+    """
+
+    def __init__(self, nodes: int, cpus: int = 1, settings: dict[str, str] | None = None) -> None:
+        super().__init__(nodes, cpus, 0, settings or {})
+
+    @property
+    def private(self) -> Path:
+        return self.dir / ".private"
+
+    def up(self) -> None:
+        self.private.mkdir(exist_ok=True)
+        super().up()
+        self.desk = self._network.add_host()
+        with self.connect() as api:
+            address = parse_info(api.read("info"))["addr"]
+        certificate = Authority(self.dir / "certs").issue(holder("user", "root"))
+        self.desk_environment = self.environment | {
+            "UEM_ADDR": address,
+            "UEM_CERT": str(certificate),
+        }
+
+    def _launch(self, name: str) -> None:
+        if host := self.hosts.get(name):
+            host.command = partial(self._hiding, host)
+        super()._launch(name)
+
+    def _hiding(self, host: Host, argv: list[str]) -> list[str]:
+        hide = ["unshare", "--mount", "sh", "-c", _HIDE, os.fspath(self.private)]
+        return Host.command(host, [*hide, *argv])
+
+
+def bytes_sent(host: Host) -> int:
+    """By the kernel's count on its interface, with every header."""
+    for line in Path(f"/proc/{host.pid}/net/dev").read_text().splitlines():
+        name, _, counts = line.partition(":")
+        if name.strip() == host.interface:
+            return int(counts.split()[8])
+    raise LookupError(host.interface)

@@ -1,0 +1,47 @@
+import subprocess
+
+import pytest
+
+from benchmarks.apart import ApartCluster
+from benchmarks.cluster import UEM
+from tests.support.cluster import Cluster, finish
+from tests.support.needs import need_fuse
+from tests.support.waiting import eventually
+
+
+class Site(ApartCluster, Cluster):
+    def from_desk(self, directory, *arguments):
+        """Start `uem` on a host that has no daemon."""
+        argv = self.desk.command([UEM, *map(str, arguments)])
+        return self.spawn(*argv, cwd=directory, env=self.desk_environment)
+
+    def run(self, directory, *arguments, status=0):
+        return finish(self.from_desk(directory, "run", *arguments), status, "")
+
+    def leftovers(self):
+        """Processes, mounts and files that jobs and their callers have left."""
+        found = self.processes_of_jobs()
+        found += map(str, self.dir.glob("*/state/borrowed/*~*"))
+        for daemon in (self.running[name].pid for name in self.kinds):
+            with open(f"/proc/{daemon}/mounts") as mounts:
+                found += (line for line in mounts if f" {self.private}/" in line)
+            seen = subprocess.run(["ls", f"/proc/{daemon}/root{self.private}"], capture_output=True)
+            found += seen.stdout.split()
+        return found
+
+
+@pytest.fixture(scope="session")
+def site():
+    need_fuse()
+    with Site(nodes=4, cpus=2) as site:
+        yield site
+
+
+@pytest.fixture
+def here(site, request):
+    """A directory that no node has. Nothing that the test starts may stay."""
+    path = site.private / "".join(filter(str.isalnum, request.node.name))[-40:] / "work"
+    path.mkdir(parents=True)
+    yield path
+    site.clear()
+    eventually(site.leftovers, lambda found: not found)

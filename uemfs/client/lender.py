@@ -1,0 +1,98 @@
+"""A lender in a process of its own, for a client that leaves at once or has another user's rights.
+
+It reads its order on standard input, and answers with the loan's name or with an error.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from uemfs.client.rights import become
+from uemfs.client.session import Session
+
+_WITHDRAW = b"withdraw\n"
+
+
+class LenderProcess:
+    def __init__(
+        self,
+        session: Session,
+        verb: str,
+        words: Sequence[str],
+        directory: str,
+        *,
+        ids: Sequence[int] = (),
+        outlives_us: bool = False,
+    ) -> None:
+        address = os.path.abspath(session.address) if "/" in session.address else session.address
+        order = [address, session.user, verb, directory, list(words), list(ids), outlives_us]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "uemfs.client.lender"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        self._tell(json.dumps(order).encode() + b"\n")
+        with self._process.stdout as answers:
+            failure, self.name = json.loads(
+                answers.readline() or b'[5, "the lender did not start"]'
+            )
+        threading.Thread(target=self._reap, daemon=True).start()
+        if failure:
+            raise OSError(failure, self.name)
+
+    def withdraw(self) -> None:
+        self._tell(_WITHDRAW)
+
+    def _tell(self, data: bytes) -> None:
+        assert self._process.stdin
+        with suppress(OSError, ValueError):  # it has ended
+            while data:
+                data = data[self._process.stdin.write(data) :]
+
+    def _reap(self) -> None:
+        assert self._process.stdin
+        with self._process.stdin:
+            self._process.wait()
+
+
+def _main() -> None:
+    from uemfs.client.lending import Lender
+
+    orders = sys.stdin.buffer
+    address, user, verb, directory, words, ids, outlives_us = json.loads(orders.readline())
+    try:
+        lender = Lender(Session(address, user), verb, directory, words)
+        become(ids)
+    except OSError as error:
+        return print(json.dumps([error.errno, error.strerror]), flush=True)
+    if certificate := os.environ.get("UEM_CERT"):
+        os.environ["UEM_CERT"] = os.path.abspath(certificate)
+    os.chdir("/")
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a mount blocks some
+    os.umask(0)  # the job's own has been applied
+    lender.start()
+    print(json.dumps([0, lender.name]), flush=True)
+
+    def obey() -> None:
+        while orders.readline():
+            lender.withdraw()
+        if not outlives_us:
+            lender.ended.set()
+
+    threading.Thread(target=obey, daemon=True).start()
+    lender.ended.wait()
+    return None
+
+
+if __name__ == "__main__":
+    _main()
+    os._exit(0)  # whatever its threads wait for

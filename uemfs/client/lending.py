@@ -1,0 +1,120 @@
+"""Serving the files of one `export` or `stage`, for as long as a job that has claimed them runs."""
+
+import errno
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from uemfs.client.caller import mount_points
+from uemfs.client.files import Exchange
+from uemfs.client.job import Job
+from uemfs.client.session import Session
+from uemfs.client.text import parse_info
+from uemfs.export import wire
+from uemfs.export.directory import Export
+from uemfs.export.shipment import Shipment
+from uemfs.model.loan import MAX_PATHS
+
+THREADS = 4
+UNCLAIMED_S = 30.0
+
+_SYSTEM = "/", "/dev", "/proc", "/sys"
+
+
+class Lender:
+    """It alone decides what is lent: nothing that a server says can widen that."""
+
+    def __init__(self, session: Session, verb: str, directory: str, words: Sequence[str]) -> None:
+        """The paths are looked at only when a job claims them, so a fault reaches `errors`."""
+        token = os.urandom(16).hex()
+        self.name = f"{token}@{parse_info(session.read_file('info'))['name']}"
+        self.ended = threading.Event()
+        self._session, self._verb, self._directory, self._words = session, verb, directory, words
+        self._files: Export | Shipment | None = None
+        self._paths: list[str] = []
+        self._jobs: set[str] = set()
+        self._lock = threading.Lock()
+        self._serving = THREADS
+        self._file = Exchange(session, f"loans/{token}", os.O_RDWR)
+
+    def start(self) -> None:
+        for _ in range(THREADS):
+            threading.Thread(target=self._serve, name="uemfs-lender", daemon=True).start()
+        self._lapse = threading.Timer(UNCLAIMED_S, self.withdraw)
+        self._lapse.daemon = True
+        self._lapse.start()
+
+    def withdraw(self) -> None:
+        """End it, unless a job has claimed it."""
+        self._lapse.cancel()
+        if not self._jobs:
+            with suppress(OSError):
+                self._file.close()
+
+    def _serve(self) -> None:
+        with suppress(OSError):  # it is closed, or the server has stayed away
+            while True:
+                request = self._file.read(0, self._file.max_io)
+                (number,), at = wire.QUESTION.unpack_from(request), wire.QUESTION.size
+                try:
+                    failure, answer = 0, self._answer(request[at : at + 1], request[at + 1 :])
+                except OSError as error:
+                    failure, answer = error.errno or errno.EIO, self._explained(error)
+                self._file.put(wire.ANSWER.pack(number, failure) + answer)
+        with suppress(OSError):
+            self._file.close()
+        with self._lock:
+            self._serving -= 1
+            if not self._serving:
+                if self._files:
+                    self._files.close()
+                self.ended.set()
+
+    def _answer(self, kind: bytes, question: bytes) -> bytes:
+        if kind == wire.CLAIM:
+            return self._claim(os.fsdecode(question))
+        if not self._files:
+            raise OSError(errno.EINVAL, "no job has claimed the files")
+        return self._files.answer(kind, question)
+
+    def _claim(self, job: str) -> bytes:
+        with self._lock:
+            self._files = self._files or self._open()
+            if job not in self._jobs:
+                self._jobs.add(job)
+                threading.Thread(target=self._outlast, args=(job,), daemon=True).start()
+        return os.fsencode("\0".join([self._verb, *self._paths]))
+
+    def _outlast(self, job: str) -> None:
+        with suppress(OSError):  # it has been released
+            Job(self._session, job).wait()
+        self._jobs.discard(job)
+        self.withdraw()
+
+    def _open(self) -> Export | Shipment:
+        if len(self._words) > MAX_PATHS:
+            raise OSError(errno.E2BIG, f"it takes {MAX_PATHS} paths; name their directory")
+        if not all(self._words):
+            raise OSError(errno.EINVAL, "a path is empty")
+        paths = [_absolute(os.path.join(self._directory, word)) for word in self._words]
+        if self._verb == "export":  # the job's directory is known by its real path
+            paths.append(os.path.realpath(paths[0]))
+        self._paths, trees = list(dict.fromkeys(paths)), mount_points()
+        for path in self._paths:
+            if path in _SYSTEM or path.startswith("/proc/"):
+                raise OSError(errno.EINVAL, "a job needs its node's own", path)
+            if any(f"{path}/".startswith(f"{tree}/") for tree in trees):
+                raise OSError(errno.EINVAL, "it is in the cluster's own tree", path)
+        return Export(paths[0], trees) if self._verb == "export" else Shipment(self._paths, trees)
+
+    def _explained(self, error: OSError) -> bytes:
+        subject = f" {error.filename!r}" if isinstance(error.filename, str) else ""
+        return f"cannot {self._verb}{subject}: {error.strerror}".encode(errors="backslashreplace")
+
+
+def _absolute(path: str) -> str:
+    """As it was typed, unless `..` after a link would make that another file."""
+    plain = "/" + os.path.normpath(path).lstrip("/")
+    is_same = os.path.realpath(plain) == os.path.realpath(path)
+    return plain if is_same else os.path.realpath(path)

@@ -1,0 +1,118 @@
+"""Finding `export` and `stage` in what is written to a ctl.
+
+These two are for the client, which has the files. It starts a lender, and sends `borrow` with the
+loan's name in their place. `uem run` loads this at every start, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+
+from uemfs.client.caller import own_directory
+from uemfs.client.text import command
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Protocol, TypeAlias
+
+    from uemfs.client.session import Session
+
+    class Loan(Protocol):
+        name: str
+
+        def withdraw(self) -> None: ...
+
+    Lend: TypeAlias = Callable[[Session, str, Sequence[str]], Loan]  # with the verb and its paths
+
+_VERBS = b"export", b"stage"
+_DECORATION = b"\xef\xbb\xbf \t[\"'"
+_LOOK_BYTES = 64
+_MAX_LINE_BYTES = 2 << 20  # these two are the server's, which is left to refuse what is longer
+_MAX_UNTERMINATED_BYTES = 1024
+
+
+def takes_commands(path: str) -> bool:
+    return path.rpartition("/")[2].lower() in ("ctl", "clone")
+
+
+def in_threads(session: Session, verb: str, words: Sequence[str]) -> Loan:
+    """The files are served for no longer than `session` lasts."""
+    from uemfs.client.lending import Lender
+
+    lender = Lender(session, verb, _here(), words)
+    lender.start()
+    return lender
+
+
+def in_background(session: Session, verb: str, words: Sequence[str]) -> Loan:
+    """They are served after this program has left."""
+    from uemfs.client.lender import LenderProcess
+
+    return LenderProcess(session, verb, words, _here(), outlives_us=True)
+
+
+def _here() -> str:
+    return own_directory() or os.path.expanduser("~")
+
+
+class Commands:
+    """What is written to one open ctl, cut anywhere. All other lines pass as they come."""
+
+    def __init__(self, session: Session, send: Callable[[bytes], object], lend: Lend) -> None:
+        self._session, self._send, self._lend = session, send, lend
+        self._held = b""  # the start of a line that may be ours
+        self._is_in_line = False  # of another command
+        self._writes = 0
+
+    def write(self, data: bytes) -> None:
+        self._writes += 1
+        *lines, rest = (self._held + data).split(b"\n")
+        self._held, was_in_line, passing = b"", self._is_in_line, []
+        self._is_in_line = bool(rest) or (was_in_line and not lines)  # if a command fails
+        for line in lines:
+            if not was_in_line and _start_of(line).startswith(_VERBS):
+                if passing:
+                    self._send(b"".join(passing))
+                passing = []
+                self._obey(line, b"\n")
+            else:
+                passing += line, b"\n"
+            was_in_line = False
+        start = _start_of(rest)
+        may_be_ours = start.startswith(_VERBS) or any(verb.startswith(start) for verb in _VERBS)
+        is_held = may_be_ours and not was_in_line and len(rest) <= _MAX_LINE_BYTES
+        if data := b"".join(passing) + (b"" if is_held else rest):
+            self._send(data)
+        if is_held:
+            self._held, self._is_in_line = rest, False
+
+    def finish(self) -> None:
+        """Before the close, at which a last line with no newline runs if it was the only write."""
+        line, self._held = self._held, b""
+        if line and self._writes == 1 and len(line) < _MAX_UNTERMINATED_BYTES:
+            self._obey(line, b"")
+        elif line:
+            self._send(line)
+
+    def _obey(self, line: bytes, end: bytes) -> None:
+        from uemfs.model.commands import parse_line
+
+        try:
+            parsed = parse_line(line)
+            if parsed:
+                parsed.check("job")
+        except OSError:
+            parsed = None
+        if not parsed or parsed.verb.encode() not in _VERBS:
+            self._send(line + end)  # the server says what is wrong with it
+            return
+        loan = self._lend(self._session, parsed.verb, list(map(os.fsdecode, parsed.arguments)))
+        try:
+            self._send(command("borrow", loan.name))
+        finally:
+            loan.withdraw()
+
+
+def _start_of(line: bytes) -> bytes:
+    return line[:_LOOK_BYTES].lstrip(_DECORATION).lower()

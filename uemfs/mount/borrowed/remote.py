@@ -1,0 +1,67 @@
+"""The lender's file server, as a borrower's threads call it."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from uemfs.client.files import Exchange
+from uemfs.client.session import Session
+from uemfs.export import wire
+from uemfs.ninep import codec
+
+if TYPE_CHECKING:
+    from uemfs.ninep.calls import Message
+    from uemfs.ninep.codec import Fields
+
+_ROOT = 0
+
+
+class Remote:
+    """Each thread has a lane of its own. Messages that are sent together cost one round trip."""
+
+    def __init__(self, session: Session, loan: str) -> None:
+        self._session, self._path = session, f"loans/{loan}"
+        self._me = int.from_bytes(os.urandom(8))
+        self._lanes, self._serials = itertools.count(), itertools.count()
+        self._fids = itertools.count()
+        self._own = threading.local()
+
+    def new_fid(self) -> int:
+        return next(self._fids) % (codec.NO_FID - 1) + 1
+
+    def walk(self, fid: int, names: Sequence[str]) -> Message:
+        return codec.TWALK, (_ROOT, fid, names)
+
+    def call(self, *messages: Message) -> list[Fields]:
+        """All take effect, in order. The first that fails raises."""
+        own = self._own
+        if not hasattr(own, "file"):
+            file, own.lane = Exchange(self._session, self._path, os.O_RDWR), next(self._lanes)
+            self._exchange(file, [(codec.TATTACH, (_ROOT, codec.NO_FID, "", "", codec.NO_UID))])
+            own.file = file
+        return self._exchange(own.file, messages)
+
+    def on(self, names: Sequence[str], *calls: Message) -> list[Fields]:
+        """Calls whose fields lack their first, which is a fid of that file."""
+        fid = self.new_fid()
+        completed = [(kind, (fid, *fields)) for kind, fields in calls]
+        return self.call(self.walk(fid, names), *completed, (codec.TCLUNK, (fid,)))[1:-1]
+
+    def _exchange(self, file: Exchange, messages: Sequence[Message]) -> list[Fields]:
+        turn = wire.TURN.pack(self._me, self._own.lane, next(self._serials))
+        requests = (codec.LINUX.encode(kind, 0, fields) for kind, fields in messages)
+        framer, replies = codec.Framer(codec.MAX_MESSAGE_BYTES), []
+        framer.feed(file.ask(b"".join((wire.NINEP, turn, *requests))))
+        while frame := framer.pop():
+            kind, _, fields = codec.LINUX.decode(frame)
+            if kind == codec.RLERROR:
+                raise OSError(fields[0], "the lender refused")
+            replies.append(fields)
+        if len(replies) != len(messages):
+            raise OSError(errno.EIO, "the lender did not answer every request")
+        return replies

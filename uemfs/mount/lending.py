@@ -1,0 +1,50 @@
+"""`export` and `stage` through the mount. A process with the opener's rights serves the files."""
+
+import errno
+import os
+import pwd
+from collections.abc import Sequence
+
+from uemfs.client.files import File
+from uemfs.client.lender import LenderProcess
+from uemfs.client.loans import Commands
+from uemfs.client.session import Session
+from uemfs.mount import processes
+from uemfs.mount.calls import Call
+
+
+class CommandWriter:
+    """Writes to one open ctl. The kernel sends them one at a time."""
+
+    def __init__(self, session: Session, file: File, opening: Call, mountpoint: str) -> None:
+        self._file, self._uid, self._mountpoint = file, opening.uid, mountpoint
+        self._call, self._directory = opening, ""
+        self._commands = Commands(session, self._send, self._lend)
+
+    def write(self, data: bytes, call: Call) -> int:
+        self._call = call
+        self._commands.write(data)
+        if not data.endswith(b"\n"):  # by the close, the writer may be gone
+            self._locate_writer()
+        return len(data)
+
+    def finish(self) -> None:
+        self._commands.finish()
+
+    def _send(self, data: bytes) -> None:
+        self._file.write_all(data, self._call.cancelled)
+
+    def _locate_writer(self) -> None:
+        self._directory = processes.working_directory(self._call.pid, self._mountpoint)
+
+    def _lend(self, session: Session, verb: str, words: Sequence[str]) -> LenderProcess:
+        # Else a set-user-id program could be made to lend, by having its output sent here.
+        if self._call.uid != self._uid:
+            raise OSError(errno.EACCES, "only the user who opened a ctl may lend files through it")
+        if not self._call.done:
+            self._locate_writer()
+        if self._uid == os.geteuid():
+            return LenderProcess(session, verb, words, self._directory or os.path.expanduser("~"))
+        user = pwd.getpwuid(self._uid)
+        ids = user.pw_uid, user.pw_gid, *os.getgrouplist(user.pw_name, user.pw_gid)
+        return LenderProcess(session, verb, words, self._directory or user.pw_dir, ids=ids)

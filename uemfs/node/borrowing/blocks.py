@@ -1,0 +1,88 @@
+"""Getting staged blocks. A job's nodes form a binary tree, whose root alone asks the lender."""
+
+import asyncio
+import errno
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from uemfs.export import manifest, wire
+from uemfs.model.resources import Ticket
+from uemfs.node.borrowing.cache import Cache
+from uemfs.node.members import Members
+from uemfs.peer.concurrency import Tasks, patiently
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.loans import AskLender, FetchBlock
+from uemfs.peer.requests import Caller
+
+
+def upstream_of(node: str, nodes: Sequence[str]) -> tuple[str, ...]:
+    position, above = nodes.index(node), []
+    while position:
+        position = (position - 1) // 2
+        above.append(nodes[position])
+    return tuple(above)
+
+
+class Blocks:
+    def __init__(self, mesh: Mesh, members: Members, directory: Path, limit: int) -> None:
+        self._mesh, self._members = mesh, members
+        self._directory, self._limit = directory, limit
+        self._caches: dict[str, Cache] = {}
+        # By job as well: two jobs whose trees run opposite ways would wait for each other.
+        self._coming: dict[tuple[Ticket, bytes], asyncio.Task[bytes | OSError]] = {}
+        self.tasks = Tasks()
+        mesh.serve(FetchBlock, self._pass_on)
+
+    async def get(self, request: FetchBlock, user: str) -> bytes:
+        """A verified block. It comes here once, however many ask."""
+        key = request.ticket, request.digest
+        if key not in self._coming:
+            self._coming[key] = self.tasks.start(self._obtain(request, user))
+            self._coming[key].add_done_callback(lambda _: self._coming.pop(key))
+        block = await asyncio.shield(self._coming[key])
+        if isinstance(block, OSError):
+            raise OSError(block.errno, block.strerror)
+        return block
+
+    async def ask_lender(self, loan: str, user: str, question: bytes) -> bytes:
+        token, _, server = loan.partition("@")
+        request = AskLender(token, question)
+        return await patiently(lambda: self._mesh.call_directly(server, request, Caller(user)))
+
+    async def _pass_on(self, request: FetchBlock, origin: Origin) -> bytes:
+        grant = await self._members.find(request.ticket, origin.caller, or_admin=False)
+        if grant is None or len(request.digest) != manifest.DIGEST_BYTES:
+            raise OSError(errno.ENOENT, f"{self._mesh.name} has no such block of that job")
+        return await self.get(request, grant.user)
+
+    async def _obtain(self, request: FetchBlock, user: str) -> bytes | OSError:
+        if user not in self._caches:
+            self._caches[user] = Cache(self._directory / f"of-{quote(user, safe='')}", self._limit)
+        cache = self._caches[user]
+        block = await asyncio.to_thread(cache.get, request.digest)
+        if block is None:
+            try:
+                block = await self._fetch(request, user)
+            except OSError as error:
+                return error
+            await asyncio.to_thread(cache.put, request.digest, block)
+        return block
+
+    async def _fetch(self, request: FetchBlock, user: str) -> bytes:
+        """A node that is away, or sends something else, is passed over."""
+        ticket, loan, digest = request.ticket, request.loan, request.digest
+        for passed, node in enumerate(request.upstream, 1):
+            onward = FetchBlock(ticket, loan, digest, request.upstream[passed:])
+            try:
+                block = await self._mesh.call_directly(node, onward, Caller(user))
+            except OSError as error:
+                if error.errno in (errno.ENOTCONN, errno.ETIMEDOUT, errno.ESTALE):
+                    raise  # the lender's own, which no other node would be spared
+                continue
+            if await asyncio.to_thread(manifest.digest_of, block) == digest:
+                return block
+        block = await self.ask_lender(loan, user, wire.BLOCK + digest)
+        if await asyncio.to_thread(manifest.digest_of, block) != digest:
+            raise OSError(errno.EBADMSG, "the caller sent a block that does not fit its digest")
+        return block

@@ -1,0 +1,77 @@
+"""A job's own directory on the node. `tree/` in it mirrors the paths that the job is to see.
+
+It is filled with the daemon's rights, from entries that `manifest.checked` has passed, while no
+user can reach it. All of this blocks.
+"""
+
+import errno
+import os
+import shutil
+import stat
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from uemfs.export.manifest import Entry
+from uemfs.node.shepherd.view import ANCHOR, TREE
+
+_PERMISSIONS = 0o777
+
+
+class Scratch:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._tree = os.fsencode(directory / TREE)
+
+    def lay_out(self, entries: Sequence[Entry]) -> None:
+        """Directories and empty files."""
+        for name in TREE, ANCHOR:
+            (self.directory / name).mkdir(parents=True)
+        self.directory.chmod(0o755)
+        if sum(entry.size for entry in entries) > shutil.disk_usage(self.directory).free:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        for entry in entries:
+            path = self._tree
+            for name in entry.path.split(b"/")[1 : None if stat.S_ISDIR(entry.mode) else -1]:
+                if not os.path.lexists(path := path + b"/" + name):
+                    os.mkdir(path)
+            if stat.S_ISREG(entry.mode):
+                os.close(os.open(self._tree + entry.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+
+    def write(self, entry: Entry, offset: int, block: bytes) -> None:
+        with open(self._tree + entry.path, "r+b") as file:
+            file.seek(offset)
+            file.write(block)
+
+    def finish(self, entries: Sequence[Entry], owner: tuple[int, int] | None) -> None:
+        """Links come only now, so that nothing is written through one."""
+        for entry in entries:
+            if stat.S_ISLNK(entry.mode):
+                os.symlink(entry.content, self._tree + entry.path)
+        if owner:
+            made = {b""} | {it for entry in entries for it in _with_parents(entry.path)}
+            for path in made:
+                os.lchown(self._tree + path, *owner)
+        for entry in reversed(entries):  # a directory may lose its permissions
+            path = self._tree + entry.path
+            os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
+            if not stat.S_ISLNK(entry.mode):
+                os.chmod(path, entry.mode & _PERMISSIONS)
+
+    def delete(self) -> None:
+        """By the tools that know how to cope with whatever a job has left, at any depth."""
+        remove = ["rm", "-rf", "--"]
+        if self._run(remove) and os.geteuid():
+            self._run(["chmod", "-R", "u+rwx", "--"])
+            self._run(remove)
+
+    def _run(self, command: list[str]) -> int:
+        return subprocess.run([*command, self.directory], capture_output=True).returncode
+
+
+def _with_parents(path: bytes) -> list[bytes]:
+    paths = []
+    while path:
+        paths.append(path)
+        path = path.rpartition(b"/")[0]
+    return paths

@@ -1,0 +1,138 @@
+"""Makes ready the files of each job that borrows some, once for all of its members here."""
+
+import asyncio
+import errno
+import os
+import secrets
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from uemfs.export import manifest, wire
+from uemfs.export.manifest import BLOCK_BYTES, MAX_MANIFEST_BYTES, Entry
+from uemfs.model.loan import is_plain
+from uemfs.model.resources import Ticket
+from uemfs.node.accounts import Account
+from uemfs.node.borrowing.blocks import Blocks, upstream_of
+from uemfs.node.borrowing.scratch import Scratch
+from uemfs.node.grant import Grant
+from uemfs.node.launch import Borrowing, Launch
+from uemfs.node.members import Members
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.loans import FetchBlock
+
+BLOCKS_IN_FLIGHT = 8
+
+_CACHE = "blocks-1"  # the number is that of its format
+
+
+class Borrower:
+    def __init__(self, mesh: Mesh, members: Members, directory: Path, cache_limit: int) -> None:
+        self._node, self._members, self._directory = mesh.name, members, directory
+        self._blocks = Blocks(mesh, members, directory / _CACHE, cache_limit)
+        self._tasks = self._blocks.tasks
+        self._fillings: dict[Ticket, tuple[Scratch, asyncio.Task[OSError | None]]] = {}
+
+    async def start(self) -> None:
+        """Once the members of an earlier daemon have been adopted."""
+        running = {str(it.ticket): it for it in self._members.grants.values() if it.started}
+        for path in await asyncio.to_thread(lambda: list(self._directory.glob("*~*"))):
+            grant = running.get(path.name.rpartition("~")[0])
+            self._tasks.start(self._clear_after(grant, Scratch(path)))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def furnish(self, launch: Launch, account: Account) -> Launch:
+        """The launch with its scratch directory, once all that is staged is there."""
+        assert launch.borrowing
+        ticket = launch.borrowing.ticket
+        if ticket not in self._fillings:
+            scratch = Scratch(self._directory / f"{ticket}~{secrets.token_hex(4)}")
+            filling = self._tasks.start(self._fill(scratch, launch, account))
+            self._fillings[ticket] = scratch, filling
+            self._tasks.start(self._clear_after(self._members.grants.get(ticket), scratch))
+        scratch, filling = self._fillings[ticket]
+        if error := await asyncio.shield(filling):
+            number = errno.EIO if isinstance(error, TimeoutError) else error.errno
+            raise OSError(number, f"its files did not arrive: {error.strerror}")
+        return replace(launch, scratch=str(scratch.directory))
+
+    async def _clear_after(self, grant: Grant | None, scratch: Scratch) -> None:
+        if grant:
+            await self._members.changes.until(lambda: grant.is_spent)
+            if pair := self._fillings.pop(grant.ticket, None):
+                pair[1].cancel()
+                await asyncio.wait([pair[1]])
+        await asyncio.to_thread(scratch.delete)
+
+    async def _fill(self, scratch: Scratch, launch: Launch, account: Account) -> OSError | None:
+        borrowing, user = launch.borrowing, launch.user
+        assert borrowing
+        loans = [it.name for it in borrowing.loans if it.verb == "stage"]
+        try:
+            lists = {loan: await self._manifest(borrowing, loan, user) for loan in loans}
+            entries = await asyncio.to_thread(_merged, _directories(launch, account), lists)
+            await asyncio.to_thread(self._directory.mkdir, 0o700, exist_ok=True)
+            await asyncio.to_thread(scratch.lay_out, entries)
+            await self._copy(scratch, borrowing, user, _pieces(entries, lists))
+            owner = account.credentials[:2] if account.credentials else None
+            await asyncio.to_thread(scratch.finish, entries, owner)
+        except OSError as error:
+            return error
+        return None
+
+    async def _block(self, borrowing: Borrowing, loan: str, user: str, digest: bytes) -> bytes:
+        upstream = upstream_of(self._node, borrowing.nodes)
+        return await self._blocks.get(FetchBlock(borrowing.ticket, loan, digest, upstream), user)
+
+    async def _manifest(self, borrowing: Borrowing, loan: str, user: str) -> list[Entry]:
+        while not (contents := await self._blocks.ask_lender(loan, user, wire.CONTENTS)):
+            pass  # the lender is still reading its files, and has let us wait a while
+        digests = manifest.split(contents)
+        if len(digests) > MAX_MANIFEST_BYTES // BLOCK_BYTES:
+            raise OSError(errno.E2BIG, f"the list of files is over {MAX_MANIFEST_BYTES} bytes")
+        blocks = [await self._block(borrowing, loan, user, digest) for digest in digests]
+        return await asyncio.to_thread(manifest.decode, b"".join(blocks))
+
+    async def _copy(
+        self, scratch: Scratch, borrowing: Borrowing, user: str, pieces: Iterator["_Piece"]
+    ) -> None:
+        async def work() -> None:
+            for loan, entry, offset, digest in pieces:
+                block = await self._block(borrowing, loan, user, digest)
+                if len(block) != min(BLOCK_BYTES, entry.size - offset):
+                    raise OSError(errno.EPROTO, "a block does not have the size of its place")
+                await asyncio.to_thread(scratch.write, entry, offset, block)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(BLOCKS_IN_FLIGHT):
+                    group.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+
+_Piece = tuple[str, Entry, int, bytes]  # its loan, file, offset and digest
+
+
+def _directories(launch: Launch, account: Account) -> list[Entry]:
+    """What the node may lack: the places of exports, and the job's own directory."""
+    assert launch.borrowing
+    paths = [path for it in launch.borrowing.loans if it.verb == "export" for path in it.paths]
+    paths.append(os.fsencode(os.path.normpath(os.path.join(account.home, launch.directory))))
+    return [Entry(it, stat.S_IFDIR | 0o755, time.time_ns()) for it in paths if is_plain(it)]
+
+
+def _merged(directories: list[Entry], lists: dict[str, list[Entry]]) -> list[Entry]:
+    return manifest.checked([*directories, *(entry for it in lists.values() for entry in it)])
+
+
+def _pieces(entries: list[Entry], lists: dict[str, list[Entry]]) -> Iterator[_Piece]:
+    loans = {entry.path: loan for loan, listed in lists.items() for entry in listed}
+    for entry in entries:
+        for number, digest in enumerate(manifest.split(entry.content) if entry.size else ()):
+            yield loans[entry.path], entry, number * BLOCK_BYTES, digest

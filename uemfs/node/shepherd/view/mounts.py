@@ -1,0 +1,226 @@
+"""Making a member's view.
+
+Every path is followed with the user's rights, and mounts are made between descriptors. The user
+decides what the view shows anywhere, /etc included, so nothing in it may gain privileges.
+"""
+
+import _socket
+import errno
+import fcntl
+import os
+import stat
+import sys
+
+from ..order import Order
+from ..system import write_file
+from . import ANCHOR, TREE, helpers, kernel
+
+_held: list[object] = []  # what must stay open for as long as the shepherd lives
+
+
+def enter(order: Order) -> None:
+    """The last thing that a shepherd does with the daemon's rights."""
+    loans = sorted(order.loans)  # parents first
+    bridges = {path: helpers.start_bridge(order, name) for path, name in loans if name}
+    janitor = helpers.start_janitor(order)
+    _held.append(janitor)
+    _unshare()
+    devices = {path: _open_device() for path in bridges}
+    view = _View(order, janitor)
+    wanted = [*loans, (os.path.normpath(order.directory), None)]
+    for path, name in wanted:
+        try:
+            if name:
+                view.export(path, devices[path], bridges[path])
+            elif name is not None:
+                view.stage(path)
+            elif len(bridges) < len(loans):  # staged files need no directory of the node's
+                view.provide(path)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot show it {path[:400]!r}: {error.strerror}") from None
+    view.close()
+
+
+def _unshare() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    try:
+        kernel.unshare(kernel.NEW_MOUNTS | (kernel.NEW_USERS if uid else 0))
+        if uid:
+            write_file("/proc/self/setgroups", "deny")
+            write_file("/proc/self/uid_map", f"{uid} {uid} 1")
+            write_file("/proc/self/gid_map", f"{gid} {gid} 1")
+        kernel.mount("", "/", kernel.RECURSIVE | kernel.SLAVE)
+    except OSError as error:
+        need = "a user namespace, as its daemon is not root" if uid else "a mount namespace"
+        remedy = "allow those, or run the daemon as root" if uid else "grant it CAP_SYS_ADMIN"
+        raise OSError(
+            errno.EPERM,
+            f"`export` and `stage` need {need}, and this node refuses one ({error.strerror});"
+            f" {remedy}",
+        ) from None
+    kernel.prctl(kernel.NO_NEW_PRIVILEGES, 1)
+
+
+def _open_device() -> int:
+    try:
+        return os.open("/dev/fuse", os.O_RDWR)
+    except OSError as error:
+        raise OSError(
+            errno.EPERM,
+            f"`export` needs /dev/fuse, which this node's daemon cannot open ({error.strerror});"
+            " load the fuse module and give it the device, or use `stage`",
+        ) from None
+
+
+class _View:
+    """It works in /proc/self/fd, where a descriptor's number is a path that no mount can change."""
+
+    def __init__(self, order: Order, janitor: _socket.socket) -> None:
+        self._janitor = janitor
+        self._own = os.geteuid(), os.getegid()
+        self._user = order.credentials[:2] if order.credentials else self._own
+        self._opened: list[int] = []
+        self._scratch = self._open(order.scratch)
+        self._descriptors = self._open("/proc/self/fd")
+        os.chdir(self._descriptors)
+        if order.credentials:
+            os.setgroups(order.credentials[2])
+        kernel.reach_files_as(*self._user)
+
+    def close(self) -> None:
+        os.chdir("/")
+        for descriptor in self._opened:
+            os.close(descriptor)
+
+    def export(self, path: str, device: int, bridge: _socket.socket) -> None:
+        self.provide(path)
+        options = "fd={},rootmode=40000,user_id={},group_id={},allow_other".format(
+            device, *self._user
+        )
+        flags = kernel.NO_SUID | kernel.NO_DEVICES
+        kernel.mount("uemfs", str(self._open(path)), flags, "fuse.uemfs-export", options)
+        rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, device.to_bytes(4, sys.byteorder)
+        bridge.sendmsg([b"."], [rights])
+        bridge.close()
+        os.close(device)  # so if the bridge dies, calls fail and do not wait
+
+    def stage(self, path: str) -> None:
+        if not self.provide(path):
+            copy, present = self._copy_of(path), self._open(path)
+            if _is_directory(copy) != _is_directory(present):
+                raise OSError(errno.EEXIST, "the node has another kind of file there")
+            if not os.path.sameopenfile(copy, present):
+                _bind(copy, present)
+
+    def provide(self, path: str) -> bool:
+        """If the node lacks the path, show the job's copy from the first missing name on."""
+        parent = ""
+        for name in filter(None, path.split("/")):
+            place = f"{parent}/{name}"
+            try:
+                status = os.stat(place)
+                if helpers.is_placeholder(status):  # another job's
+                    raise FileNotFoundError
+                if stat.S_ISDIR(status.st_mode):
+                    os.stat(f"{place}/.")
+            except PermissionError:
+                _bind(self._copy_of(place), self._open(place))
+                return True
+            except FileNotFoundError:
+                copy = self._copy_of(place)
+                _bind(copy, self._make_room(parent or "/", name, _is_directory(copy)))
+                return True
+            parent = place
+        return False
+
+    def _make_room(self, directory: str, name: str, is_directory: bool) -> int:
+        try:
+            return self._placeholder(os.path.join(directory, name), is_directory)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+        return self._rebuild(directory, name, is_directory)
+
+    def _placeholder(self, path: str, is_directory: bool) -> int:
+        """Removing it would undo every job's mount on it, so each holds a lock."""
+        os.umask(0)
+        while True:
+            try:  # noqa: SIM105 (a shepherd has no contextlib)
+                _make(path, is_directory, helpers.PLACEHOLDER_MODE)
+            except FileExistsError:
+                pass
+            try:
+                descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            except FileNotFoundError:
+                continue
+            _held.append(descriptor)
+            self._janitor.send(os.fsencode(path))
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            if os.fstat(descriptor).st_nlink:
+                return descriptor
+
+    def _rebuild(self, directory: str, name: str, is_directory: bool) -> int:
+        """Where the user could add nothing anyway: cover it with its own entries, and one more."""
+        old = self._open(directory)
+        entries, is_readable = self._list(old)
+        options = "mode=755,uid={},gid={}".format(*self._user)
+        kernel.mount("uemfs", str(self._open(ANCHOR, self._scratch)), 0, "tmpfs", options)
+        new = self._open(ANCHOR, self._scratch)
+        for entry in entries:
+            try:
+                _carry_over(entry, old, new)
+            except (FileNotFoundError, PermissionError, ConnectionError):
+                continue
+        _make(name, is_directory, 0o555, new)
+        os.chmod(str(new), 0o555 if is_readable else 0o111)
+        kernel.mount("", str(new), kernel.REMOUNT | kernel.BIND | kernel.READ_ONLY)
+        kernel.mount(str(new), str(old), kernel.MOVE)
+        if directory == "/":  # a process's root does not follow a mount
+            os.chroot(str(new))
+        return self._open(name, new)
+
+    def _list(self, directory: int) -> "tuple[list[os.DirEntry[str]], bool]":
+        try:
+            return list(os.scandir(str(directory))), True
+        except PermissionError:  # as is usual for /home
+            kernel.reach_files_as(*self._own)
+            try:
+                return list(os.scandir(str(directory))), False
+            finally:
+                kernel.reach_files_as(*self._user)
+
+    def _copy_of(self, path: str) -> int:
+        return self._open(TREE + path, self._scratch)
+
+    def _open(self, path: str, within: int | None = None) -> int:
+        self._opened.append(os.open(path, os.O_PATH, dir_fd=within))
+        return self._opened[-1]
+
+
+def _carry_over(entry: "os.DirEntry[str]", old: int, new: int) -> None:
+    if entry.is_symlink():
+        os.symlink(os.readlink(entry.name, dir_fd=old), entry.name, dir_fd=new)
+        return
+    source = os.open(entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=old)
+    _make(entry.name, entry.is_dir(), 0o555, new)
+    target = os.open(entry.name, os.O_PATH, dir_fd=new)
+    try:
+        _bind(source, target)
+    finally:
+        os.close(source)
+        os.close(target)
+
+
+def _make(path: str, is_directory: bool, mode: int, within: int | None = None) -> None:
+    if is_directory:
+        os.mkdir(path, mode, dir_fd=within)
+    else:
+        os.mknod(path, stat.S_IFREG | mode, dir_fd=within)
+
+
+def _bind(source: int, target: int) -> None:
+    kernel.mount(str(source), str(target), kernel.BIND | kernel.RECURSIVE)
+
+
+def _is_directory(descriptor: int) -> bool:
+    return stat.S_ISDIR(os.fstat(descriptor).st_mode)
