@@ -38,31 +38,31 @@ def ps(arguments: list[str]) -> int:
     options, terms = _PS.parse(arguments)
     with connect(options.get("addr")) as cluster:
         jobs = cluster.jobs("/".join(terms)) if terms or "all" in options else _current(cluster)
-    jobs.sort(key=lambda job: _natural(job["id"]))
+    jobs.sort(key=lambda job: natural(job["id"]))
     columns: Columns = {
-        **{key.upper(): _value(key) for key in ("id", "user", "name", "state", "exit")},
-        "TIME": _run_time,
-        "NODES": _value("nodes"),
-        "COMMAND": _value("command"),
+        **{key.upper(): value(key) for key in ("id", "user", "name", "state", "exit")},
+        "TIME": run_time,
+        "NODES": value("nodes"),
+        "COMMAND": value("command"),
     }
-    show(json.dumps(jobs, indent=2) if "json" in options else _table(columns, jobs))
+    show(json.dumps(jobs, indent=2) if "json" in options else table(columns, jobs))
     return 0
 
 
 def nodes(arguments: list[str]) -> int:
     options, terms = _NODES.parse(arguments)
     with connect(options.get("addr")) as cluster:
-        found = sorted(cluster.nodes("/".join(terms)), key=lambda node: _natural(node["name"]))
+        found = sorted(cluster.nodes("/".join(terms)), key=lambda node: natural(node["name"]))
     columns: Columns = {
-        "NAME": _value("name"),
-        "STATE": _value("state"),
-        "CPUS": _share("cpus", str),
-        "MEM": _share("mem", format_size),
-        "GPUS": _share("gpus", str),
-        "LOAD": _value("load"),
-        "TAGS": _tags,
+        "NAME": value("name"),
+        "STATE": value("state"),
+        "CPUS": share("cpus", str),
+        "MEM": share("mem", format_size),
+        "GPUS": share("gpus", str),
+        "LOAD": value("load"),
+        "TAGS": tags,
     }
-    show(json.dumps(found, indent=2) if "json" in options else _table(columns, found))
+    show(json.dumps(found, indent=2) if "json" in options else table(columns, found))
     return 0
 
 
@@ -73,33 +73,36 @@ def _current(cluster: Cluster) -> list[Info]:
     return list({job["id"]: job for job in active + recent}.values())
 
 
-def _natural(name: str) -> list[str]:
+def natural(name: str) -> list[str]:
     """A key that puts n2 before n10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def _value(key: str) -> Callable[[Info], str]:
+def value(key: str) -> Callable[[Info], str]:
     return lambda info: info.get(key, "")
 
 
-def _share(key: str, formatted: Callable[[int], str]) -> Callable[[Info], str]:
+def share(key: str, formatted: Callable[[int], str]) -> Callable[[Info], str]:
     return lambda node: "/".join(formatted(int(node.get(k) or 0)) for k in (f"{key}_free", key))
 
 
-def _run_time(job: Info) -> str:
+def run_time(job: Info) -> str:
     if not job.get("started"):
         return ""
-    elapsed_s = float(job.get("ended") or time.time()) - float(job["started"])
-    minutes, seconds = divmod(max(0, int(elapsed_s)), 60)
+    return clock(float(job.get("ended") or time.time()) - float(job["started"]))
+
+
+def clock(span_s: float) -> str:
+    minutes, seconds = divmod(max(0, int(span_s)), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def _tags(node: Info) -> str:
+def tags(node: Info) -> str:
     keys = (key for key in node if key not in NODE_KEYS and key not in _PROBED)
     return " ".join(f"{key}={node[key]}" if node[key] else key for key in keys)
 
 
-def _table(columns: Columns, infos: list[Info]) -> str:
+def table(columns: Columns, infos: list[Info]) -> str:
     rows = [list(columns)]
     for info in infos:
         name, *middle, last = (printable(cell(info)) or "-" for cell in columns.values())

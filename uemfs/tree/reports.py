@@ -1,8 +1,4 @@
-"""The root's files for those who watch: `events`, `blocked` and `metrics`."""
-
-import os
-import time
-from collections import Counter
+"""The root's files for those who watch: `events` and `blocked`."""
 
 from uemfs.model.tags import escape
 from uemfs.ninep.files import Access, File, Handle
@@ -48,38 +44,3 @@ async def blocked(visit: Visit) -> str:
         for it in visit.host.blocked()
         if it.path != link.PATH and (caller.admin or it.user == caller.user)
     )
-
-
-async def metrics(visit: Visit) -> str:
-    """Of this server's own jobs, and of the nodes at and beneath it."""
-    index, home = visit.host.index, visit.host.home
-    nodes = [index.records[name] for name in index.names_of("node")]
-    up = [node for node in nodes if node.state != "down"]
-    node_states = Counter(node.state for node in nodes)
-    job_states = Counter(resident.job.state.state for resident in home.active.values())
-    with open("/proc/self/statm") as statm:
-        resident_bytes = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    families = [
-        _family("uem_nodes", "Nodes.", "state", node_states, "up draining drained down"),
-        _family(
-            "uem_jobs", "Jobs of this home.", "state", job_states, "new queued running stopped"
-        ),
-    ]
-    for counter, name in ("cpus", "cpus"), ("mem", "memory_bytes"), ("gpus", "gpus"):
-        free = sum(node.free(counter) for node in up)
-        counts = Counter(free=free, reserved=sum(node.total(counter) for node in up) - free)
-        families.append(
-            _family(f"uem_{name}", "On nodes not down.", "use", counts, "free reserved")
-        )
-    for name, kind, text, value in (
-        ("process_resident_memory_bytes", "gauge", "Resident memory.", resident_bytes),
-        ("process_open_fds", "gauge", "Open descriptors.", len(os.listdir("/proc/self/fd"))),
-        ("process_cpu_seconds_total", "counter", "CPU time.", round(time.process_time(), 3)),
-    ):
-        families.append(f"# HELP {name} {text}\n# TYPE {name} {kind}\n{name} {value}\n")
-    return "".join(families)
-
-
-def _family(name: str, text: str, label: str, counts: Counter[str], values: str) -> str:
-    samples = (f'{name}{{{label}="{value}"}} {counts[value]}\n' for value in values.split())
-    return f"# HELP {name} {text}\n# TYPE {name} gauge\n{''.join(samples)}"

@@ -1,0 +1,112 @@
+"""`uem top`, in a real terminal."""
+
+import re
+
+import pytest
+
+from benchmarks.cluster import UEM
+from benchmarks.terminal import Terminal
+from tests.support.cluster import Cluster
+from tests.support.needs import need_program
+from tests.support.waiting import eventually
+from uemfs.cli.live.survey import Survey
+from uemfs.daemon.local.plan import ROOT
+
+HOSTILE = "[red]x\x1b]2;owned\x07"
+AS_TEXT = r"[red]x\x1b]2;owned\x07"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster("name=a cpus=2", mount=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def api(cluster):
+    with cluster.connect() as api:
+        yield api
+    cluster.clear()
+
+
+@pytest.fixture
+def top(cluster):
+    need_program("tmux")
+    with Terminal([UEM, "top", "-d", "0.2"], cluster.environment, columns=220) as terminal:
+        yield terminal
+
+
+def see(terminal, pattern):
+    return eventually(terminal.screen, lambda screen: re.search(pattern, screen))
+
+
+def test_watch_read_and_kill(cluster, api, top):
+    see(top, r"Nodes: 1 up\. CPUs: 0 of 2 reserved[\s\S]*Queue: 0 waiting")
+    script = 'printf "%s\\n\\377\\302\\233\\nold\\rnew\\n" "$0"; echo oops >&2; sleep 600'
+    job = api.submit(["sh", "-c", script, HOSTILE], on="cpus=2", name=HOSTILE)
+    later = api.submit(["sleep", "600"], name="later")
+    cluster.await_info(f"proc/{job.id}", state="running")
+    job.ctl("progress", "0.25")
+    job.ctl("figure", "loss=0.5")
+    see(top, rf"{job.id} +\w+ +{re.escape(AS_TEXT)} +running +a +2 +\d\.\d .* 25% .*\[loss=0.5\]")
+    see(top, rf"Queue: 1 waiting[\s\S]*{later.id} .*later.*waiting for resources")
+
+    top.press("Enter")
+    see(top, rf"{job.id} stdout.*\n{re.escape(AS_TEXT)}\n\\xff\\x9b\nnew\n")
+    top.press("e")
+    see(top, "stderr.*\noops")
+    top.press("i")
+    see(top, "state=running")
+    for answer in "ny":
+        assert job.info()["state"] == "running"
+        top.press("k")
+        see(top, rf"Kill {job.id} \({re.escape(AS_TEXT)}")
+        top.press(answer)
+        eventually(top.screen, lambda screen: "y/n" not in screen)
+    assert job.wait() == 143
+    top.press("q")
+    see(top, rf"{later.id} .*running.*\n{job.id} .*killed 143[\s\S]*Queue: 0 waiting")
+    assert "owned" not in top.fact("pane_title")
+    top.press("q")
+    see(top, "status=0")
+
+
+def test_a_long_queue_a_filter_and_a_restart(cluster, api, top):
+    jobs = [api.submit(["true"], on="gpus=1", name=f"n{number}") for number in range(60)]
+    assert " n59 " not in see(top, "Queue: 60 waiting[\\s\\S]* n0 ")
+    top.press("Tab", "End")
+    assert " n0 " not in see(top, " n59 ")
+    top.press("/")
+    see(top, "terms, such as")
+    top.press("name~(", "Enter")
+    see(top, "bad term")
+    top.press("BSpace")
+    see(top, r"\nname~\s")
+    top.press("n1", "Enter")
+    see(top, "Queue: 11 waiting")
+    top.press("Escape")
+    see(top, "Queue: 60 waiting")
+
+    cluster.kill(ROOT)
+    see(top, re.escape(cluster.socket(ROOT)))
+    cluster.restart(ROOT)
+    jobs[0].kill()
+    eventually(top.screen, lambda it: "59 waiting" in it and cluster.socket(ROOT) not in it)
+
+
+def test_a_job_that_vanishes_without_an_event_is_dropped(api):
+    job = api.submit(["true"])
+    job.wait()
+    survey = Survey(api, f"id={job.id}")
+    assert list(survey.look())[-1].started == [job.id]
+    job.release()
+    assert survey.examine([job.id], afresh=True).started == []
+
+
+def test_without_a_terminal_it_prints_once(cluster, api):
+    job = api.submit(["true"], on="gpus=7", name=HOSTILE)
+    text = cluster.uem("top", "gpus=7").stdout
+    assert re.search(rf"Queue: 1 waiting\n.*\n{job.id} +\w+ +{re.escape(AS_TEXT)} +gpus=7", text)
+    assert "bad term" in cluster.uem("top", "name~(", status=1).stderr
+    assert "at least 0.1s" in cluster.uem("top", "-d", "0", status=2).stderr
+    assert "not a duration" in cluster.uem("top", "-d", "soon", status=2).stderr

@@ -1,0 +1,188 @@
+"""The screen of `uem top`. All reading is done by threads, so that no server can hold up a key."""
+
+import asyncio
+import threading
+import time
+from typing import ClassVar, NoReturn
+
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.message import Message
+from textual.widgets import Footer, Input, Label
+
+from uemfs.cli.live import columns
+from uemfs.cli.live.roster import Roster
+from uemfs.cli.live.screens import JobFiles, Question
+from uemfs.cli.live.survey import Picture, Survey
+from uemfs.cli.live.widgets import Table
+from uemfs.cli.streams import printable
+from uemfs.client.background import in_background
+from uemfs.client.cluster import Cluster
+from uemfs.client.session import Session
+from uemfs.model.query import parse
+
+SETTLE_S = 0.03  # keys that repeat faster than this cause one reading
+MAX_NOTE_CHARS = 400
+
+
+class Looked(Message):
+    def __init__(self, picture: Picture, trouble: str = "") -> None:
+        super().__init__()
+        self.picture, self.trouble = picture, trouble
+
+
+class Top(App[None]):
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = "#started"
+    CSS = """
+    Table, Pager { border-top: solid $primary; border-title-style: bold; scrollbar-size: 1 1; }
+    Table { overflow: hidden auto; height: 1fr; min-height: 3; }
+    Table:focus { border-top: double $primary; }
+    #note { height: 1; width: 1fr; }
+    #note.trouble { color: ansi_red; text-style: bold; }
+    JobFiles { background: $background; }
+    Question { align: center middle; }
+    Question Label { border: round $primary; padding: 1 2; max-width: 90%; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("q", "quit", "Quit"),
+        Binding("ctrl+c", "quit", show=False, priority=True),
+        Binding("enter,o", "open('stdout')", "Output", key_display="enter"),
+        Binding("e", "open('stderr')", "Errors"),
+        Binding("i", "open('info')", "Info"),
+        Binding("k", "kill", "Kill"),
+        Binding("slash", "ask_terms", "Filter"),
+        Binding("escape", "filter('')", show=False),
+        Binding("r", "relist", "Refresh"),
+    ]
+
+    def __init__(self, session: Session, terms: str, interval_s: float) -> None:
+        super().__init__()
+        self.theme = "ansi-dark"  # the terminal's own colours
+        self._session, self._cluster = session, Cluster(session)
+        self._survey, self._interval_s = Survey(self._cluster, terms), interval_s
+        self._nodes_table = Table(columns.NODES, "nodes")
+        self._started_table = Table(columns.STARTED, "started")
+        self._waiting_table = Table(columns.WAITING, "waiting")
+        self._note = Label(id="note", markup=False)
+        self._terms = Input(placeholder="terms, such as user=alice/name~^sweep", compact=True)
+        self._terms.display = False
+        self._last = Looked(Picture())
+        self._wanted: list[str] = []
+        self._wake = threading.Event()
+        self._next_look = 0.0
+
+    def compose(self) -> ComposeResult:
+        yield from (
+            self._nodes_table,
+            self._started_table,
+            self._waiting_table,
+            self._note,
+            self._terms,
+            Footer(),
+        )
+
+    def on_mount(self) -> None:
+        for work in self._survey.follow_events, self._watch:
+            self.run_worker(asyncio.wrap_future(in_background(work)))  # a crash is then shown
+
+    def _watch(self) -> NoReturn:
+        survey = self._survey
+        while True:
+            self._wake.clear()
+            try:
+                if is_due := time.monotonic() >= self._next_look:
+                    self._next_look = time.monotonic() + self._interval_s
+                    for _ in survey.look():
+                        self.post_message(Looked(survey.examine(self._wanted, afresh=False)))
+                self.post_message(Looked(survey.examine(self._wanted, afresh=is_due)))
+            except OSError as error:
+                self.post_message(Looked(survey.picture, error.strerror or str(error)))
+            if self._wake.wait(max(0.0, self._next_look - time.monotonic())):
+                time.sleep(SETTLE_S)
+
+    def on_looked(self, looked: Looked) -> None:
+        self._last, picture = looked, looked.picture
+        self._nodes_table.show(columns.nodes_title(picture), list(picture.nodes), picture.nodes)
+        self._started_table.show(columns.started_title(picture), picture.started, picture.jobs)
+        self._waiting_table.show(columns.waiting_title(picture), picture.waiting, picture.jobs)
+        for table, rows in (
+            (self._nodes_table, picture.nodes),
+            (self._waiting_table, picture.waiting),
+        ):
+            table.styles.max_height = max(3, min(len(rows) + 2, self.size.height // 3))
+        self.on_table_moved()
+
+    def on_table_moved(self) -> None:
+        wanted = [*self._started_table.in_sight, *self._waiting_table.in_sight]
+        if wanted != self._wanted:
+            self._wanted = wanted
+            self._wake.set()
+        terms, reason = self._survey.roster.terms, self._chosen_info().get("reason", "")
+        note = self._last.trouble or f"[{terms}] " * bool(terms) + reason
+        if (note := printable(note[:MAX_NOTE_CHARS])) != self._note.content:
+            self._note.update(note)
+        self._note.set_class(bool(self._last.trouble), "trouble")
+
+    def action_open(self, name: str) -> None:
+        if self.focused is self._nodes_table and self._nodes_table.chosen:
+            self.action_filter(f"nodes={self._nodes_table.chosen}")
+        elif job := self._chosen_job():
+            self.push_screen(JobFiles(self._session, job, name))
+
+    def action_kill(self) -> None:
+        if not (job := self._chosen_job()):
+            return
+        info = self._last.picture.jobs.get(job, {})
+        about = f" ({info['name'][:60]}, of {info['user']})" if "name" in info else ""
+
+        def answered(is_sure: bool | None) -> None:
+            if is_sure:
+                self.run_worker(self._kill(job))
+
+        self.push_screen(Question(printable(f"Kill {job}{about}?")), answered)
+
+    async def _kill(self, job: str) -> None:
+        try:
+            await asyncio.wrap_future(in_background(self._cluster.job(job).kill))
+        except OSError as error:
+            self._complain(error)
+
+    def action_ask_terms(self) -> None:
+        self._terms.display, self._terms.value = True, self._survey.roster.terms
+        self._terms.focus()
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        self.action_filter(event.value.strip())
+
+    def action_filter(self, terms: str) -> None:
+        try:
+            parse(tuple(filter(None, terms.split("/"))))
+        except OSError as error:
+            return self._complain(error)
+        self._terms.display = False
+        self._started_table.focus()
+        if terms != self._survey.roster.terms:
+            self._survey.roster = Roster(self._cluster, terms)
+            self.action_relist()
+        return None
+
+    def action_relist(self) -> None:
+        self._survey.roster.doubt()
+        self._next_look = 0.0
+        self._wake.set()
+
+    def _chosen_job(self) -> str | None:
+        if isinstance(self.screen, JobFiles):
+            return self.screen.job
+        table = self.focused
+        return table.chosen if isinstance(table, Table) and table is not self._nodes_table else None
+
+    def _chosen_info(self) -> dict[str, str]:
+        picture = self._last.picture
+        if self.focused is self._nodes_table:
+            return picture.nodes.get(self._nodes_table.chosen or "", {})
+        return picture.jobs.get(self._chosen_job() or "", {})
+
+    def _complain(self, error: OSError) -> None:
+        self.notify(printable(error.strerror or str(error)), severity="error", markup=False)

@@ -1,0 +1,104 @@
+"""What is shown of nodes and jobs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from uemfs.cli.listings import RECENT_S, Columns, Info, clock, run_time, share, tags, value
+from uemfs.cli.live.roster import Group
+from uemfs.cli.live.survey import Picture
+from uemfs.model.live import FIGURE_PREFIX
+from uemfs.model.units import format_size, quantity
+
+Cell = Callable[[Info], str]
+
+
+def _number(key: str, formatted: Callable[[float], str]) -> Cell:
+    """A tag can hold any text."""
+    return lambda info: "" if (it := quantity(info.get(key, ""))) is None else formatted(it)
+
+
+def _size(size: float) -> str:
+    return format_size(int(size))
+
+
+def _from_now(when: float) -> str:
+    return clock(when - time.time())
+
+
+def _memory(job: Info) -> str:
+    return _number("max_rss" if job.get("exit") else "mem_used", _size)(job)
+
+
+def _state(job: Info) -> str:
+    return job["state"] if job.get("exit", "") in ("", "0") else f"{job['state']} {job['exit']}"
+
+
+def _progress(job: Info) -> str:
+    if "tasks" in job:
+        return f"{int(job['tasks_done']) + int(job['tasks_failed'])}/{job['tasks']}"
+    return _number("progress", "{:.0%}".format)(job)
+
+
+def _doing(job: Info) -> str:
+    own = (key for key in job if key.startswith(FIGURE_PREFIX))
+    figures = " ".join(f"{key.removeprefix(FIGURE_PREFIX)}={job[key]}" for key in own)
+    return f"[{figures}] " * bool(figures) + job.get("command", "")
+
+
+NODES: Columns = {
+    "NAME": value("name"),
+    "STATE": value("state"),
+    "CPUS FREE": share("cpus", str),
+    "BUSY": _number("cpus_used", "{:.1f}".format),
+    "MEM FREE": share("mem", format_size),
+    "GPUS FREE": share("gpus", str),
+    "LOAD": value("load"),
+    "TAGS": tags,
+}
+_WHOSE: Columns = {key.upper(): value(key) for key in ("id", "user", "name")}
+STARTED: Columns = {
+    **_WHOSE,
+    "STATE": _state,
+    "NODES": value("nodes"),
+    "CPUS": lambda job: str(int(job["cpus"]) * int(job["num"])) if "cpus" in job else "",
+    "BUSY": _number("cpus_used", "{:.1f}".format),
+    "THR": value("threads"),
+    "MEM": _memory,
+    "TIME": run_time,
+    "DONE": _progress,
+    "LEFT": _number("estimated_end", _from_now),
+    "COMMAND": _doing,
+}
+WAITING: Columns = {
+    **_WHOSE,
+    "TERMS": value("terms"),
+    "WAITED": _number("submitted", lambda when: clock(time.time() - when)),
+    "START IN": _number("estimated_start", _from_now),
+    "REASON": value("reason"),
+}
+
+
+def nodes_title(picture: Picture) -> str:
+    nodes = picture.nodes.values()
+    states = Counter(node["state"] for node in nodes)
+    live = [node for node in nodes if node["state"] != "down"]
+    total, free, busy = (
+        sum(max(0, quantity(node.get(key, "")) or 0) for node in live)
+        for key in ("cpus", "cpus_free", "cpus_used")
+    )
+    counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common()) or "none"
+    return f"Nodes: {counts}. CPUs: {total - free:,} of {total:,} reserved, {busy:.1f} busy"
+
+
+def started_title(picture: Picture) -> str:
+    running, ended = _count(picture, "running"), _count(picture, "ended")
+    return f"Jobs: {running} running, {ended} ended in the last {RECENT_S // 60} minutes"
+
+
+def waiting_title(picture: Picture) -> str:
+    return f"Queue: {_count(picture, 'waiting')} waiting"
+
+
+def _count(picture: Picture, group: Group) -> str:
+    return f"{len(picture.ids[group]):,}" if group in picture.ids else "…"
