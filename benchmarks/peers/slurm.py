@@ -22,6 +22,8 @@ from typing import Self
 
 import psutil
 
+from benchmarks.peers import ordinary
+
 PACKAGES = "slurm-wlm munge iproute2 util-linux tini"
 
 _PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
@@ -135,6 +137,19 @@ class Slurm:
         with self.inside():
             return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
 
+    def as_user(self) -> list[str]:
+        """Words before a command that is to run on this Slurm's host, as a user without root."""
+        [init] = psutil.Process(self._host.pid).children()
+        enter = ["nsenter", f"--target={init.pid}", "--net", "--uts", "--mount", "--pid"]
+        return [*enter, *ordinary.dropping_root(), "env", f"SLURM_CONF={self.dir}/slurm.conf"]
+
+    def forget_jobs(self) -> None:
+        """Start the controller again without its state, as after the loss of its disk."""
+        [controller] = (it for it in self.daemons() if it.name() == "slurmctld")
+        controller.kill()
+        psutil.wait_procs([controller], _START_S)
+        self._start_controller()
+
     def daemons(self) -> list[psutil.Process]:
         return psutil.Process(self._host.pid).children(recursive=True)
 
@@ -173,9 +188,10 @@ class Slurm:
 
     def _new_host(self) -> subprocess.Popen[str]:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        script = f"ulimit -n {most_files}\n{ordinary.exposing_script()}{_HOST}"
         unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
         return subprocess.Popen(
-            [*unshare, "tini", "--", "sh", "-ec", f"ulimit -n {most_files}{_HOST}"],
+            [*unshare, "tini", "--", "sh", "-ec", script],
             cwd=self.dir,
             env=self._environment() | {"PATH": _PATH},
             stdin=subprocess.PIPE,
@@ -189,12 +205,15 @@ class Slurm:
         socket = self.dir / "munge.socket"
         self._start(f"munged --foreground --num-threads=10 --socket={socket} {' '.join(files)}")
         self._await("munged", socket.exists)
-        self._start("slurmctld -D -c -i")
-        self._await("slurmctld", lambda: "UP" in self._ask("scontrol", "ping"))
+        self._start_controller()
         for name in self.names:
             self._start(f"slurmd -D -N {name}")
         all_idle = ["idle"] * len(self.names)
         self._await("slurmd", lambda: self._ask("sinfo", "-hNo%T").split() == all_idle)
+
+    def _start_controller(self) -> None:
+        self._start("slurmctld -D -c -i")
+        self._await("slurmctld", lambda: "UP" in self._ask("scontrol", "ping"))
 
     def _start(self, command: str) -> None:
         print(command, file=self._host.stdin, flush=True)

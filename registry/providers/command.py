@@ -18,7 +18,9 @@ class Command(Provider):
 
     def __init__(self, settings: Settings, options: Options) -> None:
         super().__init__(settings, options)
-        self._commands = {key: options.take(key, _argv, ()) for key in ("start", "stop", "status")}
+        self._commands: dict[str, tuple[str, ...]] = {
+            key: options.take(key, _argv, ()) for key in ("start", "stop", "status")
+        }
         options.refuse_the_rest()  # first, since a slip of the pen explains a missing key
         for key in ("start", "stop"):
             if not self._commands[key]:
@@ -29,8 +31,10 @@ class Command(Provider):
         return printed.strip().rpartition("\n")[2].replace("\0", "")[:MAX_HANDLE_CHARS]
 
     def follow(self, allocations: Sequence[Allocation]) -> Mapping[str, Progress]:
-        ended = {}
-        for allocation in allocations if self._commands["status"] else ():
+        ended: dict[str, Progress] = {}
+        if not self._commands["status"]:
+            return ended
+        for allocation in allocations:
             try:
                 self._run("status", allocation)
             except programs.Failed as failure:

@@ -16,7 +16,7 @@ import msgspec
 from uemfs.model.query import Query
 from uemfs.model.record import Facts, Record
 from uemfs.model.resources import Amounts
-from uemfs.model.units import format_size
+from uemfs.model.units import format_number, format_size
 from uemfs.registry.matching import could_hold
 from uemfs.registry.providers.options import DEFAULT_NODES, Options, Settings
 
@@ -76,6 +76,7 @@ class Granted(NamedTuple):
 class Provider:
     """`offer` must answer at once. The other methods run in threads, and raise OSError."""
 
+    hosts: Sequence[str] = ()  # if it has a fixed list of them
     is_personal = True  # its daemons run as the registry's user, and so serve no other
 
     def __init__(self, settings: Settings, options: Options) -> None:
@@ -139,11 +140,13 @@ def unmet(query: Query, node: Record) -> str:
 
 
 def spell_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{format_number(seconds)}s"
     parts, rest = [], round(seconds)
     for unit, size in ("d", 86400), ("h", 3600), ("m", 60), ("s", 1):
         count, rest = divmod(rest, size)
         parts += [f"{count}{unit}"] if count else []
-    return "".join(parts) or "0s"
+    return "".join(parts)
 
 
 def spell_nodes(count: int) -> str:

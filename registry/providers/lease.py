@@ -10,10 +10,8 @@ from msgspec.structs import replace
 
 from uemfs.model.query import parse
 from uemfs.model.record import Record
-from uemfs.model.resources import NEVER
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.messages.provided import Farewell, Leave
-from uemfs.peer.requests import Caller
 from uemfs.registry.providers.interface import Progress, spell_duration, unmet
 from uemfs.registry.providers.ledger import Entry
 
@@ -38,6 +36,8 @@ class Lease:
         self._running_since = math.inf
         self._down_since: dict[str, float] = {}
         self._is_planned = True  # the going of its nodes so far
+        self._is_seen = is_new  # by this daemon; an end before that is no reason to rest
+        self._has_failed = False
         self._evicts = True
 
     @property
@@ -47,8 +47,17 @@ class Lease:
     @property
     def coming(self) -> list[str]:
         """Those yet to join, or to find this registry again."""
-        back = self.entry.joined if time.monotonic() >= self._rejoined_by else ()
-        return [name for name in self.staying if name not in back and not self.record(name)]
+        is_early = time.monotonic() < self._rejoined_by
+        return [
+            name
+            for name in self.staying
+            if name not in self.entry.joined or (is_early and not self.record(name))
+        ]
+
+    @property
+    def serving(self) -> list[Record]:
+        names = (name for name in self.staying if name in self.entry.joined)
+        return list(filter(None, map(self.record, names)))
 
     def record(self, name: str) -> Record | None:
         """Of one of its nodes, if that is not down."""
@@ -59,14 +68,17 @@ class Lease:
     def end(self, why: str, is_failure: bool = False, evict: bool = True) -> None:
         if not self.entry.ending:
             self.entry.ending, self._evicts = why, evict
-            self._pool.ended(self, is_failure)
+            self._has_failed = is_failure
+            if is_failure:
+                self._pool.write_off(self, rests=self._is_seen)
+            self._office.reconsider()
             self.changes.notify()
 
     def give_back(self, why: str) -> None:
         """Unless a node turns out to be busy."""
         self.used_at = time.monotonic()
         if up := list(filter(self.record, self.staying)):
-            self._office.tasks.start(self._office.mesh.scatter(up, Leave(why, True), Caller()))
+            self._office.tasks.start(self._office.mesh.scatter(up, Leave(why, if_idle=True)))
         else:
             self.end(why)
 
@@ -84,6 +96,8 @@ class Lease:
         self._office.save_soon()
         await self._send_away()
         await self._stop()
+        if not self._has_failed:
+            self._pool.note(f"gave back {self.name}: {self.entry.ending}")
         await self._clear()
 
     async def _start(self) -> None:
@@ -105,6 +119,7 @@ class Lease:
         for name in self.nodes:
             if record := self.record(name):
                 self._down_since.pop(name, None)
+                self._is_seen = True
                 if name not in entry.joined:
                     self._welcome(record, now)
             elif name in entry.gone:
@@ -122,10 +137,8 @@ class Lease:
             due = min(due, self._running_since + patience_s)
             if now >= self._running_since + patience_s:
                 self.end(f"{absent[0]} did not join within {spell_duration(patience_s)}", True)
-        if now < self._rejoined_by:
-            return min(due, self._rejoined_by)
         self._office.reconsider()
-        return due
+        return min(due, self._rejoined_by) if now < self._rejoined_by else due
 
     def _welcome(self, record: Record, now: float) -> None:
         entry = self.entry
@@ -133,7 +146,7 @@ class Lease:
         self.used_at = now
         self._office.save_soon()
         term = unmet(parse(entry.terms, self._office.index.counters), record)
-        if not term and entry.limit_s and now + entry.limit_s > record.facts.ends < NEVER:
+        if not term and entry.limit_s and now + entry.limit_s > record.facts.ends:
             term = f"time={spell_duration(entry.limit_s)}"
         if term:
             self.end(f"{record.name} has joined, but does not satisfy {term}", is_failure=True)
@@ -169,8 +182,8 @@ class Lease:
 
         await self.changes.until(is_back, self._rejoined_by - time.monotonic())
         if up := list(filter(self.record, self.nodes)):
-            request = Leave(self.entry.ending, False, self._evicts)
-            await self._office.mesh.scatter(up, request, Caller())
+            request = Leave(self.entry.ending, if_idle=False, evict=self._evicts)
+            await self._office.mesh.scatter(up, request)
             await self._await_silence(self._office.leave_s)
 
     async def _stop(self) -> None:

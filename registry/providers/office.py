@@ -3,11 +3,16 @@
 import asyncio
 import errno
 import logging
+import time
+import traceback
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, TypeVar
 
+from uemfs.model.tags import escape
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.mesh import Mesh
 from uemfs.registry.index import Index
@@ -15,6 +20,7 @@ from uemfs.registry.providers.consulate import Consulate
 from uemfs.registry.providers.ledger import Ledger
 
 THREADS = 64
+KEPT_DECISIONS = 12
 
 T = TypeVar("T")
 
@@ -36,8 +42,15 @@ class Office:
     reconsider: Callable[[], None] = lambda: None
     tasks: Tasks = field(default_factory=Tasks)
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(THREADS))
+    decisions: deque[str] = field(default_factory=lambda: deque(maxlen=KEPT_DECISIONS))
     _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
     _saved: bytes = b""
+
+    def note(self, provider: str, decision: str) -> None:
+        log.info("%s: %s", provider, escape(decision))
+        self.decisions.append(f"{datetime.now():%H:%M:%S} {provider}: {decision}")
+        event = {"time": round(time.time(), 3), "event": "provider", "provider": provider}
+        self.announce(event | {"decision": decision})
 
     async def call(self, method: Callable[..., T], *arguments: object) -> T:
         """In a thread. Whatever a plug-in raises becomes an OSError with a sentence."""
@@ -47,8 +60,7 @@ class Office:
         except OSError as error:
             raise OSError(error.errno, error.strerror or str(error)) from None
         except Exception as error:
-            log.exception("a provider failed")
-            raise OSError(errno.EIO, f"it failed with {error!r}") from None
+            raise OSError(errno.EIO, blame(error)) from None
 
     async def save(self) -> None:
         """Those who wait together share a write."""
@@ -65,3 +77,9 @@ class Office:
                 log.warning("%s", error.strerror)
 
         self.tasks.start(save())
+
+
+def blame(error: Exception) -> str:
+    """For a fault in a plug-in."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"it failed with {error!r} at {place.filename}:{place.lineno}"

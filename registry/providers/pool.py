@@ -3,8 +3,6 @@
 import logging
 import math
 import time
-from collections import deque
-from datetime import datetime
 from typing import NamedTuple
 
 from uemfs.model.query import Query
@@ -28,18 +26,21 @@ from uemfs.registry.providers.interface import (
 )
 from uemfs.registry.providers.lease import Lease
 from uemfs.registry.providers.ledger import Entry
-from uemfs.registry.providers.office import Office
+from uemfs.registry.providers.office import Office, blame
 
 LOOK_S = (0.5, 30.0)  # between looks at the allocations: after a change, and at the longest
 SURVEY_S = 300.0
 MAX_BACKOFF_S = 600.0
-KEPT_DECISIONS = 8
 
 log = logging.getLogger(__name__)
 
 
 class AtLimit(Declined):
     """Giving other nodes back would help."""
+
+
+class Unsuitable(Declined):
+    """Not worth telling, if another provider has more to say."""
 
 
 class Rest(NamedTuple):
@@ -53,7 +54,6 @@ class Pool:
         self.office, self.provider, self.settings = office, provider, provider.settings
         self.name = provider.settings.name
         self.leases: dict[str, Lease] = {}
-        self.decisions: deque[str] = deque(maxlen=KEPT_DECISIONS)
         self.stuck: set[str] = set()  # allocations that could not be given back
         self.changes = Changes()
         self.is_surveyed = False
@@ -124,14 +124,10 @@ class Pool:
     def expected(self, offer: Offer, name: str) -> Record:
         return expected(self.settings, offer, name, self._users())
 
-    def ended(self, lease: Lease, is_failure: bool) -> None:
+    def write_off(self, lease: Lease, rests: bool) -> None:
         why, key = lease.entry.ending, _key(lease.entry.allocation.offer)
-        if is_failure:
-            pause_s = self._rest(key, why)
-            self.note(f"wrote off {lease.name} and rests {spell_duration(pause_s)}: {why}")
-        else:
-            self.note(f"gave back {lease.name}: {why}")
-        self.office.reconsider()
+        rest = f" and rests {spell_duration(self._rest(key, why))}" if rests else ""
+        self.note(f"wrote off {lease.name}{rest}: {why}")
 
     def stop_failed(self, lease: Lease) -> None:
         self.stuck.add(lease.name)
@@ -145,10 +141,7 @@ class Pool:
         return max(min(2 * pause_s, MAX_BACKOFF_S), self.settings.backoff_s)
 
     def note(self, decision: str) -> None:
-        log.info("%s: %s", self.name, decision)
-        self.decisions.append(f"{datetime.now():%H:%M:%S} {self.name}: {decision}")
-        event = {"time": round(time.time(), 3), "event": "provider", "provider": self.name}
-        self.office.announce(event | {"decision": decision})
+        self.office.note(self.name, decision)
 
     def look_soon(self) -> None:
         self._look_s = LOOK_S[0]
@@ -164,15 +157,15 @@ class Pool:
         try:
             offer = self.provider.offer(need)
         except Declined as refusal:
-            resting = next(filter(None, map(self._resting, self._rests)), "")
+            resting = next(filter(None, map(self._resting, self.provider.hosts)), "")
             raise Declined(f"{refusal}: {resting}" if resting else str(refusal)) from None
         except Exception as error:
-            raise Declined(f"it failed with {error!r}") from None
+            raise Declined(blame(error)) from None
         if offer.nodes < 1:
             raise Declined("it offers no nodes")
         name = node_name(offer.host) if offer.host else ""
         if term := unmet(need.query, self.expected(offer, name)):
-            raise Declined(f"its nodes would not satisfy {term}")
+            raise Unsuitable(f"its nodes would not satisfy {term}")
         if offer.time_s and offer.time_s - MARGIN_S < need.time_s < math.inf:
             raise Declined(
                 f"the job may run for {spell_duration(need.time_s)}, and an allocation lasts"

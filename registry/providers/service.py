@@ -5,7 +5,7 @@ import errno
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from uemfs.model.query import Query, parse
@@ -18,7 +18,7 @@ from uemfs.registry.providers.demand import Filling, Room, kinds
 from uemfs.registry.providers.interface import Declined, Provider, spell_duration
 from uemfs.registry.providers.lease import Lease
 from uemfs.registry.providers.office import Office
-from uemfs.registry.providers.pool import AtLimit, Pool, describe
+from uemfs.registry.providers.pool import AtLimit, Pool, Unsuitable, describe
 from uemfs.registry.queue.service import Queue
 
 REST_S = 0.05  # between rounds, or ten times as long as one took
@@ -64,16 +64,17 @@ class Providers:
         alike = (it.want.job for it in orders if (it.query, it.want.user) == (query, user))
         remark = next(filter(None, map(remarks.get, alike)), "")
         if not remark and lacking > 0:
-            remark = "; ".join(self._prospect(it, query, user, lacking) for it in self._each())
-        return [line for pool in self._each() for line in pool.decisions], remark
+            remark = self._prospect(query, user, lacking)
+        return list(self._office.decisions), remark
 
     def info(self) -> dict[str, str]:
-        info = {}
-        for pool in self._each():
+        info: dict[str, str] = {}
+        for pool in self._pools.values():
             coming = sum(len(lease.coming) for lease in pool.leases.values())
             is_asking = coming or self._answered < self._asked or not pool.is_surveyed
             facts = {"kind": pool.settings.kind, "limit": pool.provider.most_nodes}
-            facts |= {"nodes": pool.staying - coming, "coming": coming}
+            facts |= {"nodes": sum(len(it.serving) for it in pool.leases.values())}
+            facts |= {"coming": coming}
             facts |= {"fault": "; ".join(dict.fromkeys(pool.faults))}
             facts |= {"state": "asking" if is_asking and (coming or not pool.faults) else "steady"}
             info |= {f"provider.{pool.name}.{key}": str(it) for key, it in facts.items()}
@@ -82,10 +83,10 @@ class Providers:
     async def halt(self) -> None:
         """Give everything back, as far as that can be done now."""
         self._is_halting = True
-        for pool in self._each():
+        for pool in self._pools.values():
             for lease in pool.leases.values():
                 lease.end("its registry was halted", evict=False)
-        for pool in self._each():
+        for pool in self._pools.values():
             await pool.changes.until(lambda pool=pool: pool.leases.keys() <= pool.stuck)  # type: ignore[misc]
 
     async def close(self) -> None:
@@ -97,9 +98,6 @@ class Providers:
             await self._office.save()
         except OSError as error:
             log.warning("%s", error.strerror)
-
-    def _each(self) -> Iterator[Pool]:
-        return iter(self._pools.values())
 
     def _recover(self) -> None:
         entries = self._office.ledger.contents.entries
@@ -137,21 +135,21 @@ class Providers:
         self._changes.notify()
 
     async def _decide_forever(self) -> None:
-        for pool in self._each():
+        for pool in self._pools.values():
             pool.survey_if_due()
         while not self._is_halting:
             asked, now = self._asked, time.monotonic()
             due = self._decide(now)
             self._answered = asked
             self._changes.notify()
-            if self._remarks or any(pool.leases for pool in self._each()):
+            if self._remarks or any(pool.leases for pool in self._pools.values()):
                 await asyncio.sleep(max(REST_S, 10 * (time.monotonic() - now)))
             await self._changes.until(lambda: self._answered < self._asked, due - time.monotonic())
 
     def _decide(self, now: float) -> float:
         """One round. Returns when the next is due if nothing happens."""
         waiting, cramped, needed = kinds(self._queue.wanting_nodes()), set[Pool](), set[Lease]()
-        for pool in self._each():
+        for pool in self._pools.values():
             if waiting or pool.staying < pool.settings.keep or not pool.is_surveyed:
                 pool.survey_if_due()
             self._keep_up(pool)
@@ -159,32 +157,31 @@ class Providers:
         for alike in waiting:
             filling = Filling(alike, now)
             filling.pour_into(rooms)
-            refusals = self._provide(filling, rooms, cramped)
+            refusals = self._provide(filling, rooms)
+            cramped.update(pool for pool, it in refusals.items() if isinstance(it, AtLimit))
             jobs = (order.want.job for order in alike)
             for count, used in filling.used:
                 needed.update(filter(None, (room.lease for room in used)))
                 self._remarks |= dict.fromkeys(islice(jobs, count), _awaited(used))
-            self._remarks |= dict.fromkeys(jobs, "; ".join(refusals))
-        dues = [self._give_back(it, needed, it in cramped, now) for it in self._each()]
-        return min(*dues, *(pool.next_change(now) for pool in self._each()))
+            self._remarks |= dict.fromkeys(jobs, _telling(refusals))
+        dues = [self._give_back(it, needed, it in cramped, now) for it in self._pools.values()]
+        return min(*dues, *(pool.next_change(now) for pool in self._pools.values()))
 
     def _rooms(self) -> list[Room]:
         """The cluster's own nodes first, then those provided, then those on their way."""
-        index, rooms = self._index, []
-        for record in map(index.records.__getitem__, index.names_of("node")):
-            if record.state == "up" and not index.sources[record.name].is_peer:
-                lease = found[1] if (found := self._holder(record)) else None
-                if not lease or record.name in lease.staying:
-                    rooms.append(Room(self._placer.as_promised(record), lease))
-        rooms.sort(key=lambda room: (bool(room.lease), room.record.name))
-        for pool in self._each():
-            rooms += (it for lease in pool.leases.values() for it in _promised(pool, lease))
-        return rooms
+        index, seen = self._index, self._placer.as_promised
+        ours = (index.records[it] for it in index.names_of("node") if not index.sources[it].is_peer)
+        leases = [(pool, lease) for pool in self._pools.values() for lease in pool.leases.values()]
+        return [
+            *(Room(seen(it)) for it in ours if it.state == "up" and not self._holder(it)),
+            *(Room(seen(it), lease) for _, lease in leases for it in lease.serving),
+            *(room for pool, lease in leases for room in _promised(pool, lease)),
+        ]
 
-    def _provide(self, filling: Filling, rooms: list[Room], cramped: set[Pool]) -> list[str]:
+    def _provide(self, filling: Filling, rooms: list[Room]) -> dict[Pool, Declined]:
         """Ask the providers in turn. Returns why each will do no more."""
-        order, refusals = filling.order, []
-        for pool in self._each():
+        order, refusals = filling.order, {}
+        for pool in self._pools.values():
             try:
                 while left := filling.left:
                     added = self._ask(pool, order, order.query.num - len(filling.spare), left)
@@ -193,9 +190,7 @@ class Providers:
                     if filling.left == left:
                         raise Declined("its nodes would not take the job")
             except Declined as refusal:
-                refusals.append(f"{pool.name}: {refusal}")
-                if isinstance(refusal, AtLimit):
-                    cramped.add(pool)
+                refusals[pool] = refusal
         return refusals
 
     def _ask(self, pool: Pool, order: Order, nodes: int, jobs: int) -> list[Room]:
@@ -220,8 +215,8 @@ class Providers:
         if is_cramped:
             idle_s, why = 0, "it was idle, and other jobs need nodes of another kind"
         for lease in sorted(pool.leases.values(), key=lambda lease: lease.used_at):
-            records = filter(None, map(lease.record, lease.staying))
-            if lease in needed or any(self._placer.as_promised(it).claims for it in records):
+            records = map(self._placer.as_promised, filter(None, map(lease.record, lease.staying)))
+            if lease in needed or any(record.claims for record in records):
                 lease.used_at = now
             elif lease.staying and staying - len(lease.staying) >= pool.settings.keep:
                 staying -= len(lease.staying)
@@ -230,15 +225,24 @@ class Providers:
                 due = min(due, lease.used_at + max(idle_s, LEAST_IDLE_S))
         return due
 
-    def _prospect(self, pool: Pool, query: Query, user: str, nodes: int) -> str:
+    def _prospect(self, query: Query, user: str, nodes: int) -> str:
         if query.spot or query.inside:
-            return f"{pool.name}: it supplies no spot or in= jobs"
-        try:
-            offers = pool.propose(query, user, query.time_s or math.inf, nodes, 1)
-        except Declined as refusal:
-            return f"{pool.name}: {refusal}"
-        asked = ", ".join(map(describe, offers[:3])) + ", ..." * (len(offers) > 3)
-        return f"{pool.name}: for a job in wait/ or queue/, it would ask for {asked}"
+            return "providers are not asked for spot or in= jobs"
+        refusals = {}
+        for pool in self._pools.values():
+            try:
+                offers = pool.propose(query, user, query.time_s or math.inf, nodes, 1)
+            except Declined as refusal:
+                refusals[pool] = refusal
+            else:
+                asked = ", ".join(map(describe, offers[:3])) + ", ..." * (len(offers) > 3)
+                return f"{pool.name}: for a job in wait/ or queue/, it would ask for {asked}"
+        return _telling(refusals)
+
+
+def _telling(refusals: dict[Pool, Declined]) -> str:
+    telling = {pool: it for pool, it in refusals.items() if not isinstance(it, Unsuitable)}
+    return "; ".join(f"{pool.name}: {it}" for pool, it in (telling or refusals).items())
 
 
 def _promised(pool: Pool, lease: Lease) -> list[Room]:

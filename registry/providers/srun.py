@@ -32,8 +32,8 @@ class Srun(OnHosts):
     def __init__(self, settings: Settings, options: Options) -> None:
         super().__init__(settings, options)
         self._job = options.take("job", str, "")
-        hosts = options.take("hosts", lambda value: hostlist.expand(text(value)), [])
-        cpus = options.take("host_cpus", lambda value: _counts(str(value)), [])
+        hosts: list[str] = options.take("hosts", lambda value: hostlist.expand(text(value)), [])
+        cpus: list[int] = options.take("host_cpus", lambda value: _counts(str(value)), [])
         if not self._job or not hosts or len(hosts) != len(cpus):
             raise BadOption("", "it needs a `job`, its `hosts`, and `host_cpus` for each of them")
         self.use(hosts)

@@ -43,6 +43,9 @@ class Cluster:
         """Returns once all have joined and the mount answers. A failure leaves nothing running."""
         record = self.directory.read_record()
         self._unmount(record)
+        providers = daemons[0].table.get("providers", {})
+        if self._allocations() and providers != self._earlier_providers():
+            self._halt_registries()  # the new root would not know how to give them back
         if point:
             mounting.prepare(point)
         names = [daemon.name for daemon in daemons if daemon.kind == "node"]
@@ -59,7 +62,7 @@ class Cluster:
                 self._mount = Child(arguments, self.directory.mount_log)
             self._await_joining(daemons)
             self._forget_earlier(daemons)
-            self._await_providers(daemons[0].table.get("providers", {}))
+            self._await_providers(providers)
             if point and self._mount:
                 self._await_mount(point, self._mount)
         except BaseException:
@@ -215,6 +218,12 @@ class Cluster:
 
         allocations = (entry.allocation for entry in ledger.read(state).entries)
         return [f"{it.name} ({it.handle or it.label})" for it in allocations]
+
+    def _earlier_providers(self) -> dict[str, dict[str, Any]]:
+        try:
+            return config.load(self.directory.config(ROOT), "registry").providers
+        except OSError:
+            return {}
 
     def _halt(self, daemons: list[Running], patience_s: float = HALT_S) -> set[str]:
         """Stop them one way or another. The result names those that obeyed `halt`."""

@@ -83,6 +83,8 @@ def arrive(papers: Papers, detach: bool) -> int:
 def dismiss(directory: Path) -> int:
     """End the daemon there. If it has died, start another just to end its jobs."""
     try:
+        if directory.lstat().st_uid != os.geteuid():  # its name may have been taken since
+            raise FileNotFoundError
         lodging = msgspec.json.decode((directory / "lodging.json").read_bytes(), type=_Lodging)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         if directory.name.startswith(PREFIX):

@@ -7,6 +7,7 @@ import asyncio
 import errno
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,6 @@ from uemfs.node.process import Process
 from uemfs.node.reports import consult
 from uemfs.node.service import Node
 from uemfs.node.shepherd.wire import STREAMS
-from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.home import Report
 from uemfs.peer.messages.node import Member
@@ -30,7 +30,8 @@ from uemfs.peer.requests import Caller
 
 DIRECTORY = "estate"
 BATCH_BYTES = 1 << 20
-SWEEP_S = (60.0, 3600.0)  # the shortest time between sweeps, and the longest
+FIRST_SWEEP_S = 0.5
+SWEEP_S = 900.0
 
 _RECORD = "member"
 _PART_BYTES = 200  # besides its data
@@ -85,7 +86,6 @@ class Estate:
     ) -> None:
         """`check` raises OSError for a node that may leave nothing here; without it, none may."""
         self._mesh, self._directory, self._check = mesh, state / DIRECTORY, check
-        self._changes = Changes()
         Output(mesh, self, quota)
         if check:
             mesh.serve(Bequeath, self._receive)
@@ -105,13 +105,14 @@ class Estate:
 
     async def sweep_forever(self) -> None:
         """Releases go to the node, which is gone, so the homes are asked now and then."""
+        await asyncio.sleep(FIRST_SWEEP_S)
         while True:
-            await asyncio.sleep(SWEEP_S[0])
             for place in await asyncio.to_thread(list, self._directory.glob("*/*")):
                 with suppress(OSError):
                     await self._sweep(unquote(place.parent.name), str(place))
-                    place.rmdir()
-            await self._changes.next(SWEEP_S[1])
+                    if time.time() - place.stat().st_mtime > SWEEP_S:  # else more may be coming
+                        place.rmdir()
+            await asyncio.sleep(SWEEP_S)
 
     async def _sweep(self, user: str, place: str) -> None:
         by_home: dict[str, dict[str, Ticket]] = {}
@@ -129,7 +130,6 @@ class Estate:
         assert self._check
         self._check(origin.server)
         await asyncio.to_thread(self._write, origin.server, request.parts)
-        self._changes.notify()
 
     def _write(self, node: str, parts: list[Part]) -> None:
         self._directory.mkdir(0o700, exist_ok=True)
