@@ -3,7 +3,7 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from uemfs.trace.intervals import area, packed, summed
+from uemfs.trace.intervals import area, packed, smoothed, summed
 
 SPANS = st.lists(
     st.builds(
@@ -36,3 +36,8 @@ def test_lanes_are_never_shared_and_never_more_than_the_peak(spans):
     assert all(max(it) < peak for it in lanes)
     for (a, own), (b, other) in combinations(zip(spans, lanes, strict=True), 2):
         assert a[1] <= b[0] or b[1] <= a[0] or not own & other
+
+
+def test_a_lone_sliver_goes_and_a_burst_of_them_shows_as_its_mean():
+    steps = [(0, 1), (10, 9), (11, 2), (20, 0), (21, 8), (22, 0), (23, 8), (24, 0)]
+    assert smoothed(steps, 4) == [(0, 1), (11, 2), (20, 4), (24, 0)]

@@ -33,6 +33,19 @@ def area(steps: Steps) -> float:
     return sum((end - begin) * level for begin, end, level in spans_of(steps))
 
 
+def smoothed(steps: Steps, least_s: float) -> Steps:
+    """Shorter steps give way to their mean, or if they are too short together, to the last."""
+    kept: Steps = []
+    seconds = amount = 0.0  # of the short ones just passed
+    for begin, end, level in spans_of(steps):
+        seconds, amount = seconds + end - begin, amount + (end - begin) * level
+        if seconds >= least_s:
+            is_long = end - begin >= least_s
+            kept.append((begin, level) if is_long else (end - seconds, round(amount / seconds, 3)))
+            seconds = amount = 0.0
+    return kept + steps[-1:]
+
+
 def together(*series: Steps) -> Iterator[tuple[float, list[float]]]:
     """Each time at which any of them changes, and all their values from then on."""
     changes: defaultdict[float, list[tuple[int, float]]] = defaultdict(list)

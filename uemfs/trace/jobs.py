@@ -1,6 +1,6 @@
 """One job's story: its line joined with what its nodes saw, all on the clock of its home."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from uemfs.model import trace
 from uemfs.policies.metrics import SLOWDOWN_BOUND_S
-from uemfs.trace.intervals import Ranges
+from uemfs.trace.intervals import Ranges, Steps, smoothed, summed
 from uemfs.trace.lines import UNFINISHED
+
+SLIVER_S = 0.02
 
 Seen = Callable[[str, str], list[trace.Activity]]  # by ticket, if one is known, and node
 
@@ -98,6 +100,12 @@ class Times(NamedTuple):
     response: float
     slowdown: float
     bounded_slowdown: float
+
+
+def use_of(parts: Iterable[trace.Use]) -> Steps:
+    """CPUs in use. One round of samples is timed from several starts, so slivers are false."""
+    steps = summed((it.begin, it.end, it.used_s / (it.end - it.begin)) for it in parts)
+    return smoothed(steps, SLIVER_S)
 
 
 def _events(line: trace.Job) -> Iterator[trace.Event]:

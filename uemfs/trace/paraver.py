@@ -147,9 +147,11 @@ class _Writer:
         self, who: str, row: Row, events: defaultdict[int, dict[int, list[int]]]
     ) -> Iterator[tuple[int, str]]:
         """A value that a span sets falls to 0 at its end, unless the next sets it then."""
+        states: list[tuple[int, int, int]] = []
         for span in row.spans:
-            begin, end = self._ns(span.begin), self._ns(span.end)
-            yield begin, f"1:{who}:{begin}:{end}:{STATES[span.state][0]}\n"
+            begin, end, state = self._ns(span.begin), self._ns(span.end), STATES[span.state][0]
+            goes_on = span.stretch and states and states[-1][1:] == (begin, state)
+            states.append((states.pop()[0] if goes_on else begin, end, state))
             if it := span.stretch:
                 share = round(100 * it.used_s / (it.end - it.begin))
                 values = {THREAD_USE: share, THREAD_CPU: it.cpu + 1}
@@ -157,6 +159,7 @@ class _Writer:
                 values = {JOB: span.job.number} if span.state == "held" else {}
             for number, value in values.items():
                 events[begin][number], events[end][number] = [value], [0]
+        yield from ((it[0], "1:{}:{}:{}:{}\n".format(who, *it)) for it in states)
         standing: dict[int, list[int]] = {}
         for moment, kinds in sorted(events.items()):
             news = {

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from uemfs.model import trace
 from uemfs.trace.intervals import Steps, packed, spans_of, summed, together
-from uemfs.trace.jobs import Job, Stay
+from uemfs.trace.jobs import Job, Stay, use_of
 from uemfs.trace.lines import UNFINISHED, Lines
 
 
@@ -31,8 +31,7 @@ class Node:
 
     @cached_property
     def in_use(self) -> Steps:
-        use = (it for stay in self.stays for it in stay.use)
-        return summed((it.begin, it.end, it.used_s / (it.end - it.begin)) for it in use)
+        return use_of(it for stay in self.stays for it in stay.use)
 
 
 class Run:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from uemfs.model import trace
 from uemfs.trace.intervals import Steps, packed, summed
-from uemfs.trace.jobs import Job, Stay
+from uemfs.trace.jobs import Job, Stay, use_of
 from uemfs.trace.run import Node, Run
 
 IN_USE, HELD, THREADS, MEMORY = "CPUs in use", "CPUs held", "threads", "resident bytes"
@@ -44,22 +44,14 @@ def by_job(run: Run) -> Iterator[Group]:
     for job in run.jobs:
         rows = [Row(job.label, [Span(*phase, job) for phase in job.phases])]
         rows += (_thread_row(stay, it) for stay in job.stays for it in stay.threads)
-        use = [it for stay in job.stays for it in stay.use]
-        holdings = [it for stay in job.stays for it in stay.holdings]
-        counters = {
-            IN_USE: summed((it.begin, it.end, it.used_s / (it.end - it.begin)) for it in use),
-            HELD: summed((it.begin, it.end, len(it.cpus)) for it in holdings),
-            THREADS: summed((it.begin, it.end, it.threads) for it in use),
-            MEMORY: summed((it.begin, it.end, it.mem) for it in use),
-        }
         node = job.stays[-1].node if job.stays else None
-        yield Group(f"job {job.label}", node, rows, counters if use else {}, job.line.events)
+        yield Group(f"job {job.label}", node, rows, _counters(job), job.line.events)
 
 
 def by_node(run: Run) -> Iterator[Group]:
     """As many rows for each node as it had jobs at once."""
     counters = {WAITING: run.count("waiting"), HELD: run.total("reserved")}
-    yield Group("cluster", None, [Row("cluster", [])], counters | {IN_USE: run.total("in_use")})
+    yield Group("cluster", None, [Row("cluster", [])], counters)
     for node in run.nodes:
         spans = [Span(it.begin, it.end, "held", it.job) for it in node.stays]
         rows = [Row(f"{node.name} job {n}", it) for n, it in enumerate(_apart(spans) or [[]], 1)]
@@ -85,6 +77,18 @@ VIEWS: dict[str, Callable[[Run], Iterator[Group]]] = {"node": by_node, "cpu": by
 
 def groups(run: Run, views: Iterable[str]) -> Iterator[Group]:
     return (group for view in views for group in VIEWS[view](run))
+
+
+def _counters(job: Job) -> dict[str, Steps]:
+    if not (use := [it for stay in job.stays for it in stay.use]):
+        return {}
+    holdings = (it for stay in job.stays for it in stay.holdings)
+    return {
+        IN_USE: use_of(use),
+        HELD: summed((it.begin, it.end, len(it.cpus)) for it in holdings),
+        THREADS: summed((it.begin, it.end, it.threads) for it in use),
+        MEMORY: summed((it.begin, it.end, it.mem) for it in use),
+    }
 
 
 def _cpu_spans(run: Run, node: Node) -> dict[int, list[Span]]:
