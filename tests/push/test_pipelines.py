@@ -132,6 +132,7 @@ def test_refusals_leave_nothing(cluster):
     for text, options, status, message in [
         ("a |<[17] b", [], 1, "stage 2 (b) needs a CPU for each of its 17 members"),
         ("a |<[5] b", ["--on=num=1"], 1, "is 4 (num=1/cpus=4)"),
+        ("a" + " |<[16] b" * 10, [], 1, "it may have 2048 links"),
         ("a | b", ["--on=os=plan9"], 1, "os=plan9 is short"),
         ("a |\nif b; fi", [], 2, "line 2: /bin/sh cannot read `if b; fi`"),
         ("a | b", ["--records=lnes"], 2, "no record module is named 'lnes'"),

@@ -149,7 +149,7 @@ def test_a_few_lines_reach_every_member():
 
 
 def test_a_member_that_reads_nothing_holds_up_no_other():
-    data = b"%9d\n" % 1 * 400_000
+    data = b"%9d\n" % 1 * 2_000_000
     (stuck, to_stuck), (quick, to_quick) = os.pipe(), os.pipe()
     with source_of(data, [50_000]) as source:
         dealing = in_background(lambda: sending.deal(source.fileno(), [to_stuck, to_quick], LINES))
@@ -183,7 +183,7 @@ def test_a_hash_pipe_keeps_only_so_much_for_a_slow_member(monkeypatch):
     written = 0
     while select.select([], [feed], [], 0.2)[1]:
         written += os.write(feed, b"key\n" * 1024)
-        assert written < 1 << 20
+        assert written < 4 << 20
     os.close(feed)
     outputs = [in_background(lambda it=reading: drain(it)) for reading, _ in pipes]
     assert sorted(len(it.result()) for it in outputs) == [0, written]

@@ -83,7 +83,7 @@ def _read(path: str) -> bytes:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             return file.read(MAX_SCRIPT_BYTES + 1)
     except OSError as error:
-        if error.errno and ("|" in path or " " in path):
+        if "|" in path:
             raise Misuse(f"there is no file {path!r}; put -c before a pipeline") from None
         raise
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -126,6 +125,8 @@ class Runner:
 
 def described(error: BaseException, module: str) -> str:
     """In one line, with its place if that lies in the record module."""
+    import traceback  # slow to import, and only a failure needs it
+
     if isinstance(error, RecordError):
         return str(error)
     lines = [

@@ -1,5 +1,6 @@
 """What the client tells every rank, in a variable of the job's environment."""
 
+import errno
 import json
 import os
 from typing import NamedTuple, Self
@@ -32,9 +33,10 @@ class Order(NamedTuple):
         # The job's own %{rank} and %{size} are not those of a stage.
         text = json.dumps([FORMAT, *self]).replace("%", r"\u0025")
         if len(text) > MAX_BYTES:
-            raise ValueError(
+            raise OSError(
+                errno.E2BIG,
                 f"a pipeline, its arguments and its record module may have {MAX_BYTES >> 10} KiB;"
-                " install a larger module on the nodes"
+                " install a larger module on the nodes",
             )
         return text
 

@@ -3,6 +3,7 @@
 The client and every rank work this out alike, from the stages and the number of ranks.
 """
 
+import errno
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -66,7 +67,7 @@ def widened(stages: Sequence[Stage], default: int) -> list[Stage]:
 
 
 class Plan:
-    """The last stage is on rank 0. Raises ValueError if there are too many links."""
+    """The last stage is on rank 0. Raises E2BIG if there are too many links."""
 
     def __init__(self, stages: Sequence[Stage], ranks: int) -> None:
         self.stages, self.ranks = stages, ranks
@@ -86,10 +87,11 @@ class Plan:
                 taken.update((source, target))
             self.links.append(link)
             if len(self.links) > MAX_LINKS or max(link.from_fd, link.to_fd) > MAX_DESCRIPTOR:
-                raise ValueError(
+                raise OSError(
+                    errno.E2BIG,
                     f"the pipeline is too big: it may have {MAX_LINKS} links between members,"
                     f" and {MAX_DESCRIPTOR - 2} that enter or leave one node; a hash pipe from"
-                    " N members to M has N x M"
+                    " N members to M has N x M",
                 )
 
     def members(self, stage: int) -> list[Member]:

@@ -30,6 +30,7 @@ _LOOK_AGAIN_S = 0.01
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     catch_signals(USER_SIGNALS)
+    sys.stdout = sys.stderr  # what a record module prints is no record
     rank, module = int(os.environ["UEM_RANK"]), ""
     try:
         order = orders.Order.unpack(os.environ.pop(orders.VARIABLE))

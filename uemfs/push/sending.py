@@ -3,14 +3,16 @@
 Each function returns False if it was cut off: there was output, and nobody left to read it.
 """
 
+import fcntl
 import os
 import select
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from uemfs.push.records import Batch, Cutter, Format
 
-READ_BYTES = 1 << 18
+READ_BYTES = 1 << 19
 MAX_BACKLOG_BYTES = 8 << 20  # that a hash pipe keeps for slow members before it waits
 
 _WARM_UP = 16  # shares for each member before they are as large as a whole read
@@ -33,6 +35,8 @@ def deal(source: int, outlets: list[int], format: Format) -> bool:
     """Each record goes to a member that is ready for more, and these take turns."""
     everyone = [_Outlet(it) for it in outlets]
     turns, dealt = deque(everyone), 0
+    for outlet in outlets:
+        _enlarge(outlet)
 
     def share_out(batch: Batch) -> None:
         nonlocal dealt
@@ -101,6 +105,12 @@ class _Outlet:
             return len(data)
 
 
+def _enlarge(pipe: int) -> None:
+    """So that two whole reads fit. It is refused to a user who has many large pipes."""
+    with suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2 * READ_BYTES)
+
+
 def _pump(
     source: int,
     outlets: list[_Outlet],
@@ -110,6 +120,7 @@ def _pump(
     lifeline: int | None = None,
 ) -> bool:
     cutter, has_ended = Cutter(format), False
+    _enlarge(source)
     while any(it.is_open for it in outlets):
         waiting = select.poll()
         behind = {it.descriptor: it for it in outlets if it.backlog}
