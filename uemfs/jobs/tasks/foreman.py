@@ -13,7 +13,7 @@ from uemfs.jobs.job import Job
 from uemfs.jobs.tasks.ledger import Ledger
 from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
 from uemfs.model.job import Run
-from uemfs.model.outcome import SIGNALLED
+from uemfs.model.outcome import LOST, SIGNALLED, Outcome
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.node import Feed, Member, ReadOutput
 
@@ -109,7 +109,10 @@ class Foreman:
 
     @property
     def _is_preempted(self) -> bool:
+        """Or its node has had to go, and it will run again on another."""
         doom = self._state.doom
+        if doom and doom.state == "lost":
+            return self._state.may_retry(Outcome("lost", LOST, doom.reason))
         return doom is not None and doom.preempted
 
     def _retries(self, member: Member) -> int:
