@@ -82,7 +82,7 @@ def _read(path: str) -> bytes:
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             return file.read(MAX_SCRIPT_BYTES + 1)
-    except OSError as error:
+    except OSError:
         if "|" in path:
             raise Misuse(f"there is no file {path!r}; put -c before a pipeline") from None
         raise
@@ -133,7 +133,7 @@ def _interpret(script: Script, options: dict[str, str], words: list[str]) -> int
     text = prologue + script.around(lambda number: f'uem_push --pipeline={number} -- "$@"')
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
-    os.execv(SHELL, ["sh", "-c", bytes_of(text), *words])
+    os.execv(SHELL, ("sh", "-c", bytes_of(text), *words))
 
 
 def _push(
