@@ -22,8 +22,7 @@ from uemfs.node.systems.system import System
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.profile import Profile
 
-PACE = Pace(shortest_s=0.25, longest_s=5.0, youngest_s=0.2, budget=0.005)
-PROBATION_S = 0.4  # until it has been watched so long, a member is taken to need all it reserved
+PACE = Pace(shortest_s=0.25, longest_s=5.0, youngest_s=0.15, budget=0.005)
 WINDOW_S = 2.0  # of the mean demand, which keeps a pause from being taken for idleness
 STEP_CPUS = 0.1  # a smaller change is not worth telling every registry above
 STEP_MEM_BYTES = 16 << 20  # likewise, or a sixteenth to an eighth if that is more
@@ -122,8 +121,9 @@ class Manager:
             self._pinning = self._tasks.start(self._pin())
 
     def _bid(self, key: _Key, reserved: tuple[int, ...]) -> Bid:
+        """Until its first sample, a member is taken to need all that it reserved."""
         member = self._known[key]
-        is_measured = member.watched_s >= PROBATION_S and not self._ledger.inside(key[0])
+        is_measured = member.watched_s and not self._ledger.inside(key[0])
         demand = max(member.latest, member.mean) if is_measured else len(reserved)
         return Bid(reserved, member.share.cpus, demand)
 
