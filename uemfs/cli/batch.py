@@ -1,5 +1,6 @@
 """Commands for jobs that outlive the terminal: submit, status, wait, logs and kill."""
 
+import errno
 import json
 import time
 from concurrent.futures import as_completed
@@ -13,6 +14,8 @@ from uemfs.client.cluster import connect
 from uemfs.client.job import Job, remark
 
 YOUNG_JOB_S = 3.0
+
+_AWAY = (errno.EHOSTDOWN, errno.ECONNREFUSED, errno.ENOENT, errno.ETIMEDOUT)
 
 _SUBMIT = Syntax(
     "submit COMMAND [ARG...]",
@@ -31,7 +34,10 @@ _SUBMIT = Syntax(
 _STATUS = Syntax(
     "status ID",
     "Print a job's state, then exit=STATUS if it has ended, then the reason if there is one.",
-    {"--json": "print all of its info instead"},
+    {
+        "--json": "print all of its info instead",
+        "--verdict": "print only running, success or failed, for a workflow manager",
+    },
     "uem status head.12",
 )
 _WAIT = Syntax(
@@ -81,6 +87,11 @@ def submit(arguments: list[str]) -> int:
 
 def status(arguments: list[str]) -> int:
     options, (job_id,) = _STATUS.parse(arguments)
+    if "verdict" in options:
+        if "json" in options:
+            raise Misuse("--json and --verdict exclude each other")
+        show(_verdict(options.get("addr"), job_id))
+        return 0
     with connect(options.get("addr")) as cluster:
         info = cluster.job(job_id).info()
     show(json.dumps(info, indent=2) if "json" in options else _summary(info))
@@ -133,6 +144,26 @@ def kill(arguments: list[str]) -> int:
 def _summary(info: dict[str, str]) -> str:
     exit_status = info.get("exit") and f"exit={info['exit']}"
     return printable(" ".join(filter(None, [info["state"], exit_status, remark(info)])))
+
+
+def _verdict(address: str | None, job_id: str) -> str:
+    """An error would end the whole workflow, so a job that is gone or out of reach gets a word."""
+    cluster = None
+    try:
+        with connect(address) as cluster:
+            info = cluster.job(job_id).info()
+    except OSError as error:
+        is_gone = cluster and error.errno == errno.ENOENT
+        if not is_gone and error.errno not in _AWAY:
+            raise
+        complain("uem status", error)
+        return "failed" if is_gone else "running"
+    if not info["exit"]:
+        return "running"
+    if info["state"] == "done":
+        return "success"
+    complain("uem status", f"{job_id} {_summary(info)}")
+    return "failed"
 
 
 def _wait_for(job: Job) -> int:

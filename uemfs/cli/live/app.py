@@ -7,6 +7,7 @@ from typing import ClassVar, NoReturn
 
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
+from textual.containers import Vertical
 from textual.message import Message
 from textual.widgets import Footer, Input, Label
 
@@ -73,14 +74,8 @@ class Top(App[None]):
         self._next_look = 0.0
 
     def compose(self) -> ComposeResult:
-        yield from (
-            self._nodes_table,
-            self._started_table,
-            self._waiting_table,
-            self._note,
-            self._terms,
-            Footer(),
-        )
+        yield Vertical(self._nodes_table, self._started_table, self._waiting_table)
+        yield from (self._note, self._terms, Footer())
 
     def on_mount(self) -> None:
         for work in self._survey.follow_events, self._watch:
@@ -106,11 +101,6 @@ class Top(App[None]):
         self._nodes_table.show(columns.nodes_title(picture), list(picture.nodes), picture.nodes)
         self._started_table.show(columns.started_title(picture), picture.started, picture.jobs)
         self._waiting_table.show(columns.waiting_title(picture), picture.waiting, picture.jobs)
-        for table, rows in (
-            (self._nodes_table, picture.nodes),
-            (self._waiting_table, picture.waiting),
-        ):
-            table.styles.max_height = max(3, min(len(rows) + 2, self.size.height // 3))
         self.on_table_moved()
 
     def on_table_moved(self) -> None:

@@ -70,6 +70,7 @@ class Table(ScrollView, can_focus=True):
         chosen, before = self.chosen, self._cursor
         self._keys, self._infos = keys, infos
         self.virtual_size = Size(0, len(keys) + 1)
+        self.styles.max_height = len(keys) + 3  # what it does not need goes to the other tables
         # Left at the top it stays there, so that the head of a moving queue remains in sight.
         stays = before and chosen in keys
         self._cursor = keys.index(chosen) if stays else min(before, max(0, len(keys) - 1))
