@@ -9,7 +9,7 @@ import pytest
 import uemfs
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
-from uemfs.jobs.verbs import MAX_EDITS
+from uemfs.jobs.settings import MAX_EDITS
 
 MIB = 1 << 20
 HUNGRY = f"""
