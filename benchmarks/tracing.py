@@ -34,12 +34,11 @@ def daemons_seconds(cluster: LocalCluster) -> float:
     return sum(sum(daemon.cpu_times()[:2]) for daemon in cluster.daemons().values())
 
 
-def exported_bytes(cluster: LocalCluster, kind: str) -> int:
-    directory = cluster.dir / f".{kind}"
+def exported_kb(cluster: LocalCluster, name: str) -> float:
+    directory = cluster.dir / f".{name}"
     directory.mkdir()
-    command = [UEM, "trace", "--format", kind, "-o", str(directory / "run")]
-    subprocess.run(command, env=cluster.environment, check=True)
-    return sum(path.stat().st_size for path in directory.iterdir())
+    subprocess.run([UEM, "trace", "-o", directory / name], env=cluster.environment, check=True)
+    return sum(path.stat().st_size for path in directory.iterdir()) / 1000
 
 
 def main() -> int:
@@ -74,8 +73,9 @@ def main() -> int:
         if options.save:
             options.save.write_bytes(trace)
         report.row("the stored trace", len(trace) / 1000, "KB", at_most=300)
-        report.row("Paraver's files", exported_bytes(cluster, "paraver") / 1000, "KB", at_most=300)
-        report.row("Perfetto's JSON", exported_bytes(cluster, "perfetto") / 1000, "KB")
+        report.row("Paraver's files", exported_kb(cluster, "run.prv"), "KB", at_most=300)
+        report.row("Perfetto's JSON", exported_kb(cluster, "run.json"), "KB")
+        report.row("the same in gzip", exported_kb(cluster, "run.json.gz"), "KB", at_most=300)
     return report.status
 
 

@@ -43,6 +43,14 @@ def test_perfetto_shows_who_had_each_node_and_cpu(uem, tmp_path):
     }
 
 
+@pytest.mark.parametrize("name", ["run.prv", "run.json"])
+def test_gz_packs_the_same_file(uem, tmp_path, name):
+    uem(f"trace story.jsonl -o {name}.gz")
+    assert (tmp_path / "run.pcf").exists() == (name == "run.prv")
+    uem(f"trace story.jsonl -o {name}")
+    assert gzip.decompress((tmp_path / f"{name}.gz").read_bytes()) == (tmp_path / name).read_bytes()
+
+
 def test_swf_has_a_line_for_each_job(uem):
     lines = uem("trace story.jsonl --format swf -o -").splitlines()
     assert {"; MaxProcs: 4", "; UnixStartTime: 1700000000"} < {*lines}
@@ -114,12 +122,12 @@ def test_part_of_a_run_can_be_saved(uem, choice, ids):
     assert [row["job"] for row in table("part.csv")] == ids.split()
 
 
-def test_a_file_may_be_packed_saved_on_windows_or_cut_short(uem, tmp_path):
+def test_a_file_may_be_packed_saved_on_windows_joined_or_cut_short(uem, tmp_path):
     text = (tmp_path / "story.jsonl").read_text()
-    spoilt = "\ufeff" + text.replace("\n", "\r\n\r\n") + text[:40]
+    spoilt = "\ufeff" + text.replace("\n", "\r\n\r\n") + text + text[:40]
     (tmp_path / "story.gz").write_bytes(gzip.compress(spoilt.encode()))
-    assert "damaged lines, which were left out: 1" in uem("report story.gz -o a.csv")
-    uem("report story.jsonl -o b.csv")
+    assert "damaged lines, which were left out: 1" in uem("report story.gz --by cpu -o a.csv")
+    uem("report story.jsonl --by cpu -o b.csv")
     assert table("a.csv") == table("b.csv")
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import gc
+import gzip
+import io
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -71,20 +73,22 @@ def destination(options: dict[str, str], suffixes: dict[str, str]) -> tuple[str,
     if "format" in options:
         return path, one_of("format", options["format"], list(suffixes))
     for name, suffix in suffixes.items():
-        if path.lower().endswith(suffix):
+        if path.lower().removesuffix(".gz").endswith(suffix):
             return path, name
     raise Misuse(f"give --format, or end the file's name with one of {' '.join(suffixes.values())}")
 
 
 def write(path: str, text: Iterable[str], spare: Iterable[str] = ()) -> None:
-    """`-` is standard output. Raises ValueError sooner than overwrite a file of `spare`."""
+    """`-` is standard output, and `.gz` asks for gzip. ValueError if it is a file of `spare`."""
     for source in spare:
         with suppress(OSError):
             if "-" not in (path, source) and os.path.samefile(path, source):
                 raise ValueError(f"{path} is what is being read; write to another file")
     target, is_ours = (STDOUT, False) if path == "-" else (path, True)
-    with open(target, "w", encoding="utf-8", errors="backslashreplace", closefd=is_ours) as file:
-        file.writelines(text)
+    with open(target, "wb", closefd=is_ours) as file:
+        stream = gzip.GzipFile(fileobj=file, compresslevel=6) if path.endswith(".gz") else file
+        with io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace") as writer:
+            writer.writelines(text)
 
 
 def save(lines: Lines, options: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ _SYNTAX = Syntax(
     "Export the jobs of the cluster, or of RUN: a saved `trace` or `history` file, or one\n"
     "from `uem simulate --trace`. Paraver gets FILE.prv, FILE.pcf and FILE.row.",
     {
-        "-o, --output FILE": "where to write; - is standard output",
+        "-o, --output FILE": "where to write; - is standard output, and FILE.gz is compressed",
         "--format NAME": "paraver, perfetto, swf, or uemfs to save the run (default: by suffix)",
         "--view NAME,...": "for Paraver and Perfetto, some of job, node and cpu (default: all)",
         **runs.CHOICES,
@@ -40,8 +40,10 @@ def trace(arguments: list[str]) -> int:
             return 0
         run = Run(lines)
         if kind == "paraver":
+            stem = path.removesuffix(".gz").removesuffix(".prv")
             for suffix, text in paraver.export(run, views).items():
-                runs.write(path.removesuffix(".prv") + suffix, text, sources)
+                is_packed = suffix == ".prv" and path.endswith(".gz")
+                runs.write(stem + suffix + ".gz" * is_packed, text, sources)
         else:
             text = swf.export(run) if kind == "swf" else perfetto.export(run, views)
             runs.write(path, text, sources)

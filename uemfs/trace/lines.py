@@ -31,10 +31,12 @@ class _TooNew(ValueError):
 
 @dataclass
 class Lines:
+    """A line that comes twice counts once, so copies that overlap may be joined."""
+
     title: str
     jobs: dict[str, trace.Job] = field(default_factory=dict)
     nodes: list[trace.Node] = field(default_factory=list)
-    activities: list[trace.Activity] = field(default_factory=list)
+    activities: dict[object, trace.Activity] = field(default_factory=dict)
     simulation: trace.Simulation | None = None
     damaged: int = 0
 
@@ -47,19 +49,21 @@ class Lines:
             case trace.Node():
                 self.nodes.append(line)
             case trace.Activity():
-                self.activities.append(line)
+                since = line.use[0].begin if line.use else None
+                self.activities[line.ticket, line.node, line.origin, since, line.freed] = line
             case trace.Simulation():
                 self.simulation = line
 
     def only(self, is_wanted: Callable[[trace.Job], bool]) -> Self:
         jobs = {key: job for key, job in self.jobs.items() if is_wanted(job)}
         ids = {job.id for job in jobs.values()}
-        return replace(self, jobs=jobs, activities=[it for it in self.activities if it.job in ids])
+        activities = {key: it for key, it in self.activities.items() if it.job in ids}
+        return replace(self, jobs=jobs, activities=activities)
 
     def text(self) -> Iterator[str]:
         """As a file that `from_file` reads."""
         heading = [self.simulation] if self.simulation else []
-        for line in (*heading, *self.nodes, *self.activities, *self.jobs.values()):
+        for line in (*heading, *self.nodes, *self.activities.values(), *self.jobs.values()):
             yield msgspec.json.encode(line).decode() + "\n"
 
 

@@ -40,7 +40,7 @@ class Run:
         self.title, self._lines = lines.title, lines
         self._activities: defaultdict[tuple[str, str], list[trace.Activity]] = defaultdict(list)
         self._latest_tickets: dict[str, str] = {}
-        for it in lines.activities:
+        for it in lines.activities.values():
             self._activities[it.ticket, it.node].append(it)
             self._latest_tickets[it.job] = it.ticket
         in_order = enumerate(sorted(lines.jobs.values(), key=lambda line: line.submitted), 1)
