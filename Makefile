@@ -6,7 +6,7 @@ BIN := .venv/bin
 TEST_PACKAGES := gcc make mpich libmpich-dev openmpi-bin libopenmpi-dev \
 	slurm-wlm munge tini openssh-server openssh-client \
 	chromium fuse3 diod iproute2 util-linux procps git openssl dash zsh fish \
-	qemu-system-x86 qemu-utils syslinux mtools busybox-static cpio kmod xz-utils
+	qemu-system-x86 qemu-utils syslinux mtools tmux busybox-static cpio kmod xz-utils
 BENCHMARK_PACKAGES := socat parallel diod gcc mpich libmpich-dev \
 	zstd xz-utils fuse3 slurm-wlm munge iproute2 util-linux tini
 
