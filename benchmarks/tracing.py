@@ -66,7 +66,8 @@ def main() -> int:
         time.sleep(1)  # the last lines are on their way up
         workload_s = sum(json.loads(it)["cpu_seconds"] for it in api.read("history").splitlines())
         report.row("the jobs' CPU time", workload_s, "s")
-        report.row("the daemons' CPU time", busy_s, "s", peer=("with no jobs", idle_s))
+        report.row("the daemons' CPU time", busy_s, "s")
+        report.row("that of an idle cluster's", idle_s, "s")
         added = 100 * (busy_s - idle_s) / workload_s
         report.row("what the jobs add to it, tracing and all", added, "%", at_most=1)
         trace = api.read("trace")

@@ -86,7 +86,7 @@ def write(path: str, text: Iterable[str], spare: Iterable[str] = ()) -> None:
                 raise ValueError(f"{path} is what is being read; write to another file")
     target, is_ours = (STDOUT, False) if path == "-" else (path, True)
     with open(target, "wb", closefd=is_ours) as file:
-        stream = gzip.GzipFile(fileobj=file, compresslevel=6) if path.endswith(".gz") else file
+        stream = gzip.GzipFile(None, "wb", 6, file) if path.endswith(".gz") else file
         with io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace") as writer:
             writer.writelines(text)
 
