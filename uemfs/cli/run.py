@@ -42,7 +42,7 @@ _SYNTAX = Syntax(
 def run(arguments: list[str]) -> int:
     options, argv = _SYNTAX.parse(arguments)
     terms = _with_cpus(options.get("on", ""), options)
-    has_input = not input_is_empty()
+    has_input = "pty" in options or not input_is_empty()
     settings = [["transient"]] + [[verb] for verb in _FLAGS if verb in options]
     settings += [[verb, options[verb]] for verb in ("procs", "threads") if verb in options]
     if "pty" in options:

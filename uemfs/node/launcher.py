@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import sys
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ THREAD_VARIABLES = (
 
 MAX_NODES_BYTES = 128_000  # Linux starts no program with a variable of 128 KiB
 
-_PLACEHOLDER = re.compile(r"%\{(rank|size|node|job|mac)\}")
+_PLACEHOLDER = re.compile(r"%\{(rank|size|node|job|mac|python)\}")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Launcher:
         own_shares = shares if is_list else [shares[rank % procs]]
         facts = {"rank": str(rank), "size": str(len(start.nodes) * procs), "node": self.node}
         facts |= {"job": deed.ticket.job, "mac": _mac(deed.ticket.job, rank)}
+        facts["python"] = sys.executable
 
         def filled(word: bytes) -> str:
             return _PLACEHOLDER.sub(lambda match: facts[match[1]], os.fsdecode(word))
