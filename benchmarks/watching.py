@@ -15,6 +15,7 @@ from benchmarks.terminal import Terminal
 from uemfs.client.session import Session
 
 NODES = 4
+FEW = 10
 WATCH_S = 10.0
 
 
@@ -50,7 +51,8 @@ def measure(report: Report, cluster: LocalCluster, jobs: int, show: bool) -> Non
         pressed = time.perf_counter()
         terminal.press("End")
         await_text(terminal, f".{jobs} ")
-        report.row(f"{name} to the end of the queue", time.perf_counter() - pressed, "s")
+        if jobs > FEW:  # whose last is in sight already
+            report.row(f"{name} to the end of the queue", time.perf_counter() - pressed, "s")
         top = psutil.Process(int(terminal.fact("pane_pid"))).children()
         before = cpu_s(servers), cpu_s(top)
         time.sleep(WATCH_S)
@@ -70,7 +72,7 @@ def main() -> int:
     options = parser.parse_args()
     report, submitted = Report("uem top"), 0
     with LocalCluster(nodes=NODES, mount=False) as cluster:
-        for jobs in 10, options.jobs:
+        for jobs in FEW, options.jobs:
             submit(cluster, jobs - submitted)
             submitted = jobs
             measure(report, cluster, jobs, options.show)
