@@ -59,6 +59,11 @@ class Lease:
         names = (name for name in self.staying if name in self.entry.joined)
         return list(filter(None, map(self.record, names)))
 
+    @property
+    def is_missed(self) -> bool:
+        """Whether a node that has joined is away, with who knows what running on it."""
+        return any(name in self.entry.joined and not self.record(name) for name in self.staying)
+
     def record(self, name: str) -> Record | None:
         """Of one of its nodes, if that is not down."""
         record = self._office.index.records.get(name)

@@ -216,7 +216,7 @@ class Providers:
             idle_s, why = 0, "it was idle, and other jobs need nodes of another kind"
         for lease in sorted(pool.leases.values(), key=lambda lease: lease.used_at):
             records = map(self._placer.as_promised, filter(None, map(lease.record, lease.staying)))
-            if lease in needed or any(record.claims for record in records):
+            if lease in needed or lease.is_missed or any(record.claims for record in records):
                 lease.used_at = now
             elif lease.staying and staying - len(lease.staying) >= pool.settings.keep:
                 staying -= len(lease.staying)

@@ -57,7 +57,7 @@ said=$({command} 2>&1 <<'PAPERS'
 {papers}
 PAPERS
 ) && exit
-scontrol update JobId="$SLURM_JOB_ID" Comment="$(printf '%s\\n' "$said" | head -n 1)"
+scontrol update JobId="$SLURM_JOB_ID" Comment="$(printf '%s\\n' "$said" | head -n 3 | paste -sd' ')"
 exit 1
 """
 
@@ -136,7 +136,7 @@ class Slurm(Provider):
 
     @staticmethod
     def granted() -> Granted:
-        variables, time_s = os.environ, None
+        variables, time_s = os.environ, math.inf
         job, host = variables["SLURM_JOB_ID"], variables.get("SLURMD_NODENAME", "")
         cpus = int(variables.get("SLURM_CPUS_PER_TASK") or variables["SLURM_CPUS_ON_NODE"])
         per_cpu = cpus * int(variables.get("SLURM_MEM_PER_CPU", 0))
@@ -147,7 +147,7 @@ class Slurm(Provider):
             int(variables.get("SLURM_NODEID", 0)),
             {"cpus": cpus} | ({"mem": mem} if mem else {}),
             {"host": host, "slurm_job": job},
-            None if time_s is None else time_s - LEAVE_S,
+            time_s - LEAVE_S if time_s < math.inf else None,
             f"Slurm job {job} was cancelled or preempted",
         )
 

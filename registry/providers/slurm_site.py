@@ -8,11 +8,11 @@ from typing import NamedTuple
 from uemfs.model.query import Query
 from uemfs.model.tags import comparable
 from uemfs.model.terms import Not, OneOf, Pattern, Term, Word
-from uemfs.model.units import parse_duration
 
 SINFO_FORMAT = "%P|%l|%N|%c|%m|%G|%f"
 
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)*?:(\d+)(?=$|[,(])")
+_TIME = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", re.ASCII)
 _PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.+-]*")
 _SET_HERE = ("features", "host", "partition", "provider", "name", "kind", "state")
 
@@ -42,10 +42,10 @@ def parse_hosts(listing: str) -> list[Host]:
 
 def parse_time(text: str) -> float:
     """`[[DAYS-]HOURS:]MINUTES:SECONDS`. Slurm's words, such as UNLIMITED, are infinite."""
-    try:
-        return parse_duration(f"0:{text}" if text.count(":") == 1 else text)
-    except ValueError:
+    if not (match := _TIME.fullmatch(text)):
         return math.inf
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def meanings(query: Query, features: Sequence[str]) -> dict[str, tuple[str, str]]:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
+import psutil
 import pytest
 import tomlkit
 
@@ -47,6 +49,7 @@ def shared(work):
     """Jobs pick their provider with provider=NAME."""
     tables = {
         "small": {"nodes": 2, "cpus": 2, "idle": "1h", "counters": {"seat": 1}},
+        "quick": {"backoff": "0.1s"},
         "brief": {"time": "2s"},
         "broken": {"start": "echo quota exceeded >&2; exit 3", "stop": "true"},
         "mute": {"start": "echo i-42", "stop": "echo $UEM_HANDLE >> stopped", "patience": "0.2s"},
@@ -171,6 +174,27 @@ def test_a_machine_that_status_reports_gone_is_written_off(site, work):
     (work / "gone").touch()
     assert "says it is gone" in site.await_info(f"proc/{job}", state="lost")["reason"]
     await_departure(site, "watched")
+
+
+def test_a_list_with_retry_goes_on_elsewhere_when_its_node_is_told_to_stop(site, work):
+    job = site.start("retry 1", on="provider=quick")
+    node = site.info(f"proc/{job}")["nodes"]
+    slow = f"[ $UEM_NODE != {node} ] || {{ : > {work}/begun; sleep 600; }}; echo $UEM_NODE"
+    site.write(f"proc/{job}/tasks", f"echo $UEM_NODE\n{slow}\n")
+    eventually((work / "begun").exists)
+    os.kill(int(site.info(f"nodes/{node}")["pid"]), signal.SIGTERM)
+    assert site.wait(job) == 0
+    first, second = site.read(f"proc/{job}/stdout").split()
+    assert first == node != second
+
+
+def test_when_a_daemon_is_killed_its_jobs_and_its_directory_go_too(site):
+    job = submit(site, "sh echo $$; exec sleep 600", "provider=quick")
+    program = psutil.Process(int(eventually(lambda: site.read(f"proc/{job}/log/stdout"))))
+    node = site.info(f"nodes/{site.info(f'proc/{job}')['nodes']}")
+    os.kill(int(node["pid"]), signal.SIGKILL)
+    assert "its daemon died" in site.await_info(f"proc/{job}", state="lost")["reason"]
+    eventually(lambda: not program.is_running() and not Path(node["config"]).parent.exists())
 
 
 def test_only_its_owner_reads_what_a_node_has_left(site):

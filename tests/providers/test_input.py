@@ -21,6 +21,7 @@ from uemfs.registry.providers.hostlist import expand
 from uemfs.registry.providers.hosts import node_name
 from uemfs.registry.providers.interface import Declined, Need
 from uemfs.registry.providers.loading import load
+from uemfs.registry.providers.slurm_site import parse_time
 
 SINFO = """\
 batch*|2-00:00:00|c1|64|257000|(null)|skylake,ib
@@ -92,6 +93,11 @@ def test_terms_as_options_of_sbatch(monkeypatch, terms, keys, options, minutes, 
     monkeypatch.setattr("os.uname", lambda: type("System", (), {"machine": "x86_64"}))
     found = offer(monkeypatch, terms, **keys)
     assert (" ".join(found.options), found.time_s / 60, found.tags) == (options, minutes, tags)
+
+
+def test_slurms_times():
+    texts = "0:59", "1:00", "59:59", "1:00:00", "2-03:00:05", "UNLIMITED", "infinite"
+    assert list(map(parse_time, texts)) == [59, 60, 3599, 3600, 183605, math.inf, math.inf]
 
 
 def test_a_feature_that_is_a_bare_number_is_no_tags_value(monkeypatch):

@@ -1,6 +1,7 @@
 """A real Slurm, used by a user without root."""
 
 import json
+import time
 
 import pytest
 
@@ -61,6 +62,7 @@ def test_two_mos_nodes_come_for_a_job_and_go_after_it(site, slurm):
         ("n2", "mos", "1"),
         ("n3", "mos", "1"),
     ]
+    assert all(0 < int(it["ends"]) - time.time() <= 1771 for it in nodes)
     assert_keys_are_private(site)
 
     gate.touch()

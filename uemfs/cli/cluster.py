@@ -42,7 +42,7 @@ def up(arguments: list[str]) -> int:
         cluster = Cluster(directory)
         cluster.check_down()
         if command:
-            stack.enter_context(foreground.guarded(directory))
+            stack.enter_context(foreground.guarded("down", "--dir", directory.path))
         variables = _start(cluster, daemons, options)
         if command:
             stack.callback(cluster.stop)

@@ -42,11 +42,11 @@ def ignore_signals() -> None:
 
 
 @contextmanager
-def guarded(directory: Directory) -> Iterator[None]:
-    """Have the cluster taken down even if this process is killed outright."""
-    script = 'read -r released || exec "$@"'
+def guarded(*arguments: str | Path) -> Iterator[None]:
+    """Have that `uem` command clear up if this process is killed outright."""
+    script = 'trap "" TERM; read -r released || { trap - TERM; exec "$@"; }'
     with subprocess.Popen(
-        ["/bin/sh", "-c", script, "sh", *UEM, "down", "--dir", directory.path],
+        ["/bin/sh", "-c", script, "sh", *UEM, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -24,7 +24,7 @@ _KEY = re.compile(r"([a-z_]+)=(.*)", re.DOTALL)
 
 def for_slurm(words: Sequence[str]) -> Table:
     _require("sbatch", "--slurm is for a host on which Slurm takes jobs")
-    return {"slurm": _keys("--slurm", shlex.split(words[0]) if len(words) == 1 else words)}
+    return {"slurm": _keys("--slurm", _split(words))}
 
 
 def for_ssh(words: Sequence[str]) -> Table:
@@ -32,6 +32,7 @@ def for_ssh(words: Sequence[str]) -> Table:
     from uemfs.registry.providers.hostlist import expand
 
     _require("ssh", "install OpenSSH's client")
+    words = _split(words)
     count = next((at for at, it in enumerate(words) if it[:1] == "-" or "=" in it), len(words))
     hosts, table = " ".join(words[:count]), _keys("--ssh", words[count:])
     try:
@@ -97,6 +98,11 @@ def steady_address(host: str, config: Path) -> str:
 def _require(program: str, remedy: str) -> None:
     if not shutil.which(program):
         raise ValueError(f"{program} is not in PATH; {remedy}")
+
+
+def _split(words: Sequence[str]) -> Sequence[str]:
+    """They may come in one pair of quotes, as the TAGS of --node do."""
+    return shlex.split(words[0]) if len(words) == 1 else words
 
 
 def _keys(option: str, words: Sequence[str]) -> Table:

@@ -1,6 +1,7 @@
 """`uem node --provided`: a daemon that is made from its papers, and leaves nothing behind."""
 
 import errno
+import fcntl
 import logging
 import math
 import os
@@ -9,7 +10,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -20,6 +21,7 @@ import psutil
 from uemfs.daemon import config
 from uemfs.daemon.local import processes
 from uemfs.daemon.local.directory import directory_mode
+from uemfs.daemon.local.foreground import guarded
 from uemfs.peer.messages.provided import PAPERS_FORMAT, Papers
 from uemfs.peer.network import nearest_first
 
@@ -75,35 +77,41 @@ def arrive(papers: Papers, detach: bool) -> int:
         table = _table(papers, granted, ends) | {"name": passport.name}
         lodging = _Lodging(PAPERS_FORMAT, os.getpid(), papers.registry, table)
         _write(directory / "lodging.json", msgspec.json.encode(lodging))
-        return _serve(directory, lodging, ends, granted.on_sigterm, lambda: on_join(directory))
+        with guarded("node", "--dismiss", directory):
+            return _serve(directory, lodging, ends, granted.on_sigterm, lambda: on_join(directory))
     finally:
         shutil.rmtree(directory, ignore_errors=True)
 
 
 def dismiss(directory: Path) -> int:
     """End the daemon there. If it has died, start another just to end its jobs."""
-    try:
-        if directory.lstat().st_uid != os.geteuid():  # its name may have been taken since
-            raise FileNotFoundError
-        lodging = msgspec.json.decode((directory / "lodging.json").read_bytes(), type=_Lodging)
-    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
-        if directory.name.startswith(PREFIX):
-            return 0  # it has gone already
-        raise OSError(errno.EINVAL, f"{directory} is not what --detach printed") from None
-    with suppress(psutil.Error, FileNotFoundError):
-        daemon = psutil.Process(lodging.pid)
-        if os.path.samefile(daemon.cwd(), directory):
-            daemon.terminate()
-            daemon.resume()
-            if not processes.wait_until(lambda: processes.is_gone(daemon), DISMISSAL_S):
-                daemon.kill()
-                processes.wait_until(lambda: processes.is_gone(daemon), DISMISSAL_S)
-    try:
-        if (directory / "state").exists():
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(open(directory / "lodging.json", "rb"))
+            if os.fstat(file.fileno()).st_uid != os.geteuid():  # its name has been taken since
+                raise FileNotFoundError
+            lodging = msgspec.json.decode(file.read(), type=_Lodging)
+        except (OSError, msgspec.DecodeError):
+            if directory.name.startswith(PREFIX):
+                return 0  # it has gone already
+            raise OSError(errno.EINVAL, f"{directory} is not what --detach printed") from None
+        _end_daemon(lodging.pid, directory)
+        fcntl.flock(file, fcntl.LOCK_EX)  # its guard may be at work too
+        if (directory / "certificate.pem").exists():
+            stack.callback(shutil.rmtree, directory.absolute(), ignore_errors=True)
             _serve(directory, lodging, math.inf, "", lambda: None, is_over=True)
-    finally:
-        shutil.rmtree(directory, ignore_errors=True)
     return 0
+
+
+def _end_daemon(pid: int, directory: Path) -> None:
+    with suppress(psutil.Error, FileNotFoundError):
+        daemon = psutil.Process(pid)
+        if os.path.samefile(daemon.cwd(), directory):
+            for send in daemon.terminate, daemon.kill:
+                send()
+                daemon.resume()
+                if processes.wait_until(lambda: processes.is_gone(daemon), DISMISSAL_S):
+                    return
 
 
 def _serve(

@@ -17,6 +17,7 @@ from uemfs.peer.messages.provided import Farewell, Leave
 from uemfs.registry.hierarchy import Hierarchy
 
 JOIN_S = 60.0
+LAST_CALL_S = 5.0  # for a daemon that must leave before it has joined
 ALONE_S = 600.0  # without a registry and without work
 MAX_LOG_BYTES = 16 << 10
 
@@ -59,6 +60,7 @@ class Stay:
             raise OSError(
                 errno.ETIMEDOUT, f"{self._mesh.name} could not join: {self._log()[-300:]}"
             )
+        await self._changes.until(lambda: self._hierarchy.parent, LAST_CALL_S)
         self._visa.on_join()
         while True:
             order = await self._await_order()
