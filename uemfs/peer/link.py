@@ -8,11 +8,13 @@ import errno
 import logging
 import os
 import struct
+from collections import deque
 from collections.abc import Callable
 
 import msgspec
 
 from uemfs.ninep import client
+from uemfs.ninep.codec import MAX_IO_BYTES
 from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.peer.identity import Identity
 
@@ -23,7 +25,6 @@ SILENCE_TICKS = 9  # counted, not timed, so that our own stall is not taken for 
 MAX_BACKLOG_BYTES = 128 << 20
 
 _LENGTH = struct.Struct("<I")
-_HEARTBEAT = _LENGTH.pack(0)
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +42,21 @@ class Link:
         self._prefaced = False
         self._incoming = bytearray()
         self._awaited = 0  # the size at which that is a whole frame, if known
-        self._waiting = bytearray()
+        self._waiting: deque[bytearray] = deque()  # frames, in batches that fit a message
+        self._backlog = 0
         self._leaving = memoryview(b"")
         self._silent_ticks = 0
 
     def send(self, frame: bytes) -> None:
-        if len(self._waiting) + len(frame) > MAX_BACKLOG_BYTES:
+        size = _LENGTH.size + len(frame)
+        if self._backlog + size > MAX_BACKLOG_BYTES:
             self.close("it does not take what is sent to it")
         elif not self.closed:
-            self._waiting += _LENGTH.pack(len(frame))
-            self._waiting += frame
+            if not self._waiting or len(self._waiting[-1]) + size > MAX_IO_BYTES:
+                self._waiting.append(bytearray())
+            self._waiting[-1] += _LENGTH.pack(len(frame))
+            self._waiting[-1] += frame
+            self._backlog += size
             self.changes.notify()
 
     def offer_preface(self) -> None:
@@ -72,7 +78,7 @@ class Link:
                 callback()
             self.on_close.clear()
 
-    def _receive(self, data: bytes | bytearray) -> None:
+    def _receive(self, data: bytes | bytearray | memoryview) -> None:
         self._silent_ticks = 0
         if self._incoming:
             self._incoming += data
@@ -97,21 +103,23 @@ class Link:
             start = end
         self._incoming += buffer[start:]
 
-    async def _outgoing(self, count: int) -> bytes:
+    async def _outgoing(self, count: int) -> memoryview:
         """Up to `count` bytes for the other end, once there are any."""
         while not self._leaving:
             if self.closed:
                 raise OSError(errno.EPIPE, "the link is closed")
+            batch = self._waiting.popleft() if self._waiting else bytearray()
+            self._backlog -= len(batch)
             if self._prefaced and self.preface:
                 self._prefaced = False
                 frame = self.preface()
-                self._waiting[:0] = _LENGTH.pack(len(frame)) + frame
-            if self._waiting:
-                self._leaving, self._waiting = memoryview(self._waiting), bytearray()
+                batch[:0] = _LENGTH.pack(len(frame)) + frame
+            if batch:
+                self._leaving = memoryview(batch)
             else:
                 await self.changes.next()
         data, self._leaving = self._leaving[:count], self._leaving[count:] or memoryview(b"")
-        return bytes(data)
+        return data
 
 
 class AcceptedLink(Link):
@@ -125,10 +133,9 @@ class AcceptedLink(Link):
         super().tick()
         self._idle_ticks += 1
         if self._idle_ticks == HEARTBEAT_TICKS:
-            self._waiting += _HEARTBEAT
-            self.changes.notify()
+            self.send(b"")  # a heartbeat
 
-    async def read(self, count: int) -> bytes:
+    async def read(self, count: int) -> memoryview:
         self._silent_ticks = self._idle_ticks = 0
         return await self._outgoing(count)
 

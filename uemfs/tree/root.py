@@ -103,7 +103,7 @@ class _LinkHandle(Handle):
     def __init__(self, link: AcceptedLink) -> None:
         self._link = link
 
-    async def read(self, offset: int, count: int) -> bytes:
+    async def read(self, offset: int, count: int) -> memoryview:
         return await self._link.read(count)
 
     async def write(self, data: bytes) -> None:
