@@ -1,4 +1,4 @@
-"""`uem completion`. Options are read from each command's own help, so they are never out of date."""
+"""`uem completion`. Options are read from each command's own help, so they are never stale."""
 
 import os
 import re
@@ -87,7 +87,7 @@ def _ways(before: list[str], typed: str) -> Iterable[str]:
         entries = Session(find(address), patience_s=0).listdir(join(directory))
         return (directory + name + "/" * S_ISDIR(mode) for name, mode in entries)
     if before == ["cert"]:
-        return re.findall(r"^    ([a-z]+) ", _help(before), re.MULTILINE)
+        return re.findall(r"^ {2,4}([a-z]+)  ", _help(before), re.MULTILINE)
     return _SCRIPTS if before == ["completion"] else ()
 
 

@@ -8,10 +8,9 @@ from uemfs.cli.streams import show
 
 MISUSED = 2
 
-_COMMON = {
-    "--addr ADDRESS": "the server: a socket's path or HOST:PORT",
-    "-h, --help": "print this",
-}
+_HELP = {"-h, --help": "print this"}
+_COMMON = {"--addr ADDRESS": "the server: a socket's path or HOST:PORT"} | _HELP
+_HELP_COLUMNS = 88
 
 
 class Misuse(Exception):
@@ -92,15 +91,27 @@ class Syntax:
             raise Misuse(f"{operands[len(self._operands)]!r} is one word too many")
 
     def _help(self) -> str:
-        width = max(map(len, self._options))
-        return "\n".join(
-            [
-                " ".join(["usage: uem", self._name, "[OPTION...]", *self._operands]),
-                f"\n{self._about}\n\noptions:",
-                *(f"  {entry:<{width}}  {meaning}" for entry, meaning in self._options.items()),
-                f"\nexample:\n  {self._example}",
-            ]
+        usage = " ".join(["uem", self._name, "[OPTION...]", *self._operands])
+        return help_text(usage, self._about, {"options": self._options}, self._example)
+
+
+def help_text(usage: str, about: str, sections: dict[str, dict[str, str]], example: str) -> str:
+    """Every command's help. `sections` has "options", and whatever else is to be listed."""
+    from textwrap import fill
+
+    def filled(text: str, lead: str = "") -> str:
+        hang = " " * len(lead)
+        return fill(
+            text, _HELP_COLUMNS, initial_indent=lead, subsequent_indent=hang, break_on_hyphens=False
         )
+
+    sections = sections | {"options": sections["options"] | _HELP}
+    parts = [f"usage: {usage}", "\n".join(map(filled, about.split("\n")))]
+    for title, entries in sections.items():
+        width = max(map(len, entries), default=0)
+        lines = [filled(meaning, f"  {entry:<{width}}  ") for entry, meaning in entries.items()]
+        parts += ["\n".join([f"{title}:", *lines])] * bool(lines)
+    return "\n\n".join([*parts, "example:\n  " + example.replace("\n", "\n  ")])
 
 
 def suggestion(word: str, known: list[str]) -> str:

@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         type=whole(0, MAX_GENERATIONS),
         default=tuner.GENERATIONS,
-        help="(default: %(default)s)",
+        help="how long the search goes on (default: %(default)s)",
     )
     add(
         "--holdout",
