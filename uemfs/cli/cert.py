@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import get_args
 
+from uemfs.cli.parser import Parser
 from uemfs.peer.authority import AUTHORITY_DAYS, HOLDER_DAYS, Authority, Issued, holder
 from uemfs.peer.identity import Role
 from uemfs.peer.tls import Credentials
@@ -102,17 +103,19 @@ def _days(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="uem cert",
-        description="Keep a cluster's certificate authority. Each holder gets one file, which is"
+    parser = Parser(
+        "uem cert",
+        "Keep a cluster's certificate authority. Each holder gets one file, which is"
         " all that it needs to join the cluster.",
-        epilog="example: uem cert init && uem cert registry head && uem cert node n1 n2",
+        "uem cert init && uem cert registry head && uem cert node n1 n2",
+        "ACTION ...",
     )
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    actions = parser.add_subparsers(required=True, metavar="ACTION", prog="uem cert")
 
-    def action(name: str, summary: str, example: str, days: int = 0) -> argparse.ArgumentParser:
-        epilog = f"example: uem cert {name} {example}"
-        sub = actions.add_parser(name, help=summary, description=summary, epilog=epilog)
+    def action(usage: str, about: str, example: str, days: int = 0) -> Parser:
+        name, _, operands = usage.partition(" ")
+        example = f"uem cert {name} {example}"
+        sub = actions.add_parser(name, about=about, example=example, operands=operands)
         if name != "show":
             place = "the authority's directory (default: ./certs)"
             sub.add_argument("--dir", type=Path, default=Path("certs"), help=place)
@@ -121,23 +124,25 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--days", type=_days, default=days, help=lifetime)
         return sub
 
-    action("init", "make the authority", "--dir certs", AUTHORITY_DAYS).set_defaults(act=_init)
+    action("init", "Make the authority.", "--dir certs", AUTHORITY_DAYS).set_defaults(act=_init)
     for role in get_args(Role):
-        sub = action(role, f"issue {role} certificates", "NAME --days 90", HOLDER_DAYS)
+        sub = action(
+            f"{role} NAME...", f"Issue {role} certificates.", "NAME --days 90", HOLDER_DAYS
+        )
         sub.set_defaults(act=_issue, role=role, users=None)
         sub.add_argument("names", nargs="+", metavar="NAME")
-        sub.add_argument("--out", type=Path, metavar="FILE", help=f"default: DIR/{role}-NAME.pem")
+        sub.add_argument("--out", type=Path, metavar="FILE", help=f"instead of DIR/{role}-NAME.pem")
         sub.add_argument("--renew", action="store_true", help="replace the file if it exists")
         if role in _USUAL_SCOPE:
             scope = f"whom it may act for ({_USUAL_SCOPE[role]})"
             sub.add_argument("--users", metavar="USER,...", help=scope)
-    sub = action("list", "list all that the authority has issued", "--json")
+    sub = action("list", "List all that the authority has issued.", "--json")
     sub.set_defaults(act=_list)
     sub.add_argument("--json", action="store_true", help="print JSON")
-    sub = action("revoke", "add certificates to the revocation list", "user:alice")
+    sub = action("revoke WHICH...", "Add certificates to the revocation list.", "user:alice")
     sub.set_defaults(act=_revoke)
     sub.add_argument("names", nargs="+", metavar="WHICH", help="NAME, ROLE:NAME or a serial")
-    sub = action("show", "check a holder's file, and say whose it is", "certs/node-n1.pem")
+    sub = action("show FILE", "Check a holder's file, and say whose it is.", "certs/node-n1.pem")
     sub.set_defaults(act=_show)
     sub.add_argument("file", metavar="FILE")
     return parser

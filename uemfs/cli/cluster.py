@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from uemfs.cli.parser import Parser
 from uemfs.daemon.local import foreground, mounting, plan, providing
 from uemfs.daemon.local.cluster import Cluster
 from uemfs.daemon.local.directory import Directory, directory_mode
@@ -56,11 +57,11 @@ def up(arguments: list[str]) -> int:
 
 
 def down(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="uem down",
-        description="Stop the cluster that `uem up` started, and all its jobs. The records of the"
+    parser = Parser(
+        "uem down",
+        "Stop the cluster that `uem up` started, and all its jobs. The records of the"
         " jobs stay, for the next `uem up` in that directory.",
-        epilog="example: uem down --dir ./cluster",
+        "uem down --dir ./cluster",
     )
     parser.add_argument("--dir", help="the directory that `uem up` was given")
     directory = Directory(parser.parse_args(arguments).dir or places.default_state_dir())
@@ -143,14 +144,14 @@ def _count(text: str) -> int:
 
 
 def _up_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="uem up",
-        usage="%(prog)s [OPTION...] [-- COMMAND...]",
-        description="Start a cluster of real daemons on this machine, and mount its tree. With"
+    parser = Parser(
+        "uem up",
+        "Start a cluster of real daemons on this machine, and mount its tree. With"
         " COMMAND, run that with UEM_ADDR and UEM_ROOT set, take everything down and exit with its"
         " status. Without, print those two and leave the cluster up until `uem down`."
         " Inside a Slurm allocation, its nodes are the cluster's unless others are named.",
-        epilog="example: uem up --node 'name=a os=mos cpus=16' --node name=b -- bash",
+        "uem up --node 'name=a os=mos cpus=16' --node name=b -- bash",
+        "[-- COMMAND...]",
     )
     add = parser.add_argument
     add("--nodes", type=_count, metavar="N", help="plain nodes, named n1, n2... (default: one)")

@@ -1,10 +1,10 @@
 """`uem node` and `uem registry`."""
 
-import argparse
 import logging
 import sys
 from pathlib import Path
 
+from uemfs.cli.parser import Parser
 from uemfs.daemon.config import Kind, load, policy_of
 
 
@@ -17,11 +17,11 @@ def registry(arguments: list[str]) -> int:
 
 
 def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog=f"uem {kind}",
-        description=f"{summary} It stays in the foreground and logs to standard error."
+    parser = Parser(
+        f"uem {kind}",
+        f"{summary} It stays in the foreground and logs to standard error."
         " SIGTERM stops it and leaves jobs running, to be adopted when it starts again.",
-        epilog=f"example: uem {kind} --config /etc/uemfs/{kind}.toml",
+        f"uem {kind} --config /etc/uemfs/{kind}.toml",
     )
     source = parser.add_mutually_exclusive_group(required=True) if kind == "node" else parser
     about = "its TOML file, which may be empty"

@@ -52,6 +52,9 @@ def plan(
     shared = _table([*map(_setting, settings), *(_word(_COUNTER + text) for text in counters)])
     if fixed := shared.keys() & {*_base(ROOT, "node"), "parent", "level"}:
         raise ValueError(f"--set cannot change {min(fixed)}, which `uem up` chooses itself")
+    match shared:
+        case {"policy": {"modules": dict(files)}}:  # the file that names them will lie elsewhere
+            files |= {it: os.path.abspath(os.path.expanduser(str(files[it]))) for it in files}
     root: dict[str, Any] = {"name": ROOT, "level": 2 if racks else 1}
     if providers := _providers(providers, shared):
         root["providers"] = providers
