@@ -3,7 +3,6 @@
 import argparse
 import errno
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -77,14 +76,14 @@ def _provider_words(
     arguments: list[str], parser: argparse.ArgumentParser
 ) -> tuple[list[str], dict[str, list[str]]]:
     """Take out what follows --slurm and --ssh, which may be other programs' options."""
-    own = set(re.findall(r"--[a-z-]+|-h\b", parser.format_help()))
+    own = {name: it for it in parser._actions for name in it.option_strings}
     kept: list[str] = []
     asked: dict[str, list[str]] = {}
     words = kept
     for at, word in enumerate(arguments):
         option, joined, value = word.partition("=")
-        follows_value = words is kept and kept[-1:] and kept[-1].startswith("-")
-        if word == "--" or (words is kept and not word.startswith("-") and not follows_value):
+        is_value = kept and kept[-1] in own and own[kept[-1]].nargs != 0
+        if word == "--" or (words is kept and not word.startswith("-") and not is_value):
             return kept + arguments[at:], asked
         if option in ("--slurm", "--ssh"):
             words = asked.setdefault(option, [])
