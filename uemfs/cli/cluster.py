@@ -95,6 +95,9 @@ def _provider_words(
 
 
 def _providers(options: argparse.Namespace, asked: dict[str, list[str]]) -> providing.Table:
+    for option, words in ("--ssh", options.ssh), ("--slurm", options.slurm):
+        if words is not None:  # it, or an option before it, was abbreviated
+            asked[option] = words
     providers = providing.from_file(options.providers) if options.providers else {}
     if "--ssh" in asked:
         providers |= providing.for_ssh(asked["--ssh"])

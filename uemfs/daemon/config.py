@@ -226,7 +226,7 @@ def _line_of(keys: tuple[str, ...], text: str) -> str:
     start, line = 0, ""
     for key in keys:
         pattern = rf"""^(?:[^#\n]*[{{,.])?[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]"""
-        if found := re.compile(pattern, re.MULTILINE | re.IGNORECASE).search(text, start):
+        if found := re.compile(pattern, re.MULTILINE).search(text, start):
             start = found.start()
             line = f":{text.count(chr(10), 0, start) + 1}"
     return line
