@@ -97,12 +97,14 @@ def test_groups_are_joined_rank_to_rank(cluster):
 
 
 @pytest.mark.parametrize("verb", ["kill", "release"])
-def test_a_sender_that_never_starts_is_no_clean_end(cluster, verb):
+def test_a_sender_that_never_starts_is_no_clean_end_for_any_later_stage(cluster, verb):
     sender, receiver = spliced(cluster)
+    last = cluster.start(f"splice {receiver} 1 0", "sh cat; echo clean end")
     tell(cluster, receiver, "sh cat; echo clean end")
     tell(cluster, sender, verb)
-    assert cluster.wait(receiver) != 0
-    assert cluster.read(f"proc/{receiver}/stdout") == ""
+    assert cluster.wait(receiver) != 0 and cluster.wait(last) != 0
+    assert cluster.read(f"proc/{last}/stdout") == ""
+    assert "a splice into that job broke" in cluster.info(f"proc/{last}")["reason"]
     info = cluster.info(f"proc/{receiver}")
     assert info["state"] == "failed" and f"descriptor 1 of {sender}/0 broke" in info["reason"]
 
@@ -112,6 +114,16 @@ def test_a_receiver_that_never_starts_gives_sigpipe(cluster):
     tell(cluster, sender, "exec yes")
     tell(cluster, receiver, "kill")
     assert cluster.wait(sender) == 141
+
+
+def test_a_staged_sender_has_its_splice_though_the_receiver_went_first(cluster):
+    sender, receiver = spliced(cluster, "5 0")
+    tell(cluster, receiver, "kill")
+    (cluster.scratch / "staged").write_text("exec yes >&5")
+    with cluster.connect() as api:
+        api.job(sender).ctl("stage", cluster.scratch / "staged")
+        api.job(sender).exec("sh", cluster.scratch / "staged")
+        assert api.job(sender).wait() == 141
 
 
 def test_no_descriptor_is_left_in_a_daemon(cluster):

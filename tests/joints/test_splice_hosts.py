@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.hosts import HostedCluster
+from benchmarks.apart import ApartCluster
 from tests.support.waiting import eventually
 
 GIGABYTE = 10**9
@@ -13,7 +13,7 @@ GIGABYTE = 10**9
 
 @pytest.fixture(scope="module")
 def hosts():
-    with HostedCluster(3, 2, 0, {"kill_grace": "1s"}) as cluster:
+    with ApartCluster(3, 2, {"kill_grace": "1s"}) as cluster:
         yield cluster
 
 

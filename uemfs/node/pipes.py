@@ -20,7 +20,7 @@ PULLS_AT_ONCE = 3
 class Pipe:
     def __init__(self, process: Process, splice: Splice) -> None:
         self.splice = splice
-        self._process, self._descriptor = process, process.pipes.pop(splice)
+        self._process, self._descriptor = process, process.pipes[splice]
         self._loop = asyncio.get_running_loop()
         self._is_small = True
 
@@ -53,13 +53,14 @@ class Pipe:
             except BlockingIOError:
                 await self._ready(writing=True)
 
-    def close(self, fault: str = "") -> None:
+    async def close(self, fault: str = "") -> None:
         """With a fault, the member is ended without seeing the pipe close."""
         if fault:
             self._process.tell(wire.FAIL, fault)
         else:
             self._process.tell(wire.LET_GO, self.splice.near.descriptor)
-        os.close(self._descriptor)
+        await self.opened()  # its shepherd opens it by number, which must not be another file's
+        os.close(self._process.pipes.pop(self.splice))
 
     def _fit(self, size: int) -> None:
         """Only once it is needed: each user may have only so many large pipes."""
@@ -83,6 +84,7 @@ class Outlet:
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
         self.is_unwanted = False
+        self.is_cut_short = False  # its member fails for a broken splice, so it has no clean end
         self.changes = Changes()
         self._pieces: dict[int, bytes] = {}
         self._count = self._wanted = 0
@@ -94,6 +96,8 @@ class Outlet:
         await self.changes.until(lambda: self._count > serial or self.is_unwanted)
         if serial not in self._pieces:
             raise OSError(errno.ERANGE, "that part of the data is gone")
+        if self.is_cut_short and not self._pieces[serial]:
+            raise OSError(errno.ENOLINK, "a splice into that job broke")
         return self._pieces[serial]
 
     async def fill(self) -> None:

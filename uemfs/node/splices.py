@@ -34,13 +34,15 @@ class Splices:
         await self._tasks.close()
 
     def _connect(self, grant: Grant, rank: int, process: Process) -> None:
-        for splice in list(process.pipes):
+        outlets: list[Outlet] = []
+        for splice in process.pipes:
             pipe, owner = Pipe(process, splice), Caller(grant.user)
             if splice.is_input:
-                self._tasks.start(self._receive(pipe, owner))
+                self._tasks.start(self._receive(pipe, owner, outlets))
             else:
                 key = Member(self._mesh.name, grant.ticket, rank), splice.near.descriptor
-                self._outlets[key] = Outlet(pipe)
+                outlets.append(outlet := Outlet(pipe))
+                self._outlets[key] = outlet
                 self._tasks.start(self._offer(key, owner))
 
     async def _offer(self, key: tuple[Member, int], owner: Caller) -> None:
@@ -58,16 +60,19 @@ class Splices:
         del self._outlets[key]
         filling.cancel()
         await asyncio.wait([filling])
-        outlet.pipe.close(fault)
+        await outlet.pipe.close(fault)
 
-    async def _receive(self, pipe: Pipe, owner: Caller) -> None:
+    async def _receive(self, pipe: Pipe, owner: Caller, outlets: list[Outlet]) -> None:
         """What a member that has ended did not read is lost, and its sender gets SIGPIPE."""
         copying = self._tasks.start(self._copy(pipe, owner))
         ending = self._tasks.start(pipe.abandoned())
         ending.add_done_callback(lambda _: copying.cancel())
         await asyncio.wait([copying])
         ending.cancel()
-        pipe.close("" if copying.cancelled() else copying.result())
+        fault = "" if copying.cancelled() else copying.result()
+        for outlet in outlets if fault else ():
+            outlet.is_cut_short = True
+        await pipe.close(fault)
 
     async def _copy(self, pipe: Pipe, owner: Caller) -> str:
         """Why the splice broke; empty if it came to its end."""
