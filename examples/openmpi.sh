@@ -12,6 +12,7 @@ if [ -n "${OPENMPI_JOB-}" ]; then
     exec uem run --now --on "in=$OPENMPI_JOB/name=$node/cpus=all" sh -c "$*" < /dev/null
 fi
 
+: "${2:?usage: openmpi.sh TERMS PROGRAM ARG...}" "${UEM_ROOT:?is not set; mount the cluster}"
 exec 3<> "$UEM_ROOT/wait/$1/clone" # the allocation lasts as long as this script
 shift
 OPENMPI_JOB=$(cat <&3)

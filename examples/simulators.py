@@ -18,12 +18,19 @@ from itertools import permutations
 import uemfs
 
 MACHINES = range(3)
-PROGRAM = [sys.executable, os.path.abspath(__file__)]
+SOURCE = os.path.abspath(__file__)
 
 
 def port(peer: int) -> tuple[int, int]:
     """The descriptors on which a machine receives from that peer, and sends to it."""
     return 3 + 2 * peer, 4 + 2 * peer
+
+
+def start(job: uemfs.Job, *options: str) -> None:
+    """Run this file on the job's node, which need not have it, nor our directory or Python."""
+    job.ctl("dir", "/")
+    job.ctl("stage", SOURCE)
+    job.exec("%{python}", SOURCE, *options)
 
 
 def wire_up(ticks: int, damage: int) -> int:
@@ -34,7 +41,7 @@ def wire_up(ticks: int, damage: int) -> int:
             jobs[receiver].ctl("splice", jobs[sender].id, *map(str, ends))
         for number, job in enumerate(jobs):
             job.ctl("stdin", os.devnull)
-            job.exec(*PROGRAM, f"--machine={number}", f"--ticks={ticks}", f"--damage={damage}")
+            start(job, f"--machine={number}", f"--ticks={ticks}", f"--damage={damage}")
         for job in jobs:
             sys.stdout.buffer.write(job.stdout())
             sys.stderr.buffer.write(job.stderr())
@@ -59,7 +66,7 @@ def simulate(me: int, ticks: int, damage: int) -> None:
                 if me == 0 and not tracer and not is_whole(frame):
                     # In a job, `connect` reaches the job's own node.
                     tracer = stack.enter_context(uemfs.connect()).allocate(wait=False)
-                    tracer.exec(*PROGRAM, "--tracer")
+                    start(tracer, "--tracer")
                 if tracer:
                     tracer.feed(frame, end=False)
         print(f"machine {me} on {os.environ['UEM_NODE']} ends in state {state:08x}")

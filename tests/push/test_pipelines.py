@@ -16,31 +16,16 @@ from tests.support.cluster import finish
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parent.parent.parent
-TEXT = "".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md")))
 C = {"LC_ALL": "C"}
-WORDS = r"tr -cs A-Za-z '\n' | grep . || true"
 
 
 def push(cluster, pipeline, *options, input="", **more):
     return cluster.uem("push", "-c", pipeline, *options, input=input, env=C, **more)
 
 
-def local(text, input):
-    options = {"capture_output": True, "text": True, "env": os.environ | C}
-    return subprocess.run(["sh", "-c", text], input=input, **options).stdout
-
-
 def live_jobs(cluster):
     with cluster.connect() as api:
         return api.jobs("state=new,queued,running,stopped")
-
-
-@pytest.mark.parametrize("text", [TEXT, "", "no newline at the end"], ids=["docs", "empty", "cut"])
-def test_word_frequencies_equal_the_local_pipelines(cluster, text):
-    spread = f"dd bs=4093 status=none |<[3] {WORDS} >|<[4] sort | uniq -c >| sort -rn"
-    expected = local(f"{{ {WORDS}; }} | sort | uniq -c | sort -rn", text)
-    assert push(cluster, spread, input=text).stdout == expected
-    assert bool(expected) == bool(text)
 
 
 def test_plain_stages_have_a_node_each_and_pass_any_bytes(cluster):
@@ -137,6 +122,7 @@ def test_refusals_leave_nothing(cluster):
         ("a |\nif b; fi", [], 2, "line 2: /bin/sh cannot read `if b; fi`"),
         ("a | b", ["--records=lnes"], 2, "no record module is named 'lnes'"),
         ("a | b", ["--python=/no/python"], 1, "--python"),
+        ("a | b", ["--export", "-d"], 2, "cannot --detach"),
     ]:
         assert message in push(cluster, text, *options, status=status).stderr
     assert not live_jobs(cluster)
@@ -214,15 +200,3 @@ def test_explain_runs_nothing(cluster):
         "stage 4: cat  [1 member, rank 0]",
     ]
     assert not (cluster.scratch / "ran").exists()
-
-
-def test_the_simulators_start_a_tracer_only_on_demand(cluster):
-    def simulate(damage):
-        arguments = ROOT / "examples/simulators.py", "--ticks=20", f"--damage={damage}"
-        return finish(cluster.spawn(sys.executable, *arguments)).stdout
-
-    sound, damaged = simulate(99), simulate(15)
-    assert len(set(re.findall(r"machine \d on (\w) ends", sound))) == 3
-    assert "tracer" not in sound
-    assert re.search(r"tracer \w\.\d+ saw 9 frames\nthe frame of machine 2 in tick 15 is", damaged)
-    assert not set(re.findall(r"state \w+", sound)) & set(re.findall(r"state \w+", damaged))

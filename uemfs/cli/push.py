@@ -11,6 +11,7 @@ from uemfs.cli.run import await_turn
 from uemfs.cli.streams import complain, printable, show
 from uemfs.cli.syntax import MISUSED, Misuse, Syntax
 from uemfs.client.address import find
+from uemfs.client.caller import own_directory
 from uemfs.client.job import hold
 from uemfs.client.session import Session
 from uemfs.push.explain import graph
@@ -24,7 +25,7 @@ from uemfs.push.script import MAX_SCRIPT_BYTES, Pipeline, Script, decoded
 from uemfs.push.shell import ScriptError
 
 _NAME = "uem push"
-_FLAGS = ("now", "detach", "null")
+_FLAGS = ("now", "detach", "null", "export")
 _SYNTAX = Syntax(
     "push [SCRIPT] [ARG...]",
     "Run a pipeline on the cluster, its data going from node to node. Stages are shell\n"
@@ -38,6 +39,7 @@ _SYNTAX = Syntax(
         "-c, --command TEXT": "the pipeline or script, in place of a file",
         "--on TERMS": "the nodes, such as os=mos or num=4/cpus=2 (default: what it needs)",
         "--now": "fail if the nodes are not free, instead of waiting",
+        "--export": "let the stages see this directory, on nodes that do not share it",
         "--explain": "print the graph and run nothing",
         "-d, --detach": "print the job's id and leave it running, with no input",
         "-0, --null": "records end with NUL, not with a newline",
@@ -45,7 +47,7 @@ _SYNTAX = Syntax(
         "-t, --delimiter TEXT": "what separates fields (default: blanks)",
         "--records MODULE": "a Python file, or an installed name, that cuts, keys or merges",
         "--pipeline N": "take only the script's Nth pipeline",
-        "--python PATH": "a Python on the nodes that has uemfs (default: this one's path)",
+        "--python PATH": "a Python on the nodes that has uemfs (default: their daemons')",
     },
     """uem push -c 'cat *.txt |< tr -cs A-Za-z "\\n" >|< sort | uniq -c >| sort -rn | head'""",
 )
@@ -56,6 +58,8 @@ def push(arguments: list[str]) -> int:
     options, operands = _SYNTAX.parse(_with_delimiter_apart(arguments))
     if "command" not in options and not operands:
         raise Misuse("give -c 'PIPELINE', or a script file")
+    if "export" in options and "detach" in options:
+        raise Misuse("--export lasts only while this command runs, so it cannot --detach")
     path = "" if "command" in options else operands.pop(0)
     try:
         records = _records(options)
@@ -144,12 +148,15 @@ def _push(
     session = Session(find(options.get("addr")))
     stages, nodes, terms = fit(session, options.get("on", ""), stages)
     plan = Plan(stages, nodes)
-    order = Order(stages, records, script.functions(pipeline), list(map(text_of, words)))
+    functions, arguments = script.functions(pipeline), list(map(text_of, words))
+    order = Order(stages, records, functions, arguments, text_of(own_directory()))
     if "explain" in options:
         heading = f"line {stages[0].line}: one job on {terms}, with a rank on each node"
         show("\n".join(map(printable, [heading, *graph(plan, records)])))
         return 0
 
+    if "export" in options and not order.directory:
+        raise Misuse("--export shows the current directory, and this one is in the cluster's tree")
     order.packed()  # one that is too large is refused before the wait
     detach = "detach" in options
     fed = not detach and not input_is_empty()
@@ -157,7 +164,9 @@ def _push(
     with await_turn(session, terms, _NAME) if waits else hold(session, "cloud", terms) as job:
         if not detach:
             job.ctl("transient")
-        launch(session, job, plan, order, options.get("python", sys.executable), fed)
+        if "export" in options:
+            job.ctl("export", own_directory())
+        launch(session, job, plan, order, _python(options), fed)
         if detach:
             job.detach()
             show(job.id)
@@ -167,6 +176,11 @@ def _push(
         if status and not attendant.cut_short:
             _tell_why(job.info(), plan)
         return status
+
+
+def _python(options: dict[str, str]) -> str:
+    python = options.get("python", "%{python}")
+    return os.path.abspath(python) if "/" in python else python
 
 
 def _tell_why(info: dict[str, str], plan: Plan) -> None:

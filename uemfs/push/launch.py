@@ -1,6 +1,5 @@
 """Starting a pipeline in a job that has its nodes."""
 
-import errno
 import os
 import subprocess
 from collections.abc import Iterable, Iterator
@@ -69,15 +68,16 @@ def launch(session: Session, job: Job, plan: Plan, order: Order, python: str, fe
         if splices:
             send(Job(session, f"{job.id}/{rank}"), b"".join(splices))
     settings = [["tag", "name=push"], ["failfast"], ["env", f"{VARIABLE}={order.packed()}"]]
+    settings += [["dir", "/"]] if order.directory else []  # which every node has
     settings += [] if fed else [["stdin", os.devnull]]
     try:
         # The last word is only for those who look at the job's `command`.
         start(job, [python, "-P", "-m", "uemfs.push.rank", _outline(plan)], settings)
-    except FileNotFoundError as error:
-        if python not in str(error.strerror):
+    except (FileNotFoundError, PermissionError) as error:
+        if "cannot run" not in str(error.strerror):
             raise
-        remedy = "name the nodes' Python that has uemfs with --python"
-        raise OSError(errno.ENOENT, f"{error.strerror}; {remedy}") from None
+        remedy = "name a Python on the nodes that has uemfs with --python"
+        raise OSError(error.errno, f"{error.strerror}; {remedy}") from None
 
 
 def _outline(plan: Plan) -> str:

@@ -28,6 +28,7 @@ class Order(NamedTuple):
     records: Records
     functions: str  # the script's, for each stage's shell
     arguments: list[str]  # from $0 on
+    directory: str  # the caller's; empty for the user's home
 
     def packed(self) -> str:
         # The job's own %{rank} and %{size} are not those of a stage.
@@ -45,5 +46,5 @@ class Order(NamedTuple):
         version, *fields = json.loads(text)
         if version != FORMAT:
             raise ValueError("this node's uemfs cannot run pipelines of the caller's version")
-        stages, records, functions, arguments = fields
-        return cls([Stage(*it) for it in stages], Records(*records), functions, arguments)
+        stages, records, *rest = fields
+        return cls([Stage(*it) for it in stages], Records(*records), *rest)

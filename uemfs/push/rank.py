@@ -5,10 +5,11 @@ import resource
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import chain
 
 from uemfs.push import order as orders
+from uemfs.push.directory import working_in
 from uemfs.push.member import (
     LAST_OUTPUT_S,
     PASSED_ON,
@@ -32,14 +33,20 @@ def main() -> int:
     catch_signals(USER_SIGNALS)
     sys.stdout = sys.stderr  # what a record module prints is no record
     rank, module = int(os.environ["UEM_RANK"]), ""
-    try:
-        order = orders.Order.unpack(os.environ.pop(orders.VARIABLE))
-        module = order.records.module
-        plan = Plan(order.stages, int(os.environ["UEM_SIZE"]))
-        members = _fork_members(order, plan, Format(order.records), rank)
-    except Exception as error:
-        complain(f"cannot start on {os.environ['UEM_NODE']}: {described(error, module)}")
-        return _NOT_RUNNABLE
+    with ExitStack() as stack:
+        try:
+            order = orders.Order.unpack(os.environ.pop(orders.VARIABLE))
+            module = order.records.module
+            plan = Plan(order.stages, int(os.environ["UEM_SIZE"]))
+            lack = stack.enter_context(working_in(order.directory))
+            members = _fork_members(order, plan, Format(order.records), rank)
+        except Exception as error:
+            complain(f"cannot start on {os.environ['UEM_NODE']}: {described(error, module)}")
+            return _NOT_RUNNABLE
+        return _supervise(members, plan, rank, lack)
+
+
+def _supervise(members: dict[int, Member], plan: Plan, rank: int, lack: str) -> int:
     caught = catch_signals(PASSED_ON)
     status = 0
     while members and not status:
@@ -47,6 +54,8 @@ def main() -> int:
         member, status = members.pop(pid, None), os.waitstatus_to_exitcode(ending)
         if member and status < 0 and not caught:
             complain(f"{plan.name_of(member)}: its records' handler ended by signal {-status}")
+    if status and lack and not caught:
+        complain(f"it ran in an empty directory, since {lack}")
     if status:
         _await_last_output(members, rank)
     return status if status >= 0 else SIGNALLED - status
