@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import pwd
+import re
 import socket
 
 import pytest
@@ -120,6 +121,33 @@ def test_another_user_can_give_it_no_command(owner, other):
     with pytest.raises(FileNotFoundError):
         other.read(f"cloud/in={job.id}/clone")
     assert job.info() == before
+
+
+def test_another_user_can_splice_neither_from_it_nor_into_it(owner, other):
+    job, theirs = start(owner), other.read("wait/clone").decode().strip()
+    for end in job.id, f"{job.id}/1":
+        refused(other.write, f"proc/{theirs}/ctl", f"splice {end} 1 0\n")
+        refused(other.write, f"proc/{end}/ctl", f"splice {theirs} 1 0\n")
+        refused(owner.write, f"proc/{end}/ctl", f"splice {theirs} 1 0\n")
+    other.write(f"proc/{theirs}/ctl", "release\n")
+    job.ctl("sh", "echo still mine")
+    assert job.stdout() == b"still mine\n" * 2
+
+
+def test_a_user_may_splice_their_own_and_an_admin_only_from_it(cluster, owner):
+    sender, receiver = start(owner, on="name=a"), start(owner, on="name=b")
+    admins = cluster.start(on="name=b")
+    refused(cluster.write, f"proc/{receiver.id}/ctl", f"splice {admins} 1 0\n")
+    cluster.write(f"proc/{admins}/ctl", f"splice {sender.id} 2 0\nexec cat\n")
+    receiver.ctl("splice", sender.id, "1", "5")
+    receiver.exec("cat", "/dev/fd/5")
+    sender.ctl("sh", "echo one > /dev/stdout; echo two >&2")
+    assert (receiver.stdout(), cluster.read(f"proc/{admins}/stdout")) == (b"one\n", "two\n")
+
+
+def test_a_terminal_is_its_users_alone(owner):
+    job = start(owner, ("pty",), ("sh", "stat -c %U:%A $(tty)"), on="")
+    assert re.fullmatch(rf"{OWNER}:crw--.----\s+", job.stdout().decode())
 
 
 def test_admins_verbs_are_not_for_users(owner, other):

@@ -1,10 +1,12 @@
 """`pty`, and `uem run --pty` under a real terminal."""
 
+import subprocess
 import termios
 
 import pytest
 
 from benchmarks.cluster import UEM
+from tests.support.needs import need_program
 from tests.support.terminal import Window
 
 
@@ -33,6 +35,24 @@ def test_an_interactive_shell(shell):
     assert termios.tcgetattr(shell.device) == shell.settings
 
 
+def test_an_editor_and_a_pager(cluster, tmp_path):
+    (path := tmp_path / "text").write_text("".join(f"line {it}.\n" for it in range(1, 200)))
+    vim, less = need_program("vim"), need_program("less")
+    line = f"{vim} -u NONE -i NONE -n {path} && LESSHISTFILE=- LESS= {less} {path}"
+    with Window(cluster, UEM, "run", "--pty", "sh", "-c", line, term="vt100") as window:
+        window.expect(b"line 30.")
+        termios.tcsetwinsize(window.master, (50, 97))
+        window.expect(b"line 49.")
+        window.type("Gothe énd\x1b:wq\r".encode())
+        window.expect(b"written")
+        window.expect(b"line 49.")
+        window.type(b"G")
+        window.expect("the énd".encode())
+        window.type(b"q")
+        assert window.child.wait(30) == 0
+        assert termios.tcgetattr(window.device) == window.settings
+
+
 def test_kill_hangs_the_shell_up_and_the_terminal_is_restored(cluster, shell):
     with cluster.connect() as api:
         (job,) = api.jobs("state=running")
@@ -45,6 +65,11 @@ def test_kill_hangs_the_shell_up_and_the_terminal_is_restored(cluster, shell):
 def test_the_end_of_input_is_ctrl_d(cluster, text):
     done = cluster.uem("run", "--pty", "sh", "-c", "test -t 2 && wc -c", input=text)
     assert done.stdout.endswith(f"{len(text)}\n")
+
+
+def test_with_no_input_it_still_has_its_keyboard(cluster):
+    done = cluster.uem("run", "--pty", "sh", "-c", "stty size; cat", stdin=subprocess.DEVNULL)
+    assert done.stdout == "24 80\n"
 
 
 def test_all_output_arrives_and_a_file_stays_a_file(cluster):
