@@ -44,7 +44,19 @@ def main() -> int:
         diod, diodcat = map(_program, ("diod", "diodcat"))
         near.mkdir()
         with (
-            _running(diod, "-f", "-n", "-c", os.devnull, "-l", socket, "-e", cluster.dir),
+            _running(
+                diod,
+                "-f",
+                "-n",
+                "-L",
+                os.devnull,
+                "-c",
+                os.devnull,
+                "-l",
+                socket,
+                "-e",
+                cluster.dir,
+            ),
             _running(UEM, "mount", near, "--addr", cluster.socket("a")),
         ):
             if not processes.wait_until(lambda: socket.exists() and mounting.is_mounted(near), 30):

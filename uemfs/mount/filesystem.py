@@ -14,6 +14,8 @@ from uemfs.mount.loop import without_aliases
 from uemfs.mount.users import Users
 
 _BLOCK_BYTES = 4096
+_OUTPUTS = "/stdout", "/stderr"
+_OUTPUT_BLOCK_BYTES = 512 << 10  # `cat` and `cp` read so much at once
 _MAX_NAME_BYTES = 1024  # the kernel's limit for FUSE
 
 
@@ -46,6 +48,7 @@ class Filesystem:
             "st_mode": mode,
             "st_ino": _inode(path),
             "st_size": size,
+            "st_blksize": _OUTPUT_BLOCK_BYTES if path.endswith(_OUTPUTS) else _BLOCK_BYTES,
             "st_blocks": -(-size // 512),  # with fewer, `cp` would look for holes
             **self._common,
         }

@@ -211,8 +211,7 @@ class OpenFile:
 
     def _read(self, kind: int, offset: int, count: int, interrupted: Interrupted) -> bytes:
         message = kind, (self._open_fid(), offset, min(count, self.max_io))
-        data: bytes = self._connection._call(message, interrupted)[0]
-        return data
+        return bytes(self._connection._call(message, interrupted)[0])
 
     def _open_fid(self) -> int:
         if self._fid is None:

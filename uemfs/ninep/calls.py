@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypeAlias
 
-    from uemfs.ninep.codec import Fields
+    from uemfs.ninep.codec import Fields, Frame
 
     Message: TypeAlias = tuple[int, Fields]
 
 VERSION: Message = (codec.TVERSION, (codec.MAX_MESSAGE_BYTES, codec.NATIVE.version))
+
+_ROOM_BYTES = 32 << 10  # more than a TLS record, so that TLS never holds back a part of one
 
 
 class Call:
@@ -51,6 +53,9 @@ class Calls:
     def __init__(self) -> None:
         self.lost: str | None = None  # why
         self._framer = codec.Framer(codec.MAX_MESSAGE_BYTES)
+        self._small = memoryview(bytearray(_ROOM_BYTES))
+        self._large: memoryview | None = None  # for one reply, and what may follow it
+        self._filled = 0
         self._waiting: dict[int, Call] = {}
         self._last_tag = 0
         self._last_fid = 0
@@ -83,24 +88,43 @@ class Calls:
             if self._last_tag not in self._waiting:
                 return self._last_tag
 
-    def receive(self, data: bytes) -> None:
-        """Finish the calls that `data` answers. After `Malformed` the connection is useless."""
+    def room(self) -> memoryview:
+        """Where the next bytes from the server are to go. A large reply is never moved again."""
+        return self._large[self._filled :] if self._large else self._small
+
+    def receive(self, count: int) -> None:
+        """Finish the calls that those bytes answer. After `Malformed` the connection is useless."""
+        data = self._small[:count]
+        if large := self._large:
+            self._filled += count
+            size = len(large) - _ROOM_BYTES
+            if self._filled < size:
+                return
+            data, self._large = large[size : self._filled], None
+            self._finish(large[:size])
         self._framer.feed(data)
         while frame := self._framer.pop():
-            kind, tag, fields = codec.NATIVE.decode(frame)
-            call = self._waiting.get(tag)
-            if call is None or kind not in (call.kind + 1, codec.RLERROR):
-                raise codec.Malformed(errno.EPROTO, "the server answered what was not asked")
-            if kind == codec.RLERROR:
-                call.error = OSError(*fields)
-            elif call.kind == codec.TVERSION and fields[1] != codec.NATIVE.version:
-                raise codec.Malformed(errno.EPROTO, f"it speaks {fields[1]!r}, so it is not uemfs")
-            else:
-                call.reply = fields
-            for ended in (call.flushes, call):
-                if ended and not ended.done:
-                    del self._waiting[ended.tag]
-                    ended.finish()
+            self._finish(frame)
+        if coming := self._framer.take_beginning(_ROOM_BYTES):
+            size, beginning = coming
+            self._large, self._filled = memoryview(bytearray(size + _ROOM_BYTES)), len(beginning)
+            self._large[: self._filled] = beginning
+
+    def _finish(self, frame: Frame) -> None:
+        kind, tag, fields = _decode(frame)
+        call = self._waiting.get(tag)
+        if call is None or kind not in (call.kind + 1, codec.RLERROR):
+            raise codec.Malformed(errno.EPROTO, "the server answered what was not asked")
+        if kind == codec.RLERROR:
+            call.error = OSError(*fields)
+        elif call.kind == codec.TVERSION and fields[1] != codec.NATIVE.version:
+            raise codec.Malformed(errno.EPROTO, f"it speaks {fields[1]!r}, so it is not uemfs")
+        else:
+            call.reply = fields
+        for ended in (call.flushes, call):
+            if ended and not ended.done:
+                del self._waiting[ended.tag]
+                ended.finish()
 
     def lose(self, why: str) -> None:
         self.lost = self.lost or why
@@ -108,6 +132,16 @@ class Calls:
         for call in waiting.values():
             call.error = lost_error(self.lost)
             call.finish()
+
+
+def _decode(frame: Frame) -> tuple[int, int, Fields]:
+    """The data of a read stays where it is, as a memoryview."""
+    size, kind, tag = codec.HEADER.unpack_from(frame)
+    start = codec.HEADER.size + 4
+    count = int.from_bytes(frame[codec.HEADER.size : start], "little")
+    if kind == codec.TREAD + 1 and size == start + count:
+        return kind, tag, (memoryview(frame)[start:],)
+    return codec.NATIVE.decode(frame)
 
 
 def lost_error(why: str) -> ConnectionError:

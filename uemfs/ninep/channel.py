@@ -21,9 +21,6 @@ if TYPE_CHECKING:
     from uemfs.ninep.calls import Call, Message
 
 POLL_S = 0.05
-# More than a TLS record, so that TLS never holds back a part of one; less than the size from
-# which malloc maps fresh pages for every buffer.
-_RECEIVE_BYTES = 96 << 10
 
 
 class Channel:
@@ -125,8 +122,8 @@ class Channel:
             del self._unsent[: self._socket.send(self._unsent)]
 
     def _receive(self) -> None:
-        if data := self._socket.recv(_RECEIVE_BYTES):
-            self._calls.receive(data)
+        if count := self._socket.recv_into(self._calls.room()):
+            self._calls.receive(count)
         else:
             self._lose("the server hung up")
 

@@ -39,7 +39,7 @@ async def connect(address: str, context: ssl.SSLContext | None) -> Connection:
     return connection
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
@@ -65,9 +65,12 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._calls.room()
+
+    def buffer_updated(self, nbytes: int) -> None:
         try:
-            self._calls.receive(data)
+            self._calls.receive(nbytes)
         except codec.Malformed as error:
             self._lose(str(error.strerror))
 
@@ -111,12 +114,12 @@ class OpenFile:
         self._fid: int | None = fid
         self._writing = asyncio.Lock()
 
-    async def read(self, offset: int, count: int) -> bytes:
+    async def read(self, offset: int, count: int) -> memoryview:
         """Up to `count` bytes; none only at the end. A cancelled read drops a reply on its way."""
         message = codec.TREAD, (self._open_fid(), offset, min(count, self.max_io))
-        return cast(bytes, (await self._connection._call(message))[0])
+        return cast(memoryview, (await self._connection._call(message))[0])
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes | memoryview) -> None:
         """Write all of `data`. Overlapping calls arrive whole and in order."""
         rest = memoryview(data)
         async with self._writing:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any, TypeAlias
 
     Fields: TypeAlias = tuple[Any, ...]
-    Frame: TypeAlias = bytes | bytearray
+    Frame: TypeAlias = bytes | bytearray | memoryview
 
 HEADER = struct.Struct("<IBH")  # size, kind, tag
 IO_HEADER_BYTES = 24  # what a read or write needs beside its data
@@ -224,7 +224,7 @@ class Framer:
         self.limit = limit
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: Frame) -> None:
         self._buffer += data
 
     def pop(self) -> bytearray | None:
@@ -249,6 +249,16 @@ class Framer:
         frame = buffer[:size]
         del buffer[:size]
         return frame
+
+    def take_beginning(self, least: int) -> tuple[int, bytearray] | None:
+        """Once `pop` gives no more: the size and first bytes of a message that lacks that many."""
+        if len(self._buffer) < HEADER.size:
+            return None
+        size = _U32.unpack_from(self._buffer)[0]
+        if size - len(self._buffer) < least:
+            return None
+        beginning, self._buffer = self._buffer, bytearray()
+        return size, beginning
 
     def next_tag(self) -> int:
         """The tag of the message that `pop` refused."""

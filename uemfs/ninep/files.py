@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 class Handle:
     """One open of a file."""
 
-    async def read(self, offset: int, count: int) -> bytes:
+    async def read(self, offset: int, count: int) -> bytes | memoryview:
         """Up to `count` bytes from `offset`; none only at the end of the file."""
         raise OSError(errno.EACCES, "this file cannot be read")
 

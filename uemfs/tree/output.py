@@ -4,12 +4,15 @@ import asyncio
 import errno
 
 from uemfs.ninep.files import Access, File, Handle
+from uemfs.peer.concurrency import quietly
 from uemfs.peer.messages.home import GetPieces, Piece
-from uemfs.peer.messages.node import Chunk, Member, ReadOutput, Stream
-from uemfs.tree.kinds import Reader
+from uemfs.peer.messages.node import Chunk, DropOutput, Member, ReadOutput, Stream
+from uemfs.tree.ahead import PIECE_BYTES, ReadAhead
+from uemfs.tree.kinds import MAX_OFFSET
 from uemfs.tree.subject import Subject
 
 FETCH_BYTES = 1 << 20
+DROP_EVERY_BYTES = 8 << 20
 
 
 class Output(File):
@@ -22,7 +25,7 @@ class Output(File):
 
     async def open(self, access: Access) -> Handle:
         self._subject.visit.caller.require_owner(self._subject.part.job, self._owner)
-        return Reader(_Reading(self._subject, self._stream, self._follow).read)
+        return _Reading(self._subject, self._stream, self._follow)
 
     async def size(self) -> int:
         if not self._subject.shows_size(self._owner, self._follow):
@@ -35,19 +38,34 @@ class Output(File):
             return 0  # a stream must still open, so that its reader can wait for the node
 
 
-class _Reading:
+class _Reading(Handle):
     def __init__(self, subject: Subject, stream: Stream, follow: bool) -> None:
         self._subject, self._visit = subject, subject.visit
         self._stream, self._follow = stream, follow
         self._source: Member | None = None
         self._is_merged = False
         self._fetched = 0, b""  # the position and bytes of the last pieces
+        self._ahead = ReadAhead(self._peek)
+        self._reported = 0  # how far the node knows the reader to have come
 
     async def read(self, offset: int, count: int) -> bytes:
+        if not count:
+            return b""
+        offset = min(offset, MAX_OFFSET)
         await self._locate()
         if self._is_merged:
             return await self._read_merged(offset, count)
-        return (await self._read_source(offset, count)).data
+        chunk = await self._ahead.take(offset, count)
+        if not chunk:
+            chunk, self._reported = await self._read_source(offset, count), offset
+        elif self._follow and offset - self._reported >= DROP_EVERY_BYTES:
+            await self._report(offset)
+        if count >= PIECE_BYTES and self._source and self._source.node != self._visit.server:
+            self._ahead.go_on(offset + len(chunk.data), chunk.size)
+        return chunk.data
+
+    async def close(self, orderly: bool) -> None:
+        self._ahead.cancel()
 
     async def size(self) -> int:
         await self._locate()
@@ -65,6 +83,18 @@ class _Reading:
         if subject.node and not brief.source and brief.ranks[1]:
             raise OSError(errno.EINVAL, "only its home merges a job's output; read each member's")
         self._is_merged = not brief.source and not subject.node and subject.part.rank is None
+
+    async def _peek(self, offset: int, count: int) -> Chunk:
+        """Unlike a read that follows, it lets a transient job drop nothing."""
+        assert self._source
+        request = ReadOutput(self._source, self._stream, offset, count)
+        mesh, caller = self._visit.host.mesh, self._visit.caller
+        return await mesh.call_directly(self._source.node, request, caller)
+
+    async def _report(self, offset: int) -> None:
+        assert self._source
+        self._reported, request = offset, DropOutput(self._source, self._stream, offset)
+        await quietly(self._visit.tell(self._source.node, request))
 
     async def _read_source(self, offset: int, count: int) -> Chunk:
         if self._source is None:
