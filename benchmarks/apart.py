@@ -29,13 +29,13 @@ class ApartCluster(HostedCluster):
         self.private.mkdir(exist_ok=True)
         super().up()
         self.desk = self._network.add_host()
-        with self.connect() as api:
+        self._certificate = Authority(self.dir / "certs").issue(holder("user", "root"))
+
+    @property
+    def desk_environment(self) -> dict[str, str]:
+        with self.connect() as api:  # the port changes at a restart
             address = parse_info(api.read("info"))["addr"]
-        certificate = Authority(self.dir / "certs").issue(holder("user", "root"))
-        self.desk_environment = self.environment | {
-            "UEM_ADDR": address,
-            "UEM_CERT": str(certificate),
-        }
+        return self.environment | {"UEM_ADDR": address, "UEM_CERT": str(self._certificate)}
 
     def _launch(self, name: str) -> None:
         if host := self.hosts.get(name):

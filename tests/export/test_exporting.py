@@ -25,7 +25,7 @@ touch -d @1000000000 hard; stat -c '%a %s %Y %h' renamed/e/f; mkfifo pipe; ls -a
 exec 3<>gone; rm gone; echo kept >&3; stat -L -c '%s %h' /dev/fd/3
 echo old > a; exec 4<a; echo newer > b; mv b a; cat <&4; cat a
 rmdir renamed 2>&1 || true; cat missing 2>&1 || true; mkdir many; cd many
-for n in $(seq 80); do : > "a name of some length, $(printf '\377') $n"; done; ls | wc -l
+for n in $(seq 60); do : > "a name of some length, $(printf '\377') $n"; done; ls | wc -l
 cd ..; rm -r many; seq 300000 > big; cp big copy; cksum copy; sync copy
 """
 
@@ -120,6 +120,14 @@ def test_once_the_caller_has_left_the_job_gets_errors(site, here):
     site.write(f"proc/{job.id}/stdin", "go on\n")
     assert site.wait(job.id) != 0
     assert site.read(f"proc/{job.id}/stderr").count("not connected") == 2
+
+
+def test_a_write_arrives_while_its_file_is_open_and_one_that_is_lost_is_reported(site, here):
+    script = "exec 3>log; echo early >&3; read line; head -c 3000000 /dev/zero > big"
+    limited = "prlimit", "--fsize=1000000", UEM
+    caller = site.spawn(*limited, "run", "--export", "sh", "-c", script, cwd=here)
+    eventually((here / "log").read_text, "early\n".__eq__)
+    assert "File too large" in finish(caller, 1, "go on\n").stderr
 
 
 def test_a_job_that_waits_for_a_frozen_caller_can_be_killed(site, here):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.waiting import eventually
 from uemfs.client.loans import Commands
 from uemfs.export import manifest, wire
 from uemfs.export.manifest import Entry, digest_of
@@ -57,7 +58,7 @@ def test_a_shipment_gives_only_its_own_blocks_and_only_as_they_were(tmp_path):
     (tmp_path / "staged").write_bytes(b"one")
     (tmp_path / "other").write_bytes(b"two")
     shipment = Shipment([str(tmp_path / "staged")])
-    assert shipment.answer(wire.CONTENTS, b"")
+    eventually(lambda: shipment.answer(wire.CONTENTS, b""))
     assert shipment.answer(wire.BLOCK, digest_of(b"one")) == b"one"
     with pytest.raises(FileNotFoundError):
         shipment.answer(wire.BLOCK, digest_of(b"two"))

@@ -89,7 +89,7 @@ def test_only_the_owner_lends_to_a_job_or_uses_a_loan(site, here):
 
 
 @contextmanager
-def personal_daemon(device_mode):
+def personal_daemon(device_mode, *limits):
     """A lone node of an ordinary user, with its own copy of /dev/fuse, which cannot see `work`."""
     need_root()
     user = need_program("setpriv"), f"--reuid={OWNER}", f"--regid={OWNER}", "--clear-groups"
@@ -104,9 +104,10 @@ def personal_daemon(device_mode):
             shutil.chown(owned, OWNER)
         (path / "node.toml").write_text('name = "solo"\nstate = "state"\nsocket = "socket"\n')
         apart = f"""mount -t tmpfs none devices; mknod -m {device_mode} devices/fuse c 10 229
-            mount --bind devices/fuse /dev/fuse; mount -t tmpfs -o mode=755 none hidden; exec "$@" """
+            mount --bind devices/fuse /dev/fuse; mount -t tmpfs -o mode=755 none hidden
+            exec "$@" """
         node = UEM, "node", "--config", path / "node.toml"
-        argv = "unshare", "--mount", "--net", "sh", "-ec", apart, "-", *user, *node
+        argv = "unshare", "--mount", "--net", "sh", "-ec", apart, "-", *limits, *user, *node
 
         def run(*arguments):
             command = *user, UEM, "run", "--addr", path / "socket", *arguments
@@ -135,3 +136,27 @@ def test_without_the_fuse_device_it_says_so_and_still_stages():
         (here / "data").write_text("staged")
         ran = run("--with", "data", "sh", "-c", "cat data; mkdir -p a/b; chmod 0 a")
         assert (ran.stdout, ran.stderr) == ("staged", "")
+
+
+def test_a_node_may_lack_even_the_first_name_of_the_path(site, here, monkeypatch):
+    (here / "file").write_text("mine\n")
+    elsewhere = f"/{here.parent.name}/work"
+    claim = Lender._claim
+    monkeypatch.setattr(  # as from a caller that has the directory there
+        Lender, "_claim", lambda *it: claim(*it).replace(bytes(here), elsewhere.encode())
+    )
+    with acting_as(OWNER):
+        api = site.connect()
+    with api, api.allocate() as job:
+        job.ctl("export", here)
+        job.ctl("dir", elsewhere)
+        job.exec("sh", "-c", "cat file; pwd; ls -d /etc/passwd /bin/sh")
+        assert job.stdout().decode() == f"mine\n{elsewhere}\n/bin/sh\n/etc/passwd\n"
+    assert not os.path.exists(os.path.dirname(elsewhere))
+
+
+def test_where_user_namespaces_are_refused_it_says_so():
+    jail = 'mount --rbind / devices; exec chroot devices "$@"'  # Linux refuses them in a chroot
+    with personal_daemon("666", "sh", "-ec", jail, "-") as (run, _):
+        ran = run("--export", "true")
+        assert ran.returncode == 126 and "need a user namespace" in ran.stderr

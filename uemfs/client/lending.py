@@ -53,23 +53,25 @@ class Lender:
                 self._file.close()
 
     def _serve(self) -> None:
-        with suppress(OSError):  # it is closed, or the server has stayed away
-            while True:
-                request = self._file.read(0, self._file.max_io)
-                (number,), at = wire.QUESTION.unpack_from(request), wire.QUESTION.size
-                try:
-                    failure, answer = 0, self._answer(request[at : at + 1], request[at + 1 :])
-                except OSError as error:
-                    failure, answer = error.errno or errno.EIO, self._explained(error)
-                self._file.put(wire.ANSWER.pack(number, failure) + answer)
-        with suppress(OSError):
-            self._file.close()
-        with self._lock:
-            self._serving -= 1
-            if not self._serving:
-                if self._files:
-                    self._files.close()
-                self.ended.set()
+        try:
+            with suppress(OSError), self._file:  # until it is closed, or the server stays away
+                while True:
+                    self._file.put(self._reply(self._file.read(0, self._file.max_io)))
+        finally:
+            with self._lock:
+                self._serving -= 1
+                if not self._serving:
+                    if self._files:
+                        self._files.close()
+                    self.ended.set()
+
+    def _reply(self, request: bytes) -> bytes:
+        (number,), at = wire.QUESTION.unpack_from(request), wire.QUESTION.size
+        try:
+            failure, answer = 0, self._answer(request[at : at + 1], request[at + 1 :])
+        except OSError as error:
+            failure, answer = error.errno or errno.EIO, self._explained(error)
+        return wire.ANSWER.pack(number, failure) + answer
 
     def _answer(self, kind: bytes, question: bytes) -> bytes:
         if kind == wire.CLAIM:

@@ -68,7 +68,8 @@ class Commands:
     def write(self, data: bytes) -> None:
         self._writes += 1
         *lines, rest = (self._held + data).split(b"\n")
-        self._held, was_in_line, passing = b"", self._is_in_line, []
+        self._held, was_in_line = b"", self._is_in_line
+        passing: list[bytes] = []
         self._is_in_line = bool(rest) or (was_in_line and not lines)  # if a command fails
         for line in lines:
             if not was_in_line and _start_of(line).startswith(_VERBS):

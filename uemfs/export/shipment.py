@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from uemfs.export import manifest, wire
 from uemfs.export.manifest import BLOCK_BYTES, MAX_ENTRIES, MAX_MANIFEST_BYTES, Entry, digest_of
 
-_NOT_YET_S = 5.0
+_NOT_YET_S = 0.02  # short, since every node asks
 
 
 class Shipment:

@@ -33,24 +33,26 @@ class Lender:
         self._answers: dict[int, asyncio.Future[bytes | OSError]] = {}
         self._changes = Changes()
         self._is_silent = False
+        self._answered = 0
 
     async def ask(self, question: bytes) -> bytes:
         if self._is_silent:
             raise _silent()
         number = next(self._numbers)
         self._unread[number] = question
-        self._answers[number] = asyncio.get_running_loop().create_future()
+        reply = self._answers[number] = asyncio.get_running_loop().create_future()
         self._changes.notify()
         try:
-            async with asyncio.timeout(SILENCE_S):
-                answer = await self._answers[number]
-        except TimeoutError:
-            self._is_silent = True
-            raise _silent() from None
+            while not reply.done():  # one that answers others is only slow
+                answered = self._answered
+                await asyncio.wait([reply], timeout=SILENCE_S)
+                if not reply.done() and answered == self._answered:
+                    self._is_silent = True
+                    raise _silent()
         finally:
             self._unread.pop(number, None)
             del self._answers[number]
-        if isinstance(answer, OSError):
+        if isinstance(answer := reply.result(), OSError):
             raise answer
         return answer
 
@@ -65,7 +67,7 @@ class Lender:
     def write(self, data: bytes) -> None:
         if len(data) < wire.ANSWER.size:
             raise OSError(errno.EINVAL, "an answer begins with its question's number and an errno")
-        self._is_silent = False
+        self._is_silent, self._answered = False, self._answered + 1
         (number, failure), body = wire.ANSWER.unpack_from(data), data[wire.ANSWER.size :]
         if (answer := self._answers.get(number)) and not answer.done():
             answer.set_result(OSError(failure, body.decode(errors="replace")) if failure else body)
@@ -112,6 +114,7 @@ async def borrow(job: Job, command: Command) -> None:
         )
     if job.edits >= MAX_EDITS:
         raise OSError(errno.EDQUOT, f"a job's tags and settings may change {MAX_EDITS} times")
+    require_no_command(job, "export` or `stage")
     (name,) = command.words
     token, _, server = name.partition("@")
     claim = AskLender(token, wire.CLAIM + job.id.encode())
@@ -120,14 +123,14 @@ async def borrow(job: Job, command: Command) -> None:
     are_paths = all(is_plain(it) and len(it) < MAX_PATH_BYTES for it in paths)
     if verb not in (b"export", b"stage") or not (are_paths and 0 < len(paths) <= MAX_PATHS):
         raise OSError(errno.EINVAL, f"a loan has from 1 to {MAX_PATHS} plain, absolute paths")
-    require_no_command(job, verb.decode())
+    require_no_command(job, verb.decode())  # one may have come meanwhile
     new = Loan("export" if verb == b"export" else "stage", name, tuple(paths))
     settings = job.state.settings
     kept = [it for it in settings.loans if (it.verb, it.paths) != (new.verb, new.paths)]
     if len(kept) >= MAX_LOANS:
         raise OSError(
             errno.E2BIG,
-            f"a job takes {MAX_LOANS} `export` and `stage` commands; name many paths in one `stage`",
+            f"a job takes {MAX_LOANS} `export` and `stage` commands; one `stage` takes many paths",
         )
     job.record(events.Configured(msgspec.structs.replace(settings, loans=(*kept, new))))
 

@@ -69,6 +69,8 @@ class _Loop:
             request = self._waiting.get()
             opcode, unique, _, _ = kernel.header(request)
             try:
+                if opcode != Op.WRITE:
+                    self._operations.writes.send()
                 body = OPERATIONS[opcode](self._operations, *kernel.subject(request))
                 reply = kernel.reply(unique, body)
             except Exception as error:  # whatever the lender has sent, the caller must not hang

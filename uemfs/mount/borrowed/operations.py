@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from uemfs.export import server
 from uemfs.mount.borrowed.inodes import Inodes, identity_of
 from uemfs.mount.borrowed.remote import Remote
+from uemfs.mount.borrowed.writes import Writes
 from uemfs.mount.kernel import Op
 from uemfs.ninep import codec
 
@@ -45,7 +46,7 @@ _BLOCK_BYTES = 128 << 10  # which programs take for the size of a read that pays
 
 class Operations:
     def __init__(self, remote: Remote) -> None:
-        self.inodes, self._remote = Inodes(), remote
+        self.inodes, self.writes, self._remote = Inodes(), Writes(remote), remote
         self._owner = os.geteuid(), os.getegid()  # the caller's numbers mean nothing here
 
     def lookup(self, number: int, body: bytes) -> bytes:
@@ -130,6 +131,7 @@ class Operations:
 
     def release(self, number: int, body: bytes) -> bytes:
         (fid,) = _U64.unpack_from(body)
+        self.writes.forget(fid)
         with suppress(OSError):
             self.inodes[number].fids.remove(fid)
         self._call(fid, (codec.TCLUNK, ()))
@@ -140,12 +142,17 @@ class Operations:
         return bytes(self._call(fid, (codec.TREAD, (offset, count)))[0][0])
 
     def write(self, number: int, body: bytes) -> bytes:
-        fid, offset, _ = _TRANSFER.unpack_from(body)
-        return _WRITTEN.pack(*self._call(fid, (codec.TWRITE, (offset, body[_TRANSFER.size :])))[0])
+        fid, offset, count = _TRANSFER.unpack_from(body)
+        self.writes.add(fid, offset, body[_TRANSFER.size :])
+        return _WRITTEN.pack(count)
+
+    def flush(self, number: int, body: bytes) -> bytes:
+        self.writes.check(_U64.unpack_from(body)[0])
+        return b""
 
     def fsync(self, number: int, body: bytes) -> bytes:
         self._call(_U64.unpack_from(body)[0], (codec.TFSYNC, (0,)))
-        return b""
+        return self.flush(number, body)
 
     def readdir(self, number: int, body: bytes) -> bytes:
         fid, offset, room = _TRANSFER.unpack_from(body)
@@ -250,6 +257,7 @@ OPERATIONS: dict[int, Callable[[Operations, int, bytes], bytes]] = {
     Op.CREATE: Operations.create,
     Op.READ: Operations.read,
     Op.WRITE: Operations.write,
+    Op.FLUSH: Operations.flush,
     Op.READDIR: Operations.readdir,
     **dict.fromkeys((Op.OPEN, Op.OPENDIR), Operations.open),
     **dict.fromkeys((Op.RELEASE, Op.RELEASEDIR), Operations.release),

@@ -25,8 +25,8 @@ class Scratch:
 
     def lay_out(self, entries: Sequence[Entry]) -> None:
         """Directories and empty files."""
-        for name in TREE, ANCHOR:
-            (self.directory / name).mkdir(parents=True)
+        for part in TREE, ANCHOR:
+            (self.directory / part).mkdir(parents=True)
         self.directory.chmod(0o755)
         if sum(entry.size for entry in entries) > shutil.disk_usage(self.directory).free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -25,8 +25,11 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.loans import FetchBlock
 
 BLOCKS_IN_FLIGHT = 8
+PAUSE_S = 0.02, 1.0  # the first and the longest, while the lender still reads its files
 
 _CACHE = "blocks-1"  # the number is that of its format
+
+_Piece = tuple[str, Entry, int, bytes]  # its loan, file, offset and digest
 
 
 class Borrower:
@@ -56,10 +59,15 @@ class Borrower:
             self._fillings[ticket] = scratch, filling
             self._tasks.start(self._clear_after(self._members.grants.get(ticket), scratch))
         scratch, filling = self._fillings[ticket]
-        if error := await asyncio.shield(filling):
+        began, limit_s = time.monotonic(), launch.time_limit_s
+        await asyncio.wait([filling], timeout=limit_s)
+        if not filling.done():
+            raise OSError(errno.ETIME, "its files did not arrive within its time limit")
+        if error := filling.result():
             number = errno.EIO if isinstance(error, TimeoutError) else error.errno
             raise OSError(number, f"its files did not arrive: {error.strerror}")
-        return replace(launch, scratch=str(scratch.directory))
+        left_s = limit_s and limit_s - int(time.monotonic() - began)
+        return replace(launch, scratch=str(scratch.directory), time_limit_s=left_s)
 
     async def _clear_after(self, grant: Grant | None, scratch: Scratch) -> None:
         if grant:
@@ -90,8 +98,10 @@ class Borrower:
         return await self._blocks.get(FetchBlock(borrowing.ticket, loan, digest, upstream), user)
 
     async def _manifest(self, borrowing: Borrowing, loan: str, user: str) -> list[Entry]:
+        pause_s = PAUSE_S[0]
         while not (contents := await self._blocks.ask_lender(loan, user, wire.CONTENTS)):
-            pass  # the lender is still reading its files, and has let us wait a while
+            await asyncio.sleep(pause_s)
+            pause_s = min(1.5 * pause_s, PAUSE_S[1])
         digests = manifest.split(contents)
         if len(digests) > MAX_MANIFEST_BYTES // BLOCK_BYTES:
             raise OSError(errno.E2BIG, f"the list of files is over {MAX_MANIFEST_BYTES} bytes")
@@ -99,7 +109,7 @@ class Borrower:
         return await asyncio.to_thread(manifest.decode, b"".join(blocks))
 
     async def _copy(
-        self, scratch: Scratch, borrowing: Borrowing, user: str, pieces: Iterator["_Piece"]
+        self, scratch: Scratch, borrowing: Borrowing, user: str, pieces: Iterator[_Piece]
     ) -> None:
         async def work() -> None:
             for loan, entry, offset, digest in pieces:
@@ -114,9 +124,6 @@ class Borrower:
                     group.create_task(work())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-
-
-_Piece = tuple[str, Entry, int, bytes]  # its loan, file, offset and digest
 
 
 def _directories(launch: Launch, account: Account) -> list[Entry]:

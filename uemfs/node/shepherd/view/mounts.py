@@ -27,15 +27,16 @@ def enter(order: Order) -> None:
     _unshare()
     devices = {path: _open_device() for path in bridges}
     view = _View(order, janitor)
-    wanted = [*loans, (os.path.normpath(order.directory), None)]
-    for path, name in wanted:
+    # Staged files need no directory of the node's to run in.
+    is_staged = any(not name for _, name in loans)
+    for path, name in [*loans, *[(os.path.normpath(order.directory), None)] * is_staged]:
         try:
             if name:
                 view.export(path, devices[path], bridges[path])
-            elif name is not None:
-                view.stage(path)
-            elif len(bridges) < len(loans):  # staged files need no directory of the node's
+            elif name is None:
                 view.provide(path)
+            else:
+                view.stage(path)
         except OSError as error:
             raise OSError(error.errno, f"cannot show it {path[:400]!r}: {error.strerror}") from None
     view.close()
