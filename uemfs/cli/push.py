@@ -69,7 +69,8 @@ def push(arguments: list[str]) -> int:
         if "explain" in options or "pipeline" in options or script.is_one_pipeline:
             return max([_push(script, it, records, options, words) for it in chosen])
         if "detach" in options and len(chosen) > 1:
-            raise Misuse(f"--detach takes one pipeline, and the script has {len(chosen)}")
+            cause = f"--detach takes one pipeline, and the script has {len(chosen)}"
+            raise Misuse(f"{cause}: choose with --pipeline N")
         return _interpret(script, options, words)
     except ValueError as error:
         complain(_NAME, f"{path}: {error}" if path and type(error) is ScriptError else str(error))

@@ -39,13 +39,14 @@ def chosen(path: str | None, options: dict[str, str]) -> Lines:
     else:
         lines = from_file(Path(path))
     if not lines.jobs:
-        raise ValueError(f"{lines.title} has no job to show")
+        raise ValueError(f"{lines.title} has no job to show; only ended ones count")
     now = time.time() if path is None else max(job.ended for job in lines.jobs.values())
     since = _moment("since", options["since"], now) if "since" in options else -inf
     until = _moment("until", options["until"], now) if "until" in options else inf
     users, ids = _listed(options.get("user")), _listed(options.get("job", "").lower())
     if unknown := ids - {job.id.lower() for job in lines.jobs.values()}:
-        raise ValueError(f"{lines.title} has no job {', '.join(sorted(unknown))}")
+        advice = "`uem report --format csv -o -` lists them"
+        raise ValueError(f"{lines.title} has no job {', '.join(sorted(unknown))}; {advice}")
 
     def is_wanted(job: trace.Job) -> bool:
         is_named = (not users or job.user in users) and (not ids or job.id.lower() in ids)

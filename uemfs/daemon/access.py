@@ -112,5 +112,6 @@ class Connection:
         if not wanted or identity.covers(wanted):
             return wanted or own
         if request.native:
-            raise OSError(errno.EACCES, f"{identity.name} may not act as {wanted}")
+            cause = f"{identity.name} may not act as {wanted}"
+            raise OSError(errno.EACCES, f"{cause}; that needs a certificate whose --users has it")
         return own

@@ -85,7 +85,8 @@ class Inputs:
             await self._job.changes.next()
             self._check(rank)
         if self._state.may_run_again and self.size(rank) + len(data) > self._job.house.spool_quota:
-            raise OSError(errno.EDQUOT, "input kept for another run is past the spool quota")
+            cause = "input kept for another run is past the spool quota"
+            raise OSError(errno.EDQUOT, f"{cause}; let the job read a file instead")
         if data:
             if rank not in self._spools:
                 name = _EVERY_MEMBER if rank is None else str(rank)

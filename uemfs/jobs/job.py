@@ -102,7 +102,7 @@ class Job:
     def record(self, event: Event) -> None:
         """Store the event and then act on it. Raises OSError, and then nothing has changed."""
         if self.is_erased:
-            raise OSError(errno.ENOENT, f"{self.id} has been released")
+            raise OSError(errno.ENOENT, f"{self.id} has been released; see `history`")
         if isinstance(event, events.Ended) and (last_words := self.live.reported()):
             self.record(events.Tagged({**last_words}))
         if isinstance(event, events.Retried):

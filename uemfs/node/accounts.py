@@ -59,7 +59,8 @@ def _account(user: str) -> Account:
     if os.geteuid() == 0:
         credentials = entry.pw_uid, entry.pw_gid, os.getgrouplist(entry.pw_name, entry.pw_gid)
     elif entry.pw_uid != os.geteuid():
-        raise OSError(errno.EACCES, f"this node's daemon is not root, so it cannot act as {user!r}")
+        cause = f"this node's daemon is not root, so it cannot act as {user!r}"
+        raise OSError(errno.EACCES, f"{cause}; have it run by root, or start your own: `uem up`")
     environment = {
         "HOME": entry.pw_dir,
         "USER": entry.pw_name,
@@ -77,4 +78,5 @@ def _entry(user: str) -> pwd.struct_passwd:
         if user == str(os.geteuid()):  # containers often run under a number with no name
             home = os.environ.get("HOME", "/")
             return pwd.struct_passwd((user, "", os.geteuid(), os.getegid(), "", home, ""))
-        raise OSError(errno.EACCES, f"the user {user!r} has no account on this node") from None
+        cause = f"the user {user!r} has no account on this node; ask its admin for one"
+        raise OSError(errno.EACCES, cause) from None

@@ -127,6 +127,7 @@ class Program:
                     cause = "out of memory"
             elif status == NOT_FOUND and "/" not in order.argv[0]:
                 cause = "no such program in the job's PATH"
+                cause += "; a shell line needs `sh -c` before it" * (" " in order.argv[0])
             elif status == NOT_RUNNABLE and doing.startswith("run"):
                 cause = "the interpreter that it names is missing"
             self._fail((status, f"cannot {doing}: {cause}", number))
