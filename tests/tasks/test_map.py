@@ -36,6 +36,7 @@ def test_output_comes_while_the_input_is_open_and_ctrl_c_frees_the_nodes(cluster
     assert child.stdout.readline() == "early\n"
     child.send_signal(signal.SIGINT)
     assert child.wait(30) == 130
+    assert "interrupted: 0 of 2 tasks failed, and 1 did not end" in child.stderr.read()
     cluster.await_idle()
 
 
@@ -45,6 +46,29 @@ def test_failures_are_summed_up(cluster):
     assert "3/3, 1 failed" in bar and "/s" in bar and "left" in bar
     assert heading == "uem map: 1 of 3 tasks failed"
     assert failure.startswith("  status 3: ")
+
+
+def test_every_failure_is_listed_with_its_reason_and_can_be_run_again(cluster, tmp_path):
+    line = (
+        "test -e mended || { echo first >&2; printf 'no \\033%s\\n\\n' {} >&2; kill $$; }; echo {}"
+    )
+    names = [f"it's {n}" for n in range(12)]
+    arguments = "map", "-j1", "--failures", "failed", line
+    done = cluster.uem(*arguments, input="\n".join(names), status=1, cwd=tmp_path)
+    assert "\n    no \\x1bit's 0\n" in done.stderr and done.stderr.endswith("2 more; see failed\n")
+    listed = (tmp_path / "failed").read_text()
+    assert listed.startswith("# status 143 (SIGTERM)\n# first\n# no \\x1bit's 0\n")
+    (tmp_path / "mended").touch()
+    assert cluster.uem("map", "-k", input=listed, cwd=tmp_path).stdout.splitlines() == names
+
+
+def test_the_output_file_has_each_success_once_over_all_runs(cluster, tmp_path):
+    arguments = "map", "--resume", "journal", "-o", "results", "echo {} | tee -a starts; test -e {}"
+    for name, status, results in ("z", 1, "z\n"), ("x", 1, "x\nz\n"), ("y", 0, "x\ny\nz\n"):
+        (tmp_path / name).touch()
+        cluster.uem(*arguments, input="x\ny\nz\n", status=status, cwd=tmp_path)
+        assert (tmp_path / "results").read_text() == results
+    assert sorted((tmp_path / "starts").read_text().split()) == list("xxyyyz")
 
 
 def test_batches_and_reduce(cluster):
@@ -80,6 +104,9 @@ def test_resume_leaves_another_kind_of_file_alone(cluster, tmp_path):
         ("echo", "a\0b\0", 1, "give -0"),
         ("echo", "a\rb\r", 1, "CR alone"),
         ("--batch 2", "", 2, "needs a COMMAND"),
+        ("-o a --resume ./a echo", "", 2, "give --output another file"),
+        ("-o a --reduce cat echo", "", 2, "drop -o"),
+        ("echo a b", "\n", 0, "had no lines"),
         ("-j0 echo", "", 2, "--procs"),
         ("--tasktime 5 echo", "", 2, "ambiguous"),
         ("--on cpus=1 -j2 echo", "a\n", 1, "CPU"),

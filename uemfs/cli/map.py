@@ -9,12 +9,13 @@ from contextlib import ExitStack, closing, suppress
 from itertools import chain
 
 from uemfs.cli.mapping.collector import Collector
+from uemfs.cli.mapping.failures import Failures
 from uemfs.cli.mapping.journal import Journal
 from uemfs.cli.mapping.plan import Plan
 from uemfs.cli.mapping.progress import Bar
 from uemfs.cli.mapping.template import Template, inputs_in
 from uemfs.cli.run import await_turn
-from uemfs.cli.streams import STDERR, complain, copy, read_input
+from uemfs.cli.streams import STDERR, STDIN, complain, copy, read_input
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
 from uemfs.client.background import in_background
@@ -40,13 +41,17 @@ _SYNTAX = Syntax(
         "-n, --batch N": "give each task up to N inputs",
         "--reduce COMMAND": "pipe all output, in input order, to this shell command here",
         "--resume FILE": "note finished tasks in FILE, and skip those that it has",
+        "-o, --output FILE": "in the end, put there the output of each task that has succeeded,"
+        " in this run or in those that it resumes: once, and in input order",
+        "--failures FILE": "list every failed task there, with the reason",
         "--retry N": "run a task that fails or is lost up to N more times",
         "--tasktime DURATION": "end each task after this long, as in 90s or 10m",
         "--failfast": "end all tasks as soon as one fails",
         "--progress": "show progress even if standard error is no terminal",
         "-q, --quiet": "show no progress",
     },
-    "find . -name '*.log' -print0 | uem map -0 --on num=4/cpus=all -- gzip {}",
+    "find . -name '*.log' -print0 | uem map -0 --on num=4/cpus=all -- gzip {}\n"
+    "nohup uem map --resume journal -o results --failures failed ./solve <inputs &",
     verbatim_from=1,
 )
 
@@ -57,17 +62,21 @@ def map(arguments: list[str]) -> int:
     template = Template([os.fsencode(word) for word in words], _count(options, "batch"))
     session = Session(find(options.get("addr")))
     with ExitStack() as stack:
-        journal = None
-        if "resume" in options or "reduce" in options:
-            journal = Journal(options.get("resume"), keeps_output="reduce" in options)
-            stack.callback(journal.close)
+        journal, failures = _open_files(options, stack)
         plan = stack.enter_context(closing(Plan(journal)))
+        if os.isatty(STDIN):
+            complain(_NAME, "type the inputs, one a line, and then Ctrl-D")
         text = plan.text(template, inputs_in(read_input(), b"\0" if "null" in options else b"\n"))
-        status = 0
+        status, is_quiet = 0, "quiet" in options
         if first := next(text, None):
             with await_turn(session, _terms(options), _NAME) as job:
-                status = _run(job, options, chain([first], text), plan, journal)
-        if plan.skipped and "quiet" not in options:
+                shown = not is_quiet and ("progress" in options or os.isatty(STDERR))
+                how = "keep-order" in options, Bar() if shown else None
+                collector = Collector(plan, journal, failures, *how)
+                status = _run(job, options, chain([first], text), collector)
+        elif not plan.skipped and not is_quiet:
+            complain(_NAME, "nothing ran, since standard input had no lines")
+        if plan.skipped and not is_quiet:
             complain(_NAME, f"{plan.skipped} tasks had been done before, and were skipped")
         if journal and "reduce" in options:
             if not status:
@@ -76,9 +85,37 @@ def map(arguments: list[str]) -> int:
         return status
 
 
+def _open_files(options: dict[str, str], stack: ExitStack) -> tuple[Journal | None, Failures]:
+    journal = None
+    keeps_output = "reduce" in options or "output" in options
+    if "resume" in options or keeps_output:
+        journal = stack.enter_context(closing(Journal(options.get("resume"), keeps_output)))
+    if journal and "output" in options:
+        open(options["output"], "ab").close()  # so that a bad path is known before the work
+        stack.callback(_save, options["output"], journal)
+    if "failures" in options:
+        return journal, Failures(stack.enter_context(open(options["failures"], "wb")))
+    return journal, Failures(None)
+
+
+def _save(path: str, journal: Journal) -> None:
+    with open(path, "wb") as file:
+        file.writelines(journal.outputs())
+
+
 def _check(options: dict[str, str], words: list[str]) -> None:
     if "batch" in options and not words:
         raise Misuse("--batch needs a COMMAND to give the inputs to")
+    if "output" in options and "reduce" in options:
+        raise Misuse("--reduce takes all the output; drop -o, and end its command with > FILE")
+    taken = {os.path.realpath("/dev/stdin"): "standard input"}
+    for name in ("resume", "output", "failures"):
+        if name in options and (path := os.path.realpath(options[name])) != os.devnull:
+            if path in taken:
+                raise Misuse(
+                    f"{options[name]} is {taken[path]} already; give --{name} another file"
+                )
+            taken[path] = f"the file of --{name}"
     for name in ("procs", "threads", "batch", "retry", "tasktime"):
         try:
             if name == "tasktime" and name in options:
@@ -102,9 +139,7 @@ def _terms(options: dict[str, str]) -> str:
     return "cpus=all"
 
 
-def _run(
-    job: Job, options: dict[str, str], text: Iterator[bytes], plan: Plan, journal: Journal | None
-) -> int:
+def _run(job: Job, options: dict[str, str], text: Iterator[bytes], collector: Collector) -> int:
     valued = [it for it in ("procs", "threads", "retry", "tasktime") if it in options]
     settings = [["transient"], *([name, options[name]] for name in valued)]
     settings += [["failfast"]] * ("failfast" in options)
@@ -112,15 +147,21 @@ def _run(
 
     refusals: list[OSError] = []
     in_background(lambda: _feed(job, text, refusals))
-    shown = "quiet" not in options and ("progress" in options or os.isatty(STDERR))
-    collector = Collector(plan, journal, "keep-order" in options, Bar() if shown else None)
-    collector.collect(job)
+    try:
+        collector.collect(job)
+    except KeyboardInterrupt:
+        complain(_NAME, f"interrupted: {collector.summary('did not end')}")
+        if "resume" in options:
+            complain(_NAME, "run the same command again to go on")
+        else:
+            complain(_NAME, "a run that was begun with --resume FILE can go on where it stopped")
+        raise
     status = job.wait()
-    if collector.failed or collector.ended < len(plan):
-        complain(_NAME, collector.summary())
+    if collector.failures.count or collector.unfinished:
+        complain(_NAME, collector.summary("never ran"))
     if refusals:
         raise refusals[0]
-    if status and (status > 1 or not collector.failed):
+    if status and (status > 1 or not collector.failures.count):
         complain(_NAME, job.info()["reason"])
     return status
 

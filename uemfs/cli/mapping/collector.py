@@ -3,27 +3,30 @@
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 
+from uemfs.cli.mapping.failures import Failures
 from uemfs.cli.mapping.journal import Journal
 from uemfs.cli.mapping.plan import Plan
 from uemfs.cli.mapping.progress import Bar
 from uemfs.cli.mapping.shelf import Extent, Shelf
-from uemfs.cli.streams import STDERR, STDOUT, copy, printable
+from uemfs.cli.streams import STDERR, STDOUT, copy
 from uemfs.client.background import in_background
 from uemfs.client.job import Job
-
-SHOWN_FAILURES = 10
-_SHOWN_CHARS = 200
 
 
 class Collector:
     def __init__(
-        self, plan: Plan, journal: Journal | None, in_order: bool, bar: Bar | None
+        self,
+        plan: Plan,
+        journal: Journal | None,
+        failures: Failures,
+        in_order: bool,
+        bar: Bar | None,
     ) -> None:
-        self.ended = self.failed = 0
+        self.ended = 0
         self._plan = plan
         self._journal = journal
         self._bar = bar
-        self._failures: list[tuple[int, int]] = []
+        self.failures = failures
         self._shelf = Shelf() if in_order else None
         self._early: dict[int, tuple[int, Extent, Extent]] = {}
         self._turn = 0
@@ -48,26 +51,22 @@ class Collector:
             if self._shelf:
                 self._shelf.close()
 
-    def summary(self) -> str:
-        counts = f"{self.failed} of {len(self._plan)} tasks failed"
-        if unfinished := len(self._plan) - self.ended:
-            counts += f", and {unfinished} never ran"
-        lines = [counts]
-        for task, status in sorted(self._failures):
-            command = self._plan.line(task).removeprefix(b"exec ").decode(errors="backslashreplace")
-            lines.append(f"  status {status}: {printable(command[:_SHOWN_CHARS])}")
-        if self.failed > len(self._failures):
-            lines.append(f"  and {self.failed - len(self._failures)} more")
-        return "\n".join(lines)
+    @property
+    def unfinished(self) -> int:
+        return len(self._plan) - self.ended
+
+    def summary(self, fate: str) -> str:
+        counts = f"{self.failures.count} of {len(self._plan)} tasks failed"
+        if self.unfinished:
+            counts += f", and {self.unfinished} {fate}"
+        return "\n".join([counts, *self.failures.summary()])
 
     def _on_ended(
         self, task: int, status: int, size: int, stdout: Iterable[bytes], stderr: Iterable[bytes]
     ) -> None:
         self.ended += 1
         if status:
-            self.failed += 1
-            if len(self._failures) < SHOWN_FAILURES:
-                self._failures.append((task, status))
+            stderr = self.failures.add(task, self._plan.line(task), status, stderr)
         elif self._journal and self._journal.keeps_output:
             self._journal.add(self._plan.keys[task], size, stdout)
         if self._shelf and task != self._turn:
@@ -97,7 +96,8 @@ class Collector:
 
     def _draw(self, last: bool = False) -> None:
         if self._bar:
-            self._bar.draw(self.ended, self.failed, len(self._plan), self._plan.complete, last)
+            counts = self.ended, self.failures.count, len(self._plan)
+            self._bar.draw(*counts, self._plan.complete, last)
 
 
 class _Reader:

@@ -1,4 +1,4 @@
-"""The tasks that have succeeded, for `--resume`; with their output, for `--reduce`.
+"""The tasks that have succeeded, for `--resume`; with their output, for `--reduce` and `-o`.
 
 After its first line the file has, for each task, `KEY SIZE`, a newline and that much output.
 """
@@ -44,8 +44,8 @@ class Journal:
         self._outputs[key] = Extent(end - size, end)
 
     def outputs(self) -> Iterator[bytes]:
-        """Those of all tasks, in the order of the input."""
-        for key in self._order:
+        """Those of the tasks that have succeeded, in the order of the input."""
+        for key in filter(self.__contains__, self._order):
             yield from self._shelf.get(self._outputs[key])
 
     def close(self) -> None:
@@ -64,7 +64,8 @@ class Journal:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise OSError(errno.EBUSY, "another `uem map` is using this file", path) from None
+            cause = "another `uem map` is using this file; wait for that one, or interrupt it"
+            raise OSError(errno.EBUSY, cause, path) from None
         except OSError:
             pass  # its file system has no locks
         size = file.seek(0, os.SEEK_END)

@@ -41,7 +41,8 @@ def _check(records: list[bytes], count: int) -> None:
             cause = "holds a NUL byte; give -0 if those part the inputs, and UTF-8 for UTF-16"
             raise OSError(errno.EINVAL, f"line {number} of the input {cause}")
         if len(record) > MAX_COMMAND_BYTES:
-            raise OSError(errno.E2BIG, f"input {number} is longer than {MAX_COMMAND_BYTES} bytes")
+            cause = f"is longer than {MAX_COMMAND_BYTES} bytes; put it in a file, and pass the name"
+            raise OSError(errno.E2BIG, f"input {number} {cause}")
 
 
 def _tidy(records: list[bytes], separator: bytes) -> list[bytes]:

@@ -17,7 +17,10 @@ from uemfs.model.outcome import LOST
 from uemfs.peer.messages.home import Piece
 from uemfs.peer.messages.node import Member, Stream
 
-CUT_SHORT = "the last line of the task list had no newline, so it may be cut short and was not run"
+CUT_SHORT = (
+    "the last line of the task list had no newline, so it may be cut short and was not run;"
+    " end it with one, or give the list to `uem map`"
+)
 PIECE_BYTES = 256 << 10  # a reader holds a piece in memory
 
 _MAX_UNFED_BYTES = 1 << 19

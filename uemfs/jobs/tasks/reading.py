@@ -36,7 +36,7 @@ async def read_text(tasks: TaskList, request: ReadTasks) -> Chunk:
 
 def check_task(tasks: TaskList, task: int) -> None:
     if not tasks.job.state.is_list or not 0 <= task < tasks.ledger.progress.total:
-        raise OSError(errno.ENOENT, f"{tasks.job.id} has no task {task}")
+        raise OSError(errno.ENOENT, f"{tasks.job.id} has no task {task}; indexes count from 0")
 
 
 def task_info(tasks: TaskList, task: int) -> dict[str, str]:
