@@ -1,7 +1,7 @@
 """The TOML file of `--config`: a registry's own, or one with only `[policy]` and `[queues.*]`."""
 
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from math import inf
 from pathlib import Path
@@ -38,6 +38,15 @@ class Configuration:
             raise ValueError(f"{path}: {error}") from None
         return cls(text, directory, settings)
 
+    def under(self, discipline: str | None) -> Settings:
+        """Its settings, with the discipline of a command line if that gives one."""
+        if discipline is None:
+            return self.settings
+        settings, name = self.settings.naming(discipline)
+        if settings.modules != self.settings.modules:
+            settings = replace(settings, parameters={})  # even if its name is the configured one
+        return settings.with_discipline(name)
+
     def rewritten(self, settings: Settings, directory: Path | None) -> str:
         """The same file, comments and all, with other values, to be saved in `directory`."""
         document = tomlkit.parse(self.text)
@@ -51,8 +60,8 @@ class Configuration:
         for name, queue in settings.queues.items():
             if queue.priority != self.settings.queues[name].priority:
                 _set(_child(_child(document, "queues"), name), "priority", queue.priority)
-        if directory != self.directory:
-            for name, path in settings.modules.items():
+        for name, path in settings.modules.items():
+            if directory != self.directory or path != self.settings.modules.get(name):
                 _set(_child(policy, "modules"), name, str(path))
         return tomlkit.dumps(document)
 

@@ -4,6 +4,7 @@ from heapq import nsmallest
 from operator import attrgetter
 from typing import NamedTuple
 
+from uemfs.policies import plugins
 from uemfs.policies.history import History
 from uemfs.policies.machine import SOME_DAY
 from uemfs.policies.nodes import Holds, Nodes, Step
@@ -17,7 +18,11 @@ class Decision(NamedTuple):
 
 def decide(settings: Settings, machine: Nodes, history: History) -> Decision:
     """Run the discipline on a fresh machine, which this uses up. All of it can be pickled."""
-    settings.load().decide(machine.now, machine.waiting, machine, history, settings.parameters)
+    module = settings.load()
+    try:
+        module.decide(machine.now, machine.waiting, machine, history, settings.parameters)
+    except Exception as error:
+        raise ValueError(plugins.fault(error, module.__file__)) from error
     return Decision(machine.steps, machine.promised)
 
 

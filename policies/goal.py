@@ -71,9 +71,10 @@ def _worst(key: str, text: str) -> float:
     try:
         value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        raise ValueError(f"{text!r} is neither a number nor a discipline") from None
+        cause = f"{text!r} is neither a number nor a discipline"
+        raise ValueError(f"{cause}; write it like {key}=0.9 or {key}=easy") from None
     if key in _FRACTIONS and not 0 <= value <= 1:
         raise ValueError(f"{key} lies between 0 and 1; write it like 0.9 or 90%")
     if value < 0 or not isfinite(value):
-        raise ValueError(f"{key} cannot be {text}")
+        raise ValueError(f"{key} cannot be {text}; give a number from 0")
     return value

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from traceback import extract_tb
 from types import ModuleType
 
 
@@ -27,7 +28,10 @@ def is_built_in(group: str, name: str, modules: Mapping[str, Path]) -> bool:
 def check(group: str, name: str, modules: Mapping[str, Path]) -> None:
     """Raise ValueError unless there is such a policy. None of its code runs."""
     if name not in names(group, modules):
-        raise ValueError(f"no policy is named {name!r}; choose {', '.join(names(group, modules))}")
+        raise ValueError(
+            f"no policy is named {name!r}; choose {', '.join(names(group, modules))},"
+            " or give your own file a name in the configuration's [policy.modules]"
+        )
 
 
 def load(group: str, name: str, modules: Mapping[str, Path]) -> ModuleType:
@@ -38,12 +42,20 @@ def load(group: str, name: str, modules: Mapping[str, Path]) -> ModuleType:
             return _from_file(name, modules[name])
         return importlib.import_module(_installed(group)[name])
     except Exception as error:
-        fault = f"{type(error).__name__}: {error}"
-        raise ValueError(f"the policy {name!r} cannot be loaded: {fault}") from error
+        cause = fault(error, str(modules.get(name, "")))
+        raise ValueError(f"the policy {name!r} cannot be loaded: {cause}") from error
+
+
+def fault(error: Exception, file: str | None) -> str:
+    """What a policy raised, and the last line of its own file that had a part in it."""
+    lines = [frame.lineno for frame in extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{type(error).__name__}: {error}" + (f" ({file}, line {lines[-1]})" if lines else "")
 
 
 @cache
 def _from_file(name: str, path: Path) -> ModuleType:
+    if not path.is_file():
+        raise ImportError(f"there is no file {path}")
     specification = importlib.util.spec_from_file_location(f"_uemfs_policy_{name}", path)
     if specification is None or specification.loader is None:
         raise ImportError(f"{path} is not a Python file")

@@ -1,12 +1,12 @@
 """Running a placement policy, in a form that can be sent to another process."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uemfs.model.query import Query
 from uemfs.policies import plugins
-from uemfs.policies.placement import Cluster, Request
+from uemfs.policies.placement import Cluster, Proposal, Request
 
 GROUP = "uemfs.placement"
 DEFAULT = "pack"
@@ -21,7 +21,8 @@ class Ranking(NamedTuple):
 def verify(policy: str, modules: Mapping[str, Path]) -> None:
     """Raise ValueError unless it loads, and is a placement policy."""
     if not callable(getattr(plugins.load(GROUP, policy, modules), "place", None)):
-        raise ValueError(f"{policy} is no placement policy: it has no function `place`")
+        lack = "it has no function `place(request, cluster, now)`"
+        raise ValueError(f"{policy} is no placement policy: {lack}")
 
 
 def request_of(query: Query, user: str) -> Request:
@@ -32,11 +33,17 @@ def request_of(query: Query, user: str) -> Request:
 def rank(
     policy: str, modules: Mapping[str, Path], request: Request, cluster: Cluster, now: float
 ) -> Ranking:
-    """As the policy has it, but a noisy job and a sensitive one share a node only if they must."""
+    """As the policy has it, but a noisy job and a sensitive one share a node only if they must.
+
+    Whatever goes wrong in the policy is a ValueError.
+    """
     offered = {node.name: node for node in cluster.nodes}
-    proposal = plugins.load(GROUP, policy, modules).place(request, cluster, now)
-    names = [name for name in dict.fromkeys(it.name for it in proposal.nodes) if name in offered]
-    reason, details = str(proposal.reason), list(map(str, proposal.details))
+    module = plugins.load(GROUP, policy, modules)
+    try:
+        names, reason, details = _read(module.place(request, cluster, now))
+    except Exception as error:
+        raise ValueError(plugins.fault(error, module.__file__)) from error
+    names = [name for name in names if name in offered]
     if own := cluster.traits.get(request.app):
         foes = {app for app, traits in cluster.traits.items() if own.clashes_with(traits)}
         apart = sorted(names, key=lambda name: not foes.isdisjoint(offered[name].apps))
@@ -45,3 +52,14 @@ def rank(
             reason += f"; kept apart from {', '.join(sorted(shunned))}"
         names = apart
     return Ranking(names, reason, details)
+
+
+def _read(proposal: object) -> Ranking:
+    if not isinstance(proposal, Proposal):
+        raise TypeError(f"place must return Proposal(nodes, reason), not {type(proposal).__name__}")
+    nodes: list[Any] = list(proposal.nodes) if isinstance(proposal.nodes, Iterable) else [None]
+    if nodes and not hasattr(nodes[0], "name"):
+        raise TypeError("a Proposal takes a list of the objects in cluster.nodes, best first")
+    details = [proposal.details] if isinstance(proposal.details, str) else proposal.details
+    names = dict.fromkeys(node.name for node in nodes)
+    return Ranking(list(names), str(proposal.reason), list(map(str, details)))

@@ -50,12 +50,14 @@ class Settings:
         module = plugins.load(GROUP, self.discipline, self.modules)
         declared = getattr(module, "PARAMETERS", {})
         if not callable(getattr(module, "decide", None)):
-            raise ValueError(f"{self.discipline} is no discipline: it has no function `decide`")
+            lack = "it has no function `decide(now, waiting, machine, history, values)`"
+            raise ValueError(f"{self.discipline} is no discipline: {lack}")
         if not isinstance(declared, dict) or not all(
             isinstance(name, str) and isinstance(value, Parameter)
             for name, value in declared.items()
         ):
-            raise ValueError(f"PARAMETERS of {self.discipline} must map names to Parameter(...)")
+            like = "Parameter(default, low, high)"
+            raise ValueError(f"PARAMETERS of {self.discipline} must map names to {like}")
         return module
 
     def declared(self) -> dict[str, Parameter]:
@@ -90,6 +92,14 @@ class Settings:
             return self
         other = replace(self, discipline=name.lower())
         return replace(other, parameters={key: p.default for key, p in other.declared().items()})
+
+    def naming(self, word: str) -> tuple[Self, str]:
+        """A policy as a command line gives it, by name or as FILE.py: settings, and its name."""
+        if not word.endswith(".py"):
+            return self, word.lower()
+        path = Path(word).absolute()
+        name = path.stem.lower()
+        return replace(self, modules={**self.modules, name: path}), name
 
     def is_open(self, queue: str, now: float) -> bool:
         hours = self.queues[queue].hours if queue in self.queues else None

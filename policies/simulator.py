@@ -3,8 +3,8 @@
 from dataclasses import replace
 from heapq import heappop, heappush
 from math import inf
-from traceback import extract_tb
 
+from uemfs.policies import plugins
 from uemfs.policies.disciplines import Decide
 from uemfs.policies.history import History
 from uemfs.policies.processors import Processors
@@ -36,7 +36,10 @@ def replay(trace: Trace, settings: Settings) -> list[float]:
     while left:
         now = running[0][0] if running[0][0] < arrivals[arrived] else arrivals[arrived]
         if now == inf and change > last_event + 2 * _WEEK_S:
-            raise ValueError(f"{settings.discipline} leaves {left} jobs waiting on an idle machine")
+            raise ValueError(
+                f"{settings.discipline} leaves {left} jobs waiting on an idle machine;"
+                " a job starts only if `decide` calls machine.start(job)"
+            )
         if change <= now:
             # With nobody waiting, the shifts in between make no difference.
             now = change if waiting.leaders or shifts.shut_out else now
@@ -64,20 +67,14 @@ def replay(trace: Trace, settings: Settings) -> list[float]:
         try:
             decide(now, waiting, machine, history, values)
         except Exception as error:
-            raise ValueError(_failure(settings, error)) from error
+            cause = plugins.fault(error, settings.load().__file__)
+            raise ValueError(f"the discipline {settings.discipline} failed: {cause}") from error
         for job in machine.started:
             index = job.number - first
             starts[index] = now
             heappush(running, (now + runs[index], index))
             left -= 1
     return starts
-
-
-def _failure(settings: Settings, error: Exception) -> str:
-    file = settings.load().__file__
-    lines = [frame.lineno for frame in extract_tb(error.__traceback__) if frame.filename == file]
-    where = f"{file}, line {lines[-1]}" if lines else file
-    return f"the discipline {settings.discipline} failed ({where}): {error!r}"
 
 
 class _Shifts:

@@ -75,7 +75,8 @@ def tune(
     bounds = getattr(settings.load(), "BOUNDS", ()) if bounds is None else bounds
     training, held_out = trace.split(holdout)
     if not training.jobs or (holdout and not held_out.jobs):
-        raise ValueError(f"{len(trace.jobs)} jobs are too few to hold out {holdout:g} of them")
+        cause = f"{len(trace.jobs)} jobs are too few to hold out {holdout:g} of them"
+        raise ValueError(f"{cause}; use a longer log, or --holdout 0")
     before = _simulate(training, settings)
     goal = Goal.of(metric, bounds, training, settings, before)
     current = tuple(settings.values()[name] for name in ranges)
@@ -128,7 +129,8 @@ def _workers(
             _try, candidates, chunksize=max(1, len(candidates) // (cores * _CHUNKS_PER_CORE))
         )
     except BrokenExecutor:
-        raise ValueError("a worker of the search died, perhaps for lack of memory") from None
+        cause = "a worker of the search died, perhaps for lack of memory"
+        raise ValueError(f"{cause}; use a shorter log, or fewer cores with taskset") from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -42,8 +42,8 @@ def by_policy(name: str, settings: Settings) -> Choose:
         request = ranking.request_of(job.query, job.user)
         try:
             names, reason, _ = ranking.rank(name, settings.modules, request, cluster, now)
-        except Exception as error:
-            raise ValueError(f"the policy {name} failed on job {job.id}: {error!r}") from error
+        except ValueError as error:
+            raise ValueError(f"the policy {name} failed on job {job.id}: {error}") from error
         infos, preferred = {node.name: node.info for node in cluster.nodes}, job.query.preferred
         names.sort(key=lambda it: -sum(term.holds(infos[it]) for term in preferred))
         return names, reason
@@ -69,6 +69,7 @@ class _Replay:
         self._running: list[tuple[float, int, Job]] = []  # a heap, by end and order of start
         self._placed: list[Placed] = []
         self._history = History()
+        self._refusal = ""  # the placement policy's last
 
     def run(self) -> list[Placed]:
         arrivals = deque(enumerate(self._model.jobs))
@@ -81,7 +82,8 @@ class _Replay:
                 self._arrive(*arrivals.popleft())
             self._deal(now)
         if self._waiting:
-            raise ValueError(f"{len(self._waiting)} jobs are left waiting on an idle cluster")
+            cause = self._refusal or f"{self._settings.discipline} does not start them"
+            raise ValueError(f"{len(self._waiting)} jobs are left waiting on idle nodes: {cause}")
         return self._placed
 
     def _arrive(self, number: int, submission: Submission) -> None:
@@ -103,10 +105,10 @@ class _Replay:
             steps, room = decide(self._settings, machine, self._history).steps, machine.unused()
             has_begun = False
             for step in steps:
-                if not isinstance(step, str):
+                if isinstance(step, dict):
                     room.honour(step)
                     continue
-                job, submission = self._waiting[step]
+                job, submission = self._waiting[step if isinstance(step, str) else step.job]
                 names = sorted(room.room_for(job))
                 if len(names) < job.nodes and has_begun:
                     break  # the policy put an earlier one elsewhere than the discipline planned
@@ -122,6 +124,8 @@ class _Replay:
         cluster = self._learnt.cluster(query, [records[it] for it in offered], records.values())
         names, reason = self._choose(submission, cluster, now) if offered else ((), "")
         if len(names := names[: job.nodes]) < job.nodes:
+            too_few = f"{len(names)} of the {job.nodes} nodes that job {submission.id} needs"
+            self._refusal = f"the policy proposes {too_few} ({reason})"
             return False
         room.occupy(job, names)
         want, app = self._demands[job.kind].want, self._model.apps.get(query.app, App())

@@ -139,9 +139,9 @@ def test_refusals_name_the_cause(uem, arguments, status, words):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("def decide(*_):\n    1 / 0", "mine.py, line 2): ZeroDivisionError"),
+        ("def decide(*_):\n    1 / 0", "mine.py, line 2)"),
         ("def decide(*_):\n    pass", "leaves 200 jobs waiting"),
-        ("def choose():\n    pass", "no function `decide`"),
+        ("def choose():\n    pass", "no function `decide("),
         ("PARAMETERS = {'A': (0, 1)}\ndecide = print", "must map names to Parameter"),
     ],
 )
@@ -151,6 +151,13 @@ def test_a_faulty_discipline_is_named(uem, tmp_path, source, words):
         '[policy]\ndiscipline = "mine"\nmodules.mine = "mine.py"\n[queues.q]\nhours = "mon"'
     )
     assert words in uem("simulate", "crowd.swf", "--config", "site.toml", status=1)
+
+
+def test_a_discipline_given_as_a_file_is_named_in_the_tuned_configuration(uem, tmp_path):
+    own = "--discipline", EXAMPLES / "shortest_first.py"
+    uem("tune", "crowd.swf", *own, "--metric", "mean_wait", *SEARCH, "-o", "tuned.toml")
+    result = uem("simulate", "crowd.swf", "--config", "tuned.toml", "--json")
+    assert result["discipline"] == "shortest_first"
 
 
 def test_without_deap_the_extra_is_named(uem, tmp_path):

@@ -111,3 +111,23 @@ def test_the_jobs_may_come_from_a_log(run):
 def test_a_bad_model_is_refused(run, text, complaint):
     with pytest.raises(OSError, match=complaint):
         run(text, "--policy=exhaustive")
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("return cluster.nodes[0].info['price']", r"KeyError: 'price' \(.*own\.py, line 3\)"),
+        (
+            "return sorted(cluster.nodes, key=id)",
+            r"must return Proposal\(nodes, reason\), not list",
+        ),
+        ("return Proposal(['fast'], '')", "list of the objects in cluster.nodes"),
+        ("return Proposal(cluster.nodes[0], '')", "list of the objects in cluster.nodes"),
+        ("return Proposal([], 'too dear')", r"proposes 0 of the 1 nodes .* \(too dear\)"),
+    ],
+)
+def test_the_usual_mistakes_in_a_policy_are_named(run, body, complaint):
+    head = "from uemfs.policies.placement import Proposal\ndef place(request, cluster, now):"
+    Path("own.py").write_text(f"{head}\n    {body}\n")
+    with pytest.raises(OSError, match=complaint):
+        run(SMALL + "[[jobs]]\nterms = 'app=x'", "--policy=own.py")

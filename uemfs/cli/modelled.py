@@ -20,16 +20,14 @@ EXHAUSTIVE = "exhaustive"
 
 def simulate(options: argparse.Namespace) -> int:
     """Raises ValueError for a bad file or option."""
-    settings = Configuration.read(options.config).settings
-    if options.discipline is not None:
-        settings = settings.with_discipline(options.discipline)
+    settings = Configuration.read(options.config).under(options.discipline)
     cluster = model.read(options.cluster, not options.no_launchers)
     if options.log:
         workload = logs.read(Path(options.log), options.columns)
         cluster = replace(cluster, jobs=model.submissions(workload, cluster))
     if not cluster.jobs:
         raise ValueError(f"there are no jobs; give a LOG, or [[jobs]] tables in {options.cluster}")
-    policy = (options.policy or settings.place).lower()
+    settings, policy = settings.naming(options.policy or settings.place)
     if policy == EXHAUSTIVE:
         schedule = search.best(cluster, settings)
     else:
@@ -37,7 +35,8 @@ def simulate(options: argparse.Namespace) -> int:
         for _ in range(options.rounds or 1):
             schedule = replay(cluster, settings, choose, learnt)
     if not schedule:
-        raise ValueError(f"the nodes of {options.cluster} could run none of the jobs")
+        cause = f"the nodes of {options.cluster} could run none of the jobs"
+        raise ValueError(f"{cause}; compare the jobs' terms with its count, cpus and tags")
     if options.trace:
         about_it = f"{options.cluster.name}, placed by {policy} under {settings.discipline}"
         runs.save(of_model(cluster, schedule, about_it), options)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from uemfs.cli import modelled, runs
+from uemfs.cli.parser import Parser
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.logs.workload import LATEST_S
@@ -18,10 +19,9 @@ from uemfs.policies.trace import Trace, prepare
 from uemfs.trace.simulated import of_replay
 
 _EXAMPLE = """\
-examples:
-  uem simulate KTH-SP2-1996-2.1-cln.swf.gz --discipline easy
-  uem cat history | uem simulate - --config registry.toml --json
-  uem simulate --cluster examples/mos_study.toml --policy match --rounds 2"""
+uem simulate KTH-SP2-1996-2.1-cln.swf.gz --discipline easy
+uem cat history | uem simulate - --config registry.toml --json
+uem simulate --cluster examples/mos_study.toml --policy match --rounds 2"""
 
 
 def simulate(arguments: list[str]) -> int:
@@ -35,9 +35,9 @@ def simulate(arguments: list[str]) -> int:
     parser.add_argument(
         "--trace", metavar="FILE", type=Path, help="save the run, for `uem trace` and `uem report`"
     )
-    add = parser.add_argument_group("on unlike nodes").add_argument
-    add("--cluster", metavar="FILE", type=Path, help="TOML with nodes, applications and jobs")
-    add("--policy", metavar="NAME", help="a placement policy, or exhaustive (default: pack)")
+    add = parser.add_argument
+    add("--cluster", metavar="FILE", type=Path, help="model unlike nodes: TOML with them and jobs")
+    add("--policy", metavar="NAME", help="with it, a placement policy, FILE.py or exhaustive")
     add("--rounds", metavar="N", type=whole(1, 10_000), help="play it N times; report the last")
     add("--no-launchers", action="store_true", help="run every job on its node's Linux CPUs")
     options = parser.parse_args(arguments)
@@ -73,15 +73,8 @@ def simulate(arguments: list[str]) -> int:
     return 0
 
 
-def log_parser(
-    command: str, description: str, example: str, needs_log: bool = True
-) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=f"uem {command}",
-        description=description,
-        epilog=example,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def log_parser(command: str, about_it: str, example: str, needs_log: bool = True) -> Parser:
+    parser = Parser(f"uem {command}", about_it, example, "LOG" if needs_log else "[LOG]")
     add = parser.add_argument
     add(
         "log",
@@ -93,7 +86,7 @@ def log_parser(
     add(
         "--discipline",
         metavar="NAME",
-        help="fcfs, easy, leveling, weighted, coallocate or your own"
+        help="fcfs, easy, leveling, weighted, coallocate, or your own FILE.py"
         " (default: the configuration's, else easy)",
     )
     add("--config", metavar="FILE", type=Path, help="TOML with [policy] and [queues.NAME] tables")
@@ -133,9 +126,7 @@ def refusals() -> Iterator[None]:
 
 def load(options: argparse.Namespace) -> tuple[Configuration, Settings, Trace]:
     configuration = Configuration.read(options.config)
-    settings = configuration.settings
-    if options.discipline is not None:
-        settings = settings.with_discipline(options.discipline)
+    settings = configuration.under(options.discipline)
     workload = logs.read(Path(options.log), options.columns)
     return configuration, settings, prepare(workload, settings, options.procs)
 

@@ -22,9 +22,8 @@ _DESCRIPTION = """\
 Search for a discipline's best parameters on the first part of a workload log, and try
 them on the last. It prints a configuration, with the report as its opening comment."""
 _EXAMPLE = """\
-examples:
-  uem tune site.swf --discipline weighted --metric mean_bounded_slowdown -o tuned.toml
-  uem tune site.swf --config ipsc860.toml --metric period_utilisation --bound max_wait=12h"""
+uem tune site.swf --discipline weighted --metric mean_bounded_slowdown -o tuned.toml
+uem tune site.swf --config ipsc860.toml --metric period_utilisation --bound max_wait=12h"""
 
 
 def tune(arguments: list[str]) -> int:
@@ -168,7 +167,8 @@ def _check_output(path: Path, log: str) -> None:
     if path.exists() and not path.is_file():
         raise OSError(errno.EINVAL, f"--output {path} is not a plain file; name one")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise OSError(errno.EACCES, f"--output {path}: there is no such directory to write in")
+        cause = "there is no such directory to write in; make it, or name another"
+        raise OSError(errno.EACCES, f"--output {path}: {cause}")
 
 
 def _save(path: Path, text: str) -> None:
