@@ -47,7 +47,8 @@ def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:
         nonlocal number
         for line in text:
             number += 1
-            if (line := line.strip().lstrip("\ufeff")).strip("|") and not line.startswith("#"):
+            line = line.lstrip("\ufeff")
+            if (bare := line.strip()).strip("|,;") and not bare.startswith("#"):
                 yield line
 
     rest = filled_lines()
@@ -56,17 +57,20 @@ def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:
         raise ValueError("the log is empty")
     if "\0" in first:
         raise ValueError("the log is not UTF-8 text or gzip; save it as UTF-8, or unpack it")
-    lines = chain([first], rest)
+    whole = chain([first], rest)  # a tab at either end may part fields
+    first, lines = first.strip(), map(str.strip, whole)
     try:
+        if first in ("{", "["):
+            raise ValueError(f"JSON that is not one object a line cannot be read; {sacct.EXPORT}")
         if first.startswith(("{", "[")):
             return own.read(lines)
-        if "|" in first and not first.startswith(";"):
-            return sacct.read(lines, columns)
+        if not first.startswith(";") and (delimiter := sacct.delimiter_of(first)):
+            return sacct.read(whole, columns, delimiter)
         if first.startswith(";") or first[0].isdigit():
             return swf.read(lines)
         raise ValueError(
             f"{first[:40]!r} begins neither Standard Workload Format, nor the output of "
-            "sacct -P (fields parted by '|'), nor a uemfs history file"
+            "sacct -P, nor a uemfs history file; if it is a title, begin it with #"
         )
     except ValueError as error:
         raise ValueError(f"line {number}: {error}") from None

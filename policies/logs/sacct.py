@@ -1,5 +1,6 @@
 """Slurm's accounting, as `sacct -P` prints it."""
 
+import csv
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -20,24 +21,36 @@ _UNKNOWN = {"", "unknown", "none", "n/a", "unlimited", "partition_limit", "inval
 _UNFINISHED = ("pending", "running", "suspended")
 _DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d\d?):(\d\d(?:\.\d+)?)", re.ASCII)
 _ARRAY = re.compile(r"\d+_\[([\d,:-]+)(?:%\d+)?\]", re.ASCII)
-_EXPORT = "export with sacct -P -o JobID,User,Partition,Submit,Elapsed,Timelimit,NNodes,NCPUS,State"
+EXPORT = "export with sacct -P -o JobID,User,Partition,Submit,Elapsed,Timelimit,NNodes,NCPUS,State"
 
 _Row = dict[str, str]
 
 
-def read(lines: Iterable[str], columns: Sequence[str] = ()) -> Workload:
+def delimiter_of(first: str) -> str:
+    """What parts the fields, if this line begins an export: a bar, or what its header has."""
+    if "|" in first:
+        return "|"
+    for delimiter in ",;\t":  # from --delimiter, or a spreadsheet
+        if _is_header(_fields(first.lower(), delimiter)):
+            return delimiter
+    if _is_header(first.lower().split()):
+        raise ValueError(f"this is sacct's table, which cuts values short; {EXPORT}")
+    return ""
+
+
+def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Workload:
     # sacct prints wall-clock times with no zone: read as UTC, they keep their hours.
     workload = Workload(zone=UTC)
     names: list[str] = []
     seen: set[Record] = set()
     for line in lines:
-        fields = [field.strip() for field in line.split("|")]
+        fields = _fields(line, delimiter)
         lowered = [field.lower() for field in fields]
         if _is_header(lowered):
             names = _checked(lowered)
             continue
         names = names or _checked([name.strip().lower() for name in columns] or _guess(fields))
-        row = _row(names, fields)
+        row = _row(names, fields, delimiter)
         if "." in (row.get("jobid") or row.get("jobidraw", "")):
             workload.notes["rows of job steps, which were ignored"] += 1
         elif row.get("state", "").lower().startswith(_UNFINISHED):
@@ -50,6 +63,15 @@ def read(lines: Iterable[str], columns: Sequence[str] = ()) -> Workload:
             if _ARRAY.fullmatch(record.id) and record.run > 0:
                 workload.notes["rows for a range of array tasks, each replayed as one job"] += 1
     return workload
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    try:
+        is_raw = delimiter == "|"
+        parts = line.split("|") if is_raw else next(csv.reader([line], delimiter=delimiter))
+    except csv.Error as error:
+        raise ValueError(f"{error}; {EXPORT}") from None
+    return [part.strip() for part in parts]
 
 
 def _is_header(fields: list[str]) -> bool:
@@ -75,20 +97,22 @@ def _checked(names: list[str]) -> list[str]:
         "NCPUS (or NNodes)": have & {*_CPUS, *_NODES, "reqtres", "alloctres"},
     }
     if missing := [column for column, found in needs.items() if not found]:
-        raise ValueError(f"a replay needs the columns {', '.join(missing)}; {_EXPORT}")
+        raise ValueError(f"a replay needs the columns {', '.join(missing)}; {EXPORT}")
     return names
 
 
-def _row(names: list[str], fields: list[str]) -> _Row:
+def _row(names: list[str], fields: list[str], delimiter: str) -> _Row:
     extra = len(fields) - len(names)
+    texts = [names.index(name) for name in _FREE_TEXT if name in names]
     if extra == 1 and not fields[-1] and names[-1] not in _FREE_TEXT:
         fields = fields[:-1]  # sacct -p ends each line with a bar
-    elif extra > 0 and (texts := [names.index(name) for name in _FREE_TEXT if name in names]):
+    elif extra > 0 and delimiter == "|" and texts:
         # sacct does not escape a bar in a job's name, so find the text that took the extra fields.
         rows = [dict(zip(names, fields[:at] + fields[at + extra :], strict=True)) for at in texts]
         return next((row for row in rows if _reads(row)), rows[0])
     if len(fields) != len(names):
-        raise ValueError(f"{len(fields)} fields parted by '|', where {len(names)} were expected")
+        cause = f"{len(fields)} fields parted by {delimiter!r}, where {len(names)} were expected"
+        raise ValueError(f"{cause}; mend or remove the line, or {EXPORT}")
     return dict(zip(names, fields, strict=True))
 
 

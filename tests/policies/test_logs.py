@@ -1,6 +1,8 @@
 """The three log formats, as they really come."""
 
+import csv
 import gzip
+import io
 import json
 from math import inf
 
@@ -87,6 +89,15 @@ def test_sacct_without_a_header(read):
     assert read(xdmod).records == [("5", 86400, 16, 108000, 8, 1, "ann", "p", "")]
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_sacct_with_another_delimiter(read, delimiter):
+    rows = [line.split("|") for line in SACCT.replace("a|b", 'a,"b";').splitlines()]
+    rows = [[*row, "Comment" * (row is rows[0])] for row in rows]
+    saved = io.StringIO()
+    csv.writer(saved, delimiter=delimiter).writerows([*rows, [""] * 11])
+    assert read(saved.getvalue()) == read(SACCT)
+
+
 def test_sacct_with_other_columns_and_exports_joined(read):
     text = "JobIDRaw|Submit|Start|End|AllocTRES|TimelimitRaw|\n4|100|110|140|cpu=6,mem=62.50G|2|\n"
     workload = read(text * 2)
@@ -132,6 +143,9 @@ def test_the_way_a_log_was_saved_makes_no_difference(read, text, save):
     [
         ("", "empty"),
         ("Name,Size\n", "line 1: .* neither"),
+        ("JobID   JobName  AllocCPUS\n-----  -----\n", "line 1: .*table.*sacct -P"),
+        ('{\n  "jobs": []\n}', "line 1: JSON .*sacct -P"),
+        ("JobID,JobName,Submit,Elapsed,NCPUS\n1,a,5,6,0:07,8", "line 2: 6 fields parted by ','"),
         (SWF.encode("utf-16"), "UTF-8"),
         (gzip.compress(SWF.encode())[:-12], "damaged gzip"),
         (SWF + "3 0 -1 4", "line 5: .*18 numbers"),
