@@ -45,7 +45,7 @@ def test_logs_of_a_running_job_then_signal_and_kill(cluster):
     assert cluster.uem("status", job).stdout == "running\n"
     so_far = cluster.uem("logs", job)
     assert so_far.stdout == "ready\n" and "has not ended" in so_far.stderr
-    cluster.uem("kill", "--signal", "usr1", job)
+    cluster.uem("kill", "-USR1", job)
     assert follower.stdout.readline() == "poked\n"
     assert "USR9" in cluster.uem("kill", "--signal", "USR9", job, status=1).stderr
     assert "root.999999" in cluster.uem("kill", "root.999999", job, status=1).stderr

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
 
 import pytest
@@ -10,11 +11,7 @@ import pytest
 from uemfs.cli import COMMANDS
 from uemfs.cli.syntax import Misuse, Syntax
 
-CLIENT_COMMANDS = [
-    name
-    for name, (module, _) in COMMANDS.items()
-    if module in ("run", "batch", "listings", "files")
-]
+CERT_ACTIONS = ["init", "registry", "node", "admin", "user", "list", "revoke", "show"]
 
 
 @pytest.fixture
@@ -38,18 +35,26 @@ def test_version(uem):
     assert uem("--version").stdout == f"uem {version('uemfs')}\n"
 
 
-@pytest.mark.parametrize("name", CLIENT_COMMANDS)
-def test_help_has_an_example(uem, name):
-    done = uem(name, "--help")
-    assert done.returncode == 0
-    assert "--addr" in done.stdout
-    assert f"uem {name} " in done.stdout.partition("example:")[2]
+@pytest.mark.parametrize("words", [*COMMANDS, *(f"cert {it}" for it in CERT_ACTIONS)])
+def test_every_command_has_help_with_an_example(words, capfd):
+    name, *action = words.split()
+    command = getattr(import_module(f"uemfs.cli.{COMMANDS[name][0]}"), name)
+    with pytest.raises(SystemExit, match="0"):
+        command([*action, "--help"])
+    usage, about, *_, options, example = capfd.readouterr().out.split("\n\n")
+    assert usage.startswith(f"usage: uem {words} [OPTION...]") and about[0].isupper()
+    assert options.startswith("options:\n") and options.endswith("  print this")
+    assert example.startswith("example:\n  ") and f"uem {words} " in example
+    assert max(map(len, f"{about}\n{options}".splitlines())) <= 88
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["stauts"], "did you mean status?"),
+        (["sbatch", "x"], "did you mean submit?"),
+        (["cert", "node", "a", "--dayz=3"], "(did you mean --days?); see `uem cert node --help`"),
+        (["down", "now"], "'now' is one word too many"),
         (["--adr", "x"], "did you mean --addr?"),
         (["--addr"], "--addr needs a value"),
         (["run"], "COMMAND is missing"),

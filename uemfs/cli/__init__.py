@@ -38,6 +38,9 @@ COMMANDS = {
     "completion": ("completion", "set up your shell to complete these commands"),
 }
 
+# What is typed out of habit, and ours for it.
+_HABITS = {"srun": "run", "sbatch": "submit", "squeue": "ps", "sinfo": "nodes", "sacct": "report"}
+_HABITS |= {"scancel": "kill", "cancel": "kill", "jobs": "ps", "start": "up", "stop": "down"}
 
 _HELP = """\
 usage: uem [--addr ADDRESS] COMMAND [ARG...]
@@ -108,5 +111,6 @@ def _describe(word: str) -> int:
         known = ["--addr", "--help", "--version"]
         raise Misuse(f"there is no option {word} before the command{suggestion(word, known)}")
     else:
-        raise Misuse(f"there is no command {word!r}{suggestion(word, list(COMMANDS))}")
+        hint = suggestion(_HABITS.get(word, word), list(COMMANDS))
+        raise Misuse(f"there is no command {word!r}{hint}")
     return 0

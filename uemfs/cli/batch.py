@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import time
 from concurrent.futures import as_completed
 from contextlib import suppress
@@ -59,7 +60,7 @@ _LOGS = Syntax(
 _KILL = Syntax(
     "kill ID...",
     "End jobs with TERM, then KILL after a grace time. Their output and status stay.",
-    {"-s, --signal NAME": "only send this signal"},
+    {"-s, --signal NAME": "only send this signal; -HUP and -9 work too"},
     "uem kill head.12",
 )
 
@@ -89,7 +90,7 @@ def status(arguments: list[str]) -> int:
     options, (job_id,) = _STATUS.parse(arguments)
     if "verdict" in options:
         if "json" in options:
-            raise Misuse("--json and --verdict exclude each other")
+            raise Misuse("give --json or --verdict, not both")
         show(_verdict(options.get("addr"), job_id))
         return 0
     with connect(options.get("addr")) as cluster:
@@ -128,7 +129,8 @@ def logs(arguments: list[str]) -> int:
 
 
 def kill(arguments: list[str]) -> int:
-    options, ids = _KILL.parse(arguments)
+    as_for_kill = re.compile(r"^-(?=[0-9A-Z])")
+    options, ids = _KILL.parse([as_for_kill.sub("--signal=", word) for word in arguments])
     words = ["signal", options["signal"]] if "signal" in options else ["kill"]
     failed = False
     with connect(options.get("addr")) as cluster:
