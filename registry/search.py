@@ -68,11 +68,12 @@ class Search:
     async def _explain(self, request: Explain, origin: Origin) -> str:
         query, user = self._parse(request.terms), origin.caller.user
         text, providers = explain(self._index, query, request.sense, user), self._providers()
-        if request.sense == "search" or not (query.app or providers):
+        asks_policy = query.app or "policy" in query.choices
+        if request.sense == "search" or not (asks_policy or providers):
             return text
         *lines, verdict = text.splitlines()
         nodes = sorted(servers_for(self._index, query, "can", user), key=attrgetter("name"))
-        if query.app and nodes:
+        if asks_policy and nodes:
             lines += map(escape, await self._placement.advise(query, user, nodes))
         if providers:
             decisions, remark = await providers.explain(query, user, query.num - len(nodes))
