@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from uemfs.model.query import Query
@@ -20,9 +21,15 @@ class Ranking(NamedTuple):
 
 def verify(policy: str, modules: Mapping[str, Path]) -> None:
     """Raise ValueError unless it loads, and is a placement policy."""
-    if not callable(getattr(plugins.load(GROUP, policy, modules), "place", None)):
+    _load(policy, modules)
+
+
+def _load(policy: str, modules: Mapping[str, Path]) -> ModuleType:
+    module = plugins.load(GROUP, policy, modules)
+    if not callable(getattr(module, "place", None)):
         lack = "it has no function `place(request, cluster, now)`"
         raise ValueError(f"{policy} is no placement policy: {lack}")
+    return module
 
 
 def request_of(query: Query, user: str) -> Request:
@@ -38,7 +45,7 @@ def rank(
     Whatever goes wrong in the policy is a ValueError.
     """
     offered = {node.name: node for node in cluster.nodes}
-    module = plugins.load(GROUP, policy, modules)
+    module = _load(policy, modules)
     try:
         names, reason, details = _read(module.place(request, cluster, now))
     except Exception as error:

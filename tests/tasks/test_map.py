@@ -55,7 +55,7 @@ def test_every_failure_is_listed_with_its_reason_and_can_be_run_again(cluster, t
     names = [f"it's {n}" for n in range(12)]
     arguments = "map", "-j1", "--failures", "failed", line
     done = cluster.uem(*arguments, input="\n".join(names), status=1, cwd=tmp_path)
-    assert "\n    no \\x1bit's 0\n" in done.stderr and done.stderr.endswith("2 more; see failed\n")
+    assert "\n    no \\x1bit's 0\n" in done.stderr and done.stderr.endswith("of --failures\n")
     listed = (tmp_path / "failed").read_text()
     assert listed.startswith("# status 143 (SIGTERM)\n# first\n# no \\x1bit's 0\n")
     (tmp_path / "mended").touch()

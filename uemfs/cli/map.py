@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from itertools import chain
+from typing import IO
 
 from uemfs.cli.mapping.collector import Collector
 from uemfs.cli.mapping.failures import Failures
@@ -15,7 +16,7 @@ from uemfs.cli.mapping.plan import Plan
 from uemfs.cli.mapping.progress import Bar
 from uemfs.cli.mapping.template import Template, inputs_in
 from uemfs.cli.run import await_turn
-from uemfs.cli.streams import STDERR, STDIN, complain, copy, read_input
+from uemfs.cli.streams import STDERR, STDIN, STDOUT, complain, copy, read_input
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
 from uemfs.client.background import in_background
@@ -91,15 +92,19 @@ def _open_files(options: dict[str, str], stack: ExitStack) -> tuple[Journal | No
     if "resume" in options or keeps_output:
         journal = stack.enter_context(closing(Journal(options.get("resume"), keeps_output)))
     if journal and "output" in options:
-        open(options["output"], "ab").close()  # so that a bad path is known before the work
+        _open(options["output"], "ab").close()  # so that a bad path is known before the work
         stack.callback(_save, options["output"], journal)
     if "failures" in options:
-        return journal, Failures(stack.enter_context(open(options["failures"], "wb")))
+        return journal, Failures(stack.enter_context(_open(options["failures"], "wb")))
     return journal, Failures(None)
 
 
+def _open(path: str, mode: str) -> IO[bytes]:
+    return open(STDOUT, mode, closefd=False) if path == "-" else open(path, mode)
+
+
 def _save(path: str, journal: Journal) -> None:
-    with open(path, "wb") as file:
+    with _open(path, "wb") as file:
         file.writelines(journal.outputs())
 
 

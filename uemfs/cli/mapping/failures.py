@@ -41,7 +41,7 @@ class Failures:
     def summary(self) -> list[str]:
         lines = [line for task in sorted(self._shown) for line in self._shown[task]]
         if (more := self.count - SHOWN) > 0:
-            where = f"see {self._file.name}" if self._file else "--failures FILE would list them"
+            where = "see the file of --failures" if self._file else "--failures FILE lists them all"
             lines.append(f"  and {more} more; {where}")
         return lines
 
