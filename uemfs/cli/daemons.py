@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from uemfs.cli.parser import Parser
-from uemfs.daemon.config import Kind, load, policy_of
+from uemfs.daemon.config import Kind, credentials_of, load, policy_of
 
 
 def node(arguments: list[str]) -> int:
@@ -34,7 +34,7 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
         source.add_argument("--dismiss", metavar="DIR", help=about)
         about = "with --provided: return once it has joined, and print its directory"
         parser.add_argument("--detach", action="store_true", help=about)
-    parser.add_argument("--check", action="store_true", help="only check the file")
+    parser.add_argument("--check", action="store_true", help="only check it and its certificate")
     parser.add_argument("--verbose", action="store_true", help="log in more detail")
     options = parser.parse_args(arguments)
     if (options.detach and not options.provided) or (options.check and options.config is None):
@@ -48,6 +48,7 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
     config = load(options.config, kind)
     if options.check:
         policy_of(config)
+        credentials_of(config)
         return 0
     logging.basicConfig(format=f"%(asctime)s {config.name} %(levelname)s %(message)s")
     logging.getLogger("uemfs").setLevel(logging.DEBUG if options.verbose else logging.INFO)

@@ -17,7 +17,10 @@ else:
 
 CONNECT_TIMEOUT_S = 5
 
-_REMEDY = "start a cluster with `uem up`, or name a server with --addr or UEM_ADDR"
+_REMEDY = (
+    "start this host's daemon or wait for its restart, start a cluster with `uem up`,"
+    " or name a server with --addr or UEM_ADDR"
+)
 
 
 def find(addr: str | None = None) -> str:

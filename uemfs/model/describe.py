@@ -36,7 +36,8 @@ def command_line(argv: Iterable[bytes]) -> str:
 def job_info(job: JobState) -> Info:
     """Keys that have no value yet are present and empty."""
     query, run = job.query, job.run
-    directory = job.inherited.dir if job.settings.dir is None else job.settings.dir
+    start = job.inherited.dir or b"~"  # where the user's home lies, only each node knows
+    directory = start if job.settings.dir is None else os.path.join(start, job.settings.dir)
     info = {
         "kind": "job",
         "id": job.id,

@@ -16,8 +16,8 @@ Mode = Literal["cloud", "wait", "queue"]
 Variables = dict[bytes, bytes]
 
 
-class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What the verbs before the start have chosen."""
+class Settings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What the verbs before the start have chosen. An older release must not ignore any of it."""
 
     dir: bytes | None = None
     stdin: bytes | None = None
@@ -41,7 +41,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
         if needed <= cpus:
             return ""
         takes = f"that takes {needed} CPUs on each node"
-        return f"{takes}, and {cpus} are reserved; ask for cpus={needed}"
+        return f"{takes}, and {cpus} {'is' if cpus == 1 else 'are'} reserved; ask for cpus={needed}"
 
 
 class _Event(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, tag_field="event"):

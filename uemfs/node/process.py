@@ -136,7 +136,11 @@ class Spool:
         """Never waits: returns b"" at the present end."""
         dropped = self._process._dropped[self._stream]
         if offset < dropped:
-            raise OSError(errno.ERANGE, f"the job is transient: its first {dropped} bytes are gone")
+            raise OSError(
+                errno.ERANGE,
+                f"the job is transient: its first {dropped} bytes are gone;"
+                " `uem submit` keeps a job's output",
+            )
         count = min(count, self.size - offset)
         return self._process._files.read(self._stream, offset, count) if count > 0 else b""
 

@@ -143,8 +143,18 @@ class Mesh:
 
     def _handler(self, kind: str) -> tuple[type[Any], Callable[[Any, Origin], Awaitable[Any]]]:
         if kind not in self._handlers:
-            raise OSError(errno.EOPNOTSUPP, f"{self.name} cannot serve a {kind} request")
+            raise self._unsupported(kind)
         return self._handlers[kind]
+
+    def _decode(self, envelope: Envelope) -> Any:
+        try:
+            return msgspec.msgpack.decode(envelope.body, type=self._handler(envelope.kind)[0])
+        except msgspec.ValidationError as error:
+            raise self._unsupported(f"{envelope.kind}: {error}") from None
+
+    def _unsupported(self, what: str) -> OSError:
+        fault = f"{self.name} does not know this request ({what})"
+        return OSError(errno.EOPNOTSUPP, f"{fault}; if its `uem_version` is older, upgrade it")
 
     async def _on_call(self, channel: Channel, envelope: Envelope) -> Answers:
         identity = channel.link.identity
@@ -181,7 +191,7 @@ class Mesh:
     async def _answer(self, name: str, envelope: Envelope, came: Channel | None) -> Answers:
         answers = Answers()
         try:
-            request = msgspec.msgpack.decode(envelope.body, type=self._handler(envelope.kind)[0])
+            request = self._decode(envelope)
             answer = await self._handle(request, Origin(envelope.caller, envelope.source, came))
             answers.results[name] = msgspec.Raw(encode(answer))
         except OSError as error:

@@ -49,11 +49,15 @@ class Caller(NamedTuple):
 
     def require_admin(self, verb: str) -> None:
         if not self.admin:
-            raise OSError(errno.EACCES, f"only an admin may {verb}")
+            raise OSError(
+                errno.EACCES,
+                f"only an admin may {verb}; do it as root on a registry's host,"
+                " or at a registry with an admin's certificate",
+            )
 
     def require_owner(self, job: str, owner: str, or_admin: bool = True) -> None:
         if self.user != owner and not (or_admin and self.admin):
-            raise OSError(errno.EACCES, f"the job {job} belongs to {owner}")
+            raise OSError(errno.EACCES, f"the job {job} belongs to {owner}; `uem ps` shows owners")
 
 
 NOBODY = Caller()

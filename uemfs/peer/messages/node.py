@@ -51,7 +51,7 @@ class Retune(Request[None]):
     value: str
 
 
-class Start(Request[dict[int, Outcome]]):
+class Start(Request[dict[int, Outcome]], forbid_unknown_fields=True):
     """Answered with the members that could not start. ENOENT if there is no reservation."""
 
     ticket: Ticket
