@@ -9,15 +9,13 @@ from uemfs.client.caller import caller_command, own_caller_command
 from uemfs.client.text import parse_info, parse_infos
 from uemfs.model.tags import render
 
-# C1 controls are left out: `info` writes them like the bytes of the same number.
-C1 = "".join(map(chr, range(0x80, 0xA0)))
-values = st.text(st.characters(codec="utf-8", exclude_characters=C1))
+values = st.text(st.characters(codec="utf-8"))
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(values)
 def test_info_reads_back_as_it_was(value):
-    info = {"key": value, "bytes": os.fsdecode(b"\xff\\xff"), "flag": ""}
+    info = {"key": value, "bytes": os.fsdecode(b"\xff\\xff\x9b"), "c1": "\x9b", "flag": ""}
     assert parse_info(render(info).encode()) == info
     assert parse_infos((render(info, "a ") + render(info, "b.1 ")).encode()) == [info, info]
 

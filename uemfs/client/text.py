@@ -50,4 +50,5 @@ def _unescaped(escape: str) -> str:
     if escape in _PLAIN:
         return _PLAIN[escape]
     code = int(escape[1:], 16)
-    return chr(0xDC00 + code if 0x80 <= code <= 0xFF else code)  # a byte that was not UTF-8
+    is_byte = escape[0] == "x" and code >= 0x80  # that was not UTF-8
+    return chr(0xDC00 + code if is_byte else code)
