@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from tests.node.members import Node
+from uemfs.model.splice import Splice
 
 PROJECT = Path(__file__).parents[2]
 
@@ -32,6 +33,7 @@ async def main(mode, directory, launches):
         report = {"unenforced": node.runner.unenforced}
         for key, options in json.loads(launches).items():
             options["cpus"] = tuple(options.get("cpus", ()))
+            options["splices"] = msgspec.convert(options.get("splices", ()), tuple[Splice, ...])
             member = await node.sh(key=key, **options)
             if mode == "run":
                 report[key] = msgspec.structs.asdict(await member.ended())

@@ -25,6 +25,12 @@ HOLD = "dd if=/dev/zero of=/dev/null count=1 status=none bs={}M"
 REPINNING = (sys.executable, "-m", "tests.node.repinning")
 SERVICE = "/sys/fs/cgroup/service"
 OUT_OF_MEMORY = f"out of memory: a process was killed at the limit of {32 * MIB} bytes"
+FITTED = "echo cmd=get_universe_size >&3; head -n 1 <&3; stat -L -c %F:%U /dev/fd/4"
+END = {"job": "a.1", "descriptor": 4}
+FITTINGS = {
+    "mpi": [3, "name", 7, ""],
+    "splices": [{"near": END, "far": END, "is_input": True, "reader": "nobody"}],
+}
 
 
 def scenarios(cpu):
@@ -36,6 +42,10 @@ def scenarios(cpu):
         "exceeds": {"script": "exec " + HOLD.format(64), **limited},
         "child exceeds": {"script": HOLD.format(64) + "; true", **limited},
         "grouped": {"script": HOLD.format(64), "group": "g", **limited},
+        "fitted": {"script": FITTED, **FITTINGS, **limited},
+        "on a terminal": {"script": f"{FITTED}; stty size < /dev/tty", "terminal": [5, 9]}
+        | FITTINGS
+        | limited,
         "tiny": {"script": "true", "mem": 4096},
         "daemonises": {"script": "(setsid sleep 1000 &); exit 3", **limited},
         "late": {"script": "trap '' TERM; sleep 1000", "time_limit_s": 0.2, "kill_grace_s": 0.1}
@@ -124,6 +134,12 @@ def test_out_of_memory_is_reported_as_such(report):
 def test_confined_members_end_as_others_do(report):
     expected = {"daemonises": 3, "late": 124, "misdirected": 126, "orphaned": 255}
     assert {key: report[key]["exit"] for key in expected} == expected
+
+
+def test_confined_members_get_their_splices_pmi_and_terminal(report):
+    lines = ["cmd=universe_size size=7 rc=0", "fifo:nobody"]
+    assert report["fitted"]["stdout"].splitlines() == lines
+    assert report["on a terminal"]["stdout"].splitlines() == [*lines, "5 9"]
 
 
 def test_no_cgroup_is_left(report):
