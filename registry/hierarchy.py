@@ -186,7 +186,6 @@ class Hierarchy:
 
     def _orphan(self, parent: Channel) -> None:
         if self.parent is parent:
-            log.warning("the parent %s is gone", parent.name)
             self.parent = None
             self._tell_lineage()
 

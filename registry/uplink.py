@@ -72,6 +72,7 @@ class Uplink:
         """Returns never, and raises only if this server's name is taken."""
         hierarchy = self._hierarchy
         patient_until, pause_s = time.monotonic() + FIRST_FALLBACK_S, RETRY_S[0]
+        self._tasks.start(self._warn_if_alone())
         try:
             while not self._refusal:
                 parent = hierarchy.parent
@@ -81,10 +82,20 @@ class Uplink:
                 await hierarchy.changes.next(pause_s if hopeful else math.inf)
                 pause_s = min(1.5 * pause_s, RETRY_S[1])
                 if parent and not hierarchy.parent:
+                    log.warning("the parent %s is gone", parent.name)
                     patient_until, pause_s = time.monotonic() + FALLBACK_S, RETRY_S[0]
             raise self._refusal
         finally:
             await self._tasks.close()
+
+    async def _warn_if_alone(self) -> None:
+        await asyncio.sleep(FIRST_FALLBACK_S)
+        wants_parent = self._hierarchy.is_node or self._wishes.parents
+        if wants_parent and not (self._has_joined or self._complaints):
+            log.warning(
+                "no registry of this certificate's cluster has been found yet; start one,"
+                ' or if multicast does not reach it, set parent = "HOST:7565"'
+            )
 
     def _knock(self, is_patient: bool) -> bool:
         """Start dialling whoever would be an improvement, and say whether there is any."""
@@ -204,14 +215,16 @@ class Uplink:
         link = await self._mesh.dialler.dial(candidate.addresses, candidate.name)
         if link.identity.role != "registry":
             link.close("it is no registry")
-            raise OSError(errno.EPERM, f"{link.identity.name} is a node, not a registry")
+            raise OSError(
+                errno.EPERM, f"{link.identity.name} is a node, not a registry; change `parent`"
+            )
         return self._mesh.adopt(link)
 
     def _complain(self, candidate: Candidate, error: OSError) -> None:
         who, why = candidate.name or candidate.addresses[0], str(error.strerror)
         if self._complaints.get(who) != why:
             self._complaints[who] = why
-            log.warning("cannot join %s: %s", who, why)
+            log.warning("cannot join %s: %s", who, why.removeprefix(f"{who}: "))
 
     def _remember(self) -> None:
         try:

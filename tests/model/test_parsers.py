@@ -34,7 +34,8 @@ def test_words_are_split_as_the_shell_splits_them(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("90s", 90), ("10M", 600), ("1h30m", 5400), ("1:30:00", 5400)]
+    ("text", "seconds"),
+    {"90s": 90, "10M": 600, "1h30m": 5400, "1:30:00": 5400, "2 Hours 5min": 7500}.items(),
 )
 def test_durations(text, seconds):
     assert parse((f"time={text}",)).time_s == seconds

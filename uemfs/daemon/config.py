@@ -3,7 +3,6 @@
 import difflib
 import errno
 import os
-import re
 import socket
 import tomllib
 from collections.abc import Callable
@@ -12,18 +11,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from uemfs.daemon import settings
+from uemfs.daemon import positions, settings
 from uemfs.model.names import server_name
 from uemfs.node.systems import profiles
 from uemfs.peer import places
 
 if TYPE_CHECKING:
+    from uemfs.peer.tls import Credentials
     from uemfs.policies.settings import Settings
     from uemfs.registry.providers.interface import Provider
 
 Kind = Literal["node", "registry"]
 
-DEFAULT_PORTS = {"node": 7564, "registry": 7565}
 MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its final NUL
 MAX_FILE_CHARS = 1 << 20
 NOISE_INTERVAL_S = 600
@@ -32,6 +31,7 @@ FOR_ONE_KIND = {"level": "registry", "providers": "registry"} | dict.fromkeys(
     ("cpus", "first_cpu", "mem", "gpus", "sysroot", "os_profile", "systems", "noise_interval"),
     "node",
 )
+_HABITS = {"cert": "certificate", "port": "listen", "host": "name", "registry": "parent"}
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -91,9 +91,9 @@ def load(path: str | os.PathLike[str], kind: Kind) -> Config:
         line = error.object.count(b"\n", 0, error.start) + 1
         fault = f"{path}:{line}: this is not UTF-8; save the file as UTF-8"
     except tomllib.TOMLDecodeError as error:
-        fault = f'{path} is not TOML: {error}; write each setting like name = "n1" or cpus = 4'
+        fault = f"{path}{positions.syntax_fault(error, text)}"
     except BadSetting as error:
-        fault = f"{path}{_line_of(error.keys, text)}: {error}"
+        fault = f"{path}{positions.line_of(error.keys, text)}: {error}"
     raise OSError(errno.EINVAL, fault)
 
 
@@ -108,6 +108,23 @@ def policy_of(config: Config) -> "Settings":
     except ValueError as error:
         raise OSError(errno.EINVAL, f"{config.path}: {error}") from None
     return policy
+
+
+def credentials_of(config: Config) -> "Credentials | None":
+    """Its certificate, which must be this daemon's own. Raises OSError."""
+    from uemfs.peer.tls import Credentials
+
+    if not config.certificate:
+        return None
+    credentials = Credentials(config.certificate)
+    name, role, _ = credentials.identity
+    if (name, role) != (config.name, config.kind):
+        raise OSError(
+            errno.EINVAL,
+            f"{config.certificate} is for the {role} {name}, and this is the {config.kind}"
+            f" {config.name}; set `name`, or issue one with `uem cert {config.kind} {config.name}`",
+        )
+    return credentials
 
 
 def providers_of(config: Config) -> "list[Provider]":
@@ -131,7 +148,7 @@ def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
     # The format comes first, since a newer file may well have keys that are unknown here.
     for written in sorted(table, key=lambda written: written.lower() != "format"):
         key = written.lower()
-        field = f"{key}_s" if settings.READERS.get(key) is settings.duration else key
+        field = settings.field_of(key)
         if field in values:
             raise BadSetting(f"{key} is set twice; letter case does not matter", written)
         if FOR_ONE_KIND.get(key, kind) != kind:
@@ -140,7 +157,7 @@ def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
     values.pop("format", None)
     for key in ("state", "socket", "certificate", "sysroot"):
         if key in values:
-            values[key] = Path(os.path.abspath(path.parent / os.path.expanduser(values[key])))
+            values[key] = Path(os.path.abspath(path.parent / values[key]))
     config = Config(path=path, kind=kind, **(_defaults(kind, values) | values))
     _check_together(config)
     return config
@@ -151,10 +168,7 @@ def _read(written: str, value: Any) -> Any:
     if key in settings.READERS:
         return _checked(settings.READERS[key], value, written)
     if key not in settings.TABLES:
-        known = [*settings.READERS, *settings.TABLES]
-        nearest = difflib.get_close_matches(key, known, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else "a tag belongs under [tags]"
-        raise BadSetting(f"unknown key {written!r}; {hint}", written)
+        raise BadSetting(f"unknown key {written!r}; {_hint(key, value)}", written)
     if not isinstance(value, dict):
         raise BadSetting(f"{key} must be a table; put its keys under a line [{key}]", written)
     if len(value) > settings.MAX_TABLE_KEYS:
@@ -165,6 +179,18 @@ def _read(written: str, value: Any) -> Any:
             raise BadSetting(f"{name!r} is set twice; letter case does not matter", written, name)
         entries |= _checked(settings.TABLES[key], (name, value[name]), written, name)
     return entries
+
+
+def _hint(key: str, value: Any) -> str:
+    if key in ("place", "discipline"):
+        return "it belongs under [policy]"
+    known = [*settings.READERS, *settings.TABLES]
+    for guess in difflib.get_close_matches(_HABITS.get(key, key), known, n=1):
+        if guess in settings.TABLES or not isinstance(value, dict):
+            return f"did you mean {guess}?"
+    if isinstance(value, dict):
+        return f"settings stand above the first table, and tables are {', '.join(settings.TABLES)}"
+    return "a tag belongs under [tags]"
 
 
 def _checked(reader: Callable[[Any], Any], value: Any, *keys: str) -> Any:
@@ -181,7 +207,7 @@ def _defaults(kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
         "level": 1 if kind == "registry" else 0,
     }
     if "certificate" in values:
-        defaults |= {"listen": f"0.0.0.0:{DEFAULT_PORTS[kind]}", "zeroconf": True}
+        defaults |= {"listen": f"0.0.0.0:{settings.DEFAULT_PORTS[kind]}", "zeroconf": True}
     if "name" not in values:
         host = socket.gethostname().partition(".")[0]
         try:
@@ -202,6 +228,8 @@ def _check_together(config: Config) -> None:
             " that Linux allows; choose a shorter path",
             "socket",
         )
+    for key in config.tags.keys() & config.counters.keys():
+        raise BadSetting(f"{key} is both a tag and a counter; remove one", "tags", key)
     if config.providers:
         providers_of(config)
         if config.parent:
@@ -219,14 +247,3 @@ def _check_together(config: Config) -> None:
                 raise BadSetting(
                     f"only Zeroconf can find {server!r} by name; give it as HOST:PORT", key
                 )
-
-
-def _line_of(keys: tuple[str, ...], text: str) -> str:
-    """`:LINE`, as near as can be told: tomllib keeps no positions."""
-    start, line = 0, ""
-    for key in keys:
-        pattern = rf"""^(?:[^#\n]*[{{,.])?[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]"""
-        if found := re.compile(pattern, re.MULTILINE).search(text, start):
-            start = found.start()
-            line = f":{text.count(chr(10), 0, start) + 1}"
-    return line

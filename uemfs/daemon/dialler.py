@@ -26,9 +26,7 @@ class TlsDialler:
                 async with asyncio.timeout(DIAL_TIMEOUT_S):
                     return await self._dial(address, name)
             except (OSError, UnicodeError) as error:
-                fault = (
-                    f"{address}: {getattr(error, 'strerror', None) or str(error) or 'no answer'}"
-                )
+                fault = f"{address}: {_explained(error)}"
         raise OSError(errno.EHOSTDOWN, fault)
 
     def drop_lapsed(self) -> None:
@@ -56,3 +54,15 @@ class TlsDialler:
         self._links[link] = tls
         link.on_close.append(lambda: self._links.pop(link))
         return link
+
+
+def _explained(error: OSError | UnicodeError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            f"its certificate is refused ({error.verify_message}); check with `uem cert show`"
+            " that both daemons have one from the same authority, and check their clocks"
+        )
+    cause = getattr(error, "strerror", None) or str(error) or "no answer"
+    if isinstance(error, PermissionError):  # a refusal, which says its own remedy
+        return cause
+    return f"{cause}; check the address, that its daemon runs, and that daemon's log"

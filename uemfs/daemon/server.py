@@ -1,7 +1,6 @@
 """A daemon: the parts that make a node or a registry, started in order and stopped in reverse."""
 
 import asyncio
-import errno
 import gc
 import logging
 import os
@@ -15,7 +14,7 @@ import uvloop
 
 from uemfs.daemon import listeners
 from uemfs.daemon.access import Connection, Gate, user_name
-from uemfs.daemon.config import Config, policy_of
+from uemfs.daemon.config import Config, credentials_of, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.memory import keep_heap_trim
@@ -69,7 +68,7 @@ class Daemon:
     def __init__(self, config: Config, stack: AsyncExitStack, visa: Visa | None = None) -> None:
         self._config, self._stack, self._visa = config, stack, visa
         self._stay: Stay | None = None
-        self._credentials = _credentials(config)
+        self._credentials = credentials_of(config)
         self._me = Identity(config.name, config.kind, _served_users(config, self._credentials))
         self._database = Database(config.state, config.name)
         stack.callback(self._database.close)
@@ -258,20 +257,6 @@ class Daemon:
             await asyncio.sleep(CERTIFICATE_CHECK_S)
             server.hang_up(lambda client: isinstance(client, Connection) and client.has_lapsed())
             self._dialler.drop_lapsed()
-
-
-def _credentials(config: Config) -> Credentials | None:
-    if not config.certificate:
-        return None
-    credentials = Credentials(config.certificate)
-    name, role, _ = credentials.identity
-    if (name, role) != (config.name, config.kind):
-        raise OSError(
-            errno.EINVAL,
-            f"{config.certificate} is for the {role} {name}, and this is the {config.kind}"
-            f" {config.name}; set `name`, or issue one with `uem cert {config.kind} {config.name}`",
-        )
-    return credentials
 
 
 def _served_users(config: Config, credentials: Credentials | None) -> tuple[str, ...]:

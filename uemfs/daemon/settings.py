@@ -1,5 +1,6 @@
 """The keys of a configuration file, and how each one's value is read. Bad ones raise ValueError."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from uemfs.node.systems import profiles
 
 FORMAT = 1
 MAX_TABLE_KEYS = tags.MAX_TAGS
+DEFAULT_PORTS = {"node": 7564, "registry": 7565}
+LEAST_BARE_MEM = 16 << 20  # a smaller number with no unit was meant as megabytes
 MAX_DEVICES = 65536  # declared CPUs or GPUs; each has an id in the node's ledger
 
 _HOST_PORT = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
@@ -29,8 +32,26 @@ def is_address(server: str) -> bool:
     return ":" in server
 
 
-def duration(value: Any) -> float:
-    return units.parse_duration(str(_typed(value, str, int, float)))
+def field_of(key: str) -> str:
+    """Its name in `Config`."""
+    return f"{key}_s" if READERS.get(key) in (_duration, _patience) else key
+
+
+def _duration(value: Any) -> float:
+    text = str(_typed(value, str, int, float))
+    return 0 if text == "0" else units.parse_duration(text)
+
+
+def _refuse_misplaced(key: str) -> None:
+    """A line added at the end of a file lands in its last table, where it would do nothing."""
+    if key.lower() in READERS and key.lower() not in _PLAUSIBLE_TAGS:
+        raise ValueError("this is a setting of the daemon; move it above the first [table]")
+
+
+def _patience(value: Any) -> float:
+    if seconds := _duration(value):
+        return seconds
+    raise ValueError('zero would mean at once; for never, write a long time such as "3650d"')
 
 
 def _typed(value: Any, *wanted: type) -> Any:
@@ -48,7 +69,14 @@ def _text(value: Any) -> str:
 
 
 def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, value if isinstance(value, list) else [value]))
+    return tuple(map(_text, value if isinstance(value, list) else _text(value).split(",")))
+
+
+def _path(value: Any) -> str:
+    path = os.path.expanduser(_text(value))
+    if re.search(r"^~|(^|/)\$", path):
+        raise ValueError("only a ~ that stands for a user's home is expanded; write the path out")
+    return path
 
 
 def _count(least: int, most: int = 2**63 - 1) -> Callable[[Any], int]:
@@ -65,6 +93,12 @@ def _size(value: Any) -> int:
     return _count(1)(units.parse_size(str(_typed(value, str, int))))
 
 
+def _memory(value: Any) -> int:
+    if (size := _size(value)) < LEAST_BARE_MEM and str(value).strip().isdigit():
+        raise ValueError(f'that is {size} bytes; give a unit, as in "{size}M" or "{size}G"')
+    return size
+
+
 def _format(value: Any) -> int:
     if _count(1)(value) > FORMAT:
         raise ValueError(f"this uemfs reads format {FORMAT}, not {value}; upgrade it")
@@ -72,7 +106,7 @@ def _format(value: Any) -> int:
 
 
 def _host_port(value: Any) -> str:
-    match = _HOST_PORT.fullmatch(_text(value))
+    match = _HOST_PORT.fullmatch(_text(str(value) if type(value) is int else value))
     if not match or int(match[1]) > 65535:
         raise ValueError(f"{value!r} is not HOST:PORT; write it like 10.0.0.1:7565 or [::1]:7565")
     return match[0]
@@ -80,7 +114,11 @@ def _host_port(value: Any) -> str:
 
 def _servers(value: Any) -> tuple[str, ...]:
     def read(text: str) -> str:
-        return _host_port(text) if is_address(text) or "." in text else server_name(text)
+        if is_address(text):
+            return _host_port(text)
+        return (
+            _host_port(f"{text}:{DEFAULT_PORTS['registry']}") if "." in text else server_name(text)
+        )
 
     return tuple(map(read, _texts(value)))
 
@@ -92,15 +130,18 @@ def _interfaces(value: Any) -> tuple[str, ...]:
 
 
 def _tag(entry: tuple[str, Any]) -> dict[str, str]:
-    # A line added at the end of a file lands in its last table, where it would do nothing.
-    key = entry[0].lower()
-    if key in READERS and key not in {*_PLAUSIBLE_TAGS, *tags.NODE_KEYS}:
-        raise ValueError("this is a setting and no tag; move it above the first [table]")
+    _refuse_misplaced(entry[0])
     return tags.from_config(dict([entry]))
 
 
 def _counter(entry: tuple[str, Any]) -> dict[str, int]:
+    _refuse_misplaced(entry[0])
     return {tags.checked_key(entry[0], tags.NODE_KEYS): _count(0)(entry[1])}
+
+
+def _policy(entry: tuple[str, Any]) -> dict[str, Any]:
+    _refuse_misplaced(entry[0])
+    return {entry[0].lower(): entry[1]}
 
 
 def _queue(entry: tuple[str, Any]) -> dict[str, Any]:
@@ -111,10 +152,10 @@ def _queue(entry: tuple[str, Any]) -> dict[str, Any]:
 READERS: dict[str, Callable[[Any], Any]] = {
     "format": _format,
     "name": lambda value: server_name(_text(value)),
-    "state": _text,
-    "socket": _text,
+    "state": _path,
+    "socket": _path,
     "listen": _host_port,
-    "certificate": _text,
+    "certificate": _path,
     "parent": _servers,
     "peers": _servers,
     "level": _count(1),
@@ -122,18 +163,18 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "interfaces": _interfaces,
     "cpus": _count(1, MAX_DEVICES),
     "first_cpu": _count(0, MAX_DEVICES),
-    "mem": _size,
+    "mem": _memory,
     "gpus": _count(0, MAX_DEVICES),
-    "sysroot": _text,
+    "sysroot": _path,
     "os_profile": lambda value: _text(value).lower(),
-    "noise_interval": duration,
+    "noise_interval": _duration,
     "spool_quota": _size,
     "stage_cache": _size,
-    "kill_grace": duration,
-    "idle_release": duration,
-    "lost_after": duration,
-    "hold_grace": duration,
-    "retention": duration,
+    "kill_grace": _duration,
+    "idle_release": _patience,
+    "lost_after": _patience,
+    "hold_grace": _duration,
+    "retention": _patience,
     "trace_quota": lambda value: _count(0)(units.parse_size(str(_typed(value, str, int)))),
 }
 
@@ -141,7 +182,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
 TABLES: dict[str, Callable[[tuple[str, Any]], dict[str, Any]]] = {
     "tags": _tag,
     "counters": _counter,
-    "policy": lambda entry: {entry[0].lower(): entry[1]},
+    "policy": _policy,
     "queues": _queue,
     "providers": lambda entry: {entry[0].lower(): _typed(entry[1], dict)},
     "systems": lambda entry: {entry[0].lower(): profiles.parse(*entry)},

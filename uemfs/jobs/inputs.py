@@ -117,7 +117,9 @@ class Inputs:
         state, job = self._state, self._job.id
         if not self.is_wanted:
             raise OSError(errno.EPIPE, f"{job} takes no input here; `stdin PATH` gives it a file")
-        if state.outcome or state.input_has_ended(rank):
+        if state.outcome:
+            raise OSError(errno.EPIPE, f"{job} has ended; its `status` says how")
+        if state.input_has_ended(rank):
             raise OSError(errno.EPIPE, f"the input of {job} has ended; use >> to keep it open")
         if self._slowest(rank) == math.inf and not state.may_run_again:
             raise OSError(errno.EPIPE, f"{job} has closed its input")

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 MAX_LINE_BYTES = 2 << 20
 
 Target = Literal["job", "node", "server", "policy"]
+_CTLS = {"job": "proc/ID/ctl", "node": "nodes/NAME/ctl", "server": "ctl", "policy": "policy/ctl"}
 
 
 class Verb(NamedTuple):
@@ -166,7 +167,11 @@ def _unquote(match: re.Match[bytes]) -> bytes:
 
 def _unknown(verb: str, targets: tuple[Target, ...]) -> str:
     if verb in VERBS:
-        return f"{verb!r} is for the ctl of a {' or '.join(VERBS[verb].targets)}, not for this one"
+        owners = VERBS[verb].targets
+        return (
+            f"{verb!r} is for the ctl of a {' or '.join(owners)}, not for this one;"
+            f" write it to {' or '.join(_CTLS[it] for it in owners)}"
+        )
     verb = verb[:40]
     known = [name for name, it in VERBS.items() if set(it.targets) & set(targets)]
     program = " A program is started with `exec PROGRAM ARG...`" if "job" in targets else ""

@@ -5,8 +5,15 @@ import re
 _NUMBER = r"(?:\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})"
 _QUANTITY = re.compile(rf"(-?{_NUMBER}) ?(?:([kmgtp])i?)?b?", re.IGNORECASE | re.ASCII)
 _CLOCK = re.compile(r"(?:(\d{1,5})-)?(\d{1,6}):([0-5]\d):([0-5]\d)", re.ASCII)
-_SPAN = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d) ?", re.IGNORECASE | re.ASCII)
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {
+    "ms": 0.001,
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
+}
+_SPAN = re.compile(rf"({_NUMBER}) ?({'|'.join(_SECONDS)})(?![a-z]) ?", re.IGNORECASE | re.ASCII)
 _PREFIXES = "kmgtp"
 
 
@@ -35,7 +42,7 @@ def parse_count(text: str, least: int = 0) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90s`, `1h30m`, `1:30:00` or `2-00:00:00`."""
+    """Seconds, from `90s`, `1h30m`, `7 days`, `1:30:00` or `2-00:00:00`."""
     text = text.strip()
     if clock := _CLOCK.fullmatch(text):
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
