@@ -83,16 +83,21 @@ def _wake(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
-async def patiently(call: Callable[[], Awaitable[T]], patience_s: float = PATIENCE_S) -> T:
-    """Repeat a call that is safe to repeat, for as long as its server may be restarting."""
-    deadline, pause_s = math.inf, RETRY_S / 4
+async def patiently(
+    call: Callable[[], Awaitable[T]], patience_s: float = PATIENCE_S, may_block: bool = True
+) -> T:
+    """Repeat a call that is safe to repeat, for as long as its server may be restarting.
+
+    Unless it may block, the time that a silent server takes to count as dead is part of that.
+    """
+    deadline, pause_s = math.inf if may_block else time.monotonic() + patience_s, RETRY_S / 4
     while True:
         began = time.monotonic()
         try:
             return await call()
         except OSError as error:
             now = time.monotonic()
-            if deadline == math.inf or now - began > patience_s:
+            if may_block and (deadline == math.inf or now - began > patience_s):
                 deadline = now + patience_s
             if error.errno != errno.EHOSTDOWN or now >= deadline:
                 raise
