@@ -16,7 +16,7 @@ from uemfs.registry.placer import Order, Placer
 
 _MOST_REMEMBERED = 1000
 _CHANGING = MEASURED | live.NODE_KEYS
-_OF_NO_ACCOUNT = _CHANGING - live.LENDING
+_OF_NO_ACCOUNT = _CHANGING - live.ROOM
 
 
 class Survey:

@@ -63,7 +63,7 @@ def site(shared_site):
     shared_site.write("policy/ctl", "discipline coallocate\n")
     yield shared_site
     shared_site.clear()
-    assert "cpus_idle" not in shared_site.info("nodes/a")
+    assert not {"cpus_idle", "cpus_over", "maxjobs_over"} & shared_site.info("nodes/a").keys()
 
 
 def await_idle_cpus(site, least):
@@ -80,7 +80,7 @@ def test_a_lender_gets_its_cpu_back_also_after_a_restart(site):
     lender = Worker(site, 1, "cpus=2", "malleable")
     added = Worker(site, 1, "cpus=1/malleable")
     assert eventually(lambda: not lender.await_cpus(1) & added.await_cpus(1))
-    site.await_info("nodes/a", cpus_free=-1, accepting="no")
+    site.await_info("nodes/a", cpus_free=0, cpus_over=1, accepting="no")
     site.await_info(f"proc/{lender.id}", share=1, cpus=2, malleable="")
 
     site.restart("a")
@@ -134,6 +134,8 @@ def test_the_discipline_and_the_level_change_while_jobs_run(site):
     site.write("policy/ctl", "set LEVEL=2\n")
     site.await_info(f"proc/{small.id}", state="running")
     site.await_info("nodes/a", maxjobs_free=0, accepting="no")
+    site.write("nodes/a/ctl", "maxjobs 1\n")
+    site.await_info("nodes/a", maxjobs_free=0, maxjobs_over=1)
     site.write("nodes/a/ctl", "maxjobs off\n")
 
 

@@ -112,7 +112,7 @@ def _nodes(nodes: list[Record]) -> Iterator[str]:
     yield _family("uem_nodes", "Nodes.", _by("state", _NODE_STATES, states))
     live = [node for node in nodes if node.state != "down"]
     for counter, name in _RESOURCES.items():
-        free = sum(max(0, node.free(counter)) for node in live)  # less, if CPUs are shared out
+        free = sum(max(0, node.free(counter)) for node in live)  # a node may be overbooked
         uses = Counter(free=free, reserved=sum(node.total(counter) for node in live) - free)
         yield _family(f"uem_{name}", "On nodes not down.", _by("use", uses, uses))
     each = {f'{{node="{node.name}",state="{node.state}"}}': 1 for node in nodes}

@@ -5,6 +5,7 @@ A node judges requests by its own record, and a registry by its copy, with the s
 
 import msgspec
 
+from uemfs.model.live import OVER
 from uemfs.model.query import COUNTERS
 from uemfs.model.resources import NEVER, Amounts, Claim, Hold, Want
 
@@ -73,7 +74,9 @@ class Record(msgspec.Struct, omit_defaults=True):
         return int(self.info.get(counter, 0)) if counter in self.counters else 0
 
     def free(self, counter: str) -> int:
-        return int(self.info.get(f"{counter}_free", 0)) if counter in self.counters else 0
+        """Below zero where it is overbooked."""
+        free = int(self.info.get(f"{counter}_free", 0)) if counter in self.counters else 0
+        return free or -int(self.info.get(OVER.get(counter, ""), 0))
 
     def apply(self, patch: Patch) -> None:
         for key, value in patch.info.items():

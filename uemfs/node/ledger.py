@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import islice
 
+from uemfs.model.live import OVER
 from uemfs.model.record import MAXJOBS, Patch
 from uemfs.model.resources import Amounts, Claim, Ticket, Want
 from uemfs.node.grant import Deed, Grant
@@ -35,7 +36,7 @@ class Ledger:
         if most:
             self.resize({MAXJOBS: most})
         else:
-            self._profile.show({MAXJOBS: None, f"{MAXJOBS}_free": None})
+            self._profile.show(dict.fromkeys((MAXJOBS, f"{MAXJOBS}_free", OVER[MAXJOBS])))
         for grant in list(self.grants.values()):
             self.publish(grant)
         self.on_change()
@@ -146,16 +147,15 @@ class Ledger:
         self.on_change()
 
     def _free(self) -> dict[str, str | None]:
-        """Below zero by what added jobs have, or by the jobs beyond a lowered `maxjobs`.
+        """It is overbooked by what added jobs have, or by the jobs beyond a lowered `maxjobs`.
 
         Not where a node has been restarted with less than its running jobs were given.
         """
         added = sum(len(it.deed.cpus) for it in self.malleable.values() if it.is_added)
-        least = {"cpus": -added, MAXJOBS: -self._used[MAXJOBS]}
-        return {
-            f"{key}_free": str(max(least.get(key, 0), it - self._used[key]))
-            for key, it in self._totals.items()
-        }
+        left = {key: it - self._used[key] for key, it in self._totals.items()}
+        over = {"cpus": min(-left["cpus"], added), MAXJOBS: -left.get(MAXJOBS, 0)}
+        free = {f"{key}_free": str(max(it, 0)) for key, it in left.items()}
+        return free | {OVER[key]: str(it) if it > 0 else None for key, it in over.items()}
 
 
 def _first_free(ids: Iterable[int], used: set[int], count: int) -> tuple[int, ...]:

@@ -37,7 +37,12 @@ def _state(job: Info) -> str:
 def _progress(job: Info) -> str:
     if "tasks" in job:
         return f"{int(job['tasks_done']) + int(job['tasks_failed'])}/{job['tasks']}"
-    return _number("progress", "{:.0%}".format)(job)
+    return _number("progress", _percent)(job)
+
+
+def _percent(part: float) -> str:
+    """Only a job that is through shows 100%."""
+    return "100%" if part == 1 else f"{min(part, 0.99):.0%}" if 0 <= part < 1 else ""
 
 
 def _doing(job: Info) -> str:
@@ -84,7 +89,7 @@ def nodes_title(picture: Picture) -> str:
     states = Counter(node["state"] for node in nodes)
     live = [node for node in nodes if node["state"] != "down"]
     total, free, busy = (
-        sum(max(0, quantity(node.get(key, "")) or 0) for node in live)
+        sum(quantity(node.get(key, "")) or 0 for node in live)
         for key in ("cpus", "cpus_free", "cpus_used")
     )
     counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common()) or "none"
