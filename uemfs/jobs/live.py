@@ -78,7 +78,7 @@ class Live:
         end = min(self._projected_end(start, last), start.at + (run.placed.time_s or math.inf))
         if end < now + _FARTHEST_S:
             info["estimated_end"] = format_number(max(end, now))
-        return info | self.reported()
+        return info | state.tags | self.reported()
 
     def _projected_end(self, start: _Mark, last: _Mark | None) -> float:
         """At the pace since the first report, which leaves out the time taken to get going."""

@@ -26,7 +26,8 @@ JOB_KEYS = _SHARED | {
     *("nodes", "command", "dir", "terms", "submitted", "started", "ended", "exit"),
     *("cpu_seconds", "max_rss", "blocked", "attempt", "unenforced", "placement"),
     *("tasks", "tasks_waiting", "tasks_running", "tasks_done", "tasks_failed"),
-    *("rank", "estimated_start", "os_config", *usage.FIGURES, *live.JOB_KEYS),
+    *("rank", "estimated_start", "os_config", *usage.FIGURES),
+    *("cpus_used", "mem_used", "estimated_end"),  # the other live figures have everyday names
 }
 
 
@@ -100,8 +101,8 @@ def escape(text: str) -> str:
 def _escape_one(character: str) -> str:
     code = ord(character)
     if 0xDC80 <= code <= 0xDCFF:  # a byte that was not UTF-8
-        code -= 0xDC00
-    return _ESCAPES.get(character) or (f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}")
+        return f"\\x{code - 0xDC00:02x}"
+    return _ESCAPES.get(character) or (f"\\x{code:02x}" if code < 0x80 else f"\\u{code:04x}")
 
 
 def render(info: Mapping[str, str], lead: str = "") -> str:
