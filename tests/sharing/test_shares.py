@@ -37,6 +37,10 @@ def test_an_added_job_fills_the_gaps_of_a_lender_that_sleeps():
     assert shares(((0, 1), 0), ((0, 1), 2)) == [Share((0,), False), Share((0, 1), True)]
 
 
+def test_a_member_that_is_nearly_busy_leaves_no_room():
+    assert [Bid((0, 1), (), demand).idle for demand in (1, 1.75, 1.85, 3)] == [1, 0.25, 0, 0]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_division_is_fair_and_steady(seed):
     dice, pool, bids = random.Random(seed), [], []

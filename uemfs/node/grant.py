@@ -81,6 +81,9 @@ class Grant:
             return len(self.outcomes) == len(self.deed.ranks)
         return self.closing
 
+    def runs(self, rank: int) -> bool:
+        return rank in self.processes and not self.processes[rank].outcome
+
     def key(self, rank: int) -> str:
         return f"{self.ticket}-{rank}"
 

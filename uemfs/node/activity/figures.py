@@ -1,5 +1,7 @@
 """Turns samples into the live figures of jobs, and into the node's measured load."""
 
+import time
+
 from uemfs.model.live import Reading
 from uemfs.model.units import format_number
 from uemfs.node.activity.sampler import Sampler
@@ -11,32 +13,33 @@ from uemfs.peer.profile import Profile
 # A smaller change waits for the next regular report to the job's home.
 STEP_CPUS = 0.1
 STEP_MEM = 0.05  # of what it was
-NODE_STEP_CPUS = 0.25  # and a smaller one here is not worth telling every registry above
+NODE_INTERVAL_S = 10.0  # and so long, to show in the node's sum, of which every registry is told
 
 
 class Figures:
     def __init__(self, profile: Profile, members: Members, sampler: Sampler) -> None:
         self._profile, self._members = profile, members
         self._told: dict[tuple[Grant, int], Reading] = {}
-        self._shown = 0.0
+        self._shown_at = 0.0
         profile.show({"cpus_used": "0"})
         sampler.on_samples.append(self._sampled)
         sampler.on_assignment.append(self._assigned)
 
     def _sampled(self, samples: list[Sample]) -> None:
-        before, self._told = self._told, {}
+        before = self._told
+        self._told = {(it, rank): before[it, rank] for it, rank in before if it.runs(rank)}
+        is_news = len(self._told) < len(before)
         for it in samples:
             grant, told = it.grant, before.get((it.grant, it.rank))
             used = round(it.used_s / it.span_s, 2)
             share = len(grant.pinned.get(it.rank) or grant.deed.cpus)
             reading = grant.readings[it.rank] = Reading(used, share, len(it.threads), it.mem)
             if not told or _differ(told, reading):
-                told = reading
+                self._told[grant, it.rank], is_news = reading, True
                 self._members.on_news(grant)
-            self._told[grant, it.rank] = told
-        used = sum(it.used_s / it.span_s for it in samples)
-        if abs(used - self._shown) >= NODE_STEP_CPUS or not samples:
-            self._shown = used
+        if is_news or time.monotonic() >= self._shown_at + NODE_INTERVAL_S:
+            self._shown_at = time.monotonic()
+            used = sum(grant.readings[rank].cpus_used for grant, rank in self._told)
             self._profile.show({"cpus_used": format_number(round(used, 2))})
 
     def _assigned(self, change: Assignment) -> None:

@@ -113,7 +113,7 @@ class Manager:
         for member, share in zip(self._known.values(), shares, strict=True):
             member.share = share
         self._ledger.idlest = sorted(loads, key=loads.__getitem__)
-        in_use = sum(min(bid.demand, len(bid.reserved)) for bid in bids)
+        in_use = sum(len(bid.reserved) - bid.idle for bid in bids)
         self._show(sum(len(it.deed.cpus) for it in grants) - in_use, step_cpus)
         self._is_stale = True
         has_moves = any(it.share != it.applied for it in self._known.values())
@@ -152,7 +152,7 @@ class Manager:
             moves = {
                 key: (member.share, self._move(key, member.share))
                 for key, member in self._known.items()
-                if member.share != member.applied and _runs(*key)
+                if member.share != member.applied and key[0].runs(key[1])
             }
             if not moves:
                 return
@@ -179,7 +179,3 @@ def _reserved(grant: Grant) -> dict[_Key, tuple[int, ...]]:
         for place, rank in enumerate(ranks)
         if rank not in ended
     }
-
-
-def _runs(grant: Grant, rank: int) -> bool:
-    return rank in grant.processes and not grant.processes[rank].outcome

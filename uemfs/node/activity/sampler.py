@@ -31,13 +31,14 @@ class Pace(NamedTuple):
 
 class Sampler:
     def __init__(self, members: Members, directory: Path) -> None:
-        # One call for each round, and one with no samples when the last member has gone.
+        # One call for each round. One that comes early, for a start or an end, has only newcomers.
         self.on_samples: list[Callable[[list[Sample]], None]] = []
         self.on_assignment: list[Callable[[Assignment], None]] = []
         self._members, self._directory = members, directory
         self._grants: Mapping[str, Grant] = members.ledger.grants
         self._pace = Pace()
         self._credit_s, self._credited_at = _MOST_CREDIT_S, time.monotonic()
+        self._due = self._cpus_used = 0.0  # the next round of all members; their use at the last
         self._census = Census()
         self._gauges: dict[_Member, Gauge] = {}
         self._records: dict[_Member, Record] = {}
@@ -55,10 +56,10 @@ class Sampler:
 
     async def watch(self) -> None:
         """Until no member runs."""
-        pause_s = self._pace.shortest_s
         while self._gauges or self._running():
-            await asyncio.sleep(pause_s)
-            pause_s = await self._round()
+            if await self._members.changes.until(self._has_changed, self._due - time.monotonic()):
+                await asyncio.sleep(self._pace.youngest_s)
+            await self._round()
 
     def assign(self, grant: Grant, rank: int, cpus: tuple[int, ...]) -> None:
         grant.pinned[rank] = cpus
@@ -73,35 +74,37 @@ class Sampler:
         except OSError:
             return Record()
 
-    def _running(self) -> bool:
-        return any(it.started and not it.is_spent for it in self._grants.values())
+    def _running(self) -> set[_Member]:
+        grants = self._grants.values()
+        return {(it, rank) for it in grants for rank in it.processes if it.runs(rank)}
 
-    async def _round(self) -> float:
-        """Returns the pause before the next."""
-        pace, before = self._pace, self._gauges
-        born_by = time.monotonic() - pace.youngest_s
-        self._gauges = {
-            (grant, rank): before.get((grant, rank)) or Gauge(grant, rank)
-            for grant in self._grants.values()
-            if (grant.started_at or 0) <= born_by
-            for rank, process in grant.processes.items()
-            if not process.outcome
-        }
-        if not self._gauges:
-            self._records = {}
+    def _has_changed(self) -> bool:
+        return self._running() != self._gauges.keys()
+
+    async def _round(self) -> None:
+        pace, before, now = self._pace, self._gauges, time.monotonic()
+        of_age = (it for it in self._running() if (it[0].started_at or 0) <= now - pace.youngest_s)
+        self._gauges = {it: before.get(it) or Gauge(*it) for it in of_age}
+        is_early = now + pace.shortest_s < self._due
+        chosen = {it for it in self._gauges if not (is_early and it in before)}
+        self._records = {it: known for it, known in self._records.items() if it in self._gauges}
+        if not chosen:
             if before:
                 self._tell([])
-            return pace.shortest_s
-        samples, cost_s = await asyncio.to_thread(self._look)
+            return
+        samples, cost_s = await asyncio.to_thread(self._look, chosen)
         began = time.thread_time()
-        self._tell([it for it in samples if not it.grant.processes[it.rank].outcome])
+        self._tell([it for it in samples if it.grant.runs(it.rank)])
         cost_s += time.thread_time() - began
-        return self._pay(cost_s, sum(it.used_s / it.span_s for it in samples))
+        used = sum(it.used_s / it.span_s for it in samples)
+        self._cpus_used = self._cpus_used + used if is_early else used
+        due = time.monotonic() + self._pay(cost_s)
+        self._due = min(due, self._due) if is_early else due
 
-    def _pay(self, cost_s: float, cpus_used: float) -> float:
+    def _pay(self, cost_s: float) -> float:
         """Returns the pause after which nothing is owed."""
         pace, now = self._pace, time.monotonic()
-        income = pace.budget * max(cpus_used, _LEAST_USE_CPUS)
+        income = pace.budget * max(self._cpus_used, _LEAST_USE_CPUS)
         saved_s = min(self._credit_s + income * (now - self._credited_at), _MOST_CREDIT_S)
         self._credit_s, self._credited_at = max(saved_s - cost_s, -income * pace.longest_s), now
         return max(-self._credit_s / income, pace.shortest_s)
@@ -113,10 +116,14 @@ class Sampler:
             except Exception:
                 log.exception("a listener to the samples failed")
 
-    def _look(self) -> tuple[list[Sample], float]:
+    def _look(self, chosen: set[_Member]) -> tuple[list[Sample], float]:
         began = time.thread_time()
         self._records = {it: self.record(*it) for it in self._gauges}
-        gauges = {self._records[member].mark: gauge for member, gauge in self._gauges.items()}
-        families = self._census.take(gauges.keys() - {0})
-        samples = (gauges[mark].read(it, time.monotonic()) for mark, it in families.items())
+        members = {record.mark: member for member, record in self._records.items()}
+        families = self._census.take(members.keys() - {0})
+        samples = (
+            self._gauges[members[mark]].read(family, time.monotonic())
+            for mark, family in families.items()
+            if members[mark] in chosen
+        )
         return list(filter(None, samples)), time.thread_time() - began

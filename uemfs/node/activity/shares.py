@@ -19,6 +19,12 @@ class Bid(NamedTuple):
     def need(self) -> int:
         return max(math.ceil(self.demand - TOLERANCE_CPUS), 1)
 
+    @property
+    def idle(self) -> float:
+        """Slivers count for nothing, or those of many busy members would add up to room."""
+        idle = len(self.reserved) - self.demand
+        return idle if idle > 1 - BUSY else 0
+
 
 class Share(NamedTuple):
     cpus: tuple[int, ...]
