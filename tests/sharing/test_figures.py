@@ -1,14 +1,17 @@
 """Live figures: what nodes measure of a job, and what its program reports."""
 
 import json
+import os
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import uemfs
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
+from uemfs.client import own
 from uemfs.jobs.settings import MAX_EDITS
 
 MIB = 1 << 20
@@ -46,6 +49,16 @@ def test_use_is_measured_and_shows_on_every_server(cluster):
     assert job in cluster.ls("proc/query/threads=2/mem_used=64M..")
 
 
+def test_a_node_shows_the_sum_of_its_jobs_however_small(cluster):
+    job = cluster.start("sh while sleep 0.1; do timeout 0.02 yes; done > /dev/null", on="name=b")
+    eventually(
+        lambda: {float(cluster.info(it)["cpus_used"] or 0) for it in (f"proc/{job}", "nodes/b")},
+        lambda used: len(used) == 1 and 0 < min(used) < 0.25,
+    )
+    cluster.write(f"proc/{job}/ctl", "kill\n")
+    cluster.await_info("nodes/b", cpus_used=0)
+
+
 def test_the_figures_of_members_add_up(cluster):
     job = cluster.start("procs 2", "exec sleep 1000", on="num=2/cpus=2")
     cluster.await_info(f"proc/{job}", threads=4, share=4, cpus_used=0)
@@ -74,7 +87,7 @@ def test_progress_gives_an_estimated_end(cluster):
             f"progress {text}"
             for text in ("50", "-0.1", "nan", "1/0", "101%", "0,5", "1e999/1e999")
         ),
-        *("figure a=1 b", "figure =1", "figure a/b=1", "figure a=" + "x" * 101, "tag progress=1"),
+        *("figure a=1 b", "figure =1", "figure a/b=1", "figure a=" + "x" * 101),
         "figure " + " ".join(f"k{number}=1" for number in range(33)),
     ],
     ids=lambda line: line[:20],
@@ -85,6 +98,23 @@ def test_a_bad_report_changes_nothing(cluster, line):
         cluster.write(f"proc/{job}/ctl", f"{line}\n")
     info = cluster.info(f"proc/{job}")
     assert info["progress"] == "" and not [key for key in info if key.startswith("figure.")]
+
+
+def test_a_tag_stands_in_place_of_a_figure_with_an_everyday_name(cluster):
+    job = cluster.start("tag threads=8 progress=half", "exec sleep 1000")
+    cluster.await_info(f"proc/{job}", share=1, threads=8, progress="half")
+    cluster.write(f"proc/{job}/ctl", "untag threads\nprogress 0.6\n")
+    cluster.await_info(f"proc/{job}", threads=1, progress=0.6)
+    with pytest.raises(OSError, match="belongs to the system"):
+        cluster.write(f"proc/{job}/ctl", "tag cpus_used=0\n")
+
+
+def test_a_newcomer_is_sampled_however_far_off_the_next_round_is(cluster):
+    crowd = "import threading, time; [threading.Timer(1000, int).start() for _ in range(1000)]"
+    first = cluster.start(python(crowd), on="name=c")
+    eventually(lambda: int(cluster.info(f"proc/{first}")["threads"] or 0) > 100)
+    second = cluster.start("exec sleep 10", on="name=c")
+    cluster.await_info(f"proc/{second}", threads=1)
 
 
 def test_reports_are_not_stored_but_the_last_ones_stay(cluster):
@@ -120,11 +150,29 @@ def test_figures_cross_to_a_peer():
 def test_outside_a_job_reports_do_nothing(monkeypatch):
     monkeypatch.delenv("UEM_JOB", raising=False)
     uemfs.progress(1, 2)
+    uemfs.progress(0.1 * 3, 0.3)
     monkeypatch.setenv("UEM_JOB", "a.1")
     monkeypatch.setenv("UEM_ADDR", "/no/such/socket")
     uemfs.figure(rate=1)
     with pytest.raises(ValueError, match="from 0 to 1"):
         uemfs.progress(50)
+
+
+def test_a_server_that_is_slow_to_fail_is_not_asked_at_every_step(monkeypatch):
+    def fail(*arguments):
+        clock[0] += 5
+        raise TimeoutError
+
+    clock = [100.0]
+    monkeypatch.setenv("UEM_JOB", "a.1")
+    monkeypatch.setenv("UEM_ADDR", "/no/such/socket")
+    monkeypatch.setattr(own, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(own, "_resting_until", 0)
+    monkeypatch.setattr(own, "_sessions", {os.getpid(): SimpleNamespace(write_file=fail)})
+    for step in range(1000):
+        uemfs.progress(step, 1000)
+        clock[0] += 1
+    assert 1110 < clock[0] < 1150
 
 
 def test_a_task_list_shows_its_progress(cluster):

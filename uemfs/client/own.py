@@ -6,20 +6,23 @@ if the server is away; only one that is malformed raises.
 
 import errno
 import os
+import time
 
 from uemfs.client.session import Session
 from uemfs.client.text import command
 
 _MALFORMED = (errno.EINVAL, errno.E2BIG)
+_REST_FACTOR = 30  # a server that is away takes seconds to fail, which must not add up
 
 _sessions: dict[int, Session] = {}  # by process id, since a forked child needs its own
+_resting_until = 0.0
 
 
 def progress(done: float, total: float = 1) -> None:
     """Report that so much of the job is done: `progress(0.25)` or `progress(step, steps)`."""
-    if not 0 <= done <= total or not total:
+    if not 0 <= done < 2 * total:  # a last step may overshoot
         raise ValueError(f"progress must be from 0 to {total!r}, and {done!r} is not")
-    _report(command("progress", repr(abs(float(done / total)))))
+    _report(command("progress", repr(min(abs(float(done / total)), 1))))
 
 
 def figure(**figures: object) -> None:
@@ -38,8 +41,9 @@ def _text(value: object) -> str:
 
 
 def _report(line: bytes) -> None:
+    global _resting_until
     job, address, pid = os.environ.get("UEM_JOB"), os.environ.get("UEM_ADDR"), os.getpid()
-    if not job or not address:
+    if not job or not address or (began := time.monotonic()) < _resting_until:
         return
     try:
         if pid not in _sessions:
@@ -48,3 +52,4 @@ def _report(line: bytes) -> None:
     except OSError as error:
         if error.errno in _MALFORMED:
             raise ValueError(error.strerror) from None
+        _resting_until = began + _REST_FACTOR * (time.monotonic() - began)
