@@ -39,7 +39,7 @@ def chosen(path: str | None, options: dict[str, str]) -> Lines:
     else:
         lines = from_file(Path(path))
     if not lines.jobs:
-        raise ValueError(f"{lines.title} has no job to show; only ended ones count")
+        raise ValueError(f"{lines.title} has no job to show")
     now = time.time() if path is None else max(job.ended for job in lines.jobs.values())
     since = _moment("since", options["since"], now) if "since" in options else -inf
     until = _moment("until", options["until"], now) if "until" in options else inf

@@ -65,7 +65,7 @@ class Run:
         if not self.is_measured and ran:
             yield "no CPU assignments were recorded, so jobs are drawn on CPUs that were free"
         elif count := sum(not any(stay.holdings for stay in job.stays) for job in ran):
-            yield f"jobs with no record from their nodes, and so on no CPU: {count:,}"
+            yield f"jobs missing from the view by CPU, with no record from their nodes: {count:,}"
         if count := sum(job.line.state in UNFINISHED for job in self.jobs):
             yield f"jobs that had not ended, which count in no mean: {count:,}"
         if unsized := {it.name for it in self.nodes} - {it.node for it in self._lines.nodes}:
