@@ -155,7 +155,7 @@ def test_root_runs_no_jobs_across_a_cluster_unless_its_certificates_say_so(daemo
     daemons.start("node", "shared", users=["*"], parent=daemons.address("head"))
     daemons.start("node", "own", users=["daemon"], parent=daemons.address("head"))
     daemons.await_nodes("head", "own", "shared")
-    with pytest.raises(FileNotFoundError, match="the user root is short"):
+    with pytest.raises(FileNotFoundError, match=r"the user root is short.*as another user"):
         daemons.read("head", "cloud/clone")
     with pytest.raises(PermissionError, match="must name root"):
         daemons.read("shared", "cloud/clone")
@@ -181,6 +181,13 @@ def test_root_runs_no_jobs_across_a_cluster_unless_its_certificates_say_so(daemo
 def test_a_daemon_that_cannot_start_says_why(daemons, settings, cause):
     assert daemons.start("node", "n1", **settings).wait(30) == 1
     assert cause in daemons.log("n1")
+
+
+def test_a_node_that_cannot_join_says_what_to_do(daemons):
+    daemons.start("node", "alone", zeroconf=False)
+    daemons.start("node", "astray", parent="127.0.0.1:1")
+    eventually(lambda: "refused; check the address" in daemons.log("astray"))
+    eventually(lambda: "no registry of this certificate's cluster" in daemons.log("alone"))
 
 
 def test_a_port_that_is_taken_is_named(daemons):

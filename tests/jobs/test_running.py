@@ -184,6 +184,19 @@ def test_history_outlasts_the_directory(cluster):
     eventually(lambda: list(cluster.dir.glob(f"*/state/members/{job}-*")), lambda files: not files)
 
 
+@pytest.mark.parametrize(
+    ("commands", "shown"),
+    [
+        (["caller '' 022"], "~"),
+        (["caller '' 022", "dir sub"], "~/sub"),
+        (["caller /usr 022", "dir lib"], "/usr/lib"),
+        (["caller /usr 022", "dir /etc"], "/etc"),
+    ],
+)
+def test_info_says_where_a_job_starts(cluster, commands, shown):
+    assert cluster.info(f"proc/{cluster.start(*commands, directory='queue')}")["dir"] == shown
+
+
 def test_a_held_job_goes_with_its_handle_unless_detached(cluster):
     with cluster.connect() as api:
         held, detached = api.allocate("name=a/cpus=3"), api.allocate("name=a")

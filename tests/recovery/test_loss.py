@@ -1,12 +1,15 @@
 """A server stays away."""
 
+import asyncio
 import errno
+import json
 
 import pytest
 
 from tests.recovery.scenes import Marked, bring_back, files_of, is_alive, take_away
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
+from uemfs.peer.concurrency import patiently
 
 
 def test_jobs_of_an_absent_node_are_lost_and_killed_when_it_returns(hasty_site):
@@ -142,4 +145,20 @@ def test_retention_collects_ended_jobs_and_their_output_but_not_their_history():
                 bring_back(site, "a")
             eventually(lambda job=job: not files_of(site, "a", job.id))
             assert f'"{job.id}"' in site.read("history")
+        (site.dir / "root/state/history.jsonl").write_bytes(b"")  # as logrotate's copytruncate does
         running.open_gate().assert_ran_once()
+        assert json.loads(eventually(lambda: site.read("history")))["id"] == running.id
+
+
+@pytest.mark.parametrize(("may_block", "calls"), [(True, 2), (False, 1)])
+def test_silence_uses_up_the_patience_of_a_call_that_would_not_block(may_block, calls):
+    failures = [OSError(errno.EHOSTDOWN, "it fell silent"), OSError(errno.ENOENT, "it is back")]
+    made = []
+
+    async def call():
+        await asyncio.sleep(0.02)
+        made.append(failures[len(made)])
+        raise made[-1]
+
+    with pytest.raises(OSError, match=failures[calls - 1].strerror):
+        asyncio.run(patiently(call, 0.01, may_block))

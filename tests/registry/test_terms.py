@@ -172,6 +172,9 @@ def test_a_query_directory_speaks_for_all_its_matches(cluster):
         cluster.ls("proc/query/batch=7")
     with pytest.raises(OSError, match="write it to clone"):
         cluster.write("cloud/ctl", "exec true\n")
+    for place, verb in ("proc/query/lwkcpus=8", "kill"), ("wait/os=plan9", "drain"):
+        with pytest.raises(FileNotFoundError, match="reached nothing"):
+            cluster.write(f"{place}/ctl", f"{verb}\n")
 
 
 def test_the_examples_of_searching(cluster):

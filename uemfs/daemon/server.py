@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack
+from importlib.metadata import version
 
 import uvloop
 
@@ -140,6 +141,7 @@ class Daemon:
                 "addr": addresses[0] if addresses else str(config.socket),
                 "parent": "",
                 "booted": f"{time.time():.0f}",
+                "uem_version": version("uemfs"),
             }
         )
 

@@ -122,6 +122,15 @@ class Matches:
             )
         if command.is_for("job"):
             answers |= await self._command_jobs(command)
+        if self.terms and not (
+            answers or (command.is_for("job") and await self.jobs("id", limit=1))
+        ):
+            kind = "job" if command.is_for("job") else "node"
+            raise OSError(
+                errno.ENOENT,
+                f"`{command.verb}` reached nothing, since no {kind} matches now;"
+                " `ls` shows the matches, and `jobs` what runs on them",
+            )
         if failures := {name: error for name, error in sorted(answers.items()) if error}:
             name, first = next(iter(failures.items()))
             count = f"{len(failures)} of {len(answers)} failed; " if len(answers) > 1 else ""

@@ -30,11 +30,11 @@ class Subject:
 
     async def describe(self, until: Until = "now") -> Brief:
         request = (DescribeGuest if self.node else Describe)(self.part, until)
-        return await self.visit.ask(self.node or self.home, request)
+        return await self.visit.ask(self.node or self.home, request, may_block=until != "now")
 
     async def info(self) -> dict[str, str]:
         request = (GuestInfo if self.node else GetInfo)(self.part)
-        return await self.visit.ask(self.node or self.home, request)
+        return await self.visit.ask(self.node or self.home, request, may_block=False)
 
     async def command(self, command: Command) -> None:
         request = (CommandGuest if self.node else CommandJob)(self.part, command)

@@ -43,9 +43,9 @@ class Visit:
     def server(self) -> str:
         return self.host.mesh.name
 
-    async def ask(self, server: str, request: Request[R]) -> R:
+    async def ask(self, server: str, request: Request[R], may_block: bool = True) -> R:
         """For what is safe to repeat, while that server may be restarting."""
-        return await patiently(lambda: self.host.mesh.call(server, request, self.caller))
+        return await patiently(lambda: self.tell(server, request), may_block=may_block)
 
     async def ask_directly(self, server: str, request: Request[R]) -> R:
         """Likewise, for bulk data."""
