@@ -147,7 +147,7 @@ def test_the_way_a_log_was_saved_makes_no_difference(read, text, save):
         ('{\n  "jobs": []\n}', "line 1: JSON .*sacct -P"),
         ("JobID,JobName,Submit,Elapsed,NCPUS\n1,a,5,6,0:07,8", "line 2: 6 fields parted by ','"),
         (SWF.encode("utf-16"), "UTF-8"),
-        (gzip.compress(SWF.encode())[:-12], "damaged gzip"),
+        (gzip.compress(SWF.encode(), mtime=0)[:-12], "damaged gzip"),
         (SWF + "3 0 -1 4", "line 5: .*18 numbers"),
         (swf([(0, 1, "1,5", 9)]), "line 2: .*'0 1,5 1 1 9'"),
         (swf([(0, 1, "nan", 9)]), "line 2: .*numbers"),
