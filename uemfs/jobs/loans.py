@@ -40,7 +40,8 @@ class Lender:
             raise _silent()
         number = next(self._numbers)
         self._unread[number] = question
-        reply = self._answers[number] = asyncio.get_running_loop().create_future()
+        self._answers[number] = asyncio.get_running_loop().create_future()
+        reply = self._answers[number]
         self._changes.notify()
         try:
             while not reply.done():  # one that answers others is only slow
