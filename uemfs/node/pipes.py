@@ -44,12 +44,11 @@ class Pipe:
                 self._fit(len(data))
                 return data
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: memoryview) -> None:
         self._fit(len(data))
-        rest = memoryview(data)
-        while rest:
+        while data:
             try:
-                rest = rest[os.write(self._descriptor, rest) :]
+                data = data[os.write(self._descriptor, data) :]
             except BlockingIOError:
                 await self._ready(writing=True)
 

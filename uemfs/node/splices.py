@@ -81,7 +81,7 @@ class Splices:
         if not brief or not (sender := brief.source):
             return f"its splice from {far} broke: that job ended or went before it could send"
 
-        async def pull(serial: int) -> bytes | OSError:
+        async def pull(serial: int) -> memoryview | OSError:
             request = Pull(sender, far.descriptor, serial)
             try:
                 return await patiently(
@@ -134,8 +134,8 @@ class Splices:
         caller.require_owner(member.ticket.job, outlet.pipe.splice.reader, or_admin=False)
         return outlet
 
-    async def _pull(self, request: Pull, origin: Origin) -> bytes:
-        return await (await self._outlet(request, origin.caller)).pull(request.serial)
+    async def _pull(self, request: Pull, origin: Origin) -> memoryview:
+        return memoryview(await (await self._outlet(request, origin.caller)).pull(request.serial))
 
     async def _hang_up(self, request: HangUp, origin: Origin) -> None:
         (await self._outlet(request, origin.caller)).give_up()

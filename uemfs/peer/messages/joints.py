@@ -14,7 +14,7 @@ class Tap(Request[End]):
     width: int  # how many members receive
 
 
-class Pull(Request[bytes]):
+class Pull(Request[memoryview]):
     """To the sender's node. It waits, and there is no data only at the end."""
 
     member: Member
