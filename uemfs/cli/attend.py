@@ -37,9 +37,9 @@ def input_is_empty() -> bool:
 class Attendant:
     """Threads move the data; all that they or a signal bring about is handled in one loop."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, speaker: str = "uem run") -> None:
         self.cut_short = False  # we passed on a signal that asks a program to end
-        self._job = job
+        self._job, self._speaker = job, speaker
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()  # safe in a signal handler
         self._interrupts = 0
         self._open_streams = 2
@@ -130,7 +130,7 @@ class Attendant:
         except OSError as error:
             # Any other refusal means that the job has just ended, which `wait` will report.
             if error.errno == errno.EHOSTDOWN:
-                complain("uem run", f"could not pass on `{' '.join(words)}`: {error.strerror}")
+                complain(self._speaker, f"could not pass on `{' '.join(words)}`: {error.strerror}")
 
 
 def _input_when_in_foreground() -> Iterator[bytes]:

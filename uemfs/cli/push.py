@@ -172,7 +172,7 @@ def _push(
             job.detach()
             show(job.id)
             return 0
-        attendant = Attendant(Ends(session, job, plan))
+        attendant = Attendant(Ends(session, job, plan), _NAME)
         status = attendant.attend(fed)
         if status and not attendant.cut_short:
             _tell_why(job.info(), plan)
