@@ -20,7 +20,16 @@ _MAX_SIGNAL = 64
 class Process:
     """Made by a Runner, which alone uses `channel`, `abort` and `end`."""
 
-    __slots__ = ("_dropped", "_files", "_transient", "abort", "channel", "outcome", "pipes", "staging")
+    __slots__ = (
+        "_dropped",
+        "_files",
+        "_transient",
+        "abort",
+        "channel",
+        "outcome",
+        "pipes",
+        "staging",
+    )
 
     def __init__(self, files: Files, record: Record) -> None:
         self.outcome: Outcome | None = None  # set once all its processes are gone

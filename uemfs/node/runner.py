@@ -5,7 +5,6 @@ import errno
 import math
 import os
 import secrets
-import socket
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -23,13 +22,12 @@ from uemfs.node.leftovers import kill_leftovers
 from uemfs.node.orders import order_for
 from uemfs.node.process import Process, Spool
 from uemfs.node.shepherd import wire
-from uemfs.node.shepherd.record import Ending, unpack_ending
-from uemfs.node.zygote import Zygote
+from uemfs.node.shepherd.record import Ending
+from uemfs.node.shepherds import Shepherds, heed
 
 __all__ = ["Process", "Runner", "Spool"]
 
 START_WAIT_S = 1.0  # after this a member that is stuck on a path or a name counts as running
-OVERDUE_S = 10.0  # past the grace time, until a silent shepherd is killed with its member
 _HANDOVER_ATTEMPTS = 3
 _MARK_BITS = 62
 
@@ -42,7 +40,6 @@ class Runner:
     def __init__(self, directory: Path) -> None:
         self._directory = os.path.realpath(directory)
         self._accounts = Accounts()
-        self._zygote = Zygote()
         self._running: dict[str, tuple[Process, asyncio.Task[None]]] = {}
         self.unenforced: tuple[str, ...] = ()  # of "cpus" and "mem"
         self.era = ""
@@ -56,9 +53,8 @@ class Runner:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._zygote.close()
+        await self._shepherds.close()
         await self.cgroups.close()
-        os.close(self._sockets)
 
     def keys(self) -> list[str]:
         return keys_in(self._directory)
@@ -98,7 +94,7 @@ class Runner:
         except OSError as error:
             record = Record(ending=endings.unreadable(files, error))
         process = Process(files, record)
-        if record.ending and not os.access(self._socket_path(files), os.F_OK):
+        if record.ending and not self._shepherds.has_socket(files):
             process.end(endings.outcome(record.ending))
             return process
         life = self._rejoin(process, files, record)
@@ -108,7 +104,7 @@ class Runner:
         """Whether it is certain that this adopted member, spawned in that era, has not run."""
         files = Files(self._directory, key)
         with suppress(OSError):
-            is_gone = key not in self._running and not os.path.exists(self._socket_path(files))
+            is_gone = key not in self._running and not self._shepherds.has_socket(files)
             return era == self.era and is_gone and files.show_no_start()
         return False
 
@@ -119,18 +115,14 @@ class Runner:
         await asyncio.to_thread(Files(self._directory, key).delete)
 
     def _open(self) -> None:
-        os.makedirs(f"{self._directory}/sockets", exist_ok=True)
+        sockets = f"{self._directory}/sockets"
+        os.makedirs(sockets, exist_ok=True)
         os.chmod(self._directory, 0o700)
         self.era = era_of(self._directory)
-        self._sockets = os.open(f"{self._directory}/sockets", os.O_PATH)
-        self.cgroups = Cgroups(f"{os.fstat(self._sockets).st_ino} {self._directory}")
+        self.cgroups = Cgroups(f"{os.stat(sockets).st_ino} {self._directory}")
         self.cgroups.open()  # first, so that the zygote is born where the daemon has moved to
         self.unenforced = self.cgroups.unenforced
-        self._zygote.start()
-
-    def _socket_path(self, files: Files) -> str:
-        """It is short however deep the directory lies, and exists until all is cleared up."""
-        return f"/proc/self/fd/{self._sockets}/{files.socket_name}"
+        self._shepherds = Shepherds(sockets)
 
     async def _follow(
         self,
@@ -181,8 +173,8 @@ class Runner:
             order = order_for(files, record, launch, account, plan, process.pipes)
             opening = wire.encode(wire.START, vars(order))
             for _ in range(_HANDOVER_ATTEMPTS):
-                with await self._summon(files) as connection:
-                    ending = await _heed(process, files, record, connection, opening)
+                with await self._shepherds.summon(files) as connection:
+                    ending = await heed(process, files, record, connection, opening)
                 # A shepherd answers before it starts anything; this one went with its zygote.
                 if ending or channel.answered:
                     break
@@ -195,26 +187,6 @@ class Runner:
         ending = ending or endings.orphaned(files)
         return await self._clear(files, record, ending, plan if channel.started else None)
 
-    async def _summon(self, files: Files) -> socket.socket:
-        """Return a connection to a new shepherd.
-
-        From here on its socket takes connections exactly as long as the shepherd lives or is
-        on its way, so a daemon that comes later needs no process id to know.
-        """
-        path = self._socket_path(files)
-        with suppress(FileNotFoundError):
-            os.unlink(path)
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(path)
-            listener.listen()
-            connection = _connect(path)
-            try:
-                await self._zygote.hand_over(listener)
-            except BaseException:
-                connection.close()
-                raise
-        return connection
-
     async def _rejoin(self, process: Process, files: Files, record: Record) -> Ending:
         assert process.channel
         for stream, before in enumerate(record.dropped):
@@ -222,9 +194,9 @@ class Runner:
         ending = None
         with (
             suppress(ConnectionRefusedError, FileNotFoundError),
-            _connect(self._socket_path(files)) as connection,
+            self._shepherds.connect(files) as connection,
         ):
-            ending = await _heed(process, files, record, connection)
+            ending = await heed(process, files, record, connection)
         return await self._clear(files, record, ending or endings.orphaned(files), None)
 
     async def _clear(
@@ -233,37 +205,9 @@ class Runner:
         if ending[-1] and record.mark:
             await asyncio.to_thread(kill_leftovers, record.mark, list(record.cgroups))
             files.save_ending(ending := (*ending[:-1], False))
-        with suppress(FileNotFoundError):
-            os.unlink(self._socket_path(files))
+        self._shepherds.remove_socket(files)
         self.cgroups.release(list(record.cgroups), proven)
         return ending
-
-
-async def _heed(
-    process: Process, files: Files, record: Record, connection: socket.socket, opening: bytes = b""
-) -> Ending | None:
-    """Wait for a shepherd's last word; None if it went without one.
-
-    It runs as the job's user, who could stop it, so it gets only so long to end its member.
-    """
-    channel, loop = process.channel, asyncio.get_running_loop()
-    assert channel
-    allowance_s = record.kill_grace_s + OVERDUE_S
-    left_s = 0 if channel.killed else max(record.deadline - time.monotonic(), 0)
-
-    def hurry() -> None:
-        if not patience.expired():
-            patience.reschedule(min(loop.time() + allowance_s, patience.when() or math.inf))
-
-    try:
-        async with asyncio.timeout(left_s + allowance_s) as patience:
-            process.abort = hurry
-            packed = await channel.converse(connection, opening)
-    except TimeoutError:
-        return endings.overdue(files, channel.killed)
-    finally:
-        process.abort = None
-    return unpack_ending(packed) if packed else None
 
 
 def _own_end(is_input: bool) -> int:
@@ -271,13 +215,3 @@ def _own_end(is_input: bool) -> int:
     reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     os.close(reading if is_input else writing)
     return writing if is_input else reading
-
-
-def _connect(path: str) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    try:
-        connection.connect(path)
-    except OSError:
-        connection.close()
-        raise
-    return connection
