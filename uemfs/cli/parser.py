@@ -1,6 +1,9 @@
 """argparse, for the commands that need its types and lists, with the manners of `Syntax`."""
 
 import argparse
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from uemfs.cli.streams import complain
@@ -42,6 +45,24 @@ class Parser(argparse.ArgumentParser):
                 sections["operands"][str(action.metavar)] = meaning
         usage = f"{self.prog} [OPTION...] {self._operands}".rstrip()
         return help_text(usage, self._about, sections, self._example) + "\n"
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """A ValueError over a file or an option becomes the command's error."""
+    try:
+        yield
+    except ValueError as error:
+        raise OSError(errno.EINVAL, str(error)) from None
 
 
 def _placeholder(action: argparse.Action) -> str:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from uemfs.cli.simulate import about, load, log_parser, refusals, shown, summary, whole
+from uemfs.cli.parser import refusals, whole
+from uemfs.cli.replays import about, load, log_parser, shown, summary
 from uemfs.policies import tuner
 from uemfs.policies.goal import metric_name
 from uemfs.policies.metrics import SIGNS, Metrics
