@@ -5,8 +5,11 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from symtable import symtable
 from traceback import extract_tb
 from types import ModuleType
+
+_FUNCTIONS = {"uemfs.placement": "place", "uemfs.disciplines": "decide"}
 
 
 @cache
@@ -21,6 +24,21 @@ def names(group: str, modules: Mapping[str, Path]) -> list[str]:
     return sorted({*_installed(group), *modules})
 
 
+def choices(group: str, modules: Mapping[str, Path]) -> list[str]:
+    """For people: `names`, less the files that are plainly policies of the other kind."""
+    others = {name for name, path in modules.items() if group not in _groups_of(path)}
+    return [name for name in names(group, modules) if name not in others]
+
+
+def _groups_of(path: Path) -> list[str]:
+    """By the functions that the file names, since none of its code may run here. In doubt, all."""
+    try:
+        bound = symtable(path.read_text("utf-8-sig"), str(path), "exec").get_identifiers()
+    except (OSError, SyntaxError, ValueError):
+        return list(_FUNCTIONS)
+    return [group for group, name in _FUNCTIONS.items() if name in bound] or list(_FUNCTIONS)
+
+
 def is_built_in(group: str, name: str, modules: Mapping[str, Path]) -> bool:
     return name not in modules and _installed(group).get(name, "").startswith("uemfs.")
 
@@ -29,7 +47,7 @@ def check(group: str, name: str, modules: Mapping[str, Path]) -> None:
     """Raise ValueError unless there is such a policy. None of its code runs."""
     if name not in names(group, modules):
         raise ValueError(
-            f"no policy is named {name!r}; choose {', '.join(names(group, modules))},"
+            f"no policy is named {name!r}; choose {', '.join(choices(group, modules))},"
             " or give your own file a name in the configuration's [policy.modules]"
         )
 
