@@ -3,12 +3,13 @@
 PYTHON ?= $(shell scripts/find-python)
 BIN := .venv/bin
 
-TEST_PACKAGES := gcc make mpich libmpich-dev openmpi-bin libopenmpi-dev \
+TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl \
+	dash zsh fish tmux vim less chromium \
+	gcc make mpich libmpich-dev openmpi-bin libopenmpi-dev \
 	slurm-wlm munge tini openssh-server openssh-client \
-	chromium fuse3 diod iproute2 util-linux procps git openssl dash zsh fish \
-	qemu-system-x86 qemu-utils syslinux mtools tmux busybox-static cpio kmod xz-utils
-BENCHMARK_PACKAGES := socat parallel diod gcc mpich libmpich-dev \
-	zstd xz-utils fuse3 slurm-wlm munge iproute2 util-linux tini
+	qemu-system-x86 qemu-utils syslinux mtools busybox-static cpio kmod xz-utils
+BENCHMARK_PACKAGES := fuse3 diod iproute2 util-linux zstd xz-utils socat parallel tmux \
+	gcc mpich libmpich-dev slurm-wlm munge tini
 
 .PHONY: help install demo test lint format benchmark clean
 

@@ -34,6 +34,10 @@ class Placement:
         self.name = chosen if instead_of == configured else configured
         self.check(configured)
 
+    @property
+    def is_sites_own(self) -> bool:
+        return self.name != DEFAULT and not plugins.is_built_in(GROUP, self.name, self._modules)
+
     def check(self, name: str) -> None:
         try:
             if name != DEFAULT:  # listing the entry points is slow, and most daemons never need to
@@ -43,7 +47,7 @@ class Placement:
 
     def info(self) -> dict[str, str]:
         faults = "; ".join(f"{name}: {fault}" for name, fault in self._faults.items())
-        names = ",".join(plugins.names(GROUP, self._modules))
+        names = ",".join(plugins.choices(GROUP, self._modules))
         return {"place": self.name, "placements": names, "set_aside": faults}
 
     async def choose(self, name: str) -> None:
@@ -75,11 +79,15 @@ class Placement:
             return _signed(f"{DEFAULT}, since {name} is set aside", by_default)
         return _signed(name, ranking.rank(name, *arguments))
 
-    async def advise(self, query: Query, user: str, nodes: Sequence[Record]) -> list[str]:
-        """For `why`: what the policy makes of these nodes."""
+    async def advise(
+        self, query: Query, user: str, nodes: Sequence[Record]
+    ) -> tuple[list[str], str]:
+        """For `why`: what the policy makes of these nodes, and a clause if it takes too few."""
         self.check(query.choices.get("policy", DEFAULT))
         names, reason, details = await self.rank(query, user, nodes)
-        return [*details, f"{reason}: {','.join(names[: query.num]) or 'no node'}"]
+        lines = [*details, f"{reason}: {','.join(names[: query.num]) or 'no node'}"]
+        objection = f"; the policy takes {len(names) or 'none'} of the free nodes ({reason})"
+        return lines, objection if len(names) < query.num <= len(nodes) else ""
 
 
 def _signed(policy: str, ranked: Ranking) -> Ranking:

@@ -68,13 +68,15 @@ class Search:
     async def _explain(self, request: Explain, origin: Origin) -> str:
         query, user = self._parse(request.terms), origin.caller.user
         text, providers = explain(self._index, query, request.sense, user), self._providers()
-        asks_policy = query.app or "policy" in query.choices
+        asks_policy = query.app or "policy" in query.choices or self._placement.is_sites_own
         if request.sense == "search" or not (asks_policy or providers):
             return text
         *lines, verdict = text.splitlines()
         nodes = sorted(servers_for(self._index, query, "can", user), key=attrgetter("name"))
         if asks_policy and nodes:
-            lines += map(escape, await self._placement.advise(query, user, nodes))
+            advice, objection = await self._placement.advise(query, user, nodes)
+            lines += map(escape, advice)
+            verdict += escape(objection)
         if providers:
             decisions, remark = await providers.explain(query, user, query.num - len(nodes))
             lines += (line.replace("\n", " ") for line in decisions)

@@ -2,25 +2,21 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.cluster import README_NODES, Cluster  # noqa: E402
-
-_SHARED = pytest.StashKey[Cluster]()
+from tests.support.cluster import README_NODES, SharedCluster  # noqa: E402
 
 
 @pytest.fixture(scope="session")
-def cluster(request):
+def cluster():
     """README's nodes a, b, c and d, with four CPUs each.
 
     The jobs and programs that a test leaves in it are ended. It must undo other changes itself.
     """
-    with Cluster(*README_NODES) as cluster:
-        request.config.stash[_SHARED] = cluster
+    with SharedCluster(*README_NODES) as cluster:
         yield cluster
 
 
 @pytest.fixture(autouse=True)
-def _clear_the_shared_cluster(request):
-    used = request.getfixturevalue("cluster") if "cluster" in request.fixturenames else None
+def _clear_shared_clusters(request):
     yield
-    if used and used is request.config.stash.get(_SHARED, None):
-        used.clear()
+    for cluster in {it for it in request.node.funcargs.values() if isinstance(it, SharedCluster)}:
+        cluster.clear()

@@ -116,7 +116,7 @@ class Discipline:
         settings, journal = self.settings, self._journal
         info = {
             "discipline": settings.discipline,
-            "disciplines": ",".join(plugins.names(GROUP, settings.modules)),
+            "disciplines": ",".join(plugins.choices(GROUP, settings.modules)),
             **{key: f"{value:g}" for key, value in settings.values().items()},
             "queues": ",".join(settings.queues),
             **{f"queue.{name}": queue.limits for name, queue in settings.queues.items()},

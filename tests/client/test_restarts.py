@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import UEM, Cluster, finish
+from tests.support.cluster import UEM, SharedCluster, finish
 from tests.support.waiting import eventually
 
 # The server that the client talks to, and the one that is killed. Jobs run on a.
@@ -17,15 +17,9 @@ OUTAGES = pytest.mark.parametrize(("via", "victim"), [("root", "root"), ("root",
 
 
 @pytest.fixture(scope="module")
-def one_node():
-    with Cluster("name=a cpus=2", mount=False) as cluster:
+def site():
+    with SharedCluster("name=a cpus=2", mount=False) as cluster:
         yield cluster
-
-
-@pytest.fixture
-def site(one_node):
-    yield one_node
-    one_node.clear()
 
 
 @OUTAGES

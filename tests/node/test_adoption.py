@@ -11,7 +11,7 @@ import pytest
 from tests.node import daemon
 from tests.node.members import ME, Node, state_of
 from tests.support.waiting import eventually
-from uemfs.node import runner
+from uemfs.node import shepherds
 from uemfs.node.launch import Launch
 
 SAYS_WHO = "echo $PPID; echo $$; "
@@ -90,7 +90,7 @@ async def test_the_successor_knows_the_time_limit_of_a_stopped_shepherd(tmp_path
     pids = await (await first.sh(script, key="k", time_limit_s=1, kill_grace_s=0.2)).pids(2)
     os.kill(pids[0], signal.SIGSTOP)
     await first.runner.close()
-    monkeypatch.setattr(runner, "OVERDUE_S", 0.1)
+    monkeypatch.setattr(shepherds, "OVERDUE_S", 0.1)
     async with Node(tmp_path) as node:
         assert (await (await node.adopt("k")).ended()).state == "timeout"
         assert not any(map(state_of, pids))

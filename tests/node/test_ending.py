@@ -11,7 +11,7 @@ import pytest
 
 from tests.node.members import state_of
 from tests.support.waiting import eventually
-from uemfs.node import runner
+from uemfs.node import runner, shepherds
 
 # Prints four pids: a child, a grandchild, a daemon in its own session, and one deaf to TERM.
 FAMILY = """
@@ -148,7 +148,7 @@ async def test_a_shepherd_outlasts_the_signals_meant_for_its_user(node):
 
 @pytest.mark.parametrize(("limit_s", "state"), [(None, "killed"), (1, "timeout")])
 async def test_a_stopped_shepherd_does_not_keep_its_member_alive(node, monkeypatch, limit_s, state):
-    monkeypatch.setattr(runner, "OVERDUE_S", 0.1)
+    monkeypatch.setattr(shepherds, "OVERDUE_S", 0.1)
     script = "trap '' TERM; echo $PPID; echo $$; exec sleep 1000"
     member = await node.sh(script, time_limit_s=limit_s, kill_grace_s=0.3)
     pids = await member.pids(2)

@@ -59,6 +59,21 @@ def test_a_sites_own_policy_decides_and_gives_its_reason(cluster):
         cluster.start(on="policy=picky", directory="cloud")
 
 
+def test_why_ends_with_the_reason_of_a_policy_that_declines(cluster):
+    cluster.write("policy/ctl", "place picky\n")
+    assert cluster.read("wait/why").splitlines()[-1] == (
+        "free now: 3 nodes, and 1 is needed;"
+        " the policy takes none of the free nodes (picky: none will do)"
+    )
+    assert cluster.read("wait/policy=last/why").endswith("1 is needed\n")
+
+
+def test_a_module_is_listed_under_its_own_kind(cluster):
+    info = cluster.info("policy")
+    assert set(info["placements"].split(",")) >= {*MODULES}
+    assert set(info["disciplines"].split(",")) & {*MODULES} == {"broken"}  # which might be either
+
+
 @pytest.mark.parametrize(("name", "fault"), [("raises", "ZeroDivision"), ("hangs", "not answer")])
 def test_a_faulty_policy_is_set_aside_for_the_default(cluster, name, fault):
     cluster.write("policy/ctl", f"place {name}\n")

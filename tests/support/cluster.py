@@ -148,6 +148,10 @@ class Cluster(LocalCluster):
                     os.killpg(child.pid, signal.SIGKILL)
 
 
+class SharedCluster(Cluster):
+    """For a fixture that outlasts one test: tests/conftest.py clears it after each that uses it."""
+
+
 def finish(child, status=0, input=None):
     """Wait for a child of `Cluster.spawn`, and check how it ended."""
     stdout, stderr = child.communicate(input, timeout=TIMEOUT_S)
