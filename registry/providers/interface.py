@@ -18,7 +18,20 @@ from uemfs.model.record import Facts, Record
 from uemfs.model.resources import Amounts
 from uemfs.model.units import format_number, format_size
 from uemfs.registry.matching import could_hold
-from uemfs.registry.providers.options import DEFAULT_NODES, Options, Settings
+from uemfs.registry.providers.options import DEFAULT_NODES, BadOption, Options, Settings
+
+__all__ = [
+    "Allocation",
+    "BadOption",
+    "Declined",
+    "Granted",
+    "Need",
+    "Offer",
+    "Options",
+    "Progress",
+    "Provider",
+    "Settings",
+]
 
 MARGIN_S = 60.0  # of an allocation's time, for its daemons to start and to leave
 

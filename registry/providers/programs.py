@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+__all__ = ["Failed", "run"]
+
 TIMEOUT_S = 60.0
 MAX_OUTPUT_BYTES = 16 << 20
 MAX_WORDS_CHARS = 400
