@@ -1,6 +1,7 @@
 """The arguments of `boot`, and domain files."""
 
 import os
+import struct
 from pathlib import Path
 
 import pytest
@@ -43,15 +44,51 @@ def from_xml(data, *words, **variables):
         EXAMPLE,
         EXAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
         EXAMPLE.replace("UTF-8", "UTF-16").encode("utf-16"),
+        f"\ufeff{EXAMPLE}".encode("utf-16-be"),
         EXAMPLE.replace("UTF-8", "ISO-8859-1").replace("worker", "größe").encode("latin-1"),
         EXAMPLE.replace('"MiB">768', '"k">\n 786432 <!-- kibibytes -->\n'),
         EXAMPLE.replace("<os>", "<metadata><a:b xmlns:a='urn:a' c='d'/></metadata><os>"),
     ],
-    ids=["plain", "windows", "utf-16", "latin-1", "spaced", "metadata"],
+    ids=["plain", "windows", "utf-16", "misdeclared", "latin-1", "spaced", "metadata"],
 )
 def test_the_example(data):
     disks = [Disk(os.path.abspath("base.qcow2"), "qcow2")]
     assert from_xml(data) == Machine(disks, board="q35", mac=MAC, net="user", cpus=1, mem=768 << 20)
+
+
+def test_what_libvirt_adds_to_a_file_is_passed_over():
+    machine = from_xml(Path(__file__).with_name("dumped.xml").read_text())
+    assert (machine.board, machine.net, machine.mem) == ("q35", "bridge:br0", 768 << 20)
+    argv = qemu.arguments(machine, share(), has_kvm=False)
+    assert [word for word in argv if "bootindex" in word] == [
+        "virtio-blk-pci,drive=disk0,bootindex=2",
+        "ide-cd,bus=sata.0,drive=disk1,bootindex=1",
+    ]
+
+
+def overlay(name, backing="", features=0):
+    header = struct.pack(">4sIQI52xQ", b"QFI\xfb", 3, 80, len(backing), features)
+    Path(name).write_bytes(header + backing.encode())
+
+
+@pytest.mark.parametrize(
+    ("backing", "message"),
+    [
+        ("nbd://127.0.0.1:1", "is not a file's path"),
+        ('json:{"file": {"filename": "disk", "read-only": false}}', "is not a file's path"),
+        ("child.vmdk", "'nbd:unix:socket', which is not a file's path"),
+        ("split", "has a data file"),
+        ("top", "rests on itself"),
+        ("pipe", "not a file"),
+    ],
+)
+def test_an_image_rests_only_on_files(backing, message):
+    Path("child.vmdk").write_text('version=1\nparentFileNameHint="nbd:unix:socket"\n')
+    overlay("split", features=4)
+    overlay("middle", backing)
+    overlay("top", "middle")
+    with pytest.raises((ValueError, OSError), match=message):
+        options.read(["top"], share())
 
 
 def test_options_override_the_file():
@@ -162,6 +199,6 @@ def test_a_damaged_file_is_read_or_refused_by_name(start, length, patch):
 
 def test_the_manual_names_all_that_is_understood():
     page = (REPOSITORY / "docs/machines.md").read_text()
-    names = {path.rpartition("/")[2] for path in subset.ELEMENTS}
+    names = {path.rpartition("/")[2] for path in (*subset.ELEMENTS, *subset.PASSED_OVER)}
     assert not [name for name in names if f"`<{name}" not in page]
     assert not [key for key in options.KEYS if f"`{key}=" not in page]

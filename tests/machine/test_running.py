@@ -45,7 +45,9 @@ def test_a_reboot_goes_on_unless_told_to_end(tiny):
 )
 def test_formats_and_devices(tiny, kind, options):
     image = tiny.with_name("image")
-    subprocess.run([need_program("qemu-img"), "convert", "-O", kind, tiny, image], check=True)
+    backed = ("-B", tiny.name, "-F", "raw") * (kind == "qcow2")
+    convert = need_program("qemu-img"), "convert", "-O", kind, *backed
+    subprocess.run([*convert, tiny, image], check=True)
     assert boot(image, *options.split()) == (0, "")
 
 

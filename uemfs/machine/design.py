@@ -18,6 +18,7 @@ class Disk:
     bus: str = "virtio"
     is_cdrom: bool = False
     is_readonly: bool = False
+    boot_order: int = 0  # those that have one boot before the rest
 
 
 @dataclass

@@ -117,6 +117,7 @@ def _disks(element: Element, directory: str) -> list[Disk]:
     implied = _BUS_OF_PREFIX.get(element.value("target", "dev")[:2], disk.bus)
     disk.bus = element.value("target", "bus").lower() or implied
     disk.is_readonly |= bool(element.all("readonly"))
+    disk.boot_order = _count(element.value("boot", "order")) if element.all("boot") else 0
     return [disk]
 
 

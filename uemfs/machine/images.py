@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 
+from uemfs.machine import backing
 from uemfs.machine.design import FORMATS, Disk
 
 _HEAD_BYTES = 0x8006
@@ -57,6 +58,8 @@ def disk_at(path: str, declared_format: str = "", is_cdrom: bool = False) -> Dis
         raise ValueError(f"{path!r} is no disk image; if it is one, give its format as raw")
     if kind not in (*FORMATS, "iso"):
         raise ValueError(f"{path!r} is compressed with {kind}; unpack it first")
+    for image in backing.beneath(path) if kind in ("qcow2", "vmdk") else ():
+        readable(image)
     is_cdrom |= kind == "iso"
     bus = "ide" if is_cdrom else "virtio"
     return Disk(path, "raw" if kind == "iso" else kind, bus, is_cdrom, is_readonly=is_cdrom)

@@ -1,5 +1,6 @@
 """XML as a tree whose elements know their lines. No entity is expanded, and nothing is fetched."""
 
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from dataclasses import dataclass, field
 from xml.parsers import expat
 
@@ -32,7 +33,8 @@ def parse(data: bytes) -> Element:
     """Raises ValueError, which names the line."""
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-    parser = expat.ParserCreate()
+    # An editor that saves UTF-16 leaves the declaration as it was.
+    parser = expat.ParserCreate("UTF-16" if data[:2] in (BOM_UTF16_BE, BOM_UTF16_LE) else None)
     parser.buffer_text = True
     opened = [Element("", {}, 0)]
 

@@ -1,6 +1,7 @@
 """QEMU's command line."""
 
 import errno
+import math
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -48,7 +49,11 @@ def arguments(machine: Machine, share: Share, has_kvm: bool) -> list[str]:
 
 
 def _storage(machine: Machine) -> Iterator[tuple[str, str]]:
-    taken = Counter[str]()
+    def lateness(number: int) -> tuple[float, bool]:
+        disk = machine.disks[number]
+        return disk.boot_order or math.inf, disk.is_cdrom != machine.boots_cdrom_first
+
+    taken, booting = Counter[str](), sorted(range(len(machine.disks)), key=lateness)
     for number, disk in enumerate(machine.disks):
         bus = "sata" if disk.bus == "ide" and machine.board == "q35" else disk.bus
         if taken[bus] == _ROOM.get(bus):
@@ -56,8 +61,7 @@ def _storage(machine: Machine) -> Iterator[tuple[str, str]]:
         if not taken[bus] and bus in ("sata", "scsi"):
             yield option("-device", "ahci" if bus == "sata" else "virtio-scsi-pci", id=bus)
         yield _drive(disk, f"disk{number}")
-        is_late = disk.is_cdrom != machine.boots_cdrom_first
-        order = 1 + number + is_late * len(machine.disks)  # 0 is a kernel's
+        order = 1 + booting.index(number)  # 0 is a kernel's
         device = _device(bus, taken[bus], "cd" if disk.is_cdrom else "hd")
         yield option("-device", device, drive=f"disk{number}", bootindex=order)
         taken[bus] += 1

@@ -129,8 +129,6 @@ def _lines(sources: tuple[socket.socket, ...]) -> Iterator[tuple[socket.socket, 
             except ConnectionResetError:
                 data = b""
             *lines, rest = (unfinished.pop(source) + data).split(b"\n")
-            if data:
-                unfinished[source] = rest[
-                    :_MAX_LINE_BYTES
-                ]  # the guest can write the firmware's log
+            if data:  # cut short, since the guest can write the firmware's log
+                unfinished[source] = rest[:_MAX_LINE_BYTES]
             yield from ((source, line) for line in lines)

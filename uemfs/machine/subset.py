@@ -13,13 +13,13 @@ UNITS = {"b": 1, "bytes": 1} | {
 
 ANY = None
 _SERIAL = {"type": ("pty", "stdio")}
+_TUNING = dict.fromkeys(("cache", "io", "discard"), ANY)  # of writes, which never reach the image
 
 # By each element's path: its attributes, and the values that they may have. TEXT is its content.
 TEXT = ""
 ELEMENTS: dict[str, dict[str, Collection[str] | None]] = {
     "domain": {"type": ("kvm", "qemu"), "id": ANY},
     **{f"domain/{name}": {TEXT: ANY} for name in ("name", "uuid", "title", "description")},
-    "domain/metadata": {},
     "domain/memory": {"unit": UNITS, TEXT: ANY},
     "domain/currentMemory": {"unit": UNITS, TEXT: ANY},
     "domain/vcpu": {"placement": ("static",), TEXT: ANY},
@@ -30,6 +30,7 @@ ELEMENTS: dict[str, dict[str, Collection[str] | None]] = {
     **{f"domain/os/{name}": {TEXT: ANY} for name in ("kernel", "initrd", "cmdline")},
     "domain/features": {},
     **{f"domain/features/{name}": {} for name in ("acpi", "apic", "pae")},
+    "domain/features/vmport": {"state": ANY},
     "domain/cpu": {
         "mode": ("host-passthrough", "host-model", "maximum"),
         "check": ANY,
@@ -42,8 +43,9 @@ ELEMENTS: dict[str, dict[str, Collection[str] | None]] = {
     "domain/devices": {},
     "domain/devices/emulator": {TEXT: ANY},
     "domain/devices/disk": {"type": ("file",), "device": ("disk", "cdrom")},
-    "domain/devices/disk/driver": {"name": ("qemu",), "type": design.FORMATS},
-    "domain/devices/disk/source": {"file": ANY},
+    "domain/devices/disk/driver": {"name": ("qemu",), "type": design.FORMATS, **_TUNING},
+    "domain/devices/disk/source": {"file": ANY, "index": ANY},
+    "domain/devices/disk/boot": {"order": ANY},
     "domain/devices/disk/target": {"dev": ANY, "bus": design.BUSES},
     "domain/devices/disk/readonly": {},
     "domain/devices/disk/transient": {},
@@ -51,13 +53,28 @@ ELEMENTS: dict[str, dict[str, Collection[str] | None]] = {
     "domain/devices/interface/source": {"bridge": ANY},
     "domain/devices/interface/mac": {"address": ANY},
     "domain/devices/interface/model": {"type": design.CARDS},
+    "domain/devices/interface/target": {"dev": ANY},
     "domain/devices/serial": {**_SERIAL},
+    "domain/devices/serial/source": {"path": ANY},
     "domain/devices/serial/target": {"type": ("isa-serial",), "port": ("0",)},
-    "domain/devices/console": {**_SERIAL},
+    "domain/devices/serial/target/model": {"name": ("isa-serial",)},
+    "domain/devices/console": {**_SERIAL, "tty": ANY},
+    "domain/devices/console/source": {"path": ANY},
     "domain/devices/console/target": {"type": ("serial",), "port": ("0",)},
-    "domain/devices/memballoon": {"model": ("none",)},
+    "domain/devices/input": {"type": ("mouse", "keyboard", "tablet"), "bus": ANY},
+    "domain/devices/audio": {"type": ("none",), "id": ANY},
 }
-_REPEATABLE = ("domain/os/boot", "domain/devices/disk")
+# Other programs' notes, and what libvirt adds to each file that it saves. Nothing in them is read.
+PASSED_OVER = (
+    *(f"domain/{name}" for name in ("metadata", "resource", "seclabel", "pm", "clock/timer")),
+    *(f"domain/devices/{name}" for name in ("controller", "memballoon", "disk/backingStore")),
+    *(
+        f"domain/devices/{device}/{name}"
+        for device in ("disk", "interface", "serial", "console", "input")
+        for name in ("address", "alias")
+    ),
+)
+_REPEATABLE = ("domain/os/boot", "domain/devices/disk", "domain/devices/input")
 _SHOWN_CHARS = 60
 
 
@@ -66,9 +83,8 @@ def violations(element: Element, path: str = "") -> Iterator[str]:
     path, where = f"{path}/{element.name}".lstrip("/"), f"line {element.line}: "
     name = element.name[:_SHOWN_CHARS]
     if path not in ELEMENTS:
-        yield f"{where}<{name}>"
-        return
-    if path == "domain/metadata":  # other programs' notes
+        if path not in PASSED_OVER:
+            yield f"{where}<{name}>"
         return
     allowed = ELEMENTS[path]
     for key, value in (element.attributes | ({TEXT: element.text} if element.text else {})).items():
