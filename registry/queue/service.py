@@ -108,6 +108,10 @@ class Queue:
             infos[job]["reason"] = self._retuner.awaited[job]
         return infos
 
+    def kept_nodes(self) -> int:
+        """How many the prime shift keeps from the waiting jobs."""
+        return self._discipline.settings.kept_nodes(time.time())[0]
+
     def wanting_nodes(self) -> Iterator[Order]:
         """The ordinary jobs that more nodes might help."""
         is_open, now = self._discipline.settings.is_open, time.time()

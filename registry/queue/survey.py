@@ -19,6 +19,13 @@ _CHANGING = MEASURED | live.NODE_KEYS
 _OF_NO_ACCOUNT = _CHANGING - live.ROOM
 
 
+def kept_for_interactive_work(index: Index, count: int) -> list[str]:
+    """The last by name. A provider's nodes come for the waiting jobs, so they are not kept."""
+    ours = (index.records[it] for it in index.names_of("node") if not index.sources[it].is_peer)
+    up = (it.name for it in ours if it.state == "up" and "allocation" not in it.info)
+    return sorted(up)[-count:] if count else []
+
+
 class Survey:
     def __init__(self, index: Index, placer: Placer, epoch: int) -> None:
         self._index, self._placer, self._epoch = index, placer, epoch
@@ -72,8 +79,7 @@ class Survey:
         if count:
             now = time.monotonic()
             for_nobody = Hold(now - 1, now + until - time.time())
-            up = [it for it in names if records[it].state == "up" and not index.sources[it].is_peer]
-            for name in up[-count:]:
+            for name in kept_for_interactive_work(index, count):
                 records[name] = replace(records[name], holds=(*records[name].holds, for_nobody))
         return records
 
