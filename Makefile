@@ -2,6 +2,7 @@
 
 PYTHON ?= $(shell scripts/find-python)
 BIN := .venv/bin
+WORKERS ?= 3
 
 TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl \
 	dash zsh fish tmux vim less chromium \
@@ -33,7 +34,7 @@ demo: .venv/installed
 test: .venv/installed-with-tools
 	@scripts/install-packages --with-index $(TEST_PACKAGES) \
 		|| echo 'Until then, the tests that need them cannot run.'
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
 
 lint: .venv/installed-with-tools
 	$(BIN)/ruff check

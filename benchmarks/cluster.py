@@ -87,7 +87,8 @@ class LocalCluster:
     @property
     def environment(self) -> dict[str, str]:
         """Ours, with `uem` on the PATH, and leading to this cluster and to no other."""
-        variables = {key: value for key, value in os.environ.items() if not key.startswith("UEM_")}
+        others = "UEM_", "COLUMNS", "LINES"
+        variables = {key: value for key, value in os.environ.items() if not key.startswith(others)}
         variables |= dict.fromkeys(("XDG_STATE_HOME", "XDG_CONFIG_HOME"), str(self.dir / ".xdg"))
         variables["PATH"] = f"{os.path.dirname(UEM)}{os.pathsep}{os.environ['PATH']}"
         variables["UEM_ADDR"] = self.socket()

@@ -142,5 +142,8 @@ def _is_idle(info: dict[str, str], parent: str) -> bool:
 
 def _helpers_of(daemon: psutil.Process) -> list[int]:
     """Its children, and the one spare shepherd that a zygote keeps."""
-    children = daemon.children()
-    return [it.pid for child in children for it in (child, *child.children()[:1])]
+    helpers = []
+    for child in daemon.children():
+        with suppress(psutil.NoSuchProcess):
+            helpers += [it.pid for it in (child, *child.children()[:1])]
+    return helpers

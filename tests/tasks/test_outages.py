@@ -6,23 +6,18 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import SharedCluster
 from tests.support.waiting import eventually
+from uemfs.client.background import in_background
 from tests.tasks.lists import BOTH, begin, gate, results, statuses
 from uemfs.client.session import Session
 
 
 @pytest.fixture(scope="module")
-def own_cluster():
+def cluster():
     settings = {"spool_quota": "1M", "kill_grace": "1s"}
-    with Cluster("name=a cpus=2", "name=b cpus=2", settings=settings, mount=False) as cluster:
+    with SharedCluster("name=a cpus=2", "name=b cpus=2", settings=settings, mount=False) as cluster:
         yield cluster
-
-
-@pytest.fixture
-def cluster(own_cluster):
-    yield own_cluster
-    own_cluster.clear()
 
 
 def noted(directory):
@@ -122,6 +117,17 @@ def test_output_waits_at_the_quota_unless_it_is_dropped_once_read(cluster):
     cluster.await_info(f"proc/{begin(cluster, commands)}", blocked="stdout")
     mapped = cluster.uem("map", "-j2", input="\n".join(commands))
     assert mapped.stdout == "\0" * 4000000
+
+
+def test_a_reader_waits_for_reported_output_that_the_quota_holds_back(cluster):
+    half = (1 << 19) + 500
+    job = begin(cluster, [f"head -c {half} /dev/zero"] * 2 + ["sleep 60"], "procs 1", on="name=a")
+    eventually(lambda: cluster.read(f"proc/{job}/log/results").count("\n") == 2)
+    with cluster.connect() as api:
+        output = in_background(api.job(job).stdout)
+        cluster.await_blocked(f"{job}/stdout")
+        api.job(job).kill()
+        assert output.result() == bytes(2 * half)
 
 
 def test_a_task_that_ignores_term_or_floods_its_output_is_killed(cluster):

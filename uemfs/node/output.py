@@ -43,8 +43,9 @@ class Output:
         spool = process.spool(request.stream)
         if request.follow:
             spool.drop(request.offset)
-            while spool.size <= request.offset and not spool.ended:
-                await spool.wait(request.offset)
+        waits = request.follow or request.is_due
+        while waits and spool.size <= request.offset and not spool.ended:
+            await spool.wait(request.offset)
         return Chunk(spool.read(request.offset, min(request.count, MAX_READ_BYTES)), spool.size)
 
     async def _cut(self, request: CutOutput, origin: Origin) -> Span:

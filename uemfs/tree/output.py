@@ -134,7 +134,8 @@ class _Reading(Handle):
 
     async def _fetch_all(self, pieces: list[Piece], lost: list[str]) -> bytes:
         """As much as can be had from the start. Only a failure of the first piece is raised."""
-        fetches = (self._fetch(piece, piece.member.node in lost) for piece in pieces)
+        due = pieces[0] if self._follow else None
+        fetches = (self._fetch(it, it.member.node in lost, it is due) for it in pieces)
         parts: list[bytes] = []
         for part in await asyncio.gather(*fetches, return_exceptions=True):
             if isinstance(part, BaseException):
@@ -144,10 +145,12 @@ class _Reading(Handle):
             parts.append(part)
         return b"".join(parts)
 
-    async def _fetch(self, piece: Piece, is_lost: bool) -> bytes:
+    async def _fetch(self, piece: Piece, is_lost: bool, is_due: bool) -> bytes:
         node, data = piece.member.node, b""
         while (offset := piece.start + len(data)) < piece.end:
-            request = ReadOutput(piece.member, self._stream, offset, piece.end - offset)
+            request = ReadOutput(
+                piece.member, self._stream, offset, piece.end - offset, is_due=is_due
+            )
             try:
                 more = (await self._visit.ask_directly(node, request)).data
             except OSError as error:
@@ -155,7 +158,8 @@ class _Reading(Handle):
                     raise
                 more = b""
             if not more:
-                raise OSError(errno.EIO, f"this part of the output was lost with the node {node}")
+                cause = "was lost with" if is_lost else "is held back by the spool quota of"
+                raise OSError(errno.EIO, f"this part of the output {cause} the node {node}")
             data += more
         data += b"\n" * piece.add_newline
         if piece.label:

@@ -114,6 +114,7 @@ class ReadOutput(Request[Chunk]):
     offset: int
     count: int
     follow: bool = False  # wait for more; and all before `offset` has reached its reader
+    is_due: bool = False  # only wait: a task is reported while its output is still in the pipe
 
 
 class DropOutput(Request[None]):
