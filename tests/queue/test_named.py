@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import SharedCluster
 from tests.support.gates import Gated
 
 OPENS = (datetime.now(UTC) + timedelta(hours=3)).replace(second=0, microsecond=0)
@@ -15,7 +15,7 @@ def hours(first, last):
 
 
 @pytest.fixture(scope="module")
-def _site():
+def site():
     settings = {
         "policy.timezone": "UTC",
         "policy.prime.hours": hours(-4, 2),
@@ -28,14 +28,10 @@ def _site():
         "queues.night.time": "8h",
         "queues.night.hours": hours(0, 1),
     }
-    with Cluster("name=a cpus=1", "name=b cpus=1", racks=1, settings=settings, mount=False) as site:
+    with SharedCluster(
+        "name=a cpus=1", "name=b cpus=1", racks=1, settings=settings, mount=False
+    ) as site:
         yield site
-
-
-@pytest.fixture
-def site(_site):
-    yield _site
-    _site.clear()
 
 
 def test_a_job_takes_the_tightest_queue_and_its_limit_even_beneath_a_rack(site):

@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import SharedCluster
 from tests.support.gates import Gated
 from tests.support.waiting import eventually
 
@@ -78,15 +78,9 @@ def test_a_job_after_one_that_is_unknown_ends_saying_so(cluster, other, words):
 
 
 @pytest.fixture(scope="module")
-def _racked():
-    with Cluster("name=a cpus=4 mem=8G", racks=1, mount=False) as cluster:
+def racked():
+    with SharedCluster("name=a cpus=4 mem=8G", racks=1, mount=False) as cluster:
         yield cluster
-
-
-@pytest.fixture
-def racked(_racked):
-    yield _racked
-    _racked.clear()
 
 
 def test_the_first_job_waits_for_memory_and_no_way_in_can_delay_it(racked):
