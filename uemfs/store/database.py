@@ -50,12 +50,7 @@ class Database:
         self.save("incarnation", self.incarnation, durably=True)
 
     def _prepare(self) -> None:
-        (found,) = self._sqlite.execute("PRAGMA user_version").fetchone()
-        if found > FORMAT:
-            raise OSError(
-                errno.EINVAL,
-                f"{self._path} has format {found}, from a newer uemfs; upgrade to open it",
-            )
+        found = format_of(self._sqlite, self._path, FORMAT)
         self._sqlite.executescript(
             """
             PRAGMA locking_mode = EXCLUSIVE;
@@ -145,8 +140,22 @@ class Database:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-            raise OSError(errno.ENOSPC if full else errno.EIO, f"{self._path}: {error}") from None
+            raise as_os_error(error, str(self._path)) from None
+
+
+def format_of(sqlite: sqlite3.Connection, path: Path, newest: int) -> int:
+    """0 for a new database. One that is newer than this release knows is refused."""
+    found: int = sqlite.execute("PRAGMA user_version").fetchone()[0]
+    if found > newest:
+        raise OSError(
+            errno.EINVAL, f"{path} has format {found}, from a newer uemfs; upgrade to open it"
+        )
+    return found
+
+
+def as_os_error(error: Exception, what: str) -> OSError:
+    full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+    return OSError(errno.ENOSPC if full else errno.EIO, f"{what}: {error}")
 
 
 pack = msgspec.msgpack.Encoder().encode

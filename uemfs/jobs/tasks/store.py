@@ -1,7 +1,6 @@
 """One task list's own SQLite database, which keeps its size out of the daemon's memory."""
 
 import contextlib
-import errno
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import msgspec
 
 from uemfs.jobs.tasks.state import Engine, Progress, Result
+from uemfs.store.database import as_os_error, format_of, pack
 
 FORMAT = 1
 
@@ -30,8 +30,6 @@ COMMIT;
 """
 _ADD_RESULT = f"INSERT INTO results VALUES ({', '.join('?' * len(Result._fields))})"
 _MAX_PIECES = 256
-
-_pack = msgspec.msgpack.Encoder().encode
 
 
 class Store:
@@ -65,9 +63,9 @@ class Store:
             return progress, [msgspec.msgpack.decode(it, type=Engine) for (it,) in engines]
 
     def save(self, progress: Progress, engines: Iterable[Engine]) -> None:
-        self._rows("REPLACE INTO progress VALUES (0, ?)", _pack(progress))
+        self._rows("REPLACE INTO progress VALUES (0, ?)", pack(progress))
         for engine in engines:
-            self._rows("REPLACE INTO engines VALUES (?, ?)", engine.number, _pack(engine))
+            self._rows("REPLACE INTO engines VALUES (?, ?)", engine.number, pack(engine))
 
     def add_text(self, name: str, position: int, data: bytes, first: int | None = None) -> None:
         """`first` is the index of the first task in a block of the list."""
@@ -127,9 +125,7 @@ class Store:
             self._sqlite = self._sqlite or self._open()
             yield self._sqlite
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-            number = errno.ENOSPC if full else errno.EIO
-            raise OSError(number, f"the task list in {self._path}: {error}") from None
+            raise as_os_error(error, f"the task list in {self._path}") from None
 
     def _open(self) -> sqlite3.Connection:
         self._path.parent.mkdir(exist_ok=True, mode=0o700)
@@ -141,13 +137,7 @@ class Store:
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF;"
                 " PRAGMA journal_mode = WAL"
             )
-            (found,) = sqlite.execute("PRAGMA user_version").fetchone()
-            if found > FORMAT:
-                raise OSError(
-                    errno.EINVAL,
-                    f"{self._path} has format {found}, from a newer uemfs; upgrade to open it",
-                )
-            if not found:
+            if not format_of(sqlite, self._path, FORMAT):
                 sqlite.executescript(_SCHEMA)
             sqlite.execute("PRAGMA synchronous = NORMAL")
             on_error.pop_all()
