@@ -2,15 +2,24 @@
 
 import os
 import shlex
+import signal
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+import psutil
+from msgspec.structs import replace
 
 from uemfs.registry.providers import programs
 from uemfs.registry.providers.interface import Allocation, Progress, Provider
 from uemfs.registry.providers.options import BadOption, Options, Settings, text
 
 MAX_HANDLE_CHARS = 1024
+POLL_S = 0.05
 GONE = 1  # the exit status of `status`
+
+_NAMED = ("/bin/sh", "-c", '"$@"; exit')  # a shell that waits, and that its $0 lets us find again
 
 
 class Command(Provider):
@@ -21,14 +30,14 @@ class Command(Provider):
         self._commands: dict[str, tuple[str, ...]] = {
             key: options.take(key, _argv, ()) for key in ("start", "stop", "status")
         }
+        self._timeout_s = max(settings.patience_s, programs.TIMEOUT_S)
         options.refuse_the_rest()  # first, since a slip of the pen explains a missing key
         for key in ("start", "stop"):
             if not self._commands[key]:
                 raise BadOption("", f"it needs a `{key}` command")
 
     def start(self, allocation: Allocation, papers: bytes) -> str:
-        printed = self._run("start", allocation, papers)
-        return printed.strip().rpartition("\n")[2].replace("\0", "")[:MAX_HANDLE_CHARS]
+        return _handle_in(self._run("start", allocation, papers))
 
     def follow(self, allocations: Sequence[Allocation]) -> Mapping[str, Progress]:
         ended: dict[str, Progress] = {}
@@ -44,7 +53,20 @@ class Command(Provider):
         return ended
 
     def stop(self, allocation: Allocation) -> None:
-        self._run("stop", allocation)
+        handle = allocation.handle or _handle_in(self._await_orphan(allocation.label))
+        self._run("stop", replace(allocation, handle=handle))
+
+    def _await_orphan(self, label: str) -> str:
+        """What a `start` prints that has outlived its registry, and may yet make a machine."""
+        for process in (it for it in psutil.process_iter() if _is_start(it, label)):
+            deadline = time.monotonic() + self._timeout_s
+            with suppress(FileNotFoundError), open(f"/proc/{process.pid}/fd/1", "rb") as output:
+                while _is_start(process, label):
+                    if time.monotonic() > deadline:
+                        os.killpg(process.pid, signal.SIGKILL)
+                    time.sleep(POLL_S)
+                return output.read(programs.MAX_OUTPUT_BYTES).decode(errors="replace")
+        return ""
 
     def _run(self, key: str, allocation: Allocation, data: bytes = b"") -> str:
         amounts, settings = allocation.offer.amounts, self.settings
@@ -56,13 +78,23 @@ class Command(Provider):
             **{f"UEM_{it.upper()}": str(amounts.get(it, 0)) for it in ("cpus", "mem", "gpus")},
         }
         return programs.run(
-            self._commands[key],
+            (*_NAMED, allocation.label) * (key == "start") + self._commands[key],
             data,
             title=f"its {key} command",
             env=os.environ | variables,
             cwd=settings.directory,
-            timeout_s=max(settings.patience_s, programs.TIMEOUT_S),
+            timeout_s=self._timeout_s,
         )
+
+
+def _is_start(process: psutil.Process, label: str) -> bool:
+    with suppress(psutil.Error):
+        return process.cmdline()[:4] == [*_NAMED, label] and process.uids().real == os.getuid()
+    return False
+
+
+def _handle_in(printed: str) -> str:
+    return printed.strip().rpartition("\n")[2].replace("\0", "")[:MAX_HANDLE_CHARS]
 
 
 def _argv(value: Any) -> tuple[str, ...]:

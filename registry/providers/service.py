@@ -20,6 +20,7 @@ from uemfs.registry.providers.lease import Lease
 from uemfs.registry.providers.office import Office
 from uemfs.registry.providers.pool import AtLimit, Pool, Unsuitable, describe
 from uemfs.registry.queue.service import Queue
+from uemfs.registry.queue.survey import kept_for_interactive_work
 
 REST_S = 0.05  # between rounds, or ten times as long as one took
 SETTLE_S = 0.5
@@ -170,7 +171,9 @@ class Providers:
     def _rooms(self) -> list[Room]:
         """The cluster's own nodes first, then those provided, then those on their way."""
         index, seen = self._index, self._placer.as_promised
-        ours = (index.records[it] for it in index.names_of("node") if not index.sources[it].is_peer)
+        kept = kept_for_interactive_work(index, self._queue.kept_nodes())
+        names = (it for it in index.names_of("node") if it not in kept)
+        ours = (index.records[it] for it in names if not index.sources[it].is_peer)
         leases = [(pool, lease) for pool in self._pools.values() for lease in pool.leases.values()]
         return [
             *(Room(seen(it)) for it in ours if it.state == "up" and not self._holder(it)),

@@ -22,7 +22,8 @@ from uemfs.registry.providers.interface import (
     spell_nodes,
     unmet,
 )
-from uemfs.registry.providers.options import BadOption, Options, Settings
+from uemfs.registry.providers.options import Options, Settings
+from uemfs.registry.providers.slurm_options import wishes_in
 from uemfs.registry.providers.slurm_site import (
     SINFO_FORMAT,
     Host,
@@ -41,13 +42,6 @@ _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED",
 _RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
 # They would filter listings, or make of one job something else.
 _FOREIGN = ("SQUEUE_", "SINFO_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY", "SBATCH_CLUSTERS")
-_OURS = {  # by each of sbatch's spellings, what sets it
-    **dict.fromkeys(("-N", "--nodes", "-n", "--ntasks", "--ntasks-per-node"), "set `nodes`"),
-    **dict.fromkeys(("-c", "--cpus-per-task"), "set `cpus`"),
-    **dict.fromkeys(("-t", "--time"), "set `time`"),
-    **dict.fromkeys(("-J", "--job-name", "-a", "--array", "-M", "--clusters"), "remove it"),
-    **dict.fromkeys(("--wrap", "-W", "--wait"), "remove it"),
-}
 
 # The papers travel in the script, so they need no shared disk. The last words of a daemon that
 # fails come back in the job's comment, for the same reason.
@@ -72,40 +66,40 @@ class _Job(NamedTuple):
 class Slurm(Provider):
     def __init__(self, settings: Settings, options: Options) -> None:
         super().__init__(settings, options)
-        self._partition = options.text("partition")
-        self._constraint = options.text("constraint")
-        given = {key: options.text(key) for key in ("account", "qos", "reservation")}
-        self._options = [f"--{key}={value}" for key, value in given.items() if value]
-        self._adopt(list(options.words("options")))
+        self._wishes = wishes_in(options)
         self._hosts: list[Host] = []
 
     def survey(self) -> None:
         listing = run("sinfo", "--all", "--noheader", "--Node", f"--format={SINFO_FORMAT}")
         hosts = parse_hosts(listing)
-        chosen = (self._partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
+        chosen = (self._wishes.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
         found = [it for it in hosts if (it.partition in chosen if chosen[0] else it.is_default)]
         if not found:
             known = ", ".join(sorted({host.partition for host in hosts})) or "none"
             lack = f"no nodes in the partition {chosen[0]}" if chosen[0] else "no default partition"
             raise OSError(0, f"Slurm has {lack}; set `partition` to one of: {known}")
-        self._hosts = found
+        self._hosts = [host for host in found if host.name not in self._wishes.excluded]
 
     def offer(self, need: Need) -> Offer:
+        wishes = self._wishes
         features, tags, hosts, others = self._choose(need)
         sizes = {key: min(host.sizes[key] for host in hosts) for key in hosts[0].sizes}
-        amounts = self._amounts(need, sizes)
+        is_whole = need.query.whole or wishes.is_exclusive
+        amounts = self._amounts(need, sizes, is_whole)
         minutes = self._minutes(need, max(host.time_s for host in hosts))
-        is_whole = need.query.whole and "cpus" not in self.settings.sizes
+        is_whole = is_whole and "cpus" not in self.settings.sizes
         options = ["--exclusive" if is_whole else f"--cpus-per-task={amounts['cpus']}"]
         if mem := amounts.get("mem"):
             options.append(f"--mem={math.ceil(min(mem + DAEMON_MEM, sizes['mem']) / 2**20)}M")
-        if gpus := amounts.get("gpus"):
-            options.append(f"--gres=gpu:{gpus}")
-        own = f"({self._constraint})" if features and "|" in self._constraint else self._constraint
+        gpus = 0 if "gpu" in wishes.gres else amounts.get("gpus")
+        if gres := ",".join(filter(None, (wishes.gres, gpus and f"gpu:{gpus}"))):
+            options.append(f"--gres={gres}")
+        own = wishes.constraint
+        own = f"({own})" if features and "|" in own else own
         if constraint := "&".join(filter(None, (own, *features))):
             options.append(f"--constraint={constraint}")
-        if others:
-            options.append(f"--exclude={','.join(others)}")
+        if excluded := ",".join((*wishes.excluded, *others)):
+            options.append(f"--exclude={excluded}")
         return Offer(amounts, need.nodes, 60 * minutes, tags, options=tuple(options))
 
     def start(self, allocation: Allocation, papers: bytes) -> str:
@@ -114,14 +108,15 @@ class Slurm(Provider):
             size = "--whole" if offer.options[0] == "--exclusive" else offer.options[0]
             command = ["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", size, *command]
         printed = run(
-            *("sbatch", "--parsable", "--chdir=/", "--output=/dev/null", *self._options),
-            *([f"--partition={self._partition}"] if self._partition else []),
+            *("sbatch", "--parsable", "--chdir=/", "--output=/dev/null", *self._wishes.passed),
             *(f"--job-name={allocation.label}", "--no-requeue", "--no-kill"),
             *(f"--nodes={offer.nodes}", "--ntasks-per-node=1"),
             *(f"--time={round((offer.time_s or 0) / 60)}", *offer.options),
             data=_SCRIPT.format(command=shlex.join(command), papers=papers.decode()).encode(),
         )
-        return printed.strip().rpartition("\n")[2].partition(";")[0]
+        number = printed.strip().rpartition("\n")[2].partition(";")[0]
+        _require_name(number, allocation.label)
+        return number
 
     def follow(self, allocations: Sequence[Allocation]) -> Mapping[str, Progress]:
         jobs = _jobs([allocation.label for allocation in allocations], "--states=all")
@@ -151,22 +146,6 @@ class Slurm(Provider):
             f"Slurm job {job} was cancelled or preempted",
         )
 
-    def _adopt(self, words: list[str]) -> None:
-        """The user's options for sbatch. Those that decide which nodes suit are read."""
-        while words:
-            word = words.pop(0)
-            name, _, value = word.partition("=") if word[:2] == "--" else (word[:2], "", word[2:])
-            if name in _OURS:
-                raise BadOption("options", f"the provider chooses {name} itself; {_OURS[name]}")
-            if name not in ("-p", "--partition", "-C", "--constraint"):
-                self._options.append(word)
-            elif not (value or words):
-                raise BadOption("options", f"{name} needs a value")
-            elif name in ("-p", "--partition"):
-                self._partition = value or words.pop(0)
-            else:
-                self._constraint = value or words.pop(0)
-
     def _choose(self, need: Need) -> tuple[list[str], dict[str, str], list[Host], list[str]]:
         """Features to ask for, the tags that they stand for, the hosts, and those to exclude."""
         query, fault = need.query, ""
@@ -185,18 +164,18 @@ class Slurm(Provider):
             else:
                 groups.setdefault(tuple(sorted(found)), (tags, {}))[1][host.name] = host
         if not groups:
-            raise Declined(f"no node of Slurm's has a feature or size for {fault}")
+            raise Declined(f"no node of Slurm's has a feature or size for {fault or query}")
         features, (tags, hosts) = max(groups.items(), key=lambda group: len(group[1][1]))
         if len(hosts) < need.nodes:
             raise Declined(f"Slurm has only {spell_nodes(len(hosts))} that would suit")
         others = {it.name for it in misfits if set(features) <= set(it.features)} - hosts.keys()
         return list(features), tags, list(hosts.values()), sorted(others)
 
-    def _amounts(self, need: Need, sizes: dict[str, int]) -> dict[str, int]:
+    def _amounts(self, need: Need, sizes: dict[str, int], is_whole: bool) -> dict[str, int]:
         """Room for as many of the jobs as one node holds, unless the settings fix its size."""
         fixed, asked = self.settings.sizes, need.query.amounts
         room = sizes | fixed
-        if need.query.whole:
+        if is_whole:
             return asked | {"cpus": room["cpus"]} | fixed
         fitting = (room[key] // it for key, it in asked.items() if it and key in room)
         jobs = max(1, min(need.jobs, *fitting))
@@ -229,6 +208,19 @@ def _jobs(labels: Sequence[str], *options: str) -> dict[str, _Job]:
     return {row[0]: _Job(*row[1:]) for row in rows if len(row) == 5}
 
 
+def _require_name(number: str, label: str) -> None:
+    """A job is found by its name, so one that got another could never be given back."""
+    try:
+        name = run("squeue", "--noheader", "--states=all", f"--jobs={number}", "--format=%j")
+    except OSError:
+        return  # `follow` will tell
+    if name.strip() not in ("", label):
+        run("scancel", number)
+        raise OSError(
+            0, "sbatch took no --job-name; in `options`, a value is missing or stands alone"
+        )
+
+
 def _progress(job: _Job | None, handle: str) -> Progress:
     if job is None:
         return Progress("ended", f"Slurm has forgotten its job {handle}".rstrip())
@@ -244,7 +236,7 @@ def _progress(job: _Job | None, handle: str) -> Progress:
 
 def _clears(label: str, timeout_s: float) -> bool:
     """Whether it leaves Slurm's queue in time."""
-    deadline, pause_s = time.monotonic() + timeout_s, 0.1
+    deadline, pause_s = time.monotonic() + timeout_s, 0.02
     while job := _jobs([label]).get(label):
         if time.monotonic() > deadline or job.state in _WAITING:
             return False

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -54,6 +56,10 @@ def shared(work):
         "broken": {"start": "echo quota exceeded >&2; exit 3", "stop": "true"},
         "mute": {"start": "echo i-42", "stop": "echo $UEM_HANDLE >> stopped", "patience": "0.2s"},
         "liar": {"start": f"sed s/promised/other/ | {START}", "tags": "promised"},
+        "slow": {
+            "start": f": > starting; until [ -e go ]; do sleep 0.02; done; {START}",
+            "stop": f"echo $UEM_HANDLE > slow; {STOP}",
+        },
         "watched": {"status": "test ! -e gone"},
         "stuck": {"stop": f"test ! -e stuck && {STOP}", "backoff": "0.2s"},
     }
@@ -123,6 +129,14 @@ def test_the_example_makes_a_node_for_its_tag_which_leaves_its_output_behind():
         estate = site.dir / "root/state/estate"
         eventually(lambda: list(estate.rglob(f"{big}-*")), lambda left: not left)
         assert site.read(f"proc/{listed}/task/0/stdout") == "a\n"
+
+
+def test_the_prime_shift_keeps_no_provided_node():
+    hours = "mon-sun " + "-".join(f"{(time.gmtime().tm_hour + it) % 24:02}:30" for it in (-2, 2))
+    keys = "timezone=UTC", f"prime.hours={hours}", "prime.interactive_nodes=1"
+    options = f"--providers={EXAMPLES}/logical_node.toml", *(f"--set=policy.{it}" for it in keys)
+    with Cluster("name=fixed", mount=False, options=options) as site:
+        assert site.uem("run", "printenv", "UEM_NODE").stdout == "logical-1\n"
 
 
 def test_nodes_grow_with_the_queue_up_to_the_limit_and_declared_counters_count(site):
@@ -207,13 +221,21 @@ def test_only_its_owner_reads_what_a_node_has_left(site):
         site.read(f"proc/{job}/stdout")
 
 
-def test_down_reports_what_it_could_not_give_back_and_does_so_later(site, work):
+def test_down_awaits_an_orphaned_start_and_reports_what_it_could_not_give_back(site, work):
     job = submit(site, "exec sleep 600", "provider=stuck")
     node = site.await_info(f"proc/{job}", state="running")["nodes"]
     (work / "stuck").touch()
-    with pytest.raises(RuntimeError, match=f"{node} .* could not be given back"):
-        site.down()
+    submit(site, "exec true", "provider=slow")
+    eventually((work / "starting").exists)
+    site.kill("root")
     ledger = site.dir / "root/state/allocations.json"
+    with ThreadPoolExecutor() as pool:
+        down = pool.submit(site.down)
+        eventually(ledger.read_text, lambda text: "registry was halted" in text)
+        (work / "go").touch()
+    with pytest.raises(RuntimeError, match=f"{node} .* could not be given back"):
+        down.result()
+    assert "uemfs-node-" in (work / "slow").read_text()
     assert [it["allocation"]["name"] for it in json.loads(ledger.read_text())["entries"]] == [node]
     (work / "stuck").unlink()
     site.down()

@@ -86,6 +86,10 @@ def offer(monkeypatch, terms, jobs=1, **table):
         ("cpus=all/x86", {"options": "-pdebug"}, "--exclusive", 30, {}),
         ("cpus=all", {"cpus": 8, "time": "2h"}, "--cpus-per-task=8", 120, {}),
         ("host=c2", {}, "--cpus-per-task=1 --exclude=c1,g1", 60, {}),
+        ("host!=c2", {"options": "-x g[1-2]"}, "--cpus-per-task=1 --exclude=g1,g2,c2", 60, {}),
+        ("gpus=1", {"options": "--gres tmp:9"}, "--cpus-per-task=1 --gres=tmp:9,gpu:1", 60, {}),
+        ("gpus=1", {"options": "--gres=gpu:a:1"}, "--cpus-per-task=1 --gres=gpu:a:1", 60, {}),
+        ("cpus=1", {"options": "--exclusive"}, "--exclusive", 60, {}),
         ("ib", {"constraint": "a|b"}, "--cpus-per-task=1 --constraint=(a|b)&ib", 60, {"ib": ""}),
     ],
 )
@@ -93,6 +97,11 @@ def test_terms_as_options_of_sbatch(monkeypatch, terms, keys, options, minutes, 
     monkeypatch.setattr("os.uname", lambda: type("System", (), {"machine": "x86_64"}))
     found = offer(monkeypatch, terms, **keys)
     assert (" ".join(found.options), found.time_s / 60, found.tags) == (options, minutes, tags)
+
+
+def test_a_partition_that_slurm_lacks(monkeypatch):
+    with pytest.raises(OSError, match="partition long; set `partition` to one of: batch, debug"):
+        offer(monkeypatch, "ib", options="-p long")
 
 
 def test_slurms_times():
@@ -143,6 +152,10 @@ def test_words_after_slurm_and_ssh(monkeypatch):
     ("arguments", "words"),
     [
         ("--slurm bash", "must follow the word --"),
+        ("--slurm -p debug ./script", "must follow the word --"),
+        ("--slurm --nodes 4", "set `nodes`"),
+        ("--slurm --mem=4G", "set `mem`"),
+        ("--slurm -p --exclusive", "-p needs a value"),
         ("--slurm tme=1h --no-mount", r"did you mean time\?"),
         ("--ssh", "names no host"),
         ("--ssh n[1-", "do not pair"),

@@ -163,10 +163,10 @@ def test_a_restarted_registry_finds_its_allocation_and_down_leaves_nothing(site,
     assert site.uem("logs", job).stdout == "begun\n"
 
 
-def test_a_partition_that_slurm_lacks_stops_uem_up(slurm):
-    with Personal(slurm.as_user(), "--slurm", "-p", "debug") as site:
-        said = site.up(status=1).stderr
-    assert "no nodes in the partition debug; set `partition` to one of: main" in said
+def test_a_job_that_loses_its_name_to_a_valueless_option_is_cancelled(slurm):
+    with Personal(slurm.as_user(), "--slurm", "keep=1", "--hold", "-A") as site:
+        assert "a value is missing" in site.up(status=1).stderr
+    assert queue(slurm) == []
 
 
 def test_inside_an_allocation_all_its_nodes_serve_with_the_cpus_granted(slurm):

@@ -89,7 +89,9 @@ def _provider_words(
             words = asked.setdefault(option, [])
             words += [value] * len(joined)
         else:
-            words = kept if option in own else words
+            # There, --nodes is surely sbatch's, and must not start daemons on a login node.
+            is_sbatchs = option == "--nodes" and words is asked.get("--slurm")
+            words = kept if option in own and not is_sbatchs else words
             words.append(word)
     return kept, asked
 
