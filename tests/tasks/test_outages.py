@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.cluster import SharedCluster
 from tests.support.waiting import eventually
-from uemfs.client.background import in_background
 from tests.tasks.lists import BOTH, begin, gate, results, statuses
+from uemfs.client.background import in_background
 from uemfs.client.session import Session
 
 
