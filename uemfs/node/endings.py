@@ -18,6 +18,8 @@ def outcome(ending: Ending) -> Outcome:
 
 
 def refused(error: OSError) -> Ending:
+    if error.errno == errno.ETIME:  # while it waited for staged files
+        return "timeout", TIMED_OUT, str(error.strerror), 0, *_UNSTARTED
     cause = "the node's disk is full" if error.errno == errno.ENOSPC else error.strerror
     reason = f"cannot set up the job: {cause}"
     return "failed", NOT_RUNNABLE, reason, error.errno or 0, *_UNSTARTED
