@@ -3,6 +3,7 @@
 import os
 import stat
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from uemfs.export.manifest import Entry, digest_of
 from uemfs.export.programs import terms_for
 from uemfs.export.shipment import Shipment
 from uemfs.node.borrowing.cache import Cache
+from uemfs.node.borrowing.scratch import Scratch
 
 FILE, LINK = stat.S_IFREG | 0o644, stat.S_IFLNK | 0o777
 
@@ -52,6 +54,24 @@ def test_a_damaged_block_counts_as_absent(tmp_path):
 def test_a_manifest_that_leads_astray_is_refused(entries):
     with pytest.raises(OSError, match=r"malformed|beneath"):
         manifest.decode(manifest.encode(entries))
+
+
+def test_a_staged_link_finds_no_way_to_other_users_files(tmp_path):
+    Cache(tmp_path / "borrowed/blocks/of-user", 1 << 20).put(digest_of(b"block"), b"block")
+    Scratch(tmp_path / "borrowed/job").lay_out([])
+    for closed in "borrowed", "borrowed/blocks/of-user":
+        assert stat.S_IMODE((tmp_path / closed).stat().st_mode) == 0o700
+
+
+def test_nothing_stays_of_a_copy_that_is_deleted_while_it_is_made(tmp_path):
+    scratch = Scratch(tmp_path / "job")
+    entries = [Entry(b"/a/%d" % it, FILE, 0) for it in range(20_000)]
+    with ThreadPoolExecutor() as threads:
+        threads.submit(scratch.lay_out, entries)
+        eventually((tmp_path / "job/tree/a").exists)
+        scratch.delete()
+    scratch.lay_out(entries)
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_shipment_gives_only_its_own_blocks_and_only_as_they_were(tmp_path):

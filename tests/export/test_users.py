@@ -3,9 +3,10 @@
 import os
 import pwd
 import shutil
+import signal
 import subprocess
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -68,8 +69,6 @@ def test_each_user_has_a_cache_of_their_own(site, mount, here):
         assert job_as(mount, name, here, "stage data", "exec stat -c %U data") == f"{name}\n"
         sent.append(round((bytes_sent(site.hosts["root"]) - before) / size))
     assert sent == [1, 1, 0]
-    with acting_as(OTHER), pytest.raises(PermissionError):
-        os.listdir(site.dir / "n1/state/borrowed")
 
 
 def test_only_the_owner_lends_to_a_job_or_uses_a_loan(site, here):
@@ -138,21 +137,74 @@ def test_without_the_fuse_device_it_says_so_and_still_stages():
         assert (ran.stdout, ran.stderr) == ("staged", "")
 
 
-def test_a_node_may_lack_even_the_first_name_of_the_path(site, here, monkeypatch):
+@pytest.fixture
+def export_at(site, here, monkeypatch):
+    """Start a user's script on n1, as from a caller that has the directory at another place."""
+
+    def start(name, place, script):
+        def moved(*arguments):
+            return claim(*arguments).replace(bytes(here), os.fsencode(place))
+
+        monkeypatch.setattr(Lender, "_claim", moved)
+        with acting_as(name):
+            job = stack.enter_context(site.connect()).allocate("name=n1")
+        job.ctl("export", here)
+        job.ctl("dir", place)
+        job.exec("sh", "-c", script)
+        return job
+
+    claim = Lender._claim
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def shared(site, here):
+    """A directory that the nodes have too, and that is like /tmp."""
+    (path := site.scratch / here.parent.name).mkdir()
+    path.chmod(0o1777)
+    return path
+
+
+def test_a_node_may_lack_even_the_first_name_of_the_path(export_at, here):
     (here / "file").write_text("mine\n")
     elsewhere = f"/{here.parent.name}/work"
-    claim = Lender._claim
-    monkeypatch.setattr(  # as from a caller that has the directory there
-        Lender, "_claim", lambda *it: claim(*it).replace(bytes(here), elsewhere.encode())
-    )
-    with acting_as(OWNER):
-        api = site.connect()
-    with api, api.allocate() as job:
-        job.ctl("export", here)
-        job.ctl("dir", elsewhere)
-        job.exec("sh", "-c", "cat file; pwd; ls -d /etc/passwd /bin/sh")
-        assert job.stdout().decode() == f"mine\n{elsewhere}\n/bin/sh\n/etc/passwd\n"
+    job = export_at(OWNER, elsewhere, "cat file; pwd; ls -d /etc/passwd /bin/sh")
+    assert job.stdout().decode() == f"mine\n{elsewhere}\n/bin/sh\n/etc/passwd\n"
     assert not os.path.exists(os.path.dirname(elsewhere))
+
+
+def test_the_names_in_a_directory_that_the_user_may_not_list_stay_unknown(export_at, shared):
+    (shared / "swordfish").mkdir()
+    shared.chmod(0o711)
+    printed = export_at(OTHER, shared / "new", "ls ..; cat /proc/self/mountinfo").stdout()
+    assert printed.startswith(b"new\n") and b"swordfish" not in printed
+
+
+def test_a_path_does_not_lead_through_another_users_process(site, export_at, shared):
+    (closed := shared / "closed").mkdir(0o700)
+    (closed / "open").mkdir()
+    (closed / "open").chmod(0o777)
+    (shared / "link").symlink_to(f"/proc/{site.spawn('cat', cwd=closed / 'open').pid}/cwd")
+    with pytest.raises(OSError, match="Permission denied"):
+        export_at(OTHER, shared / "link/new", "true")
+    assert not any((closed / "open").iterdir())
+
+
+def test_a_placeholder_goes_with_its_last_user_though_its_makers_shepherd_died(export_at, shared):
+    first = export_at(OWNER, shared / "new", "echo $PPID; exec sleep 99")
+    second = export_at(OTHER, shared / "new", "read line; ls $PWD")
+    os.kill(int(next(first.stream())), signal.SIGKILL)
+    assert first.wait() == 255
+    eventually(lambda: _is_awaited(shared / "new"))
+    second.feed(b"go on\n")
+    assert second.wait() == 0
+    eventually(lambda: os.listdir(shared), lambda names: not names)
+
+
+def _is_awaited(path):
+    locks = Path("/proc/locks").read_text().splitlines()
+    return any("->" in line and f":{path.stat().st_ino} " in line for line in locks)
 
 
 def test_where_user_namespaces_are_refused_it_says_so():

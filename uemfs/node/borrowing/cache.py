@@ -47,7 +47,7 @@ class Cache:
                 self._total -= size
                 (self._directory / name).unlink(missing_ok=True)
             if path.name in sizes:
-                self._directory.mkdir(parents=True, exist_ok=True)
+                self._directory.mkdir(0o700, parents=True, exist_ok=True)
                 path.write_bytes(block)  # one that is cut short fails its digest
 
     def _index(self) -> OrderedDict[str, int]:

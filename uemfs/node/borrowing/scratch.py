@@ -9,7 +9,9 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from uemfs.export.manifest import Entry
@@ -22,21 +24,24 @@ class Scratch:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._tree = os.fsencode(directory / TREE)
+        self._making = threading.Lock()  # a thread goes on when its task has been cancelled
+        self._is_deleted = False
 
     def lay_out(self, entries: Sequence[Entry]) -> None:
         """Directories and empty files."""
-        for part in TREE, ANCHOR:
-            (self.directory / part).mkdir(parents=True)
-        self.directory.chmod(0o755)
-        if sum(entry.size for entry in entries) > shutil.disk_usage(self.directory).free:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        for entry in entries:
-            path = self._tree
-            for name in entry.path.split(b"/")[1 : None if stat.S_ISDIR(entry.mode) else -1]:
-                if not os.path.lexists(path := path + b"/" + name):
-                    os.mkdir(path)
-            if stat.S_ISREG(entry.mode):
-                os.close(os.open(self._tree + entry.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+        with self._making:
+            if self._is_deleted:
+                return
+            # A staged link may lead up here, to other users' jobs and blocks.
+            self.directory.parent.mkdir(0o700, exist_ok=True)
+            self.directory.parent.chmod(0o700)
+            for part in TREE, ANCHOR:
+                (self.directory / part).mkdir(parents=True)
+            self.directory.chmod(0o755)
+            if sum(entry.size for entry in entries) > shutil.disk_usage(self.directory).free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            for entry in self._while_wanted(entries):
+                self._make(entry)
 
     def write(self, entry: Entry, offset: int, block: bytes) -> None:
         with open(self._tree + entry.path, "r+b") as file:
@@ -45,9 +50,10 @@ class Scratch:
 
     def finish(self, entries: Sequence[Entry], owner: tuple[int, int] | None) -> None:
         """Links come only now, so that nothing is written through one."""
-        for entry in entries:
-            if stat.S_ISLNK(entry.mode):
-                os.symlink(entry.content, self._tree + entry.path)
+        with self._making:
+            for entry in self._while_wanted(entries):
+                if stat.S_ISLNK(entry.mode):
+                    os.symlink(entry.content, self._tree + entry.path)
         if owner:
             made = {b""} | {it for entry in entries for it in _with_parents(entry.path)}
             for path in made:
@@ -61,9 +67,22 @@ class Scratch:
     def delete(self) -> None:
         """By the tools that know how to cope with whatever a job has left, at any depth."""
         remove = ["rm", "-rf", "--"]
-        if self._run(remove) and os.geteuid():
-            self._run(["chmod", "-R", "u+rwx", "--"])
-            self._run(remove)
+        self._is_deleted = True
+        with self._making:
+            if self._run(remove) and os.geteuid():
+                self._run(["chmod", "-R", "u+rwx", "--"])
+                self._run(remove)
+
+    def _while_wanted(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        return takewhile(lambda _: not self._is_deleted, entries)
+
+    def _make(self, entry: Entry) -> None:
+        path = self._tree
+        for name in entry.path.split(b"/")[1 : None if stat.S_ISDIR(entry.mode) else -1]:
+            if not os.path.lexists(path := path + b"/" + name):
+                os.mkdir(path)
+        if stat.S_ISREG(entry.mode):
+            os.close(os.open(self._tree + entry.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
 
     def _run(self, command: list[str]) -> int:
         return subprocess.run([*command, self.directory], capture_output=True).returncode

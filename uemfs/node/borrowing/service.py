@@ -62,7 +62,8 @@ class Borrower:
         began, limit_s = time.monotonic(), launch.time_limit_s
         await asyncio.wait([filling], timeout=limit_s)
         if not filling.done():
-            raise OSError(errno.ETIME, "its files did not arrive within its time limit")
+            late = f"its files did not arrive within its time limit of {limit_s:g} s"
+            raise OSError(errno.ETIME, late)
         if error := filling.result():
             number = errno.EIO if isinstance(error, TimeoutError) else error.errno
             raise OSError(number, f"its files did not arrive: {error.strerror}")
@@ -84,7 +85,6 @@ class Borrower:
         try:
             lists = {loan: await self._manifest(borrowing, loan, user) for loan in loans}
             entries = await asyncio.to_thread(_merged, _directories(launch, account), lists)
-            await asyncio.to_thread(self._directory.mkdir, 0o700, exist_ok=True)
             await asyncio.to_thread(scratch.lay_out, entries)
             await self._copy(scratch, borrowing, user, _pieces(entries, lists))
             owner = account.credentials[:2] if account.credentials else None

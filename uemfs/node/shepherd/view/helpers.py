@@ -1,13 +1,16 @@
-"""The processes that work for a view from outside it. Each ends soon after the shepherd."""
+"""The processes that work for a view from outside it. They end after the shepherd."""
 
 import _socket
+import errno
 import fcntl
 import os
+import resource
 import stat
 import sys
 import time
 
 from ..order import Order
+from ..system import RLIMIT_LOCKS
 from . import kernel
 
 TYPE_CHECKING = False
@@ -17,7 +20,9 @@ if TYPE_CHECKING:
 PLACEHOLDER_MODE = stat.S_ISVTX | 0o444  # which no real file has
 
 _BRIDGE = (sys.executable, "-I", "-m", "uemfs.mount.borrowed")
-_LOCK_ATTEMPTS = 20
+_FOUND, _MADE = b"0", b"1"  # in this order, since removing the second kind may wait
+_HOLD_PATIENCE_S = 3.0  # a janitor needs its lock for a moment; any user may take it for longer
+_REMOVE_PATIENCE_S = 0.4  # the shepherd's own lock may outlast its socket
 _LOCK_RETRY_S = 0.02
 
 
@@ -30,16 +35,18 @@ def start_bridge(order: Order, loan: str) -> _socket.socket:
 
 
 def start_janitor(order: Order) -> _socket.socket:
-    """Once the socket closes, it removes the placeholders named on it that nobody else uses."""
+    """Once the socket closes, it removes the placeholders named on it."""
 
     def clear() -> None:
+        # Without the member's mark, so that it is spared when a dead shepherd's are killed.
+        resource.setrlimit(RLIMIT_LOCKS, (resource.getrlimit(RLIMIT_LOCKS)[1],) * 2)
         if order.credentials:
             uid, gid, groups = order.credentials
             os.setgroups(groups)
             os.setresgid(gid, gid, gid)
             os.setresuid(uid, uid, uid)
-        for path in list(iter(lambda: os.read(0, 1 << 16), b"")):
-            _remove(path)
+        for note in sorted(iter(lambda: os.read(0, 1 << 16), b"")):
+            _remove(note[1:], note.startswith(_MADE))
 
     return _start(clear)
 
@@ -48,21 +55,43 @@ def is_placeholder(status: os.stat_result) -> bool:
     return stat.S_IMODE(status.st_mode) == PLACEHOLDER_MODE
 
 
-def _remove(path: bytes) -> None:
-    for _ in range(_LOCK_ATTEMPTS):  # the shepherd's own lock may outlast its socket by a moment
+def hold_placeholder(janitor: _socket.socket, path: str, descriptor: int, is_new: bool) -> None:
+    """Removing it would undo every job's mount on it, so each holds a lock."""
+    janitor.send((_MADE if is_new else _FOUND) + os.fsencode(path))
+    if not _lock(descriptor, fcntl.LOCK_SH, _HOLD_PATIENCE_S):
+        raise OSError(errno.EBUSY, f"another program has locked {path[:400]!r}")
+
+
+def _remove(path: bytes, is_ours: bool) -> None:
+    """Its maker waits for the other jobs, whose users may have no right to remove it."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return
+    try:
+        if is_ours and is_placeholder(os.fstat(descriptor)):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        elif not _lock(descriptor, fcntl.LOCK_EX, _REMOVE_PATIENCE_S):
+            return
+        status = os.fstat(descriptor)
+        if is_placeholder(status) and status.st_nlink:
+            (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
+    except OSError:
+        return
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, kind: int, patience_s: float) -> bool:
+    deadline = time.monotonic() + patience_s
+    while True:
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            status = os.fstat(descriptor)
-            if is_placeholder(status) and status.st_nlink:
-                (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
-            os.close(descriptor)
-            return
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            return True
         except BlockingIOError:
-            os.close(descriptor)
+            if time.monotonic() > deadline:
+                return False
             time.sleep(_LOCK_RETRY_S)
-        except OSError:
-            return
 
 
 def _start(work: "Callable[[], object]") -> _socket.socket:

@@ -8,6 +8,9 @@ READ_ONLY, NO_SUID, NO_DEVICES, REMOUNT = 1, 2, 4, 32
 BIND, MOVE, RECURSIVE, SLAVE = 1 << 12, 1 << 13, 1 << 14, 1 << 19
 SUBREAPER, NO_NEW_PRIVILEGES = 36, 38
 
+_CAPABILITIES_V3 = 0x20080522
+_KEPT = 1 << 6 | 1 << 7 | 1 << 18 | 1 << 21  # SETGID, SETUID, SYS_CHROOT and SYS_ADMIN
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mount.argtypes = (*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p)
 _libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
@@ -26,9 +29,16 @@ def prctl(option: int, value: int) -> None:
 
 
 def reach_files_as(uid: int, gid: int) -> None:
-    """Root keeps the right to mount, and loses those to files."""
+    """Root keeps only the rights to mount and to become the user.
+
+    A change of ids alone would leave it that of following the links in any /proc/PID.
+    """
     _libc.setfsgid(ctypes.c_uint(gid))
     _libc.setfsuid(ctypes.c_uint(uid))
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITIES_V3, 0), (ctypes.c_uint32 * 6)()
+    _check(_libc.capget(header, sets))
+    sets[0], sets[3] = sets[0] & _KEPT, 0  # the two halves of the effective set
+    _check(_libc.capset(header, sets))
 
 
 def _check(result: int) -> None:

@@ -6,7 +6,6 @@ decides what the view shows anywhere, /etc included, so nothing in it may gain p
 
 import _socket
 import errno
-import fcntl
 import os
 import stat
 import sys
@@ -14,6 +13,8 @@ import sys
 from ..order import Order
 from ..system import write_file
 from . import ANCHOR, TREE, helpers, kernel
+
+_KNOWN_PLACES = "HOME", "UEM_ADDR"
 
 _held: list[object] = []  # what must stay open for as long as the shepherd lives
 
@@ -78,15 +79,16 @@ class _View:
 
     def __init__(self, order: Order, janitor: _socket.socket) -> None:
         self._janitor = janitor
-        self._own = os.geteuid(), os.getegid()
-        self._user = order.credentials[:2] if order.credentials else self._own
+        self._user = order.credentials[:2] if order.credentials else (os.geteuid(), os.getegid())
+        self._known = order.directory, *(order.environment.get(it, "") for it in _KNOWN_PLACES)
         self._opened: list[int] = []
         self._scratch = self._open(order.scratch)
         self._descriptors = self._open("/proc/self/fd")
         os.chdir(self._descriptors)
         if order.credentials:
             os.setgroups(order.credentials[2])
-        kernel.reach_files_as(*self._user)
+        if self._user[0] != os.geteuid():
+            kernel.reach_files_as(*self._user)
 
     def close(self) -> None:
         os.chdir("/")
@@ -143,27 +145,26 @@ class _View:
         return self._rebuild(directory, name, is_directory)
 
     def _placeholder(self, path: str, is_directory: bool) -> int:
-        """Removing it would undo every job's mount on it, so each holds a lock."""
         os.umask(0)
         while True:
-            try:  # noqa: SIM105 (a shepherd has no contextlib)
+            try:
                 _make(path, is_directory, helpers.PLACEHOLDER_MODE)
+                is_new = True
             except FileExistsError:
-                pass
+                is_new = False
             try:
                 descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             except FileNotFoundError:
                 continue
             _held.append(descriptor)
-            self._janitor.send(os.fsencode(path))
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            helpers.hold_placeholder(self._janitor, path, descriptor, is_new)
             if os.fstat(descriptor).st_nlink:
                 return descriptor
 
     def _rebuild(self, directory: str, name: str, is_directory: bool) -> int:
         """Where the user could add nothing anyway: cover it with its own entries, and one more."""
         old = self._open(directory)
-        entries, is_readable = self._list(old)
+        entries = self._list(directory)
         options = "mode=755,uid={},gid={}".format(*self._user)
         kernel.mount("uemfs", str(self._open(ANCHOR, self._scratch)), 0, "tmpfs", options)
         new = self._open(ANCHOR, self._scratch)
@@ -173,22 +174,21 @@ class _View:
             except (FileNotFoundError, PermissionError, ConnectionError):
                 continue
         _make(name, is_directory, 0o555, new)
-        os.chmod(str(new), 0o555 if is_readable else 0o111)
+        os.chmod(str(new), 0o555)
         kernel.mount("", str(new), kernel.REMOUNT | kernel.BIND | kernel.READ_ONLY)
         kernel.mount(str(new), str(old), kernel.MOVE)
         if directory == "/":  # a process's root does not follow a mount
             os.chroot(str(new))
         return self._open(name, new)
 
-    def _list(self, directory: int) -> "tuple[list[os.DirEntry[str]], bool]":
+    def _list(self, directory: str) -> set[str]:
+        """If the user may not, only the names that the job is told: mountinfo would show all."""
         try:
-            return list(os.scandir(str(directory))), True
+            return set(os.listdir(directory))
         except PermissionError:  # as is usual for /home
-            kernel.reach_files_as(*self._own)
-            try:
-                return list(os.scandir(str(directory))), False
-            finally:
-                kernel.reach_files_as(*self._user)
+            above = os.path.join(directory, "")
+            inside = (it.removeprefix(above) for it in self._known if it.startswith(above))
+            return {it.partition("/")[0] for it in inside} - {"", ".", ".."}
 
     def _copy_of(self, path: str) -> int:
         return self._open(TREE + path, self._scratch)
@@ -198,18 +198,20 @@ class _View:
         return self._opened[-1]
 
 
-def _carry_over(entry: "os.DirEntry[str]", old: int, new: int) -> None:
-    if entry.is_symlink():
-        os.symlink(os.readlink(entry.name, dir_fd=old), entry.name, dir_fd=new)
-        return
-    source = os.open(entry.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=old)
-    _make(entry.name, entry.is_dir(), 0o555, new)
-    target = os.open(entry.name, os.O_PATH, dir_fd=new)
+def _carry_over(name: str, old: int, new: int) -> None:
+    source = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=old)
     try:
-        _bind(source, target)
+        if stat.S_ISLNK(os.fstat(source).st_mode):
+            os.symlink(os.readlink("", dir_fd=source), name, dir_fd=new)
+            return
+        _make(name, _is_directory(source), 0o555, new)
+        target = os.open(name, os.O_PATH, dir_fd=new)
+        try:
+            _bind(source, target)
+        finally:
+            os.close(target)
     finally:
         os.close(source)
-        os.close(target)
 
 
 def _make(path: str, is_directory: bool, mode: int, within: int | None = None) -> None:
