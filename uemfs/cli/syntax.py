@@ -11,6 +11,7 @@ MISUSED = 2
 _HELP = {"-h, --help": "print this"}
 _COMMON = {"--addr ADDRESS": "the server: a socket's path or HOST:PORT"} | _HELP
 _HELP_COLUMNS = 88
+_SEPARATORS = {"TERMS": "/", "PATHS": ":"}  # of the options that add up when they are repeated
 
 
 class Misuse(Exception):
@@ -69,8 +70,8 @@ class Syntax:
             if not rest or rest[0].startswith("--"):
                 raise Misuse(f"{spelling} needs a value: {placeholder}")
             value = rest.pop(0)
-        if placeholder == "TERMS" and name in options:
-            value = f"{options[name]}/{value}"  # terms add up
+        if placeholder in _SEPARATORS and name in options:
+            value = options[name] + _SEPARATORS[placeholder] + value
         options[name] = value
 
     def _look_up(self, spelling: str) -> tuple[str, str]:
