@@ -74,19 +74,6 @@ def test_neither_dot_dot_nor_a_link_reaches_outside(site, here):
     assert secret.read_text() == "swordfish" and not (here.parent / "planted").exists()
 
 
-def test_it_is_live_both_ways_and_outlasts_restarts(site, here):
-    script = "while read line; do cat question; echo $line > answer; echo .; done"
-    caller = site.spawn(UEM, "run", "--on", "name=n2", "--export", "sh", "-c", script, cwd=here)
-    for turn, daemon in enumerate((None, "n2", "root")):
-        if daemon:
-            site.restart(daemon)
-        (here / "question").write_text("?" * turn)
-        print(turn, file=caller.stdin, flush=True)
-        assert caller.stdout.readline() == "?" * turn + ".\n"
-        assert (here / "answer").read_text() == f"{turn}\n"
-    finish(caller)
-
-
 def test_a_shell_exports_through_the_mount_with_streams_inside(site, here):
     (here / "in").write_text("b\na\n")
     script = f"""cd {here}; id=$(cat $UEM_ROOT/cloud/num=2/clone); ctl=$UEM_ROOT/$id/ctl
@@ -106,20 +93,6 @@ def test_uem_write_serves_a_task_list_until_it_ends(site, here):
     site.write(f"proc/{job}/tasks", "touch a\ntouch b\n")
     assert site.wait(job) == 0 and sorted(os.listdir(here)) == ["a", "b"]
     eventually(lambda: lenders(site), lambda found: not found)
-
-
-def test_once_the_caller_has_left_the_job_gets_errors(site, here):
-    (here / "file").write_text("there\n")
-    with site.connect() as api:
-        job = api.allocate()
-        job.ctl("export", here)
-        job.ctl("dir", here)
-        job.exec("sh", "-c", "echo $(cat file); read line; cat file; ls")
-        job.detach()
-        assert next(job.stream()) == b"there\n"
-    site.write(f"proc/{job.id}/stdin", "go on\n")
-    assert site.wait(job.id) != 0
-    assert site.read(f"proc/{job.id}/stderr").count("not connected") == 2
 
 
 def test_a_write_arrives_while_its_file_is_open_and_one_that_is_lost_is_reported(site, here):
@@ -171,3 +144,33 @@ def test_a_client_that_cannot_serve_files_is_told_so(site, here):
     with pytest.raises(OSError, match="needs a client that serves"):
         session.write_file(f"proc/{job}/ctl", b"export /tmp\n")
     session.close()
+
+
+# For 5 s after its start a server waits for lenders to return, so these two come last.
+def test_once_the_caller_has_left_the_job_gets_errors(site, here):
+    (here / "file").write_text("there\n")
+    with site.connect() as api:
+        job = api.allocate()
+        job.ctl("export", here)
+        job.ctl("dir", here)
+        job.exec("sh", "-c", "echo $(cat file); read line; cat file; ls")
+        job.detach()
+        assert next(job.stream()) == b"there\n"
+    site.write(f"proc/{job.id}/stdin", "go on\n")
+    assert site.wait(job.id) != 0
+    assert site.read(f"proc/{job.id}/stderr").count("not connected") == 2
+
+
+def test_it_is_live_both_ways_and_outlasts_restarts(site, here):
+    script = "while read line; do cat question; echo $line > answer; echo .; done"
+    options = "--on", "name=n2", "--name", "two words", "--export"
+    caller = site.spawn(UEM, "run", *options, "sh", "-c", script, cwd=here)
+    for turn, daemon in enumerate((None, "n2", "root")):
+        if daemon:
+            site.restart(daemon)
+        (here / "question").write_text("?" * turn)
+        print(turn, file=caller.stdin, flush=True)
+        assert caller.stdout.readline() == "?" * turn + ".\n"
+        assert (here / "answer").read_text() == f"{turn}\n"
+    assert "two words" in site.uem("ps").stdout
+    finish(caller)

@@ -53,7 +53,7 @@ def test_a_tree_arrives_as_it_is_and_the_job_has_its_own_copy(site, here):
     expected = site.sh(f"cd {here}; {listing}")
     for _ in range(2):
         script = f"{listing}; echo spoilt | tee tree/*name > beside"
-        ran = site.run(here, "--stage", "--with", "tree", "./shell", "-c", script)
+        ran = site.run(here, "--with=tree", "--with=shell", "--stage", "./shell", "-c", script)
         assert ran.stdout == expected
     assert sorted(os.listdir(here)) == ["shell", "tree"]
 
@@ -75,7 +75,7 @@ def test_the_api_stages_beside_an_export(site, here, monkeypatch):
     assert result == (0, b"", b"") and sorted(os.listdir(here / "results")) == ["0", "1"]
 
 
-def test_no_ctl_write_waits_for_the_copy_which_a_signal_or_a_departure_ends(site, here):
+def test_no_ctl_write_waits_for_the_copy_which_a_signal_a_limit_or_a_departure_ends(site, here):
     (here / "data").write_bytes(os.urandom(1000))
     script = """if True:
         import os, signal, sys, uemfs
@@ -83,13 +83,14 @@ def test_no_ctl_write_waits_for_the_copy_which_a_signal_or_a_departure_ends(site
         for job in sys.argv[1:]:
             api.job(job).ctl("stage", "data")
         os.kill(os.getpid(), signal.SIGSTOP)"""
-    jobs = site.start(), site.start()
+    jobs = site.start(), site.start(), site.start(on="time=1s")
     caller = site.spawn("python", "-c", script, *jobs, cwd=here)
     os.waitid(os.P_PID, caller.pid, os.WSTOPPED)
     for job in jobs:
         site.write(f"proc/{job}/ctl", "exec true\n")
     site.write(f"proc/{jobs[0]}/ctl", "signal INT\n")
     assert site.wait(jobs[0]) == 128 + signal.SIGTERM
+    assert site.wait(jobs[2]) == 124 and site.info(f"proc/{jobs[2]}")["state"] == "timeout"
     caller.kill()
     finish(caller, None)
     assert site.wait(jobs[1]) == 126

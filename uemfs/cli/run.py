@@ -22,6 +22,7 @@ _SYNTAX = Syntax(
     "kills it, and its exit status becomes ours.",
     {
         "--on TERMS": "what it needs, such as os=mos/cpus=4/num=2 (default: one CPU)",
+        "--name NAME": "a name for `uem ps` and for queries",
         "--now": "fail if the nodes are not free, instead of waiting",
         "--label": "lead each line of output with its member's rank",
         "--failfast": "end all members as soon as one fails",
@@ -45,6 +46,8 @@ def run(arguments: list[str]) -> int:
     has_input = "pty" in options or not input_is_empty()
     settings = [["transient"]] + [[verb] for verb in _FLAGS if verb in options]
     settings += [[verb, options[verb]] for verb in ("procs", "threads") if verb in options]
+    if "name" in options:
+        settings.append(["tag", f"name={options['name']}"])
     if "pty" in options:
         from uemfs.cli.terminal import pty_command
 

@@ -59,7 +59,7 @@ def hold_placeholder(janitor: _socket.socket, path: str, descriptor: int, is_new
     """Removing it would undo every job's mount on it, so each holds a lock."""
     janitor.send((_MADE if is_new else _FOUND) + os.fsencode(path))
     if not _lock(descriptor, fcntl.LOCK_SH, _HOLD_PATIENCE_S):
-        raise OSError(errno.EBUSY, f"another program has locked {path[:400]!r}")
+        raise OSError(errno.EBUSY, "another program has locked its placeholder")
 
 
 def _remove(path: bytes, is_ours: bool) -> None:
