@@ -91,8 +91,8 @@ class Slurm(Provider):
         options = ["--exclusive" if is_whole else f"--cpus-per-task={amounts['cpus']}"]
         if mem := amounts.get("mem"):
             options.append(f"--mem={math.ceil(min(mem + DAEMON_MEM, sizes['mem']) / 2**20)}M")
-        gpus = 0 if "gpu" in wishes.gres else amounts.get("gpus")
-        if gres := ",".join(filter(None, (wishes.gres, gpus and f"gpu:{gpus}"))):
+        gpus = f"gpu:{amounts['gpus']}" if amounts.get("gpus") and "gpu" not in wishes.gres else ""
+        if gres := ",".join(filter(None, (wishes.gres, gpus))):
             options.append(f"--gres={gres}")
         own = wishes.constraint
         own = f"({own})" if features and "|" in own else own

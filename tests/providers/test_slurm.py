@@ -51,6 +51,26 @@ def await_reason(site, job, words):
     return eventually(lambda: site.info(f"proc/{job}")["reason"], lambda it: words in it)
 
 
+# These two need no batch job to start, and a new Slurm starts none for 3 s.
+def test_a_job_that_loses_its_name_to_a_valueless_option_is_cancelled(slurm):
+    with Personal(slurm.as_user(), "--slurm", "keep=1", "--hold", "-A") as site:
+        assert "a value is missing" in site.up(status=1).stderr
+    assert queue(slurm) == []
+
+
+def test_inside_an_allocation_all_its_nodes_serve_with_the_cpus_granted(slurm):
+    with Personal(slurm.as_user()) as site:
+        script = f"echo $SLURM_JOB_CPUS_PER_NODE; {UEM} nodes --json; {UEM} run --on=num=2 id -un"
+        salloc = "salloc", "-Q", "--nodelist=n[1-2]", "--ntasks=5"
+        printed = site.run(*salloc, UEM, "up", "--no-mount", "--", "sh", "-ec", script).stdout
+        granted, *listing, first, second = printed.splitlines()
+        assert granted == "4,1"
+        nodes = json.loads("".join(listing))
+        assert [(it["name"], int(it["cpus"])) for it in nodes] == [("n1", 4), ("n2", 1)]
+        assert first == second == USER
+        assert site.leftovers() == []
+
+
 def test_two_mos_nodes_come_for_a_job_and_go_after_it(site, slurm):
     assert site.ls("nodes") == queue(slurm) == []
     gate = site.scratch / "gate"
@@ -161,22 +181,3 @@ def test_a_restarted_registry_finds_its_allocation_and_down_leaves_nothing(site,
     site.up()
     assert site.info(f"proc/{job}")["state"] == "killed"
     assert site.uem("logs", job).stdout == "begun\n"
-
-
-def test_a_job_that_loses_its_name_to_a_valueless_option_is_cancelled(slurm):
-    with Personal(slurm.as_user(), "--slurm", "keep=1", "--hold", "-A") as site:
-        assert "a value is missing" in site.up(status=1).stderr
-    assert queue(slurm) == []
-
-
-def test_inside_an_allocation_all_its_nodes_serve_with_the_cpus_granted(slurm):
-    with Personal(slurm.as_user()) as site:
-        script = f"echo $SLURM_JOB_CPUS_PER_NODE; {UEM} nodes --json; {UEM} run --on=num=2 id -un"
-        salloc = "salloc", "-Q", "--nodelist=n[1-2]", "--ntasks=5"
-        printed = site.run(*salloc, UEM, "up", "--no-mount", "--", "sh", "-ec", script).stdout
-        granted, *listing, first, second = printed.splitlines()
-        assert granted == "4,1"
-        nodes = json.loads("".join(listing))
-        assert [(it["name"], int(it["cpus"])) for it in nodes] == [("n1", 4), ("n2", 1)]
-        assert first == second == USER
-        assert site.leftovers() == []
