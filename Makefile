@@ -3,6 +3,9 @@
 PYTHON ?= $(shell scripts/find-python)
 BIN := .venv/bin
 WORKERS ?= 3
+# The default mode of an editable install adds an import hook, and with it 10 ms to each `uem`.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check \
+	--config-settings editable_mode=compat --editable
 
 TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl \
 	dash zsh fish tmux vim less chromium \
@@ -48,7 +51,7 @@ format: .venv/installed-with-tools
 
 benchmark: .venv/installed-with-tools
 	@scripts/install-packages $(BENCHMARK_PACKAGES)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[benchmarks]'
+	$(INSTALL) '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
@@ -61,11 +64,11 @@ $(BIN)/pip:
 	'$(PYTHON)' -m venv .venv
 
 .venv/installed: setup.cfg pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(INSTALL) .
 	@$(BIN)/python -m compileall -q uemfs registry policies
 	@touch $@
 
 .venv/installed-with-tools: setup.cfg pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[test,lint]'
+	$(INSTALL) '.[test,lint]'
 	@$(BIN)/python -m compileall -q uemfs registry policies
 	@touch .venv/installed $@
