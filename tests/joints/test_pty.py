@@ -36,7 +36,7 @@ def test_an_interactive_shell(shell):
 
 
 def test_an_editor_and_a_pager(cluster, tmp_path):
-    (path := tmp_path / "text").write_text("".join(f"line {it}.\n" for it in range(1, 200)))
+    (tmp_path / "text").write_text("".join(f"line {it}.\n" for it in range(1, 200)))
     vim, less = need_program("vim"), need_program("less")
     line = f"cd {tmp_path}; {vim} -u NONE -i NONE -n text && LESSHISTFILE=- LESS= {less} text"
     with Window(cluster, UEM, "run", "--pty", "sh", "-c", line, term="vt100") as window:

@@ -1,7 +1,7 @@
 """`uem trace`."""
 
 from uemfs.cli import runs
-from uemfs.cli.simulate import refusals
+from uemfs.cli.parser import refusals
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.trace import paraver, perfetto, swf
 from uemfs.trace.run import Run
