@@ -52,7 +52,7 @@ class Apps:
         return self._experience.cluster(query, nodes, everyone.values())
 
     async def _load(self) -> None:
-        self._news.history_listeners.append(self._hear)
+        self._news.on_history.append(self._hear)
         with suppress(OSError):
             await asyncio.to_thread(self._read, os.path.getsize(self._news.history_path))
         held_back, self._held_back = self._held_back or [], None

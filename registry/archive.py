@@ -34,7 +34,7 @@ class Archive:
         self._cpus: dict[str, int] = {}  # that each node offers
         self._is_failing = False
         self.append([])
-        index.listeners.append(self._server_changed)
+        index.on_record.append(self._server_changed)
         for name, record in index.records.items():
             self._server_changed(record, Patch(name, whole=True))
         mesh.serve(TraceExtent, self._extent)

@@ -9,7 +9,7 @@ from uemfs.model.query import Query
 from uemfs.model.record import Record
 from uemfs.model.resources import Want, want_of
 from uemfs.model.terms import Word
-from uemfs.model.units import format_size
+from uemfs.model.units import format_count, format_size
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
 from uemfs.registry.matching import could_hold, servers_for
@@ -112,4 +112,4 @@ def _needed(query: Query) -> str:
 
 
 def _count(nodes: int) -> str:
-    return f"{nodes} node{'s' * (nodes != 1)}"
+    return format_count(nodes, "node")

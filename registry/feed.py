@@ -41,8 +41,8 @@ class Feed:
         self._trace = Backlog()
         self._timer: asyncio.TimerHandle | None = None
         self._link.preface = self._frame
-        index.listeners.append(self._changed)
-        self._link.on_close.append(lambda: index.listeners.remove(self._changed))
+        index.on_record.append(self._changed)
+        self._link.on_close.append(lambda: index.on_record.remove(self._changed))
         for name, record in index.records.items():
             self._changed(record, Patch(name, whole=True))
 

@@ -29,7 +29,7 @@ class Index:
         self.records: dict[str, Record] = {}
         self.sources: dict[str, Source] = {}
         # Each hears of every change to an elected record. A `whole` patch carries only the name.
-        self.listeners: list[Callable[[Record, Patch], None]] = []
+        self.on_record: list[Callable[[Record, Patch], None]] = []
         self.declared = COUNTERS  # with those that only nodes yet to be provided may have
         self._spares: dict[str, dict[Source, Record]] = {}
         self._postings = Postings()
@@ -99,7 +99,7 @@ class Index:
             if text is not None:
                 self._postings.add(record.name, key, text)
         record.apply(patch)
-        for listener in self.listeners:
+        for listener in self.on_record:
             listener(record, patch)
 
     def _elect(self, name: str) -> None:
@@ -125,7 +125,7 @@ class Index:
         source.names.add(name)
         for key, text in record.info.items():
             self._postings.add(name, key, text)
-        for listener in self.listeners:
+        for listener in self.on_record:
             listener(record, Patch(name, whole=True))
 
 

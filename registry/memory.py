@@ -25,7 +25,7 @@ class Memory:
                 index.apply(source, whole(record))
         self._saved = set(index.records)
         self._forgotten = database.setting("forgotten", list[str], [])
-        index.listeners.append(self._changed)
+        index.on_record.append(self._changed)
 
     def forget(self, name: str) -> None:
         self._index.remove(name)

@@ -35,7 +35,7 @@ class News:
     def __init__(self, mesh: Mesh, index: Index, directory: Path, trace_quota: int) -> None:
         self.history_path = directory / "history.jsonl"
         self.pass_on: Callable[[Lines, Lines, Lines], None] = lambda events, history, trace: None
-        self.history_listeners: list[Callable[[bytes], None]] = []
+        self.on_history: list[Callable[[bytes], None]] = []
         self._stream = secrets.token_hex(4)
         self._events: deque[bytes] = deque(maxlen=KEPT_EVENTS)
         self._count = 0
@@ -43,7 +43,7 @@ class News:
         self._states = {name: record.state for name, record in index.records.items()}
         self._history = LineFile(self.history_path)
         self._archive = Archive(mesh, index, directory / "trace", trace_quota)
-        index.listeners.append(self._server_changed)
+        index.on_record.append(self._server_changed)
         mesh.serve(GetNews, self._read_events)
         mesh.serve(ReadHistory, self._read_history)
 
@@ -81,7 +81,7 @@ class News:
         except OSError as error:
             log.warning("%d lines of history are lost: %s", len(lines), error.strerror)
         for line in lines:
-            for listener in self.history_listeners:
+            for listener in self.on_history:
                 listener(line)
 
     def _server_changed(self, record: Record, patch: Patch) -> None:

@@ -160,7 +160,3 @@ def spell_duration(seconds: float) -> str:
         count, rest = divmod(rest, size)
         parts += [f"{count}{unit}"] if count else []
     return "".join(parts)
-
-
-def spell_nodes(count: int) -> str:
-    return f"{count} node{'s' * (count != 1)}"

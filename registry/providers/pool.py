@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from uemfs.model.query import Query
 from uemfs.model.record import Record
-from uemfs.model.units import format_size
+from uemfs.model.units import format_count, format_size
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.identity import Identity
 from uemfs.registry.providers.hosts import node_name
@@ -21,7 +21,6 @@ from uemfs.registry.providers.interface import (
     Provider,
     expected,
     spell_duration,
-    spell_nodes,
     unmet,
 )
 from uemfs.registry.providers.lease import Lease
@@ -79,7 +78,7 @@ class Pool:
         if user and not Identity("", "node", self._users()).covers(user):
             raise Declined(f"its nodes would not serve {user}")
         if nodes > (most := self.provider.most_nodes):
-            raise Declined(f"{spell_nodes(nodes)} are lacking, and its limit is {most}")
+            raise Declined(f"{format_count(nodes, 'node')} are lacking, and its limit is {most}")
         if not self.is_surveyed:
             raise Declined(self._resting("") or "it is finding out what there is")
         now, offers = time.monotonic(), list[Offer]()
@@ -90,7 +89,7 @@ class Pool:
             taken.add(offers[-1].host)
         held = sum(len(lease.nodes) for lease in self.leases.values())
         if held + sum(offer.nodes for offer in offers) > most:
-            raise AtLimit(f"it has {spell_nodes(held)} already, and its limit is {most}")
+            raise AtLimit(f"it has {format_count(held, 'node')} already, and its limit is {most}")
         return offers
 
     def open(self, offer: Offer, query: Query, time_s: float, why: str) -> Lease:
@@ -234,7 +233,8 @@ def describe(offer: Offer) -> str:
     )
     tags = (f"{key}={value}" if value else key for key, value in offer.tags.items())
     length = [f"time={spell_duration(offer.time_s)}"] if offer.time_s else []
-    return f"{offer.host or spell_nodes(offer.nodes)} with {' '.join([*tags, *sizes, *length])}"
+    nodes = offer.host or format_count(offer.nodes, "node")
+    return f"{nodes} with {' '.join([*tags, *sizes, *length])}"
 
 
 def _key(offer: Offer) -> str:

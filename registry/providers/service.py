@@ -10,6 +10,7 @@ from itertools import islice
 
 from uemfs.model.query import Query, parse
 from uemfs.model.record import Patch, Record
+from uemfs.model.units import format_count
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.provided import Farewell
@@ -43,7 +44,7 @@ class Providers:
             *(it.settings.counters for it in providers)
         )
         office.reconsider = queue.on_round = self._reconsider
-        office.index.listeners.append(self._node_changed)
+        office.index.on_record.append(self._node_changed)
         office.mesh.serve(Farewell, self._hear_farewell)
         self._recover()
         office.tasks.start(self._decide_forever())
@@ -92,7 +93,7 @@ class Providers:
 
     async def close(self) -> None:
         """Allocations go on, to be found again."""
-        self._index.listeners.remove(self._node_changed)
+        self._index.on_record.remove(self._node_changed)
         await self._office.tasks.close()
         self._office.threads.shutdown(wait=False, cancel_futures=True)
         try:
@@ -198,7 +199,7 @@ class Providers:
 
     def _ask(self, pool: Pool, order: Order, nodes: int, jobs: int) -> list[Room]:
         query, want = order.query, order.want
-        why = f"since {jobs} job{'s' * (jobs != 1)} for {query} found no room"
+        why = f"since {format_count(jobs, 'job')} for {query} found no room"
         offers = pool.propose(query, want.user, want.time_s, nodes, jobs)
         leases = [pool.open(offer, query, want.time_s, why) for offer in offers]
         return [room for lease in leases for room in _promised(pool, lease)]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from uemfs.model.units import format_count
 from uemfs.registry.providers import programs
 from uemfs.registry.providers.interface import (
     MARGIN_S,
@@ -19,7 +20,6 @@ from uemfs.registry.providers.interface import (
     Progress,
     Provider,
     expected,
-    spell_nodes,
     unmet,
 )
 from uemfs.registry.providers.options import Options, Settings
@@ -167,7 +167,7 @@ class Slurm(Provider):
             raise Declined(f"no node of Slurm's has a feature or size for {fault or query}")
         features, (tags, hosts) = max(groups.items(), key=lambda group: len(group[1][1]))
         if len(hosts) < need.nodes:
-            raise Declined(f"Slurm has only {spell_nodes(len(hosts))} that would suit")
+            raise Declined(f"Slurm has only {format_count(len(hosts), 'node')} that would suit")
         others = {it.name for it in misfits if set(features) <= set(it.features)} - hosts.keys()
         return list(features), tags, list(hosts.values()), sorted(others)
 

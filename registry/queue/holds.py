@@ -39,7 +39,7 @@ class Holds:
         self._timer: asyncio.TimerHandle | None = None
         self._changes = Changes()
         self._tasks = Tasks()
-        index.listeners.append(self._node_changed)
+        index.on_record.append(self._node_changed)
 
     def want(self, holds: dict[str, list[Hold]]) -> None:
         self.wanted = holds
@@ -53,7 +53,7 @@ class Holds:
             await self._changes.until(lambda: not self._differing(), FLUSH_S)
 
     async def close(self) -> None:
-        self._index.listeners.remove(self._node_changed)
+        self._index.on_record.remove(self._node_changed)
         if self._timer:
             self._timer.cancel()
         await self._tasks.close()

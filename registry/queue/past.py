@@ -25,10 +25,10 @@ class Past:
 
     async def load(self) -> None:
         """Until a job has had to wait, nobody needs the history, and it costs nothing."""
-        if self._add not in self._news.history_listeners:
+        if self._add not in self._news.on_history:
             for line in await self.recent():
                 self._add(line)
-            self._news.history_listeners.append(self._add)
+            self._news.on_history.append(self._add)
 
     async def recent(self) -> list[bytes]:
         """The last lines of the history file."""

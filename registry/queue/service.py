@@ -43,7 +43,7 @@ class Queue:
         self._changes = Changes()
         self._tasks = Tasks()
         self._tasks.start(self._deal_forever())
-        index.listeners.append(self._node_changed)
+        index.on_record.append(self._node_changed)
         discipline.on_change = self._settings_changed
 
     def __len__(self) -> int:

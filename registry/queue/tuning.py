@@ -57,7 +57,7 @@ class Tuning:
         self._ended = 0  # jobs, since the history was last read
         self._changes = Changes()
         self._tasks = Tasks()
-        news.history_listeners.append(self._job_ended)
+        news.on_history.append(self._job_ended)
         if self._goal:
             self._tasks.start(self._tune_forever(searched=True))
 

@@ -10,7 +10,7 @@ from uemfs.cli.streams import copy, printable, read_input, show
 from uemfs.cli.syntax import Syntax
 from uemfs.client.address import find
 from uemfs.client.cluster import Cluster, connect
-from uemfs.client.loans import in_background
+from uemfs.client.loans import in_own_process
 from uemfs.client.session import Session
 from uemfs.client.text import command, join
 
@@ -66,7 +66,7 @@ def cat(arguments: list[str]) -> int:
 def write(arguments: list[str]) -> int:
     options, (path, *words) = _WRITE.parse(arguments)
     path = _in_tree(path)
-    with Cluster(Session(find(options.get("addr"))), in_background) as cluster:
+    with Cluster(Session(find(options.get("addr"))), in_own_process) as cluster:
         cluster.write(path, _content(path, words), append="append" in options)
     return 0
 

@@ -45,7 +45,7 @@ def in_threads(session: Session, verb: str, words: Sequence[str]) -> Loan:
     return lender
 
 
-def in_background(session: Session, verb: str, words: Sequence[str]) -> Loan:
+def in_own_process(session: Session, verb: str, words: Sequence[str]) -> Loan:
     """They are served after this program has left."""
     from uemfs.client.lender import LenderProcess
 

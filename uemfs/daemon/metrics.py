@@ -47,7 +47,7 @@ class Metrics:
         self._waits = [0] * (len(WAIT_BOUNDS_S) + 1)
         self._waited_s = self._cpu_s = 0.0
         self._decode = msgspec.json.Decoder(_Ended).decode
-        registry.news.history_listeners.append(self._count)
+        registry.news.on_history.append(self._count)
         host.mesh.serve(GetMetrics, self._text)
 
     def _count(self, line: bytes) -> None:

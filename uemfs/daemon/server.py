@@ -186,9 +186,15 @@ class Daemon:
             config.systems,
             config.noise_interval_s,
         )
-        node = Node(self._mesh, self._profile, self._database, options, self._labels.read)
+        node = Node(
+            self._mesh,
+            self._profile,
+            self._database,
+            options,
+            self._labels.read,
+            registry.news.record,
+        )
         self._labels.find(node.probed_tags | {"subnet": _subnet(self._mesh.addresses)})
-        node.recorder.write = registry.news.record
         await node.start()
         self._stack.push_async_callback(node.close)
         registry.on_forget.append(lambda note: node.forget_home(note.name))

@@ -14,7 +14,7 @@ import msgspec
 
 from uemfs.export import wire
 from uemfs.jobs.job import Job
-from uemfs.jobs.settings import MAX_EDITS, MAX_PATH_BYTES, require_no_command
+from uemfs.jobs.settings import MAX_PATH_BYTES, require_edit_left, require_no_command
 from uemfs.model import events
 from uemfs.model.commands import Command
 from uemfs.model.loan import MAX_LOANS, MAX_PATHS, Loan, is_plain
@@ -113,8 +113,7 @@ async def borrow(job: Job, command: Command) -> None:
             f"`{command.verb}` needs a client that serves the files: `uem mount`, `uem run`,"
             " `uem write` or the Python API",
         )
-    if job.edits >= MAX_EDITS:
-        raise OSError(errno.EDQUOT, f"a job's tags and settings may change {MAX_EDITS} times")
+    require_edit_left(job)
     require_no_command(job, "export` or `stage")
     (name,) = command.words
     token, _, server = name.partition("@")

@@ -66,7 +66,7 @@ class JobService:
         if run and state.started and is_one and (rank is not None or not _is_edited(state)):
             source = Member(node, run.placed.ticket, rank or 0)
         outcome = _outcome(state, rank)
-        return Brief(state.user, (0, state.size), node, resident.inputs.is_wanted, outcome, source)
+        return Brief(state.user, (0, state.size), node, outcome, source)
 
     async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
         resident, task = self._resident(request.part), request.part.task

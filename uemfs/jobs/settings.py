@@ -34,7 +34,7 @@ def require_no_command(job: Job, verb: str) -> None:
 def prepare(job: Job, command: Command) -> None:
     verb = command.verb
     require_no_command(job, verb)
-    _count_edit(job)
+    require_edit_left(job)
     if verb == "env":
         variables = _variables(command.arguments)
         _check_size(job.state.variables | variables)
@@ -52,12 +52,12 @@ def prepare(job: Job, command: Command) -> None:
 def inherit(job: Job, command: Command) -> None:
     """A mount sends this unasked, so once it is too late it is no error."""
     if not job.state.has_command and not job.state.outcome:
-        _count_edit(job)
+        require_edit_left(job)
         job.record(_inherited(*command.arguments))
 
 
 def tag(job: Job, command: Command) -> None:
-    _count_edit(job)
+    require_edit_left(job)
     state = job.state
     owned = tags.JOB_KEYS | (state.run.placed.amounts if state.run else {}).keys()
     job.record(events.Tagged(tags.changes(command.verb, command.words, state.tags, owned)))
@@ -70,7 +70,7 @@ def window_of(command: Command) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
-def _count_edit(job: Job) -> None:
+def require_edit_left(job: Job) -> None:
     if job.edits >= MAX_EDITS:
         raise OSError(errno.EDQUOT, f"a job's tags and settings may change {MAX_EDITS} times")
 

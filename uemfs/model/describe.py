@@ -13,7 +13,7 @@ from uemfs.model.outcome import Outcome
 from uemfs.model.record import Record
 from uemfs.model.resources import Amounts
 from uemfs.model.tags import escape
-from uemfs.model.units import format_number
+from uemfs.model.units import format_count, format_number
 
 HISTORY_FORMAT = 1
 SHELL = (b"/bin/sh", b"-c")
@@ -113,7 +113,7 @@ def server_status(record: Record, now: float) -> str:
     line = f"{record.name} {record.state} {hours}:{minutes:02}"
     if record.is_node:
         users = len({claim.user for claim in record.claims.values()})
-        line += f", {users} user{'s' * (users != 1)}, load average: {record.load:.2f}"
+        line += f", {format_count(users, 'user')}, load average: {record.load:.2f}"
     return line + "\n"
 
 

@@ -57,6 +57,10 @@ def format_number(value: float) -> str:
     return f"{value:.3f}".rstrip("0").rstrip(".")
 
 
+def format_count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def format_size(size: int) -> str:
     for power, prefix in reversed(list(enumerate(_PREFIXES.upper(), 1))):
         if size >= 1024**power:

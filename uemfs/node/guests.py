@@ -42,7 +42,7 @@ class GuestBook:
             await self._members.changes.until(lambda: grant.freed or _outcome(grant, ranks))
         span = (ranks[0], ranks[-1] + 1) if ranks else (0, 0)
         source = Member(self._node, grant.ticket, ranks[0]) if len(ranks) == 1 else None
-        return Brief(grant.user, span, self._node, False, _outcome(grant, ranks), source)
+        return Brief(grant.user, span, self._node, _outcome(grant, ranks), source)
 
     async def _info(self, request: GuestInfo, origin: Origin) -> dict[str, str]:
         grant, ranks = await self._find(request.part)

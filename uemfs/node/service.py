@@ -10,6 +10,7 @@ from pathlib import Path
 from uemfs.model.commands import Command
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts
+from uemfs.model.trace import Activity
 from uemfs.node import probe
 from uemfs.node.activity.figures import Figures
 from uemfs.node.activity.manager import Manager
@@ -69,6 +70,7 @@ class Node:
         database: Database,
         options: NodeOptions,
         show_system: Callable[[Mapping[str, str]], None],
+        archive: Callable[[Activity], None],
     ) -> None:
         machine = probe.probe(options.sysroot)
         self.probed_tags = machine.tags
@@ -95,11 +97,11 @@ class Node:
         )
         ledger = Ledger(profile, totals | options.declared)
         self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
-        self.sampler = Sampler(self._members, options.state / "members")
+        self._sampler = Sampler(self._members, options.state / "members")
         self._splices, self._pmi = Splices(mesh, self._members), Pmi(mesh, self._members)
-        self.recorder = Recorder(mesh.name, self._members, self.sampler, system)
-        Figures(profile, self._members, self.sampler)
-        self._manager = Manager(profile, self._members, self._runner, system, self.sampler)
+        self._recorder = Recorder(mesh.name, self._members, self._sampler, system, archive)
+        Figures(profile, self._members, self._sampler)
+        self._manager = Manager(profile, self._members, self._runner, system, self._sampler)
         self._borrower = Borrower(
             mesh, self._members, options.state / "borrowed", options.stage_cache
         )
@@ -134,12 +136,12 @@ class Node:
         self._tasks.start(self._keeper.noise.watch(self._options.noise_interval_s))
         self._tasks.start(self._watch_load())
         self._tasks.start(self.sweeper.run())
-        self._tasks.start(self.sampler.run())
+        self._tasks.start(self._sampler.run())
 
     async def close(self) -> None:
         """Jobs run on, to be adopted."""
         await self._tasks.close()
-        self.recorder.close()
+        self._recorder.close()
         await self._manager.close()
         await self._keeper.close()
         await self._splices.close()

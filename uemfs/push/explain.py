@@ -1,5 +1,6 @@
 """A plan as a graph for people."""
 
+from uemfs.model.units import format_count
 from uemfs.push.plan import FAN_IN, FAN_OUT, HASH, PIPE, Plan
 from uemfs.push.records import Format, Records
 
@@ -13,12 +14,12 @@ def graph(plan: Plan, records: Records) -> list[str]:
             links = [it for it in plan.links if it.receiver.stage == index and not it.is_lifeline]
             splices = sum(1 for it in links if it.to_fd)
             kinds = {"splice": splices, "local pipe": len(links) - splices}
-            counts = " and ".join(_count(n, kind) for kind, n in kinds.items() if n)
+            counts = " and ".join(format_count(n, kind) for kind, n in kinds.items() if n)
             lines.append(f"  {stage.joint:<3}  {_doing(stage.joint, records, format)}: {counts}")
         ranks = sorted({plan.rank_of[it] for it in plan.members(index)})
         place = f"rank{'s' * (len(ranks) > 1)} {','.join(map(str, ranks))}"
         lines.append(
-            f"stage {index + 1}: {stage.title}  [{_count(stage.width, 'member')}, {place}]"
+            f"stage {index + 1}: {stage.title}  [{format_count(stage.width, 'member')}, {place}]"
         )
     return lines
 
@@ -31,7 +32,3 @@ def _doing(joint: str, records: Records, format: Format) -> str:
         FAN_IN: f"fan-in, merged by {records.module}" if format.merge else "fan-in",
         HASH: f"hash pipe on {f'the key of {records.module}' if format.key else key}",
     }[joint]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -11,6 +11,7 @@ from uemfs.model.commands import Command
 from uemfs.model.names import home_of
 from uemfs.model.query import Terms, parse
 from uemfs.model.record import Record
+from uemfs.model.units import format_count
 from uemfs.peer.messages.home import CommandJob, FindJobs, Part
 from uemfs.peer.messages.registry import Explain, Fetch, Homes, Select, Sense
 from uemfs.peer.messages.server import CommandServer
@@ -71,7 +72,7 @@ class Matches:
         text = await self.visit.ask_top(Explain(self.terms, self.sense))
         if self.sense == "search" and self.admits("job"):
             count = len(await self.jobs("id"))
-            text = f"{text.rstrip()} and {count} job{'s' * (count != 1)}\n"
+            text = f"{text.rstrip()} and {format_count(count, 'job')}\n"
         return "".join(f"{tags.escape(line)}\n" for line in text.rstrip("\n").split("\n"))
 
     async def _records(self) -> list[Record]:

@@ -19,9 +19,15 @@ ALIKE = 0.2  # samples that differ by less, in CPUs or as a share, are stored as
 
 
 class Recorder:
-    def __init__(self, node: str, members: Members, sampler: Sampler, system: System) -> None:
-        self.write: Callable[[trace.Activity], None] = lambda line: None
-        self._node, self._system = node, system
+    def __init__(
+        self,
+        node: str,
+        members: Members,
+        sampler: Sampler,
+        system: System,
+        write: Callable[[trace.Activity], None],
+    ) -> None:
+        self._node, self._system, self._write = node, system, write
         self._logs: dict[Grant, _Log] = {}
         members.on_process.append(self._spawned)
         members.on_freed.append(self._freed)
@@ -30,7 +36,7 @@ class Recorder:
 
     def close(self) -> None:
         for log in self._logs.values():
-            self.write(log.take())
+            self._write(log.take())
 
     def _spawned(self, grant: Grant, rank: int, process: Process) -> None:
         if rank in grant.pinned:
@@ -49,7 +55,7 @@ class Recorder:
             log = self._log(grant)
             log.add(members)
             if log.is_due():
-                self.write(log.take())
+                self._write(log.take())
 
     def _assigned(self, change: Assignment) -> None:
         if not change.grant.freed:
@@ -58,7 +64,7 @@ class Recorder:
     def _freed(self, grant: Grant) -> None:
         if grant.started:
             self._log(grant).end(grant)
-            self.write(self._logs.pop(grant).take())
+            self._write(self._logs.pop(grant).take())
 
     def _log(self, grant: Grant) -> "_Log":
         if grant not in self._logs:

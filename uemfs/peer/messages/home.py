@@ -27,7 +27,6 @@ class Brief(msgspec.Struct, omit_defaults=True):
     user: str
     ranks: tuple[int, int] = (0, 0)  # as for range()
     node: str = ""  # that of its first member
-    takes_input: bool = False
     outcome: Outcome | None = None
     source: Member | None = None  # whose output, byte for byte, is the part's; else it is merged
 
