@@ -16,8 +16,8 @@ from benchmarks.cluster import LocalCluster
 from benchmarks.report import Report, seconds
 from uemfs.policies import logs
 from uemfs.policies.settings import Settings, check
-from uemfs.policies.simulator import replay
-from uemfs.policies.trace import Trace, prepare
+from uemfs.policies.simulation.simulator import replay
+from uemfs.policies.simulation.trace import Trace, prepare
 
 RESOLUTION = 600  # events lie at least this part of the schedule apart
 PASSING = 200  # short jobs that are timed

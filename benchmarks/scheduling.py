@@ -11,11 +11,11 @@ from pathlib import Path
 from benchmarks.report import Report
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
-from uemfs.policies.metrics import measure
 from uemfs.policies.settings import Settings, check
-from uemfs.policies.simulator import replay
-from uemfs.policies.trace import Trace, prepare
-from uemfs.policies.tuner import tune
+from uemfs.policies.simulation.metrics import measure
+from uemfs.policies.simulation.simulator import replay
+from uemfs.policies.simulation.trace import Trace, prepare
+from uemfs.policies.simulation.tuner import tune
 
 KTH = "KTH-SP2-1996-2.1-cln.swf.gz"
 RICC = "RICC-2010-2.swf.gz"

@@ -18,7 +18,7 @@ from uemfs.model.names import home_of
 from uemfs.model.outcome import Outcome
 from uemfs.model.record import Facts, Patch, Record
 from uemfs.model.resources import Claim, Ticket
-from uemfs.node.reports import FIRST_REPORT_S
+from uemfs.node.grants.reports import FIRST_REPORT_S
 from uemfs.peer.channel import Answers, Channel, Envelope, encode
 from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.peer.link import Link

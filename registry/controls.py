@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.server import CommandPolicy, PolicyInfo
 from uemfs.registry.hierarchy import Hierarchy
-from uemfs.registry.placement import Placement
+from uemfs.registry.placing.placement import Placement
 from uemfs.registry.queue.discipline import Discipline
 from uemfs.registry.queue.service import Queue
 from uemfs.registry.queue.tuning import Tuning

@@ -14,7 +14,7 @@ from uemfs.peer.messages.registry import Explain, Feasible, Fetch, Homes, Select
 from uemfs.registry.explain import explain, never
 from uemfs.registry.index import Index
 from uemfs.registry.matching import servers_for
-from uemfs.registry.placement import Placement
+from uemfs.registry.placing.placement import Placement
 
 if TYPE_CHECKING:
     from uemfs.registry.providers.service import Providers

@@ -11,20 +11,20 @@ from uemfs.peer.messages.registry import Forget, WasForgotten
 from uemfs.peer.messages.server import Forgotten
 from uemfs.peer.profile import Profile
 from uemfs.policies.settings import Settings
-from uemfs.registry.apps import Apps
 from uemfs.registry.controls import Controls
 from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
 from uemfs.registry.memory import Memory
 from uemfs.registry.news import News
-from uemfs.registry.placement import Placement
-from uemfs.registry.placer import Placer
+from uemfs.registry.placing.apps import Apps
+from uemfs.registry.placing.placement import Placement
+from uemfs.registry.placing.placer import Placer
+from uemfs.registry.placing.retuning import Retuner
+from uemfs.registry.placing.scheduler import Scheduler
 from uemfs.registry.queue.discipline import Discipline
 from uemfs.registry.queue.holds import Fence, Holds
 from uemfs.registry.queue.service import Queue
 from uemfs.registry.queue.tuning import Tuning
-from uemfs.registry.retuning import Retuner
-from uemfs.registry.scheduler import Scheduler
 from uemfs.registry.search import Search
 from uemfs.registry.views import ViewStore
 from uemfs.registry.worker import Worker

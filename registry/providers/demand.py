@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from uemfs.model.record import Record
-from uemfs.registry.placer import Order
+from uemfs.registry.placing.placer import Order
 from uemfs.registry.providers.lease import Lease
 
 MAX_KINDS = 200  # of job, that one round looks at

@@ -14,7 +14,7 @@ from uemfs.model.units import format_count
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.provided import Farewell
-from uemfs.registry.placer import Order, Placer
+from uemfs.registry.placing.placer import Order, Placer
 from uemfs.registry.providers.demand import Filling, Room, kinds
 from uemfs.registry.providers.interface import Declined, Provider, spell_duration
 from uemfs.registry.providers.lease import Lease

@@ -13,7 +13,7 @@ from uemfs.policies.decision import estimate
 from uemfs.policies.nodes import Addition, Demand, Nodes, Step
 from uemfs.policies.waiting import Job, Waiting
 from uemfs.registry.index import Index
-from uemfs.registry.placer import Order, Placer
+from uemfs.registry.placing.placer import Order, Placer
 from uemfs.registry.queue.discipline import Discipline
 from uemfs.registry.queue.holds import Holds
 from uemfs.registry.queue.line import Info, Line, Waiter

@@ -10,7 +10,7 @@ from itertools import islice
 
 from uemfs.registry.explain import never, not_now
 from uemfs.registry.index import Index
-from uemfs.registry.placer import Order, Placer, Plan
+from uemfs.registry.placing.placer import Order, Placer, Plan
 
 MAX_EXPLAINED = 200
 MAX_LOOKS = 10_000

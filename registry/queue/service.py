@@ -16,12 +16,12 @@ from uemfs.model.record import Patch, Record
 from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.policies import queues
 from uemfs.registry.index import Index
-from uemfs.registry.placer import Order, Placer, Plan
+from uemfs.registry.placing.placer import Order, Placer, Plan
+from uemfs.registry.placing.retuning import Retuner
 from uemfs.registry.queue.batch import Batch
 from uemfs.registry.queue.discipline import Discipline
 from uemfs.registry.queue.holds import Holds
 from uemfs.registry.queue.line import Info, Line
-from uemfs.registry.retuning import Retuner
 
 REST_SHARE = 3  # after a fruitless round, rest this many times as long as it took
 MAX_REST_S = 0.5

@@ -12,7 +12,7 @@ from uemfs.policies.nodes import Demand
 from uemfs.policies.settings import Settings
 from uemfs.registry.index import Index
 from uemfs.registry.matching import lack
-from uemfs.registry.placer import Order, Placer
+from uemfs.registry.placing.placer import Order, Placer
 
 _MOST_REMEMBERED = 1000
 _CHANGING = MEASURED | live.NODE_KEYS

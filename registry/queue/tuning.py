@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 
 from uemfs.peer.concurrency import Changes, Tasks
-from uemfs.policies.goal import metric_name, parse_bound
 from uemfs.policies.settings import Settings
+from uemfs.policies.simulation.goal import metric_name, parse_bound
 from uemfs.registry.index import Index
 from uemfs.registry.news import News
 from uemfs.registry.queue.discipline import Discipline

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from uemfs.cli.cluster import up
+from uemfs.cli.admin.cluster import up
 from uemfs.daemon import config
 from uemfs.daemon.local.directory import Directory
 from uemfs.daemon.local.plan import plan

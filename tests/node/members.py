@@ -6,8 +6,8 @@ import os
 import pwd
 from pathlib import Path
 
-from uemfs.node.launch import Launch
-from uemfs.node.runner import Runner
+from uemfs.node.running.launch import Launch
+from uemfs.node.running.runner import Runner
 
 ME = pwd.getpwuid(os.geteuid()).pw_name
 

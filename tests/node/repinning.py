@@ -7,7 +7,7 @@ import sys
 
 from tests.node.members import Node
 from uemfs.node.activity.pinning import Move, Pinner
-from uemfs.node.files import Files
+from uemfs.node.running.files import Files
 
 FIRST, LAST = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 THREADED = """

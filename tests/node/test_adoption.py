@@ -11,8 +11,8 @@ import pytest
 from tests.node import daemon
 from tests.node.members import ME, Node, state_of
 from tests.support.waiting import eventually
-from uemfs.node import shepherds
-from uemfs.node.launch import Launch
+from uemfs.node.running import shepherds
+from uemfs.node.running.launch import Launch
 
 SAYS_WHO = "echo $PPID; echo $$; "
 

@@ -16,7 +16,7 @@ from tests.node.members import Node, state_of
 from tests.support.guest import run_in_host_root
 from tests.support.needs import need, need_program, need_root
 from tests.support.waiting import eventually
-from uemfs.node.files import Files, keys_in
+from uemfs.node.running.files import Files, keys_in
 
 MIB = 1 << 20
 LAST_CPU = max(os.sched_getaffinity(0))

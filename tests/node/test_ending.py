@@ -11,7 +11,7 @@ import pytest
 
 from tests.node.members import state_of
 from tests.support.waiting import eventually
-from uemfs.node import runner, shepherds
+from uemfs.node.running import runner, shepherds
 
 # Prints four pids: a child, a grandchild, a daemon in its own session, and one deaf to TERM.
 FAMILY = """

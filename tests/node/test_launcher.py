@@ -4,8 +4,8 @@ import pytest
 
 from uemfs.model.events import Inherited, Settings
 from uemfs.model.resources import Ticket, Want
-from uemfs.node.grant import Deed
-from uemfs.node.launcher import Launcher
+from uemfs.node.grants.grant import Deed
+from uemfs.node.grants.launcher import Launcher
 from uemfs.node.systems import profiles
 from uemfs.node.systems.sysroot import Sysroot
 from uemfs.node.systems.system import System

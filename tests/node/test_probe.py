@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.needs import need, need_program, need_root
 from uemfs.node import probe
-from uemfs.node.hierarchy import own_place
+from uemfs.node.running.hierarchy import own_place
 
 UUIDS = [f"GPU-{digit * 8}-0000-0000-0000-000000000000" for digit in "abcd"]
 LISTING = "".join(f"echo '{index}, {uuid}'\n" for index, uuid in enumerate(UUIDS))

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.workloads import crowd, swf, trace_of
 from uemfs.policies.settings import check
-from uemfs.policies.tuner import tune
+from uemfs.policies.simulation.tuner import tune
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 UEM = [sys.executable, "-c", "import sys, uemfs.cli; sys.exit(uemfs.cli.main())"]

@@ -8,8 +8,8 @@ import pytest
 from tests.support.workloads import crowd, starts
 from uemfs.policies.disciplines import weighted
 from uemfs.policies.history import SHARE_HALF_LIFE_S, History
-from uemfs.policies.processors import Processors
 from uemfs.policies.settings import check
+from uemfs.policies.simulation.processors import Processors
 from uemfs.policies.waiting import Job, Waiting
 
 HOUR = 3600

@@ -12,8 +12,8 @@ from uemfs.policies.decision import decide, estimate
 from uemfs.policies.history import History
 from uemfs.policies.machine import SOME_DAY
 from uemfs.policies.nodes import Demand, Nodes
-from uemfs.policies.processors import Processors
 from uemfs.policies.settings import check
+from uemfs.policies.simulation.processors import Processors
 from uemfs.policies.waiting import Job, Waiting
 
 

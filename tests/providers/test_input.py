@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from uemfs.cli.cluster import up
+from uemfs.cli.admin.cluster import up
 from uemfs.daemon import config
 from uemfs.daemon.local import providing
 from uemfs.daemon.provided.arrival import dismiss, read_papers
 from uemfs.model.query import parse
 from uemfs.model.record import Facts
 from uemfs.model.resources import Want
-from uemfs.node.ledger import Ledger
+from uemfs.node.grants.ledger import Ledger
 from uemfs.peer.profile import Profile
 from uemfs.registry.providers import ledger, slurm
 from uemfs.registry.providers.hostlist import expand

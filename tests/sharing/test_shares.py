@@ -11,8 +11,8 @@ from uemfs.node.activity.shares import Bid, Share, divide
 from uemfs.policies.decision import decide, estimate
 from uemfs.policies.history import History
 from uemfs.policies.nodes import Addition
-from uemfs.policies.processors import Processors
 from uemfs.policies.settings import check
+from uemfs.policies.simulation.processors import Processors
 from uemfs.policies.waiting import Job, Waiting
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.matching import STUDY, compare, study
-from uemfs.cli.simulate import simulate
+from uemfs.cli.analysis.simulate import simulate
 
 SMALL = """
 [nodes.fast]

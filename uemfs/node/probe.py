@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from uemfs.node.hierarchy import own_place
+from uemfs.node.running.hierarchy import own_place
 
 GPU_QUERY_TIMEOUT_S = 10.0
 _GPU_QUERY = ("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")

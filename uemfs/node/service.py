@@ -16,21 +16,21 @@ from uemfs.node.activity.figures import Figures
 from uemfs.node.activity.manager import Manager
 from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Sampler
-from uemfs.node.availability import Availability
 from uemfs.node.borrowing.service import Borrower
-from uemfs.node.grant import Deeds, Grant
-from uemfs.node.guests import GuestBook
-from uemfs.node.launcher import Launcher
-from uemfs.node.ledger import Ledger
-from uemfs.node.members import Members
-from uemfs.node.output import Output
-from uemfs.node.pmi import Pmi
-from uemfs.node.preemption import Preemption
-from uemfs.node.reports import Reports
-from uemfs.node.runner import Runner
+from uemfs.node.grants.availability import Availability
+from uemfs.node.grants.grant import Deeds, Grant
+from uemfs.node.grants.guests import GuestBook
+from uemfs.node.grants.launcher import Launcher
+from uemfs.node.grants.ledger import Ledger
+from uemfs.node.grants.members import Members
+from uemfs.node.grants.preemption import Preemption
+from uemfs.node.grants.reports import Reports
+from uemfs.node.grants.sweeper import Sweeper
+from uemfs.node.joints.pmi import Pmi
+from uemfs.node.joints.splices import Splices
+from uemfs.node.running.output import Output
+from uemfs.node.running.runner import Runner
 from uemfs.node.shepherd import wire
-from uemfs.node.splices import Splices
-from uemfs.node.sweeper import Sweeper
 from uemfs.node.systems import profiles
 from uemfs.node.systems.keeper import Keeper
 from uemfs.node.systems.loads import Loads

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from uemfs.model import trace
-from uemfs.policies.metrics import SLOWDOWN_BOUND_S
+from uemfs.policies.simulation.metrics import SLOWDOWN_BOUND_S
 from uemfs.trace.intervals import Ranges, Steps, smoothed, summed
 from uemfs.trace.lines import UNFINISHED
 

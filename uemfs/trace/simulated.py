@@ -9,7 +9,7 @@ from uemfs.model.resources import want_of
 from uemfs.model.tags import escape
 from uemfs.policies.modelled.model import Model
 from uemfs.policies.modelled.replay import Placed
-from uemfs.policies.trace import Trace
+from uemfs.policies.simulation.trace import Trace
 from uemfs.trace.lines import Lines
 
 MACHINE = "machine"  # a replay of a log knows processors, and no boundaries between nodes

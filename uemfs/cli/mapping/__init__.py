@@ -1,1 +1,1 @@
-"""The parts of `uem map`."""
+"""`uem map`, and its parts."""

@@ -15,11 +15,11 @@ from urllib.parse import quote, unquote
 
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket
-from uemfs.node import endings
-from uemfs.node.files import Files, keys_in
-from uemfs.node.output import Output
-from uemfs.node.process import Process
-from uemfs.node.reports import consult
+from uemfs.node.grants.reports import consult
+from uemfs.node.running import endings
+from uemfs.node.running.files import Files, keys_in
+from uemfs.node.running.output import Output
+from uemfs.node.running.process import Process
 from uemfs.node.service import Node
 from uemfs.node.shepherd.wire import STREAMS
 from uemfs.peer.mesh import Mesh, Origin

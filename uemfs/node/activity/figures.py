@@ -6,8 +6,8 @@ from uemfs.model.live import Reading
 from uemfs.model.units import format_number
 from uemfs.node.activity.sampler import Sampler
 from uemfs.node.activity.samples import Assignment, Sample
-from uemfs.node.grant import Grant
-from uemfs.node.members import Members
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.members import Members
 from uemfs.peer.profile import Profile
 
 # A smaller change waits for the next regular report to the job's home.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from uemfs.node.activity import procfs
 from uemfs.node.activity.procfs import Stat
 from uemfs.node.activity.samples import Sample, Thread
-from uemfs.node.grant import Grant
+from uemfs.node.grants.grant import Grant
 
 _RUNNABLE, _ZOMBIE = b"R", b"Z"
 

@@ -15,9 +15,10 @@ from uemfs.node.activity.pinning import Move, Pinner
 from uemfs.node.activity.sampler import Pace, Sampler
 from uemfs.node.activity.samples import Sample
 from uemfs.node.activity.shares import Bid, Share, divide
-from uemfs.node.grant import Grant
-from uemfs.node.members import Members
-from uemfs.node.runner import Process, Runner
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.members import Members
+from uemfs.node.running.process import Process
+from uemfs.node.running.runner import Runner
 from uemfs.node.systems.system import System
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.profile import Profile

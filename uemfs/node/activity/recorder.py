@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from uemfs.model import trace
 from uemfs.node.activity.sampler import Sampler
 from uemfs.node.activity.samples import Assignment, Sample, Thread
-from uemfs.node.grant import Grant
-from uemfs.node.members import Members
-from uemfs.node.runner import Process
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.members import Members
+from uemfs.node.running.process import Process
 from uemfs.node.systems.system import System
 
 # A long job's lines come a tenth of its age apart, within these bounds. A crash loses the rest.

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from uemfs.node.activity.census import Census
 from uemfs.node.activity.gauge import Gauge
 from uemfs.node.activity.samples import Assignment, Sample
-from uemfs.node.files import Files, Record
-from uemfs.node.grant import Grant
-from uemfs.node.members import Members
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.members import Members
+from uemfs.node.running.files import Files, Record
 
 _LEAST_USE_CPUS = 0.25  # members that sleep are still looked at
 _MOST_CREDIT_S = 0.01  # so that one costly round, as the first is, does not hold up the next

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from uemfs.node.grant import Grant
+from uemfs.node.grants.grant import Grant
 
 
 class Thread(NamedTuple):

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from uemfs.export import manifest, wire
 from uemfs.model.resources import Ticket
 from uemfs.node.borrowing.cache import Cache
-from uemfs.node.members import Members
+from uemfs.node.grants.members import Members
 from uemfs.peer.concurrency import Tasks, patiently
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.loans import AskLender, FetchBlock

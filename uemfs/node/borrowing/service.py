@@ -15,12 +15,12 @@ from uemfs.export import manifest, wire
 from uemfs.export.manifest import BLOCK_BYTES, MAX_MANIFEST_BYTES, Entry
 from uemfs.model.loan import is_plain
 from uemfs.model.resources import Ticket
-from uemfs.node.accounts import Account
 from uemfs.node.borrowing.blocks import Blocks, upstream_of
 from uemfs.node.borrowing.scratch import Scratch
-from uemfs.node.grant import Grant
-from uemfs.node.launch import Borrowing, Launch
-from uemfs.node.members import Members
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.members import Members
+from uemfs.node.running.accounts import Account
+from uemfs.node.running.launch import Borrowing, Launch
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.loans import FetchBlock
 

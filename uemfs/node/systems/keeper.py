@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from uemfs.model.resources import Amounts
 from uemfs.model.systems import retuning_in, retuning_reason, retunings
 from uemfs.model.tags import comparable
-from uemfs.node.availability import Availability
-from uemfs.node.ledger import Ledger
+from uemfs.node.grants.availability import Availability
+from uemfs.node.grants.ledger import Ledger
 from uemfs.node.systems.noise import Noise
 from uemfs.node.systems.system import Setup, System
 from uemfs.peer.concurrency import Tasks

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from contextlib import suppress
 
-from uemfs.node.ledger import Ledger
+from uemfs.node.grants.ledger import Ledger
 from uemfs.node.systems.system import System
 
 STEP_CPUS = 0.25  # a smaller change is not worth telling every registry above

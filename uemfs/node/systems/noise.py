@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from uemfs.node.ledger import Ledger
+from uemfs.node.grants.ledger import Ledger
 from uemfs.node.systems.system import System
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.profile import Profile

@@ -1,0 +1,103 @@
+"""Replay a trace under a discipline."""
+
+from dataclasses import replace
+from heapq import heappop, heappush
+from math import inf
+
+from uemfs.policies import plugins
+from uemfs.policies.disciplines import Decide
+from uemfs.policies.history import History
+from uemfs.policies.settings import Settings
+from uemfs.policies.simulation.processors import Processors
+from uemfs.policies.simulation.trace import Trace
+from uemfs.policies.waiting import Job, Waiting
+
+_WEEK_S = 7 * 86400
+
+
+def replay(trace: Trace, settings: Settings) -> list[float]:
+    """When each of the trace's jobs starts. ValueError if the discipline leaves some for ever.
+
+    At each instant, jobs end, then jobs arrive, then the discipline decides once.
+    """
+    decide: Decide = settings.load().decide
+    jobs, runs, values = trace.jobs, trace.runs, settings.parameters
+    if settings.queues:  # a search changes their priorities from one replay to the next
+        for job in jobs:
+            job.prioritise(settings.queues[job.queue].priority)
+    waiting, history = Waiting(), History()
+    machine = Processors(waiting, trace.processors, trace.per_node)
+    shifts = _Shifts(replace(settings, zone=trace.zone or settings.zone), trace, machine)
+    arrivals = [*(job.submitted for job in jobs), inf]
+    starts = [inf] * len(jobs)
+    running: list[tuple[float, int]] = [(inf, -1)]  # a heap of (end, index)
+    first, arrived, left = jobs[0].number, 0, len(jobs)
+    change = last_event = arrivals[0]  # the first shift begins with the first job
+    while left:
+        now = running[0][0] if running[0][0] < arrivals[arrived] else arrivals[arrived]
+        if now == inf and change > last_event + 2 * _WEEK_S:
+            raise ValueError(
+                f"{settings.discipline} leaves {left} jobs waiting on an idle machine;"
+                " a job starts only if `decide` calls machine.start(job)"
+            )
+        if change <= now:
+            # With nobody waiting, the shifts in between make no difference.
+            now = change if waiting.leaders or shifts.shut_out else now
+            waiting, change = shifts.change(now)
+        while running[0][0] <= now:
+            index = heappop(running)[1]
+            job, last_event = jobs[index], now
+            machine.give_back(job.size, starts[index] + job.limit)
+            history.add(job, runs[index], now)
+        while arrivals[arrived] <= now:
+            job, last_event = jobs[arrived], now
+            arrived += 1
+            if job.queue in shifts.closed:
+                shifts.shut_out.append(job)
+            else:
+                waiting.add(job)
+        # Disciplines keep no memory, so a decision that can start nothing can be left out.
+        free = machine.free
+        for job in waiting.leaders:
+            if job.size <= free:
+                break
+        else:
+            continue
+        machine.begin(now)
+        try:
+            decide(now, waiting, machine, history, values)
+        except Exception as error:
+            cause = plugins.fault(error, settings.load().__file__)
+            raise ValueError(f"the discipline {settings.discipline} failed: {cause}") from error
+        for job in machine.started:
+            index = job.number - first
+            starts[index] = now
+            heappush(running, (now + runs[index], index))
+            left -= 1
+    return starts
+
+
+class _Shifts:
+    """Opens and closes queues, and keeps processors back in the prime shift."""
+
+    def __init__(self, settings: Settings, trace: Trace, machine: Processors) -> None:
+        self.closed: set[str] = set()
+        self.shut_out: list[Job] = []
+        self._settings, self._trace, self._machine = settings, trace, machine
+        self._kept: tuple[int, float] | None = None
+
+    def change(self, now: float) -> tuple[Waiting, float]:
+        """Who may start from now on, and until when that holds."""
+        settings, machine = self._settings, self._machine
+        self.closed = {name for name in settings.queues if not settings.is_open(name, now)}
+        jobs = [*machine.waiting, *self.shut_out]
+        self.shut_out = [job for job in jobs if job.queue in self.closed]
+        machine.waiting = Waiting(job for job in jobs if job.queue not in self.closed)
+        if self._kept:
+            machine.give_back(*self._kept)
+        nodes, until = settings.kept_nodes(now)
+        size = min(round(nodes * self._trace.per_node), self._trace.processors)
+        self._kept = (size, until) if size else None
+        if self._kept:
+            machine.take(*self._kept)  # to a discipline, one more running job
+        return machine.waiting, settings.next_change(now)

@@ -1,0 +1,1 @@
+"""Choosing nodes for a job and reserving them, under the placement policy in force."""

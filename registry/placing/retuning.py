@@ -1,0 +1,121 @@
+"""Having idle nodes change their systems for the jobs that wait, where their admins allow it.
+
+Nothing is remembered here: a node that is changing, or has failed to, says so as its `reason`.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from operator import attrgetter
+
+from uemfs.model.record import Record
+from uemfs.model.systems import retuning_in, retunings
+from uemfs.model.terms import Word
+from uemfs.peer.concurrency import Tasks
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.node import Retune
+from uemfs.registry.index import Index
+from uemfs.registry.matching import lack
+from uemfs.registry.placing.placer import Order, Placer
+
+MAX_FAILURES = 3  # nodes left drained by one change, so that a bad command cannot drain them all
+
+_RETUNABLE = Word("retunable", "retunable")
+
+Change = tuple[str, str]  # a parameter and its value
+
+
+class Retuner:
+    def __init__(self, mesh: Mesh, index: Index, placer: Placer) -> None:
+        self.awaited: dict[str, str] = {}  # by job: the reason for its wait
+        self._mesh, self._index, self._placer = mesh, index, placer
+        self._asked: dict[str, Change] = {}  # by node, until it answers
+        self._tasks = Tasks()
+
+    def consider(self, orders: Iterable[Order]) -> None:
+        """Older jobs first. A node that suits one is not changed for another."""
+        index, self.awaited = self._index, {}
+        found = index.select([_RETUNABLE], index.names_of("node"))
+        ours = (node for node in found if not index.sources[node.name].is_peer)
+        nodes = list(map(self._placer.as_promised, ours))  # a job may be on its way to one
+        if not nodes:
+            return
+        nodes.sort(key=attrgetter("name"))
+        changes = (retuning_in(node.info.get("reason", "")) for node in nodes)
+        failures = Counter(change[:2] for change in changes if change and change[2])
+        barred = {change for change, count in failures.items() if count >= MAX_FAILURES}
+        kinds: dict[object, list[Order]] = {}
+        for order in sorted(orders, key=attrgetter("submitted")):
+            kinds.setdefault((order.want.user, order.query.terms), []).append(order)
+        keys = {key for node in nodes for key, _ in retunings(node.info)}
+        for alike in kinds.values():
+            if any(term.key in keys for term in alike[0].query.filters):
+                nodes = self._provide(alike, nodes, barred)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _provide(
+        self, alike: list[Order], nodes: list[Record], barred: set[Change]
+    ) -> list[Record]:
+        """Returns the nodes that are left for younger jobs."""
+        order, index = alike[0], self._index
+        found = index.select(order.query.filters, index.names_of("node"))
+        matching = map(self._placer.as_promised, found)
+        suited = [
+            node for node in matching if _is_ready(node, order) and node.name not in self._asked
+        ]
+        coming = [
+            it for it in nodes if (change := self._under_way(it)) and _serves(it, change, order)
+        ]
+        possible = [
+            (node, change)
+            for node in nodes
+            if node.state == "up" and node.name not in self._asked and not _is_ready(node, order)
+            if (change := _change_for(node, order, barred))
+        ]
+        if len(suited) + len(coming) + len(possible) < order.query.num:
+            return nodes
+        missing = len(alike) * order.query.num - len(coming) - sum(not it.claims for it in suited)
+        idle = [(node, change) for node, change in possible if not (node.claims or node.holds)]
+        for node, change in idle[: max(missing, 0)]:
+            self._asked[node.name] = change
+            self._tasks.start(self._ask(node.name, change))
+            coming.append(node)
+        if coming or (possible and len(suited) < order.query.num):
+            names = ", ".join(node.name for node in coming[:5])
+            reason = f"waiting for {names or 'an idle node'} to retune"
+            self.awaited |= dict.fromkeys((each.want.job for each in alike), reason)
+        kept = {node.name for node in (*suited, *coming)}
+        return [node for node in nodes if node.name not in kept]
+
+    def _under_way(self, node: Record) -> Change | None:
+        shown = retuning_in(node.info.get("reason", "")) if node.state == "drained" else None
+        return self._asked.get(node.name) or (shown[:2] if shown and not shown[2] else None)
+
+    async def _ask(self, name: str, change: Change) -> None:
+        try:
+            with suppress(OSError):  # it has just been taken, which will show in its record
+                await self._mesh.call(name, Retune(*change))
+        finally:
+            del self._asked[name]
+
+
+def _is_ready(node: Record, order: Order) -> bool:
+    passes = all(term.holds(node.info) for term in order.query.filters)
+    return passes and node.state == "up" and not lack(node, order.want)
+
+
+def _change_for(node: Record, order: Order, barred: set[Change]) -> Change | None:
+    """Only a parameter that the job names is changed for it."""
+    named = {term.key for term in order.query.filters}
+    allowed = (it for it in retunings(node.info) if it[0] in named and it not in barred)
+    return next((change for change in allowed if _serves(node, change, order)), None)
+
+
+def _serves(node: Record, change: Change, order: Order) -> bool:
+    parameter, value = change
+    info = node.info | {parameter: value, "state": "up"}
+    if parameter == info.get("os_partition"):
+        info["cpus"] = value
+    return _is_ready(Record(node.name, info, facts=node.facts), order)

@@ -1,0 +1,1 @@
+"""Commands that set a cluster up: daemons, certificates and mounts."""

@@ -1,0 +1,51 @@
+"""`uem trace`."""
+
+from uemfs.cli.analysis import runs
+from uemfs.cli.parser import refusals
+from uemfs.cli.syntax import Misuse, Syntax
+from uemfs.trace import paraver, perfetto, swf
+from uemfs.trace.run import Run
+from uemfs.trace.views import VIEWS
+
+_SUFFIXES = {"paraver": ".prv", "perfetto": ".json", "swf": ".swf", "uemfs": ".jsonl"}
+
+_SYNTAX = Syntax(
+    "trace [RUN]",
+    "Export the jobs of the cluster, or of RUN: a saved `trace` or `history` file, or one\n"
+    "from `uem simulate --trace`. Paraver gets FILE.prv, FILE.pcf and FILE.row.",
+    {
+        "-o, --output FILE": "where to write; - is standard output, and FILE.gz is compressed",
+        "--format NAME": "paraver, perfetto, swf, or uemfs to save the run (default: by suffix)",
+        "--view NAME,...": "for Paraver and Perfetto, some of job, node and cpu (default: all)",
+        **runs.CHOICES,
+    },
+    "uem trace --since 1h --format paraver -o today",
+)
+
+
+def trace(arguments: list[str]) -> int:
+    options, sources = _SYNTAX.parse(arguments)
+    path, kind = runs.destination(options, _SUFFIXES)
+    words = options.get("view", "").replace(",", " ").split()
+    asked = {runs.one_of("view", word, list(VIEWS)) for word in words}
+    if asked and kind not in ("paraver", "perfetto"):
+        raise Misuse(f"the format {kind} has no views; drop --view")
+    if path == "-" and kind == "paraver":
+        raise Misuse("Paraver needs three files, so -o needs a name")
+    views = [view for view in VIEWS if view in asked or not asked]
+    with refusals():
+        lines = runs.chosen(sources[0] if sources else None, options)
+        if kind == "uemfs":
+            runs.write(path, lines.text(), sources)
+            return 0
+        run = Run(lines)
+        if kind == "paraver":
+            stem = path.removesuffix(".gz").removesuffix(".prv")
+            for suffix, text in paraver.export(run, views).items():
+                is_packed = suffix == ".prv" and path.endswith(".gz")
+                runs.write(stem + suffix + ".gz" * is_packed, text, sources)
+        else:
+            text = swf.export(run) if kind == "swf" else perfetto.export(run, views)
+            runs.write(path, text, sources)
+    runs.tell_notes("trace", run)
+    return 0

@@ -1,0 +1,184 @@
+"""`uem tune`."""
+
+import argparse
+import errno
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from uemfs.cli.analysis.replays import about, load, log_parser, shown, summary
+from uemfs.cli.parser import refusals, whole
+from uemfs.policies.simulation import tuner
+from uemfs.policies.simulation.goal import metric_name
+from uemfs.policies.simulation.metrics import SIGNS, Metrics
+
+MAX_POPULATION = 10_000
+MAX_GENERATIONS = 100_000
+
+_DESCRIPTION = """\
+Search for a discipline's best parameters on the first part of a workload log, and try
+them on the last. It prints a configuration, with the report as its opening comment."""
+_EXAMPLE = """\
+uem tune site.swf --discipline weighted --metric mean_bounded_slowdown -o tuned.toml
+uem tune site.swf --config ipsc860.toml --metric period_utilisation --bound max_wait=12h"""
+
+
+def tune(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    output = options.output and Path(os.path.realpath(options.output))
+    if output:
+        _check_output(output, options.log)
+    bounds = options.bound and [bound for bound in options.bound if bound.lower() != "none"]
+    with refusals():
+        metric = metric_name(options.metric)
+        configuration, settings, trace = load(options)
+        with _progress(metric, options.generations) as progress:
+            tuned = tuner.tune(
+                trace,
+                settings,
+                metric,
+                bounds=bounds,
+                holdout=options.holdout,
+                population=options.population,
+                generations=options.generations,
+                seed=options.seed,
+                progress=progress,
+            )
+    text = configuration.rewritten(tuned.settings, output and output.parent)
+    report = [*summary(trace, settings), *_report(tuned, metric)]
+    if options.json:
+        parts = {"train": _as_json(tuned.train), "holdout": _as_json(tuned.holdout)}
+        result = {"metric": metric, "parameters": tuned.parameters, **parts, "config": text}
+        print(json.dumps(about(trace, settings) | result))
+    elif output:
+        print(*report, "", *(f"{k} = {v}" for k, v in tuned.parameters.items()), sep="\n")
+    else:
+        print(*(f"# {line}".rstrip() for line in report), "", text.rstrip(), sep="\n")
+    if output:
+        _save(output, text)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = log_parser("tune", _DESCRIPTION, _EXAMPLE)
+    add = parser.add_argument
+    add("--metric", metavar="KEY", required=True, help=f"what to improve: {', '.join(SIGNS)}")
+    add(
+        "--bound",
+        metavar="KEY[=WORST]",
+        action="append",
+        help="keep another metric no worse than before, than a value (max_wait=2d) or than a "
+        "discipline (max_wait=easy); may be repeated (default: the discipline's own bounds, "
+        "which `none` lifts)",
+    )
+    add("--seed", metavar="N", type=int, default=0, help="the same seed gives the same result")
+    add(
+        "--population",
+        metavar="N",
+        type=whole(2, MAX_POPULATION),
+        default=tuner.POPULATION,
+        help="settings in each generation (default: %(default)s)",
+    )
+    add(
+        "--generations",
+        metavar="N",
+        type=whole(0, MAX_GENERATIONS),
+        default=tuner.GENERATIONS,
+        help="how long the search goes on (default: %(default)s)",
+    )
+    add(
+        "--holdout",
+        metavar="FRACTION",
+        type=_fraction,
+        default=tuner.HOLDOUT,
+        help="the last part of the jobs, which the search never sees (default: %(default)s)",
+    )
+    add("-o", "--output", metavar="FILE", help="write the configuration there")
+    return parser
+
+
+def _fraction(text: str) -> float:
+    try:
+        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        value = -1
+    if not 0 <= value < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a fraction from 0 to below 1, like 0.3")
+    return value
+
+
+@contextmanager
+def _progress(metric: str, generations: int) -> Iterator[Callable[[int, Metrics], None]]:
+    if not sys.stderr.isatty():
+        yield lambda generation, best: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    # No thread to refresh it: the search forks.
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task = bar.add_task("searching", total=generations + 1)
+        yield lambda generation, best: bar.update(
+            task,
+            advance=1,
+            description=f"{metric} {shown(metric, getattr(best, metric))}",
+            refresh=True,
+        )
+
+
+def _as_json(part: tuner.Comparison | None) -> dict[str, object] | None:
+    if part is None:
+        return None
+    return {
+        "before": part.before._asdict(),
+        "after": part.after._asdict(),
+        "bounds": part.goal.bounds,
+        "within_bounds": not part.goal.excess(part.after),
+        "wins": part.wins,
+    }
+
+
+def _report(tuned: tuner.Tuned, metric: str) -> Iterator[str]:
+    for name, part in ("training", tuned.train), ("held out", tuned.holdout):
+        yield ""
+        if part is None:
+            yield "No jobs were held out, so the gain may not carry over to others."
+            continue
+        yield f"{f'{name}, {part.before.jobs} jobs':<26}{'before':>10}{'after':>10}"
+        for key in SIGNS:
+            before, after = (shown(key, getattr(side, key)) for side in (part.before, part.after))
+            row = f"  {key:<24}{before:>10}{after:>10}"
+            if key in part.goal.bounds:
+                row += f"  bound {shown(key, part.goal.bounds[key])}"
+            yield row
+        if part.goal.excess(part.after):
+            yield "  The result breaks a bound on these jobs."
+        elif not part.wins:
+            yield f"  The result does not improve {metric} on these jobs."
+
+
+def _check_output(path: Path, log: str) -> None:
+    """Before the search, which may take long."""
+    if path == Path(os.path.realpath(log)):
+        raise OSError(errno.EINVAL, f"--output {path} would overwrite the log; name another file")
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, f"--output {path} is not a plain file; name one")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        cause = "there is no such directory to write in; make it, or name another"
+        raise OSError(errno.EACCES, f"--output {path}: {cause}")
+
+
+def _save(path: Path, text: str) -> None:
+    """All or nothing, since it may replace a registry's own configuration."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

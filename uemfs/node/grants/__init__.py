@@ -1,0 +1,1 @@
+"""What the node has promised to whom: reservations, from their lease to their settling."""

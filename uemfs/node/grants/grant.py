@@ -1,0 +1,135 @@
+"""A job's reservation on this node, and where such are stored."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from uemfs.model.live import Reading
+from uemfs.model.names import home_of
+from uemfs.model.outcome import Outcome
+from uemfs.model.resources import NEVER, Amounts, Ticket, Want
+from uemfs.node.running.process import Process
+from uemfs.store.database import Database, pack, unpack
+
+
+class Deed(msgspec.Struct, omit_defaults=True):
+    """What is stored of a grant: add fields with defaults, and rename nothing."""
+
+    ticket: Ticket
+    want: Want
+    amounts: Amounts
+    cpus: tuple[int, ...]  # positions among those that the node offers, like the next
+    gpus: tuple[int, ...] = ()
+    ends_at: float = NEVER  # Unix time
+    ranks: tuple[int, ...] = ()  # written before any of them is spawned
+    era: str = ""  # the runner's, when it was granted
+    revoked: str = ""
+    preempted: bool = False
+    malleable: bool = False  # then `cpus` may overlap with those of other malleable grants
+    evicted: bool = False
+
+
+@dataclass(eq=False)
+class Grant:
+    deed: Deed
+    submitted: float = 0.0  # its job, on the monotonic clock
+    in_group: bool = False
+    lease_ends: float = NEVER
+    processes: dict[int, Process] = field(default_factory=dict)
+    pinned: dict[int, tuple[int, ...]] = field(default_factory=dict)  # real CPUs now, by rank
+    readings: dict[int, Reading] = field(default_factory=dict)  # by rank
+    started_at: float | None = None  # on the monotonic clock; None if an earlier daemon did it
+    starting: bool = False
+    closing: bool = False  # it has been told to go
+    discarded: bool = False  # and its output with it
+    freed: bool = False
+
+    @property
+    def ticket(self) -> Ticket:
+        return self.deed.ticket
+
+    @property
+    def job(self) -> str:
+        return self.deed.ticket.job
+
+    @property
+    def home(self) -> str:
+        return home_of(self.job)
+
+    @property
+    def user(self) -> str:
+        return self.deed.want.user
+
+    @property
+    def is_added(self) -> bool:
+        """It was granted CPUs that others leave idle."""
+        return self.deed.want.borrows > 0
+
+    @property
+    def started(self) -> bool:
+        return bool(self.deed.ranks)
+
+    @property
+    def outcomes(self) -> dict[int, Outcome]:
+        return {rank: it.outcome for rank, it in self.processes.items() if it.outcome}
+
+    @property
+    def is_spent(self) -> bool:
+        """Nothing of its own runs, or ever will."""
+        if self.started:
+            return len(self.outcomes) == len(self.deed.ranks)
+        return self.closing
+
+    def runs(self, rank: int) -> bool:
+        return rank in self.processes and not self.processes[rank].outcome
+
+    def key(self, rank: int) -> str:
+        return f"{self.ticket}-{rank}"
+
+
+class Deeds:
+    """A deed is `settled` once the home has its outcomes. It then stays only for its output."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        database.write(
+            "CREATE TABLE IF NOT EXISTS grants"
+            " (ticket TEXT PRIMARY KEY, job TEXT, settled INTEGER, deed BLOB) WITHOUT ROWID"
+        )
+
+    def save(self, deed: Deed, settled: bool = False) -> None:
+        sql = "INSERT OR REPLACE INTO grants VALUES (?, ?, ?, ?)"
+        self._database.write(sql, str(deed.ticket), deed.ticket.job, settled, pack(deed))
+
+    def delete(self, ticket: Ticket) -> None:
+        self._database.write("DELETE FROM grants WHERE ticket = ?", str(ticket))
+
+    def find(self, ticket: Ticket) -> Deed | None:
+        return next(iter(self._where("ticket = ?", str(ticket))), None)
+
+    def latest_of(self, job: str) -> Deed | None:
+        deeds = self._where("ticket > ? AND ticket < ? AND job = ?", f"{job}-", f"{job}.", job)
+        return max(deeds, key=lambda deed: deed.ticket.serial, default=None)
+
+    def unsettled(self) -> list[Deed]:
+        return self._where("NOT settled")
+
+    def settled_after(self, ticket: str, count: int) -> list[Deed]:
+        return self._where("ticket > ? AND settled ORDER BY ticket LIMIT ?", ticket, count)
+
+    def jobs(self) -> list[str]:
+        return [job for (job,) in self._database.read("SELECT DISTINCT job FROM grants")]
+
+    def tickets(self) -> set[str]:
+        return {ticket for (ticket,) in self._database.read("SELECT ticket FROM grants")}
+
+    def _where(self, condition: str, *parameters: object) -> list[Deed]:
+        rows = self._database.read(
+            f"SELECT ticket, deed FROM grants WHERE {condition}", *parameters
+        )
+        deeds = {name: unpack(it, Deed, f"the grant {name}") for name, it in rows}
+        for name in (name for name, deed in deeds.items() if not deed):
+            with suppress(OSError):  # its members are strays from here on
+                self._database.write("DELETE FROM grants WHERE ticket = ?", name)
+        return list(filter(None, deeds.values()))

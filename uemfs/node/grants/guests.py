@@ -1,0 +1,88 @@
+"""`nodes/NAME/proc`: a job's members as their node knows them, even while its home is away."""
+
+import errno
+
+from uemfs.model import describe, live
+from uemfs.model.commands import signal_of
+from uemfs.model.outcome import Outcome
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.members import Members
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.guest import CommandGuest, DescribeGuest, GuestInfo, Guests
+from uemfs.peer.messages.home import Brief, Part
+from uemfs.peer.messages.node import Member
+from uemfs.peer.requests import Caller
+
+
+class GuestBook:
+    def __init__(self, mesh: Mesh, members: Members) -> None:
+        self._node, self._members = mesh.name, members
+        mesh.serve(Guests, self._list)
+        mesh.serve(DescribeGuest, self._describe)
+        mesh.serve(GuestInfo, self._info)
+        mesh.serve(CommandGuest, self._command)
+
+    async def _list(self, request: Guests, origin: Origin) -> list[str]:
+        return self._members.deeds.jobs()
+
+    async def _find(self, part: Part) -> tuple[Grant, tuple[int, ...]]:
+        """The latest grant, and which of its ranks the part names."""
+        deed = self._members.deeds.latest_of(part.job)
+        grant = deed and await self._members.find(deed.ticket, Caller(deed.want.user))
+        if not grant or part.rank not in (None, *grant.deed.ranks):
+            raise OSError(errno.ENOENT, f"no such member of {part.job} is on {self._node}")
+        return grant, grant.deed.ranks if part.rank is None else (part.rank,)
+
+    async def _describe(self, request: DescribeGuest, origin: Origin) -> Brief:
+        grant, ranks = await self._find(request.part)
+        while request.until != "now" and not (ranks or grant.freed):
+            await self._members.changes.next()
+            grant, ranks = await self._find(request.part)
+        if request.until == "ended":
+            await self._members.changes.until(lambda: grant.freed or _outcome(grant, ranks))
+        span = (ranks[0], ranks[-1] + 1) if ranks else (0, 0)
+        source = Member(self._node, grant.ticket, ranks[0]) if len(ranks) == 1 else None
+        return Brief(grant.user, span, self._node, _outcome(grant, ranks), source)
+
+    async def _info(self, request: GuestInfo, origin: Origin) -> dict[str, str]:
+        grant, ranks = await self._find(request.part)
+        outcome = _outcome(grant, ranks)
+        running = {*ranks} - grant.outcomes.keys()
+        return {
+            "kind": "job",
+            "id": grant.job,
+            "user": grant.user,
+            "state": outcome.state if outcome else "running" if ranks else "new",
+            "reason": outcome.reason if outcome else "",
+            "nodes": self._node,
+            "rank": ",".join(map(str, ranks)),
+            **{counter: str(amount) for counter, amount in grant.deed.amounts.items()},
+            **describe.outcome_info(outcome),
+            **live.summed(it for rank, it in grant.readings.items() if rank in running),
+        }
+
+    async def _command(self, request: CommandGuest, origin: Origin) -> None:
+        command = request.command
+        command.check("job")
+        grant, ranks = await self._find(request.part)
+        origin.caller.require_owner(grant.job, grant.user)
+        if command.verb == "kill" and request.part.rank is None:
+            self._members.revoke(grant, f"killed on {self._node} by {origin.caller.user}")
+        elif command.verb == "kill":
+            self._members.kill(grant, request.part.rank)
+        elif command.verb in ("signal", "stop", "start"):
+            number = signal_of(command)
+            for process in filter(None, map(grant.processes.get, ranks)):
+                process.signal(number)
+        else:
+            raise OSError(
+                errno.EINVAL,
+                f"a node knows only kill, signal, stop and start; write to proc/{grant.job}/ctl",
+            )
+
+
+def _outcome(grant: Grant, ranks: tuple[int, ...]) -> Outcome | None:
+    outcomes = grant.outcomes
+    if not ranks or not all(rank in outcomes for rank in ranks):
+        return None
+    return max((outcomes[rank] for rank in ranks), key=lambda outcome: outcome.exit)

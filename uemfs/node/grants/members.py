@@ -1,0 +1,255 @@
+"""A grant's life: leased, started, spent, freed, settled with its home, and discarded."""
+
+import asyncio
+import errno
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from uemfs.model.outcome import Outcome
+from uemfs.model.resources import NEVER, Ticket
+from uemfs.node.grants.grant import Deeds, Grant
+from uemfs.node.grants.launcher import Launcher
+from uemfs.node.grants.ledger import Ledger
+from uemfs.node.running.process import Process
+from uemfs.node.running.runner import Runner
+from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.messages.node import Member, Offer, Reserve, Start
+from uemfs.peer.requests import Caller
+
+RECENT_GRANTS = 32  # settled ones that are kept in memory, as their output is about to be read
+
+log = logging.getLogger(__name__)
+
+
+class Members:
+    def __init__(
+        self, ledger: Ledger, deeds: Deeds, runner: Runner, launcher: Launcher, lease_s: float
+    ) -> None:
+        self.grants: dict[Ticket, Grant] = {}  # until they are settled
+        self.changes = Changes()
+        self.on_grant: Callable[[Grant], None] = lambda grant: None
+        self.on_news: Callable[[Grant], None] = lambda grant: None  # its home should hear
+        self.on_process: list[Callable[[Grant, int, Process], None]] = []  # spawned or adopted
+        self.on_freed: list[Callable[[Grant], None]] = []
+        self.ledger, self.deeds = ledger, deeds
+        self._runner, self._launcher, self._lease_s = runner, launcher, lease_s
+        self._recent: dict[Ticket, Grant] = {}
+        self._tasks = Tasks()
+
+    async def recover(self) -> None:
+        grants = [Grant(deed) for deed in self.deeds.unsettled()]
+        for grant in grants:
+            # A power cut may have erased the record of a start, so none may follow one.
+            is_in_doubt = not grant.started and grant.deed.era != self._runner.era
+            grant.closing = is_in_doubt or bool(grant.deed.revoked)
+        await asyncio.gather(*map(self._adopt, grants))
+        for grant in grants:
+            await self._undo_interrupted_start(grant)
+            self.renew(grant)
+        for grant in sorted(grants, key=lambda grant: (not grant.is_spent, grant.ticket.serial)):
+            self.grants[grant.ticket] = grant
+            if earlier := self.ledger.grants.get(grant.job):
+                self.ledger.free(earlier)
+            self.ledger.enter(grant)
+        for grant in grants:
+            self.on_grant(grant)
+            if grant.closing:
+                self.kill(grant)
+            self._changed(grant)
+        if grants:
+            log.info("adopted %s", ", ".join(grant.job for grant in grants))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def reserve(self, request: Reserve) -> Offer:
+        ticket, want = request.ticket, request.want
+        if earlier := self.ledger.grants.get(ticket.job):
+            if earlier.ticket == ticket and earlier.user == want.user and not earlier.closing:
+                return Offer(earlier.deed.amounts)
+            if earlier.user == want.user and earlier.ticket.serial < ticket.serial:
+                self.kill(earlier)
+        submitted = time.monotonic() - request.age_s
+        if ticket.job in self.ledger.grants or ticket in self.grants:
+            return Offer()
+        if self.ledger.obstacle(want) or self.ledger.must_preempt(want):
+            rivals = (it for it in self.ledger.grants.values() if it.in_group and not it.started)
+            return Offer(contended=any(rival.submitted > submitted for rival in rivals))
+        grant = Grant(self.ledger.draft(ticket, want), submitted, request.in_group)
+        grant.deed.era = self._runner.era
+        self.deeds.save(grant.deed)
+        self.renew(grant)
+        self.grants[ticket] = grant
+        self.ledger.enter(grant)
+        self.on_grant(grant)
+        if outer := self.ledger.around(grant):
+            self.on_news(outer)
+        return Offer(grant.deed.amounts)
+
+    def renew(self, grant: Grant) -> None:
+        grant.lease_ends = NEVER if grant.started else time.monotonic() + self._lease_s
+
+    async def start(self, request: Start, caller: Caller) -> dict[int, Outcome]:
+        grant = await self.find(request.ticket, caller, or_admin=False)
+        if grant and grant.deed.revoked and not grant.started:
+            return {}  # the report that is on its way says why, and that nothing ran
+        if not grant or (grant.closing and not grant.started):
+            raise OSError(errno.ENOENT, f"its reservation on {self._launcher.node} is gone")
+        if not grant.started:
+            self._record_start(grant, request)
+            # In a task of its own: what has begun must finish, though the caller hang up.
+            self._tasks.start(self._spawn(grant, request))
+        self.report_again(grant)
+        await self.changes.until(lambda: not grant.starting)
+        return {rank: outcome for rank, outcome in grant.outcomes.items() if outcome.errno}
+
+    def kill(self, grant: Grant, rank: int | None = None) -> None:
+        grant.closing |= rank is None
+        for number, process in grant.processes.items():
+            if rank in (None, number):
+                process.kill()
+        self._changed(grant)
+
+    def revoke(self, grant: Grant, why: str, preempted: bool = False) -> None:
+        """Take it back, and tell its home why."""
+        if not grant.closing and not grant.is_spent:
+            log.info("%s is revoked: %s", grant.job, why)
+            grant.deed.revoked, grant.deed.preempted = why, preempted
+            with suppress(OSError):
+                self.deeds.save(grant.deed)
+            self.kill(grant)
+
+    def discard(self, grant: Grant) -> None:
+        grant.discarded = True
+        self.kill(grant)
+
+    def settle(self, grant: Grant) -> None:
+        """Its home knows how it ended."""
+        if self.grants.get(grant.ticket) is grant and grant.started and not grant.discarded:
+            self.deeds.save(grant.deed, settled=True)
+            self._recent[grant.ticket] = self.grants.pop(grant.ticket)
+            if len(self._recent) > RECENT_GRANTS:
+                del self._recent[next(iter(self._recent))]
+            self.changes.notify()
+        elif not grant.started:
+            self.discard(grant)
+
+    def report_again(self, grant: Grant) -> None:
+        """A home that gives orders for a settled grant has lost its outcomes to a power cut."""
+        if grant.started and not grant.discarded and grant.ticket not in self.grants:
+            self.grants[grant.ticket] = grant
+            self.on_grant(grant)
+
+    async def find(self, ticket: Ticket, caller: Caller, or_admin: bool = True) -> Grant | None:
+        """Also one that is settled."""
+        grant = self.grants.get(ticket) or self._recent.get(ticket)
+        if not grant and (deed := self.deeds.find(ticket)):
+            grant = Grant(deed, freed=True)
+            await self._adopt(grant)
+        if grant:
+            caller.require_owner(grant.job, grant.user, or_admin)
+        return grant
+
+    async def process(
+        self, member: Member, caller: Caller, or_admin: bool = True
+    ) -> Process | None:
+        """Once it has been spawned. None if it never will be, or has been discarded."""
+        grant = await self.find(member.ticket, caller, or_admin)
+        if grant is None:
+            return None
+        await self.changes.until(lambda: member.rank in grant.processes or grant.is_spent)
+        return grant.processes.get(member.rank)
+
+    def _record_start(self, grant: Grant, request: Start) -> None:
+        deed = grant.deed
+        deed.ranks, deed.ends_at = self._launcher.ranks(request), time.time() + deed.want.time_s
+        deed.malleable |= request.settings.malleable and self.ledger.may_lend(deed.want)
+        try:
+            self.deeds.save(deed)
+        except OSError:
+            deed.ranks = ()
+            raise
+        grant.starting, grant.started_at, grant.lease_ends = True, time.monotonic(), NEVER
+        if deed.ends_at < NEVER or deed.malleable:
+            self.ledger.publish(grant)
+
+    async def _spawn(self, grant: Grant, request: Start) -> None:
+        async def spawn(rank: int) -> None:
+            launch = self._launcher.launch(grant.deed, request, rank)
+            grant.pinned[rank] = launch.cpus
+            changed = partial(self._changed, grant)
+            process = await self._runner.spawn(grant.key(rank), launch, changed)
+            self._enrol(grant, rank, process)
+            if grant.closing:
+                process.kill()
+
+        log.debug("%s starts as %s", grant.job, grant.user)
+        ranks = grant.deed.ranks
+        try:
+            await (spawn(ranks[0]) if len(ranks) == 1 else asyncio.gather(*map(spawn, ranks)))
+        finally:
+            grant.starting = False
+            self.changes.notify()
+        if grant.outcomes or any(process.blocked for process in grant.processes.values()):
+            self._changed(grant)
+
+    async def _adopt(self, grant: Grant) -> None:
+        def changed() -> None:
+            if self.grants.get(grant.ticket) is grant:
+                self._changed(grant)
+
+        for rank in grant.deed.ranks:
+            self._enrol(grant, rank, await self._runner.adopt(grant.key(rank), changed))
+
+    def _enrol(self, grant: Grant, rank: int, process: Process) -> None:
+        grant.processes[rank] = process
+        for listener in self.on_process:
+            listener(grant, rank, process)
+
+    async def _undo_interrupted_start(self, grant: Grant) -> None:
+        """The last daemon died before any member began, so the home may ask again."""
+        keys = list(map(grant.key, grant.deed.ranks))
+        if keys and all(self._runner.never_began(key, grant.deed.era) for key in keys):
+            with suppress(OSError):
+                for key in keys:
+                    await self._runner.discard(key)
+                self.deeds.save(msgspec.structs.replace(grant.deed, ranks=()))
+                grant.deed.ranks, grant.processes = (), {}
+
+    def _changed(self, grant: Grant) -> None:
+        if grant.is_spent and not grant.freed:
+            for inner in self.ledger.inside(grant):
+                self.revoke(inner, f"{grant.job}, in which it ran, has ended")
+        if grant.is_spent and not grant.freed and not self.ledger.inside(grant):
+            outer = self.ledger.around(grant)
+            self.ledger.free(grant)
+            for listener in self.on_freed:
+                listener(grant)
+            if outer:
+                self._changed(outer)
+        is_unwanted = grant.discarded or not (grant.started or grant.deed.revoked)
+        if grant.freed and is_unwanted:
+            self._forget(grant)
+        else:
+            self.on_news(grant)
+        self.changes.notify()
+
+    def _forget(self, grant: Grant) -> None:
+        self._recent.pop(grant.ticket, None)
+        if self.grants.get(grant.ticket) is grant:
+            del self.grants[grant.ticket]
+        # Before its files, since a deed without them would stand for a start yet to be made.
+        with suppress(OSError):  # else it comes back at the next start, and is ruled on then
+            self.deeds.delete(grant.ticket)
+        if grant.started:
+            self._tasks.start(self._delete(grant))
+
+    async def _delete(self, grant: Grant) -> None:
+        for rank in grant.deed.ranks:
+            await self._runner.discard(grant.key(rank))
+        self.ledger.on_change()  # the disk may have room again

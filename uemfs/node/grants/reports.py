@@ -1,0 +1,138 @@
+"""Telling each home how its jobs stand here, and doing as it rules.
+
+A report states the whole truth about a grant, so one that is lost or repeated does no harm.
+"""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.members import Members
+from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.home import Report, Ruling, Rulings, Status
+from uemfs.peer.messages.registry import WasForgotten
+from uemfs.peer.requests import TOP, Caller
+
+FIRST_REPORT_S = 1.0  # after a grant, which its home may never have heard of
+RETRY_S = (0.05, 1.0)  # the first pause and the longest
+
+log = logging.getLogger(__name__)
+
+
+async def consult(mesh: Mesh, home: str, user: str, report: Report) -> Rulings:
+    """A home that an admin has given up wants nothing kept."""
+    try:
+        return await mesh.call(home, report, Caller(user))
+    except FileNotFoundError:
+        if not await mesh.call(TOP, WasForgotten(home)):
+            raise
+    return Rulings(["discard"] * len(report.statuses), FIRST_REPORT_S, frozenset(report.kept))
+
+
+@dataclass
+class _Correspondent:
+    """One user's grants from one home."""
+
+    grants: set[Grant] = field(default_factory=set)
+    changed: set[Grant] = field(default_factory=set)
+    all_due: float = float("inf")
+    changes: Changes = field(default_factory=Changes)
+
+
+class Reports:
+    def __init__(self, mesh: Mesh, members: Members, unenforced: tuple[str, ...]) -> None:
+        self._mesh, self._members, self._unenforced = mesh, members, unenforced
+        self._homes: dict[tuple[str, str], _Correspondent] = {}
+        self._tasks = Tasks()
+        members.on_grant, members.on_news = self._granted, self._changed
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _granted(self, grant: Grant) -> None:
+        key = grant.home, grant.user
+        if key not in self._homes:
+            self._homes[key] = _Correspondent()
+            self._tasks.start(self._correspond(key))
+        home = self._homes[key]
+        home.grants.add(grant)
+        if home.all_due > (due := time.monotonic() + FIRST_REPORT_S):
+            home.all_due = due
+            home.changes.notify()
+
+    def _changed(self, grant: Grant) -> None:
+        home = self._homes.get((grant.home, grant.user))
+        if home and grant in home.grants:
+            home.changed.add(grant)
+            home.changes.notify()
+
+    async def _correspond(self, key: tuple[str, str]) -> None:
+        home, pause_s = self._homes[key], RETRY_S[0]
+        while True:
+            while not home.changed and (left_s := home.all_due - time.monotonic()) > 0:
+                await home.changes.next(max(left_s, 0.001))
+            is_all = home.all_due <= time.monotonic()
+            if is_all:
+                home.grants = set(filter(self._is_open, home.grants))
+                if not home.grants:
+                    del self._homes[key]
+                    return
+                home.all_due = float("inf")
+            grants = list(filter(self._is_open, home.grants if is_all else home.changed))
+            home.changed = set()
+            try:
+                again_in_s = await self._report(*key, grants)
+            except OSError as error:
+                log.debug("%s could not be told of its jobs: %s", key[0], error.strerror)
+                await asyncio.sleep(pause_s)
+                pause_s, is_all, again_in_s = min(2 * pause_s, RETRY_S[1]), True, 0
+            else:
+                pause_s = RETRY_S[0]
+            if is_all:
+                home.all_due = min(home.all_due, time.monotonic() + again_in_s)
+            for grant in grants:
+                if time.monotonic() > grant.lease_ends:
+                    self._members.revoke(grant, "its home was away for too long before it started")
+                if not self._is_open(grant):
+                    home.grants.discard(grant)
+
+    def _is_open(self, grant: Grant) -> bool:
+        return self._members.grants.get(grant.ticket) is grant
+
+    async def _report(self, home: str, user: str, grants: list[Grant]) -> float:
+        if not grants:
+            return FIRST_REPORT_S
+        were_freed = [grant.freed for grant in grants]
+        answer = await consult(self._mesh, home, user, Report(list(map(self._status, grants))))
+        for grant, was_freed, ruling in zip(grants, were_freed, answer.rulings, strict=False):
+            if self._is_open(grant):
+                self._obey(grant, was_freed, ruling)
+        return FIRST_REPORT_S if "wait" in answer.rulings else answer.again_in_s
+
+    def _status(self, grant: Grant) -> Status:
+        # When a home hears that all has ended, the resources must be free already.
+        outcomes = {} if grant.is_spent and not grant.freed else grant.outcomes
+        outcomes = {rank: grant.processes[rank].with_line_ends(it) for rank, it in outcomes.items()}
+        blocked = {rank: it.blocked for rank, it in grant.processes.items() if it.blocked}
+        has_inner = bool(self._members.ledger.inside(grant))
+        revoked = grant.deed.revoked, grant.deed.preempted
+        facts = outcomes, blocked, has_inner, self._unenforced, *revoked
+        return Status(grant.ticket, *facts, not grant.started, grant.readings, grant.deed.evicted)
+
+    def _obey(self, grant: Grant, was_freed: bool, ruling: Ruling) -> None:
+        if ruling == "discard":
+            if not grant.discarded:
+                self._members.discard(grant)
+        elif ruling == "wait":
+            pass
+        elif was_freed:
+            self._members.settle(grant)
+        elif ruling == "keep":
+            grant.in_group = False  # it has all its nodes, and will not let go for a rival
+            self._members.renew(grant)
+        elif not grant.closing:
+            log.info("%s was given up by its home, and is killed", grant.job)
+            self._members.kill(grant)

@@ -1,0 +1,76 @@
+"""Deleting what nobody will ask for: output whose release this node missed, and strays."""
+
+import asyncio
+import logging
+import time
+
+from uemfs.model.names import home_of
+from uemfs.node.grants.grant import Deed
+from uemfs.node.grants.members import Members
+from uemfs.node.grants.reports import consult
+from uemfs.node.running.runner import Runner
+from uemfs.peer.concurrency import Changes
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.home import Report
+from uemfs.peer.requests import Caller
+
+PAUSE_S = (0.5, 3600.0)  # after a round in which a home was away, doubling; and after any other
+BATCH = 500
+
+log = logging.getLogger(__name__)
+
+
+class Sweeper:
+    def __init__(self, mesh: Mesh, members: Members, runner: Runner) -> None:
+        self._mesh, self._members, self._runner = mesh, members, runner
+        self._is_due = False
+        self._changes = Changes()
+
+    def hurry(self) -> None:
+        self._is_due = True
+        self._changes.notify()
+
+    async def run(self) -> None:
+        await self._end_strays()
+        pause_s = PAUSE_S[0]
+        while True:
+            self._is_due, began = False, time.monotonic()
+            pause_s = PAUSE_S[1] if await self._sweep() else min(2 * pause_s, PAUSE_S[1])
+            await asyncio.sleep(time.monotonic() - began)  # so it never takes over the daemon
+            if await self._changes.until(lambda: self._is_due, pause_s) or pause_s == PAUSE_S[1]:
+                pause_s = PAUSE_S[0]
+
+    async def _sweep(self) -> bool:
+        """Whether every home answered."""
+        after, away = "", set()
+        while deeds := self._members.deeds.settled_after(after, BATCH):
+            after = str(deeds[-1].ticket)
+            groups: dict[tuple[str, str], list[Deed]] = {}
+            for deed in deeds:
+                groups.setdefault((home_of(deed.ticket.job), deed.want.user), []).append(deed)
+            for (home, user), group in groups.items():
+                try:
+                    if home not in away:
+                        await self._discard_unwanted(home, user, group)
+                except OSError:
+                    away.add(home)
+            await asyncio.sleep(0)
+        return not away
+
+    async def _discard_unwanted(self, home: str, user: str, deeds: list[Deed]) -> None:
+        report = Report([], kept=[deed.ticket for deed in deeds])
+        for ticket in (await consult(self._mesh, home, user, report)).unwanted:
+            if grant := await self._members.find(ticket, Caller(user)):
+                self._members.discard(grant)
+
+    async def _end_strays(self) -> None:
+        """Members whose deeds are damaged or gone. They hold CPUs that are counted as free."""
+        keys = await asyncio.to_thread(self._runner.keys)  # first: a deed precedes its files
+        tickets = self._members.deeds.tickets()
+        for key in keys:
+            if key.rpartition("-")[0] not in tickets:
+                log.warning("%s belongs to no known job, and is ended and deleted", key)
+                process = await self._runner.adopt(key, self._changes.notify)
+                process.kill()
+                await self._changes.until(lambda: process.outcome)  # noqa: B023
+                await self._runner.discard(key)

@@ -1,0 +1,62 @@
+"""Answering what the shepherds of MPI ranks ask: fences go to the job's home, and so do keys,
+which are fetched once for all the ranks here."""
+
+import asyncio
+import errno
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.members import Members
+from uemfs.node.running.process import Process
+from uemfs.node.shepherd import wire
+from uemfs.peer.concurrency import RETRY_S, Tasks
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.joints import Fence, GetKeys
+from uemfs.peer.requests import Caller, Request
+
+R = TypeVar("R")
+Keys = dict[bytes, bytes]
+
+
+class Pmi:
+    def __init__(self, mesh: Mesh, members: Members) -> None:
+        self._mesh = mesh
+        self._known: WeakKeyDictionary[Grant, tuple[int, Keys]] = WeakKeyDictionary()
+        self._fetching: WeakKeyDictionary[Grant, asyncio.Lock] = WeakKeyDictionary()
+        self._tasks = Tasks()
+        members.on_process.append(self._listen)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _listen(self, grant: Grant, rank: int, process: Process) -> None:
+        if process.channel:
+            process.channel.hear(lambda it: self._tasks.start(self._answer(grant, rank, it)))
+
+    async def _answer(self, grant: Grant, rank: int, question: list[Any]) -> None:
+        process, (fences, matter) = grant.processes[rank], question
+        try:
+            if isinstance(matter, dict):
+                await self._ask_home(grant, Fence(grant.ticket, rank, fences, matter))
+                process.tell(wire.ANSWER, None)
+            else:
+                process.tell(wire.ANSWER, (await self._keys(grant, fences)).get(matter))
+        except OSError as error:
+            process.tell(wire.FAIL, f"MPI cannot start: {error.strerror}")
+
+    async def _keys(self, grant: Grant, fences: int) -> Keys:
+        async with self._fetching.setdefault(grant, asyncio.Lock()):
+            if self._known.get(grant, (0, {}))[0] < fences:
+                self._known[grant] = fences, await self._ask_home(grant, GetKeys(grant.ticket))
+        return self._known.get(grant, (0, {}))[1]
+
+    async def _ask_home(self, grant: Grant, request: Request[R]) -> R:
+        while True:
+            try:
+                return await self._mesh.call(grant.home, request, Caller(grant.user))
+            except OSError as error:
+                # A daemon that has just restarted knows no other server until it has joined.
+                if error.errno not in (errno.EHOSTDOWN, errno.ENOENT) or grant.is_spent:
+                    raise
+            await asyncio.sleep(RETRY_S)

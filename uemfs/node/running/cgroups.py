@@ -1,0 +1,207 @@
+"""Plans members' cgroups, which their shepherds make, and removes them afterwards."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from uemfs.node.running.hierarchy import Place, own_place
+from uemfs.node.running.launch import Launch
+from uemfs.node.shepherd.order import Cgroup
+from uemfs.node.shepherd.system import write_file
+
+_CONTROLLERS = {"cpus": "cpuset", "mem": "memory"}
+_DAEMON_LEAF = "uemfs-daemon"
+_LINGER_S = 0.25  # an emptied cpuset waits so long for the next member on the same CPUs
+_CLOSE_ATTEMPTS = 50
+_CLOSE_RETRY_S = 0.02
+
+
+class Plan(NamedTuple):
+    cgroups: list[Cgroup]
+    entrances: list[str]
+    oom_counter: str
+    reusable_for: tuple[int, ...] = ()  # CPUs
+
+    @property
+    def directories(self) -> list[str]:
+        return [os.path.dirname(path) for path in self.entrances]
+
+
+class Cgroups:
+    def __init__(self, owner: str) -> None:
+        """`owner` is the same for a daemon that restarts, and differs between daemons."""
+        self._prefix = f"uemfs-{_digest(owner)}-"
+        self._places: dict[str, Place] = {}
+        self._memory_nodes = ""
+        self._vacated: tuple[Path, list[str]] | None = None  # a v2 cgroup, and what we enabled
+        self._idle: dict[tuple[int, ...], list[Plan]] = {}
+        self._spent: list[str] = []
+        self._repinned: set[str] = set()
+        self._remover: asyncio.Task[None] | None = None
+
+    @property
+    def unenforced(self) -> tuple[str, ...]:
+        return tuple(name for name, needed in _CONTROLLERS.items() if needed not in self._places)
+
+    def open(self) -> None:
+        """Find out what can be enforced, and remove what an earlier daemon left. Blocks."""
+        for controller in _CONTROLLERS.values():
+            if place := own_place(controller):
+                with suppress(OSError):
+                    self._places[controller] = self._claim(place, controller)
+        self._remove(self._all())
+
+    def plan(self, name: str, launch: Launch) -> Plan:
+        memory = self._places.get("memory") if launch.mem else None
+        cpuset = self._places.get("cpuset") if launch.cpus else None
+        if not memory and self._idle.get(launch.cpus):
+            return self._idle[launch.cpus].pop()._replace(cgroups=[])
+        plan = Plan([], [], "", launch.cpus if cpuset and not memory else ())
+        leaves: dict[Place, str] = {}
+        if memory:
+            limited = leaf = f"{memory.directory}/{self._prefix}{name}"
+            limits = _memory_limits(memory.unified, str(launch.mem))
+            if launch.group:
+                limited = f"{memory.directory}/{self._prefix}group-{_digest(launch.group)}"
+                leaf = f"{limited}/{name}"
+                shared = [each for each, place in self._places.items() if place == memory]
+                enable = ("cgroup.subtree_control", " ".join(f"+{each}" for each in shared), True)
+                limits += (enable,) if memory.unified else (("memory.use_hierarchy", "1", False),)
+            plan.cgroups.extend([(limited, limits), (leaf, ())])
+            counter = "memory.events" if memory.unified else "memory.oom_control"
+            plan = plan._replace(oom_counter=f"{leaf}/{counter}")
+            leaves[memory] = leaf
+        if cpuset:
+            leaf = leaves.setdefault(cpuset, f"{cpuset.directory}/{self._prefix}{name}")
+            plan.cgroups.append((leaf, self._pinning(cpuset, launch.cpus)))
+        for place, leaf in leaves.items():
+            plan.entrances.append(f"{leaf}/{'cgroup.procs' if place.unified else 'tasks'}")
+        return plan
+
+    def take_cpuset(self, directories: Iterable[str]) -> str:
+        """The file with a running member's CPUs, if there is one, for the caller to change."""
+        for directory in directories:
+            if os.access(path := f"{directory}/cpuset.cpus", os.F_OK):
+                self._repinned.add(directory)
+                return path
+        return ""
+
+    def release(self, directories: list[str], proven: Plan | None = None) -> None:
+        """Give up a member's emptied cgroups. A plan that was carried out may serve again."""
+        is_as_planned = self._repinned.isdisjoint(directories)
+        self._repinned.difference_update(directories)
+        if proven and proven.reusable_for and is_as_planned:
+            self._idle.setdefault(proven.reusable_for, []).append(proven)
+        else:
+            self._spent += directories
+        if directories and not self._remover:
+            self._remover = asyncio.create_task(self._remove_later())
+
+    async def close(self) -> None:
+        """Remove every cgroup that no running member needs."""
+        if self._remover:
+            self._remover.cancel()
+        for _ in range(_CLOSE_ATTEMPTS):  # a process leaves its cgroup a moment after it ends
+            self._spent = await asyncio.to_thread(self._remove, self._take_unused())
+            if not self._spent:
+                break
+            await asyncio.sleep(_CLOSE_RETRY_S)
+        await asyncio.to_thread(self._move_back)
+
+    def _pinning(self, place: Place, cpus: Iterable[int]) -> tuple[tuple[str, str, bool], ...]:
+        pinning = (("cpuset.cpus", ",".join(map(str, cpus)), True),)
+        return pinning if place.unified else (("cpuset.mems", self._memory_nodes, True), *pinning)
+
+    def _claim(self, place: Place, controller: str) -> Place:
+        """Raise OSError unless cgroups with this controller can be made at the place returned."""
+        if place.unified:
+            if place.directory.name == _DAEMON_LEAF:
+                place = place._replace(directory=place.directory.parent)
+            self._enable(place.directory, controller)
+        elif controller == "cpuset":
+            self._memory_nodes = (place.directory / "cpuset.effective_mems").read_text()
+        trial = place.directory / f"{self._prefix}trial"
+        trial.mkdir(exist_ok=True)
+        trial.rmdir()
+        return place
+
+    def _enable(self, directory: Path, controller: str) -> None:
+        """Below the root, v2 gives controllers only to the children of an empty cgroup."""
+        control = directory / "cgroup.subtree_control"
+        if controller in control.read_text().split():
+            return
+        available = controller in (directory / "cgroup.controllers").read_text().split()
+        inhabitants = (directory / "cgroup.procs").read_text().split()
+        if inhabitants and (directory / "cgroup.type").exists():
+            if not available or inhabitants != [str(os.getpid())]:
+                raise OSError(f"{directory} is not this daemon's alone, or lacks {controller}")
+            (directory / _DAEMON_LEAF).mkdir(exist_ok=True)
+            write_file(f"{directory}/{_DAEMON_LEAF}/cgroup.procs", "0")
+            self._vacated = directory, []
+        write_file(str(control), f"+{controller}")
+        if self._vacated:
+            self._vacated[1].append(controller)
+
+    def _move_back(self) -> None:
+        if self._vacated:
+            directory, enabled = self._vacated
+            with suppress(OSError):
+                children = [each.name for each in directory.iterdir() if each.is_dir()]
+                inhabitants = (directory / _DAEMON_LEAF / "cgroup.procs").read_text().split()
+                if children == [_DAEMON_LEAF]:
+                    for controller in enabled:
+                        write_file(f"{directory}/cgroup.subtree_control", f"-{controller}")
+                    for pid in inhabitants:
+                        with suppress(ProcessLookupError):
+                            write_file(f"{directory}/cgroup.procs", pid)
+                    (directory / _DAEMON_LEAF).rmdir()
+
+    def _all(self) -> list[str]:
+        places = set(self._places.values())
+        return [str(each) for place in places for each in place.directory.glob(f"{self._prefix}*")]
+
+    def _take_unused(self) -> list[str]:
+        idle = [
+            each for plans in self._idle.values() for plan in plans for each in plan.directories
+        ]
+        unused, self._spent, self._idle = self._spent + idle, [], {}
+        return unused
+
+    async def _remove_later(self) -> None:
+        while self._spent or self._idle:
+            await asyncio.sleep(_LINGER_S)
+            unused = self._take_unused()
+            self._spent += unused  # still listed, should close() come now
+            busy = await asyncio.to_thread(self._remove, unused)
+            self._spent[: len(unused)] = busy
+        self._remover = None
+
+    def _remove(self, directories: list[str]) -> list[str]:
+        """Return those that are still in use. Not for the loop: it takes a global lock."""
+        for directory in directories:
+            for below, _, _ in os.walk(directory, topdown=False):
+                with suppress(OSError):
+                    os.rmdir(below)
+            parent = os.path.dirname(directory)
+            if os.path.basename(parent).startswith(f"{self._prefix}group-"):
+                with suppress(OSError):  # the last member's turn will come
+                    os.rmdir(parent)
+        return [each for each in directories if os.path.exists(each) and os.access(each, os.W_OK)]
+
+
+def _memory_limits(unified: bool, limit: str) -> tuple[tuple[str, str, bool], ...]:
+    if unified:
+        return ("memory.max", limit, True), ("memory.swap.max", "0", False)
+    return (
+        ("memory.limit_in_bytes", limit, True),
+        ("memory.memsw.limit_in_bytes", limit, False),
+        ("memory.swappiness", "0", False),  # for kernels that do not count swap
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).hexdigest()

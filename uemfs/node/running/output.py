@@ -1,0 +1,90 @@
+"""Serving members' standard streams to other servers."""
+
+import errno
+from typing import Protocol
+
+from uemfs.node.running.process import Process
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.node import (
+    PIECE_BYTES,
+    Chunk,
+    CutOutput,
+    DropOutput,
+    Feed,
+    Member,
+    ReadOutput,
+    Span,
+)
+from uemfs.peer.requests import Caller
+
+MAX_READ_BYTES = 1 << 20
+MAX_LINE_BYTES = 16 << 20  # a longer line of a group's output is broken
+
+
+class Members(Protocol):
+    async def process(
+        self, member: Member, caller: Caller, or_admin: bool = True
+    ) -> Process | None: ...
+
+
+class Output:
+    def __init__(self, mesh: Mesh, members: Members, quota: int) -> None:
+        self._members = members
+        self._longest_line = min(MAX_LINE_BYTES, quota)  # past the quota, its end could never come
+        mesh.serve(ReadOutput, self._read)
+        mesh.serve(CutOutput, self._cut)
+        mesh.serve(DropOutput, self._drop)
+        mesh.serve(Feed, self._feed)
+
+    async def _read(self, request: ReadOutput, origin: Origin) -> Chunk:
+        process = await self._members.process(request.member, origin.caller)
+        if process is None:
+            raise _gone(request.member)
+        spool = process.spool(request.stream)
+        if request.follow:
+            spool.drop(request.offset)
+        waits = request.follow or request.is_due
+        while waits and spool.size <= request.offset and not spool.ended:
+            await spool.wait(request.offset)
+        return Chunk(spool.read(request.offset, min(request.count, MAX_READ_BYTES)), spool.size)
+
+    async def _cut(self, request: CutOutput, origin: Origin) -> Span:
+        process = await self._members.process(request.member, origin.caller)
+        if process is None:
+            raise _gone(request.member)
+        spool, start = process.spool(request.stream), request.offset
+        if request.follow:
+            spool.drop(start)
+        searched = start  # there is no newline from `start` to here
+        while True:
+            ended, size = spool.ended, spool.size
+            data = spool.read(searched, min(PIECE_BYTES, size - searched))
+            end = searched + len(data)
+            if ended and end >= size:
+                unterminated = end > start and not data.endswith(b"\n")
+                return Span(end, data.count(b"\n") + unterminated, unterminated, True, size)
+            if not request.whole_lines and data:
+                return Span(end, 0, False, False, size)
+            if (newline := data.rfind(b"\n")) >= 0:
+                return Span(searched + newline + 1, data.count(b"\n"), False, False, size)
+            searched = end
+            if end - start >= self._longest_line:
+                return Span(end, 1, True, False, size)
+            if end >= size and not request.follow:
+                return Span(start, 0, False, False, size)
+            if end >= size:
+                await spool.wait(end)
+
+    async def _drop(self, request: DropOutput, origin: Origin) -> None:
+        if process := await self._members.process(request.member, origin.caller):
+            process.spool(request.stream).drop(request.offset)
+
+    async def _feed(self, request: Feed, origin: Origin) -> int:
+        process = await self._members.process(request.member, origin.caller, or_admin=False)
+        if process is None:
+            raise OSError(errno.EPIPE, "the program never started")
+        return await process.feed(request.offset, request.data, request.end)
+
+
+def _gone(member: Member) -> OSError:
+    return OSError(errno.ENOENT, f"{member.node} holds no output of {member.ticket.job}")

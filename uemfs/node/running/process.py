@@ -1,0 +1,176 @@
+"""A member, running or ended, as its daemon sees it."""
+
+import errno
+from collections.abc import Callable
+from contextlib import suppress
+from signal import SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
+from typing import Literal
+
+from msgspec.structs import replace
+
+from uemfs.model.outcome import Outcome
+from uemfs.model.splice import Splice
+from uemfs.node.running.channel import Channel
+from uemfs.node.running.files import Files, Record
+from uemfs.node.shepherd import wire
+
+_MAX_SIGNAL = 64
+
+
+class Process:
+    """Made by a Runner, which alone uses `channel`, `abort` and `end`."""
+
+    __slots__ = (
+        "_dropped",
+        "_files",
+        "_transient",
+        "abort",
+        "channel",
+        "outcome",
+        "pipes",
+        "staging",
+    )
+
+    def __init__(self, files: Files, record: Record) -> None:
+        self.outcome: Outcome | None = None  # set once all its processes are gone
+        self.channel: Channel | None = None  # until then
+        self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
+        self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
+        self.staging = False  # it waits for its files
+        self._files = files
+        self._transient = record.transient
+        self._dropped = (*record.dropped, 0)  # reports are never dropped
+
+    @property
+    def blocked(self) -> str:
+        """The stream on which it waits at the quota, or ""."""
+        return self.channel.blocked if self.channel else ""
+
+    def signal(self, number: int) -> None:
+        """Signal all its processes."""
+        if not 0 <= number <= _MAX_SIGNAL:
+            raise OSError(errno.EINVAL, f"there is no signal {number}")
+        if self.staging and number in (SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM):
+            self.kill()
+        else:
+            self.tell(wire.SIGNAL, int(number))
+
+    def tell(self, *message: object) -> None:
+        """To its shepherd, if it still has one."""
+        if self.channel:
+            self.channel.send(*message)
+
+    def kill(self) -> None:
+        """Send TERM, and KILL after the grace time."""
+        if self.channel and not self.channel.killed:
+            self.channel.killed = True
+            self.channel.send(wire.KILL)
+            if self.abort:
+                self.abort()
+
+    async def feed(self, offset: int, data: bytes, end: bool) -> int:
+        """Give it the bytes of stdin from `offset` on, and return how many it has taken in all.
+
+        Waits for room. Bytes that it already has are skipped, so after a cancelled call or a
+        restart the same call can be made again. With no data and no `end` it only asks.
+        """
+        channel, goal = self.channel, offset + len(data)
+
+        def open_channel() -> Channel:
+            if not self.channel or self.channel.input == wire.INPUT_CLOSED:
+                raise OSError(errno.EPIPE, "the program has closed its input or ended")
+            return self.channel
+
+        def taken() -> bool:
+            assert channel
+            return channel.fed >= goal and (not end or channel.input == wire.INPUT_ENDED)
+
+        while not (channel := open_channel()).answered:  # until then `fed` is not known
+            await channel.news()
+        if taken():
+            return channel.fed
+        async with channel.feeding:
+            while open_channel().input == wire.INPUT_FULL and channel.fed < goal:
+                await channel.news()
+            if offset > channel.fed:
+                raise OSError(errno.EINVAL, f"the input has {channel.fed} bytes, not {offset}")
+            channel.send(wire.FEED, offset, bytes(data), end)
+            while not taken():
+                if open_channel().input == wire.INPUT_ENDED:
+                    raise OSError(errno.EPIPE, "the program's input has been ended")
+                await channel.news()
+        return channel.fed
+
+    def spool(self, stream: Literal["stdout", "stderr", "reports"]) -> "Spool":
+        return Spool(self, wire.STREAMS.index(stream))
+
+    def with_line_ends(self, outcome: Outcome) -> Outcome:
+        """Which spares the home asking where to cut a short output."""
+        sizes = enumerate((outcome.stdout_size, outcome.stderr_size))
+        with suppress(OSError):
+            ended = [
+                it for it, size in sizes if size and self._files.read(it, size - 1, 1) == b"\n"
+            ]
+            return replace(outcome, ends_line=tuple(wire.STREAMS[it] for it in ended))
+        return outcome
+
+    def end(self, outcome: Outcome) -> None:
+        channel, self.channel, self.abort, self.outcome = self.channel, None, None, outcome
+        if channel:
+            channel.wake()
+
+
+class Spool:
+    """One stream's output so far. It is empty if the stream goes to a file of the job's."""
+
+    __slots__ = ("_process", "_stream")
+
+    def __init__(self, process: Process, stream: int) -> None:
+        self._process = process
+        self._stream = stream
+
+    @property
+    def size(self) -> int:
+        if (outcome := self._process.outcome) and self._stream != wire.REPORTS:
+            return (outcome.stdout_size, outcome.stderr_size)[self._stream]
+        return self._process._files.size(self._stream)
+
+    @property
+    def ended(self) -> bool:
+        """Whether `size` is final."""
+        channel = self._process.channel
+        return not channel or channel.ended[self._stream]
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Never waits: returns b"" at the present end."""
+        dropped = self._process._dropped[self._stream]
+        if offset < dropped:
+            raise OSError(
+                errno.ERANGE,
+                f"the job is transient: its first {dropped} bytes are gone;"
+                " `uem submit` keeps a job's output",
+            )
+        count = min(count, self.size - offset)
+        return self._process._files.read(self._stream, offset, count) if count > 0 else b""
+
+    async def wait(self, beyond: int) -> None:
+        """Wait until `size` exceeds `beyond`, the stream ends, or `Process.blocked` changes."""
+        process = self._process
+        blocked = process.blocked
+        while process.channel and not self.ended and process.blocked == blocked:
+            if self.size > beyond:
+                return
+            process.channel.send(wire.WATCH, self._stream, beyond)
+            await process.channel.news()
+
+    def drop(self, before: int) -> None:
+        """If the job is transient, free the output before this offset and let it write on."""
+        process, stream = self._process, self._stream
+        start = process._dropped[stream]
+        droppable = process._transient and stream != wire.REPORTS
+        if droppable and (before := min(before, self.size)) > start:
+            dropped = process._dropped
+            process._dropped = (*dropped[:stream], before, *dropped[stream + 1 :])
+            process._files.drop(stream, start, process._dropped[: wire.REPORTS])
+            if process.channel:
+                process.channel.send(wire.DROP, stream, before)

@@ -1,0 +1,75 @@
+"""The daemon's hold on its zygote."""
+
+import asyncio
+import os
+import resource
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+# Read on import, before the daemon raises its own.
+_JOB_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+_SHEPHERD_PARENT = str(Path(__file__).parent.parent)
+_MAIN = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "import shepherd.zygote as uemfs_shepherd; uemfs_shepherd.main(int(sys.argv[2]))"
+)
+# Each spares every shepherd some page faults. Jobs inherit nothing of this environment.
+_TUNING = {"LD_BIND_NOW": "1", "MALLOC_ARENA_MAX": "1"}
+_EXIT_WAIT_S = 2.0
+
+
+class Zygote:
+    def __init__(self) -> None:
+        self._sending = asyncio.Lock()
+
+    def start(self) -> None:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        python = [sys.executable, "-I", "-S", "-X", "utf8"]
+        with theirs:
+            self._process = subprocess.Popen(
+                [*python, "-c", _MAIN, _SHEPHERD_PARENT, str(_JOB_OPEN_FILES)],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env=os.environ | _TUNING,
+                start_new_session=True,
+            )
+        ours.setblocking(False)
+        self._socket = ours
+
+    async def hand_over(self, listener: socket.socket) -> None:
+        """Have a shepherd accept on `listener`. A zygote that has died is replaced."""
+        async with self._sending:
+            try:
+                await self._send(listener)
+            except ConnectionError:
+                await self.close()
+                self.start()
+                await self._send(listener)
+
+    async def close(self) -> None:
+        self._socket.close()
+        await asyncio.to_thread(self._reap)
+
+    def _reap(self) -> None:
+        try:
+            self._process.wait(_EXIT_WAIT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    async def _send(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                socket.send_fds(self._socket, [b"."], [listener.fileno()])
+                return
+            except BlockingIOError:
+                loop, room = asyncio.get_running_loop(), asyncio.Event()
+                descriptor = self._socket.fileno()
+                loop.add_writer(descriptor, room.set)
+                try:
+                    await room.wait()
+                finally:
+                    loop.remove_writer(descriptor)
