@@ -1,8 +1,14 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import README_NODES, SharedCluster  # noqa: E402
+
+# A shell starts a background command with these ignored, which every child would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import uemfs
-from tests.support.cluster import Cluster
+from tests.support.cluster import UEM, Cluster
 from tests.support.waiting import eventually
 from uemfs.client import own
 from uemfs.jobs.settings import MAX_EDITS
@@ -141,7 +141,8 @@ def test_figures_cross_to_a_peer():
     with Cluster("name=a rack=rack1", "name=b rack=rack2", racks=2, mount=False) as sites:
         sites.kill("root")  # which leaves the two racks as peers
         eventually(lambda: sites.read("proc/query/name=b/state=up/info", via="a"))
-        script = "uem write proc/$UEM_JOB/ctl progress 0.5; exec sleep 1000"
+        eventually(lambda: sites.read("proc/query/name=a/state=up/info", via="b"))
+        script = f"{UEM} write proc/$UEM_JOB/ctl progress 0.5; exec sleep 1000"
         job = sites.start(f"sh {script}", on="name=b", via="a")
         for server in ("rack1", "rack2", "b"):
             sites.await_info(f"proc/{job}", via=server, progress=0.5, threads=1)
