@@ -3,14 +3,12 @@
 import asyncio
 import errno
 import os
-import pwd
 import socket
 import struct
 from collections import Counter
-from functools import lru_cache
 
 from uemfs.ninep.files import Attach, Mount
-from uemfs.peer.identity import EVERYONE, Identity
+from uemfs.peer.identity import EVERYONE, Identity, user_name
 from uemfs.peer.requests import NOBODY, Caller
 from uemfs.peer.tls import Credentials
 from uemfs.tree.root import Tree
@@ -20,16 +18,6 @@ MAX_CONNECTIONS_PER_USER = 1024
 
 _PEER_CREDENTIALS = struct.Struct("iII")
 _UNNAMED = ("", "nobody", "none")  # what other 9P clients send when they were told no user
-
-
-@lru_cache(maxsize=4096)
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        if uid == os.geteuid():  # containers often run under a number with no name
-            return str(uid)
-        raise OSError(errno.EACCES, f"user {uid} has no name on this server's host") from None
 
 
 class Gate:

@@ -14,7 +14,7 @@ from importlib.metadata import version
 import uvloop
 
 from uemfs.daemon import listeners
-from uemfs.daemon.access import Connection, Gate, user_name
+from uemfs.daemon.access import Connection, Gate
 from uemfs.daemon.config import Config, credentials_of, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
@@ -33,7 +33,7 @@ from uemfs.node.service import Node, NodeOptions
 from uemfs.peer import network
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.discovery import Announcement, Discovery
-from uemfs.peer.identity import EVERYONE, Identity
+from uemfs.peer.identity import EVERYONE, Identity, user_name
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.profile import Profile
 from uemfs.peer.tls import Credentials

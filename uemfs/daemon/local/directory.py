@@ -9,7 +9,6 @@ mnt/, mount.log                                         the mount, unless it is 
 import errno
 import fcntl
 import os
-import pwd
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +18,7 @@ import msgspec
 from uemfs.daemon import config
 from uemfs.daemon.local import providing
 from uemfs.daemon.local.plan import Daemon
-from uemfs.peer.identity import EVERYONE
+from uemfs.peer.identity import EVERYONE, user_name
 
 FORMAT = 1
 
@@ -119,9 +118,10 @@ class Directory:
         certs = self.path / "certs"
         exists = (certs / AUTHORITY_FILE).exists()
         authority = Authority(certs) if exists else Authority.create(certs)
-        scope = [EVERYONE, _owner()] if os.geteuid() == 0 else [_owner()]
+        owner = user_name(os.geteuid())
+        scope = [EVERYONE, owner] if os.geteuid() == 0 else [owner]
         servers = [holder(kind, name, scope) for name, kind, _ in daemons]
-        for identity in (holder("admin", _owner()), *servers):
+        for identity in (holder("admin", owner), *servers):
             if not authority.path_for(identity).exists():
                 authority.issue(identity, days=AUTHORITY_DAYS)
         for name, _, table in daemons:
@@ -147,10 +147,3 @@ def make_directory(path: Path) -> None:
         raise OSError(
             error.errno, f"cannot make the directory {path}: {error.strerror}; choose another"
         ) from None
-
-
-def _owner() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:  # containers often run under a number with no name
-        return str(os.geteuid())

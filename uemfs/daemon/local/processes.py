@@ -119,14 +119,14 @@ def is_gone(process: psutil.Process) -> bool:
         return True
 
 
-def end(processes: list[psutil.Process]) -> None:
+def end(processes: list[psutil.Process], patience_s: float = _TERM_S) -> None:
     """TERM, and KILL for those that stay."""
     for send in (psutil.Process.terminate, psutil.Process.kill):
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 send(process)
                 process.resume()
-        if wait_until(lambda: all(map(is_gone, processes)), _TERM_S):
+        if wait_until(lambda: all(map(is_gone, processes)), patience_s):
             return
 
 

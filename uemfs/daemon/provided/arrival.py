@@ -107,11 +107,7 @@ def _end_daemon(pid: int, directory: Path) -> None:
     with suppress(psutil.Error, FileNotFoundError):
         daemon = psutil.Process(pid)
         if os.path.samefile(daemon.cwd(), directory):
-            for send in daemon.terminate, daemon.kill:
-                send()
-                daemon.resume()
-                if processes.wait_until(lambda: processes.is_gone(daemon), DISMISSAL_S):
-                    return
+            processes.end([daemon], DISMISSAL_S)
 
 
 def _serve(

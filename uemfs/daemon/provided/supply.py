@@ -2,8 +2,8 @@
 
 import os
 
-from uemfs.daemon.access import user_name
 from uemfs.daemon.config import Config, providers_of
+from uemfs.peer.identity import user_name
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.tls import Credentials
 from uemfs.registry.providers.consulate import Consulate, authority_for
