@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from uemfs.export.beneath import Beneath, Names, path_of, reopen
 from uemfs.export.wire import MAX_DATA_BYTES
 from uemfs.ninep import codec
+from uemfs.ninep.codec import ATIME_GIVEN, MTIME_GIVEN, SET_ATIME, SET_MODE, SET_MTIME, SET_SIZE
 
 if TYPE_CHECKING:
     from uemfs.ninep.codec import Fields
@@ -24,15 +25,9 @@ if TYPE_CHECKING:
 MAX_FIDS = 4096
 MAX_REPLY_BYTES = MAX_DATA_BYTES + (64 << 10)  # to one batch of requests
 
-ENTRY = codec.Layout("qQBt")  # of a directory: qid, the next offset, type, name
-SET_MODE, SET_SIZE, SET_ATIME, SET_MTIME, ATIME_GIVEN, MTIME_GIVEN = 1, 8, 16, 32, 128, 256
-REMOVE_DIRECTORY = 0x200
-
 _QID = struct.Struct("<BIQ")
 _QID_TYPES = {stat.S_IFDIR: 0x80, stat.S_IFLNK: 0x02}
-_BASIC_ATTRIBUTES = 0x7FF
-_FLAGS = {0o1000: os.O_TRUNC, codec.LINUX_APPEND: os.O_APPEND}
-_EXCLUSIVE = 0o200
+_FLAGS = {codec.LINUX_TRUNCATE: os.O_TRUNC, codec.LINUX_APPEND: os.O_APPEND}
 _PERMISSIONS = 0o1777  # a job makes nothing set-user-id on its caller's machine
 _NS = 10**9
 
@@ -148,7 +143,7 @@ class FileServer:
             with self._entry(number, name) as directory:
                 descriptor = os.open(name, fresh, mode & _PERMISSIONS, dir_fd=directory)
         except FileExistsError:
-            if flags & _EXCLUSIVE:
+            if flags & codec.LINUX_EXCLUSIVE:
                 raise
             with self._beneath.at(names) as existing:
                 descriptor = reopen(existing, _flags(flags))
@@ -183,7 +178,7 @@ class FileServer:
             it = os.fstat(descriptor)
         times = (it.st_atime_ns, it.st_mtime_ns, it.st_ctime_ns)
         return (
-            *(_BASIC_ATTRIBUTES, _qid(it), it.st_mode, it.st_uid, it.st_gid, it.st_nlink),
+            *(codec.BASIC_ATTRIBUTES, _qid(it), it.st_mode, it.st_uid, it.st_gid, it.st_nlink),
             *(it.st_rdev, it.st_size, it.st_blksize, it.st_blocks),
             *(part for ns in times for part in divmod(max(ns, 0), _NS)),
             *(0, 0, 0, 0),
@@ -263,7 +258,7 @@ class FileServer:
 
     def _unlink(self, number: int, name: str, flags: int) -> Fields:
         with self._entry(number, name) as directory:
-            (os.rmdir if flags & REMOVE_DIRECTORY else os.unlink)(name, dir_fd=directory)
+            (os.rmdir if flags & codec.REMOVE_DIRECTORY else os.unlink)(name, dir_fd=directory)
         return ()
 
 
@@ -282,7 +277,9 @@ def _listing(directory: int) -> Iterator[bytes]:
         with suppress(FileNotFoundError):
             status = os.lstat(name, dir_fd=directory)
             offset += 1
-            yield b"".join(ENTRY.pack((_qid(status), offset, status.st_mode >> 12, name)))
+            yield b"".join(
+                codec.LINUX_ENTRY.pack((_qid(status), offset, status.st_mode >> 12, name))
+            )
 
 
 _HANDLERS: dict[int, Callable[..., Fields]] = {

@@ -34,7 +34,12 @@ TREAD, TWRITE, TCLUNK, TREMOVE, TSTAT, TWSTAT = 116, 118, 120, 122, 124, 126
 # The low bits of an open's mode or flags, alike in all dialects, and the flags that matter.
 READ_ONLY, WRITE_ONLY, READ_AND_WRITE, ACCESS_MASK = 0, 1, 2, 3
 PLAIN_TRUNCATE, PLAIN_REMOVE_ON_CLOSE = 0x10, 0x40
-LINUX_APPEND, LINUX_DIRECTORY = 0o2000, 0o200000
+LINUX_EXCLUSIVE, LINUX_TRUNCATE, LINUX_APPEND, LINUX_DIRECTORY = 0o200, 0o1000, 0o2000, 0o200000
+
+BASIC_ATTRIBUTES = 0x7FF  # the mask of Tgetattr for all that stat(2) gives
+SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME = 1, 2, 4, 8, 16, 32  # of Tsetattr
+ATIME_GIVEN, MTIME_GIVEN = 128, 256  # else the time that it sets is now
+REMOVE_DIRECTORY = 0x200  # of Tunlinkat
 
 _U16, _U32 = struct.Struct("<H"), struct.Struct("<I")
 _QID_BYTES = 13
@@ -212,6 +217,7 @@ _LINUX = _COMMON | {
 PLAIN = Dialect("9P2000", _PLAIN, (RERROR, "t"))
 LINUX = Dialect("9P2000.L", _LINUX, (RLERROR, "I"))
 NATIVE = Dialect("9P2000.uem", _LINUX, (RLERROR, "It"))
+LINUX_ENTRY = Layout("qQBt")  # of a directory: qid, the next offset, type, name
 NATIVE_ENTRY = Layout("It")  # mode, name
 
 

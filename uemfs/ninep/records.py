@@ -11,6 +11,7 @@ import struct
 import time
 from typing import TYPE_CHECKING
 
+from uemfs.ninep import codec
 from uemfs.ninep.codec import Layout, put_text
 
 if TYPE_CHECKING:
@@ -21,11 +22,10 @@ _BLOCK_BYTES = 4096
 _SECTOR_BYTES = 512
 _NAME_BYTES = 255
 _V9FS_MAGIC = 0x01021997
-_BASIC_ATTRIBUTES = 0x7FF
 _PLAIN_DIRECTORY = 0x8000_0000
 _DIRECTORY_QID, _FILE_QID = b"\x80\0\0\0\0", b"\0\0\0\0\0"  # type, and version 0: do not cache
 _KEEP_MODE, _KEEP_LENGTH = 2**32 - 1, 2**64 - 1
-_SET_MODE_OR_OWNER, _SET_SIZE = 0x7, 0x8
+_SET_MODE_OR_OWNER = codec.SET_MODE | codec.SET_UID | codec.SET_GID
 
 # size, type, device, qid, mode, atime, mtime, length, name, owner, group, last writer
 _STAT = Layout("HHIqIIIQtttt")
@@ -54,7 +54,7 @@ def linux_attributes(qid: bytes, mode: int, size: int, user: str) -> Fields:
     sizes = (size, _BLOCK_BYTES, -(-size // _SECTOR_BYTES))
     times = (int(time.time()), 0) * 3
     links, device, unused = 1, 0, (0, 0, 0, 0)
-    return (_BASIC_ATTRIBUTES, qid, mode, *_ids(user), links, device, *sizes, *times, *unused)
+    return (codec.BASIC_ATTRIBUTES, qid, mode, *_ids(user), links, device, *sizes, *times, *unused)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,7 +84,7 @@ def plain_change(record: bytes) -> tuple[bool, int | None]:
 
 def linux_change(valid: int, size: int) -> tuple[bool, int | None]:
     """The same, of a Tsetattr."""
-    return bool(valid & _SET_MODE_OR_OWNER), size if valid & _SET_SIZE else None
+    return bool(valid & _SET_MODE_OR_OWNER), size if valid & codec.SET_SIZE else None
 
 
 def explain(error: OSError) -> str:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from uemfs.export import server
 from uemfs.mount.borrowed.inodes import Inodes, identity_of
 from uemfs.mount.borrowed.remote import Remote
 from uemfs.mount.borrowed.writes import Writes
@@ -36,10 +35,14 @@ _FILE_SYSTEM = struct.Struct("=5Q3I28x")
 _U32, _U64, _WRITTEN = struct.Struct("=I"), struct.Struct("=Q"), struct.Struct("=I4x")
 _MKDIR, _MKNOD, _CREATE = struct.Struct("=I4x"), struct.Struct("=I12x"), struct.Struct("=II8x")
 
-_HAS_HANDLE, _TIMES_ARE_NOW = 1 << 6, server.ATIME_GIVEN | server.MTIME_GIVEN
-_SETTABLE = server.SET_MODE | server.SET_SIZE | server.SET_ATIME | server.SET_MTIME
-_FLAGS = {os.O_EXCL: 0o200, os.O_TRUNC: 0o1000, os.O_APPEND: codec.LINUX_APPEND}
-_GETATTR: Message = codec.TGETATTR, (0x7FF,)
+_HAS_HANDLE, _TIMES_ARE_NOW = 1 << 6, codec.ATIME_GIVEN | codec.MTIME_GIVEN
+_SETTABLE = codec.SET_MODE | codec.SET_SIZE | codec.SET_ATIME | codec.SET_MTIME
+_FLAGS = {
+    os.O_EXCL: codec.LINUX_EXCLUSIVE,
+    os.O_TRUNC: codec.LINUX_TRUNCATE,
+    os.O_APPEND: codec.LINUX_APPEND,
+}
+_GETATTR: Message = codec.TGETATTR, (codec.BASIC_ATTRIBUTES,)
 _DOTS = ".", ".."
 _BLOCK_BYTES = 128 << 10  # which programs take for the size of a read that pays
 
@@ -113,7 +116,7 @@ class Operations:
         return b""
 
     def rmdir(self, number: int, body: bytes) -> bytes:
-        return self.unlink(number, body, server.REMOVE_DIRECTORY)
+        return self.unlink(number, body, codec.REMOVE_DIRECTORY)
 
     def open(self, number: int, body: bytes) -> bytes:
         fid, attributes = self._open(number, (codec.TLOPEN, (_flags(_U32.unpack_from(body)[0]),)))
@@ -160,7 +163,7 @@ class Operations:
         request = codec.TREADDIR, (max(offset - len(_DOTS), 0), room)
         data, at = self._call(fid, request)[0][0], 0
         while at < len(data):
-            (qid, following, kind, name), at = server.ENTRY.unpack(data, at)
+            (qid, following, kind, name), at = codec.LINUX_ENTRY.unpack(data, at)
             entries.append((_serial(qid), following + len(_DOTS), kind, name))
         reply = b""
         for serial, following, kind, name in entries:
