@@ -1,5 +1,6 @@
 """The little of the kernel's FUSE protocol (linux/fuse.h) that the mount speaks itself."""
 
+import contextlib
 import mmap
 import os
 import struct
@@ -53,6 +54,20 @@ _VERSION = 7, 31
 _ATOMIC_O_TRUNC, _BIG_WRITES, _PARALLEL_DIROPS, _MAX_PAGES = 1 << 3, 1 << 5, 1 << 18, 1 << 22
 # Releases are background requests. Any beyond this many would be held back and overtaken.
 _MAX_BACKGROUND = 0xFFFF
+
+
+def receive(device: int, buffer: memoryview) -> bytes:
+    """Wait for the next request. Raises OSError once it is unmounted."""
+    while True:
+        try:
+            return bytes(buffer[: os.readv(device, [buffer])])
+        except FileNotFoundError:  # withdrawn while it was being read
+            continue
+
+
+def send(device: int, reply: bytes) -> None:
+    with contextlib.suppress(OSError):  # answered already, or unmounted
+        os.write(device, reply)
 
 
 def header(request: bytes) -> tuple[int, int, int, int]:

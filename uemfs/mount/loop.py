@@ -6,7 +6,6 @@ that was closed before it. Here one thread reads at a time, and notes what came 
 
 import contextlib
 import errno
-import os
 import re
 import threading
 import time
@@ -105,16 +104,13 @@ class Loop:
     def _next(self) -> tuple[Call, bytes]:
         """The next request that is for libfuse. Raises OSError once the tree is unmounted."""
         while True:
-            try:
-                request = bytes(self._buffer[: os.readv(self._device, [self._buffer])])
-            except FileNotFoundError:  # withdrawn while it was being read
-                continue
+            request = kernel.receive(self._device, self._buffer)
             call = Call(*kernel.header(request))
             if call.opcode == Op.INTERRUPT:
                 if target := self._calls.get(kernel.interrupted_request(request)):
                     self._interrupts.add(target)
             elif call.opcode == Op.INIT:
-                self._send(kernel.init_reply(request))
+                kernel.send(self._device, kernel.init_reply(request))
                 self._process(request)  # the kernel ignores the second reply
             elif refusal := self._refusal(call):
                 self._refuse(call, refusal)
@@ -133,11 +129,7 @@ class Loop:
 
     def _refuse(self, call: Call, number: int) -> None:
         """If the call is being served, libfuse finds its own reply refused, and undoes it."""
-        self._send(kernel.error_reply(call.unique, number))
-
-    def _send(self, reply: bytes) -> None:
-        with contextlib.suppress(OSError):  # answered already, or unmounted
-            os.write(self._device, reply)
+        kernel.send(self._device, kernel.error_reply(call.unique, number))
 
 
 def without_aliases(path: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import signal
 import struct
 import threading
@@ -28,13 +27,9 @@ def serve(device: int, session: Session, loan: str) -> None:
     """Until it is unmounted."""
     loop = _Loop(device, Operations(Remote(session, loan)))
     buffer = memoryview(bytearray(kernel.MAX_REQUEST_BYTES))
-    while True:
-        try:
-            loop.take(bytes(buffer[: os.readv(device, [buffer])]))
-        except FileNotFoundError:  # withdrawn while it was being read
-            continue
-        except OSError:
-            return
+    with contextlib.suppress(OSError):
+        while True:
+            loop.take(kernel.receive(device, buffer))
 
 
 class _Loop:
@@ -60,9 +55,9 @@ class _Loop:
             target = kernel.interrupted_request(request)
             threading.Thread(target=self._watch, args=(target,), daemon=True).start()
         elif opcode == Op.INIT:
-            self._send(kernel.init_reply(request, MAX_DATA_BYTES))
+            kernel.send(self._device, kernel.init_reply(request, MAX_DATA_BYTES))
         else:  # the kernel then does without: locks, for one, hold on this node alone
-            self._send(kernel.error_reply(unique, errno.ENOSYS))
+            kernel.send(self._device, kernel.error_reply(unique, errno.ENOSYS))
 
     def _work(self) -> None:
         while True:
@@ -77,17 +72,13 @@ class _Loop:
                 number = getattr(error, "errno", 0) or 0
                 reply = kernel.error_reply(unique, number if number in _ERRNOS else errno.EIO)
             del self._callers[unique]
-            self._send(reply)
+            kernel.send(self._device, reply)
 
     def _watch(self, unique: int) -> None:
         """As on a disk, a signal interrupts nothing, unless it kills."""
         time.sleep(_WATCH_S)
         while pid := self._callers.get(unique):
             if signal.SIGKILL in processes.signals(pid).pending:
-                return self._send(kernel.error_reply(unique, errno.EINTR))
+                return kernel.send(self._device, kernel.error_reply(unique, errno.EINTR))
             time.sleep(_WATCH_S)
         return None
-
-    def _send(self, reply: bytes) -> None:
-        with contextlib.suppress(OSError):  # answered already, or unmounted
-            os.write(self._device, reply)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from uemfs.mount.borrowed.inodes import Inodes, identity_of
-from uemfs.mount.borrowed.remote import Remote
+from uemfs.mount.borrowed.remote import Remote, with_fid
 from uemfs.mount.borrowed.writes import Writes
 from uemfs.mount.kernel import Op
 from uemfs.ninep import codec
@@ -123,7 +123,7 @@ class Operations:
         inode = self.inodes[number]
         if _identity(attributes) != inode.identity:
             self._call(fid, (codec.TCLUNK, ()))
-            raise OSError(errno.ESTALE, "it has been replaced, and the kernel will look again")
+            raise _replaced()
         inode.fids.append(fid)
         return _OPENED.pack(fid)
 
@@ -178,15 +178,14 @@ class Operations:
         return self._remote.on(self.inodes.names(number), *calls)
 
     def _call(self, fid: int, *calls: Message) -> list[Fields]:
-        return self._remote.call(*((kind, (fid, *fields)) for kind, fields in calls))
+        return self._remote.call(*with_fid(fid, *calls))
 
     def _with_two(self, first: int, second: int, call: Callable[[int], Message]) -> None:
         remote, fids = self._remote, (self._remote.new_fid(), self._remote.new_fid())
-        kind, fields = call(fids[1])
         remote.call(
             remote.walk(fids[0], self.inodes.names(first)),
             remote.walk(fids[1], self.inodes.names(second)),
-            (kind, (fids[0], *fields)),
+            *with_fid(fids[0], call(fids[1])),
             *((codec.TCLUNK, (fid,)) for fid in fids),
         )
 
@@ -194,8 +193,7 @@ class Operations:
         remote, fid = self._remote, self._remote.new_fid()
         walk = remote.walk(fid, self.inodes.names(number))
         try:
-            calls = ((kind, (fid, *fields)) for kind, fields in (opening, _GETATTR))
-            return fid, remote.call(walk, *calls)[-1]
+            return fid, remote.call(walk, *with_fid(fid, opening, _GETATTR))[-1]
         except OSError:
             with suppress(OSError):
                 self._call(fid, (codec.TCLUNK, ()))
@@ -215,7 +213,7 @@ class Operations:
 
     def _described(self, number: int, attributes: Fields) -> bytes:
         if _identity(attributes) != self.inodes[number].identity:
-            raise OSError(errno.ESTALE, "it has been replaced, and the kernel will look again")
+            raise _replaced()
         return _ATTRIBUTES_HEAD + self._packed(attributes)
 
     def _packed(self, attributes: Fields) -> bytes:
@@ -237,6 +235,10 @@ def _flags(ours: int) -> int:
 
 def _identity(attributes: Fields) -> tuple[int, bytes]:
     return identity_of(attributes[2], attributes[1])
+
+
+def _replaced() -> OSError:
+    return OSError(errno.ESTALE, "it has been replaced, and the kernel will look again")
 
 
 def _serial(qid: bytes) -> int:

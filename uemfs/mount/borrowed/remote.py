@@ -47,10 +47,10 @@ class Remote:
         return self._exchange(own.file, messages)
 
     def on(self, names: Sequence[str], *calls: Message) -> list[Fields]:
-        """Calls whose fields lack their first, which is a fid of that file."""
+        """Calls on the file of those names, as `with_fid` takes them."""
         fid = self.new_fid()
-        completed = [(kind, (fid, *fields)) for kind, fields in calls]
-        return self.call(self.walk(fid, names), *completed, (codec.TCLUNK, (fid,)))[1:-1]
+        walk, clunk = self.walk(fid, names), (codec.TCLUNK, (fid,))
+        return self.call(walk, *with_fid(fid, *calls), clunk)[1:-1]
 
     def _exchange(self, file: Exchange, messages: Sequence[Message]) -> list[Fields]:
         turn = wire.TURN.pack(self._me, self._own.lane, next(self._serials))
@@ -65,3 +65,8 @@ class Remote:
         if len(replies) != len(messages):
             raise OSError(errno.EIO, "the lender did not answer every request")
         return replies
+
+
+def with_fid(fid: int, *calls: Message) -> list[Message]:
+    """Complete calls whose fields lack their first, which is a fid."""
+    return [(kind, (fid, *fields)) for kind, fields in calls]
