@@ -181,13 +181,20 @@ def _read(written: str, value: Any) -> Any:
     return entries
 
 
-def _hint(key: str, value: Any) -> str:
+def nearest_key(key: str) -> str:
+    """What an unknown key may have been meant for; empty if nothing is close."""
     if key in ("place", "discipline"):
-        return "it belongs under [policy]"
+        return f"policy.{key}"
     known = [*settings.READERS, *settings.TABLES]
-    for guess in difflib.get_close_matches(_HABITS.get(key, key), known, n=1):
-        if guess in settings.TABLES or not isinstance(value, dict):
-            return f"did you mean {guess}?"
+    return "".join(difflib.get_close_matches(_HABITS.get(key, key), known, n=1))
+
+
+def _hint(key: str, value: Any) -> str:
+    guess = nearest_key(key)
+    if guess.startswith("policy."):
+        return "it belongs under [policy]"
+    if guess in settings.TABLES or (guess and not isinstance(value, dict)):
+        return f"did you mean {guess}?"
     if isinstance(value, dict):
         return f"settings stand above the first table, and tables are {', '.join(settings.TABLES)}"
     return "a tag belongs under [tags]"

@@ -42,9 +42,14 @@ def _duration(value: Any) -> float:
     return 0 if text == "0" else units.parse_duration(text)
 
 
+def is_misplaced(key: str) -> bool:
+    """Whether that key of a table was surely meant as a setting."""
+    return key.lower() in READERS and key.lower() not in _PLAUSIBLE_TAGS
+
+
 def _refuse_misplaced(key: str) -> None:
     """A line added at the end of a file lands in its last table, where it would do nothing."""
-    if key.lower() in READERS and key.lower() not in _PLAUSIBLE_TAGS:
+    if is_misplaced(key):
         raise ValueError("this is a setting of the daemon; move it above the first [table]")
 
 

@@ -8,9 +8,9 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uemfs.daemon.config import FOR_ONE_KIND, Kind
+from uemfs.daemon.config import FOR_ONE_KIND, Kind, nearest_key
 from uemfs.daemon.local import providing
-from uemfs.daemon.settings import FORMAT
+from uemfs.daemon.settings import FORMAT, READERS, TABLES, is_misplaced
 from uemfs.model.names import server_name
 
 ROOT = "root"
@@ -115,6 +115,8 @@ def _word(word: str) -> tuple[list[str], Any]:
     key = key.lower()
     if not equals and (key in _CONFIGURED or key.startswith(_COUNTER)):
         raise ValueError(f"{key!r} needs a value, after an =")
+    if is_misplaced(name := key.removeprefix(_COUNTER)) and key not in _CONFIGURED:
+        raise ValueError(f"{name} is a setting of the daemons; give it as --set {name}=VALUE")
     if key == "sysroot":  # the file in which it will stand lies elsewhere
         value = os.path.abspath(os.path.expanduser(value))
     if key.startswith(_COUNTER):
@@ -127,10 +129,26 @@ def _setting(text: str) -> tuple[list[str], Any]:
     if not equals:
         raise ValueError(f"--set {text!r} is not KEY=VALUE; write it like lost_after=10s")
     keys = key.strip().lower().split(".")
+    if fault := _fault_of(keys, value):
+        raise ValueError(f"--set {text!r}: {fault}; docs/configuration.md lists the keys")
     try:
         return keys, tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return keys, value  # text needs no quotes
+
+
+def _fault_of(keys: list[str], value: str) -> str:
+    """Found here, since the configuration's own advice is for someone who has a file."""
+    first, *rest = keys
+    if first in TABLES and not rest and not value.lstrip().startswith("{"):
+        return f"{first} is a table, so write {first}.KEY=VALUE"
+    if first in ("tags", "counters", "policy") and rest and is_misplaced(rest[0]):
+        return f"leave out '{first}.'"
+    if first in TABLES or first in READERS:
+        return ""
+    if guess := nearest_key(first):
+        return f"unknown key {first!r} (did you mean {guess}?)"
+    return f"unknown key {first!r} (a tag is given as --node {'.'.join(keys) + '=' + value!r})"
 
 
 def _table(entries: Iterable[tuple[list[str], Any]]) -> dict[str, Any]:
