@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from uemfs.model.habits import term_for
 from uemfs.model.query import Query
 from uemfs.model.record import Record
 from uemfs.model.resources import Want, want_of
@@ -68,10 +69,15 @@ def _slip(index: Index, query: Query, text: str, user: str) -> str:
             " certificates; a daemon that is not root's serves only its own user)"
         )
     nodes = _nodes(index)
-    key = next((it.key for it in query.filters if it.text == text and not isinstance(it, Word)), "")
-    if not key or any(key in node.info for node in nodes):
+    term = next((it for it in query.filters if it.text == text), None)
+    if term is None or any(term.key in node.info for node in nodes):
         return ""
-    guesses = difflib.get_close_matches(key, [*nodes[0].info, "num", "time", "after", "queue"], 1)
+    if habit := term_for(term.key):
+        return f" (no node has a tag {term.key!r}; did you mean {habit}?)"
+    if isinstance(term, Word):
+        return ""
+    key, known = term.key, [*nodes[0].info, "num", "time", "after", "queue"]
+    guesses = difflib.get_close_matches(key, known, 1)
     return f" (no node has a tag {key!r}{f'; did you mean {guesses[0]}=?' if guesses else ''})"
 
 

@@ -91,6 +91,11 @@ def test_an_impossible_query_names_the_term_that_is_short(cluster):
     ("terms", "remark"),
     [
         ("GPU=1", "(no node has a tag 'gpu'; did you mean gpus=?);"),
+        ("nodes=2", "(no node has a tag 'nodes'; did you mean num=?);"),
+        ("cpus-per-task=2", "did you mean cpus=?);"),
+        ("partition=debug", "did you mean queue=?);"),
+        ("gres=gpu:1", "did you mean gpus=?);"),
+        ("exclusive", "did you mean cpus=all?);"),
         ("zzz=1", "(no node has a tag 'zzz');"),
         ("in=root.999", "(root.999 must be a job of yours that holds those nodes now);"),
         ("os=plan9", "and 1 is needed;"),

@@ -82,6 +82,10 @@ class Syntax:
             if spelling in words:
                 return words[-1].removeprefix("--"), placeholder
             known += words
+        from uemfs.model.habits import term_for
+
+        if "--on" in known and (term := term_for(spelling)):
+            raise Misuse(f"there is no option {spelling} (did you mean --on {term}?)")
         raise Misuse(f"there is no option {spelling}{suggestion(spelling, known)}")
 
     def _check_count(self, operands: list[str]) -> None:
