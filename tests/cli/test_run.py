@@ -141,3 +141,9 @@ def test_ctrl_c_ends_a_flood_from_four_members(cluster):
         pass
     assert (run.wait(), run.stderr.read()) == (130, b"")
     cluster.await_idle()
+
+
+@pytest.mark.parametrize("command", ["run", "run --stage", "up --no-mount --"])
+def test_a_script_that_is_not_executable(cluster, command):
+    (cluster.scratch / "plain").write_text("#!/bin/sh\n")
+    assert "`chmod +x`" in cluster.uem(*command.split(), "./plain", input="", status=126).stderr

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -91,12 +92,20 @@ def run(command: list[str], variables: Mapping[str, str]) -> int:
         )
     except (OSError, ValueError) as error:
         number = getattr(error, "errno", errno.ENOENT)  # an empty name is a ValueError
-        print(f"uem up: cannot run {command[0]!r}: {os.strerror(number)}", file=sys.stderr)
+        cause = os.strerror(number)
+        if number == errno.EACCES and _lacks_x(command[0]):
+            cause = "it is not executable; `chmod +x` makes it so"
+        print(f"uem up: cannot run {command[0]!r}: {cause}", file=sys.stderr)
         return 127 if number == errno.ENOENT else 126
     else:
         return _attend(pid, awaited)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _lacks_x(program: str) -> bool:
+    path = shutil.which(program, os.F_OK)
+    return bool(path and not os.stat(path).st_mode & stat.S_IXUSR)
 
 
 def _attend(pid: int, awaited: set[signal.Signals]) -> int:

@@ -96,6 +96,7 @@ class Program:
     def _start(self, forked: bool) -> None:
         order = self._order
         status, doing = NOT_RUNNABLE, "confine the job to its CPUs and memory"
+        program = ""
         try:
             for entrance in self._entrances:
                 os.write(entrance, b"0")
@@ -125,6 +126,8 @@ class Program:
                     cause = "it is neither a binary for this machine nor a script led by #!"
                 elif number == errno.ENOMEM:
                     cause = "out of memory"
+                elif number == errno.EACCES and program:
+                    cause = _why_denied(program) or cause
             elif status == NOT_FOUND and "/" not in order.argv[0]:
                 cause = "no such program in the job's PATH"
                 cause += "; a shell line needs `sh -c` before it" * (" " in order.argv[0])
@@ -184,6 +187,19 @@ def _find(name: str, search_path: str) -> str:
     if not unrunnable:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     return unrunnable
+
+
+def _why_denied(program: str) -> str:
+    """Empty if its own mode is not the cause, as on a `noexec` mount."""
+    try:
+        mode = os.stat(program).st_mode
+    except OSError:
+        return ""
+    if stat.S_ISDIR(mode):
+        return "it is a directory"
+    if stat.S_ISREG(mode) and not mode & stat.S_IXUSR:
+        return "it is not executable; `chmod +x` makes it so"
+    return ""
 
 
 def _shown(path: str) -> str:
