@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import get_args
 
+from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.parser import Parser
 from uemfs.peer.authority import AUTHORITY_DAYS, HOLDER_DAYS, Authority, Issued, holder
 from uemfs.peer.identity import Role
@@ -29,12 +30,14 @@ def cert(arguments: list[str]) -> int:
 
 
 def _init(options: argparse.Namespace) -> None:
+    refuse_in_tree(options.dir)
     print(Authority.create(options.dir, options.days).path)
 
 
 def _issue(options: argparse.Namespace) -> None:
     if options.out and len(options.names) > 1:
         raise OSError(errno.EINVAL, "--out names one file, so it takes one NAME")
+    refuse_in_tree(options.out)
     users = [user.strip() for user in options.users.split(",")] if options.users else None
     identities = [holder(options.role, name, users) for name in options.names]
     authority = Authority(options.dir)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.parser import Parser
 from uemfs.daemon.local import foreground, mounting, plan, providing
 from uemfs.daemon.local.cluster import Cluster
@@ -32,6 +33,7 @@ def up(arguments: list[str]) -> int:
         daemons = plan.plan(plain, *described, providers, options.listen)
     except ValueError as error:
         raise OSError(errno.EINVAL, str(error)) from None
+    refuse_in_tree(options.dir)
     with ExitStack() as stack:
         stack.enter_context(foreground.exiting_on_signals())
         is_temporary = command and not options.dir

@@ -12,6 +12,7 @@ from datetime import datetime
 from math import inf
 from pathlib import Path
 
+from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.streams import STDOUT, complain
 from uemfs.cli.syntax import Misuse, suggestion
 from uemfs.client.cluster import connect
@@ -81,6 +82,7 @@ def destination(options: dict[str, str], suffixes: dict[str, str]) -> tuple[str,
 
 def write(path: str, text: Iterable[str], spare: Iterable[str] = ()) -> None:
     """`-` is standard output, and `.gz` asks for gzip. ValueError if it is a file of `spare`."""
+    refuse_in_tree(path)
     for source in spare:
         with suppress(OSError):
             if "-" not in (path, source) and os.path.samefile(path, source):

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from uemfs.cli.analysis.replays import about, load, log_parser, shown, summary
+from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.parser import refusals, whole
 from uemfs.policies.simulation import tuner
 from uemfs.policies.simulation.goal import metric_name
@@ -163,6 +164,7 @@ def _report(tuned: tuner.Tuned, metric: str) -> Iterator[str]:
 
 def _check_output(path: Path, log: str) -> None:
     """Before the search, which may take long."""
+    refuse_in_tree(path)
     if path == Path(os.path.realpath(log)):
         raise OSError(errno.EINVAL, f"--output {path} would overwrite the log; name another file")
     if path.exists() and not path.is_file():

@@ -15,6 +15,7 @@ from uemfs.cli.mapping.journal import Journal
 from uemfs.cli.mapping.plan import Plan
 from uemfs.cli.mapping.progress import Bar
 from uemfs.cli.mapping.template import Template, inputs_in
+from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.run import await_turn
 from uemfs.cli.streams import STDERR, STDIN, STDOUT, complain, copy, read_input
 from uemfs.cli.syntax import Misuse, Syntax
@@ -26,6 +27,7 @@ from uemfs.client.text import command
 from uemfs.model.outcome import SIGNALLED
 from uemfs.model.units import parse_count, parse_duration
 
+_FILES = "resume", "output", "failures"  # the options that name one to write
 _NAME = "uem map"
 _SYNTAX = Syntax(
     "map [COMMAND...]",
@@ -87,6 +89,7 @@ def map(arguments: list[str]) -> int:
 
 
 def _open_files(options: dict[str, str], stack: ExitStack) -> tuple[Journal | None, Failures]:
+    refuse_in_tree(*(options.get(name) for name in _FILES))
     journal = None
     keeps_output = "reduce" in options or "output" in options
     if "resume" in options or keeps_output:
@@ -114,7 +117,7 @@ def _check(options: dict[str, str], words: list[str]) -> None:
     if "output" in options and "reduce" in options:
         raise Misuse("--reduce takes all the output; drop -o, and end its command with > FILE")
     taken = {os.path.realpath("/dev/stdin"): "standard input"}
-    for name in ("resume", "output", "failures"):
+    for name in _FILES:
         if name in options and (path := os.path.realpath(options[name])) != os.devnull:
             if path in taken:
                 raise Misuse(
