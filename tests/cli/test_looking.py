@@ -90,3 +90,42 @@ def test_writing_to_an_input_that_has_ended_says_so(cluster):
     job = cluster.start("eof")
     refused = cluster.uem("write", f"proc/{job}/stdin", input="late\n", status=1)
     assert "has ended" in refused.stderr
+
+
+def test_a_name_or_an_id_is_a_term_too(cluster):
+    job, _ = cluster.start(), cluster.start()
+    assert [row["NAME"] for row in table(cluster.uem("nodes", "b").stdout)] == ["b"]
+    assert [row["ID"] for row in table(cluster.uem("ps", job).stdout)] == [job]
+
+
+def test_a_command_that_succeeds_adds_no_error(cluster):
+    before = cluster.read("errors")
+    for line in ("ps", "ps name=none", "nodes os=none", "top --once", "top --once name=none"):
+        cluster.uem(*line.split())
+    job = cluster.uem("submit", "true").stdout.strip()
+    for line in (f"wait {job}", f"status {job}", f"logs {job}", "run cat", "map true"):
+        cluster.uem(*line.split(), input="x\n")
+    assert cluster.read("errors") == before
+    assert ".query" not in cluster.ls("proc")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "report -o report.html",
+        "report -o wait/report.html",
+        "trace --format paraver -o run",
+        "simulate $SCRATCH/one.swf --trace run.jsonl",
+        "tune $SCRATCH/one.swf --metric utilisation -o best.toml",
+        "map -o out echo",
+        "map --failures out echo",
+        "map --resume out echo",
+        "cert init",
+        "cert user alice --out alice.pem",
+        "up --dir cluster -- true",
+    ],
+)
+def test_no_command_makes_a_file_in_the_tree(cluster, line):
+    (cluster.scratch / "one.swf").write_text("1 0 -1 9 1 -1 -1 1 9 -1 1 1 1 -1 -1 -1 -1 -1\n")
+    printed = cluster.sh(f"uem run true; uem {line}", status=1)
+    assert "files cannot be made in the cluster's tree" in printed

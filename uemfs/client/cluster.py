@@ -2,9 +2,9 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from uemfs.client.address import find
 from uemfs.client.background import in_background
@@ -18,6 +18,8 @@ from uemfs.model.names import is_job_id
 
 if TYPE_CHECKING:
     from uemfs.client.loans import Lend
+
+_Found = TypeVar("_Found")
 
 
 class Result(NamedTuple):
@@ -157,10 +159,15 @@ class Cluster:
             commands.finish()
 
     def _query(self, kind: str, terms: str) -> list[dict[str, str]]:
-        try:
-            return parse_infos(self._session.read_file(join("proc/query", kind, terms, "info")))
-        except FileNotFoundError:
-            return []
+        return search(lambda path: parse_infos(self._session.read_file(path)), kind, terms, "info")
+
+
+def search(look: Callable[[str], list[_Found]], *names: str) -> list[_Found]:
+    """What `look` finds at that path of a search. Finding nothing adds no line to `errors`."""
+    for top in ("proc/.query", "proc/query"):  # an older server has only the second
+        with suppress(FileNotFoundError):
+            return look(join(top, *names))
+    return []
 
 
 def _context_for(path: str) -> bytes:

@@ -64,6 +64,16 @@ class SearchDirectory(QueryDirectory):
         return SearchDirectory(matches)
 
 
+class ListingDirectory(SearchDirectory):
+    """A search for programs. It may be empty, so that finding nothing adds no error, and a node's
+    name or a job id is a term, so that `info` has one shape whatever a user asks for."""
+
+    async def find(self, name: str) -> File:
+        if name.startswith("."):
+            raise no_such_file(name)
+        return ListingDirectory(self.matches.narrowed(name))
+
+
 class AllocationDirectory(QueryDirectory):
     def __init__(self, matches: Matches, allocation: Mode) -> None:
         super().__init__(matches)

@@ -15,7 +15,7 @@ from uemfs.tree.job import job_directory
 from uemfs.tree.kinds import Directory, Folder, Makers, Source, Text, directories
 from uemfs.tree.loans import Loans
 from uemfs.tree.matches import Matches
-from uemfs.tree.queries import AllocationDirectory, SearchDirectory
+from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
 from uemfs.tree.server import Nodes, ServerDirectory
 from uemfs.tree.trace import Trace
 from uemfs.tree.views import ViewList
@@ -68,6 +68,8 @@ class Root(ServerDirectory):
 
 
 class Proc(Directory):
+    hidden = frozenset({".query"})
+
     def __init__(self, visit: Visit) -> None:
         self._visit = visit
 
@@ -75,6 +77,7 @@ class Proc(Directory):
         return {
             "clone": partial(Clone, self._visit, beneath=self._visit.server),
             "query": lambda: SearchDirectory(Matches(self._visit, (), "search")),
+            ".query": lambda: ListingDirectory(Matches(self._visit, (), "search")),
         }
 
     async def find(self, name: str) -> File:

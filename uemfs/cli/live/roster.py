@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Generic, Literal, TypeVar
 
 from uemfs.cli.listings import RECENT_S
-from uemfs.client.cluster import Cluster
+from uemfs.client.cluster import Cluster, search
 from uemfs.model.names import is_job_id
 
 REST_FACTOR = 100  # what took the servers a second is not asked again for 100
@@ -91,10 +91,7 @@ class Roster:
     def _listing(self, group: Group) -> Paced[list[str]]:
         def ids() -> list[str]:
             recent = f"ended={int(time.time()) - RECENT_S}.." if group == "ended" else ""
-            path = f"proc/query/kind=job/state={','.join(STATES[group])}/{recent}/{self.terms}"
-            try:
-                return list(filter(is_job_id, self._cluster.ls(path)))
-            except FileNotFoundError:
-                return []
+            terms = "kind=job", f"state={','.join(STATES[group])}", recent, self.terms
+            return list(filter(is_job_id, search(self._cluster.ls, *terms)))
 
         return Paced(ids)
