@@ -7,12 +7,14 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import import_module
 from stat import S_ISDIR
 
 from uemfs.cli import COMMANDS
 from uemfs.cli.streams import show
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
+from uemfs.client.cluster import search
 from uemfs.client.session import Session
 from uemfs.client.text import join, parse_infos
 
@@ -77,6 +79,8 @@ def _ways(before: list[str], typed: str) -> Iterable[str]:
     if typed.startswith("-"):
         words = before[:2] if command == "cert" else [command]
         return re.findall(r"(?:^  |, )(--[a-z][a-z-]*)", _help(words), re.MULTILINE)
+    if values := _values(command, before[-1]):
+        return values
     if before[-1] == "--on" or command in _TAKE_TERMS:
         return _terms(Session(find(address), patience_s=0), typed)
     if command in _TAKE_IDS:
@@ -91,10 +95,31 @@ def _ways(before: list[str], typed: str) -> Iterable[str]:
     return _SCRIPTS if before == ["completion"] else ()
 
 
+def _values(command: str, option: str) -> Iterable[str]:
+    """Those of an option that takes one of a few names. Each import is slow, and rarely needed."""
+    match command, option:
+        case "simulate" | "tune", "--discipline":
+            from uemfs.policies.plugins import names
+
+            return names("uemfs.disciplines", {})
+        case "simulate", "--policy":
+            from uemfs.policies.plugins import names
+
+            return [*names("uemfs.placement", {}), "exhaustive"]
+        case "tune", "--metric" | "--bound":
+            from uemfs.policies.simulation.metrics import SIGNS
+
+            return SIGNS
+        case "trace" | "report", _:
+            module = import_module(f"uemfs.cli.{COMMANDS[command][0]}")
+            return list(module.VALUES.get(option, ()))
+    return ()
+
+
 def _terms(session: Session, typed: str) -> Iterable[str]:
     earlier, slash, last = typed.rpartition("/")
     key, equals, _ = last.partition("=")
-    nodes = parse_infos(session.read_file("proc/query/kind=node/info"))
+    nodes = search(lambda path: parse_infos(session.read_file(path)), "kind=node/info")
     if equals:
         terms = [f"{key}={node[key]}" for node in nodes if key in node]
     else:

@@ -7,6 +7,9 @@ from uemfs.trace.page import as_html
 from uemfs.trace.run import Run
 from uemfs.trace.tables import TABLES, as_csv
 
+_SUFFIXES = {"html": ".html", "csv": ".csv"}
+VALUES = {"--format": list(_SUFFIXES), "--by": list(TABLES)}  # for completion
+
 _SYNTAX = Syntax(
     "report [RUN] [RUN]",
     "Sum up the jobs of the cluster, or of RUN: a saved `trace` or `history` file, or one\n"
@@ -23,7 +26,7 @@ _SYNTAX = Syntax(
 
 def report(arguments: list[str]) -> int:
     options, sources = _SYNTAX.parse(arguments)
-    path, kind = runs.destination(options, {"html": ".html", "csv": ".csv"})
+    path, kind = runs.destination(options, _SUFFIXES)
     table = runs.one_of("by", options.get("by", "job"), list(TABLES))
     if kind == "html" and "by" in options:
         raise Misuse("the page has every table, and --by is for CSV; drop it")

@@ -8,6 +8,7 @@ from uemfs.trace.run import Run
 from uemfs.trace.views import VIEWS
 
 _SUFFIXES = {"paraver": ".prv", "perfetto": ".json", "swf": ".swf", "uemfs": ".jsonl"}
+VALUES = {"--format": list(_SUFFIXES), "--view": list(VIEWS)}  # for completion
 
 _SYNTAX = Syntax(
     "trace [RUN]",
