@@ -75,6 +75,26 @@ def test_the_api_stages_beside_an_export(site, here, monkeypatch):
     assert result == (0, b"", b"") and sorted(os.listdir(here / "results")) == ["0", "1"]
 
 
+def test_a_copy_that_a_restart_interrupts_is_made_again(site, here):
+    (here / "data").write_text("whole")
+    script = """if True:
+        import os, signal, sys, uemfs
+        job = uemfs.connect().job(sys.argv[1])
+        job.ctl("stage", "data")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        job.wait()"""
+    job = site.start(on="name=n2")
+    caller = site.spawn("python", "-c", script, job, cwd=here)
+    os.waitid(os.P_PID, caller.pid, os.WSTOPPED)
+    site.write(f"proc/{job}/ctl", f"exec cat {here}/data\n")
+    site.await_info(f"proc/{job}", state="running")
+    site.restart("n2")
+    caller.send_signal(signal.SIGCONT)
+    assert site.wait(job) == 0, site.info(f"proc/{job}")["reason"]
+    assert site.read(f"proc/{job}/stdout") == "whole"
+    finish(caller)
+
+
 def test_no_ctl_write_waits_for_the_copy_which_a_signal_a_limit_or_a_departure_ends(site, here):
     (here / "data").write_bytes(os.urandom(1000))
     script = """if True:

@@ -6,6 +6,7 @@ import termios
 import pytest
 
 from benchmarks.cluster import UEM
+from tests.support.cluster import Cluster
 from tests.support.needs import need_program
 from tests.support.terminal import Window
 
@@ -83,3 +84,15 @@ def test_all_output_arrives_and_a_file_stays_a_file(cluster):
 def test_a_bad_window_is_refused(cluster, line):
     with pytest.raises(OSError, match="pty: "):
         cluster.start(line)
+
+
+def test_a_terminal_outlasts_a_restart_of_every_daemon():
+    with (
+        Cluster(nodes=1, mount=False) as cluster,
+        Window(cluster, UEM, "run", "--pty", "bash", "--norc") as window,
+    ):
+        window.expect(b"ready> ")
+        for name in ("n1", "root"):
+            cluster.restart(name)
+            window.type(f"echo after''wards {name}\r".encode())
+            window.expect(f"afterwards {name}".encode())
