@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.cluster import README_NODES, SharedCluster  # noqa: E402
+from tests.support.cluster import README_OPTIONS, SharedCluster  # noqa: E402
 
 # A shell starts a background command with these ignored, which every child would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -17,7 +17,7 @@ def cluster():
 
     The jobs and programs that a test leaves in it are ended. It must undo other changes itself.
     """
-    with SharedCluster(*README_NODES) as cluster:
+    with SharedCluster(options=README_OPTIONS) as cluster:
         yield cluster
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -9,11 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import README_NODES, TIMEOUT_S, Cluster
+from tests.support.cluster import README_OPTIONS, Cluster
+from tests.support.waiting import eventually
 
 TOP = Path(__file__).parent.parent
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/**/*.md"))]
-RUNNERS = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}
+AS_TYPED = {"sh": str, "python": lambda text: shlex.join([sys.executable, "-c", text])}
+PAGE_TIMEOUT_S = 240
+WHEREABOUTS = '"$PWD $UEM_ADDR $UEM_ROOT"'
 
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
@@ -24,7 +28,7 @@ def examples_of(page):
     return [
         (text.count("\n", 0, block.start()) + 1, block[2], textwrap.dedent(block[3]))
         for block in FENCE.finditer(text)
-        if block[2] in RUNNERS
+        if block[2] in AS_TYPED
     ]
 
 
@@ -40,7 +44,7 @@ def anchors_of(page):
 @pytest.fixture(scope="module")
 def own_cluster():
     """Not the shared one, since examples drain nodes and switch policies."""
-    with Cluster(*README_NODES) as cluster:
+    with Cluster(options=README_OPTIONS) as cluster:
         yield cluster
 
 
@@ -55,22 +59,58 @@ def directory(own_cluster, page):
     own_cluster.clear()
 
 
+def type_in(cluster, examples, directory, notes):
+    """Give all the blocks to one shell, as a reader does, and check how each one leaves it."""
+    script = [f"echo {WHEREABOUTS} > {notes}/start"]
+    for line, language, text in examples:
+        script += [f"exec > {notes}/{line}.output 2>&1", AS_TYPED[language](text)]
+        script += [f"(exit $?); echo {WHEREABOUTS} > {notes}/{line}.end"]  # -e spares `a && b`
+    needs_mount = any("UEM_ROOT" in text for _, _, text in examples)
+    mount = {"UEM_ROOT": str(cluster.root)} if needs_mount else {}
+    shell = cluster.spawn(
+        "bash", "-ec", "\n".join(script), cwd=directory, env=mount, stdin=subprocess.DEVNULL
+    )
+    try:
+        fate = f"the shell exited with {shell.wait(PAGE_TIMEOUT_S)}"
+    except subprocess.TimeoutExpired:
+        fate = "it hangs"
+    for line, _, text in examples:
+        output, end = notes / f"{line}.output", notes / f"{line}.end"
+        printed = output.read_text(errors="replace")
+        block = f"line {line}:\n{text}\n{printed[-3000:]}"
+        assert end.exists(), f"{fate} at {block}"
+        assert "Traceback" not in printed, block
+        assert end.read_text() == (notes / "start").read_text(), f"the shell strays at {block}"
+
+
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("page", [*filter(examples_of, PAGES)], ids=lambda page: page.name)
 def test_examples(own_cluster, page, directory, tmp_path):
-    for line, language, text in examples_of(page):
-        mount = {"UEM_ROOT": str(own_cluster.root)} if "UEM_ROOT" in text else {}
-        with open(tmp_path / "output", "w+", errors="replace") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            child = own_cluster.spawn(*RUNNERS[language], text, cwd=directory, env=mount, **streams)
-            try:
-                status = child.wait(TIMEOUT_S)
-            except subprocess.TimeoutExpired:
-                status = "none yet"
-            output.seek(0)
-            printed = output.read()
-        complaint = f"{page.name}:{line}: exit status {status}\n{text}\n{printed[-3000:]}"
-        assert status == 0 and "Traceback" not in printed, complaint
+    type_in(own_cluster, examples_of(page), directory, tmp_path)
+    with own_cluster.connect() as api:  # they would be in the way of the reader's next page
+        eventually(lambda: api.jobs("state=new,queued,running,stopped"), lambda jobs: not jobs)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("false; true", "exited with 1 at line 2"),
+        ("false && true", "exited with 1 at line 2"),
+        ('exit "$status"', "exited with 0 at line 2"),
+        ("cd /", "strays at line 2"),
+        ("UEM_ADDR=elsewhere", "strays at line 2"),
+    ],
+)
+def test_a_block_that_would_trip_a_reader_is_caught(own_cluster, tmp_path, text, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        type_in(own_cluster, [(1, "sh", "status=0"), (2, "sh", text)], tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_table_has_a_row_twice(page):
+    for table in re.findall(r"(?:^\|.*\n)+", prose_of(page), re.MULTILINE):
+        names = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+        assert sorted(names) == sorted(set(names))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,9 +9,12 @@
 """
 
 import os
+import re
+import shlex
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 from benchmarks.cluster import UEM, LocalCluster
 from tests.support.needs import need_fuse
@@ -19,12 +22,8 @@ from tests.support.waiting import eventually
 from uemfs.client.text import parse_info
 from uemfs.daemon.local.plan import ROOT
 
-README_NODES = (
-    "name=a os=mos lwkcpus=12 cpus=4",
-    "name=b os=mos lwkcpus=12 cpus=4",
-    "name=c os=mos lwkcpus=8 cpus=4",
-    "name=d cpus=4",
-)
+_README = (Path(__file__).parents[2] / "README.md").read_text().replace("\\\n", "")
+README_OPTIONS = shlex.split(re.search(r"^\$ uem up (.*) -- bash$", _README, re.MULTILINE)[1])
 TIMEOUT_S = 60
 
 _SIGNS_OF_BUGS = ("Traceback (most recent call last)", "was never awaited", "Fatal Python error")
