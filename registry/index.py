@@ -38,6 +38,9 @@ class Index:
     def counters(self) -> frozenset[str]:
         return self.declared.union(map(str, self._postings.values("counters")))
 
+    def names_with(self, key: str) -> Set[str]:
+        return self._postings.having_any(key)
+
     def names_of(self, kind: str) -> Set[str]:
         return self._postings.having("kind", kind)
 

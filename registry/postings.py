@@ -33,6 +33,9 @@ class Postings:
     def having(self, key: str, value: Value) -> Set[str]:
         return self._names.get(key, {}).get(value, _NOBODY)
 
+    def having_any(self, key: str) -> Set[str]:
+        return set().union(*self._names.get(key, {}).values())
+
     def values(self, key: str) -> Iterable[Value]:
         return self._names.get(key, ())
 

@@ -10,7 +10,6 @@ from operator import attrgetter
 
 from uemfs.model.record import Record
 from uemfs.model.systems import retuning_in, retunings
-from uemfs.model.terms import Word
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.node import Retune
@@ -19,8 +18,6 @@ from uemfs.registry.matching import lack
 from uemfs.registry.placing.placer import Order, Placer
 
 MAX_FAILURES = 3  # nodes left drained by one change, so that a bad command cannot drain them all
-
-_RETUNABLE = Word("retunable", "retunable")
 
 Change = tuple[str, str]  # a parameter and its value
 
@@ -35,7 +32,7 @@ class Retuner:
     def consider(self, orders: Iterable[Order]) -> None:
         """Older jobs first. A node that suits one is not changed for another."""
         index, self.awaited = self._index, {}
-        found = index.select([_RETUNABLE], index.names_of("node"))
+        found = index.select((), index.names_with("retunable") & index.names_of("node"))
         ours = (node for node in found if not index.sources[node.name].is_peer)
         nodes = list(map(self._placer.as_promised, ours))  # a job may be on its way to one
         if not nodes:

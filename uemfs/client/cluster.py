@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 from uemfs.client.address import find
 from uemfs.client.background import in_background
 from uemfs.client.caller import own_caller_command
-from uemfs.client.files import Clone, UnknownFate
+from uemfs.client.files import Clone
 from uemfs.client.job import Job, hold, offer, send, shortfall, start, with_files
 from uemfs.client.loans import Commands, in_threads, takes_commands
 from uemfs.client.session import PATIENCE_S, Session
-from uemfs.client.text import Word, join, parse_infos
+from uemfs.client.text import Word, command, join, parse_infos
 from uemfs.model.names import is_job_id
 
 if TYPE_CHECKING:
@@ -97,13 +97,11 @@ class Cluster:
             "stdout": stdout,
             "stderr": stderr,
         }
+        given = [(verb, word) for verb, word in settings.items() if word is not None]
         # Held until it has its command, so that a refusal leaves nothing behind.
         with hold(self._session, "queue", on) as job:
-            start(job, argv, [(verb, word) for verb, word in settings.items() if word is not None])
-            while True:
-                with suppress(UnknownFate):
-                    job.detach()
-                    return job
+            start(job, argv, given, then=command("detach"))
+        return job
 
     def allocate(self, terms: str = "", *, wait: bool = True) -> Job:
         """A held job with no command yet. Without `wait`, ENOENT if too few nodes are free."""

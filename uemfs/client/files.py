@@ -124,7 +124,9 @@ class File:
         with self._opening:
             opened, self._opened, self._closed = self._opened, None, True
         try:
-            if opened:
+            if opened and self._flags & os.O_ACCMODE == os.O_RDONLY:
+                opened[1].abandon()  # a reader's close has nothing to report
+            elif opened:
                 opened[1].close()
         except ConnectionResetError:
             if self._line_begun_in:  # closing would have run it

@@ -136,17 +136,23 @@ def send(job: Job, lines: bytes, interrupted: Interrupted = None) -> None:
         write(file, lines)
 
 
-def start(job: Job, argv: Sequence[Word], settings: Iterable[Sequence[Word]] = ()) -> None:
-    """Send the settings and the command in one write, and see that they arrive."""
+def start(
+    job: Job, argv: Sequence[Word], settings: Iterable[Sequence[Word]] = (), then: bytes = b""
+) -> None:
+    """Send the settings and the command in one write, and see that they arrive.
+
+    The lines `then` follow in that write, and must be safe to repeat.
+    """
     if isinstance(argv, str):
         raise TypeError(f"give the command as a list of words, such as ['sh', '-c', {argv!r}]")
-    lines = b"".join(command(*words) for words in (*settings, ("exec", *argv)))
-    while True:
+    lines = b"".join(command(*words) for words in (*settings, ("exec", *argv))) + then
+    while lines:
         try:
             return send(job, lines)
         except UnknownFate:
             if job.info().get("command"):
-                return None
+                lines = then
+    return None
 
 
 def with_files(

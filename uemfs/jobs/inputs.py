@@ -60,11 +60,14 @@ class Inputs:
 
     def __init__(self, job: Job, is_new: bool) -> None:
         self._job, self._state = job, job.state
-        self._directory = job.house.directory / "input" / str(job.number)
-        paths = () if is_new else self._directory.glob("*")
+        paths = self._directory.glob("*") if job.state.birth.has_input and not is_new else ()
         self._spools = {_rank_in(path): _Spool(path) for path in paths}
         self._taken: dict[int, float] = {}  # by each member of this run; infinite once it closes
         self._feeding: asyncio.Task[None] | None = None
+
+    @property
+    def _directory(self) -> Path:
+        return self._job.house.directory / "input" / str(self._job.number)
 
     @property
     def is_wanted(self) -> bool:

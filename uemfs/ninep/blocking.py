@@ -132,7 +132,7 @@ class Root:
                     (mode, name), at = codec.NATIVE_ENTRY.unpack(data, at)
                     entries.append((name, mode))
         finally:
-            directory._abandon()
+            directory.abandon()
         return entries
 
     def read_file(self, path: str) -> bytes:
@@ -143,7 +143,7 @@ class Root:
                 pieces.append(data)
                 offset += len(data)
         finally:
-            file._abandon()
+            file.abandon()
         return b"".join(pieces)
 
     def write_file(self, path: str, data: bytes) -> None:
@@ -152,7 +152,7 @@ class Root:
             file.write(data)
             file.close()
         finally:
-            file._abandon()
+            file.abandon()
 
     def _walk_and(self, path: str, fid: int, then: Message, interrupted: Interrupted) -> Fields:
         """One round trip: the server holds the second request until the walk is over."""
@@ -204,7 +204,8 @@ class OpenFile:
         if fid is not None:
             self._connection._call(calls.clunk(fid))
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
+        """Close it without waiting for the answer."""
         fid, self._fid = self._fid, None
         if fid is not None:
             self._connection._post(calls.clunk(fid))

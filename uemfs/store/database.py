@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import errno
 import fcntl
+import functools
 import logging
 import math
 import os
 import secrets
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -159,12 +160,14 @@ def as_os_error(error: Exception, what: str) -> OSError:
 
 
 pack = msgspec.msgpack.Encoder().encode
+# Making one for a union takes longer than decoding with it.
+_decoder: Callable[[Any], msgspec.msgpack.Decoder[Any]] = functools.cache(msgspec.msgpack.Decoder)
 
 
 def unpack(data: object, kind: type[T], what: str) -> T | None:
     """A stored value, or None with a warning if it is damaged."""
     try:
-        return msgspec.msgpack.decode(data, type=kind)  # type: ignore[call-overload,no-any-return]
+        return _decoder(kind).decode(data)  # type: ignore[arg-type,no-any-return]
     except (msgspec.DecodeError, TypeError, ValueError) as error:
         log.warning("%s is damaged, and is passed over: %s", what, error)
         return None
