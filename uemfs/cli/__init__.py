@@ -1,6 +1,7 @@
 """The `uem` command. Each subcommand's module is imported only when it is used."""
 
 import errno
+import gc
 import os
 import sys
 from importlib import import_module
@@ -73,6 +74,7 @@ def main() -> int:
         status = getattr(import_module(f"uemfs.cli.{COMMANDS[name][0]}"), name)(arguments)
         if sys.stdout:
             sys.stdout.flush()
+        gc.freeze()  # or Python's exit would spend 5 ms looking for garbage
         return int(status)
     except KeyboardInterrupt:
         return INTERRUPTED
