@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.cluster import UEM, SharedCluster, finish
 from tests.support.waiting import eventually
+from uemfs.ninep.blocking import OpenFile
 
 # The server that the client talks to, and the one that is killed. Jobs run on a.
 OUTAGES = pytest.mark.parametrize(("via", "victim"), [("root", "root"), ("root", "a"), ("a", "a")])
@@ -68,6 +69,27 @@ def test_run_that_waits_for_nodes_starts_its_command_once(site, tmp_path):
     site.restart("root")
     eventually(lambda: site.write(f"proc/{blocker}/ctl", "eof\n") or True)
     finish(run)
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize("lines_obeyed", [0, 1, 2, 3])  # of caller, exec and detach
+def test_a_submission_cut_at_any_line_runs_once_and_outlives_its_client(
+    site, tmp_path, monkeypatch, lines_obeyed
+):
+    def write_and_lose_the_server(file, data, interrupted):
+        monkeypatch.undo()
+        file.write(b"".join(data.splitlines(keepends=True)[:lines_obeyed]))
+        site.restart("root")
+        raise ConnectionResetError
+
+    with site.connect() as api:
+        blocker = api.submit(["sleep", "600"], on="cpus=all")
+        monkeypatch.setattr(OpenFile, "write", write_and_lose_the_server)
+        job_id = api.submit(["sh", "-c", f"echo ran >> {tmp_path}/runs"]).id
+    with site.connect() as api:
+        api.job(blocker.id).release()
+        assert api.job(job_id).wait() == 0
+        api.job(job_id).release()
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
