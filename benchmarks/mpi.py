@@ -16,7 +16,7 @@ MPIEXEC = ["mpiexec.mpich", "-launcher", "fork", "-hosts", "127.0.0.1:2,127.0.0.
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=31)
     rounds = parser.parse_args().rounds
     report = Report("Four ranks on two nodes")
     os.environ["UCX_NET_DEVICES"] = "lo"

@@ -24,7 +24,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pushing", description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--width", type=int, default=4, help="copies of the command")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     width = options.width
     report = Report(f"{options.megabytes} MB of lines to {width} x `{WORKER}`")

@@ -24,7 +24,7 @@ DIODCAT_MESSAGE_BYTES = 65536, 1 << 20  # its default, and the most that diod ta
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reading", description=__doc__)
     parser.add_argument("--megabytes", type=int, default=500)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     size = options.megabytes
     report = Report(f"Reading {size} MB of output")
