@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -48,6 +49,7 @@ class Hierarchy:
         self.on_lineage: list[Callable[[], None]] = []
         self._mesh, self._index, self._news, self._profile = mesh, index, news, profile
         self._feeds: dict[Channel, Feed] = {}
+        self._lineages: WeakKeyDictionary[Channel, Lineage] = WeakKeyDictionary()
         self._unsent_history: deque[bytes] = deque(maxlen=MAX_NEWS_LINES)
         self._unsent_trace = Backlog()
         here = Source()
@@ -77,7 +79,8 @@ class Hierarchy:
         for neighbour in list(self.neighbours.values()):
             if neighbour.source.is_peer:
                 neighbour.channel.link.close("only roots are peers")
-        self._lineage_changed(lineage, parent)
+        # A note that came right behind its answer to our hello has been heard first.
+        self._lineage_changed(self._lineages.get(parent, lineage), parent)
 
     def join(self, channel: Channel, is_peer: bool, dialled_by: str) -> Neighbour:
         name = channel.name
@@ -195,6 +198,7 @@ class Hierarchy:
         return Lineage([(self._mesh.name, self._mesh.addresses), *above], has_queues)
 
     def _lineage_changed(self, lineage: Lineage, channel: Channel) -> None:
+        self._lineages[channel] = lineage
         if channel is not self.parent:
             return
         if self._mesh.name in dict(lineage.ancestors):

@@ -1,0 +1,32 @@
+"""What a server believes to be above it, in an order of messages that daemons show only rarely."""
+
+import asyncio
+
+from uemfs.model.record import Facts
+from uemfs.peer.channel import note_frame
+from uemfs.peer.identity import EVERYONE, Identity
+from uemfs.peer.link import Link
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.server import Lineage
+from uemfs.peer.profile import Profile
+from uemfs.registry.hierarchy import Hierarchy
+from uemfs.registry.index import Index
+from uemfs.registry.news import News
+
+
+def test_a_node_knows_the_root_that_its_rack_joined_just_after_welcoming_it(tmp_path):
+    rack, root = ("rack", ()), ("root", ())
+
+    async def join():
+        mesh, index = Mesh("a", "root", dialler=None), Index()
+        news, profile = News(mesh, index, tmp_path, 0), Profile("a", Facts("first", (EVERYONE,)))
+        hierarchy = Hierarchy(mesh, index, news, profile)
+        parent = mesh.adopt(Link(Identity("rack", "registry", (EVERYONE,))))
+        parent.link.on_frame(memoryview(note_frame(Lineage([rack, root], has_queues=True))))
+        hierarchy.attach(parent, Lineage([rack]))
+        news.close()
+        await mesh.close()
+        return hierarchy
+
+    hierarchy = asyncio.run(join())
+    assert (hierarchy.ancestors, hierarchy.top_has_queues) == ([rack, root], True)
