@@ -60,7 +60,8 @@ rule endless:
     resources: terms="name=d"
     shell: "touch begun; sleep 600"
 """
-    child, directory = snakemake(cluster, tmp_path, rules)
+    # Snakemake cancels no job whose status it is just asking for.
+    child, directory = snakemake(cluster, tmp_path, rules, "--seconds-between-status-checks=600")
 
     def states():
         return sorted(job["state"] for job in jobs_named(cluster, "endless"))
@@ -68,8 +69,9 @@ rule endless:
     eventually((directory / "begun").exists, timeout_s=60)
     eventually(states, lambda seen: seen == ["queued", "running"])
     child.send_signal(signal.SIGINT)
-    finish(child, status=None)
     eventually(states, lambda seen: seen == ["killed", "killed"])
+    child.kill()  # it would sleep until its next check
+    finish(child, status=None)
 
 
 def test_a_verdict_is_one_of_three_words(cluster, tmp_path):
