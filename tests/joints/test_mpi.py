@@ -19,6 +19,7 @@ ON_LOOPBACK = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
 FAULTY = r"""
+#include <fcntl.h>
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
@@ -26,6 +27,16 @@ FAULTY = r"""
 #include <string.h>
 #include <omp.h>
 #include <unistd.h>
+/* Else a rank that is still in MPI_Init fails to connect to the faulty one, and aborts first. */
+static void await_all(char **argv) {
+    char path[4096];
+    int flag;
+    snprintf(path, sizeof path, "%s.%s.%s", argv[0], argv[1], getenv("UEM_JOB"));
+    int roll = open(path, O_WRONLY | O_CREAT | O_APPEND, 0600);
+    write(roll, ".", 1);
+    for (; lseek(roll, 0, SEEK_END) < atoi(getenv("PMI_SIZE")); usleep(1000))
+        MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &flag, MPI_STATUS_IGNORE);
+}
 int main(int argc, char **argv) {
     int mine = atoi(getenv("PMI_RANK")) == 1, local;
     MPI_Comm node;
@@ -37,6 +48,7 @@ int main(int argc, char **argv) {
         printf("%d ranks here, %d threads\n", local, omp_get_max_threads());
         return MPI_Finalize();
     }
+    await_all(argv);
     if (mine && !strcmp(argv[1], "abort")) MPI_Abort(MPI_COMM_WORLD, 42);
     if (mine && !strcmp(argv[1], "die")) raise(SIGKILL);
     if (mine && !strcmp(argv[1], "leave")) _exit(0);
