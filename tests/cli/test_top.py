@@ -1,8 +1,10 @@
 """`uem top`, in a real terminal."""
 
+import asyncio
 import re
 
 import pytest
+from textual.app import App
 
 from benchmarks.cluster import UEM
 from benchmarks.terminal import Terminal
@@ -10,6 +12,7 @@ from tests.support.cluster import Cluster
 from tests.support.needs import need_program
 from tests.support.waiting import eventually
 from uemfs.cli.live.survey import Survey
+from uemfs.cli.live.widgets import Pager
 from uemfs.daemon.local.plan import ROOT
 
 HOSTILE = "[red]x\x1b]2;owned\x07"
@@ -110,3 +113,18 @@ def test_without_a_terminal_it_prints_once(cluster, api):
     assert "bad term" in cluster.uem("top", "name~(", status=1).stderr
     assert "at least 0.1s" in cluster.uem("top", "-d", "0", status=2).stderr
     assert "not a duration" in cluster.uem("top", "-d", "soon", status=2).stderr
+
+
+@pytest.mark.parametrize(("at_end", "top_line"), [(False, 0), (True, 76)])
+def test_a_file_that_comes_before_the_next_drawing_opens_at_its_own_place(at_end, top_line):
+    async def open_two_files():
+        pager = Pager()
+        async with App().run_test(size=(80, 24)) as pilot:
+            await pilot.app.mount(pager)
+            pager.show("", at_end=True)
+            pager.show("line\n" * 100, at_end)
+            await pilot.pause()
+            await pilot.pause()
+            return pager.scroll_offset.y
+
+    assert asyncio.run(open_two_files()) == top_line

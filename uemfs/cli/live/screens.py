@@ -42,7 +42,8 @@ class JobFiles(ModalScreen[None]):
 
     def action_choose(self, name: str) -> None:
         self._pager.border_title = f"{self.job} {name}"
-        self._pager.show("", at_end=True)
+        self._pager.show("", at_end=False)
+        self._pager.scroll_home(animate=False, immediate=True)
         self.run_worker(self._follow(name), exclusive=True)
 
     async def _follow(self, name: str) -> None:

@@ -140,15 +140,21 @@ class Pager(ScrollView, can_focus=True):
     def __init__(self) -> None:
         super().__init__()
         self._lines: list[str] = []
+        self._at_end = False
 
     def show(self, text: str, at_end: bool) -> None:
         # Of a line that is drawn again and again, as a progress bar is, the last drawing counts.
         lines = (it.rstrip("\r").rpartition("\r")[2] for it in text.removesuffix("\n").split("\n"))
         self._lines = [printable(line[:MAX_LINE_CHARS].expandtabs()) for line in lines]
         self.virtual_size = Size(max(map(cell_len, self._lines)), len(self._lines))
-        if at_end:
-            self.scroll_end(animate=False, x_axis=False)
+        self._at_end = at_end
         self.refresh()
+        self.call_after_refresh(self._follow_end)
+
+    def _follow_end(self) -> None:
+        """Only now is the end known, and meanwhile another file may have been shown."""
+        if self._at_end:
+            self.scroll_end(animate=False, x_axis=False, immediate=True)
 
     def render_line(self, y: int) -> Strip:
         left, top = self.scroll_offset
