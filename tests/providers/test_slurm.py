@@ -96,10 +96,11 @@ def test_terms_become_options_and_a_node_takes_no_job_that_would_outlast_it(site
     job = site.submit("os!=mos/cpus=3/mem=200M/time=20m", BEGIN)
     await_output(site, job, "begun\n")
     assert queue(slurm, "%N %C %m %x") == ["n1 3 328M n[2-3]"]
-    site.uem("kill", job)
-    keeper = site.submit("", BEGIN)
-    site.await_info(f"proc/{keeper}", state="running")
     [node] = site.ls("nodes")
+    keeper = site.submit(f"name={node}", BEGIN)  # by name, or Slurm is asked for another
+    await_reason(site, keeper, "slurm: no node")
+    site.uem("kill", job)
+    site.await_info(f"proc/{keeper}", state="running")
 
     long = site.submit("time=1h", "true")
     reason = await_reason(site, long, "time=1h is short")
