@@ -52,7 +52,7 @@ class Mount:
                         os.killpg(child.pid, 9)
             if mounts_on(self.path):
                 subprocess.run(["fusermount3", "-uz", self.path], check=True)
-        assert self._log.read_text() == ""
+        assert not (printed := self._log.read_text()), printed
 
     def __truediv__(self, name):
         return self.path / name

@@ -1,5 +1,6 @@
 """The life of a mount."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -28,8 +29,19 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
     stops = {number for number in _STOP_SIGNALS if not _is_nohup(number)}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread, so that all inherit it
     main_thread = threading.get_ident()
-
-    def run(mounted: libfuse.Mounted) -> None:
+    mounting = libfuse.mount(
+        library,
+        Filesystem(users, path),
+        path,
+        fsname=mountpoint.SUBTYPE,
+        subtype=mountpoint.SUBTYPE,
+        allow_other=allow_other,
+        use_ino=True,
+        entry_timeout=0,
+        negative_timeout=0,
+        attr_timeout=0,
+    )
+    with contextlib.closing(users), mounting as mounted:
         loop = Loop(
             mounted.device,
             mounted.process,
@@ -37,23 +49,6 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
         )
         signal.sigwait(stops)
         loop.stop(_CLOSE_PATIENCE_S)
-
-    try:
-        libfuse.mount(
-            library,
-            Filesystem(users, path),
-            path,
-            run,
-            fsname=mountpoint.SUBTYPE,
-            subtype=mountpoint.SUBTYPE,
-            allow_other=allow_other,
-            use_ino=True,
-            entry_timeout=0,
-            negative_timeout=0,
-            attr_timeout=0,
-        )
-    finally:
-        users.close()
 
 
 def _reuse_buffers() -> None:

@@ -70,26 +70,26 @@ def load() -> ctypes.CDLL:
     raise OSError(errno.ENOENT, f"libfuse 3 was not found; {remedy}")
 
 
+@contextlib.contextmanager
 def mount(
-    library: ctypes.CDLL,
-    filesystem: object,
-    mountpoint: str,
-    serve: Callable[[Mounted], None],
-    **options: object,
-) -> None:
-    """Mount, call `serve`, and unmount."""
+    library: ctypes.CDLL, filesystem: object, mountpoint: str, **options: object
+) -> Iterator[Mounted]:
+    """Unmounts at the end. Requests that were read before then can still be processed."""
     import mfusepy
 
+    made: list[Mounted] = []
+
     def main(_count: int, arguments: Any, operations: Any, _size: int, _data: None) -> int:
-        mounted = Mounted(library, list(arguments), operations)
-        try:
-            serve(mounted)
-        finally:
-            mounted.unmount()
+        made.append(Mounted(library, list(arguments), operations))
         return 0
 
     mfusepy.fuse_main_real = main  # its one way into libfuse, which would run libfuse's loop
-    mfusepy.FUSE(filesystem, mountpoint, raw_fi=True, **options)
+    binding = mfusepy.FUSE(filesystem, mountpoint, raw_fi=True, **options)
+    binding.operations = filesystem  # which it lets go of when `main` returns
+    try:
+        yield made[0]
+    finally:
+        made[0].unmount()
 
 
 @contextlib.contextmanager
