@@ -162,9 +162,8 @@ class Cluster:
 
 def search(look: Callable[[str], list[_Found]], *names: str) -> list[_Found]:
     """What `look` finds at that path of a search. Finding nothing adds no line to `errors`."""
-    for top in ("proc/.query", "proc/query"):  # an older server has only the second
-        with suppress(FileNotFoundError):
-            return look(join(top, *names))
+    with suppress(FileNotFoundError):
+        return look(join("proc/.query", *names))
     return []
 
 
