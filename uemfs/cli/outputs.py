@@ -3,7 +3,7 @@
 import errno
 import os
 
-from uemfs.client.caller import mount_points
+from uemfs.client.caller import is_within, mount_points
 
 
 def refuse_in_tree(*paths: str | os.PathLike[str] | None) -> None:
@@ -11,8 +11,7 @@ def refuse_in_tree(*paths: str | os.PathLike[str] | None) -> None:
     for path in filter(None, paths):
         if path == "-" or os.path.isfile(path):
             continue
-        real = os.path.realpath(path)
-        if any(f"{real}/".startswith(f"{root}/") for root in mount_points()):
+        if is_within(os.path.realpath(path), mount_points()):
             raise OSError(
                 errno.EPERM,
                 "files cannot be made in the cluster's tree; name a path outside the mount,"

@@ -9,7 +9,7 @@ from uemfs.client.text import command
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
 
 _MOUNT_TYPE = b"fuse.uemfs"
 
@@ -40,7 +40,12 @@ def _is_in_mount(directory: str) -> bool:
     roots = mount_points()
     if root := os.environ.get("UEM_ROOT"):
         roots.append(os.path.abspath(root))
-    return any(f"{directory}/".startswith(f"{root}/") for root in roots)
+    return is_within(directory, roots)
+
+
+def is_within(path: str, roots: Iterable[str]) -> bool:
+    """Whether it is one of them, or lies beneath one."""
+    return any(f"{path}/".startswith(f"{root}/") for root in roots)
 
 
 def mount_points() -> list[str]:

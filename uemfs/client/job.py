@@ -6,7 +6,7 @@ import errno
 import os
 import time
 
-from uemfs.client.caller import own_caller_command
+from uemfs.client.caller import is_within, own_caller_command
 from uemfs.client.files import Clone, File, UnknownFate
 from uemfs.client.loans import Commands, in_threads
 from uemfs.client.text import Word, command, join, parse_info
@@ -167,7 +167,7 @@ def with_files(
 
         settings.append(("stage", *stage))
         program = os.path.abspath(argv[0]) if argv and "/" in os.fspath(argv[0]) else ""
-        if any(f"{program}/".startswith(f"{os.path.abspath(it)}/") for it in stage):
+        if is_within(program, (os.path.abspath(it) for it in stage)):
             terms = join(terms, terms_for(program))
     return terms, settings
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from uemfs.client.caller import mount_points
+from uemfs.client.caller import is_within, mount_points
 from uemfs.client.files import Exchange
 from uemfs.client.job import Job
 from uemfs.client.session import Session
@@ -106,7 +106,7 @@ class Lender:
         for path in self._paths:
             if path in _SYSTEM or path.startswith("/proc/"):
                 raise OSError(errno.EINVAL, "a job needs its node's own", path)
-            if any(f"{path}/".startswith(f"{tree}/") for tree in trees):
+            if is_within(path, trees):
                 raise OSError(errno.EINVAL, "it is in the cluster's own tree", path)
         return Export(paths[0], trees) if self._verb == "export" else Shipment(self._paths, trees)
 

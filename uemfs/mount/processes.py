@@ -7,7 +7,7 @@ import os
 import signal
 from typing import NamedTuple
 
-from uemfs.client.caller import caller_command
+from uemfs.client.caller import caller_command, is_within
 
 _DELETED = " (deleted)"
 
@@ -53,7 +53,7 @@ def working_directory(pid: int, mountpoint: str) -> str:
 def _directory(pid: int, mountpoint: str) -> str:
     link = f"/proc/{pid}/cwd"
     directory = os.readlink(link)
-    if f"{directory.removesuffix(_DELETED)}/".startswith(f"{mountpoint}/"):
+    if is_within(directory.removesuffix(_DELETED), [mountpoint]):
         return ""
     if directory.endswith(_DELETED) and os.stat(link).st_nlink == 0:
         return directory.removesuffix(_DELETED)  # the job must not run somewhere else unasked
