@@ -172,11 +172,16 @@ def test_no_task_waits_behind_a_long_one_while_a_slot_is_idle(cluster, tmp_path)
 
 def test_tasktime_ends_a_task_and_all_that_it_started(cluster):
     stubborn = "(trap '' TERM; exec sleep 60) & echo $!; wait"
-    job = begin(cluster, [stubborn, "sleep 60", "true"], "tasktime 300ms")
+    job = begin(cluster, [stubborn, "sleep 60", "true"], "tasktime 1500ms")
     assert statuses(cluster, job) == [124, 124, 0]
-    assert "limit of 0.3 s" in cluster.read(f"proc/{job}/task/1/stderr")
+    assert "limit of 1.5 s" in cluster.read(f"proc/{job}/task/1/stderr")
     child = int(cluster.read(f"proc/{job}/task/0/stdout"))
     eventually(lambda: psutil.pid_exists(child), lambda exists: not exists)
+
+
+def test_a_task_that_ends_while_its_engine_is_held_up_is_not_late(cluster):
+    hold_up = "setsid sh -c \"sleep 2; kill -CONT $PPID\" > /dev/null 2>&1 & kill -STOP $PPID"
+    assert statuses(cluster, begin(cluster, [hold_up], "tasktime 1500ms")) == [0]
 
 
 def test_retry_repeats_only_the_tasks_that_fail(cluster, tmp_path):

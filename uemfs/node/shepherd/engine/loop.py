@@ -127,6 +127,7 @@ class Loop:
 
     def _enforce_limits(self, now: float) -> float:
         """Returns when to look again."""
+        self._reap()  # or a task that ended while we were held up would be taken for late
         for slot in self._running.values():
             if slot.deadline <= now:
                 slot.on_deadline(now)
