@@ -95,7 +95,15 @@ def _with_cpus(terms: str, options: dict[str, str]) -> str:
 
 
 def await_turn(session: Session, terms: str, speaker: str = _NAME) -> Job:
-    notice = threading.Timer(QUIET_WAIT_S, _explain_wait, (session, terms, speaker))
+    def explain() -> None:
+        try:
+            cause = _cause_of_wait(session, terms)
+        except OSError:
+            return  # whatever it is, the waiting thread hears of it too
+        if not notice.finished.is_set():  # or the server was only slow
+            complain(speaker, cause)
+
+    notice = threading.Timer(QUIET_WAIT_S, explain)
     notice.daemon = True
     notice.start()
     try:
@@ -104,14 +112,10 @@ def await_turn(session: Session, terms: str, speaker: str = _NAME) -> Job:
         notice.cancel()
 
 
-def _explain_wait(session: Session, terms: str, speaker: str) -> None:
-    try:
-        if short := shortfall(session, terms):
-            complain(speaker, f"waiting for a node to join, since {short}")
-        else:
-            complain(speaker, f"waiting for nodes ({verdict(session, terms)})")
-    except OSError:
-        return  # whatever it is, the waiting thread hears of it too
+def _cause_of_wait(session: Session, terms: str) -> str:
+    if short := shortfall(session, terms):
+        return f"waiting for a node to join, since {short}"
+    return f"waiting for nodes ({verdict(session, terms)})"
 
 
 def _failure_to_start(job: Job, error: OSError) -> int:
