@@ -45,7 +45,7 @@ def _is_in_mount(directory: str) -> bool:
 
 def is_within(path: str, roots: Iterable[str]) -> bool:
     """Whether it is one of them, or lies beneath one."""
-    return any(f"{path}/".startswith(f"{root}/") for root in roots)
+    return any(f"{path}/".startswith(os.path.join(root, "")) for root in roots)
 
 
 def mount_points() -> list[str]:

@@ -8,6 +8,7 @@ import signal
 import threading
 
 from uemfs.client.address import find
+from uemfs.client.caller import is_within
 from uemfs.mount import libfuse, mountpoint
 from uemfs.mount.filesystem import Filesystem
 from uemfs.mount.loop import Loop
@@ -67,7 +68,7 @@ def _anchored(address: str, path: str) -> str:
     """An address that still leads to the server once the tree is mounted on `path`."""
     if "/" not in address:
         return address
-    if os.path.realpath(address).startswith(f"{path.rstrip('/')}/"):
+    if is_within(os.path.realpath(address), [path]):
         raise OSError(
             errno.EINVAL, f"a mount on {path} would hide the socket {address}; mount elsewhere"
         )
