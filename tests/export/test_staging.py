@@ -103,7 +103,7 @@ def test_no_ctl_write_waits_for_the_copy_which_a_signal_a_limit_or_a_departure_e
         for job in sys.argv[1:]:
             api.job(job).ctl("stage", "data")
         os.kill(os.getpid(), signal.SIGSTOP)"""
-    jobs = site.start(), site.start(), site.start(on="time=1s")
+    jobs = site.start(), site.start(), site.start(on="time=1s", directory="queue")
     caller = site.spawn("python", "-c", script, *jobs, cwd=here)
     os.waitid(os.P_PID, caller.pid, os.WSTOPPED)
     for job in jobs:

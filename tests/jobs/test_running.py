@@ -88,7 +88,8 @@ def test_a_program_that_cannot_start_fails_the_write_and_ends_the_job(
 
 
 def test_a_time_limit_ends_a_job_and_an_allocation(cluster):
-    job, allocation = cluster.start("exec sleep 60", on="time=0.3s"), cluster.start(on="time=0.3s")
+    job = cluster.start("exec sleep 60", on="time=0.3s", directory="queue")
+    allocation = cluster.start(on="time=0.3s")
     assert cluster.wait(job) == cluster.wait(allocation) == 124
     assert cluster.info(f"proc/{job}")["state"] == "timeout"
 
@@ -136,7 +137,7 @@ def test_kill_ends_a_job_in_every_state(cluster, directory, on, commands):
 
 
 def test_stop_start_and_signal(cluster):
-    job = cluster.start("sh trap 'exit 7' USR1; echo $$; while :; do sleep 0.05; done")
+    job = cluster.start("sh trap 'exit 7' USR1; echo $$; while :; do sleep 600 & wait; done")
     shell = psutil.Process(int(eventually(lambda: cluster.read(f"proc/{job}/log/stdout"))))
     cluster.write(f"proc/{job}/ctl", "stop\n")
     assert cluster.info(f"proc/{job}")["state"] == "stopped"

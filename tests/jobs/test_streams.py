@@ -98,8 +98,17 @@ def small():
         yield cluster
 
 
+def start_held(cluster, *commands, on=""):
+    """Held until it has its command, so that it is never idle."""
+    with cluster.connect() as api, api.allocate(on) as job:
+        for line in commands:
+            job.ctl(*line.split())
+        job.detach()
+    return job.id
+
+
 def test_at_the_quota_a_job_waits_and_says_so(small):
-    job = small.start("exec yes")
+    job = start_held(small, "exec yes")
     small.await_info(f"proc/{job}", blocked="stdout", state="running")
     small.write(f"proc/{job}/ctl", "kill\n")
     assert small.wait(job) == 143
@@ -109,7 +118,7 @@ def test_at_the_quota_a_job_waits_and_says_so(small):
 
 @pytest.mark.parametrize("num", [1, 2])
 def test_transient_output_passes_the_quota_and_is_dropped_once_read(small, num):
-    job = small.start("transient", "exec seq 200000", on=f"num={num}")
+    job = start_held(small, "transient", "exec seq 200000", on=f"num={num}")
     assert len(small.read(f"proc/{job}/stdout").splitlines()) == 200000 * num
     with pytest.raises(OSError, match="transient") as refusal:
         small.read(f"proc/{job}/stdout")
@@ -118,8 +127,10 @@ def test_transient_output_passes_the_quota_and_is_dropped_once_read(small, num):
 
 def test_an_idle_allocation_is_released_unless_held_or_in_use(small):
     with small.connect() as api, api.allocate("name=a") as held:
-        outer = small.start(on="name=b")
-        inner = small.start("exec cat", on=f"in={outer}")
+        with api.allocate("name=b") as allocation:
+            outer = allocation.id
+            inner = start_held(small, "exec cat", on=f"in={outer}")
+            allocation.detach()
         idle = small.start()
         eventually(lambda: idle not in small.ls("proc"))
         assert {held.id, outer} <= set(small.ls("proc"))

@@ -54,7 +54,7 @@ def test_a_receiver_that_stops_reading_gives_sigpipe(cluster, line):
     tell(cluster, receiver, f"sh {line}")
     tell(cluster, sender, "exec yes")
     assert cluster.wait(sender) == 141
-    assert cluster.read(f"proc/{receiver}/log/stdout") == "y\n"
+    assert eventually(lambda: cluster.read(f"proc/{receiver}/log/stdout")) == "y\n"
 
 
 def test_a_slow_receiver_holds_the_sender_back(cluster):

@@ -52,7 +52,7 @@ def shared(work):
     tables = {
         "small": {"nodes": 2, "cpus": 2, "idle": "1h", "counters": {"seat": 1}},
         "quick": {"backoff": "0.1s"},
-        "brief": {"time": "2s"},
+        "brief": {"time": "6s"},
         "broken": {"start": "echo quota exceeded >&2; exit 3", "stop": "true"},
         "mute": {"start": "echo i-42", "stop": "echo $UEM_HANDLE >> stopped", "patience": "0.2s"},
         "liar": {"start": f"sed s/promised/other/ | {START}", "tags": "promised"},
@@ -107,8 +107,9 @@ def test_the_example_makes_a_node_for_its_tag_which_leaves_its_output_behind():
         assert site.ls("nodes") == ["fixed"]
         noise = site.scratch / "noise"
         noise.write_bytes(os.urandom(3 << 20))
-        big = site.start(f"exec cat {noise}", on="ondemand")
+        big = site.start(on="ondemand")
         directory = Path(site.info("nodes/logical-1")["config"]).parent
+        site.write(f"proc/{big}/ctl", f"exec cat {noise}\n")
         group = site.start("sh printf $UEM_RANK", on="num=2")
         listed = site.start(on="ondemand")
         site.write(f"proc/{listed}/tasks", "echo a\necho b >&2\n")

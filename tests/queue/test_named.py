@@ -35,7 +35,7 @@ def site():
 
 
 def test_a_job_takes_the_tightest_queue_and_its_limit_even_beneath_a_rack(site):
-    job = site.start("exec sleep 600", via="a")
+    job = site.start("exec sleep 600", via="a", directory="queue")
     assert site.wait(job) == 124
     assert site.info(f"proc/{job}").items() >= {"queue": "blink", "time": "1"}.items()
     assert Gated(site, "time=90m").running().info["queue"] == "urgent"

@@ -131,6 +131,6 @@ def test_a_reader_waits_for_reported_output_that_the_quota_holds_back(cluster):
 
 
 def test_a_task_that_ignores_term_or_floods_its_output_is_killed(cluster):
-    job = begin(cluster, ["trap '' TERM; sleep 60", "yes"], "tasktime 500ms", "stdout /dev/null")
+    job = begin(cluster, ["trap '' TERM; sleep 60", "yes"], "tasktime 2s", "stdout /dev/null")
     assert statuses(cluster, job) == [124, 137]
     assert "quota" in cluster.read(f"proc/{job}/task/1/stderr")
