@@ -180,7 +180,7 @@ def test_tasktime_ends_a_task_and_all_that_it_started(cluster):
 
 
 def test_a_task_that_ends_while_its_engine_is_held_up_is_not_late(cluster):
-    hold_up = "setsid sh -c \"sleep 2; kill -CONT $PPID\" > /dev/null 2>&1 & kill -STOP $PPID"
+    hold_up = 'setsid sh -c "sleep 2; kill -CONT $PPID" > /dev/null 2>&1 & kill -STOP $PPID'
     assert statuses(cluster, begin(cluster, [hold_up], "tasktime 1500ms")) == [0]
 
 

@@ -71,6 +71,17 @@ def test_the_output_file_has_each_success_once_over_all_runs(cluster, tmp_path):
     assert sorted((tmp_path / "starts").read_text().split()) == list("xxyyyz")
 
 
+def test_a_resumed_run_repeats_a_task_only_for_output_that_was_not_kept(cluster, tmp_path):
+    def run(inputs, *options):
+        arguments = "map", "--resume", "journal", *options, "echo {} | tee -a starts"
+        return cluster.uem(*arguments, input=inputs, cwd=tmp_path).stderr.count("run again")
+
+    assert [run("x\ny\n"), run("x\ny\nz\n", "-o", "results"), run("x\ny\nz\n")] == [0, 1, 0]
+    assert run("x\ny\nz\n", "-o", "results") == 0
+    assert sorted((tmp_path / "starts").read_text().split()) == list("xxyyz")
+    assert (tmp_path / "results").read_text() == "x\ny\nz\n"
+
+
 def test_batches_and_reduce(cluster):
     numbers = "".join(f"{n}\n" for n in range(1, 8))
     done = cluster.uem("map", "--batch=3", "--reduce", "tr ' \n' '+;'", "echo", input=numbers)

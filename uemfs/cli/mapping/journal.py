@@ -14,10 +14,12 @@ from itertools import chain
 from typing import IO
 
 from uemfs.cli.mapping.shelf import Extent, Shelf
+from uemfs.cli.streams import complain
 
 _HEADER = b"uem map journal 1\n"
 _ENTRY = re.compile(rb"([0-9a-f]{24}) ([0-9]{1,19})\n")
 _MAX_LINE_BYTES = 64
+_NO_OUTPUT = "tasks that were done without -o or --reduce run again, since no output was kept"
 
 
 class Journal:
@@ -26,14 +28,19 @@ class Journal:
         self._outputs: dict[bytes, Extent] = {}
         self._seen: Counter[bytes] = Counter()
         self._order: list[bytes] = []
+        self._has_warned = False
         self._shelf = Shelf(self._open(path) if path else None)
 
     def key(self, line: bytes) -> bytes:
         """Call it for every task, in order. A line that is repeated has a key for each time."""
         digest = hashlib.blake2b(line, digest_size=12).digest()
         self._seen[digest] += 1
-        named = b"%s %d %d" % (digest, self._seen[digest], self.keeps_output)
-        self._order.append(key := hashlib.blake2b(named, digest_size=12).hexdigest().encode())
+        bare, with_output = (_key(digest, self._seen[digest], it) for it in (False, True))
+        key = with_output if self.keeps_output or with_output in self else bare
+        if bare in self and key not in self and not self._has_warned:
+            self._has_warned = True
+            complain("uem map", _NO_OUTPUT)
+        self._order.append(key)
         return key
 
     def __contains__(self, key: bytes) -> bool:
@@ -84,3 +91,8 @@ class Journal:
             self._outputs[entry[1]] = output
             good = file.seek(output.end)
         file.truncate(good)  # what an interruption left of the last entry
+
+
+def _key(digest: bytes, repeat: int, has_output: bool) -> bytes:
+    named = b"%s %d %d" % (digest, repeat, has_output)
+    return hashlib.blake2b(named, digest_size=12).hexdigest().encode()
