@@ -174,6 +174,7 @@ def test_root_runs_no_jobs_across_a_cluster_unless_its_certificates_say_so(daemo
     ("settings", "cause"),
     [
         ({"policy": {"place": "nope"}}, "no policy is named 'nope'"),
+        ({"policy": {"place": "own", "modules": {"own": "gone.py"}}}, "'own' cannot be loaded"),
         ({"name": "other"}, "is for the node n1"),
         ({"state": "/proc/none"}, "/proc/none"),
     ],

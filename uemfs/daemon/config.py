@@ -98,13 +98,13 @@ def load(path: str | os.PathLike[str], kind: Kind) -> Config:
 
 
 def policy_of(config: Config) -> "Settings":
-    """The tables `[policy]` and `[queues]`, checked. This loads the discipline. Raises EINVAL."""
-    from uemfs.policies import plugins, ranking
+    """The tables `[policy]` and `[queues]`, checked. This loads both policies. Raises EINVAL."""
+    from uemfs.policies import ranking
     from uemfs.policies.settings import check
 
     try:
         policy = check(config.policy, config.queues, config.path.parent)
-        plugins.check(ranking.GROUP, policy.place, policy.modules)
+        ranking.verify(policy.place, policy.modules)
     except ValueError as error:
         raise OSError(errno.EINVAL, f"{config.path}: {error}") from None
     return policy
