@@ -10,6 +10,8 @@ from uemfs.policies.machine import SOME_DAY
 from uemfs.policies.nodes import Holds, Nodes, Step
 from uemfs.policies.settings import Settings
 
+HOW_TO_START = "a job starts only if `decide` calls machine.start(job)"
+
 
 class Decision(NamedTuple):
     steps: list[Step]  # the jobs to start, each after the holds that bind it

@@ -11,11 +11,11 @@ from uemfs.model.record import Facts, Patch, Record
 from uemfs.model.resources import Claim, want_of
 from uemfs.model.systems import joint_configuration
 from uemfs.policies import ranking
-from uemfs.policies.decision import decide
+from uemfs.policies.decision import HOW_TO_START, decide
 from uemfs.policies.experience import Experience
 from uemfs.policies.history import History
 from uemfs.policies.modelled.model import App, Model, Submission
-from uemfs.policies.nodes import Demand, Nodes
+from uemfs.policies.nodes import Demand, Nodes, Step
 from uemfs.policies.placement import Cluster, Run
 from uemfs.policies.settings import Settings
 from uemfs.policies.waiting import Job, Waiting
@@ -82,7 +82,7 @@ class _Replay:
                 self._arrive(*arrivals.popleft())
             self._deal(now)
         if self._waiting:
-            cause = self._refusal or f"{self._settings.discipline} does not start them"
+            cause = self._refusal or f"under {self._settings.discipline}, {HOW_TO_START}"
             raise ValueError(f"{len(self._waiting)} jobs are left waiting on idle nodes: {cause}")
         return self._placed
 
@@ -102,7 +102,7 @@ class _Replay:
         declined: set[str] = set()  # kinds for which the policy takes too few of the nodes
         while jobs := [job for job, _ in self._waiting.values() if job.kind not in declined]:
             machine = Nodes(Waiting(jobs), now, self._records, self._demands)
-            steps, room = decide(self._settings, machine, self._history).steps, machine.unused()
+            steps, room = self._decide(machine), machine.unused()
             has_begun = False
             for step in steps:
                 if isinstance(step, dict):
@@ -118,6 +118,13 @@ class _Replay:
                 has_begun = True
             else:
                 return
+
+    def _decide(self, machine: Nodes) -> list[Step]:
+        try:
+            return decide(self._settings, machine, self._history).steps
+        except ValueError as error:
+            name = self._settings.discipline
+            raise ValueError(f"the discipline {name} failed: {error}") from error
 
     def _place(self, job: Job, submission: Submission, offered: list[str], room: Nodes) -> bool:
         query, now, records = submission.query, room.now, self._records

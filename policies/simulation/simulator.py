@@ -5,6 +5,7 @@ from heapq import heappop, heappush
 from math import inf
 
 from uemfs.policies import plugins
+from uemfs.policies.decision import HOW_TO_START
 from uemfs.policies.disciplines import Decide
 from uemfs.policies.history import History
 from uemfs.policies.settings import Settings
@@ -38,7 +39,7 @@ def replay(trace: Trace, settings: Settings) -> list[float]:
         if now == inf and change > last_event + 2 * _WEEK_S:
             raise ValueError(
                 f"{settings.discipline} leaves {left} jobs waiting on an idle machine;"
-                " a job starts only if `decide` calls machine.start(job)"
+                f" {HOW_TO_START}"
             )
         if change <= now:
             # With nobody waiting, the shifts in between make no difference.

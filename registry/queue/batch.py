@@ -28,7 +28,7 @@ class Batch(Line):
         self._survey = Survey(index, placer, holds.epoch)
         self._jobs: dict[str, Job] = {}
         self._numbers: set[int] = set()
-        self._declined: set[str] = set()  # kinds for which the placement policy takes no node
+        self._declined: dict[str, str] = {}  # by kind: why the placement policy took too few nodes
         self._estimates: dict[str, float] | None = None
         # The jobs of the kinds that could start. Kept up to date, or None when that is not easy.
         self._waiting: Waiting | None = None
@@ -122,7 +122,7 @@ class Batch(Line):
             plan = await self._placer.plan(order, room)
             if not plan:
                 if len(room) >= job.nodes:
-                    self._declined.add(job.kind)
+                    self._declined[job.kind] = order.declined
                 return False
             del plan.nodes[job.nodes :]  # the others may be meant for the jobs that follow
             machine.occupy(job, plan.nodes)
@@ -132,7 +132,7 @@ class Batch(Line):
     def _machine(self) -> Nodes:
         settings, now = self._discipline.settings, time.time()
         closed = {name for name in settings.queues if not settings.is_open(name, now)}
-        if (basis := (self._survey.edition, closed | self._declined)) != self._basis:
+        if (basis := (self._survey.edition, closed.union(self._declined))) != self._basis:
             earlier, self._demands, self._basis = self._demands, {}, basis
             for alike in self._kinds.values():
                 self._admit(alike[0])
@@ -178,10 +178,11 @@ class Batch(Line):
             then = datetime.fromtimestamp(opens, settings.zone)
             return f"waiting for the queue {queue} to open, on {then:%a at %H:%M}"
         if waiter.kind in self._declined:
-            return "waiting for resources (the placement policy takes none of the free nodes)"
+            cause = self._declined[waiter.kind]
+            return f"waiting for resources (the policy takes too few of the free nodes; {cause})"
         reason = super()._reason(waiter)
         if kept := settings.kept_nodes(time.time())[0]:
             return f"{reason}; the prime shift keeps {kept} for interactive work"
         if len(self._placer.candidates(waiter.order)) >= waiter.order.query.num:
-            return f"{reason}; under {settings.discipline}, other jobs go first"
+            return f"{reason}; under {settings.discipline}, its turn has not come"
         return reason

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import Cluster
+from tests.support.waiting import eventually
 
 MODULES = {
     "last": "def place(request, cluster, now): return Proposal(cluster.nodes[::-1], 'backwards')",
@@ -21,7 +22,8 @@ def cluster(tmp_path_factory):
     for name, source in MODULES.items():
         text = f"from uemfs.policies.placement import Proposal\n{source}\n"
         Path(directory, f"{name}.py").write_text(text)
-    settings = {f"policy.modules.{name}": f"{directory}/{name}.py" for name in MODULES}
+    Path(directory, "idle.py").write_text("def decide(*_): pass")
+    settings = {f"policy.modules.{it.stem}": str(it) for it in directory.iterdir()}
     nodes = [f"name={name} cpus=4" for name in "abc"]
     with Cluster(*nodes, settings=settings, mount=False) as cluster:
         yield cluster
@@ -66,6 +68,20 @@ def test_why_ends_with_the_reason_of_a_policy_that_declines(cluster):
         " the policy takes none of the free nodes (picky: none will do)"
     )
     assert cluster.read("wait/policy=last/why").endswith("1 is needed\n")
+
+
+def test_a_queued_job_shows_the_reason_of_a_policy_that_declines(cluster):
+    job = cluster.start("exec true", on="policy=picky", directory="queue")
+    eventually(lambda: cluster.info(f"proc/{job}")["reason"], lambda it: "none will do" in it)
+
+
+def test_a_queued_job_names_a_discipline_that_passes_it_over(cluster):
+    cluster.write("policy/ctl", "discipline idle\n")
+    job = cluster.start("exec true", directory="queue")
+    ending = "under idle, its turn has not come"
+    eventually(lambda: cluster.info(f"proc/{job}")["reason"], lambda it: it.endswith(ending))
+    cluster.write("policy/ctl", "rollback\n")
+    assert cluster.wait(job) == 0
 
 
 def test_a_module_is_listed_under_its_own_kind(cluster):

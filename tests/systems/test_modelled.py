@@ -131,3 +131,13 @@ def test_the_usual_mistakes_in_a_policy_are_named(run, body, complaint):
     Path("own.py").write_text(f"{head}\n    {body}\n")
     with pytest.raises(OSError, match=complaint):
         run(SMALL + "[[jobs]]\nterms = 'app=x'", "--policy=own.py")
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [("pass", r"calls machine\.start\(job\)"), ("1 / 0", r"discipline own failed: .*line 1\)")],
+)
+def test_the_usual_mistakes_in_a_discipline_are_named(run, body, complaint):
+    Path("own.py").write_text(f"def decide(*_): {body}")
+    with pytest.raises(OSError, match=complaint):
+        run(SMALL + "[[jobs]]\nterms = 'app=x'", "--discipline=own.py")
