@@ -1,6 +1,7 @@
 """Reserving nodes for one job, all or none. A policy proposes, and the nodes decide."""
 
 import asyncio
+import errno
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -97,7 +98,10 @@ class Placer:
         self._stop_counting_on(plan.order, plan.nodes[: plan.order.query.num])
 
     async def secure(self, plan: Plan) -> Placed | None:
-        """Ask the nodes, and replace each that refuses with the next."""
+        """Ask the nodes, and replace each that refuses with the next.
+
+        After None the ticket can be used again. After EHOSTDOWN the home must ask with another.
+        """
         order, num = plan.order, plan.order.query.num
         granted: dict[str, Amounts] = {}
         asking, spare = plan.nodes[:num], plan.nodes[num:]
@@ -109,8 +113,9 @@ class Placer:
                 granted |= {name: it.granted for name, it in offers.items() if it.granted}
                 unsure -= offers.keys()
                 if not (missing := num - len(granted)):
-                    placed, granted = _placed(plan, granted, self._index), {}
-                    return placed
+                    if unsure:
+                        self._tasks.start(self._give_back(order, unsure))
+                    return _placed(plan, granted, self._index)
                 asking, spare = spare[:missing], spare[missing:]
                 contended = [name for name, offer in offers.items() if offer.contended]
                 if len(asking) + len(contended) < missing or patience == 1:
@@ -119,11 +124,13 @@ class Placer:
                     asking += contended[: missing - len(asking)]
                     await asyncio.sleep(CONTENTION_PAUSE_S)
                 self._count_on(order, asking)
-            return None
-        finally:
-            if unused := {*granted, *unsure}:
-                caller = Caller(order.want.user)
-                self._tasks.start(self._mesh.scatter(unused, Kill(order.ticket), caller))
+        except BaseException:
+            self._tasks.start(self._give_back(order, {*granted, *unsure}))
+            raise
+        # A Kill that is still on its way could end a later reservation under the same ticket.
+        if doubt := await self._give_back(order, {*granted, *unsure}):
+            raise doubt
+        return None
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -136,6 +143,12 @@ class Placer:
         finally:
             self._stop_counting_on(order, names)
         return {name: offer for name, offer in answers.items() if isinstance(offer, Offer)}
+
+    async def _give_back(self, order: Order, names: set[str]) -> OSError | None:
+        """The error of a node that may not have heard."""
+        answers = await self._mesh.scatter(names, Kill(order.ticket), Caller(order.want.user))
+        errors = (it for it in answers.values() if isinstance(it, OSError))
+        return next((it for it in errors if it.errno == errno.EHOSTDOWN), None)
 
     def _count_on(self, order: Order, names: Iterable[str]) -> None:
         for node in filter(None, map(self._index.records.get, names)):

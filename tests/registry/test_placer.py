@@ -1,0 +1,44 @@
+"""Reserving nodes over a stand-in for a network, which loses what daemons lose only rarely."""
+
+import asyncio
+import errno
+
+import pytest
+
+from uemfs.model.query import parse
+from uemfs.model.resources import Ticket, want_of
+from uemfs.peer.messages.node import Offer, Reserve
+from uemfs.registry.index import Index
+from uemfs.registry.placing.placer import Order, Placer, Plan
+
+AWAY = OSError(errno.EHOSTDOWN, "it is away")
+GRANT = Offer({"cpus": 1})
+
+
+class Network:
+    def __init__(self, **answers):
+        self.answers, self.freed = answers, []
+
+    async def scatter(self, names, request, caller):
+        await asyncio.sleep(0)
+        if not isinstance(request, Reserve):
+            self.freed += [name for name in names if self.answers[name] is not AWAY]
+        return {name: self.answers[name] for name in names}
+
+    async def secure_all(self):
+        query = parse((f"num={len(self.answers)}",), Index().counters)
+        order = Order(Ticket("root.1", "first", 0), query, want_of(query, "me", "root.1"), 0)
+        return await Placer(self, Index(), None).secure(Plan(order, list(self.answers), ""))
+
+
+def test_a_ticket_is_free_for_another_try_only_once_its_nodes_have_let_go():
+    network = Network(a=GRANT, b=Offer())
+    assert asyncio.run(network.secure_all()) is None
+    assert network.freed == ["a"]
+
+
+def test_a_ticket_that_a_silent_node_may_hold_is_not_used_again():
+    network = Network(a=GRANT, b=AWAY)
+    with pytest.raises(OSError, match="it is away"):
+        asyncio.run(network.secure_all())
+    assert network.freed == ["a"]
