@@ -17,6 +17,7 @@ from tests.support.guest import run_in_host_root
 from tests.support.needs import need, need_program, need_root
 from tests.support.waiting import eventually
 from uemfs.node.running.files import Files, keys_in
+from uemfs.node.running.hierarchy import own_place
 
 MIB = 1 << 20
 LAST_CPU = max(os.sched_getaffinity(0))
@@ -181,6 +182,23 @@ async def test_cgroups_go_while_the_daemon_runs_or_when_it_returns(tmp_path):
         await node.run("true", key="limited", **confined)
         await node.run("true", key="pinned", cpus=(LAST_CPU,))
         await asyncio.to_thread(eventually, lambda: not cgroups_of(tmp_path))
+
+
+async def test_a_daemon_that_returns_spares_the_empty_cgroup_of_a_starting_member(tmp_path):
+    first = await Node(tmp_path).__aenter__()
+    need_cgroups(first.runner.unenforced)
+    member = await first.sh("echo $$; exec sleep 600", key="slow", cpus=(LAST_CPU,))
+    (program,) = await member.pids(1)
+    await first.runner.close()
+    (cgroup,) = cgroups_of(tmp_path)
+    own = own_place("cpuset").directory
+    (own / "cgroup.procs").write_text(str(program))  # as if it had yet to enter
+    eventually(lambda: not (cgroup / "cgroup.procs").read_text())
+    async with Node(tmp_path) as node:
+        was_spared, member = cgroup.exists(), await node.adopt("slow")
+        member.process.kill()
+        await member.ended()
+    assert was_spared and not cgroup.exists()
 
 
 def privately(setup):

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -47,13 +47,16 @@ class Cgroups:
     def unenforced(self) -> tuple[str, ...]:
         return tuple(name for name, needed in _CONTROLLERS.items() if needed not in self._places)
 
-    def open(self) -> None:
-        """Find out what can be enforced, and remove what an earlier daemon left. Blocks."""
+    def open(self, in_use: Container[str] = ()) -> None:
+        """Find out what can be enforced, and remove what an earlier daemon left. Blocks.
+
+        Those `in_use` stay though they are empty, since a shepherd may be about to enter them.
+        """
         for controller in _CONTROLLERS.values():
             if place := own_place(controller):
                 with suppress(OSError):
                     self._places[controller] = self._claim(place, controller)
-        self._remove(self._all())
+        self._remove(self._all(), in_use)
 
     def plan(self, name: str, launch: Launch) -> Plan:
         memory = self._places.get("memory") if launch.mem else None
@@ -180,12 +183,13 @@ class Cgroups:
             self._spent[: len(unused)] = busy
         self._remover = None
 
-    def _remove(self, directories: list[str]) -> list[str]:
+    def _remove(self, directories: list[str], spared: Container[str] = ()) -> list[str]:
         """Return those that are still in use. Not for the loop: it takes a global lock."""
         for directory in directories:
             for below, _, _ in os.walk(directory, topdown=False):
-                with suppress(OSError):
-                    os.rmdir(below)
+                if below not in spared:
+                    with suppress(OSError):
+                        os.rmdir(below)
             parent = os.path.dirname(directory)
             if os.path.basename(parent).startswith(f"{self._prefix}group-"):
                 with suppress(OSError):  # the last member's turn will come

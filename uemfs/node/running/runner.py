@@ -118,9 +118,20 @@ class Runner:
         os.chmod(self._directory, 0o700)
         self.era = era_of(self._directory)
         self.cgroups = Cgroups(f"{os.stat(sockets).st_ino} {self._directory}")
-        self.cgroups.open()  # first, so that the zygote is born where the daemon has moved to
+        # First, so that the zygote is born where the daemon has moved to.
+        self.cgroups.open(in_use=self._cgroups_of(set(os.listdir(sockets))))
         self.unenforced = self.cgroups.unenforced
         self._shepherds = Shepherds(sockets)
+
+    def _cgroups_of(self, sockets: set[str]) -> set[str]:
+        """Those of the members whose shepherds have one of these, and have not ended."""
+        found: set[str] = set()
+        for key in self.keys() if sockets else ():
+            if (files := Files(self._directory, key)).socket_name in sockets:
+                with suppress(OSError):
+                    if not (record := files.load()).ending:
+                        found.update(record.cgroups)
+        return found
 
     async def _follow(
         self,
