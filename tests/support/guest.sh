@@ -159,9 +159,9 @@ qemu+=(-device virtio-serial-pci)
 if [ -n "$socket" ]; then
     printf '%s' "trans=fd,rfdno=5,wfdno=6,version=$version${options:+,$options}" >"$tree/options"
     modules+=(9pnet_fd)
-    # A server drops a connection that is slow to attach, as it is if the boot is slow.
+    # QEMU tries this path until it appears, which is when the guest is about to mount.
     if qemu-system-x86_64 -help | grep reconnect-ms >/dev/null; then again=reconnect-ms=100; else again=reconnect=1; fi
-    qemu+=(-chardev "socket,id=ninep,path=${socket//,/,,},$again"
+    qemu+=(-chardev "socket,id=ninep,path=${work//,/,,}/ninep,$again"
         -device virtserialport,chardev=ninep,name=ninep)
 fi
 if [ -n "$host_root" ]; then
@@ -222,7 +222,9 @@ if [ -e /options ]; then
     # trans=fd cannot use a virtio port directly (EINVAL), so relay it through pipes.
     mkfifo /replies /requests
     exec 5<>/replies 6<>/requests
-    dd bs=64k 0<&3 >/replies &
+    echo guest-connects
+    # Until QEMU has connected, writing to the port blocks and reading it gives EOF.
+    while :; do dd bs=64k 2>/dev/null; sleep 0.05; done 0<&3 >/replies &
     dd bs=64k </requests >&3 &
     mount -t 9p -o "$(cat /options)" server $root/mnt || finish mount-failed
     exec 3>&- 5>&- 6>&-
@@ -248,6 +250,13 @@ timeout -k 2 "$limit" "${qemu[@]}" -initrd "$work/initrd" \
     </dev/null 2>"$work/qemu.log" &
 qemu_pid=$!
 tail -c +1 -s 0.05 -f --pid="$qemu_pid" "$work/output" &
+if [ -n "$socket" ]; then
+    # No sooner, since a server drops a connection that is slow to attach, and a boot can be slow.
+    until grep -qs guest-connects "$work/console"; do
+        kill -0 "$qemu_pid" 2>/dev/null || exit 0
+        sleep 0.1
+    done && ln -s "$(realpath "$socket")" "$work/ninep" &
+fi
 qemu_status=0
 wait "$qemu_pid" || qemu_status=$?
 qemu_pid=''
