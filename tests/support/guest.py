@@ -13,9 +13,10 @@ from tests.support.needs import need, need_program
 RUNNER = Path(__file__).with_name("guest.sh")
 PROGRAMS = ("qemu-system-x86_64", "busybox", "cpio", "modprobe", "depmod", "xz")
 GUEST_FAILED = (124, 125)
+HUNG_AFTER_S = 480  # without KVM, on a busy machine, a sound run can take three minutes
 
 
-def run_on_kernel_mount(script, socket, version="9p2000.L", options="", programs=(), timeout_s=120):
+def run_on_kernel_mount(script, socket, version="9p2000.L", options="", programs=()):
     """Run under busybox, with the 9P server at `socket` mounted on /mnt by the kernel's client.
 
     Each of `programs` is copied from the host to /host/NAME.
@@ -23,24 +24,24 @@ def run_on_kernel_mount(script, socket, version="9p2000.L", options="", programs
     arguments = ["-s", str(socket), "-V", version, "-o", options]
     for program in programs:
         arguments += ["-x", program]
-    return _run(script, arguments, timeout_s)
+    return _run(script, arguments)
 
 
-def run_in_host_root(script, cpus=2, memory_mib=1024, timeout_s=300):
+def run_in_host_root(script, cpus=2, memory_mib=1024):
     """Run with cgroup v2 alone, in the current directory of a throwaway copy of the host's root."""
-    return _run(script, ["-r", "-c", str(cpus), "-m", str(memory_mib)], timeout_s)
+    return _run(script, ["-r", "-c", str(cpus), "-m", str(memory_mib)])
 
 
 def kernel():
     """The path of the guests' kernel. Its modules are in ../lib/modules."""
-    return Path(_run("", ["-k"], timeout_s=120).stdout.strip())
+    return Path(_run("", ["-k"]).stdout.strip())
 
 
-def _run(script, arguments, timeout_s):
+def _run(script, arguments):
     need(platform.machine() == "x86_64", "an x86_64 machine")
     for program in PROGRAMS:
         need_program(program)
-    command = [RUNNER, *arguments, "-t", str(timeout_s), "-"]
+    command = [RUNNER, *arguments, "-t", str(HUNG_AFTER_S), "-"]
     done = subprocess.run(command, input=script, capture_output=True, text=True, errors="replace")
     assert not (done.returncode in GUEST_FAILED and done.stderr), done.stderr + done.stdout
     return done
