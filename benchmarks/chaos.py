@@ -1,4 +1,4 @@
-"""Jobs under random SIGKILLs and partitions. It needs root, for network namespaces.
+"""Jobs under random SIGKILLs, SIGSTOPs and partitions. It needs root, for network namespaces.
 
 The seed fixes the jobs and the faults, but not how they interleave.
 """
@@ -8,6 +8,7 @@ import itertools
 import queue
 import random
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from benchmarks import visitors, witnesses
 from benchmarks.hosts import MOUNT, HostedCluster
@@ -26,6 +27,7 @@ from uemfs.daemon.local.processes import wait_until
 ENTRANCES = ("root", "rack1", "n1", MOUNT)
 USERS_PER_ENTRANCE = 6
 FAULTS_AT_ONCE = 2
+SUBMISSION_TRIES = 20  # so that a kind of job that never gets in is noticed
 SETTLE_S = 60
 STALL_S = 240  # with no job ending for this long, those under way are taken to hang
 REJOIN_S = 10  # after an outage, for a silent link to be dropped and another made
@@ -46,16 +48,25 @@ HUNG, UNTRUE, TWICE, GARBLED, RESERVED, PROCESSES, CGROUPS, CRASHED = BREACHES
 class Plan(NamedTuple):
     jobs: int = 10_000
     kills: int = 200
+    stops: int = 40
     partitions: int = 20
+    bulk_kills: int = 6
+    bulk_jobs: int = 1000  # in each, beside `jobs`
     seed: int = 1
     lost_after_s: float = 15
     long_share: float = 0.04  # of the outages, those that outlast `lost_after`
 
 
 class Fault(NamedTuple):
-    victim: str
-    is_kill: bool
-    lasts_s: float
+    kind: Literal["kill", "stop", "partition", "bulk kill"]
+    victim: str  # of a bulk kill, the server at which its jobs are submitted
+    lasts_s: float = 0
+
+
+class Outage(NamedTuple):
+    fault: Fault
+    start: float
+    end: float
 
 
 @dataclass
@@ -63,6 +74,9 @@ class Findings:
     breaches: dict[str, list[str]] = field(default_factory=lambda: {it: [] for it in BREACHES})
     states: Counter[str] = field(default_factory=Counter)
     retried: int = 0
+    lists: int = 0
+    submitted_by_jobs: int = 0
+    killed_in_bulk: int = 0
     unacknowledged: int = 0
 
 
@@ -75,7 +89,9 @@ class Chaos:
         self._numbers: queue.Queue[int | None] = queue.Queue(1)
         self._under_way: dict[int, str] = {}
         self._heard: list[tuple[Witness, Testimony | None]] = []
-        self._outages: list[tuple[str, float, float]] = []  # of whom, from when, until when
+        self._outages: list[Outage] = []
+        self._heard_in_bulk: list[tuple[Witness, Testimony | None]] = []
+        self._bulk_numbers = itertools.count()
         self._locks = {name: threading.Lock() for name in (*cluster.kinds, MOUNT)}
         self._turns = threading.Semaphore(FAULTS_AT_ONCE)
 
@@ -95,6 +111,10 @@ class Chaos:
             self._breach(HUNG, *(f"{it} hangs" for it in self._under_way.values()))
         for witness, said in self._heard:
             self._judge(witness, said)
+            self._count(witness, said)
+        for witness, said in self._heard_in_bulk:
+            self._judge(witness, said)
+            self.findings.killed_in_bulk += said is not None
         self._check_that_nothing_is_left()
 
     def _deal(self, users: list[threading.Thread]) -> None:
@@ -114,24 +134,31 @@ class Chaos:
 
     def _draw_faults(self) -> list[Fault]:
         plan, draw = self._plan, random.Random(self._plan.seed)
-        faults = []
-        for is_kill, count in (True, plan.kills), (False, plan.partitions):
-            victims = [*self._cluster.kinds, *[MOUNT] * is_kill]
+        servers = itertools.cycle(it for it in ENTRANCES if it != MOUNT)
+        faults = [Fault("bulk kill", next(servers)) for _ in range(plan.bulk_kills)]
+        for kind, count in (
+            ("kill", plan.kills),
+            ("stop", plan.stops),
+            ("partition", plan.partitions),
+        ):
+            is_kill, victims = kind == "kill", [*self._cluster.kinds, *[MOUNT] * (kind == "kill")]
             draw.shuffle(victims)
             for victim in itertools.islice(itertools.cycle(victims), count):
                 is_long = draw.random() < plan.long_share * (1 if is_kill else 5)
                 short_s = draw.uniform(0, 0.5) if is_kill else draw.uniform(1, 7)
-                faults.append(Fault(victim, is_kill, short_s + plan.lost_after_s * is_long))
+                faults.append(Fault(kind, victim, short_s + plan.lost_after_s * is_long))
         draw.shuffle(faults)
         return faults
 
     def _strike(self, fault: Fault | None) -> None:
         try:
-            if fault:
+            if fault and fault.kind == "bulk kill":
+                self._kill_in_bulk(fault.victim)
+            elif fault:
                 with self._locks[fault.victim]:
                     began = time.time()
                     self._inflict(fault)
-                    self._outages.append((fault.victim, began, time.time() + REJOIN_S))
+                    self._outages.append(Outage(fault, began, time.time() + REJOIN_S))
         except (OSError, RuntimeError) as error:
             self._breach(CRASHED, str(error))
         finally:
@@ -141,14 +168,35 @@ class Chaos:
         cluster, victim = self._cluster, fault.victim
         if cluster.running[victim].poll() is not None:
             self._breach(CRASHED, f"{victim} died by itself")
-        cluster.kill(victim) if fault.is_kill else cluster.hosts[victim].partition()
-        time.sleep(fault.lasts_s)
-        cluster.restart(victim) if fault.is_kill else cluster.hosts[victim].heal()
+        if fault.kind == "kill":
+            cluster.kill(victim)
+            time.sleep(fault.lasts_s)
+            cluster.restart(victim)
+        elif fault.kind == "stop":
+            cluster.running[victim].send_signal(signal.SIGSTOP)
+            time.sleep(fault.lasts_s)
+            cluster.running[victim].send_signal(signal.SIGCONT)
+        else:
+            cluster.hosts[victim].partition()
+            time.sleep(fault.lasts_s)
+            cluster.hosts[victim].heal()
+
+    def _kill_in_bulk(self, entrance: str) -> None:
+        name = f"bulk{next(self._bulk_numbers)}"
+        batch = [
+            Witness.endless(self._marks / f"{name}-{it}") for it in range(self._plan.bulk_jobs)
+        ]
+        try:
+            self._heard_in_bulk += visitors.in_bulk(
+                self._apis[entrance], self._apis["root"], batch, name
+            )
+        except Exception as error:
+            self._breach(HUNG, f"{name} by {entrance}: {error!r}")
 
     def _use(self, entrance: str) -> None:
         while (number := self._numbers.get()) is not None:
             self._under_way[number] = f"job {number} by {entrance}"
-            for attempt in itertools.count():
+            for attempt in range(SUBMISSION_TRIES):
                 draw = random.Random(f"{self._plan.seed} {number}")
                 witness = Witness.drawn(
                     draw, self._marks / f"{number}-{attempt}", entrance != MOUNT
@@ -161,6 +209,8 @@ class Chaos:
                 except Exception as error:
                     self._breach(HUNG, f"{witness} by {entrance}: {error!r}")
                 break
+            else:
+                self._breach(HUNG, f"{witness} by {entrance} was never acknowledged")
             del self._under_way[number]
 
     def _visit(self, entrance: str, witness: Witness, draw: random.Random) -> Testimony:
@@ -171,25 +221,39 @@ class Chaos:
 
     def _judge(self, witness: Witness, said: Testimony | None) -> None:
         name = f"{said.info['id'] if said else 'a job'} ({witness.marks.name})"
-        if witnesses.ran_too_often(witness, 1 + (len(said.retried) if said else witness.retry)):
+        if witnesses.ran_too_often(witness, said):
             self._breach(TWICE, f"{name}: {dict(witness.marks_left())}")
         if said is None:
-            self.findings.unacknowledged += 1
             return
-        self.findings.states[said.info["state"]] += 1
-        self.findings.retried += bool(said.retried)
         if untruth := witnesses.untruth(witness, said) or self._false_blame(said):
             self._breach(UNTRUE, f"{name}: {untruth}")
         if witnesses.is_garbled(witness, said):
             self._breach(GARBLED, f"{name}: {len(said.output)} bytes, {said.info['state']}")
 
+    def _count(self, witness: Witness, said: Testimony | None) -> None:
+        findings = self.findings
+        if said is None:
+            findings.unacknowledged += 1
+            return
+        findings.states[said.info["state"]] += 1
+        findings.retried += bool(said.retried)
+        findings.lists += bool(witness.tasks)
+        findings.submitted_by_jobs += witness.has_submitter
+
     def _false_blame(self, said: Testimony) -> str:
-        """An absence is true if outages between that node and the home lasted long enough."""
+        """An absence is true if outages between that node and the home lasted long enough.
+
+        Time in which the home itself did not run is no absence of a node.
+        """
         home = said.info["id"].partition(".")[0]
         nodes = said.absentees + said.info["nodes"].split(",") * said.blames_its_home
         registries = [name for name, kind in self._cluster.kinds.items() if kind == "registry"]
         life = range(int(float(said.info["submitted"])), int(float(said.info["ended"])) + 1)
-        outages = [it for it in self._outages if it[0] in (home, *nodes, *registries)]
+        outages = [it for it in self._outages if it.fault.victim in (home, *nodes, *registries)]
+        if not said.blames_its_home:
+            outages = [
+                it for it in outages if it.fault.victim != home or it.fault.kind == "partition"
+            ]
         away_s = sum(any(start - 1 <= it <= end for _, start, end in outages) for it in life)
         if nodes and away_s < self._plan.lost_after_s * 0.8:  # reports are a fifth of it apart
             return f"{said.info['reason']} {said.retried}, though outages took {away_s} s"
@@ -242,12 +306,17 @@ def main() -> int:
     options = vars(parser.parse_args())
     keep, began = options.pop("keep"), time.monotonic()
     plan = Plan(**options)
-    report = Report(f"{plan.kills} kills and {plan.partitions} partitions, seed {plan.seed}")
+    report = Report(
+        f"{plan.kills} kills, {plan.stops} stops and {plan.partitions} partitions, seed {plan.seed}"
+    )
     findings = run(plan, keep)
     report.row("jobs acknowledged and ended", findings.states.total(), "", at_least=plan.jobs)
     for state, count in findings.states.most_common():
         report.row(f"  {state}", count, "")
     report.row("  run again under `retry`", findings.retried, "")
+    report.row("  task lists", findings.lists, "")
+    report.row("  submitted by jobs", findings.submitted_by_jobs, "")
+    report.row("further jobs, killed in bulk", findings.killed_in_bulk, "")
     report.row("submissions that failed", findings.unacknowledged, "")
     for kind, details in findings.breaches.items():
         report.row(kind, len(details), "", at_most=0)

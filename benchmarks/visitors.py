@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TypeVar
 
 import uemfs
-from benchmarks.witnesses import Testimony, Witness
+from benchmarks.cluster import UEM
+from benchmarks.witnesses import TaskResult, Testimony, Witness
 from uemfs.client.text import parse_info
 
 PATIENCE_S = 180
+RUNNING_IN_BULK = 3
 
 _AWAY = {errno.EHOSTDOWN}
 _UNMOUNTED = {errno.ESTALE, errno.ENOTCONN, errno.ECONNABORTED, errno.EIO, *_AWAY}
@@ -26,15 +28,20 @@ class UnacknowledgedError(Exception):
 
 
 def by_api(home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness) -> Testimony:
-    """A job with input is held, and any other queued. It is watched from another server."""
+    """A job with input or tasks is held, and any other queued. Another server may watch it."""
     argv, terms = ["sh", "-c", witness.script], witness.terms
     held = None
     try:
         try:
-            if witness.input_lines:
+            if witness.input_lines or witness.tasks:
                 job = held = home.allocate(terms)
                 job.ctl("retry", str(witness.retry))
-                job.exec(*argv)
+                if witness.tasks:
+                    job.run_tasks(f"{witness.script}\n".encode() * witness.tasks)
+                else:
+                    job.exec(*argv)
+            elif witness.has_submitter:
+                job = _submit_from_a_job(home, witness)
             else:
                 job = home.submit(argv, on=terms, retry=witness.retry or None)
         except OSError as error:
@@ -44,18 +51,49 @@ def by_api(home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness) -> Test
         if witness.is_killed:
             _insist(job.kill)
         with suppress(BrokenPipeError):  # it was killed or lost; if not, its output will tell
-            if held:
+            if held and witness.input_lines:
                 held.feed(witness.input)
         seen = reader.job(job.id)
         output, status = _output(seen), seen.wait(PATIENCE_S)
         events = b"".join(seen.stream("events"))
-        said = Testimony(_insist(seen.info), status, output, _retries(events))
+        results = _results(b"".join(seen.stream("results"))) if witness.tasks else ()
+        said = Testimony(_insist(seen.info), status, output, _retries(events), results)
         with suppress(FileNotFoundError):  # the answer to an earlier try was lost
             _insist(job.release)
         return said
     finally:
         if held:
             held.close()
+
+
+def in_bulk(
+    home: uemfs.Cluster, killer: uemfs.Cluster, witnesses: list[Witness], name: str
+) -> list[tuple[Witness, Testimony | None]]:
+    """Queue them, of which a few can start; then kill and release them with one write each."""
+    submitted: dict[str, Witness] = {}
+    doubtful = []
+    for number, witness in enumerate(witnesses):
+        terms = "" if number >= len(witnesses) - RUNNING_IN_BULK else "rack=nowhere"
+        try:
+            submitted[home.submit(["sh", "-c", witness.script], on=terms, name=name).id] = witness
+        except OSError as error:
+            if error.errno not in _AWAY:
+                raise
+            doubtful.append((witness, None))
+    ctl = f"proc/query/name={name}/ctl"
+    _insist(lambda: killer.write(ctl, "kill\n"))
+    for job in submitted:  # if the kill has missed one, it never ends
+        killer.job(job).wait(PATIENCE_S)
+    infos = {info["id"]: info for info in _insist(lambda: killer.jobs(f"name={name}"))}
+    said = [
+        (it, Testimony(infos[job], int(infos[job]["exit"]), b"", []))
+        for job, it in submitted.items()
+    ]
+    with suppress(FileNotFoundError):
+        _insist(lambda: killer.write(ctl, "release\n"))
+    if left := submitted.keys() & {it["id"] for it in _insist(lambda: killer.jobs(f"name={name}"))}:
+        raise RuntimeError(f"{len(left)} jobs outlasted their release")
+    return [*said, *doubtful]
 
 
 def by_mount(root: Path, witness: Witness) -> Testimony:
@@ -101,6 +139,22 @@ def by_mount(root: Path, witness: Witness) -> Testimony:
     with suppress(FileNotFoundError):
         tell("release")
     return Testimony(parse_info(info), status, bytes(output), _retries(events))
+
+
+def _submit_from_a_job(home: uemfs.Cluster, witness: Witness) -> uemfs.Job:
+    options = ["--on", witness.terms, "--retry", str(witness.retry)]
+    submitter = home.submit([UEM, "submit", *options, "--", "sh", "-c", witness.script])
+    status, job = submitter.wait(PATIENCE_S), _output(submitter).decode().strip()
+    with suppress(FileNotFoundError):
+        _insist(submitter.release)
+    if status:
+        raise UnacknowledgedError
+    return home.job(job)
+
+
+def _results(text: bytes) -> tuple[TaskResult, ...]:
+    rows = map(str.split, text.decode().splitlines())
+    return tuple(TaskResult(int(task), int(status), node) for task, status, _, node in rows)
 
 
 def _output(job: uemfs.Job) -> bytes:

@@ -3,16 +3,18 @@
 import random
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 _AWAY = re.compile(r"the node (\S+) was away for")
+_LOST, _KILLED = 255, (137, 143)
 _LEASE = "its home was away for too long before it started"
 
 
 @dataclass(frozen=True)
 class Witness:
-    marks: Path  # each member appends `start RANK` and `end RANK`
+    marks: Path  # each member or task appends `start NUMBER` and `end NUMBER`
     size: int
     lines: int  # that each member prints, half before its pause and half after
     input_lines: int  # that it copies first
@@ -22,9 +24,26 @@ class Witness:
     is_confined: bool  # in a cgroup of its own, by a limit on memory
     lingers: bool  # it leaves a daemon, which must die with it
     is_killed: bool  # by its user, soon after its submission
+    tasks: int = 0  # if it is a task list, each of which does what a member would
+    has_submitter: bool = False  # another job submits it
 
     @classmethod
-    def drawn(cls, draw: random.Random, marks: Path, may_read: bool) -> "Witness":
+    def drawn(cls, draw: random.Random, marks: Path, by_api: bool) -> "Witness":
+        plain, shape = cls._plain(draw, marks, may_read=by_api), draw.random()
+        if by_api and shape < 0.05:
+            tasks = draw.choice((3, 40)) if plain.pause_s < 1 and plain.lines <= 200 else 3
+            return replace(plain, tasks=tasks, input_lines=0)
+        if by_api and shape < 0.1:
+            return replace(plain, has_submitter=True, input_lines=0)
+        return plain
+
+    @classmethod
+    def endless(cls, marks: Path) -> "Witness":
+        """One that runs until it is killed."""
+        return cls(marks, 1, 0, 0, 86400, 0, 0, is_confined=False, lingers=False, is_killed=True)
+
+    @classmethod
+    def _plain(cls, draw: random.Random, marks: Path, may_read: bool) -> "Witness":
         pause_s = draw.choices((0, 0.2, 2), (80, 17, 3))[0]
         retry = 2 * (draw.random() < (0.5 if pause_s else 0.05))  # the slow are lost most often
         return cls(
@@ -46,15 +65,16 @@ class Witness:
 
     @property
     def script(self) -> str:
-        count, half = f'seq -f "$UEM_RANK {self.marks.name} %.0f"', self.lines // 2
+        me = "$UEM_TASK" if self.tasks else "$UEM_RANK"
+        count, half = f'seq -f "{me} {self.marks.name} %.0f"', self.lines // 2
         steps = [
-            f"echo start $UEM_RANK >> {self.marks}",
+            f"echo start {me} >> {self.marks}",
             self.lingers and "setsid -f sleep 1d",
             self.input_lines and 'sed "s/^/$UEM_RANK /"',
             f"{count} {half}",
             self.pause_s and f"sleep {self.pause_s}",
             f"{count} {half + 1} {self.lines}",
-            f"echo end $UEM_RANK >> {self.marks}",
+            f"echo end {me} >> {self.marks}",
             f"exit {self.status}",
         ]
         return "; ".join(filter(None, steps))
@@ -71,6 +91,12 @@ class Witness:
         return Counter(self.marks.read_text().splitlines() if self.marks.exists() else ())
 
 
+class TaskResult(NamedTuple):
+    task: int
+    status: int
+    node: str
+
+
 @dataclass(frozen=True)
 class Testimony:
     """What uemfs says of a job that has ended."""
@@ -79,18 +105,22 @@ class Testimony:
     exit: int  # from `wait`
     output: bytes
     retried: list[str]  # the reasons in its events
+    results: tuple[TaskResult, ...] = ()
 
     @property
     def absentees(self) -> list[str]:
         """The nodes on whose absence it blames something."""
-        return _AWAY.findall(" ".join([self.info["reason"], *self.retried]))
+        named = _AWAY.findall(" ".join([self.info["reason"], *self.retried]))
+        return named + [it.node for it in self.results if it.status == _LOST]
 
     @property
     def blames_its_home(self) -> bool:
         return _LEASE in self.info["reason"]
 
 
-def ran_too_often(witness: Witness, runs: int) -> bool:
+def ran_too_often(witness: Witness, said: Testimony | None) -> bool:
+    """A task's retries are no events of its job, so there the setting is the bound."""
+    runs = 1 + (len(said.retried) if said and not witness.tasks else witness.retry)
     return max(witness.marks_left().values(), default=0) > runs
 
 
@@ -101,15 +131,40 @@ def untruth(witness: Witness, said: Testimony) -> str:
         return f"`wait` gave {said.exit}, and `info` {said.info['exit']}"
     if len(said.retried) > witness.retry or not all(map(_AWAY.search, said.retried)):
         return f"it was run again because {said.retried}"
+    if witness.tasks and (fault := _untrue_results(witness, said)):
+        return fault
+    if witness.tasks and state in ("done", "failed"):
+        return _untrue_total(witness, said)
     if state in ("done", "failed"):
         if not all(marks[f"end {rank}"] for rank in range(witness.size)):
             return f"it is {state} ({reason}), though its marks are {dict(marks)}"
         if (said.exit, state == "done") != (witness.status, witness.status == 0):
             return f"it is {state} with {said.exit}, though it exited with {witness.status}"
         return ""
-    is_lost = state == "lost" and said.exit == 255 and _AWAY.search(reason)
+    is_lost = state == "lost" and said.exit == _LOST and _AWAY.search(reason)
     is_killed = state == "killed" and witness.is_killed and "killed by" in reason
     return "" if is_lost or is_killed or said.blames_its_home else f"it is {state}: {reason}"
+
+
+def _untrue_results(witness: Witness, said: Testimony) -> str:
+    marks, excuses = witness.marks_left(), (_LOST, *_KILLED * (said.info["state"] != "done"))
+    if len({it.task for it in said.results}) < len(said.results):
+        return f"a task has two results: {said.results}"
+    for task, status, _ in said.results:
+        if status == witness.status and not marks[f"end {task}"]:
+            return f"task {task} has status {status}, though it never reached its end"
+        if status != witness.status and status not in excuses:
+            return f"task {task} has status {status}, though it exits with {witness.status}"
+    return ""
+
+
+def _untrue_total(witness: Witness, said: Testimony) -> str:
+    statuses = Counter(it.status for it in said.results)
+    is_whole = statuses.total() == witness.tasks and statuses.keys().isdisjoint(_KILLED)
+    truth = ("failed", 1) if statuses.keys() - {0} else ("done", 0)
+    if is_whole and (said.info["state"], said.exit) == truth:
+        return ""
+    return f"it is {said.info['state']} with {said.exit}, and its tasks gave {dict(statuses)}"
 
 
 def is_garbled(witness: Witness, said: Testimony) -> bool:
@@ -119,9 +174,12 @@ def is_garbled(witness: Witness, said: Testimony) -> bool:
     """
     is_whole = said.info["state"] in ("done", "failed")
     lines = said.output.splitlines(True)
-    ranks = [b"%d " % rank for rank in range(witness.size)]
+    ranks = [b"%d " % rank for rank in range(witness.tasks or witness.size)]
     parts = [b"".join(line for line in lines if line.startswith(rank)) for rank in ranks]
     pairs = [(part, witness.output_of(rank)) for rank, part in enumerate(parts)]
+    if witness.tasks:
+        ran = (pairs[it.task] for it in said.results if it.status == witness.status)
+        return any(part != wanted for part, wanted in ran)
     if said.retried:
         return is_whole and not all(part.endswith(wanted) for part, wanted in pairs)
     if is_whole:

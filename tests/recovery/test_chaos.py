@@ -13,15 +13,25 @@ from tests.support.needs import need_fuse
 @pytest.mark.timeout(400)
 def test_short_outages_lose_no_job():
     need_fuse()
-    plan = chaos.Plan(jobs=300, kills=8, partitions=2, lost_after_s=120, long_share=0)
+    plan = chaos.Plan(
+        300,
+        kills=7,
+        stops=2,
+        partitions=2,
+        bulk_kills=1,
+        bulk_jobs=50,
+        lost_after_s=120,
+        long_share=0,
+    )
     findings = chaos.run(plan)
     assert {kind: details for kind, details in findings.breaches.items() if details} == {}
     assert findings.states.total() == plan.jobs
     assert findings.states.keys() == {"done", "failed", "killed"}
+    assert findings.lists and findings.submitted_by_jobs and findings.killed_in_bulk
 
 
 def test_the_judge_notices_each_kind_of_lie(tmp_path):
-    witness = witnesses.Witness.drawn(random.Random(0), tmp_path / "1-0", may_read=False)
+    witness = witnesses.Witness.drawn(random.Random(0), tmp_path / "1-0", by_api=False)
     witness = replace(witness, size=1, status=3, pause_s=0, lingers=False, is_killed=False)
     info = {"state": "failed", "reason": "exited with status 3", "exit": "3"}
 
@@ -34,11 +44,34 @@ def test_the_judge_notices_each_kind_of_lie(tmp_path):
     said = run()
     assert not witnesses.untruth(witness, said)
     assert not witnesses.is_garbled(witness, said)
-    assert not witnesses.ran_too_often(witness, 1)
+    assert not witnesses.ran_too_often(witness, said)
     for state, status in ("done", 0), ("failed", 4), ("killed", 143), ("lost", 255):
         lie = replace(said, info=info | {"state": state, "exit": str(status)}, exit=status)
         assert witnesses.untruth(witness, lie)
     for output in said.output[:-1], said.output * 2, b"x\n" + said.output:
         assert witnesses.is_garbled(witness, replace(said, output=output))
     run()
-    assert witnesses.ran_too_often(witness, 1)
+    assert witnesses.ran_too_often(witness, said)
+
+
+def test_the_judge_notices_lies_about_tasks(tmp_path):
+    witness = replace(witnesses.Witness.endless(tmp_path / "1-0"), tasks=2, lines=2, pause_s=0)
+
+    def run(task):
+        env = {"UEM_TASK": str(task), "PATH": "/usr/bin:/bin"}
+        return subprocess.run(["sh", "-c", witness.script], env=env, capture_output=True).stdout
+
+    def said(output, *results):
+        info = {"state": "done", "reason": "", "exit": "0"}
+        results = tuple(witnesses.TaskResult(task, status, "n1") for task, status in results)
+        return witnesses.Testimony(info, 0, output, [], results)
+
+    first = run(0)
+    assert "never reached its end" in witnesses.untruth(witness, said(first, (0, 0), (1, 0)))
+    both = first + run(1)
+    assert not witnesses.untruth(witness, said(both, (0, 0), (1, 0)))
+    assert not witnesses.is_garbled(witness, said(both, (0, 0), (1, 0)))
+    for results in [(0, 0)], [(0, 0), (0, 0)], [(0, 0), (1, 255)], [(0, 0), (1, 143)]:
+        assert witnesses.untruth(witness, said(both, *results))
+    for output in first, both + first:
+        assert witnesses.is_garbled(witness, said(output, (0, 0), (1, 0)))
