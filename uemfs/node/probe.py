@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from uemfs.node.gpus import CUDA, HIP, ROCR, Gpus, Vendor, listed
 from uemfs.node.running.hierarchy import own_place
 
 GPU_QUERY_TIMEOUT_S = 10.0
 _GPU_QUERY = ("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
 _CPU_TOPOLOGY = "sys/devices/system/cpu"
+_AMD_TOPOLOGY = "sys/devices/virtual/kfd/kfd/topology/nodes"
 _X86 = ("x86_64", "i386", "i486", "i586", "i686")
 
 _log = logging.getLogger(__name__)
@@ -21,7 +23,8 @@ class Machine(NamedTuple):
     tags: dict[str, str]
     cpus: tuple[int, ...]  # real ids; neighbours share a core, then a cache, then a socket
     mem: int
-    gpus: tuple[str, ...]  # ids for CUDA_VISIBLE_DEVICES
+    gpus: tuple[str, ...]  # ids, as their vendor's variable takes them
+    gpu_vendor: Vendor
 
 
 def probe(sysroot: Path = Path("/")) -> Machine:
@@ -31,7 +34,8 @@ def probe(sysroot: Path = Path("/")) -> Machine:
     if system.machine in _X86:
         tags["x86"] = ""
     cpus = tuple(sorted(os.sched_getaffinity(0), key=lambda cpu: _position(cpu, sysroot)))
-    return Machine(tags, cpus, _memory(), _gpus())
+    gpus = _gpus(sysroot)
+    return Machine(tags, cpus, _memory(), gpus.ids, gpus.vendor)
 
 
 def load(sysroot: Path = Path("/")) -> float:
@@ -68,24 +72,48 @@ def _memory() -> int:
     return min(limits)
 
 
-def _gpus() -> tuple[str, ...]:
-    given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    present = _query_gpus() if given != "" else {}
-    if given is None:
+def _gpus(sysroot: Path) -> Gpus:
+    """NVIDIA's if there are any: an AMD one beside them is usually the processor's own."""
+    cuda = os.environ.get(CUDA)
+    if cuda != "" and (present := _nvidia_gpus()):
         # CUDA and nvidia-smi may number the same devices differently; UUIDs leave no doubt.
-        return tuple(present.values())
+        return Gpus("nvidia", tuple(present.values()) if cuda is None else _among(present, cuda))
+    if not (present := _amd_gpus(sysroot)):
+        return Gpus("unknown", ())
+    rocr, hip = os.environ.get(ROCR), os.environ.get(HIP) or cuda
+    ids = tuple(present) if rocr is None else _among(present, rocr)
+    if hip is not None and hip != rocr:  # Slurm gives every vendor's variable the same value
+        left = {str(index): present.get(it, it) for index, it in enumerate(ids)}
+        ids = tuple(ids[int(it)] if it in left else it for it in _among(left, hip))
+    return Gpus("amd", ids)
+
+
+def _among(present: dict[str, str], given: str) -> tuple[str, ...]:
+    """Those that a variable names, by index or by the start of a UUID, under these names."""
     offered: dict[str, str] = {}
-    for name in map(str.strip, given.split(",")):
-        uuids = [uuid for uuid in present.values() if name[4:] and uuid.startswith(name)]
-        device = uuids[0] if len(uuids) == 1 else present.get(name)
-        if not device and not (present and name.startswith("MIG-")):
-            break  # as CUDA does, at the first id that names nothing
-        offered.setdefault(device or name, name)
+    for name in listed(given):
+        found = [it for it, uuid in present.items() if uuid.lower().startswith(name.lower())]
+        index = found[0] if len(found) == 1 and name[4:] else name
+        if index not in present and not name.startswith("MIG-"):
+            break  # as CUDA and ROCm do, at the first id that names nothing
+        offered.setdefault(index, name)
     return tuple(offered.values())
 
 
-def _query_gpus() -> dict[str, str]:
-    """Each NVIDIA GPU's index and UUID."""
+def _amd_gpus(sysroot: Path) -> dict[str, str]:
+    """Each one's index and UUID. Like ROCm, it counts only those that this process may open."""
+    uuids = []
+    for node in sorted((sysroot / _AMD_TOPOLOGY).glob("[0-9]*"), key=lambda it: int(it.name)):
+        with suppress(OSError, KeyError, ValueError):  # a device cgroup hides it
+            facts = dict(map(str.split, (node / "properties").read_text().splitlines()))
+            device = sysroot / f"dev/dri/renderD{facts['drm_render_minor']}"
+            if int(facts["simd_count"]) and os.access(device, os.R_OK | os.W_OK):
+                uuids.append(f"GPU-{int(facts.get('unique_id', 0)):016x}")
+    return {str(index): uuid for index, uuid in enumerate(uuids)}
+
+
+def _nvidia_gpus() -> dict[str, str]:
+    """Each one's index and UUID."""
     try:
         listing = subprocess.run(
             _GPU_QUERY,
