@@ -7,7 +7,7 @@ _ORDINARY = bytes(
     byte for byte in range(256) if byte not in b"|&;<>()$`\\\"'*?[]{}#~!\n\r\v\f"
 )  # fmt: skip
 # What dash or bash does itself. `true` and `false` are left out: the programs do the same.
-_SHELL_WORDS = frozenset(
+SHELL_WORDS = frozenset(
     b""". : alias bg bind break builtin caller case cd chdir command compgen complete compopt
     continue coproc declare dirs disown do done echo elif else enable esac eval exec exit export
     fc fg fi for function getopts hash help history if in jobs kill let local logout mapfile popd
@@ -24,7 +24,7 @@ def plain_words(line: bytes) -> list[bytes] | None:
         return None
     if words[0] == b"exec" and len(words) > 1 and not words[1].startswith(b"-"):
         return words[1:] if words[1] else None
-    return None if words[0] in _SHELL_WORDS or b"=" in words[0] or not words[0] else words
+    return None if words[0] in SHELL_WORDS or b"=" in words[0] or not words[0] else words
 
 
 def _unquoted(line: bytes) -> list[bytes] | None:
