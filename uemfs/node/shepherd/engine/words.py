@@ -2,6 +2,7 @@
 
 SHELL = [b"/bin/sh", b"-c"]
 
+_NUMBER = b"UEM_TASK="
 _BLANKS = b" \t"
 _ORDINARY = bytes(
     byte for byte in range(256) if byte not in b"|&;<>()$`\\\"'*?[]{}#~!\n\r\v\f"
@@ -14,6 +15,15 @@ SHELL_WORDS = frozenset(
     printf pushd pwd read readarray readonly return select set shift shopt source suspend test
     then time times trap type typeset ulimit umask unalias unset until wait while""".split()
 )
+
+
+def numbered(line: bytes, index: bytes) -> tuple[bytes, bytes]:
+    """A task's UEM_TASK and its command. `UEM_TASK=7; COMMAND` needs no shell for its start."""
+    if line.startswith(_NUMBER):
+        number, _, command = line.removeprefix(_NUMBER).partition(b"; ")
+        if number.isdigit() and command:
+            return number, command
+    return index, line
 
 
 def plain_words(line: bytes) -> list[bytes] | None:
