@@ -4,12 +4,12 @@ import asyncio
 import errno
 import logging
 import math
-import time
 import zlib
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from uemfs.peer import uptime
 from uemfs.peer.channel import Channel
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.discovery import Announcement
@@ -71,19 +71,19 @@ class Uplink:
     async def run(self) -> None:
         """Returns never, and raises only if this server's name is taken."""
         hierarchy = self._hierarchy
-        patient_until, pause_s = time.monotonic() + FIRST_FALLBACK_S, RETRY_S[0]
+        patient_until, pause_s = uptime.now() + FIRST_FALLBACK_S, RETRY_S[0]
         self._tasks.start(self._warn_if_alone())
         try:
             while not self._refusal:
                 parent = hierarchy.parent
                 hopeful = self._knock(
-                    is_patient=parent is None and time.monotonic() < patient_until
+                    is_patient=parent is None and uptime.now() < patient_until
                 )
                 await hierarchy.changes.next(pause_s if hopeful else math.inf)
                 pause_s = min(1.5 * pause_s, RETRY_S[1])
                 if parent and not hierarchy.parent:
                     log.warning("the parent %s is gone", parent.name)
-                    patient_until, pause_s = time.monotonic() + FALLBACK_S, RETRY_S[0]
+                    patient_until, pause_s = uptime.now() + FALLBACK_S, RETRY_S[0]
             raise self._refusal
         finally:
             await self._tasks.close()

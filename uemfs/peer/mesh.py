@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from uemfs.peer import uptime
 from uemfs.peer.channel import Answers, Channel, Envelope, encode
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.link import TICK_S, Link
@@ -216,6 +217,7 @@ class Mesh:
     async def _watch_links(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
+            uptime.tick()
             for channel in list(self._channels):
                 channel.link.tick()
             stale = time.monotonic() - DIRECT_IDLE_S
