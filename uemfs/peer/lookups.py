@@ -1,0 +1,45 @@
+"""Asking the name service, which may take minutes, without holding up the event loop."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+MAX_REMEMBERED = 4096
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class Lookups(Generic[K, V]):
+    """Those who ask for one key share a lookup. An answer is kept for `fresh_s`; a failure is not."""
+
+    def __init__(self, look_up: Callable[[K], V], fresh_s: float) -> None:
+        self._look_up, self._fresh_s = look_up, fresh_s
+        self._lookups: dict[K, tuple[float, Future[V]]] = {}
+
+    async def find(self, key: K) -> V:
+        now = time.monotonic()
+        since, lookup = self._lookups.get(key, (now, None))
+        if not lookup or (lookup.done() and (now - since >= self._fresh_s or lookup.exception())):
+            if len(self._lookups) >= MAX_REMEMBERED:
+                self._lookups = {key: it for key, it in self._lookups.items() if not it[1].done()}
+            lookup = self._begin(key)
+            self._lookups[key] = now, lookup
+        return lookup.result() if lookup.done() else await asyncio.wrap_future(lookup)
+
+    def _begin(self, key: K) -> Future[V]:
+        lookup: Future[V] = Future()
+        lookup.set_running_or_notify_cancel()  # one waiter cannot cancel it for the others
+
+        def look_up() -> None:
+            try:
+                lookup.set_result(self._look_up(key))
+            except Exception as error:
+                lookup.set_exception(error)
+
+        # Not the loop's executor: a name service that hangs would fill it, and delay the exit.
+        threading.Thread(target=look_up, daemon=True).start()
+        return lookup
