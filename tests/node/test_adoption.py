@@ -4,6 +4,7 @@ import os
 import signal
 import struct
 import subprocess
+import time
 import zlib
 
 import pytest
@@ -157,3 +158,20 @@ async def test_a_record_of_format_1_is_read(node):
     assert (outcome.state, outcome.exit, outcome.reason) == ("timeout", 124, "too slow")
     assert (outcome.cpu_seconds, outcome.max_rss) == (1.5, 4096)
     assert outcome.usage == (2.0, 1.0, 0.5, 7, 9)
+
+
+async def test_a_member_that_ended_with_no_daemon_is_known_to_have_ended_then(tmp_path):
+    first = await Node(tmp_path).__aenter__()
+    member = await first.sh("echo $PPID; echo $$; exec sleep 600", key="k", transient=True)
+    shepherd, program = await member.pids(2)
+    await first.runner.close()
+    before = time.time() - 0.02  # files are stamped by a coarser clock
+    os.kill(program, 9)
+    eventually(lambda: not state_of(shepherd))
+    after = time.time()
+    eventually(lambda: time.time() > after + 0.05)
+    for dropped in (1, 2):
+        async with Node(tmp_path) as node:
+            process = (await node.adopt("k")).process
+            assert before <= process.ended_at <= after
+            process.spool("stdout").drop(dropped)

@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import struct
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -116,6 +117,12 @@ class Files:
         with suppress(OSError), _opened(self.record, os.O_WRONLY) as descriptor:
             record.write_ending(descriptor, record.pack_ending(ending))
 
+    def ended_at(self) -> float:
+        """Unix time. It is when the record was last changed, which is by its ending."""
+        with suppress(OSError):
+            return min(os.stat(self.record).st_mtime, time.time())
+        return time.time()
+
     def size(self, stream: int) -> int:
         try:
             return os.stat(self.spool(stream)).st_size
@@ -129,11 +136,13 @@ class Files:
                 return data
         raise OSError(errno.EIO, f"the output from byte {offset} on is gone from the node's disk")
 
-    def drop(self, stream: int, start: int, dropped: tuple[int, ...]) -> None:
+    def drop(self, stream: int, start: int, dropped: tuple[int, ...], ended_at: float) -> None:
         """Note what is dropped before freeing it, so that a hole is never read as output."""
         with suppress(OSError):
             with _opened(self.record, os.O_WRONLY) as descriptor:
                 os.pwrite(descriptor, record.DROPPED.pack(*dropped), record.DROPPED_AT)
+                if ended_at:
+                    os.utime(descriptor, (ended_at, ended_at))
             start, end = (each - each % _BLOCK_BYTES for each in (start, dropped[stream]))
             if start < end:
                 with _opened(self.spool(stream), os.O_WRONLY) as descriptor:

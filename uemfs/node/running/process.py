@@ -26,6 +26,7 @@ class Process:
         "_transient",
         "abort",
         "channel",
+        "ended_at",
         "outcome",
         "pipes",
         "staging",
@@ -33,7 +34,8 @@ class Process:
 
     def __init__(self, files: Files, record: Record) -> None:
         self.outcome: Outcome | None = None  # set once all its processes are gone
-        self.channel: Channel | None = None  # until then
+        self.ended_at = 0.0  # and when that was, in Unix time, though no daemon ran then
+        self.channel: Channel | None = None  # until it has ended
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
         self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
         self.staging = False  # it waits for its files
@@ -116,6 +118,7 @@ class Process:
 
     def end(self, outcome: Outcome) -> None:
         channel, self.channel, self.abort, self.outcome = self.channel, None, None, outcome
+        self.ended_at = self._files.ended_at()
         if channel:
             channel.wake()
 
@@ -171,6 +174,6 @@ class Spool:
         if droppable and (before := min(before, self.size)) > start:
             dropped = process._dropped
             process._dropped = (*dropped[:stream], before, *dropped[stream + 1 :])
-            process._files.drop(stream, start, process._dropped[: wire.REPORTS])
+            process._files.drop(stream, start, process._dropped[: wire.REPORTS], process.ended_at)
             if process.channel:
                 process.channel.send(wire.DROP, stream, before)
