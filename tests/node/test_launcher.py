@@ -4,6 +4,7 @@ import pytest
 
 from uemfs.model.events import Inherited, Settings
 from uemfs.model.resources import Ticket, Want
+from uemfs.node.gpus import Gpus
 from uemfs.node.grants.grant import Deed
 from uemfs.node.grants.launcher import Launcher
 from uemfs.node.systems import profiles
@@ -19,6 +20,7 @@ def test_the_list_of_nodes_never_keeps_a_program_from_starting(count, is_listed,
     deed = Deed(ticket, Want("root.1", "ada", amounts), amounts, (0,))
     start = Start(ticket, nodes, (b"true",), Settings(), Inherited(), {}, False)
     system = System(profiles.known({}), None, Sysroot(tmp_path, nodes[0]), (0,))
-    variables = Launcher(nodes[0], "socket", system, (), 1, 1).launch(deed, start, 0).overrides
+    launcher = Launcher(nodes[0], "socket", system, Gpus("unknown", ()), 1, 1)
+    variables = launcher.launch(deed, start, 0).overrides
     assert variables["UEM_NODES"] == (",".join(nodes) if is_listed else "")
     subprocess.run(["/bin/true"], env=variables, check=True)

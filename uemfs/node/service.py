@@ -17,6 +17,7 @@ from uemfs.node.activity.manager import Manager
 from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Sampler
 from uemfs.node.borrowing.service import Borrower
+from uemfs.node.gpus import Gpus
 from uemfs.node.grants.availability import Availability
 from uemfs.node.grants.grant import Deeds, Grant
 from uemfs.node.grants.guests import GuestBook
@@ -91,7 +92,7 @@ class Node:
             mesh.name,
             os.fspath(options.socket),
             system,
-            machine.gpus,
+            Gpus(machine.gpu_vendor, machine.gpus).at_least(options.declared.get("gpus", 0)),
             options.kill_grace_s,
             options.spool_quota,
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from uemfs.node.gpus import GPU_VARIABLES, Gpus
 from uemfs.node.grants import fittings
 from uemfs.node.grants.grant import Deed
 from uemfs.node.running.launch import Borrowing, Launch
@@ -29,7 +30,7 @@ class Launcher:
     node: str
     socket: str
     system: System
-    gpus: tuple[str, ...]
+    gpus: Gpus
     kill_grace_s: float
     spool_quota: int
 
@@ -62,7 +63,7 @@ class Launcher:
             "UEM_NODES": nodes if len(nodes) <= MAX_NODES_BYTES else "",
             "UEM_TASK": "",
             "UEM_ADDR": self.socket,
-            "CUDA_VISIBLE_DEVICES": ",".join(self._gpu_id(it) for it in deed.gpus),
+            **self.gpus.variables(deed.gpus),
         }
         environment = inherited.environment
         launch = Launch(
@@ -122,16 +123,16 @@ class Launcher:
         shares = (real[number * threads :][:threads] for number in range(count))
         return threads, [tuple(dict.fromkeys(share)) for share in shares]
 
-    def _gpu_id(self, position: int) -> str:
-        return self.gpus[position] if position < len(self.gpus) else str(position)
-
 
 def _members_per_node(start: Start) -> int:
     return (start.settings.procs or 1) if start.argv else 1
 
 
 def _decoded(variables: dict[bytes, bytes]) -> dict[str, str]:
-    return {os.fsdecode(key): os.fsdecode(value) for key, value in variables.items()}
+    decoded = {os.fsdecode(key): os.fsdecode(value) for key, value in variables.items()}
+    for name in GPU_VARIABLES:
+        decoded.pop(name, None)
+    return decoded
 
 
 def _mac(job: str, rank: int) -> str:
