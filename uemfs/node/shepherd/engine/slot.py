@@ -6,7 +6,8 @@ import time
 from ..order import Order
 from ..system import signal
 from .outlet import Capture
-from .words import SHELL, plain_words
+from .shell import Shell
+from .words import numbered
 
 NEVER = float("inf")
 
@@ -24,13 +25,14 @@ class Slot:
         self._environment = {os.fsencode(k): os.fsencode(v) for k, v in order.environment.items()}
         self._environment[b"UEM_SLOT"] = b"%d" % number
         self._scratch = self._environment.get(b"TMPDIR") or b"/tmp"
+        self._shell = Shell(self._environment)
         self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
         self._limit_s = order.task_time_s or NEVER
 
     def start(self, message: bytes) -> bool:
         """Whether a process runs. Either way, `finish` must follow."""
         self.task, _, line = message.partition(b" ")
-        self._environment[b"UEM_TASK"] = self.task
+        self._environment[b"UEM_TASK"], line = numbered(line, self.task)
         self.captures: list[Capture | None] = [None, None]
         self._verdict: int | None = None
         self.pid = 0
@@ -48,14 +50,14 @@ class Slot:
     def _spawn(self, line: bytes) -> int:
         actions = ((_DUP2, self._ends[0], 1), (_DUP2, self._ends[1], 2))
         environment = self._environment
-        if not self._wrapper and (words := plain_words(line)):
+        if not self._wrapper and (words := self._shell.plain_words(line)):
             try:
                 return os.posix_spawnp(
                     words[0], words, environment, file_actions=actions, setpgroup=0, setsigmask=()
                 )
             except OSError:
                 pass  # the shell runs a script that has no #!, or else says what is wrong
-        words = [*self._wrapper, *SHELL, line]
+        words = [*self._wrapper, *self._shell.command(line)]
         return os.posix_spawn(
             words[0], words, environment, file_actions=actions, setpgroup=0, setsigmask=()
         )
