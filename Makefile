@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check \
 	--config-settings editable_mode=compat --editable
 
 TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl \
-	dash zsh fish tmux vim less chromium \
+	dash zsh fish tmux vim less rsync chromium \
 	gcc make mpich libmpich-dev openmpi-bin libopenmpi-dev \
 	slurm-wlm munge tini openssh-server openssh-client \
 	qemu-system-x86 qemu-utils syslinux mtools busybox-static cpio kmod xz-utils
