@@ -20,7 +20,9 @@ _SHARED = _REQUESTS | {"kind", "state", "reason", "cpus", "mem", "gpus", "user",
 NODE_KEYS = _SHARED | {
     *("name", "pid", "config", "addr", "parent", "load", "booted", "users", "maxjobs"),
     *("cpus_free", "mem_free", "gpus_free", "counters", "reserved", "unenforced"),
-    *("uem_version", "maxjobs_free", *live.NODE_KEYS, *systems.KEYS),
+    *("uem_version", "maxjobs_free", "waits_for", "certificate_expires"),
+    *live.NODE_KEYS,
+    *systems.KEYS,
 }
 JOB_KEYS = _SHARED | {
     *("nodes", "command", "dir", "terms", "submitted", "started", "ended", "exit"),

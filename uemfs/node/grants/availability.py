@@ -6,6 +6,7 @@ All outlast a restart.
 import asyncio
 import errno
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from uemfs.model.commands import Command
 from uemfs.model.record import MAXJOBS, Patch
 from uemfs.model.resources import Hold
 from uemfs.model.units import parse_count, parse_duration, quantity
+from uemfs.peer.concurrency import Changes
 from uemfs.peer.profile import Profile
 from uemfs.store.database import Database
 
@@ -34,6 +36,10 @@ class Availability:
         self._profile, self._database = profile, database
         self.drain = database.setting("drain", str, "")  # the reason
         self.maxjobs = database.setting(MAXJOBS, int, 0)  # 0: no limit
+        self.reason = ""  # why it takes no new jobs, whatever the cause
+        self.changes = Changes()  # of that
+        self.waits_for: Callable[[], str] = lambda: ""  # before its host may be switched off
+        self.before_drain: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)  # to learn that
         self._fault = ""  # of the system
         self._reservations = database.setting("reservations", list[Reservation], [])
         self._expiry: asyncio.TimerHandle | None = None
@@ -63,11 +69,16 @@ class Availability:
         record = self._profile.record
         reason = self.drain or self._fault
         reason = reason or ("its disk is full" if self._database.is_short_of_room() else "")
-        state = "up" if not reason else "draining" if record.claims else "drained"
+        if reason != self.reason:
+            self.reason = reason
+            self.changes.notify()
+        waits_for = self.waits_for() if reason else ""
+        state = "up" if not reason else "draining" if record.claims or waits_for else "drained"
         has_place = MAXJOBS not in record.info or record.free(MAXJOBS) > 0
         has_room = record.spare_cpus >= LEAST_SPARE_CPUS
         accepting = "yes" if has_place and has_room and not reason else "no"
-        self._profile.show({"state": state, "reason": reason or None, "accepting": accepting})
+        why = {"reason": reason or None, "waits_for": waits_for or None}
+        self._profile.show({"state": state, **why, "accepting": accepting})
 
     def set_fault(self, fault: str) -> None:
         self._fault = fault

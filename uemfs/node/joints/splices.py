@@ -30,6 +30,11 @@ class Splices:
         mesh.serve(Pull, self._pull)
         mesh.serve(HangUp, self._hang_up)
 
+    @property
+    def jobs(self) -> set[str]:
+        """Those whose data a receiver may yet pull from here."""
+        return {member.ticket.job for member, _ in self._outlets}
+
     async def close(self) -> None:
         await self._tasks.close()
 
