@@ -87,7 +87,8 @@ class Retuner:
         return [node for node in nodes if node.name not in kept]
 
     def _under_way(self, node: Record) -> Change | None:
-        shown = retuning_in(node.info.get("reason", "")) if node.state == "drained" else None
+        is_out = node.state in ("draining", "drained")
+        shown = retuning_in(node.info.get("reason", "")) if is_out else None
         return self._asked.get(node.name) or (shown[:2] if shown and not shown[2] else None)
 
     async def _ask(self, name: str, change: Change) -> None:
