@@ -8,13 +8,14 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 MAX_REMEMBERED = 4096
+FAILURE_S = 2.0  # for so long a failure is repeated
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
 class Lookups(Generic[K, V]):
-    """Those who ask for one key share a lookup. An answer is kept for `fresh_s`; a failure is not."""
+    """Those who ask for one key share a lookup. Its answer is kept for `fresh_s`."""
 
     def __init__(self, look_up: Callable[[K], V], fresh_s: float) -> None:
         self._look_up, self._fresh_s = look_up, fresh_s
@@ -23,12 +24,15 @@ class Lookups(Generic[K, V]):
     async def find(self, key: K) -> V:
         now = time.monotonic()
         since, lookup = self._lookups.get(key, (now, None))
-        if not lookup or (lookup.done() and (now - since >= self._fresh_s or lookup.exception())):
+        if not lookup or (lookup.done() and now - since >= self._life_s(lookup)):
             if len(self._lookups) >= MAX_REMEMBERED:
                 self._lookups = {key: it for key, it in self._lookups.items() if not it[1].done()}
             lookup = self._begin(key)
             self._lookups[key] = now, lookup
         return lookup.result() if lookup.done() else await asyncio.wrap_future(lookup)
+
+    def _life_s(self, lookup: Future[V]) -> float:
+        return FAILURE_S if lookup.exception() else self._fresh_s
 
     def _begin(self, key: K) -> Future[V]:
         lookup: Future[V] = Future()

@@ -1,13 +1,11 @@
 """Users, looked up by name without holding up the daemon or each other."""
 
-import asyncio
 import errno
 import os
 import pwd
-import threading
-import time
-from concurrent.futures import Future
 from typing import NamedTuple
+
+from uemfs.peer.lookups import Lookups
 
 _FRESH_S = 2.0  # so long may a change to a user's groups go unnoticed
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -20,37 +18,11 @@ class Account(NamedTuple):
     credentials: tuple[int, int, list[int]] | None  # uid, gid, groups; None: the daemon's own
 
 
-class Accounts:
+class Accounts(Lookups[str, Account]):
+    """`find` raises OSError(EACCES) if this daemon cannot run jobs as that user."""
+
     def __init__(self) -> None:
-        self._lookups: dict[str, tuple[float, Future[Account]]] = {}
-
-    async def find(self, user: str) -> Account:
-        """Raise OSError(EACCES) if this daemon cannot run jobs as `user`."""
-        now = time.monotonic()
-        self._lookups = {
-            name: (since, lookup)
-            for name, (since, lookup) in self._lookups.items()
-            if now - since < _FRESH_S or not lookup.done()
-        }
-        if user not in self._lookups:
-            self._lookups[user] = now, _begin(user)
-        lookup = self._lookups[user][1]
-        return lookup.result() if lookup.done() else await asyncio.wrap_future(lookup)
-
-
-def _begin(user: str) -> Future[Account]:
-    lookup: Future[Account] = Future()
-    lookup.set_running_or_notify_cancel()  # one waiter cannot cancel it for the others
-
-    def look_up() -> None:
-        try:
-            lookup.set_result(_account(user))
-        except OSError as error:
-            lookup.set_exception(error)
-
-    # Not the loop's executor: a name service that hangs would fill it, and delay the exit.
-    threading.Thread(target=look_up, daemon=True).start()
-    return lookup
+        super().__init__(_account, _FRESH_S)
 
 
 def _account(user: str) -> Account:
