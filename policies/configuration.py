@@ -1,17 +1,18 @@
 """The TOML file of `--config`: a registry's own, or one with only `[policy]` and `[queues.*]`."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any, Self
 
 import tomlkit
-from tomlkit.items import Table
+import tomlkit.items
 
+from uemfs.config import file, values
+from uemfs.config.table import Table, suggestion
 from uemfs.policies.settings import POLICY_KEYS, Settings, check
-from uemfs.policies.tables import read_toml
 
 FORMAT = 1
 
@@ -25,18 +26,22 @@ class Configuration:
     settings: Settings
 
     @classmethod
-    def read(cls, path: Path | None) -> Self:
-        """No path gives the defaults. A fault raises ValueError, naming the key or the line."""
+    def read(cls, path: Path | None, other_keys: Collection[str] = ()) -> Self:
+        """No path gives the defaults. A fault raises ValueError, naming the line.
+
+        `other_keys` are passed over, so that a registry's own file can be given.
+        """
         if path is None:
             return cls("", Path.cwd(), check({}, {}))
-        text, document = read_toml(path)
-        directory = path.absolute().parent
-        try:
-            tables = _tables(document)
-            settings = check(tables.get("policy", {}), tables.get("queues", {}), directory)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-        return cls(text, directory, settings)
+        document, directory = file.read(path), path.absolute().parent
+        with document.checking() as contents:
+            table = Table(contents)
+            table.take("format", partial(values.format_version, newest=FORMAT), FORMAT)
+            policy, queues = (table.entries(key, lambda _, value: value) for key in _TABLES)
+            for key in other_keys:
+                table.take(key, lambda value: None, None)
+            table.refuse_the_rest(_hint)
+            return cls(document.text, directory, check(policy, queues, directory))
 
     def under(self, discipline: str | None) -> Settings:
         """Its settings, with the discipline of a command line if that gives one."""
@@ -88,22 +93,10 @@ def text_of(settings: Settings) -> str:
     return tomlkit.dumps({"policy": policy, "queues": queues})
 
 
-def _tables(document: Mapping[str, Any]) -> dict[str, Any]:
-    """Other keys are a daemon's business, unless they were clearly meant for these tables."""
-    tables = {}
-    for written, value in document.items():
-        key = written.lower()
-        if key in tables:
-            raise ValueError(f"[{key}] is spelled in two ways; keep to one")
-        if key in _TABLES:
-            tables[key] = value
-        elif key == "format" and value != FORMAT:
-            raise ValueError(f"format {value!r} is not the {FORMAT} known here; upgrade uemfs")
-        elif key in POLICY_KEYS:
-            raise ValueError(f"{written} belongs in the table [policy]")
-        elif close := get_close_matches(key, _TABLES, 1, cutoff=0.7):
-            raise ValueError(f"{written} is unknown; did you mean {close[0]}?")
-    return tables
+def _hint(key: str, value: object) -> str:
+    if key in POLICY_KEYS:
+        return "it belongs under [policy]"
+    return suggestion(key, _TABLES) if isinstance(value, dict) else ""
 
 
 def _spelling(table: Mapping[str, Any], key: str) -> str:
@@ -118,7 +111,7 @@ def _child(table: MutableMapping[str, Any], key: str) -> MutableMapping[str, Any
     key = _spelling(table, key)
     if key not in table:
         # Among dotted keys, a new header would capture the lines that follow it.
-        headed = isinstance(table, Table) and not table.is_super_table()
+        headed = isinstance(table, tomlkit.items.Table) and not table.is_super_table()
         table[key] = {} if headed or key in _TABLES else tomlkit.inline_table()
     child: MutableMapping[str, Any] = table[key]
     return child

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import inf, log
 
+from uemfs.config import values
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -19,13 +21,10 @@ class Parameter:
             raise ValueError(f"{self} is logarithmic, so its range must lie above 0")
 
     def check(self, value: object) -> float:
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            raise ValueError(f"{value!r} is not a number")
-        if not self.low <= value <= self.high:
-            raise ValueError(f"{value!r} is outside its range, {self.low:g} to {self.high:g}")
-        if self.whole and value != int(value):
-            raise ValueError(f"{value!r} is not a whole number")
-        return int(value) if self.whole else value
+        number = values.number(value, self.low, self.high)
+        if self.whole and number != int(number):
+            raise ValueError(f"{value} is not a whole number")
+        return int(number) if self.whole else number
 
     def position(self, value: float) -> float:
         """Where a value lies in the range, from 0 to 1."""

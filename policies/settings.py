@@ -1,8 +1,8 @@
-"""The `[policy]` and `[queues.*]` tables, checked. A fault raises ValueError naming the key."""
+"""The `[policy]` and `[queues.*]` tables, checked. A fault raises BadSetting."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 from functools import partial
 from math import inf
@@ -11,14 +11,13 @@ from types import ModuleType
 from typing import Any, Self
 from zoneinfo import ZoneInfo
 
+from uemfs.config import values
+from uemfs.config.table import BadSetting, Table, entries, fields, suggestion, within
 from uemfs.model.query import app_name
-from uemfs.model.units import parse_count, parse_duration
-from uemfs.policies import plugins
+from uemfs.policies import plugins, traits
 from uemfs.policies.hours import Hours
 from uemfs.policies.parameters import PRIORITY, Parameter
 from uemfs.policies.queues import Queue
-from uemfs.policies.tables import checked, optional, table_of, text
-from uemfs.policies.traits import Traits, checked_trait
 
 GROUP = "uemfs.disciplines"
 PRIORITY_PREFIX = "priority."  # a queue's priority is set and tuned as `priority.NAME`
@@ -72,13 +71,19 @@ class Settings:
         """The parameters and the queues' priorities."""
         return {**self.parameters, **self._priorities()}
 
-    def with_values(self, values: Mapping[str, object], where: str = "") -> Self:
+    def with_values(self, given: Mapping[str, object]) -> Self:
         """Change some of `values()`. The letter case of their names does not matter."""
         ranges = self.declared() | dict.fromkeys(self._priorities(), PRIORITY)
         names = {name.lower(): name for name in ranges}
         parameters, queues = dict(self.parameters), dict(self.queues)
-        for key, given in table_of(values, where, names, f" to {self.discipline}").items():
-            value = checked(where, names[key], ranges[names[key]].check, given)
+        table = Table(given)
+        found = {key: table.take(key, ranges[names[key]].check, 0) for key in names if key in table}
+        table.refuse_the_rest(
+            lambda key, _: (
+                suggestion(key, names) if names else f"{self.discipline} has no parameters"
+            )
+        )
+        for key, value in found.items():
             if names[key] in parameters:
                 parameters[names[key]] = value
             else:
@@ -122,72 +127,65 @@ class Settings:
 
 def check(policy: object, queues: object, directory: Path = Path()) -> Settings:
     """Check the two parsed tables. Paths in `modules` are relative to `directory`."""
-    table = table_of(policy, "policy", POLICY_KEYS)
-    modules = {
-        name: directory / Path(checked("policy.modules", name, text, file)).expanduser()
-        for name, file in table_of(table.get("modules", {}), "policy.modules").items()
-    }
-    settings = Settings(
-        queues={name: _queue(name, keys) for name, keys in table_of(queues, "queues").items()},
-        prime=_prime(table["prime"]) if "prime" in table else None,
-        zone=optional(table, "policy", "timezone", _zone, None),
-        place=optional(table, "policy", "place", text, "pack").lower(),
-        modules=modules,
-        apps=dict(map(_app, table_of(table.get("apps", {}), "policy.apps").items())),
-    )
-    name = optional(table, "policy", "discipline", text, "easy")
-    settings = checked("policy", "discipline", settings.with_discipline, name)
-    return settings.with_values(table.get("parameters", {}), "policy.parameters")
+
+    def module(name: str, file: object) -> Path:
+        return directory / Path(values.text(file)).expanduser()
+
+    with within("queues"):
+        named_queues = entries(queues, _queue)
+    with within("policy"):
+        table = Table(policy)
+        settings = Settings(
+            queues=named_queues,
+            prime=table.take("prime", _prime, None),
+            zone=table.take("timezone", _zone, None),
+            place=table.text("place", "pack").lower(),
+            modules=table.entries("modules", module),
+            apps=table.entries("apps", _app),
+        )
+        name = table.text("discipline", "easy")
+        with within("discipline"):
+            settings = settings.with_discipline(name)
+        settings = table.take("parameters", settings.with_values, settings)
+        parameters = [name.lower() for name in settings.values()]
+        table.refuse_the_rest(
+            lambda key, _: "it belongs under [policy.parameters]" if key in parameters else ""
+        )
+    return settings
 
 
 def _queue(name: str, keys: object) -> Queue:
-    where = f"queues.{name}"
     if not _QUEUE_NAME.fullmatch(name):
-        raise ValueError(f"queues.{name!r}: a name is up to 63 letters, digits, '_', '.' and '-'")
-    table = table_of(keys, where, ("nodes", "time", "priority", "hours"))
-    return Queue(
-        name,
-        nodes=optional(table, where, "nodes", lambda value: parse_count(str(value), 1), inf),
-        time=optional(table, where, "time", _duration, inf),
-        priority=optional(table, where, "priority", lambda value: int(PRIORITY.check(value)), 0),
-        hours=optional(table, where, "hours", _hours, None),
-    )
-
-
-def _app(entry: tuple[str, object]) -> tuple[str, dict[str, Any]]:
-    name = checked("policy.apps", repr(entry[0]), app_name, entry[0])
-    where = f"policy.apps.{name}"
-    table = table_of(entry[1], where, [trait.name for trait in fields(Traits)])
-    return name, {
-        key: checked(where, key, partial(checked_trait, key), value) for key, value in table.items()
+        raise ValueError("a name is up to 63 letters, digits, '_', '.' and '-'")
+    readers: dict[str, Callable[[Any], Any]] = {
+        "nodes": partial(values.count, least=1),
+        "time": values.time_limit,
+        "priority": PRIORITY.check,
+        "hours": _hours,
     }
+    return Queue(name, **fields(keys, readers))
+
+
+def _app(name: str, keys: object) -> dict[str, Any]:
+    app_name(name)
+    return fields(keys, traits.READERS)
 
 
 def _prime(keys: object) -> Prime:
-    where = "policy.prime"
-    table = table_of(keys, where, ("hours", "interactive_nodes"))
-    if len(table) < 2:
-        raise ValueError(f"{where} needs both hours and interactive_nodes")
-    hours = checked(where, "hours", _hours, table["hours"])
-    if hours.always:
-        raise ValueError(f"{where}.hours: the shift never ends, so wide jobs would never start")
-    count = str(table["interactive_nodes"])
-    return Prime(hours, checked(where, "interactive_nodes", parse_count, count))
+    given = fields(keys, {"hours": _hours, "interactive_nodes": values.count})
+    if len(given) < 2:
+        raise ValueError("it needs both hours and interactive_nodes")
+    if given["hours"].always:
+        raise BadSetting("hours", "the shift never ends, so wide jobs would never start")
+    return Prime(**given)
 
 
 def _hours(value: object) -> Hours:
-    return Hours.parse(text(value))
-
-
-def _duration(value: object) -> float:
-    seconds = parse_duration(str(value))
-    if seconds <= 0:
-        raise ValueError("no job could run in no time; leave the key out for no limit")
-    return seconds
+    return Hours.parse(values.text(value))
 
 
 def _zone(value: object) -> tzinfo:
     try:
-        return ZoneInfo(text(value))
+        return ZoneInfo(values.text(value))
     except (KeyError, ValueError, OSError):
         raise ValueError(f"{value!r} is not a time zone such as 'Europe/Stockholm'") from None

@@ -1,14 +1,25 @@
 """How an application behaves, as measured in its runs or as an admin states it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import log10
+
+from uemfs.config import values
 
 QUIET_SYSCALLS_PER_S = 100  # and 100 times as many are as heavy as can be
 QUIET_SWITCHES_PER_S = 10
 HEAVY_KERNEL_SHARE = 0.2
 BUSY_PARALLELISM = 0.5
 
-MEASURES = ("parallelism", "syscall_rate", "switch_rate", "kernel_share")
+# How a configuration's values for the fields of Traits are read.
+MEASURES: dict[str, Callable[[object], float]] = {
+    **dict.fromkeys(
+        ("parallelism", "syscall_rate", "switch_rate"), partial(values.number, least=0, most=1e9)
+    ),
+    "kernel_share": partial(values.number, least=0, most=1),
+}
+READERS = MEASURES | dict.fromkeys(("noisy", "sensitive"), values.flag)
 
 
 @dataclass(frozen=True)
@@ -51,17 +62,6 @@ class Traits:
 
     def clashes_with(self, other: "Traits") -> bool:
         return (self.is_sensitive and other.is_noisy) or (self.is_noisy and other.is_sensitive)
-
-
-def checked_trait(name: str, value: object) -> float | bool:
-    if name not in MEASURES:
-        if not isinstance(value, bool):
-            raise ValueError(f"{value!r} must be true or false, without quotes")
-        return value
-    most = 1 if name == "kernel_share" else 1e9
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most:
-        raise ValueError(f"{value!r} must be a number from 0 to {most:,.0f}, without quotes")
-    return value
 
 
 def _two_decades(ratio: float) -> float:

@@ -1,24 +1,23 @@
-"""The TOML file of `uem simulate --cluster`. A fault raises ValueError, naming the key."""
+"""The TOML file of `uem simulate --cluster`. A fault raises ValueError, naming the line."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from uemfs.config import file, values
+from uemfs.config.table import BadSetting, Table, within
 from uemfs.model import tags
 from uemfs.model.names import server_name
 from uemfs.model.query import Query, app_name, parse
-from uemfs.model.units import parse_count, parse_duration, parse_size
 from uemfs.policies.logs import Workload
-from uemfs.policies.tables import checked, optional, read_toml, table_of, text
-from uemfs.policies.traits import MEASURES, Traits, checked_trait
+from uemfs.policies.traits import MEASURES, Traits
 
 FORMAT = 1
 MAX_NODES = 10_000
 MAX_JOBS = 1_000_000
-
-_NODE_KEYS = ("count", "cpus", "mem", "gpus", "launcher", "noise", "tags")
 
 Info = dict[str, str]
 
@@ -59,26 +58,26 @@ class Model:
 
 
 def read(path: Path, use_launchers: bool = True) -> Model:
-    _, document = read_toml(path)
-    try:
-        return from_table(document, use_launchers)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    with file.read(path).checking() as contents:
+        return from_table(contents, use_launchers)
 
 
-def from_table(document: Mapping[str, Any], use_launchers: bool = True) -> Model:
-    if (version := str(document.get("format", FORMAT))) != str(FORMAT):
-        raise ValueError(f"format {version!r} is not the {FORMAT} known here; upgrade uemfs")
-    table = table_of(document, "", ("format", "nodes", "apps", "jobs"))
+def from_table(contents: Mapping[str, Any], use_launchers: bool = True) -> Model:
+    table = Table(contents)
+    table.take("format", partial(values.format_version, newest=FORMAT), FORMAT)
+    kinds = table.entries("nodes", partial(_nodes, use_launchers))
+    apps = table.entries("apps", _app)
+    jobs = table.take("jobs", partial(_jobs, apps), ())
+    table.refuse_the_rest()
     nodes: dict[str, Info] = {}
-    for name, keys in table_of(table.get("nodes", {}), "nodes").items():
-        for node in _nodes(name, keys, use_launchers):
+    for name, alike in kinds.items():
+        for node in alike:
             if nodes.setdefault(node["name"], node) is not node:
-                raise ValueError(f"nodes.{name}: two nodes would be named {node['name']}")
+                with within("nodes"):
+                    raise BadSetting(name, f"two nodes would be named {node['name']}")
     if not 0 < len(nodes) <= MAX_NODES:
-        raise ValueError(f"it needs 1 to {MAX_NODES} nodes, under lines such as [nodes.NAME]")
-    apps = dict(map(_app, table_of(table.get("apps", {}), "apps").items()))
-    return Model([nodes[name] for name in sorted(nodes)], apps, _jobs(table.get("jobs", []), apps))
+        raise BadSetting("", f"it needs 1 to {MAX_NODES} nodes, under lines such as [nodes.NAME]")
+    return Model([nodes[name] for name in sorted(nodes)], apps, jobs)
 
 
 def submissions(workload: Workload, model: Model) -> list[Submission]:
@@ -92,68 +91,68 @@ def submissions(workload: Workload, model: Model) -> list[Submission]:
     return jobs
 
 
-def _nodes(name: str, keys: object, use_launchers: bool) -> list[Info]:
-    where = f"nodes.{name}"
-    table = table_of(keys, where, _NODE_KEYS)
-    given = table_of(table.get("tags", {}), f"{where}.tags")
+def _nodes(use_launchers: bool, name: str, keys: object) -> list[Info]:
+    table = Table(keys)
     info = {"kind": "node", "state": "up", "os": "linux", "launcher": "none", "load": "0"}
-    info |= checked(where, "tags", tags.from_config, given)
-    info["noise"] = str(optional(table, where, "noise", _share, 0.0))
-    cpus = optional(table, where, "cpus", _positive, 1)
-    launcher = optional(table, where, "launcher", text, "none")
+    for tag in table.entries("tags", lambda key, value: tags.from_config({key: value})).values():
+        info |= tag
+    info["noise"] = str(table.take("noise", MEASURES["kernel_share"], 0.0))
+    cpus, launcher = table.count("cpus", 1, least=1), table.text("launcher", "none")
+    mem, gpus = table.take("mem", values.memory, 1 << 50), table.count("gpus", 0)
+    count = table.take("count", values.count, None)
+    table.refuse_the_rest()
     if launcher != "none" and "lwkcpus" in info:
-        partition = checked(f"{where}.tags", "lwkcpus", _positive, info["lwkcpus"])
+        with within("tags", "lwkcpus"):
+            partition = values.count(info["lwkcpus"], 1)
         if partition >= cpus:
-            raise ValueError(f"{where}.cpus counts Linux's too, so it must exceed lwkcpus")
+            raise BadSetting("cpus", "it counts Linux's too, so it must exceed lwkcpus")
         cpus = partition if use_launchers else cpus - partition
         info |= {"os_partition": "lwkcpus"} if use_launchers else {}
     info["launcher"] = launcher if use_launchers else "none"
-    mem = optional(table, where, "mem", lambda value: parse_size(str(value)), 1 << 50)
-    gpus = optional(table, where, "gpus", lambda value: parse_count(str(value)), 0)
     for counter, total in ("cpus", cpus), ("mem", mem), ("gpus", gpus):
         info[counter] = info[f"{counter}_free"] = str(total)
-    count = optional(table, where, "count", lambda value: parse_count(str(value)), None)
     numbers = [""] if count is None else range(1, min(count, MAX_NODES + 1) + 1)
-    name = checked("nodes", name, server_name, name)
-    return [info | {"name": f"{name}{number}"} for number in numbers]
+    return [info | {"name": f"{server_name(name)}{number}"} for number in numbers]
 
 
-def _app(entry: tuple[str, object]) -> tuple[str, App]:
-    name = checked("apps", repr(entry[0]), app_name, entry[0])
-    where = f"apps.{name}"
-    table = table_of(entry[1], where, ("time", "factors", *MEASURES))
+def _app(name: str, keys: object) -> App:
+    app_name(name)
+    table = Table(keys)
     measures: dict[str, Any] = {
-        key: checked(where, key, lambda value: checked_trait(key, value), table[key])  # noqa: B023
-        for key in table.keys() & MEASURES
+        key: table.take(key, read, getattr(Traits, key)) for key, read in MEASURES.items()
     }
-    within = f"{where}.factors"
-    factors = [
-        (checked(within, repr(terms), _query, terms), checked(within, repr(terms), _factor, value))
-        for terms, value in table_of(table.get("factors", {}), within).items()
-    ]
-    return name, App(optional(table, where, "time", _duration, None), Traits(**measures), factors)
+    factors = table.entries("factors", _factor)
+    app = App(table.take("time", values.duration, None), Traits(**measures), [*factors.values()])
+    table.refuse_the_rest()
+    return app
 
 
-def _jobs(tables: object, apps: Mapping[str, App]) -> list[Submission]:
+def _jobs(apps: Mapping[str, App], tables: object) -> list[Submission]:
     if not isinstance(tables, list):
-        raise ValueError("jobs must be a list of tables, each begun by [[jobs]]")
+        raise ValueError("it must be a list of tables, each begun by [[jobs]]")
     jobs: list[tuple[float, Query, float]] = []
     for number, keys in enumerate(tables, 1):
-        where = f"jobs[{number}]"
-        table = table_of(keys, where, ("terms", "time", "at", "count", "every"))
-        query = optional(table, where, "terms", _query, parse(()))
-        if query.app and query.app not in apps:
-            raise ValueError(f"{where}.terms: there is no table [apps.{query.app}]")
-        seconds = optional(table, where, "time", _duration, apps.get(query.app, App()).seconds)
-        if not seconds:
-            raise ValueError(f'{where} needs a time, such as "10m", or an app= that has one')
-        at, every = (optional(table, where, key, _duration, 0.0) for key in ("at", "every"))
-        count = optional(table, where, "count", _positive, 1)
-        if len(jobs) + count > MAX_JOBS:
-            raise ValueError(f"{where}.count: there may be {MAX_JOBS:,} jobs in all")
-        jobs += [(at + each * every, query, seconds) for each in range(count)]
+        with within(number):
+            jobs += _job_series(apps, Table(keys), MAX_JOBS - len(jobs))
     jobs.sort(key=lambda job: job[0])
     return [Submission(str(number), *job) for number, job in enumerate(jobs, 1)]
+
+
+def _job_series(
+    apps: Mapping[str, App], table: Table, most: int
+) -> list[tuple[float, Query, float]]:
+    query = table.take("terms", _query, parse(()))
+    seconds = table.take("time", values.duration, apps.get(query.app, App()).seconds)
+    at, every = table.duration("at", 0.0), table.duration("every", 0.0)
+    count = table.count("count", 1, least=1)
+    table.refuse_the_rest()
+    if query.app and query.app not in apps:
+        raise BadSetting("terms", f"there is no table [apps.{query.app}]")
+    if not seconds:
+        raise ValueError('it needs a time, such as "10m", or an app= that has one')
+    if count > most:
+        raise BadSetting("count", f"there may be {MAX_JOBS:,} jobs in all")
+    return [(at + each * every, query, seconds) for each in range(count)]
 
 
 def _holds(query: Query, info: Info) -> bool:
@@ -162,24 +161,10 @@ def _holds(query: Query, info: Info) -> bool:
 
 def _query(path: object) -> Query:
     try:
-        return parse(tuple(filter(None, map(str.strip, text(path).split("/")))))
+        return parse(tuple(filter(None, map(str.strip, values.spelling(path, "terms").split("/")))))
     except OSError as error:
         raise ValueError(error.strerror) from None
 
 
-def _positive(value: object) -> int:
-    return parse_count(str(value), 1)
-
-
-def _duration(value: object) -> float:
-    return parse_duration(str(value))
-
-
-def _share(value: object) -> float:
-    return checked_trait("kernel_share", value)
-
-
-def _factor(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-6 <= value <= 1e6:
-        raise ValueError(f"{value!r} must be a number above 0, such as 1.1, without quotes")
-    return value
+def _factor(terms: str, value: object) -> tuple[Query, float]:
+    return _query(terms), values.number(value, 1e-6, 1e6)

@@ -82,6 +82,9 @@ def test_a_node_and_a_registry_share_a_host_by_default(load):
         lambda text: text.replace('"4G"', '"4096 MiB"').replace("16", '"16"'),
         lambda text: text.replace('["rack1", "10.0.0.1:7565"]', '"rack1, 10.0.0.1"'),
         lambda text: text.replace("1m30s", "1 minute 30 seconds"),
+        lambda text: text.replace("1m30s", "1M30S"),
+        lambda text: text.replace('"1m30s"', "00:01:30"),
+        lambda text: text.replace("cpus = 16", 'cpus = 16.0\nzeroconf = "True"'),
     ],
 )
 def test_the_same_file_saved_another_way(load, resave):
@@ -101,32 +104,42 @@ def test_the_same_file_saved_another_way(load, resave):
         ('cpus = "4G"', "65536 at most"),
         ('mem = "lots"', "not a size"),
         ("lost_after = 120", "'120' is ambiguous"),
-        ('name = "a"\nNAME = "b"', ":2: name is set twice"),
+        ('name = "a"\nNAME = "b"', ":2: 'NAME': it is set twice"),
         ('name = "a.1"', "looks like a job id"),
         ("cpus = 1\n[tags]\nx = 1\ncpus = 2", ":4: 'tags.cpus': this is a setting"),
         ("[tags]\nload = 2", ":2: 'tags.load': the key 'load' belongs to"),
         ("[counters]\nspool_quota = 4", ":2: 'counters.spool_quota': this is a setting"),
         ('[policy]\nparent = "head"', ":2: 'policy.parent': this is a setting"),
-        ("[counters]\nx = 1\n[tags]\nx = 2", ":4: x is both a tag and a counter"),
+        ("[counters]\nx = 1\n[tags]\nx = 2", ":4: 'tags.x': it is both a tag and a counter"),
         ('place = "spread"', "it belongs under [policy]"),
         ('[node]\nname = "a"', ":1: unknown key 'node'; settings stand above the first table"),
         ("port = 1", "did you mean listen?"),
         ("mem = 128000", 'that is 128000 bytes; give a unit, as in "128000M"'),
+        ('retention = "1M"', ":1: 'retention': '1M' is ambiguous (minutes or months)"),
+        ('retention = "36 M"', "write 36min or 1080d"),
+        ('[queues.a]\n\nTime = "1M"', ":3: 'queues.a.time': '1M' is ambiguous"),
+        ('[policy]\n\nplace = "best"', ":3: 'policy.place': no policy is named 'best'"),
+        ("tags.x = " + "[" * 5000 + "]" * 5000, "32 deep at most"),
+        ("tags.x = " + "[" * 40 + "]" * 40, "32 deep at most"),
+        ("a" + ".a" * 100_000 + " = 1", "32 deep at most"),
         ("retention = 0", "zero would mean at once"),
         ('lost_after = "0s"', "zero would mean at once"),
         ('state = "$HOME/uem"', "write the path out"),
         ("listen = 7564", "7564 is not HOST:PORT"),
-        ("[tags]\nos = 1\nOS = 2", ":3: 'OS' is set twice"),
+        ("[tags]\nos = 1\nOS = 2", ":3: 'tags.OS': it is set twice"),
         ('[tags]\nos = 1\nlost_after = "5s"', ":3: 'tags.lost_after': this is a setting"),
         ("\ncounters = { a = 1, b = -1 }", ":2: 'counters.b'"),
-        ('tags = "x"', "must be a table"),
+        ('tags = "x"', "expected a table"),
         ("[queues]\nlong = 1", ":2: 'queues.long': expected a table"),
         ("level = 2", "for a registry only"),
         ("future = 1\nformat = 2", ":2: 'format': this uemfs reads format 1, not 2"),
-        ('listen = "0.0.0.0:1"', ":1: listen needs a `certificate`"),
+        ('listen = "0.0.0.0:1"', ":1: 'listen': it needs a `certificate`"),
         ('listen = "0.0.0.0:70000"', "not HOST:PORT"),
         ('parent = "tcp://head:1"', "not HOST:PORT"),
-        ('certificate = "c"\nzeroconf = false\nparent = "head"', ":3: only Zeroconf can find"),
+        (
+            'certificate = "c"\nzeroconf = false\nparent = "head"',
+            ":3: 'parent': only Zeroconf can find",
+        ),
         (f'socket = "/{"x" * 107}"', "longer than the 107 bytes"),
         ("name = n1", ":1: 'name = n1' is not TOML (Invalid value); write it like name = "),
         ("[tags]\nfast", ":2: 'fast' is not TOML"),
@@ -139,12 +152,18 @@ def test_the_same_file_saved_another_way(load, resave):
         (b'\n# caf\xe9\nname = "x"', ":2: this is not UTF-8"),
         ('name = "x"'.encode("utf-16"), "save the file as UTF-8"),
     ],
+    ids=lambda case: repr(case)[:40],
 )
 def test_faults_are_named(load, text, message):
     with pytest.raises(OSError, match=re.escape(message)) as caught:
         load(text)
     assert caught.value.errno == errno.EINVAL
     assert "n.toml" in caught.value.strerror
+
+
+def test_a_tag_is_as_it_was_written(load):
+    loaded = load("[tags]\ncuda = 12.10\nrev = 1e3\nmodels = [3.10, 3.9]")
+    assert loaded.tags == {"cuda": "12.10", "rev": "1e3", "models": "3.10,3.9"}
 
 
 def test_a_missing_or_endless_file(tmp_path):

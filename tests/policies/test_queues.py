@@ -107,28 +107,35 @@ LEVELING = '[policy]\ndiscipline = "leveling"\n'
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('[policy]\ndisciplin = "easy"', "policy.disciplin is unknown; did you mean discipline?"),
-        ('[policy]\ndiscipline = "best"', "policy.discipline: no policy is named 'best'"),
-        ("[policy]\ndiscipline = 1", "policy.discipline: 1 must be text"),
-        ("policy = 1", "policy must be a table"),
+        (
+            '[policy]\ndisciplin = "easy"',
+            "unknown key 'policy.disciplin'; did you mean discipline?",
+        ),
+        ('[policy]\ndiscipline = "best"', ":2: 'policy.discipline': no policy is named 'best'"),
+        ("[policy]\ndiscipline = 1", "'policy.discipline': expected text"),
+        ("policy = 1", "'policy': expected a table"),
+        ("[simulator]\nprocs = 8", ":1: unknown key 'simulator'"),
+        ("procs = 8", ":1: unknown key 'procs'"),
+        (LEVELING + "A_TIME_PRI = 6", ":3: unknown key 'policy.a_time_pri'; it belongs under"),
+        ("[policy]\ndiscipline = \u201ceasy\u201d", "is no plain quote"),
         ("[polcy]", "did you mean policy?"),
         ("[queue.a]", "did you mean queues?"),
-        ('discipline = "fcfs"', "belongs in the table [policy]"),
+        ('discipline = "fcfs"', "belongs under [policy]"),
         ("format = 2", "upgrade"),
         ("[policy", "is not TOML"),
-        ("[policy.parameters]\nx = 1", "policy.parameters.x is unknown to easy; it has no"),
-        (LEVELING + "parameters.a_hole_size = 256", "A_HOLE_SIZE: 256 is outside its range"),
+        ("[policy.parameters]\nx = 1", "'policy.parameters.x'; easy has no parameters"),
+        (LEVELING + "parameters.a_hole_size = 256", "a_hole_size': 256 is outside its range"),
         (LEVELING + "parameters.a_hole_size = nan", "outside its range"),
-        (LEVELING + "parameters.a_hole_size = true", "not a number"),
-        (LEVELING + "parameters = {a_time_pri = 1, A_TIME_PRI = 2}", "given twice"),
-        ("[queues.a]\ntime = 60", "queues.a.time: '60' is ambiguous"),
+        (LEVELING + "parameters.a_hole_size = true", "expected a number"),
+        (LEVELING + "parameters = {a_time_pri = 1, A_TIME_PRI = 2}", "set twice"),
+        ("[queues.a]\ntime = 60", ":2: 'queues.a.time': '60' is ambiguous"),
         ('[queues.a]\ntime = "0s"', "queues.a.time"),
         ("[queues.a]\nnodes = 0", "queues.a.nodes"),
-        ("[queues.a]\npriority = 1.5", "queues.a.priority: 1.5 is not a whole number"),
-        ('[queues.a]\nhours = "18-8"', "queues.a.hours: '18-8' is not a span"),
+        ("[queues.a]\npriority = 1.5", "'queues.a.priority': 1.5 is not a whole number"),
+        ('[queues.a]\nhours = "18-8"', "'queues.a.hours': '18-8' is not a span"),
         ('[queues.a]\nhours = ""', "queues.a.hours"),
         ('[queues."a/b"]', "a name is"),
-        ("[queues]\nnodes = 1", "queues.nodes must be a table"),
+        ("[queues]\nnodes = 1", "'queues.nodes': expected a table"),
         ('[policy]\ntimezone = "Mars"', "policy.timezone"),
         ('[policy.prime]\nhours = "mon"', "needs both"),
         ('[policy.prime]\nhours = "mon-sun"\ninteractive_nodes = 1', "never ends"),
@@ -156,14 +163,24 @@ def test_a_faulty_configuration_names_its_key(tmp_path, text, words):
 def test_a_rewritten_file_reads_back_and_keeps_the_rest(tmp_path, text):
     path = tmp_path / "site.toml"
     path.write_bytes(text.encode())
-    original = Configuration.read(path)
+    original = Configuration.read(path, other_keys=["name"])
     tuned = original.settings.with_discipline("leveling")
     tuned = tuned.with_values({"A_TIME_PRI": 0.5, "priority.a": 7})
     path.write_text(original.rewritten(tuned, tmp_path))
-    assert Configuration.read(path).settings == tuned
+    assert Configuration.read(path, other_keys=["name"]).settings == tuned
     assert tuned.place == "spread"
     assert tomllib.loads(path.read_text())["name"] == "root"
     assert "# mine" in path.read_text()
+
+
+def test_quotes_around_a_number_make_no_difference():
+    def settings(kind):
+        policy = {"discipline": "leveling", "parameters": {"a_time_pri": kind(0.5)}}
+        policy["apps"] = {"x": {"kernel_share": kind(0.25), "noisy": kind(True)}}
+        return check(policy, {"short": {"nodes": kind(4), "priority": kind(40)}})
+
+    assert settings(str) == settings(lambda value: value)
+    assert settings(str).queues["short"].priority == 40
 
 
 def test_settings_written_out_read_back(tmp_path):

@@ -53,7 +53,7 @@ def test_changes_are_recorded_outlast_a_restart_and_roll_back_in_turn(site):
     ("command", "words"),
     [
         ("discipline best", "choose coallocate, easy, fcfs"),
-        ("set patience=1", "unknown to easy"),
+        ("set patience=1", "easy has no parameters"),
         ("tune mean_wait", "easy has no parameters"),
         ("discipline weighted\nset wait=0.1 patience=999", "outside its range"),
         ("discipline weighted\nset patience=2h", "NAME=NUMBER"),

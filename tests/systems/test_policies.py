@@ -160,10 +160,10 @@ def test_an_application_that_is_said_to_be_sensitive_does_not_shun_itself():
 @pytest.mark.parametrize(
     ("rule", "complaint"),
     [
-        ({"kernel_share": 30}, "policy.apps.x.kernel_share: 30 must be a number from 0 to 1"),
-        ({"noisy": "yes"}, "must be true or false"),
+        ({"kernel_share": 30}, "'policy.apps.X.kernel_share': 30 is outside its range, 0 to 1"),
+        ({"noisy": "yes"}, "expected true or false"),
         ({"paralelism": 2}, "did you mean parallelism"),
-        ({"parallelism": float("nan")}, "must be a number"),
+        ({"parallelism": float("nan")}, "outside its range"),
     ],
 )
 def test_a_bad_rule_is_refused(rule, complaint):

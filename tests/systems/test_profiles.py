@@ -101,14 +101,14 @@ def test_cpu_lists_read_back():
     [
         (
             "[systems.x]\nlanucher = 'a'",
-            "2: 'systems.x': unknown key 'lanucher'; did you mean launcher",
+            "3: unknown key 'systems.x.lanucher'; did you mean launcher",
         ),
         ("[systems.x]\nlauncher = 'a %{cpu}'", "%{cpu} is unknown; choose from cpus"),
         ('[systems.x]\nlauncher = "a \'b"', "No closing quotation"),
-        ("[systems.x]\ndetect = '/sys/x'", "detect: expected a table"),
+        ("[systems.x]\ndetect = '/sys/x'", ":3: 'systems.x.detect': expected a table"),
         ("[systems.x]\ndetect = { file = 'a', exists = 'b' }", "give one of file"),
         ("[systems.x]\ndetect = { file = 'a', pattern = '(' }", "no regular expression"),
-        ("[systems.x]\npartition = 'cores'", "partition must name a parameter"),
+        ("[systems.x]\npartition = 'cores'", ":2: 'systems.x': partition must name a parameter"),
         ("[systems.x.parameters.cpus]\nfile = 'a'", "belongs to the system"),
         ("[systems.x.parameters.p]\nfile = 'a'\nallow = [1]", "allow needs set"),
         ("[systems.mos.parameters.lwkcpus]\nallow = [0]", "cannot have the value '0'"),
@@ -120,6 +120,6 @@ def test_cpu_lists_read_back():
 )
 def test_a_bad_profile_is_refused_with_its_line(tmp_path, text, complaint):
     (path := tmp_path / "node.toml").write_text(f"socket = '/tmp/s'\n{text}")
-    with pytest.raises(OSError, match=r"node\.toml:2") as raised:
+    with pytest.raises(OSError, match=r"node\.toml:[23]: ") as raised:
         config.load(path, "node")
     assert complaint in str(raised.value)

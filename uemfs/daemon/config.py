@@ -4,14 +4,15 @@ import difflib
 import errno
 import os
 import socket
-import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from uemfs.daemon import positions, settings
+from uemfs.config import file
+from uemfs.config.table import BadSetting as BadSetting
+from uemfs.config.table import Table, within
+from uemfs.daemon import settings
 from uemfs.model.names import server_name
 from uemfs.node.systems import profiles
 from uemfs.peer import places
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 Kind = Literal["node", "registry"]
 
 MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its final NUL
-MAX_FILE_CHARS = 1 << 20
 NOISE_INTERVAL_S = 600
 
 FOR_ONE_KIND = {"level": "registry", "providers": "registry"} | dict.fromkeys(
@@ -70,43 +70,26 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     providers: dict[str, dict[str, Any]] = {}
 
 
-class BadSetting(ValueError):
-    def __init__(self, fault: str, *keys: str) -> None:
-        super().__init__(fault)
-        self.keys = keys  # the way to it through the file's tables, as the file spells them
-
-
 def load(path: str | os.PathLike[str], kind: Kind) -> Config:
     """Raises OSError, naming the line at fault."""
     path = Path(os.path.abspath(path))
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_CHARS + 1)
-        if len(text) > MAX_FILE_CHARS:
-            raise OSError(errno.E2BIG, f"it has over {MAX_FILE_CHARS} characters")
-        return from_table(tomllib.loads(text), path, kind)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        fault = f"{path}:{line}: this is not UTF-8; save the file as UTF-8"
-    except tomllib.TOMLDecodeError as error:
-        fault = f"{path}{positions.syntax_fault(error, text)}"
-    except BadSetting as error:
-        fault = f"{path}{positions.line_of(error.keys, text)}: {error}"
-    raise OSError(errno.EINVAL, fault)
+        with file.read(path).checking() as table:
+            config = from_table(table, path, kind)
+            policy_of(config)
+    except file.BadFile as error:
+        raise OSError(errno.EINVAL, str(error)) from None
+    return config
 
 
 def policy_of(config: Config) -> "Settings":
-    """The tables `[policy]` and `[queues]`, checked. This loads both policies. Raises EINVAL."""
+    """`[policy]` and `[queues]`, checked. This loads both policies. Raises BadSetting."""
     from uemfs.policies import ranking
     from uemfs.policies.settings import check
 
-    try:
-        policy = check(config.policy, config.queues, config.path.parent)
+    policy = check(config.policy, config.queues, config.path.parent)
+    with within("policy", "place"):
         ranking.verify(policy.place, policy.modules)
-    except ValueError as error:
-        raise OSError(errno.EINVAL, f"{config.path}: {error}") from None
     return policy
 
 
@@ -130,30 +113,25 @@ def credentials_of(config: Config) -> "Credentials | None":
 def providers_of(config: Config) -> "list[Provider]":
     """The tables `[providers.NAME]`, checked, in their order. Raises BadSetting."""
     from uemfs.registry.providers.loading import load
-    from uemfs.registry.providers.options import BadOption
 
     providers = []
     for name, table in config.providers.items():
-        try:
+        with within("providers", name):
             providers.append(load(name, table, config.path.parent))
-        except BadOption as error:
-            keys = list(filter(None, ("providers", name, error.key)))
-            raise BadSetting(f"{'.'.join(keys)!r}: {error}", *keys) from None
     return providers
 
 
-def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
+def from_table(contents: dict[str, Any], path: Path, kind: Kind) -> Config:
     """The configuration that a file at `path` with these contents gives. Raises BadSetting."""
+    table = Table(contents)
     values: dict[str, Any] = {}
     # The format comes first, since a newer file may well have keys that are unknown here.
-    for written in sorted(table, key=lambda written: written.lower() != "format"):
-        key = written.lower()
-        field = settings.field_of(key)
-        if field in values:
-            raise BadSetting(f"{key} is set twice; letter case does not matter", written)
-        if FOR_ONE_KIND.get(key, kind) != kind:
-            raise BadSetting(f"{key} is for a {FOR_ONE_KIND[key]} only; remove it", written)
-        values[field] = _read(written, table[written])
+    for key, read in (settings.READERS | settings.TABLES).items():
+        if key in table and FOR_ONE_KIND.get(key, kind) != kind:
+            raise BadSetting(key, f"it is for a {FOR_ONE_KIND[key]} only; remove it")
+        if key in table:
+            values[settings.field_of(key)] = table.take(key, read, None)
+    table.refuse_the_rest(_hint)
     values.pop("format", None)
     for key in ("state", "socket", "certificate", "sysroot"):
         if key in values:
@@ -161,24 +139,6 @@ def from_table(table: dict[str, Any], path: Path, kind: Kind) -> Config:
     config = Config(path=path, kind=kind, **(_defaults(kind, values) | values))
     _check_together(config)
     return config
-
-
-def _read(written: str, value: Any) -> Any:
-    key = written.lower()
-    if key in settings.READERS:
-        return _checked(settings.READERS[key], value, written)
-    if key not in settings.TABLES:
-        raise BadSetting(f"unknown key {written!r}; {_hint(key, value)}", written)
-    if not isinstance(value, dict):
-        raise BadSetting(f"{key} must be a table; put its keys under a line [{key}]", written)
-    if len(value) > settings.MAX_TABLE_KEYS:
-        raise BadSetting(f"[{key}] may have {settings.MAX_TABLE_KEYS} keys at most", written)
-    entries: dict[str, Any] = {}
-    for name in value:
-        if name.lower() in entries:
-            raise BadSetting(f"{name!r} is set twice; letter case does not matter", written, name)
-        entries |= _checked(settings.TABLES[key], (name, value[name]), written, name)
-    return entries
 
 
 def nearest_key(key: str) -> str:
@@ -200,13 +160,6 @@ def _hint(key: str, value: Any) -> str:
     return "a tag belongs under [tags]"
 
 
-def _checked(reader: Callable[[Any], Any], value: Any, *keys: str) -> Any:
-    try:
-        return reader(value)
-    except ValueError as error:
-        raise BadSetting(f"{'.'.join(keys)!r}: {error}", *keys) from None
-
-
 def _defaults(kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "state": Path(places.daemon_state_dir(kind)),
@@ -220,37 +173,38 @@ def _defaults(kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
         try:
             defaults["name"] = server_name(host if kind == "node" else f"{host}-registry")
         except ValueError as error:
-            raise BadSetting(f"set `name`, since the host's will not do: {error}") from None
+            raise BadSetting("", f"set `name`, since the host's will not do: {error}") from None
     return defaults
 
 
 def _check_together(config: Config) -> None:
     if not os.path.isdir(config.sysroot):
-        raise BadSetting(f"the sysroot {config.sysroot} is not a directory", "sysroot")
+        raise BadSetting("sysroot", f"{config.sysroot} is not a directory")
     if config.os_profile and config.os_profile not in (names := profiles.known(config.systems)):
-        raise BadSetting(f"no such OS profile; choose from {', '.join(names)}", "os_profile")
+        raise BadSetting("os_profile", f"no such OS profile; choose from {', '.join(names)}")
     if len(os.fsencode(config.socket)) > MAX_SOCKET_PATH_BYTES:
         raise BadSetting(
-            f"the socket {config.socket} is longer than the {MAX_SOCKET_PATH_BYTES} bytes"
-            " that Linux allows; choose a shorter path",
             "socket",
+            f"{config.socket} is longer than the {MAX_SOCKET_PATH_BYTES} bytes"
+            " that Linux allows; choose a shorter path",
         )
     for key in config.tags.keys() & config.counters.keys():
-        raise BadSetting(f"{key} is both a tag and a counter; remove one", "tags", key)
+        with within("tags"):
+            raise BadSetting(key, "it is both a tag and a counter; remove one")
     if config.providers:
         providers_of(config)
         if config.parent:
-            raise BadSetting("providers belong at the top registry, where jobs wait", "providers")
+            raise BadSetting("providers", "they belong at the top registry, where jobs wait")
     for key in ("listen", "parent", "peers", "zeroconf", "providers"):
         if getattr(config, key) and not config.certificate:
             raise BadSetting(
-                f"{key} needs a `certificate`, as all TCP is TLS; `uem cert` issues one", key
+                key, "it needs a `certificate`, as all TCP is TLS; `uem cert` issues one"
             )
     for key in ("parent", "peers"):
         for server in getattr(config, key):
             if server == config.name:
-                raise BadSetting(f"{key} names this daemon itself; name another", key)
+                raise BadSetting(key, "it names this daemon itself; name another")
             if not config.zeroconf and not settings.is_address(server):
                 raise BadSetting(
-                    f"only Zeroconf can find {server!r} by name; give it as HOST:PORT", key
+                    key, f"only Zeroconf can find {server!r} by name; give it as HOST:PORT"
                 )

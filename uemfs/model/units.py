@@ -14,6 +14,7 @@ _SECONDS = {
     **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
 }
 _SPAN = re.compile(rf"({_NUMBER}) ?({'|'.join(_SECONDS)})(?![a-z]) ?", re.IGNORECASE | re.ASCII)
+_MONTHS = re.compile(rf"({_NUMBER}) ?M(?: ?{_NUMBER} ?[dDwW][a-zA-Z]*)*", re.ASCII)
 _PREFIXES = "kmgtp"
 
 
@@ -41,9 +42,17 @@ def parse_count(text: str, least: int = 0) -> int:
     return int(value)
 
 
-def parse_duration(text: str) -> float:
-    """Seconds, from `90s`, `1h30m`, `7 days`, `1:30:00` or `2-00:00:00`."""
+def parse_duration(text: str, most_months: float = 0) -> float:
+    """Seconds, from `90s`, `1h30m`, `7 days`, `1:30:00` or `2-00:00:00`.
+
+    Where up to `most_months` would make sense, a capital M could mean them, and is refused.
+    """
     text = text.strip()
+    if (months := _MONTHS.fullmatch(text)) and 0 < float(months[1]) <= most_months:
+        as_minutes, as_days = f"{months[1]}min", f"{float(months[1]) * 30:g}d"
+        raise ValueError(
+            f"{text!r} is ambiguous (minutes or months); write {as_minutes} or {as_days}"
+        )
     if clock := _CLOCK.fullmatch(text):
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

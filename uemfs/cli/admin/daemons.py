@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from uemfs.cli.parser import Parser
-from uemfs.daemon.config import Kind, credentials_of, load, policy_of
+from uemfs.daemon.config import Kind, credentials_of, load
 
 
 def node(arguments: list[str]) -> int:
@@ -47,7 +47,6 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
         return arrival.dismiss(Path(options.dismiss))
     config = load(options.config, kind)
     if options.check:
-        policy_of(config)
         credentials_of(config)
         return 0
     logging.basicConfig(format=f"%(asctime)s {config.name} %(levelname)s %(message)s")

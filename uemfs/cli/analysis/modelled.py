@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 
 from uemfs.cli.analysis import runs
+from uemfs.cli.analysis.replays import configuration_of
 from uemfs.model.tags import escape
 from uemfs.policies import logs
-from uemfs.policies.configuration import Configuration
 from uemfs.policies.experience import Experience
 from uemfs.policies.modelled import model, search
 from uemfs.policies.modelled.replay import Placed, by_policy, replay
@@ -20,7 +20,7 @@ EXHAUSTIVE = "exhaustive"
 
 def simulate(options: argparse.Namespace) -> int:
     """Raises ValueError for a bad file or option."""
-    settings = Configuration.read(options.config).under(options.discipline)
+    settings = configuration_of(options).under(options.discipline)
     cluster = model.read(options.cluster, not options.no_launchers)
     if options.log:
         workload = logs.read(Path(options.log), options.columns)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from uemfs.cli.parser import Parser, whole
+from uemfs.daemon.settings import READERS, TABLES
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.logs.workload import LATEST_S
@@ -45,8 +46,12 @@ def log_parser(command: str, about_it: str, example: str, needs_log: bool = True
     return parser
 
 
+def configuration_of(options: argparse.Namespace) -> Configuration:
+    return Configuration.read(options.config, other_keys=[*READERS, *TABLES])
+
+
 def load(options: argparse.Namespace) -> tuple[Configuration, Settings, Trace]:
-    configuration = Configuration.read(options.config)
+    configuration = configuration_of(options)
     settings = configuration.under(options.discipline)
     workload = logs.read(Path(options.log), options.columns)
     return configuration, settings, prepare(workload, settings, options.procs)

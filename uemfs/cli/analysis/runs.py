@@ -4,7 +4,9 @@ import argparse
 import gc
 import gzip
 import io
+import math
 import os
+import re
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -111,7 +113,7 @@ def _listed(text: str | None) -> set[str]:
 
 def _moment(option: str, text: str, now: float) -> float:
     with suppress(ValueError):
-        return now - parse_duration(text.lower().removesuffix("ago"))
+        return now - parse_duration(re.sub("(?i)ago$", "", text), most_months=math.inf)
     with suppress(ValueError, OverflowError):
         return float(text[1:]) if text[:1] == "@" else datetime.fromisoformat(text).timestamp()
     raise Misuse(

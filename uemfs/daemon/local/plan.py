@@ -4,10 +4,10 @@ import itertools
 import os
 import re
 import shlex
-import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from uemfs.config.file import parse_value
 from uemfs.daemon.config import FOR_ONE_KIND, Kind, nearest_key
 from uemfs.daemon.local import providing
 from uemfs.daemon.settings import FORMAT, READERS, TABLES, is_misplaced
@@ -131,10 +131,7 @@ def _setting(text: str) -> tuple[list[str], Any]:
     keys = key.strip().lower().split(".")
     if fault := _fault_of(keys, value):
         raise ValueError(f"--set {text!r}: {fault}; docs/configuration.md lists the keys")
-    try:
-        return keys, tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
-        return keys, value  # text needs no quotes
+    return keys, parse_value(value)
 
 
 def _fault_of(keys: list[str], value: str) -> str:

@@ -8,13 +8,13 @@ import re
 import shlex
 import shutil
 import socket
-import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from uemfs.daemon.config import MAX_FILE_CHARS
+from uemfs.config import file, values
+from uemfs.config.table import entries, fields
 
 Table = dict[str, Any]
 
@@ -53,24 +53,19 @@ def for_surrounding_allocation() -> Table:
 
 
 def from_file(path: str) -> Table:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            contents = tomllib.loads(file.read(MAX_FILE_CHARS))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not TOML in UTF-8: {error}") from None
-    tables = {key.lower(): value for key, value in contents.items()}
-    providers = tables.get("providers")
-    if len(contents) != 1 or not isinstance(providers, dict):
-        raise ValueError(f"{path} must hold tables named like [providers.cloud], and nothing else")
-    return anchored(providers, os.path.dirname(os.path.abspath(path)))
+    with file.read(path).checking() as contents:
+        tables = fields(
+            contents, {"providers": lambda it: entries(it, lambda _, keys: values.table(keys))}
+        )
+    if not tables:
+        raise ValueError(f"{path} must hold tables named like [providers.cloud]")
+    return anchored(tables["providers"], os.path.dirname(os.path.abspath(path)))
 
 
 def anchored(providers: Table, directory: str) -> Table:
     """So that relative paths mean what they did, though the root's file lies elsewhere."""
     tables = {}
     for name, table in providers.items():
-        if not isinstance(table, dict):
-            raise ValueError(f"providers.{name} must be a table")
         key = next((key for key in table if key.lower() == "dir"), "dir")
         tables[name] = table | {
             key: os.path.join(directory, os.path.expanduser(str(table.get(key, ""))))
@@ -87,7 +82,7 @@ def steady_address(host: str, config: Path) -> str:
     """With a port at which provided nodes find the root again: its last one, if that is free."""
     last = 0
     with suppress(OSError, ValueError, KeyError):
-        last = int(tomllib.loads(config.read_text())["listen"].rpartition(":")[2])
+        last = int(file.read(config).contents["listen"].rpartition(":")[2])
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for port in last, 0:
         with suppress(OSError), socket.create_server((host.strip("[]"), port), family=family) as it:

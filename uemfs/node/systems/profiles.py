@@ -1,16 +1,15 @@
 """OS profiles, and the TOML tables that they come from. A bad one raises ValueError."""
 
 import re
-import shlex
-import tomllib
-from collections.abc import Collection, Mapping
-from difflib import get_close_matches
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
+from uemfs.config import file, values
+from uemfs.config.table import entries, fields
 from uemfs.model.tags import NODE_KEYS, checked_key
 
 FALLBACK = "linux"
@@ -19,9 +18,8 @@ PLACEHOLDER = re.compile(r"%\{(\w*)\}")
 _FOR_LAUNCHERS = ("cpus", "count", "share", "mem", "procs")
 _FOR_CHANGES = ("value", "last_cpus")
 _PLACES = ("file", "exists", "cmdline", "command")
-_COMMANDS = ("launcher", "command", "set")
+_TAKINGS = ("text", "count", "sum")
 _ALLOWED_VALUE = re.compile(r"[\w.+:-]{1,64}")
-_T = TypeVar("_T", bound=msgspec.Struct)
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -69,17 +67,47 @@ def known(configured: Mapping[str, OsProfile]) -> dict[str, OsProfile]:
 def parse(name: str, table: object) -> OsProfile:
     """The table, laid over the built-in profile of that name."""
     name = checked_key(name)
-    keys = _merged(_built_in().get(name, {}), _lowered(table))
-    for key in ("detect", "memory", "busy"):
-        if key in keys:
-            keys[key] = _convert(keys[key], Source, f"{key}: ")
-    keys["parameters"] = {
-        checked_key(key, NODE_KEYS): _convert(value, Parameter, f"parameters.{key}: ")
-        for key, value in _lowered(keys.get("parameters", {})).items()
+    keys = {"os": name} | _merged(_built_in().get(name, {}), table)
+    readers: dict[str, Callable[[Any], Any]] = {
+        "os": values.text,
+        **dict.fromkeys(("detect", "memory", "busy"), lambda it: Source(**fields(it, _SOURCE))),
+        "parameters": lambda it: entries(it, _parameter),
+        "launcher": values.words,
+        "partition": _plain,
+        "own_numbering": values.flag,
     }
-    profile = _convert({"os": name} | keys, OsProfile, "")
+    profile = OsProfile(**fields(keys, readers))
     _check(profile)
     return profile
+
+
+def _parameter(name: str, keys: object) -> Parameter:
+    checked_key(name, NODE_KEYS)
+    return Parameter(**fields(keys, _SOURCE | {"set": values.words, "allow": _allowed}))
+
+
+def _allowed(value: object) -> tuple[str, ...]:
+    return values.words(value if isinstance(value, list) else [value])
+
+
+def _plain(value: object) -> str:
+    """Text that may be empty, and whose blanks count."""
+    (text,) = values.words([value])
+    return text
+
+
+def _taking(value: object) -> str:
+    if value not in _TAKINGS:
+        raise ValueError(f"choose from {', '.join(_TAKINGS)}")
+    return str(value)
+
+
+_SOURCE: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("file", "exists", "cmdline", "pattern"), _plain),
+    "command": values.words,
+    "take": _taking,
+    "default": lambda value: _plain(str(value)),
+}
 
 
 def _check(profile: OsProfile) -> None:
@@ -109,46 +137,18 @@ def _check_placeholders(words: tuple[str, ...], names: Collection[str], where: s
             raise ValueError(f"{where}: %{{{name}}} is unknown; choose from {', '.join(names)}")
 
 
-def _convert(table: object, kind: type[_T], where: str) -> _T:
-    try:
-        keys = _lowered(table)
-        for key, value in keys.items():
-            if key not in kind.__struct_fields__:
-                close = get_close_matches(key, kind.__struct_fields__, 1)
-                advice = ", ".join(close or kind.__struct_fields__)
-                raise ValueError(f"unknown key {key!r}; did you mean {advice}?")
-            keys[key] = _as_typed(key, value)
-        return msgspec.convert(keys, kind)
-    except (ValueError, msgspec.ValidationError) as error:
-        raise ValueError(where + str(error).replace("`$.", "`")) from None
-
-
-def _as_typed(key: str, value: object) -> object:
-    if key in _COMMANDS and isinstance(value, str):
-        value = shlex.split(value)
-    if key in (*_COMMANDS, "allow"):
-        value = [str(each) for each in (value if isinstance(value, list) else [value])]
-    if "\\x00" in repr(value):
-        raise ValueError(f"{key} cannot hold a NUL")
-    return str(value) if key == "default" else value
-
-
-def _lowered(table: object) -> dict[str, Any]:
-    if not isinstance(table, Mapping):
-        raise ValueError(f'expected a table, such as {{ file = "/sys/..." }}, found {table!r}')
-    return {key.lower(): value for key, value in table.items()}
-
-
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def _merged(base: Mapping[str, Any], table: object) -> dict[str, Any]:
     """A source that is given anew replaces the old one, rather than joining it."""
+
+    def merged(key: str, value: object) -> object:
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        return _merged(base[key], value) if both_tables else value
+
+    changes = entries(table, merged)
     is_moved = not changes.keys().isdisjoint(_PLACES)
-    merged = {key: value for key, value in base.items() if not (is_moved and key in _PLACES)}
-    for key, value in changes.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], _lowered(value)) if both_tables else value
-    return merged
+    return {key: it for key, it in base.items() if not (is_moved and key in _PLACES)} | changes
 
 
 @cache
 def _built_in() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("built_in.toml").read_text())
+    return file.read(Path(__file__).with_name("built_in.toml")).contents

@@ -2,21 +2,29 @@
 
 import re
 import tomllib
+from collections.abc import Sequence
 
 MAX_SHOWN_CHARS = 60
 
 _POSITION = re.compile(r" \(at (?:line (\d+), column (\d+)|end of document)\)$")
 
 
-def line_of(keys: tuple[str, ...], text: str) -> str:
+def line_of(keys: Sequence[str | int], text: str) -> str:
     """`:LINE`, as near as can be told: tomllib keeps no positions."""
-    start, line = 0, ""
+    start, line, starts = 0, "", []
     for key in keys:
-        pattern = rf"""^(?:[^#\n]*[{{,.])?[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]"""
-        if found := re.compile(pattern, re.MULTILINE).search(text, start):
-            start = found.start()
+        if isinstance(key, str):
+            pattern = rf"""^(?:[^#\n]*[{{,.])?[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]"""
+            starts = _starts(pattern, text, start) or _starts(f"(?i){pattern}", text, start)
+        # A number picks one of the headers that the key before it has found.
+        if (skipped := 0 if isinstance(key, str) else key - 1) < len(starts):
+            start = starts[skipped]
             line = f":{text.count(chr(10), 0, start) + 1}"
     return line
+
+
+def _starts(pattern: str, text: str, start: int) -> list[int]:
+    return [found.start() for found in re.compile(pattern, re.MULTILINE).finditer(text, start)]
 
 
 def syntax_fault(error: tomllib.TOMLDecodeError, text: str) -> str:

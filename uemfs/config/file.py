@@ -1,0 +1,94 @@
+"""Reading a TOML file. A fault raises BadFile, which names the file and the line."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
+
+from uemfs.config import positions
+from uemfs.config.table import BadSetting
+
+MAX_CHARS = 1 << 20
+MAX_DEPTH = 32
+
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
+_TOO_DEEP = f"tables and lists may lie {MAX_DEPTH} deep at most"
+
+
+class BadFile(ValueError):
+    pass
+
+
+class Document(NamedTuple):
+    path: str
+    text: str
+    contents: dict[str, Any]
+
+    @contextmanager
+    def checking(self) -> Iterator[dict[str, Any]]:
+        """Its contents. A BadSetting about them is given its place."""
+        try:
+            yield self.contents
+        except BadSetting as error:
+            line = positions.line_of(error.keys, self.text)
+            raise BadFile(f"{self.path}{line}: {error}") from None
+
+
+class _Written(float):
+    """A number that keeps its spelling, since the version 12.10 is not 12.1."""
+
+    _text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number._text = str(text).replace("_", "")
+        return number
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def read(path: str | os.PathLike[str]) -> Document:
+    """Raises OSError if it cannot be read at all."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARS + 1)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadFile(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
+    if len(text) > MAX_CHARS:
+        raise BadFile(f"{path}: it has over {MAX_CHARS} characters, too many for a configuration")
+    try:
+        return Document(str(path), text, _parse(text))
+    except tomllib.TOMLDecodeError as error:
+        raise BadFile(f"{path}{positions.syntax_fault(error, text)}") from None
+    except ValueError as error:
+        raise BadFile(f"{path}: {error}") from None
+
+
+def parse_value(text: str) -> Any:
+    """A value as an option gives it, where text needs no quotes. Raises ValueError."""
+    try:
+        return _parse(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):  # tomllib's memory grows with the square of a key's length
+        raise ValueError(_TOO_DEEP)
+    try:
+        contents = tomllib.loads(text, parse_float=_Written)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    level: list[Any] = [contents]
+    for _ in range(MAX_DEPTH):
+        inner = (it.values() if isinstance(it, dict) else it for it in level)
+        level = [it for values in inner for it in values if isinstance(it, dict | list)]
+    if level:
+        raise ValueError(_TOO_DEEP)
+    return contents
