@@ -19,6 +19,7 @@ from pathlib import Path
 from benchmarks.cluster import UEM, LocalCluster
 from tests.support.needs import need_fuse
 from tests.support.waiting import eventually
+from uemfs.client.job import hold
 from uemfs.client.text import parse_info
 from uemfs.daemon.local.plan import ROOT
 
@@ -70,9 +71,15 @@ class Cluster(LocalCluster):
         """The `info` file of that directory, as a dict."""
         return parse_info(self.read(f"{path}/info", via).encode(errors="surrogateescape"))
 
-    def start(self, *commands, on="", via=ROOT, directory="wait"):
-        """The id of a new detached job that has been sent those ctl commands."""
-        job = self.read(f"{directory}/{on}/clone", via).strip()
+    def start(self, *commands, on="", via=ROOT, directory="wait", home=None):
+        """The id of a new detached job that has been sent those ctl commands.
+
+        With `home`, that server is its home, as if it had been cut off at the time.
+        """
+        if home:
+            with self.connect(home, patience_s=0) as api:
+                (held := hold(api._session, directory, on)).detach()
+        job = held.id if home else self.read(f"{directory}/{on}/clone", via).strip()
         if commands:
             self.write(f"proc/{job}/ctl", "".join(f"{line}\n" for line in commands), via)
         return job
