@@ -75,4 +75,6 @@ class Control:
         if verb in ("tag", "untag"):
             return self._labels.obey(command)
         assert self._node
+        if verb == "drain":
+            await self._node.availability.before_drain()
         return self._node.obey(command)

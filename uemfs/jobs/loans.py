@@ -88,6 +88,11 @@ class Desk:
         self._patient_until = time.monotonic() + RETURN_S
         mesh.serve(AskLender, self._ask)
 
+    @property
+    def users(self) -> set[str]:
+        """Those who lend files through this server."""
+        return {user for user, _ in self._lenders}
+
     def arrive(self, user: str, token: str) -> Lender:
         lender = self._lenders[user, token] = Lender()
         self._changes.notify()

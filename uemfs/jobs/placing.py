@@ -4,6 +4,7 @@ import asyncio
 import errno
 import math
 import time
+from contextlib import suppress
 
 from uemfs.jobs.after import await_predecessors
 from uemfs.jobs.job import Job
@@ -48,7 +49,16 @@ async def _ask(job: Job, wait: bool) -> events.Placed:
     beneath = state.birth.beneath
     terms = state.birth.terms + ("malleable",) * state.settings.malleable
     request = Place(job.placing, terms, age_s, wait, alone=bool(beneath))
-    return await house.mesh.call(beneath or house.mesh.name, request, job.owner)
+    first = beneath or ("" if earlier else _near(job)) or house.mesh.name
+    return await house.mesh.call(first, request, job.owner)
+
+
+def _near(job: Job) -> str:
+    """The registry where it was submitted, while that is in reach."""
+    with suppress(OSError):
+        if (near := job.state.birth.near) and job.house.mesh.route(near, None):
+            return near
+    return ""
 
 
 async def _outlive_not(job: Job, outer: str) -> None:

@@ -88,7 +88,7 @@ class JobService:
             caller.require_owner(job.id, job.state.user)
             resident.task_list.end()
         elif command.verb == "hold":
-            raise OSError(errno.EINVAL, "`hold` takes the job's ctl, read-write, at its home")
+            raise OSError(errno.EINVAL, "`hold` takes the job's ctl, opened to read and write")
         elif command.verb in ("export", "stage", "borrow") and request.part.rank is None:
             caller.require_owner(job.id, job.state.user, or_admin=False)
             await loans.borrow(job, command)

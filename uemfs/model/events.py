@@ -55,6 +55,7 @@ class Submitted(_Event, frozen=True):
     held: bool = False
     has_input: bool = True
     beneath: str = ""  # the registry that alone may place it
+    near: str = ""  # the registry at which its placing begins, if that is not its home
 
 
 class Inherited(_Event, frozen=True):
