@@ -146,19 +146,22 @@ class _Reading(Handle):
         return b"".join(parts)
 
     async def _fetch(self, piece: Piece, is_lost: bool, is_due: bool) -> bytes:
-        node, data = piece.member.node, b""
+        visit, node, data = self._visit, piece.member.node, b""
         while (offset := piece.start + len(data)) < piece.end:
             request = ReadOutput(
                 piece.member, self._stream, offset, piece.end - offset, is_due=is_due
             )
             try:
-                more = (await self._visit.ask_directly(node, request)).data
+                if is_lost:  # it has been waited for already
+                    more = (await visit.host.mesh.call_directly(node, request, visit.caller)).data
+                else:
+                    more = (await visit.ask_directly(node, request)).data
             except OSError as error:
-                if not is_lost or error.errno != errno.EHOSTDOWN:
+                if error.errno != errno.ENOENT and not (is_lost and error.errno == errno.EHOSTDOWN):
                     raise
-                more = b""
+                more, is_lost = b"", True
             if not more:
-                cause = "was lost with" if is_lost else "is held back by the spool quota of"
+                cause = "was lost with" if is_lost else "found no room in the spool of"
                 raise OSError(errno.EIO, f"this part of the output {cause} the node {node}")
             data += more
         data += b"\n" * piece.add_newline

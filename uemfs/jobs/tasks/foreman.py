@@ -3,24 +3,22 @@
 import asyncio
 import contextlib
 import errno
-import logging
 import signal
-import time
 from collections.abc import Callable
+from functools import partial
 
 from uemfs.jobs.inputs import SMALL_BYTES
 from uemfs.jobs.job import Job
 from uemfs.jobs.tasks.ledger import Ledger
+from uemfs.jobs.tasks.patience import Patience
 from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
 from uemfs.model.job import Run
 from uemfs.model.outcome import LOST, SIGNALLED, Outcome
+from uemfs.peer import uptime
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.node import Feed, Member, ReadOutput
 
 _READ_BYTES = 128 << 10
-_DISK_RETRY_S = 1.0
-
-log = logging.getLogger(__name__)
 
 
 class Foreman:
@@ -30,15 +28,34 @@ class Foreman:
         self._job, self._state, self._mesh = job, job.state, job.house.mesh
         self._run, self._ledger, self._on_change = run, ledger, on_change
         self._has_input: dict[int, asyncio.Event] = {}
+        self._is_due = asyncio.Event()
+        self._patience = Patience(job)
 
     async def work(self) -> None:
         """Return when every engine has ended and been heard out."""
         run = self._run
         members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
-        await asyncio.gather(*map(self._see_through, members))
+        dealing = self._job.tasks.start(self._keep_dealing())
+        try:
+            async with asyncio.TaskGroup() as group:
+                for member in members:
+                    group.create_task(self._patience.repeat(partial(self._see_through, member)))
+                    await asyncio.sleep(0)  # each begins with a transaction
+        finally:
+            dealing.cancel()
+        await self._patience.repeat(self._deal)  # the last result may be one for `failfast`
 
     def deal(self) -> None:
-        """Call it after any change to the ledger."""
+        """Call it after any change to the ledger. Calls that come together share one look."""
+        self._is_due.set()
+
+    async def _keep_dealing(self) -> None:
+        while await self._is_due.wait():
+            self._is_due.clear()
+            await self._patience.repeat(self._deal)
+
+    async def _deal(self) -> None:
+        self._ledger.refresh()
         progress = self._ledger.progress
         self._on_change()
         if progress.failed and self._state.settings.failfast and not self._state.doom:
@@ -49,17 +66,11 @@ class Foreman:
                     self._has_input[number].set()
 
     async def _see_through(self, member: Member) -> None:
-        while True:
-            try:
-                number = self._ledger.enrol(member)
-                if not self._ledger.engines[number].closed:
-                    await self._attend(number, member)
-                return self.deal()
-            except OSError as error:
-                log.warning("the tasks of %s cannot go on: %s", self._job.id, error.strerror)
-                if error.errno != errno.ENOSPC:
-                    return self._job.doom("lost", str(error.strerror), final=True)
-                await asyncio.sleep(_DISK_RETRY_S)
+        self._ledger.refresh()
+        number = self._ledger.enrol(member)
+        if not self._ledger.engines[number].closed:
+            await self._attend(number, member)
+        self.deal()
 
     async def _attend(self, number: int, member: Member) -> None:
         self._has_input[number] = asyncio.Event()
@@ -73,11 +84,12 @@ class Foreman:
         outcome = self._run.outcomes[member.rank]
         broke = outcome.state == "failed" and outcome.exit != SIGNALLED + signal.SIGTERM
         is_lost = broke or outcome.state == "lost" or not is_heard_out
-        self._ledger.retire(number, is_lost and not self._is_preempted, self._retries(member))
+        is_lost = is_lost and not self._is_preempted
+        self._ledger.retire(number, is_lost, self._retries(member), outcome.reason)
 
     async def _listen(self, number: int, member: Member) -> bool:
         """Whether its reports were read to their end."""
-        rest, heard_at = b"", time.monotonic()
+        rest, heard_at = b"", uptime.now()
         while True:
             offset = self._ledger.engines[number].heard + len(rest)
             request = ReadOutput(member, "reports", offset, _READ_BYTES, follow=True)
@@ -85,17 +97,17 @@ class Foreman:
                 data = (await self._mesh.call(member.node, request, self._job.owner)).data
             except OSError as error:
                 outcome = self._run.outcomes.get(member.rank)
-                is_late = time.monotonic() - heard_at > self._job.house.times.lost_after_s
+                is_late = uptime.now() - heard_at > self._job.house.times.lost_after_s
                 is_gone = error.errno != errno.EHOSTDOWN
                 if outcome and (is_gone or is_late or outcome.state == "lost"):
                     return False
-                heard_at = heard_at if outcome else time.monotonic()
+                heard_at = heard_at if outcome else uptime.now()
                 await self._job.changes.next(RETRY_S)
                 continue
             if not data:
                 return True
             reports, size = whole_reports(rest + data)
-            rest, heard_at = (rest + data)[size:], time.monotonic()
+            rest, heard_at = (rest + data)[size:], uptime.now()
             await self._book(number, member, reports, size)
 
     async def _book(self, number: int, member: Member, reports: list[Report], size: int) -> None:

@@ -32,6 +32,9 @@ class Ledger:
         self.store = store
         self.progress, self.engines = self.store.load()
         self._block: tuple[int, list[bytes]] = (0, [])
+        self.has_new_gaps = True  # output that is in no piece, since its task will run again
+        self._numbers = {engine.member: engine.number for engine in self.engines}
+        self._is_stale = False  # a change failed, and what is stored could not be read
 
     def close(self) -> None:
         """Give up memory and descriptors until the next use."""
@@ -104,13 +107,18 @@ class Ledger:
 
     def enrol(self, member: Member) -> int:
         """The number of that member's engine."""
-        for engine in self.engines:
-            if engine.member == member:
-                return engine.number
-        engine = Engine(len(self.engines), member)
-        with self._change(engine):
-            self.engines.append(engine)
-        return engine.number
+        if member not in self._numbers:
+            engine = Engine(len(self.engines), member)
+            with self._change(engine):
+                self.engines.append(engine)
+            self._numbers[member] = engine.number
+        return self._numbers[member]
+
+    def refresh(self) -> None:
+        """Undo what is left of a change that failed."""
+        if self._is_stale:
+            self.progress, self.engines = self.store.load()
+            self._is_stale = False
 
     def deal(self) -> list[int]:
         """Add to the engines' unfed input. Returns those that have more."""
@@ -140,6 +148,7 @@ class Ledger:
     ) -> None:
         """Book the reports in the next `size` bytes from an engine."""
         engine, again, results = self.engines[number], self.progress.again, []
+        reasons: dict[int, str] = {}
         with self._change(engine):
             engine.heard += size
             for report in reports:
@@ -149,28 +158,32 @@ class Ledger:
                         if preempted and (status or report.interrupted):
                             again[task] = result.tries - 1
                         elif status and result.tries <= retries:
-                            again[task] = result.tries
+                            again[task], self.has_new_gaps = result.tries, True
                         else:
                             results.append(result)
+                            if report.reason:
+                                reasons[task] = report.reason
                     case Returned(task) if task in engine.drawn:
                         again[task] = engine.drawn.pop(task)
                     case Recalled():
                         engine.recalling = False
                     case Ready(slots):
                         engine.slots = slots
-            self._settle(engine, results)
+            self._settle(engine, results, reasons)
 
-    def retire(self, number: int, lost: bool, retries: int) -> None:
+    def retire(self, number: int, lost: bool, retries: int, reason: str = "") -> None:
         """An engine has ended. If it was `lost`, any task that it still held may have started."""
         engine, results = self.engines[number], []
         with self._change(engine):
+            if lost and reason:
+                self.progress.loss = self.progress.loss or f"on {engine.member.node}: {reason}"
             for task, tries in sorted(engine.drawn.items()):
                 if lost and tries >= retries:
                     results.append(Result(task, LOST, tries + 1, number))
                 else:
                     self.progress.again[task] = tries + lost
             engine.drawn, engine.unfed, engine.closed = {}, b"", True
-            self._settle(engine, results)
+            self._settle(engine, results, {it.task: reason for it in results if reason})
 
     def list_failures(self) -> bool:
         """Once no task can run, write some more of `failed`. Returns whether it is complete."""
@@ -207,14 +220,20 @@ class Ledger:
         tries, times = engine.drawn.pop(ran.task) + 1, (ran.started, ran.seconds)
         return Result(ran.task, ran.status, tries, engine.number, *times, *stdout, *stderr)
 
-    def _settle(self, engine: Engine, results: list[Result]) -> None:
+    def _settle(self, engine: Engine, results: list[Result], reasons: dict[int, str]) -> None:
         progress, node = self.progress, engine.member.node
         failures = [it for it in results if it.status]
         progress.done += len(results) - len(failures)
         progress.failed += len(failures)
         if failures and not progress.first_failure:
             task, status = failures[0][:2]
-            progress.first_failure = f"task {task} on {node} with status {status}"
+            why = f": {reasons[task]}" if task in reasons else ""
+            progress.first_failure = f"task {task} on {node} with status {status}{why}"
+        for task in (it.task for it in results if it.task in reasons and not it.status):
+            progress.remarked += 1
+            remark = f"task {task} on {node}: {reasons[task]}"
+            progress.first_remark = progress.first_remark or remark
+        self.store.add_reasons(reasons)
         self.store.add_results(results)
         plain = (f"{it.task} {it.status} {it.seconds:.3f} {node}\n" for it in results)
         self._add_text("results", "".join(plain).encode())
@@ -253,10 +272,17 @@ class Ledger:
 
     @contextlib.contextmanager
     def _change(self, *engines: Engine) -> Iterator[None]:
+        if self._is_stale:
+            self.refresh()
+            raise OSError(errno.EAGAIN, "the task list had to be read again; repeat the request")
+        has_begun = False
         try:
             with self.store.transaction():
+                has_begun = True
                 yield
                 self.store.save(self.progress, engines)
         except Exception:
-            self.progress, self.engines = self.store.load()
+            self._is_stale = has_begun
+            with contextlib.suppress(OSError):
+                self.refresh()
             raise

@@ -3,16 +3,26 @@
 import asyncio
 import contextlib
 import errno
+from collections.abc import Callable
+from functools import cached_property, partial
 
 from uemfs.jobs.job import Job
 from uemfs.jobs.settings import require_no_command
+from uemfs.jobs.tasks.connections import Connections
+from uemfs.jobs.tasks.dropping import Dropper
 from uemfs.jobs.tasks.foreman import Foreman
 from uemfs.jobs.tasks.ledger import Ledger
+from uemfs.jobs.tasks.patience import Patience
+from uemfs.jobs.tasks.state import Damage
 from uemfs.jobs.tasks.store import Store
 from uemfs.model import events
 from uemfs.peer.concurrency import Changes
+from uemfs.peer.messages.node import Stream
 
-_REST_AFTER_S = 2.0  # a list that does not run keeps its database open no longer
+_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+
+_connections = Connections()  # descriptors are the process's, and so is this
+_recovering = asyncio.Lock()
 
 
 class TaskList:
@@ -23,19 +33,16 @@ class TaskList:
         self._ledger: Ledger | None = None
         self._foreman: Foreman | None = None
         self._working: asyncio.Task[None] | None = None
-        self._resting: asyncio.TimerHandle | None = None
         self.changes = Changes()
-        self.dropped: dict[str, int] = {}  # how much of each stream nodes were told to drop
 
     @property
     def ledger(self) -> Ledger:
         if self.job.is_erased:
             raise OSError(errno.ENOENT, f"{self.job.id} has been released")
         if self._ledger is None:
-            self._ledger = Ledger(self._store())
+            self._ledger = Ledger(self._store)
             self.job.task_counts = self._ledger.counts
-        if not self._resting and not self._foreman:
-            self._resting = asyncio.get_running_loop().call_later(_REST_AFTER_S, self._rest)
+        self._ledger.refresh()
         return self._ledger
 
     def write(self, data: bytes, apart: bool) -> int:
@@ -65,17 +72,21 @@ class TaskList:
 
     def end(self, size: int = 0) -> None:
         """`size` is how much its writer has tried to write."""
-        if self._state.is_list and not self._state.outcome and not self.ledger.progress.ended:
-            is_short = self.ledger.accepted < size
-            self.ledger.end_list("its list is cut short, since a write failed" if is_short else "")
-            self._changed()
+        try:
+            self._end(size)
+        except OSError:  # a shell ignores what `close` returns, so it would wait for ever
+            self.job.tasks.start(self._patiently(partial(self._end, size)))
+            raise
+
+    def drop(self, stream: Stream, read: int = 0) -> None:
+        """All before `read` has reached its reader."""
+        if self._state.settings.transient:
+            self._droppers[stream].drop(self.ledger, read)
 
     def recover(self) -> None:
         if self._state.is_list:
-            try:
-                self.job.task_counts = self.ledger.counts
-            except OSError as error:
-                self.job.doom("lost", str(error.strerror), final=True)
+            self.job.task_counts = self._counts
+            self.job.tasks.start(self._recover())
 
     def begin_run(self) -> None:
         state = self._state
@@ -87,41 +98,93 @@ class TaskList:
         if self._working:
             await self._working
             self._working = None
-        if self._state.is_list and self._ledger:
-            ledger = self.ledger
-            progress = ledger.progress
-            self.job.record(events.Tallied(ledger.counts(), progress.is_settled, progress.failure))
+        if self._state.is_list:
+            await self._await_turn()
+            await self._patiently(self._tally)
 
     def close(self) -> None:
         """Wake its readers, and let go of the database."""
         self.changes.notify()
-        if self._ledger:
-            self._ledger.close()
+        if self._state.is_list:
+            _connections.forget(self._disconnect)
+            self._disconnect()
 
     def delete(self) -> None:
         self.close()
-        if self._state.is_list:
-            self._store().delete()
+        if self._state.is_list:  # unlinking a large file takes long
+            asyncio.get_running_loop().run_in_executor(None, self._store.delete)
+
+    def _end(self, size: int) -> None:
+        if self._state.is_list and not self._state.outcome and not self.ledger.progress.ended:
+            is_short = self.ledger.accepted < size
+            self.ledger.end_list("its list is cut short, since a write failed" if is_short else "")
+            self._changed()
+
+    async def _recover(self) -> None:
+        """Find damage now, and not only when the job's turn comes."""
+        await self._await_turn()
+        try:
+            self.ledger.refresh()
+        except Damage as damage:
+            self.job.doom("lost", str(damage.strerror), final=True)
+        except OSError:
+            return  # its next use tries again
+
+    async def _await_turn(self) -> None:
+        """Thousands of lists may be about to read their databases, so they go one by one."""
+        if not self._ledger:
+            async with _recovering:
+                await asyncio.sleep(0)
+
+    def _counts(self) -> dict[str, int]:
+        with contextlib.suppress(OSError):
+            return self.ledger.counts()
+        return {}
+
+    def _tally(self) -> None:
+        ledger = self.ledger
+        progress = ledger.progress
+        self.job.record(events.Tallied(ledger.counts(), progress.is_settled, progress.failure))
 
     async def _work(self) -> None:
-        assert self._state.run
+        await self._await_turn()
         try:
-            self._foreman = Foreman(self.job, self._state.run, self.ledger, self.changes.notify)
-            await self._foreman.work()
-        except OSError as error:
-            self.job.doom("lost", str(error.strerror), final=True)
+            await Patience(self.job).repeat(self._oversee)
         finally:
             self._foreman = None
+            self.close()
+
+    async def _oversee(self) -> None:
+        assert self._state.run
+        self._foreman = Foreman(self.job, self._state.run, self.ledger, self._on_booked)
+        await self._foreman.work()
+
+    async def _patiently(self, step: Callable[[], None]) -> None:
+        async def attempt() -> None:
+            step()
+
+        await Patience(self.job).repeat(attempt)
 
     def _changed(self) -> None:
         self.changes.notify()
         if self._foreman:
             self._foreman.deal()
 
-    def _rest(self) -> None:
-        self._resting = None
-        if self._ledger and not self._foreman:
-            self._ledger.close()
+    def _on_booked(self) -> None:
+        self.changes.notify()
+        if self.ledger.has_new_gaps:  # no reader will come for those
+            self.ledger.has_new_gaps = False
+            for stream in _STREAMS:
+                self.drop(stream)
 
+    @cached_property
+    def _droppers(self) -> dict[Stream, Dropper]:
+        return {stream: Dropper(self.job, stream) for stream in _STREAMS}
+
+    @cached_property
     def _store(self) -> Store:
-        return Store(self.job.house.directory / "tasks" / f"{self.job.id}.db")
+        path = self.job.house.directory / "tasks" / f"{self.job.id}.db"
+        return Store(path, lambda: _connections.use(self._disconnect, bool(self._foreman)))
+
+    def _disconnect(self) -> None:
+        (self._ledger or self._store).close()

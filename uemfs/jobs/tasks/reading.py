@@ -8,9 +8,8 @@ from uemfs.jobs.tasks.ledger import PIECE_BYTES
 from uemfs.jobs.tasks.listing import TaskList
 from uemfs.model.describe import text_of
 from uemfs.model.units import format_number
-from uemfs.peer.concurrency import quietly
 from uemfs.peer.messages.home import GetPieces, Piece, Pieces
-from uemfs.peer.messages.node import Chunk, DropOutput, Member, Stream
+from uemfs.peer.messages.node import Chunk, Stream
 from uemfs.peer.messages.tasks import ReadTasks
 
 _MAX_READ_BYTES = 1 << 20
@@ -44,18 +43,19 @@ def task_info(tasks: TaskList, task: int) -> dict[str, str]:
     info = {"kind": "task", "job": job.id, "index": str(task)}
     info |= {"state": "skipped" if job.state.outcome else "waiting"}
     info |= {"command": text_of(ledger.command(task))}
-    info |= dict.fromkeys(("nodes", "attempt", "started", "ended", "exit"), "")
+    info |= dict.fromkeys(("nodes", "attempt", "started", "ended", "exit", "reason"), "")
     if result := ledger.store.result(task):
         info["state"], info["exit"] = "failed" if result.status else "done", str(result.status)
         info["nodes"], info["attempt"] = (
             ledger.engines[result.engine].member.node,
             str(result.tries),
         )
+        info["reason"] = ledger.store.reason(task)
         if result.started:
             info["started"] = format_number(result.started)
             info["ended"] = format_number(result.started + result.seconds)
     for engine in ledger.engines:
-        if task in list(engine.drawn)[: engine.slots]:
+        if task in engine.drawn and task in list(engine.drawn)[: engine.slots]:
             info |= {"state": "running", "nodes": engine.member.node}
             info["attempt"] = str(engine.drawn[task] + 1)
     return info
@@ -69,8 +69,7 @@ async def pieces(tasks: TaskList, request: GetPieces) -> Pieces:
         found, size = _pieces_of_task(tasks, task, stream, offset or 0)
     else:
         if request.follow and offset is not None:
-            if tasks.job.state.settings.transient:
-                _drop(tasks, stream, offset)
+            tasks.drop(stream, offset)
             await _until(tasks, lambda: tasks.ledger.size(stream) > offset)
         found, size = tasks.ledger.pieces(stream, offset or 0), tasks.ledger.size(stream)
     return Pieces([] if offset is None else found, size, tasks.job.state.lost_nodes)
@@ -87,19 +86,6 @@ def _pieces_of_task(
         at: min(PIECE_BYTES, size - at) for at in range(offset, size, PIECE_BYTES)[:_MAX_PIECES]
     }
     return [Piece(member, start + at, start + at + n, at, n) for at, n in sizes.items()], size
-
-
-def _drop(tasks: TaskList, stream: Stream, before: int) -> None:
-    job, position = tasks.job, tasks.dropped.get(stream, 0)
-    ends: dict[Member, int] = {}
-    while read := [
-        it for it in tasks.ledger.pieces(stream, position) if it.position + it.size <= before
-    ]:
-        ends |= {piece.member: piece.end for piece in read}
-        position = tasks.dropped[stream] = read[-1].position + read[-1].size
-    for member, end in ends.items():
-        call = job.house.mesh.call(member.node, DropOutput(member, stream, end), job.owner)
-        job.tasks.start(quietly(call))
 
 
 async def _until(tasks: TaskList, condition: Callable[[], object]) -> None:

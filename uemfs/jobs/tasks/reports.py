@@ -1,8 +1,8 @@
 """What a task engine reports. `uemfs.node.shepherd.engine` describes the other end."""
 
-import errno
-
 import msgspec
+
+from uemfs.jobs.tasks.state import Damage
 
 
 class _Report(msgspec.Struct, array_like=True, tag=str.lower):
@@ -21,6 +21,7 @@ class Ran(_Report):
     stdout_size: int
     stderr_size: int
     interrupted: bool  # the engine had been told to end
+    reason: str = ""  # what its status does not say
 
 
 class Returned(_Report):
@@ -42,4 +43,4 @@ def whole_reports(data: bytes) -> tuple[list[Report], int]:
     try:
         return _DECODER.decode_lines(data[:size]), size
     except msgspec.DecodeError as error:
-        raise OSError(errno.EBADMSG, f"a node's report of its tasks is damaged: {error}") from None
+        raise Damage(f"a node's report of its tasks is damaged: {error}") from None

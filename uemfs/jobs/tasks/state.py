@@ -1,5 +1,6 @@
 """How far a task list has come. These are stored: add fields with defaults, and rename nothing."""
 
+import errno
 from typing import NamedTuple
 
 import msgspec
@@ -7,6 +8,13 @@ import msgspec
 from uemfs.peer.messages.node import Member, Stream
 
 Tries = dict[int, int]  # tasks, each with how often it has failed or been lost
+
+
+class Damage(OSError):
+    """A list cannot go on. Any other error, such as a full disk, may pass."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(errno.EIO, cause)
 
 
 class Engine(msgspec.Struct):
@@ -24,6 +32,9 @@ class Engine(msgspec.Struct):
     pace_s: float = 0.0  # how long its recent tasks took
     recalling: bool = False
     closed: bool = False
+
+    def end_of(self, stream: Stream) -> int:
+        return self.stdout_end if stream == "stdout" else self.stderr_end
 
     @property
     def idle(self) -> int:
@@ -45,6 +56,9 @@ class Progress(msgspec.Struct):
     done: int = 0
     failed: int = 0
     first_failure: str = ""
+    remarked: int = 0  # tasks that succeeded, and yet have a reason
+    first_remark: str = ""
+    loss: str = ""  # why an engine first took tasks with it
     sizes: dict[str, int] = {}  # of each text and each merged stream
     failures_listed: int = 0  # the text `failed` covers the tasks before this one
 
@@ -61,6 +75,13 @@ class Progress(msgspec.Struct):
         """Why the list has not succeeded, if it cannot."""
         failed = f"{self.failed} of {self.total} tasks failed, first {self.first_failure}"
         return "; ".join(filter(None, (failed if self.failed else "", self.fault)))
+
+    @property
+    def remark(self) -> str:
+        """What else its user should know."""
+        others = f" (and {self.remarked - 1} more)" if self.remarked > 1 else ""
+        loss = "" if self.loss.partition(": ")[2] in self.first_failure else self.loss
+        return "; ".join(filter(None, (loss, self.first_remark + others)))
 
 
 class Result(NamedTuple):

@@ -1,17 +1,20 @@
 """One task list's own SQLite database, which keeps its size out of the daemon's memory."""
 
 import contextlib
+import errno
+import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from uemfs.jobs.tasks.state import Engine, Progress, Result
-from uemfs.store.database import as_os_error, format_of, pack
+from uemfs.jobs.tasks.state import Damage, Engine, Progress, Result
+from uemfs.store.database import format_of, pack
 
 FORMAT = 1
+MAX_PIECES = 256  # in one answer
 
 _SCHEMA = f"""
 BEGIN;
@@ -28,15 +31,20 @@ CREATE TABLE results (task INTEGER PRIMARY KEY, {", ".join(Result._fields[1:])})
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# Made when it is first needed. Few tasks have a reason, and earlier releases need not know.
+_REASONS = "CREATE TABLE IF NOT EXISTS reasons (task INTEGER PRIMARY KEY, reason TEXT)"
 _ADD_RESULT = f"INSERT INTO results VALUES ({', '.join('?' * len(Result._fields))})"
-_MAX_PIECES = 256
+_PASSING = (
+    *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_NOMEM),
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM),
+)
 
 
 class Store:
     """Opens itself when it is used, also after `close`."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, on_use: Callable[[], None] = lambda: None) -> None:
+        self._path, self._on_use = path, on_use
         self._sqlite: sqlite3.Connection | None = None
 
     def close(self) -> None:
@@ -100,7 +108,7 @@ class Store:
             " AND position + size > ?2 ORDER BY position LIMIT ?3",
             stream,
             offset,
-            _MAX_PIECES,
+            MAX_PIECES,
         )
 
     def add_results(self, results: list[Result]) -> None:
@@ -110,6 +118,18 @@ class Store:
     def result(self, task: int) -> Result | None:
         rows = self._rows("SELECT * FROM results WHERE task = ?", task)
         return Result(*rows[0]) if rows else None
+
+    def add_reasons(self, reasons: dict[int, str]) -> None:
+        if reasons:
+            with self._opened() as sqlite:
+                sqlite.execute(_REASONS)
+                sqlite.executemany("INSERT INTO reasons VALUES (?, ?)", reasons.items())
+
+    def reason(self, task: int) -> str:
+        if not self._rows("SELECT 1 FROM sqlite_master WHERE name = 'reasons'"):
+            return ""
+        rows = self._rows("SELECT reason FROM reasons WHERE task = ?", task)
+        return rows[0][0] if rows else ""
 
     def successes(self, start: int, end: int) -> set[int]:
         sql = "SELECT task FROM results WHERE task >= ? AND task < ? AND status = 0"
@@ -121,11 +141,24 @@ class Store:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
+        self._on_use()
         try:
             self._sqlite = self._sqlite or self._open()
             yield self._sqlite
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            raise as_os_error(error, f"the task list in {self._path}") from None
+            raise self._os_error(error) from None
+
+    def _os_error(self, error: Exception) -> OSError:
+        what, code = f"the task list in {self._path}", getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code not in _PASSING:
+            return Damage(f"{what}: {error}")
+        if code == sqlite3.SQLITE_FULL:
+            return OSError(errno.ENOSPC, f"the disk that holds {what} is full")
+        try:  # SQLite does not say why
+            os.close(os.open(self._path.parent, os.O_RDONLY))
+        except OSError as cause:
+            return OSError(cause.errno, f"{what}: {cause.strerror}")
+        return OSError(errno.EIO, f"{what}: {error}")
 
     def _open(self) -> sqlite3.Connection:
         self._path.parent.mkdir(exist_ok=True, mode=0o700)
@@ -137,7 +170,11 @@ class Store:
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF;"
                 " PRAGMA journal_mode = WAL"
             )
-            if not format_of(sqlite, self._path, FORMAT):
+            try:
+                found = format_of(sqlite, self._path, FORMAT)
+            except OSError as error:
+                raise Damage(str(error.strerror)) from None
+            if not found:
                 sqlite.executescript(_SCHEMA)
             sqlite.execute("PRAGMA synchronous = NORMAL")
             on_error.pop_all()

@@ -1,0 +1,55 @@
+"""Letting nodes drop the output of a transient list: what has been read, and what never will be.
+
+The output of a run that is repeated stays between the pieces, and counts against the quota.
+"""
+
+import asyncio
+import errno
+
+from uemfs.jobs.job import Job
+from uemfs.jobs.tasks.ledger import Ledger
+from uemfs.jobs.tasks.store import MAX_PIECES
+from uemfs.peer.concurrency import RETRY_S
+from uemfs.peer.messages.node import DropOutput, Member, Stream
+
+
+class Dropper:
+    """Of one stream."""
+
+    def __init__(self, job: Job, stream: Stream) -> None:
+        self._job, self._stream = job, stream
+        self._read = 0  # of the merged stream
+        self._wanted: dict[Member, int] = {}
+        self._telling: set[Member] = set()
+
+    def drop(self, ledger: Ledger, read: int = 0) -> None:
+        """All before `read` has reached its reader."""
+        self._read = max(self._read, read)
+        unread = ledger.pieces(self._stream, self._read)
+        ends = {piece.member: piece.start for piece in reversed(unread)}
+        if len(unread) < MAX_PIECES:  # so the other engines have nothing unread
+            ends = {it.member: it.end_of(self._stream) for it in ledger.engines} | ends
+        for member, end in ends.items():
+            if end > self._wanted.get(member, 0):
+                self._wanted[member] = end
+                if member not in self._telling:
+                    self._telling.add(member)
+                    self._job.tasks.start(self._tell(member))
+
+    async def _tell(self, member: Member) -> None:
+        """An engine at its quota reports nothing more, so it must hear this."""
+        job, told = self._job, 0
+        while (end := self._wanted[member]) > told:
+            try:
+                request = DropOutput(member, self._stream, end)
+                await job.house.mesh.call(member.node, request, job.owner)
+                told = end
+            except OSError as error:
+                if error.errno != errno.EHOSTDOWN or not self._is_running(member):
+                    break
+                await asyncio.sleep(RETRY_S)
+        self._telling.discard(member)
+
+    def _is_running(self, member: Member) -> bool:
+        run = self._job.state.run
+        return bool(run and run.placed.ticket == member.ticket and member.rank not in run.outcomes)
