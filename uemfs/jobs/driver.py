@@ -7,8 +7,10 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
+from uemfs.jobs.absence import Absences
 from uemfs.jobs.job import Job
 from uemfs.jobs.placing import place
 from uemfs.jobs.tasks.listing import TaskList
@@ -16,25 +18,34 @@ from uemfs.model import events
 from uemfs.model.job import Run
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
 from uemfs.model.units import format_number
+from uemfs.peer import uptime
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.node import Kill, Start
+from uemfs.peer.messages.registry import Fetch
+from uemfs.peer.requests import TOP
 
 QUEUE_IDLE_FACTOR = 10  # a job from `queue/` holds nothing, so it may wait longer for a command
 DISK_RETRY_S = 1.0
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # of a daemon's own, which pass
+_STORE_FAULTS = (errno.ENOSPC, errno.EIO, *_SHORTAGES)
 
 log = logging.getLogger(__name__)
 
 
 class Driver:
-    def __init__(self, job: Job, on_start: Callable[[], None], tasks: TaskList) -> None:
+    def __init__(
+        self, job: Job, on_start: Callable[[], None], tasks: TaskList, absences: Absences
+    ) -> None:
         self._job, self._state, self._mesh = job, job.state, job.house.mesh
         self._times = job.house.times
-        self._on_start, self._tasks = on_start, tasks
+        self._on_start, self._tasks, self._absences = on_start, tasks, absences
+        self._due: dict[str, float] = {}  # when each silent node was found able to report
 
     async def run(self) -> None:
-        self._tasks.recover()
         while not self._state.outcome:
             try:
+                self._tasks.recover()
                 await self._attempt()
                 await self._tasks.end_run()
                 self._conclude()
@@ -45,7 +56,8 @@ class Driver:
     async def _attempt(self) -> None:
         job, state = self._job, self._state
         job.statuses, job.is_launched, job.start_fault = {}, False, None
-        job.heard = dict.fromkeys(state.run.placed.nodes if state.run else (), time.monotonic())
+        job.is_start_dated = False
+        job.heard = dict.fromkeys(state.run.placed.nodes if state.run else (), uptime.now())
         await self._await_command()
         if not state.run and not state.doom:
             await self._place()
@@ -63,10 +75,12 @@ class Driver:
         try:
             await place(self._job, wait=True)
         except OSError as error:
+            if error.errno in _STORE_FAULTS:
+                raise
             self._job.doom("failed", f"it cannot be placed: {error.strerror}", final=True)
         if run := self._state.run:
             await self._job.house.store.safeguard.secure(self._job.number)
-            self._job.heard = dict.fromkeys(run.placed.nodes, time.monotonic())
+            self._job.heard = dict.fromkeys(run.placed.nodes, uptime.now())
             # How many `cpus=all` is was unknown when the settings were made.
             if shortage := self._state.settings.shortage(run.placed.amounts["cpus"]):
                 self._job.doom("failed", f"procs and threads: {shortage}", final=True)
@@ -75,23 +89,27 @@ class Driver:
         job, state, run = self._job, self._state, self._state.run
         idle_s = self._times.idle_release_s * (1 if run else QUEUE_IDLE_FACTOR)
         limit_s = (run.placed.time_s if run else None) or math.inf
-        in_use_at, in_use = time.monotonic(), False
+        ends = time.monotonic() + limit_s - (time.time() - run.placed_at) if run else math.inf
+        in_use_at, in_use = uptime.now(), False
         while not state.has_command and not state.doom:
-            now, was_in_use = time.monotonic(), in_use
+            if absent := await self._absent():
+                return job.doom("lost", next(iter(absent.values())), final=True)
+            if state.has_command or state.doom:
+                break
+            now, was_in_use = uptime.now(), in_use
             in_use = state.held or any(status.has_inner for status in job.statuses.values())
             if in_use or was_in_use:
                 in_use_at = now
-            time_left_s = limit_s - (time.time() - run.placed_at) if run else math.inf
+            time_left_s = ends - time.monotonic()
             idle_left_s = math.inf if in_use else in_use_at + idle_s - now
-            if absent := self._absent(now):
-                job.doom("lost", self._why_lost(absent[0]), final=True)
-            elif time_left_s <= 0:
+            if time_left_s <= 0:
                 job.doom("timeout", f"its time limit of {format_number(limit_s)} s ran out", True)
             elif idle_left_s <= 0:
                 job.doom("killed", f"it had no command for {format_number(idle_s)} s", final=True)
                 job.record(events.Released())
             else:
-                await job.next_changes(min(time_left_s, idle_left_s, self._patience_left_s(now)))
+                await job.next_changes(min(time_left_s, idle_left_s, self._patience_left_s()))
+        return None
 
     async def _supervise(self, run: Run) -> None:
         job, state = self._job, self._state
@@ -100,8 +118,8 @@ class Driver:
         while not run.is_over:
             busy = run.unfinished()
             job.heard = {node: job.heard[node] for node in busy}
-            for node in self._absent(time.monotonic()):
-                self._write_off(run, node, Outcome("lost", LOST, self._why_lost(node)))
+            for node, why in (await self._absent()).items():
+                self._write_off(run, node, Outcome("lost", LOST, why))
             self._judge(run)
             for node in [node for node, status in job.statuses.items() if status.unstarted]:
                 del job.statuses[node]  # a restart may have undone what it had been asked
@@ -116,7 +134,7 @@ class Driver:
                 if todo:
                     await job.next_changes(RETRY_S)
             elif not run.is_over:
-                await job.next_changes(self._patience_left_s(time.monotonic()))
+                await job.next_changes(self._patience_left_s())
         self._judge(run)
 
     async def _start(self, run: Run, nodes: set[str]) -> set[str]:
@@ -134,17 +152,27 @@ class Driver:
             tuple(state.splices),
         )
         answers = await self._mesh.scatter(nodes, request, job.owner)
+        for node in await self._unknown(answers):
+            del answers[node]
         for node, answer in answers.items():
             if not isinstance(answer, OSError):
-                job.heard[node] = time.monotonic()
+                job.heard[node] = uptime.now()
             elif answer.errno == errno.ENOENT:
                 self._write_off(run, node, Outcome("lost", LOST, str(answer.strerror)))
-            elif answer.errno != errno.EHOSTDOWN:
+            elif not _is_away(answer):
                 reason, number = f"{node} cannot start it: {answer.strerror}", answer.errno or 0
                 self._write_off(run, node, Outcome("failed", NOT_RUNNABLE, reason, number))
             if answer and not isinstance(answer, OSError):
                 job.start_fault = next(iter(answer.values()))
         return {node for node, answer in answers.items() if not _is_away(answer)}
+
+    async def _unknown(self, answers: Mapping[str, object]) -> set[str]:
+        """Those whose ENOENT is from a registry that they have yet to join."""
+        names = {node for node, it in answers.items() if isinstance(it, FileNotFoundError)}
+        if names:
+            with suppress(OSError):
+                names -= {it.name for it in await self._mesh.call(TOP, Fetch(list(names)))}
+        return names
 
     async def _kill(self, run: Run, nodes: set[str]) -> set[str]:
         answers = await self._mesh.scatter(nodes, Kill(run.placed.ticket), self._job.owner)
@@ -175,25 +203,43 @@ class Driver:
             log.info("%s will run again: %s", job.id, outcome.reason)
             job.record(events.Retried(outcome.reason))
         else:
-            job.record(events.Ended(outcome))
+            job.record(events.Ended(outcome), run.ended_at if (run := self._state.run) else None)
             level = logging.DEBUG if outcome.state == "done" else logging.INFO
             log.log(
                 level, "%s of %s is %s: %s", job.id, job.owner.user, outcome.state, outcome.reason
             )
 
-    def _absent(self, now: float) -> list[str]:
-        latest = now - self._times.lost_after_s
-        return [node for node, heard in self._job.heard.items() if heard <= latest]
+    async def _absent(self) -> dict[str, str]:
+        """The nodes that are to be given up, each with the reason."""
+        latest = uptime.now() - self._times.lost_after_s
+        silent = [node for node, heard in self._job.heard.items() if heard <= latest]
+        reasons = await asyncio.gather(*map(self._why_lost, silent)) if silent else []
+        return {node: why for node, why in zip(silent, reasons, strict=True) if why}
 
-    def _patience_left_s(self, now: float) -> float:
+    async def _why_lost(self, node: str) -> str:
+        """Empty if it is not, after all."""
+        job, heard = self._job, self._job.heard[node]
+        if heard == -math.inf:
+            return job.why_given_up or f"an admin gave up the node {node}"
+        finding = await self._absences.check(node, job.id)
+        if job.heard[node] != heard:
+            return ""
+        if finding == "away":
+            return f"the node {node} was away for {format_number(self._times.lost_after_s)} s"
+        # One that has the job may only just have come back, or have just an earlier run of it.
+        if finding == "lacks the job" or (
+            finding == "has the job" and self._due.get(node) == heard
+        ):
+            return f"the node {node} has lost its record of it"
+        job.heard[node] = uptime.now()
+        if finding == "has the job":
+            self._due[node] = job.heard[node]
+        return ""
+
+    def _patience_left_s(self) -> float:
         earliest = min(self._job.heard.values(), default=math.inf)
-        return max(0.01, earliest + self._times.lost_after_s - now)
-
-    def _why_lost(self, node: str) -> str:
-        if self._job.heard[node] == -math.inf:
-            return self._job.why_given_up or f"an admin gave up the node {node}"
-        return f"the node {node} was away for {format_number(self._times.lost_after_s)} s"
+        return max(0.01, earliest + self._times.lost_after_s - uptime.now())
 
 
 def _is_away(answer: object) -> bool:
-    return isinstance(answer, OSError) and answer.errno == errno.EHOSTDOWN
+    return isinstance(answer, OSError) and answer.errno in (errno.EHOSTDOWN, *_SHORTAGES)

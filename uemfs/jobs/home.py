@@ -9,6 +9,7 @@ from collections import Counter, OrderedDict
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
+from uemfs.jobs.absence import Absences
 from uemfs.jobs.driver import Driver
 from uemfs.jobs.inputs import Inputs
 from uemfs.jobs.job import Household, Job
@@ -53,6 +54,7 @@ class Home:
         self.active: dict[int, Resident] = {}
         self.desk = Desk(house.mesh)
         self._profile = profile
+        self._absences = Absences(house.mesh, house.is_cut_off, house.times.lost_after_s)
         self._recent: OrderedDict[int, Resident] = OrderedDict()
         self._known: WeakValueDictionary[int, Resident] = WeakValueDictionary()
         self._counts: Counter[str] = Counter()
@@ -87,6 +89,7 @@ class Home:
         """From here on, clients that go do not take their jobs with them."""
         self._is_stopping = True
         await self._tasks.close()
+        await self._absences.close()
         for resident in list(self._known.values()):
             await resident.job.tasks.close()
 
@@ -197,7 +200,8 @@ class Home:
         self._idle[job.state.user].discard(job)
 
     async def _drive(self, resident: Resident) -> None:
-        await Driver(resident.job, resident.inputs.begin_run, resident.task_list).run()
+        on_start = resident.inputs.begin_run
+        await Driver(resident.job, on_start, resident.task_list, self._absences).run()
         resident.task_list.close()
         self._dismiss(resident)
         resident.inputs.delete()

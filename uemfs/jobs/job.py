@@ -27,7 +27,7 @@ PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
 
 _PRIVATE = (
     *(events.Inherited, events.Configured, events.Exported, events.Spliced),
-    *(events.Unenforced, events.Tallied, events.Fenced),
+    *(events.Unenforced, events.Tallied, events.Fenced, events.Preceded, events.Delayed),
 )
 
 
@@ -51,6 +51,8 @@ class Household:
     spool_quota: int
     announce: Callable[[dict[str, Any], dict[str, Any] | None], None]  # an event, and history
     archive: Callable[[dict[str, Any]], None]  # a line of the trace
+    is_cut_off: Callable[[], bool] = bool  # from the registry that it had above it
+    has_providers: bool = False
 
 
 class Job:
@@ -66,9 +68,10 @@ class Job:
         self.placing: Ticket | None = None
         self.stop_placing: Callable[[], None] | None = None
         self.statuses: dict[str, Status] = {}  # the last from each node of this run
-        self.heard: dict[str, float] = {}  # when, on the monotonic clock
+        self.heard: dict[str, float] = {}  # when, on the clock of `uptime`
         self.why_given_up = ""  # a node of this run, if not by an admin
         self.is_launched = False  # each node of this run has been asked to start it
+        self.is_start_dated = False  # its node has said when this run began
         self.start_fault: Outcome | None = None  # of a member that could not start
         self.task_counts: Callable[[], dict[str, int]] = dict
         self.live = Live()
@@ -99,15 +102,18 @@ class Job:
             job.doom("lost", "its stored record is damaged", final=True)
         return job
 
-    def record(self, event: Event) -> None:
-        """Store the event and then act on it. Raises OSError, and then nothing has changed."""
+    def record(self, event: Event, at: float | None = None) -> None:
+        """Store the event and then act on it. Raises OSError, and then nothing has changed.
+
+        `at` is when it happened, if that was before the home learnt of it.
+        """
         if self.is_erased:
             raise OSError(errno.ENOENT, f"{self.id} has been released; see `history`")
         if isinstance(event, events.Ended) and (last_words := self.live.reported()):
-            self.record(events.Tagged({**last_words}))
+            self.record(events.Tagged({**last_words}), at)
         if isinstance(event, events.Retried):
             self.live = Live()
-        at = time.time()
+        at = at or time.time()
         self.house.store.append(
             self.number, self._last_seq + 1, at, event, self._summary(event, at)
         )
@@ -158,11 +164,16 @@ class Job:
         after = copy.copy(self.state)  # events at or after the end replace fields, and change none
         after.apply(event, at)
         unfinished = after.held or after.released
-        return Summary(after.user, unfinished, after.ended_at, describe.job_info(after))
+        # `retention` counts from when the end was learnt, or a long outage would use it up.
+        learnt_at = max(at, time.time()) if isinstance(event, events.Ended) else None
+        return Summary(after.user, unfinished, learnt_at, describe.job_info(after))
 
     def _apply(self, event: Event, at: float) -> dict[str, Any] | None:
         self.state.apply(event, at)
         self.edits += isinstance(event, (*_PRIVATE, events.Tagged))
+        if isinstance(event, events.Delayed) and self.state.started:
+            started = next(it for it in reversed(self.lines) if it["event"] == "started")
+            started["time"] = round(at, 3)
         if isinstance(event, _PRIVATE):
             return None
         self.lines.append(describe.event_line(self.state, event, at, self.state.state))

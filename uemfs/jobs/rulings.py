@@ -2,9 +2,15 @@
 
 import time
 
+from msgspec.structs import replace
+
 from uemfs.jobs.job import Job
 from uemfs.model import events
+from uemfs.model.job import Run
+from uemfs.peer import uptime
 from uemfs.peer.messages.home import Ruling, Status
+
+PROMPT_S = 1.0  # what is reported sooner than this after it happened is not dated back
 
 
 def rule(job: Job, node: str, status: Status) -> Ruling:
@@ -15,22 +21,48 @@ def rule(job: Job, node: str, status: Status) -> Ruling:
         return "discard"
     if state.outcome or not run or run.placed.ticket != ticket:
         return "kill"
+    if node in job.heard:
+        job.heard[node] = uptime.now()
+    if uptime.has_just_resumed():
+        return "wait"  # its durations may be stale, so have it sent again
     own_ranks = run.ranks_on(node)
     job.live.readings |= {it: status.readings[it] for it in status.readings if it in own_ranks}
-    status.readings = {}  # which are no news to the driver
-    if job.statuses.get(node) != status:
-        job.statuses[node] = status
+    news = replace(status, readings={}, started_ago_s=None, ended_ago_s={})
+    if job.statuses.get(node) != news:
+        job.statuses[node] = news
         job.changes.notify()
-    if node in job.heard:
-        job.heard[node] = time.monotonic()
-    if status.evicted:
-        job.doom("lost", status.revoked, preempted=status.preempted)
-    elif status.revoked:
-        job.doom("killed", status.revoked, final=not status.preempted, preempted=status.preempted)
+    if status.revoked:
+        _note_revocation(job, run, status)
     if set(status.unenforced) - state.unenforced:
         job.record(events.Unenforced(status.unenforced))
+    _note_start(job, run, status)
     for rank, outcome in status.outcomes.items():
-        if 0 <= rank < run.size and run.node_of(rank) == node and rank not in run.outcomes:
-            job.record(events.Exited(rank, outcome))
+        if rank in own_ranks and rank not in run.outcomes:
+            job.record(events.Exited(rank, outcome), _dated(run, status.ended_ago_s.get(rank, 0)))
     was_given_up = state.is_list and not run.unfinished_on(node) and node in state.lost_nodes
     return "kill" if state.doom or was_given_up else "keep"
+
+
+def _note_revocation(job: Job, run: Run, status: Status) -> None:
+    state = job.state
+    never_ran = not state.started or len(run.placed.nodes) == 1
+    if status.evicted:
+        job.doom("lost", status.revoked, preempted=status.preempted)
+    elif status.preempted or (status.lapsed and never_ran and state.birth.mode == "queue"):
+        job.doom("killed", status.revoked, preempted=True)  # so it is queued again
+    else:
+        job.doom("killed", status.revoked, final=True)
+
+
+def _note_start(job: Job, run: Run, status: Status) -> None:
+    """A group has started once any member has, so this is for a job with one node."""
+    ago_s, is_alone = status.started_ago_s, len(run.placed.nodes) == 1
+    if ago_s is None or not is_alone or not run.started_at or run.outcomes or job.is_start_dated:
+        return
+    if (began := time.time() - max(ago_s, 0)) > run.started_at + PROMPT_S:
+        job.record(events.Delayed(), began)
+    job.is_start_dated = True
+
+
+def _dated(run: Run, ago_s: float) -> float | None:
+    return max(time.time() - ago_s, run.started_at or 0) if ago_s > PROMPT_S else None

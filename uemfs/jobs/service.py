@@ -23,6 +23,7 @@ from uemfs.peer.messages.tasks import EndTasks, ReadTasks, WriteTasks
 
 MAX_REPORT_INTERVAL_S = 10.0
 REPORTS_BEFORE_LOST = 5
+EVENTS_BYTES = 1 << 20  # in one answer
 
 
 class JobService:
@@ -86,6 +87,12 @@ class JobService:
             await self._home.release(resident, f"released by {caller.user or 'an admin'}")
         elif command.verb == "eof" and job.state.is_list:
             caller.require_owner(job.id, job.state.user)
+            if request.part.rank is not None:
+                raise OSError(
+                    errno.EINVAL,
+                    f"a member of a task list has no input; write `eof` to proc/{job.id}/ctl"
+                    " to end the whole list",
+                )
             resident.task_list.end()
         elif command.verb == "hold":
             raise OSError(errno.EINVAL, "`hold` takes the job's ctl, opened to read and write")
@@ -110,7 +117,12 @@ class JobService:
         await job.changes.until(
             lambda: len(job.lines) > first or job.state.outcome or job.is_erased
         )
-        return list(map(json_line, job.lines[first:]))
+        lines: list[bytes] = []
+        size = 0
+        while size < EVENTS_BYTES and first + len(lines) < len(job.lines):
+            lines.append(json_line(job.lines[first + len(lines)]))
+            size += len(lines[-1])
+        return lines
 
     async def _write_input(self, request: messages.WriteInput, origin: Origin) -> None:
         resident = self._resident(request.part)

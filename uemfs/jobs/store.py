@@ -23,6 +23,10 @@ _TABLES = (
     "CREATE TABLE IF NOT EXISTS pieces (number INTEGER, stream TEXT, stop INTEGER, piece BLOB,"
     " PRIMARY KEY (number, stream, stop)) WITHOUT ROWID",
 )
+_SUMMARISE = (
+    "INSERT OR REPLACE INTO jobs VALUES"
+    " (?1, ?2, ?3, coalesce(?4, (SELECT ended FROM jobs WHERE number = ?1)), ?5)"
+)
 
 
 class Summary(msgspec.Struct):
@@ -30,7 +34,7 @@ class Summary(msgspec.Struct):
 
     user: str
     held: bool
-    ended: float | None = None
+    ended: float | None = None  # None leaves it as it was
     info: dict[str, str] | None = None
 
 
@@ -61,7 +65,7 @@ class JobStore:
         statements = [("INSERT INTO events VALUES (?, ?, ?, ?)", (number, seq, at, pack(event)))]
         if summary:
             row = number, summary.user, summary.held, summary.ended, pack(summary.info)
-            statements.append(("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?)", row))
+            statements.append((_SUMMARISE, row))
         self.database.write_all(statements)
 
     def events(self, number: int, name: str) -> list[tuple[int, float, Event | None]]:

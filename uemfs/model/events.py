@@ -111,6 +111,12 @@ class Queued(_Event, frozen=True):
     cleared: bool = True
 
 
+class Preceded(_Event, frozen=True):
+    """One of the jobs that it comes after has succeeded."""
+
+    job: str
+
+
 class Placed(_Event, frozen=True):
     ticket: Ticket
     nodes: tuple[str, ...]
@@ -123,6 +129,10 @@ class Placed(_Event, frozen=True):
 
 class Started(_Event, frozen=True):
     pass
+
+
+class Delayed(_Event, frozen=True):
+    """Its node was away when it was started, so it began only at the time of this event."""
 
 
 class Exited(_Event, frozen=True):
@@ -185,8 +195,10 @@ Event = (
     | Listed
     | Tallied
     | Queued
+    | Preceded
     | Placed
     | Started
+    | Delayed
     | Exited
     | Unenforced
     | Stopped

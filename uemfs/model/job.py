@@ -23,6 +23,7 @@ class Run:
     placed: Placed
     placed_at: float
     started_at: float | None = None
+    exited_at: float | None = None  # the latest of its members
     procs: int = 1  # members on each node
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     fences: int = 0  # that its MPI ranks have passed
@@ -35,6 +36,10 @@ class Run:
     @property
     def is_over(self) -> bool:
         return len(self.outcomes) == self.size
+
+    @property
+    def ended_at(self) -> float | None:
+        return self.exited_at if self.is_over else None
 
     def node_of(self, rank: int) -> str:
         return self.placed.nodes[rank // self.procs]
@@ -77,6 +82,7 @@ class JobState:
     splices: list[Splice] = field(default_factory=list)
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
+    preceded_by: frozenset[str] = frozenset()  # those of `after=` that have succeeded
     run: Run | None = None
     earlier_runs: list[Run] = field(default_factory=list)
     retried: str = ""  # why, the last time
@@ -175,12 +181,15 @@ class JobState:
                 self.tally = event
             case events.Queued():
                 self.queued = event
+            case events.Preceded(other):
+                self.preceded_by |= {other}
             case events.Placed():
                 self.run = Run(event, at, procs=self.members_per_node)
-            case events.Started() if self.run:
+            case events.Started() | events.Delayed() if self.run:
                 self.run.started_at = at
             case events.Exited(rank, outcome) if self.run:
                 self.run.outcomes[rank] = outcome
+                self.run.exited_at = max(self.run.exited_at or at, at)
             case events.Unenforced(limits):
                 self.unenforced = self.unenforced.union(limits)
             case events.Stopped() | events.Continued():
@@ -243,8 +252,11 @@ class JobState:
     def _gravest(self) -> tuple[Ending, str]:
         assert self.run
         outcomes = self.run.outcomes
-        rank = max(
-            sorted(outcomes), key=lambda it: (_GRAVITY.index(outcomes[it].state), outcomes[it].exit)
-        )
+
+        def gravity(rank: int) -> tuple[int, int, bool]:
+            outcome = outcomes[rank]
+            return _GRAVITY.index(outcome.state), outcome.exit, bool(outcome.reason)
+
+        rank = max(sorted(outcomes), key=gravity)
         state = outcomes[rank].state
-        return state, "" if state == "done" else self.blame(rank)
+        return state, "" if state == "done" and not outcomes[rank].reason else self.blame(rank)

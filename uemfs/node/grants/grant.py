@@ -28,6 +28,8 @@ class Deed(msgspec.Struct, omit_defaults=True):
     preempted: bool = False
     malleable: bool = False  # then `cpus` may overlap with those of other malleable grants
     evicted: bool = False
+    lapsed: bool = False  # it was revoked because its lease ran out
+    started_at: float | None = None  # Unix time
 
 
 @dataclass(eq=False)
@@ -35,7 +37,7 @@ class Grant:
     deed: Deed
     submitted: float = 0.0  # its job, on the monotonic clock
     in_group: bool = False
-    lease_ends: float = NEVER
+    lease_ends: float = NEVER  # on the clock of `uptime`
     processes: dict[int, Process] = field(default_factory=dict)
     pinned: dict[int, tuple[int, ...]] = field(default_factory=dict)  # real CPUs now, by rank
     readings: dict[int, Reading] = field(default_factory=dict)  # by rank

@@ -17,6 +17,7 @@ from uemfs.node.grants.launcher import Launcher
 from uemfs.node.grants.ledger import Ledger
 from uemfs.node.running.process import Process
 from uemfs.node.running.runner import Runner
+from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.peer.messages.node import Member, Offer, Reserve, Start
 from uemfs.peer.requests import Caller
@@ -92,7 +93,14 @@ class Members:
         return Offer(grant.deed.amounts)
 
     def renew(self, grant: Grant) -> None:
-        grant.lease_ends = NEVER if grant.started else time.monotonic() + self._lease_s
+        grant.lease_ends = NEVER if grant.started else uptime.now() + self._lease_s
+
+    def check_lease(self, grant: Grant) -> None:
+        if self.ledger.inside(grant):  # jobs run in it
+            self.renew(grant)
+        elif uptime.now() > grant.lease_ends and not grant.closing:
+            grant.deed.lapsed = True
+            self.revoke(grant, "its home was away for too long before it started")
 
     async def start(self, request: Start, caller: Caller) -> dict[int, Outcome]:
         grant = await self.find(request.ticket, caller, or_admin=False)
@@ -167,7 +175,8 @@ class Members:
 
     def _record_start(self, grant: Grant, request: Start) -> None:
         deed = grant.deed
-        deed.ranks, deed.ends_at = self._launcher.ranks(request), time.time() + deed.want.time_s
+        deed.ranks, deed.started_at = self._launcher.ranks(request), time.time()
+        deed.ends_at = deed.started_at + deed.want.time_s
         deed.malleable |= request.settings.malleable and self.ledger.may_lend(deed.want)
         try:
             self.deeds.save(deed)

@@ -94,8 +94,7 @@ class Reports:
             if is_all:
                 home.all_due = min(home.all_due, time.monotonic() + again_in_s)
             for grant in grants:
-                if time.monotonic() > grant.lease_ends:
-                    self._members.revoke(grant, "its home was away for too long before it started")
+                self._members.check_lease(grant)
                 if not self._is_open(grant):
                     home.grants.discard(grant)
 
@@ -116,11 +115,22 @@ class Reports:
         # When a home hears that all has ended, the resources must be free already.
         outcomes = {} if grant.is_spent and not grant.freed else grant.outcomes
         outcomes = {rank: grant.processes[rank].with_line_ends(it) for rank, it in outcomes.items()}
-        blocked = {rank: it.blocked for rank, it in grant.processes.items() if it.blocked}
-        has_inner = bool(self._members.ledger.inside(grant))
-        revoked = grant.deed.revoked, grant.deed.preempted
-        facts = outcomes, blocked, has_inner, self._unenforced, *revoked
-        return Status(grant.ticket, *facts, not grant.started, grant.readings, grant.deed.evicted)
+        deed, now = grant.deed, time.time()
+        return Status(
+            grant.ticket,
+            outcomes,
+            blocked={rank: it.blocked for rank, it in grant.processes.items() if it.blocked},
+            has_inner=bool(self._members.ledger.inside(grant)),
+            unenforced=self._unenforced,
+            revoked=deed.revoked,
+            preempted=deed.preempted,
+            unstarted=not grant.started,
+            readings=grant.readings,
+            evicted=deed.evicted,
+            lapsed=deed.lapsed,
+            started_ago_s=now - deed.started_at if grant.started and deed.started_at else None,
+            ended_ago_s={rank: now - grant.processes[rank].ended_at for rank in outcomes},
+        )
 
     def _obey(self, grant: Grant, was_freed: bool, ruling: Ruling) -> None:
         if ruling == "discard":

@@ -116,6 +116,9 @@ class Status(msgspec.Struct, omit_defaults=True):
     unstarted: bool = False
     readings: dict[int, Reading] = {}  # by rank
     evicted: bool = False  # it was taken back because the node must go
+    lapsed: bool = False  # or because its lease ran out
+    started_ago_s: float | None = None
+    ended_ago_s: dict[int, float] = {}  # by rank
 
 
 # What a node is to do with a reservation: `wait` neither renews its lease nor ends it.
