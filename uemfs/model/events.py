@@ -103,6 +103,7 @@ class Tallied(_Event, frozen=True):
     counts: dict[str, int]
     settled: bool  # the list has ended, and every task has its result
     failure: str = ""
+    remark: str = ""  # what else belongs in the job's reason, such as processes that were killed
 
 
 class Queued(_Event, frozen=True):

@@ -223,6 +223,7 @@ class JobState:
         if tally := self.tally:  # a list is judged by its tasks, unless something cut it short
             if tally.settled and not self.doom:
                 state, reason = "failed" if tally.failure else "done", tally.failure
+                reason = "; ".join(filter(None, (reason, tally.remark)))
             if state == "done" or (state == "failed" and tally.failure):
                 status = int(state == "failed")
         return Outcome(
