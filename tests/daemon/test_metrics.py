@@ -25,8 +25,8 @@ def samples(text):
 
 
 def test_every_server_can_be_read_from_any_other(cluster):
-    cluster.start("exec sleep 60", on="name=b/cpus=3", via="b")
-    cluster.start("exec true", on="gpus=9", via="b", directory="queue")
+    cluster.start("exec sleep 60", on="name=b/cpus=3", home="b")
+    cluster.start("exec true", on="gpus=9", home="b", directory="queue")
     seen = samples(cluster.read("nodes/b/metrics", via="a"))
     assert seen["uem_server_info b node root"] == seen["uem_node_state b up"] == 1
     assert (seen["uem_cpus reserved"], seen["uem_cpus free"]) == (3, 1)
@@ -41,7 +41,7 @@ def test_every_server_can_be_read_from_any_other(cluster):
 def test_ended_jobs_are_counted(cluster):
     before = samples(cluster.read("nodes/c/metrics"))
     for command in "true", "false", "false":
-        cluster.wait(cluster.start(f"exec {command}", via="c"), via="c")
+        cluster.wait(cluster.start(f"exec {command}", home="c"), via="c")
     after = samples(cluster.read("nodes/c/metrics"))
     grown = {key: value - before.get(key, 0) for key, value in after.items()}
     assert (grown["uem_jobs_ended_total done"], grown["uem_jobs_ended_total failed"]) == (1, 2)

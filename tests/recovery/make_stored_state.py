@@ -52,7 +52,7 @@ def fill(site):
     site.start("env WORD=queued", "retry 1", "sh echo $WORD", on="gate=open", directory="queue")
     running = site.start("sh echo begun; cat", on="name=a")
     eventually(lambda: site.read(f"proc/{running}/log/stdout"))
-    assert site.wait(site.start("sh echo at home", on="name=a", via="a")) == 0
+    assert site.wait(site.start("sh echo at home", on="name=a", home="a")) == 0
 
     site.write("nodes/a/ctl", "tag shelf=top\n")
     site.write("nodes/b/ctl", "drain new fans\nreserve daemon 2200-01-01T00:00Z +1d\n")

@@ -65,8 +65,8 @@ def _events_so_far(site, job):
 
 def test_a_long_absence_of_the_home_costs_only_reservations_that_had_not_started(hasty_site):
     site = hasty_site
-    job = Marked(site, on="name=a", via="b").exec().running()
-    allocated = Marked(site, on="name=a", via="b")
+    job = Marked(site, on="name=a", home="b").exec().running()
+    allocated = Marked(site, on="name=a", home="b")
     site.kill("b")
     site.await_info("nodes/a", cpus_free=7)
     bring_back(site, "b")
@@ -104,8 +104,8 @@ def test_forget_gives_up_a_node_at_once(site):
 
 @pytest.mark.parametrize("node_is_away", [False, True])
 def test_forget_ends_the_jobs_of_a_home(site, node_is_away):
-    ended = Marked(site, on="name=a", via="b").open_gate().exec()
-    job = Marked(site, on="name=a", via="b").exec().running()
+    ended = Marked(site, on="name=a", home="b").open_gate().exec()
+    job = Marked(site, on="name=a", home="b").exec().running()
     assert site.wait(ended.id) == 7
     for name in "ba" if node_is_away else "b":
         take_away(site, name)

@@ -25,13 +25,13 @@ sys.stdin.read()
     [("root", "root"), ("root", "a"), ("a", "a"), ("b", "root"), ("b", "b"), ("b", "root a b")],
 )
 def test_jobs_at_every_stage_run_once_and_keep_their_output(site, home, victims):
-    here = {"on": "name=a", "via": home}
+    here = {"on": "name=a", "home": home}
     ended = Marked(site, **here).open_gate().exec()
     assert site.wait(ended.id) == 7
     allocated = Marked(site, **here)
     running, ending = (Marked(site, **here).exec().running() for _ in range(2))
     unplaced = Marked(site, **here, directory="queue")
-    queued = Marked(site, on="name=a/cpus=7", via=home, directory="queue").exec()
+    queued = Marked(site, on="name=a/cpus=7", home=home, directory="queue").exec()
     site.await_info(queued.path, state="queued")
     before = site.info(ended.path)
 
@@ -134,7 +134,7 @@ def test_a_held_job_waits_for_its_client_but_not_for_ever(site):
 
 
 def test_a_node_serves_its_members_while_their_home_is_away(site):
-    job, other = (Marked(site, on="name=a", via="b").exec().running() for _ in range(2))
+    job, other = (Marked(site, on="name=a", home="b").exec().running() for _ in range(2))
     take_away(site, "b")
     with pytest.raises(OSError, match="b is down") as caught:
         site.write(f"{job.path}/ctl", "kill\n")

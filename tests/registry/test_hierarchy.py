@@ -42,7 +42,7 @@ def nodes_of(cluster, job, via="root"):
 def test_the_lowest_registry_that_can_serve_a_job_places_it(cluster):
     jobs = [cluster.start(on="cpus=all", via="d", directory="cloud") for _ in range(3)]
     assert [nodes_of(cluster, job) for job in jobs] == ["c", "d", "a"]
-    assert all(job.startswith("d.") for job in jobs)
+    assert all(job.startswith("root.") for job in jobs)
 
 
 def test_a_servers_own_clone_stays_on_or_beneath_it(cluster):

@@ -59,7 +59,7 @@ def test_a_list_goes_on_in_the_middle_of_a_line_after_a_restart(cluster):
 
 
 def test_a_list_that_lost_a_write_does_not_pass_for_done(cluster):
-    job = cluster.start(on="name=b", via="a")
+    job = cluster.start(on="name=b", home="a")
     with (
         closing(Session(cluster.socket())) as session,
         session.open(f"proc/{job}/tasks", os.O_WRONLY) as file,

@@ -66,7 +66,7 @@ def test_events_threads_and_cpus_outlast_the_job_and_the_registry(site):
 
 
 def test_a_job_that_ends_while_the_top_is_away_is_sent_up_later(site):
-    job, rack = site.start("exec cat", on="name=a", via="a"), site.info(via="a")["parent"]
+    job, rack = site.start("exec cat", on="name=a", home="a"), site.info(via="a")["parent"]
     site.kill("root")
     site.await_info("", via=rack, parent="")
     site.write(f"proc/{job}/ctl", "eof\n", via="a")

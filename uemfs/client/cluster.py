@@ -70,7 +70,7 @@ class Cluster:
         It sees the directories in `export` live, and copies of the paths in `stage`.
         """
         on, files = with_files(argv, on, export, stage)
-        with self.allocate(on) as job:
+        with hold(self._session, "wait", on) as job:
             no_input = [] if input else [["stdin", os.devnull]]
             start(job, argv, [["transient"], *no_input, *files])
             feeding = in_background(lambda: offer(job, input)) if input else None
@@ -99,13 +99,13 @@ class Cluster:
         }
         given = [(verb, word) for verb, word in settings.items() if word is not None]
         # Held until it has its command, so that a refusal leaves nothing behind.
-        with hold(self._session, "queue", on) as job:
+        with hold(self._session, "queue", on, lasting=True) as job:
             start(job, argv, given, then=command("detach"))
         return job
 
     def allocate(self, terms: str = "", *, wait: bool = True) -> Job:
         """A held job with no command yet. Without `wait`, ENOENT if too few nodes are free."""
-        return hold(self._session, "wait" if wait else "cloud", terms)
+        return hold(self._session, "wait" if wait else "cloud", terms, lasting=True)
 
     def shortfall(self, terms: str) -> str:
         """Why the known nodes could never satisfy the terms, or "" if they could."""

@@ -115,10 +115,13 @@ class Job:
         return f"proc/{self.id}/{name}"
 
 
-def hold(session: Session, directory: str, terms: str) -> Job:
-    """A new held job from `cloud`, `wait` or `queue`, which will start as this process would."""
-    preamble = own_caller_command()
-    handle = Clone(session, join(directory, terms, "clone"), os.O_RDWR)
+def hold(session: Session, directory: str, terms: str, lasting: bool = False) -> Job:
+    """A new held job from `cloud`, `wait` or `queue`, which will start as this process would.
+
+    Its home is the session's server, unless it may be detached and so needs a lasting one.
+    """
+    preamble, flags = own_caller_command(), os.O_RDWR if lasting else os.O_RDWR | os.O_APPEND
+    handle = Clone(session, join(directory, terms, "clone"), flags)
     job = Job(session, handle.job_id)
     job._handle, job._preamble = handle, preamble
     return job

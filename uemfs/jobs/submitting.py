@@ -1,0 +1,164 @@
+"""Finding a home for the job of a client that is attached here, and holding the job there.
+
+A job may outlive its submitter, and this server too. So its home is the highest registry in reach
+that will have it. Registries are never provided.
+"""
+
+import errno
+import itertools
+import math
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from uemfs.model.events import Submitted
+from uemfs.model.names import home_of
+from uemfs.peer import uptime
+from uemfs.peer.concurrency import PATIENCE_S, Changes, Tasks, patiently, quietly
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.submitting import CloneJob, HoldJob, LetGo
+from uemfs.peer.requests import Caller
+
+PROVIDED_PATIENCE_S = 30.0  # a job whose home is a provided node cannot outlast it
+NEWS_S = 1.0  # for the word that a registry above has gone
+
+_DECLINED = errno.EOPNOTSUPP, errno.EACCES  # it is too old, or a certificate leaves the user out
+
+
+class Lineage(Protocol):
+    ancestors: list[tuple[str, tuple[str, ...]]]
+    on_lineage: list[Callable[[], None]]
+
+    @property
+    def is_node(self) -> bool: ...
+
+    @property
+    def is_cut_off(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Hold:
+    """One open handle's claim on a job."""
+
+    caller: Caller
+    token: str
+    home: str
+
+
+class Submitter:
+    def __init__(self, mesh: Mesh, lineage: Lineage, is_provided: bool) -> None:
+        self._mesh, self._lineage = mesh, lineage
+        self._patience_s = PROVIDED_PATIENCE_S if is_provided else PATIENCE_S
+        self._tokens = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
+        self._kept: dict[Hold, tuple[str, Callable[[], object]]] = {}  # the job; how to stop
+        self._moves, self._moved_at = 0, uptime.now()
+        self._changes = Changes()
+        self._tasks = Tasks()
+        self._is_stopping = False
+        lineage.on_lineage.append(self._moved)
+
+    @property
+    def jobs(self) -> set[str]:
+        """Those of other homes that are held through this server."""
+        return {job for job, _ in self._kept.values()}
+
+    async def close(self) -> None:
+        """From here on, clients that go do not take their jobs with them."""
+        self._is_stopping = True
+        await self._tasks.close()
+
+    async def clone(self, birth: Submitted, caller: Caller, here: bool) -> tuple[str, Hold | None]:
+        """The id of a new job, and if that is held, the hold on it."""
+        token, lineage, me = next(self._tokens), self._lineage, self._mesh.name
+        while not here:
+            if lineage.is_node:  # its parent may only be restarting
+                left_s = self._moved_at + self._patience_s - uptime.now()
+                await self._changes.until(lambda: not lineage.is_cut_off, left_s)
+            moves = self._moves
+            try:
+                if made := await self._clone_above(birth, caller, token):
+                    return made
+                break
+            except OSError as error:
+                if error.errno != errno.EHOSTDOWN or not await self._has_moved(moves):
+                    raise
+        return await self._clone_at(birth, Hold(caller, token, me))
+
+    async def hold(self, job: str, caller: Caller) -> Hold:
+        hold = Hold(caller, next(self._tokens), home_of(job))
+        await patiently(lambda: self._mesh.call(hold.home, HoldJob(job, hold.token), caller))
+        self._keep(job, hold)
+        return hold
+
+    async def let_go(self, hold: Hold) -> None:
+        if hold in self._kept:
+            self._kept.pop(hold)[1]()
+        if self._is_stopping:
+            return
+        try:
+            await self._mesh.call(hold.home, LetGo(hold.token), hold.caller)
+        except OSError as error:
+            if error.errno == errno.EHOSTDOWN:
+                self._let_go_later(hold)
+            elif hold.home == self._mesh.name:
+                raise
+
+    async def _clone_above(
+        self, birth: Submitted, caller: Caller, token: str
+    ) -> tuple[str, Hold | None] | None:
+        lineage = self._lineage
+        above = [] if lineage.is_cut_off else [name for name, _ in lineage.ancestors]
+        for home in reversed(above):
+            near = above[0] if lineage.is_node else self._mesh.name
+            sent = replace(birth, near=near) if near != home else birth
+            try:
+                return await self._clone_at(sent, Hold(caller, token, home))
+            except OSError as error:
+                if error.errno not in _DECLINED:
+                    raise
+        return None
+
+    async def _clone_at(self, birth: Submitted, hold: Hold) -> tuple[str, Hold | None]:
+        try:
+            job = await self._mesh.call(hold.home, CloneJob(birth, hold.token), hold.caller)
+        except BaseException as error:
+            if birth.held and not isinstance(error, OSError):  # its answer may have been on the way
+                self._let_go_later(hold)
+            raise
+        if not birth.held:
+            return job, None
+        self._keep(job, hold)
+        return job, hold
+
+    def _keep(self, job: str, hold: Hold) -> None:
+        """Another home knows of the hold by a call that stays open, and that outlasts restarts."""
+
+        async def keep() -> None:
+            request = HoldJob(job, hold.token, stay=True)
+            await quietly(
+                patiently(lambda: self._mesh.call(hold.home, request, hold.caller), math.inf)
+            )
+            self._kept.pop(hold, None)
+
+        if hold.home != self._mesh.name:
+            self._kept[hold] = job, self._tasks.start(keep()).cancel
+
+    def _let_go_later(self, hold: Hold) -> None:
+        async def let_go() -> None:
+            await self._mesh.call(hold.home, LetGo(hold.token), hold.caller)
+
+        async def insist() -> None:
+            await quietly(patiently(let_go, math.inf))
+
+        if not self._is_stopping:
+            self._tasks.start(insist())
+
+    async def _has_moved(self, moves: int) -> bool:
+        return await self._changes.until(lambda: self._moves != moves, NEWS_S)
+
+    def _moved(self) -> None:
+        self._moves, self._moved_at = self._moves + 1, uptime.now()
+        self._changes.notify()
