@@ -12,6 +12,7 @@ import os
 
 from uemfs.ninep import calls, codec
 from uemfs.ninep.channel import POLL_S, Channel
+from uemfs.ninep.incomplete import Incomplete
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     Interrupted: TypeAlias = Callable[[], bool] | None
 
 ANSWER_TIMEOUT_S = 10.0  # for what a live server answers at once: version, attach and flush
-_MODE_AND_SIZE = 0x201
+_MODE_AND_SIZE = codec.GET_MODE | codec.GET_SIZE
 
 
 class Stat(tuple[int, int]):
@@ -111,10 +112,14 @@ class Root:
         self._fid = fid
 
     def stat(self, path: str) -> Stat:
-        fid = self._connection._channel.new_fid()
-        attributes = self._walk_and(path, fid, _getattr(fid), None)
-        self._connection._post(calls.clunk(fid))
-        return _stat(attributes)
+        return _stat(self._attributes(path, _MODE_AND_SIZE))
+
+    def mode(self, path: str) -> int:
+        return _stat(self._attributes(path, codec.GET_MODE)).mode
+
+    def measure(self, path: str) -> tuple[int, int | None]:
+        """The mode and true size, for which the server may have to make the content."""
+        return _measured(self._attributes(path, codec.BASIC_ATTRIBUTES))
 
     def open(self, path: str, flags: int, interrupted: Interrupted = None) -> OpenFile:
         fid = self._connection._channel.new_fid()
@@ -122,7 +127,7 @@ class Root:
         return OpenFile(self._connection, fid, max_io)
 
     def listdir(self, path: str) -> list[tuple[str, int]]:
-        """The name and mode of each entry."""
+        """The name and mode of each entry. Raises Incomplete if only some could be had."""
         directory = self.open(path, os.O_RDONLY | os.O_DIRECTORY)
         entries: list[tuple[str, int]] = []
         try:
@@ -131,6 +136,10 @@ class Root:
                 while at < len(data):
                     (mode, name), at = codec.NATIVE_ENTRY.unpack(data, at)
                     entries.append((name, mode))
+        except OSError as error:
+            if not entries or isinstance(error, ConnectionError):
+                raise
+            raise Incomplete(error.errno, error.strerror, entries) from None
         finally:
             directory.abandon()
         return entries
@@ -153,6 +162,12 @@ class Root:
             file.close()
         finally:
             file.abandon()
+
+    def _attributes(self, path: str, mask: int) -> Fields:
+        fid = self._connection._channel.new_fid()
+        attributes = self._walk_and(path, fid, _getattr(fid, mask), None)
+        self._connection._post(calls.clunk(fid))
+        return attributes
 
     def _walk_and(self, path: str, fid: int, then: Message, interrupted: Interrupted) -> Fields:
         """One round trip: the server holds the second request until the walk is over."""
@@ -196,7 +211,12 @@ class OpenFile:
         return self.read(0, self.max_io)
 
     def size(self) -> int:
-        return _stat(self._connection._call(_getattr(self._open_fid()))).size
+        return _stat(self._connection._call(_getattr(self._open_fid(), _MODE_AND_SIZE))).size
+
+    def measure(self) -> int | None:
+        """How much this open gives in all, if that is known."""
+        message = _getattr(self._open_fid(), codec.BASIC_ATTRIBUTES)
+        return _measured(self._connection._call(message))[1]
 
     def close(self) -> None:
         """Wait until the server has closed it, and raise what that raised."""
@@ -220,8 +240,13 @@ class OpenFile:
         return self._fid
 
 
-def _getattr(fid: int) -> Message:
-    return codec.TGETATTR, (fid, _MODE_AND_SIZE)
+def _getattr(fid: int, mask: int) -> Message:
+    return codec.TGETATTR, (fid, mask)
+
+
+def _measured(attributes: Fields) -> tuple[int, int | None]:
+    mode, size = _stat(attributes)
+    return mode, size if attributes[0] & codec.GET_SIZE else None
 
 
 def _stat(attributes: Fields) -> Stat:

@@ -159,7 +159,8 @@ def walk(root: int, fid: int, path: str) -> Message:
 def open_file(fid: int, flags: int) -> Message:
     append = codec.LINUX_APPEND if flags & os.O_APPEND else 0
     directory = codec.LINUX_DIRECTORY if flags & os.O_DIRECTORY else 0
-    return codec.TLOPEN, (fid, flags & codec.ACCESS_MASK | append | directory)
+    passive = codec.LINUX_NO_FOLLOW if flags & os.O_NOFOLLOW else 0
+    return codec.TLOPEN, (fid, flags & codec.ACCESS_MASK | append | directory | passive)
 
 
 def clunk(fid: int) -> Message:

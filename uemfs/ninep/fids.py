@@ -13,11 +13,12 @@ from uemfs.ninep.files import Access, Entry, File, Handle, Mount
 class Place:
     """A file and the way that led to it, which gives `..` its meaning."""
 
-    __slots__ = ("file", "mount", "parent", "path", "qid")
+    __slots__ = ("file", "handle", "mount", "parent", "path", "qid")
 
     def __init__(self, mount: Mount, file: File, parent: "Place | None" = None, name: str = ""):
         self.mount = mount
         self.file = file
+        self.handle: Handle | None = None  # its latest open, by any fid that is here
         self.parent = parent
         self.path: tuple[str, ...] = (*parent.path, name) if parent else ()
         self.qid: bytes = records.qid(parent.qid if parent else b"", name, file.mode)
@@ -50,22 +51,31 @@ class Place:
             raise OSError(errno.EACCES, f"{self.path[-1]} can only be read")
         if access.read and not self.file.mode & stat.S_IRUSR:
             raise OSError(errno.EACCES, "this file cannot be read")
+        if access.passive and self.file.allocates:  # as for a link, which `grep -r` passes over
+            raise OSError(errno.ELOOP, "opening this file makes a job, so O_NOFOLLOW is refused")
+
+    async def measure(self, handle: Handle | None) -> int | None:
+        size = await handle.own_size() if handle else None
+        return await self.file.measure() if size is None else size
 
 
 class Listing:
     """A directory as it was when a fid read it from the start."""
 
-    __slots__ = ("entries", "next_byte", "next_index")
+    __slots__ = ("entries", "error", "next_byte", "next_index")
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], error: OSError | None = None) -> None:
+        self.error = error  # why some are missing; it takes the place of the end
         self.entries = tuple(entries)
         self.next_index = 0
         self.next_byte = 0
 
     def read(self, start: int, count: int, encode: Callable[[Entry, int], bytes]) -> bytes:
         """As many whole entries as fit. `encode` also gets the index of the entry after."""
+        if self.error and start >= len(self.entries):
+            raise OSError(self.error.errno, self.error.strerror)
         pieces = []
-        for index in range(start, len(self.entries)):
+        for index in range(start, len(self.entries))[: limits.ENTRIES_PER_REPLY]:
             piece = encode(self.entries[index], index + 1)
             count -= len(piece)
             if count < 0:
@@ -108,6 +118,7 @@ class Request:
         self.since = time.monotonic()
         self.fid: Fid | None = None
         self.place: Place | None = None  # none: nobody to tell of a refusal
+        self.is_reported = True  # if it is refused
         self.name: str | None = None  # being looked up in `place`
         self.flushes: list[int] = []  # the tags of the Tflushes that wait for it
         self._cancelled = False

@@ -7,7 +7,7 @@ overlap, and a flushed request is cancelled: a cancelled call must leave nothing
 import errno
 import stat
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 DIRECTORY = stat.S_IFDIR | 0o555
@@ -18,11 +18,17 @@ READ_WRITE = stat.S_IFREG | 0o666
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """How a file is opened. `append` tells a shell's `>>` from its `>`."""
+    """How a file is opened. `append` tells a shell's `>>` from its `>`.
+
+    `passive` is a reader's O_NOFOLLOW, with which programs open the files that they find in a
+    directory. Such a reader must consume nothing.
+    """
 
     read: bool = False
     write: bool = False
     append: bool = False
+    append_is_guessed: bool = field(default=False, compare=False)  # 9P2000 has no flag for it
+    passive: bool = False
 
 
 class Entry(NamedTuple):
@@ -41,6 +47,10 @@ class Handle:
         """Take all of `data`. Writes to one handle arrive one at a time, in order."""
         raise OSError(errno.EACCES, "this file cannot be written")
 
+    async def own_size(self) -> int | None:
+        """Only if this open has content of its own, which may differ from the file's."""
+        return None
+
     async def close(self, orderly: bool) -> None:
         """Called once. `orderly` is false when the client vanished instead of closing."""
 
@@ -50,6 +60,7 @@ class File:
 
     mode: int = READABLE
     waits_for: str = "an answer"  # what a blocked request on this file is waiting for
+    allocates: bool = False  # when it is opened
 
     async def walk(self, name: str) -> "File":
         raise OSError(errno.ENOTDIR, "this is not a directory")
@@ -58,7 +69,12 @@ class File:
         raise OSError(errno.ENOTDIR, "this is not a directory")
 
     async def size(self) -> int:
+        """For our own clients, which may keep the answer. 0 if it is costly or must not be kept."""
         return 0
+
+    async def measure(self) -> int | None:
+        """For programs that trust stat(2): what a read to the end would give, if that is known."""
+        return await self.size()
 
     async def open(self, access: Access) -> Handle:
         raise OSError(errno.EISDIR, "this is a directory")

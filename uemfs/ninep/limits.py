@@ -14,3 +14,5 @@ MAX_PROMISED_BYTES = 128 << 20
 SHORT_READ_BYTES = 16 << 10
 ATTACH_TIMEOUT_S = 30.0
 MESSAGES_PER_TURN = 32  # then the other connections have theirs
+MEASURE_S = 1.0  # after which a stat gives no size
+ENTRIES_PER_REPLY = 4096  # more would hold up the other connections

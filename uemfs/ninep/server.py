@@ -262,7 +262,8 @@ class _Connection(asyncio.Protocol):
             if not request.flushes:
                 result = OSError(errno.EBADF, "the file was closed while this request waited")
         except Exception as error:
-            result = report(request.place, request.action, request.path, error)
+            place = request.place if request.is_reported else None
+            result = report(place, request.action, request.path, error)
         request.leave()
         self._finish(session, request, result)
 

@@ -5,14 +5,17 @@ A handler takes the request and its fields, and returns the fields of the reply.
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import logging
+import stat
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from uemfs.ninep import codec, limits, records
 from uemfs.ninep.fids import Fid, Listing, Place, Request
-from uemfs.ninep.files import Access, Attach, Entry, Mount
+from uemfs.ninep.files import Access, Attach, Entry, Handle, Mount
+from uemfs.ninep.incomplete import Incomplete
 
 if TYPE_CHECKING:
     from uemfs.ninep.codec import Fields
@@ -63,6 +66,8 @@ class Session:
     async def _close(self, fid: Fid) -> None:
         await fid.settle()
         if fid.handle:
+            if fid.place.handle is fid.handle:
+                fid.place.handle = None
             await fid.handle.close(orderly=not self.ended)
 
     def _find(self, number: int) -> Fid:
@@ -73,6 +78,8 @@ class Session:
     def _use(self, request: Request, number: int) -> Fid:
         fid = self._find(number)
         request.use(fid)
+        if fid.access and fid.access.passive:
+            request.is_reported = False
         if request.ahead >= limits.MAX_REQUESTS:
             raise OSError(
                 errno.EDQUOT,
@@ -152,12 +159,13 @@ class Session:
             if fid.access:
                 raise OSError(errno.EBADF, f"fid {number} is already open")
             access = self._access(flags)
+            request.is_reported = not access.passive  # or a walk would crowd out real mistakes
             place = fid.place if name == "." else await self._existing(request, fid.place, name)
             place.permit(access)
             if not place.is_directory:
                 if flags & codec.LINUX_DIRECTORY:
                     raise OSError(errno.ENOTDIR, "this is not a directory")
-                fid.handle = await place.file.open(access)
+                fid.handle = place.handle = await _open(place, access)
             fid.place, fid.access = place, access
         return place.qid, self._max_io
 
@@ -170,7 +178,9 @@ class Session:
             append = not flags & codec.PLAIN_TRUNCATE
         mode = flags & codec.ACCESS_MASK
         write = mode in (codec.WRITE_ONLY, codec.READ_AND_WRITE)
-        return Access(read=mode != codec.WRITE_ONLY, write=write, append=write and append)
+        passive = bool(flags & codec.LINUX_NO_FOLLOW) and not write
+        is_guessed = self.dialect is codec.PLAIN
+        return Access(mode != codec.WRITE_ONLY, write, write and append, is_guessed, passive)
 
     async def _existing(self, request: Request, directory: Place, name: str) -> Place:
         request.name = name
@@ -220,7 +230,10 @@ class Session:
     async def _listing(self, fid: Fid, offset: int) -> Listing:
         if offset == 0 or fid.listing is None:
             await self._room()
-            fid.listing = Listing(await fid.place.file.entries())
+            try:
+                fid.listing = Listing(await fid.place.file.entries())
+            except Incomplete as error:
+                fid.listing = Listing(error.found, error)
         await self._room()
         return fid.listing
 
@@ -285,13 +298,22 @@ class Session:
         await self.clunk(request, number)
         raise _fixed_tree()
 
-    async def stat(self, request: Request, number: int, *_: int) -> Fields:
-        place = (await self._arrived(request, number)).place
-        size, mode, user = await place.file.size(), place.file.mode, place.mount.user
+    async def stat(self, request: Request, number: int, mask: int = 0) -> Fields:
+        fid = await self._arrived(request, number)
+        place, native = fid.place, self.dialect is codec.NATIVE
+        size: int | None
+        if native and not mask & codec.GET_BLOCKS:
+            size = await place.file.size() if mask & codec.GET_SIZE else 0
+        else:
+            size = await (place.measure(fid.handle) if fid.handle else _measure_unopened(place))
+        mode, user = place.file.mode, place.mount.user
+        if size is None:
+            mode &= ~stat.S_IROTH  # or GNU tar would store it as empty without opening it
         if self.dialect is not codec.PLAIN:
-            return records.linux_attributes(place.qid, mode, size, user)
+            valid, *attributes = records.linux_attributes(place.qid, mode, size or 0, user)
+            return (valid & ~codec.GET_SIZE if native and size is None else valid, *attributes)
         name = place.path[-1] if place.path else "/"
-        return (records.plain_stat(place.qid, name, mode, size, user),)
+        return (records.plain_stat(place.qid, name, mode, size or 0, user),)
 
     async def wstat(self, request: Request, number: int, record: bytes) -> Fields:
         return _change(self._use(request, number).place, *records.plain_change(record))
@@ -311,6 +333,26 @@ class Session:
     async def unsupported(self, _: Request, number: int, *__: object) -> Fields:
         self._find(number)  # not reported: `ls -l` asks this of every file
         raise OSError(errno.EOPNOTSUPP, "this tree has no extended attributes or links")
+
+
+async def _open(place: Place, access: Access) -> Handle:
+    handle = await place.file.open(access)
+    try:
+        if access.passive and await place.measure(handle) is None:
+            raise OSError(errno.EAGAIN, "this file cannot be copied whole yet; `cat` waits for it")
+    except BaseException:
+        await handle.close(orderly=False)
+        raise
+    return handle
+
+
+async def _measure_unopened(place: Place) -> int | None:
+    """For `ls -l`, which must not wait. Linux's fstat also comes by the fid that an open cloned."""
+    try:
+        async with asyncio.timeout(limits.MEASURE_S):
+            return await place.measure(place.handle)
+    except TimeoutError:
+        return None
 
 
 def _always(*reply: object) -> Callable[..., Awaitable[Fields]]:

@@ -35,6 +35,9 @@ class CtlHandle(Handle):
     async def read(self, offset: int, count: int) -> bytes:
         return self._text[offset : offset + count]
 
+    async def own_size(self) -> int:
+        return len(self._text)
+
     async def write(self, data: bytes) -> None:
         *ends, rest = bytes(data).split(b"\n")
         verbs = []

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from uemfs.model import describe, tags
+from uemfs.ninep.codec import MAX_IO_BYTES
 from uemfs.ninep.files import Access, Entry, File, Handle
 from uemfs.peer.messages.home import Brief, GetEvents, Part
 from uemfs.tree.clone import JobCtl
@@ -76,6 +77,10 @@ class _Wait(File):
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
 
+    async def measure(self) -> int | None:
+        outcome = (await self._subject.describe()).outcome
+        return len(b"%d\n" % outcome.exit) if outcome else None
+
     async def open(self, access: Access) -> Handle:
         text = b""
 
@@ -96,6 +101,14 @@ class _Events(File):
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
+
+    async def measure(self) -> int | None:
+        if not await self._subject.is_over():
+            return None
+        reader, size = await self.open(Access(read=True)), 0
+        while data := await reader.read(size, MAX_IO_BYTES):
+            size += len(data)
+        return size
 
     async def open(self, access: Access) -> Handle:
         subject, text, known = self._subject, bytearray(), 0

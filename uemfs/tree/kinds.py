@@ -4,6 +4,7 @@ import errno
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from uemfs.ninep.files import DIRECTORY, Access, Entry, File, Handle
+from uemfs.ninep.incomplete import Incomplete
 
 MAX_OFFSET = 1 << 62  # past any real file, and within what the kernel and SQLite take
 
@@ -34,7 +35,14 @@ class Directory(File):
         fixed = [
             Entry(name, make().mode) for name, make in files.items() if name not in self.hidden
         ]
-        return [*fixed, *(entry for entry in await self.others() if entry.name not in files)]
+
+        def with_fixed(others: Iterable[Entry]) -> list[Entry]:
+            return fixed + [entry for entry in others if entry.name not in files]
+
+        try:
+            return with_fixed(await self.others())
+        except Incomplete as error:
+            raise Incomplete(error.errno, error.strerror, with_fixed(error.found)) from None
 
 
 class Folder(Directory):
@@ -52,7 +60,18 @@ class Text(File):
         self._make = make
 
     async def open(self, access: Access) -> Handle:
-        return Snapshot((await self._make()).encode(errors="backslashreplace"))
+        return Snapshot(await self._content())
+
+    async def measure(self) -> int | None:
+        try:
+            return len(await self._content())
+        except FileNotFoundError:
+            raise
+        except OSError:
+            return None  # it is there all the same, and an open will say what is wrong
+
+    async def _content(self) -> bytes:
+        return (await self._make()).encode(errors="backslashreplace")
 
 
 class Snapshot(Handle):
@@ -62,15 +81,8 @@ class Snapshot(Handle):
     async def read(self, offset: int, count: int) -> bytes:
         return self._data[offset : offset + count]
 
-
-class Source(File):
-    """A file that is read at any offset, and may block."""
-
-    def __init__(self, read: Callable[[int, int], Awaitable[bytes]]) -> None:
-        self._read = read
-
-    async def open(self, access: Access) -> Handle:
-        return Reader(self._read)
+    async def own_size(self) -> int:
+        return len(self._data)
 
 
 class Reader(Handle):

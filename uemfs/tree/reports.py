@@ -13,6 +13,9 @@ class Events(File):
     def __init__(self, visit: Visit) -> None:
         self._visit = visit
 
+    async def measure(self) -> int | None:
+        return None
+
     async def open(self, access: Access) -> Handle:
         return _Listener(self._visit, (await self._visit.ask_top(GetNews())).cursor)
 

@@ -8,16 +8,15 @@ from uemfs.model.events import Mode
 from uemfs.model.names import is_job_id
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
 from uemfs.peer.link import AcceptedLink
-from uemfs.peer.messages.registry import ReadHistory
 from uemfs.tree import reports
 from uemfs.tree.clone import Clone
+from uemfs.tree.history import History, Trace
 from uemfs.tree.job import job_directory
-from uemfs.tree.kinds import Directory, Folder, Makers, Source, Text, directories
+from uemfs.tree.kinds import Directory, Folder, Makers, Text, directories
 from uemfs.tree.loans import Loans
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
 from uemfs.tree.server import Nodes, ServerDirectory
-from uemfs.tree.trace import Trace
 from uemfs.tree.views import ViewList
 from uemfs.tree.visit import Visit
 
@@ -45,7 +44,7 @@ class Root(ServerDirectory):
         self._files: Makers = {
             **super().files(),
             "events": partial(reports.Events, visit),
-            "history": partial(Source, self._read_history),
+            "history": partial(History, visit),
             "trace": partial(Trace, visit),
             "blocked": partial(Text, partial(reports.blocked, visit)),
             "errors": partial(Text, self._errors),
@@ -59,9 +58,6 @@ class Root(ServerDirectory):
 
     def files(self) -> Makers:
         return self._files
-
-    async def _read_history(self, offset: int, count: int) -> bytes:
-        return await self.visit.ask_top(ReadHistory(offset, count))
 
     async def _errors(self) -> str:
         return self.visit.host.errors.text(self.visit.caller.user)

@@ -1,5 +1,6 @@
 """The job or member that a directory stands for, and who answers for it."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from uemfs.model.commands import Command
@@ -25,8 +26,23 @@ class Subject:
 
     def shows_size(self, owner: str, follow: bool) -> bool:
         """A stream has none while it can grow, or `tail` and `wc` would not wait for its end."""
-        caller = self.visit.caller
-        return (self.has_ended or not follow) and (caller.admin or caller.user == owner)
+        return (self.has_ended or not follow) and self._may_read(owner)
+
+    async def is_over(self) -> bool:
+        return self.has_ended or (await self.describe()).outcome is not None
+
+    async def measure(
+        self, owner: str, follow: bool, size: Callable[[], Awaitable[int]]
+    ) -> int | None:
+        """Of a file that only the owner may read. With `follow`, it is known only at the end."""
+        if not self._may_read(owner):
+            return None
+        if not follow:
+            return await size()
+        try:
+            return await size() if await self.is_over() else None
+        except OSError:
+            return None  # a stream must still open, so that its reader can wait for the node
 
     async def describe(self, until: Until = "now") -> Brief:
         request = (DescribeGuest if self.node else Describe)(self.part, until)
@@ -39,3 +55,6 @@ class Subject:
     async def command(self, command: Command) -> None:
         request = (CommandGuest if self.node else CommandJob)(self.part, command)
         await self.visit.tell(self.node or self.home, request)
+
+    def _may_read(self, owner: str) -> bool:
+        return self.visit.caller.admin or self.visit.caller.user == owner

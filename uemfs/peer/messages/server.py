@@ -53,6 +53,10 @@ class PolicyInfo(Request[dict[str, str]]):
     pass
 
 
+class HistorySize(Request[int]):
+    pass
+
+
 class TraceExtent(Request[tuple[int, int]]):
     """The offsets at which what is kept of the trace begins and ends."""
 
