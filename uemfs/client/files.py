@@ -120,6 +120,9 @@ class File:
     def size(self) -> int:
         return self._repeat(lambda file: file.size())
 
+    def measure(self) -> int | None:
+        return self._repeat(lambda file: file.measure())
+
     def close(self) -> None:
         with self._opening:
             opened, self._opened, self._closed = self._opened, None, True

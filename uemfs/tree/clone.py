@@ -15,6 +15,7 @@ from uemfs.tree.visit import Visit
 class Clone(File):
     mode = READ_WRITE
     waits_for = "free nodes"
+    allocates = True
 
     def __init__(
         self, visit: Visit, terms: Terms = (), mode: Mode = "cloud", beneath: str = ""
@@ -37,6 +38,9 @@ class JobCtl(File):
 
     def __init__(self, subject: Subject, owner: str) -> None:
         self._subject, self._owner = subject, owner
+
+    async def measure(self) -> int | None:
+        return len(f"{self._subject.part.job}\n")
 
     async def open(self, access: Access) -> Handle:
         if access.write:

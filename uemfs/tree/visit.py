@@ -1,5 +1,6 @@
 """One user's stay in the tree: who they are, and how their files reach the cluster."""
 
+import asyncio
 import errno
 import math
 import time
@@ -18,6 +19,8 @@ from uemfs.registry.index import Index
 from uemfs.tree.errors import Errors
 
 R = TypeVar("R")
+
+_SECOND_CHANCE_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,14 @@ class Visit:
         is_dead = time.monotonic() - given_up.get(server, -math.inf) < PATIENCE_S
         try:
             if is_dead:
-                return await mesh.call_directly(server, request, self.caller)
+                async with asyncio.timeout(_SECOND_CHANCE_S):
+                    return await mesh.call_directly(server, request, self.caller)
             return await self.ask_directly(server, request)
+        except TimeoutError:
+            raise OSError(errno.EHOSTDOWN, f"{server} does not answer") from None
+        except asyncio.CancelledError:  # a stat has run out of time
+            given_up[server] = time.monotonic()
+            raise
         except OSError as error:
             if error.errno == errno.EHOSTDOWN:
                 given_up[server] = time.monotonic()
