@@ -217,6 +217,8 @@ class Daemon:
             config.spool_quota,
             registry.news.announce,
             registry.news.record,
+            lambda: registry.hierarchy.is_cut_off,
+            bool(config.providers),
         )
         home = Home(house, self._profile)
         JobService(home)
