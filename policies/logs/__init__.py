@@ -4,14 +4,16 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 
 from uemfs.policies.logs import own, sacct, swf
 from uemfs.policies.logs.workload import Record, Workload
 
 __all__ = ["Record", "Workload", "opened", "parse", "read"]
+
+MAX_TITLE_LINES = 10
 
 _GZIP = b"\x1f\x8b"
 
@@ -40,21 +42,21 @@ def opened(path: Path) -> Iterator[Iterable[str]]:
 
 
 def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:
-    """The first line shows the format."""
+    """The first line after any title shows the format."""
     number = 0
 
-    def filled_lines() -> Iterator[str]:
+    def counted(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
         nonlocal number
-        for line in text:
-            number += 1
-            line = line.lstrip("\ufeff")
-            if (bare := line.strip()).strip("|,;") and not bare.startswith("#"):
-                yield line
+        for number, line in lines:  # noqa: B007
+            yield line
 
-    rest = filled_lines()
-    first = next(rest, None)
-    if first is None:
+    filled = _filled_lines(text)
+    head = list(islice(filled, MAX_TITLE_LINES + 1))
+    if not head:
         raise ValueError("the log is empty")
+    titles = next((at for at, (_, line) in enumerate(head) if _may_begin(line, columns)), 0)
+    rest = counted(chain(head[titles:], filled))
+    first = next(rest)
     if "\0" in first:
         raise ValueError("the log is not UTF-8 text or gzip; save it as UTF-8, or unpack it")
     whole = chain([first], rest)  # a tab at either end may part fields
@@ -70,7 +72,23 @@ def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:
             return swf.read(lines)
         raise ValueError(
             f"{first[:40]!r} begins neither Standard Workload Format, nor the output of "
-            "sacct -P, nor a uemfs history file; if it is a title, begin it with #"
+            "sacct -P, nor a uemfs history file"
         )
     except ValueError as error:
         raise ValueError(f"line {number}: {error}") from None
+
+
+def _filled_lines(text: Iterable[str]) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(text, 1):
+        line = line.lstrip("\ufeff")
+        if (bare := line.strip()).strip("|,;") and not bare.startswith("#"):
+            yield number, line
+
+
+def _may_begin(line: str, columns: Sequence[str]) -> bool:
+    bare = line.strip()
+    if "\0" in bare or bare.startswith("{") or bare == "[":
+        return True
+    with suppress(ValueError):
+        return swf.may_begin(bare) or sacct.may_begin(line, columns)
+    return True  # for its reader to say what is wrong

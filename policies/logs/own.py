@@ -1,7 +1,6 @@
 """A server's `history` file: JSON Lines, one object for each ended job."""
 
 from collections.abc import Iterable
-from itertools import accumulate
 from typing import Annotated
 
 import msgspec
@@ -38,7 +37,6 @@ class Ended(msgspec.Struct):
 
 def read(lines: Iterable[str]) -> Workload:
     workload = Workload()
-    changes = []
     for job in map(decode, filter(_is_of_a_job, lines)):
         if job is None:
             workload.skipped["line cut short, as by a full disk"] += 1
@@ -48,10 +46,8 @@ def read(lines: Iterable[str]) -> Workload:
             workload.skipped["spot, or inside another job"] += 1
         else:
             run, size = job.ended - job.started, job.num * job.cpus
-            changes += [(job.started, size), (job.ended, -size)]
             asked = job.time, size, job.num, job.user, job.queue, job.terms
-            workload.add(Record(job.id, job.submitted, run, *asked))
-    workload.peak = max(accumulate(change for _, change in sorted(changes)), default=0)
+            workload.add(Record(job.id, job.submitted, run, *asked), job.started)
     return workload
 
 

@@ -18,12 +18,27 @@ _CPUS = ("reqcpus", "ncpus", "alloccpus")
 _NODES = ("nnodes", "allocnodes", "reqnodes")
 _FREE_TEXT = ("jobname", "submitline", "comment", "constraints", "workdir")
 _UNKNOWN = {"", "unknown", "none", "n/a", "unlimited", "partition_limit", "invalid"}
+_ONLY_OF_JOBS = ("user", "uid", "partition", "timelimit", "timelimitraw")  # empty for a step
+_LEAST_BARS = 3
+_TIME_OF_DAY = re.compile(r"\d:\d\d")
 _UNFINISHED = ("pending", "running", "suspended")
 _DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d\d?):(\d\d(?:\.\d+)?)", re.ASCII)
 _ARRAY = re.compile(r"\d+_\[([\d,:-]+)(?:%\d+)?\]", re.ASCII)
-EXPORT = "export with sacct -P -o JobID,User,Partition,Submit,Elapsed,Timelimit,NNodes,NCPUS,State"
+EXPORT = (
+    "export with sacct -P -o "
+    "JobID,User,Partition,Submit,Eligible,Start,Elapsed,Timelimit,NNodes,NCPUS,State"
+)
 
 _Row = dict[str, str]
+
+
+def may_begin(line: str, columns: Sequence[str]) -> bool:
+    """Whether it is a header that will do, or else looks like a row."""
+    bars = sum(map(bool, _fields(line, "|"))) - 1  # a spreadsheet pads a title with empty cells
+    if bars >= (max(1, len(columns) // 2) if columns else _LEAST_BARS):
+        return True
+    headers = (_names(_fields(line, delimiter)) for delimiter in "|,;\t")
+    return "sacct" not in line and not all(map(_lacks, headers))
 
 
 def delimiter_of(first: str) -> str:
@@ -31,7 +46,7 @@ def delimiter_of(first: str) -> str:
     if "|" in first:
         return "|"
     for delimiter in ",;\t":  # from --delimiter, or a spreadsheet
-        if _is_header(_fields(first.lower(), delimiter)):
+        if _is_header(_names(_fields(first, delimiter))):
             return delimiter
     if _is_header(first.lower().split()):
         raise ValueError(f"this is sacct's table, which cuts values short; {EXPORT}")
@@ -43,15 +58,16 @@ def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Worklo
     workload = Workload(zone=UTC)
     names: list[str] = []
     seen: set[Record] = set()
+    last_id = ""
     for line in lines:
         fields = _fields(line, delimiter)
-        lowered = [field.lower() for field in fields]
-        if _is_header(lowered):
-            names = _checked(lowered)
+        if not _TIME_OF_DAY.search(line) and _is_header(_names(fields)):
+            names = _checked(_names(fields))
             continue
-        names = names or _checked([name.strip().lower() for name in columns] or _guess(fields))
+        names = names or _checked(_names(columns) or _guess(fields))
         row = _row(names, fields, delimiter)
-        if "." in (row.get("jobid") or row.get("jobidraw", "")):
+        is_step, last_id = _is_step(row, last_id), _id(row)
+        if is_step:
             workload.notes["rows of job steps, which were ignored"] += 1
         elif row.get("state", "").lower().startswith(_UNFINISHED):
             workload.skipped["not ended yet"] += 1
@@ -59,9 +75,13 @@ def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Worklo
             workload.skipped["repeated row"] += 1  # exports of adjacent days overlap
         else:
             seen.add(record)
-            workload.add(record)
+            workload.add(record, _start(row, record.run))
             if _ARRAY.fullmatch(record.id) and record.run > 0:
                 workload.notes["rows for a range of array tasks, each replayed as one job"] += 1
+    if not {*names} & {"jobid", "jobidraw", *_ONLY_OF_JOBS}:
+        workload.notes[
+            "rows taken as jobs, though with no JobID steps cannot be told from them"
+        ] = len(workload.records)
     return workload
 
 
@@ -72,6 +92,25 @@ def _fields(line: str, delimiter: str) -> list[str]:
     except csv.Error as error:
         raise ValueError(f"{error}; {EXPORT}") from None
     return [part.strip() for part in parts]
+
+
+def _names(fields: Sequence[str]) -> list[str]:
+    """`JobID%20`, `Job ID` and `job_id` are all `jobid`."""
+    return [re.sub(r"%.*|[\W_]", "", field.lower()) for field in fields]
+
+
+def _id(row: _Row) -> str:
+    return row.get("jobid") or row.get("jobidraw", "")
+
+
+def _is_step(row: _Row, last_id: str) -> bool:
+    """The id may not tell: it need not be there, and a spreadsheet makes 12 of the step 12.0."""
+    own = [row[name] for name in _ONLY_OF_JOBS if name in row]
+    if "." in _id(row):
+        return True
+    if _id(row) and _id(row) != last_id.partition(".")[0]:
+        return False
+    return not any(own) if own else row.get("jobname") in ("batch", "extern")
 
 
 def _is_header(fields: list[str]) -> bool:
@@ -89,16 +128,19 @@ def _guess(fields: list[str]) -> list[str]:
 
 
 def _checked(names: list[str]) -> list[str]:
-    names = [name.partition("%")[0] for name in names]
+    if missing := _lacks(names):
+        raise ValueError(f"a replay needs the columns {', '.join(missing)}; {EXPORT}")
+    return names
+
+
+def _lacks(names: list[str]) -> list[str]:
     have = set(names)
     needs = {
         "Submit": "submit" in have,
         "Elapsed (or Start and End)": {"elapsed", "elapsedraw"} & have or {"start", "end"} <= have,
         "NCPUS (or NNodes)": have & {*_CPUS, *_NODES, "reqtres", "alloctres"},
     }
-    if missing := [column for column, found in needs.items() if not found]:
-        raise ValueError(f"a replay needs the columns {', '.join(missing)}; {EXPORT}")
-    return names
+    return [column for column, found in needs.items() if not found]
 
 
 def _row(names: list[str], fields: list[str], delimiter: str) -> _Row:
@@ -123,16 +165,35 @@ def _reads(row: _Row) -> bool:
         return False
 
 
+def _known(row: _Row) -> _Row:
+    return {name: text for name, text in row.items() if text.lower() not in _UNKNOWN}
+
+
+def _start(row: _Row, run: float) -> float | None:
+    known = _known(row)
+    if "start" in known:
+        return _time(known, "start")
+    return _time(known, "end") - run if "end" in known else None
+
+
+def _arrival(known: _Row) -> float:
+    """A job that was deferred or held, or came after another, waited only once it was eligible."""
+    if "submit" not in known:
+        return -1
+    eligible = [_time(known, it) for it in ("eligible", "start") if it in known]
+    return max(_time(known, "submit"), min(eligible) if "eligible" in known else 0)
+
+
 def _record(row: _Row) -> Record:
-    known = {name: text for name, text in row.items() if text.lower() not in _UNKNOWN}
+    known = _known(row)
     run = _duration(known, "elapsed") or _count(known, "elapsedraw")
     if not run and "start" in known and "end" in known:
         run = _time(known, "end") - _time(known, "start")
     nodes = _count(known, *_NODES)
     tres = re.search(r"\bcpu=(\d{1,9})", f"{known.get('reqtres')},{known.get('alloctres')}")
     return Record(
-        id=known.get("jobid") or known.get("jobidraw", ""),
-        submitted=_time(known, "submit") if "submit" in known else -1,
+        id=_id(known),
+        submitted=_arrival(known),
         run=run,
         limit=_duration(known, "timelimit") or 60 * _count(known, "timelimitraw"),
         size=_count(known, *_CPUS) or (int(tres[1]) if tres else nodes),

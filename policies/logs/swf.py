@@ -11,24 +11,50 @@ from zoneinfo import ZoneInfo
 from uemfs.policies.logs.workload import LATEST_S, Record, Workload
 
 _FIELDS = 18
+_PARTIAL = ("2", "3", "4")  # the statuses of one run of a job that was swapped or checkpointed
 _HEADER = re.compile(r";\s*(\w+)\s*:\s*(\S+)")
+
+
+def may_begin(line: str) -> bool:
+    """Also a job's line that is faulty, which must not be passed over as a title."""
+    numbers = [it for it in re.split(r"[\s,;]+", line) if it.lstrip("-").replace(".", "").isdigit()]
+    return line.startswith(";") or len(numbers) > _FIELDS // 2
 
 
 def read(lines: Iterable[str]) -> Workload:
     workload = Workload()
     header: dict[str, str] = {}
-    origin = 0
+    origin, whole = 0, ""
     for line in lines:
         if line.startswith(";"):
             if match := _HEADER.match(line):
                 header.setdefault(match[1].lower(), match[2])
                 origin = origin if workload.records else _count(header, "unixstarttime") or 0
-        else:
-            workload.add(_record(line.partition(";")[0].split(), origin))
+            continue
+        fields = _fields(line)
+        record = _record(fields, origin)
+        if fields[10] not in _PARTIAL:
+            whole = record.id
+        elif record.id == whole:
+            workload.notes["lines for parts of a job that has its own, which were ignored"] += 1
+            continue
+        workload.add(record, _start(record, fields[2]))
     workload.nodes = _count(header, "maxnodes")
-    workload.processors = _count(header, "maxprocs") or workload.nodes
+    fit_the_nodes = all(record.size <= (workload.nodes or 0) for record in workload.records)
+    workload.processors = _count(header, "maxprocs") or (workload.nodes if fit_the_nodes else None)
     workload.zone = _zone(header) if origin else UTC
     return workload
+
+
+def _fields(line: str) -> list[str]:
+    return line.partition(";")[0].split()
+
+
+def _start(record: Record, wait: str) -> float | None:
+    with suppress(ValueError):
+        if 0 <= float(wait) < LATEST_S:
+            return record.submitted + float(wait)
+    return None
 
 
 def _record(fields: list[str], origin: int) -> Record:

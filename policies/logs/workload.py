@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import tzinfo
+from itertools import accumulate
 from typing import NamedTuple
 
 LATEST_S = 1e11  # the year 5138; later times and longer jobs are faults, and calendars end
@@ -26,12 +27,12 @@ class Workload:
     records: list[Record] = field(default_factory=list)
     processors: int | None = None  # the machine's, where the log says
     nodes: int | None = None
-    peak: int = 0  # the most processors in use at once, where the log shows that
+    starts: list[float | None] = field(default_factory=list)  # of each record, where it is told
     zone: tzinfo | None = None
     skipped: Counter[str] = field(default_factory=Counter)  # jobs left out, by reason
     notes: Counter[str] = field(default_factory=Counter)  # what else a reader should know
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, started: float | None = None) -> None:
         """Keep a job if it can be replayed, or count why not."""
         if not max(record.submitted, record.run, record.limit or 0, record.size) < LATEST_S:
             raise ValueError("a time or a size is too large to be true")
@@ -41,8 +42,25 @@ class Workload:
             self.skipped["no processor count"] += 1
         elif record.submitted < 0:
             self.skipped["no submit time"] += 1
-        elif record.limit is not None and record.limit <= 0:
-            self.notes["jobs with no time asked, for which the run time stands in"] += 1
-            self.records.append(record._replace(limit=record.run))
         else:
+            if record.limit is not None and record.limit <= 0:
+                self.notes["jobs with no time asked, for which the run time stands in"] += 1
+                record = record._replace(limit=record.run)
             self.records.append(record)
+            self.starts.append(started)
+
+    def most_in_use(self) -> int | None:
+        """Processors, at any one time. None if that depends on starts which the log lacks."""
+        jobs = list(zip(self.records, self.starts, strict=True))
+        started = [(record, start) for record, start in jobs if start is not None]
+        seen = max([_peak(started), *(record.size for record in self.records)])
+        if 2 * len(started) > len(jobs):
+            return seen
+        at_once = [(it, it.submitted if start is None else start) for it, start in jobs]
+        return seen if _peak(at_once) <= seen else None
+
+
+def _peak(jobs: list[tuple[Record, float]]) -> int:
+    changes = [(start, record.size) for record, start in jobs]
+    changes += [(start + record.run, -record.size) for record, start in jobs]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)

@@ -38,7 +38,12 @@ def prepare(workload: Workload, settings: Settings, processors: int | None = Non
     per_node = _per_node(workload)
     processors = processors or workload.processors
     if not processors:
-        processors = max(workload.peak, 1, *(record.size for record in workload.records))
+        if (in_use := workload.most_in_use()) is None:
+            raise ValueError(
+                "the log tells neither the machine's size nor when its jobs started;"
+                " give the machine's processors with --procs"
+            )
+        processors = max(in_use, 1)
         notes["processors assumed, the most seen in use: give the machine's with --procs"] = (
             processors
         )

@@ -105,6 +105,56 @@ def test_sacct_with_other_columns_and_exports_joined(read):
     assert workload.skipped == {"repeated row": 1}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Submit|Start|Elapsed|NCPUS\n0|0|01:00|4\n0|30|01:00|4\n0|60|01:00|3\n",
+        "Submit|End|Elapsed|NCPUS\n0|60|01:00|4\n0|90|01:00|4\n0|120|01:00|3\n",
+        "".join(
+            f"1 0 {wait} 60 {size} -1 -1 {size} 60 -1 1 1 1 -1 -1 -1 -1 -1\n"
+            for wait, size in ((0, 4), (30, 4), (60, 3))
+        ),
+    ],
+)
+def test_a_machine_of_untold_size_is_the_most_in_use_at_once(read, text):
+    assert prepare(read(text), check({}, {})).processors == 8
+
+
+def test_the_size_is_asked_for_where_the_log_cannot_tell_it(read):
+    header = "Submit|Elapsed|NCPUS\n"
+    assert prepare(read(f"{header}0|01:00|4\n60|01:00|2"), check({}, {})).processors == 4
+    with pytest.raises(ValueError, match="--procs"):
+        prepare(read(f"{header}0|01:00|4\n59|01:00|2"), check({}, {}))
+
+
+def test_a_header_that_counts_nodes_is_not_taken_for_processors(read):
+    text = "; MaxNodes: 2\n1 0 0 60 16 -1 -1 16 60 -1 1 1 1 -1 -1 -1 -1 -1"
+    assert prepare(read(text), check({}, {})).processors == 16
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Job ID|Submit|Elapsed|N CPUs\n1|5|01:00|4\n1.batch|5|01:00|4",
+        "job_id|User|Submit|Elapsed|NCPUS\n1|ann|5|01:00|4\n1.batch||5|01:00|4\n1||6|00:50|2",
+        "Timelimit|Submit|Elapsed|NCPUS\n02:00|5|01:00|4\n|5|01:00|4\n|6|00:50|2",
+        "JobName|Submit|Elapsed|NCPUS\nsim|5|01:00|4\nbatch|5|01:00|4\nextern|5|01:00|4",
+        "".join(
+            f"1 5 0 {run} 4 -1 -1 4 60 -1 {status} 1 1 -1 -1 -1 -1 -1\n"
+            for run, status in ((60, 1), (20, 2), (40, 3))
+        ),
+    ],
+)
+def test_the_parts_of_a_job_are_no_jobs(read, text):
+    assert [(it.submitted, it.run, it.size) for it in read(text).records] == [(5, 60, 4)]
+
+
+def test_a_deferred_job_arrives_when_it_is_eligible(read):
+    rows = "1|5|50|60|01:00|4\n2|5|Unknown|60|01:00|4\n3|5|90|60|01:00|4"
+    workload = read(f"JobID|Submit|Eligible|Start|Elapsed|NCPUS\n{rows}")
+    assert [it.submitted for it in workload.records] == [50, 5, 60]
+
+
 def test_our_history_keeps_fractions_and_jobs_without_a_limit(read):
     others = ended(started=None) + ended(spot=True) + ended(terms="cpus=4/IN=root.1")
     workload = read(ended() + ended(id="root.2") + others)
@@ -131,8 +181,10 @@ def test_a_history_line_cut_short_anywhere_is_skipped(read):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: "\n" + text.replace("\n", " \n\n  "),
         lambda text: "# exported in May\n" + text.rstrip(),
+        lambda text: "[ann@head ~]$ sacct -P -o JobID,Submit,Elapsed,NCPUS | tee log\n" + text,
+        lambda text: "2024 jobs, from start to end||||\nby Submit, Start, End\n" + text,
     ],
-    ids=["gzip", "windows", "blanks", "comment"],
+    ids=["gzip", "windows", "blanks", "comment", "command", "title"],
 )
 def test_the_way_a_log_was_saved_makes_no_difference(read, text, save):
     assert read(save(text)) == read(text)
@@ -148,6 +200,8 @@ def test_the_way_a_log_was_saved_makes_no_difference(read, text, save):
         ("JobID,JobName,Submit,Elapsed,NCPUS\n1,a,5,6,0:07,8", "line 2: 6 fields parted by ','"),
         (SWF.encode("utf-16"), "UTF-8"),
         (gzip.compress(SWF.encode(), mtime=0)[:-12], "damaged gzip"),
+        ("1 0 0 60 4 -1 -1 4 60 -1 1 1 1 -1 -1 -1 -1\n" + SWF, "line 1: .*18 numbers"),
+        ("May\n\n" + SACCT + "11|x\n", "line 10: 2 fields"),
         (SWF + "3 0 -1 4", "line 5: .*18 numbers"),
         (swf([(0, 1, "1,5", 9)]), "line 2: .*'0 1,5 1 1 9'"),
         (swf([(0, 1, "nan", 9)]), "line 2: .*numbers"),
