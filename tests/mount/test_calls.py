@@ -286,7 +286,7 @@ def test_a_missing_device_is_named(tmp_path):
 
 
 def test_a_user_whom_the_server_refuses_is_refused(tree, open_place):
-    def attach(request):
+    async def attach(request):
         if request.uname:
             raise OSError(errno.EACCES, f"you may not act for {request.uname}")
         return tree

@@ -119,7 +119,7 @@ class Stream(files.File, files.Handle):
 class Served:
     """The tree and its server. It is also the server's `Client` and `Mount`, and takes notes."""
 
-    user = "root"
+    user, ids = "root", (0, 0)
 
     def __init__(self, path, loop=None):
         self.path = str(path)
@@ -181,7 +181,7 @@ class Served:
         self.transport = transport
         return self
 
-    def attach(self, request):
+    async def attach(self, request):
         self.attaches.append(request)
         return self
 

@@ -2,21 +2,27 @@
 
 import asyncio
 import errno
+import math
 import os
+import pwd
 import socket
 import struct
-from collections import Counter
+from collections import Counter, deque
 
 from uemfs.ninep.files import Attach, Mount
+from uemfs.peer.concurrency import Tasks, quietly
 from uemfs.peer.identity import EVERYONE, Identity, user_name
+from uemfs.peer.lookups import Lookups
 from uemfs.peer.requests import NOBODY, Caller
 from uemfs.peer.tls import Credentials
+from uemfs.tree.errors import KEPT_ERRORS
 from uemfs.tree.root import Tree
 from uemfs.tree.visit import Host, Visit
 
 MAX_CONNECTIONS_PER_USER = 1024
 
 _PEER_CREDENTIALS = struct.Struct("iII")
+_NOBODY_IDS = 65534, 65534
 _UNNAMED = ("", "nobody", "none")  # what other 9P clients send when they were told no user
 
 
@@ -24,41 +30,35 @@ class Gate:
     def __init__(self, host: Host, me: Identity, credentials: Credentials | None) -> None:
         """`me.users` are those whom this daemon serves."""
         self.host, self.me, self.credentials = host, me, credentials
-        self.connections: Counter[str] = Counter()
+        self.connections: Counter[str | int] = Counter()  # by certificate's name, or by uid
+        self.names, self.ids = Lookups(user_name, math.inf), Lookups(_ids_of, math.inf)
+        self.tasks = Tasks()
 
     def accept(self, transport: asyncio.Transport) -> "Connection":
         tls = transport.get_extra_info("ssl_object")
-        connection = self._certified(tls) if tls else self._local(transport)
-        name = connection.identity.name
-        if self.connections[name] >= MAX_CONNECTIONS_PER_USER:
+        connection = Connection(self, self._certified(tls) if tls else _peer_uid(transport), tls)
+        if self.connections[connection.key] >= MAX_CONNECTIONS_PER_USER:
             raise OSError(
-                errno.EDQUOT, f"{name} has {MAX_CONNECTIONS_PER_USER} connections here; close some"
+                errno.EDQUOT, f"you have {MAX_CONNECTIONS_PER_USER} connections here; close some"
             )
-        self.connections[name] += 1
+        self.connections[connection.key] += 1
         return connection
 
-    def _certified(self, tls: object) -> "Connection":
+    def _certified(self, tls: object) -> Identity:
         assert self.credentials
-        return Connection(self, self.credentials.identify(tls), tls)  # type: ignore[arg-type]
-
-    def _local(self, transport: asyncio.Transport) -> "Connection":
-        packed = transport.get_extra_info("socket").getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size
-        )
-        _, uid, _ = _PEER_CREDENTIALS.unpack(packed)
-        name = user_name(uid)
-        if uid == 0:
-            return Connection(self, Identity(name, "admin", (name, EVERYONE)))
-        return Connection(self, Identity(name, "admin" if uid == os.geteuid() else "user", (name,)))
+        return self.credentials.identify(tls)  # type: ignore[arg-type]
 
 
 class Connection:
-    def __init__(self, gate: Gate, identity: Identity, tls: object = None) -> None:
-        self.identity, self._gate, self._tls = identity, gate, tls
+    def __init__(self, gate: Gate, peer: Identity | int, tls: object = None) -> None:
+        """`peer` is what its certificate says, or its uid."""
+        self.key = peer if isinstance(peer, int) else peer.name
+        self._peer, self._gate, self._tls = peer, gate, tls
+        self._complaints: deque[OSError] = deque(maxlen=KEPT_ERRORS)
 
-    def attach(self, request: Attach) -> Mount:
-        gate, identity = self._gate, self.identity
-        user = self._user_for(request)
+    async def attach(self, request: Attach) -> Mount:
+        gate, identity = self._gate, await self._identity()
+        user = await self._user_for(request, identity)
         caller = (
             Caller(user, identity.role == "admin" and user == identity.name) if user else NOBODY
         )
@@ -68,16 +68,19 @@ class Connection:
                 errno.EACCES,
                 f"{gate.me.name} serves only {served}; `uem up` starts your own cluster",
             )
-        return Tree(Visit(gate.host, caller, identity if self._tls else None))
+        ids = _NOBODY_IDS if request.native else await gate.ids.find(user)  # ours never look
+        return Tree(Visit(gate.host, caller, identity if self._tls else None), ids)
 
     def malformed(self, error: OSError) -> None:
-        self._gate.host.errors.note(self.identity.name, "send a 9P message", (), error)
+        if not self._complaints:
+            self._gate.tasks.start(quietly(self._note_complaints()))
+        self._complaints.append(error)
 
     def disconnected(self) -> None:
-        connections, name = self._gate.connections, self.identity.name
-        connections[name] -= 1
-        if not connections[name]:
-            del connections[name]
+        connections = self._gate.connections
+        connections[self.key] -= 1
+        if not connections[self.key]:
+            del connections[self.key]
 
     def has_lapsed(self) -> bool:
         """Whether its certificate has expired or been revoked since it connected."""
@@ -88,18 +91,46 @@ class Connection:
             return True
         return False
 
-    def _user_for(self, request: Attach) -> str:
+    async def _identity(self) -> Identity:
+        if isinstance(uid := self._peer, Identity):
+            return uid
+        name = await self._gate.names.find(uid)
+        if uid == 0:
+            return Identity(name, "admin", (name, EVERYONE))
+        return Identity(name, "admin" if uid == os.geteuid() else "user", (name,))
+
+    async def _note_complaints(self) -> None:
+        name = (await self._identity()).name
+        while self._complaints:
+            self._gate.host.errors.note(name, "send a 9P message", (), self._complaints.popleft())
+
+    async def _user_for(self, request: Attach, identity: Identity) -> str:
         """Other clients send names that their users never chose, so theirs are only wishes."""
-        identity = self.identity
         own = "" if identity.is_server else identity.name
         wanted = request.uname
         if not request.native and wanted in _UNNAMED:
             wanted = ""
         if request.uid is not None and not self._tls and identity.covers(EVERYONE):
-            wanted = user_name(request.uid)
+            wanted = await self._gate.names.find(request.uid)
         if not wanted or identity.covers(wanted):
             return wanted or own
         if request.native:
             cause = f"{identity.name} may not act as {wanted}"
             raise OSError(errno.EACCES, f"{cause}; that needs a certificate whose --users has it")
         return own
+
+
+def _peer_uid(transport: asyncio.Transport) -> int:
+    packed = transport.get_extra_info("socket").getsockopt(
+        socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size
+    )
+    uid: int = _PEER_CREDENTIALS.unpack(packed)[1]
+    return uid
+
+
+def _ids_of(user: str) -> tuple[int, int]:
+    try:
+        account = pwd.getpwnam(user)
+    except (KeyError, ValueError):
+        return _NOBODY_IDS
+    return account.pw_uid, account.pw_gid

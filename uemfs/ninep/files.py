@@ -96,6 +96,10 @@ class Mount(Protocol):
     def user(self) -> str: ...
 
     @property
+    def ids(self) -> tuple[int, int]:
+        """The uid and gid that its files show."""
+
+    @property
     def root(self) -> File: ...
 
     def failed(self, action: str, path: Sequence[str], error: OSError) -> None:
@@ -105,7 +109,7 @@ class Mount(Protocol):
 class Client(Protocol):
     """One authenticated connection."""
 
-    def attach(self, request: Attach) -> Mount: ...
+    async def attach(self, request: Attach) -> Mount: ...
 
     def malformed(self, error: OSError) -> None:
         """Hear of a message that could not be understood."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
-import pwd
 import stat
 import struct
 import time
@@ -17,7 +15,6 @@ from uemfs.ninep.codec import Layout, put_text
 if TYPE_CHECKING:
     from uemfs.ninep.codec import Fields
 
-_NOBODY = 65534
 _BLOCK_BYTES = 4096
 _SECTOR_BYTES = 512
 _NAME_BYTES = 255
@@ -50,20 +47,11 @@ def plain_stat(qid: bytes, name: str, mode: int, size: int, user: str) -> bytes:
     return _STAT_HEAD.pack(length, 0, 0, qid, bits, now, now, size) + texts
 
 
-def linux_attributes(qid: bytes, mode: int, size: int, user: str) -> Fields:
+def linux_attributes(qid: bytes, mode: int, size: int, ids: tuple[int, int]) -> Fields:
     sizes = (size, _BLOCK_BYTES, -(-size // _SECTOR_BYTES))
     times = (int(time.time()), 0) * 3
     links, device, unused = 1, 0, (0, 0, 0, 0)
-    return (codec.BASIC_ATTRIBUTES, qid, mode, *_ids(user), links, device, *sizes, *times, *unused)
-
-
-@functools.lru_cache(maxsize=1024)
-def _ids(user: str) -> tuple[int, int]:
-    try:
-        account = pwd.getpwnam(user)
-    except (KeyError, ValueError):
-        return _NOBODY, _NOBODY
-    return account.pw_uid, account.pw_gid
+    return (codec.BASIC_ATTRIBUTES, qid, mode, *ids, links, device, *sizes, *times, *unused)
 
 
 def linux_entry(qid: bytes, name: str, mode: int, next_offset: int) -> bytes:

@@ -219,11 +219,11 @@ class _Connection(asyncio.Protocol):
             self._framer.limit = size
         self._send(codec.TVERSION + 1, tag, (size, dialect.version if dialect else "unknown"))
 
-    def _attach(self, request: Attach) -> Mount:
+    async def _attach(self, request: Attach) -> Mount:
         if self.client is None:
             self._loop.call_soon(self._close_soon)
             raise self._refusal
-        mount = self.client.attach(request)
+        mount = await self.client.attach(request)
         self._attach_timer.cancel()
         return mount
 

@@ -33,7 +33,7 @@ class Session:
         self,
         dialect: codec.Dialect,
         message_bytes: int,
-        attach: Callable[[Attach], Mount],
+        attach: Callable[[Attach], Awaitable[Mount]],
         room: Callable[[], Awaitable[None]],
     ) -> None:
         """`room` waits until the client takes its replies."""
@@ -118,7 +118,8 @@ class Session:
         if aname not in ("", "/", _V9FS):
             raise OSError(errno.ENOENT, f"there is no tree {aname!r}; leave the attach name empty")
         native = self.dialect is codec.NATIVE
-        mount = self._attach(Attach(uname, None if uid == codec.NO_UID else uid, native))
+        mount = await self._attach(Attach(uname, None if uid == codec.NO_UID else uid, native))
+        self._check_free(number)  # it may have been taken meanwhile
         fid = self.fids[number] = Fid(Place(mount, mount.root), aname == _V9FS)
         return (fid.place.qid,)
 
@@ -306,11 +307,11 @@ class Session:
             size = await place.file.size() if mask & codec.GET_SIZE else 0
         else:
             size = await (place.measure(fid.handle) if fid.handle else _measure_unopened(place))
-        mode, user = place.file.mode, place.mount.user
+        mode, user, ids = place.file.mode, place.mount.user, place.mount.ids
         if size is None:
             mode &= ~stat.S_IROTH  # or GNU tar would store it as empty without opening it
         if self.dialect is not codec.PLAIN:
-            valid, *attributes = records.linux_attributes(place.qid, mode, size or 0, user)
+            valid, *attributes = records.linux_attributes(place.qid, mode, size or 0, ids)
             return (valid & ~codec.GET_SIZE if native and size is None else valid, *attributes)
         name = place.path[-1] if place.path else "/"
         return (records.plain_stat(place.qid, name, mode, size or 0, user),)

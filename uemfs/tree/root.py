@@ -26,8 +26,8 @@ _ALLOCATIONS: tuple[Mode, ...] = "cloud", "wait", "queue"
 class Tree:
     """What one attach sees."""
 
-    def __init__(self, visit: Visit) -> None:
-        self.user = visit.caller.user
+    def __init__(self, visit: Visit, ids: tuple[int, int]) -> None:
+        self.user, self.ids = visit.caller.user, ids
         self.root = Root(visit)
         self._errors = visit.host.errors
 
