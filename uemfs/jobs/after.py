@@ -8,44 +8,76 @@ from uemfs.jobs.job import Job
 from uemfs.model import events
 from uemfs.model.names import home_of
 from uemfs.peer.concurrency import PATIENCE_S, patiently
-from uemfs.peer.messages.home import Describe, Part
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.home import Describe, HadSucceeded, Part
+from uemfs.peer.messages.registry import WasForgotten
+from uemfs.peer.requests import TOP, Caller
 
 
 async def await_predecessors(job: Job, wait: bool) -> None:
     """Returns once they have succeeded or it is doomed. Without `wait`, ENOENT if they have not."""
     state = job.state
     if not state.query.after or (state.queued and state.queued.cleared):
-        return
-    watches = [job.tasks.start(_fault_of(job, other, wait)) for other in set(state.query.after)]
+        return None
+    others = set(state.query.after) - state.preceded_by
+    watches = [job.tasks.start(_watch(job, other, wait)) for other in others]
     try:
-        for watch in asyncio.as_completed(watches):
-            if fault := await watch:
-                if not wait:
-                    raise OSError(errno.ENOENT, fault)
-                job.doom("killed", fault, final=True)
-                return
+        for left, watch in zip(
+            range(len(watches), 0, -1), asyncio.as_completed(watches), strict=True
+        ):
+            other, fault = await watch
+            if fault and not wait:
+                raise OSError(errno.ENOENT, fault)
+            if fault:
+                return job.doom("killed", fault, final=True)
+            if wait and left > 1:  # its home may be gone by the time that the others succeed
+                job.record(events.Preceded(other))
     finally:
         for watch in watches:
             watch.cancel()
     if wait:
         job.record(events.Queued())
+    return None
 
 
-async def _fault_of(job: Job, other: str, wait: bool) -> str:
-    """Why the other job has not succeeded; empty if it has."""
+async def _watch(job: Job, other: str, wait: bool) -> tuple[str, str]:
+    """The other job, and why it has not succeeded; that is empty if it has."""
     if other == job.id:
-        return "it cannot come after itself"
-    mesh, request = job.house.mesh, Describe(Part(other), until="ended" if wait else "now")
+        return other, "it cannot come after itself"
+    was_known = job.is_recovered
+
+    async def ask() -> str:
+        nonlocal was_known
+        try:
+            return await _lack(job.house.mesh, other, job.owner, wait, was_known)
+        except OSError as error:
+            was_known |= error.errno == errno.EHOSTDOWN
+            raise
+
     try:
-        brief = await patiently(
-            lambda: mesh.call(home_of(other), request, job.owner), math.inf if wait else PATIENCE_S
-        )
+        lack = await patiently(ask, math.inf if wait else PATIENCE_S)
     except OSError as error:
-        return f"it was to come after {other}, but {error.strerror}"
-    if brief.outcome is None:
-        lack = "was released" if wait else "has not ended; use wait/ or queue/"
-        return f"it was to come after {other}, which {lack}"
-    if brief.outcome.state == "done":
+        lack = f"but {error.strerror}"
+    return other, lack and f"it was to come after {other}, {lack}"
+
+
+async def _lack(mesh: Mesh, other: str, caller: Caller, wait: bool, was_known: bool) -> str:
+    home, request = home_of(other), Describe(Part(other), until="ended" if wait else "now")
+    try:
+        outcome = (await mesh.call(home, request, caller)).outcome
+    except FileNotFoundError:
+        try:
+            if await mesh.call(home, HadSucceeded(other)):
+                return ""
+        except FileNotFoundError:  # a registry that has lost its state knows no server at first
+            if was_known and not await mesh.call(TOP, WasForgotten(home)):
+                raise OSError(errno.EHOSTDOWN, f"{home} has yet to come back") from None
+        except OSError as error:
+            if error.errno != errno.EOPNOTSUPP:
+                raise
+        raise
+    if outcome is None:
+        return "which was released" if wait else "which has not ended; use wait/ or queue/"
+    if outcome.state == "done":
         return ""
-    ending = f"{brief.outcome.state}, exit {brief.outcome.exit}"
-    return f"it was to come after {other}, which did not succeed ({ending})"
+    return f"which did not succeed ({outcome.state}, exit {outcome.exit})"

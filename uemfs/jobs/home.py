@@ -67,7 +67,7 @@ class Home:
         for number in store.unfinished():
             resident = self._load(number)
             if resident is None:
-                store.delete(number)
+                store.release(number)
                 continue
             state = resident.job.state
             is_unacknowledged = state.birth.mode != "queue" and not state.runs
@@ -220,7 +220,7 @@ class Home:
         job = resident.job
         if job.is_erased:
             return
-        self.house.store.delete(job.number)
+        self.house.store.release(job.number, job.state.state == "done")
         job.is_erased = job.state.released = True
         self._known.pop(job.number, None)
         self._recent.pop(job.number, None)
@@ -241,7 +241,8 @@ class Home:
                     for number in numbers:
                         if resident := self._known.get(number) or self._load(number):
                             self._erase(resident)
-                        store.delete(number)
+                        else:
+                            store.release(number)
                     await asyncio.sleep(0.01)
                 self._profile.show_has_jobs(not store.is_empty())
                 store.database.restore_ballast()

@@ -76,6 +76,7 @@ class Job:
         self.task_counts: Callable[[], dict[str, int]] = dict
         self.live = Live()
         self.is_erased = False
+        self.is_recovered = False  # an earlier daemon took it in
         self.edits = 0  # of its settings and tags
         self._last_seq = 0
 
@@ -94,7 +95,7 @@ class Job:
         if not stored or not isinstance(birth := stored[0][2], events.Submitted):
             return None
         job = cls(house, job_id, birth, stored[0][1])
-        job._last_seq = stored[-1][0]
+        job._last_seq, job.is_recovered = stored[-1][0], True
         for _, at, event in stored[1:]:
             if event:
                 job._apply(event, at)

@@ -17,7 +17,7 @@ from uemfs.peer.messages.registry import Place
 
 
 async def place(job: Job, wait: bool) -> None:
-    """Returns once it is placed or doomed. Raises what the registry refused it with."""
+    """Returns once it is placed, doomed or stopped. Raises what the registry refused it with."""
     if wait and not job.state.queued:
         job.record(events.Queued(cleared=not job.state.query.after))
     inside = job.state.query.inside
@@ -31,7 +31,7 @@ async def place(job: Job, wait: bool) -> None:
             placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
         job.record(placed)
     except TimeoutError:
-        if not job.state.doom:
+        if not patience.expired():
             raise
     finally:
         job.placing = job.stop_placing = None
@@ -44,7 +44,8 @@ async def _ask(job: Job, wait: bool) -> events.Placed:
     house, state = job.house, job.state
     earlier = [*(run.placed.ticket for run in state.runs), *filter(None, [job.placing])]
     age_s = max(0.0, time.time() - state.submitted_at)
-    serial = max([int(age_s * 10), *(ticket.serial + 1 for ticket in earlier)])
+    # From the clock, so that no copy of this home's state can make the same ticket again.
+    serial = max([int(time.time() * 10), *(ticket.serial + 1 for ticket in earlier)])
     job.placing = Ticket(job.id, house.incarnation, serial)
     beneath = state.birth.beneath
     terms = state.birth.terms + ("malleable",) * state.settings.malleable

@@ -31,6 +31,7 @@ class JobService:
         self._home = home
         mesh = home.house.mesh
         mesh.serve(messages.Describe, self._describe)
+        mesh.serve(messages.HadSucceeded, self._had_succeeded)
         mesh.serve(messages.GetInfo, self._info)
         mesh.serve(messages.CommandJob, self._command)
         mesh.serve(messages.GetPieces, self._pieces)
@@ -68,6 +69,9 @@ class JobService:
             source = Member(node, run.placed.ticket, rank or 0)
         outcome = _outcome(state, rank)
         return Brief(state.user, (0, state.size), node, outcome, source)
+
+    async def _had_succeeded(self, request: messages.HadSucceeded, origin: Origin) -> bool:
+        return self._home.house.store.releases.has_succeeded(number_of(request.job))
 
     async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
         resident, task = self._resident(request.part), request.part.task

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import msgspec
 
+from uemfs.jobs.releases import Releases
 from uemfs.jobs.safeguard import Safeguard
 from uemfs.model.events import Event
 from uemfs.peer.messages.home import Piece
 from uemfs.peer.messages.node import Stream
-from uemfs.store.database import Database, pack, unpack
+from uemfs.store.database import Database, Statement, pack, unpack
 
 ID_BLOCK = 1000  # numbers reserved with one fsync, so that a power cut never reuses an id
 SCAN_BATCH = 1000
@@ -43,6 +44,8 @@ class JobStore:
         self.database = database
         self.safeguard = Safeguard(database)
         database.write_all([(sql, ()) for sql in _TABLES])
+        ((highest,),) = database.read("SELECT coalesce(max(number), 0) FROM jobs")
+        self.releases = Releases(database, highest)
         self._reserved = self._next = database.setting("next_job", int, 1)
 
     def new_number(self) -> int:
@@ -61,7 +64,7 @@ class JobStore:
     def append(
         self, number: int, seq: int, at: float, event: Event, summary: Summary | None
     ) -> None:
-        statements: list[tuple[str, tuple[object, ...]]]
+        statements: list[Statement]
         statements = [("INSERT INTO events VALUES (?, ?, ?, ?)", (number, seq, at, pack(event)))]
         if summary:
             row = number, summary.user, summary.held, summary.ended, pack(summary.info)
@@ -75,11 +78,13 @@ class JobStore:
         )
         return [(seq, at, unpack(it, Event, f"a record of {name}")) for seq, at, it in rows]  # type: ignore[arg-type]
 
+    def release(self, number: int, has_succeeded: bool = False) -> None:
+        """Delete it, and remember that."""
+        self.database.write_all([*_deleting(number), *self.releases.adding(number, has_succeeded)])
+
     def delete(self, number: int) -> None:
-        tables = "jobs", "events", "pieces"
-        self.database.write_all(
-            [(f"DELETE FROM {it} WHERE number = ?", (number,)) for it in tables]
-        )
+        """As if this home had never heard of it."""
+        self.database.write_all(_deleting(number))
 
     def has(self, number: int) -> bool:
         return bool(self.database.read("SELECT 1 FROM jobs WHERE number = ?", number))
@@ -128,3 +133,9 @@ class JobStore:
         if not all(pieces):
             raise OSError(errno.EIO, "the order of its output is damaged; read each member's own")
         return list(filter(None, pieces))
+
+
+def _deleting(number: int) -> list[Statement]:
+    return [
+        (f"DELETE FROM {it} WHERE number = ?", (number,)) for it in ("jobs", "events", "pieces")
+    ]

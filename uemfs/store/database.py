@@ -16,12 +16,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from uemfs.store.stamp import Stamp, make_stamp, remove_other_stamps
+
+FILE = "state.db"
 FORMAT = 1
 BALLAST_BYTES = 2 << 20  # given up when the disk fills, so that jobs' ends can still be recorded
 LEAST_FREE_BYTES = 4 << 20  # with less, no new jobs are taken
 FULL_DISK_LOG_PAGES = 16
 
 T = TypeVar("T")
+Statement = tuple[str, Sequence[object]]
 
 log = logging.getLogger(__name__)
 
@@ -30,38 +34,74 @@ class Database:
     """Each write is committed when it returns: it survives SIGKILL, though not a power cut."""
 
     def __init__(self, directory: Path, name: str) -> None:
-        directory.mkdir(parents=True, exist_ok=True, mode=0o700)
-        self._lock = _lock(directory)
         self._ballast = directory / "ballast"
-        self._path = directory / "state.db"
-        self._path.touch(0o600)
+        self._path = directory / FILE
         self._flushing, self._flushed = asyncio.Lock(), 0
-        self._sqlite = sqlite3.connect(self._path, isolation_level=None)
-        with self._translated():
-            self._prepare()
+        self._lock = self._with_room(lambda: _lock(directory))
+        self._sqlite = self._with_room(self._open)
+        if not self.has_table("settings"):
+            table = "CREATE TABLE settings (key TEXT PRIMARY KEY, value BLOB)"
+            self.write_all([(table, ()), (f"PRAGMA user_version = {FORMAT}", ())])
+        self._take_name(name)
+        self.incarnation = self.setting("incarnation", str, "")
+        if not self.incarnation:
+            self.incarnation = secrets.token_hex(4)
+            self.save("incarnation", self.incarnation, durably=True)
+        self._stamp = self.setting("stamp", Stamp, Stamp())
+        is_moved = bool(self._stamp.name) and not self._stamp.fits(self._path)
+        self.is_copy = self._stamp.was_copied or is_moved
+        with contextlib.suppress(OSError):  # with no room at all, the old stamp must do
+            self._save_stamp(make_stamp(self._path, self.is_copy))
+        remove_other_stamps(self._path, self._stamp)
         self.restore_ballast()
-        owner = self.setting("name", str, name)
-        if owner != name:
+
+    def _open(self) -> sqlite3.Connection:
+        os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
+        with self._translated(), contextlib.ExitStack() as on_error:
+            sqlite = sqlite3.connect(self._path, isolation_level=None)
+            on_error.callback(sqlite.close)
+            # Before the first read, which would otherwise make a file of shared memory.
+            sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
+            format_of(sqlite, self._path, FORMAT)
+            sqlite.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            on_error.pop_all()
+        return sqlite
+
+    def _with_room(self, step: Callable[[], T]) -> T:
+        """For a step before the database is open. SQLite has several words for a full disk."""
+        try:
+            return step()
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+            if not is_full or not self._give_up_ballast():
+                raise
+        return step()
+
+    def _take_name(self, name: str) -> None:
+        owner = self.setting("name", str, "")
+        if not owner:
+            self.save("name", name)
+            self.read("PRAGMA wal_checkpoint")  # for `stored_name`
+        elif owner != name:
             raise OSError(
                 errno.EINVAL,
-                f"{directory} holds the state of {owner!r}, not {name!r}; choose another `state`",
+                f"{self._path.parent} holds the jobs of {owner!r}, and this daemon is named"
+                f' {name!r}; set name = "{owner}" to go on with them.'
+                " A second daemon on one host needs a `state` of its own",
             )
-        self.incarnation = self.setting("incarnation", str, secrets.token_hex(4))
-        self.save("name", name)
-        self.save("incarnation", self.incarnation, durably=True)
 
-    def _prepare(self) -> None:
-        found = format_of(self._sqlite, self._path, FORMAT)
-        self._sqlite.executescript(
-            """
-            PRAGMA locking_mode = EXCLUSIVE;
-            PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = NORMAL;
-            """
-        )
-        if found < FORMAT:
-            table = "CREATE TABLE IF NOT EXISTS settings (key TEXT PRIMARY KEY, value BLOB)"
-            self.write_all([(table, ()), (f"PRAGMA user_version = {FORMAT}", ())])
+    def set_copy(self, is_copy: bool) -> None:
+        """Others have shown it to be out of date; or it has caught up with them."""
+        self.is_copy = is_copy
+        with contextlib.suppress(OSError):
+            self._save_stamp(msgspec.structs.replace(self._stamp, was_copied=is_copy))
+
+    def _save_stamp(self, stamp: Stamp) -> None:
+        self.save("stamp", stamp, durably=True)
+        self._stamp = stamp
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.read("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def read(self, sql: str, *parameters: object) -> list[Any]:
         with self._translated():
@@ -70,7 +110,7 @@ class Database:
     def write(self, sql: str, *parameters: object) -> None:
         self.write_all([(sql, parameters)])
 
-    def write_all(self, statements: Sequence[tuple[str, Sequence[object]]]) -> None:
+    def write_all(self, statements: Sequence[Statement]) -> None:
         """All or none of them."""
         try:
             self._commit(statements)
@@ -98,14 +138,20 @@ class Database:
 
     def _make_room(self) -> None:
         """Give up the ballast, and keep the write-ahead log from growing into its place."""
-        with contextlib.suppress(FileNotFoundError):
-            self._ballast.unlink()
-            log.warning("the disk that holds %s is full", self._path)
+        self._give_up_ballast()
         with self._translated():
             self._sqlite.execute(f"PRAGMA wal_autocheckpoint = {FULL_DISK_LOG_PAGES}")
             self._sqlite.execute("PRAGMA wal_checkpoint(RESTART)")
 
-    def _commit(self, statements: Sequence[tuple[str, Sequence[object]]]) -> None:
+    def _give_up_ballast(self) -> bool:
+        try:
+            self._ballast.unlink()
+        except OSError:
+            return False
+        log.warning("the disk that holds %s is full", self._path)
+        return True
+
+    def _commit(self, statements: Sequence[Statement]) -> None:
         with self._translated(), self._sqlite:
             if len(statements) > 1:
                 self._sqlite.execute("BEGIN")
@@ -122,9 +168,12 @@ class Database:
         """Store a setting; `durably`, it survives a power cut too."""
         self._sqlite.execute(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}")
         try:
-            self.write("INSERT OR REPLACE INTO settings VALUES (?, ?)", key, pack(value))
+            self.write_all([self.saving(key, value)])
         finally:
             self._sqlite.execute("PRAGMA synchronous = NORMAL")
+
+    def saving(self, key: str, value: object) -> Statement:
+        return "INSERT OR REPLACE INTO settings VALUES (?, ?)", (key, pack(value))
 
     def restore_ballast(self) -> None:
         if not self._ballast.exists() and self._free_bytes() > 4 * BALLAST_BYTES:
@@ -142,6 +191,23 @@ class Database:
             yield
         except sqlite3.DatabaseError as error:
             raise as_os_error(error, str(self._path)) from None
+
+
+def stored_name(directory: Path) -> str:
+    """That of the daemon whose state this is, which may be running. Empty if there is none."""
+    path = directory / FILE
+    if not os.path.exists(path):
+        return ""
+    # The first way takes no lock, but does not see what is only in the write-ahead log.
+    for mode in "immutable=1", "mode=rw":
+        with (
+            contextlib.suppress(sqlite3.Error),
+            contextlib.closing(sqlite3.connect(f"{path.as_uri()}?{mode}", 0, uri=True)) as sqlite,
+        ):
+            sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
+            for (value,) in sqlite.execute("SELECT value FROM settings WHERE key = 'name'"):
+                return unpack(value, str, "the setting 'name'") or ""
+    return ""
 
 
 def format_of(sqlite: sqlite3.Connection, path: Path, newest: int) -> int:
@@ -179,12 +245,15 @@ def _sync(path: str) -> None:
 
 
 def _lock(directory: Path) -> int:
+    directory.mkdir(parents=True, exist_ok=True, mode=0o700)
     descriptor = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(descriptor)
         raise OSError(
-            errno.EBUSY, f"another daemon is using {directory}; stop it, or choose another `state`"
+            errno.EBUSY,
+            f"another daemon is using {directory}; stop it if this one is to take its place."
+            " A second daemon on one host needs a `state` of its own",
         ) from None
     return descriptor

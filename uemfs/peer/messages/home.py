@@ -36,6 +36,12 @@ class Describe(Request[Brief]):
     until: Until = "now"
 
 
+class HadSucceeded(Request[bool]):
+    """Of a job that has been released."""
+
+    job: str
+
+
 class GetInfo(Request[dict[str, str]]):
     part: Part
 
