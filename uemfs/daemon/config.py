@@ -169,6 +169,11 @@ def _defaults(kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
     if "certificate" in values:
         defaults |= {"listen": f"0.0.0.0:{settings.DEFAULT_PORTS[kind]}", "zeroconf": True}
     if "name" not in values:
+        from uemfs.store.database import stored_name
+
+        # Its jobs' ids and its certificate have the name, so it outlasts a new one of the host's.
+        defaults["name"] = stored_name(values.get("state", defaults["state"]))
+    if defaults.get("name") == "":
         host = socket.gethostname().partition(".")[0]
         try:
             defaults["name"] = server_name(host if kind == "node" else f"{host}-registry")
