@@ -18,14 +18,17 @@ from uemfs.daemon.access import Connection, Gate
 from uemfs.daemon.config import Config, credentials_of, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
+from uemfs.daemon.draining import Draining
 from uemfs.daemon.memory import keep_heap_trim
 from uemfs.daemon.metrics import Metrics
 from uemfs.daemon.provided import estate
 from uemfs.daemon.provided.stay import Stay, Visa
+from uemfs.jobs.holds import Holds
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import Household, Times
 from uemfs.jobs.service import JobService
 from uemfs.jobs.store import JobStore
+from uemfs.jobs.submitting import Submitter
 from uemfs.model.record import Facts
 from uemfs.model.resources import NEVER
 from uemfs.ninep.server import Server
@@ -93,22 +96,33 @@ class Daemon:
         home = self._make_home(registry)
         Control(self._mesh, self._labels, node, halt=lambda: self._end(True))
 
-        host = Host(self._mesh, home, registry.index, Errors(), lambda: server.blocked(), Elsewhere)
+        holds = Holds(home, self._profile)
+        submitter = Submitter(self._mesh, registry.hierarchy, is_provided=bool(self._visa))
+        errors = Errors()
+        host = Host(
+            self._mesh, home, submitter, registry.index, errors, lambda: server.blocked(), Elsewhere
+        )
         expires = self._credentials.expires if self._credentials else None
         Metrics(host, registry, config.state, expires)
         server = Server(Gate(host, self._me, self._credentials).accept)
         stack.push_async_callback(self._mesh.close)
         stack.push_async_callback(server.close)
-        stack.push_async_callback(home.close)  # first, so that it outlasts no client's job
+        for part in holds, submitter, home:  # first, so that they outlast no client's job
+            stack.push_async_callback(part.close)
         tasks = Tasks()
         stack.push_async_callback(tasks.close)
-        if node and self._visa:
-            self._stay = Stay(self._visa, self._mesh, registry.hierarchy, node, home, config.state)
+        draining = node and Draining(self._mesh, registry.hierarchy, node, home, holds, submitter)
+        if node and draining and self._visa:
+            parts = self._mesh, registry.hierarchy, node, home, draining
+            self._stay = Stay(self._visa, *parts, config.state)
             tasks.start(self._end_after(self._stay.run()))
         elif not node:
             self._start_providers(registry, tasks)
         uplink = await self._start_uplink(registry) if self._credentials else None
         home.recover()
+        if draining:
+            draining.recover()
+            tasks.start(draining.run())
         if bound and self._credentials:
             stack.callback((await listeners.serve_tls(server, bound, self._credentials)).close)
         stack.callback((await listeners.serve_unix(server, config.socket)).close)

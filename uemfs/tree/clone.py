@@ -1,12 +1,14 @@
 """`clone`, and the `ctl` of a job, which is what an open clone is."""
 
-from uemfs.jobs.home import Resident
+from uemfs.jobs.submitting import Hold
 from uemfs.model.commands import Command
 from uemfs.model.events import Mode, Submitted
 from uemfs.model.query import Terms
 from uemfs.ninep.files import READ_WRITE, Access, File, Handle
+from uemfs.peer.concurrency import quietly
 from uemfs.peer.messages.home import Part
 from uemfs.peer.messages.registry import CheckTerms
+from uemfs.peer.messages.submitting import DropUnused
 from uemfs.tree.ctl import CtlHandle
 from uemfs.tree.subject import Subject
 from uemfs.tree.visit import Visit
@@ -29,7 +31,8 @@ class Clone(File):
             await visit.ask_top(CheckTerms(self._terms))
         held, has_input = access.read and access.write, access.read and mode != "queue"
         birth = Submitted(user, self._terms, mode, held, has_input, self._beneath)
-        return _CloneHandle(visit, await visit.host.home.clone(birth))
+        here = held and access.append and not access.append_is_guessed
+        return _CloneHandle(visit, *await visit.host.submitter.clone(birth, visit.caller, here))
 
 
 class JobCtl(File):
@@ -49,47 +52,39 @@ class JobCtl(File):
 
 
 class _JobHandle(CtlHandle):
-    def __init__(self, subject: Subject, may_hold: bool) -> None:
+    def __init__(self, subject: Subject, may_hold: bool, hold: Hold | None = None) -> None:
         super().__init__(self._command, f"{subject.part.job}\n")
-        self._subject, self._home = subject, subject.visit.host.home
-        self._may_hold = may_hold and subject.home == subject.visit.server and not subject.node
-        self._held: Resident | None = None
+        self._subject, self._submitter = subject, subject.visit.host.submitter
+        self._may_hold, self._hold = may_hold and not subject.node, hold
 
     async def close(self, orderly: bool) -> None:
         try:
             await super().close(orderly)
         finally:
-            if self._held:
-                await self._home.let_go(self._held)
+            if self._hold:
+                await self._submitter.let_go(self._hold)
 
     async def _command(self, command: Command) -> None:
+        subject = self._subject
         if command.verb != "hold" or not self._may_hold:
-            await self._subject.command(command)
-        elif not self._held:
-            resident = self._home.find(self._subject.part.job)
-            job = resident.job
-            self._subject.visit.caller.require_owner(job.id, job.state.user, or_admin=False)
-            self._home.hold(resident)
-            self._held = resident
+            await subject.command(command)
+        elif not self._hold:
+            self._hold = await self._submitter.hold(subject.part.job, subject.visit.caller)
 
 
 class _CloneHandle(_JobHandle):
-    def __init__(self, visit: Visit, resident: Resident) -> None:
-        is_held = resident.job.state.held
-        super().__init__(Subject(visit, Part(resident.job.id)), may_hold=is_held)
-        self._resident = resident
-        self._held = resident if is_held else None
-        self._is_known = False
+    def __init__(self, visit: Visit, job: str, hold: Hold | None) -> None:
+        super().__init__(Subject(visit, Part(job)), bool(hold), hold)
+        self._is_known = bool(hold)
 
     async def read(self, offset: int, count: int) -> bytes:
         self._is_known = True
         return await super().read(offset, count)
 
     async def close(self, orderly: bool) -> None:
-        state = self._resident.job.state
+        subject = self._subject
         try:
             await super().close(orderly)
         finally:
-            if not (self._is_known or state.has_command or state.birth.held):
-                # Nobody has its id, so nobody could give it a command.
-                await self._home.release(self._resident, "its clone was closed with no command")
+            if not self._is_known:
+                await quietly(subject.visit.tell(subject.home, DropUnused(subject.part.job)))

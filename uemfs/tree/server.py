@@ -1,8 +1,10 @@
 """`nodes/`, and the files that every server has."""
 
+import asyncio
 import errno
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 from uemfs.model import describe, tags
@@ -10,6 +12,7 @@ from uemfs.model.commands import Command
 from uemfs.model.names import could_be_name, is_job_id
 from uemfs.model.record import Record
 from uemfs.ninep.files import Entry, File
+from uemfs.peer.messages.draining import ReviewDrain
 from uemfs.peer.messages.guest import Guests
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.messages.registry import Fetch, Select
@@ -19,6 +22,8 @@ from uemfs.tree.ctl import Ctl
 from uemfs.tree.job import job_directory
 from uemfs.tree.kinds import Directory, Folder, Makers, Text, directories
 from uemfs.tree.visit import Visit
+
+REVIEW_S = 1.0
 
 
 async def record_of(visit: Visit, name: str) -> Record | None:
@@ -78,7 +83,13 @@ class ServerDirectory(Directory):
         return Folder({"ctl": partial(Ctl, command), "info": partial(Text, info)})
 
     async def _record(self) -> Record:
-        if record := await record_of(self.visit, self.name):
+        record = await record_of(self.visit, self.name)
+        if record and record.state == "draining":  # what it waited for may just have ended
+            with suppress(OSError):
+                async with asyncio.timeout(REVIEW_S):
+                    await self.visit.tell(self.name, ReviewDrain())
+            record = await record_of(self.visit, self.name)
+        if record:
             return record
         raise _unknown(self.name)
 

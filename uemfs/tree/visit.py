@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from uemfs.jobs.home import Home
+from uemfs.jobs.submitting import Submitter
 from uemfs.ninep.files import File
 from uemfs.ninep.server import Blocked
 from uemfs.peer.concurrency import PATIENCE_S, patiently
@@ -29,6 +30,7 @@ class Host:
 
     mesh: Mesh
     home: Home
+    submitter: Submitter
     index: Index
     errors: Errors
     blocked: Callable[[], Sequence[Blocked]]

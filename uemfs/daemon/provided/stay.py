@@ -1,16 +1,22 @@
 """A provided node's time in the cluster, and its orderly leaving."""
 
+import asyncio
 import errno
 import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from uemfs.daemon.draining import Draining
 from uemfs.daemon.provided.estate import bequeath
 from uemfs.jobs.home import Home
+from uemfs.jobs.job import Job
 from uemfs.node.service import Node
+from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes, quietly
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.provided import Farewell, Leave
@@ -36,10 +42,17 @@ class Visa:
 
 class Stay:
     def __init__(
-        self, visa: Visa, mesh: Mesh, hierarchy: Hierarchy, node: Node, home: Home, state: Path
+        self,
+        visa: Visa,
+        mesh: Mesh,
+        hierarchy: Hierarchy,
+        node: Node,
+        home: Home,
+        draining: Draining,
+        state: Path,
     ) -> None:
         self._visa, self._mesh, self._hierarchy = visa, mesh, hierarchy
-        self._node, self._home, self._state = node, home, state
+        self._node, self._home, self._draining, self._state = node, home, draining, state
         self._order: Leave | None = None
         self._is_planned = True
         self._changes = Changes()
@@ -66,7 +79,16 @@ class Stay:
             order = await self._await_order()
             if not order.if_idle:
                 why = f"its node {self._mesh.name} had to go: {order.why}"
+                own = [resident.job for resident in self._home.active.values()]
+                for job in own:  # so that `history` tells of them, wherever they run or wait
+                    with suppress(OSError):
+                        why_job = f"its home {self._mesh.name} had to go: {order.why}"
+                        job.doom("lost" if order.evict else "killed", why_job, final=True)
                 await self._node.halt(why if order.evict else "")
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LAST_CALL_S):
+                        for job in own:
+                            await job.changes.until(partial(_is_over, job))
             try:
                 if self._hierarchy.parent:
                     await bequeath(self._mesh, self._visa.registry, self._node, self._state)
@@ -90,10 +112,10 @@ class Stay:
         while not self._order:
             now = time.monotonic()
             is_alone = not self._hierarchy.parent
-            alone_since = min(alone_since, now) if is_alone else math.inf
+            alone_since = min(alone_since, uptime.now()) if is_alone else math.inf
             if now >= self._visa.ends:
                 self._order = Leave("its allocation's time ran out", if_idle=False)
-            elif now >= alone_since + ALONE_S and not self._node.members.ledger.grants:
+            elif uptime.now() >= alone_since + ALONE_S and not self._node.members.ledger.grants:
                 self._order = Leave("its registry was away", if_idle=False)
             else:
                 await self._changes.next(min(self._visa.ends - now, ALONE_S if is_alone else 86400))
@@ -102,7 +124,7 @@ class Stay:
     async def _hear(self, order: Leave, origin: Origin) -> None:
         if origin.server != self._visa.registry:
             raise OSError(errno.EPERM, f"only {self._visa.registry} may send this node away")
-        if order.if_idle and (self._node.members.grants or self._home.active):
+        if order.if_idle and self._draining.is_needed():
             raise OSError(errno.EBUSY, f"{self._mesh.name} is not idle")
         if not self._order or (self._order.if_idle and not order.if_idle):
             self._order = order
@@ -116,3 +138,7 @@ class Stay:
                 return file.read().decode(errors="replace").strip()
         except OSError:
             return ""
+
+
+def _is_over(job: Job) -> bool:
+    return bool(job.state.outcome) or job.is_erased
