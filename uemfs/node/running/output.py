@@ -1,6 +1,7 @@
 """Serving members' standard streams to other servers."""
 
 import errno
+import time
 from typing import Protocol
 
 from uemfs.node.running.process import Process
@@ -19,6 +20,7 @@ from uemfs.peer.requests import Caller
 
 MAX_READ_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20  # a longer line of a group's output is broken
+READER_PAUSE_S = 30.0  # one that stops short of the end for longer has gone
 
 
 class Members(Protocol):
@@ -31,10 +33,23 @@ class Output:
     def __init__(self, mesh: Mesh, members: Members, quota: int) -> None:
         self._members = members
         self._longest_line = min(MAX_LINE_BYTES, quota)  # past the quota, its end could never come
+        self._readers: dict[tuple[Member, str], float] = {}  # when each last read, oldest first
         mesh.serve(ReadOutput, self._read)
         mesh.serve(CutOutput, self._cut)
         mesh.serve(DropOutput, self._drop)
         mesh.serve(Feed, self._feed)
+
+    def jobs_being_read(self) -> set[str]:
+        since = time.monotonic() - READER_PAUSE_S
+        return {member.ticket.job for (member, _), at in self._readers.items() if at > since}
+
+    def _note_reader(self, request: ReadOutput, has_more: bool) -> None:
+        key, now, readers = (request.member, request.stream), time.monotonic(), self._readers
+        readers.pop(key, None)
+        while readers and readers[oldest := next(iter(readers))] < now - READER_PAUSE_S:
+            del readers[oldest]
+        if has_more:
+            readers[key] = now
 
     async def _read(self, request: ReadOutput, origin: Origin) -> Chunk:
         process = await self._members.process(request.member, origin.caller)
@@ -46,7 +61,10 @@ class Output:
         waits = request.follow or request.is_due
         while waits and spool.size <= request.offset and not spool.ended:
             await spool.wait(request.offset)
-        return Chunk(spool.read(request.offset, min(request.count, MAX_READ_BYTES)), spool.size)
+        data = spool.read(request.offset, min(request.count, MAX_READ_BYTES))
+        if data:
+            self._note_reader(request, request.offset + len(data) < spool.size)
+        return Chunk(data, spool.size)
 
     async def _cut(self, request: CutOutput, origin: Origin) -> Span:
         process = await self._members.process(request.member, origin.caller)
