@@ -25,7 +25,11 @@ class Output(File):
 
     async def open(self, access: Access) -> Handle:
         self._subject.visit.caller.require_owner(self._subject.part.job, self._owner)
-        return _Reading(self._subject, self._stream, self._follow)
+        return _Reading(self._subject, self._stream, self._follow and not access.passive)
+
+    async def measure(self) -> int | None:
+        size = _Reading(self._subject, self._stream, False).size
+        return await self._subject.measure(self._owner, self._follow, size)
 
     async def size(self) -> int:
         if not self._subject.shows_size(self._owner, self._follow):

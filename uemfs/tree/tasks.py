@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from uemfs.model import tags
-from uemfs.model.tasklist import MAX_COMMAND_BYTES
+from uemfs.model.tasklist import MAX_COMMAND_BYTES, whole_size
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
 from uemfs.peer.messages.home import Part
 from uemfs.peer.messages.node import Chunk
@@ -44,6 +44,10 @@ class _Text(File):
             return 0
         return (await self._fetch(0, 0)).size
 
+    async def measure(self) -> int | None:
+        so_far = _Text(self._subject, self._owner, self._name, follow=False)
+        return await self._subject.measure(self._owner, self._follow, so_far.size)
+
     async def open(self, access: Access) -> Handle:
         self._subject.visit.caller.require_owner(self._subject.part.job, self._owner)
         return Reader(self.read)
@@ -69,7 +73,7 @@ class _List(_Text):
 
 
 class _Writer(Reader):
-    """One that appends passes on only whole lines, since others may be appending too."""
+    """One that appends passes on only whole commands, since others may be appending too."""
 
     def __init__(self, file: _List, subject: Subject, appends: bool, size: int) -> None:
         super().__init__(file.read)
@@ -82,8 +86,8 @@ class _Writer(Reader):
         if self._refusal:  # what follows might be the rest of a line
             raise OSError(self._refusal.errno, self._refusal.strerror)
         text = self._unfinished + data
-        end = text.rfind(b"\n") + 1
-        if not self._appends or len(text) - end > MAX_COMMAND_BYTES:
+        end = whole_size(text) if self._appends else len(text)
+        if len(text) - end > MAX_COMMAND_BYTES:
             end = len(text)
         self._unfinished = b""
         try:

@@ -18,8 +18,8 @@ from uemfs.peer.messages.home import Piece
 from uemfs.peer.messages.node import Member, Stream
 
 CUT_SHORT = (
-    "the last line of the task list had no newline, so it may be cut short and was not run;"
-    " end it with one, or give the list to `uem map`"
+    "the last line of the task list had no newline, or asked for a next line, so it may be cut"
+    " short and was not run; end the command, and the line"
 )
 PIECE_BYTES = 256 << 10  # a reader holds a piece in memory
 
@@ -81,13 +81,13 @@ class Ledger:
             )
         progress = self.progress
         with self._change():
-            blocks, tail = tasklist.cut_into_blocks(text)
+            blocks, tail = tasklist.cut_into_blocks(text, progress.joins_lines)
             if not apart:
                 progress.tail = tail
             elif tasklist.commands_in(tail):
                 progress.fault = progress.fault or CUT_SHORT
             for block in blocks:
-                count = len(tasklist.commands_in(block))
+                count = len(tasklist.commands_in(block, progress.joins_lines))
                 self._add_text("tasks", block, progress.total if count else None)
                 progress.total += count
                 progress.lines += block.count(b"\n")
@@ -267,7 +267,7 @@ class Ledger:
     def _block_of(self, task: int) -> tuple[int, list[bytes]]:
         if not 0 <= task - self._block[0] < len(self._block[1]):
             first, data = self.store.block_of(task)
-            self._block = first, tasklist.commands_in(data)
+            self._block = first, tasklist.commands_in(data, self.progress.joins_lines)
         return self._block
 
     @contextlib.contextmanager

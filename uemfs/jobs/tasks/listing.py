@@ -18,11 +18,12 @@ from uemfs.jobs.tasks.store import Store
 from uemfs.model import events
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.messages.node import Stream
+from uemfs.peer.pacing import Pacer
 
 _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 
 _connections = Connections()  # descriptors are the process's, and so is this
-_recovering = asyncio.Lock()
+_loading = Pacer()
 
 
 class TaskList:
@@ -84,7 +85,7 @@ class TaskList:
             self._droppers[stream].drop(self.ledger, read)
 
     def recover(self) -> None:
-        if self._state.is_list:
+        if self._state.is_list and not self._ledger:
             self.job.task_counts = self._counts
             self.job.tasks.start(self._recover())
 
@@ -131,10 +132,9 @@ class TaskList:
             return  # its next use tries again
 
     async def _await_turn(self) -> None:
-        """Thousands of lists may be about to read their databases, so they go one by one."""
+        """Thousands of lists may be about to read their databases, so they take turns."""
         if not self._ledger:
-            async with _recovering:
-                await asyncio.sleep(0)
+            await _loading.turn()
 
     def _counts(self) -> dict[str, int]:
         with contextlib.suppress(OSError):
@@ -144,7 +144,9 @@ class TaskList:
     def _tally(self) -> None:
         ledger = self.ledger
         progress = ledger.progress
-        self.job.record(events.Tallied(ledger.counts(), progress.is_settled, progress.failure))
+        self.job.record(
+            events.Tallied(ledger.counts(), progress.is_settled, progress.failure, progress.remark)
+        )
 
     async def _work(self) -> None:
         await self._await_turn()

@@ -48,7 +48,8 @@ class Engine(msgspec.Struct):
 class Progress(msgspec.Struct):
     total: int = 0  # tasks so far
     lines: int = 0
-    tail: bytes = b""  # an unfinished line
+    tail: bytes = b""  # an unfinished command
+    joins_lines: bool = False  # lists stored without it counted a continued line as a task
     ended: bool = False  # no more will be written
     fault: str = ""  # why the list is not all that its writer meant
     fresh: int = 0  # the first task that nobody has drawn

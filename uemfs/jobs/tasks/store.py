@@ -66,7 +66,9 @@ class Store:
     def load(self) -> tuple[Progress, list[Engine]]:
         with self._opened():
             stored = self._rows("SELECT value FROM progress")
-            progress = msgspec.msgpack.decode(stored[0][0], type=Progress) if stored else Progress()
+            progress = Progress(joins_lines=True)
+            if stored:
+                progress = msgspec.msgpack.decode(stored[0][0], type=Progress)
             engines = self._rows("SELECT value FROM engines ORDER BY number")
             return progress, [msgspec.msgpack.decode(it, type=Engine) for (it,) in engines]
 
