@@ -87,7 +87,7 @@ def test_it_says_why_it_waits(cluster):
     assert "cpus" in busy.stderr.readline()
     assert "gpus=99" in impossible.stderr.readline()
     impossible.send_signal(signal.SIGINT)
-    assert finish(impossible, 130).stderr == ""
+    assert finish(impossible, -signal.SIGINT).stderr == ""
     cluster.write(f"proc/{blocker}/ctl", "eof\n")
     assert finish(busy).stdout == "ran\n"
     eventually(lambda: "gpus=99" not in cluster.uem("ps", "--json", "state=new,queued").stdout)
@@ -105,7 +105,7 @@ def test_a_second_ctrl_c_kills(cluster):
     run.send_signal(signal.SIGINT)
     assert run.stdout.readline() == "no\n"
     run.send_signal(signal.SIGINT)
-    finish(run, 130)
+    finish(run, -signal.SIGINT)
     eventually(lambda: is_gone(job))
 
 
@@ -139,7 +139,7 @@ def test_ctrl_c_ends_a_flood_from_four_members(cluster):
     run.send_signal(signal.SIGINT)
     while run.stdout.read(1 << 20):
         pass
-    assert (run.wait(), run.stderr.read()) == (130, b"")
+    assert (run.wait(), run.stderr.read()) == (-signal.SIGINT, b"")
     cluster.await_idle()
 
 

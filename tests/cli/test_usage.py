@@ -1,6 +1,7 @@
 """What the command does before it has reached a server."""
 
 import os
+import signal
 import subprocess
 import sys
 from importlib import import_module
@@ -89,13 +90,13 @@ def test_a_closed_pipe_is_silent(uem):
     os.close(reader)
     with open(writer) as pipe:
         done = uem("--help", stdout=pipe)
-    assert (done.returncode, done.stderr) == (141, "")
+    assert (done.returncode, done.stderr) == (-signal.SIGPIPE, "")
 
 
 def test_a_full_disk_is_reported(uem):
     with open("/dev/full", "w") as full:
         done = uem("--help", stdout=full)
-    assert (done.returncode, done.stderr) == (1, "uem: No space left on device\n")
+    assert (done.returncode, done.stderr) == (1, "uem: standard output: No space left on device\n")
 
 
 def test_options_end_at_the_first_word_of_a_command():

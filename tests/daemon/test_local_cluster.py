@@ -138,7 +138,7 @@ def test_a_signal_reaches_the_command_and_all_is_taken_down(place, number):
         assert up.stdout.readline() == "up\n"
         job = place.sleeper_on("n1")
         up.send_signal(number)
-        assert up.wait(60) == 128 + number
+        assert up.wait(60) == -number
     assert is_gone(job)
 
 

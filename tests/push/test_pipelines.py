@@ -140,7 +140,7 @@ def test_ctrl_c_leaves_nothing(cluster):
     child = cluster.spawn(UEM, "push", "-c", "sleep 600 |<[3] sh -c 'echo $$; exec sleep 600'")
     pids = [int(child.stdout.readline()) for _ in range(3)]
     child.send_signal(signal.SIGINT)
-    assert finish(child, 130).stderr == ""
+    assert finish(child, -signal.SIGINT).stderr == ""
     assert not live_jobs(cluster)
     eventually(lambda: not any(map(psutil.pid_exists, pids)))
 

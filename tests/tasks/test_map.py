@@ -35,7 +35,7 @@ def test_output_comes_while_the_input_is_open_and_ctrl_c_frees_the_nodes(cluster
     print("echo early\nsleep 60", file=child.stdin, flush=True)
     assert child.stdout.readline() == "early\n"
     child.send_signal(signal.SIGINT)
-    assert child.wait(30) == 130
+    assert child.wait(30) == -signal.SIGINT
     assert "interrupted: 0 of 2 tasks failed, and 1 did not end" in child.stderr.read()
     cluster.await_idle()
 

@@ -5,12 +5,14 @@ import gc
 import os
 import sys
 from importlib import import_module
+from signal import SIGINT, SIGPIPE
 
-from uemfs.cli.streams import INTERRUPTED, PIPE_CLOSED, STDOUT, complain, ensure_open, show
+from uemfs.cli import signals
+from uemfs.cli.streams import STDOUT, complain, confirm, ensure_open, show, write_error
 from uemfs.cli.syntax import MISUSED, Misuse, suggestion
 
 # name: (module, summary). The module has a function of that name, which takes the
-# arguments and returns the exit status.
+# arguments and returns the exit status, or minus the signal to die by.
 COMMANDS = {
     "up": ("admin.cluster", "start a cluster on this machine"),
     "down": ("admin.cluster", "stop that cluster"),
@@ -63,6 +65,18 @@ example:
 
 def main() -> int:
     ensure_open()
+    try:
+        status = _dispatch()
+        signals.restore()  # or Ctrl-C during Python's exit would give a traceback
+    except KeyboardInterrupt as interrupt:
+        status = -(interrupt.number if isinstance(interrupt, signals.Signalled) else SIGINT)
+    if status < 0:
+        signals.die(-status)
+    gc.freeze()  # or Python's exit would spend 5 ms looking for garbage
+    return status
+
+
+def _dispatch() -> int:
     speaker = "uem"
     try:
         name, *arguments = _without_addr(sys.argv[1:]) or ["--help"]
@@ -72,21 +86,26 @@ def main() -> int:
             return _describe(name)
         speaker = f"uem {name}"
         status = getattr(import_module(f"uemfs.cli.{COMMANDS[name][0]}"), name)(arguments)
-        if sys.stdout:
-            sys.stdout.flush()
-        gc.freeze()  # or Python's exit would spend 5 ms looking for garbage
+        _flush()
         return int(status)
-    except KeyboardInterrupt:
-        return INTERRUPTED
     except Misuse as misuse:
         complain(speaker, f"{misuse}; see `{speaker} --help`")
         return MISUSED
     except OSError as error:
         if error.strerror == os.strerror(errno.EPIPE):  # our own output: a server gives a sentence
-            os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)  # or Python's last flush complains
-            return PIPE_CLOSED
+            return -SIGPIPE
         complain(speaker, error)
         return 1
+
+
+def _flush() -> None:
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError as error:
+        sys.stdout = None  # or Python's last flush complains too
+        raise write_error(error, STDOUT) from None
+    confirm()
 
 
 def _without_addr(arguments: list[str]) -> list[str]:

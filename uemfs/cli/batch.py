@@ -8,10 +8,11 @@ from concurrent.futures import as_completed
 from contextlib import suppress
 from functools import partial
 
+from uemfs.cli import signals
 from uemfs.cli.streams import STDERR, STDOUT, complain, copy, printable, show
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.background import in_background
-from uemfs.client.cluster import connect
+from uemfs.client.cluster import Cluster, connect
 from uemfs.client.job import Job, remark
 
 YOUNG_JOB_S = 3.0
@@ -71,15 +72,22 @@ def submit(arguments: list[str]) -> int:
     if retry is not None and not retry.isdecimal():
         raise Misuse(f"--retry takes a whole number, not {retry!r}")
     with connect(options.get("addr")) as cluster:
-        job = cluster.submit(
-            argv,
-            on=terms,
-            name=options.get("name"),
-            retry=None if retry is None else int(retry),
-            stdout=options.get("stdout"),
-            stderr=options.get("stderr"),
-        )
-        show(job.id)
+        job = None
+        try:
+            with signals.Delayed(may_hang=True):
+                job = cluster.submit(
+                    argv,
+                    on=terms,
+                    name=options.get("name"),
+                    retry=None if retry is None else int(retry),
+                    stdout=options.get("stdout"),
+                    stderr=options.get("stderr"),
+                )
+            show(job.id)
+        except BaseException:
+            if job:  # nobody has its id
+                job.release()
+            raise
         with suppress(OSError):  # the job is queued, whatever becomes of this warning
             if short := cluster.shortfall(terms):
                 complain("uem submit", f"{job.id} waits for a node to join, since {short}")
@@ -125,6 +133,9 @@ def logs(arguments: list[str]) -> int:
                 copy(*route)
         if not whole:
             complain("uem logs", f"{job.id} has not ended; --follow waits for the rest")
+        elif node := _absent_node(cluster, job):
+            complain("uem logs", f"the output that {node} kept is missing until that node is back")
+            return 1
     return 0
 
 
@@ -174,6 +185,15 @@ def _wait_for(job: Job) -> int:
         with suppress(OSError):  # a held job is gone as soon as it ends
             complain("uem wait", f"{job.id} {_summary(job.info())}")
     return exit_status
+
+
+def _absent_node(cluster: Cluster, job: Job) -> str:
+    """One that was lost with some of the job's output. A provided node hands that over first."""
+    with suppress(FileNotFoundError):  # a held job is gone as soon as it ends
+        if (info := job.info())["state"] == "lost":
+            down = {it["name"] for it in cluster.nodes() if it["state"] == "down"}
+            return min(down.intersection(info["nodes"].split(",")), default="")
+    return ""
 
 
 def _ends_soon(job: Job) -> bool:

@@ -71,7 +71,7 @@ def run(arguments: list[str]) -> int:
         attendant = Attendant(job)
         attend = attendant.attend_with_terminal if "pty" in options else attendant.attend
         status = attend(has_input)
-        if status and not attendant.cut_short and (reason := remark(job.info())):
+        if reason := remark(attendant.info):
             complain(_NAME, reason)
         return status
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 
@@ -11,9 +12,7 @@ if TYPE_CHECKING:
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 
-# What a shell reports for a program that SIGINT or SIGPIPE ended.
-INTERRUPTED = 130
-PIPE_CLOSED = 141
+NAMES = {STDOUT: "standard output", STDERR: "standard error"}
 
 _CHUNK_BYTES = 1 << 20
 
@@ -21,6 +20,9 @@ _CHUNK_BYTES = 1 << 20
 def ensure_open() -> None:
     """Put /dev/null behind a closed stream, whose number a socket would otherwise get."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+        if descriptor == STDOUT:  # where a write must still fail
+            os.close(descriptor)
+            os.open(os.devnull, os.O_RDONLY)
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
@@ -37,7 +39,7 @@ def read_input() -> Iterator[bytes]:
         yield chunk
 
 
-def copy(chunks: Iterable[bytes], descriptor: int = STDOUT) -> None:
+def copy(chunks: Iterable[bytes], descriptor: int = STDOUT, name: str = "") -> None:
     for chunk in chunks:
         rest = memoryview(chunk)
         while rest:
@@ -45,6 +47,28 @@ def copy(chunks: Iterable[bytes], descriptor: int = STDOUT) -> None:
                 rest = rest[os.write(descriptor, rest) :]
             except BlockingIOError:
                 select.select([], [descriptor], [])
+            except OSError as error:
+                raise write_error(error, descriptor, name) from None
+
+
+def confirm(descriptor: int = STDOUT, name: str = "") -> None:
+    """NFS may report a full disk only when a file is closed."""
+    try:
+        os.close(os.dup(descriptor))
+    except OSError as error:
+        raise write_error(error, descriptor, name) from None
+
+
+def write_error(error: OSError, descriptor: int, name: str = "") -> OSError:
+    """The error with the name of the file, and of its disk if that is full."""
+    cause = error.strerror
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        point = os.path.realpath(f"/proc/self/fd/{descriptor}")
+        if not point.startswith("/dev/") or os.path.isfile(f"/proc/self/fd/{descriptor}"):
+            while not os.path.ismount(point):
+                point = os.path.dirname(point)
+            cause = f"{cause} (the disk mounted at {point})"
+    return OSError(error.errno, cause, name or NAMES.get(descriptor))
 
 
 def show(text: str, descriptor: int = STDOUT) -> None:

@@ -3,8 +3,8 @@
 import os
 import termios
 import tty
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from uemfs.cli.streams import STDERR, STDIN, STDOUT
 
@@ -19,15 +19,26 @@ def pty_command() -> list[str]:
 
 
 @contextmanager
-def raw() -> Iterator[None]:
-    """Every key goes to the job, Ctrl-C and Ctrl-Z too."""
+def raw() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Every key goes to the job, Ctrl-C and Ctrl-Z too. What it gives undoes that for a while."""
     if not os.isatty(STDIN):
-        yield
+        yield nullcontext
         return
     before = termios.tcgetattr(STDIN)
-    tty.setraw(STDIN, termios.TCSANOW)  # what has been typed ahead stays
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         with suppress(termios.error):  # it has hung up
             termios.tcsetattr(STDIN, termios.TCSADRAIN, before)
+
+    @contextmanager
+    def cooked() -> Iterator[None]:
+        restore()
+        yield
+        with suppress(termios.error):
+            tty.setraw(STDIN, termios.TCSANOW)
+
+    tty.setraw(STDIN, termios.TCSANOW)  # what has been typed ahead stays
+    try:
+        yield cooked
+    finally:
+        restore()

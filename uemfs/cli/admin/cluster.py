@@ -11,11 +11,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from uemfs.cli import signals
+from uemfs.cli.admin import foreground
 from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.parser import Parser
-from uemfs.daemon.local import foreground, mounting, plan, providing
+from uemfs.daemon.local import mounting, plan, providing
 from uemfs.daemon.local.cluster import Cluster
 from uemfs.daemon.local.directory import Directory, directory_mode
+from uemfs.daemon.local.foreground import guarded
 from uemfs.peer import places
 
 _MAX_TMPDIR_BYTES = 24  # leaves room in a socket's path for the longest name
@@ -34,8 +37,8 @@ def up(arguments: list[str]) -> int:
     except ValueError as error:
         raise OSError(errno.EINVAL, str(error)) from None
     refuse_in_tree(options.dir)
+    signals.raise_first()
     with ExitStack() as stack:
-        stack.enter_context(foreground.exiting_on_signals())
         is_temporary = command and not options.dir
         path = stack.enter_context(_temporary()) if is_temporary else options.dir
         directory = Directory(path or places.default_state_dir())
@@ -44,11 +47,11 @@ def up(arguments: list[str]) -> int:
         cluster = Cluster(directory)
         cluster.check_down()
         if command:
-            stack.enter_context(foreground.guarded("down", "--dir", directory.path))
+            stack.enter_context(guarded("down", "--dir", directory.path))
         variables = _start(cluster, daemons, options)
         if command:
             stack.callback(cluster.stop)
-            stack.callback(foreground.ignore_signals)
+            stack.callback(signals.disregard)
             return foreground.run(
                 command, variables | {"PATH": foreground.path_with_uem(directory)}
             )

@@ -11,6 +11,7 @@ from textual.containers import Vertical
 from textual.message import Message
 from textual.widgets import Footer, Input, Label
 
+from uemfs.cli import signals
 from uemfs.cli.live import columns
 from uemfs.cli.live.roster import Roster
 from uemfs.cli.live.screens import JobFiles, Question
@@ -48,6 +49,7 @@ class Top(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("q", "quit", "Quit"),
         Binding("ctrl+c", "quit", show=False, priority=True),
+        Binding("ctrl+z", "suspend_process", show=False, priority=True),
         Binding("enter,o", "open('stdout')", "Output", key_display="enter"),
         Binding("e", "open('stderr')", "Errors"),
         Binding("i", "open('info')", "Info"),
@@ -72,12 +74,21 @@ class Top(App[None]):
         self._wanted: list[str] = []
         self._wake = threading.Event()
         self._next_look = 0.0
+        self.signalled = 0
 
     def compose(self) -> ComposeResult:
         yield Vertical(self._nodes_table, self._started_table, self._waiting_table)
         yield from (self._note, self._terms, Footer())
 
     def on_mount(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def leave(number: int) -> None:  # with the terminal as it was
+            signals.die_soon(number)
+            self.signalled = number
+            loop.call_soon_threadsafe(self.exit)
+
+        signals.handle(signals.FATAL, leave)
         for work in self._survey.follow_events, self._watch:
             self.run_worker(asyncio.wrap_future(in_background(work)))  # a crash is then shown
 

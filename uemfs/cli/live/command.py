@@ -45,7 +45,7 @@ def top(arguments: list[str]) -> int:
 
         app = Top(session, terms, interval_s)
         app.run()
-        return app.return_code or 0
+        return -app.signalled or app.return_code or 0
 
 
 def _interval(text: str) -> float:
