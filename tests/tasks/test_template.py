@@ -5,15 +5,17 @@ import subprocess
 
 import pytest
 
+from uemfs.cli.mapping.inputs import inputs_in
 from uemfs.cli.mapping.progress import describe
-from uemfs.cli.mapping.template import Template, inputs_in
+from uemfs.cli.mapping.template import Template
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
 
 NAMES = [b"a  b", b"it's", b'"q"', b"$(touch x)", b"`touch x`", b"n\nl\n", b"\\n*", b"\xff{}\r"]
 
 
 def output(command, inputs, directory, batch=1):
-    lines = Template([it.encode() for it in command], batch).lines(inputs, last=True)
+    tasks = Template([it.encode() for it in command], batch).tasks(inputs, last=True)
+    lines = [task.line for task in tasks]
     assert not any(b"\n" in line for line in lines)
     return b"".join(subprocess.check_output([b"sh", b"-c", it], cwd=directory) for it in lines)
 
@@ -45,8 +47,8 @@ def test_parts_of_a_path(tmp_path):
 
 
 def test_a_batch_that_is_too_long_is_split():
-    lines = Template([b"wc"], 4).lines([b"x" * (MAX_COMMAND_BYTES // 3)] * 4)
-    assert [len(line.split()) for line in lines] == [4, 4]
+    lines = Template([b"wc"], 4).tasks([b"x" * (MAX_COMMAND_BYTES // 3)] * 4)
+    assert [len(task.line.split()) for task in lines] == [3, 3]
 
 
 def test_lines_as_windows_saves_them():

@@ -32,7 +32,7 @@ _SPOILT_CONTINUATION = re.compile(rb"\\(?<=[ \t]\\)[ \t]++\r*+\n")
 def commands_in(text: bytes, joined: bool = True) -> list[bytes]:
     """One for each line that is neither blank nor a comment, `joined` with its continuations."""
     if joined:
-        pieces, at = [], 0
+        pieces, at = list[bytes](), 0
         for start, end in _continued(text):
             pieces += text[at:start], _on_one_line(text[start:end])
             at = end

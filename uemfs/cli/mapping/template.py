@@ -1,138 +1,180 @@
 """Turning inputs into the lines of a task list. No shell ever reads an input as code."""
 
-import errno
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from uemfs.model.tasklist import BYTE_ORDER_MARK, MAX_COMMAND_BYTES, commands_in
+from uemfs.cli.mapping.inputs import COLUMN_END, column_splitter, inputs_in
+from uemfs.cli.mapping.placeholders import SYMBOL, Placeholders
+from uemfs.cli.mapping.script.bindings import Bindings, quoted
+from uemfs.cli.mapping.script.commands import ASSIGNMENT, Word, bind_operands, shell_operands
+from uemfs.cli.mapping.script.scanner import rewrite
+from uemfs.cli.syntax import Misuse
+from uemfs.model import tasklist
+from uemfs.model.tasklist import MAX_COMMAND_BYTES
+from uemfs.node.shepherd.engine.shell import Shell
+from uemfs.node.shepherd.engine.words import SHELL_WORDS
 
-_PARTS: dict[bytes, Callable[[bytes], bytes]] = {
-    b"{}": lambda path: path,
-    b"{.}": lambda path: os.path.splitext(path)[0],
-    b"{/}": os.path.basename,
-    b"{//}": lambda path: os.path.dirname(path) or b".",
-    b"{/.}": lambda path: os.path.splitext(os.path.basename(path))[0],
-}
-_PLACEHOLDER = re.compile(b"|".join(map(re.escape, _PARTS)))
-_SHELL_TOKEN = re.compile(_PLACEHOLDER.pattern + rb"|\$\(|.", re.DOTALL)
-_SHELLS = frozenset(b"sh ash bash dash ksh zsh".split())
-_NEEDS_QUOTES = re.compile(rb"[^\w@%+=:,./-]|^$")
-_SHELL_SYNTAX = re.compile(rb"[\s|&;<>$`]")
+__all__ = ["Task", "Template", "inputs_in"]
+
+_SHELL_SYNTAX = re.compile(rb"[\s|&;<>$`]|^\(")
+_MAY_BE_MISREAD = re.compile(rb"[\n\r#]|[\\|&]\s*\Z")
 _NEWLINE = b"""'"${IFS#??}"'"""  # a task is one line; a shell's IFS is space, tab and newline
+_SHOWN_BYTES = 200
 
 
-def inputs_in(chunks: Iterable[bytes], separator: bytes) -> Iterator[list[bytes]]:
-    """The inputs that each chunk completes."""
-    rest, count = b"", 0
-    for chunk in chunks:
-        *records, rest = (rest + chunk).split(separator)
-        _check([*records, rest], count)
-        count += len(records)
-        yield _tidy(records, separator)
-    if separator == b"\n" and not count and b"\r" in rest.rstrip(b"\r"):
-        raise OSError(errno.EINVAL, "the input's lines end with CR alone; convert it to LF")
-    yield _tidy([rest], separator)
-
-
-def _check(records: list[bytes], count: int) -> None:
-    for number, record in enumerate(records, count + 1):
-        if b"\0" in record:
-            cause = "holds a NUL byte; give -0 if those part the inputs, and UTF-8 for UTF-16"
-            raise OSError(errno.EINVAL, f"line {number} of the input {cause}")
-        if len(record) > MAX_COMMAND_BYTES:
-            cause = f"is longer than {MAX_COMMAND_BYTES} bytes; put it in a file, and pass the name"
-            raise OSError(errno.E2BIG, f"input {number} {cause}")
-
-
-def _tidy(records: list[bytes], separator: bytes) -> list[bytes]:
-    if separator == b"\0":
-        return [record for record in records if record]
-    lines = (record.removeprefix(BYTE_ORDER_MARK).rstrip(b"\r") for record in records)
-    return [line for line in lines if line.strip()]
+class Task(NamedTuple):
+    line: bytes
+    inputs: list[bytes]
 
 
 class Template:
-    def __init__(self, command: Sequence[bytes], batch: int) -> None:
-        self._words = list(command)
+    """`sources` is how many `:::` there are. Raises Misuse."""
+
+    def __init__(
+        self,
+        command: Sequence[bytes],
+        batch: int,
+        *,
+        colsep: bytes | None = None,
+        sources: int = 0,
+        environment: Mapping[bytes, bytes] = os.environb,
+    ) -> None:
+        if colsep is not None and not command:
+            raise Misuse("--colsep needs a COMMAND to give the columns to")
+        if batch > 1 and (colsep is not None or sources > 1):
+            raise Misuse("--batch cannot be combined with columns; drop it")
         self._batch = batch
+        self._split = None if colsep is None else column_splitter(colsep)
         self._waiting: list[bytes] = []
-        self._is_script = len(command) == 1 and bool(_SHELL_SYNTAX.search(command[0]))
-        if command and not any(map(_PLACEHOLDER.search, command)):
-            self._words = [command[0] + b" {}"] if self._is_script else [*command, b"{}"]
-        self._script_at = 0 if self._is_script else _script_position(command)
+        self._functions = Shell(dict(environment)).functions
+        self._placeholders = Placeholders(colsep is not None or (sources > 0 and batch == 1))
+        self._words = words = [self._placeholders.parse(word) for word in command]
+        self._scripts: dict[int, tuple[Bindings, bytes]] = {}
+        if not command:
+            return
+        is_script = len(command) == 1 and bool(_SHELL_SYNTAX.search(command[0]))
+        if not self._placeholders:
+            last = self._placeholders.parse(b"{}")
+            words[-1:] = [f"{words[-1].rstrip()} {last}"] if is_script else [words[-1], last]
+        counts = any(it.counter for it in self._placeholders.values())
+        self._needs_shell = is_script or counts or self._is_the_shells(command[0], environment)
+        self._source = words[0] if is_script else _as_script(words)
+        self._script_at = shell_operands([Word(it, it) for it in words])[0]
+        self._script(batch)
 
     def lines(self, inputs: list[bytes], last: bool = False) -> list[bytes]:
+        return [task.line for task in self.tasks(inputs, last)]
+
+    def tasks(self, inputs: list[bytes], last: bool = False) -> list[Task]:
         """The tasks that these inputs complete."""
         if not self._words:
-            return [line for text in inputs for line in _as_command(text)]
+            commands = (it for it in inputs if b"\n" in it or it.lstrip()[:1] not in b"#")
+            return [Task(_one_line(text), [text]) for text in commands]
         waiting, size = self._waiting + inputs, self._batch
         end = len(waiting) if last else len(waiting) - len(waiting) % size
         self._waiting = waiting[end:]
-        return [line for at in range(0, end, size) for line in self._fit(waiting[at : at + size])]
+        return [task for at in range(0, end, size) for task in self._fit(waiting[at : at + size])]
 
-    def _fit(self, inputs: list[bytes]) -> list[bytes]:
-        line, half = self._line(inputs), len(inputs) // 2
-        if len(line) <= MAX_COMMAND_BYTES or not half:
-            return [line]
+    def _is_the_shells(self, name: bytes, environment: Mapping[bytes, bytes]) -> bool:
+        """Whether a command's first word names no program."""
+        if name in self._functions or ASSIGNMENT.match(name.decode("latin-1")):
+            return True
+        path = os.fsdecode(environment.get(b"PATH", b""))
+        return name in SHELL_WORDS and not shutil.which(name.decode(), path=path)
+
+    def _fit(self, inputs: list[bytes]) -> list[Task]:
+        half = len(inputs) // 2
+        try:
+            line = self._line(self._columns(inputs[0]) if self._batch == 1 else inputs)
+            if len(line) <= MAX_COMMAND_BYTES or not half:
+                return [Task(line, inputs)]
+        except (ValueError, Misuse) as error:
+            if not half:
+                return [Task(_failing(inputs[0], error), inputs)]
         return self._fit(inputs[:half]) + self._fit(inputs[half:])
 
-    def _line(self, inputs: list[bytes]) -> bytes:
-        words = [b"sh", b"-c"] if self._is_script else []
+    def _columns(self, text: bytes) -> list[bytes]:
+        parts = text.split(COLUMN_END)
+        return [it for part in parts for it in self._split(part)] if self._split else parts
+
+    def _line(self, texts: list[bytes]) -> bytes:
+        bindings, script = self._script(len(texts))
+        setup, script = bindings.fill(script, texts)
+        if self._needs_shell:
+            return setup.replace(b"\n", _NEWLINE) + script
+        words: list[bytes] = []
         for position, word in enumerate(self._words):
-            if not _PLACEHOLDER.search(word):
-                words.append(word)
-            elif position == self._script_at:
-                words.append(_script(word, inputs))
+            words += [setup + script] if position == self._script_at else self._filled(word, texts)
+        # Without `exec`, a function that the node's BASH_ENV defines is found too.
+        is_program = words[0] in SHELL_WORDS or b"=" in words[0] or SYMBOL.search(self._words[0])
+        return b"exec " * bool(is_program) + b" ".join(map(quoted, words)).replace(b"\n", _NEWLINE)
+
+    def _filled(self, word: str, texts: list[bytes]) -> list[bytes]:
+        pieces = SYMBOL.split(word)
+        if len(pieces) == 1:
+            return [word.encode("latin-1")]
+        placeholders = self._placeholders
+        is_for_each = any(placeholders[it].is_for_each for it in pieces[1::2])
+        return [
+            b"".join(
+                placeholders[it].value(texts, index) if it in placeholders else it.encode("latin-1")
+                for it in pieces
+            )
+            for index in range(len(texts) if is_for_each else 1)
+        ]
+
+    def _script(self, count: int) -> tuple[Bindings, bytes]:
+        """For tasks of `count` texts: the shell line, or else the script of `sh -c`, if any."""
+        if count not in self._scripts:
+            bindings = Bindings(self._placeholders, count)
+            for body in _called(self._functions, self._source):
+                rewrite(body, bindings)  # for what it does with its arguments
+            if self._needs_shell:
+                script = _one_line(rewrite(self._source, bindings).encode("latin-1"))
+            elif self._script_at is not None:
+                script = rewrite(self._words[self._script_at], bindings).encode("latin-1")
             else:
-                words += (_filled(word, text) for text in inputs)
-        return _exec(words)
+                bind_operands(bindings, [Word(it, it) for it in self._words])
+                script = b""
+            self._scripts[count] = bindings, script
+        return self._scripts[count]
 
 
-def _exec(words: list[bytes]) -> bytes:
-    return b"exec " + b" ".join(map(_quoted, words)).replace(b"\n", _NEWLINE)
+def _called(functions: Mapping[bytes, bytes], script: str) -> list[str]:
+    """The definitions of the exported functions that the script may call."""
+    left = {name.decode("latin-1"): body.decode("latin-1") for name, body in functions.items()}
+    texts = [script]
+    for text in texts:
+        texts += (left.pop(it) for it in re.findall(r"[^\s;&|()<>`'\"]+", text) if it in left)
+    return texts[1:]
 
 
-def _as_command(text: bytes) -> list[bytes]:
-    return [_exec([b"sh", b"-c", text])] if b"\n" in text else commands_in(text)
+def _as_script(words: list[str]) -> str:
+    def as_word(word: str) -> str:
+        start = found[0] if (found := re.match(r"\w+=", word, re.ASCII)) else ""
+        rest = word.removeprefix(start)
+        is_plain = re.fullmatch(r"[\w./-]+", rest, re.ASCII)
+        return word if is_plain else "{}'{}'".format(start, rest.replace("'", "'\\''"))
+
+    return " ".join(map(as_word, words))
 
 
-def _filled(word: bytes, text: bytes) -> bytes:
-    return _PLACEHOLDER.sub(lambda match: _PARTS[match[0]](text), word)
+def _one_line(script: bytes) -> bytes:
+    """The same script, in a form that a task list takes for one whole command."""
+    if _MAY_BE_MISREAD.search(script):
+        line = script + b"\n"
+        is_whole = tasklist.whole_size(line) and tasklist.commands_in(line) == [script]
+        if not is_whole or b"\r" in script or script.rstrip().endswith(b"\\"):
+            return b"eval " + quoted(script).replace(b"\n", _NEWLINE)
+    return script
 
 
-def _quoted(word: bytes) -> bytes:
-    return b"'%s'" % word.replace(b"'", b"'\\''") if _NEEDS_QUOTES.search(word) else word
-
-
-def _script_position(command: Sequence[bytes]) -> int | None:
-    """Where the script is in the likes of `sh -c SCRIPT`."""
-    in_shell = False
-    for position, word in enumerate(command):
-        if in_shell and re.fullmatch(rb"-[a-z]*c[a-z]*", word):
-            later = range(position + 1, len(command))
-            return next((it for it in later if not command[it].startswith(b"-")), None)
-        in_shell = in_shell or os.path.basename(word) in _SHELLS
-    return None
-
-
-def _script(script: bytes, inputs: list[bytes]) -> bytes:
-    """The script with variables for its placeholders, led by their assignments."""
-    variables: dict[bytes, bytes] = {}
-    pieces, open_marks, escaped = [], [b""], False
-    for token in _SHELL_TOKEN.findall(script):
-        quote = open_marks[-1] if open_marks[-1] in (b"'", b'"') else b""
-        if token in _PARTS and not escaped:
-            values = (_PARTS[token](text) for text in inputs)
-            names = [variables.setdefault(it, b"uem_%d" % len(variables)) for it in values]
-            token = quote + b" ".join(b'"$%s"' % name for name in names) + quote
-        elif escaped:
-            pass
-        elif token == quote or (token, open_marks[-1]) in ((b")", b"$("), (b"`", b"`")):
-            open_marks.pop()
-        elif (token in (b"'", b'"') and not quote) or (token in (b"$(", b"`") and quote != b"'"):
-            open_marks.append(token)
-        escaped = token == b"\\" and not escaped and quote != b"'"
-        pieces.append(token)
-    assignments = b"".join(b"%s=%s; " % (name, _quoted(it)) for it, name in variables.items())
-    return assignments + b"".join(pieces)
+def _failing(text: bytes, error: Exception) -> bytes:
+    """The task for an input that the command cannot take."""
+    shown = os.fsdecode(text[:_SHOWN_BYTES].replace(COLUMN_END, b" "))
+    cause = f"does not fit: {error}" if isinstance(error, Misuse) else error
+    message = f"uem map: the input {shown!r} {cause}".encode(errors="backslashreplace")
+    return b"printf '%%s\\n' %s >&2; exit 2" % quoted(message)
