@@ -169,13 +169,13 @@ def _push(
             job.ctl("export", own_directory())
         launch(session, job, plan, order, _python(options), fed)
         if detach:
+            show(job.id)  # first, so that no job is left whose id nobody has
             job.detach()
-            show(job.id)
             return 0
         attendant = Attendant(Ends(session, job, plan), _NAME)
         status = attendant.attend(fed)
-        if status and not attendant.cut_short:
-            _tell_why(job.info(), plan)
+        if attendant.info:
+            _tell_why(attendant.info, plan)
         return status
 
 
