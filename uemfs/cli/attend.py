@@ -67,10 +67,6 @@ class Attendant:
         self._deadline = self._patience_s = _NEVER
         self._progress_at = 0.0
 
-    @property
-    def cut_short(self) -> bool:
-        return not self.info
-
     def attend_with_terminal(self, has_input: bool) -> int:
         from uemfs.cli import terminal
 

@@ -34,7 +34,10 @@ def subnet_of(ip: str) -> str:
 
 def nearest_first(addresses: Sequence[str]) -> tuple[str, ...]:
     """The HOST:PORTs on this host's own networks first, as they need no route."""
-    own = [address for _, address in _own_addresses()]
+    try:
+        own = [address for _, address in _own_addresses()]
+    except OSError:  # such as too many open files; any order will do
+        return tuple(addresses)
 
     def distance(address: str) -> int:
         try:

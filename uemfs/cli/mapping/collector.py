@@ -1,19 +1,24 @@
 """Printing each task's output as it ends, and keeping count."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterable
+from contextlib import suppress
 
 from uemfs.cli.mapping.failures import Failures
+from uemfs.cli.mapping.fetching import Fetcher
 from uemfs.cli.mapping.journal import Journal
 from uemfs.cli.mapping.plan import Plan
 from uemfs.cli.mapping.progress import Bar
 from uemfs.cli.mapping.shelf import Extent, Shelf
 from uemfs.cli.streams import STDERR, STDOUT, copy
-from uemfs.client.background import in_background
 from uemfs.client.job import Job
+from uemfs.client.session import Session
+from uemfs.client.text import parse_info
+from uemfs.model.outcome import LOST
 
 
 class Collector:
+    """Tasks are known here by their places in the plan."""
+
     def __init__(
         self,
         plan: Plan,
@@ -23,33 +28,45 @@ class Collector:
         bar: Bar | None,
     ) -> None:
         self.ended = 0
+        self.failures = failures
         self._plan = plan
         self._journal = journal
         self._bar = bar
-        self.failures = failures
         self._shelf = Shelf() if in_order else None
         self._early: dict[int, tuple[int, Extent, Extent]] = {}
         self._turn = 0
+        self._unprinted = 0  # tasks that have ended, and whose output has not all been printed
+        self._has_begun = self._is_stopped = False
 
-    def collect(self, job: Job) -> None:
+    def collect(self, session: Session, job: Job) -> None:
         """Return when no more tasks will end."""
-        stdout, stderr = _Reader(job.stream("stdout")), _Reader(job.stream("stderr"))
-        rest = b""
-        try:
+        stdout, stderr = (Fetcher(session, f"proc/{job.id}/{it}") for it in ("stdout", "stderr"))
+        rest, self._has_begun = b"", True
+        self._draw()
+        for chunk in job.stream("details"):
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                index, status, started, _, stdout_size, stderr_size = line.split()[:6]
+                outputs = stdout.take(int(stdout_size)), stderr.take(int(stderr_size))
+                if self._is_stopped:
+                    return
+                is_lost = int(status) == LOST and not float(started)
+                reason = _reason(session, job, int(index)) if is_lost else ""
+                place = self._plan.places[int(index)]
+                self._on_result(place, int(status), reason, int(stdout_size), *outputs)
             self._draw()
-            for chunk in job.stream("details"):
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    index, status, _, _, stdout_size, stderr_size = line.split()[:6]
-                    outputs = stdout.take(int(stdout_size)), stderr.take(int(stderr_size))
-                    self._on_ended(int(index), int(status), int(stdout_size), *outputs)
-                self._draw()
-            for task in sorted(self._early):  # some before them never ran
-                self._print_early(task)
-        finally:
-            self._draw(last=True)
-            if self._shelf:
-                self._shelf.close()
+        for task in sorted(self._early):  # some before them never ran
+            self._print_early(task)
+
+    def stop(self) -> None:
+        """From any thread. What ends from now on was ended by us, so it does not count."""
+        self._is_stopped = True
+
+    def close(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar and self._has_begun:
+            with suppress(OSError):  # the terminal may have gone
+                bar.draw(*self._counts(), last=True)
 
     @property
     def unfinished(self) -> int:
@@ -59,22 +76,39 @@ class Collector:
         counts = f"{self.failures.count} of {len(self._plan)} tasks failed"
         if self.unfinished:
             counts += f", and {self.unfinished} {fate}"
+        if self._unprinted:
+            counts += f"; the output of {self._unprinted} that had ended is missing or cut short"
         return "\n".join([counts, *self.failures.summary()])
 
-    def _on_ended(
-        self, task: int, status: int, size: int, stdout: Iterable[bytes], stderr: Iterable[bytes]
+    def _on_result(
+        self,
+        task: int,
+        status: int,
+        reason: str,
+        size: int,
+        stdout: Iterable[bytes] | OSError,
+        stderr: Iterable[bytes] | OSError,
     ) -> None:
-        self.ended += 1
+        if loss := next((it for it in (stdout, stderr) if isinstance(it, OSError)), None):
+            if not status and self._plan.repeat(task):
+                return
+            status, reason = status or LOST, str(loss.strerror).removeprefix("this part of ")
+        stdout = () if isinstance(stdout, OSError) else stdout
+        stderr = () if isinstance(stderr, OSError) else stderr
         if status:
-            stderr = self.failures.add(task, self._plan.line(task), status, stderr)
+            stderr = self.failures.add(*self._plan.line(task), status, reason, stderr)
         elif self._journal and self._journal.keeps_output:
-            self._journal.add(self._plan.keys[task], size, stdout)
+            self._journal.add(self._plan.numbers[task], size, stdout)
+            stdout = ()
+        self.ended += 1
+        self._unprinted += 1
         if self._shelf and task != self._turn:
             self._early[task] = status, self._shelf.put(stdout), self._shelf.put(stderr)
-            return
-        self._print(task, status, stdout, stderr)
-        while self._turn in self._early:
-            self._print_early(self._turn)
+        else:
+            self._print(task, status, stdout, stderr)
+            while self._turn in self._early:
+                self._print_early(self._turn)
+        self._plan.note_collected()
 
     def _print_early(self, task: int) -> None:
         assert self._shelf
@@ -86,37 +120,22 @@ class Collector:
     ) -> None:
         for chunks, descriptor in ((stdout, STDOUT), (stderr, STDERR)):
             for chunk in chunks:
-                if self._bar:
-                    self._bar.clear()
+                if bar := self._bar:
+                    bar.clear()
                 copy([chunk], descriptor)
         self._turn = task + 1
+        self._unprinted -= 1
         # Only now, so that no interruption loses the output of a task that is then skipped.
         if self._journal and not self._journal.keeps_output and not status:
-            self._journal.add(self._plan.keys[task], 0, ())
+            self._journal.add(self._plan.numbers[task])
 
-    def _draw(self, last: bool = False) -> None:
-        if self._bar:
-            counts = self.ended, self.failures.count, len(self._plan)
-            self._bar.draw(*counts, self._plan.complete, last)
+    def _counts(self) -> tuple[int, int, int, bool]:
+        return self.ended, self.failures.count, len(self._plan), self._plan.is_complete
+
+    def _draw(self) -> None:
+        if bar := self._bar:
+            bar.draw(*self._counts())
 
 
-class _Reader:
-    """It always asks for the next chunk, since that is what lets the nodes drop the last."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._next = self._ask()
-        self._held = memoryview(b"")
-
-    def take(self, count: int) -> Iterator[bytes]:
-        while count and (held := self._held or self._receive()):
-            chunk, self._held = bytes(held[:count]), held[count:]
-            count -= len(chunk)
-            yield chunk
-
-    def _ask(self) -> Future[bytes]:
-        return in_background(lambda: next(self._chunks, b""))
-
-    def _receive(self) -> memoryview:
-        chunk, self._next = self._next.result(), self._ask()
-        return memoryview(chunk)
+def _reason(session: Session, job: Job, index: int) -> str:
+    return parse_info(session.read_file(f"proc/{job.id}/task/{index}/info")).get("reason", "")

@@ -1,45 +1,43 @@
 """`uem map`: a task list made from standard input."""
 
-import errno
 import os
-import subprocess
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
-from itertools import chain
-from typing import IO
+from contextlib import ExitStack, closing
+from functools import partial
 
+from uemfs.cli import signals
+from uemfs.cli.mapping import results
 from uemfs.cli.mapping.collector import Collector
 from uemfs.cli.mapping.failures import Failures
+from uemfs.cli.mapping.inputs import read_inputs, split_sources
 from uemfs.cli.mapping.journal import Journal
 from uemfs.cli.mapping.plan import Plan
 from uemfs.cli.mapping.progress import Bar
-from uemfs.cli.mapping.template import Template, inputs_in
+from uemfs.cli.mapping.run import NAME, Run
+from uemfs.cli.mapping.template import Template
 from uemfs.cli.outputs import refuse_in_tree
-from uemfs.cli.run import await_turn
-from uemfs.cli.streams import STDERR, STDIN, STDOUT, complain, copy, read_input
+from uemfs.cli.streams import STDERR, STDIN, complain, read_input
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
-from uemfs.client.background import in_background
-from uemfs.client.job import Job, send
 from uemfs.client.session import Session
 from uemfs.client.text import command
-from uemfs.model.outcome import SIGNALLED
 from uemfs.model.units import parse_count, parse_duration
 
 _FILES = "resume", "output", "failures"  # the options that name one to write
-_NAME = "uem map"
 _SYNTAX = Syntax(
     "map [COMMAND...]",
     "Run one task for each line of standard input. In COMMAND, {} stands for the line,\n"
     "which otherwise comes last; {.} {/} {//} {/.} are it without its extension, its\n"
-    "base name, its directory, and its base name without extension. With no COMMAND\n"
-    "the lines are shell commands. The exit status is 1 if any task failed.",
+    "base name, its directory, and its base name without extension. {1} {2} are its\n"
+    "columns, {#} and {%} the numbers of the task and its slot, from 1, and {{2}} is the\n"
+    "text {2}. With no COMMAND the lines are shell commands, which bash runs. Inputs\n"
+    "may also follow COMMAND, after ::: . The exit status is 1 if any task failed.",
     {
         "--on TERMS": "the allocation, such as num=4/cpus=8 (default: one whole node)",
         "-j, --procs N": "tasks at a time on each node (default: one for each CPU)",
         "--threads N": "CPUs for each task",
         "-0, --null": "inputs end with NUL, as from `find -print0`",
+        "--colsep REGEX": "split each input there into the columns {1}, {2} and so on",
         "-k, --keep-order": "print output in the order of the input, not as tasks end",
         "-n, --batch N": "give each task up to N inputs",
         "--reduce COMMAND": "pipe all output, in input order, to this shell command here",
@@ -60,58 +58,89 @@ _SYNTAX = Syntax(
 
 
 def map(arguments: list[str]) -> int:
-    options, words = _SYNTAX.parse(arguments)
+    options, operands = _SYNTAX.parse(arguments)
+    words, sources = split_sources([os.fsencode(word) for word in operands])
     _check(options, words)
-    template = Template([os.fsencode(word) for word in words], _count(options, "batch"))
+    colsep = os.fsencode(options["colsep"]) if "colsep" in options else None
+    template = Template(words, _count(options, "batch"), colsep=colsep, sources=len(sources))
+    inputs = read_inputs(words, sources, read_input(), b"\0" if "null" in options else b"\n")
     session = Session(find(options.get("addr")))
     with ExitStack() as stack:
-        journal, failures = _open_files(options, stack)
-        plan = stack.enter_context(closing(Plan(journal)))
-        if os.isatty(STDIN):
-            complain(_NAME, "type the inputs, one a line, and then Ctrl-D")
-        text = plan.text(template, inputs_in(read_input(), b"\0" if "null" in options else b"\n"))
-        status, is_quiet = 0, "quiet" in options
-        if first := next(text, None):
-            with await_turn(session, _terms(options), _NAME) as job:
-                shown = not is_quiet and ("progress" in options or os.isatty(STDERR))
-                how = "keep-order" in options, Bar() if shown else None
-                collector = Collector(plan, journal, failures, *how)
-                status = _run(job, options, chain([first], text), collector)
-        elif not plan.skipped and not is_quiet:
-            complain(_NAME, "nothing ran, since standard input had no lines")
-        if plan.skipped and not is_quiet:
-            complain(_NAME, f"{plan.skipped} tasks had been done before, and were skipped")
+        journal, failures = _open_files(options, words, stack)
+        retries = parse_count(options.get("retry", "0"), least=0)
+        plan = stack.enter_context(closing(Plan(journal, retries)))
+        is_quiet = "quiet" in options
+        bar = Bar() if not is_quiet and ("progress" in options or os.isatty(STDERR)) else None
+        collector = Collector(plan, journal, failures, "keep-order" in options, bar)
+        if not sources and os.isatty(STDIN):
+            complain(NAME, "type the inputs, one a line, and then Ctrl-D")
+        run = Run(session, plan, collector)
+        stack.callback(run.await_release)
+        signals.raise_first()
+        try:
+            try:
+                text = plan.text(template, inputs)
+                status = run.see_through(_terms(options), _settings(options), text)
+            finally:
+                _save(options, journal, plan)
+        except signals.Signalled as signalled:
+            signals.die_soon(signalled.number)
+            if run.has_begun:
+                _sum_up_interruption(collector, "resume" in options)
+            raise
+        finally:
+            collector.close()
+        if not is_quiet and plan.skipped:
+            complain(NAME, f"{plan.skipped} tasks had been done before, and were skipped")
+        elif not is_quiet and not run.has_begun:
+            complain(NAME, "nothing ran, since standard input had no lines")
         if journal and "reduce" in options:
             if not status:
-                return _reduce(options["reduce"], journal.outputs())
-            complain(_NAME, "the --reduce command was not run, since it needs every task's output")
+                return results.reduce(options["reduce"], journal.outputs(plan.is_complete))
+            complain(NAME, "the --reduce command was not run, since it needs every task's output")
         return status
 
 
-def _open_files(options: dict[str, str], stack: ExitStack) -> tuple[Journal | None, Failures]:
+def _open_files(
+    options: dict[str, str], words: list[bytes], stack: ExitStack
+) -> tuple[Journal | None, Failures]:
     refuse_in_tree(*(options.get(name) for name in _FILES))
     journal = None
     keeps_output = "reduce" in options or "output" in options
     if "resume" in options or keeps_output:
-        journal = stack.enter_context(closing(Journal(options.get("resume"), keeps_output)))
-    if journal and "output" in options:
-        _open(options["output"], "ab").close()  # so that a bad path is known before the work
-        stack.callback(_save, options["output"], journal)
-    if "failures" in options:
-        return journal, Failures(stack.enter_context(_open(options["failures"], "wb")))
+        colsep = [os.fsencode(options["colsep"])] if "colsep" in options else []
+        journal = Journal(options.get("resume"), keeps_output, words, colsep)
+        stack.callback(journal.close)
+    if "output" in options:  # so that a bad path is known before the work
+        stack.enter_context(results.open_output(options["output"], "ab"))
+    if path := options.get("failures"):
+        return journal, Failures(stack.enter_context(results.open_output(path, "wb")), path)
     return journal, Failures(None)
 
 
-def _open(path: str, mode: str) -> IO[bytes]:
-    return open(STDOUT, mode, closefd=False) if path == "-" else open(path, mode)
+def _save(options: dict[str, str], journal: Journal | None, plan: Plan) -> None:
+    """An error here must not hide the one that ended the run."""
+    if journal and "output" in options:
+        cause = sys.exception()
+        outputs = partial(journal.outputs, plan.is_complete)
+        try:
+            results.save(options["output"], outputs, "resume" in options)
+        except OSError as error:
+            if cause is None:
+                raise
+            complain(NAME, error)
 
 
-def _save(path: str, journal: Journal) -> None:
-    with _open(path, "wb") as file:
-        file.writelines(journal.outputs())
+def _sum_up_interruption(collector: Collector, is_resumable: bool) -> None:
+    collector.close()
+    complain(NAME, f"interrupted: {collector.summary('did not end')}")
+    if is_resumable:
+        complain(NAME, "run the same command again to go on")
+    else:
+        complain(NAME, "a run that was begun with --resume FILE can go on where it stopped")
 
 
-def _check(options: dict[str, str], words: list[str]) -> None:
+def _check(options: dict[str, str], words: list[bytes]) -> None:
     if "batch" in options and not words:
         raise Misuse("--batch needs a COMMAND to give the inputs to")
     if "output" in options and "reduce" in options:
@@ -147,54 +176,8 @@ def _terms(options: dict[str, str]) -> str:
     return "cpus=all"
 
 
-def _run(job: Job, options: dict[str, str], text: Iterator[bytes], collector: Collector) -> int:
+def _settings(options: dict[str, str]) -> bytes:
     valued = [it for it in ("procs", "threads", "retry", "tasktime") if it in options]
     settings = [["transient"], *([name, options[name]] for name in valued)]
     settings += [["failfast"]] * ("failfast" in options)
-    send(job, b"".join(command(*words) for words in settings))
-
-    refusals: list[OSError] = []
-    in_background(lambda: _feed(job, text, refusals))
-    try:
-        collector.collect(job)
-    except KeyboardInterrupt:
-        complain(_NAME, f"interrupted: {collector.summary('did not end')}")
-        if "resume" in options:
-            complain(_NAME, "run the same command again to go on")
-        else:
-            complain(_NAME, "a run that was begun with --resume FILE can go on where it stopped")
-        raise
-    status = job.wait()
-    if collector.failures.count or collector.unfinished:
-        complain(_NAME, collector.summary("never ran"))
-    if refusals:
-        raise refusals[0]
-    if status and (status > 1 or not collector.failures.count):
-        complain(_NAME, job.info()["reason"])
-    return status
-
-
-def _feed(job: Job, text: Iterator[bytes], refusals: list[OSError]) -> None:
-    """The tasks before a bad input still run. The list ends only after that has been noted."""
-
-    def until_refused() -> Iterator[bytes]:
-        try:
-            yield from text
-        except OSError as error:
-            refusals.append(error)
-
-    try:
-        job.run_tasks(until_refused())
-    except OSError as error:
-        if error.errno != errno.EPIPE:  # which only says that the job has ended
-            refusals.append(error)
-            job.kill()
-
-
-def _reduce(line: str, outputs: Iterable[bytes]) -> int:
-    sys.stdout.flush()
-    with subprocess.Popen(line, shell=True, stdin=subprocess.PIPE) as reducer:
-        assert reducer.stdin
-        with suppress(BrokenPipeError):
-            copy(outputs, reducer.stdin.fileno())
-    return reducer.returncode if reducer.returncode >= 0 else SIGNALLED - reducer.returncode
+    return b"".join(command(*words) for words in settings)

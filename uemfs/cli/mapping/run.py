@@ -1,0 +1,102 @@
+"""One run of `uem map` on the cluster. Threads do the work, and the main one heeds signals."""
+
+import errno
+import re
+import signal
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from queue import Empty, SimpleQueue
+
+from uemfs.cli import signals
+from uemfs.cli.attend import suspend
+from uemfs.cli.mapping.collector import Collector
+from uemfs.cli.mapping.plan import Plan
+from uemfs.cli.run import await_turn
+from uemfs.cli.streams import complain
+from uemfs.client.background import in_background
+from uemfs.client.job import Job, send
+from uemfs.client.session import Session
+
+NAME = "uem map"
+
+_SUMMED_UP = re.compile(  # a reason that the list of failures gives too
+    r"(a task failed:|\d+ of \d+ tasks failed, first) task \d+ on \S+ with status \d+"
+)
+
+
+class Run:
+    def __init__(self, session: Session, plan: Plan, collector: Collector) -> None:
+        self._session, self._plan, self._collector = session, plan, collector
+        self._job: Job | None = None
+        self._refusal: OSError | None = None
+        self._released: Future[None] | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._job is not None
+
+    def see_through(self, terms: str, settings: bytes, text: Iterator[bytes]) -> int:
+        """The exit status."""
+        events: SimpleQueue[Callable[[], None]] = SimpleQueue()  # safe in a signal handler
+        signals.handle([signal.SIGTSTP], lambda _: events.put(self._suspend))
+        work = in_background(partial(self._work, terms, settings, text))
+        work.add_done_callback(lambda _: events.put(lambda: None))
+        try:
+            while not work.done():
+                with suppress(Empty):
+                    events.get(timeout=signals.TICK_S)()
+            return work.result()
+        finally:
+            signals.restore([signal.SIGTSTP])
+            self._collector.stop()
+            if self._job:
+                self._released = in_background(self._job.close)
+
+    def await_release(self) -> None:
+        """Briefly, since our exit releases the job as well."""
+        if self._released:
+            with suppress(OSError):
+                self._released.result(signals.CLEAN_UP_S / 2)
+
+    def _suspend(self) -> None:
+        if self._job:
+            suspend(self._job, NAME)
+        else:
+            signals.stop_self()
+
+    def _work(self, terms: str, settings: bytes, text: Iterator[bytes]) -> int:
+        status = 0
+        if first := next(text, None):
+            self._job = job = await_turn(self._session, terms, NAME)
+            send(job, settings)
+            feeding = in_background(partial(self._feed, job, chain([first], text)))
+            self._collector.collect(self._session, job)
+            self._collector.close()
+            status = self._conclude(job)
+            if feeding.done():
+                feeding.result()
+        if refusal := self._refusal or self._plan.refusal:
+            raise refusal
+        return status
+
+    def _feed(self, job: Job, text: Iterator[bytes]) -> None:
+        try:
+            job.run_tasks(text)
+        except OSError as error:
+            if error.errno != errno.EPIPE:  # which only says that the job has ended
+                self._refusal = error
+                with suppress(OSError):
+                    job.kill()
+
+    def _conclude(self, job: Job) -> int:
+        collector, status, reason = self._collector, job.wait(), job.info()["reason"]
+        if has_failed := collector.failures.count or collector.unfinished:
+            complain(NAME, collector.summary("never ran"))
+        elif self._plan.is_complete and status:  # it was ended as it waited for a slow reader
+            return 0
+        if reason and not self._refusal and not _SUMMED_UP.fullmatch(reason):
+            complain(NAME, reason)
+        return status or int(bool(has_failed))
