@@ -1,6 +1,8 @@
 """`uemfs.Executor` on real daemons."""
 
+import dataclasses
 import os
+import sys
 import threading
 import time
 from concurrent.futures import BrokenExecutor
@@ -8,6 +10,7 @@ from concurrent.futures import BrokenExecutor
 import pytest
 
 import uemfs
+from tests.support.cluster import Cluster, finish
 from tests.support.waiting import eventually
 from tests.tasks.lists import BOTH
 
@@ -68,3 +71,129 @@ def test_shutdown_can_cancel_what_has_not_begun(cluster, tmp_path):
 def test_terms_that_no_node_has_are_refused(cluster):
     with pytest.raises(FileNotFoundError, match="gpus"):
         uemfs.Executor("gpus=64", addr=cluster.socket())
+
+
+def test_every_future_ends_whatever_its_call_raises_or_returns(cluster):
+    class Picky(Exception):
+        def __init__(self, first, second):
+            super().__init__(first)
+
+    class Empty(Exception):
+        def __len__(self):
+            return 0
+
+    class Unspeakable(Exception):
+        __repr__ = __str__ = __reduce__ = lambda self: sys.exit(1)
+
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    class Exits:
+        def __reduce__(self):
+            return sys.exit, (4,)
+
+    class Disguised(Exception):
+        def __reduce__(self):
+            return int, (1,)
+
+    def throw(kind, *arguments):
+        raise kind(*arguments)
+
+    calls = [
+        (SystemExit, sys.exit, 3),
+        (KeyboardInterrupt, throw, KeyboardInterrupt),
+        (GeneratorExit, throw, GeneratorExit),
+        (TypeError, throw, Picky, 1, 2),
+        (RuntimeError, throw, Empty),
+        (RuntimeError, throw, Unspeakable),
+        (RuntimeError, throw, Disguised),
+        (RuntimeError, lambda: throw(ValueError, threading.Lock())),
+        (Frozen, throw, Frozen),
+        (SystemExit, Exits),
+        (EOFError, input),
+    ]
+    with uemfs.Executor("cpus=1", addr=cluster.socket()) as pool:
+        for kind, *call in calls:
+            assert type(pool.submit(*call).exception(30)) is kind
+        assert "Picky: 1" in str(pool.submit(throw, Picky, 1, 2).exception().__cause__)
+        pool.submit(time.sleep, 0.1).add_done_callback(lambda _: throw(SystemExit))
+        assert pool.submit(abs, -1).result(30) == 1
+
+
+def test_a_call_may_fork_and_close_its_streams(cluster, capsys):
+    def fork(end):
+        if child := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        return end()
+
+    def close():
+        for stream in sys.stdin, sys.stdout, sys.stderr:
+            stream.close()
+        os.closerange(0, 3)
+
+    def die_and_leave_a_child():
+        os._exit(9) if os.fork() else time.sleep(600)
+
+    with uemfs.Executor("cpus=1", addr=cluster.socket()) as pool:
+        assert list(pool.map(fork, [int, lambda: sys.exit(5), lambda: 1 / 0])) == [0, 5, 1]
+        pool.submit(close).result(30)
+        assert pool.submit(lambda: sys.stdin.read()).result(30) == ""
+        pool.submit(print, "still heard", end="").result(30)
+        assert "status 9" in str(pool.submit(die_and_leave_a_child).exception(30))
+    assert capsys.readouterr().err.endswith("still heard")
+
+
+def test_what_is_printed_at_the_start_is_passed_on(cluster, tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text("print('site', flush=True); print('late', end='')")
+    wrapper = tmp_path / "python"
+    wrapper.write_text(f'#!/bin/sh\nprintf banner\n{sys.executable} "$@"\necho and so goodbye\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with uemfs.Executor("cpus=1", addr=cluster.socket(), python=str(wrapper)) as pool:
+        assert pool.submit(abs, -1).result(30) == 1
+    said = capsys.readouterr().err
+    assert "bannersite\n" in said and "late" in said
+
+
+def test_futures_end_if_the_worker_never_starts(cluster):
+    pool = uemfs.Executor("cpus=1", addr=cluster.socket(), python="/bin/echo")
+    with pool, pytest.raises(BrokenExecutor):
+        pool.submit(abs, -1).result(30)
+
+
+@pytest.mark.parametrize(
+    "python", ["sys.executable", "os.path.dirname(sys.executable) + '/./python'"]
+)
+def test_a_worker_imports_only_what_its_caller_would(cluster, tmp_path, python):
+    (tmp_path / "data").mkdir()
+    for name in "cloudpickle", "traceback", "sitecustomize", "stray":
+        (tmp_path / "data" / f"{name}.py").write_text("raise SystemExit('imported')")
+    (tmp_path / "beside.py").write_text("def found(): return 'beside'")
+    (tmp_path / "main.py").write_text(
+        "import beside, importlib.util, os, sys, uemfs\n"
+        "os.chdir('data')\n"
+        f"with uemfs.Executor('cpus=1', python={python}) as pool:\n"
+        "    print(pool.submit(beside.found).result())\n"
+        "    print(pool.submit(importlib.util.find_spec, 'stray').result())\n"
+    )
+    child = cluster.spawn(sys.executable, "main.py", cwd=tmp_path, env={"PYTHONPATH": ":/nowhere"})
+    assert finish(child).stdout == "beside\nNone\n"
+
+
+@pytest.mark.parametrize("end", ["kill", "release", "lose"])
+def test_every_future_ends_with_the_job(end):
+    with (
+        Cluster("name=a cpus=1", mount=False) as cluster,
+        uemfs.Executor(addr=cluster.socket()) as pool,
+    ):
+        pool.submit(int).result()
+        futures = [pool.submit(time.sleep, 600) for _ in range(5)]
+        eventually(futures[0].running)
+        if end == "lose":
+            cluster.kill("a")
+            cluster.await_info("nodes/a", state="down")
+            cluster.write("ctl", "forget a\n")
+        else:
+            cluster.write(f"proc/{pool.job.id}/ctl", f"{end}\n")
+        assert {type(it.exception(30)) for it in futures} == {BrokenExecutor}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 _LENGTH_BYTES = 8
+_IMPOSSIBLE_LENGTH = 1 << 48
 
 
 def frame(body: bytes) -> bytes:
@@ -19,3 +20,5 @@ def bodies(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
             whole.append(bytes(held[_LENGTH_BYTES:end]))
             del held[:end]
         yield whole
+        if end > _IMPOSSIBLE_LENGTH:
+            raise ValueError(f"another program wrote {bytes(held[:80])!r} among its answers")

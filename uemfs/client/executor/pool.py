@@ -1,6 +1,7 @@
 """The Executor. Its workers are the members of one held job."""
 
 import atexit
+import codecs
 import concurrent.futures
 import errno
 import os
@@ -8,16 +9,20 @@ import pickle
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import cloudpickle
 
 from uemfs.client.address import find
 from uemfs.client.background import in_background
+from uemfs.client.executor import launch
 from uemfs.client.executor.frames import bodies, frame
+from uemfs.client.executor.futures import FORKED, CallFuture, fail, settle
 from uemfs.client.job import Job, hold, shortfall, start
 from uemfs.client.session import Session
 from uemfs.client.text import parse_info
@@ -29,10 +34,7 @@ _RESERVE_S = 0.05  # of quick calls that a worker is sent ahead; slow ones go on
 _MAX_RESERVE = 1024
 _MAX_BATCH_BYTES = 1 << 20
 _PACE_WEIGHT = 0.2  # of the latest call
-
-
-class RemoteTraceback(Exception):
-    """The `__cause__` of an exception that a worker raised."""
+_LAST_OUTPUT_S = 1.0  # what a lost node printed never comes
 
 
 class _Call(NamedTuple):
@@ -46,6 +48,7 @@ class _Worker:
         self.sent: deque[Future[Any]] = deque()
         self.pace_s = _RESERVE_S
         self.alive = True
+        self.trouble = ""  # in sending to it
 
     @property
     def room(self) -> int:
@@ -79,14 +82,18 @@ class Executor(concurrent.futures.Executor):
             raise
         self._changed = threading.Condition()
         self._calls: deque[_Call] = deque()
+        self._pid = os.getpid()
         self._closing = False
+        self._has_strays = False  # workers that were given up while they may still run
         self._broken = ""
         self._workers = [_Worker(f"proc/{self.job.id}/{rank}") for rank in range(size)]
         self._over = in_background(self._attend)
         atexit.register(self.shutdown)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        future: Future[T] = Future()
+        if os.getpid() != self._pid:
+            raise RuntimeError(FORKED)
+        future: Future[T] = CallFuture()
         try:
             call = _Call(future, frame(cloudpickle.dumps((fn, args, kwargs))))
         except Exception as error:
@@ -104,6 +111,8 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """The allocation is released once the calls have ended, or on Ctrl-C while waiting."""
+        if os.getpid() != self._pid:
+            return
         with self._changed:
             self._closing = True
             unwanted = self._take_all() if cancel_futures else []
@@ -125,32 +134,30 @@ class Executor(concurrent.futures.Executor):
         info = job.info()
         procs = procs or max(int(info["cpus"]) // threads, 1)
         settings = [["transient"], ["procs", str(procs)], ["threads", str(threads)]]
-        paths = [os.path.abspath(path) for path in sys.path] if python == sys.executable else []
-        start(job, [python, "-m", "uemfs.client.executor.worker", *paths], settings)
+        start(job, launch.command(python), [*settings, *launch.settings()])
         return job, procs * int(info["num"])
 
     def _attend(self) -> None:
-        printing = in_background(self._print)
+        printing = in_background(lambda: _print(self.job.stream("stderr")))
         for worker in self._workers:
-            in_background(lambda worker=worker: self._send(worker))  # type: ignore[misc]
-        listeners = [
-            in_background(lambda worker=worker: self._listen(worker))  # type: ignore[misc]
-            for worker in self._workers
-        ]
-        concurrent.futures.wait([*listeners, printing])
+            in_background(partial(self._send, worker))
+        concurrent.futures.wait([in_background(partial(self._listen, it)) for it in self._workers])
+        if self._has_strays:
+            with suppress(OSError):
+                self.job.kill()
+        concurrent.futures.wait([printing], _LAST_OUTPUT_S if self._has_strays else None)
         with suppress(OSError):
             self.job.close()
         self._session.close()
 
-    def _print(self) -> None:
-        for chunk in self.job.stream("stderr"):
-            sys.stderr.write(chunk.decode(errors="replace"))
-
     def _send(self, worker: _Worker) -> None:
-        """A failure here shows as the end of the worker's output too."""
-        with self._session.open(f"{worker.path}/stdin", os.O_WRONLY, insist=True) as file:
-            for batch in self._batches(worker):
-                file.write_all(batch)
+        try:
+            with self._session.open(f"{worker.path}/stdin", os.O_WRONLY, insist=True) as file:
+                for batch in self._batches(worker):
+                    file.write_all(batch)
+        except Exception as error:
+            # The input has been closed, so the worker ends once it has answered what it has.
+            worker.trouble = "" if isinstance(error, BrokenPipeError) else f" ({error})"
 
     def _batches(self, worker: _Worker) -> Iterator[bytes]:
         while True:
@@ -175,19 +182,23 @@ class Executor(concurrent.futures.Executor):
     def _listen(self, worker: _Worker) -> None:
         try:
             with self._session.open(f"{worker.path}/stdout", os.O_RDONLY, insist=True) as file:
-                for answers in bodies(file.chunks()):
+                chunks = file.chunks()
+                banner, rest = launch.await_ready(chunks)
+                _print([banner])
+                for answers in bodies(chain([rest], chunks)):
                     for answer in answers:
                         seconds, trace, value = pickle.loads(answer)
                         worker.pace_s += (seconds - worker.pace_s) * _PACE_WEIGHT
-                        _settle(worker.sent.popleft(), trace, value)
+                        settle(worker.sent.popleft(), trace, value)
                     with self._changed:
                         self._changed.notify_all()
             self._session.read_file(f"{worker.path}/wait")
             info = parse_info(self._session.read_file(f"{worker.path}/info"))
-            cause = info["reason"] or f"it exited with status {info['exit']}"
-            self._bury(worker, f"the worker on {info['nodes']} has ended: {cause}")
+            reason = info["reason"] or f"it exited with status {info['exit']}"
+            cause = f"the worker on {info['nodes']} has ended: {reason}"
         except Exception as error:
-            self._bury(worker, f"a worker cannot be reached: {error}")
+            self._has_strays, cause = True, f"a worker cannot be reached: {error}"
+        self._bury(worker, cause + worker.trouble)
 
     def _bury(self, worker: _Worker, cause: str) -> None:
         with self._changed:
@@ -197,7 +208,7 @@ class Executor(concurrent.futures.Executor):
                 self._broken, unsent = cause, self._take_all()
             self._changed.notify_all()
         for future in (*worker.sent, *filter(Future.set_running_or_notify_cancel, unsent)):
-            future.set_exception(BrokenExecutor(cause))
+            fail(future, BrokenExecutor(cause))
 
     def _take_all(self) -> list[Future[Any]]:
         futures = [call.future for call in self._calls]
@@ -205,11 +216,8 @@ class Executor(concurrent.futures.Executor):
         return futures
 
 
-def _settle(future: Future[Any], trace: str, pickled: bytes) -> None:
-    try:
-        value, raised = pickle.loads(pickled), bool(trace)
-    except Exception as error:
-        value, raised = error, True
-    if trace:
-        value.__cause__ = RemoteTraceback(f"\n{trace}")
-    (future.set_exception if raised else future.set_result)(value)
+def _print(chunks: Iterable[bytes]) -> None:
+    """It reads on even if it cannot print, or the workers would block."""
+    for text in codecs.iterdecode(chunks, "utf-8", "replace"):
+        with suppress(Exception):
+            sys.stderr.write(text)

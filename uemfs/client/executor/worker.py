@@ -5,42 +5,99 @@ import pickle
 import sys
 import time
 import traceback
+from contextlib import suppress
 
 import cloudpickle
 
 from uemfs.client.executor.frames import bodies, frame
 
 _READ_BYTES = 1 << 16
+_STREAMS = "stdin", "stdout", "stderr"
 
 
 def serve() -> None:
-    """The arguments are the caller's `sys.path`, so that its modules are found."""
-    sys.path[:0] = sys.argv[1:]
-    calls, answers = os.dup(0), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # what a function prints must not be taken for an answer
-    sys.stdout = sys.stderr
+    calls, answers = os.dup(0), os.dup(1)
+    # What a function reads or prints must not be taken for a call or an answer.
+    standard = os.open(os.devnull, os.O_RDONLY), os.dup(2), os.dup(2)
+    for number, descriptor in enumerate(standard):
+        os.dup2(descriptor, number)
+    _flush()
+    sys.stdout = open(1, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    pid, private = os.getpid(), [calls, answers]
+
+    def let_go() -> None:
+        """Or a child would keep the worker's death from showing."""
+        while private:
+            os.close(private.pop())
+
+    os.register_at_fork(after_in_child=let_go)
     for some in bodies(iter(lambda: os.read(calls, _READ_BYTES), b"")):
         for call in some:
-            answers.write(frame(_answer(call)))
-            answers.flush()
+            rest = memoryview(frame(_answer(call, pid)))
+            _restore(standard)
+            _flush()
+            while rest:
+                rest = rest[os.write(answers, rest) :]
 
 
-def _answer(call: bytes) -> bytes:
+def _answer(call: bytes, pid: int) -> bytes:
     """A pickle of the seconds taken, a traceback if it raised, and the value or exception."""
     began = time.monotonic()
     try:
         function, arguments, keywords = pickle.loads(call)
         began = time.monotonic()  # after any imports
-        trace, value = "", cloudpickle.dumps(function(*arguments, **keywords))
+        result = function(*arguments, **keywords)
+        if os.getpid() != pid:
+            sys.exit()
+        trace, value = "", cloudpickle.dumps(result)
     except BaseException as error:
-        trace = traceback.format_exc()
-        try:
-            value = cloudpickle.dumps(error)
-        except Exception:
-            value = pickle.dumps(RuntimeError(f"{error!r}, which cannot be pickled"))
+        if os.getpid() != pid:
+            _end_child(error)
+        trace, value = _described(error)
     return pickle.dumps((time.monotonic() - began, trace, value))
 
 
-if __name__ == "__main__":
+def _described(error: BaseException) -> tuple[str, bytes]:
+    trace = summary = type(error).__name__
+    with suppress(BaseException):
+        trace, summary = traceback.format_exc(), repr(error)
+    try:
+        return trace, cloudpickle.dumps(error)
+    except BaseException:
+        return trace, pickle.dumps(RuntimeError(f"{summary}, which cannot be pickled"))
+
+
+def _end_child(error: BaseException) -> None:
+    """A process that the call forked has come to the call's end, and must not answer it too."""
+    status = 1
+    try:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = (error.code or 0) & 0xFF
+        else:
+            traceback.print_exc()
+        _flush()
+    finally:
+        os._exit(status)
+
+
+def _restore(standard: tuple[int, ...]) -> None:
+    """Open again the standard streams that a call has closed."""
+    for number, name in enumerate(_STREAMS):
+        try:
+            os.get_inheritable(number)
+        except OSError:
+            os.dup2(standard[number], number)
+        if getattr(getattr(sys, name), "closed", False):
+            mode = "w" if number else "r"
+            setattr(sys, name, open(number, mode, 1, errors="backslashreplace", closefd=False))  # noqa: SIM115
+
+
+def _flush() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with suppress(Exception):
+            stream.flush()
+
+
+if __name__ == "__main__":  # as the first release starts it, with its `sys.path` for arguments
+    sys.path[:0] = sys.argv[1:]
     serve()

@@ -1,0 +1,52 @@
+"""Starting a worker so that it imports what its caller would, and knowing when it has started."""
+
+import os
+import site
+import sys
+from collections.abc import Iterator
+
+from uemfs.client.caller import is_within
+
+_READY = b"\0uemfs worker ready\0"  # what Python or a wrapper prints at its start comes before
+# The caller's paths come last until the worker has what it needs itself.
+_START = (
+    "import os, sys; own = sys.path[:]; sys.path += sys.argv[1:]; "
+    "from uemfs.client.executor.worker import serve; "
+    "sys.path[:] = {path}; del sys.argv[1:]; os.write(1, {ready!r}); serve()"
+)
+_FLAGS = {"ignore_environment": "-E", "no_user_site": "-s", "no_site": "-S", "optimize": "-O"}
+
+
+def command(python: str) -> list[str]:
+    paths = _own_paths()
+    flags = [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
+    path = "sys.argv[1:]"
+    if python != sys.executable:  # which has libraries of its own
+        installed = [sys.prefix, sys.base_prefix, sys.base_exec_prefix, site.getuserbase()]
+        libraries = [os.path.join(it, lib) for it in installed for lib in ("lib", sys.platlibdir)]
+        libraries += site.getsitepackages()
+        paths, flags = [it for it in paths if not is_within(it, libraries)], []
+        path += " + own"
+    return [python, "-P", *flags, "-c", _START.format(path=path, ready=_READY), *paths]
+
+
+def settings() -> list[list[str]]:
+    """A relative PYTHONPATH would name other directories, if the caller has changed its own."""
+    given, paths = os.environ.get("PYTHONPATH", "").split(os.pathsep), _own_paths()
+    kept = [it for it in given if os.path.isabs(it) or os.path.abspath(it) in paths]
+    return [] if given in (kept, [""]) else [["env", f"PYTHONPATH={os.pathsep.join(kept)}"]]
+
+
+def await_ready(chunks: Iterator[bytes]) -> tuple[bytes, bytes]:
+    """What a worker's output has before its answers, and as much of those as has come."""
+    held = bytearray()
+    for chunk in chunks:
+        held += chunk
+        if _READY in held[-len(chunk) - len(_READY) :]:
+            break
+    before, _, after = bytes(held).partition(_READY)
+    return before, after
+
+
+def _own_paths() -> list[str]:
+    return [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
