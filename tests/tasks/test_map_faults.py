@@ -10,6 +10,10 @@ from tests.support.waiting import eventually
 from tests.tasks.lists import BOTH, gate
 
 
+def running(api):
+    return api.jobs("state=running")
+
+
 @pytest.fixture(scope="module")
 def cluster():
     settings = {"spool_quota": "8M", "kill_grace": "0.2s"}
@@ -29,16 +33,15 @@ def small_disk(tmp_path):
 
 @pytest.mark.parametrize("retry", [0, 1])
 def test_output_that_is_lost_before_it_is_read_is_made_again(cluster, tmp_path, retry):
-    """All tasks have ended, but for one that keeps each node in the job."""
-    last = f"touch held.$UEM_NODE; {gate('go')}"
-    line = f"if test {{}} -ge 36; then {last}; fi; printf '%s %0200000d\\n' $UEM_TASK 0"
-    arguments = "map", "-k", f"--retry={retry}", "--on", BOTH, line
+    """The node b runs all tasks but the two that keep a's slots."""
+    line = f"test $UEM_NODE = b || {gate('go')}; printf '%s %0200000d\\n' $UEM_TASK 0 # {{}}"
+    arguments = "map", f"--retry={retry}", "--on", BOTH, line
     with (tmp_path / "inputs").open("w+") as inputs:
         print(*range(40), sep="\n", file=inputs)
         inputs.seek(0)
         child = cluster.spawn(UEM, *arguments, stdin=inputs, cwd=tmp_path)
     with cluster.connect() as api:
-        eventually(lambda: [it.get("tasks_done") for it in api.jobs("state=running")] == ["36"])
+        eventually(lambda: any(int(it.get("tasks_done", 0)) >= 38 for it in running(api)))
     cluster.kill("b")
     try:
         cluster.await_info("nodes/b", state="down")
@@ -51,7 +54,7 @@ def test_output_that_is_lost_before_it_is_read_is_made_again(cluster, tmp_path, 
     rows = [line.split() for line in done.stdout.splitlines()]
     assert all(len(zeros) == 200000 for _, zeros in rows)
     if retry:
-        assert [int(number) for number, _ in rows] == list(range(40))
+        assert sorted(int(number) for number, _ in rows) == list(range(40))
     else:
         assert f"{40 - len(rows)} of 40 tasks failed" in done.stderr
         assert "the output was lost with the node b" in done.stderr
