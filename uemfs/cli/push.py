@@ -14,9 +14,9 @@ from uemfs.client.address import find
 from uemfs.client.caller import own_directory
 from uemfs.client.job import hold
 from uemfs.client.session import Session
+from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.push.explain import graph
 from uemfs.push.launch import Ends, check_records, check_syntax, launch, record_module
-from uemfs.push.member import SHELL
 from uemfs.push.order import Order, bytes_of, text_of
 from uemfs.push.plan import Plan
 from uemfs.push.records import Records
@@ -26,6 +26,8 @@ from uemfs.push.shell import ScriptError
 
 _NAME = "uem push"
 _FLAGS = ("now", "detach", "null", "export")
+_STATE = "UEM_PUSH_STATE"  # commands that give a stage what bash cannot export
+_ARRAY = re.compile(r"\b([A-Za-z_]\w*)(?:\[|=\()", re.ASCII)
 _SYNTAX = Syntax(
     "push [SCRIPT] [ARG...]",
     "Run a pipeline on the cluster, its data going from node to node. Stages are shell\n"
@@ -131,14 +133,19 @@ def _interpret(script: Script, options: dict[str, str], words: list[str]) -> int
     call += [f"--{name}" if name in _FLAGS else f"--{name}={it}" for name, it in passed.items()]
     # In a variable, so that the script's lines keep their numbers in the shell's messages.
     os.environ["UEM_PUSH_CALL"] = shlex.join(call)
+    shell = Shell(dict(os.environb))
+    around = script.around(lambda number: f'uem_push --pipeline={number} -- "$@"')
+    *command, text = shell.command(bytes_of(around))
+    arrays = " ".join(sorted(set(_ARRAY.findall(script.text))))
+    state = "shopt -po pipefail || :" + f"; declare -p {arrays} 2>/dev/null || :" * bool(arrays)
+    passing = f"{_STATE}=$({state}) " if shell.bash else ""
     prologue = (
         "uem_push_call=$UEM_PUSH_CALL; unset UEM_PUSH_CALL; "
-        """uem_push() { eval "$uem_push_call"' "$@"'; }; set -a; """
+        f"""uem_push() {{ {passing}eval "$uem_push_call"' "$@"'; }}; set -a; """
     )
-    text = prologue + script.around(lambda number: f'uem_push --pipeline={number} -- "$@"')
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these
         signal.signal(number, signal.SIG_DFL)
-    os.execv(SHELL, ("sh", "-c", bytes_of(text), *words))
+    os.execv(command[0], [*command, prologue.encode() + text, *map(os.fsencode, words)])
 
 
 def _push(
@@ -149,7 +156,9 @@ def _push(
     session = Session(find(options.get("addr")))
     stages, nodes, terms = fit(session, options.get("on", ""), stages)
     plan = Plan(stages, nodes)
-    functions, arguments = script.functions(pipeline), list(map(text_of, words))
+    state = text_of(os.environ.pop(_STATE, "")).replace("set +o pipefail", "", 1).strip()
+    functions = f"{state}\n" * bool(state) + script.functions(pipeline)
+    arguments = list(map(text_of, words))
     order = Order(stages, records, functions, arguments, text_of(own_directory()))
     if "explain" in options:
         heading = f"line {stages[0].line}: one job on {terms}, with a rank on each node"

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from uemfs.client.job import Job, send, start
 from uemfs.client.session import Session
 from uemfs.client.text import command
-from uemfs.push.member import SHELL, described
+from uemfs.node.shepherd.engine.shell import Shell
+from uemfs.push.member import described
 from uemfs.push.order import VARIABLE, Order, bytes_of
 from uemfs.push.plan import Member, Plan, Stage
 from uemfs.push.records import GROUP, Format, Records
@@ -49,12 +50,14 @@ def check_records(records: Records) -> None:
 
 def check_syntax(stages: Iterable[Stage]) -> None:
     """Ask the shell, so that a slip in one stage is found before another has done anything."""
+    if not (bash := Shell(dict(os.environb)).bash):
+        return  # the nodes may have it, and /bin/sh would refuse what it can read
     for stage in stages:
         text = bytes_of("\n" * (stage.line - 1) + stage.command)
-        shell = subprocess.run([SHELL, "-nc", "--", text, "sh"], capture_output=True)
+        shell = subprocess.run([bash, "--norc", "-nc", "--", text, "bash"], capture_output=True)
         if shell.returncode:
             said = shell.stderr.decode(errors="replace").partition("\n")[0]
-            raise ScriptError(stage.line, f"{SHELL} cannot read `{stage.title}` ({said})")
+            raise ScriptError(stage.line, f"bash cannot read `{stage.title}` ({said})")
 
 
 def launch(session: Session, job: Job, plan: Plan, order: Order, python: str, fed: bool) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.push import joining, sending
 from uemfs.push.order import Order, bytes_of
 from uemfs.push.plan import FAN_IN, HASH, Member, Plan
 from uemfs.push.records import Format, RecordError
 
 LAST_OUTPUT_S = 2.0  # for what a failed member wrote to pass through the stages after it
-SHELL = "/bin/sh"
+NOT_RUNNABLE = 126
 SIGNALLED = 128
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -59,7 +60,11 @@ class Runner:
         stdin, sink = os.pipe() if joins else (inlets[0] if inlets else os.dup(0), -1)
         source, stdout = os.pipe() if outlets else (-1, os.dup(1))
         caught = catch_signals(PASSED_ON)
-        shell = self._spawn(stdin, stdout)
+        try:
+            shell = self._spawn(stdin, stdout)
+        except OSError as error:
+            self._blame(f"cannot start: {error.strerror}")
+            return NOT_RUNNABLE
         for number in caught:  # which it was too late to get
             os.kill(shell, number)
         if joins:
@@ -79,9 +84,10 @@ class Runner:
         text = self._order.functions + self._stage.command
         for key in ("rank", "size", "node", "job"):
             text = text.replace(f"%{{{key}}}", environment[f"UEM_{key.upper()}"])
+        command = Shell(dict(os.environb)).command(bytes_of(text))
         shell = os.posix_spawn(
-            SHELL,
-            [bytes_of(it) for it in ("sh", "-c", "--", text, *self._order.arguments)],
+            command[0],
+            [*command, *map(bytes_of, self._order.arguments)],
             environment,
             file_actions=[(os.POSIX_SPAWN_DUP2, stdin, 0), (os.POSIX_SPAWN_DUP2, stdout, 1)],
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these

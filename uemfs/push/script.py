@@ -4,7 +4,7 @@ import codecs
 import os
 import re
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from uemfs.push.plan import FAN_IN, FAN_OUT, HASH, MAX_WIDTH, PIPE, Stage
@@ -13,6 +13,8 @@ from uemfs.push.shell import Outline, Piece, ScriptError
 MAX_SCRIPT_BYTES = 64 << 10
 
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+_OTHER_SHELL = re.compile(r"#!.*?\b(t?csh|fish|m?ksh|zsh)\b")
+_PIPE_ALL = "|&"
 
 
 class Pipeline(NamedTuple):
@@ -37,6 +39,8 @@ class Script:
 
     def __init__(self, text: str) -> None:
         self.text = text
+        if shell := _OTHER_SHELL.match(text):
+            raise ScriptError(1, f"a script is run by bash, not {shell[1]}; write it for that")
         self._outline = outline = Outline(text)
         self.pipelines: list[Pipeline] = []
         for pieces in outline.lists:
@@ -58,14 +62,17 @@ class Script:
 
     def stages(self, pipeline: Pipeline) -> list[Stage]:
         """A width that is a variable is taken from our environment."""
+        joints = [self._text(joint) if joint else PIPE for joint, _ in pipeline.stages]
         return [
             Stage(
-                self._text(joint).partition("[")[0].strip() if joint else PIPE,
+                before.partition("[")[0].strip(" \t&"),
                 self._width(joint) if joint else 0,
-                self._source(command) if command else "cat",
+                self._source(command, " 2>&1" * (after == _PIPE_ALL)) if command else "cat",
                 self._outline.line_of(command.start if command else pipeline.start),
             )
-            for joint, command in pipeline.stages
+            for (joint, command), (before, after) in zip(
+                pipeline.stages, pairwise([*joints, ""]), strict=True
+            )
         ]
 
     def functions(self, pipeline: Pipeline) -> str:
@@ -160,9 +167,10 @@ class Script:
             if span.start <= it.operator < span.end <= it.start
         ]
 
-    def _source(self, piece: Piece) -> str:
+    def _source(self, piece: Piece, redirection: str = "") -> str:
+        text = self._text(piece) + redirection
         documents = "".join(self.text[start:end] for start, end in self._documents(piece))
-        return f"{self._text(piece)}\n{documents}" if documents else self._text(piece)
+        return f"{text}\n{documents}" if documents else text
 
     def _is_newline(self, piece: Piece) -> bool:
         return self.text[piece.start] == "\n"

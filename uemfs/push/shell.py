@@ -10,16 +10,21 @@ MAX_DEPTH = 64
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")
 _WIDTH = r"(?:[ \t]*\[[ \t]*(?:\d+|\$\w+|\$\{\w+\})[ \t]*\]|\[(?![ \t])[^]\s]*\]?)?"
-_JOINT = re.compile(rf">?\|<{_WIDTH}|>\||\|(?!\|)")
-_BREAK = re.compile(r"&&|\|\||&|;(?!;)")
+_JOINT = re.compile(rf">?\|<{_WIDTH}|>\||\|&|\|(?!\|)")
+_BREAK = re.compile(r"&&|\|\||&(?!>)|;(?![;&])")
 _RESERVED = re.compile(
-    r"(?:[{}!]|if|then|elif|else|fi|for|while|until|do|done|case|in|esac)(?=[\s;&|()<>]|\Z)"
+    r"(?:[{}!]|if|then|elif|else|fi|for|select|while|until|do|done|case|in|esac)(?=[\s;&|()<>]|\Z)"
 )
-_REDIRECTION = re.compile(r"<<-?|[<>]&|<|>(?!\|)")
-_FUNCTION = re.compile(r"\w+[ \t]*\([ \t]*\)")
+_REDIRECTION = re.compile(r"<<<|<<-?|[<>]&|&>|<(?!\()|>(?![|(])")
+_FUNCTION = re.compile(r"function[ \t]+[\w.:-]+(?:[ \t]*\([ \t]*\))?|[\w.:-]+[ \t]*\([ \t]*\)")
+_CONDITION = re.compile(r"\[\[(?=\s)")
+_CONDITION_END = re.compile(r"(?<=[\s)])\]\]")
+_CASE_END = re.compile(r";;&?|;&")
+_ANSI_QUOTED = re.compile(r"\$'(?:[^'\\]|\\.)*'", re.DOTALL)
 _PLAIN = re.compile(r"""[^ \t\n;&|()<>'"`\\$]+""")
 _QUOTED = {"'": re.compile(r"'[^']*'"), "`": re.compile(r"`(?:[^`\\]|\\.)*`", re.DOTALL)}
 _CLOSERS = {"(": ")", "{": "}", "if": "fi", "for": "done", "while": "done", "until": "done"}
+_CLOSERS["select"] = "done"
 _WITHIN = ("!", "then", "elif", "else", "do")
 
 
@@ -73,7 +78,7 @@ class Outline:
                 kind = "break"
             elif reserved in _WITHIN:
                 kind, self._at = "boundary", start + len(reserved)
-            elif reserved in ("}", "fi", "done", "esac") or self._sees(")", ";;"):
+            elif reserved in ("}", "fi", "done", "esac") or self._sees(")", ";;", ";&"):
                 break
             else:
                 kind = "function" if self._take(_FUNCTION) else "command"
@@ -84,10 +89,14 @@ class Outline:
     def _command(self) -> None:
         self._blank_lines()
         start, opener = self._at, "(" if self._sees("(") else self._reserved()
-        if opener == "case" or opener in _CLOSERS:
+        if self._sees("(("):
+            self._enclosed("(", ")", quoted=False)
+        elif self._take(_CONDITION):
+            self._condition(start)
+        elif opener == "case" or opener in _CLOSERS:
             self._at += len(opener)
             self._enter(start)
-            if opener == "for":
+            if opener in ("for", "select"):
                 self._word_after_blanks()  # or `for x do` would be one command
             self._cases() if opener == "case" else self._list()
             self._leave(start, opener, _CLOSERS.get(opener, "esac"))
@@ -95,8 +104,15 @@ class Outline:
         while self._blanks() and (self._redirection() or self._word()):
             end = self._at
         if self._sees("("):
-            raise self.fault(self._at, "`(` is out of place; commands are run by /bin/sh")
+            raise self.fault(self._at, "`(` is out of place")
         self._at = end
+
+    def _condition(self, start: int) -> None:
+        while not self._take(_CONDITION_END):
+            if self._at >= len(self.text):
+                raise self.fault(start, "`[[` has no `]]`")
+            if not self._special(quoted=False):
+                self._at += 1
 
     def _cases(self) -> None:
         for _subject_and_in in range(2):
@@ -108,12 +124,12 @@ class Outline:
             if not self._skip(")"):
                 return
             self._list()
-            if not self._skip(";;"):
+            if not self._take(_CASE_END):
                 return
 
     def _redirection(self) -> bool:
         start, operator = self._at, self._take(_REDIRECTION)
-        if operator.startswith("<<") and self._blanks():
+        if operator in ("<<", "<<-") and self._blanks():
             word = self._at
             if self._word():
                 last_line = re.sub(r"""['"\\]""", "", self.text[word : self._at])
@@ -139,7 +155,8 @@ class Outline:
     def _word(self) -> bool:
         start = self._at
         while self._take(_PLAIN) or self._special(quoted=False) or self._skip("$"):
-            pass
+            if self.text[self._at - 1] in "=?*+@!" and self._sees("("):  # an array, or a pattern
+                self._enclosed("(", ")", quoted=False)
         return self._at > start
 
     def _special(self, quoted: bool) -> bool:
@@ -150,16 +167,18 @@ class Outline:
         elif letter == "`" or (letter == "'" and not quoted):
             if not self._take(_QUOTED[letter]):
                 raise self.fault(start, f"the quote {letter} is never closed")
+        elif not quoted and self._take(_ANSI_QUOTED):
+            pass
         elif letter == '"':
             self._enclosed('"', '"', quoted=True)
         elif self._sees("${"):
             self._enclosed("${", "}", quoted)
         elif self._sees("$(("):
             self._enclosed("$(", ")", quoted)
-        elif self._skip("$("):
+        elif self._skip("$(") or (not quoted and (self._skip("<(") or self._skip(">("))):
             self._enter(start)
             self._list()
-            self._leave(start, "$(", ")")
+            self._leave(start, f"{letter}(", ")")
         return self._at > start
 
     def _enclosed(self, opener: str, closer: str, quoted: bool) -> None:
@@ -169,7 +188,7 @@ class Outline:
         while self._at < len(self.text) and not self._sees(closer):
             if closer == ")" and self._sees("("):
                 self._enclosed("(", ")", quoted)
-            elif not self._special(quoted):
+            elif self._sees("<(", ">(") or not self._special(quoted):
                 self._at += 1
         self._leave(start, opener, closer)
 

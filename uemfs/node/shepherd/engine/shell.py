@@ -40,6 +40,13 @@ class Shell:
             if name.startswith(_FUNCTION)
         }
 
+    @property
+    def bash(self) -> bytes:
+        """Its path, or empty."""
+        if self._bash is None:
+            self._bash = _find_bash(self._search_path)
+        return self._bash
+
     def plain_words(self, line: bytes) -> list[bytes] | None:
         """The words of a line that means the same with no shell, or else None."""
         words = plain_words(line)
@@ -49,10 +56,8 @@ class Shell:
 
     def command(self, script: bytes) -> list[bytes]:
         """The words that run it. Raises OSError if it needs bash, and there is none."""
-        if self._bash is None:
-            self._bash = _find_bash(self._search_path)
-        if self._bash:
-            return [self._bash, b"--norc", b"-c", b"--", script]  # or under ssh it reads ~/.bashrc
+        if self.bash:
+            return [self.bash, b"--norc", b"-c", b"--", script]  # or under ssh it reads ~/.bashrc
         if found := bashism(script, frozenset(self.functions)):
             raise OSError(
                 errno.ENOENT,
