@@ -5,30 +5,40 @@ import time
 from collections import deque
 
 from uemfs.model.record import Patch, Record
+from uemfs.peer.batches import first_lines
 from uemfs.peer.channel import Channel, note_frame
 from uemfs.peer.messages.server import Update
 from uemfs.registry.index import Index, whole
 
 NEWS_DELAY_S = 0.05  # news rides along with the next change, or goes by itself after this
-MAX_NEWS_LINES = 100_000
+PATCHES_PER_FRAME = 64
+MAX_NEWS_BYTES = 64 << 20  # of events, and of history: some 100,000 jobs
 MAX_TRACE_BYTES = 32 << 20
 
 
 class Backlog:
-    """The latest lines of the trace, whose lengths differ too much for a count to bound them."""
+    """The latest lines, whose lengths differ too much for a count to bound them."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
         self._lines: deque[bytes] = deque()
-        self._bytes = 0
+        self._bytes, self._most_bytes = 0, most_bytes
+
+    def __len__(self) -> int:
+        return len(self._lines)
 
     def add(self, lines: list[bytes]) -> None:
         self._lines += lines
         self._bytes += sum(map(len, lines))
-        while self._bytes > MAX_TRACE_BYTES:
+        while self._bytes > self._most_bytes:
             self._bytes -= len(self._lines.popleft())
 
     def take(self) -> list[bytes]:
         lines, self._lines, self._bytes = list(self._lines), deque(), 0
+        return lines
+
+    def take_some(self) -> list[bytes]:
+        lines = [self._lines.popleft() for _ in first_lines(self._lines)]
+        self._bytes -= sum(map(len, lines))
         return lines
 
 
@@ -36,19 +46,18 @@ class Feed:
     def __init__(self, channel: Channel, index: Index) -> None:
         self._link, self._index = channel.link, index
         self._patches: dict[str, Patch] = {}
-        self._events: deque[bytes] = deque(maxlen=MAX_NEWS_LINES)
-        self._history: deque[bytes] = deque(maxlen=MAX_NEWS_LINES)
-        self._trace = Backlog()
+        self._events, self._history = Backlog(MAX_NEWS_BYTES), Backlog(MAX_NEWS_BYTES)
+        self._trace = Backlog(MAX_TRACE_BYTES)
         self._timer: asyncio.TimerHandle | None = None
-        self._link.preface = self._frame
+        self._link.preface = self._frames
         index.on_record.append(self._changed)
         self._link.on_close.append(lambda: index.on_record.remove(self._changed))
         for name, record in index.records.items():
             self._changed(record, Patch(name, whole=True))
 
     def tell(self, events: list[bytes], history: list[bytes], trace: list[bytes]) -> None:
-        self._events += events
-        self._history += history
+        self._events.add(events)
+        self._history.add(history)
         self._trace.add(trace)
         if not self._timer:
             loop = asyncio.get_running_loop()
@@ -66,22 +75,27 @@ class Feed:
             _merge(self._patches.setdefault(name, Patch(name)), patch)
         self._link.offer_preface()
 
-    def _frame(self) -> bytes:
-        records = self._index.records
+    def _frames(self) -> list[bytes]:
+        """Every change, since an answer may follow that depends on it; and some of the news."""
+        records, now = self._index.records, time.monotonic()
         patches = [
             whole(records[name]) if patch.whole else patch
             for name, patch in self._patches.items()
             if name in records
         ]
-        lines = list(self._events), list(self._history), self._trace.take()
-        update = Update(time.monotonic(), patches, *lines)
         self._patches = {}
-        self._events.clear()
-        self._history.clear()
+        updates = [
+            Update(now, patches[first : first + PATCHES_PER_FRAME])
+            for first in range(0, len(patches) or 1, PATCHES_PER_FRAME)
+        ]
+        last, news = updates[-1], (self._events, self._history, self._trace)
+        last.events, last.history, last.trace = (it.take_some() for it in news)
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        return note_frame(update)
+        if any(news):
+            self._link.offer_preface()
+        return list(map(note_frame, updates))
 
 
 def _merge(pending: Patch, patch: Patch) -> None:

@@ -3,7 +3,6 @@
 import errno
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -16,11 +15,11 @@ from uemfs.peer.concurrency import Changes
 from uemfs.peer.identity import EVERYONE, Identity
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages import PROTOCOL
-from uemfs.peer.messages.registry import Admit
+from uemfs.peer.messages.registry import Admit, CutOff
 from uemfs.peer.messages.server import Hello, Lineage, Update
 from uemfs.peer.profile import Profile
 from uemfs.peer.requests import TOP
-from uemfs.registry.feed import MAX_NEWS_LINES, Backlog, Feed
+from uemfs.registry.feed import MAX_NEWS_BYTES, MAX_TRACE_BYTES, Backlog, Feed
 from uemfs.registry.index import Index, Source, whole
 from uemfs.registry.news import News
 
@@ -50,8 +49,8 @@ class Hierarchy:
         self._mesh, self._index, self._news, self._profile = mesh, index, news, profile
         self._feeds: dict[Channel, Feed] = {}
         self._lineages: WeakKeyDictionary[Channel, Lineage] = WeakKeyDictionary()
-        self._unsent_history: deque[bytes] = deque(maxlen=MAX_NEWS_LINES)
-        self._unsent_trace = Backlog()
+        self._unsent_history = Backlog(MAX_NEWS_BYTES)
+        self._unsent_trace = Backlog(MAX_TRACE_BYTES)
         here = Source()
         index.apply(here, whole(profile.record))
         profile.on_change = lambda patch: index.apply(here, patch)
@@ -59,6 +58,7 @@ class Hierarchy:
         mesh.route = self._route
         mesh.serve(Hello, self._welcome)
         mesh.serve(Admit, self._admit)
+        mesh.serve(CutOff, self._lost_parent)
         mesh.hear(Update, self._update)
         mesh.hear(Lineage, self._lineage_changed)
 
@@ -74,8 +74,7 @@ class Hierarchy:
         """An earlier parent's link is left for the caller to close, once the new one is known."""
         self.parent = parent
         parent.link.on_close.append(lambda: self._orphan(parent))
-        self._feed(parent).tell([], list(self._unsent_history), self._unsent_trace.take())
-        self._unsent_history.clear()
+        self._feed(parent).tell([], self._unsent_history.take(), self._unsent_trace.take())
         for neighbour in list(self.neighbours.values()):
             if neighbour.source.is_peer:
                 neighbour.channel.link.close("only roots are peers")
@@ -127,6 +126,9 @@ class Hierarchy:
     @property
     def is_cut_off(self) -> bool:
         return bool(self.ancestors) and not self.parent
+
+    async def _lost_parent(self, request: CutOff, origin: Origin) -> str:
+        return self.ancestors[0][0] if self.is_cut_off else ""
 
     def _is_peer(self, channel: Channel) -> bool:
         neighbour = self.neighbours.get(channel.name)
@@ -220,7 +222,7 @@ class Hierarchy:
 
     def _pass_on(self, events: list[bytes], history: list[bytes], trace: list[bytes]) -> None:
         if self.is_cut_off:
-            self._unsent_history += history
+            self._unsent_history.add(history)
             self._unsent_trace.add(trace)
         for channel, feed in self._feeds.items():
             if self.parent in (None, channel):

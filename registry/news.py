@@ -13,6 +13,7 @@ import msgspec
 
 from uemfs.model.describe import json_line
 from uemfs.model.record import Patch, Record
+from uemfs.peer.batches import first_lines
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import Cursor, GetNews, NewsBatch, ReadHistory
@@ -22,7 +23,6 @@ from uemfs.registry.lines import LineFile
 from uemfs.registry.matching import is_volatile
 
 KEPT_EVENTS = 10_000  # a reader that falls further behind is told what it missed
-MAX_BATCH = 1000
 
 Lines = list[bytes]
 
@@ -102,7 +102,7 @@ class News:
         await self._changes.until(lambda: self._count > cursor.position)
         oldest = self._count - len(self._events)
         start = max(cursor.position, oldest)
-        lines = list(islice(self._events, start - oldest, start - oldest + MAX_BATCH))
+        lines = first_lines(islice(self._events, start - oldest, None))
         notice = [_missed(start - cursor.position)] if start > cursor.position else []
         return NewsBatch(Cursor(self._stream, start + len(lines)), notice + lines)
 

@@ -85,4 +85,5 @@ class Search:
 
     async def _homes(self, request: Homes, origin: Origin) -> list[str]:
         records = self._index.records.values()
-        return sorted(it.name for it in records if it.facts.has_jobs and it.state != "down")
+        homes = (it for it in records if it.facts.has_jobs)
+        return sorted(it.name for it in homes if request.also_down or it.state != "down")

@@ -76,9 +76,7 @@ class Uplink:
         try:
             while not self._refusal:
                 parent = hierarchy.parent
-                hopeful = self._knock(
-                    is_patient=parent is None and uptime.now() < patient_until
-                )
+                hopeful = self._knock(is_patient=parent is None and uptime.now() < patient_until)
                 await hierarchy.changes.next(pause_s if hopeful else math.inf)
                 pause_s = min(1.5 * pause_s, RETRY_S[1])
                 if parent and not hierarchy.parent:

@@ -4,11 +4,13 @@ import asyncio
 import errno
 import itertools
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import msgspec
 
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.link import Link
+from uemfs.peer.pacing import Pacer, call_each, pacer_for, wake
 from uemfs.peer.requests import Caller
 
 MAX_CALLS_IN_FLIGHT = 500_000
@@ -52,6 +54,11 @@ class _Note(msgspec.Struct, array_like=True, tag=3):
     body: msgspec.Raw
 
 
+class _Asked(NamedTuple):
+    reply: asyncio.Future[Answers | None]
+    pacer: Pacer
+
+
 _decode = msgspec.msgpack.Decoder(_Call | _Reply | _Cancel | _Note).decode
 
 
@@ -69,8 +76,8 @@ class Channel:
         self.link = link
         self._on_call, self._on_note = on_call, on_note
         self._numbers = itertools.count()
-        self._asked: dict[int, asyncio.Future[Answers | None]] = {}
-        self._serving: dict[int, asyncio.Task[None]] = {}
+        self._asked: dict[int, _Asked] = {}
+        self._serving: dict[int, asyncio.Task[None] | None] = {}  # None until its turn
         self._tasks = Tasks()
         link.on_frame = self._receive
         link.on_close.append(self._closed)
@@ -88,19 +95,20 @@ class Channel:
 
     async def ask(self, envelope: Envelope) -> Answers:
         """An answer or a failure for each addressee. Cancelling it cancels the work at each."""
-        answers = None if self.link.closed else await self._exchange(envelope)
+        try:
+            answers = None if self.link.closed else await self._exchange(envelope)
+        except OSError as error:
+            return _failures(envelope.to, error)
         if answers is None:
-            answers = Answers()
-            for name in envelope.to:
-                answers.fail(name, OSError(errno.EHOSTDOWN, f"{self.name} does not answer"))
+            return _failures(envelope.to, OSError(errno.EHOSTDOWN, f"{self.name} does not answer"))
         return answers
 
     async def _exchange(self, envelope: Envelope) -> Answers | None:
-        number = next(self._numbers)
-        self._asked[number] = asyncio.get_running_loop().create_future()
+        number, reply = next(self._numbers), asyncio.get_running_loop().create_future()
         self.link.send(encode(_Call(number, envelope)))
+        self._asked[number] = _Asked(reply, pacer_for(f"{envelope.kind} answered"))
         try:
-            return await self._asked[number]
+            return await self._asked[number].reply
         except asyncio.CancelledError:
             self.link.send(encode(_Cancel(number)))
             raise
@@ -110,24 +118,47 @@ class Channel:
     def _receive(self, frame: memoryview) -> None:
         match _decode(frame):
             case _Reply(number, answers):
-                if (reply := self._asked.get(number)) and not reply.done():
-                    reply.set_result(answers)
-            case _Call() if len(self._serving) >= MAX_CALLS_IN_FLIGHT:
-                self.link.close("it has too many calls in flight")
+                if asked := self._asked.get(number):
+                    asked.pacer.call(wake, asked.reply, answers)
+            case _Call(number, envelope) if len(self._serving) >= MAX_CALLS_IN_FLIGHT:
+                busy = OSError(errno.EHOSTDOWN, "too many calls wait on a link; try again later")
+                self.link.send(encode(_Reply(number, _failures(envelope.to, busy))))
             case _Call(number, envelope):
-                task = self._serving[number] = self._tasks.start(self._serve(number, envelope))
-                task.add_done_callback(lambda _: self._serving.pop(number, None))
+                self._serving[number] = None
+                pacer_for(envelope.kind).call(self._begin, number, envelope)
             case _Cancel(number):
-                if number in self._serving:
-                    self._serving[number].cancel()
+                if task := self._serving.pop(number, None):
+                    pacer_for("cancelled").call(task.cancel)
             case _Note(kind, body):
                 self._on_note(self, kind, body)
 
+    def _begin(self, number: int, envelope: Envelope) -> None:
+        if number in self._serving and not self.link.closed:
+            task = self._serving[number] = self._tasks.start(self._serve(number, envelope))
+            task.add_done_callback(lambda _: self._serving.pop(number, None))
+
     async def _serve(self, number: int, envelope: Envelope) -> None:
-        self.link.send(encode(_Reply(number, await self._on_call(self, envelope))))
+        answers = await self._on_call(self, envelope)
+        while True:
+            try:
+                return self.link.send(encode(_Reply(number, answers)))
+            except OSError as error:
+                if not answers.results:
+                    raise
+                longest = max(answers.results, key=lambda name: len(answers.results[name]))
+                del answers.results[longest]
+                answers.fail(longest, error)
 
     def _closed(self) -> None:
         self._tasks.cancel()
-        for reply in self._asked.values():
-            if not reply.done():
-                reply.set_result(None)
+        call_each(self._give_up, self._asked.values())
+
+    def _give_up(self, asked: _Asked) -> None:
+        asked.pacer.call(wake, asked.reply)  # behind its answer, if that has come
+
+
+def _failures(names: list[str], error: OSError) -> Answers:
+    answers = Answers()
+    for name in names:
+        answers.fail(name, error)
+    return answers

@@ -5,9 +5,11 @@ import contextlib
 import errno
 import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
+
+from uemfs.peer import uptime
+from uemfs.peer.pacing import call_each, pacer_for, wake
 
 PATIENCE_S = 5.0
 RETRY_S = 0.2
@@ -21,25 +23,26 @@ class Tasks:
     """Owns tasks. Unlike in a TaskGroup, one that fails is logged and harms no other."""
 
     def __init__(self) -> None:
-        self._running: set[asyncio.Task[Any]] = set()
+        self._running: dict[asyncio.Task[Any], None] = {}  # oldest first
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
-        self._running.add(task)
+        self._running[task] = None
         task.add_done_callback(self._finished)
         return task
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
+        del self._running[task]
         if not task.cancelled() and task.exception():
             log.error("a task failed", exc_info=task.exception())
 
     def cancel(self) -> None:
-        for task in self._running:
-            task.cancel()
+        """If there are many, some run on for a few turns of the loop."""
+        call_each(lambda task: task.cancel(), self._running)
 
     async def close(self) -> None:
-        self.cancel()
+        for task in self._running:
+            task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
 
 
@@ -49,38 +52,34 @@ class Changes:
     __slots__ = ("_waiters",)
 
     def __init__(self) -> None:
-        self._waiters: set[asyncio.Future[None]] = set()
+        self._waiters: dict[asyncio.Future[None], None] = {}  # oldest first
 
     def notify(self) -> None:
-        for waiter in self._waiters:
-            _wake(waiter)
+        if waiters := self._waiters:
+            self._waiters = {}
+            call_each(wake, waiters)
 
     async def next(self, timeout_s: float = math.inf) -> None:
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
-        timer = loop.call_later(timeout_s, _wake, waiter) if timeout_s < math.inf else None
-        self._waiters.add(waiter)
+        timer = loop.call_later(timeout_s, wake, waiter) if timeout_s < math.inf else None
+        self._waiters[waiter] = None
         try:
             await waiter
         finally:
-            self._waiters.discard(waiter)
+            self._waiters.pop(waiter, None)
             if timer:
                 timer.cancel()
 
     async def until(self, condition: Callable[[], object], timeout_s: float = math.inf) -> bool:
         """Whether the condition came true in time."""
-        deadline = time.monotonic() + timeout_s
+        deadline = uptime.now() + timeout_s
         while not condition():
-            left_s = deadline - time.monotonic()
+            left_s = deadline - uptime.now()
             if left_s <= 0:
                 return False
             await self.next(max(left_s, 0.001))
         return True
-
-
-def _wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 async def patiently(
@@ -90,18 +89,19 @@ async def patiently(
 
     Unless it may block, the time that a silent server takes to count as dead is part of that.
     """
-    deadline, pause_s = math.inf if may_block else time.monotonic() + patience_s, RETRY_S / 4
+    deadline, pause_s = math.inf if may_block else uptime.now() + patience_s, RETRY_S / 4
     while True:
-        began = time.monotonic()
+        began = uptime.now()
         try:
             return await call()
         except OSError as error:
-            now = time.monotonic()
+            now = uptime.now()
             if may_block and (deadline == math.inf or now - began > patience_s):
                 deadline = now + patience_s
             if error.errno != errno.EHOSTDOWN or now >= deadline:
                 raise
         await asyncio.sleep(pause_s)
+        await pacer_for("retries").turn()
         pause_s = min(2 * pause_s, 5 * RETRY_S, max(deadline - now, 0))
 
 

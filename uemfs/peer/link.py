@@ -22,7 +22,8 @@ PATH = "peer/link"
 TICK_S = 0.5
 HEARTBEAT_TICKS = 4
 SILENCE_TICKS = 9  # counted, not timed, so that our own stall is not taken for the other's
-MAX_BACKLOG_BYTES = 128 << 20
+MAX_FRAME_BYTES = 128 << 20
+MAX_BACKLOG_BYTES = 128 << 20  # for an end that has stopped reading, though it still writes
 
 _LENGTH = struct.Struct("<I")
 
@@ -36,9 +37,9 @@ class Link:
         self.changes = Changes()
         self.on_frame: Callable[[memoryview], None] = lambda frame: None
         self.on_close: list[Callable[[], object]] = []
-        # Asked for a frame whenever bytes can leave, which then goes ahead of those waiting.
+        # Asked for frames whenever bytes can leave, which then go ahead of those waiting.
         # So changes pile up into one delta, and no answer overtakes the change that it reports.
-        self.preface: Callable[[], bytes] | None = None
+        self.preface: Callable[[], list[bytes]] | None = None
         self._prefaced = False
         self._incoming = bytearray()
         self._awaited = 0  # the size at which that is a whole frame, if known
@@ -46,12 +47,14 @@ class Link:
         self._backlog = 0
         self._leaving = memoryview(b"")
         self._silent_ticks = 0
+        self._stuck_ticks = 0  # with the backlog over its limit, and nothing taken
 
     def send(self, frame: bytes) -> None:
+        """Raises EMSGSIZE, and the link is none the worse."""
+        if len(frame) > MAX_FRAME_BYTES:
+            raise too_long(len(frame))
         size = _LENGTH.size + len(frame)
-        if self._backlog + size > MAX_BACKLOG_BYTES:
-            self.close("it does not take what is sent to it")
-        elif not self.closed:
+        if not self.closed:
             if not self._waiting or len(self._waiting[-1]) + size > MAX_IO_BYTES:
                 self._waiting.append(bytearray())
             self._waiting[-1] += _LENGTH.pack(len(frame))
@@ -68,6 +71,9 @@ class Link:
         self._silent_ticks += 1
         if self._silent_ticks >= SILENCE_TICKS:
             self.close("it fell silent")
+        self._stuck_ticks += self._backlog > MAX_BACKLOG_BYTES
+        if self._stuck_ticks >= SILENCE_TICKS:
+            self.close("it does not take what is sent to it")
 
     def close(self, why: str) -> None:
         if not self.closed:
@@ -89,7 +95,7 @@ class Link:
         while len(buffer) - start >= _LENGTH.size and not self.closed:
             (length,) = _LENGTH.unpack_from(buffer, start)
             end = start + _LENGTH.size + length
-            if length > MAX_BACKLOG_BYTES:
+            if length > MAX_FRAME_BYTES:
                 self.close("it sent a frame that is too long")
             if end > len(buffer):
                 self._awaited = end - start
@@ -112,14 +118,19 @@ class Link:
             self._backlog -= len(batch)
             if self._prefaced and self.preface:
                 self._prefaced = False
-                frame = self.preface()
-                batch[:0] = _LENGTH.pack(len(frame)) + frame
+                batch[:0] = b"".join(_LENGTH.pack(len(it)) + it for it in self.preface())
             if batch:
                 self._leaving = memoryview(batch)
             else:
                 await self.changes.next()
+        self._stuck_ticks = 0
         data, self._leaving = self._leaving[:count], self._leaving[count:] or memoryview(b"")
         return data
+
+
+def too_long(size: int) -> OSError:
+    limit = f"a message between daemons may have {MAX_FRAME_BYTES >> 20} MiB"
+    return OSError(errno.EMSGSIZE, f"{limit}, and this has {size >> 20}; ask for less at once")
 
 
 class AcceptedLink(Link):

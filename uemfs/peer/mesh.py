@@ -121,6 +121,7 @@ class Mesh:
         for channel in list(self._channels):
             channel.link.close("this daemon is stopping")
         await self._tasks.close()
+        uptime.stop()
 
     async def _ask_heir(self, failure: OSError, request: Request[R], caller: Caller) -> R:
         """Raises the failure, unless the top has what the node left behind."""

@@ -4,10 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
+from functools import lru_cache
 from typing import TypeVar
 
 CALLS_PER_TURN = 16
 SLICE_S = 0.005
+MAX_KINDS = 1024
 
 T = TypeVar("T")
 
@@ -43,6 +45,16 @@ class Pacer:
         self._made = 0
         while self._backlog and self._made < CALLS_PER_TURN:
             self._make(*self._backlog.popleft())
+
+
+def pacer_for(kind: str) -> Pacer:
+    """Each kind of work has its own, so that a flood of one kind delays no other."""
+    return _pacer(asyncio.get_running_loop(), kind)
+
+
+@lru_cache(MAX_KINDS)
+def _pacer(loop: asyncio.AbstractEventLoop, kind: str) -> Pacer:
+    return Pacer()
 
 
 def call_each(function: Callable[[T], object], items: Iterable[T]) -> None:

@@ -35,6 +35,7 @@ class Standing(Request[dict[str, dict[str, str]]]):
     """For each of these waiting jobs, what its `info` should say of the wait."""
 
     jobs: list[str]
+    is_sequel: bool = False  # to a request that has just waited for the queue to settle
 
 
 class Select(Request[list[str]]):
@@ -71,7 +72,13 @@ class Explain(Request[str]):
 
 
 class Homes(Request[list[str]]):
-    """The servers that are up and have jobs."""
+    """The servers that have jobs. Release 0.1.0 names only those that are up."""
+
+    also_down: bool = False
+
+
+class CutOff(Request[str]):
+    """The parent that this registry has lost, and with it the rest of the cluster; or nothing."""
 
 
 class Admit(Request[None]):
