@@ -16,6 +16,8 @@ HOW_TO_START = "a job starts only if `decide` calls machine.start(job)"
 class Decision(NamedTuple):
     steps: list[Step]  # the jobs to start, each after the holds that bind it
     holds: Holds  # all of them; these replace the earlier ones
+    effort: int = 0
+    is_cut_short: bool = False  # by the machine's `most_starts`, so the holds mean nothing
 
 
 def decide(settings: Settings, machine: Nodes, history: History) -> Decision:
@@ -25,7 +27,8 @@ def decide(settings: Settings, machine: Nodes, history: History) -> Decision:
         module.decide(machine.now, machine.waiting, machine, history, settings.parameters)
     except Exception as error:
         raise ValueError(plugins.fault(error, module.__file__)) from error
-    return Decision(machine.steps, machine.promised)
+    is_cut_short = len(machine.started) >= machine.most_starts
+    return Decision(machine.steps, machine.promised, machine.effort, is_cut_short)
 
 
 def estimate(machine: Nodes, holds: Holds, count: int) -> dict[str, float]:

@@ -15,6 +15,8 @@ from uemfs.policies.waiting import Job, Waiting
 
 Holds = dict[str, list[Hold]]  # by node
 
+_JOBS_PER_LOOK, _NAMES_PER_LOOK = 2, 32  # that cost as much
+
 
 class Demand(NamedTuple):
     """What the jobs of one kind want of each node, and the nodes that could give it when idle."""
@@ -43,9 +45,11 @@ class Nodes(Machine):
         now: float,
         records: Mapping[str, Record],
         demands: Mapping[str, Demand],  # by kind
+        most_starts: float = inf,  # after so many nothing fits, and it is to be decided again
     ) -> None:
         super().__init__(waiting)
-        self.now = now
+        self.now, self.most_starts = now, most_starts
+        self.effort, self.most_effort = 0, inf  # in looks at a node
         self.promised: Holds = {}
         self.steps: list[Step] = []
         self._records, self._demands = records, dict(demands)
@@ -65,9 +69,15 @@ class Nodes(Machine):
         """The machine as it was before the decision."""
         return Nodes(Waiting(), self.now, self._records, self._demands)
 
+    @property
+    def has_room(self) -> bool:
+        return bool(self._not_full) and len(self.started) < self.most_starts
+
     def fits(self, job: Job) -> bool:
         shape = self._demands[job.kind].shape
         if job.limit >= self._refused.get(shape, nan) or job in self.holds:
+            return False
+        if len(self.started) >= self.most_starts:
             return False
         if len(self.room_for(job, job.nodes)) < job.nodes:
             self._refused[shape] = job.limit
@@ -75,12 +85,17 @@ class Nodes(Machine):
         return True
 
     def fitting(self, jobs: Iterable[Job]) -> list[Job]:
-        return super().fitting(jobs) if self._not_full else []
+        if not self.has_room:
+            return []
+        jobs = list(jobs)
+        self._spend(len(jobs) // _JOBS_PER_LOOK)
+        return super().fitting(jobs)
 
     def room_for(self, job: Job, enough: float = inf) -> list[str]:
         """The nodes on which it could start now."""
         demand = self._demands[job.kind]
         if job.kind not in self._room:
+            self._spend(len(self._not_full) // _NAMES_PER_LOOK)
             self._room[job.kind] = [
                 it for it in reversed(self._not_full) if it in demand.nodes or it in demand.borrowed
             ]
@@ -98,7 +113,7 @@ class Nodes(Machine):
             raise ValueError(f"room must be above 0 and at most 1, and {room!r} is not")
         addition = Addition(job.id, room, level)
         names = self.room_to_add(job, addition)
-        if len(names) < job.nodes or job in self.holds:
+        if len(names) < job.nodes or job in self.holds or len(self.started) >= self.most_starts:
             return False
         self.waiting.remove(job)
         self.started.append(job)
@@ -112,6 +127,7 @@ class Nodes(Machine):
         want = replace(demand.want, borrows=addition.room)
         spare = {}
         for name in demand.nodes if want.malleable else ():
+            self._spend(1)
             record, taken = self._records[name], self._taken.get(name, Counter())
             total, asked = record.total("cpus"), taken["cpus"] + record.share(want)["cpus"]
             is_within_level = total - record.free("cpus") + asked <= addition.level * total
@@ -170,6 +186,7 @@ class Nodes(Machine):
         want, timelines = demand.want, {it: self._timeline(it) for it in sorted(demand.nodes)}
         ready = soonest = {name: it.earliest(want, start) for name, it in timelines.items()}
         while start < (later := sorted(ready.values())[count - 1]) < inf:
+            self._spend(len(timelines))
             start = later
             ready = {name: it.earliest(want, start) for name, it in timelines.items()}
         if later == inf:
@@ -178,7 +195,13 @@ class Nodes(Machine):
         names = [name for name, time in ready.items() if time == start]
         return start, sorted(names, key=soonest.__getitem__, reverse=True)[:count]
 
+    def _spend(self, looks: int) -> None:
+        self.effort += looks
+        if self.effort > self.most_effort:
+            raise TimeoutError
+
     def _timeline(self, name: str) -> Timeline:
+        self._spend(1)
         if name not in self._timelines:
             self._timelines[name] = Timeline(self._records[name], self.now)
         return self._timelines[name]

@@ -1,9 +1,10 @@
 """Waiting jobs, as a discipline sees them."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import inf
 from operator import attrgetter
 from sys import intern
 
@@ -51,6 +52,7 @@ class Waiting:
         self.leaders: list[Job] = []
         self._jobs: dict[int, Job] = {}
         self._kinds: dict[str, deque[Job]] = {}
+        self._youngest, self._is_sorted = -inf, True
         for job in sorted(jobs, key=attrgetter("number")):
             self.add(job)
 
@@ -62,11 +64,20 @@ class Waiting:
 
     def __iter__(self) -> Iterator[Job]:
         """Over a copy, so that jobs can be started on the way."""
+        if not self._is_sorted:
+            self._jobs, self._is_sorted = dict(sorted(self._jobs.items())), True
         return iter(list(self._jobs.values()))
 
+    def count(self, kind: str) -> int:
+        return len(self._kinds.get(kind, ()))
+
     def add(self, job: Job) -> None:
-        """Add a job that is younger than all the others."""
+        """Add a job that is younger than the others of its kind."""
         self._jobs[job.number] = job
+        if job.number > self._youngest:
+            self._youngest = job.number
+        else:
+            self._is_sorted = False
         if alike := self._kinds.get(job.kind):
             alike.append(job)
         else:
@@ -78,11 +89,21 @@ class Waiting:
             raise ValueError(f"job {job.id} is not waiting, so it cannot be started")
         alike = self._kinds[job.kind]
         if alike[0] is not job:
-            alike.remove(job)
+            del alike[-1 if alike[-1] is job else alike.index(job)]
             return
         alike.popleft()
-        self.leaders.remove(job)
+        self._remove_leader(job)
         if alike:
             insort(self.leaders, alike[0], key=_PLACE)
         else:
             del self._kinds[job.kind]
+
+    def drop(self, kind: str) -> None:
+        """Remove all of that kind."""
+        if alike := self._kinds.pop(kind, None):
+            self._remove_leader(alike[0])
+            for job in alike:
+                del self._jobs[job.number]
+
+    def _remove_leader(self, job: Job) -> None:
+        del self.leaders[self.leaders.index(job, bisect_left(self.leaders, job.place, key=_PLACE))]

@@ -31,6 +31,7 @@ class Index:
         # Each hears of every change to an elected record. A `whole` patch carries only the name.
         self.on_record: list[Callable[[Record, Patch], None]] = []
         self.declared = COUNTERS  # with those that only nodes yet to be provided may have
+        self.removals = 0
         self._spares: dict[str, dict[Source, Record]] = {}
         self._postings = Postings()
 
@@ -83,6 +84,10 @@ class Index:
                 self.apply(source, Patch(name, {"state": "down"}))
 
     def remove(self, name: str) -> None:
+        self.removals += 1
+        self._take_out(name)
+
+    def _take_out(self, name: str) -> None:
         if record := self.records.pop(name, None):
             self.sources.pop(name).names.discard(name)
             for key, text in record.info.items():
@@ -123,7 +128,7 @@ class Index:
             self._spares[name] = spares
 
     def _install(self, name: str, source: Source, record: Record) -> None:
-        self.remove(name)
+        self._take_out(name)
         self.records[name], self.sources[name] = record, source
         source.names.add(name)
         for key, text in record.info.items():

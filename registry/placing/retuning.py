@@ -4,7 +4,7 @@ Nothing is remembered here: a node that is changing, or has failed to, says so a
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 
@@ -29,8 +29,8 @@ class Retuner:
         self._asked: dict[str, Change] = {}  # by node, until it answers
         self._tasks = Tasks()
 
-    def consider(self, orders: Iterable[Order]) -> None:
-        """Older jobs first. A node that suits one is not changed for another."""
+    def consider(self, kinds: Callable[[Callable[[Order], bool]], list[list[Order]]]) -> None:
+        """`kinds` selects waiting jobs, oldest first. A node that suits one is kept for it."""
         index, self.awaited = self._index, {}
         found = index.select((), index.names_with("retunable") & index.names_of("node"))
         ours = (node for node in found if not index.sources[node.name].is_peer)
@@ -41,13 +41,13 @@ class Retuner:
         changes = (retuning_in(node.info.get("reason", "")) for node in nodes)
         failures = Counter(change[:2] for change in changes if change and change[2])
         barred = {change for change, count in failures.items() if count >= MAX_FAILURES}
-        kinds: dict[object, list[Order]] = {}
-        for order in sorted(orders, key=attrgetter("submitted")):
-            kinds.setdefault((order.want.user, order.query.terms), []).append(order)
         keys = {key for node in nodes for key, _ in retunings(node.info)}
-        for alike in kinds.values():
-            if any(term.key in keys for term in alike[0].query.filters):
-                nodes = self._provide(alike, nodes, barred)
+
+        def names_one(order: Order) -> bool:
+            return bool(order.query.filters) and any(it.key in keys for it in order.query.filters)
+
+        for alike in kinds(names_one):
+            nodes = self._provide(alike, nodes, barred)
 
     async def close(self) -> None:
         await self._tasks.close()

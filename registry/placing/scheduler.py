@@ -139,6 +139,8 @@ class Scheduler:
         return parse(terms, self._index.counters)
 
     async def _standing(self, request: Standing, origin: Origin) -> dict[str, dict[str, str]]:
+        if not request.is_sequel:
+            await self._queue.settle()
         infos, providers = await self._queue.standing(request.jobs), self._providers()
         remarks = await providers.remarks() if providers else {}
         for job, info in infos.items():

@@ -1,6 +1,7 @@
 """The line of ordinary jobs, which the discipline orders."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from math import inf
@@ -8,10 +9,12 @@ from math import inf
 import msgspec
 
 from uemfs.model.record import Patch
+from uemfs.model.resources import Hold
 from uemfs.model.units import format_number
+from uemfs.peer.pacing import Slices, in_slices
 from uemfs.policies.decision import estimate
-from uemfs.policies.nodes import Addition, Demand, Nodes, Step
-from uemfs.policies.waiting import Job, Waiting
+from uemfs.policies.nodes import Addition, Nodes, Step
+from uemfs.policies.waiting import Job
 from uemfs.registry.index import Index
 from uemfs.registry.placing.placer import Order, Placer
 from uemfs.registry.queue.discipline import Discipline
@@ -19,6 +22,7 @@ from uemfs.registry.queue.holds import Holds
 from uemfs.registry.queue.line import Info, Line, Waiter
 from uemfs.registry.queue.past import needs_of
 from uemfs.registry.queue.survey import Survey
+from uemfs.registry.queue.window import Window
 
 
 class Batch(Line):
@@ -28,20 +32,17 @@ class Batch(Line):
         self._survey = Survey(index, placer, holds.epoch)
         self._jobs: dict[str, Job] = {}
         self._numbers: set[int] = set()
-        self._declined: dict[str, str] = {}  # by kind: why the placement policy took too few nodes
+        self._window = Window(self._kinds, self._jobs, index, self._survey, discipline)
+        self._declined = self._window.declined
         self._estimates: dict[str, float] | None = None
-        # The jobs of the kinds that could start. Kept up to date, or None when that is not easy.
-        self._waiting: Waiting | None = None
-        self._demands: dict[str, Demand] = {}  # of those kinds
-        self._basis: tuple[int, set[str]] = (-1, set())  # the survey's edition, and what is shut
-        self._youngest = 0
+        self._has_dealt = False  # in this round
 
     def hear(self, patch: Patch) -> bool:
         """Whether that change to a node calls for a new decision."""
         return self._survey.hear(patch) or bool(self._declined)
 
     def start_afresh(self) -> None:
-        self._waiting = None
+        self._window.start_afresh()
 
     def join(self, order: Order) -> Waiter:
         waiter = super().join(order)
@@ -49,13 +50,8 @@ class Batch(Line):
         while job.number in self._numbers:
             job.number += 1
         self._numbers.add(job.number)
-        if len(self._kinds[job.kind]) == 1:
-            self._admit(waiter)
-        if job.number <= self._youngest:
-            self._waiting = None
-        elif self._waiting is not None and job.kind in self._demands:
-            self._waiting.add(self._prioritised(job))
-        self._youngest, self._estimates = max(self._youngest, job.number), None
+        self._window.joined(job, is_last=self._kinds[job.kind][-1] is waiter)
+        self._estimates = None
         return waiter
 
     def leave(self, waiter: Waiter) -> None:
@@ -63,31 +59,28 @@ class Batch(Line):
             super().leave(waiter)
             job = self._jobs.pop(waiter.id)
             self._numbers.remove(job.number)
-            if self._waiting is not None and job in self._waiting:
-                self._waiting.remove(job)
-            if waiter.kind not in self._kinds:
-                self._demands.pop(waiter.kind, None)
+            self._window.left(job)
 
     async def deal(self) -> bool:
-        self._estimates, waited = None, len(self)
+        self._estimates, self._has_dealt = None, False
+        self._window.renew(self._declined)
         self._declined.clear()
-        if waited:
+        if self._by_job:
             await self._discipline.past.load()
-        while self._by_job:
-            machine = self._machine()
-            decision = await self._discipline.decide(machine)
-            if decision and await self._follow(decision.steps, machine.unused()):
-                self._holds.want(decision.holds)
-                break
-            self._waiting = None  # the decision took jobs out that have not started
-        else:
-            self._holds.want({})
-        return len(self) < waited
+        holds, has_room = await self._decide()
+        self._holds.want(holds)
+        for page in self._window.pages():
+            if has_room:
+                more_holds, has_room = await self._decide(page)
+                if more_holds and not holds:
+                    self._holds.want(holds := more_holds)
+        return self._has_dealt
 
-    def standing(self, jobs: list[str]) -> dict[str, Info]:
-        standings = super().standing(jobs)
-        if standings and self._estimates is None:
-            self._estimates = estimate(self._machine(), self._holds.wanted, self._affordable())
+    async def standing(self, jobs: list[str]) -> dict[str, Info]:
+        if self._estimates is None and not self._by_job.keys().isdisjoint(jobs):
+            machine = await self._window.machine()
+            self._estimates = estimate(machine, self._holds.wanted, self._affordable())
+        standings = await super().standing(jobs)
         held = {hold.job for holds in self._holds.wanted.values() for hold in holds}
         for job_id, info in standings.items():
             job, start = self._jobs[job_id], (self._estimates or {}).get(job_id, inf)
@@ -102,9 +95,24 @@ class Batch(Line):
                 info[key] = "" if value == inf else format_number(value)
         return standings
 
+    async def _decide(self, page: Sequence[str] = ()) -> tuple[dict[str, list[Hold]], bool]:
+        """Start all that may start. Returns the holds that are due, and whether room was free."""
+        slices = Slices()
+        while True:
+            if not self._by_job:
+                self._window.start_afresh()
+                return {}, False
+            machine = await self._window.machine(page)
+            decision = await self._discipline.decide(machine)
+            if not decision or not await self._follow(decision.steps, machine.unused()):
+                self._window.renew({job.kind for job in machine.started})
+            elif not decision.is_cut_short:
+                return decision.holds, machine.has_room
+            await slices.pause_if_due()
+
     async def _follow(self, steps: list[Step], machine: Nodes) -> bool:
         """False if it is to be decided anew, as when the placement policy leaves a job no room."""
-        for step in steps:
+        async for step in in_slices(steps):
             if isinstance(step, dict):
                 machine.honour(step)
                 continue
@@ -123,31 +131,13 @@ class Batch(Line):
             if not plan:
                 if len(room) >= job.nodes:
                     self._declined[job.kind] = order.declined
+                    self._window.renew([job.kind])
                 return False
             del plan.nodes[job.nodes :]  # the others may be meant for the jobs that follow
             machine.occupy(job, plan.nodes)
             self._give(waiter, plan)
+            self._has_dealt = True
         return True
-
-    def _machine(self) -> Nodes:
-        settings, now = self._discipline.settings, time.time()
-        closed = {name for name in settings.queues if not settings.is_open(name, now)}
-        if (basis := (self._survey.edition, closed.union(self._declined))) != self._basis:
-            earlier, self._demands, self._basis = self._demands, {}, basis
-            for alike in self._kinds.values():
-                self._admit(alike[0])
-            if earlier.keys() != self._demands.keys():
-                self._waiting = None
-        if self._waiting is None:
-            jobs = (job for job in self._jobs.values() if job.kind in self._demands)
-            self._waiting = Waiting(map(self._prioritised, jobs))
-        return Nodes(self._waiting, time.monotonic(), self._survey.records(settings), self._demands)
-
-    def _admit(self, waiter: Waiter) -> None:
-        """Let the discipline see jobs of this kind, if they could start."""
-        is_shut_out = self._basis[1] & {waiter.kind, waiter.order.queue}
-        if not is_shut_out and (demand := self._survey.demand(waiter.order)):
-            self._demands[waiter.kind] = demand
 
     def _kind(self, order: Order) -> str:
         return self._job(order).kind
@@ -160,11 +150,6 @@ class Batch(Line):
             cpus = max(cpus, *(it.total("cpus") for it in self._index.records.values()))
         asked = num, num * cpus, want.time_s, order.queue
         return Job(want.job, int(submitted * 1e6), submitted, want.user, *asked, needs=needs)
-
-    def _prioritised(self, job: Job) -> Job:
-        queue = self._discipline.settings.queues.get(job.queue)
-        job.prioritise(queue.priority if queue else 0)
-        return job
 
     def _opens(self, name: str) -> float | None:
         """When the queue opens, if it is closed."""

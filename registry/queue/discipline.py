@@ -15,11 +15,13 @@ from uemfs.policies.nodes import Nodes
 from uemfs.policies.settings import GROUP, PRIORITY_PREFIX, Settings
 from uemfs.registry.news import News
 from uemfs.registry.queue.past import Past
-from uemfs.registry.worker import START_TIMEOUT_S, PolicyFault, Worker
+from uemfs.registry.worker import CALL_TIMEOUT_S, START_TIMEOUT_S, PolicyFault, Worker
 from uemfs.store.database import Database
 
 DEFAULT = "easy"
 MAX_CHANGES = 100
+MAX_EFFORT = 20_000  # of a decision on the event loop; a longer one is made by the worker
+SLOW_TIMEOUT_S = 600.0
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ class Discipline:
         self.fault = ""  # why it is set aside, if it is
         self._database, self._news, self.past = database, news, Past(news)
         self._worker = Worker()
+        self._is_slow = False
         # Choices made at `policy/ctl` last until the configuration makes another.
         fresh = Journal(_choice(configured), _choice(configured))
         stored = database.setting("discipline", Journal, fresh)
@@ -65,15 +68,23 @@ class Discipline:
         await self._worker.close()
 
     async def decide(self, machine: Nodes) -> decision.Decision | None:
-        """None if it failed, and has been set aside: the machine is spoilt, so ask again."""
-        settings, history = self.settings, self.past.history
-        if self.fault:
-            return decision.decide(Settings(DEFAULT), machine, history)
+        """None if it failed or took too long: the machine is spoilt, so ask again."""
+        settings, history = Settings(DEFAULT) if self.fault else self.settings, self.past.history
+        is_trusted = self.fault or self.is_built_in
         try:
-            if self.is_built_in:
+            if is_trusted and not self._is_slow:
+                machine.most_effort = MAX_EFFORT
                 return decision.decide(settings, machine, history)
-            return await self._worker.call(decision.decide, settings, machine, history)
+            timeout_s = SLOW_TIMEOUT_S if is_trusted else CALL_TIMEOUT_S
+            made = await self._worker.call(
+                decision.decide, settings, machine, history, timeout_s=timeout_s
+            )
+            self._is_slow = made.effort > MAX_EFFORT
+            return made
         except Exception as fault:
+            self._is_slow = machine.effort > machine.most_effort
+            if self._is_slow:
+                return None
             if settings is self.settings:
                 log.error("%s is set aside for %s: %s", settings.discipline, DEFAULT, fault)
                 self.fault = f"{settings.discipline}: {fault}"

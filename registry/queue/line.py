@@ -2,15 +2,17 @@
 
 import asyncio
 import errno
-from bisect import insort
-from collections.abc import Iterator
+from bisect import bisect_left, insort
+from collections.abc import Callable
 from dataclasses import dataclass
-from heapq import heapify, heappop, heappush
+from heapq import heapify, heappop, heappush, nsmallest
 from itertools import islice
 
+from uemfs.peer.pacing import Slices, call_each, wake
 from uemfs.registry.explain import never, not_now
 from uemfs.registry.index import Index
 from uemfs.registry.placing.placer import Order, Placer, Plan
+from uemfs.registry.queue.past import needs_of
 
 MAX_EXPLAINED = 200
 MAX_LOOKS = 10_000
@@ -18,7 +20,7 @@ MAX_LOOKS = 10_000
 Info = dict[str, str]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Waiter:
     order: Order
     kind: str  # requests of one kind fit alike
@@ -41,8 +43,19 @@ class Line:
     def __len__(self) -> int:
         return len(self._by_job)
 
-    def __iter__(self) -> Iterator[Waiter]:
-        return iter(list(self._by_job.values()))
+    def dismiss_all(self) -> None:
+        """Each is to ask again. Many take several turns of the loop to go."""
+
+        def dismiss(waiter: Waiter) -> None:
+            self.leave(waiter)
+            wake(waiter.turn)
+
+        call_each(dismiss, self._by_job.values())
+
+    def oldest_kinds(self, count: int, is_wanted: Callable[[Order], bool]) -> list[list[Order]]:
+        wanted = (alike for alike in self._kinds.values() if is_wanted(alike[0].order))
+        oldest = nsmallest(count, wanted, key=lambda alike: alike[0].order.submitted)
+        return [[waiter.order for waiter in alike] for alike in oldest]
 
     def join(self, order: Order) -> Waiter:
         if earlier := self._by_job.get(order.want.job):  # its home has given that request up
@@ -58,24 +71,27 @@ class Line:
         if self._by_job.get(waiter.id) is waiter:
             del self._by_job[waiter.id]
             alike = self._kinds[waiter.kind]
-            alike.remove(waiter)
+            del alike[alike.index(waiter, bisect_left(alike, waiter))]
             if not alike:
                 del self._kinds[waiter.kind]
 
     async def deal(self) -> bool:
         """Give their turns to all that can start, and say whether any could."""
-        leaders, dealt = [alike[0] for alike in self._kinds.values()], False
+        leaders = [(alike[0].order.submitted, kind) for kind, alike in self._kinds.items()]
         heapify(leaders)
+        dealt, slices = False, Slices()
         while leaders:
-            waiter = heappop(leaders)
-            if plan := await self._placer.plan(waiter.order):
+            await slices.pause_if_due()
+            _, kind = heappop(leaders)
+            waiter = alike[0] if (alike := self._kinds.get(kind)) else None
+            if waiter and (plan := await self._placer.plan(waiter.order)):
                 self._give(waiter, plan)
                 dealt = True
-                if alike := self._kinds.get(waiter.kind):
-                    heappush(leaders, alike[0])
+                if alike := self._kinds.get(kind):
+                    heappush(leaders, (alike[0].order.submitted, kind))
         return dealt
 
-    def standing(self, jobs: list[str]) -> dict[str, Info]:
+    async def standing(self, jobs: list[str]) -> dict[str, Info]:
         """What `info` should say of those of the jobs that wait here."""
         waiters = [self._by_job[job] for job in jobs if job in self._by_job]
         examples = {waiter.kind: waiter for waiter in waiters}
@@ -91,7 +107,7 @@ class Line:
         return min(MAX_EXPLAINED, 1 + MAX_LOOKS // (1 + len(self._index.records)))
 
     def _kind(self, order: Order) -> str:
-        return repr((order.want.user, order.query.terms))
+        return repr((order.want.user, needs_of(order.query.terms)))
 
     def _give(self, waiter: Waiter, plan: Plan) -> None:
         self.leave(waiter)

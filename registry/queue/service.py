@@ -8,12 +8,15 @@ import errno
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 import msgspec
 
 from uemfs.model.query import Query
 from uemfs.model.record import Patch, Record
+from uemfs.peer.batches import BATCH_ITEMS
 from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.pacing import in_slices
 from uemfs.policies import queues
 from uemfs.registry.index import Index
 from uemfs.registry.placing.placer import Order, Placer, Plan
@@ -25,6 +28,7 @@ from uemfs.registry.queue.line import Info, Line
 
 REST_SHARE = 3  # after a fruitless round, rest this many times as long as it took
 MAX_REST_S = 0.5
+MAX_KINDS = 200  # of job, that nodes are sought or retuned for at once
 MAX_QUIET_S = 30.0  # the longest time between rounds while jobs wait
 
 
@@ -102,8 +106,10 @@ class Queue:
         await self._holds.flush()
 
     async def standing(self, jobs: list[str]) -> dict[str, Info]:
-        await self.settle()
-        infos = {job: info for line in self._lines for job, info in line.standing(jobs).items()}
+        infos: dict[str, Info] = {}
+        async for first in in_slices(range(0, len(jobs), BATCH_ITEMS)):
+            for line in self._lines:
+                infos |= await line.standing(jobs[first : first + BATCH_ITEMS])
         for job in infos.keys() & self._retuner.awaited.keys():
             infos[job]["reason"] = self._retuner.awaited[job]
         return infos
@@ -112,12 +118,14 @@ class Queue:
         """How many the prime shift keeps from the waiting jobs."""
         return self._discipline.settings.kept_nodes(time.time())[0]
 
+    def kinds_wanting_nodes(self) -> list[list[Order]]:
+        """The ordinary jobs that more nodes might help, by kind, and the oldest first."""
+        settings, now, awaited = self._discipline.settings, time.time(), self._retuner.awaited
+        closed = {name for name in settings.queues if not settings.is_open(name, now)}
+        return self._oldest_kinds(lambda it: it.queue not in closed and it.want.job not in awaited)
+
     def wanting_nodes(self) -> Iterator[Order]:
-        """The ordinary jobs that more nodes might help."""
-        is_open, now = self._discipline.settings.is_open, time.time()
-        for order in self._waiting_orders():
-            if is_open(order.queue, now) and order.want.job not in self._retuner.awaited:
-                yield order
+        return chain.from_iterable(self.kinds_wanting_nodes())
 
     def reconsider(self) -> None:
         if self:
@@ -127,16 +135,13 @@ class Queue:
     def dismiss_all(self) -> None:
         self.reconsider()
         for line in self._lines:
-            for waiter in line:
-                line.leave(waiter)
-                if not waiter.turn.done():
-                    waiter.turn.set_result(None)
+            line.dismiss_all()
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    def _waiting_orders(self) -> Iterator[Order]:
-        yield from (waiter.order for waiter in self._batch)
+    def _oldest_kinds(self, is_wanted: Callable[[Order], bool]) -> list[list[Order]]:
+        return self._batch.oldest_kinds(MAX_KINDS, is_wanted)
 
     def _line(self, order: Order) -> Line:
         return self._inner if order.want.inside else self._spot if order.want.spot else self._batch
@@ -156,7 +161,7 @@ class Queue:
             await self._changes.until(lambda: self._answered < self._asked, quiet_s)
             asked, began = self._asked, time.thread_time()
             dealt = [await line.deal() for line in self._lines]
-            self._retuner.consider(self._waiting_orders())
+            self._retuner.consider(self._oldest_kinds)
             self.on_round()
             self._answered = asked
             self._changes.notify()

@@ -49,7 +49,7 @@ def machine(records, *asked):
 
 
 def decided(records, *asked):
-    steps, holds = decide(check({}, {}), machine(records, *asked), History())
+    steps, holds, *_ = decide(check({}, {}), machine(records, *asked), History())
     starts = [step for step in steps if isinstance(step, str)]
     return starts, {name: [(it.job, it.start) for it in holds[name]] for name in holds}
 

@@ -1,0 +1,157 @@
+"""The part of the line that a discipline sees, kept up to date as jobs come and go.
+
+Up to `MAX_JOBS` it is all that could start. Of a longer line it is the oldest of each kind, so
+that a decision costs no more than that, however many wait.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from heapq import heapify, heappop, heappush
+
+from uemfs.peer.pacing import Slices
+from uemfs.policies.nodes import Demand, Nodes
+from uemfs.policies.waiting import Job, Waiting
+from uemfs.registry.index import Index
+from uemfs.registry.queue.discipline import Discipline
+from uemfs.registry.queue.line import Waiter
+from uemfs.registry.queue.survey import Survey
+
+MAX_JOBS = 10_000
+MAX_KINDS = 5_000  # the later ones are shown page by page, behind these
+
+
+class Window:
+    def __init__(
+        self,
+        kinds: Mapping[str, list[Waiter]],
+        jobs: Mapping[str, Job],
+        index: Index,
+        survey: Survey,
+        discipline: Discipline,
+    ) -> None:
+        self.declined: dict[str, str] = {}  # by kind: why the placement policy took too few nodes
+        self._kinds, self._jobs, self._index = kinds, jobs, index
+        self._survey, self._discipline = survey, discipline
+        self._waiting = Waiting()
+        self._shown: dict[str, Demand] = {}
+        self._later: dict[str, Demand] = {}
+        self._by_place: list[tuple[int, str]] = []  # a heap of the later kinds, and some that were
+        self._changed: dict[str, None] = {}
+        self._basis: tuple[int, set[str]] = (-1, set())  # the survey's edition; closed queues
+        self._depth = MAX_JOBS  # of each kind that is shown, so many are, or all
+        self._updating = asyncio.Lock()
+
+    def joined(self, job: Job, is_last: bool) -> None:
+        if is_last:
+            self._changed[job.kind] = None
+        else:
+            self.renew([job.kind])
+
+    def left(self, job: Job) -> None:
+        if job in self._waiting:
+            self._waiting.remove(job)
+        self._changed[job.kind] = None
+
+    def renew(self, kinds: Iterable[str]) -> None:
+        """Look at them afresh."""
+        for kind in kinds:
+            self._waiting.drop(kind)
+            self._changed[kind] = None
+
+    def start_afresh(self) -> None:
+        self._waiting, self._shown, self._later, self._by_place = Waiting(), {}, {}, []
+        self._changed = dict.fromkeys(self._kinds)
+
+    def pages(self) -> list[list[str]]:
+        later = list(self._later)
+        return [later[first : first + MAX_KINDS] for first in range(0, len(later), MAX_KINDS)]
+
+    async def machine(self, page: Sequence[str] = ()) -> Nodes:
+        """Use it before the next `await`. Then `renew` the kinds of jobs that start only there."""
+        async with self._updating:
+            await self._update()
+        waiting, demands, depth = self._waiting, self._shown, self._depth
+        if more := {kind: self._later[kind] for kind in page if kind in self._later}:
+            waiting = Waiting([*waiting.leaders, *map(self._leader, more)])
+            demands, depth = demands | more, 1
+        records = self._survey.records(self._discipline.settings)
+        return Nodes(waiting, time.monotonic(), records, demands, most_starts=depth)
+
+    async def _update(self) -> None:
+        slices, removals = Slices(), -1
+        while removals != self._index.removals:  # a demand must not name a node that is gone
+            removals = self._index.removals
+            self._notice_changes()
+            while self._changed or self._has_better():
+                if self._changed:
+                    self._review(self._changed.popitem()[0])
+                else:
+                    self._promote()
+                await slices.pause_if_due()
+
+    def _notice_changes(self) -> None:
+        settings, now = self._discipline.settings, time.time()
+        closed = {name for name in settings.queues if not settings.is_open(name, now)}
+        if (basis := (self._survey.edition, closed)) != self._basis:
+            self._basis = basis
+            self._changed.update(dict.fromkeys(self._kinds))
+        depth = MAX_JOBS
+        if len(self._jobs) > MAX_JOBS:
+            depth //= min(len(self._kinds), MAX_KINDS)
+        if len(self._waiting) > 2 * MAX_JOBS:
+            self.start_afresh()
+        if depth < self._depth:
+            self._depth = depth
+        elif depth >= min(2 * self._depth, MAX_JOBS) > self._depth:
+            self._depth = depth
+            self._changed.update(dict.fromkeys(self._shown))
+
+    def _review(self, kind: str) -> None:
+        alike = self._kinds.get(kind)
+        is_open = alike and kind not in self.declined and alike[0].order.queue not in self._basis[1]
+        if not (demand := alike and is_open and self._survey.demand(alike[0].order)):
+            self._waiting.drop(kind)
+            self._shown.pop(kind, None)
+            self._later.pop(kind, None)
+        elif kind in self._shown:
+            self._show(kind, demand)
+        else:
+            self._put_off(kind, demand)
+
+    def _show(self, kind: str, demand: Demand) -> None:
+        self._shown[kind] = demand
+        for waiter in self._kinds[kind][self._waiting.count(kind) : self._depth]:
+            if (job := self._jobs[waiter.id]) not in self._waiting:
+                self._waiting.add(self._prioritised(job))
+
+    def _put_off(self, kind: str, demand: Demand) -> None:
+        if kind not in self._later:
+            if len(self._by_place) > 2 * len(self._later):
+                self._by_place = [it for it in self._by_place if it[1] in self._later]
+                heapify(self._by_place)
+            heappush(self._by_place, (self._leader(kind).place, kind))
+        self._later[kind] = demand
+
+    def _has_better(self) -> bool:
+        if not self._later:
+            return False
+        leaders = self._waiting.leaders
+        return len(leaders) < MAX_KINDS or self._by_place[0][0] < leaders[-1].place
+
+    def _promote(self) -> None:
+        _, kind = heappop(self._by_place)
+        if demand := self._later.pop(kind, None):
+            self._show(kind, demand)
+        if len(self._waiting.leaders) > MAX_KINDS:
+            last = self._waiting.leaders[-1].kind
+            self._waiting.drop(last)
+            self._put_off(last, self._shown.pop(last))
+
+    def _leader(self, kind: str) -> Job:
+        return self._prioritised(self._jobs[self._kinds[kind][0].id])
+
+    def _prioritised(self, job: Job) -> Job:
+        queue = self._discipline.settings.queues.get(job.queue)
+        job.prioritise(queue.priority if queue else 0)
+        return job
