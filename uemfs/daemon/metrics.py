@@ -1,5 +1,6 @@
 """A server's figures in Prometheus's text format. Nothing is worked out until it is asked for."""
 
+import math
 import os
 import shutil
 import time
@@ -17,6 +18,7 @@ from uemfs.model.record import Record
 from uemfs.model.units import format_number, quantity
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.metrics import GetMetrics
+from uemfs.peer.pacing import in_slices
 from uemfs.registry.service import Registry
 from uemfs.tree.visit import Host
 
@@ -63,18 +65,22 @@ class Metrics:
             self._waited_s += wait_s
 
     async def _text(self, request: GetMetrics, origin: Origin) -> str:
-        index = self._host.index
+        own_jobs, index = await self._own_jobs(), self._host.index
         nodes = [index.records[name] for name in sorted(index.names_of("node"))]
-        return "".join((*_nodes(nodes), *self._own_jobs(), *self._ended_jobs(), *self._daemon()))
+        return "".join((*_nodes(nodes), *own_jobs, *self._ended_jobs(), *self._daemon()))
 
-    def _own_jobs(self) -> Iterator[str]:
-        jobs = [resident.job.state for resident in self._host.home.active.values()]
-        states = [job.state for job in jobs]
-        waiting = (job for job, state in zip(jobs, states, strict=True) if state == "queued")
-        now = time.time()
-        oldest_s = now - min((job.submitted_at for job in waiting), default=now)
-        yield _family("uem_jobs", "Jobs of this home.", _by("state", _JOB_STATES, Counter(states)))
-        yield _family("uem_oldest_queued_seconds", "Age of its oldest queued job.", {"": oldest_s})
+    async def _own_jobs(self) -> list[str]:
+        states, oldest = Counter[str](), math.inf
+        async for resident in in_slices(list(self._host.home.active.values())):
+            job = resident.job.state
+            states[job.state] += 1
+            if job.state == "queued":
+                oldest = min(oldest, job.submitted_at)
+        oldest_s = max(0.0, time.time() - oldest)
+        return [
+            _family("uem_jobs", "Jobs of this home.", _by("state", _JOB_STATES, states)),
+            _family("uem_oldest_queued_seconds", "Age of its oldest queued job.", {"": oldest_s}),
+        ]
 
     def _ended_jobs(self) -> Iterator[str]:
         endings = _by("state", get_args(Ending), self._endings)

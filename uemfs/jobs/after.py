@@ -12,6 +12,9 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.home import Describe, HadSucceeded, Part
 from uemfs.peer.messages.registry import WasForgotten
 from uemfs.peer.requests import TOP, Caller
+from uemfs.peer.sharing import SharedWaits
+
+_lacks = SharedWaits[str]()  # any number of jobs may come after one
 
 
 async def await_predecessors(job: Job, wait: bool) -> None:
@@ -44,21 +47,26 @@ async def _watch(job: Job, other: str, wait: bool) -> tuple[str, str]:
     """The other job, and why it has not succeeded; that is empty if it has."""
     if other == job.id:
         return other, "it cannot come after itself"
-    was_known = job.is_recovered
+    question = job.house.mesh, other, job.owner, wait, job.is_recovered
+    lack = await _lacks.result(question, lambda: _ask_patiently(*question))
+    return other, lack and f"it was to come after {other}, {lack}"
 
+
+async def _ask_patiently(
+    mesh: Mesh, other: str, caller: Caller, wait: bool, was_known: bool
+) -> str:
     async def ask() -> str:
         nonlocal was_known
         try:
-            return await _lack(job.house.mesh, other, job.owner, wait, was_known)
+            return await _lack(mesh, other, caller, wait, was_known)
         except OSError as error:
             was_known |= error.errno == errno.EHOSTDOWN
             raise
 
     try:
-        lack = await patiently(ask, math.inf if wait else PATIENCE_S)
+        return await patiently(ask, math.inf if wait else PATIENCE_S)
     except OSError as error:
-        lack = f"but {error.strerror}"
-    return other, lack and f"it was to come after {other}, {lack}"
+        return f"but {error.strerror}"
 
 
 async def _lack(mesh: Mesh, other: str, caller: Caller, wait: bool, was_known: bool) -> str:

@@ -12,8 +12,13 @@ from uemfs.model import events
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import PATIENCE_S, patiently
+from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.home import Describe, Part
 from uemfs.peer.messages.registry import Place
+from uemfs.peer.requests import Caller
+from uemfs.peer.sharing import SharedWaits
+
+_endings = SharedWaits[bool]()  # any number of jobs may wait for room in one
 
 
 async def place(job: Job, wait: bool) -> None:
@@ -64,10 +69,16 @@ def _near(job: Job) -> str:
 
 async def _outlive_not(job: Job, outer: str) -> None:
     """A job that waits for room in another waits in vain once that has ended."""
-    mesh, request = job.house.mesh, Describe(Part(outer), until="ended")
+    question = job.house.mesh, outer, job.owner
+    if await _endings.result(question, lambda: _ends(*question)):
+        job.doom("killed", f"{outer}, in which it was to run, has ended", final=True)
+
+
+async def _ends(mesh: Mesh, outer: str, caller: Caller) -> bool:
+    """False if its home will not tell."""
+    request = Describe(Part(outer), until="ended")
     try:
-        await patiently(lambda: mesh.call(home_of(outer), request, job.owner), math.inf)
+        await patiently(lambda: mesh.call(home_of(outer), request, caller), math.inf)
     except OSError as error:
-        if error.errno != errno.ENOENT:
-            raise
-    job.doom("killed", f"{outer}, in which it was to run, has ended", final=True)
+        return error.errno == errno.ENOENT
+    return True
