@@ -14,9 +14,9 @@ from uemfs.cli import COMMANDS
 from uemfs.cli.streams import show
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
-from uemfs.client.cluster import search
+from uemfs.client.search import infos, partly
 from uemfs.client.session import Session
-from uemfs.client.text import join, parse_infos
+from uemfs.client.text import join
 
 _SYNTAX = Syntax(
     "completion SHELL [WORD...]",
@@ -84,11 +84,11 @@ def _ways(before: list[str], typed: str) -> Iterable[str]:
     if before[-1] == "--on" or command in _TAKE_TERMS:
         return _terms(Session(find(address), patience_s=0), typed)
     if command in _TAKE_IDS:
-        entries = Session(find(address), patience_s=0).listdir("proc")
+        entries = _entries(address, "proc")
         return (name for name, _ in entries if "." in name)
     if command in _TAKE_PATHS:
         directory = typed[: typed.rfind("/") + 1]
-        entries = Session(find(address), patience_s=0).listdir(join(directory))
+        entries = _entries(address, join(directory))
         return (directory + name + "/" * S_ISDIR(mode) for name, mode in entries)
     if before == ["cert"]:
         return re.findall(r"^ {2,4}([a-z]+)  ", _help(before), re.MULTILINE)
@@ -116,10 +116,14 @@ def _values(command: str, option: str) -> Iterable[str]:
     return ()
 
 
+def _entries(address: str | None, path: str) -> list[tuple[str, int]]:
+    return partly(lambda: Session(find(address), patience_s=0).listdir(path))[0]
+
+
 def _terms(session: Session, typed: str) -> Iterable[str]:
     earlier, slash, last = typed.rpartition("/")
     key, equals, _ = last.partition("=")
-    nodes = search(lambda path: parse_infos(session.read_file(path)), "kind=node/info")
+    nodes, _ = partly(lambda: infos(session, "kind=node"))
     if equals:
         terms = [f"{key}={node[key]}" for node in nodes if key in node]
     else:

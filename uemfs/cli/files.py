@@ -11,6 +11,7 @@ from uemfs.cli.syntax import Syntax
 from uemfs.client.address import find
 from uemfs.client.cluster import Cluster, connect
 from uemfs.client.loans import in_own_process
+from uemfs.client.search import partly
 from uemfs.client.session import Session
 from uemfs.client.text import command, join
 
@@ -43,7 +44,8 @@ def ls(arguments: list[str]) -> int:
     path = _in_tree(paths[0] if paths else "")
     with closing(Session(find(options.get("addr")))) as session:
         mode = session.stat(path).mode
-        entries = session.listdir(path) if stat.S_ISDIR(mode) else [(path, mode)]
+        is_directory = stat.S_ISDIR(mode)
+        entries, missing = partly(lambda: session.listdir(path) if is_directory else [(path, mode)])
     if "json" in options:
         listed = [
             {"name": name, "type": "directory" if stat.S_ISDIR(mode) else "file"}
@@ -52,6 +54,8 @@ def ls(arguments: list[str]) -> int:
         show(json.dumps(listed, indent=2))
     elif entries:
         show("\n".join(printable(name) for name, _ in entries))
+    if missing:
+        raise missing
     return 0
 
 

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from uemfs.cli.streams import printable, show
 from uemfs.cli.syntax import Syntax
 from uemfs.client.cluster import Cluster, connect
+from uemfs.client.search import partly
 from uemfs.model.tags import NODE_KEYS
 from uemfs.model.units import format_size
+from uemfs.ninep.incomplete import Incomplete
 
 RECENT_S = 300
 MAX_CELL_CHARS = 40  # the last column is never cut
@@ -37,7 +39,10 @@ _PROBED = {"arch", "kernel", "x86", "subnet", "thp"}  # alike on most nodes, and
 def ps(arguments: list[str]) -> int:
     options, terms = _PS.parse(arguments)
     with connect(options.get("addr")) as cluster:
-        jobs = cluster.jobs("/".join(terms)) if terms or "all" in options else _current(cluster)
+        if terms or "all" in options:
+            jobs, missing = partly(lambda: cluster.jobs("/".join(terms)))
+        else:
+            jobs, missing = _current(cluster)
     jobs.sort(key=lambda job: natural(job["id"]))
     columns: Columns = {
         **{key.upper(): value(key) for key in ("id", "user", "name", "state", "exit")},
@@ -46,13 +51,16 @@ def ps(arguments: list[str]) -> int:
         "COMMAND": value("command"),
     }
     show(json.dumps(jobs, indent=2) if "json" in options else table(columns, jobs))
+    if missing:
+        raise missing
     return 0
 
 
 def nodes(arguments: list[str]) -> int:
     options, terms = _NODES.parse(arguments)
     with connect(options.get("addr")) as cluster:
-        found = sorted(cluster.nodes("/".join(terms)), key=lambda node: natural(node["name"]))
+        found, missing = partly(lambda: cluster.nodes("/".join(terms)))
+    found.sort(key=lambda node: natural(node["name"]))
     columns: Columns = {
         "NAME": value("name"),
         "STATE": value("state"),
@@ -63,14 +71,16 @@ def nodes(arguments: list[str]) -> int:
         "TAGS": tags,
     }
     show(json.dumps(found, indent=2) if "json" in options else table(columns, found))
+    if missing:
+        raise missing
     return 0
 
 
-def _current(cluster: Cluster) -> list[Info]:
+def _current(cluster: Cluster) -> tuple[list[Info], Incomplete | None]:
     # In this order, a job that ends between the two queries is in both, not in neither.
-    active = cluster.jobs("state=new,queued,running,stopped")
-    recent = cluster.jobs(f"ended={int(time.time()) - RECENT_S}..")
-    return list({job["id"]: job for job in active + recent}.values())
+    active, missing = partly(lambda: cluster.jobs("state=new,queued,running,stopped"))
+    recent, also = partly(lambda: cluster.jobs(f"ended={int(time.time()) - RECENT_S}.."))
+    return list({job["id"]: job for job in active + recent}.values()), missing or also
 
 
 def natural(name: str) -> list[str]:

@@ -8,8 +8,8 @@ from uemfs.model.names import number_of
 from uemfs.model.query import parse
 from uemfs.model.terms import Between, Term
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.home import FindJobs
 from uemfs.peer.messages.registry import Standing
+from uemfs.peer.messages.search import FindJobs
 from uemfs.peer.requests import TOP
 
 STANDING_TIMEOUT_S = 2.0

@@ -9,6 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from uemfs.client.cluster import Cluster
+from uemfs.client.search import partly
 from uemfs.model import trace
 from uemfs.policies import logs
 
@@ -39,6 +40,7 @@ class Lines:
     activities: dict[object, trace.Activity] = field(default_factory=dict)
     simulation: trace.Simulation | None = None
     damaged: int = 0
+    missing: OSError | None = None  # names the homes whose unfinished jobs could not be had
 
     def add(self, line: trace.Line) -> None:
         match line:
@@ -70,7 +72,8 @@ class Lines:
 def from_cluster(cluster: Cluster) -> Lines:
     """Jobs that have not ended are cut off now, and those that the trace has dropped are bare."""
     lines, now = Lines("the cluster"), time.time()
-    for info in cluster.jobs(f"state={','.join(UNFINISHED)}"):
+    unfinished, lines.missing = partly(lambda: cluster.jobs(f"state={','.join(UNFINISHED)}"))
+    for info in unfinished:
         lines.add(_unfinished(info, now))
     for name in "history", "trace":
         for text in cluster.read(name).decode(errors="replace").split("\n"):

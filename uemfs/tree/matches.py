@@ -12,11 +12,13 @@ from uemfs.model.names import home_of
 from uemfs.model.query import Terms, parse
 from uemfs.model.record import Record
 from uemfs.model.units import format_count
-from uemfs.peer.messages.home import CommandJob, FindJobs, Part
+from uemfs.ninep.files import Entry
+from uemfs.peer.messages.home import CommandJob, Part
 from uemfs.peer.messages.registry import Explain, Fetch, Homes, Select, Sense
+from uemfs.peer.messages.search import FindJobs
 from uemfs.peer.messages.server import CommandServer
 from uemfs.tree.ctl import Ctl
-from uemfs.tree.kinds import Makers, Text
+from uemfs.tree.kinds import Makers, Text, directories
 from uemfs.tree.visit import Visit
 
 COMMANDS_AT_ONCE = 64
@@ -55,7 +57,10 @@ class Matches:
         visit, request = self.visit, FindJobs(self.terms, keys or None, limit)
         answers = await visit.host.mesh.scatter(await visit.ask_top(Homes()), request, visit.caller)
         found = (answers[home] for home in sorted(answers))
-        return [info for infos in found if not isinstance(infos, OSError) for info in infos]
+        return [info for infos in found if isinstance(infos, list) for info in infos]
+
+    async def job_entries(self) -> list[Entry]:
+        return directories(job["id"] for job in await self.jobs("id"))
 
     async def names(self) -> list[str]:
         return [*await self.nodes(), *(job["id"] for job in await self.jobs("id"))]

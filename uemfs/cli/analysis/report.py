@@ -36,4 +36,4 @@ def report(arguments: list[str]) -> int:
         runs.write(path, [as_html(read) if kind == "html" else as_csv(read, table)], sources)
     for run in read if kind == "csv" else ():
         runs.tell_notes("report", run)
-    return 0
+    return max(map(runs.status, chosen))

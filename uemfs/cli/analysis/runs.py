@@ -63,6 +63,13 @@ def chosen(path: str | None, options: dict[str, str]) -> Lines:
     return wanted
 
 
+def status(lines: Lines) -> int:
+    """Once all that there is has been written."""
+    if lines.missing:
+        raise lines.missing
+    return 0
+
+
 def one_of(option: str, word: str, known: Sequence[str]) -> str:
     if word.lower() not in known:
         hint = suggestion(word, list(known))

@@ -38,7 +38,7 @@ def trace(arguments: list[str]) -> int:
         lines = runs.chosen(sources[0] if sources else None, options)
         if kind == "uemfs":
             runs.write(path, lines.text(), sources)
-            return 0
+            return runs.status(lines)
         run = Run(lines)
         if kind == "paraver":
             stem = path.removesuffix(".gz").removesuffix(".prv")
@@ -49,4 +49,4 @@ def trace(arguments: list[str]) -> int:
             text = swf.export(run) if kind == "swf" else perfetto.export(run, views)
             runs.write(path, text, sources)
     runs.tell_notes("trace", run)
-    return 0
+    return runs.status(lines)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Generic, Literal, TypeVar
 
 from uemfs.cli.listings import RECENT_S
-from uemfs.client.cluster import Cluster, search
+from uemfs.client.cluster import Cluster
+from uemfs.client.search import partly, search
 from uemfs.model.names import is_job_id
 
 REST_FACTOR = 100  # what took the servers a second is not asked again for 100
@@ -50,7 +51,13 @@ class Roster:
         self.groups: dict[Group, dict[str, None]] = {}  # each once it has been listed
         self._cluster = cluster
         self._unheard: deque[bytes] = deque(maxlen=MAX_UNHEARD)
+        self._missing: dict[Group, OSError | None] = {}
         self._listings = {group: self._listing(group) for group in STATES}
+
+    @property
+    def missing(self) -> OSError | None:
+        """What the last listings lacked."""
+        return next(filter(None, self._missing.values()), None)
 
     def hear(self, lines: list[bytes]) -> None:
         self._unheard += lines
@@ -75,6 +82,8 @@ class Roster:
                 self.doubt()
             elif "job" in event:
                 self.place(event["job"], event.get("state", ""))
+            elif event["event"] == "down" or (self.missing and event["event"] != "tagged"):
+                self.doubt()  # a home may have gone, or come back
 
     def place(self, job: str, state: str) -> None:
         """Only a listing can tell whether a new job satisfies the terms."""
@@ -92,6 +101,7 @@ class Roster:
         def ids() -> list[str]:
             recent = f"ended={int(time.time()) - RECENT_S}.." if group == "ended" else ""
             terms = "kind=job", f"state={','.join(STATES[group])}", recent, self.terms
-            return list(filter(is_job_id, search(self._cluster.ls, *terms)))
+            names, self._missing[group] = partly(lambda: search(self._cluster.ls, *terms))
+            return list(filter(is_job_id, names))
 
         return Paced(ids)

@@ -9,6 +9,7 @@ from typing import NoReturn
 from uemfs.cli.listings import Info, natural
 from uemfs.cli.live.roster import STATES, Group, Paced, Roster
 from uemfs.client.cluster import Cluster
+from uemfs.client.search import partly
 from uemfs.model.names import home_of
 
 NODES_REST_FACTOR = 30
@@ -38,8 +39,14 @@ class Survey:
         self.roster = Roster(cluster, terms)
         self.picture = Picture()
         self._cluster = cluster
-        self._nodes = Paced(cluster.nodes, NODES_REST_FACTOR)
+        self._nodes = Paced(self._list_nodes, NODES_REST_FACTOR)
         self._away_until: dict[str, float] = {}
+        self._missing_nodes: OSError | None = None
+
+    @property
+    def missing(self) -> OSError | None:
+        """What the picture lacks."""
+        return self.roster.missing or self._missing_nodes
 
     def follow_events(self) -> NoReturn:
         while True:
@@ -75,6 +82,10 @@ class Survey:
                 jobs[job] = info
         self.picture = replace(self.picture, jobs=jobs)
         return self._with_ids(roster)
+
+    def _list_nodes(self) -> list[Info]:
+        nodes, self._missing_nodes = partly(self._cluster.nodes)
+        return nodes
 
     def _info(self, job: str, roster: Roster) -> Info | None:
         home = home_of(job)
