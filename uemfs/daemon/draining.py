@@ -66,12 +66,14 @@ class Draining:
             "unreported": {grant.job for grant in members.grants.values()} - running,
             "home": own,
             "held": self._submitter.jobs,
+            "splice": self._node.splices.jobs - running,
             "lending": self._home.desk.users,
         }
 
     def _waits_for(self) -> str:
         needs = self._own_needs()
         needs["output"] = self._in_use - needs["running"] - needs["unreported"] - needs["home"]
+        needs["readers"] = self._node.output.jobs_being_read() - self._in_use - needs["running"]
         return "; ".join(f"{kind}: {_some(names)}" for kind, names in needs.items() if names)
 
     def _note(self, job: str) -> None:
