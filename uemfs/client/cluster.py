@@ -2,9 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from uemfs.client.address import find
 from uemfs.client.background import in_background
@@ -12,14 +11,14 @@ from uemfs.client.caller import own_caller_command
 from uemfs.client.files import Clone
 from uemfs.client.job import Job, hold, offer, send, shortfall, start, with_files
 from uemfs.client.loans import Commands, in_threads, takes_commands
+from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
-from uemfs.client.text import Word, command, join, parse_infos
+from uemfs.client.text import Word, command, join
 from uemfs.model.names import is_job_id
+from uemfs.ninep.incomplete import Incomplete
 
 if TYPE_CHECKING:
     from uemfs.client.loans import Lend
-
-_Found = TypeVar("_Found")
 
 
 class Result(NamedTuple):
@@ -121,14 +120,18 @@ class Cluster:
 
     def jobs(self, terms: str = "") -> list[dict[str, str]]:
         """The `info` of each job that satisfies the terms."""
-        return self._query("kind=job", terms)
+        return infos(self._session, "kind=job", terms)
 
     def nodes(self, terms: str = "") -> list[dict[str, str]]:
         """The `info` of each node that satisfies the terms."""
-        return self._query("kind=node", terms)
+        return infos(self._session, "kind=node", terms)
 
     def ls(self, path: str = "") -> list[str]:
-        return [name for name, _ in self._session.listdir(join(path))]
+        try:
+            return [name for name, _ in self._session.listdir(join(path))]
+        except Incomplete as error:
+            error.found = [name for name, _ in error.found]
+            raise
 
     def read(self, path: str) -> bytes:
         return b"".join(self.stream(path))
@@ -155,16 +158,6 @@ class Cluster:
             for chunk in [data] if isinstance(data, bytes) else data:
                 write(chunk)
             commands.finish()
-
-    def _query(self, kind: str, terms: str) -> list[dict[str, str]]:
-        return search(lambda path: parse_infos(self._session.read_file(path)), kind, terms, "info")
-
-
-def search(look: Callable[[str], list[_Found]], *names: str) -> list[_Found]:
-    """What `look` finds at that path of a search. Finding nothing adds no line to `errors`."""
-    with suppress(FileNotFoundError):
-        return look(join("proc/.query", *names))
-    return []
 
 
 def _context_for(path: str) -> bytes:
