@@ -119,7 +119,7 @@ def test_refusals_leave_nothing(cluster):
         ("a |<[5] b", ["--on=num=1"], 1, "is 4 (num=1/cpus=4)"),
         ("a" + " |<[16] b" * 10, [], 1, "it may have 2048 links"),
         ("a | b", ["--on=os=plan9"], 1, "os=plan9 is short"),
-        ("a |\nif b; fi", [], 2, "line 2: /bin/sh cannot read `if b; fi`"),
+        ("a |\nif b; fi", [], 2, "line 2: bash cannot read `if b; fi`"),
         ("a | b", ["--records=lnes"], 2, "no record module is named 'lnes'"),
         ("a | b", ["--python=/no/python"], 1, "--python"),
         ("a | b", ["--export", "-d"], 2, "cannot --detach"),
