@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import errno
+import fcntl
 import os
 import socket
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from uemfs.daemon.local.directory import make_directory
@@ -43,9 +45,28 @@ async def serve_tls(
     )
 
 
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Seen from another host that shares the directory, a live socket looks like a dead one."""
+    make_directory(path.parent)
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot listen on {path}: {error.strerror}") from None
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fault = f"{path} is in use, here or on another host; choose another `socket`"
+            raise OSError(errno.EADDRINUSE, fault) from None
+        except OSError:
+            pass  # its file system has no locks
+        yield
+
+
 async def serve_unix(server: Server, path: Path) -> asyncio.Server:
     """Anyone may connect, and is then known by the kernel's word."""
-    make_directory(path.parent)
     _clear(path)
     listener = socket.socket(socket.AF_UNIX)
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from uemfs.daemon import config
-from uemfs.daemon.local import halting, mounting, processes
+from uemfs.daemon.local import halting, host, mounting, processes
 from uemfs.daemon.local.children import START_S, Children
 from uemfs.daemon.local.directory import Directory, Record
 from uemfs.daemon.local.plan import ROOT, Daemon
@@ -29,6 +29,7 @@ class Cluster:
     def check_down(self) -> None:
         if processes.daemons_in(self.directory):
             raise self.directory.in_use()
+        host.require_here(self.directory.path)
 
     def start(
         self, daemons: Sequence[Daemon], point: Path | None, mount_options: Sequence[str] = ()
@@ -45,6 +46,7 @@ class Cluster:
         names = [daemon.name for daemon in daemons if daemon.kind == "node"]
         record = Record(nodes=sorted({*record.nodes, *names}), mount=str(point) if point else None)
         self.directory.write_record(record)
+        host.claim(self.directory.path)
         try:
             self.directory.populate(daemons)
             for daemon in daemons:
@@ -65,6 +67,8 @@ class Cluster:
 
     def stop(self) -> None:
         """End every job, daemon and mount. The state stays."""
+        if not processes.daemons_in(self.directory):
+            host.require_here(self.directory.path)
         record = self.directory.read_record()
         try:
             self._unmount(record)
@@ -89,6 +93,7 @@ class Cluster:
                 f"{', '.join(held)} could not be given back;"
                 f" see {self.directory.log(ROOT)}, and then run `uem down` again",
             )
+        host.disclaim(self.directory.path)
 
     def _await(self, what: str, condition: Callable[[], object]) -> None:
         def holds() -> object:

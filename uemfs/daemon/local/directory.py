@@ -4,6 +4,7 @@ NAME/config.toml, NAME/socket, NAME/log, NAME/state/    one daemon's
 certs/                                                  the authority and all that it issued
 mnt/, mount.log                                         the mount, unless it is elsewhere
 .cluster                                                what `uem down` must take down
+.host, .lock                                            where it is up; held by `uem up`
 """
 
 import errno
@@ -72,15 +73,12 @@ class Directory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         make_directory(self.path)
-        lock = os.open(self.path, os.O_RDONLY)
-        try:
+        with (self.path / ".lock").open("ab") as lock:  # NFS locks only what is written
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise self.in_use() from None
             yield
-        finally:
-            os.close(lock)
 
     def in_use(self) -> OSError:
         return OSError(

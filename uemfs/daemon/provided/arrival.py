@@ -80,14 +80,15 @@ def arrive(papers: Papers, detach: bool) -> int:
         with guarded("node", "--dismiss", directory):
             return _serve(directory, lodging, ends, granted.on_sigterm, lambda: on_join(directory))
     finally:
-        shutil.rmtree(directory, ignore_errors=True)
+        _remove(directory)
 
 
 def dismiss(directory: Path) -> int:
     """End the daemon there. If it has died, start another just to end its jobs."""
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(open(directory / "lodging.json", "rb"))
+            # NFS locks only what is open for writing.
+            file = stack.enter_context(open(directory / "lodging.json", "r+b"))
             if os.fstat(file.fileno()).st_uid != os.geteuid():  # its name has been taken since
                 raise FileNotFoundError
             lodging = msgspec.json.decode(file.read(), type=_Lodging)
@@ -98,9 +99,18 @@ def dismiss(directory: Path) -> int:
         _end_daemon(lodging.pid, directory)
         fcntl.flock(file, fcntl.LOCK_EX)  # its guard may be at work too
         if (directory / "certificate.pem").exists():
-            stack.callback(shutil.rmtree, directory.absolute(), ignore_errors=True)
+            stack.callback(_remove, directory.absolute(), file)
             _serve(directory, lodging, math.inf, "", lambda: None, is_over=True)
     return 0
+
+
+def _remove(directory: Path, lock: BinaryIO | None = None) -> None:
+    """NFS keeps a file that is open under another name, and so its directory too."""
+    logging.shutdown()
+    shutil.rmtree(directory, ignore_errors=True)
+    if lock:
+        lock.close()
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def _end_daemon(pid: int, directory: Path) -> None:
