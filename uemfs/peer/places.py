@@ -4,7 +4,7 @@ import os
 
 _SYSTEM_STATE = "/var/lib/uemfs"
 _SYSTEM_SOCKETS = "/run/uemfs"
-_KINDS = ("node", "registry")
+_KINDS = ("registry", "node")  # only a registry can pass an admin's verbs on
 
 
 def default_state_dir() -> str:
