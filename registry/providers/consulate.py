@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from uemfs.peer.authority import AUTHORITY_DAYS, Authority, holder
-from uemfs.peer.messages.provided import PAPERS_FORMAT, Papers, Passport
+from uemfs.peer.authority import Authority, holder
+from uemfs.peer.messages.provided import KEY_MARGIN_S, KEY_TERM_S, PAPERS_FORMAT, Papers, Passport
 from uemfs.peer.tls import Credentials
 from uemfs.registry.providers.interface import Allocation, Provider
 
@@ -25,10 +25,7 @@ class Consulate:
 
     def papers(self, provider: Provider, allocation: Allocation) -> tuple[tuple[int, ...], bytes]:
         """With the serial numbers of their certificates."""
-        minted = {
-            name: self.authority.mint(holder("node", name, self.users), AUTHORITY_DAYS)
-            for name in allocation.nodes
-        }
+        minted = {name: self.key(name, allocation.offer.time_s) for name in allocation.nodes}
         settings, offer, kind = provider.settings, allocation.offer, type(provider)
         tags = {"provider": settings.name, "allocation": allocation.name}
         tags |= {"host": offer.host} if offer.host else {}
@@ -44,6 +41,12 @@ class Consulate:
             settings.scratch,
         )
         return tuple(serial for serial, _ in minted.values()), msgspec.json.encode(papers)
+
+    def key(self, node: str, time_s: float | None) -> tuple[int, bytes]:
+        """A serial number and a certificate file, for a node that has that much time left."""
+        life_s = (KEY_TERM_S if time_s is None else min(time_s, KEY_TERM_S)) + KEY_MARGIN_S
+        authority = Authority(self.authority.directory)  # it may have been renewed
+        return authority.mint(holder("node", node, self.users), life_s / 86400)
 
     def withdraw(self, serials: Sequence[int]) -> None:
         if serials:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back, take_away
+from tests.recovery.scenes import bring_back, take_away
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from uemfs.model.names import home_of

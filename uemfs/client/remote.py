@@ -8,7 +8,7 @@ import ssl
 from uemfs.ninep.address import parse
 from uemfs.ninep.blocking import Connection, Root
 from uemfs.peer import places
-from uemfs.peer.tls import Credentials
+from uemfs.peer.tls import Credentials, Expired
 
 SEARCH_S = 3
 PROBE_TIMEOUT_S = 1
@@ -18,11 +18,23 @@ SILENCE_S = 15  # a server that answers no keepalive for this long is gone
 def connect(
     address: str, place: tuple[str, int], user: str, timeout_s: float
 ) -> tuple[Connection, Root]:
-    credentials = _credentials()
+    """Even with an expired certificate it tries, so that the server's log tells the admin."""
+    credentials = _credentials(may_be_expired=True)
+    try:
+        return _connect(credentials, address, place, user, timeout_s)
+    except OSError:
+        if credentials.has_expired:
+            raise Expired(errno.EACCES, credentials.warning()) from None
+        raise
+
+
+def _connect(
+    credentials: Credentials, address: str, place: tuple[str, int], user: str, timeout_s: float
+) -> tuple[Connection, Root]:
     sock = _dial(address, place, timeout_s)
     try:
         sock = credentials.client_context().wrap_socket(sock)
-        credentials.identify(sock)  # the handshake does not know of revocations
+        credentials.identify(sock)  # the handshake checks neither dates nor revocations
         sock.settimeout(None)
         connection = Connection(sock)
         return connection, connection.attach(user)
@@ -54,7 +66,7 @@ def _answers(address: str) -> bool:
     return True
 
 
-def _credentials() -> Credentials:
+def _credentials(may_be_expired: bool = False) -> Credentials:
     path = places.default_credentials()
     if not os.path.exists(path):
         raise OSError(
@@ -62,7 +74,7 @@ def _credentials() -> Credentials:
             f"a connection over TCP needs a certificate, and there is none at {path};"
             " get one from the cluster's admin (`uem cert`), and put it there or set UEM_CERT",
         )
-    return Credentials(path)
+    return Credentials(path, may_be_expired)
 
 
 def _dial(address: str, place: tuple[str, int], timeout_s: float) -> socket.socket:

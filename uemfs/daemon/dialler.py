@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from uemfs.ninep import client
 from uemfs.peer.link import DialledLink, Link
 from uemfs.peer.network import nearest_first
-from uemfs.peer.tls import Credentials
+from uemfs.peer.tls import Credentials, Expired
 
 DIAL_TIMEOUT_S = 5.0
 
@@ -20,14 +20,20 @@ class TlsDialler:
         self._links: dict[Link, ssl.SSLObject] = {}
 
     async def dial(self, addresses: Sequence[str], name: str = "") -> Link:
+        """Raises EKEYEXPIRED if a certificate has expired, and otherwise EHOSTDOWN."""
+        number = errno.EHOSTDOWN
         fault = "there is no address for it" if self._context else "this daemon has no certificate"
         for address in nearest_first(addresses) if len(addresses) > 1 else addresses:
             try:
                 async with asyncio.timeout(DIAL_TIMEOUT_S):
                     return await self._dial(address, name)
             except (OSError, UnicodeError) as error:
-                fault = f"{address}: {_explained(error)}"
-        raise OSError(errno.EHOSTDOWN, fault)
+                if number != errno.EKEYEXPIRED:  # which says more than a dead address does
+                    fault = f"{address}: {_explained(error)}"
+                    number = errno.EKEYEXPIRED if isinstance(error, Expired) else number
+        if self._credentials and self._credentials.has_expired:
+            raise OSError(errno.EKEYEXPIRED, self._credentials.warning())
+        raise OSError(number, fault)
 
     def drop_lapsed(self) -> None:
         """Close links to daemons whose certificates have expired or been revoked since."""
@@ -60,7 +66,7 @@ def _explained(error: OSError | UnicodeError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return (
             f"its certificate is refused ({error.verify_message}); check with `uem cert show`"
-            " that both daemons have one from the same authority, and check their clocks"
+            " that both daemons have one from the same authority"
         )
     cause = getattr(error, "strerror", None) or str(error) or "no answer"
     if isinstance(error, PermissionError):  # a refusal, which says its own remedy

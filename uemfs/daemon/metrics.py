@@ -13,6 +13,7 @@ from typing import get_args
 
 import msgspec
 
+from uemfs.model.expiry import EXPIRES
 from uemfs.model.outcome import Ending
 from uemfs.model.record import Record
 from uemfs.model.units import format_number, quantity
@@ -42,8 +43,8 @@ class _Ended(msgspec.Struct):
 
 
 class Metrics:
-    def __init__(self, host: Host, registry: Registry, state: Path, expires: float | None) -> None:
-        self._host, self._state, self._expires = host, state, expires
+    def __init__(self, host: Host, registry: Registry, state: Path) -> None:
+        self._host, self._state = host, state
         self._began = time.time()
         self._endings = Counter[str]()
         self._waits = [0] * (len(WAIT_BOUNDS_S) + 1)
@@ -95,10 +96,11 @@ class Metrics:
         info = self._host.index.records[self._host.mesh.name].info
         labels = ",".join(f'{key}="{info.get(key, "")}"' for key in ("name", "kind", "parent"))
         yield _family("uem_server_info", "This server and its parent.", {f"{{{labels}}}": 1})
+        expires = float(info[EXPIRES]) if EXPIRES in info else None
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         for name, about, value in (
             ("uem_disk_free_bytes", "Room for its state.", shutil.disk_usage(self._state).free),
-            ("uem_certificate_expiry_seconds", "When its certificate expires.", self._expires),
+            ("uem_certificate_expiry_seconds", "When its certificate expires.", expires),
             (
                 "process_resident_memory_bytes",
                 "Resident memory.",

@@ -14,14 +14,15 @@ from importlib.metadata import version
 import uvloop
 
 from uemfs.daemon import listeners
-from uemfs.daemon.access import Connection, Gate
+from uemfs.daemon.access import Gate
+from uemfs.daemon.certificate import CertificateWatch
 from uemfs.daemon.config import Config, credentials_of, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.draining import Draining
 from uemfs.daemon.memory import keep_heap_trim
 from uemfs.daemon.metrics import Metrics
-from uemfs.daemon.provided import estate
+from uemfs.daemon.provided import estate, keys
 from uemfs.daemon.provided.stay import Stay, Visa
 from uemfs.jobs.holds import Holds
 from uemfs.jobs.home import Home
@@ -47,7 +48,6 @@ from uemfs.tree.errors import Errors
 from uemfs.tree.views import Elsewhere
 from uemfs.tree.visit import Host
 
-CERTIFICATE_CHECK_S = 5.0
 GC_THRESHOLD = 20_000  # requests make many short-lived objects, and few cycles
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,11 @@ class Daemon:
     def __init__(self, config: Config, stack: AsyncExitStack, visa: Visa | None = None) -> None:
         self._config, self._stack, self._visa = config, stack, visa
         self._stay: Stay | None = None
-        self._credentials = credentials_of(config)
+        self._credentials = (
+            Credentials(config.certificate, may_be_expired=True)  # its registry will renew it
+            if visa and config.certificate
+            else credentials_of(config)
+        )
         self._me = Identity(config.name, config.kind, _served_users(config, self._credentials))
         self._database = Database(config.state, config.name)
         stack.callback(self._database.close)
@@ -87,6 +91,7 @@ class Daemon:
         config, stack, loop = self._config, self._stack, asyncio.get_running_loop()
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, self._end, False)
+        stack.enter_context(listeners.claimed(config.socket))
         bound = listeners.bind_tcp(config.listen) if config.listen else None
         if bound:
             self._mesh.addresses = network.reachable_addresses(*bound.getsockname()[:2])
@@ -102,8 +107,7 @@ class Daemon:
         host = Host(
             self._mesh, home, submitter, registry.index, errors, lambda: server.blocked(), Elsewhere
         )
-        expires = self._credentials.expires if self._credentials else None
-        Metrics(host, registry, config.state, expires)
+        Metrics(host, registry, config.state)
         server = Server(Gate(host, self._me, self._credentials).accept)
         stack.push_async_callback(self._mesh.close)
         stack.push_async_callback(server.close)
@@ -130,7 +134,8 @@ class Daemon:
         tasks.start(keep_heap_trim())
         if uplink:
             tasks.start(self._end_after(uplink.run()))
-            tasks.start(self._check_certificates(server))
+        if self._credentials:
+            self._watch_certificate(self._credentials, server, registry, tasks)
         log.info("serving at %s", ", ".join((str(config.socket), *self._mesh.addresses)))
 
         if await self._ending and (halting := node or registry.providers):
@@ -267,6 +272,15 @@ class Daemon:
             await discovery.start(me, uplink.look_again)
         return uplink
 
+    def _watch_certificate(
+        self, credentials: Credentials, server: Server, registry: Registry, tasks: Tasks
+    ) -> None:
+        watch = CertificateWatch(credentials, self._profile, is_provided=bool(self._visa))
+        tasks.start(watch.run(server, self._dialler))
+        if self._visa:
+            parts = self._mesh, registry.hierarchy, self._visa.registry, self._profile
+            tasks.start(keys.keep_renewed(*parts, credentials, watch))
+
     async def _end_after(self, work: Awaitable[None]) -> None:
         try:
             await work
@@ -275,12 +289,6 @@ class Daemon:
                 self._ending.set_exception(failure)
         if not self._ending.done():
             self._ending.set_result(False)
-
-    async def _check_certificates(self, server: Server) -> None:
-        while True:
-            await asyncio.sleep(CERTIFICATE_CHECK_S)
-            server.hang_up(lambda client: isinstance(client, Connection) and client.has_lapsed())
-            self._dialler.drop_lapsed()
 
 
 def _served_users(config: Config, credentials: Credentials | None) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ _Key = tuple[str, str, str]  # the client's server, its user, and the handle's t
 class _Hold:
     resident: Resident
     calls: int = 0  # by which another server is keeping it up
+    awaits_renewal: bool = False  # of its client's certificate
 
     @property
     def is_void(self) -> bool:
@@ -79,7 +80,25 @@ class Holds:
             changes.notify()
 
     async def _let_go(self, request: LetGo, origin: Origin) -> None:
-        await self._leave(_key(request.token, origin))
+        key = _key(request.token, origin)
+        if request.has_expired and key in self._holds:
+            self._holds[key].awaits_renewal = True
+            self._tasks.start(self._await_renewal(key, self._holds[key]))
+        else:
+            await self._leave(key)
+
+    async def _await_renewal(self, key: _Key, hold: _Hold) -> None:
+        """The job is kept until another handle holds it, or for as long as an ended one is."""
+        job, times = hold.resident.job, self._home.house.times
+        is_in_use = job.state.has_command or any(it.has_inner for it in job.statuses.values())
+
+        def is_held_anew() -> bool:
+            others = (it for it in self._holds.values() if it.resident is hold.resident)
+            return job.holders > 1 and not all(it.awaits_renewal for it in others)
+
+        patience_s = times.retention_s if is_in_use else times.hold_grace_s
+        await job.changes.until(lambda: hold.is_void or is_held_anew(), patience_s)
+        await self._leave(key)
 
     async def _drop_unused(self, request: DropUnused, origin: Origin) -> None:
         resident = self._home.find(request.job)
@@ -107,7 +126,7 @@ class Holds:
         away_s = back_s = 0.0  # counted, not timed, so that our own stall is not blamed on it
 
         def is_over() -> bool:
-            return hold.is_void or key not in self._holds
+            return hold.is_void or hold.awaits_renewal or key not in self._holds
 
         while not is_over() and back_s < times.hold_grace_s:
             if hold.calls:
@@ -125,7 +144,8 @@ class Holds:
                 is_idle = away_s >= times.lost_after_s and not job.state.has_command
                 if is_idle or error.errno == errno.ENOENT:  # the latter: it has been given up
                     break
-        await self._leave(key)
+        if not hold.awaits_renewal:
+            await self._leave(key)
 
 
 def _key(token: str, origin: Origin) -> _Key:

@@ -20,7 +20,7 @@ from uemfs.peer import uptime
 from uemfs.peer.concurrency import PATIENCE_S, Changes, Tasks, patiently, quietly
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.submitting import CloneJob, HoldJob, LetGo
-from uemfs.peer.requests import Caller
+from uemfs.peer.requests import Caller, Request
 
 PROVIDED_PATIENCE_S = 30.0  # a job whose home is a provided node cannot outlast it
 NEWS_S = 1.0  # for the word that a registry above has gone
@@ -93,16 +93,17 @@ class Submitter:
         self._keep(job, hold)
         return hold
 
-    async def let_go(self, hold: Hold) -> None:
+    async def let_go(self, hold: Hold, has_expired: bool) -> None:
+        request = LetGo(hold.token, has_expired)
         if hold in self._kept:
             self._kept.pop(hold)[1]()
         if self._is_stopping:
             return
         try:
-            await self._mesh.call(hold.home, LetGo(hold.token), hold.caller)
+            await self._mesh.call(hold.home, request, hold.caller)
         except OSError as error:
             if error.errno == errno.EHOSTDOWN:
-                self._let_go_later(hold)
+                self._let_go_later(hold, request)
             elif hold.home == self._mesh.name:
                 raise
 
@@ -126,7 +127,7 @@ class Submitter:
             job = await self._mesh.call(hold.home, CloneJob(birth, hold.token), hold.caller)
         except BaseException as error:
             if birth.held and not isinstance(error, OSError):  # its answer may have been on the way
-                self._let_go_later(hold)
+                self._let_go_later(hold, LetGo(hold.token))
             raise
         if not birth.held:
             return job, None
@@ -137,24 +138,18 @@ class Submitter:
         """Another home knows of the hold by a call that stays open, and that outlasts restarts."""
 
         async def keep() -> None:
-            request = HoldJob(job, hold.token, stay=True)
-            await quietly(
-                patiently(lambda: self._mesh.call(hold.home, request, hold.caller), math.inf)
-            )
+            await self._insist(hold, HoldJob(job, hold.token, stay=True))
             self._kept.pop(hold, None)
 
         if hold.home != self._mesh.name:
             self._kept[hold] = job, self._tasks.start(keep()).cancel
 
-    def _let_go_later(self, hold: Hold) -> None:
-        async def let_go() -> None:
-            await self._mesh.call(hold.home, LetGo(hold.token), hold.caller)
-
-        async def insist() -> None:
-            await quietly(patiently(let_go, math.inf))
-
+    def _let_go_later(self, hold: Hold, request: LetGo) -> None:
         if not self._is_stopping:
-            self._tasks.start(insist())
+            self._tasks.start(self._insist(hold, request))
+
+    async def _insist(self, hold: Hold, request: Request[None]) -> None:
+        await quietly(patiently(lambda: self._mesh.call(hold.home, request, hold.caller), math.inf))
 
     async def _has_moved(self, moves: int) -> bool:
         return await self._changes.until(lambda: self._moves != moves, NEWS_S)

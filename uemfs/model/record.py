@@ -3,8 +3,11 @@
 A node judges requests by its own record, and a registry by its copy, with the same code.
 """
 
+import time
+
 import msgspec
 
+from uemfs.model.expiry import EXPIRES
 from uemfs.model.live import OVER
 from uemfs.model.query import COUNTERS
 from uemfs.model.resources import NEVER, Amounts, Claim, Hold, Want
@@ -49,6 +52,10 @@ class Record(msgspec.Struct, omit_defaults=True):
     @property
     def is_node(self) -> bool:
         return self.info.get("kind") == "node"
+
+    @property
+    def has_expired_certificate(self) -> bool:
+        return float(self.info.get(EXPIRES, "inf")) < time.time()
 
     @property
     def load(self) -> float:

@@ -11,6 +11,7 @@ import re
 import secrets
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple, Self, cast
@@ -21,6 +22,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from uemfs.model.expiry import WARNING_S
 from uemfs.model.names import server_name
 from uemfs.peer import revocations, tls
 from uemfs.peer.identity import EVERYONE, Identity, Role
@@ -29,6 +31,7 @@ AUTHORITY_FILE = "authority.pem"
 AUTHORITY_DAYS = 3650
 HOLDER_DAYS = 365
 
+_LOCK_FILE = ".lock"
 _CLOCK_SKEW = timedelta(hours=1)
 _SERIAL_BITS = 63
 _USER_NAME = re.compile(r"[^\s/:,*\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
@@ -40,6 +43,7 @@ class Issued(NamedTuple):
     identity: Identity
     expires: datetime
     revoked: bool
+    begins: datetime
 
 
 def holder(role: Role, name: str, users: Sequence[str] | None = None) -> Identity:
@@ -75,7 +79,8 @@ class Authority:
             raise OSError(errno.EINVAL, f"{self.path} is damaged; restore a copy") from None
         self._key = cast(ec.EllipticCurvePrivateKey, key)
         self._der = self._certificate.public_bytes(Encoding.DER)
-        self.cluster = tls.fingerprint(self._der)
+        self.cluster = tls.cluster_of(text.decode("latin-1"), self._der)
+        self.expires = self._certificate.not_valid_after_utc
 
     @classmethod
     def create(cls, directory: Path, days: float = AUTHORITY_DAYS) -> Self:
@@ -89,6 +94,31 @@ class Authority:
         )
         _write(directory / AUTHORITY_FILE, _pem(key, certificate), 0o600, replace=False)
         return cls(directory)
+
+    def renew(self, days: float = AUTHORITY_DAYS) -> Self:
+        """The same key and name for longer, so that old and new holders accept each other."""
+        [name] = self._certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+        expires = datetime.now(UTC) + timedelta(days)
+        certificate = (
+            _draft(str(name.value), self._key, expires, is_authority=True)
+            .issuer_name(self._certificate.subject)
+            .sign(self._key, hashes.SHA256())
+        )
+        text = _pem(self._key, certificate) + tls.CLUSTER_LINE.format(self.cluster).encode()
+        _write(self.path, text, 0o600, replace=True)
+        return type(self)(self.directory)
+
+    def last_issued(self, identity: Identity, path: Path | None = None) -> Identity | None:
+        """That holder, with the scope of the file that a renewal replaces, or else its latest."""
+        for file in filter(None, (path, self.path_for(identity))):
+            with suppress(OSError):
+                if (found := _read_record(file).identity)[:2] == identity[:2]:
+                    return found
+        records = (_read_record(path) for path in self.directory.glob("issued/*.pem"))
+        own = [record for record in records if record.identity[:2] == identity[:2]]
+        # The dates in a certificate have only whole seconds.
+        own.sort(key=lambda it: (it.begins, self._record(it.serial).stat().st_mtime_ns))
+        return own[-1].identity if own else None
 
     def path_for(self, identity: Identity) -> Path:
         return self.directory / f"{identity.role}-{identity.name}.pem"
@@ -114,11 +144,9 @@ class Authority:
 
     def mint(self, identity: Identity, days: float = HOLDER_DAYS) -> tuple[int, bytes]:
         """The serial number, and what the holder's file is to hold. The key is kept nowhere."""
-        now, last = datetime.now(UTC), self._certificate.not_valid_after_utc
+        now, last = datetime.now(UTC), self.expires
         if last < now:
-            raise OSError(
-                errno.EACCES, f"{self.path} expired on {last:%Y-%m-%d}; make a new authority"
-            )
+            raise OSError(errno.EACCES, self.warning())
         key = ec.generate_private_key(ec.SECP256R1())
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH]
         if identity.is_server:
@@ -136,7 +164,20 @@ class Authority:
         # The record comes first, so that no certificate exists that cannot be revoked.
         serial = certificate.serial_number
         _write(self._record(serial), certificate.public_bytes(Encoding.PEM), 0o644, replace=False)
-        return serial, _pem(key, certificate, self._certificate)
+        is_renewed = self.cluster != tls.cluster_of("", self._der)
+        name = tls.CLUSTER_LINE.format(self.cluster) if is_renewed else ""
+        return serial, _pem(key, certificate, self._certificate) + name.encode()
+
+    def warning(self) -> str:
+        """What to say if it has expired or soon will; empty if not."""
+        left_s = (self.expires - datetime.now(UTC)).total_seconds()
+        if left_s > WARNING_S:
+            return ""
+        return (
+            f"the authority {self.path} {'will expire' if left_s > 0 else 'expired'} on"
+            f" {self.expires:%Y-%m-%d}, and no certificate outlasts it;"
+            " renew it with `uem cert init --renew`, and then each certificate"
+        )
 
     def issued(self) -> list[Issued]:
         revoked = self._revoked()
@@ -145,7 +186,7 @@ class Authority:
         return sorted(found, key=lambda record: (record.identity, record.expires))
 
     def revoke(self, serials: Iterable[int]) -> None:
-        with self.path.open("rb") as lock:
+        with (self.directory / _LOCK_FILE).open("ab") as lock:  # NFS locks only what is written
             fcntl.flock(lock, fcntl.LOCK_EX)
             revoked = dict.fromkeys(serials, datetime.now(UTC)) | self._revoked()
             listing = revocations.sign(revoked, self._certificate, self._key)
@@ -212,7 +253,8 @@ def _read_record(path: Path) -> Issued:
         raise OSError(errno.EINVAL, f"{path} is damaged; restore or remove it") from None
     uris = names.get_values_for_type(x509.UniformResourceIdentifier)
     identity = tls.identity_from(str(name.value), uris)
-    return Issued(certificate.serial_number, identity, certificate.not_valid_after_utc, False)
+    begins, expires = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    return Issued(certificate.serial_number, identity, expires, False, begins)
 
 
 def _write(path: Path, data: bytes, mode: int, replace: bool) -> None:

@@ -6,51 +6,65 @@ alternative names: `uemfs:format:1`, `uemfs:role:ROLE` and one `uemfs:user:NAME`
 
 import errno
 import hashlib
+import math
 import os
 import re
 import ssl
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, cast, get_args
 from urllib.parse import quote, unquote
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
+from uemfs.model.expiry import WARNING_S
 from uemfs.peer.identity import Identity, Role
 
 FORMAT = 1
 REVOCATIONS_FILE = "revoked.pem"
+CLUSTER_LINE = "uemfs cluster {}\n"  # where the authority's fingerprint is no longer that name
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
+_CLUSTER = re.compile(r"^uemfs cluster ([0-9a-f]+)\s*$", re.MULTILINE)
 _MAX_FILE_CHARS = 1 << 20
 _FINGERPRINT_DIGITS = 12
 _HANDSHAKE_ROUNDS = 3  # hello, the client's certificate, and one to spare
+_NO_CHECK_TIME = 0x200000  # OpenSSL's flag. We check the dates, so as to say whose they are
+
+
+class Expired(PermissionError):
+    """A certificate's time is up, which a renewal mends."""
 
 
 class _Certificate(NamedTuple):
     identity: Identity
     serial: int
+    begins: float
     expires: float
 
 
 class Credentials:
     """A holder's certificate file. Raises OSError if it is missing, wrong, expired or revoked."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], may_be_expired: bool = False) -> None:
         self.path = os.fspath(path)
+        self.is_extended: Callable[[int], bool] = lambda serial: False  # past its expiry
+        self.on_refusal: Callable[[OSError], None] = lambda error: None  # of another's
         self._list_path = os.path.join(os.path.dirname(self.path), REVOCATIONS_FILE)
         self._list_version: tuple[int, ...] | None = None
         self._revoked: set[int] = set()
         # Decoding is slow, and a registry checks every connection again and again.
         self._shown: WeakKeyDictionary[object, _Certificate] = WeakKeyDictionary()
+        self._contexts: WeakSet[ssl.SSLContext] = WeakSet()
         try:
-            self._authority = _read_authority(self.path)
-            own = self._own_certificate()
+            self._authority, self.cluster = _read_authority(self.path)
+            self._version = _version_of(self.path)
+            own, authority = self._own_certificates()
         except ssl.SSLCertVerificationError as error:
             raise OSError(
                 errno.EACCES,
                 f"{self.path} cannot be used: {error.verify_message};"
-                " check this host's clock, or ask for a new one from `uem cert`",
+                " ask for a new one from `uem cert`",
             ) from None
         except (ssl.SSLError, ValueError):
             raise OSError(
@@ -58,9 +72,40 @@ class Credentials:
                 f"{self.path} does not hold a key, its certificate and the authority's;"
                 " use a file that `uem cert node`, `registry`, `admin` or `user` issued",
             ) from None
-        self.cluster = fingerprint(self._authority)
-        self.identity = self._check(_decoded(own))
-        self.expires = _decoded(own).expires
+        certificate = _decoded(own)
+        self._authority_expires = ssl.cert_time_to_seconds(authority["notAfter"])
+        self.identity = certificate.identity
+        self.expires = min(certificate.expires, self._authority_expires)
+        if self.has_expired and not may_be_expired:
+            raise Expired(errno.EACCES, self.warning())
+        self._check(certificate._replace(expires=math.inf))
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires < time.time()
+
+    def warning(self) -> str:
+        """What to say of an expiry that has come or is near; empty if there is none."""
+        if self.expires > time.time() + WARNING_S:
+            return ""
+        when = "has expired, on" if self.has_expired else "will expire on"
+        remedy = _renewal(self.identity)
+        if self._authority_expires <= time.time() + WARNING_S:
+            remedy = f"its authority ends too, so run `uem cert init --renew`, and then {remedy}"
+        return f"the certificate {self.path} {when} {date(self.expires)}; {remedy}"
+
+    def reload(self) -> bool:
+        """Take up a renewed file, if there is one. Raises OSError, once, if it will not do."""
+        if (version := _version_of(self.path)) in (self._version, None):
+            return False
+        self._version, new = version, Credentials(self.path)
+        if (new.identity[:2], new.cluster) != (self.identity[:2], self.cluster):
+            raise OSError(errno.EINVAL, f"{self.path} is now that of another holder or cluster")
+        self._authority, self._authority_expires = new._authority, new._authority_expires
+        self.identity, self.expires = new.identity, new.expires
+        for context in self._contexts:
+            self._load_into(context)
+        return True
 
     def server_context(self) -> ssl.SSLContext:
         if not self.identity.is_server:
@@ -79,21 +124,31 @@ class Credentials:
         """Who is at the other end. Call it again to notice an expiry or a revocation."""
         if connection not in self._shown:
             self._shown[connection] = _decoded(connection.getpeercert())
-        return self._check(self._shown[connection])
+        try:
+            return self._check(self._shown[connection])
+        except OSError as error:
+            self.on_refusal(error)
+            raise
 
     def _context(self, protocol: int) -> ssl.SSLContext:
         context = ssl.SSLContext(protocol)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.check_hostname = False
         context.verify_mode = ssl.CERT_REQUIRED
-        context.load_cert_chain(self.path, password="")  # never prompt
-        context.load_verify_locations(cadata=self._authority)
+        context.verify_flags |= _NO_CHECK_TIME
+        self._load_into(context)
+        self._contexts.add(context)
         if protocol == ssl.PROTOCOL_TLS_SERVER:
             context.num_tickets = 0  # each connection shows its certificate afresh
         return context
 
-    def _own_certificate(self) -> Any:
-        """Shake hands with ourselves: `ssl` decodes and checks only a peer's certificate."""
+    def _load_into(self, context: ssl.SSLContext) -> None:
+        context.load_cert_chain(self.path, password="")  # never prompt
+        context.load_verify_locations(cadata=self._authority)
+
+    def _own_certificates(self) -> tuple[Any, Any]:
+        """Ours and the authority's. We shake hands with ourselves, since `ssl` decodes and
+        checks only a peer's."""
         up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
         trusting = self.client_context()
         trusting.verify_mode = ssl.CERT_NONE
@@ -102,30 +157,25 @@ class Credentials:
         for side in (client, server) * _HANDSHAKE_ROUNDS:
             with suppress(ssl.SSLWantReadError):
                 side.do_handshake()
-        return server.getpeercert()
+        (authority,) = trusting.get_ca_certs()
+        return server.getpeercert(), authority
 
     def _check(self, certificate: _Certificate) -> Identity:
-        identity, serial, expires = certificate
-        if expires < time.time():
-            fault = f"expired on {time.strftime('%b %d %H:%M:%S %Y GMT', time.gmtime(expires))}"
-        elif serial in self._revoked_serials():
-            fault = "has been revoked"
+        identity, serial, begins, expires = certificate
+        whose, now = f"the certificate of the {identity.role} {identity.name}", time.time()
+        if serial in self._revoked_serials():
+            fault = "has been revoked; ask for a new one from `uem cert`"
+        elif now < begins:
+            fault = f"is not valid until {date(begins)}; check the clocks of both hosts"
+        elif expires < now and not self.is_extended(serial):
+            raise Expired(errno.EACCES, f"{whose} expired on {date(expires)}; {_renewal(identity)}")
         else:
             return identity
-        raise OSError(
-            errno.EACCES,
-            f"the certificate of the {identity.role} {identity.name} {fault};"
-            " ask for a new one from `uem cert`",
-        )
+        raise OSError(errno.EACCES, f"{whose} {fault}")
 
     def _revoked_serials(self) -> set[int]:
         """All that any list has named, so that an old or deleted list lets nobody back in."""
-        try:
-            stat = os.stat(self._list_path)
-        except FileNotFoundError:
-            return self._revoked
-        version = (stat.st_ino, stat.st_size, stat.st_ctime_ns)
-        if version != self._list_version:
+        if (version := _version_of(self._list_path)) not in (self._list_version, None):
             # Slow to import, and needed only by a cluster that has revoked something.
             from uemfs.peer import revocations
 
@@ -134,9 +184,14 @@ class Credentials:
         return self._revoked
 
 
-def fingerprint(authority_der: bytes) -> str:
-    """The short name of an authority, and so of its cluster."""
-    return hashlib.sha256(authority_der).hexdigest()[:_FINGERPRINT_DIGITS]
+def cluster_of(text: str, authority_der: bytes) -> str:
+    """The short name of a cluster, from a file's text: its first authority's fingerprint."""
+    named = _CLUSTER.search(text)
+    return named[1] if named else hashlib.sha256(authority_der).hexdigest()[:_FINGERPRINT_DIGITS]
+
+
+def date(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
 
 
 def uris_of(identity: Identity) -> list[str]:
@@ -167,11 +222,25 @@ def _decoded(certificate: Any) -> _Certificate:
     return _Certificate(
         identity_from(subject.get("commonName", ""), uris),
         int(certificate["serialNumber"], 16),
+        ssl.cert_time_to_seconds(certificate["notBefore"]),
         ssl.cert_time_to_seconds(certificate["notAfter"]),
     )
 
 
-def _read_authority(path: str) -> bytes:
+def _renewal(identity: Identity) -> str:
+    return f"renew it with `uem cert {identity.role} {identity.name} --renew`, and copy the file"
+
+
+def _version_of(path: str) -> tuple[int, ...] | None:
+    try:
+        stat = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_ctime_ns
+
+
+def _read_authority(path: str) -> tuple[bytes, str]:
+    """With the name of its cluster."""
     try:
         with open(path, encoding="latin-1") as file:
             mode, text = os.fstat(file.fileno()).st_mode, file.read(_MAX_FILE_CHARS)
@@ -186,4 +255,5 @@ def _read_authority(path: str) -> bytes:
         raise OSError(
             errno.EACCES, f"{path} holds a secret key but is open to all; run `chmod 600` on it"
         )
-    return ssl.PEM_cert_to_DER_cert(authority)
+    der = ssl.PEM_cert_to_DER_cert(authority)
+    return der, cluster_of(text, der)

@@ -62,7 +62,7 @@ class _JobHandle(CtlHandle):
             await super().close(orderly)
         finally:
             if self._hold:
-                await self._submitter.let_go(self._hold)
+                await self._submitter.let_go(self._hold, self._subject.visit.has_expired())
 
     async def _command(self, command: Command) -> None:
         subject = self._subject

@@ -43,6 +43,7 @@ class Visit:
     host: Host
     caller: Caller
     identity: Identity | None = None  # over TLS
+    has_expired: Callable[[], bool] = lambda: False  # its certificate, since it connected
 
     @property
     def server(self) -> str:

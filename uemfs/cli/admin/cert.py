@@ -31,7 +31,11 @@ def cert(arguments: list[str]) -> int:
 
 def _init(options: argparse.Namespace) -> None:
     refuse_in_tree(options.dir)
-    print(Authority.create(options.dir, options.days).path)
+    if options.renew:
+        print(Authority(options.dir).renew(options.days).path)
+        _warn("now renew each certificate; until then it ends when it would have")
+    else:
+        print(Authority.create(options.dir, options.days).path)
 
 
 def _issue(options: argparse.Namespace) -> None:
@@ -42,11 +46,24 @@ def _issue(options: argparse.Namespace) -> None:
     identities = [holder(options.role, name, users) for name in options.names]
     authority = Authority(options.dir)
     for identity in identities:
+        earlier = None if users else authority.last_issued(identity, options.out)
+        if earlier and options.renew:
+            identity = earlier
         print(authority.issue(identity, options.out, options.days, replace=options.renew))
+        if earlier and earlier != identity:
+            _warn(f"the last one of {identity.name} was for other users; --renew would keep them")
+    _warn(authority.warning())
+
+
+def _warn(text: str) -> None:
+    if text:
+        print(f"uem cert: {text}", file=sys.stderr)
 
 
 def _list(options: argparse.Namespace) -> None:
-    records = [_describe(record) for record in Authority(options.dir).issued()]
+    authority = Authority(options.dir)
+    _warn(authority.warning())
+    records = [_describe(record) for record in authority.issued()]
     if options.json:
         print(json.dumps(records))
         return
@@ -75,7 +92,7 @@ def _revoke(options: argparse.Namespace) -> None:
     issued = authority.issued()
     authority.revoke([record.serial for text in options.names for record in _named(text, issued)])
     print(authority.revocations)
-    print("uem cert: copy this list to every host, beside its certificate", file=sys.stderr)
+    _warn("copy this list to every host, beside its certificate")
 
 
 def _named(text: str, issued: list[Issued]) -> list[Issued]:
@@ -97,6 +114,8 @@ def _show(options: argparse.Namespace) -> None:
     credentials = Credentials(options.file)
     name, role, users = credentials.identity
     print(f"name={name}\nrole={role}\nusers={','.join(users)}\ncluster={credentials.cluster}")
+    print(f"expires={datetime.fromtimestamp(credentials.expires, UTC):%Y-%m-%d}")
+    _warn(credentials.warning())
 
 
 def _days(text: str) -> int:
@@ -127,7 +146,9 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--days", type=_days, default=days, help=lifetime)
         return sub
 
-    action("init", "Make the authority.", "--dir certs", AUTHORITY_DAYS).set_defaults(act=_init)
+    sub = action("init", "Make the authority.", "--dir certs", AUTHORITY_DAYS)
+    sub.set_defaults(act=_init)
+    sub.add_argument("--renew", action="store_true", help="make the one that exists last longer")
     for role in get_args(Role):
         sub = action(
             f"{role} NAME...", f"Issue {role} certificates.", "NAME --days 90", HOLDER_DAYS
@@ -135,7 +156,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(act=_issue, role=role, users=None)
         sub.add_argument("names", nargs="+", metavar="NAME")
         sub.add_argument("--out", type=Path, metavar="FILE", help=f"instead of DIR/{role}-NAME.pem")
-        sub.add_argument("--renew", action="store_true", help="replace the file if it exists")
+        renewal = "replace the file if it exists, and keep the users of the last certificate"
+        sub.add_argument("--renew", action="store_true", help=renewal)
         if role in _USUAL_SCOPE:
             scope = f"whom it may act for ({_USUAL_SCOPE[role]})"
             sub.add_argument("--users", metavar="USER,...", help=scope)

@@ -47,7 +47,8 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
         return arrival.dismiss(Path(options.dismiss))
     config = load(options.config, kind)
     if options.check:
-        credentials_of(config)
+        if (credentials := credentials_of(config)) and (warning := credentials.warning()):
+            print(f"uem {kind}: {warning}", file=sys.stderr)
         return 0
     logging.basicConfig(format=f"%(asctime)s {config.name} %(levelname)s %(message)s")
     logging.getLogger("uemfs").setLevel(logging.DEBUG if options.verbose else logging.INFO)

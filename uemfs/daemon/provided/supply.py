@@ -3,6 +3,7 @@
 import os
 
 from uemfs.daemon.config import Config, providers_of
+from uemfs.daemon.provided.keys import Issuer
 from uemfs.peer.identity import user_name
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.tls import Credentials
@@ -36,4 +37,5 @@ def start(
         registry.write_off,
     )
     registry.providers = Providers(office, providers_of(config), registry.queue, registry.placer)
+    Issuer(office, registry.providers, credentials)
     return registry.providers

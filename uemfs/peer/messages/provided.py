@@ -7,6 +7,8 @@ import msgspec
 from uemfs.peer.requests import Request
 
 PAPERS_FORMAT = 1
+KEY_TERM_S = 7 * 86400.0  # the most that a node's certificate lasts
+KEY_MARGIN_S = 3600.0  # beyond that or its allocation's end, for the start and the leaving
 
 
 class Passport(NamedTuple):
@@ -25,6 +27,10 @@ class Papers(msgspec.Struct, frozen=True):
     provider: str  # MODULE:CLASS, if it has a `granted` of its own
     time_s: float | None
     scratch: str
+
+
+class RenewKey(Request[bytes]):
+    """From a node. Answered with what its certificate file is to hold from now on."""
 
 
 class Leave(Request[None]):

@@ -23,6 +23,7 @@ class LetGo(Request[None]):
     """The handle with this token is closed."""
 
     token: str
+    has_expired: bool = False  # only because its client's certificate has, so it may be back
 
 
 class DropUnused(Request[None]):
