@@ -13,12 +13,12 @@ from uemfs.ninep.files import Access, Entry, File, Handle, Mount
 class Place:
     """A file and the way that led to it, which gives `..` its meaning."""
 
-    __slots__ = ("file", "handle", "mount", "parent", "path", "qid")
+    __slots__ = ("_handle", "file", "mount", "parent", "path", "qid")
 
     def __init__(self, mount: Mount, file: File, parent: "Place | None" = None, name: str = ""):
         self.mount = mount
         self.file = file
-        self.handle: Handle | None = None  # its latest open, by any fid that is here
+        self._handle: Handle | None = None  # its latest open, by any fid that is here
         self.parent = parent
         self.path: tuple[str, ...] = (*parent.path, name) if parent else ()
         self.qid: bytes = records.qid(parent.qid if parent else b"", name, file.mode)
@@ -49,14 +49,52 @@ class Place:
             raise OSError(errno.EISDIR, "this is a directory; write to a file in it")
         if access.write and not self.file.mode & stat.S_IWUSR:
             raise OSError(errno.EACCES, f"{self.path[-1]} can only be read")
-        if access.read and not self.file.mode & stat.S_IRUSR:
-            raise OSError(errno.EACCES, "this file cannot be read")
+        if access.read and not access.passive and not self.file.mode & stat.S_IRUSR:
+            raise _unreadable()
         if access.passive and self.file.allocates:  # as for a link, which `grep -r` passes over
             raise OSError(errno.ELOOP, "opening this file makes a job, so O_NOFOLLOW is refused")
+
+    async def open(self, access: Access) -> Handle:
+        """A passive reader may trust the size, so it gets only what can be copied whole."""
+        if access.passive and not self.file.mode & stat.S_IRUSR:
+            if await self.file.measure() != 0:
+                raise _unreadable()
+            return _Empty()
+        handle = await self.file.open(access)
+        try:
+            if access.passive and await self.measure(handle) is None:
+                raise OSError(errno.EAGAIN, "its size is not known yet; `cat` waits for its end")
+        except BaseException:
+            await handle.close(orderly=False)
+            raise
+        self._handle = handle
+        return handle
+
+    async def close(self, handle: Handle, orderly: bool) -> None:
+        if self._handle is handle:
+            self._handle = None
+        await handle.close(orderly)
 
     async def measure(self, handle: Handle | None) -> int | None:
         size = await handle.own_size() if handle else None
         return await self.file.measure() if size is None else size
+
+    async def measure_promptly(self) -> int | None:
+        """For `ls -l`. Linux also sends fstat here, by the fid that it cloned for the open."""
+        try:
+            async with asyncio.timeout(limits.MEASURE_S):
+                return await self.measure(self._handle)
+        except TimeoutError:
+            return None
+
+
+class _Empty(Handle):
+    async def read(self, offset: int, count: int) -> bytes:
+        return b""
+
+
+def _unreadable() -> OSError:
+    return OSError(errno.EACCES, "this file cannot be read")
 
 
 class Listing:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import errno
 import logging
-import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from uemfs.ninep import codec, limits, records
+from uemfs.ninep.errors import plain_text
 from uemfs.ninep.fids import Request
 from uemfs.ninep.files import Attach, Client, Mount
 from uemfs.ninep.session import HANDLERS, Session, report
@@ -297,8 +297,8 @@ class _Connection(asyncio.Protocol):
             fields = (number, sentence)
         elif dialect is codec.LINUX:
             fields = (number,)
-        else:  # Linux knows an error by its exact text
-            fields = (sentence if isinstance(error, codec.Malformed) else os.strerror(number),)
+        else:
+            fields = (sentence if isinstance(error, codec.Malformed) else plain_text(number),)
         self._send(dialect.error_kind, tag, fields)
 
     def _send(self, kind: int, tag: int, fields: Fields) -> None:

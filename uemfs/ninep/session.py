@@ -5,7 +5,6 @@ A handler takes the request and its fields, and returns the fields of the reply.
 
 from __future__ import annotations
 
-import asyncio
 import errno
 import logging
 import stat
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from uemfs.ninep import codec, limits, records
 from uemfs.ninep.fids import Fid, Listing, Place, Request
-from uemfs.ninep.files import Access, Attach, Entry, Handle, Mount
+from uemfs.ninep.files import Access, Attach, Entry, Mount
 from uemfs.ninep.incomplete import Incomplete
 
 if TYPE_CHECKING:
@@ -66,9 +65,7 @@ class Session:
     async def _close(self, fid: Fid) -> None:
         await fid.settle()
         if fid.handle:
-            if fid.place.handle is fid.handle:
-                fid.place.handle = None
-            await fid.handle.close(orderly=not self.ended)
+            await fid.place.close(fid.handle, orderly=not self.ended)
 
     def _find(self, number: int) -> Fid:
         if fid := self.fids.get(number):
@@ -166,7 +163,7 @@ class Session:
             if not place.is_directory:
                 if flags & codec.LINUX_DIRECTORY:
                     raise OSError(errno.ENOTDIR, "this is not a directory")
-                fid.handle = place.handle = await _open(place, access)
+                fid.handle = await place.open(access)
             fid.place, fid.access = place, access
         return place.qid, self._max_io
 
@@ -306,7 +303,7 @@ class Session:
         if native and not mask & codec.GET_BLOCKS:
             size = await place.file.size() if mask & codec.GET_SIZE else 0
         else:
-            size = await (place.measure(fid.handle) if fid.handle else _measure_unopened(place))
+            size = await (place.measure(fid.handle) if fid.handle else place.measure_promptly())
         mode, user, ids = place.file.mode, place.mount.user, place.mount.ids
         if size is None:
             mode &= ~stat.S_IROTH  # or GNU tar would store it as empty without opening it
@@ -334,26 +331,6 @@ class Session:
     async def unsupported(self, _: Request, number: int, *__: object) -> Fields:
         self._find(number)  # not reported: `ls -l` asks this of every file
         raise OSError(errno.EOPNOTSUPP, "this tree has no extended attributes or links")
-
-
-async def _open(place: Place, access: Access) -> Handle:
-    handle = await place.file.open(access)
-    try:
-        if access.passive and await place.measure(handle) is None:
-            raise OSError(errno.EAGAIN, "this file cannot be copied whole yet; `cat` waits for it")
-    except BaseException:
-        await handle.close(orderly=False)
-        raise
-    return handle
-
-
-async def _measure_unopened(place: Place) -> int | None:
-    """For `ls -l`, which must not wait. Linux's fstat also comes by the fid that an open cloned."""
-    try:
-        async with asyncio.timeout(limits.MEASURE_S):
-            return await place.measure(place.handle)
-    except TimeoutError:
-        return None
 
 
 def _always(*reply: object) -> Callable[..., Awaitable[Fields]]:

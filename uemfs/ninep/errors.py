@@ -1,0 +1,31 @@
+"""The text of an error in 9P2000, which has no number for it.
+
+Linux looks the text up in a table (net/9p/error.c), and shows any other as ESERVERFAULT.
+"""
+
+import errno
+import os
+
+# The errors whose usual text is in that table.
+_KNOWN_NAMES = """
+    EPERM ENOENT EINTR EIO ENXIO E2BIG EBADF EAGAIN ENOMEM EACCES EFAULT ENOTBLK EBUSY EEXIST EXDEV
+    ENODEV ENOTDIR EISDIR EINVAL ENFILE EMFILE ETXTBSY EFBIG ENOSPC ESPIPE EROFS EMLINK EPIPE EDOM
+    ERANGE EDEADLK ENAMETOOLONG ENOLCK ENOSYS ENOTEMPTY ELOOP ENOMSG EIDRM ENODATA ENONET ENOPKG
+    EREMOTE ENOLINK ECOMM EPROTO EBADMSG EBADFD ESTRPIPE EUSERS ENOTSOCK EMSGSIZE ENOPROTOOPT
+    EPROTONOSUPPORT ESOCKTNOSUPPORT EOPNOTSUPP EPFNOSUPPORT ENETDOWN ENETUNREACH ENETRESET
+    ECONNABORTED ECONNRESET ENOBUFS EISCONN ENOTCONN ESHUTDOWN ETIMEDOUT ECONNREFUSED EHOSTDOWN
+    EHOSTUNREACH EALREADY EINPROGRESS EISNAM EREMOTEIO EDQUOT
+"""
+_KNOWN = frozenset(getattr(errno, name) for name in _KNOWN_NAMES.split())
+# Not EINTR or EAGAIN, after which programs would try again.
+_NEAREST = {
+    errno.ESRCH: errno.ENXIO,
+    errno.ECANCELED: errno.ECONNABORTED,
+    errno.ESTALE: errno.EIDRM,
+    errno.ETIME: errno.ETIMEDOUT,
+    errno.ENOEXEC: errno.EINVAL,
+}
+
+
+def plain_text(number: int) -> str:
+    return os.strerror(number if number in _KNOWN else _NEAREST.get(number, errno.EIO))
