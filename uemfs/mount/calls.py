@@ -42,6 +42,7 @@ class Call:
 
 class _Serving(threading.local):
     call: Call
+    request: bytes
 
 
 serving = _Serving()  # `serving.call` is the request that this thread is working on

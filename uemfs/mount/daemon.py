@@ -11,6 +11,7 @@ from uemfs.client.address import find
 from uemfs.client.caller import is_within
 from uemfs.mount import libfuse, mountpoint
 from uemfs.mount.filesystem import Filesystem
+from uemfs.mount.inodes import Inodes
 from uemfs.mount.loop import Loop
 from uemfs.mount.users import Users
 
@@ -30,9 +31,10 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
     stops = {number for number in _STOP_SIGNALS if not _is_nohup(number)}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread, so that all inherit it
     main_thread = threading.get_ident()
+    filesystem = Filesystem(users, path)
     mounting = libfuse.mount(
         library,
-        Filesystem(users, path),
+        filesystem,
         path,
         fsname=mountpoint.SUBTYPE,
         subtype=mountpoint.SUBTYPE,
@@ -43,6 +45,7 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
         attr_timeout=0,
     )
     with contextlib.closing(users), mounting as mounted:
+        filesystem.inodes = Inodes(mounted.device, mounted.process)
         loop = Loop(
             mounted.device,
             mounted.process,

@@ -5,117 +5,202 @@ import itertools
 import os
 import stat
 import time
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from uemfs.mount import links
 from uemfs.mount.calls import serving
-from uemfs.mount.handles import CloneHandle, Handle, open_handle
+from uemfs.mount.handles import STREAMS, CloneHandle, Handle, open_handle
+from uemfs.mount.inodes import Inodes, is_alias, without_aliases
 from uemfs.mount.kernel import Op
-from uemfs.mount.loop import without_aliases
-from uemfs.mount.users import Users
+from uemfs.mount.users import User, Users
+from uemfs.ninep.incomplete import Incomplete
 
 _BLOCK_BYTES = 4096
 _OUTPUTS = "/stdout", "/stderr"
 _OUTPUT_BLOCK_BYTES = 512 << 10  # `cat` and `cp` read so much at once
 _MAX_NAME_BYTES = 1024  # the kernel's limit for FUSE
+_ENDLESS_BYTES = 1 << 50
+_DOTS = [(".", stat.S_IFDIR), ("..", stat.S_IFDIR)]
 
 
 class FileInfo(Protocol):
     flags: int
     fh: int
+    lock_owner: int
     direct_io: bool
     noflush: bool
 
 
 class Filesystem:
+    """A `name` is libfuse's path, and a `path` is the tree's."""
+
     use_ns = True
+    inodes: Inodes  # once it is mounted
 
     def __init__(self, users: Users, mountpoint: str) -> None:
         self._users = users
         self._mountpoint = mountpoint
         self._handles: dict[int, Handle] = {}
+        self._on_release: dict[int, Callable[[], None]] = {}
+        self._listings: dict[int, tuple[list[tuple[str, int]], int]] = {}  # entries and errno
+        self._started_ns = time.time_ns()
         self._numbers = itertools.count(1)
         self._common = {
             "st_uid": os.geteuid(),
             "st_gid": os.getegid(),
             "st_nlink": 1,  # tells `find` that subdirectories are not counted
-            **dict.fromkeys(("st_atime", "st_mtime", "st_ctime"), time.time_ns()),
+            **dict.fromkeys(("st_atime", "st_ctime"), self._started_ns),
         }
 
-    def getattr(self, path: str, _info: FileInfo | None = None) -> dict[str, int]:
-        path = _in_tree(path)
-        mode, size = self._mode_and_size(path)
+    def getattr(self, name: str, info: FileInfo | None = None) -> dict[str, int]:
+        path, opcode = _in_tree(name), serving.call.opcode
+        size, modified_ns = 0, time.time_ns()
+        if not path:  # `df` and the like must not wait for a server
+            mode = stat.S_IFDIR | 0o555
+        elif opcode == Op.LOOKUP:
+            mode = self._user().look_up(path, serving.call.pid)
+        else:
+            mode = self._user().mode(path)
+        if links.is_link(without_aliases(name), mode):
+            mode, size = links.MODE, len(links.target(name))
+        elif stat.S_ISREG(mode) and opcode == Op.LOOKUP:
+            size = self._first_size(name, mode)
+        elif stat.S_ISREG(mode):
+            self.inodes.reached(name)
+            if handle := self._handles[info.fh] if info else self.inodes.handle(name):
+                size, modified_ns = handle.size(), handle.opened_ns
+            else:
+                mode, measured = self._user().measure(path)
+                size = measured or 0
+            if not size and not info:  # with `info` it is lseek, which uses what the kernel keeps
+                self.inodes.keep_size()
         return {
             "st_mode": mode,
-            "st_ino": _inode(path),
+            "st_ino": _inode(without_aliases(name)),
             "st_size": size,
             "st_blksize": _OUTPUT_BLOCK_BYTES if path.endswith(_OUTPUTS) else _BLOCK_BYTES,
             "st_blocks": -(-size // 512),  # with fewer, `cp` would look for holes
+            "st_mtime": modified_ns if _is_remade(path, mode) else self._started_ns,
             **self._common,
         }
 
-    def access(self, path: str, wanted: int) -> None:
-        mode, _ = self._mode_and_size(_in_tree(path))
+    def readlink(self, name: str) -> str:
+        return links.target(name)
+
+    def access(self, name: str, wanted: int) -> None:
+        mode = self._user().mode(path) if (path := _in_tree(name)) else 0o555
+        if stat.S_ISREG(mode):  # its lookup did not ask whether it is still there
+            self.inodes.reached(name)
+            self._user().ask_mode(path)
         if wanted & ~(mode >> 6):
             raise OSError(errno.EACCES, "the file's mode does not allow it")
 
-    def readdir(self, path: str, _number: int) -> list[tuple[str, dict[str, int], int]]:
-        path = _in_tree(path)
-        entries = self._users.get(serving.call.uid).session.listdir(path)
-        dots = [(".", stat.S_IFDIR), ("..", stat.S_IFDIR)]
-        return [
-            (name, {"st_mode": mode, "st_ino": _inode(f"{path}/{name}".lstrip("/"))}, 0)
-            for name, mode in dots + entries
-        ]
+    def opendir(self, _name: str) -> int:
+        return next(self._numbers)
 
-    def open(self, path: str, info: FileInfo) -> None:
+    def readdir_with_offset(
+        self, name: str, offset: int, number: int
+    ) -> Iterator[tuple[str, dict[str, int], int]]:
+        """If some entries are missing, the error takes the place of the end."""
+        if not offset or number not in self._listings:
+            try:
+                self._listings[number] = _DOTS + self._user().session.listdir(_in_tree(name)), 0
+            except Incomplete as error:
+                self._listings[number] = _DOTS + error.found, error.errno or errno.EIO
+        entries, failure = self._listings[number]
+        if failure and offset >= len(entries):
+            raise OSError(failure, "some entries are missing")
+        for index in range(offset, len(entries)):
+            entry, mode = entries[index]
+            path = f"{name.rstrip('/')}/{entry}"
+            mode = links.MODE if links.is_link(path, mode) else mode
+            yield entry, {"st_mode": mode, "st_ino": _inode(path)}, index + 1
+
+    def releasedir(self, _name: str, number: int) -> None:
+        self._listings.pop(number, None)
+
+    def open(self, name: str, info: FileInfo) -> None:
         call = serving.call
-        user = self._users.get(call.uid)
-        handle = open_handle(user, _in_tree(path), info.flags, call, self._mountpoint)
+        self.inodes.reached(name)
+        handle = open_handle(self._user(), _in_tree(name), info.flags, call, self._mountpoint)
         info.fh = next(self._numbers)
         info.direct_io = info.noflush = True
         self._handles[info.fh] = handle
+        self._on_release[info.fh] = self.inodes.opened(name, handle)
 
-    def read(self, _path: str, count: int, offset: int, info: FileInfo) -> bytes:
-        return self._handles[info.fh].read(offset, count, serving.call)
+    def read(self, name: str, count: int, offset: int, info: FileInfo) -> bytes:
+        handle, call = self._handles[info.fh], serving.call
+        if info.lock_owner:  # which only a read by a process has
+            return handle.read(offset, count, call)
+        if handle.is_sized:
+            can_fill_pages = is_alias(name) or _is_stream(name)  # whose opens all read alike
+        else:
+            mode = self._user().mode(_in_tree(name))
+            can_fill_pages = _starts_endless(name, mode) and handle.has_end()
+        if not can_fill_pages:  # programs then turn from `sendfile` to `read`
+            raise OSError(errno.EINVAL, "the kernel does not know its size")
+        return handle.read_pages(offset, count, call)
 
-    def write(self, _path: str, data: bytes, offset: int, info: FileInfo) -> int:
+    def write(self, _name: str, data: bytes, offset: int, info: FileInfo) -> int:
         handle = self._handles[info.fh]
         count = handle.write(data, serving.call)
         if isinstance(handle, CloneHandle):
             handle.moved_to(offset + count)
         return count
 
-    def release(self, _path: str, info: FileInfo) -> None:
+    def release(self, _name: str, info: FileInfo) -> None:
+        self._on_release.pop(info.fh)()
         self._handles.pop(info.fh).close()
 
-    def create(self, _path: str, _mode: int, _info: FileInfo) -> None:
+    def create(self, _name: str, _mode: int, _info: FileInfo) -> None:
         raise OSError(errno.ENOENT, "there is no such file, and none can be made")
 
-    def truncate(self, _path: str, _length: int) -> None:
+    def truncate(self, _name: str, _length: int) -> None:
         """Programs do this before they write. There is never anything to cut."""
 
-    def utimens(self, _path: str, _times: object) -> None:
+    def utimens(self, _name: str, _times: object) -> None:
         """Accepted and ignored, like the next two, so that `cp -p` can write to a file."""
 
-    def chmod(self, _path: str, _mode: int) -> None:
+    def chmod(self, _name: str, _mode: int) -> None:
         pass
 
-    def chown(self, _path: str, _uid: int, _gid: int) -> None:
+    def chown(self, _name: str, _uid: int, _gid: int) -> None:
         pass
 
-    def statfs(self, _path: str) -> dict[str, int]:
+    def statfs(self, _name: str) -> dict[str, int]:
         return {"f_bsize": _BLOCK_BYTES, "f_frsize": _BLOCK_BYTES, "f_namemax": _MAX_NAME_BYTES}
 
-    def _mode_and_size(self, path: str) -> tuple[int, int]:
-        if not path:  # `df` and the like must not wait for a server
-            return stat.S_IFDIR | 0o555, 0
-        call = serving.call
-        user = self._users.get(call.uid)
-        return user.look_up(path, call.pid) if call.opcode == Op.LOOKUP else user.describe(path)
+    def _user(self) -> User:
+        return self._users.get(serving.call.uid)
+
+    def _first_size(self, name: str, mode: int) -> int:
+        """No program sees a lookup's size, but without an fstat `sendfile` stops there."""
+        if _starts_endless(name, mode):
+            return _ENDLESS_BYTES
+        if is_alias(name):
+            return 1
+        if self.inodes.look_up_alias(name):
+            raise OSError(errno.EALREADY, "the kernel has its answer")
+        return (_is_stream(name) and self._user().measure(_in_tree(name))[1]) or 1
 
 
-def _in_tree(path: str) -> str:
-    return without_aliases(path).removeprefix("/")
+def _starts_endless(name: str, mode: int) -> bool:
+    """Not if `>>` could start there, past `ulimit -f`, or if others use the inode's size too."""
+    return is_alias(name) and not mode & stat.S_IWUSR
+
+
+def _is_stream(name: str) -> bool:
+    return without_aliases(name).rpartition("/")[2] in STREAMS
+
+
+def _in_tree(name: str) -> str:
+    return links.in_tree(without_aliases(name)).removeprefix("/")
+
+
+def _is_remade(path: str, mode: int) -> bool:
+    """Whether its content can change while its size does not, which rsync would miss."""
+    return stat.S_ISREG(mode) and not mode & stat.S_IWUSR and not _is_stream(path)
 
 
 def _inode(path: str) -> int:

@@ -5,8 +5,6 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Callable
-from functools import partial
 
 from uemfs.client.files import Clone, File
 from uemfs.client.loans import takes_commands
@@ -16,7 +14,8 @@ from uemfs.mount.calls import Call
 from uemfs.mount.lending import CommandWriter
 from uemfs.mount.users import User
 
-_STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "details", "failed"})
+STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "details", "failed"})
+_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NOFOLLOW
 _RETRY_S = 0.1
 _LEAST_READ_BYTES = 4096
 _READ_GROWTH = 4
@@ -25,12 +24,12 @@ _READ_GROWTH = 4
 def open_handle(user: User, path: str, flags: int, call: Call, mountpoint: str) -> "Handle":
     if call.cancelled():
         raise InterruptedError(errno.EINTR, "the caller has gone")
-    file = user.session.open(path, flags & (os.O_ACCMODE | os.O_APPEND), call.cancelled)
+    file = user.session.open(path, flags & _FLAGS, call.cancelled)
     commands = CommandWriter(user.session, file, call, mountpoint) if takes_commands(path) else None
     if not isinstance(file, Clone):
         directory, _, name = path.rpartition("/")
-        blocks = name in _STREAMS and not directory.endswith("/log")
-        return Handle(file, blocks, commands, partial(user.last_size, path))
+        blocks = name in STREAMS and not directory.endswith("/log")
+        return Handle(file, flags, blocks, commands)
     clone = CloneHandle(user.session, file, commands, flags, call, mountpoint)
     if call.cancelled():  # the job came just too late, and nobody will learn its id
         clone.discard()
@@ -42,23 +41,47 @@ class Handle:
     """Keeps the last reply, since the bytes at an offset of one open file never change."""
 
     def __init__(
-        self,
-        file: File,
-        blocks: bool,
-        commands: CommandWriter | None,
-        size: Callable[[], int] = lambda: 0,
+        self, file: File, flags: int, blocks: bool, commands: CommandWriter | None
     ) -> None:
         self._file, self._commands = file, commands
-        self._last_size, self._size = size, size()  # the user's memory may be cleared meanwhile
         self._blocks = blocks
+        self._is_ctl = bool(commands) and flags & os.O_ACCMODE != os.O_RDONLY
+        self._is_passive = bool(flags & os.O_NOFOLLOW)
+        self.opened_ns = time.time_ns()
+        self._size = 0  # as the kernel was last told
         self._reply = 0, b""  # its offset and bytes
         self._unwatched_read = threading.Lock()
 
+    @property
+    def is_sized(self) -> bool:
+        return self._size > 0
+
+    def has_end(self) -> bool:
+        return self._file.measure() is not None
+
+    def size(self) -> int:
+        """0 if it is not known, which tells programs to read to the end."""
+        if self._is_ctl or (self._blocks and self._size):
+            return self._size
+        try:
+            self._size = self._file.measure() or 0
+        except OSError as error:
+            # Others will meet the error when they read, but a walker would take 0 for empty.
+            if self._is_passive or (error.errno == errno.ENOENT and not self._blocks):
+                raise
+        return self._size
+
     def read(self, offset: int, count: int, call: Call) -> bytes:
-        """Never short within the file's size: for `sendfile`, the kernel takes that as the end."""
-        self._size = max(self._size, self._last_size())
+        """Never short within the file's size, where `tail` would take that for the end."""
+        return self._fill(offset, count, min(count, self._size - offset), call)
+
+    def read_pages(self, offset: int, count: int, call: Call) -> bytes:
+        """For `sendfile`, `splice` and `mmap`, to which a short read is the end of the file."""
+        return self._fill(offset, count, count, call)
+
+    def _fill(self, offset: int, count: int, least: int, call: Call) -> bytes:
         data = more = self._read_some(offset, count, call)
-        while more and len(data) < min(count, self._size - offset):
+        while more and len(data) < least:
             more = self._read_some(offset + len(data), count - len(data), call)
             data += more
         return data
@@ -117,7 +140,7 @@ class CloneHandle(Handle):
         call: Call,
         mountpoint: str,
     ) -> None:
-        super().__init__(clone, False, commands)
+        super().__init__(clone, flags, False, commands)
         self._session = session
         self._id = clone.job_id
         self._uid = call.uid
@@ -147,6 +170,9 @@ class CloneHandle(Handle):
             self._opener = b""
         self._written = True
         return super().write(data, call)
+
+    def size(self) -> int:
+        return 0
 
     def moved_to(self, offset: int) -> None:
         """A write moves the file's position too, but must not skip an id that is still unread."""

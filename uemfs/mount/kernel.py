@@ -49,6 +49,8 @@ _INIT = struct.Struct("=4xIII")  # minor version, readahead, flags
 _INIT_REPLY = struct.Struct("=IIIIHHIIH34x")
 _RELEASE = struct.Struct("=8xI")  # the flags of the open
 _INTERRUPT = struct.Struct("=Q")
+_INVALIDATION = struct.Struct("=IiQQqq")  # a reply's header, inode, offset, length
+_NOTIFY_INVAL_INODE = 2
 
 _VERSION = 7, 31
 _ATOMIC_O_TRUNC, _BIG_WRITES, _PARALLEL_DIROPS, _MAX_PAGES = 1 << 3, 1 << 5, 1 << 18, 1 << 22
@@ -78,6 +80,12 @@ def header(request: bytes) -> tuple[int, int, int, int]:
 def subject(request: bytes) -> tuple[int, bytes]:
     """The number of the inode that it is about, and all that follows the header."""
     return _INODE.unpack_from(request)[0], request[_REQUEST.size :]
+
+
+def stale_attributes(request: bytes) -> bytes:
+    """A notice that makes the kernel pass on the answer to this GETATTR and keep none of it."""
+    inode = _INODE.unpack_from(request)[0]
+    return _INVALIDATION.pack(_INVALIDATION.size, _NOTIFY_INVAL_INODE, 0, inode, -1, 0)
 
 
 def interrupted_request(request: bytes) -> int:

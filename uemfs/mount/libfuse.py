@@ -32,10 +32,12 @@ class Mounted:
         self._operations = operations  # libfuse calls them for as long as any thread lives
         words = (c_char_p * (len(options) + 1))(*options)
         parsed = _Arguments(len(options), ctypes.addressof(words), 0)
-        library.fuse_new_31.restype = library.fuse_get_session.restype = c_void_p
+        # One function: old releases export only the second name, and new ones only the first.
+        new = getattr(library, "fuse_new_31", None) or library.fuse_new
+        new.restype = library.fuse_get_session.restype = c_void_p
         with _complaints() as complaint:
             size = c_size_t(ctypes.sizeof(operations.contents))
-            self._fuse = c_void_p(library.fuse_new_31(byref(parsed), operations, size, None))
+            self._fuse = c_void_p(new(byref(parsed), operations, size, None))
             if not self._fuse or library.fuse_mount(self._fuse, mountpoint):
                 raise OSError(
                     errno.EPERM, f"cannot mount on {os.fsdecode(mountpoint)}: {complaint()}"
@@ -63,7 +65,7 @@ def load() -> ctypes.CDLL:
     for name in [chosen] if chosen else _LIBRARIES:
         with contextlib.suppress(OSError):
             library = ctypes.CDLL(name)
-            if hasattr(library, "fuse_new_31"):
+            if hasattr(library, "fuse_session_fd"):  # which libfuse 2 lacks
                 os.environ["FUSE_LIBRARY_PATH"] = name
                 return library
     remedy = "correct or unset FUSE_LIBRARY_PATH" if chosen else "install the package fuse3"
@@ -95,11 +97,12 @@ def mount(
 @contextlib.contextmanager
 def _complaints() -> Iterator[Callable[[], str]]:
     """libfuse and fusermount3 give their reasons only on standard error."""
-    saved, caught = os.dup(2), os.memfd_create("complaints")
-    os.dup2(caught, 2)
+    saved, (caught, writer) = os.dup(2), os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    os.dup2(writer, 2)
     try:
-        yield lambda: " ".join(os.fsdecode(os.pread(caught, 4096, 0)).split())
+        with open(caught, "rb", buffering=0) as pipe:
+            yield lambda: " ".join(os.fsdecode(pipe.read(4096) or b"").split())
     finally:
         os.dup2(saved, 2)
         os.close(saved)
-        os.close(caught)
+        os.close(writer)

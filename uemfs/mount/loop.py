@@ -6,7 +6,6 @@ that was closed before it. Here one thread reads at a time, and notes what came 
 
 import contextlib
 import errno
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -25,10 +24,6 @@ _MAY_BLOCK = frozenset({Op.OPEN, Op.READ, Op.WRITE})
 _RESHAPING = frozenset(
     {Op.SYMLINK, Op.MKNOD, Op.MKDIR, Op.UNLINK, Op.RMDIR, Op.RENAME, Op.LINK, Op.RENAME2}
 )
-# Behind a blocked write, the kernel makes other writers of that inode wait, beyond the reach of
-# any signal. So each lookup of these files is given an alias, and with it an inode of its own.
-_SLOW_TO_WRITE = frozenset({b"ctl", b"stdin", b"tasks"})
-_ALIAS = re.compile("//[0-9]+")  # no real name holds a slash
 
 _Closes = dict[threading.Event, float]  # set when finished: when it began
 
@@ -80,7 +75,7 @@ class Loop:
             try:
                 if earlier:
                     _await(earlier, _CLOSE_PATIENCE_S.get(call.opcode, 0))
-                serving.call = call
+                serving.call, serving.request = call, request
                 self._process(request)
             finally:
                 call.done = True
@@ -116,7 +111,7 @@ class Loop:
                 self._refuse(call, refusal)
             else:
                 self._calls[call.unique] = call
-                return call, _aliased(call, request)
+                return call, request
 
     def _refusal(self, call: Call) -> int:
         if self._stopped:
@@ -130,16 +125,6 @@ class Loop:
     def _refuse(self, call: Call, number: int) -> None:
         """If the call is being served, libfuse finds its own reply refused, and undoes it."""
         kernel.send(self._device, kernel.error_reply(call.unique, number))
-
-
-def without_aliases(path: str) -> str:
-    return _ALIAS.sub("", path)
-
-
-def _aliased(call: Call, request: bytes) -> bytes:
-    if call.opcode == Op.LOOKUP and (name := kernel.looked_up_name(request)) in _SLOW_TO_WRITE:
-        return kernel.with_name(request, b"%s//%d" % (name, call.unique))
-    return request
 
 
 def _await(closes: _Closes, patience_s: float) -> None:

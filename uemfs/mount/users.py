@@ -21,40 +21,36 @@ class User:
 
     def __init__(self, address: str, name: str) -> None:
         self.session = Session(address, name, PATIENCE_S)
-        self._found: dict[str, tuple[int, int]] = {}  # mode and size
+        self._modes: dict[str, int] = {}
         self._unanswered: dict[tuple[int, str], float] = {}
 
-    def look_up(self, path: str, pid: int) -> tuple[int, int]:
-        """The mode and size of what is at `path` now."""
-        if _is_permanent(path):
-            return self.describe(path)
+    def look_up(self, path: str, pid: int) -> int:
+        """The mode of what is at `path`. For a file, the stat or open that follows will ask."""
+        if _is_permanent(path) or stat.S_ISREG(self._modes.get(path, 0)):
+            return self.mode(path)
         # When a name that it knows fails, the kernel asks again at once. One wait is enough.
         if time.monotonic() < self._unanswered.pop((pid, path), 0):
             raise OSError(errno.EHOSTDOWN, "its server has only just failed to answer")
         try:
-            return self._stat(path)
+            return self.ask_mode(path)
         except OSError as error:
             if error.errno == errno.EHOSTDOWN:
                 _make_room(self._unanswered)
                 self._unanswered[pid, path] = time.monotonic() + _REPEAT_S
             raise
 
-    def describe(self, path: str) -> tuple[int, int]:
-        """The mode and size of what a lookup has already found."""
-        found = self._found.get(path)
-        if found is None or (stat.S_ISREG(found[0]) and _grows(path)):
-            return self._stat(path)
-        return found
+    def mode(self, path: str) -> int:
+        """Of what a lookup has already found."""
+        return self._modes.get(path) or self.ask_mode(path)
 
-    def last_size(self, path: str) -> int:
-        """What the kernel was last told."""
-        return self._found.get(path, (0, 0))[1]
+    def ask_mode(self, path: str) -> int:
+        mode = self.session.repeat(lambda root: root.mode(path))
+        _make_room(self._modes)
+        self._modes[path] = mode
+        return mode
 
-    def _stat(self, path: str) -> tuple[int, int]:
-        mode, size = self.session.stat(path)
-        _make_room(self._found)
-        self._found[path] = mode, size
-        return mode, size
+    def measure(self, path: str) -> tuple[int, int | None]:
+        return self.session.repeat(lambda root: root.measure(path))
 
 
 class Users:
@@ -97,11 +93,6 @@ def _is_permanent(path: str) -> bool:
     return "/" not in path and not is_job_id(path)
 
 
-def _grows(path: str) -> bool:
-    directory, _, name = path.lower().rpartition("/")
-    return name == "stdin" or directory.endswith("/log")
-
-
-def _make_room(memory: dict[str, tuple[int, int]] | dict[tuple[int, str], float]) -> None:
+def _make_room(memory: dict[str, int] | dict[tuple[int, str], float]) -> None:
     if len(memory) >= _REMEMBERED_PATHS:
         memory.clear()
