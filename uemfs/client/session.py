@@ -2,6 +2,7 @@
 
 Any number of threads may call at once. While the server is away calls wait, for
 `patience_s` from the moment it went, and then fail with EHOSTDOWN until it is back.
+A forked child makes a connection of its own when it first needs one.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import errno
 import os
 import threading
 import time
+from _weakrefset import WeakSet  # which threading has loaded
 
 from uemfs.client.address import connect
 from uemfs.client.files import File, open_file
@@ -48,7 +50,9 @@ class Session:
         self._refusal: OSError | None = None
         self._on_return: set[Callable[[], None]] = set()
         self._link: tuple[Connection, Root] | None = None
+        self._is_inherited = False
         self._install(*connect(address, user))
+        _sessions.add(self)
 
     def stat(self, path: str) -> Stat:
         return self.repeat(lambda root: root.stat(path))
@@ -115,6 +119,9 @@ class Session:
             while not self._link:
                 if self._closed:
                     raise OSError(errno.ENOTCONN, f"the session with {self.address} is closed")
+                if self._is_inherited:
+                    self._is_inherited = False
+                    self._start_reconnecting()
                 if self._refusal:
                     raise OSError(self._refusal.errno, self._refusal.strerror)
                 if (now := time.monotonic()) >= self._lost_at + self._patience_s:
@@ -146,8 +153,19 @@ class Session:
             if not self._link or self._link[1] is not root:
                 return
             connection, self._link = self._link[0], None
-            self._lost_at = time.monotonic()
+            self._start_reconnecting()
         connection.close()
+
+    def _disown(self) -> None:
+        """In a forked child, where the parent's other threads may have left any lock held."""
+        self._changed, self._hurry = threading.Condition(), threading.Event()
+        link, self._link, self._is_inherited = self._link, None, True
+        self._on_return.clear()
+        if link:
+            link[0].disown()
+
+    def _start_reconnecting(self) -> None:
+        self._lost_at = time.monotonic()
         threading.Thread(target=self._reconnect, name="uemfs-reconnect", daemon=True).start()
 
     def _reconnect(self) -> None:
@@ -169,6 +187,15 @@ class Session:
             listeners = list(self._on_return)
         for listener in listeners:
             listener()
+
+
+def _disown_all() -> None:
+    for session in _sessions:
+        session._disown()
+
+
+_sessions: WeakSet[Session] = WeakSet()
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def _heed(interrupted: Interrupted) -> None:

@@ -71,6 +71,9 @@ class Connection:
     def close(self) -> None:
         self._channel.close()
 
+    def disown(self) -> None:
+        self._channel.disown()
+
     def _lost(self) -> None:
         if self.on_lost:
             self.on_lost()

@@ -178,3 +178,10 @@ class Channel:
     def close(self) -> None:
         self._on_lost = None
         self.drop("it was closed")
+
+    def disown(self) -> None:
+        """In a forked child: let go of the socket, and leave the parent's connection as it is."""
+        self._lock, self._on_lost = _thread.allocate_lock(), None
+        self._calls = calls.Calls()
+        self._calls.lose("it is the parent process's")
+        self._socket.close()
