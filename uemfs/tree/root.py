@@ -12,7 +12,7 @@ from uemfs.tree import reports
 from uemfs.tree.clone import Clone
 from uemfs.tree.history import History, Trace
 from uemfs.tree.job import job_directory
-from uemfs.tree.kinds import Directory, Folder, Makers, Text, directories
+from uemfs.tree.kinds import Directory, Folder, Makers, Text
 from uemfs.tree.loans import Loans
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
@@ -80,7 +80,7 @@ class Proc(Directory):
         return await (job_directory(self._visit, name) if is_job_id(name) else super().find(name))
 
     async def others(self) -> Iterable[Entry]:
-        return directories(job["id"] for job in await Matches(self._visit, (), "search").jobs("id"))
+        return await Matches(self._visit, (), "search").job_entries()
 
 
 class _LinkFile(File):
