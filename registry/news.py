@@ -17,6 +17,7 @@ from uemfs.peer.batches import first_lines
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import Cursor, GetNews, NewsBatch, ReadHistory
+from uemfs.peer.messages.server import HistorySize
 from uemfs.registry.archive import Archive
 from uemfs.registry.index import Index
 from uemfs.registry.lines import LineFile
@@ -46,6 +47,7 @@ class News:
         index.on_record.append(self._server_changed)
         mesh.serve(GetNews, self._read_events)
         mesh.serve(ReadHistory, self._read_history)
+        mesh.serve(HistorySize, self._measure_history)
 
     def announce(self, event: dict[str, Any], history: dict[str, Any] | None = None) -> None:
         """Tell of something that happened here."""
@@ -108,6 +110,9 @@ class News:
 
     async def _read_history(self, request: ReadHistory, origin: Origin) -> bytes:
         return self._history.read(request.offset, request.count)
+
+    async def _measure_history(self, request: HistorySize, origin: Origin) -> int:
+        return self._history.measure()
 
 
 def _server_line(record: Record, event: str, **details: object) -> bytes:
