@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 
+from uemfs.cli.expiry import expiry_tag, warn_of_expiry
 from uemfs.cli.streams import printable, show
 from uemfs.cli.syntax import Syntax
 from uemfs.client.cluster import Cluster, connect
@@ -60,6 +61,7 @@ def nodes(arguments: list[str]) -> int:
     options, terms = _NODES.parse(arguments)
     with connect(options.get("addr")) as cluster:
         found, missing = partly(lambda: cluster.nodes("/".join(terms)))
+        warn_of_expiry(cluster, found)
     found.sort(key=lambda node: natural(node["name"]))
     columns: Columns = {
         "NAME": value("name"),
@@ -109,7 +111,8 @@ def clock(span_s: float) -> str:
 
 def tags(node: Info) -> str:
     keys = (key for key in node if key not in NODE_KEYS and key not in _PROBED)
-    return " ".join(f"{key}={node[key]}" if node[key] else key for key in keys)
+    words = [expiry_tag(node), *(f"{key}={node[key]}" if node[key] else key for key in keys)]
+    return " ".join(filter(None, words))
 
 
 def table(columns: Columns, infos: list[Info]) -> str:

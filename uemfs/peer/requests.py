@@ -51,7 +51,8 @@ class Caller(NamedTuple):
         if not self.admin:
             raise OSError(
                 errno.EACCES,
-                f"only an admin may {verb}; do it as root on a registry's host,"
+                f"only an admin may {verb}; do it as root at a registry's socket, such as"
+                " --addr /run/uemfs/registry.socket (root at a node's commands that node alone),"
                 " or at a registry with an admin's certificate",
             )
 
