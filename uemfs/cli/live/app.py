@@ -100,12 +100,16 @@ class Top(App[None]):
                 if is_due := time.monotonic() >= self._next_look:
                     self._next_look = time.monotonic() + self._interval_s
                     for _ in survey.look():
-                        self.post_message(Looked(survey.examine(self._wanted, afresh=False)))
-                self.post_message(Looked(survey.examine(self._wanted, afresh=is_due)))
+                        self._examine(afresh=False)
+                self._examine(afresh=is_due)
             except OSError as error:
                 self.post_message(Looked(survey.picture, error.strerror or str(error)))
             if self._wake.wait(max(0.0, self._next_look - time.monotonic())):
                 time.sleep(SETTLE_S)
+
+    def _examine(self, afresh: bool) -> None:
+        picture, missing = self._survey.examine(self._wanted, afresh), self._survey.missing
+        self.post_message(Looked(picture, str(missing.strerror) if missing else ""))
 
     def on_looked(self, looked: Looked) -> None:
         self._last, picture = looked, looked.picture

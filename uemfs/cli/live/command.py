@@ -39,7 +39,9 @@ def top(arguments: list[str]) -> int:
             all(map(os.isatty, (STDIN, STDOUT, STDERR))) and os.environ.get("TERM") != "dumb"
         )
         if "once" in options or not is_terminal:
-            show(_once(Survey(cluster, terms)))
+            show(_once(survey := Survey(cluster, terms)))
+            if survey.missing:
+                raise survey.missing
             return 0
         from uemfs.cli.live.app import Top  # slow to import
 
