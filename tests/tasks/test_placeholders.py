@@ -126,6 +126,7 @@ ARITHMETIC = {
     "read -r a[{}] <<< x; echo ${!a[@]}": "2",
     "x=abcde; echo ${x:{}} ${x:1:{}}": "cde bc",
     'set -- a b c; echo "${@:{}}"': "b c",
+    "time -p [[ {} -eq 2 ]] && echo yes": "yes",
     "[[ {} -eq 2 && 3 -gt '{}' ]] && echo yes": "yes",
     "declare -i n={}+1; echo $n": "3",
     "f() { local -i n; n={}+1; echo $n; }; f": "3",
@@ -166,6 +167,9 @@ def test_integers_are_decimal(text, sums, tmp_path):
         "n={}; echo ${!n}",
         'n={}; a=(1); unset "$n"',
         "next {}",
+        "f() { n={}; }; declare -i n; f",
+        "m=n; n={}; echo $((m))",
+        ["env", "n={}", "bash", "-c", "echo $((n))"],
         "echo >&{}",
         "a=(1); unset x{}",
         "[[ -v {} ]] || :",
@@ -188,7 +192,7 @@ def test_an_input_is_not_run_by_way_of_a_variable_or_a_name(command, tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        "i=1; echo {} $((i++)) >/dev/null; echo {}",
+        "i=1; i=$((i + 1)); echo {} $((i++)) >/dev/null; echo {}",
         'declare -A m; m[{}]={}; echo "${m[{}]}"',
         "[ {} -eq 1 ] 2>/dev/null || echo {}",
         'x=1{}2; x=${x#1}; [[ $x == {}2 && ${x%{}2} == "" ]] && echo "${x/2/}"',

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from uemfs.cli.mapping.inputs import COLUMN_END, column_splitter, inputs_in
+from uemfs.cli.mapping.inputs import COLUMN_END, column_splitter
 from uemfs.cli.mapping.placeholders import SYMBOL, Placeholders
 from uemfs.cli.mapping.script.bindings import Bindings, quoted
 from uemfs.cli.mapping.script.commands import ASSIGNMENT, Word, bind_operands, shell_operands
@@ -16,8 +16,6 @@ from uemfs.model import tasklist
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.node.shepherd.engine.words import SHELL_WORDS
-
-__all__ = ["Task", "Template", "inputs_in"]
 
 _SHELL_SYNTAX = re.compile(rb"[\s|&;<>$`]|^\(")
 _MAY_BE_MISREAD = re.compile(rb"[\n\r#]|[\\|&]\s*\Z")
@@ -63,10 +61,7 @@ class Template:
         self._needs_shell = is_script or counts or self._is_the_shells(command[0], environment)
         self._source = words[0] if is_script else _as_script(words)
         self._script_at = shell_operands([Word(it, it) for it in words])[0]
-        self._script(batch)
-
-    def lines(self, inputs: list[bytes], last: bool = False) -> list[bytes]:
-        return [task.line for task in self.tasks(inputs, last)]
+        self._script(min(batch, 2))  # so that a misplaced placeholder is refused at once
 
     def tasks(self, inputs: list[bytes], last: bool = False) -> list[Task]:
         """The tasks that these inputs complete."""
@@ -134,11 +129,10 @@ class Template:
                 rewrite(body, bindings)  # for what it does with its arguments
             if self._needs_shell:
                 script = _one_line(rewrite(self._source, bindings).encode("latin-1"))
-            elif self._script_at is not None:
-                script = rewrite(self._words[self._script_at], bindings).encode("latin-1")
             else:
                 bind_operands(bindings, [Word(it, it) for it in self._words])
-                script = b""
+                inner = "" if self._script_at is None else self._words[self._script_at]
+                script = rewrite(inner, bindings).encode("latin-1")
             self._scripts[count] = bindings, script
         return self._scripts[count]
 

@@ -19,7 +19,7 @@ _RUN_NOTHING = frozenset(
 _DECLARATIONS = frozenset(["declare", "export", "local", "readonly", "typeset"])
 _COMPARISONS = frozenset(["-eq", "-ne", "-lt", "-le", "-gt", "-ge"])
 _ELEMENT = re.compile(r"([A-Za-z_]\w*)\[.*\]", re.ASCII | re.DOTALL)
-_NOT_CONSTANT = re.compile(r"\$(?!\(\()|`")
+_SETS_NUMBER = re.compile(r"""\w+\+?=(["']?)(?:-?\d*|\$\(\([^()]*\)\))\1""")
 # Builtins whose operands are names, each with the letters of its options that take other text.
 _NAME_TAKERS = {"read": "dinNptu", "mapfile": "dnOsuc", "readarray": "dnOsuc", "unset": ""}
 _NAME_OPTIONS = {"printf": "-v", "wait": "-p", "test": "-v", "[": "-v", "[[": "-v"}
@@ -56,7 +56,7 @@ def assign(bindings: Bindings, word: Word) -> None:
     assert assignment
     if assignment[1] in bindings.integer_names:
         word.text = bindings.integer(word.text)
-    elif _NOT_CONSTANT.search(word.text):
+    elif not _SETS_NUMBER.fullmatch(word.text):
         bindings.unknown_names.add(assignment[1])
     word.text = bindings.joined(word.text)
 
@@ -77,6 +77,9 @@ def bind_operands(bindings: Bindings, words: Sequence[Word]) -> None:
             _name_variable(bindings, word, is_set=True)
     elif name == "compgen":
         bindings.guard(" ".join(it.text for it in operands), EXPANDED_AGAIN)
+    else:  # as for `env`
+        assignments = filter(None, (ASSIGNMENT.match(word.value) for word in operands))
+        bindings.unknown_names.update(it[1] for it in assignments)
     for word, following in pairwise(operands):
         if word.value == _NAME_OPTIONS.get(name):
             _name_variable(bindings, following, is_set=name == "printf")
@@ -95,6 +98,7 @@ def _declare(bindings: Bindings, words: Sequence[Word]) -> None:
         name = assignment[1] if assignment else word.value
         if "i" in letters:
             bindings.integer_names.add(name)
+            bindings.note_evaluated(name)  # a function above may assign to it
         if "A" in letters:
             bindings.associative_names.add(name)
         if "a" in letters.lower():

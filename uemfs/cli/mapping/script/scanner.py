@@ -22,24 +22,7 @@ _BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _OPERATOR = re.compile(r";;&?|;&|&&|\|[|&]?|[;&()\n]")
 _REDIRECTION = re.compile(r"(?:\d*|\{\w+\})(<<<|<<-?|[<>]&|<>|>>|>\||[<>](?!\())|(&>>?)")
 _WORD_END = " \t\n;&|()<>"
-_RESERVED = frozenset(
-    [
-        "!",
-        "{",
-        "}",
-        "if",
-        "then",
-        "elif",
-        "else",
-        "fi",
-        "while",
-        "until",
-        "do",
-        "done",
-        "time",
-        "coproc",
-    ]
-)
+_RESERVED = re.compile(r"[!{}]|if|then|elif|else|fi|while|until|do|done|time|-p|coproc")
 _PREFIXES = frozenset(["builtin", "command", "-p", "--"])
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _ARRAY = re.compile(r"([A-Za-z_]\w*)\+?=", re.ASCII)
@@ -122,7 +105,7 @@ class _Scanner:
         words = command.words
         if word.text == "esac" and not words and opened[-1:] in (["case"], ["pattern"]):
             opened.pop()
-        elif opened[-1:] == ["pattern"] or (not words and word.text in _RESERVED):
+        elif opened[-1:] == ["pattern"] or (not words and _RESERVED.fullmatch(word.text)):
             pass
         elif not words and ASSIGNMENT.match(word.text) and ASSIGNMENT.match(word.value):
             assign(self._bindings, word)
@@ -259,9 +242,9 @@ class _Scanner:
             return Word(f"'{text}{self._next()}", value)
         if self._skip("$'"):
             return self._ansi_quoted()
-        if self._skip('"', '$"'):
+        if opener := self._skip('"', '$"'):
             inner = self._quoted('"')
-            return Word(f'"{inner.text}{self._next()}', inner.value)
+            return Word(opener + inner.text + self._next(), inner.value)
         if self._skip("\\"):
             letter = self._bindings.placeholders.spelled(self._next())
             return Word(f"\\{letter}", letter.strip("\n"))
@@ -407,10 +390,10 @@ class _Scanner:
     def _sees(self, *texts: str) -> bool:
         return self._text.startswith(texts, self._at)
 
-    def _skip(self, *texts: str) -> bool:
+    def _skip(self, *texts: str) -> str:
         seen = next((text for text in texts if self._sees(text)), "")
         self._at += len(seen)
-        return bool(seen)
+        return seen
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         found = pattern.match(self._text, self._at)

@@ -71,7 +71,8 @@ def bashism(script: bytes, functions: frozenset[bytes] = frozenset()) -> bytes:
     """Something in the script that only bash understands, if there is any."""
     bare, expanded = _outside_quotes(script)
     if b"eval" in bare.split():
-        bare = expanded = script.replace(b"'", b" ")
+        evaluated = script.partition(b"eval")[2].replace(b'"${IFS#??}"', b"\n").replace(b"'", b"")
+        bare, expanded = b"%s\n%s" % (bare, evaluated), b"%s\n%s" % (expanded, evaluated)
     found = [mark for mark in _BASH_MARKS if mark in bare]
     found += [b"(("] * (b"((" in bare.replace(b"$((", b"").replace(b"(((", b""))
     variables = expanded.replace(b"${", b"$")

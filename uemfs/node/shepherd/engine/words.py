@@ -1,7 +1,5 @@
 """Telling the lines that need a shell from those that mean the same without one."""
 
-SHELL = [b"/bin/sh", b"-c"]
-
 _NUMBER = b"UEM_TASK="
 _BLANKS = b" \t"
 _ORDINARY = bytes(
