@@ -14,7 +14,7 @@ from uemfs.peer.concurrency import Tasks, quietly
 from uemfs.peer.identity import EVERYONE, Identity, user_name
 from uemfs.peer.lookups import Lookups
 from uemfs.peer.requests import NOBODY, Caller
-from uemfs.peer.tls import Credentials
+from uemfs.peer.tls import Credentials, Expired
 from uemfs.tree.errors import KEPT_ERRORS
 from uemfs.tree.root import Tree
 from uemfs.tree.visit import Host, Visit
@@ -69,7 +69,8 @@ class Connection:
                 f"{gate.me.name} serves only {served}; `uem up` starts your own cluster",
             )
         ids = _NOBODY_IDS if request.native else await gate.ids.find(user)  # ours never look
-        return Tree(Visit(gate.host, caller, identity if self._tls else None), ids)
+        visit = Visit(gate.host, caller, identity if self._tls else None, self._has_expired)
+        return Tree(visit, ids)
 
     def malformed(self, error: OSError) -> None:
         if not self._complaints:
@@ -84,12 +85,18 @@ class Connection:
 
     def has_lapsed(self) -> bool:
         """Whether its certificate has expired or been revoked since it connected."""
+        return self._fault() is not None
+
+    def _has_expired(self) -> bool:
+        return isinstance(self._fault(), Expired)
+
+    def _fault(self) -> OSError | None:
         try:
             if self._tls and self._gate.credentials:
                 self._gate.credentials.identify(self._tls)  # type: ignore[arg-type]
-        except OSError:
-            return True
-        return False
+        except OSError as error:
+            return error
+        return None
 
     async def _identity(self) -> Identity:
         if isinstance(uid := self._peer, Identity):
