@@ -48,6 +48,7 @@ class Session:
         self._tried_at = 0.0  # when the last attempt to reconnect that failed began
         self._hurry = threading.Event()
         self._refusal: OSError | None = None
+        self.on_refusal: Callable[[OSError], None] = lambda error: None  # once for each cause
         self._on_return: set[Callable[[], None]] = set()
         self._link: tuple[Connection, Root] | None = None
         self._is_inherited = False
@@ -177,6 +178,8 @@ class Session:
                 self._install(*connect(self.address, self.user))
                 break
             except OSError as error:
+                if error.errno == errno.EACCES and str(error) != str(self._refusal):
+                    self.on_refusal(error)
                 with self._changed:
                     self._refusal = error if error.errno == errno.EACCES else None
                     self._tried_at = began

@@ -4,8 +4,10 @@ import errno
 import os
 import pwd
 import stat
+import sys
 import threading
 import time
+from contextlib import suppress
 
 from uemfs.client.session import Session
 from uemfs.model.names import is_job_id
@@ -21,6 +23,7 @@ class User:
 
     def __init__(self, address: str, name: str) -> None:
         self.session = Session(address, name, PATIENCE_S)
+        self.session.on_refusal = _log  # its callers see only an errno, and cannot read `errors`
         self._modes: dict[str, int] = {}
         self._unanswered: dict[tuple[int, str], float] = {}
 
@@ -79,6 +82,11 @@ class Users:
             if isinstance(error, ConnectionError | FileNotFoundError):
                 raise OSError(errno.EHOSTDOWN, error.strerror) from None
             raise
+
+
+def _log(refusal: OSError) -> None:
+    with suppress(OSError):
+        print(f"uem mount: {refusal.strerror}", file=sys.stderr, flush=True)
 
 
 def _name(uid: int) -> str:
