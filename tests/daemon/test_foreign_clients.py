@@ -25,12 +25,21 @@ echo two > $id/stdin
 wait
 sort /tmp/seen; cat $id/wait; grep ^state= $id/info
 
+for name in stdout wait events info; do
+    tar -cf /tmp/copy.tar $id/$name; tar -xOf /tmp/copy.tar | cmp - $id/$name
+done
+
 exec 3<>clone
 held=$(cat <&3)
+echo signal TERM 2>&1 >&3 | grep -o 'No such .*'
 echo exce true 2> /dev/null >&3 || tail -n 1 /mnt/errors | grep -o exce
 exec 3>&-
 test ! -d /mnt/proc/$held
 ls /mnt/cloud/os=plan9 2>&1 || true
+"""
+KERNEL_WALK = """
+/host/grep -rs anything /mnt/cloud /mnt/proc/$id || true
+test $(cat clone) = ${held%.*}.$((${held##*.} + 1))
 """
 
 
@@ -65,6 +74,7 @@ def test_diod_lists_and_reads(cluster, server):
     jobs = set(cluster.ls("proc"))
     assert diod("diodls", "nodes").split() == ["a", "b", "c", "d"]
     assert "clone" in diod("diodls", "-l", "cloud/os=mos").split()
+    assert str(len(cluster.read("status", via=server))) in diod("diodls", "-l", "status").split()
     assert "lwkcpus=8" in diod("diodcat", "nodes/c/info").split()
     numbers = diod("diodcat", f"proc/{job}/stdout", f"proc/{job}/wait").split()
     assert numbers == [*map(str, range(1, 50001)), "0"]
@@ -74,10 +84,13 @@ def test_diod_lists_and_reads(cluster, server):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("version", ["9p2000.L", "9p2000"])
 def test_the_linux_kernel_runs_a_job(cluster, version):
-    done = run_on_kernel_mount(KERNEL_SESSION, cluster.socket(), version, "aname=v9fs", ["cat"])
+    script = KERNEL_SESSION + KERNEL_WALK * (version == "9p2000.L")
+    done = run_on_kernel_mount(script, cluster.socket(), version, "aname=v9fs", ["cat", "grep"])
+    assert done.returncode == 0, done.stdout
     assert done.stdout.splitlines() == [
         "a b c d",
         *("0 on a", "1 on b", "one", "one", "two", "two", "3", "state=failed"),
+        "No such process" if version == "9p2000.L" else "No such device or address",
         "exce",
         "ls: /mnt/cloud/os=plan9: No such file or directory",
     ]

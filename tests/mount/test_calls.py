@@ -12,6 +12,7 @@ from tests.mount.mounting import TIMEOUT_S, UEM, Mount, mounts_on, output, statu
 from tests.support.needs import need
 from tests.support.ninep_tree import BULK, Directory, Memory, Served
 from tests.support.waiting import eventually
+from uemfs.ninep.incomplete import Incomplete
 
 BLOCKED = {
     "open": "exec cat file",
@@ -73,6 +74,15 @@ def test_names_are_never_cached(tree, mount):
         directory.children["new"] = Memory()
         assert (mount / "a/new").exists()
         del directory.children["new"]
+
+
+def test_a_listing_that_lacks_entries_gives_the_rest_and_fails(tree, mount):
+    async def entries():
+        raise Incomplete(errno.EHOSTDOWN, "one is away", await tree.root.children["many"].entries())
+
+    tree.root.children["a"].entries = entries
+    complaint, *names = output(mount.spawn("ls a"), 2).splitlines()
+    assert (len(names), complaint.rpartition(": ")[2]) == (10_000, "Host is down")
 
 
 def test_the_tree_cannot_be_reshaped_even_where_a_call_is_blocked(tree, mount):
