@@ -48,6 +48,7 @@ from uemfs.tree.errors import Errors
 from uemfs.tree.views import Elsewhere
 from uemfs.tree.visit import Host
 
+NEW_CERTIFICATE_S = 10.0
 GC_THRESHOLD = 20_000  # requests make many short-lived objects, and few cycles
 
 log = logging.getLogger(__name__)
@@ -238,9 +239,12 @@ class Daemon:
             registry.news.record,
             lambda: registry.hierarchy.is_cut_off,
             bool(config.providers),
+            _has_new_certificate(config),
         )
         home = Home(house, self._profile)
         JobService(home)
+        registry.index.on_record.append(home.reconciler.notice)
+        registry.hierarchy.on_lineage.append(home.reconciler.look_again)
         registry.on_forget.append(lambda note: home.forget_node(note.name, note.why))
         return home
 
@@ -299,6 +303,11 @@ def _served_users(config: Config, credentials: Credentials | None) -> tuple[str,
     if os.geteuid() != 0:
         return (own,)
     return tuple(dict.fromkeys((*(credentials.identity.users if credentials else [EVERYONE]), own)))
+
+
+def _has_new_certificate(config: Config) -> bool:
+    path = config.certificate
+    return path is not None and abs(time.time() - path.stat().st_mtime) < NEW_CERTIFICATE_S
 
 
 def _subnet(addresses: tuple[str, ...]) -> str:

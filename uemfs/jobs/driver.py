@@ -11,9 +11,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from uemfs.jobs.absence import Absences
+from uemfs.jobs.adoption import adopt
+from uemfs.jobs.catching_up import catch_up
 from uemfs.jobs.job import Job
 from uemfs.jobs.placing import place
+from uemfs.jobs.reconciling import Reconciler
 from uemfs.jobs.tasks.listing import TaskList
+from uemfs.jobs.tasks.patience import Patience
 from uemfs.model import events
 from uemfs.model.job import Run
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
@@ -35,11 +39,19 @@ log = logging.getLogger(__name__)
 
 class Driver:
     def __init__(
-        self, job: Job, on_start: Callable[[], None], tasks: TaskList, absences: Absences
+        self,
+        job: Job,
+        on_start: Callable[[], None],
+        tasks: TaskList,
+        absences: Absences,
+        reconciler: Reconciler,
     ) -> None:
         self._job, self._state, self._mesh = job, job.state, job.house.mesh
         self._times = job.house.times
         self._on_start, self._tasks, self._absences = on_start, tasks, absences
+        self._reconciler = reconciler
+        self._was_list = job.state.is_list  # when it was stored, if it has been recovered
+        self._begun: Run | None = None  # the last in which tasks were dealt
         self._due: dict[str, float] = {}  # when each silent node was found able to report
 
     async def run(self) -> None:
@@ -48,7 +60,7 @@ class Driver:
                 self._tasks.recover()
                 await self._attempt()
                 await self._tasks.end_run()
-                self._conclude()
+                await self._conclude()
             except OSError as error:  # the store takes no more; all else is dealt with below
                 log.warning("%s cannot go on yet: %s", self._job.id, error.strerror)
                 await asyncio.sleep(DISK_RETRY_S)
@@ -59,15 +71,19 @@ class Driver:
         job.is_start_dated = False
         job.heard = dict.fromkeys(state.run.placed.nodes if state.run else (), uptime.now())
         await self._await_command()
-        if not state.run and not state.doom:
-            await self._place()
+        while not state.run and not state.doom:
+            await self._reconciler.await_nodes(job, lambda: job.unrecorded)
+            if job.unrecorded and not state.doom:
+                adopt(job)
+                job.heard = dict.fromkeys(state.run.placed.nodes if state.run else (), uptime.now())
+            elif not state.doom:
+                await self._place()
         if run := state.run:
             if not state.doom and not state.started:
                 job.record(events.Started())
             if state.started:
                 self._on_start()
-                self._tasks.begin_run()
-                await self._supervise(run)
+                await (self._supervise_list if state.is_list else self._supervise)(run)
             else:
                 await self._mesh.scatter(run.placed.nodes, Kill(run.placed.ticket), job.owner)
 
@@ -79,6 +95,7 @@ class Driver:
                 raise
             self._job.doom("failed", f"it cannot be placed: {error.strerror}", final=True)
         if run := self._state.run:
+            self._reconciler.dismiss(self._job)
             await self._job.house.store.safeguard.secure(self._job.number)
             self._job.heard = dict.fromkeys(run.placed.nodes, uptime.now())
             # How many `cpus=all` is was unknown when the settings were made.
@@ -110,6 +127,23 @@ class Driver:
             else:
                 await job.next_changes(min(time_left_s, idle_left_s, self._patience_left_s()))
         return None
+
+    async def _supervise_list(self, run: Run) -> None:
+        job, reconciler = self._job, self._reconciler
+        if self._was_list and reconciler.doubts(job):
+            await reconciler.await_nodes(job, lambda: reconciler.is_outdated)
+            if reconciler.is_outdated and not run.is_outdated and self._begun is not run:
+                job.record(events.Outdated())
+        if not run.is_outdated:
+            self._begun = run
+            self._tasks.begin_run()
+            return await self._supervise(run)
+        booking = job.tasks.start(Patience(job).repeat(lambda: catch_up(job, run, self._tasks)))
+        try:
+            await self._supervise(run)
+            await booking
+        finally:
+            booking.cancel()
 
     async def _supervise(self, run: Run) -> None:
         job, state = self._job, self._state
@@ -197,9 +231,13 @@ class Driver:
                 return self._job.doom(outcome.state, state.blame(rank))
         return None
 
-    def _conclude(self) -> None:
-        job, outcome = self._job, self._state.verdict()
-        if self._state.may_retry(outcome):
+    async def _conclude(self) -> None:
+        job, state = self._job, self._state
+        if self._reconciler.is_outdated and state.may_run_again and state.verdict().exit:
+            await self._reconciler.await_nodes(job, lambda: job.unrecorded)
+        outcome, is_final = state.verdict(), state.doom and state.doom.final
+        has_run_again = any(it.is_kept for _, it in job.unrecorded.values()) and not is_final
+        if state.may_retry(outcome) or has_run_again:
             log.info("%s will run again: %s", job.id, outcome.reason)
             job.record(events.Retried(outcome.reason))
         else:

@@ -10,17 +10,24 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from uemfs.jobs.absence import Absences
+from uemfs.jobs.adoption import is_unrecorded
 from uemfs.jobs.driver import Driver
 from uemfs.jobs.inputs import Inputs
 from uemfs.jobs.job import Household, Job
+from uemfs.jobs.last_numbers import LastNumbers
 from uemfs.jobs.loans import Desk
 from uemfs.jobs.merger import Merger
 from uemfs.jobs.placing import place
+from uemfs.jobs.reconciling import Reconciler
 from uemfs.jobs.tasks.listing import TaskList
+from uemfs.jobs.unknown import UnknownRuns
 from uemfs.model import events
 from uemfs.model.names import home_of, number_of
+from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.messages.node import Discard, Stream
+from uemfs.peer.messages.recovery import StartStatus
+from uemfs.peer.pacing import in_slices
 from uemfs.peer.profile import Profile
 
 MAX_JOBS_PER_USER = 100_000  # that have not ended
@@ -29,6 +36,7 @@ RECENT_JOBS = 256  # ended ones that are kept in memory for their readers
 RELEASE_WAIT_S = 1.0
 COLLECT_INTERVAL_S = 60.0
 COLLECT_BATCH = 100
+RECOVERY_RETRY_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +48,7 @@ class Resident:
         self.job = job
         self.inputs = Inputs(job, is_new)
         self.task_list = TaskList(job)
+        self.driving: asyncio.Task[None] | None = None
         self._mergers: dict[Stream, Merger] = {}
 
     def merger(self, stream: Stream) -> Merger:
@@ -53,6 +62,9 @@ class Home:
         self.house = house
         self.active: dict[int, Resident] = {}
         self.desk = Desk(house.mesh)
+        self.unknown = UnknownRuns(house)
+        self.reconciler = Reconciler(house, self._hear_of_start)
+        LastNumbers(house.mesh, house.store.database)
         self._profile = profile
         self._absences = Absences(house.mesh, house.is_cut_off, house.times.lost_after_s)
         self._recent: OrderedDict[int, Resident] = OrderedDict()
@@ -63,26 +75,10 @@ class Home:
         self._is_stopping = False
 
     def recover(self) -> None:
-        store = self.house.store
-        for number in store.unfinished():
-            resident = self._load(number)
-            if resident is None:
-                store.release(number)
-                continue
-            state = resident.job.state
-            is_unacknowledged = state.birth.mode != "queue" and not state.runs
-            if is_unacknowledged or (state.outcome and state.released):
-                self._erase(resident)
-                continue
-            if number in store.safeguard.in_doubt and state.has_command and not state.run:
-                resident.job.doom("lost", "its home lost power as it may have been starting")
-            if not state.outcome:
-                self._admit(resident)
-                self._tasks.start(self._drive(resident))
-            if state.held:
-                self._tasks.start(self._await_holder(resident))
-        store.safeguard.withdraw()
-        self._profile.show_has_jobs(not store.is_empty())
+        put_off = [it for it in self.house.store.unfinished() if not self._recover(it)]
+        self._show_has_jobs()
+        self._tasks.start(self._finish_recovery(put_off))
+        self._tasks.start(self.reconciler.run())
         self._tasks.start(self._collect())
 
     async def close(self) -> None:
@@ -103,6 +99,12 @@ class Home:
             and (or_released or not resident.job.state.released)
         ):
             return resident
+        if self.unknown.has(job_id):
+            raise OSError(
+                errno.ENOENT,
+                f"the home of {job_id} has lost its record, and all that is left is each member's"
+                f" output and status; see proc/{job_id}/0/",
+            )
         raise OSError(
             errno.ENOENT,
             f"there is no job {job_id}: it was released, by its owner or for its age or idleness,"
@@ -111,6 +113,7 @@ class Home:
 
     async def clone(self, birth: events.Submitted) -> Resident:
         """A new job. If this fails or is cancelled, nothing is left of it."""
+        await self.reconciler.await_numbers()
         self._check_limits(birth.user)
         resident = Resident(Job.create(self.house, birth), is_new=True)
         job = resident.job
@@ -127,7 +130,7 @@ class Home:
             self._erase(resident)
             raise
         job.holders += birth.held
-        self._tasks.start(self._drive(resident))
+        resident.driving = self._tasks.start(self._drive(resident))
         return resident
 
     def hold(self, resident: Resident) -> None:
@@ -150,10 +153,70 @@ class Home:
             await job.changes.until(lambda: job.is_erased, RELEASE_WAIT_S)
 
     def forget_node(self, name: str, why: str = "") -> None:
+        self.unknown.lose_node(name)
+        self.reconciler.look_again()
         for job in (resident.job for resident in self.active.values()):
             if name in job.heard:
                 job.heard[name], job.why_given_up = -math.inf, why
                 job.changes.notify()
+
+    def note_unknown(self, ticket: Ticket, node: str, user: str, has_ended: bool) -> bool:
+        """A node has a run of a job that is not stored. Whether it is to keep it."""
+        self._profile.show_has_jobs(True)
+        self.reconciler.notice_number(node, ticket.incarnation, number_of(ticket.job))
+        return self.unknown.note(ticket, node, user, has_ended)
+
+    def _recover(self, number: int) -> bool:
+        """False if it must be tried again, as on a full disk."""
+        store = self.house.store
+        try:
+            resident = self._known.get(number) or self._load(number)
+            if resident is None:
+                store.release(number)
+                return True
+            state = resident.job.state
+            if state.birth.mode != "queue" and not state.runs:
+                self._erase(resident, is_released=False)  # a copy's may have been placed since
+            elif state.outcome and state.released:
+                self._erase(resident)
+            elif number in store.safeguard.in_doubt and state.has_command and not state.run:
+                resident.job.doom("lost", "its home lost power as it may have been starting")
+        except OSError as error:
+            log.debug("job %d cannot be recovered yet: %s", number, error.strerror)
+            return False
+        if not resident.job.is_erased and not state.outcome:
+            self._admit(resident)
+            self.reconciler.doubt(resident.job)
+            resident.driving = self._tasks.start(self._drive(resident))
+        if not resident.job.is_erased and state.held:
+            self._tasks.start(self._await_holder(resident))
+        return True
+
+    async def _finish_recovery(self, numbers: list[int]) -> None:
+        if numbers:
+            log.warning("%d jobs cannot be taken up yet, and will be tried again", len(numbers))
+        while numbers:
+            await asyncio.sleep(RECOVERY_RETRY_S)
+            numbers = [it async for it in in_slices(numbers) if not self._recover(it)]
+        self.house.store.safeguard.withdraw()
+
+    def _hear_of_start(self, job: Job, node: str, status: StartStatus) -> None:
+        resident, ticket = self.active[job.number], status.start.ticket
+        if is_unrecorded(job, resident.task_list, node, status):
+            self.reconciler.find_outdated(f"{job.id} has run on {node}")
+        if not job.state.has_command:  # what it runs is not in the copy
+            self._erase(resident, is_released=False)
+            self._dismiss(resident)
+            if resident.driving:
+                resident.driving.cancel()
+            if status.is_kept:
+                self.note_unknown(ticket, node, job.state.user, status.is_settled)
+        elif not job.state.has_run(ticket) or (self.reconciler.is_outdated and not status.is_kept):
+            job.unrecorded[ticket] = node, status
+            job.interrupt()
+
+    def _show_has_jobs(self) -> None:
+        self._profile.show_has_jobs(not self.house.store.is_empty() or bool(self.unknown.running()))
 
     def _check_limits(self, user: str) -> None:
         if self.house.store.database.is_short_of_room():  # what is left is for the ends of jobs
@@ -196,12 +259,16 @@ class Home:
     def _dismiss(self, resident: Resident) -> None:
         job = resident.job
         del self.active[job.number]
+        self.reconciler.dismiss(job)
         self._counts[job.state.user] -= 1
         self._idle[job.state.user].discard(job)
 
     async def _drive(self, resident: Resident) -> None:
         on_start = resident.inputs.begin_run
-        await Driver(resident.job, on_start, resident.task_list, self._absences).run()
+        await Driver(
+            resident.job, on_start, resident.task_list, self._absences, self.reconciler
+        ).run()
+        resident.driving = None
         resident.task_list.close()
         self._dismiss(resident)
         resident.inputs.delete()
@@ -212,15 +279,24 @@ class Home:
 
     async def _await_holder(self, resident: Resident) -> None:
         job, grace_s = resident.job, self.house.times.hold_grace_s
-        if not await job.changes.until(lambda: job.holders or not job.state.held, grace_s):
+        if await job.changes.until(
+            lambda: job.holders or job.is_erased or not job.state.held, grace_s
+        ):
+            return
+        if self.reconciler.is_outdated and job.state.started and not job.state.is_list:
+            job.record(events.Detached())  # as it may have been since the copy
+        else:
             await self.release(resident, "its client did not come back after a restart")
 
-    def _erase(self, resident: Resident) -> None:
+    def _erase(self, resident: Resident, is_released: bool = True) -> None:
         """A node that misses the word hears it when it next reports."""
         job = resident.job
         if job.is_erased:
             return
-        self.house.store.release(job.number, job.state.state == "done")
+        if is_released:
+            self.house.store.release(job.number, job.state.state == "done")
+        else:
+            self.house.store.delete(job.number)
         job.is_erased = job.state.released = True
         self._known.pop(job.number, None)
         self._recent.pop(job.number, None)
@@ -228,7 +304,7 @@ class Home:
         resident.task_list.delete()
         job.tasks.cancel()
         job.changes.notify()
-        for placed in (run.placed for run in job.state.runs):
+        for placed in (run.placed for run in job.state.runs if is_released):
             self._tasks.start(
                 self.house.mesh.scatter(placed.nodes, Discard(placed.ticket), job.owner)
             )
@@ -244,6 +320,7 @@ class Home:
                         else:
                             store.release(number)
                     await asyncio.sleep(0.01)
-                self._profile.show_has_jobs(not store.is_empty())
+                await self.unknown.expire(time.time() - retention_s)
+                self._show_has_jobs()
                 store.database.restore_ballast()
             await asyncio.sleep(max(0.1, min(COLLECT_INTERVAL_S, retention_s / 2)))

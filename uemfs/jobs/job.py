@@ -21,6 +21,7 @@ from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.home import Status
+from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.requests import Caller
 
 PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
@@ -28,6 +29,7 @@ PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
 _PRIVATE = (
     *(events.Inherited, events.Configured, events.Exported, events.Spliced),
     *(events.Unenforced, events.Tallied, events.Fenced, events.Preceded, events.Delayed),
+    events.Outdated,
 )
 
 
@@ -53,6 +55,7 @@ class Household:
     archive: Callable[[dict[str, Any]], None]  # a line of the trace
     is_cut_off: Callable[[], bool] = bool  # from the registry that it had above it
     has_providers: bool = False
+    has_new_certificate: bool = False  # so no daemon has had its name for long
 
 
 class Job:
@@ -77,12 +80,14 @@ class Job:
         self.live = Live()
         self.is_erased = False
         self.is_recovered = False  # an earlier daemon took it in
+        self.unrecorded: dict[Ticket, tuple[str, StartStatus]] = {}  # runs, by one of their nodes
+        self.waits_for: Callable[[], str] = str  # if for its home to recover
         self.edits = 0  # of its settings and tags
         self._last_seq = 0
 
     @classmethod
     def create(cls, house: Household, birth: events.Submitted) -> "Job":
-        job = cls(house, f"{house.mesh.name}.{house.store.new_number()}", birth, time.time())
+        job = cls(house, f"{house.mesh.name}.{house.store.numbers.take()}", birth, time.time())
         summary = Summary(birth.user, birth.held)
         house.store.append(job.number, 0, job.state.submitted_at, birth, summary)
         house.announce(job.lines[0], None)
@@ -140,6 +145,12 @@ class Job:
         if self.stop_placing:
             self.stop_placing()
 
+    def interrupt(self) -> None:
+        """Have its driver think again before it is placed."""
+        if self.stop_placing:
+            self.stop_placing()
+        self.changes.notify()
+
     async def next_changes(self, timeout_s: float = math.inf) -> None:
         """For one who then looks at every member: in a large group, let changes pile up first."""
         await self.changes.next(timeout_s)
@@ -153,6 +164,8 @@ class Job:
         info |= {key: str(count) for key, count in counts.items()}
         if state.started and not state.outcome:
             info |= self.live.info(state, rank, counts)
+        if state.state == "queued" and (awaited := self.waits_for()):
+            info["reason"] = awaited
         statuses = () if state.outcome else self.statuses.values()
         blocked = (it for status in statuses for it in status.blocked.items())
         if streams := {stream for number, stream in blocked if rank in (None, number)}:

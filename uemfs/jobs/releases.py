@@ -7,13 +7,14 @@ from uemfs.store.database import Database, Statement
 
 
 class Releases:
-    def __init__(self, database: Database, highest: int) -> None:
-        """`highest` is the number of the newest job that is stored."""
+    def __init__(self, database: Database, newest_stored: int) -> None:
         self._database = database
         if not database.has_table("releases"):
             table = "CREATE TABLE releases (first INTEGER PRIMARY KEY, stop INTEGER, done INTEGER)"
-            database.write_all([(table, ()), database.saving("untracked_jobs", highest)])
-        self._untracked = database.setting("untracked_jobs", int, 0)  # from before the table
+            earlier = newest_stored, database.setting("next_job", int, 1) - 1
+            database.write_all([(table, ()), database.saving("before_releases", earlier)])
+        # Before the table was made, jobs were given numbers up to the first, or perhaps the second.
+        self._untracked, self._counted = database.setting("before_releases", tuple[int, int], (0, 0))
 
     def has(self, number: int) -> bool:
         """Of a job that is not stored."""
@@ -22,8 +23,8 @@ class Releases:
     def has_succeeded(self, number: int) -> bool:
         return bool(self._done(number))
 
-    def highest(self, below: int) -> int:
-        return max([self._untracked, *(stop - 1 for _, stop, _ in self._up_to(below - 1, 1))])
+    def highest(self, at_most: int) -> int:
+        return max([self._counted, *(stop - 1 for _, stop, _ in self._up_to(at_most, 1))])
 
     def adding(self, number: int, is_done: bool) -> list[Statement]:
         """To be written with the deletion of that job."""

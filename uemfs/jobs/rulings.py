@@ -14,6 +14,7 @@ PROMPT_S = 1.0  # what is reported sooner than this after it happened is not dat
 
 
 def rule(job: Job, node: str, status: Status) -> Ruling:
+    """For a run that the job has had, or is being given."""
     state, run, ticket = job.state, job.state.run, status.ticket
     if ticket == job.placing:
         return "wait"

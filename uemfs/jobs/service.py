@@ -6,23 +6,20 @@ from uemfs.jobs import loans, splicing, verbs
 from uemfs.jobs.fences import Fences
 from uemfs.jobs.finder import add_standing, find_jobs
 from uemfs.jobs.home import Home, Resident
-from uemfs.jobs.rulings import rule
+from uemfs.jobs.reports import ReportService
 from uemfs.jobs.tasks import reading
 from uemfs.model.describe import json_line
 from uemfs.model.job import JobState
-from uemfs.model.names import number_of
+from uemfs.model.names import is_job_id, number_of
 from uemfs.model.outcome import Outcome
-from uemfs.model.resources import Ticket
 from uemfs.model.splice import End
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages import home as messages
-from uemfs.peer.messages.home import Brief, Part, Pieces, Ruling, Rulings, Status
+from uemfs.peer.messages.home import Brief, Part, Pieces
 from uemfs.peer.messages.joints import Tap
 from uemfs.peer.messages.node import Chunk, Member
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, WriteTasks
 
-MAX_REPORT_INTERVAL_S = 10.0
-REPORTS_BEFORE_LOST = 5
 EVENTS_BYTES = 1 << 20  # in one answer
 
 
@@ -43,7 +40,7 @@ class JobService:
         mesh.serve(EndTasks, self._end_tasks)
         mesh.serve(ReadTasks, self._read_tasks)
         mesh.serve(messages.FindJobs, self._find)
-        mesh.serve(messages.Report, self._report)
+        ReportService(home)
         Fences(home)
 
     def _resident(self, part: Part) -> Resident:
@@ -55,6 +52,8 @@ class JobService:
         return resident
 
     async def _describe(self, request: messages.Describe, origin: Origin) -> Brief:
+        if self._is_unknown(request.part.job):
+            return await self._home.unknown.describe(request.part, request.until)
         resident, rank = self._resident(request.part), request.part.rank
         job, state = resident.job, resident.job.state
         if request.until != "now":
@@ -74,6 +73,8 @@ class JobService:
         return self._home.house.store.releases.has_succeeded(number_of(request.job))
 
     async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
+        if self._is_unknown(request.part.job):
+            return await self._home.unknown.info(request.part)
         resident, task = self._resident(request.part), request.part.task
         if task is not None:
             origin.caller.require_owner(resident.job.id, resident.job.state.user)
@@ -83,6 +84,9 @@ class JobService:
         return info
 
     async def _command(self, request: messages.CommandJob, origin: Origin) -> None:
+        if self._is_unknown(request.part.job):
+            await self._home.unknown.obey(request.part, request.command, origin.caller)
+            return
         resident, command, caller = self._resident(request.part), request.command, origin.caller
         job = resident.job
         command.check("job")
@@ -156,27 +160,13 @@ class JobService:
     async def _find(self, request: messages.FindJobs, origin: Origin) -> list[dict[str, str]]:
         return await find_jobs(self._home, request)
 
-    async def _report(self, report: messages.Report, origin: Origin) -> Rulings:
-        rulings = [self._rule(status, origin) for status in report.statuses]
-        lost_after_s = self._home.house.times.lost_after_s
-        again_in_s = min(MAX_REPORT_INTERVAL_S, lost_after_s / REPORTS_BEFORE_LOST)
-        unwanted = frozenset(it for it in report.kept if not self._is_ours(it))
-        return Rulings(rulings, again_in_s, unwanted)
-
-    def _rule(self, status: Status, origin: Origin) -> Ruling:
-        if not self._is_ours(status.ticket):
-            return "discard"
-        try:
-            job = self._home.find(status.ticket.job, or_released=True).job
-        except FileNotFoundError:
-            return "discard"
-        origin.caller.require_owner(job.id, job.state.user, or_admin=False)
-        return rule(job, origin.server, status)
-
-    def _is_ours(self, ticket: Ticket) -> bool:
-        house, number = self._home.house, number_of(ticket.job)
-        is_known = number in self._home.active or house.store.has(number)
-        return is_known and ticket.incarnation == house.incarnation
+    def _is_unknown(self, job: str) -> bool:
+        """Whether only nodes can answer for it."""
+        home = self._home
+        is_stored = is_job_id(job) and (
+            number_of(job) in home.active or home.house.store.has(number_of(job))
+        )
+        return not is_stored and home.unknown.has(job)
 
 
 def _outcome(state: JobState, rank: int | None) -> Outcome | None:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 
 import msgspec
 
+from uemfs.jobs.numbers import Numbers
 from uemfs.jobs.releases import Releases
 from uemfs.jobs.safeguard import Safeguard
 from uemfs.model.events import Event
+from uemfs.model.names import MAX_COUNTED
 from uemfs.peer.messages.home import Piece
 from uemfs.peer.messages.node import Stream
 from uemfs.store.database import Database, Statement, pack, unpack
 
-ID_BLOCK = 1000  # numbers reserved with one fsync, so that a power cut never reuses an id
 SCAN_BATCH = 1000
 
 _TABLES = (
@@ -44,22 +45,14 @@ class JobStore:
         self.database = database
         self.safeguard = Safeguard(database)
         database.write_all([(sql, ()) for sql in _TABLES])
-        ((highest,),) = database.read("SELECT coalesce(max(number), 0) FROM jobs")
+        sql = "SELECT coalesce(max(number), 0) FROM jobs WHERE number <= ?"
+        ((highest,),) = database.read(sql, MAX_COUNTED)
         self.releases = Releases(database, highest)
-        self._reserved = self._next = database.setting("next_job", int, 1)
-
-    def new_number(self) -> int:
-        if self._next >= self._reserved:
-            self.database.save("next_job", self._next + ID_BLOCK, durably=True)
-            self._reserved = self._next + ID_BLOCK
-        self._next += 1
-        return self._next - 1
+        self.numbers = Numbers(database, max(highest, self.releases.highest(MAX_COUNTED)))
 
     def close(self) -> None:
-        """Give back the unused numbers."""
         self.safeguard.withdraw()
-        self.database.save("next_job", self._next)
-        self._reserved = self._next
+        self.numbers.close()
 
     def append(
         self, number: int, seq: int, at: float, event: Event, summary: Summary | None

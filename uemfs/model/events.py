@@ -136,6 +136,10 @@ class Delayed(_Event, frozen=True):
     """Its node was away when it was started, so it began only at the time of this event."""
 
 
+class Outdated(_Event, frozen=True):
+    """The ledger of its tasks is older than this run, since its home was started from a copy."""
+
+
 class Exited(_Event, frozen=True):
     rank: int
     outcome: Outcome
@@ -200,6 +204,7 @@ Event = (
     | Placed
     | Started
     | Delayed
+    | Outdated
     | Exited
     | Unenforced
     | Stopped

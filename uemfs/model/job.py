@@ -8,6 +8,7 @@ from uemfs.model import events
 from uemfs.model.events import Event, Inherited, Placed, Settings, Submitted, Variables
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
 from uemfs.model.query import Query, parse
+from uemfs.model.resources import Ticket
 from uemfs.model.splice import Splice
 from uemfs.model.usage import together
 
@@ -24,6 +25,7 @@ class Run:
     placed_at: float
     started_at: float | None = None
     exited_at: float | None = None  # the latest of its members
+    is_outdated: bool = False
     procs: int = 1  # members on each node
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     fences: int = 0  # that its MPI ranks have passed
@@ -150,6 +152,9 @@ class JobState:
             return "stopped" if self.stopped else "running"
         return "queued" if self.queued and not self.run else "new"
 
+    def has_run(self, ticket: Ticket) -> bool:
+        return any(run.placed.ticket == ticket for run in self.runs)
+
     def input_has_ended(self, rank: int | None) -> bool:
         return None in self.ended_inputs or rank in self.ended_inputs
 
@@ -187,6 +192,8 @@ class JobState:
                 self.run = Run(event, at, procs=self.members_per_node)
             case events.Started() | events.Delayed() if self.run:
                 self.run.started_at = at
+            case events.Outdated() if self.run:
+                self.run.is_outdated = True
             case events.Exited(rank, outcome) if self.run:
                 self.run.outcomes[rank] = outcome
                 self.run.exited_at = max(self.run.exited_at or at, at)

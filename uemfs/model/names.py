@@ -2,6 +2,8 @@
 
 import re
 
+MAX_COUNTED = 10**12  # a job's number is higher only if it was taken from the clock
+
 _SERVER = r"[a-z0-9][a-z0-9_.-]{0,62}"
 _NAME = re.compile(_SERVER)
 _JOB_ID = re.compile(rf"{_SERVER}\.[0-9]{{1,18}}")

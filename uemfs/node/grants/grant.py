@@ -9,7 +9,9 @@ from uemfs.model.live import Reading
 from uemfs.model.names import home_of
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import NEVER, Amounts, Ticket, Want
+from uemfs.node.grants.starts import StartLog
 from uemfs.node.running.process import Process
+from uemfs.peer.messages.recovery import PastStart
 from uemfs.store.database import Database, pack, unpack
 
 
@@ -31,6 +33,10 @@ class Deed(msgspec.Struct, omit_defaults=True):
     lapsed: bool = False  # it was revoked because its lease ran out
     started_at: float | None = None  # Unix time
 
+    def start(self, nodes: tuple[str, ...] = (), is_list: bool = False) -> PastStart:
+        time_s = self.want.time_s if self.want.time_s < NEVER else None
+        return PastStart(self.ticket, self.want.user, self.amounts, nodes, time_s, is_list)
+
 
 @dataclass(eq=False)
 class Grant:
@@ -46,6 +52,7 @@ class Grant:
     closing: bool = False  # it has been told to go
     discarded: bool = False  # and its output with it
     freed: bool = False
+    is_unknown: bool = False  # to its home
 
     @property
     def ticket(self) -> Ticket:
@@ -99,10 +106,20 @@ class Deeds:
             "CREATE TABLE IF NOT EXISTS grants"
             " (ticket TEXT PRIMARY KEY, job TEXT, settled INTEGER, deed BLOB) WITHOUT ROWID"
         )
+        self.is_copy = database.is_copy
+        self.starts = StartLog(database)
+        if not self.starts.exists:
+            self.starts.create([deed.start() for deed in self._where("1") if deed.ranks])
 
-    def save(self, deed: Deed, settled: bool = False) -> None:
+    def save(self, deed: Deed, settled: bool = False, start: PastStart | None = None) -> None:
         sql = "INSERT OR REPLACE INTO grants VALUES (?, ?, ?, ?)"
-        self._database.write(sql, str(deed.ticket), deed.ticket.job, settled, pack(deed))
+        row = str(deed.ticket), deed.ticket.job, settled, pack(deed)
+        self._database.write_all([(sql, row), *(self.starts.adding(start) if start else ())])
+
+    def is_settled(self, ticket: Ticket) -> bool | None:
+        """None if there is no such deed."""
+        rows = self._database.read("SELECT settled FROM grants WHERE ticket = ?", str(ticket))
+        return bool(rows[0][0]) if rows else None
 
     def delete(self, ticket: Ticket) -> None:
         self._database.write("DELETE FROM grants WHERE ticket = ?", str(ticket))

@@ -1,6 +1,7 @@
 """`nodes/NAME/proc`: a job's members as their node knows them, even while its home is away."""
 
 import errno
+import time
 
 from uemfs.model import describe, live
 from uemfs.model.commands import signal_of
@@ -11,7 +12,11 @@ from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.guest import CommandGuest, DescribeGuest, GuestInfo, Guests
 from uemfs.peer.messages.home import Brief, Part
 from uemfs.peer.messages.node import Member
+from uemfs.peer.messages.recovery import ListStarts, PastStart, Starts, StartStatus
+from uemfs.peer.pacing import in_slices
 from uemfs.peer.requests import Caller
+
+STARTS_AT_ONCE = 200
 
 
 class GuestBook:
@@ -21,6 +26,25 @@ class GuestBook:
         mesh.serve(DescribeGuest, self._describe)
         mesh.serve(GuestInfo, self._info)
         mesh.serve(CommandGuest, self._command)
+        mesh.serve(ListStarts, self._list_starts)
+
+    async def _list_starts(self, request: ListStarts, origin: Origin) -> Starts:
+        log, statuses = self._members.deeds.starts, list[StartStatus]()
+        steps = (
+            (first, min(first + STARTS_AT_ONCE, stop))
+            for start, stop in request.numbers
+            for first in range(start, stop, STARTS_AT_ONCE)
+        )
+        async for step in in_slices(steps):
+            statuses += (self._status_of(*it) for it in log.among(origin.server, *step))
+        return Starts(statuses, log.highest(origin.server))
+
+    def _status_of(self, at: float, start: PastStart) -> StartStatus:
+        is_settled = self._members.deeds.is_settled(start.ticket)
+        grant = self._members.grants.get(start.ticket)
+        channels = (it.channel for it in grant.processes.values()) if grant else ()
+        fed = max((it.fed for it in channels if it), default=0)
+        return StartStatus(start, time.time() - at, is_settled is not None, bool(is_settled), fed)
 
     async def _list(self, request: Guests, origin: Origin) -> list[str]:
         return self._members.deeds.jobs()

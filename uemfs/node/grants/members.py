@@ -45,8 +45,9 @@ class Members:
     async def recover(self) -> None:
         grants = [Grant(deed) for deed in self.deeds.unsettled()]
         for grant in grants:
-            # A power cut may have erased the record of a start, so none may follow one.
-            is_in_doubt = not grant.started and grant.deed.era != self._runner.era
+            # A power cut may have erased the record of a start, and a copy may be older than one.
+            may_lack_start = grant.deed.era != self._runner.era or self.deeds.is_copy
+            is_in_doubt = not grant.started and may_lack_start
             grant.closing = is_in_doubt or bool(grant.deed.revoked)
         await asyncio.gather(*map(self._adopt, grants))
         for grant in grants:
@@ -179,7 +180,7 @@ class Members:
         deed.ends_at = deed.started_at + deed.want.time_s
         deed.malleable |= request.settings.malleable and self.ledger.may_lend(deed.want)
         try:
-            self.deeds.save(deed)
+            self.deeds.save(deed, start=deed.start(request.nodes, is_list=not request.argv))
         except OSError:
             deed.ranks = ()
             raise
@@ -222,7 +223,7 @@ class Members:
 
     async def _undo_interrupted_start(self, grant: Grant) -> None:
         """The last daemon died before any member began, so the home may ask again."""
-        keys = list(map(grant.key, grant.deed.ranks))
+        keys = [] if self.deeds.is_copy else list(map(grant.key, grant.deed.ranks))
         if keys and all(self._runner.never_began(key, grant.deed.era) for key in keys):
             with suppress(OSError):
                 for key in keys:

@@ -107,6 +107,11 @@ class Reports:
         were_freed = [grant.freed for grant in grants]
         answer = await consult(self._mesh, home, user, Report(list(map(self._status, grants))))
         for grant, was_freed, ruling in zip(grants, were_freed, answer.rulings, strict=False):
+            if grant.ticket in answer.unknown and not grant.is_unknown:
+                grant.is_unknown = True
+                log.warning(
+                    "%s has no record of %s, which is left to run and kept", home, grant.job
+                )
             if self._is_open(grant):
                 self._obey(grant, was_freed, ruling)
         return FIRST_REPORT_S if "wait" in answer.rulings else answer.again_in_s
@@ -128,6 +133,7 @@ class Reports:
             readings=grant.readings,
             evicted=deed.evicted,
             lapsed=deed.lapsed,
+            is_over=grant.freed,
             started_ago_s=now - deed.started_at if grant.started and deed.started_at else None,
             ended_ago_s={rank: now - grant.processes[rank].ended_at for rank in outcomes},
         )

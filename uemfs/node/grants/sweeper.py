@@ -10,8 +10,9 @@ from uemfs.node.grants.members import Members
 from uemfs.node.grants.reports import consult
 from uemfs.node.running.runner import Runner
 from uemfs.peer.concurrency import Changes
-from uemfs.peer.mesh import Mesh
+from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.home import Report
+from uemfs.peer.messages.recovery import ReportKept
 from uemfs.peer.requests import Caller
 
 PAUSE_S = (0.5, 3600.0)  # after a round in which a home was away, doubling; and after any other
@@ -25,6 +26,7 @@ class Sweeper:
         self._mesh, self._members, self._runner = mesh, members, runner
         self._is_due = False
         self._changes = Changes()
+        mesh.serve(ReportKept, self._report_kept)
 
     def hurry(self) -> None:
         self._is_due = True
@@ -39,6 +41,9 @@ class Sweeper:
             await asyncio.sleep(time.monotonic() - began)  # so it never takes over the daemon
             if await self._changes.until(lambda: self._is_due, pause_s) or pause_s == PAUSE_S[1]:
                 pause_s = PAUSE_S[0]
+
+    async def _report_kept(self, request: ReportKept, origin: Origin) -> None:
+        self.hurry()
 
     async def _sweep(self) -> bool:
         """Whether every home answered."""
@@ -59,7 +64,10 @@ class Sweeper:
 
     async def _discard_unwanted(self, home: str, user: str, deeds: list[Deed]) -> None:
         report = Report([], kept=[deed.ticket for deed in deeds])
-        for ticket in (await consult(self._mesh, home, user, report)).unwanted:
+        rulings = await consult(self._mesh, home, user, report)
+        if jobs := sorted({ticket.job for ticket in rulings.unknown}):
+            log.warning("%s has no record of %s, whose output is kept", home, ", ".join(jobs))
+        for ticket in rulings.unwanted:
             if grant := await self._members.find(ticket, Caller(user)):
                 self._members.discard(grant)
 

@@ -123,6 +123,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     readings: dict[int, Reading] = {}  # by rank
     evicted: bool = False  # it was taken back because the node must go
     lapsed: bool = False  # or because its lease ran out
+    is_over: bool = False  # `outcomes` has all its members
     started_ago_s: float | None = None
     ended_ago_s: dict[int, float] = {}  # by rank
 
@@ -135,6 +136,7 @@ class Rulings(msgspec.Struct):
     rulings: list[Ruling]
     again_in_s: float
     unwanted: frozenset[Ticket] = frozenset()  # of those that were `kept`
+    unknown: frozenset[Ticket] = frozenset()  # to be kept, though the home has no record of them
 
 
 class Report(Request[Rulings]):

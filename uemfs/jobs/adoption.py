@@ -1,0 +1,47 @@
+"""Taking up a run that nodes have started, and that the job's stored state is too old to have."""
+
+import logging
+import time
+
+from uemfs.jobs.job import Job
+from uemfs.jobs.tasks.listing import TaskList
+from uemfs.model import events
+from uemfs.peer.messages.recovery import StartStatus
+
+log = logging.getLogger(__name__)
+
+
+def is_unrecorded(job: Job, tasks: TaskList, node: str, status: StartStatus) -> bool:
+    """Whether the node knows more of the job than its home can have lost to a mere restart."""
+    state, ticket = job.state, status.start.ticket
+    run = next((it for it in state.runs if it.placed.ticket == ticket), None)
+    if run is None or not state.has_command:
+        return True
+    if run is not state.run or not state.is_list or not run.unfinished_on(node):
+        return False
+    engines = (
+        it for it in tasks.ledger.engines if (it.member.node, it.member.ticket) == (node, ticket)
+    )
+    dealt = sum(it.fed + len(it.unfed) for it in engines)
+    return status.is_settled or not status.is_kept or status.fed > dealt
+
+
+def adopt(job: Job) -> None:
+    """Record the next of its `unrecorded` runs, or end it if that cannot be taken up."""
+    # A list needs the results of every run, and a command only those of its last.
+    ticket = (min if job.state.is_list else max)(job.unrecorded, key=lambda it: it.serial)
+    node, status = job.unrecorded[ticket]
+    start, began = status.start, max(time.time() - status.ago_s, job.state.submitted_at)
+    nodes = start.nodes or (node,) * (job.state.query.num == 1)
+    ran = f"it ran on {node} after the copy from which its home was started"
+    if not all(it.is_kept for _, it in job.unrecorded.values()):
+        job.doom("lost", f"{ran}, and has since been released", final=True)
+    elif not nodes:
+        job.doom("lost", f"{ran}; see nodes/{node}/proc/{job.id}", final=True)
+    else:
+        log.warning("%s is not started again, since %s", job.id, ran)
+        job.record(events.Placed(ticket, nodes, start.amounts, time_s=start.time_s), began)
+        job.record(events.Started(), began)
+    job.unrecorded = {
+        other: it for other, it in job.unrecorded.items() if other.serial > ticket.serial
+    }

@@ -1,0 +1,109 @@
+"""A run of a task list whose ledger is older than what its engines have been dealt.
+
+Any task may be with any of them. So they get no more, and what they report is booked until they
+have ended. Only then is it known which tasks are left, for another run.
+"""
+
+import asyncio
+import errno
+from contextlib import suppress
+from itertools import groupby
+
+from uemfs.jobs.job import Job
+from uemfs.jobs.tasks.ledger import Ledger
+from uemfs.jobs.tasks.listing import TaskList
+from uemfs.jobs.tasks.reports import Ran, whole_reports
+from uemfs.model.job import Run
+from uemfs.peer.concurrency import RETRY_S
+from uemfs.peer.messages.node import Feed, Member, ReadOutput
+
+READ_BYTES = 32 << 10
+
+_CAUSE = "its home was started from an older copy of its state"
+
+
+async def catch_up(job: Job, run: Run, tasks: TaskList) -> None:
+    ledger = tasks.ledger
+    members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
+    numbers = [it for it in map(ledger.enrol, members) if not ledger.engines[it].closed]
+    for engine in ledger.engines:
+        ledger.progress.again |= engine.drawn
+        engine.drawn, engine.unfed = {}, b""
+    with ledger.store.transaction():
+        ledger.store.save(ledger.progress, ledger.engines)
+    hearings = [job.tasks.start(_hear_out(job, run, tasks, it)) for it in numbers]
+    try:
+        await asyncio.gather(*hearings)
+    finally:
+        for hearing in hearings:
+            hearing.cancel()
+    await job.changes.until(lambda: run.is_over)
+    was_killed = any(it.state in ("killed", "timeout") for it in run.outcomes.values())
+    if not ledger.progress.is_settled and not was_killed:
+        job.doom("lost", _CAUSE, preempted=True)
+
+
+async def _hear_out(job: Job, run: Run, tasks: TaskList, number: int) -> None:
+    mesh, member = job.house.mesh, tasks.ledger.engines[number].member
+    rest, has_input = b"", True
+    while True:
+        try:
+            if has_input:
+                with suppress(BrokenPipeError):  # it has ended
+                    fed = await mesh.call(member.node, Feed(member, 0, b"", False), job.owner)
+                    await mesh.call(member.node, Feed(member, fed, b"", True), job.owner)
+                has_input = False
+            offset = tasks.ledger.engines[number].heard + len(rest)
+            request = ReadOutput(member, "reports", offset, READ_BYTES, follow=True)
+            data = (await mesh.call(member.node, request, job.owner)).data
+        except OSError as error:
+            outcome = run.outcomes.get(member.rank)
+            if outcome and (outcome.state == "lost" or error.errno != errno.EHOSTDOWN):
+                is_heard_out = False
+                break
+            await job.changes.next(RETRY_S)
+            continue
+        if is_heard_out := not data:
+            break
+        rest = _book(tasks.ledger, number, rest + data, job.state.settings.retry)
+        tasks.changes.notify()
+    await job.changes.until(lambda: member.rank in run.outcomes)
+    if not is_heard_out or run.outcomes[member.rank].state in ("lost", "failed"):
+        job.doom("lost", f"{_CAUSE}, and which tasks have run on {member.node} is unknown", True)
+    tasks.ledger.retire(number, False, 0)
+
+
+def _book(ledger: Ledger, number: int, data: bytes, retries: int) -> bytes:
+    """Returns the unfinished line at the end. Successes, the usual case, are booked together."""
+    *lines, rest = data.split(b"\n")
+    for is_plain, group in groupby(lines, lambda line: _is_plain(ledger, line)):
+        for batch in [list(group)] if is_plain else ([line] for line in group):
+            reports, size = whole_reports(b"\n".join(batch) + b"\n")
+            runs = [it for it in reports if isinstance(it, Ran)]
+            if any(it.task >= ledger.progress.total for it in runs) and not ledger.progress.ended:
+                ledger.end_list(f"{_CAUSE}, which lacks the end of the list")
+            for ran in runs:
+                if not _draw(ledger, number, ran.task):  # its output is passed over
+                    ledger.engines[number].stdout_end += ran.stdout_size
+                    ledger.engines[number].stderr_end += ran.stderr_size
+            ledger.hear(number, reports, size, retries, any(it.interrupted for it in runs))
+    return rest
+
+
+def _is_plain(ledger: Ledger, line: bytes) -> bool:
+    (report,), progress = whole_reports(line + b"\n")[0], ledger.progress
+    if not isinstance(report, Ran) or report.status or report.interrupted:
+        return False
+    return report.task in progress.again or progress.fresh <= report.task < progress.total
+
+
+def _draw(ledger: Ledger, number: int, task: int) -> bool:
+    """Book a task to the engine that has run it. False if it has its result, or is not listed."""
+    progress = ledger.progress
+    if progress.fresh <= task < progress.total:
+        progress.again |= dict.fromkeys(range(progress.fresh, task + 1), 0)
+        progress.fresh = task + 1
+    if task not in progress.again:
+        return False
+    ledger.engines[number].drawn[task] = progress.again.pop(task)
+    return True

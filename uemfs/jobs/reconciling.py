@@ -1,0 +1,245 @@
+"""Learning from other servers what this home's state may lack.
+
+It may be empty, or a copy from which jobs have since been run. So a home asks after every start,
+and a job that it found stored gets no new run until the nodes have said whether it has had one.
+"""
+
+import asyncio
+import errno
+import logging
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from itertools import groupby
+
+from uemfs.jobs.job import Household, Job
+from uemfs.jobs.numbers import UNTOLD
+from uemfs.model.names import number_of
+from uemfs.model.record import Patch, Record
+from uemfs.peer import uptime
+from uemfs.peer.concurrency import Changes
+from uemfs.peer.messages.recovery import (
+    LastNumber,
+    ListStarts,
+    NoteNumber,
+    ReportKept,
+    Starts,
+    StartStatus,
+)
+from uemfs.peer.messages.registry import Fetch, Select
+from uemfs.peer.pacing import call_each, in_slices
+from uemfs.peer.requests import TOP
+
+REJOIN_S = 2.5  # a node that is up dials its parent more often than this
+PAUSE_S = (0.02, 5.0)  # between rounds while an answer is lacking: the first, and the longest
+NAMED_NODES = 5
+
+log = logging.getLogger(__name__)
+
+
+class Reconciler:
+    def __init__(self, house: Household, on_start: Callable[[Job, str, StartStatus], None]) -> None:
+        """`on_start` hears of each start that a node has made of a job in doubt."""
+        self._house, self._mesh, self._on_start = house, house.mesh, on_start
+        self._database, self._numbers = house.store.database, house.store.numbers
+        self.is_outdated = self._database.is_copy  # it stays true until this daemon stops
+        self._jobs: dict[int, Job] = {}  # those in doubt
+        self._heard: set[str] = set()  # the nodes that have listed their starts
+        self._unheard: list[str] | None = None  # None until it is known which there are
+        self._told: set[str] = set()  # the servers that have noted `_told_number`
+        self._told_number = 0
+        self._swept: set[str] = set()  # the nodes that have been asked for all that they keep
+        self._has_witness = False  # another server has said what it knows of our numbers
+        self._is_known = False  # and it did know some
+        self._rejoined_by = uptime.now() + REJOIN_S
+        self._may_place = False
+        self._is_due = False
+        self._changes = Changes()
+
+    def doubt(self, job: Job) -> None:
+        self._jobs[job.number] = job
+
+    def doubts(self, job: Job) -> bool:
+        return job.number in self._jobs
+
+    def dismiss(self, job: Job) -> None:
+        if self._jobs.pop(job.number, None) and not self._jobs:
+            self._wake()
+
+    def look_again(self) -> None:
+        """The way to the top has changed."""
+        self._told.discard(TOP)
+        self._wake()
+
+    def notice(self, record: Record, patch: Patch) -> None:
+        """A server that comes back may have lost what it had noted."""
+        if patch.whole and record.is_node:
+            self._told.discard(record.name)
+            self._wake()
+
+    def notice_report(self, node: str) -> None:
+        if self._jobs and node not in self._heard:
+            self._wake()
+
+    def notice_number(self, node: str, incarnation: str, number: int) -> None:
+        """That node knows of a job with this number."""
+        has_skipped = self._numbers.has_skipped
+        if incarnation != self._house.incarnation:
+            self._numbers.skip_past(number)
+        elif self._numbers.is_unheard_of(number):
+            self.find_outdated(f"{node} knows of the job {self._mesh.name}.{number}")
+            self._numbers.skip_past(number)
+        if self._numbers.has_skipped != has_skipped:
+            self._wake()
+
+    def find_outdated(self, evidence: str) -> None:
+        if not self.is_outdated:
+            log.warning("the stored state is out of date: %s", evidence)
+            self.is_outdated, self._may_place = True, False
+            self._database.set_copy(True)
+            self._numbers.skip_past(self._numbers.last)
+            call_each(Job.interrupt, self._jobs.values())
+            self._wake()
+
+    async def await_numbers(self) -> None:
+        """Before a job is given one."""
+        if not self._numbers.is_sure:
+            await self._changes.until(
+                lambda: self._numbers.is_sure, self._rejoined_by - uptime.now()
+            )
+            self._judge()
+        elif self._numbers.last - self._told_number > UNTOLD // 2:
+            self._wake()
+
+    async def await_nodes(self, job: Job, is_enough: Callable[[], object]) -> None:
+        """Until they have said what they know of that job, or no longer need to."""
+        if self._may_place or job.number not in self._jobs:
+            return
+        job.waits_for = self._awaited
+        try:
+            await job.changes.until(lambda: self._may_place or job.state.doom or is_enough())
+        finally:
+            job.waits_for = str
+
+    async def run(self) -> None:
+        if self.is_outdated:
+            log.warning("the stored state is a copy; nodes are asked what has happened since")
+        self._rejoined_by = uptime.now() + REJOIN_S
+        await asyncio.gather(self._keep_asking(), self._judge_in_time())
+
+    async def _judge_in_time(self) -> None:
+        while (left_s := self._rejoined_by - uptime.now()) > 0:
+            await asyncio.sleep(max(left_s, 0.001))
+        self._judge()
+
+    async def _keep_asking(self) -> None:
+        pause_s = PAUSE_S[0]
+        while True:
+            self._is_due, has_asked = False, False
+            with suppress(OSError):  # the top is away, or the disk is full
+                await self._ask()
+                has_asked = True
+            self._judge()
+            is_complete = has_asked and (self._may_place or not self._jobs)
+            await asyncio.sleep(PAUSE_S[0])
+            await self._changes.until(lambda: self._is_due, math.inf if is_complete else pause_s)
+            pause_s = min(1.5 * pause_s, PAUSE_S[1])
+
+    async def _ask(self) -> None:
+        mesh, numbers = self._mesh, self._numbers
+        is_top, is_cut_off = mesh.route(TOP, None) is None, self._house.is_cut_off()
+        has_lost = self.is_outdated or numbers.has_skipped
+        # Any other home leaves the nodes alone, or a cluster's start would take N * N messages.
+        nodes = await mesh.call(TOP, Select(())) if is_top or self._jobs or has_lost else []
+        await self._list_starts([it for it in nodes if it not in self._heard])
+        await self._tell_number([it for it in nodes if it != mesh.name] if is_top else [TOP])
+        if has_lost:
+            unswept = [it for it in nodes if it not in self._swept]
+            self._swept.update(_answered(await mesh.scatter(unswept, ReportKept())))
+        self._unheard = None if is_cut_off else [it for it in nodes if it not in self._heard]
+
+    async def _list_starts(self, nodes: list[str]) -> None:
+        request = ListStarts(_ranges(self._jobs))
+        answers = await self._mesh.scatter(nodes, request)
+        lists = {name: it for name, it in answers.items() if isinstance(it, Starts)}
+        claimants = [name for name, it in lists.items() if it.starts]
+        records = await self._mesh.call(TOP, Fetch(claimants)) if claimants else []
+        for node, answer in lists.items():
+            for incarnation, number in answer.highest.items():
+                self._is_known |= node != self._mesh.name
+                self.notice_number(node, incarnation, number)
+        for record in records:
+            async for status in in_slices(lists[record.name].starts):
+                job, start = self._jobs.get(number_of(status.start.ticket.job)), status.start
+                is_its = job and (job.id, job.state.user) == (start.ticket.job, start.user)
+                is_ours = start.ticket.incarnation == self._house.incarnation
+                if job and is_its and is_ours and record.serves(start.user):
+                    self._on_start(job, record.name, status)
+        self._heard.update(_answered(answers))
+
+    async def _tell_number(self, servers: list[str]) -> None:
+        numbers, own = self._numbers, self._house.incarnation
+        if numbers.last - self._told_number > UNTOLD // 2:
+            self._told, self._told_number = set(), numbers.last
+        # A count that is in doubt must not replace one that a server has from before.
+        last = LastNumber(own, numbers.last if numbers.is_sure else 0)
+        untold = [it for it in servers if it not in self._told]
+        answers = await self._mesh.scatter(untold, NoteNumber(last))
+        for server, earlier in answers.items():
+            if isinstance(earlier, LastNumber):
+                self._is_known |= earlier != LastNumber(own, 0)
+                if earlier.incarnation != own or earlier.number > numbers.last:
+                    self.notice_number(server, earlier.incarnation, earlier.number)
+        self._has_witness |= bool(told := _answered(answers))
+        if last.number == numbers.last:
+            self._told.update(told)
+
+    def _judge(self) -> None:
+        house, numbers = self._house, self._numbers
+        is_late = uptime.now() >= self._rejoined_by
+        # The first node to join may be as new as this home, and know no more.
+        needs_no_more = is_late or house.has_new_certificate
+        is_vouched = self._is_known or (
+            needs_no_more and (self._has_witness or house.has_providers)
+        )
+        if not numbers.is_sure and (is_vouched or not self._mesh.addresses):
+            with suppress(OSError):
+                numbers.trust()
+                self._wake()
+        has_all = self._unheard == []
+        may_place = (has_all and is_late) if self.is_outdated else (has_all or is_late)
+        if may_place and not self._may_place:
+            self._may_place = True
+            call_each(lambda job: job.changes.notify(), self._jobs.values())
+        if (self._may_place or not self._jobs) and self._database.is_copy and numbers.is_sure:
+            log.info("no job of the copy is in doubt any longer")
+            self._database.set_copy(False)
+
+    def _awaited(self) -> str:
+        if not self.is_outdated or not self._unheard:
+            return "waiting for the nodes to rejoin its home"
+        names = ", ".join(self._unheard[:NAMED_NODES]) + ", ..." * (
+            len(self._unheard) > NAMED_NODES
+        )
+        return (
+            f"its home was started from a copy, and it may since have run on {names};"
+            " start those nodes, or have an admin `forget` them"
+        )
+
+    def _wake(self) -> None:
+        self._is_due = True
+        self._changes.notify()
+
+
+def _answered(answers: Mapping[str, object]) -> list[str]:
+    """A daemon that is too old to know the request has said all that it can."""
+    return [
+        name
+        for name, answer in answers.items()
+        if not isinstance(answer, OSError) or answer.errno == errno.EOPNOTSUPP
+    ]
+
+
+def _ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    runs = groupby(enumerate(sorted(numbers)), lambda it: it[1] - it[0])
+    return [(run[0][1], run[-1][1] + 1) for run in (list(it) for _, it in runs)]

@@ -1,0 +1,186 @@
+"""Runs that nodes report in this home's name, of jobs that it has neither stored nor released.
+
+Its state was lost, or is an older copy. They run on, and their nodes answer for them, until they
+are released or `retention` has passed since their end.
+"""
+
+import errno
+import logging
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from uemfs.jobs.job import Household
+from uemfs.model import describe, events
+from uemfs.model.commands import Command
+from uemfs.model.job import JobState
+from uemfs.model.names import home_of, is_job_id, number_of
+from uemfs.model.outcome import LOST, Outcome
+from uemfs.model.resources import Ticket
+from uemfs.peer.messages.guest import CommandGuest, DescribeGuest, GuestInfo
+from uemfs.peer.messages.home import Brief, Part, Until
+from uemfs.peer.messages.node import Discard
+from uemfs.peer.messages.recovery import ListStarts
+from uemfs.peer.requests import Caller
+
+REASON = "its home has lost its record, so only its nodes know it"
+EXPIRY_BATCH = 100
+
+_TABLES = (
+    "CREATE TABLE IF NOT EXISTS unknown_runs (number INTEGER, incarnation TEXT, serial INTEGER,"
+    " node TEXT, user TEXT, ended REAL, released INTEGER,"
+    " PRIMARY KEY (number, incarnation, serial, node)) WITHOUT ROWID",
+    "CREATE INDEX IF NOT EXISTS unknown_runs_by_end ON unknown_runs (ended)",
+)
+_ONE = "number = ? AND incarnation = ? AND serial = ? AND node = ?"
+
+log = logging.getLogger(__name__)
+
+
+class _Share(NamedTuple):
+    """One node's part of a run."""
+
+    ticket: Ticket
+    node: str
+    user: str
+
+
+class UnknownRuns:
+    def __init__(self, house: Household) -> None:
+        self._house, self._mesh, self._database = house, house.mesh, house.store.database
+        self._database.write_all([(sql, ()) for sql in _TABLES])
+
+    def note(self, ticket: Ticket, node: str, user: str, has_ended: bool) -> bool:
+        """Whether the node is to keep it."""
+        key, ended = _key(ticket, node), time.time() if has_ended else None
+        rows = self._database.read(f"SELECT ended, released FROM unknown_runs WHERE {_ONE}", *key)
+        if not rows:
+            sql = "INSERT INTO unknown_runs VALUES (?, ?, ?, ?, ?, ?, 0)"
+            self._database.write(sql, *key, user, ended)
+            log.warning(
+                "%s has the job %s of %s, of which there is no record here; it %s until it is"
+                " released or `retention` has passed",
+                *(node, ticket.job, user, "is kept" if has_ended else "runs on, and is then kept"),
+            )
+        elif has_ended and rows[0][0] is None:
+            self._database.write(f"UPDATE unknown_runs SET ended = ? WHERE {_ONE}", ended, *key)
+        return not rows or not rows[0][1]
+
+    def has(self, job: str) -> bool:
+        return is_job_id(job) and home_of(job) == self._mesh.name and bool(self._shares(job))
+
+    def running(self) -> list[dict[str, str]]:
+        """The `info` of each, as far as it is known here."""
+        rows = self._database.read(
+            "SELECT number, user, group_concat(DISTINCT node) FROM unknown_runs"
+            " WHERE ended IS NULL GROUP BY number, user"
+        )
+        return [
+            _blank_info(f"{self._mesh.name}.{number}", user) | {"state": "running", "nodes": nodes}
+            for number, user, nodes in rows
+            if not self._house.store.has(number)
+        ]
+
+    async def describe(self, part: Part, until: Until) -> Brief:
+        briefs = await self._briefs(part, until)
+        first, user = briefs[0], self._shares(part.job)[0].user
+        outcomes = [it.outcome for it in briefs if it.outcome]
+        outcome = max(outcomes, key=lambda it: it.exit) if len(outcomes) == len(briefs) else None
+        if outcome and outcome.state == "done" and (lack := await self._lack(part)):
+            outcome = Outcome("lost", LOST, f"its home has lost its record, and {lack}")
+        ranks = 0, max(it.ranks[1] for it in briefs)
+        return Brief(user, ranks, first.node, outcome, first.source if len(briefs) == 1 else None)
+
+    async def info(self, part: Part) -> dict[str, str]:
+        brief = await self.describe(part, "now")
+        info = _blank_info(part.job, brief.user)
+        info |= await self._mesh.call(brief.node, GuestInfo(part))
+        if part.rank is None:
+            info["nodes"] = ",".join(it.node for it in self._shares(part.job))
+            del info["rank"]
+        outcome = brief.outcome
+        info["state"] = outcome.state if outcome else "running"
+        info["reason"] = (outcome and outcome.reason) or REASON
+        return info | describe.outcome_info(outcome) | {"user": brief.user}
+
+    async def obey(self, part: Part, command: Command, caller: Caller) -> None:
+        caller.require_owner(part.job, self._shares(part.job)[0].user)
+        if command.verb == "release" and part.rank is None:
+            return await self._release(number_of(part.job))
+        if command.verb not in ("kill", "signal", "stop", "start"):
+            verbs = "kill, signal, stop, start and release"
+            raise OSError(errno.EINVAL, f"{part.job} takes only {verbs}: {REASON}")
+        nodes = [it.node for it in self._shares(part.job)]
+        answers = await self._mesh.scatter(nodes, CommandGuest(part, command), caller)
+        for answer in answers.values():
+            if isinstance(answer, OSError) and answer.errno != errno.ENOENT:
+                raise answer
+        return None
+
+    async def expire(self, before: float) -> None:
+        """A row outlasts its release, for a node that misses the word."""
+        self._database.write(
+            "DELETE FROM unknown_runs WHERE ended < ? AND released", before - 86400
+        )
+        sql = (
+            "SELECT DISTINCT number FROM unknown_runs AS run WHERE ended < ?1 AND NOT released"
+            " AND NOT EXISTS (SELECT 1 FROM unknown_runs WHERE number = run.number"
+            " AND (ended IS NULL OR ended >= ?1)) LIMIT ?2"
+        )
+        while rows := self._database.read(sql, before, EXPIRY_BATCH):
+            for (number,) in rows:
+                await self._release(number)
+
+    def lose_node(self, node: str) -> None:
+        with suppress(OSError):
+            self._database.write("DELETE FROM unknown_runs WHERE node = ?", node)
+
+    async def _release(self, number: int) -> None:
+        shares = self._shares(f"{self._mesh.name}.{number}", only_latest=False)
+        sql = "UPDATE unknown_runs SET released = 1, ended = ? WHERE number = ?"
+        self._database.write(sql, time.time(), number)
+        for ticket, node, user in shares:
+            await self._mesh.scatter([node], Discard(ticket), Caller(user))
+
+    async def _briefs(self, part: Part, until: Until) -> list[Brief]:
+        nodes = [it.node for it in self._shares(part.job)]
+        answers = await self._mesh.scatter(nodes, DescribeGuest(part, until))
+        briefs = [it for it in answers.values() if isinstance(it, Brief)]
+        errors = [it for it in answers.values() if isinstance(it, OSError)]
+        if errors and not (briefs and part.rank is not None):
+            raise errors[0]
+        if not briefs:
+            raise OSError(errno.ENOENT, f"{part.job} has been released")
+        return briefs
+
+    async def _lack(self, part: Part) -> str:
+        """Why members that have succeeded do not show that the job has; empty if they do."""
+        shares, number = self._shares(part.job), number_of(part.job)
+        if part.rank is not None or not shares:
+            return ""
+        answer = await self._mesh.call(shares[0].node, ListStarts([(number, number + 1)]))
+        for start in (it.start for it in answer.starts if it.start.ticket == shares[0].ticket):
+            if start.is_list:
+                return "with it the results of its tasks"
+            if others := set(start.nodes) - {it.node for it in shares}:
+                return f"{min(others)} has yet to say how its members ended"
+        return ""
+
+    def _shares(self, job: str, only_latest: bool = True) -> list[_Share]:
+        rows = self._database.read(
+            "SELECT incarnation, serial, node, user FROM unknown_runs"
+            " WHERE number = ? AND NOT released ORDER BY serial DESC, node",
+            number_of(job),
+        )
+        shares = [_Share(Ticket(job, *row[:2]), *row[2:]) for row in rows]
+        return [it for it in shares if it.ticket == shares[0].ticket or not only_latest]
+
+
+def _key(ticket: Ticket, node: str) -> tuple[int, str, int, str]:
+    return number_of(ticket.job), ticket.incarnation, ticket.serial, node
+
+
+def _blank_info(job: str, user: str) -> dict[str, str]:
+    keys = describe.job_info(JobState(job, events.Submitted(user, (), "cloud"), 0))
+    known = {"kind": "job", "id": job, "name": "unknown", "user": user, "reason": REASON}
+    return dict.fromkeys(keys, "") | known

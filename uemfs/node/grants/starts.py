@@ -1,0 +1,47 @@
+"""The latest starts on this node. They outlast their grants, for a home that has lost its state."""
+
+import time
+
+from uemfs.model.names import MAX_COUNTED, home_of, number_of
+from uemfs.peer.messages.recovery import PastStart
+from uemfs.store.database import Database, Statement, pack, unpack
+
+KEPT_STARTS = 100_000
+
+_TABLES = (
+    "CREATE TABLE starts (home TEXT, number INTEGER, at REAL, start BLOB)",
+    "CREATE INDEX starts_by_job ON starts (home, number)",
+)
+
+
+class StartLog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    @property
+    def exists(self) -> bool:
+        return self._database.has_table("starts")
+
+    def create(self, starts: list[PastStart]) -> None:
+        rows = [statement for start in starts for statement in self.adding(start)]
+        self._database.write_all([*((sql, ()) for sql in _TABLES), *rows])
+
+    def adding(self, start: PastStart) -> list[Statement]:
+        job = start.ticket.job
+        row = home_of(job), number_of(job), time.time(), pack(start)
+        return [
+            ("INSERT INTO starts VALUES (?, ?, ?, ?)", row),
+            ("DELETE FROM starts WHERE rowid = last_insert_rowid() - ?", (KEPT_STARTS,)),
+        ]
+
+    def among(self, home: str, first: int, stop: int) -> list[tuple[float, PastStart]]:
+        """Each with its Unix time."""
+        sql = "SELECT at, start FROM starts WHERE home = ? AND number >= ? AND number < ?"
+        rows = self._database.read(sql, home, first, stop)
+        return [(at, start) for at, it in rows if (start := unpack(it, PastStart, "a start"))]
+
+    def highest(self, home: str) -> dict[str, int]:
+        sql = "SELECT max(number) FROM starts WHERE home = ? AND number <= ?"
+        ((number,),) = self._database.read(sql, home, MAX_COUNTED)
+        starts = self.among(home, number, number + 1) if number else []
+        return {start.ticket.incarnation: number for _, start in starts}
