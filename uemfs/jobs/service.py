@@ -18,6 +18,7 @@ from uemfs.peer.messages import home as messages
 from uemfs.peer.messages.home import Brief, Part, Pieces
 from uemfs.peer.messages.joints import Tap
 from uemfs.peer.messages.node import Chunk, Member
+from uemfs.peer.messages.search import FindJobs, Page
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, WriteTasks
 
 EVENTS_BYTES = 1 << 20  # in one answer
@@ -39,8 +40,8 @@ class JobService:
         mesh.serve(WriteTasks, self._write_tasks)
         mesh.serve(EndTasks, self._end_tasks)
         mesh.serve(ReadTasks, self._read_tasks)
-        mesh.serve(messages.FindJobs, self._find)
         ReportService(home)
+        mesh.serve(FindJobs, self._find)
         Fences(home)
 
     def _resident(self, part: Part) -> Resident:
@@ -157,7 +158,7 @@ class JobService:
         origin.caller.require_owner(request.job, resident.job.state.user)
         return await reading.read_text(resident.task_list, request)
 
-    async def _find(self, request: messages.FindJobs, origin: Origin) -> list[dict[str, str]]:
+    async def _find(self, request: FindJobs, origin: Origin) -> Page | list[dict[str, str]]:
         return await find_jobs(self._home, request)
 
     def _is_unknown(self, job: str) -> bool:

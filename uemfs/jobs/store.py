@@ -14,7 +14,7 @@ from uemfs.peer.messages.home import Piece
 from uemfs.peer.messages.node import Stream
 from uemfs.store.database import Database, Statement, pack, unpack
 
-SCAN_BATCH = 1000
+SCAN_BATCH = 32  # a row may have megabytes
 
 _TABLES = (
     "CREATE TABLE IF NOT EXISTS jobs"
@@ -109,6 +109,18 @@ class JobStore:
             last = rows[-1][:2]
             infos = (unpack(info, dict[str, str], f"job {number}") for _, number, info in rows)
             yield list(filter(None, infos))
+
+    def ended_after(
+        self, ended: float, number: int
+    ) -> Iterator[tuple[float, int, dict[str, str] | None]]:
+        """Each one's end, number and `info`, in that order. The store may be used meanwhile."""
+        while rows := self.database.read(
+            "SELECT ended, number, info FROM jobs WHERE (ended, number) > (?, ?)"
+            " ORDER BY ended, number LIMIT ?",
+            *(ended, number, SCAN_BATCH),
+        ):
+            for ended, number, info in rows:
+                yield ended, number, unpack(info, dict[str, str], f"job {number}")
 
     def add_pieces(self, number: int, stream: Stream, pieces: list[Piece]) -> None:
         sql = "INSERT INTO pieces VALUES (?, ?, ?, ?)"

@@ -7,7 +7,6 @@ import msgspec
 from uemfs.model.commands import Command
 from uemfs.model.live import Reading
 from uemfs.model.outcome import Outcome
-from uemfs.model.query import Terms
 from uemfs.model.resources import Ticket
 from uemfs.peer.messages.node import Member, Stream
 from uemfs.peer.requests import Request
@@ -99,14 +98,6 @@ class WriteInput(Request[None]):
 
     part: Part
     data: bytes
-
-
-class FindJobs(Request[list[dict[str, str]]]):
-    """The `info` of the jobs that satisfy the terms, oldest first, or only some keys of it."""
-
-    terms: Terms
-    keys: tuple[str, ...] | None = None
-    limit: int | None = None
 
 
 class Status(msgspec.Struct, omit_defaults=True):
