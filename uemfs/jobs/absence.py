@@ -6,7 +6,6 @@ Reports pass through registries, so one that is stopped or down silences healthy
 import asyncio
 import errno
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Literal
 
 from uemfs.peer.concurrency import Tasks
@@ -51,11 +50,12 @@ class Absences:
             return True  # the way to the top has just broken
         if not records:
             return self._is_cut_off()  # then nothing can be known of it from here
-        if records[0].state != "down":
-            return True
-        with suppress(OSError):
+        if records[0].state != "down" or records[0].has_expired_certificate:
+            return True  # the latter will be back once it has been renewed
+        try:
             async with asyncio.timeout(self._dial_s):
                 link = await self._mesh.dialler.dial([records[0].info.get("addr", "")], node)
-            link.close("it was only to see that it is up")
-            return True
-        return False
+        except OSError as error:
+            return error.errno == errno.EKEYEXPIRED
+        link.close("it was only to see that it is up")
+        return True
