@@ -1,7 +1,6 @@
 """A daemon: the parts that make a node or a registry, started in order and stopped in reverse."""
 
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -20,6 +19,7 @@ from uemfs.daemon.config import Config, credentials_of, policy_of
 from uemfs.daemon.control import Control, Labels
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.draining import Draining
+from uemfs.daemon.garbage import Collector
 from uemfs.daemon.memory import keep_heap_trim
 from uemfs.daemon.metrics import Metrics
 from uemfs.daemon.provided import estate, keys
@@ -49,7 +49,6 @@ from uemfs.tree.views import Elsewhere
 from uemfs.tree.visit import Host
 
 NEW_CERTIFICATE_S = 10.0
-GC_THRESHOLD = 20_000  # requests make many short-lived objects, and few cycles
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +57,6 @@ def serve(config: Config, visa: Visa | None = None) -> int:
     """Until SIGTERM, SIGINT or `halt`, or a provided node's leaving. Raises OSError if it fails."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    gc.freeze()
-    gc.set_threshold(GC_THRESHOLD)
     uvloop.run(_run(config, visa))
     return 0
 
@@ -72,6 +69,7 @@ async def _run(config: Config, visa: Visa | None) -> None:
 class Daemon:
     def __init__(self, config: Config, stack: AsyncExitStack, visa: Visa | None = None) -> None:
         self._config, self._stack, self._visa = config, stack, visa
+        self._collector = Collector()
         self._stay: Stay | None = None
         self._credentials = (
             Credentials(config.certificate, may_be_expired=True)  # its registry will renew it
@@ -133,6 +131,7 @@ class Daemon:
         stack.callback((await listeners.serve_unix(server, config.socket)).close)
         stack.callback(config.socket.unlink, missing_ok=True)
         tasks.start(keep_heap_trim())
+        tasks.start(self._collector.run())
         if uplink:
             tasks.start(self._end_after(uplink.run()))
         if self._credentials:
