@@ -1,5 +1,6 @@
 """A daemon is started with an empty state directory, or from an older copy of it."""
 
+import re
 import shutil
 
 import pytest
@@ -35,10 +36,8 @@ def replace_state(site, name, copy=None):
 def start_list(site, name, count, **options):
     """Each task marks its start, and then waits at the gate of its half of the list."""
     job, stem = site.start(**options), site.scratch / name
-    lines = (
-        f"echo {it} >> {stem}; until [ -e {stem}.{2 * it // count} ]; do sleep 0.02; done; echo {it}\n"
-        for it in range(count)
-    )
+    line = "echo {0} >> {1}; until [ -e {1}.{2} ]; do sleep 0.02; done; echo {0}\n"
+    lines = (line.format(it, stem, 2 * it // count) for it in range(count))
     site.write(f"proc/{job}/tasks", "".join(lines))
     return job, stem
 
@@ -74,8 +73,9 @@ def test_a_head_with_no_state_kills_nothing_deletes_nothing_and_repeats_no_id():
         assert eventually(lambda: site.wait(tasks)) == 255  # its engine's 0 is no success
         assert eventually(lambda: site.info(running.path))["state"] == "running"
         assert running.id in site.uem("ps").stdout
-        for name in "root", "b":
-            eventually(lambda: {ended.id, running.id} <= set(site.log(name).replace(",", " ").split()))  # noqa: B023
+        for job in ended, running:
+            assert f"b has the job {job.id} " in site.log("root")
+            eventually(lambda job=job: re.search(f"no record of .*{job.id},", site.log("b")))
 
         site.uem("kill", unwanted.id)
         unwanted.await_death()

@@ -14,7 +14,9 @@ class Releases:
             earlier = newest_stored, database.setting("next_job", int, 1) - 1
             database.write_all([(table, ()), database.saving("before_releases", earlier)])
         # Before the table was made, jobs were given numbers up to the first, or perhaps the second.
-        self._untracked, self._counted = database.setting("before_releases", tuple[int, int], (0, 0))
+        self._untracked, self._counted = database.setting(
+            "before_releases", tuple[int, int], (0, 0)
+        )
 
     def has(self, number: int) -> bool:
         """Of a job that is not stored."""
