@@ -107,8 +107,16 @@ def start_held(cluster, *commands, on=""):
     return job.id
 
 
-def test_at_the_quota_a_job_waits_and_says_so(small):
+def test_at_the_quota_a_job_fails_and_says_so(small):
     job = start_held(small, "exec yes")
+    assert small.wait(job) == 143
+    info = small.info(f"proc/{job}")
+    assert info["state"] == "failed" and "spool_quota of 102400 bytes" in info["reason"]
+    assert small.read(f"proc/{job}/stdout").startswith("y\n" * 51200)
+
+
+def test_at_the_quota_a_transient_job_waits_and_says_so(small):
+    job = start_held(small, "transient", "exec yes")
     small.await_info(f"proc/{job}", blocked="stdout", state="running")
     small.write(f"proc/{job}/ctl", "kill\n")
     assert small.wait(job) == 143

@@ -14,6 +14,7 @@ import msgspec
 
 from tests.node.members import Node
 from uemfs.model.splice import Splice
+from uemfs.node.running.launch import Outer
 
 PROJECT = Path(__file__).parents[2]
 
@@ -34,10 +35,13 @@ async def main(mode, directory, launches):
         for key, options in json.loads(launches).items():
             options["cpus"] = tuple(options.get("cpus", ()))
             options["splices"] = msgspec.convert(options.get("splices", ()), tuple[Splice, ...])
-            member = await node.sh(key=key, **options)
+            options["outers"] = tuple(Outer(*it) for it in options.get("outers", ()))
+            tasks = options.pop("tasks", ())
+            member = await (node.tasks if tasks else node.sh)(*tasks, key=key, **options)
             if mode == "run":
                 report[key] = msgspec.structs.asdict(await member.ended())
                 report[key]["stdout"] = member.output().decode()
+                report[key]["tasks"] = await member.results() if tasks else []
         print(json.dumps(report), flush=True)
         if mode == "hold":
             await asyncio.to_thread(sys.stdin.read)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 import pwd
 from pathlib import Path
@@ -38,6 +39,12 @@ class Member:
             await spool.wait(len(so_far))
         return so_far.decode().splitlines()[:count]
 
+    async def results(self):
+        """Once a task engine has ended, the status and the reason of each task, in order."""
+        await self.ended()
+        reports = map(json.loads, self.output("reports").splitlines())
+        return [(it[2], "".join(it[8:])) for it in sorted(it for it in reports if it[0] == "ran")]
+
     async def pids(self, count=1):
         return [int(line) for line in await self.lines(count)]
 
@@ -58,6 +65,13 @@ class Node:
 
     async def sh(self, script, **options):
         return await self.start("/bin/sh", "-c", script, **options)
+
+    async def tasks(self, *lines, slots=1, **options):
+        """Start a task engine, and give it all its tasks."""
+        member = await self.start(slots=((),) * slots, stdin=None, **options)
+        fed = "".join(f"{number} {line}\n" for number, line in enumerate(lines))
+        await member.process.feed(0, fed.encode(), True)
+        return member
 
     async def run(self, *argv, **options):
         member = await self.start(*argv, **options)

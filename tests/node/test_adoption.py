@@ -47,7 +47,7 @@ async def test_running_members_go_on_under_the_successor(abandon, tmp_path):
     _, (_, sleeper), _ = abandon(
         reads={"script": "cat; exit 4", "stdin": None},
         sleeps={"script": "exec sleep 1000", "cpus": [min(os.sched_getaffinity(0))]},
-        floods={"script": "yes", "quota": 1000},
+        floods={"script": "yes", "quota": 1000, "transient": True},
     )
     async with Node(tmp_path) as node:
         assert sorted(node.runner.keys()) == ["floods", "reads", "sleeps"]

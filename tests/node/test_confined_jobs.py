@@ -31,6 +31,15 @@ def test_each_job_sees_only_its_own_gpus(site):
     assert [site.read(f"proc/{job}/stdout") for job in jobs] == ["[2]\n", "[3]\n", "[]\n"]
 
 
+def test_a_job_is_held_to_the_memory_of_the_allocation_in_which_it_runs(site):
+    need("mem" not in site.info("nodes/a").get("unenforced", ""), "a memory cgroup")
+    outer = site.start(on="mem=32M")
+    job = site.start("sh dd if=/dev/zero of=/dev/null count=1 bs=64M | cat", on=f"in={outer}")
+    assert site.wait(job) == 137
+    assert site.info(f"proc/{job}")["reason"].endswith(f"bytes of {outer}, in which it ran")
+    site.write(f"proc/{outer}/ctl", "kill\n")
+
+
 def test_a_job_out_of_memory_says_so(site):
     need("mem" not in site.info("nodes/a").get("unenforced", ""), "a memory cgroup")
     job = site.start("exec dd if=/dev/zero of=/dev/null count=1 bs=64M", on="mem=32M")

@@ -7,6 +7,7 @@ import pwd
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,15 @@ HOLD = "dd if=/dev/zero of=/dev/null count=1 status=none bs={}M"
 REPINNING = (sys.executable, "-m", "tests.node.repinning")
 SERVICE = "/sys/fs/cgroup/service"
 OUT_OF_MEMORY = f"out of memory: a process was killed at the limit of {32 * MIB} bytes"
+OUTERS = [["a.1", "outermost", 128 * MIB], ["a.2", "outer", 32 * MIB]]
+# The first runs beside the second, and ends only once the third has followed that in its slot.
+TASKS = [
+    "until [ -e $TMPDIR/over ]; do sleep 0.05; done",
+    HOLD.format(96) + " | cat",
+    "touch $TMPDIR/over",
+    "(setsid sleep 1000 & until grep -q sleep /proc/$!/comm; do :; done); exit 0",
+]
+CROWDED = (sys.executable, "-m", "tests.node.crowded")
 FITTED = "echo cmd=get_universe_size >&3; head -n 1 <&3; stat -L -c %F:%U /dev/fd/4"
 END = {"job": "a.1", "descriptor": 4}
 FITTINGS = {
@@ -34,7 +44,7 @@ FITTINGS = {
 }
 
 
-def scenarios(cpu):
+def scenarios(cpu, scratch):
     limited = {"cpus": [cpu], "mem": 32 * MIB, "user": "nobody"}
     return {
         "escapes": {"script": f"taskset -c 0-{cpu} sh -c '{ALLOWED}'", "cpus": [cpu]},
@@ -42,13 +52,18 @@ def scenarios(cpu):
         "fits": {"script": HOLD.format(16) + f"; id -un; {ALLOWED}", **limited},
         "exceeds": {"script": "exec " + HOLD.format(64), **limited},
         "child exceeds": {"script": HOLD.format(64) + "; true", **limited},
+        "first stage exceeds": {"script": HOLD.format(64) + " | cat", **limited},
+        "inside": {"script": HOLD.format(64), "outers": OUTERS, **limited, "mem": 0},
+        "inside, limited": {"script": HOLD.format(64), "outers": OUTERS[:1], **limited},
+        "tasks": {"tasks": TASKS, "slots": 2, "kill_grace_s": 0.2, **limited, "mem": 48 * MIB}
+        | {"overrides": {"TMPDIR": f"{scratch}/missing"}},
         "grouped": {"script": HOLD.format(64), "group": "g", **limited},
         "fitted": {"script": FITTED, **FITTINGS, **limited},
         "on a terminal": {"script": f"{FITTED}; stty size < /dev/tty", "terminal": [5, 9]}
         | FITTINGS
         | limited,
         "tiny": {"script": "true", "mem": 4096},
-        "daemonises": {"script": "(setsid sleep 1000 &); exit 3", **limited},
+        "daemonises": {"script": "(setsid sleep 1000 &); exit 3", "kill_grace_s": 0.1} | limited,
         "late": {"script": "trap '' TERM; sleep 1000", "time_limit_s": 0.2, "kill_grace_s": 0.1}
         | limited,
         "misdirected": {"script": "true", "stdout": "/no/dir/out", **limited},
@@ -73,19 +88,21 @@ def guest():
         cd {shlex.quote(str(daemon.PROJECT))}
         echo +cpuset +memory > /sys/fs/cgroup/cgroup.subtree_control
         mkdir {SERVICE}; mkfifo /run/go /run/in /run/out
-        {start("", "run", scenarios(cpu=1))}
+        {start("", "run", scenarios(1, "/tmp"))}
         find {SERVICE} -mindepth 1 -type d
         {start("", "hold", {"held": held})} <> /run/in > /run/out &
         read line < /run/out; kill -KILL $!
         {start("/uemfs-daemon", "run", {"frees": frees, "held": held})}
         find {SERVICE} -mindepth 1 -type d ! -name uemfs-daemon
         {shlex.join([*REPINNING, "/run/repinned"])}
+        {shlex.join([*CROWDED, "/run/crowded"])}
     """)
     assert done.returncode == 0, done.stdout
     lines = done.stdout.splitlines()
-    report, after_restart, repinned = (json.loads(line) for line in lines if line.startswith("{"))
+    report, *others = (json.loads(line) for line in lines if line.startswith("{"))
     left = [line for line in lines if line.startswith("/")]
-    return report | {"cpu": 1, "left": left, "after restart": after_restart, "repinned": repinned}
+    report |= zip(("after restart", "repinned", "crowded"), others, strict=True)
+    return report | {"cpu": 1, "left": left}
 
 
 def cgroups_of(directory):
@@ -104,8 +121,12 @@ def need_cgroups(unenforced):
 def host(tmp_path_factory):
     need_root()
     directory = tmp_path_factory.mktemp("confined")
-    report = daemon.run_under([], directory, scenarios(LAST_CPU))
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chmod(scratch, 0o1777)
+        report = daemon.run_under([], directory, scenarios(LAST_CPU, scratch))
     need_cgroups(report["unenforced"])
+    crowded = [*CROWDED, tmp_path_factory.mktemp("crowded")]
+    report["crowded"] = json.loads(subprocess.check_output(crowded, cwd=daemon.PROJECT))
     return report | {"cpu": LAST_CPU, "left": cgroups_of(directory)}
 
 
@@ -127,9 +148,32 @@ def test_a_member_within_its_memory_runs(report):
 
 
 def test_out_of_memory_is_reported_as_such(report):
-    for key, status in (("exceeds", 137), ("grouped", 137), ("child exceeds", 0)):
-        assert (report[key]["exit"], report[key]["reason"]) == (status, OUT_OF_MEMORY)
+    for key in ("exceeds", "grouped", "child exceeds", "first stage exceeds", "inside, limited"):
+        ending = report[key]["state"], report[key]["exit"], report[key]["reason"]
+        assert ending == ("failed", 137, OUT_OF_MEMORY)
     assert report["tiny"]["state"] == "failed" and "out of memory" in report["tiny"]["reason"]
+
+
+def test_a_job_is_held_to_the_limits_of_those_in_which_it_runs(report):
+    assert report["inside"]["reason"] == f"{OUT_OF_MEMORY} of a.2, in which it ran"
+
+
+def test_only_the_task_that_lost_a_process_is_out_of_memory(report):
+    lack = OUT_OF_MEMORY.replace(str(32 * MIB), str(48 * MIB))
+    left = "killed what it left running after 0.2 s: sleep"
+    assert report["tasks"]["tasks"] == [[0, ""], [137, lack], [0, ""], [0, left]]
+    assert (report["tasks"]["state"], report["tasks"]["reason"]) == ("done", "")
+
+
+def test_when_the_node_runs_out_the_victim_is_a_job_without_a_limit(report):
+    cause = "out of memory: the node ran out, and a process was killed"
+    assert report["crowded"] == {
+        "limited": ["done", ""],
+        "unlimited": ["failed", f"{cause} since the job has no mem="],
+        "next": ["done", ""],
+        "tasks": [[137, f"{cause} since the job has no mem="], [0, ""]],
+        "overbooked": ["failed", f"{cause} though the job was within its limit"],
+    }
 
 
 def test_confined_members_end_as_others_do(report):
@@ -172,7 +216,9 @@ async def test_cgroups_go_while_the_daemon_runs_or_when_it_returns(tmp_path):
     confined = {"cpus": (LAST_CPU,), "mem": 32 * MIB}
     first = await Node(tmp_path).__aenter__()
     need_cgroups(first.runner.unenforced)
-    shepherd, program = await (await first.sh("echo $PPID; echo $$; sleep 9", **confined)).pids(2)
+    shepherd, program = await (
+        await first.sh("echo $PPID; echo $$; exec sleep 9", **confined)
+    ).pids(2)
     await first.runner.close()
     os.kill(program, 9)
     eventually(lambda: not state_of(shepherd))
@@ -190,8 +236,8 @@ async def test_a_daemon_that_returns_spares_the_empty_cgroup_of_a_starting_membe
     member = await first.sh("echo $$; exec sleep 600", key="slow", cpus=(LAST_CPU,))
     (program,) = await member.pids(1)
     await first.runner.close()
-    (cgroup,) = cgroups_of(tmp_path)
     own = own_place("cpuset").directory
+    (cgroup,) = (it for it in cgroups_of(tmp_path) if it.parent == own)
     (own / "cgroup.procs").write_text(str(program))  # as if it had yet to enter
     eventually(lambda: not (cgroup / "cgroup.procs").read_text())
     async with Node(tmp_path) as node:
@@ -226,10 +272,13 @@ def test_every_thread_of_a_member_can_be_moved(cgroups, request, tmp_path):
 
 def test_without_cgroups_it_says_what_is_not_enforced(tmp_path):
     script = f"{HOLD.format(64)} && {ALLOWED}; (setsid sleep 1000 & echo $!)"
-    launch = {"script": script, "cpus": [LAST_CPU], "mem": 32 * MIB}
+    launch = {"script": script, "cpus": [LAST_CPU], "mem": 32 * MIB, "kill_grace_s": 0.1}
+    tasks = {"tasks": [TASKS[-1], "true"], "kill_grace_s": 0.1}
     report = daemon.run_under(
-        privately("mount -t tmpfs no /sys/fs/cgroup"), tmp_path, {"k": launch}
+        privately("mount -t tmpfs no /sys/fs/cgroup"), tmp_path, {"k": launch, "tasks": tasks}
     )
+    left = "killed what it left running after 0.1 s: sleep"
+    assert report["tasks"]["tasks"] == [[0, left], [0, ""]]
     assert report["unenforced"] == ["cpus", "mem"]
     cpu, daemonised = report["k"]["stdout"].split()
     assert int(cpu) == LAST_CPU and not state_of(daemonised)

@@ -38,12 +38,40 @@ async def test_kill_ends_the_whole_family(node, cpus):
     assert not any(map(state_of, pids))
 
 
-async def test_the_family_ends_with_the_program(node, cpus):
-    member = await node.sh(FAMILY, stdin=None, cpus=cpus, kill_grace_s=1000)
+async def test_what_outlasts_the_program_and_its_grace_is_killed_and_named(node, cpus):
+    member = await node.sh(FAMILY, stdin=None, cpus=cpus, kill_grace_s=0.1)
     pids = await member.pids(4)
+    eventually(lambda: {Path(f"/proc/{it}/comm").read_text() for it in pids}, {"sleep\n"}.__eq__)
     await member.process.feed(0, b"\n", True)
-    assert (await member.ended()).state == "done"
+    outcome = await member.ended()
+    assert (outcome.state, outcome.exit) == ("done", 0)
+    assert outcome.reason == "killed what it left running after 0.1 s: sh, sleep"
     assert not any(map(state_of, pids))
+
+
+@pytest.mark.parametrize("status", [0, 3])
+async def test_what_the_program_leaves_behind_may_finish(node, cpus, status):
+    late = "while kill -0 $0 2>&-; do sleep 0.01; done; sleep 0.05; echo late"
+    script = f"(setsid sh -c '{late}' $$ &); exit {status}"
+    outcome, printed = await node.run("sh", "-c", script, cpus=cpus, kill_grace_s=1000)
+    assert (outcome.exit, outcome.reason, printed) == (status, "", b"late\n")
+
+
+async def test_a_failure_is_named_beside_what_was_killed(node):
+    script = "(printf 'a\\033b' > /proc/self/comm; echo; kill -STOP $BASHPID) & read line; exit 3"
+    member = await node.start("bash", "-c", script, stdin=None, kill_grace_s=0.05)
+    await member.lines()
+    await member.process.feed(0, b"\n", True)
+    named = "killed what it left running after 0.05 s: a?b"
+    assert (await member.ended()).reason == f"exited with status 3; {named}"
+
+
+async def test_a_kill_while_the_rest_finishes_is_no_success(node):
+    member = await node.sh("echo $$; sleep 1000 &", kill_grace_s=1000)
+    (program,) = await member.pids()
+    eventually(lambda: not os.path.exists(f"/proc/{program}"))
+    member.process.kill()
+    assert (await member.ended()).state == "killed"
 
 
 async def test_a_family_that_keeps_forking_is_ended(node, cpus, tmp_path):

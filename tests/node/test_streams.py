@@ -12,6 +12,7 @@ import pytest
 from tests.node.members import Node
 from tests.support.needs import need, need_root
 from tests.support.waiting import eventually
+from uemfs.node.running.orders import QUOTA_SLACK_BYTES
 
 MIB = 1 << 20
 NOISE = random.Random(1).randbytes(30 * MIB)
@@ -109,14 +110,14 @@ async def test_feeds_that_cannot_be_taken_are_refused(node):
 
 
 @pytest.mark.parametrize(("stream", "script"), [("stdout", "yes"), ("stderr", "yes >&2")])
-async def test_a_member_waits_at_the_quota(node, stream, script):
-    member = await node.sh(script, quota=100_000)
-    await member.until(lambda: member.process.blocked)
+async def test_a_member_fails_at_the_quota_and_may_clean_up(node, stream, script):
+    cleans_up = f"trap 'seq 100000; seq 100000 >&2; exit 7' TERM; {script}"
+    member = await node.sh(cleans_up, quota=100_000, kill_grace_s=1000)
+    outcome = await member.ended()
+    assert (outcome.state, outcome.exit, outcome.errno) == ("failed", 7, 0)
+    assert "spool_quota of 100000 bytes" in outcome.reason
     member.process.spool(stream).drop(50_000)  # not transient, so nothing may go
-    assert (member.process.blocked, member.output(stream)) == (stream, b"y\n" * 50_000)
-    member.process.kill()
-    assert (await member.ended()).state == "killed"
-    assert member.process.blocked == ""
+    assert member.output(stream) == b"y\n" * ((100_000 + QUOTA_SLACK_BYTES) // 2)
 
 
 async def test_output_that_ends_just_past_the_quota_is_whole(node):

@@ -53,7 +53,7 @@ class NodeOptions:
     socket: Path
     declared: Amounts  # counters; and CPUs, memory and GPUs if they are not to be probed
     first_cpu: int
-    spool_quota: int
+    spool_quota: int  # 0: none
     stage_cache: int
     kill_grace_s: float
     lease_s: float
@@ -88,6 +88,7 @@ class Node:
             Sysroot(options.sysroot, mesh.name),
             machine.cpus[first:] + machine.cpus[:first],
         )
+        ledger = Ledger(profile, totals | options.declared)
         launcher = Launcher(
             mesh.name,
             os.fspath(options.socket),
@@ -95,8 +96,8 @@ class Node:
             Gpus(machine.gpu_vendor, machine.gpus).at_least(options.declared.get("gpus", 0)),
             options.kill_grace_s,
             options.spool_quota,
+            ledger.grants,
         )
-        ledger = Ledger(profile, totals | options.declared)
         self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
         self._sampler = Sampler(self._members, options.state / "members")
         self.splices, self._pmi = Splices(mesh, self._members), Pmi(mesh, self._members)

@@ -4,14 +4,15 @@ import hashlib
 import os
 import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from uemfs.node.gpus import GPU_VARIABLES, Gpus
 from uemfs.node.grants import fittings
-from uemfs.node.grants.grant import Deed
-from uemfs.node.running.launch import Borrowing, Launch
+from uemfs.node.grants.grant import Deed, Grant
+from uemfs.node.running.launch import Borrowing, Launch, Outer
 from uemfs.node.systems.system import System
 from uemfs.peer.messages.node import Start
 
@@ -32,7 +33,8 @@ class Launcher:
     system: System
     gpus: Gpus
     kill_grace_s: float
-    spool_quota: int
+    spool_quota: int  # 0: none
+    grants: Mapping[str, Grant] = field(default_factory=dict)  # by job
 
     def ranks(self, start: Start) -> tuple[int, ...]:
         procs = _members_per_node(start)
@@ -82,7 +84,8 @@ class Launcher:
             stderr=path(settings.stderr),
             cpus=tuple(dict.fromkeys(cpu for share in own_shares for cpu in share)),
             mem=deed.amounts.get("mem", 0),
-            group=str(deed.ticket) if procs > 1 else "",
+            group=str(deed.ticket),
+            outers=self._outers(deed),
             time_limit_s=deed.want.time_s if deed.want.time_s < float("inf") else None,
             kill_grace_s=self.kill_grace_s,
             quota=self.spool_quota,
@@ -99,6 +102,14 @@ class Launcher:
             return launch
         return self._wrapped(launch, own_shares, len(shares))
 
+    def _outers(self, deed: Deed) -> tuple[Outer, ...]:
+        outers: list[Outer] = []
+        while outer := self.grants.get(deed.want.inside):
+            deed = outer.deed
+            if mem := deed.amounts.get("mem"):
+                outers.insert(0, Outer(outer.job, str(deed.ticket), mem))
+        return tuple(outers)
+
     def _wrapped(self, launch: Launch, shares: list[tuple[int, ...]], procs: int) -> Launch:
         setup, total = self.system.setup, len(self.system.cpus)
         wrappers = tuple(setup.wrapper(it, total, launch.mem // procs, procs) for it in shares)
@@ -110,7 +121,7 @@ class Launcher:
             return launch
         # The launcher starts on Linux, and the other kernel then holds the process to its share.
         on_linux = (tuple(os.sched_getaffinity(0)),) * len(launch.slots)
-        return replace(launch, cpus=(), mem=0, slots=on_linux)
+        return replace(launch, cpus=(), mem=0, outers=(), slots=on_linux)
 
     def _shares(self, deed: Deed, start: Start) -> tuple[int, list[tuple[int, ...]]]:
         """The threads of each member or task slot, and the real CPUs of each."""

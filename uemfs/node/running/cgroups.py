@@ -5,30 +5,33 @@ import hashlib
 import os
 from collections.abc import Container, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from uemfs.node.running.hierarchy import Place, own_place
-from uemfs.node.running.launch import Launch
-from uemfs.node.shepherd.order import Cgroup
+from uemfs.node.running.launch import Launch, Outer
+from uemfs.node.shepherd.order import Cgroup, Limit
 from uemfs.node.shepherd.system import write_file
 
 _CONTROLLERS = {"cpus": "cpuset", "mem": "memory"}
 _DAEMON_LEAF = "uemfs-daemon"
-_LINGER_S = 0.25  # an emptied cpuset waits so long for the next member on the same CPUs
+_ENGINE_LEAF = "engine"  # under v2, a cgroup with processes cannot be divided
+_LINGER_S = 0.25  # an emptied cgroup waits so long for the next member on the same CPUs
 _CLOSE_ATTEMPTS = 50
 _CLOSE_RETRY_S = 0.02
 
 
-class Plan(NamedTuple):
-    cgroups: list[Cgroup]
-    entrances: list[str]
-    oom_counter: str
-    reusable_for: tuple[int, ...] = ()  # CPUs
+@dataclass
+class Plan:
+    """But for the last two, the fields are those of an `Order`."""
 
-    @property
-    def directories(self) -> list[str]:
-        return [os.path.dirname(path) for path in self.entrances]
+    cgroups: list[Cgroup] = field(default_factory=list)
+    entrances: list[str] = field(default_factory=list)
+    memory_cgroup: str = ""
+    unified: bool = False
+    limits: list[Limit] = field(default_factory=list)
+    directories: list[str] = field(default_factory=list)  # the member's own, one in each hierarchy
+    reusable_for: tuple[int, ...] = ()  # CPUs
 
 
 class Cgroups:
@@ -59,31 +62,48 @@ class Cgroups:
         self._remove(self._all(), in_use)
 
     def plan(self, name: str, launch: Launch) -> Plan:
-        memory = self._places.get("memory") if launch.mem else None
+        """Also a member with no limit has a memory cgroup, which counts its processes killed."""
+        memory = self._places.get("memory")
         cpuset = self._places.get("cpuset") if launch.cpus else None
-        if not memory and self._idle.get(launch.cpus):
-            return self._idle[launch.cpus].pop()._replace(cgroups=[])
-        plan = Plan([], [], "", launch.cpus if cpuset and not memory else ())
-        leaves: dict[Place, str] = {}
+        is_plain = not (memory and (launch.mem or launch.outers or launch.slots))
+        if is_plain and self._idle.get(launch.cpus):
+            return replace(self._idle[launch.cpus].pop(), cgroups=[])
+        plan = Plan(reusable_for=launch.cpus if is_plain and (memory or cpuset) else ())
+        own: dict[Place, str] = {}
         if memory:
-            limited = leaf = f"{memory.directory}/{self._prefix}{name}"
-            limits = _memory_limits(memory.unified, str(launch.mem))
-            if launch.group:
-                limited = f"{memory.directory}/{self._prefix}group-{_digest(launch.group)}"
-                leaf = f"{limited}/{name}"
-                shared = [each for each, place in self._places.items() if place == memory]
-                enable = ("cgroup.subtree_control", " ".join(f"+{each}" for each in shared), True)
-                limits += (enable,) if memory.unified else (("memory.use_hierarchy", "1", False),)
-            plan.cgroups.extend([(limited, limits), (leaf, ())])
-            counter = "memory.events" if memory.unified else "memory.oom_control"
-            plan = plan._replace(oom_counter=f"{leaf}/{counter}")
-            leaves[memory] = leaf
+            own[memory] = self._plan_memory(plan, memory, name, launch)
         if cpuset:
-            leaf = leaves.setdefault(cpuset, f"{cpuset.directory}/{self._prefix}{name}")
-            plan.cgroups.append((leaf, self._pinning(cpuset, launch.cpus)))
-        for place, leaf in leaves.items():
+            directory = own.setdefault(cpuset, f"{cpuset.directory}/{self._prefix}{name}")
+            plan.cgroups.append((directory, self._pinning(cpuset, launch.cpus)))
+        for place, directory in own.items():
+            plan.directories.append(directory)
+            leaf = f"{directory}/{_ENGINE_LEAF}" if launch.slots and place == memory else directory
             plan.entrances.append(f"{leaf}/{'cgroup.procs' if place.unified else 'tasks'}")
         return plan
+
+    def _plan_memory(self, plan: Plan, place: Place, name: str, launch: Launch) -> str:
+        """A job's limit is on a group, in which lie its members and the jobs that run in it."""
+
+        def divided(controllers: Iterable[str]) -> tuple[str, str, bool]:
+            if place.unified:
+                return "cgroup.subtree_control", " ".join(f"+{it}" for it in controllers), True
+            return "memory.use_hierarchy", "1", False
+
+        shared = [each for each, where in self._places.items() if where == place]
+        own = [Outer("", launch.group or name, launch.mem)] if launch.mem else []
+        directory = str(place.directory)
+        for each in (*launch.outers, *own):
+            directory += f"/{self._prefix}group-{_digest(each.group)}"
+            limits = _memory_limits(place.unified, str(each.mem))
+            plan.cgroups.append((directory, (*limits, divided(shared))))
+            plan.limits.insert(0, (directory, each.mem, each.job))
+        directory += f"/{self._prefix}{name}"
+        plan.memory_cgroup, plan.unified = directory, place.unified
+        plan.cgroups.append((directory, (divided(["memory"]),) if launch.slots else ()))
+        if launch.slots:
+            leaves = (_ENGINE_LEAF, *range(len(launch.slots)))
+            plan.cgroups += [(f"{directory}/{leaf}", ()) for leaf in leaves]
+        return directory
 
     def take_cpuset(self, directories: Iterable[str]) -> str:
         """The file with a running member's CPUs, if there is one, for the caller to change."""
@@ -191,9 +211,10 @@ class Cgroups:
                     with suppress(OSError):
                         os.rmdir(below)
             parent = os.path.dirname(directory)
-            if os.path.basename(parent).startswith(f"{self._prefix}group-"):
+            while os.path.basename(parent).startswith(f"{self._prefix}group-"):
                 with suppress(OSError):  # the last member's turn will come
                     os.rmdir(parent)
+                parent = os.path.dirname(parent)
         return [each for each in directories if os.path.exists(each) and os.access(each, os.W_OK)]
 
 

@@ -20,6 +20,14 @@ class Borrowing(msgspec.Struct, frozen=True):
         return any(loan.verb == "stage" for loan in self.loans)
 
 
+class Outer(msgspec.Struct, frozen=True):
+    """A job with a memory limit, in which another runs."""
+
+    job: str
+    group: str
+    mem: int
+
+
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """Strings may hold lone surrogates, which stand for bytes that are not UTF-8."""
 
@@ -35,9 +43,10 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     cpus: tuple[int, ...] = ()  # real ids; none: not pinned
     mem: int = 0  # bytes; 0: no limit
     group: str = ""  # members with the same key share one memory limit
+    outers: tuple[Outer, ...] = ()  # whose limits hold too, the outermost first
     time_limit_s: float | None = None
     kill_grace_s: float = 5.0
-    quota: int = 1 << 30  # bytes kept of each stream
+    quota: int = 0  # bytes kept of each stream; 0: as many as its user's share has room for
     transient: bool = False  # output may be dropped once it has been read
     slots: tuple[tuple[int, ...], ...] = ()  # the CPUs of each; with any, it runs a task list
     wrappers: tuple[tuple[str, ...], ...] = ()  # the launcher of each slot, if any

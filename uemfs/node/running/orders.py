@@ -10,8 +10,11 @@ from uemfs.node.running.files import Files, Record
 from uemfs.node.running.launch import Launch
 from uemfs.node.shepherd import wire
 from uemfs.node.shepherd.order import Order
+from uemfs.store.database import LEAST_FREE_BYTES
 
 TRANSIENT_WINDOW_BYTES = 32 << 20
+QUOTA_SLACK_BYTES = 64 << 10  # as in a pipe, so a program that ends just past its quota succeeds
+_ENDLESS = 1 << 62
 
 
 def order_for(
@@ -20,6 +23,7 @@ def order_for(
     launch: Launch,
     account: Account,
     plan: Plan,
+    share: str,
     pipes: dict[Splice, int],
 ) -> Order:
     if not (launch.argv or launch.slots):
@@ -37,12 +41,14 @@ def order_for(
     order.argv, order.environment = tuple(launch.argv), {**base, **launch.overrides}
     order.umask = launch.umask & 0o777
     order.paths = launch.stdin, launch.stdout, launch.stderr
-    order.cpus, order.mem = launch.cpus, launch.mem
-    order.cgroups, order.entrances, order.oom_counter = plan[:3]
+    order.cpus, order.is_unlimited = launch.cpus, not (launch.mem or launch.outers)
+    order.cgroups, order.entrances, order.limits = plan.cgroups, plan.entrances, plan.limits
+    order.cgroup = plan.directories[0] if plan.directories else ""
+    order.memory_cgroup, order.unified = plan.memory_cgroup, plan.unified
     order.time_limit_s, order.kill_grace_s = launch.time_limit_s, launch.kill_grace_s
-    # A task's output can be read only once all of it is in the spool.
-    narrow = launch.transient and not launch.slots
-    order.window = min(launch.quota, TRANSIENT_WINDOW_BYTES) if narrow else launch.quota
+    order.quota, order.transient = launch.quota or _ENDLESS, launch.transient
+    order.window = _window(launch, order.quota)
+    order.share, order.share_name, order.reserve = share, files.socket_name, LEAST_FREE_BYTES
     order.slots, order.task_time_s, order.failfast = (
         launch.slots,
         launch.task_time_s,
@@ -60,3 +66,10 @@ def order_for(
     order.loans = [(path, it.name if it.verb == "export" else "") for path, it in shown.items()]
     order.scratch = launch.scratch
     return order
+
+
+def _window(launch: Launch, quota: int) -> int:
+    if not launch.transient:
+        return quota + QUOTA_SLACK_BYTES
+    # A task's output can be read only once all of it is in the spool.
+    return quota if launch.slots else min(quota, TRANSIENT_WINDOW_BYTES)

@@ -32,7 +32,8 @@ class Members(Protocol):
 class Output:
     def __init__(self, mesh: Mesh, members: Members, quota: int) -> None:
         self._members = members
-        self._longest_line = min(MAX_LINE_BYTES, quota)  # past the quota, its end could never come
+        # Past a quota, its end could never come.
+        self._longest_line = min(MAX_LINE_BYTES, quota or MAX_LINE_BYTES)
         self._readers: dict[tuple[Member, str], float] = {}  # when each last read, oldest first
         mesh.serve(ReadOutput, self._read)
         mesh.serve(CutOutput, self._cut)

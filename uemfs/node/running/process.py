@@ -15,10 +15,11 @@ from uemfs.node.running.files import Files, Record
 from uemfs.node.shepherd import wire
 
 _MAX_SIGNAL = 64
+_PIPE_BYTES = 1 << 20
 
 
 class Process:
-    """Made by a Runner, which alone uses `channel`, `abort` and `end`."""
+    """Made by a Runner, which alone uses `channel`, `abort`, `recount` and `end`."""
 
     __slots__ = (
         "_dropped",
@@ -29,6 +30,7 @@ class Process:
         "ended_at",
         "outcome",
         "pipes",
+        "recount",
         "staging",
     )
 
@@ -37,6 +39,7 @@ class Process:
         self.ended_at = 0.0  # and when that was, in Unix time, though no daemon ran then
         self.channel: Channel | None = None  # until it has ended
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
+        self.recount: Callable[[], object] = lambda: None  # its output, once it has ended
         self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
         self.staging = False  # it waits for its files
         self._files = files
@@ -45,7 +48,7 @@ class Process:
 
     @property
     def blocked(self) -> str:
-        """The stream on which it waits at the quota, or ""."""
+        """The stream for whose reader it waits, or ""."""
         return self.channel.blocked if self.channel else ""
 
     def signal(self, number: int) -> None:
@@ -170,10 +173,13 @@ class Spool:
         """If the job is transient, free the output before this offset and let it write on."""
         process, stream = self._process, self._stream
         start = process._dropped[stream]
-        droppable = process._transient and stream != wire.REPORTS
-        if droppable and (before := min(before, self.size)) > start:
-            dropped = process._dropped
-            process._dropped = (*dropped[:stream], before, *dropped[stream + 1 :])
+        if not process._transient or stream == wire.REPORTS or before <= start:
+            return
+        size, dropped = self.size, process._dropped
+        if (end := min(before, size)) > start:
+            process._dropped = (*dropped[:stream], end, *dropped[stream + 1 :])
             process._files.drop(stream, start, process._dropped[: wire.REPORTS], process.ended_at)
-            if process.channel:
-                process.channel.send(wire.DROP, stream, before)
+        # A task is reported while the end of its output may still be in the pipe.
+        process.tell(wire.DROP, stream, min(before, size + _PIPE_BYTES))
+        if process.outcome:
+            process.recount()

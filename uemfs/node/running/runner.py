@@ -8,8 +8,9 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from uemfs.node.running import endings
 from uemfs.node.running.accounts import Account, Accounts
@@ -21,6 +22,7 @@ from uemfs.node.running.launch import Launch
 from uemfs.node.running.leftovers import kill_leftovers
 from uemfs.node.running.orders import order_for
 from uemfs.node.running.process import Process
+from uemfs.node.running.shares import Shares
 from uemfs.node.running.shepherds import Shepherds, heed
 from uemfs.node.shepherd import wire
 from uemfs.node.shepherd.record import Ending
@@ -28,7 +30,10 @@ from uemfs.node.shepherd.record import Ending
 START_WAIT_S = 1.0  # after this a member that is stuck on a path or a name counts as running
 _HANDOVER_ATTEMPTS = 3
 _MARK_BITS = 62
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+_PASSING_RETRY_S = 0.2
 
+T = TypeVar("T")
 _Life = Coroutine[Any, Any, Ending]
 
 
@@ -38,6 +43,7 @@ class Runner:
     def __init__(self, directory: Path) -> None:
         self._directory = os.path.realpath(directory)
         self._accounts = Accounts()
+        self._shares = Shares(f"{self._directory}/shares")
         self._running: dict[str, tuple[Process, asyncio.Task[None]]] = {}
         self.unenforced: tuple[str, ...] = ()  # of "cpus" and "mem"
         self.era = ""
@@ -68,7 +74,7 @@ class Runner:
         limit_s = math.inf if launch.time_limit_s is None else launch.time_limit_s
         limits = time.monotonic() + limit_s, launch.kill_grace_s
         record = Record(mark, launch.transient, *limits, cgroups=tuple(plan.directories))
-        process = Process(files, record)
+        process = self._process(key, files, record)
         try:
             files.create(record)
             for splice in launch.splices:
@@ -88,10 +94,12 @@ class Runner:
             return self._running[key][0]
         files = Files(self._directory, key)
         try:
-            record = files.load()
+            record = await _patiently(files.load)
         except OSError as error:
             record = Record(ending=endings.unreadable(files, error))
-        process = Process(files, record)
+        if key in self._running:  # since that had to wait
+            return self._running[key][0]
+        process = self._process(key, files, record)
         if record.ending and not self._shepherds.has_socket(files):
             process.end(endings.outcome(record.ending))
             return process
@@ -111,6 +119,12 @@ class Runner:
         if key in self._running:
             raise OSError(errno.EBUSY, f"{key} is still running: kill it first")
         await asyncio.to_thread(Files(self._directory, key).delete)
+        self._shares.forget(key)
+
+    def _process(self, key: str, files: Files, record: Record) -> Process:
+        process = Process(files, record)
+        process.recount = partial(self._shares.count, key, files)
+        return process
 
     def _open(self) -> None:
         sockets = f"{self._directory}/sockets"
@@ -119,7 +133,9 @@ class Runner:
         self.era = era_of(self._directory)
         self.cgroups = Cgroups(f"{os.stat(sockets).st_ino} {self._directory}")
         # First, so that the zygote is born where the daemon has moved to.
-        self.cgroups.open(in_use=self._cgroups_of(set(os.listdir(sockets))))
+        running = set(os.listdir(sockets))
+        self.cgroups.open(in_use=self._cgroups_of(running))
+        self._shares.recount(((it, Files(self._directory, it)) for it in self.keys()), running)
         self.unenforced = self.cgroups.unenforced
         self._shepherds = Shepherds(sockets)
 
@@ -150,6 +166,7 @@ class Runner:
         async def live() -> None:
             try:
                 process.end(endings.outcome(await life))
+                process.recount()
             finally:
                 del self._running[key]
             changed()
@@ -179,7 +196,9 @@ class Runner:
                     channel.wake()
                     launch = await self.furnish(launch, account)
             process.abort, process.staging = None, False
-            order = order_for(files, record, launch, account, plan, process.pipes)
+            uid = account.credentials[0] if account.credentials else os.geteuid()
+            share = self._shares.directory_of(uid)
+            order = order_for(files, record, launch, account, plan, share, process.pipes)
             opening = wire.encode(wire.START, vars(order))
             for _ in range(_HANDOVER_ATTEMPTS):
                 with await self._shepherds.summon(files) as connection:
@@ -194,7 +213,9 @@ class Runner:
             process.abort = None
             files.save_ending(ending := endings.refused(error))
         ending = ending or endings.orphaned(files)
-        return await self._clear(files, record, ending, plan if channel.started else None)
+        # A cgroup in which a process was killed for memory would have the next member blamed.
+        is_clean = channel.started and not ending[2]
+        return await self._clear(files, record, ending, plan if is_clean else None)
 
     async def _rejoin(self, process: Process, files: Files, record: Record) -> Ending:
         assert process.channel
@@ -203,7 +224,7 @@ class Runner:
         ending = None
         with (
             suppress(ConnectionRefusedError, FileNotFoundError),
-            self._shepherds.connect(files) as connection,
+            await _patiently(partial(self._shepherds.connect, files)) as connection,
         ):
             ending = await heed(process, files, record, connection)
         return await self._clear(files, record, ending or endings.orphaned(files), None)
@@ -217,6 +238,17 @@ class Runner:
         self._shepherds.remove_socket(files)
         self.cgroups.release(list(record.cgroups), proven)
         return ending
+
+
+async def _patiently(action: Callable[[], T]) -> T:
+    """That the daemon is short of descriptors or memory says nothing about a member."""
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        await asyncio.sleep(_PASSING_RETRY_S)
 
 
 def _own_end(is_input: bool) -> int:

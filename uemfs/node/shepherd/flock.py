@@ -6,6 +6,7 @@ from .order import Order
 from .system import read_file, signal, write_file
 
 _MAKE_ATTEMPTS = 3  # a shared parent may be removed just as its next member arrives
+_MAX_NAMES = 8
 _SIGNAL_ROUNDS = 8  # against processes that fork while they are being stopped
 
 
@@ -15,7 +16,7 @@ def make_cgroups(order: Order) -> list[int]:
         try:
             for directory, settings in order.cgroups:
                 if not os.access(directory, os.F_OK):
-                    os.makedirs(directory, 0o755, exist_ok=True)
+                    _make(directory)
                 for name, value, required in settings:
                     if required or os.access(f"{directory}/{name}", os.F_OK):
                         write_file(f"{directory}/{name}", value)
@@ -23,15 +24,34 @@ def make_cgroups(order: Order) -> list[int]:
         except OSError:
             if not attempts_left:
                 raise
+    if order.slots and order.memory_cgroup and order.credentials:
+        # To move a process, v2 asks for the right to write in the nearest common parent too.
+        for below in ("", *range(len(order.slots))):
+            os.chown(_entrance(order, f"{order.memory_cgroup}/{below}"), order.credentials[0], -1)
     return [os.open(path, os.O_WRONLY) for path in order.entrances]
 
 
-def oom_kills(order: Order) -> int:
+def enter_slot(order: Order, number: int) -> str:
+    """Move into the cgroup of a task engine's slot, if there is one, and return it."""
+    if not order.memory_cgroup:
+        return ""
     try:
-        words = read_file(order.oom_counter).split() if order.oom_counter else []
-    except OSError:
-        return 0
-    return int(words[words.index(b"oom_kill") + 1]) if b"oom_kill" in words else 0
+        write_file(_entrance(order, cgroup := f"{order.memory_cgroup}/{number}"), "0")
+    except OSError:  # a directory above it is closed to the user
+        return ""
+    return cgroup
+
+
+def _entrance(order: Order, cgroup: str) -> str:
+    return f"{cgroup}/{'cgroup.procs' if order.unified else 'tasks'}"
+
+
+def _make(directory: str) -> None:
+    """Not its parents, which would come back without their limits."""
+    try:
+        os.mkdir(directory, 0o755)
+    except FileExistsError:
+        return
 
 
 def in_cgroup(directory: str) -> set[int]:
@@ -60,7 +80,7 @@ def living() -> dict[int, int]:
 
 
 def descendants() -> set[int]:
-    """A shepherd is a subreaper, so whatever its member started stays beneath it."""
+    """Shepherds and workers are subreapers, so whatever they started stays beneath them."""
     children: dict[int, list[int]] = {}
     for pid, parent in living().items():
         children.setdefault(parent, []).append(pid)
@@ -70,13 +90,25 @@ def descendants() -> set[int]:
     return set(found)
 
 
-def signal_all(order: Order, number: int) -> bool:
+def name_leftovers(cgroup: str, grace_s: float) -> str:
+    """The reason to give for killing what is there now, if there is anything."""
+    names = set()
+    for pid in _members(cgroup):
+        try:
+            name = read_file(f"/proc/{pid}/comm").removesuffix(b"\n").decode(errors="replace")
+        except OSError:
+            continue
+        names.add("".join(it if it.isprintable() else "?" for it in name))
+    shown = ", ".join(sorted(names)[:_MAX_NAMES]) + " and more" * (len(names) > _MAX_NAMES)
+    return f"killed what it left running after {grace_s:g} s: {shown}" if names else ""
+
+
+def signal_all(cgroup: str, number: int) -> bool:
     """Signal each process once. Return False if there are some, and none may be signalled."""
     seen: set[int] = set()
     refused = 0
     for _ in range(_SIGNAL_ROUNDS if number in (signal.SIGSTOP, signal.SIGKILL) else 1):
-        found = in_cgroup(os.path.dirname(order.entrances[0])) if order.entrances else set()
-        fresh = (found or descendants()) - seen
+        fresh = _members(cgroup) - seen
         if not fresh:
             break
         seen |= fresh
@@ -88,3 +120,7 @@ def signal_all(order: Order, number: int) -> bool:
             except PermissionError:
                 refused += 1
     return not seen or refused < len(seen)
+
+
+def _members(cgroup: str) -> set[int]:
+    return (in_cgroup(cgroup) if cgroup else None) or descendants()

@@ -3,6 +3,9 @@
 # A cgroup's directory, and the (file, value, whether it must exist) to write in it
 Cgroup = tuple[str, tuple[tuple[str, str, bool], ...]]
 
+# A cgroup with a memory limit, its bytes, and the job whose it is unless it is the member's own
+Limit = tuple[str, int, str]
+
 # For PMI: its descriptor, the job's name and size, and how the ranks lie on the nodes
 Rank = tuple[int, str, int, str]
 
@@ -18,13 +21,21 @@ class Order:
     umask: int
     paths: tuple[str | None, str | None, str | None]  # of descriptors 0 to 2; None: a pipe
     cpus: tuple[int, ...]
-    mem: int
+    is_unlimited: bool  # no `mem=` holds it
     cgroups: list[Cgroup]  # to make, parents first
     entrances: list[str]  # the `tasks` (v1) and `cgroup.procs` (v2) files to write to
-    oom_counter: str  # the file that counts kills for lack of memory, if there is a limit
+    cgroup: str  # one that has all its processes in or beneath it, if there is any
+    memory_cgroup: str  # likewise. A task engine's has one beneath it for each slot, by number
+    unified: bool  # that one is of v2
+    limits: list[Limit]  # the innermost first
     time_limit_s: float | None
     kill_grace_s: float
-    window: int  # bytes kept of each stream
+    quota: int  # the most bytes of each stream, or if it is transient those not yet dropped
+    window: int  # so many bytes ahead of those dropped, the shepherd takes no more
+    transient: bool
+    share: str  # the user's directory for `Share`
+    share_name: str  # the member's file in that
+    reserve: int  # bytes of the disk that are in nobody's share
     slots: tuple[tuple[int, ...], ...]  # the CPUs of each, if the program is the task engine
     wrappers: tuple[tuple[str, ...], ...]  # the launcher of each slot, if the system has one
     task_time_s: float | None

@@ -104,6 +104,7 @@ class Program:
                 os.sched_setaffinity(0, order.cpus)
             doing = f"enter the directory {_shown(order.directory)}"
             os.chdir(order.directory)
+            _make_scratch(order.environment.get("TMPDIR", ""))
             for number, path in enumerate(order.paths):
                 if path is not None:
                     name, flags = _OPENING[number]
@@ -171,6 +172,15 @@ class Program:
     def _close(self) -> None:
         for descriptor in (*self._standard.values(), *self._entrances, self._reporter):
             os.close(descriptor)
+
+
+def _make_scratch(path: str) -> None:
+    """The caller's TMPDIR may be on another host's disk. If it cannot be made, that is no fault."""
+    try:
+        if path.startswith("/") and not os.access(path, os.F_OK):
+            os.makedirs(path, 0o700)
+    except OSError:
+        return
 
 
 def _find(name: str, search_path: str) -> str:

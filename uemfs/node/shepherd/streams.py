@@ -1,50 +1,144 @@
 """The shepherd's ends of a member's standard streams."""
 
+import errno
 import fcntl
 import os
 import select
 
 from . import wire
+from .order import Order
+from .share import Share
 
 _SMALL_PIPE_BYTES = 1 << 16
 _LARGE_PIPE_BYTES = 1 << 20
+_ENDLESS = 1 << 62
+
+
+class Outputs:
+    """A member's spooled streams, within their windows and its user's share of the disk."""
+
+    def __init__(self, order: Order, spools: dict[int, int], share: Share) -> None:
+        self.streams: dict[int, Output] = {}
+        self.fault: tuple[str, int] | None = None  # the first cause of losing output, and errno
+        self._order = order
+        self._spools = spools
+        self._share = share
+
+    def open(self, stream: int, pipe: int, kind: "type[Output] | None" = None) -> None:
+        window = _ENDLESS if stream == wire.REPORTS else self._order.window
+        self.streams[stream] = (kind or Output)(pipe, self._spools[stream], window)
+
+    def on_ready(self, stream: int, events: int) -> None:
+        output = self.streams[stream]
+        if not events & select.POLLIN:
+            output.ended = True
+        elif output.is_discarded:
+            os.read(output.pipe, _LARGE_PIPE_BYTES)
+        else:
+            self._take(stream, output.limit - output.size)
+
+    def drop(self, stream: int, before: int) -> None:
+        if output := self.streams.get(stream):
+            held = output.held
+            output.drop(before)
+            self._count(stream, output.held - held)
+            for each in self.streams.values():
+                each.blocked = each.size >= each.limit and each.blocked
+
+    def check(self) -> None:
+        """Give up on a stream that waits for room which no reader can make."""
+        for output in self.streams.values():
+            if not output.blocked:
+                continue
+            if output.size >= output.limit:
+                if not self._order.transient:
+                    self._give_up(output, wire.PAST_QUOTA % self._order.quota)
+            elif not self._may_be_read():
+                self._give_up(output, self._share.refusal())
+
+    def drain(self) -> None:
+        """Keep what the ended member left in its pipes; if it is transient, past any limit."""
+        for stream, output in self.streams.items():
+            end = output.size if output.ended else output.size + output.capacity()
+            while output.size < end and not output.is_discarded and output.has_more():
+                room = end - output.size
+                if self._order.transient and (self._share.held or self._share.room()):
+                    self._take(stream, room, is_checked=False)
+                else:
+                    self._take(stream, min(room, output.limit - output.size))
+                    self.check()
+
+    def _take(self, stream: int, room: int, is_checked: bool = True) -> None:
+        output = self.streams[stream]
+        held = output.held
+        try:
+            allowed = self._share.room()
+            # A task engine keeps to the share by itself, so that each task's output stays whole.
+            if is_checked and not self._order.slots:
+                room = min(room, allowed)
+            output.blocked = room <= 0
+            if room > 0:
+                output.take(room)
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            cause = "the node's disk is full" if is_full else str(error.strerror)
+            self._give_up(output, cause, error.errno or 0)
+        self._count(stream, output.held - held)
+
+    def _count(self, stream: int, change: int) -> None:
+        if stream != wire.REPORTS:
+            self._share.add(change)
+
+    def _may_be_read(self) -> bool:
+        """A reader that waits for more has dropped all that it can."""
+        return self._order.transient and any(
+            it.held and (it.watched is None or it.watched < it.size) for it in self.streams.values()
+        )
+
+    def _give_up(self, output: "Output", cause: str, number: int = 0) -> None:
+        output.blocked, output.is_discarded = False, True
+        self.fault = self.fault or (f"cannot keep the job's output: {cause}", number)
 
 
 class Output:
-    """Moves one stream from its pipe to its spool, as far as the window allows."""
+    """Moves one stream from its pipe to its spool."""
 
     def __init__(self, pipe: int, spool: int, window: int) -> None:
         self.pipe = pipe
         self.size = 0
+        self.limit = window
         self.ended = False
         self.blocked = False  # there is more, and no room for it
+        self.is_discarded = False  # the rest is read only so that the program can clean up
         self.watched: int | None = None  # the daemon wants to hear of a size beyond this
         self._spool = spool
         self._window = window
-        self._limit = window
+        self._dropped = 0
         self._enlarged = False
 
-    def drop(self, before: int) -> None:
-        self._limit = max(self._limit, before + self._window)
-        self.blocked = self.blocked and self.size >= self._limit
+    @property
+    def held(self) -> int:
+        return max(self.size - self._dropped, 0)
 
-    def on_ready(self, events: int) -> None:
-        if not events & select.POLLIN:
-            self.ended = True
-        elif self.size >= self._limit:
-            self.blocked = True
-        elif self._move(self._limit - self.size) >= _SMALL_PIPE_BYTES and not self._enlarged:
+    def drop(self, before: int) -> None:
+        self._dropped = max(self._dropped, before)
+        self.limit = self._dropped + self._window
+
+    def take(self, count: int) -> None:
+        if self._move(count) >= _SMALL_PIPE_BYTES and not self._enlarged:
             self._enlarged = True  # only now: each user may have only so many large pipes
             try:
                 fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
             except OSError:
                 return
 
-    def drain(self) -> None:
-        """Keep what the ended job left in the pipe, even past the window."""
-        left = 0 if self.ended else fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)
-        while left and (moved := self._move(left)):
-            left -= moved
+    def has_more(self) -> bool:
+        poll = select.poll()
+        poll.register(self.pipe, select.POLLIN)
+        return any(events & select.POLLIN for _, events in poll.poll(0))
+
+    def capacity(self) -> int:
+        return fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)
 
     def _move(self, count: int) -> int:
         count = min(count, _LARGE_PIPE_BYTES)

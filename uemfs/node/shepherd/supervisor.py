@@ -9,11 +9,13 @@ import time
 
 from . import flock, record, wire
 from .link import Link
+from .memory import OomKills, Score, kills_beneath
 from .meter import UNMEASURED, Meter
 from .order import Order
 from .program import NOT_RUNNABLE, Program, load_engine
-from .streams import Input, Output
-from .system import RLIMIT_LOCKS, signal
+from .share import Share
+from .streams import Input, Outputs
+from .system import KILLED, RLIMIT_LOCKS, SIGNALLED, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,16 +24,15 @@ if TYPE_CHECKING:
     from .fittings.fitting import Fitting
 
 _TIMED_OUT = 124
-_SIGNALLED = 128
 _NEVER = float("inf")
-_ENDLESS = 1 << 62
 _KILL_AGAIN_S = 0.1
 _MAX_SLEEP_S = 86400.0  # poll takes 32 bits of milliseconds
+_SHORTAGES = {errno.ENOSPC: "the node's disk is full", errno.ENOMEM: "out of memory"}
 
 _Verdict = tuple[str, int | None, str, int]  # state, exit (None: the program's), reason, errno
 
 
-def tend(listener: _socket.socket, meter: Meter) -> None:
+def tend(listener: _socket.socket, meter: Meter, score: Score) -> None:
     link = Link(listener)
     link.accept()
     messages: list[tuple[Any, ...]] = []
@@ -45,10 +46,10 @@ def tend(listener: _socket.socket, meter: Meter) -> None:
     ending: record.Ending
     try:
         os.pwrite(recording, b"\1", record.BEGUN_AT)
-        supervisor = _Supervisor(order, link, meter)
+        supervisor = _Supervisor(order, link, meter, score)
     except OSError as error:
         cause = str(error) if error.filename else error.strerror
-        cause = "the node's disk is full" if error.errno == errno.ENOSPC else cause
+        cause = _SHORTAGES.get(error.errno or 0, cause)
         reason = f"cannot set up the job: {cause}"
         ending = ("failed", NOT_RUNNABLE, reason, error.errno or 0, 0.0, 0, 0, 0, UNMEASURED, False)
     else:
@@ -61,10 +62,11 @@ def tend(listener: _socket.socket, meter: Meter) -> None:
 
 
 class _Supervisor:
-    def __init__(self, order: Order, link: Link, meter: Meter) -> None:
+    def __init__(self, order: Order, link: Link, meter: Meter, score: Score) -> None:
         self._order = order
         self._link = link
         self._meter = meter
+        self._score = score
         os.umask(0o022)
         spools = {
             stream: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -73,13 +75,18 @@ class _Supervisor:
             or (stream == 0 and order.terminal)
             or (order.paths[stream + 1] is None and stream + 1 not in order.splices)
         }
-        theirs: dict[int, int] = {}
+        if order.credentials:
+            for spool in spools.values():
+                os.fchown(spool, order.credentials[0], -1)  # which says in whose share it counts
+        share = os.open(order.share, os.O_PATH)
+        theirs: dict[int, int] = {wire.SHARE: os.dup(share)} if order.slots else {}
         self._fittings: list[Fitting] = []
-        if order.splices or order.terminal or order.mpi:
+        if order.splices or order.terminal or order.mpi or order.slots:
             from .fittings import fit  # as late as this, so that other members fork less
 
             self._fittings = fit(order, link, self._fail, theirs)
         entrances = flock.make_cgroups(order)
+        self._oom_kills = None if order.slots else OomKills(order, order.memory_cgroup)
         engine = load_engine() if order.slots else None
         hard = resource.getrlimit(RLIMIT_LOCKS)[1]
         if hard == resource.RLIM_INFINITY:
@@ -96,17 +103,16 @@ class _Supervisor:
         os.umask(order.umask)
 
         # Made as the user, so that the program can open them again as /dev/stdout.
-        self._input, self._outputs = Input(None), dict[int, Output]()
+        self._input, self._outputs = Input(None), Outputs(order, spools, Share(order, share))
         for fitting in self._fittings:
-            self._input = fitting.take_streams(theirs, spools, self._outputs) or self._input
+            self._input = fitting.take_streams(theirs, self._outputs) or self._input
         if order.paths[0] is None and 0 not in theirs:
             theirs[0], feeding = os.pipe()
             self._input = Input(feeding)
-        for stream, spool in spools.items():
-            if stream + 1 not in theirs and stream not in self._outputs:
+        for stream in spools:
+            if stream + 1 not in theirs and stream not in self._outputs.streams:
                 pipe, theirs[stream + 1] = os.pipe()
-                window = _ENDLESS if stream == wire.REPORTS else order.window
-                self._outputs[stream] = Output(pipe, spool, window)
+                self._outputs.open(stream, pipe)
 
         self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -115,13 +121,17 @@ class _Supervisor:
         self._deferred: list[int] = []  # signals that came before the program did
         self._status: int | None = None  # the program's, once it has ended
         self._verdict: _Verdict | None = None  # why it ended, if not by itself
+        self._leftovers = ""  # names what outlasted the program for too long
         self._over = False
+        self._is_killing = False
         self._survivors = False
         self._told: object = None
         limit_s = _NEVER if order.time_limit_s is None else order.time_limit_s
         self._deadline = time.monotonic() + limit_s
         self._tell()  # first: a daemon that has heard nothing may try another shepherd
         meter.start()
+        if order.is_unlimited:
+            score.make_first_victim()
         self._program = Program(order, entrances, theirs, engine)
 
     def run(self, messages: "list[tuple[Any, ...]]") -> record.Ending:
@@ -131,11 +141,8 @@ class _Supervisor:
             self._turn()
             if not self._over:
                 self._tell()
-        for output in self._outputs.values():
-            try:
-                output.drain()
-            except OSError as error:
-                self._on_spool_error(output, error)
+        self._outputs.drain()
+        self._check_outputs()
         return self._ending()
 
     def _turn(self) -> None:
@@ -143,7 +150,8 @@ class _Supervisor:
         listener = link.listener.fileno()
         connection = link.connection.fileno() if link.connection else -1
         children = self._program.report if self._starting else self._child_ended
-        flowing = [each for each in self._outputs.values() if not (each.ended or each.blocked)]
+        outputs = self._outputs.streams.items()
+        flowing = {stream: it.pipe for stream, it in outputs if not (it.ended or it.blocked)}
         poll = select.poll()
         poll.register(children, select.POLLIN)
         # A successor waits until all that the last daemon sent has been obeyed.
@@ -151,8 +159,8 @@ class _Supervisor:
             connection if link.connection else listener,
             select.POLLIN | (select.POLLOUT if link.unsent else 0),
         )
-        for output in flowing:
-            poll.register(output.pipe, select.POLLIN)
+        for pipe in flowing.values():
+            poll.register(pipe, select.POLLIN)
         if feeding is not None:
             poll.register(feeding, select.POLLOUT if self._input.pending else 0)
         for fitting in self._fittings:
@@ -160,12 +168,9 @@ class _Supervisor:
         sleep_s = min(max(self._deadline - time.monotonic(), 0), _MAX_SLEEP_S)
         ready = dict(poll.poll(sleep_s * 1000))
 
-        for output in flowing:
-            if output.pipe in ready:
-                try:
-                    output.on_ready(ready[output.pipe])
-                except OSError as error:
-                    self._on_spool_error(output, error)
+        for stream, pipe in flowing.items():
+            if pipe in ready:
+                self._outputs.on_ready(stream, ready[pipe])
         if feeding in ready:
             self._input.on_ready(ready[feeding])
         if children in ready:
@@ -181,6 +186,7 @@ class _Supervisor:
                     self._obey(*message)
         for fitting in self._fittings:
             fitting.on_turn(ready)
+        self._check_outputs()
         if not self._over and time.monotonic() >= self._deadline:
             self._on_deadline()
 
@@ -193,30 +199,37 @@ class _Supervisor:
             self._fail(None, *words)
         elif kind == wire.FEED:
             self._input.feed(*words)
-        elif kind == wire.WATCH and (output := self._outputs.get(words[0])):
+        elif kind == wire.WATCH and (output := self._outputs.streams.get(words[0])):
             output.watched = words[1] if output.watched is None else min(output.watched, words[1])
-        elif kind == wire.DROP and (output := self._outputs.get(words[0])):
-            output.drop(words[1])
+        elif kind == wire.DROP:
+            self._outputs.drop(*words)
         else:
             for fitting in self._fittings:
                 fitting.obey(kind, *words)
 
-    def _fail(self, status: int | None, reason: str) -> None:
-        verdict = "failed", status, reason, 0
+    def _fail(self, status: int | None, reason: str, number: int = 0) -> None:
+        verdict = "failed", status, reason, number
         self._stop(verdict)
         self._verdict = self._verdict or verdict  # though the program has just ended
+
+    def _check_outputs(self) -> None:
+        self._outputs.check()
+        if fault := self._outputs.fault:
+            self._fail(None, *fault)
 
     def _tell(self) -> None:
         """Send the status if it has changed, or if output came that the daemon waits for."""
         if self._link.unsent:
             return
         blocked, ended = "", [False] * len(wire.STREAMS)
-        for stream, output in self._outputs.items():
+        for stream, output in self._outputs.streams.items():
             if output.watched is not None and (output.ended or output.size > output.watched):
                 output.watched = self._told = None
             if output.blocked and not blocked:
                 blocked = wire.STREAMS[stream]
             ended[stream] = output.ended
+        for fitting in self._fittings:
+            blocked = blocked or fitting.blocked
         status = (not self._starting, blocked, self._input.taken, self._input.state)
         if status != self._told:
             self._told = status
@@ -224,6 +237,8 @@ class _Supervisor:
 
     def _on_started(self) -> None:
         self._starting = False
+        if self._order.is_unlimited:
+            self._score.restore()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD,))
         if failure := self._program.collect():
             self._verdict = self._verdict or ("failed", *failure)
@@ -234,11 +249,11 @@ class _Supervisor:
     def _signal(self, number: int) -> None:
         if self._starting:
             self._deferred.append(number)
-        elif not flock.signal_all(self._order, number) and number == signal.SIGKILL:
+        elif not flock.signal_all(self._order.cgroup, number) and number == signal.SIGKILL:
             self._over = self._survivors = True  # they run as another user: up to the daemon
 
     def _stop(self, verdict: _Verdict) -> None:
-        if self._verdict is None and self._status is None:
+        if self._verdict is None and not (self._over or self._is_killing):
             self._verdict = verdict
             if self._order.slots and not self._starting:  # it must know before its tasks die
                 os.killpg(self._program.pid, signal.SIGTERM)
@@ -248,19 +263,23 @@ class _Supervisor:
             self._signal(signal.SIGCONT)
             grace_s = self._order.kill_grace_s
             grace_s = min(grace_s, _KILL_AGAIN_S) if self._starting else grace_s
-            self._deadline = time.monotonic() + grace_s
+            latest = _NEVER if self._status is None else self._deadline
+            self._deadline = min(time.monotonic() + grace_s, latest)
 
     def _on_deadline(self) -> None:
         if self._verdict is None and self._status is None:
             reason = f"it ran past its time limit of {self._order.time_limit_s:g} s"
             self._stop(("timeout", _TIMED_OUT, reason, 0))
         elif self._starting:  # stuck on a path; the daemon clears what that may yet start
-            flock.signal_all(self._order, signal.SIGKILL)
+            flock.signal_all(self._order.cgroup, signal.SIGKILL)
             self._over = self._survivors = True
         else:
+            if self._verdict is None and not self._is_killing:
+                self._leftovers = flock.name_leftovers(self._order.cgroup, self._order.kill_grace_s)
             self._kill_all()
 
     def _kill_all(self) -> None:
+        self._is_killing = True
         self._signal(signal.SIGKILL)
         self._deadline = time.monotonic() + _KILL_AGAIN_S
 
@@ -274,24 +293,28 @@ class _Supervisor:
         except ChildProcessError:
             self._over = True
             return
-        # After TERM the others keep their grace, though the program itself may go at once.
+        # After TERM the others keep the grace that began then.
         if running and self._status is not None and self._verdict is None:
-            self._kill_all()
+            if self._order.slots:  # the engine broke, and no task of its could be reported
+                self._kill_all()
+            else:
+                self._deadline = time.monotonic() + self._order.kill_grace_s
 
-    def _on_spool_error(self, output: Output, error: OSError) -> None:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = "the node's disk is full" if full else error.strerror
-        output.ended = True
-        reason = f"cannot keep the job's output: {cause}"
-        self._verdict = self._verdict or ("failed", None, reason, error.errno or 0)
-        self._kill_all()
+    def _out_of_memory(self, status: int) -> str:
+        """A task engine tells of its tasks by itself, unless it was the victim."""
+        if self._oom_kills:
+            return self._oom_kills.since_last(status == KILLED and self._verdict is None)
+        return "" if status in (0, SIGNALLED + signal.SIGTERM) else kills_beneath(self._order)
 
     def _ending(self) -> record.Ending:
         code = -signal.SIGKILL if self._status is None else self._status
-        status = code if code >= 0 else _SIGNALLED - code
+        status = code if code >= 0 else SIGNALLED - code
         state, given, reason, number = self._verdict or ("failed" if code else "done", None, "", 0)
-        if state in ("done", "failed") and flock.oom_kills(self._order):
-            reason = f"out of memory: a process was killed at the limit of {self._order.mem} bytes"
+        if lack := self._out_of_memory(status):
+            if state in ("done", "failed"):
+                state, status, reason = "failed", status or KILLED, lack
+            else:
+                reason = f"{reason}; {lack}"
         elif code < 0 and not reason:
             reason = f"ended by signal {-code} ({signal.strsignal(-code)})"
         for fitting in self._fittings if state == "done" else ():
@@ -299,8 +322,11 @@ class _Supervisor:
                 state, reason = "failed", fault
         if state == "failed" and not status:
             status = 1  # its input or output was cut short
+        if self._leftovers:
+            reason = reason or (f"exited with status {status}" if status else "")
+            reason = "; ".join(filter(None, (reason, self._leftovers)))
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        sizes = [self._outputs[each].size if each in self._outputs else 0 for each in (0, 1)]
+        sizes = [it.size if (it := self._outputs.streams.get(each)) else 0 for each in (0, 1)]
         return (
             state,
             status if given is None else given,

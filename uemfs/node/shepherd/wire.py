@@ -21,6 +21,11 @@ RESIZE, LET_GO, FAIL, ANSWER, ASK = range(8, 13)
 INPUT_READY, INPUT_FULL, INPUT_ENDED, INPUT_CLOSED = range(4)
 STREAMS = ("stdout", "stderr", "reports")  # only a task engine has the last
 REPORTS = STREAMS.index("reports")
+PAST_QUOTA = "it is past the node's spool_quota of %d bytes; write it to a file"
+
+# A task engine's descriptors, after those of its streams: a pipe to its shepherd for the lines
+# `wait STREAM`, `go STREAM` and `fail REASON`, and its user's directory for `Share`.
+NOTICES, SHARE = 4, 5
 
 _LENGTH_BYTES = 4
 _MARSHAL_VERSION = 4

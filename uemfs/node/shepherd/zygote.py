@@ -5,22 +5,20 @@ The zygote never learns of a job, so no job can stall it.
 """
 
 import _socket
-import ctypes
 import gc
 import os
 import resource
 import select
 import sys
 
+from .memory import Score, give_up_protection
 from .meter import Meter
 from .supervisor import tend
-from .system import read_file, signal, write_file
+from .system import become_subreaper, signal
 
-_PR_SET_CHILD_SUBREAPER = 36
 _DESCRIPTOR_BYTES = 4
 _FORK_RETRY_MS = 100
 _DAEMON_GONE = b"."
-_OOM_SCORE = "/proc/self/oom_score_adj"
 
 
 def main(open_files: int) -> None:
@@ -28,8 +26,6 @@ def main(open_files: int) -> None:
     daemon = _socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)  # /dev/null
     _reset_inheritance(open_files)
-    prctl = ctypes.CDLL(None).prctl
-    prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
     gc.disable()  # a collection would copy every page of a shepherd, which makes no cycles
     while True:
         taken, tell_taken = os.pipe()
@@ -39,7 +35,7 @@ def main(open_files: int) -> None:
                     os.close(taken)
                     os.setsid()
                     os.dup2(1, 2)  # the daemon's log must not be held open
-                    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+                    become_subreaper()
                     _be_spare(daemon, tell_taken)
                 finally:
                     os._exit(0)
@@ -57,8 +53,7 @@ def main(open_files: int) -> None:
 def _reset_inheritance(open_files: int) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(open_files, hard), hard))
-    if read_file(_OOM_SCORE).startswith(b"-"):  # a job that is spared would hang at its limit
-        write_file(_OOM_SCORE, "0")
+    give_up_protection()
     # What a user sends to all their processes must not end a shepherd.
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
@@ -68,7 +63,7 @@ def _reset_inheritance(open_files: int) -> None:
 
 
 def _be_spare(daemon: _socket.socket, tell_taken: int) -> None:
-    meter = Meter()
+    meter, score = Meter(), Score()
     _, rights, _, _ = daemon.recvmsg(
         1, _socket.CMSG_SPACE(_DESCRIPTOR_BYTES), _socket.MSG_CMSG_CLOEXEC
     )
@@ -78,4 +73,4 @@ def _be_spare(daemon: _socket.socket, tell_taken: int) -> None:
     daemon.close()
     os.close(tell_taken)
     descriptor = int.from_bytes(rights[0][2], sys.byteorder)
-    tend(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor), meter)
+    tend(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor), meter, score)

@@ -1,13 +1,14 @@
 """The program of a member that runs a task list. Its shepherd forks it, already as the user.
 
-A dispatcher takes lines from the job's home on standard input, and one loop for each set of
-CPUs starts the tasks. Each task's output goes whole to standard output and standard error, and
+A dispatcher takes lines from the job's home on standard input, and one worker for each
+slot starts the tasks. Each task's output goes whole to standard output and standard error, and
 then a report of it to a third stream, so the sizes in the reports locate all output.
 
 From the home:  `TASK COMMAND`, or `recall COUNT` for tasks that have not started
 Reports, one JSON array a line:
     ["ready", slots]
     ["ran", task, status, started, seconds, stdout bytes, stderr bytes, interrupted]
+        with a reason at its end, if the status does not say all
     ["returned", task] for each task that a recall found, and then ["recalled"]
 
 A home may meet the engines of an earlier release, so add to these, and change nothing.

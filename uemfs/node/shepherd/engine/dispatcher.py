@@ -1,4 +1,4 @@
-"""An engine's first process: it forks the loops, and queues for them what the home sends."""
+"""An engine's first process: it forks the workers, and queues for them what the home sends."""
 
 import _socket
 import os
@@ -7,8 +7,8 @@ from _collections import deque  # type: ignore[import-not-found]
 
 from ..order import Order
 from ..system import signal
-from .loop import MAX_MESSAGE_BYTES, Loop
 from .outlet import Outlet
+from .worker import MAX_MESSAGE_BYTES, Worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,12 +17,11 @@ if TYPE_CHECKING:
 
 _BROKEN = 70  # the exit status of an engine that cannot go on
 _TERMINATED = 128 + signal.SIGTERM
-_SLOTS_PER_LOOP = 128  # each takes up to six of the 1024 descriptors that most users may have
 _READ_BYTES = 1 << 16
 
 
 def run(order: Order, descriptors: dict[int, int]) -> "NoReturn":
-    """`descriptors` are those of input, output, errors and reports, by their numbers 0 to 3."""
+    """`descriptors` are those of input, output, errors and reports, as 0 to 3; see `wire` too."""
     _exit_after(lambda: _Dispatcher(order, descriptors).serve())
 
 
@@ -34,24 +33,23 @@ class _Dispatcher:
         self._unfinished = b""
         self._backlog = deque()
         self._status = 0
-        spooled = order.paths[1] is None, order.paths[2] is None
-        self._outlet = Outlet((descriptors[1], descriptors[2]), spooled, descriptors[3])
+        self._outlet = Outlet(order, descriptors)
         self._outlet.send([b'["ready",%d]\n' % len(order.slots)])
         kind = _socket.SOCK_SEQPACKET | _socket.SOCK_NONBLOCK
         self._sender, self._queue = _socket.socketpair(_socket.AF_UNIX, kind)
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGCHLD, signal.SIGTERM))
-        for share in _shares(order.slots):
-            self._fork(order, *share)
+        for number in range(len(order.slots)):
+            self._fork(order, number)
 
-    def _fork(self, order: Order, cpus: tuple[int, ...], numbers: list[int]) -> int:
-        def be_loop() -> None:
+    def _fork(self, order: Order, number: int) -> int:
+        def be_worker() -> None:
             self._sender.close()
-            if cpus:
+            if cpus := order.slots[number]:
                 os.sched_setaffinity(0, cpus)
-            if Loop(order, numbers, self._queue.fileno(), self._outlet).run():
+            if Worker(order, number, self._queue.fileno(), self._outlet).run():
                 os._exit(_TERMINATED)
 
-        return os.fork() or _exit_after(be_loop)
+        return os.fork() or _exit_after(be_worker)
 
     def serve(self) -> None:
         """It is `_on_child` that ends this."""
@@ -106,11 +104,11 @@ class _Dispatcher:
 
     def _on_term(self, number: int, frame: object) -> None:
         first, self._status = not self._status, _TERMINATED
-        if first:  # the loops may have been forked since it was sent
+        if first:  # the workers may have been forked since it was sent
             os.killpg(0, signal.SIGTERM)
 
     def _on_child(self, number: int, frame: object) -> None:
-        """It may interrupt itself, so only the kernel can say whether any loop is left."""
+        """It may interrupt itself, so only the kernel can say whether any worker is left."""
         try:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if os.waitstatus_to_exitcode(child[1]) == _TERMINATED:  # ours may be on its way
@@ -119,18 +117,6 @@ class _Dispatcher:
                     os._exit(_BROKEN)
         except ChildProcessError:
             os._exit(self._status)
-
-
-def _shares(slots: tuple[tuple[int, ...], ...]) -> list[tuple[tuple[int, ...], list[int]]]:
-    """The CPUs and the slot numbers of each loop."""
-    by_cpus: dict[tuple[int, ...], list[int]] = {}
-    for number, cpus in enumerate(slots):
-        by_cpus.setdefault(cpus, []).append(number)
-    return [
-        (cpus, numbers[first : first + _SLOTS_PER_LOOP])
-        for cpus, numbers in by_cpus.items()
-        for first in range(0, len(numbers), _SLOTS_PER_LOOP)
-    ]
 
 
 def _close_all_but(kept: list[int]) -> None:

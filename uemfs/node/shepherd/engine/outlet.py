@@ -2,65 +2,124 @@
 
 import fcntl
 import os
+import time
+from _json import encode_basestring_ascii
+from struct import Struct
 
-_HELD_BYTES = 1 << 18  # of one stream of one task; more goes to a temporary file
-_COPY_BYTES = 1 << 16
+from .. import wire
+from ..order import Order
+from ..share import Share
+from ..system import KILLED
+from .capture import Capture, write_all
+
+_RAN = b'["ran",%s,%d,%.6f,%.6f,%d,%d,%s%s]\n'
+_TURN = Struct("2Q")  # how much has gone to each spool
+_UNREAD_BYTES = 3 << 20  # more than stays undropped behind readers that have read everything
+_WAIT_S = 0.05
 
 
-class Capture:
-    """What one task has written to one stream."""
+class Result:
+    __slots__ = ("captures", "interrupted", "reason", "seconds", "started", "status", "task")
 
-    __slots__ = ("_directory", "_file", "_held", "size")
+    task: bytes
+    status: int
+    reason: str
+    started: float
+    seconds: float
+    interrupted: bool
+    captures: list[Capture | None]
 
-    def __init__(self, directory: bytes) -> None:
-        self.size = 0
-        self._directory = directory
-        self._held = bytearray()
-        self._file: int | None = None
-
-    def add(self, data: bytes) -> None:
-        """Raises OSError if there is no room for what came before; `data` is kept even then."""
-        self._held += data
-        self.size += len(data)
-        if len(self._held) > _HELD_BYTES:
-            if self._file is None:
-                self._file = _nameless_file(self._directory)
-            while self._held:
-                del self._held[: os.write(self._file, self._held)]
-
-    def move_to(self, descriptor: int) -> None:
-        if self._file is not None:
-            os.lseek(self._file, 0, os.SEEK_SET)
-            while data := os.read(self._file, _COPY_BYTES):
-                _write_all(descriptor, data)
-            os.close(self._file)
-        _write_all(descriptor, self._held)
+    @property
+    def size(self) -> int:
+        stdout, stderr = self.captures
+        return (stdout.size if stdout else 0) + (stderr.size if stderr else 0)
 
 
 class Outlet:
-    """The turn to write is a byte in a pipe.
+    """The turn to write is a message in a pipe.
 
     A process that dies while writing takes the turn with it, so no report can ever follow
     output that the reports do not account for.
     """
 
-    def __init__(self, outputs: tuple[int, int], spooled: tuple[bool, bool], reports: int) -> None:
-        self.spooled = spooled  # or else the stream goes to a file of the job's
-        self._outputs = outputs
-        self._reports = reports
+    def __init__(self, order: Order, descriptors: dict[int, int]) -> None:
+        # Or else the stream goes to a file of the job's.
+        self.spooled = order.paths[1] is None, order.paths[2] is None
+        self.directory = descriptors[wire.SHARE]
+        self.has_failed = False
+        self._order = order
+        self._outputs = descriptors[1], descriptors[2]
+        self._reports, self._notices = descriptors[3], descriptors[wire.NOTICES]
         self._take_turn, self._pass_turn = os.pipe()
-        os.write(self._pass_turn, b".")
+        os.write(self._pass_turn, _TURN.pack(0, 0))
 
-    def send(self, reports: list[bytes], captures: "tuple[list[Capture], ...]" = ()) -> None:
-        os.read(self._take_turn, 1)
-        for stream, waiting in enumerate(captures):
-            if waiting:
+    def begin(self, slot: int) -> None:
+        """In the process of that slot."""
+        self.share = Share(self._order, self.directory, slot)
+
+    def await_room(self, stream: int) -> bool:
+        """Whether the user's share has room for more output, if need be once some has been read."""
+        if not self.share.room() and self._may_be_read():
+            self._notify("wait", wire.STREAMS[stream])
+            while not self.share.room() and self._may_be_read():
+                time.sleep(_WAIT_S)
+            self._notify("go", wire.STREAMS[stream])
+        return self.share.room() > 0
+
+    def fail(self, cause: str) -> None:
+        """End the member, since no task's output can be kept any more."""
+        if not self.has_failed:
+            self.has_failed = True
+            self._notify("fail", f"cannot keep the job's output: {cause}")
+
+    def send(self, reports: list[bytes]) -> None:
+        turn = os.read(self._take_turn, _TURN.size)
+        write_all(self._reports, b"".join(reports))
+        os.write(self._pass_turn, turn)
+
+    def send_results(self, results: list[Result]) -> None:
+        totals = list(_TURN.unpack(os.read(self._take_turn, _TURN.size)))
+        reports = [self._admit(result, totals) for result in results]
+        for stream, output in enumerate(self._outputs):
+            if captures := [it for result in results if (it := result.captures[stream])]:
                 self._lock(stream, fcntl.LOCK_EX)
-                for capture in waiting:
-                    capture.move_to(self._outputs[stream])
+                for capture in captures:
+                    capture.move_to(output)
                 self._lock(stream, fcntl.LOCK_UN)
-        _write_all(self._reports, b"".join(reports))
-        os.write(self._pass_turn, b".")
+        write_all(self._reports, b"".join(reports))
+        os.write(self._pass_turn, _TURN.pack(*totals))
+
+    def _admit(self, result: Result, totals: list[int]) -> bytes:
+        """Count its output towards the quota, or else discard that. Returns its report."""
+        stdout, stderr = result.captures
+        stdout_size = stdout.size if stdout and self.spooled[0] else 0
+        stderr_size = stderr.size if stderr and self.spooled[1] else 0
+        most = max(totals[0] + stdout_size, totals[1] + stderr_size)
+        if most > self._order.window and not self._order.transient:
+            self.fail(cause := wire.PAST_QUOTA % self._order.quota)
+            for capture in filter(None, result.captures):
+                capture.close()
+            result.captures, stdout_size, stderr_size = [None, None], 0, 0
+            result.status = result.status or KILLED
+            result.reason = f"cannot keep the task's output: {cause}"
+        totals[0] += stdout_size
+        totals[1] += stderr_size
+        return _RAN % (
+            result.task,
+            result.status,
+            result.started,
+            result.seconds,
+            stdout_size,
+            stderr_size,
+            b"true" if result.interrupted else b"false",
+            b"," + _json(result.reason) if result.reason else b"",
+        )
+
+    def _may_be_read(self) -> bool:
+        return self._order.transient and self.share.spooled() > _UNREAD_BYTES
+
+    def _notify(self, kind: str, text: str) -> None:
+        os.write(self._notices, f"{kind} {text}\n".encode())
 
     def _lock(self, stream: int, operation: int) -> None:
         """Other nodes may append to the same file."""
@@ -71,14 +130,5 @@ class Outlet:
                 return
 
 
-def _nameless_file(directory: bytes) -> int:
-    path = b"%s/uemfs-task-%s" % (directory, os.urandom(8).hex().encode())
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-    os.unlink(path)
-    return descriptor
-
-
-def _write_all(descriptor: int, data: bytes | bytearray) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(descriptor, rest) :]
+def _json(text: str) -> bytes:
+    return encode_basestring_ascii(text.encode(errors="backslashreplace").decode()).encode()

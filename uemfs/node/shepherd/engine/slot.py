@@ -1,11 +1,15 @@
 """One place for a task to run: starting it, keeping its output, and ending it."""
 
+import errno
 import os
 import time
 
+from .. import flock, wire
+from ..memory import OomKills
 from ..order import Order
-from ..system import signal
-from .outlet import Capture
+from ..system import KILLED, SIGNALLED, signal
+from .capture import HELD_BYTES, Capture
+from .outlet import Outlet, Result
 from .shell import Shell
 from .words import numbered
 
@@ -13,39 +17,58 @@ NEVER = float("inf")
 
 _TIMED_OUT = 124
 _NOT_RUNNABLE = 126
-_SIGNALLED = 128
 _READ_BYTES = 1 << 16
 _STDERR = 1
 _DUP2 = os.POSIX_SPAWN_DUP2
+_JUST_STARTED_S = 0.1
+_KILL_AGAIN_S = 0.1
+_MAX_KILLS = 100  # a process stuck in the kernel has been sent KILL, and will never run again
+_GRACE_BEFORE_SHEPHERD = 0.9  # a task must be reported before its shepherd kills the engine too
 
 
 class Slot:
-    def __init__(self, order: Order, number: int) -> None:
+    """A task runs until all its processes have ended. Its status is that of the first."""
+
+    def __init__(self, order: Order, number: int, outlet: Outlet) -> None:
+        self.is_running = False
+        self.is_interrupted = False
+        self.has_survivors = False
         self._order = order
+        self._outlet = outlet
         self._environment = {os.fsencode(k): os.fsencode(v) for k, v in order.environment.items()}
         self._environment[b"UEM_SLOT"] = b"%d" % number
-        self._scratch = self._environment.get(b"TMPDIR") or b"/tmp"
         self._shell = Shell(self._environment)
         self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
         self._limit_s = order.task_time_s or NEVER
+        self._cgroup = flock.enter_slot(order, number)
+        self._oom_kills = OomKills(order, self._cgroup)
+        self._last_moment = NEVER
 
     def start(self, message: bytes) -> bool:
         """Whether a process runs. Either way, `finish` must follow."""
-        self.task, _, line = message.partition(b" ")
-        self._environment[b"UEM_TASK"], line = numbered(line, self.task)
-        self.captures: list[Capture | None] = [None, None]
+        self._task, _, line = message.partition(b" ")
+        self._environment[b"UEM_TASK"], line = numbered(line, self._task)
+        self._captures: list[Capture | None] = [None, None]
+        self._cut = [False, False]
+        self._code: int | None = None  # of its first process, once that has ended
         self._verdict: int | None = None
-        self.pid = 0
-        # The writing ends stay open here, so that a task's exit wakes the loop only once.
+        self._reasons: list[str] = []
+        self._kills = 0
+        self.has_survivors = False
+        # The writing ends stay open here, so that a task's exit wakes the worker only once.
         stdout, stderr = os.pipe(), os.pipe()
         self.pipes, self._ends = (stdout[0], stderr[0]), (stdout[1], stderr[1])
-        self.started = time.monotonic()
-        self.deadline = self.started + self._limit_s
+        self._started = time.monotonic()
+        self.deadline = self._started + self._limit_s
         try:
-            self.pid = self._spawn(line)
+            self._pid = self._spawn(line)
         except OSError as error:
             self._overrule(_NOT_RUNNABLE, f"cannot start the task: {error.strerror}")
-        return bool(self.pid)
+            return False
+        self.is_running = True
+        if self.is_interrupted:
+            self._signal(signal.SIGTERM)
+        return True
 
     def _spawn(self, line: bytes) -> int:
         actions = ((_DUP2, self._ends[0], 1), (_DUP2, self._ends[1], 2))
@@ -64,65 +87,116 @@ class Slot:
 
     def collect(self, stream: int) -> bool:
         """Take what there is of one stream. Returns whether more should be taken."""
-        data = os.read(self.pipes[stream], _READ_BYTES)
-        if not data:
+        if self._cut[stream] or not (data := os.read(self.pipes[stream], _READ_BYTES)):
             return False
-        capture = self._capture(stream)
+        capture, outlet = self._capture(stream), self._outlet
         try:
+            if capture.needs_disk(len(data)) and not outlet.await_room(stream):
+                cause = outlet.share.refusal()
+                if capture.size <= HELD_BYTES:  # so it is the list's output, and not this task's
+                    outlet.fail(cause)
+                return self._cut_off(stream, cause)
             capture.add(data)
         except OSError as error:
-            where = os.fsdecode(self._scratch)
-            return self._cut_off(f"cannot keep the task's output in {where}: {error.strerror}")
-        if capture.size > self._order.window:
-            return self._cut_off(f"the task wrote more than {self._order.window} bytes, the quota")
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            return self._cut_off(stream, "the node's disk is full" if is_full else error.strerror)
+        if capture.size > self._order.quota:
+            return self._cut_off(stream, wire.PAST_QUOTA % self._order.quota)
         return True
 
-    def on_deadline(self, now: float) -> None:
-        if self._verdict is None:
-            self._overrule(_TIMED_OUT, f"the task ran past its limit of {self._limit_s:g} s")
-            self.signal(signal.SIGTERM)
-            self.signal(signal.SIGCONT)
-            self.deadline = now + self._order.kill_grace_s
-        else:
-            self.signal(signal.SIGKILL)
-            self.deadline = NEVER
-
-    def signal(self, number: int) -> None:
+    def reap(self) -> None:
+        had_ended = self._code is not None
         try:
-            os.killpg(self.pid, number)
-        except (ProcessLookupError, PermissionError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._pid and self._code is None:
+                    self._code = os.waitstatus_to_exitcode(child[1])
+        except ChildProcessError:
+            self.is_running = False
             return
+        if not had_ended and self._code is not None and self._verdict is None:
+            self.deadline = min(time.monotonic() + self._order.kill_grace_s, self._last_moment)
 
-    def finish(self, code: int) -> int:
-        """End what the task left running, take the rest of its output, and give its status."""
-        if self.pid:
-            self.signal(signal.SIGKILL)
+    def postpone(self, seconds: float) -> None:
+        """Time in which the job was stopped does not count."""
+        if not self.is_interrupted:
+            self.deadline += seconds
+
+    def on_deadline(self, now: float) -> None:
+        grace_s = self._order.kill_grace_s
+        if self._verdict is None and self._code is None:
+            self._overrule(_TIMED_OUT, f"the task ran past its limit of {self._limit_s:g} s")
+            self._signal(signal.SIGTERM)
+            self._signal(signal.SIGCONT)
+            self.deadline = min(now + grace_s, self._last_moment)
+            return
+        if self._verdict is None and not (self._kills or self.is_interrupted):
+            self._reasons.append(flock.name_leftovers(self._cgroup, grace_s))
+        self._kills, self.deadline = self._kills + 1, now + _KILL_AGAIN_S
+        if not self._signal(signal.SIGKILL) or self._kills > _MAX_KILLS:
+            # They stay in the cgroup, so from now on a task's processes are found by descent.
+            self.is_running, self.has_survivors, self._cgroup = False, True, ""
+
+    def interrupt(self) -> None:
+        """The shepherd signals every process that it finds, but may have missed the newest."""
+        if self.is_interrupted:
+            return
+        now, self.is_interrupted = time.monotonic(), True
+        self._last_moment = now + self._order.kill_grace_s * _GRACE_BEFORE_SHEPHERD
+        if self.is_running and self._code is not None:
+            self._overrule(SIGNALLED + signal.SIGTERM, "what it left running was interrupted")
+            self.deadline = min(self.deadline, self._last_moment)
+        if self.is_running and now - self._started < _JUST_STARTED_S:
+            self._signal(signal.SIGTERM)
+
+    def finish(self) -> Result:
+        """Take the rest of the task's output, and say how it went."""
         for stream, pipe in enumerate(self.pipes):
             os.close(self._ends[stream])
-            os.set_blocking(pipe, False)  # a process that left its group may hold the other end
+            os.set_blocking(pipe, False)  # it may have passed the other end to some server
             try:
                 while self.collect(stream):
                     continue
             except BlockingIOError:
                 pass
             os.close(pipe)
-        if self._verdict is None:
-            return code if code >= 0 else _SIGNALLED - code
-        try:  # noqa: SIM105
-            self._capture(_STDERR).add(os.fsencode(f"uemfs: {self._reason}\n"))
-        except OSError:
-            pass
-        return self._verdict
+        code = self._code or 0
+        status = code if code >= 0 else SIGNALLED - code
+        if reason := self._oom_kills.since_last(status == KILLED and self._verdict is None):
+            status = status or KILLED
+            self._reasons.insert(0, reason)
+        result = Result()
+        result.task, result.captures = self._task, self._captures
+        result.status = status if self._verdict is None else self._verdict
+        result.reason, result.interrupted = "", self.is_interrupted
+        result.seconds = time.monotonic() - self._started
+        result.started = time.time() - result.seconds
+        if self._reasons and (reason := "; ".join(filter(None, self._reasons))):
+            result.reason = reason
+            try:  # noqa: SIM105
+                self._capture(_STDERR).add(os.fsencode(f"uemfs: {reason}\n"))
+            except OSError:
+                pass
+        return result
+
+    def _signal(self, number: int) -> bool:
+        return flock.signal_all(self._cgroup, number)
 
     def _capture(self, stream: int) -> Capture:
-        capture = self.captures[stream] = self.captures[stream] or Capture(self._scratch)
+        capture, outlet = self._captures[stream], self._outlet
+        if capture is None:
+            capture = Capture(outlet.directory, outlet.share, outlet.spooled[stream])
+            self._captures[stream] = capture
         return capture
 
-    def _cut_off(self, reason: str) -> bool:
-        self._overrule(_SIGNALLED + signal.SIGKILL, reason)
-        self.signal(signal.SIGKILL)
+    def _cut_off(self, stream: int, cause: str | None) -> bool:
+        """Most of what it wrote goes too, or the tasks after it would find no room."""
+        self._cut[stream] = True
+        self._capture(stream).shorten(min(HELD_BYTES, self._order.quota // 4))
+        self._overrule(KILLED, f"cannot keep the task's output: {cause}")
+        self.deadline = 0.0
         return False
 
     def _overrule(self, status: int, reason: str) -> None:
         if self._verdict is None:
-            self._verdict, self._reason = status, reason
+            self._verdict = status
+            self._reasons.append(reason)

@@ -1,4 +1,4 @@
-"""What only some members have: splices, a terminal, PMI. Each is loaded when it is needed."""
+"""What only some members have: splices, a terminal, PMI, tasks. Each is loaded on demand."""
 
 from ..link import Link
 from ..order import Order
@@ -20,6 +20,10 @@ def fit(order: Order, link: Link, fail: Fail, theirs: dict[int, int]) -> list[Fi
         from .pmi import Pmi
 
         fittings.append(Pmi(order, link, fail))
+    if order.slots:
+        from .tasks import Tasks
+
+        fittings.append(Tasks(order, link, fail))
     for fitting in fittings:
         fitting.open(theirs)
     return fittings

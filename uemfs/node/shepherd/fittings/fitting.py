@@ -2,7 +2,7 @@
 
 from ..link import Link
 from ..order import Order
-from ..streams import Input, Output
+from ..streams import Input, Outputs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,15 +16,15 @@ else:
 
 
 class Fitting:
+    blocked = ""  # the stream for whose reader the program waits, if any
+
     def __init__(self, order: Order, link: Link, fail: Fail) -> None:
         self.order, self.link, self.fail = order, link, fail
 
     def open(self, theirs: dict[int, int]) -> None:
         """Add the program's descriptors, with the daemon's rights."""
 
-    def take_streams(
-        self, theirs: dict[int, int], spools: dict[int, int], outputs: dict[int, Output]
-    ) -> Input | None:
+    def take_streams(self, theirs: dict[int, int], outputs: Outputs) -> Input | None:
         """Stand in for the pipes of the standard streams, with the user's rights."""
 
     def watch(self, poll: "select.poll") -> None:

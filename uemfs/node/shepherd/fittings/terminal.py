@@ -5,7 +5,7 @@ import os
 import termios
 
 from .. import wire
-from ..streams import Input, Output
+from ..streams import Input, Output, Outputs
 from .fitting import Fitting
 
 TYPE_CHECKING = False
@@ -13,13 +13,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 _READ_BYTES = 1 << 16
+_MOST_BUFFERED_BYTES = 1 << 20
 _END_OF_FILE = b"\x04"
 
 
 class Terminal(Fitting):
-    def take_streams(
-        self, theirs: dict[int, int], spools: dict[int, int], outputs: dict[int, Output]
-    ) -> Input | None:
+    def take_streams(self, theirs: dict[int, int], outputs: Outputs) -> Input | None:
         order = self.order
         assert order.terminal
         # The device stays open here, so that the master never hangs up under a program.
@@ -28,7 +27,7 @@ class Terminal(Fitting):
         termios.tcsetwinsize(self._master, order.terminal)
         numbers = [it for it in (0, 1, 2) if order.paths[it] is None and it not in theirs]
         theirs.update({number: os.dup(device) for number in numbers})
-        outputs[0] = _Screen(self._master, spools[0], order.window)
+        outputs.open(0, self._master, _Screen)
         return _Keyboard(fcntl.fcntl(self._master, fcntl.F_DUPFD_CLOEXEC)) if 0 in numbers else None
 
     def obey(self, kind: int, *words: "Any") -> None:
@@ -37,9 +36,8 @@ class Terminal(Fitting):
 
 
 class _Screen(Output):
-    def drain(self) -> None:
-        while self._move(_READ_BYTES):
-            pass
+    def capacity(self) -> int:
+        return _MOST_BUFFERED_BYTES
 
     def _move(self, count: int) -> int:
         try:

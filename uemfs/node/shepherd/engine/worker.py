@@ -1,0 +1,127 @@
+"""The process that keeps one slot busy. It is pinned once, and its tasks inherit that.
+
+It is a subreaper and runs one task at a time, so every process beneath it is that task's.
+"""
+
+import os
+import select
+import time
+
+from ..order import Order
+from ..system import become_subreaper, signal
+from .outlet import Outlet, Result
+from .slot import NEVER, Slot
+
+MAX_MESSAGE_BYTES = (1 << 17) + 32  # the longest argument that Linux takes, and an index
+
+_REPORT_EVERY_S = 0.1  # a report wakes the shepherd and two daemons, so busy workers save them up
+_SAVED_BYTES = 1 << 18
+_TICK_S = 0.5  # the length of a stop is known to within this
+
+
+class Worker:
+    def __init__(self, order: Order, number: int, queue: int, outlet: Outlet) -> None:
+        become_subreaper()
+        outlet.begin(number)
+        self._order = order
+        self._queue = queue  # shared by all workers; each message is a task
+        self._outlet = outlet
+        self._slot = Slot(order, number, outlet)
+        self._message = memoryview(bytearray(MAX_MESSAGE_BYTES))
+        self._drawing = True
+        self._continued = False
+        self._results: list[Result] = []
+        self._saved_bytes = 0
+        # What is saved must fit in the spool at once, since none of it is read before its report.
+        self._most_bytes = min(_SAVED_BYTES, order.quota)
+        self._report_at = 0.0
+        self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        signal.signal(signal.SIGTERM, self._on_term)
+        signal.signal(signal.SIGCONT, self._on_continue)
+
+    def run(self) -> bool:
+        """Whether it was told to end."""
+        slot = self._slot
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT))
+        while message := self._draw():
+            if slot.start(message):
+                self._attend(slot)
+            self._save(slot.finish())
+            if slot.has_survivors:
+                self._leave_survivors()
+        self._report()
+        return slot.is_interrupted
+
+    def _draw(self) -> bytes:
+        """The next task, or nothing if there will be none."""
+        while self._drawing and not self._outlet.has_failed:
+            try:
+                return bytes(self._message[: os.readv(self._queue, (self._message,))])
+            except BlockingIOError:
+                self._report()  # the home sends more tasks only when it hears of the last
+                if self._woken in dict(self._poll(self._queue).poll()):
+                    os.read(self._woken, 256)
+        return b""
+
+    def _attend(self, slot: Slot) -> None:
+        poll, now = self._poll(*slot.pipes), time.monotonic()
+        while slot.is_running:
+            if self._results and now >= self._report_at:
+                self._report()
+            wake_at = self._report_at if self._results else NEVER
+            if slot.deadline < NEVER:
+                wake_at = min(wake_at, slot.deadline, now + _TICK_S)
+            events = poll.poll(None if wake_at == NEVER else max(wake_at - now, 0) * 1000)
+            before, now = now, time.monotonic()
+            if self._continued:
+                self._continued = False
+                slot.postpone(now - before)
+            for descriptor, _ in events:
+                if descriptor == self._woken:
+                    os.read(descriptor, 256)
+                    slot.reap()
+                elif not slot.collect(slot.pipes.index(descriptor)):
+                    poll.unregister(descriptor)
+            if now >= slot.deadline:
+                slot.reap()  # or a task that ended while we were held up would be taken for late
+                if slot.is_running and now >= slot.deadline:
+                    slot.on_deadline(now)
+
+    def _poll(self, *descriptors: int) -> "select.poll":
+        poll = select.poll()
+        for descriptor in (*descriptors, self._woken):
+            poll.register(descriptor, select.POLLIN)
+        return poll
+
+    def _save(self, result: Result) -> None:
+        size = result.size
+        if self._saved_bytes + size > self._most_bytes:
+            self._report()
+        self._results.append(result)
+        self._saved_bytes += size
+        if result.status and self._order.failfast:
+            self._drawing = False
+        if size > self._most_bytes:
+            self._report()
+
+    def _report(self) -> None:
+        if self._results:
+            self._outlet.send_results(self._results)
+            self._results, self._saved_bytes = [], 0
+            self._report_at = time.monotonic() + _REPORT_EVERY_S
+
+    def _leave_survivors(self) -> None:
+        """Go on in a child, so that what could not be killed is not taken for the next task's."""
+        if pid := os.fork():
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            os._exit(code if code >= 0 else 1)
+        become_subreaper()
+
+    def _on_term(self, number: int, frame: object) -> None:
+        self._drawing = False
+        self._slot.interrupt()
+
+    def _on_continue(self, number: int, frame: object) -> None:
+        self._continued = True
