@@ -13,7 +13,7 @@ from contextlib import suppress
 from uemfs.jobs.absence import Absences
 from uemfs.jobs.adoption import adopt
 from uemfs.jobs.catching_up import catch_up
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import SHORTAGES, Job
 from uemfs.jobs.placing import place
 from uemfs.jobs.reconciling import Reconciler
 from uemfs.jobs.tasks.listing import TaskList
@@ -31,8 +31,7 @@ from uemfs.peer.requests import TOP
 QUEUE_IDLE_FACTOR = 10  # a job from `queue/` holds nothing, so it may wait longer for a command
 DISK_RETRY_S = 1.0
 
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # of a daemon's own, which pass
-_STORE_FAULTS = (errno.ENOSPC, errno.EIO, *_SHORTAGES)
+_STORE_FAULTS = (errno.ENOSPC, errno.EIO, *SHORTAGES)
 
 log = logging.getLogger(__name__)
 
@@ -280,4 +279,4 @@ class Driver:
 
 
 def _is_away(answer: object) -> bool:
-    return isinstance(answer, OSError) and answer.errno in (errno.EHOSTDOWN, *_SHORTAGES)
+    return isinstance(answer, OSError) and answer.errno in (errno.EHOSTDOWN, *SHORTAGES)

@@ -9,9 +9,9 @@ import os
 import shutil
 from pathlib import Path
 
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import SHORTAGES, Job
 from uemfs.model.job import Run
-from uemfs.peer.concurrency import Changes, patiently
+from uemfs.peer.concurrency import RETRY_S, Changes, patiently
 from uemfs.peer.messages.node import Feed, Member
 
 WINDOW_BYTES = 8 << 20  # how far a writer may get ahead of the slowest member
@@ -39,9 +39,15 @@ class _Spool:
             raise OSError(error.errno, f"the input cannot be stored: {error.strerror}") from None
         self.size += len(data)
 
-    def read(self, offset: int) -> bytes:
-        with self.path.open("rb", buffering=0) as file:
-            return os.pread(file.fileno(), FEED_BYTES, offset)
+    async def read(self, offset: int) -> bytes:
+        while True:
+            try:
+                with self.path.open("rb", buffering=0) as file:
+                    return os.pread(file.fileno(), FEED_BYTES, offset)
+            except OSError as error:
+                if error.errno not in SHORTAGES:
+                    raise
+            await asyncio.sleep(RETRY_S)
 
     def free(self, before: int) -> None:
         start, end = self._punched, before - before % PUNCH_BYTES
@@ -60,7 +66,7 @@ class Inputs:
 
     def __init__(self, job: Job, is_new: bool) -> None:
         self._job, self._state = job, job.state
-        paths = self._directory.glob("*") if job.state.birth.has_input and not is_new else ()
+        paths = _files_in(self._directory) if job.state.birth.has_input and not is_new else []
         self._spools = {_rank_in(path): _Spool(path) for path in paths}
         self._taken: dict[int, float] = {}  # by each member of this run; infinite once it closes
         self._feeding: asyncio.Task[None] | None = None
@@ -173,7 +179,7 @@ class Inputs:
             while not end:
                 await arrivals.until(lambda: has_more() or state.input_has_ended(rank))
                 source = spool()
-                data = source.read(offset) if source else b""
+                data = await source.read(offset) if source else b""
                 is_last = not source or offset + len(data) >= source.size
                 end = is_last and state.input_has_ended(rank)
                 self._taken[rank] = offset = await self._send(Feed(member, offset, data, end))
@@ -187,6 +193,14 @@ class Inputs:
         mesh = self._job.house.mesh
         call = mesh.call if len(feed.data) <= SMALL_BYTES else mesh.call_directly
         return await patiently(lambda: call(feed.member.node, feed, self._job.owner), math.inf)
+
+
+def _files_in(directory: Path) -> list[Path]:
+    """Unlike `glob`, it does not take an error for an empty directory."""
+    try:
+        return list(directory.iterdir())
+    except FileNotFoundError:
+        return []
 
 
 def _rank_in(path: Path) -> int | None:

@@ -25,6 +25,7 @@ from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.requests import Caller
 
 PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # of a daemon's own, which pass
 
 _PRIVATE = (
     *(events.Inherited, events.Configured, events.Exported, events.Spliced),

@@ -38,7 +38,10 @@ class Database:
         self._path = directory / FILE
         self._flushing, self._flushed = asyncio.Lock(), 0
         self._lock = self._with_room(lambda: _lock(directory))
-        self._sqlite = self._with_room(self._open)
+        try:
+            self._sqlite = self._with_room(self._open)
+        except OSError as error:
+            raise self._with_advice(error) from None
         if not self.has_table("settings"):
             table = "CREATE TABLE settings (key TEXT PRIMARY KEY, value BLOB)"
             self.write_all([(table, ()), (f"PRAGMA user_version = {FORMAT}", ())])
@@ -76,6 +79,18 @@ class Database:
             if not is_full or not self._give_up_ballast():
                 raise
         return step()
+
+    def _with_advice(self, error: OSError) -> OSError:
+        if error.errno not in (errno.EIO, errno.ENOSPC):
+            return error
+        if self.is_short_of_room():
+            advice = "its disk is full: free a few MiB outside this directory, which holds the jobs"
+        else:
+            advice = (
+                "check its disk and permissions. If it is damaged, put a copy of the directory in"
+                " its place, and keep this one"
+            )
+        return OSError(error.errno, f"{error.strerror}; {advice}")
 
     def _take_name(self, name: str) -> None:
         owner = self.setting("name", str, "")
