@@ -1,19 +1,23 @@
-"""Searching a home's jobs by their `info`."""
+"""Searching a home's jobs by their `info`, a page at a time."""
 
 import asyncio
+from bisect import bisect_right
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from uemfs.jobs.home import Home
 from uemfs.model.names import number_of
 from uemfs.model.query import parse
 from uemfs.model.terms import Between, Term
+from uemfs.peer.batches import BATCH_BYTES, BATCH_ITEMS
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.registry import Standing
-from uemfs.peer.messages.search import FindJobs
+from uemfs.peer.messages.search import FindJobs, Page, Position
+from uemfs.peer.pacing import Slices
 from uemfs.peer.requests import TOP
 
 STANDING_TIMEOUT_S = 2.0
-BREATH_JOBS = 500  # others get their turn after this many
 
 _UNENDED = ("new", "queued", "running", "stopped")
 _ENDINGS = ("done", "failed", "killed", "timeout", "lost")
@@ -21,48 +25,72 @@ _ENDINGS = ("done", "failed", "killed", "timeout", "lost")
 Info = dict[str, str]
 
 
-async def find_jobs(home: Home, request: FindJobs) -> list[Info]:
-    terms, limit = parse(request.terms).searches, request.limit
-    found: dict[str, Info] = {}
-
-    def consider(infos: list[Info]) -> bool:
-        """Whether that is enough."""
-        found.update((it["id"], it) for it in infos if all(term.holds(it) for term in terms))
-        return limit is not None and len(found) >= limit
-
-    states = _admitted_states(terms)
-    jobs = (it.job for it in home.active.values())
-    active = [job for job in jobs if job.state.state in states and not job.state.released]
-    is_enough = False
-    for first in range(0, len(active), BREATH_JOBS):
-        if is_enough := consider([job.info() for job in active[first : first + BREATH_JOBS]]):
-            break
-        await asyncio.sleep(0)
-    if not is_enough and states.intersection(_ENDINGS):
-        for infos in home.house.store.ended_infos(_earliest_end(terms)):
-            if consider(infos):
-                break
-            await asyncio.sleep(0)
-    infos = sorted(found.values(), key=lambda info: number_of(info["id"]))[:limit]
-    if request.keys is None or "reason" in request.keys:
-        await add_standing(home.house.mesh, infos)
-    if request.keys is None:
-        return infos
-    return [{key: info[key] for key in request.keys if key in info} for info in infos]
+async def find_jobs(home: Home, request: FindJobs) -> Page | list[Info]:
+    if request.after:
+        return await _page(home, request, request.after)
+    # Release 0.1.0 takes all at once.
+    keys = request.keys and (*request.keys, "id")
+    request, found = FindJobs(request.terms, keys, request.limit), dict[int, Info]()
+    after: Position | None = Position()
+    while after:
+        page = await _page(home, request, after)
+        found |= {number_of(info["id"]): info for info in page.infos}
+        after = page.following
+    return [found[number] for number in sorted(found)]
 
 
-async def add_standing(mesh: Mesh, infos: list[Info]) -> None:
+async def add_standing(mesh: Mesh, infos: list[Info], is_sequel: bool = False) -> None:
     """Only the queue knows why a job waits."""
     if queued := {info["id"]: info for info in infos if info["state"] == "queued"}:
         with suppress(OSError):
             async with asyncio.timeout(STANDING_TIMEOUT_S):
-                for job, standing in (await mesh.call(TOP, Standing(list(queued)))).items():
+                standings = await mesh.call(TOP, Standing(list(queued), is_sequel))
+                for job, standing in standings.items():
                     queued[job].update(standing)
 
 
-def _admitted_states(terms: list[Term]) -> set[str]:
+def admitted_states(terms: list[Term]) -> set[str]:
     on_state = [term for term in terms if term.key == "state" and term.text.lower() != "state"]
     return {it for it in _UNENDED + _ENDINGS if all(term.holds({"state": it}) for term in on_state)}
+
+
+async def _page(home: Home, request: FindJobs, after: Position) -> Page:
+    terms, keys = parse(request.terms).searches, request.keys
+    page, size, slices = Page([]), 0, Slices()
+    if after == Position():  # the few that run on, though this home has lost its record of them
+        page.infos += (it for it in home.unknown.running() if all(t.holds(it) for t in terms))
+    for position, info in _candidates(home, terms, after):
+        if info and all(term.holds(info) for term in terms):
+            page.infos.append(info)
+            size += sum(map(len, info.values()))
+            if request.limit and len(page.infos) >= request.limit:
+                break
+            if size >= BATCH_BYTES or len(page.infos) >= BATCH_ITEMS:
+                page.following = position
+                break
+        await slices.pause_if_due()
+    if keys is None or "reason" in keys:
+        await add_standing(home.house.mesh, page.infos, is_sequel=after != Position())
+    if keys is not None:
+        page.infos = [{key: info[key] for key in keys if key in info} for info in page.infos]
+    return page
+
+
+def _candidates(
+    home: Home, terms: list[Term], after: Position
+) -> Iterator[tuple[Position, Info | None]]:
+    """Jobs may come and go between any two. None stands for one that is sure not to match."""
+    states = admitted_states(terms)
+    if after.ended is None:
+        numbers = sorted(home.active)
+        for number in islice(numbers, bisect_right(numbers, after.number), None):
+            job = resident.job if (resident := home.active.get(number)) else None
+            is_possible = job and job.state.state in states and not job.state.released
+            yield Position(None, number), job.info() if job and is_possible else None
+    if states.intersection(_ENDINGS):
+        since = (_earliest_end(terms), 0) if after.ended is None else (after.ended, after.number)
+        for ended, number, info in home.house.store.ended_after(*since):
+            yield Position(ended, number), info
 
 
 def _earliest_end(terms: list[Term]) -> float:

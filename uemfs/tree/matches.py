@@ -1,10 +1,13 @@
 """The nodes and jobs that a query matches, and the files that speak for all of them at once."""
 
-import asyncio
 import errno
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+from operator import itemgetter
+from typing import TypeVar
 
 from uemfs.model import describe, tags
 from uemfs.model.commands import Command
@@ -14,19 +17,25 @@ from uemfs.model.record import Record
 from uemfs.model.units import format_count
 from uemfs.ninep.files import Entry
 from uemfs.peer.messages.home import CommandJob, Part
-from uemfs.peer.messages.registry import Explain, Fetch, Homes, Select, Sense
+from uemfs.peer.messages.registry import Explain, Fetch, Select, Sense
 from uemfs.peer.messages.search import FindJobs
 from uemfs.peer.messages.server import CommandServer
+from uemfs.peer.pacing import in_slices
+from uemfs.tree.answers import Gaps, Gathered, listing
 from uemfs.tree.ctl import Ctl
-from uemfs.tree.kinds import Makers, Text, directories
+from uemfs.tree.kinds import Makers
+from uemfs.tree.search import for_each, note_if_cut_off, search
 from uemfs.tree.visit import Visit
 
 COMMANDS_AT_ONCE = 64
-BREATH_MATCHES = 200  # others get their turn after this many
+RECORDS_AT_ONCE = 100
 
 _UNENDED = "state=new,queued,running,stopped"
+_PLACED = "state=new,running,stopped"
 _FOR_THE_UNENDED = ("kill", "signal", "stop", "start", "eof", "detach")
 _SHARES = ("cpus", "mem", "gpus")
+
+T = TypeVar("T")
 
 Info = dict[str, str]
 
@@ -50,66 +59,76 @@ class Matches:
             return []
         return await self.visit.ask_top(Select(self.terms, self.sense, limit, among))
 
-    async def jobs(self, *keys: str, limit: int | None = None) -> list[Info]:
-        """Their `info`, or only some keys of it. Those of a home that is away are left out."""
+    async def jobs(
+        self, gaps: Gaps, convert: Callable[[Info], T], *keys: str, limit: int | None = None
+    ) -> list[T]:
+        """What `convert` makes of each one's `info`, or of only its id and those keys."""
         if self.sense != "search" or not self.admits("job"):
             return []
-        visit, request = self.visit, FindJobs(self.terms, keys or None, limit)
-        answers = await visit.host.mesh.scatter(await visit.ask_top(Homes()), request, visit.caller)
-        found = (answers[home] for home in sorted(answers))
-        return [info for infos in found if isinstance(infos, list) for info in infos]
+        return await search(self.visit, FindJobs(self.terms, keys or None, limit), convert, gaps)
+
+    async def ids(self, gaps: Gaps, limit: int | None = None) -> list[str]:
+        return await self.jobs(gaps, itemgetter("id"), "id", limit=limit)
 
     async def job_entries(self) -> list[Entry]:
-        return directories(job["id"] for job in await self.jobs("id"))
+        return await listing(await self.ids(gaps := Gaps()), gaps)
 
-    async def names(self) -> list[str]:
-        return [*await self.nodes(), *(job["id"] for job in await self.jobs("id"))]
+    async def entries(self) -> list[Entry]:
+        return await listing(await self._all_nodes(gaps := Gaps()) + await self.ids(gaps), gaps)
 
-    async def exist(self) -> bool:
-        return bool(await self.nodes(limit=1) or await self.jobs("id", limit=1))
+    async def exist(self, gaps: Gaps) -> bool:
+        """If not, see the gaps."""
+        return bool(await self._all_nodes(gaps, limit=1) or await self.ids(gaps, limit=1))
 
     def files(self) -> Makers:
-        texts = {"info": self._info, "status": self._status, "jobs": self._shares, "why": self.why}
-        files: Makers = {name: partial(Text, make) for name, make in texts.items()}
+        texts = {"info": self._info, "status": self._status, "jobs": self._shares, "why": self._why}
+        files: Makers = {name: partial(Gathered, make) for name, make in texts.items()}
         return {"ctl": partial(Ctl, self._command), **files}
 
-    async def why(self) -> str:
+    async def _all_nodes(self, gaps: Gaps, limit: int | None = None) -> list[str]:
+        """A search is of the whole cluster; what can be allocated is what is in reach."""
+        names = await self.nodes(limit)
+        if self.sense == "search" and self.admits("node", "registry") and len(names) != limit:
+            await note_if_cut_off(self.visit, gaps)
+        return names
+
+    async def _why(self, gaps: Gaps) -> Iterable[str]:
         text = await self.visit.ask_top(Explain(self.terms, self.sense))
         if self.sense == "search" and self.admits("job"):
-            count = len(await self.jobs("id"))
+            count = len(await self.ids(gaps))
             text = f"{text.rstrip()} and {format_count(count, 'job')}\n"
-        return "".join(f"{tags.escape(line)}\n" for line in text.rstrip("\n").split("\n"))
+        return (f"{tags.escape(line)}\n" for line in text.rstrip("\n").split("\n"))
 
-    async def _records(self) -> list[Record]:
-        return await self.visit.ask_top(Fetch(await self.nodes()))
+    async def _records(self, gaps: Gaps) -> list[Record]:
+        names, records = await self._all_nodes(gaps), []
+        async for first in in_slices(range(0, len(names), RECORDS_AT_ONCE)):
+            records += await self.visit.ask_top(Fetch(names[first : first + RECORDS_AT_ONCE]))
+        return records
 
-    async def _info(self) -> str:
-        infos = [(record.name, record.info) for record in await self._records()]
-        infos += [(job["id"], job) for job in await self.jobs()]
-        parts = []
-        for number, (name, info) in enumerate(infos, 1):
-            parts.append(tags.render(info, f"{name} "))
-            if number % BREATH_MATCHES == 0:
-                await asyncio.sleep(0)
-        return "".join(parts)
+    async def _info(self, gaps: Gaps) -> Iterable[str]:
+        nodes = (tags.render(it.info, f"{it.name} ") for it in await self._records(gaps))
+        return chain(nodes, await self.jobs(gaps, lambda job: tags.render(job, f"{job['id']} ")))
 
-    async def _status(self) -> str:
-        lines = [describe.server_status(record, time.time()) for record in await self._records()]
-        jobs = await self.jobs("id", "state", "nodes", "exit", "reason")
-        return "".join([*lines, *map(describe.job_status, jobs)])
+    async def _status(self, gaps: Gaps) -> Iterable[str]:
+        nodes = (describe.server_status(it, time.time()) for it in await self._records(gaps))
+        keys = "state", "nodes", "exit", "reason"
+        return chain(nodes, await self.jobs(gaps, describe.job_status, *keys))
 
-    async def _shares(self) -> str:
+    async def _shares(self, gaps: Gaps) -> Iterable[str]:
         """A node that is full matches a request no longer, yet what fills it is what is asked."""
         nodes = self if self.sense == "search" else replace(self, sense="could")
-        rows = {
-            (job, record.name): [claim.user, *(str(claim.amounts.get(it, 0)) for it in _SHARES)]
-            for record in await nodes._records()
-            for job, claim in record.claims.items()
-        }
-        for job in await self.narrowed(_UNENDED).jobs("id", "user", "nodes", *_SHARES):
+        rows: dict[tuple[str, str], list[str]] = {}
+        async for record in in_slices(await nodes._records(gaps)):
+            for job_id, claim in record.claims.items():
+                amounts = (str(claim.amounts.get(it, 0)) for it in _SHARES)
+                rows[job_id, record.name] = [claim.user, *amounts]
+
+        def add(job: Info) -> None:
             for node in filter(None, job["nodes"].split(",")):
                 rows.setdefault((job["id"], node), [job[key] for key in ("user", *_SHARES)])
-        return "".join(
+
+        await self.narrowed(_PLACED).jobs(gaps, add, "user", "nodes", *_SHARES)
+        return (
             f"{job} {tags.escape(user)} {node} {' '.join(shares)}\n"
             for (job, node), (user, *shares) in rows.items()
         )
@@ -117,9 +136,12 @@ class Matches:
     async def _command(self, command: Command) -> None:
         command.check("job", "node", "server")
         answers: dict[str, OSError | None] = {}
+        gaps = Gaps()
         if command.is_for("node", "server"):
             mesh, caller = self.visit.host.mesh, self.visit.caller
-            answers |= await mesh.scatter(await self.nodes(), CommandServer(command), caller)
+            answers |= await mesh.scatter(
+                await self._all_nodes(gaps), CommandServer(command), caller
+            )
         elif self.sense != "search" or not self.admits("job"):
             raise OSError(
                 errno.EINVAL,
@@ -127,9 +149,10 @@ class Matches:
                 " write it to clone, or to a job's own ctl",
             )
         if command.is_for("job"):
-            answers |= await self._command_jobs(command)
+            answers |= await self._command_jobs(command, gaps)
+        missing = gaps.error()
         if self.terms and not (
-            answers or (command.is_for("job") and await self.jobs("id", limit=1))
+            answers or missing or (command.is_for("job") and await self.ids(gaps, limit=1))
         ):
             kind = "job" if command.is_for("job") else "node"
             raise OSError(
@@ -137,24 +160,28 @@ class Matches:
                 f"`{command.verb}` reached nothing, since no {kind} matches now;"
                 " `ls` shows the matches, and `jobs` what runs on them",
             )
-        if failures := {name: error for name, error in sorted(answers.items()) if error}:
-            name, first = next(iter(failures.items()))
+        also = f"; and {missing.strerror}" if missing else ""
+        if failures := {name: error for name, error in answers.items() if error}:
+            first = failures[name := min(failures)]
             count = f"{len(failures)} of {len(answers)} failed; " if len(answers) > 1 else ""
-            raise OSError(first.errno, f"{count}{name}: {first.strerror}")
+            raise OSError(first.errno, f"{count}{name}: {first.strerror}{also}")
+        if missing:
+            done = f"`{command.verb}` reached {len(answers)} of the matches"
+            raise OSError(missing.errno, f"{done}, but {missing.strerror}")
 
-    async def _command_jobs(self, command: Command) -> dict[str, OSError | None]:
+    async def _command_jobs(self, command: Command, gaps: Gaps) -> dict[str, OSError | None]:
         matches = self.narrowed(_UNENDED) if command.verb in _FOR_THE_UNENDED else self
-        waiting = [job["id"] for job in await matches.jobs("id")]
-        answers: dict[str, OSError | None] = dict.fromkeys(waiting)
+        ids = await matches.ids(gaps)
+        answers: dict[str, OSError | None] = dict.fromkeys(ids)
 
-        async def work() -> None:
-            while waiting:
-                job = waiting.pop()  # the youngest first, lest a kill make room for it to start
-                try:
-                    await self.visit.tell(home_of(job), CommandJob(Part(job), command))
-                except OSError as error:
-                    is_too_late = error.errno == errno.ENOENT and command.verb not in ("exec", "sh")
-                    answers[job] = None if is_too_late or error.errno == errno.ESRCH else error
+        async def tell(job: str) -> None:
+            try:
+                await self.visit.tell(home_of(job), CommandJob(Part(job), command))
+            except OSError as error:
+                is_too_late = error.errno == errno.ENOENT and command.verb not in ("exec", "sh")
+                if not is_too_late and error.errno != errno.ESRCH:
+                    answers[job] = OSError(error.errno, error.strerror)  # without its frames
 
-        await asyncio.gather(*(work() for _ in range(min(len(waiting), COMMANDS_AT_ONCE))))
+        # The youngest first, lest a kill make room for one to start.
+        await for_each(tell, reversed(ids), COMMANDS_AT_ONCE)
         return answers

@@ -10,9 +10,10 @@ from uemfs.model.names import is_job_id
 from uemfs.model.query import parse
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import Feasible
+from uemfs.tree.answers import Gaps
 from uemfs.tree.clone import Clone
 from uemfs.tree.job import job_directory
-from uemfs.tree.kinds import Directory, Makers, directories, no_such_file
+from uemfs.tree.kinds import Directory, Makers, no_such_file
 from uemfs.tree.matches import Matches
 from uemfs.tree.server import ServerDirectory, record_of
 
@@ -27,7 +28,7 @@ class QueryDirectory(Directory):
         return self.matches.files()
 
     async def others(self) -> Iterable[Entry]:
-        return directories(await self.matches.names())
+        return await self.matches.entries()
 
     async def find(self, name: str) -> File:
         if name.startswith("."):
@@ -93,7 +94,8 @@ class AllocationDirectory(QueryDirectory):
 
 
 async def require_any(matches: Matches) -> None:
-    if not await matches.exist():
+    if not await matches.exist(gaps := Gaps()):
+        gaps.check()
         raise OSError(
             errno.ENOENT, f"no node or job satisfies {'/'.join(matches.terms)}; try fewer terms"
         )

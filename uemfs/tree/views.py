@@ -8,6 +8,7 @@ from uemfs.model.query import path_element
 from uemfs.model.units import quantity
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import BUILT_IN_VIEWS, Values, Views
+from uemfs.tree.answers import Gaps, listing
 from uemfs.tree.clone import Clone
 from uemfs.tree.job import JobDirectory
 from uemfs.tree.kinds import Directory, Makers, directories, no_such_file
@@ -60,15 +61,14 @@ class Level(QueryDirectory):
         key, values = self._keys[0], set()
         if self.matches.admits("node"):
             values.update(await self.visit.ask_top(Values(self.matches.terms, key)))
-        values.update(
-            it for job in await self.matches.jobs(key) for it in job.get(key, "").split(",")
-        )
-        return directories(filter(_can_be_listed, sorted(map(path_element, values))))
+        gaps = Gaps()
+        await self.matches.jobs(gaps, lambda job: values.update(job.get(key, "").split(",")), key)
+        return await listing(filter(_can_be_listed, sorted(map(path_element, values))), gaps)
 
     async def find(self, name: str) -> File:
         if self._keys and _can_be_listed(name):
             matches = self.matches.narrowed(_exactly(self._keys[0], name))
-            if await matches.exist():
+            if await matches.exist(Gaps()):
                 return Level(matches, self._keys[1:])
         return await super().find(name)
 

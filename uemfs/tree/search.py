@@ -1,0 +1,89 @@
+"""Asking every home for the jobs that satisfy some terms."""
+
+import asyncio
+import errno
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from uemfs.jobs.finder import admitted_states
+from uemfs.model.names import home_of, number_of
+from uemfs.model.query import parse
+from uemfs.model.terms import OneOf
+from uemfs.peer.messages.registry import CutOff, Homes
+from uemfs.peer.messages.search import FindJobs, Page, Position
+from uemfs.peer.pacing import Pacer, in_slices
+from uemfs.tree.answers import Gaps
+from uemfs.tree.visit import Visit
+
+HOMES_AT_ONCE = 16
+
+T = TypeVar("T")
+
+Info = dict[str, str]
+
+
+async def search(
+    visit: Visit, request: FindJobs, convert: Callable[[Info], T], gaps: Gaps
+) -> list[T]:
+    """What `convert` makes of each, by home and then by age. The `limit` is for each home."""
+    found: dict[str, dict[int, T]] = {home: {} for home in await _homes(visit, request, gaps)}
+
+    async def ask(home: str) -> None:
+        try:
+            async for infos in _pages(visit, home, request):
+                async for info in in_slices(infos):
+                    found[home][number_of(info["id"])] = convert(info)
+        except OSError as error:
+            gaps.homes[home] = error
+
+    await for_each(ask, found, HOMES_AT_ONCE)
+    results: list[T] = []
+    async for jobs in in_slices(found.values()):
+        results += map(jobs.__getitem__, sorted(jobs))
+    return results
+
+
+async def note_if_cut_off(visit: Visit, gaps: Gaps) -> None:
+    try:
+        gaps.lost_parent = await visit.ask_top(CutOff())
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:  # release 0.1.0
+            raise
+
+
+async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T], at_once: int) -> None:
+    """Begin them in order, a few in each turn of the loop."""
+    waiting, pacer = list(items)[::-1], Pacer()
+
+    async def worker() -> None:
+        while waiting:
+            await work(waiting.pop())
+            await pacer.turn()
+
+    await asyncio.gather(*(worker() for _ in range(min(len(waiting), at_once))))
+
+
+async def _homes(visit: Visit, request: FindJobs, gaps: Gaps) -> list[str]:
+    """Only those that could have a match, so that no other is missed."""
+    terms = parse(request.terms).searches
+    if not admitted_states(terms):
+        return []
+    homes = await visit.ask_top(Homes(also_down=True))
+    for term in terms:
+        if isinstance(term, OneOf) and term.key == "id":
+            named = {home_of(it) for it in term.values if isinstance(it, str)}
+            homes = [home for home in homes if home in named]
+            if len(homes) == len(named):
+                return homes
+    await note_if_cut_off(visit, gaps)
+    return homes
+
+
+async def _pages(visit: Visit, home: str, request: FindJobs) -> AsyncIterator[list[Info]]:
+    keys = request.keys and ("id", *request.keys)
+    after: Position | None = Position()
+    while after:
+        answer = await visit.tell(home, FindJobs(request.terms, keys, request.limit, after))
+        page = answer if isinstance(answer, Page) else Page(answer)
+        yield page.infos
+        after = page.following
