@@ -112,14 +112,15 @@ def test_preempted_tasks_run_again_without_retry(cluster, tmp_path):
     assert sorted(map(int, cluster.read(f"proc/{job}/stdout").split())) == list(range(10))
 
 
-def test_output_waits_at_the_quota_unless_it_is_dropped_once_read(cluster):
+def test_a_list_fails_at_the_quota_unless_its_output_is_dropped_once_read(cluster):
     commands = ["head -c 400000 /dev/zero"] * 10
-    cluster.await_info(f"proc/{begin(cluster, commands)}", blocked="stdout")
+    job = begin(cluster, commands)
+    assert cluster.wait(job) and "spool_quota" in cluster.info(f"proc/{job}")["reason"]
     mapped = cluster.uem("map", "-j2", input="\n".join(commands))
     assert mapped.stdout == "\0" * 4000000
 
 
-def test_a_reader_waits_for_reported_output_that_the_quota_holds_back(cluster):
+def test_reported_output_just_past_the_quota_is_whole(cluster):
     half = (1 << 19) + 500
     job = begin(cluster, [f"head -c {half} /dev/zero"] * 2 + ["sleep 60"], "procs 1", on="name=a")
     eventually(lambda: cluster.read(f"proc/{job}/log/results").count("\n") == 2)

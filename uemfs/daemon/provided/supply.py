@@ -22,7 +22,9 @@ def start(
     config: Config, credentials: Credentials, mesh: Mesh, registry: Registry, incarnation: str
 ) -> Providers:
     inherited: dict[str, object] = {it: f"{getattr(config, f'{it}_s'):f}s" for it in _SHARED_TIMES}
-    inherited |= {"spool_quota": config.spool_quota, "trace_quota": config.trace_quota}
+    inherited |= {
+        it: size for it in ("spool_quota", "trace_quota") if (size := getattr(config, it))
+    }
     authority, users = authority_for(credentials), credentials.identity.users
     office = Office(
         mesh,
