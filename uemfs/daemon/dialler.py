@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from uemfs.ninep import client
 from uemfs.peer.link import DialledLink, Link
 from uemfs.peer.network import nearest_first
+from uemfs.peer.renewal import note_expiry
 from uemfs.peer.tls import Credentials, Expired
 
 DIAL_TIMEOUT_S = 5.0
@@ -32,7 +33,9 @@ class TlsDialler:
                     fault = f"{address}: {_explained(error)}"
                     number = errno.EKEYEXPIRED if isinstance(error, Expired) else number
         if self._credentials and self._credentials.has_expired:
-            raise OSError(errno.EKEYEXPIRED, self._credentials.warning())
+            number, fault = errno.EKEYEXPIRED, self._credentials.warning()
+        if number == errno.EKEYEXPIRED:
+            note_expiry()
         raise OSError(number, fault)
 
     def drop_lapsed(self) -> None:

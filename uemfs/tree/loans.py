@@ -5,6 +5,7 @@ import re
 
 from uemfs.ninep.files import READ_WRITE, Access, File, Handle
 from uemfs.peer.messages.loans import AskLender
+from uemfs.peer.renewal import call_despite_expiry
 from uemfs.tree.kinds import Directory
 from uemfs.tree.visit import Visit
 
@@ -67,7 +68,8 @@ class _Borrowing(Handle):
         question, self._question = self._question, b""
         if not question:
             return b""
-        answer = await self._visit.ask_directly(self._server, AskLender(self._token, question))
+        visit, request = self._visit, AskLender(self._token, question)
+        answer = await call_despite_expiry(visit.host.mesh, self._server, request, visit.caller)
         if len(answer) > count:
             raise OSError(errno.EINVAL, "an answer must be read whole; ask for 1 MiB")
         return answer

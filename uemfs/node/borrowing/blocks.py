@@ -10,9 +10,10 @@ from uemfs.export import manifest, wire
 from uemfs.model.resources import Ticket
 from uemfs.node.borrowing.cache import Cache
 from uemfs.node.grants.members import Members
-from uemfs.peer.concurrency import Tasks, patiently
+from uemfs.peer.concurrency import Tasks
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.loans import AskLender, FetchBlock
+from uemfs.peer.renewal import call_despite_expiry
 from uemfs.peer.requests import Caller
 
 
@@ -48,7 +49,7 @@ class Blocks:
     async def ask_lender(self, loan: str, user: str, question: bytes) -> bytes:
         token, _, server = loan.partition("@")
         request = AskLender(token, question)
-        return await patiently(lambda: self._mesh.call_directly(server, request, Caller(user)))
+        return await call_despite_expiry(self._mesh, server, request, Caller(user))
 
     async def _pass_on(self, request: FetchBlock, origin: Origin) -> bytes:
         grant = await self._members.find(request.ticket, origin.caller, or_admin=False)

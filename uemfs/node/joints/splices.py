@@ -18,6 +18,7 @@ from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.home import Brief, Describe, Part, Until
 from uemfs.peer.messages.joints import HangUp, Pull
 from uemfs.peer.messages.node import Member
+from uemfs.peer.renewal import call_despite_expiry
 from uemfs.peer.requests import Caller
 
 
@@ -89,9 +90,7 @@ class Splices:
         async def pull(serial: int) -> memoryview | OSError:
             request = Pull(sender, far.descriptor, serial)
             try:
-                return await patiently(
-                    lambda: self._mesh.call_directly(sender.node, request, owner)
-                )
+                return await call_despite_expiry(self._mesh, sender.node, request, owner)
             except OSError as error:
                 return error
 

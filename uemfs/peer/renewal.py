@@ -1,0 +1,45 @@
+"""Waiting for an expired certificate to be renewed, where a running job's data must get through."""
+
+import errno
+import math
+from contextlib import suppress
+from typing import TypeVar
+
+from uemfs.peer import uptime
+from uemfs.peer.concurrency import patiently
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.registry import Fetch
+from uemfs.peer.requests import TOP, Caller, Request
+
+RECENT_S = 10.0  # a daemon with no parent dials more often than this
+
+R = TypeVar("R")
+
+_noted_at = -math.inf
+
+
+def note_expiry() -> None:
+    """A link could not be made, as this daemon's certificate or the other's has expired."""
+    global _noted_at
+    _noted_at = uptime.now()
+
+
+async def call_despite_expiry(mesh: Mesh, server: str, request: Request[R], caller: Caller) -> R:
+    """A direct call that is safe to repeat. It outwaits a restart, and any expiry."""
+    was_expired = False
+    while True:
+        try:
+            return await patiently(lambda: mesh.call_directly(server, request, caller))
+        except OSError as error:
+            is_expired = error.errno == errno.EHOSTDOWN and await _is_expired(mesh, server)
+            if not (is_expired or (was_expired and error.errno == errno.EHOSTDOWN)):
+                raise
+            was_expired = is_expired  # one more round, in which to join again
+
+
+async def _is_expired(mesh: Mesh, server: str) -> bool:
+    if uptime.now() - _noted_at < RECENT_S:
+        return True
+    with suppress(OSError):
+        return any(it.has_expired_certificate for it in await mesh.call(TOP, Fetch([server])))
+    return False
