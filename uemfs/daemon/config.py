@@ -57,7 +57,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     os_profile: str | None = None
     systems: dict[str, profiles.OsProfile] = {}
     noise_interval_s: float = NOISE_INTERVAL_S
-    spool_quota: int = 1 << 30
+    spool_quota: int = 0  # none, so only a user's share of the disk limits output
     stage_cache: int = 4 << 30
     kill_grace_s: float = 5
     idle_release_s: float = 60

@@ -49,6 +49,7 @@ from uemfs.tree.views import Elsewhere
 from uemfs.tree.visit import Host
 
 NEW_CERTIFICATE_S = 10.0
+KEPT_INPUT_BYTES = 1 << 30  # for a job that may run again
 
 log = logging.getLogger(__name__)
 
@@ -233,7 +234,7 @@ class Daemon:
             database.incarnation,
             config.state,
             times,
-            config.spool_quota,
+            config.spool_quota or KEPT_INPUT_BYTES,
             registry.news.announce,
             registry.news.record,
             lambda: registry.hierarchy.is_cut_off,
