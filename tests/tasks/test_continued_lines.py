@@ -17,7 +17,7 @@ WRITTEN = [
     "# nor here \\",
     "echo a#b \\\n c",
     "echo '#' \" #\" \\\n c",
-    'echo "a \\\n b"',
+    'echo "a #\\\n b"',
     "echo $'it\\'s #' \\\n c",
     "true &&\n\n  # why\n  echo b",
     "false || # why \\\n  echo b",

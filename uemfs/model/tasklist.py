@@ -17,13 +17,15 @@ _TOKEN = rb"""
   | \\[^\r]
   | \$'(?:[^'\\\n]|\\.)*+'
   | '[^'\n]*+'
-  | "(?:[^"\\\n]|\\\r*+\n|\\.)*+"
+  | "(?:[^"\\\n]|\\\r*+\n|\\.)*+(?:"|\\?\Z)
   | (?P<operator>\|&?|&&)(?:[ \t\r]*+(?:\#[^\n]*+)?\n)++
   | (?P<comment>(?:(?<![^ \t\n;&|(])|(?<=\xef\xbb\xbf))\#[^\n]*+)
   | [^\n]
 """
 _TOKENS = re.compile(_TOKEN, re.VERBOSE)
-_COMMAND = re.compile(b"(?:%s)*+" % re.sub(rb"\?P<\w+>", b"?:", _TOKEN), re.VERBOSE)
+_ANY_TOKENS = b"(?:%s)*+" % re.sub(rb"\?P<\w+>", b"?:", _TOKEN)
+_COMMAND = re.compile(rb"(%s)(?:\n|\Z)" % _ANY_TOKENS, re.VERBOSE)
+_WHOLE_COMMANDS = re.compile(rb"(?:%s\n)*+" % _ANY_TOKENS, re.VERBOSE)
 _CONTINUATION = re.compile(rb"\\\r*+\n")
 _LONE_CR = re.compile(rb"\r[^\r\n]")
 _SPOILT_CONTINUATION = re.compile(rb"\\(?<=[ \t]\\)[ \t]++\r*+\n")
@@ -31,34 +33,32 @@ _SPOILT_CONTINUATION = re.compile(rb"\\(?<=[ \t]\\)[ \t]++\r*+\n")
 
 def commands_in(text: bytes, joined: bool = True) -> list[bytes]:
     """One for each line that is neither blank nor a comment, `joined` with its continuations."""
-    if joined:
-        pieces, at = list[bytes](), 0
-        for start, end in _continued(text):
-            pieces += text[at:start], _on_one_line(text[start:end])
-            at = end
-        text = b"".join([*pieces, text[at:]])
-    # Lists joined by `cat` may have a byte order mark at any line's start.
-    lines = (line.removeprefix(BYTE_ORDER_MARK).rstrip(b"\r") for line in text.split(b"\n"))
-    return [line for line in lines if line.lstrip()[:1] not in b"#"]
+    return [_on_one_line(it) if b"\n" in it else it for it in _as_written(text, joined)]
+
+
+def count_commands(text: bytes, joined: bool = True) -> int:
+    return len(_as_written(text, joined))
 
 
 def whole_size(text: bytes) -> int:
     """Where the last command that has ended does so."""
-    return len(text) - len(cut_into_blocks(text)[1])
+    return _whole_until(text, 0, text.rfind(b"\n") + 1)
 
 
 def cut_into_blocks(text: bytes, joined: bool = True) -> tuple[list[bytes], bytes]:
     """Runs of whole commands, and the unfinished one that follows them."""
-    spans = list(_continued(text)) if joined else []
-    size = spans[-1][0] if spans and spans[-1][1] == len(text) else text.rfind(b"\n") + 1
-    blocks, start, continued, span = [], 0, iter(spans), (-1, -1)
-    while start < size:
-        end = text.index(b"\n", min(start + _BLOCK_BYTES, size - 1))
-        while span[1] < end:
-            span = next(continued, (size, size))
-        end = (span[1] if span[0] <= end else end) + 1
-        blocks.append(text[start:end])
-        start = end
+    blocks, start, last = [], 0, text.rfind(b"\n")
+    size = _BLOCK_BYTES
+    while start <= last:
+        line_end = text.index(b"\n", min(start + size, last)) + 1
+        end = _whole_until(text, start, line_end) if joined else line_end
+        if end > start:
+            blocks.append(text[start:end])
+            start, size = end, _BLOCK_BYTES
+        elif line_end > last:
+            break
+        else:
+            size *= 2
     return blocks, text[start:]
 
 
@@ -73,7 +73,7 @@ def check(text: bytes, lines_before: int, name: str = "the task list") -> None:
         raise refusal(at, "holds a NUL byte; save the list as UTF-8, not UTF-16")
     for start, end in _lines_with(_LONE_CR, text):
         for token in _TOKENS.finditer(text, start, end):
-            if end == len(text) and token[0] in (b"'", b'"'):
+            if end == len(text) and token[0] == b"'":
                 break  # the next write may close it
             is_bare = token[0] == b"\r" or token["comment"]
             if is_bare and _LONE_CR.search(text, token.start(), token.end() + 1):
@@ -83,21 +83,28 @@ def check(text: bytes, lines_before: int, name: str = "the task list") -> None:
             cause = "has a blank after its last `\\`; remove that, or write ' ' if it is meant"
             raise refusal(start, cause)
     if len(text) > MAX_COMMAND_BYTES:
-        for start, end in (*_long_lines(text), *_continued(text)):
-            number = _NUMBER.match(text, start)
-            if end - (number.end() if number else start) > MAX_COMMAND_BYTES:
+        for command in (it for it in _split(text, True) if len(it) > MAX_COMMAND_BYTES):
+            number = _NUMBER.match(command)
+            if len(command) - (number.end() if number else 0) > MAX_COMMAND_BYTES:
                 cause = f"is longer than {MAX_COMMAND_BYTES} bytes; put the command in a script"
-                raise refusal(start, cause, errno.E2BIG)
+                raise refusal(text.index(command), cause, errno.E2BIG)
 
 
-def _continued(text: bytes) -> Iterator[tuple[int, int]]:
-    """The start and end of each command that goes on past a newline."""
-    end = 0
-    while found := _MAY_GO_ON.search(text, end):
-        command = _COMMAND.match(text, start := text.rfind(b"\n", 0, found.start()) + 1)
-        assert command
-        if text.find(b"\n", start, end := command.end()) >= 0:
-            yield start, end
+def _split(text: bytes, joined: bool) -> list[bytes]:
+    return _COMMAND.findall(text) if joined and _MAY_GO_ON.search(text) else text.split(b"\n")
+
+
+def _as_written(text: bytes, joined: bool) -> list[bytes]:
+    # Lists joined by `cat` may have a byte order mark at any line's start.
+    lines = (line.removeprefix(BYTE_ORDER_MARK).rstrip(b"\r") for line in _split(text, joined))
+    return [line for line in lines if line.lstrip()[:1] not in b"#"]
+
+
+def _whole_until(text: bytes, start: int, line_end: int) -> int:
+    whole = _MAY_GO_ON.search(text, start, line_end) and _WHOLE_COMMANDS.match(
+        text, start, line_end
+    )
+    return whole.end() if whole else line_end
 
 
 def _on_one_line(command: bytes) -> bytes:
@@ -114,13 +121,3 @@ def _lines_with(pattern: re.Pattern[bytes], text: bytes) -> Iterator[tuple[int, 
     while found := pattern.search(text, at):
         at = text.find(b"\n", found.start()) + 1 or len(text) + 1
         yield text.rfind(b"\n", 0, found.start()) + 1, at - 1
-
-
-def _long_lines(text: bytes) -> Iterator[tuple[int, int]]:
-    start = 0
-    while len(text) - start > MAX_COMMAND_BYTES:
-        end = text.rfind(b"\n", start, start + MAX_COMMAND_BYTES + 1)
-        if end < 0:
-            end = (text.find(b"\n", start) + 1 or len(text) + 1) - 1
-            yield start, end
-        start = end + 1

@@ -104,14 +104,16 @@ class Template:
         for position, word in enumerate(self._words):
             words += [setup + script] if position == self._script_at else self._filled(word, texts)
         # Without `exec`, a function that the node's BASH_ENV defines is found too.
-        is_program = words[0] in SHELL_WORDS or b"=" in words[0] or SYMBOL.search(self._words[0])
+        is_program = words[0] in SHELL_WORDS or b"=" in words[0] or not self._words[0].isascii()
         return b"exec " * bool(is_program) + b" ".join(map(quoted, words)).replace(b"\n", _NEWLINE)
 
     def _filled(self, word: str, texts: list[bytes]) -> list[bytes]:
-        pieces = SYMBOL.split(word)
-        if len(pieces) == 1:
-            return [word.encode("latin-1")]
         placeholders = self._placeholders
+        if word.isascii():
+            return [word.encode()]
+        if (alone := placeholders.get(word)) and len(texts) == 1:
+            return [alone.value(texts, 0)]
+        pieces = SYMBOL.split(word)
         is_for_each = any(placeholders[it].is_for_each for it in pieces[1::2])
         return [
             b"".join(

@@ -106,7 +106,7 @@ class Bindings:
     def guard(self, text: str, hazard: Hazard) -> None:
         self._hazards.update((it, hazard) for it in (*_symbols(text), *SYMBOL.findall(text)))
 
-    def check(self, texts: list[bytes]) -> None:
+    def _check(self, texts: list[bytes]) -> None:
         """Raises ValueError, with the end of a sentence about the input."""
         hazards = self._hazards
         if not self._evaluated_names.isdisjoint(self.unknown_names):
@@ -118,8 +118,11 @@ class Bindings:
                     raise ValueError(hazard.cause)
 
     def fill(self, script: bytes, texts: list[bytes]) -> tuple[bytes, bytes]:
-        """The command that sets the variables, and the script. Raises ValueError as `check`."""
-        self.check(texts)
+        """The command that sets the variables, and the script. Raises ValueError as `_check`."""
+        if self._hazards or self._evaluated_names:
+            self._check(texts)
+        if not (self._variables or self._depth):
+            return b"", script
         own, digits = b"", {}
         for variable, name in self._variables.items():
             if variable.form == "inline":
