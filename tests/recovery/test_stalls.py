@@ -73,7 +73,8 @@ def test_an_outage_does_not_lengthen_a_job(site, absent):
         return next(it for it in lines if it.get(key) == job.id and it.get("ended"))
 
     events = {
-        it["event"]: it["time"] for it in map(json.loads, site.read(f"{job.path}/events").splitlines())
+        it["event"]: it["time"]
+        for it in map(json.loads, site.read(f"{job.path}/events").splitlines())
     }
     ends = [float(site.info(job.path)["ended"]), events["exited"], events["ended"]]
     ends += (line_of(name, "id")["ended"] for name in ("history", "trace"))
@@ -92,7 +93,9 @@ def test_a_job_after_others_outlasts_their_release_and_the_absence_of_their_home
         site.write(f"proc/{job}/ctl", "eof\n")
         assert site.wait(job) == 0
     site.write(f"proc/{first}/ctl", "release\n")
-    assert site.wait(site.start("exec true", on=f"after={first},{elsewhere}", directory="queue")) == 0
+    assert (
+        site.wait(site.start("exec true", on=f"after={first},{elsewhere}", directory="queue")) == 0
+    )
     take_away(site, "b")
     bring_back(site, "root")
     site.write(f"proc/{last}/ctl", "eof\n")
