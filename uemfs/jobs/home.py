@@ -27,7 +27,7 @@ from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.messages.node import Discard, Stream
 from uemfs.peer.messages.recovery import StartStatus
-from uemfs.peer.pacing import in_slices
+from uemfs.peer.pacing import in_slices, pacer_for
 from uemfs.peer.profile import Profile
 
 MAX_JOBS_PER_USER = 100_000  # that have not ended
@@ -187,10 +187,15 @@ class Home:
         if not resident.job.is_erased and not state.outcome:
             self._admit(resident)
             self.reconciler.doubt(resident.job)
-            resident.driving = self._tasks.start(self._drive(resident))
+            # Those that have nodes do not wait behind a long queue.
+            pacer_for("placed jobs" if state.run else "waiting jobs").call(self._resume, resident)
         if not resident.job.is_erased and state.held:
             self._tasks.start(self._await_holder(resident))
         return True
+
+    def _resume(self, resident: Resident) -> None:
+        if resident.job.number in self.active and not self._is_stopping:
+            resident.driving = self._tasks.start(self._drive(resident))
 
     async def _finish_recovery(self, numbers: list[int]) -> None:
         if numbers:

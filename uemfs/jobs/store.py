@@ -97,19 +97,6 @@ class JobStore:
         sql = "SELECT number FROM jobs WHERE ended < ? AND NOT held ORDER BY ended LIMIT ?"
         return [number for (number,) in self.database.read(sql, moment, count)]
 
-    def ended_infos(self, since: float) -> Iterator[list[dict[str, str]]]:
-        """In batches, between which the store may be used."""
-        last = since, 0
-        while rows := self.database.read(
-            "SELECT ended, number, info FROM jobs WHERE (ended, number) > (?, ?)"
-            " ORDER BY ended, number LIMIT ?",
-            *last,
-            SCAN_BATCH,
-        ):
-            last = rows[-1][:2]
-            infos = (unpack(info, dict[str, str], f"job {number}") for _, number, info in rows)
-            yield list(filter(None, infos))
-
     def ended_after(
         self, ended: float, number: int
     ) -> Iterator[tuple[float, int, dict[str, str] | None]]:
