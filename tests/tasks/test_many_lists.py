@@ -9,7 +9,7 @@ import pytest
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from tests.tasks.lists import begin, gate, statuses
-from uemfs.jobs.tasks.connections import MAX_OPEN_IDLE
+from uemfs.jobs.tasks.connections import MAX_CLOSING, MAX_OPEN_IDLE
 from uemfs.jobs.tasks.ledger import Ledger
 from uemfs.jobs.tasks.state import Damage
 from uemfs.jobs.tasks.store import Store
@@ -29,7 +29,7 @@ def open_lists(cluster):
 def test_waiting_and_ended_lists_hold_no_descriptors(cluster):
     blocker = cluster.start("exec sleep 600")
     jobs = [begin(cluster, ["true"], on="", directory="queue") for _ in range(3 * MAX_OPEN_IDLE)]
-    assert len(open_lists(cluster)) <= MAX_OPEN_IDLE
+    assert len(open_lists(cluster)) <= MAX_OPEN_IDLE + MAX_CLOSING
     cluster.restart("root")
     assert len(open_lists(cluster)) <= MAX_OPEN_IDLE
     assert {cluster.info(f"proc/{it}")["tasks_waiting"] for it in jobs} == {"1"}

@@ -62,6 +62,7 @@ class Attendant:
         self._open_streams = {STDOUT, STDERR}
         self._written = dict.fromkeys(self._open_streams, 0)
         self._received: dict[int, float] = {}  # the signals that came, and when each first did
+        self._has_ended = False
         self._unpassed = 0  # an ending signal that the job has not been given
         self._status: int | None = None
         self._deadline = self._patience_s = _NEVER
@@ -141,7 +142,7 @@ class Attendant:
             return status, {}
 
     def _job_ended(self, end: tuple[int, dict[str, str]]) -> None:
-        status, info = end
+        (status, info), self._has_ended = end, True
         if self._status is not None:
             return
         self._status, self.info = status, info
@@ -164,7 +165,8 @@ class Attendant:
 
     def _own_up(self) -> None:
         cuts = (f"{NAMES[it]} after {self._written[it]} bytes" for it in sorted(self._open_streams))
-        complain(self._speaker, f"the job's output is cut short: dropped {' and '.join(cuts)}")
+        verb = "is" if self._has_ended else "may be"
+        complain(self._speaker, f"the job's output {verb} cut short: dropped {' and '.join(cuts)}")
 
     def _signalled(self, number: int) -> None:
         self._interrupts += number == signal.SIGINT
@@ -200,16 +202,30 @@ class Attendant:
 
 
 def _tell(job: Job, speaker: str, words: list[str], interrupted: Interrupted) -> int:
-    """The error's number, or 0."""
-    try:
-        send(job, command(*words), interrupted)
-    except OSError as error:
-        # Any other refusal means that the job has just ended, which `wait` will report.
-        if error.errno in _OUT_OF_REACH:
-            cause = error.strerror if error.errno == errno.EHOSTDOWN else "no answer came"
-            complain(speaker, f"could not pass on `{' '.join(words)}`: {cause}")
-        return error.errno or errno.EIO
-    return 0
+    """The error's number, or 0. A server that hangs answers no interruption, hence the thread."""
+    answers: SimpleQueue[OSError | None] = SimpleQueue()
+
+    def ask() -> None:
+        try:
+            send(job, command(*words), interrupted)
+            answers.put(None)
+        except OSError as error:
+            answers.put(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    while True:
+        try:
+            error = answers.get(timeout=TICK_S)
+            break
+        except Empty:
+            if interrupted and interrupted():
+                error = OSError(errno.EINTR, "")
+                break
+    # Any other refusal means that the job has just ended, which `wait` will report.
+    if error and error.errno in _OUT_OF_REACH:
+        cause = error.strerror if error.errno == errno.EHOSTDOWN else "no answer came"
+        complain(speaker, f"could not pass on `{' '.join(words)}`: {cause}")
+    return (error.errno or errno.EIO) if error else 0
 
 
 def _input_when_in_foreground() -> Iterator[bytes]:

@@ -12,11 +12,14 @@ from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
 from uemfs.peer.messages.home import Part
 from uemfs.peer.messages.node import Chunk
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, TaskText, WriteTasks
+from uemfs.peer.pacing import in_slices
 from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories, is_number
 from uemfs.tree.output import Output
 from uemfs.tree.subject import Subject
 
 MAX_LISTED_TASKS = 1000  # the rest are there too, but would make `find` take hours
+
+_PARSED_AT_ONCE_BYTES = 1 << 17
 
 
 def task_files(subject: Subject, owner: str) -> Makers:
@@ -83,6 +86,10 @@ class _Writer(Reader):
         self._refusal: OSError | None = None
 
     async def write(self, data: bytes) -> None:
+        async for start in in_slices(range(0, len(data), _PARSED_AT_ONCE_BYTES)):
+            await self._write(data[start : start + _PARSED_AT_ONCE_BYTES])
+
+    async def _write(self, data: bytes) -> None:
         if self._refusal:  # what follows might be the rest of a line
             raise OSError(self._refusal.errno, self._refusal.strerror)
         text = self._unfinished + data

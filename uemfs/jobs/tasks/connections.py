@@ -4,9 +4,11 @@ import asyncio
 import resource
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 IDLE_S = 1.0
-MAX_OPEN_IDLE = 8  # of lists that do not run; closing one may take a sync, so they are few
+MAX_OPEN_IDLE = 8  # of lists that do not run
+MAX_CLOSING = 8
 
 _SHARE_OF_DESCRIPTORS = 8  # one running list may be open for each so many
 
@@ -21,6 +23,8 @@ class Connections:
         self._idle: OrderedDict[Close, None] = OrderedDict()
         self._max_running = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_DESCRIPTORS
         self._timer: asyncio.TimerHandle | None = None
+        self._threads = ThreadPoolExecutor(MAX_CLOSING, "task-lists")
+        self._closing: set[Future[None]] = set()
 
     def use(self, close: Close, is_running: bool) -> None:
         self.forget(close)
@@ -34,6 +38,14 @@ class Connections:
     def forget(self, close: Close) -> None:
         self._running.pop(close, None)
         self._idle.pop(close, None)
+
+    def close_apart(self, close: Close) -> Future[None]:
+        """In a thread. It waits, for an earlier one, only if the disk cannot keep up."""
+        self._closing = {it for it in self._closing if not it.done()}
+        if len(self._closing) >= MAX_CLOSING:
+            self._closing = wait(self._closing, return_when=FIRST_COMPLETED).not_done
+        self._closing.add(closing := self._threads.submit(close))
+        return closing
 
     def _close_idle(self) -> None:
         self._timer = None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from uemfs.jobs.tasks import dealing
 from uemfs.jobs.tasks.reports import Ran, Ready, Recalled, Report, Returned
 from uemfs.jobs.tasks.state import Engine, Result
-from uemfs.jobs.tasks.store import Store
+from uemfs.jobs.tasks.store import Closer, Store
 from uemfs.model import tasklist
 from uemfs.model.outcome import LOST
 from uemfs.peer.messages.home import Piece
@@ -36,9 +36,9 @@ class Ledger:
         self._numbers = {engine.member: engine.number for engine in self.engines}
         self._is_stale = False  # a change failed, and what is stored could not be read
 
-    def close(self) -> None:
+    def close(self, closer: Closer | None = None) -> None:
         """Give up memory and descriptors until the next use."""
-        self.store.close()
+        self.store.close(closer)
         self._block = (0, [])
 
     def size(self, name: str) -> int:

@@ -189,4 +189,4 @@ class TaskList:
         return Store(path, lambda: _connections.use(self._disconnect, bool(self._foreman)))
 
     def _disconnect(self) -> None:
-        (self._ledger or self._store).close()
+        (self._ledger or self._store).close(_connections.close_apart)

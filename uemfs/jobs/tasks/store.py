@@ -5,6 +5,7 @@ import errno
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,8 @@ _PASSING = (
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM),
 )
 
+Closer = Callable[[Callable[[], None]], Future[None]]
+
 
 class Store:
     """Opens itself when it is used, also after `close`."""
@@ -46,14 +49,19 @@ class Store:
     def __init__(self, path: Path, on_use: Callable[[], None] = lambda: None) -> None:
         self._path, self._on_use = path, on_use
         self._sqlite: sqlite3.Connection | None = None
+        self._closing: Future[None] | None = None
 
-    def close(self) -> None:
-        if self._sqlite:
-            self._sqlite.close()
-            self._sqlite = None
+    def close(self, closer: Closer | None = None) -> None:
+        """Closing syncs what was written, so a `closer` may do it in another thread."""
+        sqlite, self._sqlite = self._sqlite, None
+        if sqlite and closer and sqlite.total_changes:
+            self._closing = closer(sqlite.close)
+        elif sqlite:
+            sqlite.close()
 
     def delete(self) -> None:
         self.close()
+        self._await_closing()
         for suffix in ("-wal", ""):
             Path(f"{self._path}{suffix}").unlink(missing_ok=True)
 
@@ -162,9 +170,15 @@ class Store:
             return OSError(cause.errno, f"{what}: {cause.strerror}")
         return OSError(errno.EIO, f"{what}: {error}")
 
+    def _await_closing(self) -> None:
+        if closing := self._closing:
+            wait([closing])
+            self._closing = None
+
     def _open(self) -> sqlite3.Connection:
+        self._await_closing()  # it has the lock until then
         self._path.parent.mkdir(exist_ok=True, mode=0o700)
-        sqlite = sqlite3.connect(self._path, isolation_level=None)
+        sqlite = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
         with contextlib.ExitStack() as on_error:
             on_error.callback(sqlite.close)
             # A new database has nothing that a power cut could take, so it is made in haste.
