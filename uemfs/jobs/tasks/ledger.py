@@ -87,7 +87,7 @@ class Ledger:
             elif tasklist.commands_in(tail):
                 progress.fault = progress.fault or CUT_SHORT
             for block in blocks:
-                count = len(tasklist.commands_in(block, progress.joins_lines))
+                count = tasklist.count_commands(block, progress.joins_lines)
                 self._add_text("tasks", block, progress.total if count else None)
                 progress.total += count
                 progress.lines += block.count(b"\n")
