@@ -9,6 +9,7 @@ from uemfs.daemon.dialler import TlsDialler
 from uemfs.model.expiry import EXPIRES
 from uemfs.ninep.server import Server
 from uemfs.peer.profile import Profile
+from uemfs.peer.renewal import note_expiry
 from uemfs.peer.tls import Credentials
 
 CHECK_S = 5.0
@@ -35,6 +36,8 @@ class CertificateWatch:
 
     def reload(self) -> None:
         credentials, users = self._credentials, self._credentials.identity.users
+        if credentials.has_expired:
+            note_expiry()
         try:
             if credentials.reload():
                 log.info("%s has been renewed", credentials.path)

@@ -11,7 +11,7 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.registry import Fetch
 from uemfs.peer.requests import TOP, Caller, Request
 
-RECENT_S = 10.0  # a daemon with no parent dials more often than this
+RECENT_S = 10.0  # an expiry that lasts is noted more often than this
 
 R = TypeVar("R")
 
@@ -19,9 +19,14 @@ _noted_at = -math.inf
 
 
 def note_expiry() -> None:
-    """A link could not be made, as this daemon's certificate or the other's has expired."""
+    """This daemon's certificate has expired, or that of one that it has just dialled."""
     global _noted_at
     _noted_at = uptime.now()
+
+
+def is_expiry_recent() -> bool:
+    """Also for a little while after a renewal, in which links are made anew."""
+    return uptime.now() - _noted_at < RECENT_S
 
 
 async def call_despite_expiry(mesh: Mesh, server: str, request: Request[R], caller: Caller) -> R:
@@ -38,7 +43,7 @@ async def call_despite_expiry(mesh: Mesh, server: str, request: Request[R], call
 
 
 async def _is_expired(mesh: Mesh, server: str) -> bool:
-    if uptime.now() - _noted_at < RECENT_S:
+    if is_expiry_recent():
         return True
     with suppress(OSError):
         return any(it.has_expired_certificate for it in await mesh.call(TOP, Fetch([server])))
