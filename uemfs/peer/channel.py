@@ -90,6 +90,10 @@ class Channel:
     def is_busy(self) -> bool:
         return bool(self._asked or self._serving)
 
+    @property
+    def calls_served(self) -> int:
+        return len(self._serving)
+
     def tell(self, note: msgspec.Struct) -> None:
         self.link.send(note_frame(note))
 

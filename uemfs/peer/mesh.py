@@ -61,6 +61,11 @@ class Mesh:
         self._tasks.start(self._watch_links())
         self.serve(Addresses, self._tell_addresses)
 
+    @property
+    def calls_served(self) -> int:
+        """For other servers, now."""
+        return sum(channel.calls_served for channel in self._channels)
+
     def serve(self, kind: type[Q], handler: Callable[[Q, Origin], Awaitable[Any]]) -> None:
         self._handlers[kind.__name__] = (kind, handler)
 

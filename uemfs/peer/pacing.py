@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 CALLS_PER_TURN = 16
 SLICE_S = 0.005
@@ -59,16 +59,18 @@ def _pacer(loop: asyncio.AbstractEventLoop, kind: str) -> Pacer:
 
 def call_each(function: Callable[[T], object], items: Iterable[T]) -> None:
     """For a few items it has been done on return; for many, it goes on in later turns."""
-    left = deque(items)
+    if left := list(items):
+        _call_some(function, left, 0)
 
-    def go_on() -> None:
-        if len(left) > CALLS_PER_TURN:
-            asyncio.get_running_loop().call_soon(go_on)
-        for _ in range(min(len(left), CALLS_PER_TURN)):
-            function(left.popleft())
 
-    if left:
-        go_on()
+def _call_some(function: Callable[[T], object], items: list[Any], first: int) -> None:
+    stop = first + CALLS_PER_TURN
+    some = items[first:stop]
+    if stop < len(items):
+        items[first:stop] = [None] * CALLS_PER_TURN  # or all would be freed in the last turn
+        asyncio.get_running_loop().call_soon(_call_some, function, items, stop)
+    for item in some:
+        function(item)
 
 
 def wake(waiter: asyncio.Future[T | None], result: T | None = None) -> None:
