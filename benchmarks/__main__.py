@@ -14,7 +14,7 @@ KTH = "KTH-SP2-1996-2.1-cln.swf.gz"
 NAMES = (
     *("launch", "tasks", "fanout", "scale", "splicing", "pushing", "reading", "staging", "mpi"),
     *("coallocating", "providing", "scheduling", "queueing", "matching", "learning", "hostile"),
-    *("watching", "tracing", "chaos", "soak", "published"),
+    *("watching", "tracing", "stalls", "chaos", "soak", "published"),
 )
 
 Row = dict[str, Any]

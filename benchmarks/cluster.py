@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
+from unittest import mock
 
 import psutil
 
@@ -19,6 +20,7 @@ from uemfs.daemon.local.directory import Directory
 from uemfs.daemon.local.plan import ROOT
 
 UEM = str(Path(sys.executable).with_name("uem"))
+INSTRUMENTS = Path(__file__).with_name("instruments")
 
 
 class LocalCluster:
@@ -29,6 +31,8 @@ class LocalCluster:
 
     Each of `described` is a `--node`; `nodes` adds plain ones; `options` go to `uem up` as is.
     """
+
+    instruments: Sequence[Path] = ()  # Python files that each daemon runs before it starts
 
     def __init__(
         self,
@@ -113,23 +117,30 @@ class LocalCluster:
         if not processes.wait_until(lambda: processes.is_gone(process), 30):
             raise RuntimeError(f"{name} outlived SIGKILL")
 
-    def restart(self, name: str) -> None:
+    def restart(self, name: str, patience_s: float = 60) -> None:
         """Start it again, after a `kill` if it lives. It answers, but may have yet to join."""
         if name in self.daemons():
             self.kill(name)
         kind = "registry" if (self.dir / f"certs/registry-{name}.pem").exists() else "node"
         arguments = [kind, "--config", str(self.directory.config(name))]
-        child = processes.Child(arguments, self.directory.log(name))
+        with mock.patch.dict(os.environ, self._instrumenting()):
+            child = processes.Child(arguments, self.directory.log(name))
         self._restarted.append(child)
         socket = self.directory.socket(name)
-        if not processes.wait_until(lambda: child.died() or processes.answers(socket), 60):
+        if not processes.wait_until(lambda: child.died() or processes.answers(socket), patience_s):
             raise RuntimeError(f"{name} does not answer")
         if child.died():
             raise RuntimeError("\n".join([f"{name} did not start:", *child.last_words(30)]))
 
+    def _instrumenting(self) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, [str(INSTRUMENTS), os.environ.get("PYTHONPATH")]))
+        files = os.pathsep.join(map(str, self.instruments))
+        return {"PYTHONPATH": path, "UEM_INSTRUMENT": files} if files else {}
+
     def _manage(self, *arguments: str) -> None:
         command = [UEM, *arguments, f"--dir={self.dir}"]
-        done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
+        environment = self.environment | self._instrumenting()
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stderr)
 

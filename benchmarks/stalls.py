@@ -1,0 +1,207 @@
+"""The longest turn of any daemon's event loop, and the CPU time for each job, with many jobs.
+
+python -m benchmarks.stalls [--jobs N] [--kinds N] [--only here|away]
+
+Each step is made with a tenth of the jobs and then with all. `here` has the jobs at the root.
+`away` has them at a node, waiting `after=` one job.
+"""
+
+import argparse
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from benchmarks.cluster import INSTRUMENTS, UEM, LocalCluster
+from benchmarks.report import Report
+from uemfs.client.job import hold, send
+from uemfs.client.session import Session
+from uemfs.model.events import Event
+from uemfs.store.database import pack, unpack
+
+LONGEST_S = 0.25
+GROWTH = 2  # that the cost of a job may have, for ten times as many
+NOTICEABLE_S = 0.5  # a step that costs less says nothing about growth
+QUIET_S = 0.04  # of CPU time in half a second, of which the timers take some
+SUBMITTED = 500
+COMMANDS = b"tag name=q\nexec true\n"
+
+
+@dataclass
+class Cost:
+    turn_cpu_s: float
+    turn_wall_s: float
+    cpu_s: float
+    jobs: int
+
+
+class Site(LocalCluster):
+    instruments = (INSTRUMENTS / "turns.py",)
+
+    def __init__(self) -> None:
+        super().__init__("name=a cpus=4", "name=b cpus=1", "name=c cpus=1", mount=False)
+        self.costs: dict[str, Cost] = {}
+
+    @contextmanager
+    def step(self, name: str, jobs: int = 0) -> Iterator[None]:
+        """It lasts until the daemons are quiet again. It is for all jobs, or for so many."""
+        began, before = time.time(), self._cpu_s()
+        yield
+        after = self._await_quiet()
+        turns = [(0.0, 0.0), *self._turns_since(began)]
+        cpu_s = sum(it - before.get(pid, 0) for pid, it in after.items())
+        self.costs[name] = cost = Cost(*map(max, zip(*turns, strict=True)), cpu_s, jobs)
+        print(f"  {name}: {cost}", file=sys.stderr)
+
+    def _cpu_s(self) -> dict[int, float]:
+        return {it.pid: sum(it.cpu_times()[:2]) for it in self.daemons().values()}
+
+    def _await_quiet(self) -> dict[int, float]:
+        now = self._cpu_s()
+        while True:
+            time.sleep(0.5)
+            before, now = now, self._cpu_s()
+            if sum(now.values()) - sum(before.values()) < QUIET_S:
+                return now
+
+    def _turns_since(self, moment: float) -> Iterator[tuple[float, float]]:
+        """Not those in which a daemon read its state, before it served."""
+        for name in self.daemons():
+            since = max(moment, Path(self.socket(name)).stat().st_mtime - 0.01)
+            log = self.directory.log(name).read_text()
+            for began, wall_s, cpu_s in re.findall(r"^long turn (\S+) (\S+) (\S+)$", log, re.M):
+                if float(began) >= since:
+                    yield float(cpu_s), float(wall_s)
+
+
+def restart_with_copies(site: LocalCluster, name: str, count: int, kinds: int) -> None:
+    """Make that many of its last job in the store, which is far quicker than submitting."""
+    site.kill(name)
+    (path,) = site.directory.log(name).parent.glob("**/state.db")
+    with closing(sqlite3.connect(path)) as store, store:
+        first, *summary = store.execute("SELECT * FROM jobs ORDER BY 1 DESC").fetchone()
+        sql = "SELECT seq, at, event FROM events WHERE number = ? ORDER BY seq"
+        (_, at, stored), *others = store.execute(sql, (first,))
+        birth = unpack(stored, Event, "the job to copy")
+        for copy in range(1, count):
+            terms = *birth.terms[:-1], f"time={60 + copy % kinds}s"
+            events = (0, at + copy / count, pack(replace(birth, terms=terms))), *others
+            rows = [(first + copy, *event) for event in events]
+            store.executemany("INSERT INTO events VALUES (?, ?, ?, ?)", rows)
+            store.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?)", (first + copy, *summary))
+    site.restart(name, patience_s=600)
+
+
+def here(site: Site, count: int, kinds: int) -> None:
+    with site.connect(patience_s=600) as api:
+        api.submit(["sleep", "1d"], on="name=a/cpus=3/time=1d")
+        session = Session(site.socket(), patience_s=600)
+        session.write_file("queue/cpus=4/time=60s/clone", COMMANDS)
+        with site.step("the home restarts"):
+            restart_with_copies(site, "root", count - SUBMITTED, kinds)
+        with site.step(f"the last {SUBMITTED} are submitted", SUBMITTED):
+            for _ in range(SUBMITTED):
+                session.write_file("queue/cpus=4/time=60s/clone", COMMANDS)
+        session.close()
+        with site.step("ls proc"):
+            assert len(api.ls("proc")) > count
+        with site.step("uem ps"):
+            table = subprocess.check_output([UEM, "ps"], env=site.environment)
+            assert table.count(b" queued ") == count
+        with site.step("status, jobs and why of a query; a view"):
+            assert api.read("proc/query/name=q/status").count(b"\n") == count
+            api.read("proc/query/jobs"), api.read("proc/query/why"), api.ls("views/user")
+        with site.step("metrics"):
+            assert b'uem_jobs{state="queued"} %d\n' % count in api.read("metrics")
+        with site.step("tag through a query"):
+            api.write("proc/query/name=q/ctl", "tag seen\n")
+        with site.step("each discipline in turn"):
+            for name in "fcfs", "leveling", "weighted", "coallocate", "easy":
+                api.write("policy/ctl", f"discipline {name}\n")
+                api.read("proc/query/id=root.2/status")
+        with site.step("a short job passes"):
+            assert api.submit(["true"], on="time=10s").wait() == 0
+        with site.step("a node leaves, is forgotten and joins"):
+            site.kill("c")
+            _until(lambda: api.nodes("state=down"))
+            api.write("ctl", "forget c\n")
+            site.restart("c")
+        with site.step("kill through a query"):
+            api.write("proc/query/name=q/ctl", "kill\n")
+        with site.step("history; info of ended jobs"):
+            assert api.read("history").count(b"\n") > count
+            assert len(api.jobs("name=q/state=killed")) == count
+        with site.step("release half through a query"):
+            middle = api.job(f"root.{count // 2}").info()["submitted"]
+            api.write(f"proc/query/name=q/submitted=..{middle}/ctl", "release\n")
+        with site.step("retention of the rest"):
+            config = site.directory.config("root")
+            config.write_text(f'retention = "1s"\n{config.read_text()}')
+            site.restart("root")
+        assert not api.jobs("name=q")
+
+
+def away(site: Site, count: int, kinds: int) -> None:
+    with site.connect(patience_s=600) as api:
+        api.submit(["sleep", "1d"], on="name=a/cpus=3/time=1d")
+        first = api.submit(["cat", site.directory.path / "gate"], on="name=c")
+        session = Session(site.socket("b"))
+        with hold(session, "queue", f"after={first.id}/cpus=4/time=60s") as job:
+            job._preamble = b""  # no environment, as for the others
+            send(job, COMMANDS + b"detach\n")
+        session.close()
+        with site.step("a node restarts with jobs that wait after= one"):
+            restart_with_copies(site, "b", count, kinds)
+            _until(lambda: api.nodes("name=b/state=up"))
+        with site.step("that job succeeds"):
+            (site.directory.path / "gate").write_text("")
+            first.wait()
+        with site.step("the registry restarts, and is asked again"):
+            site.restart("root")
+            _until(lambda: api.nodes("name=b/state=up"))
+        with site.step("info of a query, over a link"):
+            assert len(api.jobs("name=q/state=queued")) == count
+        with site.step("kill, over a link"):
+            api.write("proc/query/name=q/ctl", "kill\n")
+        assert not api.jobs("name=q/state=queued")
+
+
+def _until(condition: Callable[[], object]) -> None:
+    while not condition():
+        time.sleep(0.5)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=99_990, help="a user may have 100,000")
+    parser.add_argument("--kinds", type=int, default=10, help="their different time limits")
+    parser.add_argument("--only", choices=["here", "away"])
+    options = parser.parse_args()
+    report, sizes = Report("Stalls of the event loop"), (options.jobs // 10, options.jobs)
+    for scene in (it for it in (here, away) if options.only in (None, it.__name__)):
+        costs = []
+        for count in sizes:
+            with Site() as site:
+                os.mkfifo(site.directory.path / "gate")
+                scene(site, count, options.kinds)
+                costs.append(site.costs)
+        for name, many in costs[1].items():
+            report.row(f"{name}: longest turn, CPU", many.turn_cpu_s, "s", at_most=LONGEST_S)
+            report.row("  on the clock", many.turn_wall_s, "s")
+            few = f"at {sizes[0]:,}", max(costs[0][name].cpu_s, 0.01) / (many.jobs or sizes[0])
+            bound = GROWTH if many.cpu_s > NOTICEABLE_S else None
+            each_s = many.cpu_s / (many.jobs or sizes[1])
+            report.row(f"  CPU a job, at {sizes[1]:,}", each_s, "s", peer=few, at_most=bound)
+    return report.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
