@@ -132,7 +132,8 @@ class Daemon:
         stack.callback((await listeners.serve_unix(server, config.socket)).close)
         stack.callback(config.socket.unlink, missing_ok=True)
         tasks.start(keep_heap_trim())
-        tasks.start(self._collector.run())
+        jobs, servers, mesh = home.active, registry.index.records, self._mesh
+        tasks.start(self._collector.run(lambda: len(jobs) + len(servers) + mesh.calls_served))
         if uplink:
             tasks.start(self._end_after(uplink.run()))
         if self._credentials:
