@@ -15,7 +15,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
@@ -86,7 +86,11 @@ def lack() -> str:
 
 
 class Slurm:
-    """Nodes n1 to nN, each with its own slurmd. `settings` add to slurm.conf; "" drops a key."""
+    """Nodes n1 to nN, each with its own slurmd. `settings` add to slurm.conf; "" drops a key.
+
+    `hardware` adds to each node's line, and `partitions` are more lines' words after their names.
+    `gpus` are device files that stand in for each node's GPUs.
+    """
 
     def __init__(
         self,
@@ -95,11 +99,15 @@ class Slurm:
         *,
         features: Mapping[str, str] | None = None,
         settings: Mapping[str, str] | None = None,
+        hardware: Mapping[str, int] | None = None,
+        partitions: Mapping[str, str] | None = None,
+        gpus: Sequence[str] = (),
     ) -> None:
         self.names = [f"n{number}" for number in range(1, nodes + 1)]
         self._cpus = cpus or len(os.sched_getaffinity(0))
         self._features = features or {}
         self._settings = settings or {}
+        self._hardware, self._partitions, self._gpus = hardware or {}, partitions or {}, gpus
 
     def __enter__(self) -> Self:
         if why := lack():
@@ -171,15 +179,23 @@ class Slurm:
         settings = _SETTINGS | places | dict(self._settings)
         lines = [f"{key}={value}" for key, value in settings.items() if value]
         memory_mib = psutil.virtual_memory().total // 2**20 // len(self.names)
+        hardware = {"CPUs": self._cpus, "Sockets": 1, "CoresPerSocket": self._cpus}
+        hardware |= {"ThreadsPerCore": 1, "RealMemory": memory_mib, **self._hardware}
+        words = " ".join(f"{key}={value}" for key, value in hardware.items())
+        if self._gpus:
+            lines.append("GresTypes=gpu")
+            words += f" Gres=gpu:{len(self._gpus)}"
+            devices = "".join(f"Name=gpu File={it}\n" for it in self._gpus)
+            (self.dir / "gres.conf").write_text(devices)
         for port, name in enumerate(self.names, 17001):
             features = f" Features={self._features[name]}" if name in self._features else ""
             lines.append(
                 f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port}"
-                f" CPUs={self._cpus} Sockets=1 CoresPerSocket={self._cpus} ThreadsPerCore=1"
-                f" RealMemory={memory_mib}{features}"
+                f" {words}{features}"
             )
             (self.dir / "spool" / name).mkdir(parents=True)
         lines.append("PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP")
+        lines += (f"PartitionName={name} Nodes=ALL {it}" for name, it in self._partitions.items())
         (self.dir / "slurm.conf").write_text("\n".join(lines) + "\n")
         (self.dir / "plugstack.conf").touch()
         (self.dir / "state").mkdir()
@@ -208,7 +224,7 @@ class Slurm:
         self._start_controller()
         for name in self.names:
             self._start(f"slurmd -D -N {name}")
-        all_idle = ["idle"] * len(self.names)
+        all_idle = ["idle"] * len(self.names) * (1 + len(self._partitions))
         self._await("slurmd", lambda: self._ask("sinfo", "-hNo%T").split() == all_idle)
 
     def _start_controller(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from uemfs.model.record import Record
+from uemfs.registry.matching import could_hold
 from uemfs.registry.placing.placer import Order
 from uemfs.registry.providers.lease import Lease
 
@@ -24,8 +25,9 @@ class Room:
         record, want = self.record, order.want
         if record.obstacle(want, now, self.taken):
             return 0
-        if not all(term.holds(record.info) for term in order.query.filters):
-            return 0
+        for term in order.query.filters:  # what a node measures is unknown until it comes
+            if not (could_hold(term, record) if self.is_coming else term.holds(record.info)):
+                return 0
         share = record.share(want).items()
         return max(1, min((record.free(key) - self.taken[key]) // it for key, it in share if it))
 

@@ -9,7 +9,7 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence, Set
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -28,6 +28,7 @@ __all__ = [
     "Need",
     "Offer",
     "Options",
+    "Oversized",
     "Progress",
     "Provider",
     "Settings",
@@ -42,6 +43,10 @@ class Declined(Exception):
     """Why the provider cannot help, as a clause that a user will read."""
 
 
+class Oversized(OSError):
+    """From `start`: the offer cannot be had, and the next will be smaller. No rest follows."""
+
+
 class Need(NamedTuple):
     """Jobs that are alike, and for which there is no room."""
 
@@ -49,7 +54,7 @@ class Need(NamedTuple):
     time_s: float  # the limit of each job; infinite if there is none
     nodes: int  # that the first job lacks
     jobs: int
-    taken: Set[str]  # hosts that are in use, or that rest after a failure
+    taken: Set[str]  # hosts that are in use, rest after a failure, or did not suit such jobs
 
 
 class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -61,6 +66,7 @@ class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
     tags: dict[str, str] = {}  # which its nodes are given
     host: str = ""  # of a single node, if that is known; the node is named after it
     options: tuple[str, ...] = ()  # for the provider's own use
+    details: dict[str, Any] = {}  # likewise; whatever JSON can hold
 
 
 class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -72,7 +78,9 @@ class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Progress(NamedTuple):
-    stage: Literal["waiting", "running", "ended"]
+    """`missing` counts as ended once none of its nodes answers. For `oversized` see `Oversized`."""
+
+    stage: Literal["waiting", "running", "ended", "missing", "oversized"]
     words: str = ""  # for `why`
 
 

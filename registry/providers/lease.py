@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from uemfs.model.query import parse
 from uemfs.model.record import Record
+from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.messages.provided import Farewell, Leave
-from uemfs.registry.providers.interface import Progress, spell_duration, unmet
+from uemfs.registry.providers.interface import Oversized, Progress, spell_duration, unmet
 from uemfs.registry.providers.ledger import Entry
 
 if TYPE_CHECKING:
@@ -25,11 +26,14 @@ log = logging.getLogger(__name__)
 
 
 class Lease:
+    """Its times are on the clock of `uptime`, so that a stopped registry gives nothing up."""
+
     def __init__(self, pool: "Pool", entry: Entry, is_new: bool) -> None:
         self.entry, self.name, self.nodes = entry, entry.allocation.name, entry.allocation.nodes
         self.is_started = not is_new
         self.progress = Progress("waiting")
-        self.used_at = time.monotonic()
+        self.used_at = uptime.now()
+        self.has_served = not is_new  # any job, as far as is known
         self.changes = Changes()
         self._pool, self._office, self._settings = pool, pool.office, pool.settings
         self._rejoined_by = 0 if is_new else self.used_at + REJOIN_S
@@ -47,7 +51,7 @@ class Lease:
     @property
     def coming(self) -> list[str]:
         """Those yet to join, or to find this registry again."""
-        is_early = time.monotonic() < self._rejoined_by
+        is_early = uptime.now() < self._rejoined_by
         return [
             name
             for name in self.staying
@@ -81,7 +85,7 @@ class Lease:
 
     def give_back(self, why: str) -> None:
         """Unless a node turns out to be busy."""
-        self.used_at = time.monotonic()
+        self.used_at = uptime.now()
         if up := list(filter(self.record, self.staying)):
             self._office.tasks.start(self._office.mesh.scatter(up, Leave(why, if_idle=True)))
         else:
@@ -95,14 +99,16 @@ class Lease:
         if not self.is_started:
             await self._start()
         while not self.entry.ending:
-            due = self._review(time.monotonic())
+            due = self._review(uptime.now())
             if not self.entry.ending:
-                await self.changes.next(max(due - time.monotonic(), 0.01))
+                await self.changes.next(max(due - uptime.now(), 0.01))
         self._office.save_soon()
         await self._send_away()
         await self._stop()
         if not self._has_failed:
             self._pool.note(f"gave back {self.name}: {self.entry.ending}")
+            if self.entry.joined and not self.has_served:
+                self._pool.misfits.add(self.entry.terms, f"{self.name} joined, but took no job")
         await self._clear()
 
     async def _start(self) -> None:
@@ -113,7 +119,7 @@ class Lease:
             await office.save()
             handle = await office.call(provider.start, entry.allocation, papers)
         except OSError as error:
-            return self.end(str(error.strerror), is_failure=True)
+            return self.end(str(error.strerror), is_failure=not isinstance(error, Oversized))
         entry.allocation, self.is_started = replace(entry.allocation, handle=handle or ""), True
         office.save_soon()
         return self._pool.look_soon()
@@ -133,8 +139,9 @@ class Lease:
                 due = min(due, self._miss(name, now))
         if self.progress.stage == "running" or entry.joined:
             self._running_since = min(self._running_since, now)
-        if self.progress.stage == "ended" and self.staying:
-            self.end(self.progress.words, is_failure=True)
+        stage, is_silent = self.progress.stage, not (self.serving or now < self._rejoined_by)
+        if self.staying and (stage in ("ended", "oversized") or (stage == "missing" and is_silent)):
+            self.end(self.progress.words, is_failure=stage != "oversized")
         elif not self.staying:
             self.end(next(reversed(entry.gone.values()), ""), is_failure=not self._is_planned)
         elif absent := [name for name in self.staying if name not in entry.joined]:
@@ -151,10 +158,12 @@ class Lease:
         self.used_at = now
         self._office.save_soon()
         term = unmet(parse(entry.terms, self._office.index.counters), record)
-        if not term and entry.limit_s and now + entry.limit_s > record.facts.ends:
+        if not term and entry.limit_s and time.monotonic() + entry.limit_s > record.facts.ends:
             term = f"time={spell_duration(entry.limit_s)}"
         if term:
-            self.end(f"{record.name} has joined, but does not satisfy {term}", is_failure=True)
+            why = f"{record.name} has joined, but does not satisfy {term}"
+            self._pool.misfits.add(entry.terms, why, record.info.get("host", ""))
+            self.end(why, is_failure=True)
         elif len(entry.joined) == len(self.nodes):
             self._pool.note(f"{self.name} has joined")
 
@@ -163,6 +172,9 @@ class Lease:
         if name not in self._down_since:
             self._down_since[name] = now
             self._pool.look_soon()
+        if self._office.index.records[self._office.mesh.name].has_expired_certificate:
+            self._down_since[name] = now  # no node can join until it is renewed
+            return now + min(self._office.lost_after_s / 4, 1.0)
         away_s = max(self._office.lost_after_s, self._rejoined_by - now)
         if now < (deadline := self._down_since[name] + away_s):
             return deadline
@@ -185,7 +197,7 @@ class Lease:
         def is_back() -> bool:
             return all(self.record(it) for it in self.entry.joined if it not in self.entry.gone)
 
-        await self.changes.until(is_back, self._rejoined_by - time.monotonic())
+        await self.changes.until(is_back, self._rejoined_by - uptime.now())
         if up := list(filter(self.record, self.nodes)):
             request = Leave(self.entry.ending, if_idle=False, evict=self._evicts)
             await self._office.mesh.scatter(up, request)

@@ -17,6 +17,7 @@ from uemfs.peer.concurrency import Tasks
 from uemfs.peer.mesh import Mesh
 from uemfs.registry.index import Index
 from uemfs.registry.providers.consulate import Consulate
+from uemfs.registry.providers.interface import Oversized
 from uemfs.registry.providers.ledger import Ledger
 
 THREADS = 64
@@ -57,6 +58,8 @@ class Office:
         try:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self.threads, method, *arguments)
+        except Oversized:
+            raise
         except OSError as error:
             raise OSError(error.errno, error.strerror or str(error)) from None
         except Exception as error:

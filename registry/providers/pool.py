@@ -5,7 +5,7 @@ import math
 import time
 from typing import NamedTuple
 
-from uemfs.model.query import Query
+from uemfs.model.query import Query, Terms
 from uemfs.model.record import Record
 from uemfs.model.units import format_count, format_size
 from uemfs.peer.concurrency import Changes
@@ -25,6 +25,7 @@ from uemfs.registry.providers.interface import (
 )
 from uemfs.registry.providers.lease import Lease
 from uemfs.registry.providers.ledger import Entry
+from uemfs.registry.providers.misfits import Misfits
 from uemfs.registry.providers.office import Office, blame
 
 LOOK_S = (0.5, 30.0)  # between looks at the allocations: after a change, and at the longest
@@ -54,9 +55,10 @@ class Pool:
         self.name = provider.settings.name
         self.leases: dict[str, Lease] = {}
         self.stuck: set[str] = set()  # allocations that could not be given back
+        self.misfits = Misfits()
         self.changes = Changes()
         self.is_surveyed = False
-        self._rests: dict[str, Rest] = {}  # by host, or by what was offered; "" is the survey's
+        self._rests: dict[str, Rest] = {}  # by host, or by the terms of jobs; "" is the survey's
         self._survey_due = 0.0  # infinite while one is under way
         self._look_s = LOOK_S[0]
         self._look_due = math.inf
@@ -81,9 +83,12 @@ class Pool:
             raise Declined(f"{format_count(nodes, 'node')} are lacking, and its limit is {most}")
         if not self.is_surveyed:
             raise Declined(self._resting("") or "it is finding out what there is")
+        if not self.provider.hosts and (why := self.misfits.refusal(query.terms)):
+            raise Declined(why)
         now, offers = time.monotonic(), list[Offer]()
         taken = {key for key, rest in self._rests.items() if rest.until > now}
         taken |= {lease.entry.allocation.offer.host for lease in self.leases.values()}
+        taken |= self.misfits.hosts(query.terms)
         while (lacking := nodes - sum(offer.nodes for offer in offers)) > 0:
             offers.append(self._offer(Need(query, time_s, lacking, jobs, taken)))
             taken.add(offers[-1].host)
@@ -124,7 +129,7 @@ class Pool:
         return expected(self.settings, offer, name, self._users())
 
     def write_off(self, lease: Lease, rests: bool) -> None:
-        why, key = lease.entry.ending, _key(lease.entry.allocation.offer)
+        why, key = lease.entry.ending, _key(lease.entry.allocation.offer, lease.entry.terms)
         rest = f" and rests {spell_duration(self._rest(key, why))}" if rests else ""
         self.note(f"wrote off {lease.name}{rest}: {why}")
 
@@ -134,7 +139,8 @@ class Pool:
 
     def served(self, lease: Lease) -> None:
         """A job has been placed on it, so earlier failures no longer count."""
-        self._rests.pop(_key(lease.entry.allocation.offer), None)
+        self._rests.pop(_key(lease.entry.allocation.offer, lease.entry.terms), None)
+        self.misfits.forgive(lease.entry.terms)
 
     def longer(self, pause_s: float) -> float:
         return max(min(2 * pause_s, MAX_BACKOFF_S), self.settings.backoff_s)
@@ -157,7 +163,8 @@ class Pool:
             offer = self.provider.offer(need)
         except Declined as refusal:
             resting = next(filter(None, map(self._resting, self.provider.hosts)), "")
-            raise Declined(f"{refusal}: {resting}" if resting else str(refusal)) from None
+            cause = self.misfits.latest(need.query.terms) or resting
+            raise Declined(f"{refusal}: {cause}" if cause else str(refusal)) from None
         except Exception as error:
             raise Declined(blame(error)) from None
         if offer.nodes < 1:
@@ -171,7 +178,7 @@ class Pool:
                 f" {spell_duration(offer.time_s)}, of which {spell_duration(MARGIN_S)} is for"
                 " starting and leaving"
             )
-        if resting := self._resting(_key(offer)):
+        if resting := self._resting(_key(offer, need.query.terms)):
             raise Declined(resting)
         return offer
 
@@ -237,6 +244,6 @@ def describe(offer: Offer) -> str:
     return f"{nodes} with {' '.join([*tags, *sizes, *length])}"
 
 
-def _key(offer: Offer) -> str:
+def _key(offer: Offer, terms: Terms) -> str:
     """What rests after a failure, so that one bad host or request holds up no other."""
-    return offer.host or repr((offer.nodes, offer.tags, offer.amounts.get("gpus"), offer.time_s))
+    return offer.host or repr(terms)

@@ -11,6 +11,7 @@ from itertools import islice
 from uemfs.model.query import Query, parse
 from uemfs.model.record import Patch, Record
 from uemfs.model.units import format_count
+from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.provided import Farewell
@@ -121,7 +122,7 @@ class Providers:
         if found := self._holder(record):
             pool, lease = found
             if patch.claims:
-                lease.used_at = time.monotonic()
+                lease.used_at, lease.has_served = uptime.now(), True
                 pool.served(lease)
                 self._reconsider()
             if patch.whole or "state" in patch.info:
@@ -152,6 +153,7 @@ class Providers:
         """One round. Returns when the next is due if nothing happens."""
         waiting, cramped, needed = kinds(self._queue.wanting_nodes()), set[Pool](), set[Lease]()
         for pool in self._pools.values():
+            pool.misfits.keep_only({alike[0].query.terms for alike in waiting})
             if waiting or pool.staying < pool.settings.keep or not pool.is_surveyed:
                 pool.survey_if_due()
             self._keep_up(pool)
@@ -166,7 +168,7 @@ class Providers:
                 needed.update(filter(None, (room.lease for room in used)))
                 self._remarks |= dict.fromkeys(islice(jobs, count), _awaited(used))
             self._remarks |= dict.fromkeys(jobs, _telling(refusals))
-        dues = [self._give_back(it, needed, it in cramped, now) for it in self._pools.values()]
+        dues = [now + self._give_back(it, needed, it in cramped) for it in self._pools.values()]
         return min(*dues, *(pool.next_change(now) for pool in self._pools.values()))
 
     def _rooms(self) -> list[Room]:
@@ -213,8 +215,9 @@ class Providers:
         except Declined:
             pass  # a failure has been noted, and the end of its rest brings another round
 
-    def _give_back(self, pool: Pool, needed: set[Lease], is_cramped: bool, now: float) -> float:
-        idle_s, staying, due = pool.settings.idle_s, pool.staying, math.inf
+    def _give_back(self, pool: Pool, needed: set[Lease], is_cramped: bool) -> float:
+        """Returns how long it is until the next will have been idle for long enough."""
+        idle_s, staying, now, due = pool.settings.idle_s, pool.staying, uptime.now(), math.inf
         why = f"nothing needed it for {spell_duration(idle_s)}"
         if is_cramped:
             idle_s, why = 0, "it was idle, and other jobs need nodes of another kind"
@@ -227,7 +230,7 @@ class Providers:
                 if now >= lease.used_at + max(idle_s, LEAST_IDLE_S):
                     lease.give_back(why)
                 due = min(due, lease.used_at + max(idle_s, LEAST_IDLE_S))
-        return due
+        return due - now
 
     def _prospect(self, query: Query, user: str, nodes: int) -> str:
         if query.spot or query.inside:

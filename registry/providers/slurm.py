@@ -2,14 +2,16 @@
 
 import math
 import os
+import re
 import shlex
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+
+import msgspec
 
 from uemfs.model.units import format_count
-from uemfs.registry.providers import programs
+from uemfs.registry.providers import programs, slurm_granted, slurm_jobs
 from uemfs.registry.providers.interface import (
     MARGIN_S,
     Allocation,
@@ -17,36 +19,31 @@ from uemfs.registry.providers.interface import (
     Granted,
     Need,
     Offer,
+    Oversized,
     Progress,
     Provider,
     expected,
     unmet,
 )
 from uemfs.registry.providers.options import Options, Settings
+from uemfs.registry.providers.slurm_jobs import Job
 from uemfs.registry.providers.slurm_options import wishes_in
-from uemfs.registry.providers.slurm_site import (
-    SINFO_FORMAT,
-    Host,
-    meanings,
-    parse_hosts,
-    parse_time,
-    tags_for,
-)
+from uemfs.registry.providers.slurm_programs import run
+from uemfs.registry.providers.slurm_request import Limits, Request, culprits
+from uemfs.registry.providers.slurm_site import SINFO_FORMAT, Host, meanings, parse_hosts, tags_for
 
 USUAL_TIME_S = 3600.0
-LEAVE_S = 30.0  # before Slurm's limit, a daemon ends its jobs and sends their output home
-DAEMON_MEM = 128 << 20  # asked for beyond what the jobs want
+LEAST_TIME_S = 60.0  # for jobs with no limit
+SCHEDULING_S = 150.0  # by default Slurm looks at every waiting job once a minute
 CLEARING_S = (1.0, 40.0)  # for a job to end by itself; and, with KillWait, after scancel
 
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
-_RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"}
-# They would filter listings, or make of one job something else.
-_FOREIGN = ("SQUEUE_", "SINFO_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY", "SBATCH_CLUSTERS")
+_FOR_SIZE = re.compile("node configuration is not available|can not be satisfied")
 
 # The papers travel in the script, so they need no shared disk. The last words of a daemon that
-# fails come back in the job's comment, for the same reason.
+# fails come back in the job's comment, for the same reason. Slurm tells the end since 23.02.
 _SCRIPT = """#!/bin/sh
 trap : TERM
+export SLURM_JOB_END_TIME="${{SLURM_JOB_END_TIME:-$(($(date +%s) + {time_s:.0f}))}}"
 said=$({command} 2>&1 <<'PAPERS'
 {papers}
 PAPERS
@@ -56,23 +53,19 @@ exit 1
 """
 
 
-class _Job(NamedTuple):
-    id: str
-    state: str
-    reason: str
-    comment: str
-
-
 class Slurm(Provider):
     def __init__(self, settings: Settings, options: Options) -> None:
         super().__init__(settings, options)
-        self._wishes = wishes_in(options)
+        self._wishes = wishes = wishes_in(options, settings.directory)
+        self._clusters = (f"--clusters={wishes.clusters}",) if wishes.clusters else ()
         self._hosts: list[Host] = []
+        self._limits = Limits()
+        self._misconfigured_since: dict[str, float] = {}
 
     def survey(self) -> None:
-        listing = run("sinfo", "--all", "--noheader", "--Node", f"--format={SINFO_FORMAT}")
-        hosts = parse_hosts(listing)
-        chosen = (self._wishes.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
+        columns = f"--format={SINFO_FORMAT}"
+        hosts = parse_hosts(run("sinfo", *self._clusters, "--all", "--noheader", "--Node", columns))
+        chosen = self._wishes.partition.split(",")
         found = [it for it in hosts if (it.partition in chosen if chosen[0] else it.is_default)]
         if not found:
             known = ", ".join(sorted({host.partition for host in hosts})) or "none"
@@ -81,74 +74,67 @@ class Slurm(Provider):
         self._hosts = [host for host in found if host.name not in self._wishes.excluded]
 
     def offer(self, need: Need) -> Offer:
-        wishes = self._wishes
         features, tags, hosts, others = self._choose(need)
-        sizes = {key: min(host.sizes[key] for host in hosts) for key in hosts[0].sizes}
-        is_whole = need.query.whole or wishes.is_exclusive
-        amounts = self._amounts(need, sizes, is_whole)
-        minutes = self._minutes(need, max(host.time_s for host in hosts))
-        is_whole = is_whole and "cpus" not in self.settings.sizes
-        options = ["--exclusive" if is_whole else f"--cpus-per-task={amounts['cpus']}"]
-        if mem := amounts.get("mem"):
-            options.append(f"--mem={math.ceil(min(mem + DAEMON_MEM, sizes['mem']) / 2**20)}M")
-        gpus = f"gpu:{amounts['gpus']}" if amounts.get("gpus") and "gpu" not in wishes.gres else ""
-        if gres := ",".join(filter(None, (wishes.gres, gpus))):
-            options.append(f"--gres={gres}")
-        own = wishes.constraint
-        own = f"({own})" if features and "|" in own else own
-        if constraint := "&".join(filter(None, (own, *features))):
-            options.append(f"--constraint={constraint}")
-        if excluded := ",".join((*wishes.excluded, *others)):
-            options.append(f"--exclude={excluded}")
-        return Offer(amounts, need.nodes, 60 * minutes, tags, options=tuple(options))
+        request = self._limits.fitted(self._request(need, hosts, self._placing(features, others)))
+        return Offer(
+            request.amounts,
+            request.nodes,
+            60 * request.minutes,
+            tags,
+            options=request.options,
+            details=msgspec.to_builtins(request),
+        )
 
     def start(self, allocation: Allocation, papers: bytes) -> str:
-        offer, command = allocation.offer, [*self.settings.uem, "node", "--provided"]
+        offer, label = allocation.offer, allocation.label
+        request = msgspec.convert(offer.details, Request)
+        is_possible = partial(self._is_possible, label=label)
+        seems_possible = is_possible(request)
+        if not seems_possible and self._limits.search(request, is_possible):
+            raise Oversized(0, "Slurm would not grant so much")
+        command = [*self.settings.uem, "node", "--provided"]
         if offer.nodes > 1:
-            size = "--whole" if offer.options[0] == "--exclusive" else offer.options[0]
+            size = "--whole" if request.is_whole else offer.options[0]
             command = ["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", size, *command]
-        printed = run(
-            *("sbatch", "--parsable", "--chdir=/", "--output=/dev/null", *self._wishes.passed),
-            *(f"--job-name={allocation.label}", "--no-requeue", "--no-kill"),
-            *(f"--nodes={offer.nodes}", "--ntasks-per-node=1"),
-            *(f"--time={round((offer.time_s or 0) / 60)}", *offer.options),
-            data=_SCRIPT.format(command=shlex.join(command), papers=papers.decode()).encode(),
+        parts = {"command": shlex.join(command), "papers": papers.decode(), "time_s": offer.time_s}
+        script = _SCRIPT.format_map(parts).encode()
+        try:
+            printed = run("sbatch", "--parsable", *self._arguments(request, label), data=script)
+        except programs.Failed as failure:  # a trial overlooks some limits, such as MaxMemPerCPU
+            words = str(failure.strerror)
+            is_for_size = seems_possible and _FOR_SIZE.search(words)
+            if is_for_size and self._limits.rule_out(request, *culprits(words)):
+                raise Oversized(0, words) from None
+            raise
+        number, _, cluster = printed.strip().rpartition("\n")[2].partition(";")
+        _require_name(
+            number, label, [f"--clusters={cluster}"] if self._clusters and cluster else []
         )
-        number = printed.strip().rpartition("\n")[2].partition(";")[0]
-        _require_name(number, allocation.label)
         return number
 
     def follow(self, allocations: Sequence[Allocation]) -> Mapping[str, Progress]:
-        jobs = _jobs([allocation.label for allocation in allocations], "--states=all")
-        return {it.name: _progress(jobs.get(it.label), it.handle) for it in allocations}
+        jobs: dict[str, Job] = {}
+        for clusters in set(map(_clusters_of, allocations)):
+            jobs |= slurm_jobs.named([it.label for it in allocations], "--states=all", *clusters)
+        running = {label for label, job in jobs.items() if job.progress.stage == "running"}
+        held = sum(_cpus(it) for it in allocations if it.label in running)
+        return {it.name: self._progress(it, jobs.get(it.label), held) for it in allocations}
 
     def stop(self, allocation: Allocation) -> None:
         """By name, since Slurm gives out ids again once it has forgotten them."""
-        label = allocation.label
-        if not _clears(label, CLEARING_S[0]):
-            run("scancel", f"--user={os.geteuid()}", f"--name={label}")
-            _clears(label, CLEARING_S[1])
+        self._misconfigured_since.pop(allocation.name, None)
+        if not _clears(allocation, CLEARING_S[0]):
+            chosen = f"--user={os.geteuid()}", f"--name={allocation.label}"
+            run("scancel", *_clusters_of(allocation), *chosen)
+            _clears(allocation, CLEARING_S[1])
 
     @staticmethod
     def granted() -> Granted:
-        variables, time_s = os.environ, math.inf
-        job, host = variables["SLURM_JOB_ID"], variables.get("SLURMD_NODENAME", "")
-        cpus = int(variables.get("SLURM_CPUS_PER_TASK") or variables["SLURM_CPUS_ON_NODE"])
-        per_cpu = cpus * int(variables.get("SLURM_MEM_PER_CPU", 0))
-        mem = (int(variables.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) << 20
-        with suppress(OSError):  # then what was asked for must do
-            time_s = parse_time(run("squeue", "--noheader", f"--jobs={job}", "--format=%L").strip())
-        return Granted(
-            int(variables.get("SLURM_NODEID", 0)),
-            {"cpus": cpus} | ({"mem": mem} if mem else {}),
-            {"host": host, "slurm_job": job},
-            time_s - LEAVE_S if time_s < math.inf else None,
-            f"Slurm job {job} was cancelled or preempted",
-        )
+        return slurm_granted.granted()
 
     def _choose(self, need: Need) -> tuple[list[str], dict[str, str], list[Host], list[str]]:
         """Features to ask for, the tags that they stand for, the hosts, and those to exclude."""
-        query, fault = need.query, ""
+        query, fault, allowed = need.query, "", set(self._wishes.allowed)
         groups: dict[tuple[str, ...], tuple[dict[str, str], dict[str, Host]]] = {}
         misfits: list[Host] = []  # Slurm itself avoids those that are only too small
         for host in self._hosts:
@@ -156,7 +142,9 @@ class Slurm(Provider):
             tags = self.settings.tags | tags_for(found.values())
             node = expected(self.settings, Offer(host.sizes, 1, None, tags, host.name), "")
             small = [key for key, size in self.settings.sizes.items() if size > node.total(key)]
-            if term := unmet(query, node):
+            if host.name in need.taken or (allowed and host.name not in allowed):
+                misfits.append(host)
+            elif term := unmet(query, node):
                 fault = term
                 misfits += [host] * any(it.text == term for it in query.filters)
             elif small:
@@ -171,74 +159,118 @@ class Slurm(Provider):
         others = {it.name for it in misfits if set(features) <= set(it.features)} - hosts.keys()
         return list(features), tags, list(hosts.values()), sorted(others)
 
-    def _amounts(self, need: Need, sizes: dict[str, int], is_whole: bool) -> dict[str, int]:
+    def _placing(self, features: list[str], others: list[str]) -> tuple[str, ...]:
+        options, own = list(self._clusters), self._wishes.constraint
+        own = f"({own})" if features and "|" in own and "[" not in own else own
+        if constraint := "&".join(filter(None, (own, *features))):
+            options.append(f"--constraint={constraint}")
+        if excluded := ",".join((*self._wishes.excluded, *others)):
+            options.append(f"--exclude={excluded}")
+        return tuple(options)
+
+    def _request(self, need: Need, hosts: list[Host], placing: tuple[str, ...]) -> Request:
         """Room for as many of the jobs as one node holds, unless the settings fix its size."""
-        fixed, asked = self.settings.sizes, need.query.amounts
+        wishes, settings, each = self._wishes, self.settings, need.query.amounts
+        sizes = {key: min(host.sizes[key] for host in hosts) for key in hosts[0].sizes}
+        is_whole = need.query.whole or wishes.is_exclusive
+        host_cpus = sizes["cpus"] if is_whole and "cpus" not in settings.sizes else 0
+        fixed = settings.sizes | ({"gpus": wishes.gpus} if wishes.gpus else {})
         room = sizes | fixed
-        if is_whole:
-            return asked | {"cpus": room["cpus"]} | fixed
-        fitting = (room[key] // it for key, it in asked.items() if it and key in room)
-        jobs = max(1, min(need.jobs, *fitting))
-        return {key: jobs * amount for key, amount in asked.items()} | fixed
+        wanted = [key for key, amount in each.items() if amount and key in room]
+        is_packed = not need.query.whole and any(key not in fixed for key in wanted)
+        jobs = min(need.jobs, *(room[key] // each[key] for key in wanted)) if is_packed else 1
+        least_s = MARGIN_S + (need.time_s if need.time_s < math.inf else LEAST_TIME_S)
+        time_s = max(USUAL_TIME_S, least_s) if settings.time_s == math.inf else settings.time_s
+        return Request(
+            each,
+            fixed,
+            need.nodes,
+            host_cpus,
+            sizes["mem"],
+            wishes.mib_per_cpu,
+            wishes.gres,
+            wishes.gpus > 0,
+            placing,
+            least_minutes=math.ceil(least_s / 60),
+            minutes=math.ceil(min(time_s, max(host.time_s for host in hosts)) / 60),
+            cpus=host_cpus,
+            jobs=max(1, jobs),
+        )
 
-    def _minutes(self, need: Need, longest_s: float) -> int:
-        limit_s = need.time_s + MARGIN_S if need.time_s < math.inf else 0
-        time_s = self.settings.time_s
-        time_s = max(USUAL_TIME_S, limit_s) if time_s == math.inf else time_s
-        return math.ceil(min(time_s, longest_s) / 60)
+    def _arguments(self, request: Request, label: str) -> list[str]:
+        clashing = "--oversubscribe" if request.is_whole else None
+        return [
+            *("--chdir=/", "--output=/dev/null"),
+            *(word for word in self._wishes.passed if word != clashing),
+            *(f"--job-name={label}", "--no-requeue", "--no-kill"),
+            *(f"--nodes={request.nodes}", "--ntasks-per-node=1"),
+            *(f"--time={request.minutes}", *request.options),
+        ]
+
+    def _is_possible(self, request: Request, label: str) -> bool:
+        try:
+            run("sbatch", "--test-only", *self._arguments(request, label), data=b"#!/bin/sh\n")
+        except programs.Failed:
+            return False
+        return True
+
+    def _progress(self, allocation: Allocation, job: Job | None, held_cpus: int) -> Progress:
+        """A job that Slurm keeps waiting for its size makes way for a smaller one."""
+        if job is None:
+            return Progress("missing", f"Slurm has forgotten its job {allocation.handle}".rstrip())
+        progress = job.progress
+        if not allocation.offer.details:  # an earlier release asked for it
+            return progress
+        request, limits = msgspec.convert(allocation.offer.details, Request), self._limits
+        if progress.stage == "running":
+            limits.confirm(request)
+        elif job.never_starts or self._stays_misconfigured(allocation, job):
+            can_shrink = limits.rule_out(request, *culprits(job.reason))
+            words = f"Slurm would never start job {job.id} ({job.reason})"
+            return Progress("oversized" if can_shrink else "ended", words)
+        elif job.is_over_shared_limit and _cpus(allocation) > held_cpus:  # else it gains little
+            can_shrink = limits.rule_out(request, *culprits(job.reason))
+            return progress._replace(stage="oversized") if can_shrink else progress
+        return progress
+
+    def _stays_misconfigured(self, allocation: Allocation, job: Job) -> bool:
+        """Until its scheduler has had a look, Slurm says this even of a partition that is down."""
+        if job.reason != "PartitionConfig" or not job.is_waiting:
+            self._misconfigured_since.pop(allocation.name, None)
+            return False
+        since = self._misconfigured_since.setdefault(allocation.name, time.monotonic())
+        return time.monotonic() > since + SCHEDULING_S
 
 
-def run(*argv: str, data: bytes = b"") -> str:
-    return programs.run(argv, data, env=environment())
+def _cpus(allocation: Allocation) -> int:
+    return allocation.offer.nodes * allocation.offer.amounts["cpus"]
 
 
-def environment() -> dict[str, str]:
-    """Ours, without what tells of a job that the registry itself may be running in."""
-    return {
-        key: value
-        for key, value in os.environ.items()
-        if key.startswith(("SLURM_CONF", "SLURM_JWT")) or not key.startswith(("SLURM_", *_FOREIGN))
-    }
+def _clusters_of(allocation: Allocation) -> tuple[str, ...]:
+    """Those that it was sent to, whatever the variables of a later registry say."""
+    return tuple(it for it in allocation.offer.options if it.startswith("--clusters="))
 
 
-def _jobs(labels: Sequence[str], *options: str) -> dict[str, _Job]:
-    chosen = f"--user={os.geteuid()}", f"--name={','.join(labels)}", *options
-    listing = run("squeue", "--all", "--noheader", "--format=%j|%i|%T|%r|%k", *chosen)
-    rows = (line.split("|", 4) for line in listing.splitlines())
-    return {row[0]: _Job(*row[1:]) for row in rows if len(row) == 5}
-
-
-def _require_name(number: str, label: str) -> None:
+def _require_name(number: str, label: str, cluster: Sequence[str]) -> None:
     """A job is found by its name, so one that got another could never be given back."""
+    chosen = *cluster, "--states=all", f"--jobs={number}"
     try:
-        name = run("squeue", "--noheader", "--states=all", f"--jobs={number}", "--format=%j")
+        listing = run("squeue", "--noheader", *chosen, "--format=%A|%j")
     except OSError:
         return  # `follow` will tell
-    if name.strip() not in ("", label):
-        run("scancel", number)
+    rows = (line.strip().partition("|") for line in listing.splitlines())
+    if any(found == number and name != label for found, _, name in rows):
+        run("scancel", *cluster, number)
         raise OSError(
             0, "sbatch took no --job-name; in `options`, a value is missing or stands alone"
         )
 
 
-def _progress(job: _Job | None, handle: str) -> Progress:
-    if job is None:
-        return Progress("ended", f"Slurm has forgotten its job {handle}".rstrip())
-    if job.state in _WAITING:
-        reason = "" if job.reason == "None" else f" ({job.reason})"
-        return Progress("waiting", f"Slurm job {job.id} is pending{reason}")
-    if job.state in _RUNNING:
-        return Progress("running", f"Slurm job {job.id} is {job.state.lower()}")
-    state = "CANCELLED or finished" if job.state == "COMPLETING" else job.state
-    said = "" if job.comment in ("(null)", "") else f": {job.comment}"
-    return Progress("ended", f"Slurm job {job.id} is {state}{said}")
-
-
-def _clears(label: str, timeout_s: float) -> bool:
+def _clears(allocation: Allocation, timeout_s: float) -> bool:
     """Whether it leaves Slurm's queue in time."""
-    deadline, pause_s = time.monotonic() + timeout_s, 0.02
-    while job := _jobs([label]).get(label):
-        if time.monotonic() > deadline or job.state in _WAITING:
+    deadline, pause_s, label = time.monotonic() + timeout_s, 0.02, allocation.label
+    while job := slurm_jobs.named([label], *_clusters_of(allocation)).get(label):
+        if time.monotonic() > deadline or job.is_waiting:
             return False
         time.sleep(pause_s := 1.5 * pause_s)
     return True

@@ -32,12 +32,15 @@ def parse_hosts(listing: str) -> list[Host]:
     for fields in (line.strip().split("|", 6) for line in listing.splitlines()):
         if len(fields) == 7:
             partition, limit, name, cpus, mem, gres, features = fields
-            gpus = sum(map(int, _GPUS.findall(gres)))
-            sizes = {"cpus": _number(cpus), "mem": _number(mem) << 20, "gpus": gpus}
+            sizes = {"cpus": _number(cpus), "mem": _number(mem) << 20, "gpus": count_gpus(gres)}
             listed = () if features == "(null)" else tuple(filter(None, features.split(",")))
             place = partition.removesuffix("*"), partition.endswith("*"), parse_time(limit)
             hosts.append(Host(name, *place, sizes, listed))
     return hosts
+
+
+def count_gpus(gres: str) -> int:
+    return sum(map(int, _GPUS.findall(gres)))
 
 
 def parse_time(text: str) -> float:

@@ -11,21 +11,33 @@ from typing import IO
 import psutil
 from msgspec.structs import replace
 
-from uemfs.registry.providers import hostlist, programs, slurm
+from uemfs.registry.providers import hostlist, programs, slurm_granted, slurm_programs
 from uemfs.registry.providers.hosts import OnHosts
 from uemfs.registry.providers.interface import Allocation, Granted, Need, Offer, Progress
 from uemfs.registry.providers.options import BadOption, Options, Settings, text
+from uemfs.registry.providers.slurm_site import count_gpus
 
 EXIT_S = 3.0
 
 _REPEATED = re.compile(r"(\d{1,6})(?:\(x(\d{1,6})\))?", re.ASCII)
+_SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", re.MULTILINE)
 
 
 def surrounding() -> dict[str, str]:
     """The keys for the allocation that this process is in; none if there is none."""
-    names = {"job": "ID", "hosts": "NODELIST", "host_cpus": "CPUS_PER_NODE"}
-    keys = {key: os.environ.get(f"SLURM_JOB_{name}", "") for key, name in names.items()}
-    return keys if all(keys.values()) else {}
+    variables = os.environ
+    components = range(int(variables.get("SLURM_HET_SIZE", 0)))  # of a heterogeneous job
+    found: dict[str, tuple[int, int]] = {}
+    for component, suffix in enumerate([f"_HET_GROUP_{it}" for it in components] or [""]):
+        hosts = variables.get(f"SLURM_JOB_NODELIST{suffix}")
+        cpus = variables.get(f"SLURM_JOB_CPUS_PER_NODE{suffix}")
+        if not (hosts and cpus):
+            return {}
+        for host, count in zip(hostlist.expand(hosts), _counts(cpus), strict=True):
+            found.setdefault(host, (count, component))
+    cpus, places = (",".join(map(str, it)) for it in zip(*found.values(), strict=True))
+    keys = {"job": variables["SLURM_JOB_ID"], "hosts": ",".join(found), "host_cpus": cpus}
+    return keys | ({"host_components": places} if components else {})
 
 
 class Srun(OnHosts):
@@ -34,11 +46,20 @@ class Srun(OnHosts):
         self._job = options.take("job", str, "")
         hosts: list[str] = options.take("hosts", lambda value: hostlist.expand(text(value)), [])
         cpus: list[int] = options.take("host_cpus", lambda value: _counts(str(value)), [])
+        places: list[int] = options.take("host_components", lambda value: _counts(str(value)), [])
         if not self._job or not hosts or len(hosts) != len(cpus):
             raise BadOption("", "it needs a `job`, its `hosts`, and `host_cpus` for each of them")
         self.use(hosts)
         self._cpus = dict(zip(hosts, cpus, strict=True))
+        self._components = dict(zip(hosts, places, strict=False))
+        self._gpus: dict[str, int] = {}
         self._children: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+
+    def survey(self) -> None:
+        """A job with whole nodes has their GPUs, but its steps get them only if they ask."""
+        listing = slurm_programs.run("scontrol", "--details", "show", "job", self._job)
+        shares = reversed(_SHARE.findall(listing))  # a host's first component counts
+        self._gpus = {it: count_gpus(gres) for on, gres in shares for it in hostlist.expand(on)}
 
     def offer(self, need: Need) -> Offer:
         offer = super().offer(need)
@@ -49,11 +70,14 @@ class Srun(OnHosts):
         argv = [
             *("srun", f"--jobid={self._job}", f"--job-name={allocation.label}", "--overlap"),
             *("--nodes=1", "--ntasks=1", f"--nodelist={host}", "--chdir=/", "--export=ALL"),
-            *(f"--cpus-per-task={self._cpus[host]}", *self.settings.uem, "node", "--provided"),
+            f"--cpus-per-task={self._cpus[host]}",
+            *([f"--gres=gpu:{self._gpus[host]}"] if self._gpus.get(host) else []),
+            *([f"--het-group={self._components[host]}"] if host in self._components else []),
+            *(*self.settings.uem, "node", "--provided"),
         ]
         memory = {key: it for key, it in os.environ.items() if key.startswith("SLURM_MEM_PER_")}
         said = tempfile.TemporaryFile()  # noqa: SIM115  (until `stop`)
-        child = programs.spawn(argv, said, said, slurm.environment() | memory)
+        child = programs.spawn(argv, said, said, slurm_programs.environment() | memory)
         self._children[allocation.name] = child, said
         assert child.stdin
         with suppress(BrokenPipeError), child.stdin:
@@ -76,7 +100,7 @@ class Srun(OnHosts):
 
     @staticmethod
     def granted() -> Granted:
-        return slurm.Slurm.granted()._replace(rank=0)
+        return slurm_granted.granted()._replace(rank=0)
 
     def _said(self, name: str) -> str:
         words = programs.last_words(self._children[name][1]) if name in self._children else ""

@@ -1,0 +1,54 @@
+"""Allocations whose nodes turned out not to suit the jobs that they were asked for.
+
+Each costs the user time or money, so after a few the provider is not asked for such jobs again.
+"""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+from uemfs.model.query import Terms
+
+MAX_IN_A_ROW = 3
+
+
+@dataclass
+class _Tally:
+    in_a_row: int = 0
+    why: str = ""
+    hosts: set[str] = field(default_factory=set)
+
+
+class Misfits:
+    def __init__(self) -> None:
+        self._tallies: dict[Terms, _Tally] = {}
+
+    def add(self, terms: Terms, why: str, host: str = "") -> None:
+        tally = self._tallies.setdefault(terms, _Tally())
+        tally.in_a_row, tally.why = tally.in_a_row + 1, why
+        tally.hosts |= {host} if host else set()
+
+    def forgive(self, terms: Terms) -> None:
+        """Another allocation has served."""
+        if tally := self._tallies.get(terms):
+            tally.in_a_row = 0
+
+    def keep_only(self, waiting: Set[Terms]) -> None:
+        """So a user who has mended the cause can submit the jobs again."""
+        self._tallies = {terms: it for terms, it in self._tallies.items() if terms in waiting}
+
+    def hosts(self, terms: Terms) -> set[str]:
+        return self._tally(terms).hosts
+
+    def latest(self, terms: Terms) -> str:
+        return self._tally(terms).why
+
+    def refusal(self, terms: Terms) -> str:
+        if (tally := self._tally(terms)).in_a_row < MAX_IN_A_ROW:
+            return ""
+        return (
+            f"{tally.why}; after {tally.in_a_row} such allocations it asks for no more,"
+            " until these jobs are killed and submitted again"
+        )
+
+    def _tally(self, terms: Terms) -> _Tally:
+        return self._tallies.get(terms) or _Tally()
