@@ -123,6 +123,19 @@ def test_many_at_once_each_get_a_whole_copy(site, mount, tmp_path):
     assert copies == {(name, mount.read_directly(f"{job}/{name}")) for name in ("info", "stdout")}
 
 
+def test_a_copy_by_the_size_from_before_the_open_fails_if_it_would_be_cut(site, mount):
+    info = mount / site.start() / "info"
+    size = info.stat().st_size
+    site.write(f"{info.parent.name}/ctl", "tag late=1\n")
+    source = os.open(info, os.O_RDONLY)
+    try:
+        with pytest.raises(OSError, match=os.strerror(errno.ESTALE)):
+            os.read(source, size)
+        assert b"late=1\n" in os.read(source, 4096)
+    finally:
+        os.close(source)
+
+
 def test_rsync_sees_a_change_that_keeps_the_size(site, mount):
     job = site.start("tag colour=red")
     sync = f"rsync -t --modify-window=-1 {job}/info $OUTSIDE/info; grep colour $OUTSIDE/info"

@@ -21,6 +21,7 @@ _OUTPUTS = "/stdout", "/stderr"
 _OUTPUT_BLOCK_BYTES = 512 << 10  # `cat` and `cp` read so much at once
 _MAX_NAME_BYTES = 1024  # the kernel's limit for FUSE
 _ENDLESS_BYTES = 1 << 50
+_REMEMBERED_STATS = 4096
 _DOTS = [(".", stat.S_IFDIR), ("..", stat.S_IFDIR)]
 
 
@@ -44,6 +45,7 @@ class Filesystem:
         self._handles: dict[int, Handle] = {}
         self._on_release: dict[int, Callable[[], None]] = {}
         self._listings: dict[int, tuple[list[tuple[str, int]], int]] = {}  # entries and errno
+        self._last_stats: dict[int, tuple[str, int]] = {}  # each caller's path and size
         self._started_ns = time.time_ns()
         self._numbers = itertools.count(1)
         self._common = {
@@ -73,6 +75,7 @@ class Filesystem:
             else:
                 mode, measured = self._user().measure(path)
                 size = measured or 0
+                self._note_stat(path, size if _is_remade(path, mode) else 0)
             if not size and not info:  # with `info` it is lseek, which uses what the kernel keeps
                 self.inodes.keep_size()
         return {
@@ -124,6 +127,8 @@ class Filesystem:
         call = serving.call
         self.inodes.reached(name)
         handle = open_handle(self._user(), _in_tree(name), info.flags, call, self._mountpoint)
+        path, size = self._last_stats.pop(call.pid, ("", 0))
+        handle.expected = size if path == _in_tree(name) else 0
         info.fh = next(self._numbers)
         info.direct_io = info.noflush = True
         self._handles[info.fh] = handle
@@ -137,7 +142,7 @@ class Filesystem:
             can_fill_pages = is_alias(name) or _is_stream(name)  # whose opens all read alike
         else:
             mode = self._user().mode(_in_tree(name))
-            can_fill_pages = _starts_endless(name, mode) and handle.has_end()
+            can_fill_pages = _starts_endless(name, mode) and handle.is_as_expected()
         if not can_fill_pages:  # programs then turn from `sendfile` to `read`
             raise OSError(errno.EINVAL, "the kernel does not know its size")
         return handle.read_pages(offset, count, call)
@@ -173,6 +178,11 @@ class Filesystem:
 
     def _user(self) -> User:
         return self._users.get(serving.call.uid)
+
+    def _note_stat(self, path: str, size: int) -> None:
+        if len(self._last_stats) >= _REMEMBERED_STATS:
+            self._last_stats.clear()
+        self._last_stats[serving.call.pid] = path, size
 
     def _first_size(self, name: str, mode: int) -> int:
         """No program sees a lookup's size, but without an fstat `sendfile` stops there."""

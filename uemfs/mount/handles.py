@@ -48,6 +48,7 @@ class Handle:
         self._is_ctl = bool(commands) and flags & os.O_ACCMODE != os.O_RDONLY
         self._is_passive = bool(flags & os.O_NOFOLLOW)
         self.opened_ns = time.time_ns()
+        self.expected = 0  # the size that a stat gave the opener just before
         self._size = 0  # as the kernel was last told
         self._reply = 0, b""  # its offset and bytes
         self._unwatched_read = threading.Lock()
@@ -56,8 +57,10 @@ class Handle:
     def is_sized(self) -> bool:
         return self._size > 0
 
-    def has_end(self) -> bool:
-        return self._file.measure() is not None
+    def is_as_expected(self) -> bool:
+        """Whether it has an end, and that is not past where its opener may stop."""
+        size = self._file.measure()
+        return size is not None and not 0 < self.expected < size
 
     def size(self) -> int:
         """0 if it is not known, which tells programs to read to the end."""
@@ -73,6 +76,9 @@ class Handle:
 
     def read(self, offset: int, count: int, call: Call) -> bytes:
         """Never short within the file's size, where `tail` would take that for the end."""
+        trusts_stat = count > 1 and offset + count == self.expected and not self.is_sized
+        if trusts_stat and not self.is_as_expected():
+            raise OSError(errno.ESTALE, "it has grown since the stat, so the copy would be cut")
         return self._fill(offset, count, min(count, self._size - offset), call)
 
     def read_pages(self, offset: int, count: int, call: Call) -> bytes:
