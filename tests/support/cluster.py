@@ -33,6 +33,8 @@ _SIGNS_OF_BUGS = ("Traceback (most recent call last)", "was never awaited", "Fat
 class Cluster(LocalCluster):
     """Leaving it ends all that it started, and fails if a log holds a traceback."""
 
+    instruments = (Path(__file__).with_name("blocking.py"),)
+
     def __enter__(self):
         self._children = []
         super().__enter__()
