@@ -3,7 +3,8 @@
 python -m benchmarks.stalls [--jobs N] [--kinds N] [--only here|away]
 
 Each step is made with a tenth of the jobs and then with all. `here` has the jobs at the root.
-`away` has them at a node, waiting `after=` one job.
+`away` has them at a node, waiting `after=` one job. A turn's length leaves out the time for which
+other programs kept the daemon from a CPU.
 """
 
 import argparse
@@ -38,6 +39,7 @@ COMMANDS = b"tag name=q\nexec true\n"
 @dataclass
 class Cost:
     turn_cpu_s: float
+    turn_own_s: float
     turn_wall_s: float
     cpu_s: float
     jobs: int
@@ -56,7 +58,7 @@ class Site(LocalCluster):
         began, before = time.time(), self._cpu_s()
         yield
         after = self._await_quiet()
-        turns = [(0.0, 0.0), *self._turns_since(began)]
+        turns = [(0.0, 0.0, 0.0), *self._turns_since(began)]
         cpu_s = sum(it - before.get(pid, 0) for pid, it in after.items())
         self.costs[name] = cost = Cost(*map(max, zip(*turns, strict=True)), cpu_s, jobs)
         print(f"  {name}: {cost}", file=sys.stderr)
@@ -72,14 +74,14 @@ class Site(LocalCluster):
             if sum(now.values()) - sum(before.values()) < QUIET_S:
                 return now
 
-    def _turns_since(self, moment: float) -> Iterator[tuple[float, float]]:
+    def _turns_since(self, moment: float) -> Iterator[tuple[float, ...]]:
         """Not those in which a daemon read its state, before it served."""
         for name in self.daemons():
             since = max(moment, Path(self.socket(name)).stat().st_mtime - 0.01)
             log = self.directory.log(name).read_text()
-            for began, wall_s, cpu_s in re.findall(r"^long turn (\S+) (\S+) (\S+)$", log, re.M):
+            for began, *lengths in map(str.split, re.findall(r"^long turn (.*)$", log, re.M)):
                 if float(began) >= since:
-                    yield float(cpu_s), float(wall_s)
+                    yield tuple(map(float, lengths))
 
 
 def restart_with_copies(site: LocalCluster, name: str, count: int, kinds: int) -> None:
@@ -126,7 +128,7 @@ def here(site: Site, count: int, kinds: int) -> None:
         with site.step("each discipline in turn"):
             for name in "fcfs", "leveling", "weighted", "coallocate", "easy":
                 api.write("policy/ctl", f"discipline {name}\n")
-                api.read("proc/query/id=root.2/status")
+                api.read("proc/root.2/status")
         with site.step("a short job passes"):
             assert api.submit(["true"], on="time=10s").wait() == 0
         with site.step("a node leaves, is forgotten and joins"):
@@ -194,8 +196,9 @@ def main() -> int:
                 scene(site, count, options.kinds)
                 costs.append(site.costs)
         for name, many in costs[1].items():
-            report.row(f"{name}: longest turn, CPU", many.turn_cpu_s, "s", at_most=LONGEST_S)
-            report.row("  on the clock", many.turn_wall_s, "s")
+            report.row(f"{name}: longest turn", many.turn_own_s, "s", at_most=LONGEST_S)
+            report.row("  most CPU time in one", many.turn_cpu_s, "s")
+            report.row("  longest, with waits for a CPU", many.turn_wall_s, "s")
             few = f"at {sizes[0]:,}", max(costs[0][name].cpu_s, 0.01) / (many.jobs or sizes[0])
             bound = GROWTH if many.cpu_s > NOTICEABLE_S else None
             each_s = many.cpu_s / (many.jobs or sizes[1])

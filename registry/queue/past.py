@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from math import inf
 
+from uemfs.peer.pacing import in_slices
 from uemfs.policies.history import History
 from uemfs.policies.logs import own
 from uemfs.policies.waiting import Job
@@ -26,7 +27,7 @@ class Past:
     async def load(self) -> None:
         """Until a job has had to wait, nobody needs the history, and it costs nothing."""
         if self._add not in self._news.on_history:
-            for line in await self.recent():
+            async for line in in_slices(await self.recent()):
                 self._add(line)
             self._news.on_history.append(self._add)
 

@@ -25,7 +25,7 @@ class Collector:
         gc.set_threshold(*THRESHOLDS)
         gc.callbacks.append(self._watch)
 
-    async def run(self, count_items: Callable[[], int] = int) -> None:
+    async def run(self, count_items: Callable[[], int]) -> None:
         """Python counts objects made less objects freed, so a steady queue never sets it off."""
 
         def other_blocks() -> int:
