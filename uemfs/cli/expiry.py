@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from uemfs.cli.streams import printable
 from uemfs.client.cluster import Cluster
-from uemfs.client.text import parse_infos
+from uemfs.client.search import infos, partly
 from uemfs.model.expiry import EXPIRES, WARNING_S
 
 Info = dict[str, str]
@@ -23,7 +23,7 @@ def expiry_tag(server: Info) -> str:
 
 def warn_of_expiry(cluster: Cluster, nodes: Iterable[Info]) -> None:
     """Registries have no rows, so each gets a line."""
-    for registry in parse_infos(cluster.read("proc/.query/kind=registry/info")):
+    for registry in partly(lambda: infos(cluster._session, "kind=registry"))[0]:
         if tag := expiry_tag(registry):
             name, when = printable(registry["name"]), tag.partition("_")[2].replace("=", " on ")
             _warn(f"the certificate of the registry {name} {when}", f"registry {name}")

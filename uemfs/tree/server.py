@@ -17,6 +17,7 @@ from uemfs.peer.messages.guest import Guests
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.messages.registry import Fetch, Select
 from uemfs.peer.messages.server import CommandPolicy, CommandServer, PolicyInfo
+from uemfs.tree.answers import Gaps, listing
 from uemfs.tree.clone import Clone
 from uemfs.tree.ctl import Ctl
 from uemfs.tree.job import job_directory
@@ -113,7 +114,7 @@ class _Guests(Directory):
         return await job_directory(self._visit, name, self._node)
 
     async def others(self) -> Iterable[Entry]:
-        return directories(await self._visit.ask(self._node, Guests()))
+        return await listing(await self._visit.ask(self._node, Guests()), Gaps())
 
 
 def _unknown(name: str) -> OSError:
