@@ -81,6 +81,7 @@ def test_bash_reads_no_startup_file_under_ssh(tmp_path):
         "A=1 greet x; work",
         "[ a == a ] && work; :",
         "a+=b; work",
+        "set -euo pipefail; work",
         "echo -e 'a\\tb'",
         'echo "${a/b/c}" | cat',
         "echo ${a:1} | cat",

@@ -237,8 +237,8 @@ def test_columns(command, colsep, text, printed, tmp_path):
     assert run(command, [text], tmp_path, colsep=colsep) == (0, f"{printed}\n")
 
 
-def test_a_row_that_lacks_a_column_fails(tmp_path):
-    status, said = run(["echo", "{3}"], ["a,b"], tmp_path, colsep=b",")
+def test_a_row_that_lacks_a_column_fails_and_an_empty_one_is_passed_over(tmp_path):
+    status, said = run(["echo", "{3}"], [",,", "a,b"], tmp_path, colsep=b",")
     assert (status, "no column for {3}" in said) == (2, True)
 
 

@@ -68,6 +68,8 @@ class Template:
         if not self._words:
             commands = (it for it in inputs if b"\n" in it or it.lstrip()[:1] not in b"#")
             return [Task(_one_line(text), [text]) for text in commands]
+        if self._split:
+            inputs = [it for it in inputs if not self._is_blank_row(it)]
         waiting, size = self._waiting + inputs, self._batch
         end = len(waiting) if last else len(waiting) - len(waiting) % size
         self._waiting = waiting[end:]
@@ -90,6 +92,12 @@ class Template:
             if not half:
                 return [Task(_failing(inputs[0], error), inputs)]
         return self._fit(inputs[:half]) + self._fit(inputs[half:])
+
+    def _is_blank_row(self, text: bytes) -> bool:
+        try:
+            return not any(self._columns(text))
+        except ValueError:
+            return False  # its task will say why
 
     def _columns(self, text: bytes) -> list[bytes]:
         parts = text.split(COLUMN_END)

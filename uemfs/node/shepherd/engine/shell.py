@@ -20,6 +20,7 @@ _BASH_OPTIONS = {
     b"export": (b"-f", b"-n"),
     b"printf": (b"-v",),
     b"read": (b"-a", b"-d", b"-n", b"-N", b"-t", b"-u", b"-ra", b"-rd"),
+    b"set": (b"pipefail",),
     b"trap": (b"ERR",),
     b"wait": (b"-n",),
 }
