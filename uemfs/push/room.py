@@ -10,6 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from uemfs.client.job import shortfall
+from uemfs.client.search import infos, partly
 from uemfs.client.session import Session
 from uemfs.client.text import join
 from uemfs.model import query
@@ -78,11 +79,8 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
 
 def _known_nodes(session: Session) -> dict[str, bool]:
     """Whether each is up."""
-    try:
-        lines = session.read_file("proc/query/kind=node/status").decode().splitlines()
-    except FileNotFoundError:
-        return {}
-    return {name: state == "up" for name, state, *_ in map(str.split, lines)}
+    nodes, _ = partly(lambda: infos(session, "kind=node"))  # cut off, it has those in reach
+    return {node["name"]: node["state"] == "up" for node in nodes}
 
 
 def _terms_for(terms: str, room: Room) -> str:
