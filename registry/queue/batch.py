@@ -69,7 +69,7 @@ class Batch(Line):
             await self._discipline.past.load()
         holds, has_room = await self._decide()
         self._holds.want(holds)
-        for page in self._window.pages():
+        async for page in in_slices(self._window.pages() if has_room else ()):
             if has_room:
                 more_holds, has_room = await self._decide(page)
                 if more_holds and not holds:

@@ -18,7 +18,8 @@ from uemfs.registry.queue.line import Waiter
 from uemfs.registry.queue.survey import Survey
 
 MAX_JOBS = 10_000
-MAX_KINDS = 5_000  # the later ones are shown page by page, behind these
+MAX_KINDS = 5_000
+PAGE_KINDS = 1_000  # the later ones are shown so many at a time, behind as many of the first
 
 
 class Window:
@@ -65,7 +66,7 @@ class Window:
 
     def pages(self) -> list[list[str]]:
         later = list(self._later)
-        return [later[first : first + MAX_KINDS] for first in range(0, len(later), MAX_KINDS)]
+        return [later[first : first + PAGE_KINDS] for first in range(0, len(later), PAGE_KINDS)]
 
     async def machine(self, page: Sequence[str] = ()) -> Nodes:
         """Use it before the next `await`. Then `renew` the kinds of jobs that start only there."""
@@ -73,8 +74,9 @@ class Window:
             await self._update()
         waiting, demands, depth = self._waiting, self._shown, self._depth
         if more := {kind: self._later[kind] for kind in page if kind in self._later}:
-            waiting = Waiting([*waiting.leaders, *map(self._leader, more)])
-            demands, depth = demands | more, 1
+            first = waiting.leaders[:PAGE_KINDS]
+            waiting = Waiting([*first, *map(self._leader, more)])
+            demands, depth = {job.kind: demands[job.kind] for job in first} | more, 1
         records = self._survey.records(self._discipline.settings)
         return Nodes(waiting, time.monotonic(), records, demands, most_starts=depth)
 

@@ -17,7 +17,8 @@ from uemfs.daemon.metrics import Metrics  # noqa: E402
 from uemfs.jobs.job import Job  # noqa: E402
 from uemfs.registry.queue import discipline, line, window  # noqa: E402
 
-window.MAX_JOBS, window.MAX_KINDS, discipline.MAX_EFFORT = 8, 3, 12
+window.MAX_JOBS, window.MAX_KINDS, window.PAGE_KINDS = 8, 3, 2
+discipline.MAX_EFFORT = 12
 
 CLUSTER = Path(sys.orig_argv[-1].removeprefix("--config=")).parents[1]
 

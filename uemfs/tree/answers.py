@@ -29,8 +29,10 @@ class Gaps:
         if self.lost_parent:
             faults.append(f"all beyond {self.lost_parent} is missing, since it is out of reach")
         if gone := [*away, *filter(None, [self.lost_parent])]:
-            remedy = f"if {gone[0]} is gone for good, an admin can write `forget {gone[0]}` to ctl"
-            faults.append(f"try again later; {remedy}")
+            faults.append(
+                f"try again once {gone[0]} is back; if it never will be, an admin can give up"
+                f" its jobs by writing `forget {gone[0]}` to ctl"
+            )
         number = erred[0][1].errno if erred else errno.EHOSTDOWN
         # ENOENT would be taken for a search that found nothing.
         number = errno.EIO if number == errno.ENOENT else number
