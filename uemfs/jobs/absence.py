@@ -13,6 +13,7 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.guest import DescribeGuest
 from uemfs.peer.messages.home import Part
 from uemfs.peer.messages.registry import Fetch
+from uemfs.peer.renewal import is_expiry_recent
 from uemfs.peer.requests import TOP
 
 DIAL_S = 1.0  # at least; a quarter of `lost_after` if that is more
@@ -56,6 +57,6 @@ class Absences:
             async with asyncio.timeout(self._dial_s):
                 link = await self._mesh.dialler.dial([records[0].info.get("addr", "")], node)
         except OSError as error:
-            return error.errno == errno.EKEYEXPIRED
+            return error.errno == errno.EKEYEXPIRED or is_expiry_recent()
         link.close("it was only to see that it is up")
         return True
