@@ -91,7 +91,7 @@ def test_retention_ends_what_a_home_has_never_heard_of_but_not_while_it_runs():
     with Cluster(*NODES, settings={"retention": "1s"}, mount=False) as site:
         running, ending = (Marked(site, on="name=a").exec().running() for _ in range(2))
         replace_state(site, "root")
-        eventually(lambda: site.info(ending.path))
+        assert site.info(ending.path)["state"] == "running"
         ending.open_gate()
         eventually(lambda: not files_of(site, "a", ending.id))
         assert is_alive(running.starts[0][1])

@@ -43,13 +43,14 @@ def test_a_stopped_registry_costs_neither_its_own_jobs_nor_those_whose_reports_i
     with Cluster("name=a cpus=8", "name=b", settings=settings, mount=False) as site:
         own, passing = (Marked(site, on="name=a", home=it).exec().running() for it in ("root", "b"))
         ending = Marked(site, on="name=a").exec().running()
+        inner = Marked(site, on=f"in={site.start(on='name=a')}").exec().running()
         with stopped(site, "root"):
             ending.open_gate().await_death()
             ended_by = time.time()
             # A link takes over twice this `lost_after` to count as dead.
             eventually(lambda: all("the parent root is gone" in site.log(it) for it in "ab"))
         bring_back(site)
-        for job in own, passing, ending:
+        for job in own, passing, ending, inner:
             job.open_gate().assert_ran_once()
         assert float(site.info(ending.path)["ended"]) < ended_by + 1
 

@@ -207,6 +207,8 @@ class Home:
 
     def _hear_of_start(self, job: Job, node: str, status: StartStatus) -> None:
         resident, ticket = self.active[job.number], status.start.ticket
+        if job.state.doom and job.state.doom.final:
+            return  # it will get no other run, and its record may be damaged
         if is_unrecorded(job, resident.task_list, node, status):
             self.reconciler.find_outdated(f"{job.id} has run on {node}")
         if not job.state.has_command:  # what it runs is not in the copy

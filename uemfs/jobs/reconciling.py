@@ -31,6 +31,7 @@ from uemfs.peer.pacing import call_each, in_slices
 from uemfs.peer.requests import TOP
 
 REJOIN_S = 2.5  # a node that is up dials its parent more often than this
+REPORT_S = 1.0
 PAUSE_S = (0.02, 5.0)  # between rounds while an answer is lacking: the first, and the longest
 NAMED_NODES = 5
 
@@ -55,6 +56,12 @@ class Reconciler:
         self._may_place = False
         self._is_due = False
         self._changes = Changes()
+
+    @property
+    def reports_due_s(self) -> float:
+        """How much longer nodes may take to report jobs that the state lacks."""
+        may_lack = self.is_outdated or self._numbers.has_skipped or not self._numbers.is_sure
+        return self._rejoined_by + REPORT_S - uptime.now() if may_lack else 0
 
     def doubt(self, job: Job) -> None:
         self._jobs[job.number] = job

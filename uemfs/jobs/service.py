@@ -53,7 +53,7 @@ class JobService:
         return resident
 
     async def _describe(self, request: messages.Describe, origin: Origin) -> Brief:
-        if self._is_unknown(request.part.job):
+        if await self._is_unknown(request.part.job):
             return await self._home.unknown.describe(request.part, request.until)
         resident, rank = self._resident(request.part), request.part.rank
         job, state = resident.job, resident.job.state
@@ -74,7 +74,7 @@ class JobService:
         return self._home.house.store.releases.has_succeeded(number_of(request.job))
 
     async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
-        if self._is_unknown(request.part.job):
+        if await self._is_unknown(request.part.job):
             return await self._home.unknown.info(request.part)
         resident, task = self._resident(request.part), request.part.task
         if task is not None:
@@ -85,7 +85,7 @@ class JobService:
         return info
 
     async def _command(self, request: messages.CommandJob, origin: Origin) -> None:
-        if self._is_unknown(request.part.job):
+        if await self._is_unknown(request.part.job):
             await self._home.unknown.obey(request.part, request.command, origin.caller)
             return
         resident, command, caller = self._resident(request.part), request.command, origin.caller
@@ -161,13 +161,13 @@ class JobService:
     async def _find(self, request: FindJobs, origin: Origin) -> Page | list[dict[str, str]]:
         return await find_jobs(self._home, request)
 
-    def _is_unknown(self, job: str) -> bool:
-        """Whether only nodes can answer for it."""
-        home = self._home
-        is_stored = is_job_id(job) and (
-            number_of(job) in home.active or home.house.store.has(number_of(job))
-        )
-        return not is_stored and home.unknown.has(job)
+    async def _is_unknown(self, job: str) -> bool:
+        """Whether only nodes can answer for it. Just after a loss, they get time to report it."""
+        home, store = self._home, self._home.house.store
+        if not is_job_id(job) or number_of(job) in home.active or store.has(number_of(job)):
+            return False
+        wait_s = 0 if store.releases.has(number_of(job)) else home.reconciler.reports_due_s
+        return await home.unknown.changes.until(lambda: home.unknown.has(job), wait_s)
 
 
 def _outcome(state: JobState, rank: int | None) -> Outcome | None:

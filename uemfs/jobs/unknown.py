@@ -17,9 +17,10 @@ from uemfs.model.job import JobState
 from uemfs.model.names import home_of, is_job_id, number_of
 from uemfs.model.outcome import LOST, Outcome
 from uemfs.model.resources import Ticket
+from uemfs.peer.concurrency import Changes
 from uemfs.peer.messages.guest import CommandGuest, DescribeGuest, GuestInfo
 from uemfs.peer.messages.home import Brief, Part, Until
-from uemfs.peer.messages.node import Discard
+from uemfs.peer.messages.node import Discard, Member, ReadOutput
 from uemfs.peer.messages.recovery import ListStarts
 from uemfs.peer.requests import Caller
 
@@ -49,6 +50,7 @@ class UnknownRuns:
     def __init__(self, house: Household) -> None:
         self._house, self._mesh, self._database = house, house.mesh, house.store.database
         self._database.write_all([(sql, ()) for sql in _TABLES])
+        self.changes = Changes()  # there is another
 
     def note(self, ticket: Ticket, node: str, user: str, has_ended: bool) -> bool:
         """Whether the node is to keep it."""
@@ -57,6 +59,7 @@ class UnknownRuns:
         if not rows:
             sql = "INSERT INTO unknown_runs VALUES (?, ?, ?, ?, ?, ?, 0)"
             self._database.write(sql, *key, user, ended)
+            self.changes.notify()
             log.warning(
                 "%s has the job %s of %s, of which there is no record here; it %s until it is"
                 " released or `retention` has passed",
@@ -86,7 +89,7 @@ class UnknownRuns:
         first, user = briefs[0], self._shares(part.job)[0].user
         outcomes = [it.outcome for it in briefs if it.outcome]
         outcome = max(outcomes, key=lambda it: it.exit) if len(outcomes) == len(briefs) else None
-        if outcome and outcome.state == "done" and (lack := await self._lack(part)):
+        if outcome and outcome.state == "done" and (lack := await self._lack(part, first)):
             outcome = Outcome("lost", LOST, f"its home has lost its record, and {lack}")
         ranks = 0, max(it.ranks[1] for it in briefs)
         return Brief(user, ranks, first.node, outcome, first.source if len(briefs) == 1 else None)
@@ -145,7 +148,7 @@ class UnknownRuns:
     async def _briefs(self, part: Part, until: Until) -> list[Brief]:
         nodes = [it.node for it in self._shares(part.job)]
         answers = await self._mesh.scatter(nodes, DescribeGuest(part, until))
-        briefs = [it for it in answers.values() if isinstance(it, Brief)]
+        briefs = [it for it in map(answers.get, nodes) if isinstance(it, Brief)]
         errors = [it for it in answers.values() if isinstance(it, OSError)]
         if errors and not (briefs and part.rank is not None):
             raise errors[0]
@@ -153,16 +156,19 @@ class UnknownRuns:
             raise OSError(errno.ENOENT, f"{part.job} has been released")
         return briefs
 
-    async def _lack(self, part: Part) -> str:
+    async def _lack(self, part: Part, first: Brief) -> str:
         """Why members that have succeeded do not show that the job has; empty if they do."""
         shares, number = self._shares(part.job), number_of(part.job)
         if part.rank is not None or not shares:
             return ""
-        answer = await self._mesh.call(shares[0].node, ListStarts([(number, number + 1)]))
-        for start in (it.start for it in answer.starts if it.start.ticket == shares[0].ticket):
-            if start.is_list:
-                return "with it the results of its tasks"
-            if others := set(start.nodes) - {it.node for it in shares}:
+        ticket, node, user = shares[0]
+        reports = ReadOutput(Member(node, ticket, first.ranks[0]), "reports", 0, 0)
+        if (await self._mesh.call(node, reports, Caller(user))).size:  # it is a task engine
+            return "with it the results of its tasks"
+        answer = (await self._mesh.scatter([node], ListStarts([(number, number + 1)])))[node]
+        for status in () if isinstance(answer, OSError) else answer.starts:
+            others = set(status.start.nodes) - {it.node for it in shares}
+            if status.start.ticket == ticket and others:
                 return f"{min(others)} has yet to say how its members ended"
         return ""
 

@@ -33,9 +33,9 @@ class Deed(msgspec.Struct, omit_defaults=True):
     lapsed: bool = False  # it was revoked because its lease ran out
     started_at: float | None = None  # Unix time
 
-    def start(self, nodes: tuple[str, ...] = (), is_list: bool = False) -> PastStart:
+    def start(self, nodes: tuple[str, ...] = ()) -> PastStart:
         time_s = self.want.time_s if self.want.time_s < NEVER else None
-        return PastStart(self.ticket, self.want.user, self.amounts, nodes, time_s, is_list)
+        return PastStart(self.ticket, self.want.user, self.amounts, nodes, time_s)
 
 
 @dataclass(eq=False)

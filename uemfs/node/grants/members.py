@@ -154,6 +154,10 @@ class Members:
             self.grants[grant.ticket] = grant
             self.on_grant(grant)
 
+    def report_all(self) -> None:
+        for grant in self.grants.values():
+            self.on_news(grant)
+
     async def find(self, ticket: Ticket, caller: Caller, or_admin: bool = True) -> Grant | None:
         """Also one that is settled."""
         grant = self.grants.get(ticket) or self._recent.get(ticket)
@@ -180,7 +184,7 @@ class Members:
         deed.ends_at = deed.started_at + deed.want.time_s
         deed.malleable |= request.settings.malleable and self.ledger.may_lend(deed.want)
         try:
-            self.deeds.save(deed, start=deed.start(request.nodes, is_list=not request.argv))
+            self.deeds.save(deed, start=deed.start(request.nodes))
         except OSError:
             deed.ranks = ()
             raise

@@ -43,6 +43,7 @@ class Sweeper:
                 pause_s = PAUSE_S[0]
 
     async def _report_kept(self, request: ReportKept, origin: Origin) -> None:
+        self._members.report_all()
         self.hurry()
 
     async def _sweep(self) -> bool:

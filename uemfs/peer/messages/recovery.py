@@ -27,7 +27,6 @@ class PastStart(msgspec.Struct, frozen=True, omit_defaults=True):
     amounts: Amounts
     nodes: tuple[str, ...] = ()  # all of the run's; none if a release that did not keep them ran it
     time_s: float | None = None
-    is_list: bool = False
 
 
 class StartStatus(msgspec.Struct, omit_defaults=True):
@@ -50,4 +49,4 @@ class ListStarts(Request[Starts]):
 
 
 class ReportKept(Request[None]):
-    """To a node: report now all the output that you keep."""
+    """To a node: report now all that you run or keep."""
