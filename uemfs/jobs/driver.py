@@ -33,6 +33,8 @@ DISK_RETRY_S = 1.0
 
 _STORE_FAULTS = (errno.ENOSPC, errno.EIO, *SHORTAGES)
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
 log = logging.getLogger(__name__)
 
 
@@ -226,7 +228,9 @@ class Driver:
         state = self._state
         for rank, outcome in () if state.doom or run.size == 1 else run.outcomes.items():
             has_failed = (state.settings.failfast or state.settings.mpi) and outcome.state != "done"
-            if outcome.errno or ((has_failed or outcome.state == "lost") and not state.is_list):
+            # The other nodes of a list take over from one whose disk is full.
+            is_fatal = outcome.errno and not (state.is_list and outcome.errno in _NO_ROOM)
+            if is_fatal or ((has_failed or outcome.state == "lost") and not state.is_list):
                 return self._job.doom(outcome.state, state.blame(rank))
         return None
 
