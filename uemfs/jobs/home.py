@@ -84,6 +84,8 @@ class Home:
     async def close(self) -> None:
         """From here on, clients that go do not take their jobs with them."""
         self._is_stopping = True
+        with suppress(OSError):
+            self._show_has_jobs()  # listings fail for a home that is down, unless it had none
         await self._tasks.close()
         await self._absences.close()
         for resident in list(self._known.values()):
