@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.recovery.test_full_disk import CrampedCluster
 from tests.support.cluster import UEM, SharedCluster, finish
 from tests.support.needs import need, need_root
 from tests.support.waiting import eventually
@@ -92,3 +93,18 @@ def test_a_full_disk_is_named(cluster, tmp_path, small_disk, line, name):
     elif "-o" in line:
         (kept,) = tmp_path.glob("uem-map-*")
         assert (str(kept) in said, kept.stat().st_size) == (True, 400000)
+
+
+def test_the_other_nodes_take_over_from_one_whose_disk_is_full(tmp_path):
+    need_root()
+    line = f"touch on.$UEM_NODE; {gate('go')}; head -c 100K /dev/zero # {{}}"
+    with CrampedCluster("name=a cpus=2", "name=b cpus=2", mount=False) as cluster:
+        arguments = "map", "--retry=2", "--on", BOTH, line, ":::", *map(str, range(12))
+        child = cluster.spawn(UEM, *arguments, cwd=tmp_path)
+        eventually((tmp_path / "on.a").exists)
+        filler = cluster.fill("a")
+        (tmp_path / "go").touch()
+        done = finish(child)
+        filler.unlink()
+    assert len(done.stdout) == 12 * 102400
+    assert "on a: cannot keep the job's output: the node's disk is full" in done.stderr

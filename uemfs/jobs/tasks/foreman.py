@@ -85,7 +85,8 @@ class Foreman:
         broke = outcome.state == "failed" and outcome.exit != SIGNALLED + signal.SIGTERM
         is_lost = broke or outcome.state == "lost" or not is_heard_out
         is_lost = is_lost and not self._is_preempted
-        self._ledger.retire(number, is_lost, self._retries(member), outcome.reason)
+        reason = outcome.reason if is_lost or outcome.state == "failed" else ""
+        self._ledger.retire(number, is_lost, self._retries(member), reason)
 
     async def _listen(self, number: int, member: Member) -> bool:
         """Whether its reports were read to their end."""
@@ -121,10 +122,10 @@ class Foreman:
 
     @property
     def _is_preempted(self) -> bool:
-        """Or its node has had to go, and it will run again on another."""
+        """Or one of its nodes has had to go or has failed, and it will run again on others."""
         doom = self._state.doom
-        if doom and doom.state == "lost":
-            return self._state.may_retry(Outcome("lost", LOST, doom.reason))
+        if doom and doom.state in ("lost", "failed"):
+            return self._state.may_retry(Outcome(doom.state, LOST, doom.reason))
         return doom is not None and doom.preempted
 
     def _retries(self, member: Member) -> int:

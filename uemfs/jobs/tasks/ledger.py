@@ -175,7 +175,7 @@ class Ledger:
         """An engine has ended. If it was `lost`, any task that it still held may have started."""
         engine, results = self.engines[number], []
         with self._change(engine):
-            if lost and reason:
+            if reason:
                 self.progress.loss = self.progress.loss or f"on {engine.member.node}: {reason}"
             for task, tries in sorted(engine.drawn.items()):
                 if lost and tries >= retries:

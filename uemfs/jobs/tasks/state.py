@@ -59,7 +59,7 @@ class Progress(msgspec.Struct):
     first_failure: str = ""
     remarked: int = 0  # tasks that succeeded, and yet have a reason
     first_remark: str = ""
-    loss: str = ""  # why an engine first took tasks with it
+    loss: str = ""  # the first engine that was lost or failed, and why
     sizes: dict[str, int] = {}  # of each text and each merged stream
     failures_listed: int = 0  # the text `failed` covers the tasks before this one
 
