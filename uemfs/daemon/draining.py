@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import heapq
 
 from uemfs.jobs.holds import Holds
 from uemfs.jobs.home import Home
@@ -119,6 +120,6 @@ class Draining:
 
 
 def _some(names: set[str]) -> str:
-    first = sorted(names, key=lambda name: (len(name), name))[:NAMED_JOBS]
+    first = heapq.nsmallest(NAMED_JOBS, names, key=lambda name: (len(name), name))
     more = len(names) - len(first)
     return " ".join(first) + (f" and {more} more" if more else "")
