@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.daemon.test_joining import daemons as daemons
 from tests.recovery.scenes import bring_back, take_away
 from tests.support.cluster import Cluster
+from tests.support.users import acting_as
 from tests.support.waiting import eventually
 from uemfs.model.names import home_of
 from uemfs.peer.concurrency import PATIENCE_S
@@ -106,3 +108,14 @@ def test_a_chain_of_jobs_survives_the_nodes_that_were_provided_for_it(tmp_path):
         nodes, jobs = zip(*map(str.split, text.splitlines()), strict=True)
         assert len(set(nodes)) == 3
         assert [site.wait(job) for job in jobs] == [255, 255, 0]
+
+
+def test_a_job_goes_only_as_far_as_certificates_speak_for_its_user(daemons):
+    daemons.start("registry", "head", users=["*"])
+    daemons.start("node", "own", users=["daemon"], parent=daemons.address("head"))
+    daemons.await_nodes("head", "own")
+    with acting_as("daemon"):
+        api = daemons.connect("own")
+    with api, api.allocate() as job:
+        assert (home_of(job.id), job.info()["user"]) == ("head", "daemon")
+    assert home_of(daemons.read("own", "proc/clone")) == "own"  # root's
