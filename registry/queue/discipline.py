@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,13 +16,13 @@ from uemfs.policies.nodes import Nodes
 from uemfs.policies.settings import GROUP, PRIORITY_PREFIX, Settings
 from uemfs.registry.news import News
 from uemfs.registry.queue.past import Past
-from uemfs.registry.worker import CALL_TIMEOUT_S, START_TIMEOUT_S, PolicyFault, Worker
+from uemfs.registry.worker import START_TIMEOUT_S, PolicyFault, Worker
 from uemfs.store.database import Database
 
 DEFAULT = "easy"
 MAX_CHANGES = 100
 MAX_EFFORT = 20_000  # of a decision on the event loop; a longer one is made by the worker
-SLOW_TIMEOUT_S = 600.0
+SLOW_S = 600.0  # that the worker has for it
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Discipline:
         self.fault = ""  # why it is set aside, if it is
         self._database, self._news, self.past = database, news, Past(news)
         self._worker = Worker()
-        self._is_slow = False
+        self._is_slow, self._most_effort = False, float(MAX_EFFORT)
         # Choices made at `policy/ctl` last until the configuration makes another.
         fresh = Journal(_choice(configured), _choice(configured))
         stored = database.setting("discipline", Journal, fresh)
@@ -69,25 +70,41 @@ class Discipline:
 
     async def decide(self, machine: Nodes) -> decision.Decision | None:
         """None if it failed or took too long: the machine is spoilt, so ask again."""
-        settings, history = Settings(DEFAULT) if self.fault else self.settings, self.past.history
-        is_trusted = self.fault or self.is_built_in
+        is_set_aside, history = bool(self.fault), self.past.history
+        settings = Settings(DEFAULT) if is_set_aside else self.settings
         try:
-            if is_trusted and not self._is_slow:
-                machine.most_effort = MAX_EFFORT
-                return decision.decide(settings, machine, history)
-            timeout_s = SLOW_TIMEOUT_S if is_trusted else CALL_TIMEOUT_S
-            made = await self._worker.call(
-                decision.decide, settings, machine, history, timeout_s=timeout_s
-            )
-            self._is_slow = made.effort > MAX_EFFORT
-            return made
+            if is_set_aside or self.is_built_in:
+                return await self._decide_built_in(settings, machine)
+            return await self._worker.call(decision.decide, settings, machine, history)
         except Exception as fault:
-            self._is_slow = machine.effort > machine.most_effort
-            if self._is_slow:
-                return None
+            if is_set_aside:
+                raise
             if settings is self.settings:
                 log.error("%s is set aside for %s: %s", settings.discipline, DEFAULT, fault)
                 self.fault = f"{settings.discipline}: {fault}"
+            return None
+
+    async def _decide_built_in(
+        self, settings: Settings, machine: Nodes
+    ) -> decision.Decision | None:
+        """On the event loop, which is quicker, unless it is too much work for that."""
+        arguments = settings, machine, self.past.history
+        if self._is_slow:
+            try:
+                made = await self._worker.call(decision.decide, *arguments, timeout_s=SLOW_S)
+            except (PolicyFault, OSError) as fault:
+                log.warning("a long decision must be made in the daemon itself: %s", fault)
+                self._is_slow, self._most_effort = False, math.inf
+                return None
+            self._is_slow = made.effort > MAX_EFFORT
+            return made
+        machine.most_effort, self._most_effort = self._most_effort, MAX_EFFORT
+        try:
+            return decision.decide(*arguments)
+        except ValueError:
+            self._is_slow = machine.effort > machine.most_effort
+            if not self._is_slow:
+                raise
             return None
 
     async def choose(self, name: str, by: str) -> None:

@@ -37,7 +37,8 @@ class Window:
         self._waiting = Waiting()
         self._shown: dict[str, Demand] = {}
         self._later: dict[str, Demand] = {}
-        self._by_place: list[tuple[int, str]] = []  # a heap of the later kinds, and some that were
+        self._places: dict[str, int] = {}  # of the later kinds' oldest jobs
+        self._by_place: list[tuple[int, str]] = []  # a heap of those, and of some outdated ones
         self._changed: dict[str, None] = {}
         self._basis: tuple[int, set[str]] = (-1, set())  # the survey's edition; closed queues
         self._depth = MAX_JOBS  # of each kind that is shown, so many are, or all
@@ -61,7 +62,8 @@ class Window:
             self._changed[kind] = None
 
     def start_afresh(self) -> None:
-        self._waiting, self._shown, self._later, self._by_place = Waiting(), {}, {}, []
+        self._waiting, self._shown = Waiting(), {}
+        self._later, self._places, self._by_place = {}, {}, []
         self._changed = dict.fromkeys(self._kinds)
 
     def pages(self) -> list[list[str]]:
@@ -115,7 +117,7 @@ class Window:
         if not (demand := alike and is_open and self._survey.demand(alike[0].order)):
             self._waiting.drop(kind)
             self._shown.pop(kind, None)
-            self._later.pop(kind, None)
+            self._take_from_later(kind)
         elif kind in self._shown:
             self._show(kind, demand)
         else:
@@ -128,12 +130,17 @@ class Window:
                 self._waiting.add(self._prioritised(job))
 
     def _put_off(self, kind: str, demand: Demand) -> None:
-        if kind not in self._later:
-            if len(self._by_place) > 2 * len(self._later):
-                self._by_place = [it for it in self._by_place if it[1] in self._later]
-                heapify(self._by_place)
-            heappush(self._by_place, (self._leader(kind).place, kind))
         self._later[kind] = demand
+        if self._places.get(kind) != (place := self._leader(kind).place):
+            self._places[kind] = place
+            heappush(self._by_place, (place, kind))
+        if len(self._by_place) > 2 * len(self._places):
+            self._by_place = [(place, kind) for kind, place in self._places.items()]
+            heapify(self._by_place)
+
+    def _take_from_later(self, kind: str) -> Demand | None:
+        self._places.pop(kind, None)
+        return self._later.pop(kind, None)
 
     def _has_better(self) -> bool:
         if not self._later:
@@ -142,8 +149,8 @@ class Window:
         return len(leaders) < MAX_KINDS or self._by_place[0][0] < leaders[-1].place
 
     def _promote(self) -> None:
-        _, kind = heappop(self._by_place)
-        if demand := self._later.pop(kind, None):
+        place, kind = heappop(self._by_place)
+        if self._places.get(kind) == place and (demand := self._take_from_later(kind)):
             self._show(kind, demand)
         if len(self._waiting.leaders) > MAX_KINDS:
             last = self._waiting.leaders[-1].kind
