@@ -166,7 +166,7 @@ class Reconciler:
         self._unheard = None if is_cut_off else [it for it in nodes if it not in self._heard]
 
     async def _list_starts(self, nodes: list[str]) -> None:
-        request = ListStarts(_ranges(self._jobs))
+        request = ListStarts(_ranges(self._jobs) if nodes else [])
         answers = await self._mesh.scatter(nodes, request)
         lists = {name: it for name, it in answers.items() if isinstance(it, Starts)}
         claimants = [name for name, it in lists.items() if it.starts]
