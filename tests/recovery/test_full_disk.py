@@ -47,15 +47,23 @@ def cramped():
         yield cluster
 
 
-def test_a_job_that_fills_its_nodes_disk_fails_alone(cramped):
+def test_a_flood_does_not_fill_a_nodes_disk_and_a_full_one_fails_only_who_needs_it(cramped):
     site = cramped
     quiet = site.start("sh echo early; read status; exit $status", on="name=a")
     eventually(lambda: site.read(f"proc/{quiet}/log/stdout"))
     flood = site.start("exec yes", on="name=a")
     assert site.wait(flood) != 0
     info = site.info(f"proc/{flood}")
-    assert (info["state"], "the node's disk is full" in info["reason"]) == ("failed", True)
+    assert (info["state"], "share of the node's disk" in info["reason"]) == ("failed", True)
     assert set(site.read(f"proc/{flood}/stdout").split()) == {"y"}
+
+    needy = site.start("sh echo begun; read line; seq 10000", on="name=a")
+    assert eventually(lambda: site.read(f"proc/{needy}/log/stdout")) == "begun\n"
+    site.fill("a")
+    site.write(f"proc/{needy}/stdin", "\n")
+    assert site.wait(needy) != 0
+    info = site.info(f"proc/{needy}")
+    assert (info["state"], "the node's disk is full" in info["reason"]) == ("failed", True)
 
     assert site.await_info("nodes/a", state="draining")["reason"] == "its disk is full"
     elsewhere = site.start("sh echo $UEM_NODE", on="prefer:name=a")
