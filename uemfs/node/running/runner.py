@@ -165,8 +165,9 @@ class Runner:
 
         async def live() -> None:
             try:
-                process.end(endings.outcome(await life))
-                process.recount()
+                process.end(outcome := endings.outcome(await life))
+                if outcome.stdout_size or outcome.stderr_size or process.spool("reports").size:
+                    process.recount()
             finally:
                 del self._running[key]
             changed()

@@ -16,6 +16,7 @@ from .program import NOT_RUNNABLE, Program, load_engine
 from .share import Share
 from .streams import Input, Outputs
 from .system import KILLED, RLIMIT_LOCKS, SIGNALLED, signal
+from .verdict import Verdict, conclude, status_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ _NEVER = float("inf")
 _KILL_AGAIN_S = 0.1
 _MAX_SLEEP_S = 86400.0  # poll takes 32 bits of milliseconds
 _SHORTAGES = {errno.ENOSPC: "the node's disk is full", errno.ENOMEM: "out of memory"}
-
-_Verdict = tuple[str, int | None, str, int]  # state, exit (None: the program's), reason, errno
 
 
 def tend(listener: _socket.socket, meter: Meter, score: Score) -> None:
@@ -120,7 +119,7 @@ class _Supervisor:
         self._starting = True
         self._deferred: list[int] = []  # signals that came before the program did
         self._status: int | None = None  # the program's, once it has ended
-        self._verdict: _Verdict | None = None  # why it ended, if not by itself
+        self._verdict: Verdict | None = None  # why it ended, if not by itself
         self._leftovers = ""  # names what outlasted the program for too long
         self._over = False
         self._is_killing = False
@@ -252,7 +251,7 @@ class _Supervisor:
         elif not flock.signal_all(self._order.cgroup, number) and number == signal.SIGKILL:
             self._over = self._survivors = True  # they run as another user: up to the daemon
 
-    def _stop(self, verdict: _Verdict) -> None:
+    def _stop(self, verdict: Verdict) -> None:
         if self._verdict is None and not (self._over or self._is_killing):
             self._verdict = verdict
             if self._order.slots and not self._starting:  # it must know before its tasks die
@@ -308,30 +307,13 @@ class _Supervisor:
 
     def _ending(self) -> record.Ending:
         code = -signal.SIGKILL if self._status is None else self._status
-        status = code if code >= 0 else SIGNALLED - code
-        state, given, reason, number = self._verdict or ("failed" if code else "done", None, "", 0)
-        if lack := self._out_of_memory(status):
-            if state in ("done", "failed"):
-                state, status, reason = "failed", status or KILLED, lack
-            else:
-                reason = f"{reason}; {lack}"
-        elif code < 0 and not reason:
-            reason = f"ended by signal {-code} ({signal.strsignal(-code)})"
-        for fitting in self._fittings if state == "done" else ():
-            if fault := fitting.fault_at_exit():
-                state, reason = "failed", fault
-        if state == "failed" and not status:
-            status = 1  # its input or output was cut short
-        if self._leftovers:
-            reason = reason or (f"exited with status {status}" if status else "")
-            reason = "; ".join(filter(None, (reason, self._leftovers)))
+        lack, fault = self._out_of_memory(status_of(code)), ""
+        for fitting in self._fittings:
+            fault = fault or fitting.fault_at_exit()
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         sizes = [it.size if (it := self._outputs.streams.get(each)) else 0 for each in (0, 1)]
         return (
-            state,
-            status if given is None else given,
-            reason,
-            number,
+            *conclude(code, self._verdict, lack, fault, self._leftovers),
             usage.ru_utime + usage.ru_stime,
             usage.ru_maxrss * 1024,
             sizes[0],

@@ -8,6 +8,7 @@ from .. import flock, wire
 from ..memory import OomKills
 from ..order import Order
 from ..system import KILLED, SIGNALLED, signal
+from ..verdict import status_of
 from .capture import HELD_BYTES, Capture
 from .outlet import Outlet, Result
 from .shell import Shell
@@ -159,8 +160,7 @@ class Slot:
             except BlockingIOError:
                 pass
             os.close(pipe)
-        code = self._code or 0
-        status = code if code >= 0 else SIGNALLED - code
+        status = status_of(self._code or 0)
         if reason := self._oom_kills.since_last(status == KILLED and self._verdict is None):
             status = status or KILLED
             self._reasons.insert(0, reason)
