@@ -171,6 +171,11 @@ def away(site: Site, count: int, kinds: int) -> None:
             _until(lambda: api.nodes("name=b/state=up"))
         with site.step("info of a query, over a link"):
             assert len(api.jobs("name=q/state=queued")) == count
+        with site.step("that node leaves, and joins again"):
+            (daemon := site.daemons()["b"]).suspend()
+            _until(lambda: api.nodes("name=b/state=down"))
+            daemon.resume()
+            _until(lambda: api.nodes("name=b/state=up"))
         with site.step("kill, over a link"):
             api.write("proc/query/name=q/ctl", "kill\n")
         assert not api.jobs("name=q/state=queued")

@@ -14,6 +14,7 @@ from collections.abc import Callable
 THRESHOLDS = 20_000, 1, 1  # requests make many short-lived objects, and few cycles
 SLOW_S = 0.02
 BLOCKS_PER_ITEM = 2000  # a job, a server or a call; ten times what one has
+FADING = 0.99  # of their count at each collection, since those that have gone take a while to free
 INTERVAL_S = 1.0
 BUSY_S = 0.3  # of CPU time since the last full collection
 
@@ -27,19 +28,17 @@ class Collector:
 
     async def run(self, count_items: Callable[[], int]) -> None:
         """Python counts objects made less objects freed, so a steady queue never sets it off."""
-
-        def other_blocks() -> int:
-            return sys.getallocatedblocks() - BLOCKS_PER_ITEM * count_items()
-
-        collected_at, usual = 0.0, self._blocks_at_start
+        collected_at, usual, items = 0.0, self._blocks_at_start, 0.0
         while True:
             await asyncio.sleep(INTERVAL_S)
             if time.process_time() - collected_at > BUSY_S:
-                if is_thorough := other_blocks() > 2 * usual:
+                items = max(count_items(), FADING * items)
+                explained = int(BLOCKS_PER_ITEM * items)
+                if is_thorough := sys.getallocatedblocks() - explained > 2 * usual:
                     gc.unfreeze()
                 gc.collect()
                 if is_thorough:
-                    usual = max(self._blocks_at_start, other_blocks())
+                    usual = max(self._blocks_at_start, sys.getallocatedblocks() - explained)
                 collected_at = time.process_time()
 
     def _watch(self, phase: str, details: dict[str, int]) -> None:
