@@ -12,6 +12,7 @@ from typing import TypeVar
 import uemfs
 from benchmarks.cluster import UEM
 from benchmarks.witnesses import TaskResult, Testimony, Witness
+from uemfs.client.job import hold
 from uemfs.client.text import parse_info
 
 PATIENCE_S = 180
@@ -34,7 +35,8 @@ def by_api(home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness) -> Test
     try:
         try:
             if witness.input_lines or witness.tasks:
-                job = held = home.allocate(terms)
+                # As `uem run` and `uem map` do, so that racks and nodes are homes too.
+                job = held = hold(home._session, "wait", terms)
                 job.ctl("retry", str(witness.retry))
                 if witness.tasks:
                     job.run_tasks(f"{witness.script}\n".encode() * witness.tasks)
