@@ -3,14 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from uemfs.model.record import Record
 from uemfs.registry.matching import could_hold
 from uemfs.registry.placing.placer import Order
 from uemfs.registry.providers.lease import Lease
-
-MAX_KINDS = 200  # of job, that one round looks at
 
 
 @dataclass(eq=False)
@@ -57,11 +54,3 @@ class Filling:
                 self.left -= jobs
                 self.used.append((jobs, self.spare))
                 self.spare = [it for it in self.spare if it.holds(order, self._now)]
-
-
-def kinds(orders: Iterable[Order]) -> list[list[Order]]:
-    """The oldest first."""
-    alike: dict[object, list[Order]] = {}
-    for order in sorted(orders, key=attrgetter("submitted")):
-        alike.setdefault((order.want.user, order.query.terms), []).append(order)
-    return list(alike.values())[:MAX_KINDS]

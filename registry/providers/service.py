@@ -16,7 +16,7 @@ from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.provided import Farewell
 from uemfs.registry.placing.placer import Order, Placer
-from uemfs.registry.providers.demand import Filling, Room, kinds
+from uemfs.registry.providers.demand import Filling, Room
 from uemfs.registry.providers.interface import Declined, Provider, spell_duration
 from uemfs.registry.providers.lease import Lease
 from uemfs.registry.providers.office import Office
@@ -63,9 +63,10 @@ class Providers:
 
     async def explain(self, query: Query, user: str, lacking: int) -> tuple[list[str], str]:
         """The latest decisions, and what is or would be done for such a job."""
-        remarks, orders = await self.remarks(), self._queue.wanting_nodes()
-        alike = (it.want.job for it in orders if (it.query, it.want.user) == (query, user))
-        remark = next(filter(None, map(remarks.get, alike)), "")
+        remarks, kinds = await self.remarks(), self._queue.kinds_wanting_nodes()
+        alike = (it for it in kinds if (it[0].query, it[0].want.user) == (query, user))
+        jobs = (order.want.job for orders in alike for order in orders)
+        remark = next(filter(None, map(remarks.get, jobs)), "")
         if not remark and lacking > 0:
             remark = self._prospect(query, user, lacking)
         return list(self._office.decisions), remark
@@ -151,7 +152,7 @@ class Providers:
 
     def _decide(self, now: float) -> float:
         """One round. Returns when the next is due if nothing happens."""
-        waiting, cramped, needed = kinds(self._queue.wanting_nodes()), set[Pool](), set[Lease]()
+        waiting, cramped, needed = self._queue.kinds_wanting_nodes(), set[Pool](), set[Lease]()
         for pool in self._pools.values():
             pool.misfits.keep_only({alike[0].query.terms for alike in waiting})
             if waiting or pool.staying < pool.settings.keep or not pool.is_surveyed:

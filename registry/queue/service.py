@@ -6,9 +6,8 @@ No job is stored here. Each one's home keeps it, and asks again if this server g
 import asyncio
 import errno
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
 
 import msgspec
 
@@ -123,9 +122,6 @@ class Queue:
         settings, now, awaited = self._discipline.settings, time.time(), self._retuner.awaited
         closed = {name for name in settings.queues if not settings.is_open(name, now)}
         return self._oldest_kinds(lambda it: it.queue not in closed and it.want.job not in awaited)
-
-    def wanting_nodes(self) -> Iterator[Order]:
-        return chain.from_iterable(self.kinds_wanting_nodes())
 
     def reconsider(self) -> None:
         if self:
