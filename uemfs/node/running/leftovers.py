@@ -2,14 +2,15 @@
 
 import os
 import resource
-import select
 import signal
+import time
 from contextlib import suppress
 
-from uemfs.node.shepherd.flock import in_cgroup, living
+from uemfs.node.shepherd.flock import in_cgroup, living, parent_if_living
 from uemfs.node.shepherd.system import RLIMIT_LOCKS, read_file
 
-_EXIT_WAIT_MS = 1000
+_EXIT_WAIT_S = 1.0
+_LOOK_AGAIN_S = 0.002
 _ROUNDS = 30  # a process stuck in the kernel has been sent KILL, and will never run again
 
 
@@ -44,9 +45,7 @@ def _is_marked(pid: int, mark: int) -> bool:
 
 
 def _await_exit(pid: int) -> None:
-    with suppress(OSError):
-        descriptor = os.pidfd_open(pid)
-        exited = select.poll()
-        exited.register(descriptor, select.POLLIN)
-        exited.poll(_EXIT_WAIT_MS)
-        os.close(descriptor)
+    """By looking, since it is no child of ours, and Linux before 5.3 has no pidfd."""
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    while parent_if_living(pid) is not None and time.monotonic() < deadline:
+        time.sleep(_LOOK_AGAIN_S)

@@ -67,16 +67,17 @@ def in_cgroup(directory: str) -> set[int]:
 
 def living() -> dict[int, int]:
     """Each process on the machine that has not ended, with its parent."""
-    parents = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            fields = read_file(f"/proc/{name}/stat").rpartition(b")")[2].split()
-        except OSError:
-            continue
-        # A process whose first thread has exited shows as a zombie while the others run.
-        if fields and (fields[0] != b"Z" or fields[17] != b"1"):
-            parents[int(name)] = int(fields[1])
-    return parents
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    return {pid: parent for pid in pids if (parent := parent_if_living(pid)) is not None}
+
+
+def parent_if_living(pid: int) -> int | None:
+    try:
+        fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # A process whose first thread has exited shows as a zombie while the others run.
+    return int(fields[1]) if fields and (fields[0] != b"Z" or fields[17] != b"1") else None
 
 
 def descendants() -> set[int]:

@@ -13,7 +13,8 @@ import os
 import stat
 
 from .order import Order
-from .system import signal
+from .spawn import spawn
+from .system import signal, unexpected
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -137,6 +138,8 @@ class Program:
             self._fail((status, f"cannot {doing}: {cause}", number))
         except ValueError as error:  # a NUL, or "=" in a variable's name
             self._fail((NOT_RUNNABLE, f"cannot {doing}: {error}", errno.EINVAL))
+        except Exception as error:
+            self._fail((NOT_RUNNABLE, f"cannot {doing}: {unexpected(error)}", errno.EIO))
         finally:
             self._close()
 
@@ -146,14 +149,7 @@ class Program:
         return os.open(path, flags | os.O_NOCTTY, 0o666)
 
     def _spawn(self, program: str) -> None:
-        self.pid = os.posix_spawn(
-            program,
-            self._order.argv,
-            self._order.environment,
-            file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in self._standard.items()],
-            setsid=True,
-            setsigmask=(),
-        )
+        self.pid = spawn(program, self._order.argv, self._order.environment, self._standard)
 
     def _become(self, program: str) -> None:
         for number, descriptor in self._standard.items():

@@ -15,7 +15,7 @@ from .order import Order
 from .program import NOT_RUNNABLE, Program, load_engine
 from .share import Share
 from .streams import Input, Outputs
-from .system import KILLED, RLIMIT_LOCKS, SIGNALLED, signal
+from .system import KILLED, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
 from .verdict import Verdict, conclude, status_of
 
 TYPE_CHECKING = False
@@ -50,7 +50,10 @@ def tend(listener: _socket.socket, meter: Meter, score: Score) -> None:
         cause = str(error) if error.filename else error.strerror
         cause = _SHORTAGES.get(error.errno or 0, cause)
         reason = f"cannot set up the job: {cause}"
-        ending = ("failed", NOT_RUNNABLE, reason, error.errno or 0, 0.0, 0, 0, 0, UNMEASURED, False)
+        ending = _failure(NOT_RUNNABLE, reason, error.errno or 0, has_survivors=False)
+    except Exception as error:
+        reason = f"cannot set up the job: {unexpected(error)}"
+        ending = _failure(NOT_RUNNABLE, reason, errno.EIO, has_survivors=True)
     else:
         ending = supervisor.run(messages[1:])
     packed = record.pack_ending(ending)
@@ -58,6 +61,12 @@ def tend(listener: _socket.socket, meter: Meter, score: Score) -> None:
         record.write_ending(recording, packed)
     finally:
         link.send(wire.encode(wire.ENDED, packed))
+
+
+def _failure(
+    status: int, reason: str, number: int, has_survivors: bool, sizes: tuple[int, int] = (0, 0)
+) -> record.Ending:
+    return "failed", status, reason, number, 0.0, 0, *sizes, UNMEASURED, has_survivors
 
 
 class _Supervisor:
@@ -134,15 +143,19 @@ class _Supervisor:
         self._program = Program(order, entrances, theirs, engine)
 
     def run(self, messages: "list[tuple[Any, ...]]") -> record.Ending:
-        for message in messages:
-            self._obey(*message)
-        while not self._over:
-            self._turn()
-            if not self._over:
-                self._tell()
-        self._outputs.drain()
-        self._check_outputs()
-        return self._ending()
+        try:
+            for message in messages:
+                self._obey(*message)
+            while not self._over:
+                self._turn()
+                if not self._over:
+                    self._tell()
+            self._outputs.drain()
+            self._check_outputs()
+            return self._ending()
+        except Exception as error:  # the daemon kills what is left
+            reason = f"its shepherd process broke: {unexpected(error)}"
+            return _failure(KILLED, reason, 0, has_survivors=True, sizes=self._sizes())
 
     def _turn(self) -> None:
         link, feeding = self._link, self._input.pipe
@@ -305,19 +318,21 @@ class _Supervisor:
             return self._oom_kills.since_last(status == KILLED and self._verdict is None)
         return "" if status in (0, SIGNALLED + signal.SIGTERM) else kills_beneath(self._order)
 
+    def _sizes(self) -> tuple[int, int]:
+        stdout, stderr = map(self._outputs.streams.get, (0, 1))
+        return stdout.size if stdout else 0, stderr.size if stderr else 0
+
     def _ending(self) -> record.Ending:
         code = -signal.SIGKILL if self._status is None else self._status
         lack, fault = self._out_of_memory(status_of(code)), ""
         for fitting in self._fittings:
             fault = fault or fitting.fault_at_exit()
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        sizes = [it.size if (it := self._outputs.streams.get(each)) else 0 for each in (0, 1)]
         return (
             *conclude(code, self._verdict, lack, fault, self._leftovers),
             usage.ru_utime + usage.ru_stime,
             usage.ru_maxrss * 1024,
-            sizes[0],
-            sizes[1],
+            *self._sizes(),
             self._meter.read(usage),
             self._survivors,
         )

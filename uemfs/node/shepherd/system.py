@@ -14,8 +14,10 @@ __all__ = [
     "RLIMIT_LOCKS",
     "SIGNALLED",
     "become_subreaper",
+    "close_all_but",
     "read_file",
     "signal",
+    "unexpected",
     "write_file",
 ]
 
@@ -27,6 +29,7 @@ SIGNALLED = 128  # plus the signal's number, as an exit status
 KILLED = SIGNALLED + signal.SIGKILL
 
 _READ_BYTES = 1 << 16
+_MAX_SAID_CHARS = 400
 _PR_SET_CHILD_SUBREAPER = 36
 
 _prctl = ctypes.CDLL(None).prctl
@@ -36,6 +39,27 @@ _prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 def become_subreaper() -> None:
     """From now on, an orphan among this process's descendants becomes its child."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def close_all_but(kept: "list[int]") -> None:
+    """And but the first three. Without close_range(2), a range would be closed one by one."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor not in kept:
+            os.closerange(descriptor, descriptor + 1)  # silent about the listing's own
+
+
+def unexpected(error: BaseException) -> str:
+    """One line about an exception that nothing was ready for. A shepherd has no log."""
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    place, trace = "", error.__traceback__
+    while trace:
+        name = trace.tb_frame.f_code.co_filename
+        if name.startswith(os.path.dirname(__file__)):
+            place = f" at line {trace.tb_lineno} of {os.path.basename(name)}"
+        trace = trace.tb_next
+    said = " ".join(str(error).split())[:_MAX_SAID_CHARS]
+    return f"uemfs met an unexpected {type(error).__name__}{place}: {said}"
 
 
 def read_file(path: str) -> bytes:

@@ -34,9 +34,10 @@ def main(open_files: int) -> None:
                 try:
                     os.close(taken)
                     os.setsid()
-                    os.dup2(1, 2)  # the daemon's log must not be held open
                     become_subreaper()
                     _be_spare(daemon, tell_taken)
+                except Exception:
+                    sys.excepthook(*sys.exc_info())
                 finally:
                     os._exit(0)
         except OSError:  # out of processes or memory, for now
@@ -64,6 +65,7 @@ def _reset_inheritance(open_files: int) -> None:
 
 def _be_spare(daemon: _socket.socket, tell_taken: int) -> None:
     meter, score = Meter(), Score()
+    os.dup2(1, 2)  # the daemon's log must not be held open
     _, rights, _, _ = daemon.recvmsg(
         1, _socket.CMSG_SPACE(_DESCRIPTOR_BYTES), _socket.MSG_CMSG_CLOEXEC
     )

@@ -5,8 +5,9 @@ import os
 import select
 from _collections import deque  # type: ignore[import-not-found]
 
+from .. import wire
 from ..order import Order
-from ..system import signal
+from ..system import close_all_but, signal, unexpected
 from .outlet import Outlet
 from .worker import MAX_MESSAGE_BYTES, Worker
 
@@ -22,12 +23,13 @@ _READ_BYTES = 1 << 16
 
 def run(order: Order, descriptors: dict[int, int]) -> "NoReturn":
     """`descriptors` are those of input, output, errors and reports, as 0 to 3; see `wire` too."""
-    _exit_after(lambda: _Dispatcher(order, descriptors).serve())
+    _exit_after(lambda: _Dispatcher(order, descriptors).serve(), descriptors[wire.NOTICES])
 
 
 class _Dispatcher:
     def __init__(self, order: Order, descriptors: dict[int, int]) -> None:
-        _close_all_but(list(descriptors.values()))
+        close_all_but(list(descriptors.values()))  # the shepherd's are not for the user
+        self._notices = descriptors[wire.NOTICES]
         os.putenv("PATH", order.environment.get("PATH", "/usr/local/bin:/usr/bin:/bin"))
         self._input: int | None = descriptors[0]
         self._unfinished = b""
@@ -49,7 +51,7 @@ class _Dispatcher:
             if Worker(order, number, self._queue.fileno(), self._outlet).run():
                 os._exit(_TERMINATED)
 
-        return os.fork() or _exit_after(be_worker)
+        return os.fork() or _exit_after(be_worker, self._notices)
 
     def serve(self) -> None:
         """It is `_on_child` that ends this."""
@@ -119,18 +121,12 @@ class _Dispatcher:
             os._exit(self._status)
 
 
-def _close_all_but(kept: list[int]) -> None:
-    """The shepherd's descriptors are not for the user. Its first three are /dev/null."""
-    first = 3
-    for descriptor in (*sorted(kept), os.sysconf("SC_OPEN_MAX")):
-        os.closerange(first, descriptor)
-        first = descriptor + 1
-
-
-def _exit_after(work: "Callable[[], None]") -> "NoReturn":
+def _exit_after(work: "Callable[[], None]", notices: int) -> "NoReturn":
     status = _BROKEN
     try:
         work()
         status = 0
+    except Exception as error:
+        os.write(notices, os.fsencode(f"fail its task engine broke: {unexpected(error)}\n"))
     finally:
         os._exit(status)

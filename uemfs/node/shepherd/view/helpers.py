@@ -10,7 +10,7 @@ import sys
 import time
 
 from ..order import Order
-from ..system import RLIMIT_LOCKS
+from ..system import RLIMIT_LOCKS, close_all_but
 from . import kernel
 
 TYPE_CHECKING = False
@@ -103,7 +103,7 @@ def _start(work: "Callable[[], object]") -> _socket.socket:
             try:
                 if not os.fork():
                     os.dup2(theirs.fileno(), 0)
-                    os.closerange(3, 2**31 - 1)
+                    close_all_but([])
                     work()
             finally:
                 os._exit(0)

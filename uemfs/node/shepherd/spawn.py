@@ -1,0 +1,58 @@
+"""`posix_spawn` into a new session, straight from the C library.
+
+A Python that was built against a glibc before 2.26, as conda-forge's is, refuses `setsid` even
+where the library that it runs on has it.
+"""
+
+import ctypes
+import os
+
+_SETSIGMASK, _SETSID = 0x08, 0x80
+_Opaque = ctypes.c_long * 128  # more than any C library's attributes, actions or set of signals
+
+_libc = ctypes.CDLL(None)
+_spawn = _libc.posix_spawn
+_add_dup2 = _libc.posix_spawn_file_actions_adddup2
+_Pid = ctypes.c_int * 1
+
+# Made once, in the zygote. A shepherd starts one program, so each uses its copy once.
+_attributes, _actions, _no_signals = _Opaque(), _Opaque(), _Opaque()
+_libc.posix_spawnattr_init(_attributes)
+_libc.posix_spawn_file_actions_init(_actions)
+_libc.sigemptyset(_no_signals)
+_libc.posix_spawnattr_setsigmask(_attributes, _no_signals)
+_HAS_SESSIONS = not _libc.posix_spawnattr_setflags(_attributes, _SETSIGMASK | _SETSID)
+# A new type of array takes longer to make than all the rest, so the usual size is ready.
+_USUAL_WORDS = 256
+_UsualWords = ctypes.c_char_p * _USUAL_WORDS
+
+
+def spawn(
+    program: str, argv: "tuple[str, ...]", environment: dict[str, str], descriptors: dict[int, int]
+) -> int:
+    """Once in a process. `descriptors` has ours by the numbers that the program is to have."""
+    if not _HAS_SESSIONS:
+        raise NotImplementedError("this machine's C library is older than glibc 2.26")
+    if any("=" in name[1:] or not name for name in environment):
+        raise ValueError("illegal environment variable name")
+    arguments, variables = _words(argv), _words([*map("=".join, environment.items())])
+    for number, descriptor in descriptors.items():
+        _check(_add_dup2(_actions, descriptor, number))
+    pid = _Pid()
+    _check(_spawn(pid, os.fsencode(program), _actions, _attributes, arguments, variables))
+    return int(pid[0])
+
+
+def _words(texts: "tuple[str, ...] | list[str]") -> "ctypes.Array[ctypes.c_char_p]":
+    count = len(texts)
+    words = os.fsencode("\0".join(texts)).split(b"\0") if count else []
+    if len(words) != count:
+        raise ValueError("embedded null byte")
+    array = (_UsualWords if count < _USUAL_WORDS else ctypes.c_char_p * (count + 1))()
+    array[:count] = words  # type: ignore[assignment]
+    return array
+
+
+def _check(number: int) -> None:
+    if number:
+        raise OSError(number, os.strerror(number))
