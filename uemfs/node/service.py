@@ -30,6 +30,7 @@ from uemfs.node.grants.sweeper import Sweeper
 from uemfs.node.joints.pmi import Pmi
 from uemfs.node.joints.splices import Splices
 from uemfs.node.running.output import Output
+from uemfs.node.running.python import provide_python
 from uemfs.node.running.runner import Runner
 from uemfs.node.shepherd import wire
 from uemfs.node.systems import profiles
@@ -77,7 +78,8 @@ class Node:
         self.probed_tags = machine.tags
         self._mesh, self._profile, self._options = mesh, profile, options
         self._tasks = Tasks()
-        self._runner = Runner(options.state / "members")
+        python = provide_python(options.socket)
+        self._runner = Runner(options.state / "members", python)
         totals = {"cpus": len(machine.cpus), "mem": machine.mem, "gpus": len(machine.gpus)}
         counters = ",".join(key for key in options.declared if key not in totals)
         profile.show({"counters": counters or None})
@@ -97,6 +99,7 @@ class Node:
             options.kill_grace_s,
             options.spool_quota,
             ledger.grants,
+            python,
         )
         self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
         self._sampler = Sampler(self._members, options.state / "members")

@@ -1,7 +1,6 @@
 """What `splice`, `pty`, `mpi` and `boot` add to a member's launch."""
 
 import itertools
-import sys
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -9,10 +8,8 @@ from msgspec.structs import replace
 from uemfs.node.running.launch import Launch
 from uemfs.peer.messages.node import Start
 
-_MACHINE = (sys.executable, "-I", "-m", "uemfs.machine")
 
-
-def fitted(launch: Launch, start: Start, rank: int, mac: str, cpus: int) -> Launch:
+def fitted(launch: Launch, start: Start, rank: int, mac: str, cpus: int, python: str) -> Launch:
     settings = start.settings
     if not (start.splices or start.is_boot or settings.pty or settings.mpi):
         return launch
@@ -24,6 +21,7 @@ def fitted(launch: Launch, start: Start, rank: int, mac: str, cpus: int) -> Laun
     if settings.mpi:
         launch = _as_rank(launch, start, rank, next(unused))
     if start.is_boot:
+        launch = replace(launch, argv=(python, "-I", "-m", "uemfs.machine", *launch.argv))
         launch = _as_machine(launch, mac, cpus, settings.procs or 1, next(unused))
     return launch
 
@@ -48,8 +46,7 @@ def _as_machine(launch: Launch, mac: str, cpus: int, procs: int, descriptor: int
         "UEM_MEM": launch.mem // procs,
         "UEM_START_FD": descriptor,
     }
-    argv = (*_MACHINE, *launch.argv)
-    return replace(_with(launch, variables), argv=argv, start_descriptor=descriptor)
+    return replace(_with(launch, variables), start_descriptor=descriptor)
 
 
 def _with(launch: Launch, variables: Mapping[str, object]) -> Launch:

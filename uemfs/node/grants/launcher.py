@@ -35,6 +35,7 @@ class Launcher:
     kill_grace_s: float
     spool_quota: int  # 0: none
     grants: Mapping[str, Grant] = field(default_factory=dict)  # by job
+    python: str = sys.executable
 
     def ranks(self, start: Start) -> tuple[int, ...]:
         procs = _members_per_node(start)
@@ -48,7 +49,7 @@ class Launcher:
         own_shares = shares if is_list else [shares[rank % procs]]
         facts = {"rank": str(rank), "size": str(len(start.nodes) * procs), "node": self.node}
         facts |= {"job": deed.ticket.job, "mac": _mac(deed.ticket.job, rank)}
-        facts["python"] = sys.executable
+        facts["python"] = self.python
 
         def filled(word: bytes) -> str:
             return _PLACEHOLDER.sub(lambda match: facts[match[1]], os.fsdecode(word))
@@ -97,7 +98,7 @@ class Launcher:
             if settings.loans
             else None,
         )
-        launch = fittings.fitted(launch, start, rank, facts["mac"], threads)
+        launch = fittings.fitted(launch, start, rank, facts["mac"], threads, self.python)
         if not self.system.setup.launcher:
             return launch
         return self._wrapped(launch, own_shares, len(shares))

@@ -5,6 +5,7 @@ import errno
 import math
 import os
 import secrets
+import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -40,7 +41,8 @@ _Life = Coroutine[Any, Any, Ending]
 class Runner:
     furnish: Callable[[Launch, Account], Awaitable[Launch]]  # for a launch that borrows files
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, python: str = sys.executable) -> None:
+        self._python = python
         self._directory = os.path.realpath(directory)
         self._accounts = Accounts()
         self._shares = Shares(f"{self._directory}/shares")
@@ -137,7 +139,7 @@ class Runner:
         self.cgroups.open(in_use=self._cgroups_of(running))
         self._shares.recount(((it, Files(self._directory, it)) for it in self.keys()), running)
         self.unenforced = self.cgroups.unenforced
-        self._shepherds = Shepherds(sockets)
+        self._shepherds = Shepherds(sockets, self._python)
 
     def _cgroups_of(self, sockets: set[str]) -> set[str]:
         """Those of the members whose shepherds have one of these, and have not ended."""

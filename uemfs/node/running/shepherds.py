@@ -17,9 +17,9 @@ OVERDUE_S = 10.0  # past the grace time, until a silent shepherd is killed with 
 
 
 class Shepherds:
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, python: str) -> None:
         self._sockets = os.open(directory, os.O_PATH)
-        self._zygote = Zygote()
+        self._zygote = Zygote(python)
         self._zygote.start()
 
     async def close(self) -> None:

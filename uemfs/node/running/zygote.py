@@ -5,7 +5,6 @@ import os
 import resource
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 # Read on import, before the daemon raises its own.
@@ -21,12 +20,14 @@ _EXIT_WAIT_S = 2.0
 
 
 class Zygote:
-    def __init__(self) -> None:
+    def __init__(self, python: str) -> None:
+        """Shepherds start their helpers with `python` too."""
+        self._python = python
         self._sending = asyncio.Lock()
 
     def start(self) -> None:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        python = [sys.executable, "-I", "-S", "-X", "utf8"]
+        python = [self._python, "-I", "-S", "-X", "utf8"]
         with theirs:
             self._process = subprocess.Popen(
                 [*python, "-c", _MAIN, _SHEPHERD_PARENT, str(_JOB_OPEN_FILES)],
