@@ -51,6 +51,7 @@ class Site(LocalCluster):
     def __init__(self) -> None:
         super().__init__("name=a cpus=4", "name=b cpus=1", "name=c cpus=1", mount=False)
         self.costs: dict[str, Cost] = {}
+        self.stopped_at: dict[str, float] = {}
 
     @contextmanager
     def step(self, name: str, jobs: int = 0) -> Iterator[None]:
@@ -75,9 +76,10 @@ class Site(LocalCluster):
                 return now
 
     def _turns_since(self, moment: float) -> Iterator[tuple[float, ...]]:
-        """Not those in which a daemon read its state, before it served."""
+        """Not those in which a daemon read its state before it served, or was stopped."""
         for name in self.daemons():
-            since = max(moment, Path(self.socket(name)).stat().st_mtime - 0.01)
+            served_at = Path(self.socket(name)).stat().st_mtime - 0.01
+            since = max(moment, served_at, self.stopped_at.get(name, 0))
             log = self.directory.log(name).read_text()
             for began, *lengths in map(str.split, re.findall(r"^long turn (.*)$", log, re.M)):
                 if float(began) >= since:
@@ -174,6 +176,7 @@ def away(site: Site, count: int, kinds: int) -> None:
         with site.step("that node leaves, and joins again"):
             (daemon := site.daemons()["b"]).suspend()
             _until(lambda: api.nodes("name=b/state=down"))
+            site.stopped_at["b"] = time.time()
             daemon.resume()
             _until(lambda: api.nodes("name=b/state=up"))
         with site.step("kill, over a link"):
