@@ -101,7 +101,18 @@ def name_leftovers(cgroup: str, grace_s: float) -> str:
             continue
         names.add("".join(it if it.isprintable() else "?" for it in name))
     shown = ", ".join(sorted(names)[:_MAX_NAMES]) + " and more" * (len(names) > _MAX_NAMES)
-    return f"killed what it left running after {grace_s:g} s: {shown}" if names else ""
+    return f"killed what it left running after {round(grace_s, 2):g} s: {shown}" if names else ""
+
+
+def all_ignore(cgroup: str, number: int) -> bool:
+    for pid in _members(cgroup):
+        try:
+            ignored = read_file(f"/proc/{pid}/status").partition(b"\nSigIgn:")[2].split()[0]
+        except (OSError, IndexError):
+            continue
+        if not int(ignored, 16) >> number - 1 & 1:
+            return False
+    return True
 
 
 def signal_all(cgroup: str, number: int) -> bool:

@@ -4,6 +4,8 @@ from .system import KILLED, SIGNALLED, signal
 
 Verdict = tuple[str, int | None, str, int]  # state, exit (None: the program's), reason, errno
 
+INTERRUPTED = "what it left running was interrupted"
+
 
 def status_of(code: int) -> int:
     """As a shell gives it, for a code that is below zero after a signal."""
