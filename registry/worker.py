@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from uemfs import interpreter
+
 CALL_TIMEOUT_S = 2.0
 START_TIMEOUT_S = 20.0  # for a call that may have modules to import
 
@@ -49,7 +51,7 @@ class Worker:
                 timeout_s += START_TIMEOUT_S
                 pipe = asyncio.subprocess.PIPE
                 self._process = await asyncio.create_subprocess_exec(
-                    sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe
+                    *interpreter.command(__name__), stdin=pipe, stdout=pipe
                 )
             questions, answers = self._process.stdin, self._process.stdout
             assert questions and answers

@@ -2,8 +2,9 @@
 
 import os
 import sys
+from itertools import pairwise
 
-if sys.orig_argv[2:5] in (["-m", "uemfs", "node"], ["-m", "uemfs", "registry"]):
+if set(pairwise(sys.orig_argv[3:6])) & {("uemfs", "node"), ("uemfs", "registry")}:
     import runpy
 
     # What the daemon starts is left alone.

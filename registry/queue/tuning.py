@@ -4,7 +4,6 @@ import asyncio
 import errno
 import logging
 import os
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from uemfs import interpreter
 from uemfs.peer.concurrency import Changes, Tasks
 from uemfs.policies.settings import Settings
 from uemfs.policies.simulation.goal import metric_name, parse_bound
@@ -29,7 +29,7 @@ MAX_REST_S = 86400
 
 AUTHOR = "self-tuning"
 TERMS = "spot/cpus=all"
-_SCRIPT = 'exec uem tune - --json --config /dev/fd/3 "$@" 3<<END\n$UEM_POLICY\nEND'
+_SCRIPT = 'exec "$0" -P -m uemfs tune - --json --config /dev/fd/3 "$@" 3<<END\n$UEM_POLICY\nEND'
 
 log = logging.getLogger(__name__)
 
@@ -141,14 +141,13 @@ class Tuning:
         ours = (name for name, source in self._index.sources.items() if not source.is_peer)
         cpus = max(1, sum(self._index.records[name].total("cpus") for name in ours))
         options = [f"--metric={metric}", f"--procs={cpus}", *(f"--bound={it}" for it in bounds)]
-        path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-        variables = {"UEM_ADDR": self._socket, "UEM_POLICY": text_of(settings), "PATH": path}
+        variables = {"UEM_ADDR": self._socket, "UEM_POLICY": text_of(settings)}
         pipes: dict[str, Any] = dict.fromkeys(
             ("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE
         )
-        command = ["run", "--on", TERMS, "--", "sh", "-c", _SCRIPT, "sh", *options]
+        command = ["run", "--on", TERMS, "--", "sh", "-c", _SCRIPT, "%{python}", *options]
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "uemfs", *command, cwd="/", env=os.environ | variables, **pipes
+            *interpreter.command("uemfs"), *command, cwd="/", env=os.environ | variables, **pipes
         )
         try:
             output, complaints = await process.communicate(history)

@@ -4,12 +4,12 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from stat import S_ISDIR
 
+from uemfs import interpreter
 from uemfs.cli import COMMANDS
 from uemfs.cli.streams import show
 from uemfs.cli.syntax import Misuse, Syntax
@@ -132,5 +132,5 @@ def _terms(session: Session, typed: str) -> Iterable[str]:
 
 
 def _help(words: list[str]) -> str:
-    command = [sys.executable, "-m", "uemfs", *words, "--help"]
+    command = [*interpreter.command("uemfs"), *words, "--help"]
     return subprocess.run(command, capture_output=True, text=True).stdout
