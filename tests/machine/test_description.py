@@ -1,6 +1,7 @@
 """The arguments of `boot`, and domain files."""
 
 import os
+import re
 import struct
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from uemfs.machine import options, qemu, subset
-from uemfs.machine.design import Disk, Machine
+from uemfs.machine.design import Card, Disk, Machine
 from uemfs.machine.share import Share
 
 REPOSITORY = Path(__file__).parents[2]
@@ -48,17 +49,25 @@ def from_xml(data, *words, **variables):
         EXAMPLE.replace("UTF-8", "ISO-8859-1").replace("worker", "größe").encode("latin-1"),
         EXAMPLE.replace('"MiB">768', '"k">\n 786432 <!-- kibibytes -->\n'),
         EXAMPLE.replace("<os>", "<metadata><a:b xmlns:a='urn:a' c='d'/></metadata><os>"),
+        f"\n  {EXAMPLE}",
+        f"ann@lab:~$ virsh dumpxml worker\n{EXAMPLE}\nann@lab:~$ ",
+        f"PS C:\\> virsh dumpxml worker\n{EXAMPLE}".replace("\n", "\r\n").encode("utf-16"),
+        f"<!--\nWARNING: generated\n-->\n{EXAMPLE.partition('?>')[2]}<!-- end -->",
     ],
-    ids=["plain", "windows", "utf-16", "misdeclared", "latin-1", "spaced", "metadata"],
+    ids=[
+        *("plain", "windows", "utf-16", "misdeclared", "latin-1", "spaced", "metadata"),
+        *("indented", "prompts", "powershell", "comments"),
+    ],
 )
 def test_the_example(data):
     disks = [Disk(os.path.abspath("base.qcow2"), "qcow2")]
-    assert from_xml(data) == Machine(disks, board="q35", mac=MAC, net="user", cpus=1, mem=768 << 20)
+    cards = [Card(mac=MAC, net="user")]
+    assert from_xml(data) == Machine(disks, ["hd"], board="q35", cards=cards, cpus=1, mem=768 << 20)
 
 
 def test_what_libvirt_adds_to_a_file_is_passed_over():
     machine = from_xml(Path(__file__).with_name("dumped.xml").read_text())
-    assert (machine.board, machine.net, machine.mem) == ("q35", "bridge:br0", 768 << 20)
+    assert (machine.board, machine.cards[0].net, machine.mem) == ("q35", "bridge:br0", 768 << 20)
     argv = qemu.arguments(machine, share(), has_kvm=False)
     assert [word for word in argv if "bootindex" in word] == [
         "virtio-blk-pci,drive=disk0,bootindex=2",
@@ -93,7 +102,7 @@ def test_an_image_rests_only_on_files(backing, message):
 
 def test_options_override_the_file():
     machine = from_xml(EXAMPLE, "NET=none", "bus=scsi", "cdrom=seed", "disk=disk")
-    assert machine.net == "none"
+    assert machine.cards[0].net == "none"
     assert [(it.format, it.bus, it.is_readonly) for it in machine.disks] == [
         ("qcow2", "scsi", False),
         ("raw", "ide", True),
@@ -103,9 +112,16 @@ def test_options_override_the_file():
 
 def test_members_never_share_the_address_in_a_file():
     fixed = EXAMPLE.replace("%{mac}", "52:54:00:aa:bb:cc")
-    assert from_xml(fixed).mac == "52:54:00:aa:bb:cc"
-    assert from_xml(fixed, UEM_SIZE="2").mac == MAC
-    assert from_xml(fixed.replace(":cc", ":0%{rank}"), UEM_SIZE="2").mac == "52:54:00:aa:bb:01"
+
+    def addresses(text, **variables):
+        argv = qemu.arguments(from_xml(text, **variables), share(), has_kvm=False)
+        return re.findall(r"mac=([^,]*)", " ".join(argv))
+
+    assert addresses(fixed) == ["52:54:00:aa:bb:cc"]
+    assert addresses(fixed, UEM_SIZE="2") == [MAC]
+    assert addresses(fixed.replace(":cc", ":0%{rank}"), UEM_SIZE="2") == ["52:54:00:aa:bb:01"]
+    two = fixed.replace("<console", "<interface type='user'/><console")
+    assert addresses(two, UEM_SIZE="2") == [MAC, "56:00:00:00:00:01"]
 
 
 def test_disks_are_in_the_order_of_their_targets():
@@ -134,13 +150,26 @@ def test_there_is_no_network_unless_asked():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("<devices>", "<devices><graphics/>\n<tpm/>", "line 10: <graphics>; line 11: <tpm>"),
+        ("<devices>", "<devices><shmem/>\n<lease/>", "line 10: <shmem>; line 11: <lease>"),
         ("<os>", "<qemu:commandline/><os>", "line 6: <qemu:commandline>"),
-        ("<os>", "<os firmware='efi'>", "line 6: <os firmware='efi'>"),
-        ('"user"', '"network"', "line 16: <interface type='network'> (use user or bridge)"),
+        ("<os>", "<launchSecurity/><os>", "line 6: <launchSecurity>"),
+        ("<devices>", "<devices><filesystem/>", "line 10: <filesystem> (a guest gets none of"),
+        ("<devices>", "<devices><tpm><backend type='passthrough'/></tpm>", "(use emulator)"),
+        ('file="base.qcow2"', 'dev="/dev/sda"', "line 13: <source dev='/dev/sda'> (if each"),
+        ("</disk>", "<shareable/></disk>", "line 15: <shareable>"),
+        ("</disk>", "<encryption/></disk>", "line 15: <encryption>"),
+        ('device="disk"', 'device="floppy"', "line 11: <disk>: a floppy is not supported"),
+        ("</interface>", "<filterref/></interface>", "line 19: <filterref>"),
+        ('"user"', '"vhostuser"', "line 16: <interface type='vhostuser'> (use user or network"),
+        ('"user">', '"network"><source network="lab"/>', "line 16: the network interface to 'lab'"),
+        ("<os>", "<cpu><model>max,x=y</model></cpu><os>", "'max,x=y' is not the name of a CPU"),
+        ("<os>", "<cpu><feature name='a=b'/></cpu><os>", "'a=b' is not the name of a CPU"),
+        ("</domain>", "</domain>\n<domain/>", "line 23: another <domain>"),
+        ("</domain>", "</domain>\n<disk/>", "line 23: it holds a <disk>"),
+        ("<?xml", "$ virsh dumpxml\n<?xml?", "line 2, column"),
         (">hvm", ">exe", "line 7: 'exe' in <type> (use hvm)"),
         ("<os>", "<os>linux", "line 6: 'linux' in <os>"),
-        ("<console", "<interface/><console", "line 20: a second <interface>"),
+        ("<console", "<tpm/><tpm/><console", "line 20: a second <tpm>"),
         ('"q35"', '"q35,accel=kvm"', "line 7: <type>: machine='q35,accel=kvm' is not supported"),
         ("%{mac}", f"{MAC},netdev=x", "line 16: <interface>: '52:00:00:00:00:01,netdev=x' is not"),
         ('"user"', '"bridge"', "line 16: <interface>: it needs type='user', or"),
@@ -169,6 +198,7 @@ def test_a_file_is_refused_by_name_and_line(old, new, message):
         ("pipe", "not a file"),
         (".", "not a file"),
         ("disk mem=4G", "as in mem=4G/clone"),
+        ("disk cpu=4", "as in cpus=4/clone"),
         ("disk quiet", "'quiet' is no option"),
         ("disk net=user,smb=/", "net=: 'user,smb=/' is not none, user or bridge:NAME"),
         ("disk net=bridge:a,helper=b", "is not none, user or bridge:NAME"),
@@ -199,6 +229,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(start, length, patch):
 
 def test_the_manual_names_all_that_is_understood():
     page = (REPOSITORY / "docs/machines.md").read_text()
-    names = {path.rpartition("/")[2] for path in (*subset.ELEMENTS, *subset.PASSED_OVER)}
+    paths = (*subset.ELEMENTS, *subset.PASSED_OVER, *subset.LEFT_OUT)
+    names = {path.rpartition("/")[2] for path in paths}
     assert not [name for name in names if f"`<{name}" not in page]
     assert not [key for key in options.KEYS if f"`{key}=" not in page]

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from uemfs.machine import kvm, options, qemu, running
+from uemfs.machine import kvm, options, processor, qemu, running
 from uemfs.machine.share import Share
 
 NOT_RUNNABLE = 126
@@ -42,11 +42,13 @@ def main(arguments: list[str]) -> int:
         share = Share.of(os.environ)
         machine = options.read(arguments, share)
         program = qemu.find()
+        qemu.check_bridges(machine)
         has_kvm = kvm.is_chosen(machine.accel, program)
+        machine.notes += processor.settle(machine.cpu, program, has_kvm)
         argv = [program, *qemu.arguments(machine, share, has_kvm)]
-        for note in share.overrulings(machine):
+        for note in (*machine.notes, *share.overrulings(machine)):
             running.tell(note)
-        return running.run(argv, machine.net != "none", start.succeed)
+        return running.run(argv, qemu.unplugged(machine), start.succeed)
     except ValueError as error:
         return start.fail(errno.EINVAL, str(error))
     except OSError as error:

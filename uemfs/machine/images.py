@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 
 from uemfs.machine import backing
@@ -25,6 +26,7 @@ _SIGNS = (  # kind, offset, bytes
     ("iso", 0x8001, b"CD001"),
 )
 _BEFORE_MARKUP = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte order marks, and half a UTF-16 letter
+_DOMAIN_AFTER_TEXT = re.compile(rb"[^\1-\6]*\n\s{0,80}<domain\b")
 
 
 def readable(path: str, directory: str = "") -> str:
@@ -49,6 +51,7 @@ def kind_of(path: str) -> str:
         if head.startswith(sign, offset):
             return kind
     is_markup = head[:256].lstrip(_BEFORE_MARKUP).startswith(b"<")
+    is_markup |= bool(_DOMAIN_AFTER_TEXT.match(head.replace(b"\0", b"")))
     return "xml" if is_markup or path.lower().endswith(".xml") else "raw"
 
 

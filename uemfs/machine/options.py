@@ -1,12 +1,12 @@
 """The arguments of `boot`."""
 
-from uemfs.machine import design, domain, images
-from uemfs.machine.design import Machine, one_of
+from uemfs.machine import design, domain, images, uefi
+from uemfs.machine.design import Machine, Processor, one_of
 from uemfs.machine.share import Share
 
 KEYS = (
-    *("accel", "append", "board", "bus", "card", "cdrom", "disk", "firmware", "format"),
-    *("forward", "initrd", "kernel", "mac", "net", "reboot"),
+    *("accel", "append", "board", "bus", "card", "cdrom", "cpu", "disk", "firmware"),
+    *("format", "forward", "initrd", "kernel", "mac", "net", "reboot"),
 )
 _TERMS = {"cpus": "cpus=4", "vcpu": "cpus=4", "smp": "cpus=4", "mem": "mem=4G", "memory": "mem=4G"}
 _SWITCH = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
@@ -25,6 +25,8 @@ def read(arguments: list[str], share: Share) -> Machine:
         except ValueError as error:
             raise ValueError(f"{key}=: {error}") from None
     _check(machine)
+    if machine.uefi and not machine.firmware:
+        uefi.load(machine, machine.uefi)
     return machine
 
 
@@ -70,12 +72,18 @@ def _set(machine: Machine, key: str, value: str) -> None:
             machine.accel = one_of(value, design.ACCELERATORS)
         case "board":
             machine.board = one_of(value, design.BOARDS)
+        case "cpu":
+            if value.isdigit() and value != "486":
+                raise ValueError("it names a model; the number is the job's, as in cpus=4/clone")
+            machine.cpu = Processor(design.parse_cpu_name(value), topology=machine.cpu.topology)
         case "card":
-            machine.card = one_of(value, design.CARDS)
+            for card in machine.cards:
+                card.model = one_of(value, design.CARDS)
         case "mac":
-            machine.mac = design.parse_mac(value)
+            machine.cards[0].mac = design.parse_mac(value)
         case "net":
-            machine.net = design.parse_net(value)
+            for card in machine.cards:
+                card.net, card.foreign_net = design.parse_net(value), ""
         case "forward":
             machine.forwards.append(design.parse_ports(value))
         case "reboot":
@@ -83,9 +91,14 @@ def _set(machine: Machine, key: str, value: str) -> None:
 
 
 def _check(machine: Machine) -> None:
-    if not (machine.kernel or machine.disks):
+    boots_network = "network" in machine.boot_kinds or any(it.boot_order for it in machine.cards)
+    if not (machine.kernel or machine.disks or boots_network):
         raise ValueError("the machine has neither a disk nor a kernel")
     if not machine.kernel and (machine.initrd or machine.append):
         raise ValueError("an initrd or a command line needs a kernel; name one with kernel=")
-    if machine.forwards and machine.net != "user":
+    for card in machine.cards:
+        if card.foreign_net:
+            remedy = "choose with net=user, net=none or net=bridge:NAME"
+            raise ValueError(f"{card.foreign_net} is one that only libvirt has; {remedy}")
+    if machine.forwards and all(card.net != "user" for card in machine.cards):
         raise ValueError("forward= needs net=user")

@@ -29,7 +29,7 @@ def tell(note: str) -> None:
     print(f"boot: {note}", file=sys.stderr, flush=True)
 
 
-def run(argv: list[str], is_plugged: bool, on_start: Callable[[], None]) -> int:
+def run(argv: list[str], unplugged: list[str], on_start: Callable[[], None]) -> int:
     """The job's exit status. Raises OSError, in QEMU's words, if it does not start."""
     ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
     monitor, firmware, errors = ours
@@ -44,7 +44,7 @@ def run(argv: list[str], is_plugged: bool, on_start: Callable[[], None]) -> int:
     with subprocess.Popen(argv, pass_fds=passed, stderr=theirs[2].fileno()) as qemu:
         for end in theirs:
             end.close()
-        watch = _Watch(monitor, qemu, is_plugged, on_start)
+        watch = _Watch(monitor, qemu, unplugged, on_start)
         hear = {monitor: watch.hear, firmware: watch.hear_firmware, errors: watch.hear_error}
         try:
             for source, line in _lines(ours):
@@ -60,11 +60,11 @@ class _Watch:
         self,
         monitor: socket.socket,
         qemu: "subprocess.Popen[bytes]",
-        is_plugged: bool,
+        unplugged: list[str],
         on_start: Callable[[], None],
     ) -> None:
         self._monitor, self._qemu = monitor, qemu
-        self._is_plugged, self._on_start = is_plugged, on_start
+        self._unplugged, self._on_start = unplugged, on_start
         self._has_started = False
         self._early_errors: list[str] = []
         self._status = 0
@@ -73,8 +73,8 @@ class _Watch:
         match json.loads(line):
             case {"QMP": _}:
                 self._send("qmp_capabilities")
-                if not self._is_plugged:  # or the guest would wait for DHCP
-                    self._send("set_link", name="card", up=False)
+                for card in self._unplugged:  # or the guest would wait for DHCP
+                    self._send("set_link", name=card, up=False)
                 self._send("cont")
             case {"event": "RESUME"} if not self._has_started:
                 self._has_started = True

@@ -1,5 +1,6 @@
 """What the job gives one member, and how much of that the guest gets."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
@@ -36,10 +37,15 @@ class Share(NamedTuple):
             )
         return left // MIB
 
+    def fits_topology(self, machine: Machine) -> bool:
+        return math.prod(machine.cpu.topology.values()) == self.cpus
+
     def overrulings(self, machine: Machine) -> Iterator[str]:
         """Where the guest gets less than its description asks for."""
         if machine.cpus > self.cpus:
             yield f"the guest gets {self.cpus} of its {machine.cpus} CPUs; ask for them with cpus="
+        if machine.cpu.topology and not self.fits_topology(machine):
+            yield f"the <topology> is left out, since it is not one of {self.cpus} CPUs"
         if machine.mem > (given := self.guest_mib(machine) * MIB):
             asked = format_size(machine.mem)
             yield f"the guest gets {format_size(given)} of its {asked}; ask for more with mem="
