@@ -15,13 +15,14 @@ Names = tuple[str, ...]
 
 MAX_DEPTH = 2048  # as deep as a path of 4,096 bytes goes
 
-_LOOK = os.O_PATH | os.O_NOFOLLOW
+_O_PATH = 0o10000000  # which a Python built against an old glibc has no name for
+_LOOK = _O_PATH | os.O_NOFOLLOW
 
 
 class Beneath:
     def __init__(self, directory: str, barred: Collection[str] = ()) -> None:
         """`barred` are the real paths of directories that are not to be entered."""
-        self._top = os.open(directory, os.O_PATH | os.O_DIRECTORY)
+        self._top = os.open(directory, _O_PATH | os.O_DIRECTORY)
         prefix = f"{os.path.realpath(directory)}/"
         self._barred = {
             tuple(it.removeprefix(prefix).split("/")) for it in barred if it.startswith(prefix)

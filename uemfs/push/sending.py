@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from uemfs.node.shepherd.system import F_SETPIPE_SZ
 from uemfs.push.records import Batch, Cutter, Format
 
 READ_BYTES = 1 << 19
@@ -108,7 +109,7 @@ class _Outlet:
 def _enlarge(pipe: int) -> None:
     """So that two whole reads fit. It is refused to a user who has many large pipes."""
     with suppress(OSError):
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2 * READ_BYTES)
+        fcntl.fcntl(pipe, F_SETPIPE_SZ, 2 * READ_BYTES)
 
 
 def _pump(

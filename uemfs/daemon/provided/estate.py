@@ -21,6 +21,7 @@ from uemfs.node.running.files import Files, keys_in
 from uemfs.node.running.output import Output
 from uemfs.node.running.process import Process
 from uemfs.node.service import Node
+from uemfs.node.shepherd.system import SEEK_DATA
 from uemfs.node.shepherd.wire import STREAMS
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.home import Report
@@ -61,7 +62,7 @@ def _parts(directory: Path, user: str, key: str) -> Iterator[Part]:
 
 def _next_data(descriptor: int, offset: int) -> int | None:
     try:
-        return os.lseek(descriptor, offset, os.SEEK_DATA)
+        return os.lseek(descriptor, offset, SEEK_DATA)
     except OSError as error:
         if error.errno != errno.ENXIO:
             raise

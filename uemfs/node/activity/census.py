@@ -4,11 +4,10 @@ A shepherd bears its member's mark and is a subreaper, so a member is all that d
 """
 
 import os
-import resource
 from collections.abc import Collection
 
 from uemfs.node.activity import procfs
-from uemfs.node.shepherd.system import RLIMIT_LOCKS, read_file
+from uemfs.node.shepherd.system import mark_of
 
 _KERNEL_THREADS_PARENT = 2
 
@@ -51,7 +50,7 @@ class Census:
         for pid in open_:
             if pid in known or (pid == _KERNEL_THREADS_PARENT and not self._parents[pid]):
                 continue
-            if (mark := _mark_of(pid)) in marks:
+            if (mark := mark_of(pid)) in marks:
                 self._shepherds.setdefault(mark, pid)
             else:
                 open_ += children.get(pid, ())
@@ -62,13 +61,3 @@ def _family(pid: int, children: dict[int, list[int]]) -> list[int]:
     for each in found:
         found += children.pop(each, ())
     return found
-
-
-def _mark_of(pid: int) -> int:
-    try:
-        try:
-            return resource.prlimit(pid, RLIMIT_LOCKS)[0]
-        except PermissionError:  # even root needs a capability for that, but not for this
-            return int(read_file(f"/proc/{pid}/limits").split(b"Max file locks")[1].split()[0])
-    except (OSError, ValueError, IndexError):
-        return 0

@@ -9,6 +9,7 @@ from contextlib import suppress
 from uemfs.model.splice import Splice
 from uemfs.node.running.process import Process
 from uemfs.node.shepherd import wire
+from uemfs.node.shepherd.system import F_SETPIPE_SZ
 from uemfs.peer.concurrency import Changes
 
 SMALL_PIPE_BYTES = 1 << 16
@@ -66,7 +67,7 @@ class Pipe:
         if self._is_small and size >= SMALL_PIPE_BYTES:
             self._is_small = False
             with suppress(OSError):
-                fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, LARGE_PIPE_BYTES)
+                fcntl.fcntl(self._descriptor, F_SETPIPE_SZ, LARGE_PIPE_BYTES)
 
     async def _ready(self, writing: bool) -> None:
         loop, ready = self._loop, asyncio.Event()

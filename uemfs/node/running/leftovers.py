@@ -1,13 +1,12 @@
 """Ends the processes of a member whose shepherd could not."""
 
 import os
-import resource
 import signal
 import time
 from contextlib import suppress
 
 from uemfs.node.shepherd.flock import in_cgroup, living, parent_if_living
-from uemfs.node.shepherd.system import RLIMIT_LOCKS, read_file
+from uemfs.node.shepherd.system import mark_of
 
 _EXIT_WAIT_S = 1.0
 _LOOK_AGAIN_S = 0.002
@@ -22,7 +21,7 @@ def kill_leftovers(mark: int, cgroups: list[str]) -> None:
     """
     for _ in range(_ROUNDS):
         found = {pid for directory in cgroups for pid in in_cgroup(directory)}
-        found.update(pid for pid in living() if _is_marked(pid, mark))
+        found.update(pid for pid in living() if mark and mark_of(pid) == mark)
         killed = []
         for pid in found:
             with suppress(OSError):
@@ -31,17 +30,6 @@ def kill_leftovers(mark: int, cgroups: list[str]) -> None:
         if not killed:
             return
         _await_exit(killed[-1])
-
-
-def _is_marked(pid: int, mark: int) -> bool:
-    try:
-        return resource.prlimit(pid, RLIMIT_LOCKS)[0] == mark
-    except PermissionError:  # even root needs a capability for that, but not for this
-        with suppress(OSError):
-            return b" %d " % mark in read_file(f"/proc/{pid}/limits")
-    except OSError:
-        pass
-    return False
 
 
 def _await_exit(pid: int) -> None:

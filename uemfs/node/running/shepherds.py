@@ -12,13 +12,14 @@ from uemfs.node.running.files import Files, Record
 from uemfs.node.running.process import Process
 from uemfs.node.running.zygote import Zygote
 from uemfs.node.shepherd.record import Ending, unpack_ending
+from uemfs.node.shepherd.system import O_PATH
 
 OVERDUE_S = 10.0  # past the grace time, until a silent shepherd is killed with its member
 
 
 class Shepherds:
     def __init__(self, directory: str, python: str) -> None:
-        self._sockets = os.open(directory, os.O_PATH)
+        self._sockets = os.open(directory, O_PATH)
         self._zygote = Zygote(python)
         self._zygote.start()
 

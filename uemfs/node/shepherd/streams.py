@@ -8,6 +8,7 @@ import select
 from . import wire
 from .order import Order
 from .share import Share
+from .system import F_GETPIPE_SZ, F_SETPIPE_SZ
 
 _SMALL_PIPE_BYTES = 1 << 16
 _LARGE_PIPE_BYTES = 1 << 20
@@ -128,7 +129,7 @@ class Output:
         if self._move(count) >= _SMALL_PIPE_BYTES and not self._enlarged:
             self._enlarged = True  # only now: each user may have only so many large pipes
             try:
-                fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+                fcntl.fcntl(self.pipe, F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
             except OSError:
                 return
 
@@ -138,7 +139,7 @@ class Output:
         return any(events & select.POLLIN for _, events in poll.poll(0))
 
     def capacity(self) -> int:
-        return fcntl.fcntl(self.pipe, fcntl.F_GETPIPE_SZ)
+        return fcntl.fcntl(self.pipe, F_GETPIPE_SZ)
 
     def _move(self, count: int) -> int:
         count = min(count, _LARGE_PIPE_BYTES)

@@ -10,11 +10,16 @@ else:
     import _signal as signal  # the same, without enum
 
 __all__ = [
+    "F_GETPIPE_SZ",
+    "F_SETPIPE_SZ",
     "KILLED",
+    "O_PATH",
     "RLIMIT_LOCKS",
+    "SEEK_DATA",
     "SIGNALLED",
     "become_subreaper",
     "close_all_but",
+    "mark_of",
     "read_file",
     "signal",
     "unexpected",
@@ -24,6 +29,10 @@ __all__ = [
 # Linux has not enforced this limit since 2.4.25, yet every child inherits it, whatever it does
 # to its session or environment. So its soft value serves to mark a member's processes.
 RLIMIT_LOCKS = 10
+
+# A Python built against glibc 2.12, as conda-forge's were until 2024, has no names for these.
+O_PATH, SEEK_DATA = 0o10000000, 3
+F_SETPIPE_SZ, F_GETPIPE_SZ = 1031, 1032
 
 SIGNALLED = 128  # plus the signal's number, as an exit status
 KILLED = SIGNALLED + signal.SIGKILL
@@ -46,6 +55,14 @@ def close_all_but(kept: "list[int]") -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2 and descriptor not in kept:
             os.closerange(descriptor, descriptor + 1)  # silent about the listing's own
+
+
+def mark_of(pid: int) -> int:
+    """0 for none. Not by prlimit(2), which takes a capability and which some Pythons lack."""
+    try:
+        return int(read_file(f"/proc/{pid}/limits").split(b"Max file locks")[1].split()[0])
+    except (OSError, ValueError, IndexError):
+        return 0
 
 
 def unexpected(error: BaseException) -> str:

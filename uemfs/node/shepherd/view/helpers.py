@@ -10,7 +10,7 @@ import sys
 import time
 
 from ..order import Order
-from ..system import RLIMIT_LOCKS, close_all_but
+from ..system import RLIMIT_LOCKS, close_all_but, unexpected
 from . import kernel
 
 TYPE_CHECKING = False
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 PLACEHOLDER_MODE = stat.S_ISVTX | 0o444  # which no real file has
 
 _BRIDGE = (sys.executable, "-I", "-m", "uemfs.mount.borrowed")
+_READY = b"\0"
 _FOUND, _MADE = b"0", b"1"  # in this order, since removing the second kind may wait
 _HOLD_PATIENCE_S = 3.0  # a janitor needs its lock for a moment; any user may take it for longer
 _REMOVE_PATIENCE_S = 0.4  # the shepherd's own lock may outlast its socket
@@ -31,7 +32,22 @@ def start_bridge(order: Order, loan: str) -> _socket.socket:
     uid, gid, groups = order.credentials or (-1, -1, [])
     ids = [str(it) for it in (uid, gid, *groups)] if order.credentials else []
     argv = (*_BRIDGE, order.environment["UEM_ADDR"], loan, *ids)
-    return _start(lambda: os.execv(argv[0], argv))
+
+    def become_bridge() -> None:
+        os.dup2(0, 2)
+        os.execv(argv[0], argv)
+
+    return _start(become_bridge)
+
+
+def await_bridge(bridge: _socket.socket) -> None:
+    """If it ends before it is ready, its last words on standard error are the cause."""
+    said = b""
+    while (more := bridge.recv(1 << 16)) != _READY:
+        if not more:
+            cause = said.strip().rpartition(b"\n")[2][:400].decode(errors="replace")
+            raise OSError(errno.EIO, f"its file server did not start: {cause or 'it was killed'}")
+        said += more
 
 
 def start_janitor(order: Order) -> _socket.socket:
@@ -105,6 +121,8 @@ def _start(work: "Callable[[], object]") -> _socket.socket:
                     os.dup2(theirs.fileno(), 0)
                     close_all_but([])
                     work()
+            except Exception as error:
+                os.write(2, os.fsencode(unexpected(error)))
             finally:
                 os._exit(0)
         try:  # noqa: SIM105 (a shepherd has no contextlib)

@@ -11,7 +11,7 @@ import stat
 import sys
 
 from ..order import Order
-from ..system import write_file
+from ..system import O_PATH, write_file
 from . import ANCHOR, TREE, helpers, kernel
 
 _KNOWN_PLACES = "HOME", "UEM_ADDR"
@@ -97,6 +97,7 @@ class _View:
 
     def export(self, path: str, device: int, bridge: _socket.socket) -> None:
         self.provide(path)
+        helpers.await_bridge(bridge)
         options = "fd={},rootmode=40000,user_id={},group_id={},allow_other".format(
             device, *self._user
         )
@@ -194,18 +195,18 @@ class _View:
         return self._open(TREE + path, self._scratch)
 
     def _open(self, path: str, within: int | None = None) -> int:
-        self._opened.append(os.open(path, os.O_PATH, dir_fd=within))
+        self._opened.append(os.open(path, O_PATH, dir_fd=within))
         return self._opened[-1]
 
 
 def _carry_over(name: str, old: int, new: int) -> None:
-    source = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=old)
+    source = os.open(name, O_PATH | os.O_NOFOLLOW, dir_fd=old)
     try:
         if stat.S_ISLNK(os.fstat(source).st_mode):
             os.symlink(os.readlink("", dir_fd=source), name, dir_fd=new)
             return
         _make(name, _is_directory(source), 0o555, new)
-        target = os.open(name, os.O_PATH, dir_fd=new)
+        target = os.open(name, O_PATH, dir_fd=new)
         try:
             _bind(source, target)
         finally:
