@@ -1,11 +1,11 @@
 """A table `[providers.NAME]`: the keys that all providers have."""
 
 import math
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from uemfs import interpreter
 from uemfs.config import values
 from uemfs.config.table import BadSetting, Table, entries
 from uemfs.config.values import text as text
@@ -58,7 +58,7 @@ def common(name: str, options: Options, directory: Path) -> Settings:
         sizes={key: size for key, size in sizes.items() if size},
         counters=options.take("counters", _counters, {}),
         tags=options.take("tags", _tags, {}),
-        uem=options.words("uem", (sys.executable, "-P", "-m", "uemfs")),
+        uem=options.words("uem", tuple(interpreter.command("uemfs"))),
         scratch=options.text("scratch"),
     )
     if settings.nodes > MAX_NODES:

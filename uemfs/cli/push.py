@@ -4,8 +4,8 @@ import os
 import re
 import shlex
 import signal
-import sys
 
+from uemfs import interpreter
 from uemfs.cli.attend import Attendant, input_is_empty
 from uemfs.cli.run import await_turn
 from uemfs.cli.streams import complain, printable, show
@@ -129,7 +129,7 @@ def _interpret(script: Script, options: dict[str, str], words: list[str]) -> int
     passed = options | {"command": os.fsdecode(bytes_of(script.text))}
     if "records" in passed and os.path.exists(passed["records"]):
         passed["records"] = os.path.abspath(passed["records"])  # the script may change directory
-    call = [sys.executable, "-P", "-m", "uemfs", "push"]
+    call = [*interpreter.command("uemfs"), "push"]
     call += [f"--{name}" if name in _FLAGS else f"--{name}={it}" for name, it in passed.items()]
     # In a variable, so that the script's lines keep their numbers in the shell's messages.
     os.environ["UEM_PUSH_CALL"] = shlex.join(call)
@@ -188,9 +188,11 @@ def _push(
         return status
 
 
-def _python(options: dict[str, str]) -> str:
-    python = options.get("python", "%{python}")
-    return os.path.abspath(python) if "/" in python else python
+def _python(options: dict[str, str]) -> list[str]:
+    """One that the user names may owe its uemfs to the environment, which -I would ignore."""
+    if (python := options.get("python")) is None:
+        return ["%{python}", "-I"]
+    return [os.path.abspath(python) if "/" in python else python, "-P"]
 
 
 def _tell_why(info: dict[str, str], plan: Plan) -> None:

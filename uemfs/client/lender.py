@@ -3,15 +3,17 @@
 It reads its order on standard input, and answers with the loan's name or with an error.
 """
 
+import errno
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from uemfs import interpreter
 from uemfs.client.rights import become
 from uemfs.client.session import Session
 
@@ -32,19 +34,17 @@ class LenderProcess:
         address = os.path.abspath(session.address) if "/" in session.address else session.address
         order = [address, session.user, verb, directory, list(words), list(ids), outlives_us]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "uemfs.client.lender"],
+            interpreter.command(__name__),
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         assert self._process.stdout
         self._tell(json.dumps(order).encode() + b"\n")
         with self._process.stdout as answers:
-            failure, self.name = json.loads(
-                answers.readline() or b'[5, "the lender did not start"]'
-            )
+            failure, self.name = _answer_in(answers)
         threading.Thread(target=self._reap, daemon=True).start()
         if failure:
             raise OSError(failure, self.name)
@@ -64,6 +64,21 @@ class LenderProcess:
             self._process.wait()
 
 
+def _answer_in(lines: Iterable[bytes]) -> tuple[int, str]:
+    """Python may print something before it, or in its place."""
+    last = b"it gave no reason"
+    for line in lines:
+        with suppress(ValueError, TypeError):
+            number, text = json.loads(line)
+            return number, text
+        last = line.strip() or last
+    return errno.EIO, f"the lender did not start: {last.decode(errors='replace')}"
+
+
+def _answer(number: int | None, text: str | None) -> None:
+    print(json.dumps([number, text]), flush=True)
+
+
 def _main() -> None:
     from uemfs.client.lending import Lender
 
@@ -73,14 +88,14 @@ def _main() -> None:
         lender = Lender(Session(address, user), verb, directory, words)
         become(ids)
     except OSError as error:
-        return print(json.dumps([error.errno, error.strerror]), flush=True)
+        return _answer(error.errno, error.strerror)
     if certificate := os.environ.get("UEM_CERT"):
         os.environ["UEM_CERT"] = os.path.abspath(certificate)
     os.chdir("/")
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a mount blocks some
     os.umask(0)  # the job's own has been applied
     lender.start()
-    print(json.dumps([0, lender.name]), flush=True)
+    _answer(0, lender.name)
 
     def obey() -> None:
         while orders.readline():

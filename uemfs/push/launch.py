@@ -60,7 +60,9 @@ def check_syntax(stages: Iterable[Stage]) -> None:
             raise ScriptError(stage.line, f"bash cannot read `{stage.title}` ({said})")
 
 
-def launch(session: Session, job: Job, plan: Plan, order: Order, python: str, fed: bool) -> None:
+def launch(
+    session: Session, job: Job, plan: Plan, order: Order, python: list[str], fed: bool
+) -> None:
     """Splice its ranks and start it. Unless it is `fed`, its input is empty."""
     for rank in range(plan.ranks):
         splices = [
@@ -75,7 +77,7 @@ def launch(session: Session, job: Job, plan: Plan, order: Order, python: str, fe
     settings += [] if fed else [["stdin", os.devnull]]
     try:
         # The last word is only for those who look at the job's `command`.
-        start(job, [python, "-P", "-m", "uemfs.push.rank", _outline(plan)], settings)
+        start(job, [*python, "-m", "uemfs.push.rank", _outline(plan)], settings)
     except (FileNotFoundError, PermissionError) as error:
         if "cannot run" not in str(error.strerror):
             raise

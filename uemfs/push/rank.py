@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import site
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -39,11 +40,19 @@ def main() -> int:
             module = order.records.module
             plan = Plan(order.stages, int(os.environ["UEM_SIZE"]))
             lack = stack.enter_context(working_in(order.directory))
+            _add_callers_paths()
             members = _fork_members(order, plan, Format(order.records), rank)
         except Exception as error:
             complain(f"cannot start on {os.environ['UEM_NODE']}: {described(error, module)}")
             return _NOT_RUNNABLE
         return _supervise(members, plan, rank, lack)
+
+
+def _add_callers_paths() -> None:
+    """For record modules. They come last, so nothing there takes the place of what we import."""
+    if sys.flags.isolated:
+        given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        sys.path += [*map(os.path.abspath, filter(None, given)), site.getusersitepackages()]
 
 
 def _supervise(members: dict[int, Member], plan: Plan, rank: int, lack: str) -> int:
@@ -88,6 +97,8 @@ def _fork_members(order: orders.Order, plan: Plan, format: Format, rank: int) ->
             status = Runner(order, plan, format, member, its).run()
         except OSError as error:
             complain(f"{plan.name_of(member)} cannot start: {error.strerror}")
+        except Exception as error:
+            complain(f"{plan.name_of(member)} failed: {described(error, order.records.module)}")
         finally:
             os._exit(status)
     for descriptor in ours:
