@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from uemfs.cli.syntax import Misuse
+from uemfs.model.placeholders import filled
 
 SYMBOL = re.compile("([\ue000-\ue7ff])")
 
@@ -57,7 +58,8 @@ class Placeholders(dict[str, Placeholder]):
         self._symbols: dict[str, str] = {}
 
     def parse(self, word: bytes) -> str:
-        return _PLACEHOLDER.sub(lambda it: it[1] or self._symbol(it[0]), word.decode("latin-1"))
+        text = filled(word.decode("latin-1"), {})  # so that `%{{size}}` is what it is in a job
+        return _PLACEHOLDER.sub(lambda it: it[1] or self._symbol(it[0]), text)
 
     def spelled(self, text: str) -> str:
         return SYMBOL.sub(lambda it: self[it[0]].spelling, text)

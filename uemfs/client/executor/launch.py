@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from uemfs.client.caller import is_within
+from uemfs.model.placeholders import escaped
 
 _READY = b"\0uemfs worker ready\0"  # what Python or a wrapper prints at its start comes before
 # The caller's paths come last until the worker has what it needs itself.
@@ -27,14 +28,16 @@ def command(python: str) -> list[str]:
         libraries += site.getsitepackages()
         paths, flags = [it for it in paths if not is_within(it, libraries)], []
         path += " + own"
-    return [python, "-P", *flags, "-c", _START.format(path=path, ready=_READY), *paths]
+    start = _START.format(path=path, ready=_READY)
+    return [python, "-P", *flags, "-c", start, *map(escaped, paths)]
 
 
 def settings() -> list[list[str]]:
     """A relative PYTHONPATH would name other directories, if the caller has changed its own."""
     given, paths = os.environ.get("PYTHONPATH", "").split(os.pathsep), _own_paths()
     kept = [it for it in given if os.path.isabs(it) or os.path.abspath(it) in paths]
-    return [] if given in (kept, [""]) else [["env", f"PYTHONPATH={os.pathsep.join(kept)}"]]
+    path = escaped(os.pathsep.join(kept))
+    return [] if given in (kept, [""]) else [["env", f"PYTHONPATH={path}"]]
 
 
 def await_ready(chunks: Iterator[bytes]) -> tuple[bytes, bytes]:

@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from uemfs.model import placeholders
 from uemfs.node.gpus import GPU_VARIABLES, Gpus
 from uemfs.node.grants import fittings
 from uemfs.node.grants.grant import Deed, Grant
@@ -22,8 +22,6 @@ THREAD_VARIABLES = (
 )
 
 MAX_NODES_BYTES = 128_000  # Linux starts no program with a variable of 128 KiB
-
-_PLACEHOLDER = re.compile(r"%\{(rank|size|node|job|mac|python)\}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Launcher:
         facts["python"] = self.python
 
         def filled(word: bytes) -> str:
-            return _PLACEHOLDER.sub(lambda match: facts[match[1]], os.fsdecode(word))
+            return placeholders.filled(os.fsdecode(word), facts)
 
         def path(word: bytes | None, default: str | None = None) -> str | None:
             return default if word is None else filled(word)
