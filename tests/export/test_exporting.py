@@ -97,7 +97,7 @@ def test_uem_write_serves_a_task_list_until_it_ends(site, here):
 
 def test_a_write_arrives_while_its_file_is_open_and_one_that_is_lost_is_reported(site, here):
     script = "exec 3>log; echo early >&3; read line; head -c 3000000 /dev/zero > big"
-    limited = "prlimit", "--fsize=1000000", UEM
+    limited = "env", "UEM_ULIMIT=fsize=unlimited", "prlimit", "--fsize=1000000", UEM
     caller = site.spawn(*limited, "run", "--export", "sh", "-c", script, cwd=here)
     eventually((here / "log").read_text, "early\n".__eq__)
     assert "File too large" in finish(caller, 1, "go on\n").stderr

@@ -33,7 +33,7 @@ async def test_the_exit_status_is_the_programs(node, script, state, status, reas
         (b"#!/bin/sh\n", 0o644, "it is not executable; `chmod +x`"),
         (b"\x7fELF nonsense", 0o755, "neither a binary for this machine nor a script"),
         (b"#!/no/such/shell\n", 0o755, "the interpreter that it names is missing"),
-        (b"#!/bin/sh\r\n", 0o755, "the interpreter that it names is missing"),
+        (b"#!/bin/sh\r\n", 0o755, "it has CRLF line ends"),
     ],
 )
 @pytest.mark.parametrize("name", ["./program", "program"])

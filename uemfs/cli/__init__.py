@@ -10,6 +10,7 @@ from signal import SIGINT, SIGPIPE
 from uemfs.cli import signals
 from uemfs.cli.streams import STDOUT, complain, confirm, ensure_open, show, write_error
 from uemfs.cli.syntax import MISUSED, Misuse, suggestion
+from uemfs.client.caller import undo_locale_coercion
 
 # name: (module, summary). The module has a function of that name, which takes the
 # arguments and returns the exit status, or minus the signal to die by.
@@ -65,6 +66,7 @@ example:
 
 def main() -> int:
     ensure_open()
+    undo_locale_coercion()
     try:
         status = _dispatch()
         signals.restore()  # or Ctrl-C during Python's exit would give a traceback

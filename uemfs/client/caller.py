@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
+from uemfs.client import limits
 from uemfs.client.text import command
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
 _MOUNT_TYPE = b"fuse.uemfs"
+_COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 def caller_command(directory: str, umask: int, environment: Mapping[str, str]) -> bytes:
@@ -22,7 +24,33 @@ def caller_command(directory: str, umask: int, environment: Mapping[str, str]) -
 
 def own_caller_command() -> bytes:
     """The same, for this process as it is now."""
-    return caller_command(own_directory(), _own_umask(), os.environ)
+    variables = {**os.environ, **context_of("self", os.getuid(), os.getegid(), os.environ)}
+    return caller_command(own_directory(), _own_umask(), variables)
+
+
+def context_of(
+    pid: int | str, uid: int, gid: int, environment: Mapping[str, str]
+) -> dict[str, str]:
+    """The rest of what a job inherits. As variables, it passes through daemons of any release."""
+    own = environment.get("UEM_ULIMIT", "")
+    context = {"UEM_ULIMIT": limits.passed_on(pid, uid) + f",{own}" * bool(own)}
+    if gid != uid:  # a user's private group may have its number by chance on another host
+        context["UEM_CALLER_GID"] = str(gid)
+    if "HOST" in environment:
+        context["UEM_CALLER_HOST"] = os.uname().nodename
+    return context
+
+
+def undo_locale_coercion() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, which the programs we start must not see."""
+    if os.environ.get("LC_CTYPE") not in _COERCED_LOCALES:
+        return
+    with open("/proc/self/environ", "rb") as file:
+        _, was_set, rest = (b"\0" + file.read()).partition(b"\0LC_CTYPE=")
+    if was_set:
+        os.environb[b"LC_CTYPE"] = rest.partition(b"\0")[0]
+    else:
+        del os.environ["LC_CTYPE"]
 
 
 def own_directory() -> str:

@@ -6,7 +6,7 @@ import msgspec
 
 from uemfs.jobs import splicing
 from uemfs.jobs.job import Job
-from uemfs.model import events, tags
+from uemfs.model import events, limits, tags
 from uemfs.model.commands import Command
 from uemfs.model.units import parse_count, parse_duration
 
@@ -106,7 +106,9 @@ def _variables(words: tuple[bytes, ...]) -> events.Variables:
     for key, equals, _ in pairs:
         if not key or not equals:
             raise ValueError(f"{(key + equals).decode(errors='replace')[:40]!r} is not NAME=VALUE")
-    return {key: value for key, _, value in pairs}
+    variables = {key: value for key, _, value in pairs}
+    limits.parse(variables.get(limits.VARIABLE.encode(), b"").decode(errors="replace"))
+    return variables
 
 
 def _check_size(variables: events.Variables) -> None:

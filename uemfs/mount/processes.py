@@ -7,7 +7,7 @@ import os
 import signal
 from typing import NamedTuple
 
-from uemfs.client.caller import caller_command, is_within
+from uemfs.client.caller import caller_command, context_of, is_within
 
 _DELETED = " (deleted)"
 
@@ -32,14 +32,17 @@ def signals(pid: int) -> Signals:
 def introduction(pid: int, mountpoint: str) -> bytes:
     """The ctl line that gives a job this process's setting. Empty if it is gone or hidden."""
     try:
-        umask = int(_status(pid)[b"Umask"], 8)
+        status = _status(pid)
+        umask = int(status[b"Umask"], 8)
         directory = _directory(pid, mountpoint)
         variables = os.fsdecode(_read(f"/proc/{pid}/environ")).split("\0")
+        # Of two variables with one name, getenv finds the first.
+        environment = dict(it.split("=", 1) for it in reversed(variables) if "=" in it)
+        uid, gid = int(status[b"Uid"].split()[0]), int(status[b"Gid"].split()[1])
+        environment |= context_of(pid, uid, gid, environment)
     except (OSError, KeyError):  # a zombie has no umask
         return b""
-    # Of two variables with one name, getenv finds the first.
-    pairs = (variable.split("=", 1) for variable in reversed(variables) if "=" in variable)
-    return caller_command(directory, umask, dict(pairs))
+    return caller_command(directory, umask, environment)
 
 
 def working_directory(pid: int, mountpoint: str) -> str:

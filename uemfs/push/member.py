@@ -1,13 +1,16 @@
 """One member of a stage: its shell, with the joining before it and the sending after it."""
 
 import os
+import resource
 import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from uemfs.model.placeholders import filled
 from uemfs.node.shepherd.engine.shell import Shell
+from uemfs.node.shepherd.programs import DEFAULT_PATH, SUSPECT_STATUSES, why_failed
 from uemfs.push import joining, sending
 from uemfs.push.order import Order, bytes_of
 from uemfs.push.plan import FAN_IN, HASH, Member, Plan
@@ -18,6 +21,8 @@ NOT_RUNNABLE = 126
 SIGNALLED = 128
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # the job's, before a rank raises it
 
 
 def catch_signals(numbers: tuple[int, ...]) -> list[int]:
@@ -73,7 +78,7 @@ class Runner:
         code = os.waitstatus_to_exitcode(os.waitpid(shell, 0)[1])
         status = 0 if self._is_cut_off and not caught else code if code >= 0 else SIGNALLED - code
         if status and not caught:
-            self._blame(_ending(status))
+            self._blame(_ending(status, self._stage.command))
         if sender:
             sender.join(LAST_OUTPUT_S if status else None)
         return status
@@ -81,10 +86,12 @@ class Runner:
     def _spawn(self, stdin: int, stdout: int) -> int:
         own = {"rank": str(self._member.number), "size": str(self._stage.width)}
         environment = dict(os.environ) | {f"UEM_{key.upper()}": it for key, it in own.items()}
-        text = self._order.functions + self._stage.command
-        for key in ("rank", "size", "node", "job"):
-            text = text.replace(f"%{{{key}}}", environment[f"UEM_{key.upper()}"])
+        facts = {key: environment[f"UEM_{key.upper()}"] for key in ("rank", "size", "node", "job")}
+        text = filled(self._order.functions + self._stage.command, facts)
         command = Shell(dict(os.environb)).command(bytes_of(text))
+        raised = resource.getrlimit(resource.RLIMIT_NOFILE)
+        open_files = max(_OPEN_FILES, stdin + 1, stdout + 1)  # or `posix_spawn` refuses those
+        resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, raised[1]))
         shell = os.posix_spawn(
             command[0],
             [*command, *map(bytes_of, self._order.arguments)],
@@ -92,6 +99,7 @@ class Runner:
             file_actions=[(os.POSIX_SPAWN_DUP2, stdin, 0), (os.POSIX_SPAWN_DUP2, stdout, 1)],
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
         )
+        resource.setrlimit(resource.RLIMIT_NOFILE, raised)
         os.close(stdin)
         os.close(stdout)
         return shell
@@ -144,7 +152,10 @@ def described(error: BaseException, module: str) -> str:
     return f"{place}{type(error).__name__}: {error}"
 
 
-def _ending(status: int) -> str:
+def _ending(status: int, command: str) -> str:
+    search_path = os.environ.get("PATH", DEFAULT_PATH)
+    if status in SUSPECT_STATUSES and (cause := why_failed(("sh", "-c", command), search_path)):
+        return f"exited with status {status}; {cause}"
     if SIGNALLED < status < SIGNALLED + signal.SIGRTMIN:
         return f"exited with status {status} ({signal.strsignal(status - SIGNALLED)})"
     return f"exited with status {status}"

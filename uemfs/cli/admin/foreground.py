@@ -5,15 +5,15 @@ import os
 import shlex
 import shutil
 import signal
-import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from uemfs.cli import signals
 from uemfs.daemon.local.directory import Directory, make_directory
 from uemfs.daemon.local.processes import UEM
+from uemfs.node.shepherd import programs
 
 GRACE_S = 3
 
@@ -45,27 +45,29 @@ def run(command: list[str], variables: Mapping[str, str]) -> int:
     awaited = {signal.SIGCHLD, *signals.heeded([*signals.FATAL, signal.SIGTSTP])}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     signals.disregard()
+    program, argv, search_path = "", tuple(command), os.environ.get("PATH", os.defpath)
     try:
-        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        pid = os.posix_spawnp(
-            command[0], command, os.environ, setsigmask=mask, setsigdef=ignored_by_python
-        )
-    except (OSError, ValueError) as error:
-        number = getattr(error, "errno", errno.ENOENT)  # an empty name is a ValueError
-        cause = os.strerror(number)
-        if number == errno.EACCES and _lacks_x(command[0]):
-            cause = "it is not executable; `chmod +x` makes it so"
-        print(f"uem up: cannot run {command[0]!r}: {cause}", file=sys.stderr)
-        return 127 if number == errno.ENOENT else 126
+        program = programs.find(command[0], search_path)
+        pid = _spawn(program, argv, search_path, mask)
+    except OSError as error:
+        cause = programs.why_refused(program, error.errno or 0) if program else ""
+        print(f"uem up: cannot run {command[0]!r}: {cause or error.strerror}", file=sys.stderr)
+        return 127 if error.errno == errno.ENOENT and not program else 126
     else:
-        return _attend(pid, awaited)
+        status = _attend(pid, awaited)
+        if status in programs.SUSPECT_STATUSES and (why := programs.why_failed(argv, search_path)):
+            print(f"uem up: {why}", file=sys.stderr)
+        return status
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _lacks_x(program: str) -> bool:
-    path = shutil.which(program, os.F_OK)
-    return bool(path and not os.stat(path).st_mode & stat.S_IXUSR)
+def _spawn(program: str, argv: tuple[str, ...], search_path: str, mask: Iterable[int]) -> int:
+    def spawn(path: str, words: tuple[str, ...]) -> int:
+        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+        return os.posix_spawn(path, words, os.environ, setsigmask=mask, setsigdef=ignored_by_python)
+
+    return programs.start(program, argv, search_path, spawn)
 
 
 def _attend(pid: int, awaited: set[signal.Signals]) -> int:

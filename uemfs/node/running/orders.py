@@ -6,6 +6,7 @@ import os
 from uemfs.model.splice import Splice
 from uemfs.node.running.accounts import Account
 from uemfs.node.running.cgroups import Plan
+from uemfs.node.running.context import add_context
 from uemfs.node.running.files import Files, Record
 from uemfs.node.running.launch import Launch
 from uemfs.node.shepherd import wire
@@ -28,17 +29,11 @@ def order_for(
 ) -> Order:
     if not (launch.argv or launch.slots):
         raise OSError(errno.EINVAL, "the command is empty")
-    base = account.login_environment if launch.environment is None else launch.environment
     order = Order()
     streams = range(len(wire.STREAMS) if launch.slots else wire.REPORTS)
     order.record, order.spools = files.record, tuple(map(files.spool, streams))
-    order.mark, order.credentials = record.mark, account.credentials
-    order.directory = (
-        os.path.join(account.home, launch.directory) if launch.directory else account.home
-    )
-    if "PWD" in base:  # make, among others, believes it
-        base = {**base, "PWD": order.directory}
-    order.argv, order.environment = tuple(launch.argv), {**base, **launch.overrides}
+    order.mark, order.argv = record.mark, tuple(launch.argv)
+    add_context(order, launch, account)
     order.umask = launch.umask & 0o777
     order.paths = launch.stdin, launch.stdout, launch.stderr
     order.cpus, order.is_unlimited = launch.cpus, not (launch.mem or launch.outers)

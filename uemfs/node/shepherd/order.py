@@ -9,6 +9,9 @@ Limit = tuple[str, int, str]
 # For PMI: its descriptor, the job's name and size, and how the ranks lie on the nodes
 Rank = tuple[int, str, int, str]
 
+# Soft resource limits, by the resource's number
+Rlimits = tuple[tuple[int, int], ...]
+
 
 class Order:
     record: str  # paths, like the next
@@ -18,7 +21,9 @@ class Order:
     argv: tuple[str, ...]
     environment: dict[str, str]
     directory: str
+    logical_directory: str  # the caller's PWD, which may lead there through symlinks
     umask: int
+    rlimits: Rlimits  # those that differ from the shepherd's
     paths: tuple[str | None, str | None, str | None]  # of descriptors 0 to 2; None: a pipe
     cpus: tuple[int, ...]
     is_unlimited: bool  # no `mem=` holds it

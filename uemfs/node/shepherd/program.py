@@ -3,16 +3,26 @@
 Any path that a job names may block for ever, so the start is made off the shepherd's own
 thread. A thread does it where it can, since `posix_spawn` is far cheaper than a fork, and a
 thread enters a v1 cgroup alone and without the kernel's global lock. A v2 cgroup takes only
-whole processes, so there a forked child does it.
+whole processes, and so do resource limits, so for those a forked child does it.
 """
 
 import _thread
 import errno
 import fcntl
 import os
-import stat
 
+from . import limits
+from .environment import fit_to_node
 from .order import Order
+from .programs import (
+    DEFAULT_PATH,
+    SUSPECT_STATUSES,
+    find,
+    shown,
+    start,
+    why_failed,
+    why_refused,
+)
 from .spawn import spawn
 from .system import signal, unexpected
 
@@ -25,12 +35,11 @@ if TYPE_CHECKING:
 NOT_RUNNABLE = 126
 NOT_FOUND = 127
 
-_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _OPENING = (("stdin", os.O_RDONLY), ("stdout", _APPEND), ("stderr", _APPEND))
 _STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 _TIOCSCTTY = 0x540E
-_MAX_SHOWN_CHARS = 400  # of a path, so that a report is one atomic write to a pipe
+_LOOK_S = 1.0  # for the scripts of a program that has failed
 
 Failure = tuple[int, str, int]  # exit status, reason, errno
 
@@ -51,6 +60,7 @@ class Program:
         """`pipes` become the program's descriptors; they are closed here."""
         self._order = order
         self._engine = engine
+        self._search_path = order.environment.get("PATH", DEFAULT_PATH)
         self._entrances = entrances
         self._standard = dict(pipes)
         self.pid = 0  # until it is known
@@ -58,7 +68,9 @@ class Program:
         if order.start_descriptor:
             self._standard[order.start_descriptor] = os.dup(self._reporter)
         is_whole = any(path.endswith("cgroup.procs") for path in order.entrances)
-        if not (engine or is_whole or order.terminal):
+        if order.rlimits:
+            limits.take_on_harmless(order)
+        if not (engine or is_whole or order.terminal or order.rlimits):
             try:
                 _thread.start_new_thread(self._start, (False,))
             except RuntimeError:  # at a limit on processes, as a fork would be
@@ -83,6 +95,26 @@ class Program:
         # Under a limit of a few pages, the kernel refuses the starter even a pipe's buffer.
         return NOT_RUNNABLE, "out of memory before the program could start", errno.ENOMEM
 
+    def explain(self, status: int) -> str:
+        """A reason for the program's own status, if a script that it names cannot have worked."""
+        if status not in SUSPECT_STATUSES:
+            return ""
+        order, reasons, done = self._order, [""], _thread.allocate_lock()
+
+        def look() -> None:
+            try:
+                reasons[0] = why_failed(order.argv, self._search_path, order.directory)
+            finally:
+                done.release()
+
+        done.acquire()
+        try:
+            _thread.start_new_thread(look, ())
+        except RuntimeError:  # at a limit on processes
+            return ""
+        done.acquire(timeout=_LOOK_S)
+        return reasons[0]
+
     def _lift(self, floor: int) -> None:
         """Move our descriptors out of the way of the numbers that the program is to have."""
 
@@ -103,38 +135,37 @@ class Program:
                 os.write(entrance, b"0")
             if order.cpus:
                 os.sched_setaffinity(0, order.cpus)
-            doing = f"enter the directory {_shown(order.directory)}"
+            doing = f"enter the directory {shown(order.directory)}"
             os.chdir(order.directory)
-            _make_scratch(order.environment.get("TMPDIR", ""))
+            fit_to_node(order)
             for number, path in enumerate(order.paths):
                 if path is not None:
                     name, flags = _OPENING[number]
-                    doing = f"open {_shown(path)} as {name}"
+                    doing = f"open {shown(path)} as {name}"
                     self._standard[number] = self._open(path, flags)
             if self._engine:
                 os.setsid()
                 self._engine(order, self._standard)  # never returns
             if (highest := max(self._standard, default=0)) > 2:
                 self._lift(highest + 1)
-            status, doing = NOT_FOUND, f"run {_shown(order.argv[0])}"
-            program = _find(order.argv[0], order.environment.get("PATH", _DEFAULT_PATH))
+            status, doing = NOT_FOUND, f"run {shown(order.argv[0])}"
+            program = find(order.argv[0], self._search_path)
             status = NOT_RUNNABLE
-            (self._become if forked else self._spawn)(program)
+            if forked:
+                self._prepare_child()
+            execute = self._become if forked else self._spawn
+            self.pid = start(program, order.argv, self._search_path, execute)
         except OSError as error:
             number, cause = error.errno or errno.EIO, error.strerror
             if number not in (errno.ENOENT, errno.ENOTDIR):
                 status = NOT_RUNNABLE
-                if number == errno.ENOEXEC:
-                    cause = "it is neither a binary for this machine nor a script led by #!"
-                elif number == errno.ENOMEM:
-                    cause = "out of memory"
-                elif number == errno.EACCES and program:
-                    cause = _why_denied(program) or cause
+            if number == errno.ENOMEM:
+                cause = "out of memory"
+            elif program:
+                cause = why_refused(program, number) or cause
             elif status == NOT_FOUND and "/" not in order.argv[0]:
                 cause = "no such program in the job's PATH"
                 cause += "; a shell line needs `sh -c` before it" * (" " in order.argv[0])
-            elif status == NOT_RUNNABLE and doing.startswith("run"):
-                cause = "the interpreter that it names is missing"
             self._fail((status, f"cannot {doing}: {cause}", number))
         except ValueError as error:  # a NUL, or "=" in a variable's name
             self._fail((NOT_RUNNABLE, f"cannot {doing}: {error}", errno.EINVAL))
@@ -148,10 +179,13 @@ class Program:
             return os.dup(self._standard.get(_STANDARD[path], -1))
         return os.open(path, flags | os.O_NOCTTY, 0o666)
 
-    def _spawn(self, program: str) -> None:
-        self.pid = spawn(program, self._order.argv, self._order.environment, self._standard)
+    def _spawn(self, program: str, argv: tuple[str, ...]) -> int:
+        return spawn(program, argv, self._order.environment, self._standard)
 
-    def _become(self, program: str) -> None:
+    def _become(self, program: str, argv: tuple[str, ...]) -> int:
+        os.execve(program, argv, self._order.environment)
+
+    def _prepare_child(self) -> None:
         for number, descriptor in self._standard.items():
             os.dup2(descriptor, number)
         os.setsid()
@@ -159,7 +193,7 @@ class Program:
             if self._order.paths[number] is None and os.isatty(number):
                 fcntl.ioctl(number, _TIOCSCTTY, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        os.execve(program, self._order.argv, self._order.environment)
+        limits.impose(self._order.rlimits)
 
     def _fail(self, failure: Failure) -> None:
         status, reason, number = failure
@@ -168,45 +202,3 @@ class Program:
     def _close(self) -> None:
         for descriptor in (*self._standard.values(), *self._entrances, self._reporter):
             os.close(descriptor)
-
-
-def _make_scratch(path: str) -> None:
-    """The caller's TMPDIR may be on another host's disk. If it cannot be made, that is no fault."""
-    try:
-        if path.startswith("/") and not os.access(path, os.F_OK):
-            os.makedirs(path, 0o700)
-    except OSError:
-        return
-
-
-def _find(name: str, search_path: str) -> str:
-    if "/" in name:
-        os.stat(name)
-        return name
-    unrunnable = ""
-    for directory in search_path.split(":"):
-        path = f"{directory or '.'}/{name}"
-        if os.access(path, os.F_OK) and not stat.S_ISDIR(os.stat(path).st_mode):
-            if os.access(path, os.X_OK):
-                return path
-            unrunnable = unrunnable or path
-    if not unrunnable:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-    return unrunnable
-
-
-def _why_denied(program: str) -> str:
-    """Empty if its own mode is not the cause, as on a `noexec` mount."""
-    try:
-        mode = os.stat(program).st_mode
-    except OSError:
-        return ""
-    if stat.S_ISDIR(mode):
-        return "it is a directory"
-    if stat.S_ISREG(mode) and not mode & stat.S_IXUSR:
-        return "it is not executable; `chmod +x` makes it so"
-    return ""
-
-
-def _shown(path: str) -> str:
-    return repr(path)[:_MAX_SHOWN_CHARS]

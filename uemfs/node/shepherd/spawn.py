@@ -30,7 +30,7 @@ _UsualWords = ctypes.c_char_p * _USUAL_WORDS
 def spawn(
     program: str, argv: "tuple[str, ...]", environment: dict[str, str], descriptors: dict[int, int]
 ) -> int:
-    """Once in a process. `descriptors` has ours by the numbers that the program is to have."""
+    """For one program. `descriptors` has ours by the numbers that the program is to have."""
     if not _HAS_SESSIONS:
         raise NotImplementedError("this machine's C library is older than glibc 2.26")
     if any("=" in name[1:] or not name for name in environment):

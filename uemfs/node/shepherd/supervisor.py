@@ -327,9 +327,12 @@ class _Supervisor:
         lack, fault = self._out_of_memory(status_of(code)), ""
         for fitting in self._fittings:
             fault = fault or fitting.fault_at_exit()
+        verdict = self._verdict
+        if not (verdict or lack) and (cause := self._program.explain(code)):
+            verdict = "failed", None, cause, 0
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         return (
-            *conclude(code, self._verdict, lack, fault, self._leftovers),
+            *conclude(code, verdict, lack, fault, self._leftovers),
             usage.ru_utime + usage.ru_stime,
             usage.ru_maxrss * 1024,
             *self._sizes(),

@@ -5,8 +5,10 @@ import os
 import time
 
 from .. import flock, wire
+from ..limits import spawn_limited
 from ..memory import OomKills
 from ..order import Order
+from ..programs import DEFAULT_PATH, SUSPECT_STATUSES, find, why_failed
 from ..system import KILLED, SIGNALLED, signal
 from ..verdict import status_of
 from .capture import HELD_BYTES, Capture
@@ -39,6 +41,7 @@ class Slot:
         self._environment = {os.fsencode(k): os.fsencode(v) for k, v in order.environment.items()}
         self._environment[b"UEM_SLOT"] = b"%d" % number
         self._shell = Shell(self._environment)
+        self._search_path = order.environment.get("PATH", DEFAULT_PATH)
         self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
         self._limit_s = order.task_time_s or NEVER
         self._cgroup = flock.enter_slot(order, number)
@@ -48,7 +51,7 @@ class Slot:
     def start(self, message: bytes) -> bool:
         """Whether a process runs. Either way, `finish` must follow."""
         self._task, _, line = message.partition(b" ")
-        self._environment[b"UEM_TASK"], line = numbered(line, self._task)
+        self._environment[b"UEM_TASK"], self._line = numbered(line, self._task)
         self._captures: list[Capture | None] = [None, None]
         self._cut = [False, False]
         self._code: int | None = None  # of its first process, once that has ended
@@ -62,7 +65,7 @@ class Slot:
         self._started = time.monotonic()
         self.deadline = self._started + self._limit_s
         try:
-            self._pid = self._spawn(line)
+            self._pid = self._spawn(self._line)
         except OSError as error:
             self._overrule(_NOT_RUNNABLE, f"cannot start the task: {error.strerror}")
             return False
@@ -72,17 +75,20 @@ class Slot:
         return True
 
     def _spawn(self, line: bytes) -> int:
-        actions = ((_DUP2, self._ends[0], 1), (_DUP2, self._ends[1], 2))
-        environment = self._environment
         if not self._wrapper and (words := self._shell.plain_words(line)):
             try:
-                return os.posix_spawnp(
-                    words[0], words, environment, file_actions=actions, setpgroup=0, setsigmask=()
-                )
+                return self._execute(words)
             except OSError:
                 pass  # the shell runs a script that has no #!, or else says what is wrong
-        words = [*self._wrapper, *self._shell.command(line)]
-        return os.posix_spawn(
+        return self._execute([*self._wrapper, *self._shell.command(line)])
+
+    def _execute(self, words: list[bytes]) -> int:
+        environment = self._environment
+        if rlimits := self._order.rlimits:
+            program = os.fsencode(find(os.fsdecode(words[0]), self._search_path))
+            return spawn_limited(program, words, environment, self._ends, rlimits)
+        actions = ((_DUP2, self._ends[0], 1), (_DUP2, self._ends[1], 2))
+        return os.posix_spawnp(
             words[0], words, environment, file_actions=actions, setpgroup=0, setsigmask=()
         )
 
@@ -164,6 +170,9 @@ class Slot:
         if reason := self._oom_kills.since_last(status == KILLED and self._verdict is None):
             status = status or KILLED
             self._reasons.insert(0, reason)
+        elif status in SUSPECT_STATUSES and self._verdict is None:
+            argv = "sh", "-c", os.fsdecode(self._line)
+            self._reasons.insert(0, why_failed(argv, self._search_path))
         result = Result()
         result.task, result.captures = self._task, self._captures
         result.status = status if self._verdict is None else self._verdict
