@@ -15,7 +15,7 @@ from .order import Order
 from .program import NOT_RUNNABLE, Program, load_engine
 from .share import Share
 from .streams import Input, Outputs
-from .system import KILLED, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
+from .system import KILLED, O_PATH, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
 from .verdict import Verdict, conclude, status_of
 
 TYPE_CHECKING = False
@@ -86,7 +86,7 @@ class _Supervisor:
         if order.credentials:
             for spool in spools.values():
                 os.fchown(spool, order.credentials[0], -1)  # which says in whose share it counts
-        share = os.open(order.share, os.O_PATH)
+        share = os.open(order.share, O_PATH)
         theirs: dict[int, int] = {wire.SHARE: os.dup(share)} if order.slots else {}
         self._fittings: list[Fitting] = []
         if order.splices or order.terminal or order.mpi or order.slots:
