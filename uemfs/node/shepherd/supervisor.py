@@ -15,8 +15,13 @@ from .order import Order
 from .program import NOT_RUNNABLE, Program, load_engine
 from .share import Share
 from .streams import Input, Outputs
+<<<<<<< ours
 from .system import KILLED, O_PATH, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
 from .verdict import Verdict, conclude, status_of
+=======
+from .system import KILLED, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
+from .verdict import INTERRUPTED, Verdict, conclude, status_of
+>>>>>>> theirs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +32,8 @@ if TYPE_CHECKING:
 _TIMED_OUT = 124
 _NEVER = float("inf")
 _KILL_AGAIN_S = 0.1
+_SHORT_GRACE_S = 0.25  # for `tee -i` to write the rest
+_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
 _MAX_SLEEP_S = 86400.0  # poll takes 32 bits of milliseconds
 _SHORTAGES = {errno.ENOSPC: "the node's disk is full", errno.ENOMEM: "out of memory"}
 
@@ -130,6 +137,8 @@ class _Supervisor:
         self._status: int | None = None  # the program's, once it has ended
         self._verdict: Verdict | None = None  # why it ended, if not by itself
         self._leftovers = ""  # names what outlasted the program for too long
+        self._grace_s = order.kill_grace_s  # of those
+        self._ending_signal = 0  # the last that was passed on
         self._over = False
         self._is_killing = False
         self._survivors = False
@@ -204,9 +213,10 @@ class _Supervisor:
 
     def _obey(self, kind: int, *words: "Any") -> None:
         if kind == wire.SIGNAL:
-            self._signal(*words)
+            self._pass_on(*words)
         elif kind == wire.KILL:
-            self._stop(("killed", None, "killed on request", 0))
+            status = SIGNALLED + signal.SIGTERM if self._status == 0 else None
+            self._stop(("killed", status, "killed on request", 0))
         elif kind == wire.FAIL:
             self._fail(None, *words)
         elif kind == wire.FEED:
@@ -218,6 +228,13 @@ class _Supervisor:
         else:
             for fitting in self._fittings:
                 fitting.obey(kind, *words)
+
+    def _pass_on(self, number: int) -> None:
+        if number in _ENDING:
+            self._ending_signal = number
+            if self._status is not None:  # it hits only work that the status does not cover
+                self._stop(("failed", status_of(self._status or -number), INTERRUPTED, 0))
+        self._signal(number)
 
     def _fail(self, status: int | None, reason: str, number: int = 0) -> None:
         verdict = "failed", status, reason, number
@@ -287,7 +304,7 @@ class _Supervisor:
             self._over = self._survivors = True
         else:
             if self._verdict is None and not self._is_killing:
-                self._leftovers = flock.name_leftovers(self._order.cgroup, self._order.kill_grace_s)
+                self._leftovers = flock.name_leftovers(self._order.cgroup, self._grace_s)
             self._kill_all()
 
     def _kill_all(self) -> None:
@@ -306,11 +323,19 @@ class _Supervisor:
             self._over = True
             return
         # After TERM the others keep the grace that began then.
-        if running and self._status is not None and self._verdict is None:
-            if self._order.slots:  # the engine broke, and no task of its could be reported
-                self._kill_all()
-            else:
-                self._deadline = time.monotonic() + self._order.kill_grace_s
+        if self._status is None or self._verdict or self._is_killing:
+            return
+        if self._order.slots:  # the engine broke, and no task of its could be reported
+            self._kill_all()
+            return
+        now, number = time.monotonic(), self._ending_signal
+        if running:
+            self._deadline = now + self._grace_s
+        # A shell's background commands ignore Ctrl-C, and nobody wants to wait for those.
+        is_ignored = self._status and number and flock.all_ignore(self._order.cgroup, number)
+        if is_ignored and now + _SHORT_GRACE_S < self._deadline:
+            self._grace_s += now + _SHORT_GRACE_S - self._deadline
+            self._deadline = now + _SHORT_GRACE_S
 
     def _out_of_memory(self, status: int) -> str:
         """A task engine tells of its tasks by itself, unless it was the victim."""

@@ -10,7 +10,7 @@ from ..memory import OomKills
 from ..order import Order
 from ..programs import DEFAULT_PATH, SUSPECT_STATUSES, find, why_failed
 from ..system import KILLED, SIGNALLED, signal
-from ..verdict import status_of
+from ..verdict import INTERRUPTED, status_of
 from .capture import HELD_BYTES, Capture
 from .outlet import Outlet, Result
 from .shell import Shell
@@ -150,7 +150,7 @@ class Slot:
         now, self.is_interrupted = time.monotonic(), True
         self._last_moment = now + self._order.kill_grace_s * _GRACE_BEFORE_SHEPHERD
         if self.is_running and self._code is not None:
-            self._overrule(SIGNALLED + signal.SIGTERM, "what it left running was interrupted")
+            self._overrule(SIGNALLED + signal.SIGTERM, INTERRUPTED)
             self.deadline = min(self.deadline, self._last_moment)
         if self.is_running and now - self._started < _JUST_STARTED_S:
             self._signal(signal.SIGTERM)
