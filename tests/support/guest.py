@@ -1,6 +1,6 @@
 """Shell scripts run as root on a real Linux kernel, in a QEMU guest (see guest.sh).
 
-The two `run` functions return a CompletedProcess whose `stdout` has both of the script's streams.
+The `run` functions return a CompletedProcess whose `stdout` has both of the script's streams.
 The first run on a machine fetches a kernel, so give such a test a long timeout.
 """
 
@@ -30,6 +30,12 @@ def run_on_kernel_mount(script, socket, version="9p2000.L", options="", programs
 def run_in_host_root(script, cpus=2, memory_mib=1024):
     """Run with cgroup v2 alone, in the current directory of a throwaway copy of the host's root."""
     return _run(script, ["-r", "-c", str(cpus), "-m", str(memory_mib)])
+
+
+def run_under_systemd(script, cgroups="v2"):
+    """Like `run_in_host_root`, as a service of the host's systemd, which is process 1."""
+    need_program("systemctl")
+    return _run(script, ["-i", cgroups, "-c", "2", "-m", "1024"])
 
 
 def kernel():

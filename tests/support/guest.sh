@@ -7,6 +7,8 @@
 #   -o OPTIONS  more options for it, such as aname=v9fs,msize=65536
 #   -r          run in the host's root, in the current directory, with cgroup v2 alone.
 #               The root is shared read-only; what the guest writes stays in its memory
+#   -i VERSION  as -r, but run the script as a service of the host's systemd, with cgroup v1 or v2.
+#               Nothing else runs but the journal, and the usual targets are empty
 #   -x PROGRAM  without -r, where all else is busybox: copy this program and its
 #               libraries in, as /host/NAME (repeatable)
 #   -c CPUS     default 1
@@ -34,15 +36,16 @@ set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
 die() { echo "guest: $*" >&2; exit 125; }
-usage() { sed -n '4,20s/^# \{0,1\}//p' "$0" >&2; exit 125; }
+usage() { sed -n '4,22s/^# \{0,1\}//p' "$0" >&2; exit 125; }
 trap 'die "set-up failed at line $LINENO"' ERR
 
 version=9p2000.L options='' limit=120 accel=auto verbose='' programs=()
-only_kernel='' socket='' host_root='' cpus=1 memory=''
-while getopts s:rc:m:V:o:x:t:a:vkh flag; do
+only_kernel='' socket='' host_root='' systemd='' cpus=1 memory=''
+while getopts s:ri:c:m:V:o:x:t:a:vkh flag; do
     case $flag in
         s) socket=$OPTARG ;;
         r) host_root=1 ;;
+        i) host_root=1 systemd=$OPTARG ;;
         c) cpus=$OPTARG ;;
         m) memory=$OPTARG ;;
         V) version=$OPTARG ;;
@@ -60,6 +63,7 @@ shift $((OPTIND - 1))
 script=$1
 if [ -n "$host_root" ]; then : "${memory:=1024}"; else : "${memory:=256}"; fi
 case $version in 9p2000 | 9p2000.u | 9p2000.L) ;; *) die "unknown version: $version" ;; esac
+case $systemd in '' | v1 | v2) ;; *) die "unknown version of cgroups: $systemd" ;; esac
 case $accel in auto | kvm | tcg) ;; *) die "unknown accelerator: $accel" ;; esac
 [[ $limit =~ ^[1-9][0-9]*$ ]] || die "-t needs a positive number of seconds"
 [ -z "$socket" ] || [ -S "$socket" ] || die "not a unix socket: $socket"
@@ -169,6 +173,31 @@ if [ -n "$host_root" ]; then
     modules+=(9pnet_virtio overlay fuse)
     qemu+=(-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap)
 fi
+command_line='console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check'
+if [ -n "$systemd" ]; then
+    command_line+=" systemd.unified_cgroup_hierarchy=$((${systemd#v} - 1))"
+    # At fixed addresses, QEMU translates a program's code once and not for each process.
+    command_line+=' norandmaps mitigations=off'
+    mkdir "$tree/units"
+    cp /lib/systemd/system/systemd-journald.socket "$tree/units"
+    printf '%s\n' [Unit] DefaultDependencies=no [Service] Type=notify TimeoutSec=infinity \
+        ExecStart=/lib/systemd/systemd-journald StandardOutput=null FileDescriptorStoreMax=64 \
+        >"$tree/units/systemd-journald.service"
+    for target in sysinit basic multi-user network-online remote-fs; do
+        echo '[Unit]' >"$tree/units/$target.target"
+    done
+    printf '%s\n' [Unit] Wants=script.service >"$tree/units/default.target"
+    cat >"$tree/units/script.service" <<UNIT
+[Unit]
+Wants=systemd-journald.socket systemd-journald.service
+After=systemd-journald.service
+[Service]
+WorkingDirectory=${PWD//%/%%}
+Environment=HOME=/root LANG=C.UTF-8
+ExecStart=/bin/sh -c 'sh /run/script >/run/output 2>&1; \\
+    echo guest-status=\$\$? >/dev/ttyS0; busybox reboot -f'
+UNIT
+fi
 n=10
 while read -r module; do
     n=$((n + 1))
@@ -209,7 +238,8 @@ if [ -e /directory ]; then
         mount -t tmpfs scratch /scratch && mkdir /scratch/upper /scratch/work &&
         mount -t overlay -o lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work root $root &&
         mount -t proc proc $root/proc && mount -t sysfs sys $root/sys &&
-        mount -t cgroup2 cgroup2 $root/sys/fs/cgroup && mount -t tmpfs run $root/run &&
+        { [ -e /units ] || mount -t cgroup2 cgroup2 $root/sys/fs/cgroup; } &&
+        mount -t tmpfs run $root/run &&
         mkdir -p /dev/pts /dev/shm $root/mnt && mount -o bind /dev $root/dev &&
         mount -t devpts pts $root/dev/pts && mount -t tmpfs shm $root/dev/shm ||
         finish root-failed
@@ -230,7 +260,14 @@ if [ -e /options ]; then
     exec 3>&- 5>&- 6>&-
 fi
 
-if [ -n "$root" ]; then
+if [ -e /units ]; then
+    # The host's units and generators would look for its disks and start its services.
+    rm -rf $root/etc/systemd/system $root/.dockerenv
+    cp -r /units $root/etc/systemd/system
+    ln -s "$output" $root/run/output
+    exec switch_root $root /usr/bin/env SYSTEMD_UNIT_PATH=/etc/systemd/system \
+        SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none /lib/systemd/systemd
+elif [ -n "$root" ]; then
     set -- chroot $root /usr/bin/env -C "$(cat /directory)" HOME=/root LANG=C.UTF-8 \
         PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin /bin/sh /run/script
 else
@@ -244,7 +281,7 @@ chmod +x "$tree/init"
 
 : >"$work/output"
 timeout -k 2 "$limit" "${qemu[@]}" -initrd "$work/initrd" \
-    -append 'console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check' \
+    -append "$command_line" \
     -serial "file:$work/console" \
     -chardev "file,id=output,path=$work/output" -device virtserialport,chardev=output,name=output \
     </dev/null 2>"$work/qemu.log" &

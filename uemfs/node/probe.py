@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uemfs.node.gpus import CUDA, HIP, ROCR, Gpus, Vendor, listed
-from uemfs.node.running.hierarchy import own_place
+from uemfs.node.running.hierarchy import members_place
 
 GPU_QUERY_TIMEOUT_S = 10.0
 _GPU_QUERY = ("nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader")
@@ -63,7 +63,7 @@ def _position(cpu: int, sysroot: Path) -> tuple[int, ...]:
 
 def _memory() -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if place := own_place("memory"):
+    if place := members_place("memory"):
         name = "memory.max" if place.unified else "memory.limit_in_bytes"
         for directory in (place.directory, *place.directory.parents):
             if directory.is_relative_to(place.top):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from uemfs.node.running.hierarchy import Place, own_place
+from uemfs.node.running.hierarchy import Place, members_place
 from uemfs.node.running.launch import Launch, Outer
 from uemfs.node.shepherd.order import Cgroup, Limit
 from uemfs.node.shepherd.system import write_file
@@ -56,7 +56,7 @@ class Cgroups:
         Those `in_use` stay though they are empty, since a shepherd may be about to enter them.
         """
         for controller in _CONTROLLERS.values():
-            if place := own_place(controller):
+            if place := members_place(controller):
                 with suppress(OSError):
                     self._places[controller] = self._claim(place, controller)
         self._remove(self._all(), in_use)
@@ -144,7 +144,7 @@ class Cgroups:
         if place.unified:
             if place.directory.name == _DAEMON_LEAF:
                 place = place._replace(directory=place.directory.parent)
-            self._enable(place.directory, controller)
+            self._enable(place, controller)
         elif controller == "cpuset":
             self._memory_nodes = (place.directory / "cpuset.effective_mems").read_text()
         trial = place.directory / f"{self._prefix}trial"
@@ -152,18 +152,19 @@ class Cgroups:
         trial.rmdir()
         return place
 
-    def _enable(self, directory: Path, controller: str) -> None:
+    def _enable(self, place: Place, controller: str) -> None:
         """Below the root, v2 gives controllers only to the children of an empty cgroup."""
+        directory = place.directory
         control = directory / "cgroup.subtree_control"
         if controller in control.read_text().split():
             return
         available = controller in (directory / "cgroup.controllers").read_text().split()
         inhabitants = (directory / "cgroup.procs").read_text().split()
         if inhabitants and (directory / "cgroup.type").exists():
-            if not available or inhabitants != [str(os.getpid())]:
+            if not available or (place.is_own and inhabitants != [str(os.getpid())]):
                 raise OSError(f"{directory} is not this daemon's alone, or lacks {controller}")
             (directory / _DAEMON_LEAF).mkdir(exist_ok=True)
-            write_file(f"{directory}/{_DAEMON_LEAF}/cgroup.procs", "0")
+            _move(inhabitants, directory / _DAEMON_LEAF)
             self._vacated = directory, []
         write_file(str(control), f"+{controller}")
         if self._vacated:
@@ -178,9 +179,7 @@ class Cgroups:
                 if children == [_DAEMON_LEAF]:
                     for controller in enabled:
                         write_file(f"{directory}/cgroup.subtree_control", f"-{controller}")
-                    for pid in inhabitants:
-                        with suppress(ProcessLookupError):
-                            write_file(f"{directory}/cgroup.procs", pid)
+                    _move(inhabitants, directory)
                     (directory / _DAEMON_LEAF).rmdir()
 
     def _all(self) -> list[str]:
@@ -216,6 +215,12 @@ class Cgroups:
                     os.rmdir(parent)
                 parent = os.path.dirname(parent)
         return [each for each in directories if os.path.exists(each) and os.access(each, os.W_OK)]
+
+
+def _move(pids: Iterable[str], cgroup: Path) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            write_file(f"{cgroup}/cgroup.procs", pid)
 
 
 def _memory_limits(unified: bool, limit: str) -> tuple[tuple[str, str, bool], ...]:

@@ -1,15 +1,31 @@
-"""Where this process is in the machine's cgroup hierarchies."""
+"""Where this process is in the machine's cgroup hierarchies, and where its members go."""
 
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
+_DELEGATED = "UEM_CGROUP"
+
 
 class Place(NamedTuple):
     directory: Path
     top: Path  # where the hierarchy is mounted
     unified: bool  # cgroups v2
+    is_own: bool = True  # this process is in it
+
+
+def members_place(controller: str) -> Place | None:
+    """The cgroup that UEM_CGROUP names, or our own in a hierarchy that lacks it.
+
+    systemd, for one, makes no cgroups in the cpuset hierarchy of v1.
+    """
+    place = own_place(controller)
+    if place and (named := os.environ.get(_DELEGATED)):
+        directory = place.top / named.lstrip("/")
+        if directory != place.directory and os.path.isdir(directory):
+            return place._replace(directory=directory, is_own=False)
+    return place
 
 
 def own_place(controller: str) -> Place | None:
