@@ -165,6 +165,18 @@ def test_a_running_jobs_streams_are_awaited_or_refused(site, mount):
     assert {script: output(child) for script, child in children.items()} == readers
 
 
+def test_a_job_that_was_given_input_can_be_archived(site, mount):
+    job = site.start("exec cat")
+    site.write(f"{job}/stdin", "hello\n")
+    site.wait(job)
+    script = f"""
+        set -e; tar -cf $OUTSIDE/job.tar {job}; rsync -r {job}/ $OUTSIDE/job
+        cp -a {job} $OUTSIDE/copy
+        tar -xOf $OUTSIDE/job.tar {job}/stdin {job}/stdout; cat $OUTSIDE/{{job,copy}}/stdout
+    """
+    assert mount.sh(script) == "hello\n" * 3
+
+
 def test_busybox_can_read_an_id(mount):
     script = "id=$(busybox cat clone); echo exec true > $id/ctl; busybox cat $id/wait"
     assert mount.sh(script) == "0\n"

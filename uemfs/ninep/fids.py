@@ -50,16 +50,15 @@ class Place:
         if access.write and not self.file.mode & stat.S_IWUSR:
             raise OSError(errno.EACCES, f"{self.path[-1]} can only be read")
         if access.read and not access.passive and not self.file.mode & stat.S_IRUSR:
-            raise _unreadable()
+            raise OSError(errno.EACCES, "this file cannot be read")
         if access.passive and self.file.allocates:  # as for a link, which `grep -r` passes over
             raise OSError(errno.ELOOP, "opening this file makes a job, so O_NOFOLLOW is refused")
 
     async def open(self, access: Access) -> Handle:
         """A passive reader may trust the size, so it gets only what can be copied whole."""
         if access.passive and not self.file.mode & stat.S_IRUSR:
-            if await self.file.measure() != 0:
-                raise _unreadable()
-            return _Empty()
+            self._handle = _Empty()  # what was written there has gone on, and is no content
+            return self._handle
         handle = await self.file.open(access)
         try:
             if access.passive and await self.measure(handle) is None:
@@ -92,9 +91,8 @@ class _Empty(Handle):
     async def read(self, offset: int, count: int) -> bytes:
         return b""
 
-
-def _unreadable() -> OSError:
-    return OSError(errno.EACCES, "this file cannot be read")
+    async def own_size(self) -> int:
+        return 0
 
 
 class Listing:
