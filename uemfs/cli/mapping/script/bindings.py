@@ -15,6 +15,7 @@ _DIGITS_HERE = re.compile(rb"@uem_\d+@")
 _NEEDS_QUOTES = re.compile(rb"[^\w@%+=:,./-]|^$")
 _INTEGER = re.compile(rb"\s*([-+]?\d{1,99})\s*")
 _NAMES = re.compile(r"\$\{#\w+|\$#|\$\(\(|\$\{?[\d@*]|\$\(|[`\U000f0000-\U000fffff]|\b[A-Za-z_]\w*")
+_PLAIN_REFERENCE = re.compile(r"(?<!\\)\$(?:(\w+)|\{(\w+)[^\w@])", re.ASCII)
 _SET_BY_BASH = ("_", "BASH_REMATCH", "MAPFILE", "OPTARG", "REPLY")
 
 
@@ -55,6 +56,7 @@ class Bindings:
         self.associative_names: set[str] = set()
         self.unknown_names = {"", *_SET_BY_BASH}  # which may come to hold an input
         self._evaluated_names: set[str] = set()
+        self._held: dict[str, set[str]] = {}  # the symbols that each variable was assigned
         self._count = count
         self._depth = 0  # of shells within shells
         self._variables: dict[Variable, str] = {}
@@ -104,7 +106,18 @@ class Bindings:
                 self._evaluated_names.add(found if found.isidentifier() else "")
 
     def guard(self, text: str, hazard: Hazard) -> None:
-        self._hazards.update((it, hazard) for it in (*_symbols(text), *SYMBOL.findall(text)))
+        self._hazards.update((it, hazard) for it in self._reaching(text))
+
+    def note_assigned(self, name: str, text: str) -> None:
+        self.unknown_names.add(name)
+        self._held.setdefault(name, set()).update(self._reaching(text))
+
+    def _reaching(self, text: str) -> set[str]:
+        """The symbols in it, and those that its variables hold."""
+        held = (
+            self._held.get(bare or braced, ()) for bare, braced in _PLAIN_REFERENCE.findall(text)
+        )
+        return {*_symbols(text), *SYMBOL.findall(text)}.union(*held)
 
     def _check(self, texts: list[bytes]) -> None:
         """Raises ValueError, with the end of a sentence about the input."""

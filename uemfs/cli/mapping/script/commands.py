@@ -11,10 +11,14 @@ from uemfs.cli.mapping.script.bindings import EXPANDED_AGAIN, READ_AS_CODE, Bind
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?\+?=", re.ASCII | re.DOTALL)
 
-_SHELLS = frozenset(["sh", "ash", "bash", "dash", "ksh", "mksh", "zsh"])
+_SHELLS = frozenset(["sh", "ash", "bash", "dash", "ksh", "mksh", "rbash", "zsh"])
 _SHELL_VARIABLE = re.compile(r'"?\$\{?(?:BASH|SHELL)\}?"?')
 _RUN_NOTHING = frozenset(
     ["[", "[[", "echo", "egrep", "fgrep", "for", "grep", "printf", "set", "test", "type", "which"]
+)
+_WRAPPERS = frozenset(
+    """chrt env exec flock ionice nice nohup numactl setsid sshpass stdbuf sudo taskset time timeout
+    xargs""".split()  # noqa: SIM905
 )
 _DECLARATIONS = frozenset(["declare", "export", "local", "readonly", "typeset"])
 _COMPARISONS = frozenset(["-eq", "-ne", "-lt", "-le", "-gt", "-ge"])
@@ -23,6 +27,7 @@ _SETS_NUMBER = re.compile(r"""\w+\+?=(["']?)(?:-?\d*|\$\(\([^()]*\)\))\1""")
 # Builtins whose operands are names, each with the letters of its options that take other text.
 _NAME_TAKERS = {"read": "dinNptu", "mapfile": "dnOsuc", "readarray": "dnOsuc", "unset": ""}
 _NAME_OPTIONS = {"printf": "-v", "wait": "-p", "test": "-v", "[": "-v", "[[": "-v"}
+_COMMAND_OPTION = re.compile(r"-[A-Za-z]*c|--command")
 _SSH_VALUED = "BbcDEeFIiJLlmOoPpQRSWw"
 
 
@@ -57,7 +62,7 @@ def assign(bindings: Bindings, word: Word) -> None:
     if assignment[1] in bindings.integer_names:
         word.text = bindings.integer(word.text)
     elif not _SETS_NUMBER.fullmatch(word.text):
-        bindings.unknown_names.add(assignment[1])
+        bindings.note_assigned(assignment[1], word.value + word.text * ("(" not in word.text))
     word.text = bindings.joined(word.text)
 
 
@@ -75,6 +80,8 @@ def bind_operands(bindings: Bindings, words: Sequence[Word]) -> None:
     elif name in ("for", "select", "getopts"):
         for word in operands[name == "getopts" :][:1]:
             _name_variable(bindings, word, is_set=True)
+            for source in operands[2:]:
+                bindings.note_assigned(word.value, source.value)
     elif name == "compgen":
         bindings.guard(" ".join(it.text for it in operands), EXPANDED_AGAIN)
     else:  # as for `env`
@@ -132,13 +139,29 @@ def _name_variable(bindings: Bindings, word: Word, is_set: bool) -> None:
 
 def _for_unknown_shell(words: Sequence[Word]) -> Sequence[Word]:
     """The words that a login shell will read, which need not be one of ours."""
-    name = os.path.basename(words[0].value)
-    if name in ("ssh", "watch"):
-        command = _operands(words[1:], _SSH_VALUED if name == "ssh" else "nq")[name == "ssh" :]
-        return [] if command and SYMBOL.fullmatch(command[0].value) else command
-    if name in ("su", "runuser", "sg", "flock", "script"):
-        return [word for option, word in pairwise(words) if option.value == "-c"]
+    is_wrapped = os.path.basename(words[0].value) in _WRAPPERS
+    for start, first in enumerate(words if is_wrapped else words[:1], 1):
+        name, rest = os.path.basename(first.value), words[start:]
+        if name in ("ssh", "watch"):
+            command = _operands(rest, _SSH_VALUED if name == "ssh" else "nq")[name == "ssh" :]
+            return _unless_whole_command(command)
+        if name in ("su", "runuser", "sg", "flock", "script") and (
+            found := [it for flag, it in pairwise(rest) if _COMMAND_OPTION.fullmatch(flag.value)]
+        ):
+            return found
     return []
+
+
+def guard_printed(bindings: Bindings, words: Sequence[Word]) -> None:
+    """For a command whose output a shell will run."""
+    if words and words[0].value == "echo":
+        for word in _unless_whole_command(_operands(words[1:], "")):
+            bindings.guard(word.value + word.text, READ_AS_CODE)
+
+
+def _unless_whole_command(words: Sequence[Word]) -> Sequence[Word]:
+    """An input that stands for the command itself is meant to be code."""
+    return [] if words and SYMBOL.fullmatch(words[0].value) else words
 
 
 def _operands(words: Sequence[Word], valued: str) -> Sequence[Word]:

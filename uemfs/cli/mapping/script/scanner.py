@@ -15,6 +15,7 @@ from uemfs.cli.mapping.script.commands import (
     Word,
     assign,
     bind_operands,
+    guard_printed,
     shell_operands,
 )
 
@@ -159,6 +160,7 @@ class _Scanner:
             for document in (source if source and is_relayed else command).documents:
                 document.is_script = True
             self._nest(command.here_strings[-1:], self._depth + 1)
+            guard_printed(self._bindings, source.words if source else [])
         bind_operands(self._bindings, words)
         for word in words:
             word.text = self._bindings.repeated(word.text)
