@@ -1,6 +1,7 @@
 """One user's staged blocks on this node, by digest. It blocks, so call it from threads."""
 
 import os
+import shutil
 import threading
 from collections import OrderedDict
 from contextlib import suppress
@@ -9,10 +10,11 @@ from pathlib import Path
 from uemfs.export.manifest import digest_of
 
 _LEAST_BYTES = 4096  # what even the smallest file takes
+_SHARE_OF_FREE = 1 / 4  # with a job's copies at half of it, a third stays for other users
 
 
 class Cache:
-    """Past its limit, the blocks that were used longest ago go."""
+    """Past its limit, or on a disk with little room, the blocks that were used longest ago go."""
 
     def __init__(self, directory: Path, limit: int) -> None:
         self._directory, self._limit = directory, limit
@@ -38,16 +40,17 @@ class Cache:
         """The caller has verified it. If there is no room, it is not kept."""
         path = self._directory / digest.hex()
         with self._lock, suppress(OSError):
+            self._directory.mkdir(0o700, parents=True, exist_ok=True)
+            limit = min(self._limit, shutil.disk_usage(self._directory).free * _SHARE_OF_FREE)
             sizes = self._index()
             self._total -= sizes.pop(path.name, 0)
             sizes[path.name] = max(len(block), _LEAST_BYTES)
             self._total += sizes[path.name]
-            while self._total > self._limit:
+            while self._total > limit:
                 name, size = sizes.popitem(last=False)
                 self._total -= size
                 (self._directory / name).unlink(missing_ok=True)
             if path.name in sizes:
-                self._directory.mkdir(0o700, parents=True, exist_ok=True)
                 path.write_bytes(block)  # one that is cut short fails its digest
 
     def _index(self) -> OrderedDict[str, int]:

@@ -38,8 +38,10 @@ class Scratch:
             for part in TREE, ANCHOR:
                 (self.directory / part).mkdir(parents=True)
             self.directory.chmod(0o755)
-            if sum(entry.size for entry in entries) > shutil.disk_usage(self.directory).free:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            size = sum(entry.size for entry in entries)
+            if size > (most := shutil.disk_usage(self.directory).free // 2):
+                cause = f"they have {size} bytes, and may take half of the node's free disk: {most}"
+                raise OSError(errno.EDQUOT, cause)
             for entry in self._while_wanted(entries):
                 self._make(entry)
 
