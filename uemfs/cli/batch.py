@@ -173,17 +173,20 @@ def _verdict(address: str | None, job_id: str) -> str:
         return "failed" if is_gone else "running"
     if not info["exit"]:
         return "running"
-    if info["state"] == "done":
-        return "success"
-    complain("uem status", f"{job_id} {_summary(info)}")
-    return "failed"
+    _tell_of_end("uem status", job_id, info)
+    return "success" if info["state"] == "done" else "failed"
+
+
+def _tell_of_end(speaker: str, job_id: str, info: dict[str, str]) -> None:
+    """Status 0 can hide that a job was killed, or that what it left running was."""
+    if info["state"] != "done" or remark(info):
+        complain(speaker, f"{job_id} {_summary(info)}")
 
 
 def _wait_for(job: Job) -> int:
     exit_status = job.wait()
-    if exit_status:
-        with suppress(OSError):  # a held job is gone as soon as it ends
-            complain("uem wait", f"{job.id} {_summary(job.info())}")
+    with suppress(OSError):  # a held job is gone as soon as it ends
+        _tell_of_end("uem wait", job.id, job.info())
     return exit_status
 
 
