@@ -197,3 +197,17 @@ def test_every_future_ends_with_the_job(end):
         else:
             cluster.write(f"proc/{pool.job.id}/ctl", f"{end}\n")
         assert {type(it.exception(30)) for it in futures} == {BrokenExecutor}
+
+
+def test_every_future_names_the_node_that_was_lost():
+    with (
+        Cluster("name=a cpus=1", "name=b cpus=1", mount=False) as cluster,
+        uemfs.Executor("num=2", addr=cluster.socket()) as pool,
+    ):
+        futures = [pool.submit(time.sleep, 600) for _ in range(2)]
+        eventually(lambda: all(it.running() for it in futures))
+        cluster.kill("a")
+        cluster.await_info("nodes/a", state="down")
+        cluster.write("ctl", "forget a\n")
+        causes = [str(it.exception(30)) for it in futures]
+        assert all("node a" in it for it in causes), causes

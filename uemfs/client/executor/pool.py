@@ -195,6 +195,8 @@ class Executor(concurrent.futures.Executor):
             self._session.read_file(f"{worker.path}/wait")
             info = parse_info(self._session.read_file(f"{worker.path}/info"))
             reason = info["reason"] or f"it exited with status {info['exit']}"
+            if info["state"] == "killed":  # the job knows why, as when another node was lost
+                reason = self.job.info()["reason"] or reason
             cause = f"the worker on {info['nodes']} has ended: {reason}"
         except Exception as error:
             self._has_strays, cause = True, f"a worker cannot be reached: {error}"
