@@ -15,13 +15,8 @@ from .order import Order
 from .program import NOT_RUNNABLE, Program, load_engine
 from .share import Share
 from .streams import Input, Outputs
-<<<<<<< ours
 from .system import KILLED, O_PATH, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
-from .verdict import Verdict, conclude, status_of
-=======
-from .system import KILLED, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
 from .verdict import INTERRUPTED, Verdict, conclude, status_of
->>>>>>> theirs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
