@@ -97,6 +97,8 @@ def test_a_reservation_keeps_others_out_but_for_jobs_that_end_before_it(cluster)
         assert refusal.value.errno == errno.EBUSY
         with pytest.raises(OSError, match="'soon' is not a time"):
             cluster.write("nodes/a/ctl", "reserve another soon 2099-01-01T09:00\n")
+        with pytest.raises(OSError, match=r"'1M' is ambiguous .* write 1min or 30d"):
+            cluster.write("nodes/a/ctl", "reserve another +1d +1M\n")
     finally:
         cluster.write("nodes/a/ctl", "unreserve someone\n")
 

@@ -18,6 +18,10 @@ _MONTHS = re.compile(rf"({_NUMBER}) ?M(?: ?{_NUMBER} ?[dDwW][a-zA-Z]*)*", re.ASC
 _PREFIXES = "kmgtp"
 
 
+class Months(ValueError):
+    """A duration whose M may have been meant as months."""
+
+
 def quantity(text: str) -> float | None:
     """The value of a number or size, or None if the text is neither."""
     match = _QUANTITY.fullmatch(text)
@@ -50,9 +54,7 @@ def parse_duration(text: str, most_months: float = 0) -> float:
     text = text.strip()
     if (months := _MONTHS.fullmatch(text)) and 0 < float(months[1]) <= most_months:
         as_minutes, as_days = f"{months[1]}min", f"{float(months[1]) * 30:g}d"
-        raise ValueError(
-            f"{text!r} is ambiguous (minutes or months); write {as_minutes} or {as_days}"
-        )
+        raise Months(f"{text!r} is ambiguous (minutes or months); write {as_minutes} or {as_days}")
     if clock := _CLOCK.fullmatch(text):
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from uemfs.model.commands import Command
 from uemfs.model.record import MAXJOBS, Patch
 from uemfs.model.resources import Hold
-from uemfs.model.units import parse_count, parse_duration, quantity
+from uemfs.model.units import Months, parse_count, parse_duration, quantity
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.profile import Profile
 from uemfs.store.database import Database
@@ -147,9 +147,7 @@ def _moment(text: str, base: float) -> float:
             return float(text)
         if text[:4].isdigit() and text[4:5] == "-":
             return datetime.fromisoformat(text).timestamp()
-        return base + parse_duration(text.removeprefix("+"))
-    except (ValueError, OverflowError):
-        raise OSError(
-            errno.EINVAL,
-            f"{text!r} is not a time; write now, +2h, 2027-01-31T09:00 or seconds since 1970",
-        ) from None
+        return base + parse_duration(text.removeprefix("+"), most_months=12)
+    except (ValueError, OverflowError) as error:
+        fault = f"{text!r} is not a time; write now, +2h, 2027-01-31T09:00 or seconds since 1970"
+        raise OSError(errno.EINVAL, str(error) if isinstance(error, Months) else fault) from None
