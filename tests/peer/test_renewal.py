@@ -2,6 +2,7 @@
 
 import shutil
 import ssl
+import time
 from pathlib import Path
 
 import pytest
@@ -74,3 +75,18 @@ def test_a_handshake_does_not_let_an_expired_certificate_in(cert):
     _, server = shake_hands(alice.client_context(), node.server_context())
     with pytest.raises(PermissionError, match="alice expired on"):
         node.identify(server)
+
+
+@pytest.mark.parametrize(
+    ("hours", "fault"), [(-30, "is not valid until"), (24 * 11, "its authority ends too")]
+)
+def test_nobody_is_let_in_outside_the_dates_of_the_authority(cert, monkeypatch, hours, fault):
+    cert("init", "--dir", "short", "--days", "10")
+    n1, n2 = map(Credentials, cert("node", "n1", "n2", "--dir", "short").split())
+    n1.is_extended = n2.is_extended = lambda serial: True
+    client, server = shake_hands(n2.client_context(), n1.server_context())
+    moment = time.time() + 3600 * hours
+    monkeypatch.setattr(time, "time", lambda: moment)
+    for credentials, end in (n2, client), (n1, server):
+        with pytest.raises(PermissionError, match=fault):
+            credentials.identify(end)

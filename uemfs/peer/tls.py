@@ -6,7 +6,6 @@ alternative names: `uemfs:format:1`, `uemfs:role:ROLE` and one `uemfs:user:NAME`
 
 import errno
 import hashlib
-import math
 import os
 import re
 import ssl
@@ -73,12 +72,13 @@ class Credentials:
                 " use a file that `uem cert node`, `registry`, `admin` or `user` issued",
             ) from None
         certificate = _decoded(own)
+        self._authority_begins = ssl.cert_time_to_seconds(authority["notBefore"])
         self._authority_expires = ssl.cert_time_to_seconds(authority["notAfter"])
         self.identity = certificate.identity
         self.expires = min(certificate.expires, self._authority_expires)
         if self.has_expired and not may_be_expired:
             raise Expired(errno.EACCES, self.warning())
-        self._check(certificate._replace(expires=math.inf))
+        self._check_all_but_expiry(certificate)
 
     @property
     def has_expired(self) -> bool:
@@ -102,6 +102,7 @@ class Credentials:
         if (new.identity[:2], new.cluster) != (self.identity[:2], self.cluster):
             raise OSError(errno.EINVAL, f"{self.path} is now that of another holder or cluster")
         self._authority, self._authority_expires = new._authority, new._authority_expires
+        self._authority_begins = new._authority_begins
         self.identity, self.expires = new.identity, new.expires
         for context in self._contexts:
             self._load_into(context)
@@ -161,17 +162,24 @@ class Credentials:
         return server.getpeercert(), authority
 
     def _check(self, certificate: _Certificate) -> Identity:
-        identity, serial, begins, expires = certificate
-        whose, now = f"the certificate of the {identity.role} {identity.name}", time.time()
-        if serial in self._revoked_serials():
+        self._check_all_but_expiry(certificate)
+        (identity, serial, _, expires), now = certificate, time.time()
+        if self._authority_expires < now:
+            raise Expired(errno.EACCES, self.warning())
+        if expires < now and not self.is_extended(serial):
+            fault = f"expired on {date(expires)}; {_renewal(identity)}"
+            raise Expired(errno.EACCES, f"{_whose(identity)} {fault}")
+        return identity
+
+    def _check_all_but_expiry(self, certificate: _Certificate) -> None:
+        begins = max(certificate.begins, self._authority_begins)
+        if certificate.serial in self._revoked_serials():
             fault = "has been revoked; ask for a new one from `uem cert`"
-        elif now < begins:
+        elif time.time() < begins:
             fault = f"is not valid until {date(begins)}; check the clocks of both hosts"
-        elif expires < now and not self.is_extended(serial):
-            raise Expired(errno.EACCES, f"{whose} expired on {date(expires)}; {_renewal(identity)}")
         else:
-            return identity
-        raise OSError(errno.EACCES, f"{whose} {fault}")
+            return
+        raise OSError(errno.EACCES, f"{_whose(certificate.identity)} {fault}")
 
     def _revoked_serials(self) -> set[int]:
         """All that any list has named, so that an old or deleted list lets nobody back in."""
@@ -225,6 +233,10 @@ def _decoded(certificate: Any) -> _Certificate:
         ssl.cert_time_to_seconds(certificate["notBefore"]),
         ssl.cert_time_to_seconds(certificate["notAfter"]),
     )
+
+
+def _whose(identity: Identity) -> str:
+    return f"the certificate of the {identity.role} {identity.name}"
 
 
 def _renewal(identity: Identity) -> str:
