@@ -1,26 +1,28 @@
 """A daemon is started with an empty state directory, or from an older copy of it."""
 
+import errno
 import re
 import shutil
+import time
 
 import pytest
 
+from benchmarks.cluster import UEM
 from tests.recovery.scenes import Marked, bring_back, files_of, is_alive, number, take_away
-from tests.support.cluster import Cluster
+from tests.recovery.test_stalls import stopped
+from tests.support.cluster import Cluster, finish
 from tests.support.waiting import eventually
 from uemfs.jobs.releases import Releases
+from uemfs.jobs.retention import Retention
 from uemfs.store.database import Database
 
 NODES = "name=a cpus=8", "name=b cpus=4"
 
 
 def copy_state(site, name):
-    daemon, copy = site.daemons()[name], site.dir / f".copy-{name}"
-    daemon.suspend()
-    try:
+    copy = site.dir / f".copy-{name}"
+    with stopped(site, name):
         shutil.copytree(site.dir / name / "state", copy, ignore=shutil.ignore_patterns("sockets"))
-    finally:
-        daemon.resume()
     return copy
 
 
@@ -98,6 +100,67 @@ def test_retention_ends_what_a_home_has_never_heard_of_but_not_while_it_runs():
         running.open_gate()
 
 
+def test_a_jump_of_the_clock_shortens_no_retention(monkeypatch):
+    elapsed, jump = 0, 0
+    monkeypatch.setattr(time, "monotonic", lambda: 5 + elapsed)
+    monkeypatch.setattr(time, "time", lambda: 1000 + elapsed + jump)
+    retention = Retention(100)
+    assert retention.cutoff() == 900
+    elapsed, jump = 60, 5000
+    assert retention.cutoff() == 960
+    elapsed = 101
+    assert retention.cutoff() == 6001
+    jump = -500
+    assert retention.cutoff() == 501
+
+
+def test_a_list_that_its_home_lacks_frees_its_cpus_and_goes_on_when_the_state_is_back():
+    with Cluster(*NODES, mount=False) as site:
+        (ended, ended_marks), (busy, busy_marks) = (
+            start_list(site, name, 60, on="name=a") for name in ("ended", "busy")
+        )
+        eventually(lambda: marks(ended_marks) and marks(busy_marks))
+        state, aside = site.dir / "root/state", site.dir / ".aside"
+        site.kill("root")
+        state.rename(aside)
+        site.restart("root")
+        eventually(lambda: f"no record of {busy}, which is left" in site.log("a"))
+        for gate in "ended.0", "ended.1":
+            (site.scratch / gate).touch()
+        assert eventually(lambda: site.wait(ended)) == 255
+        site.await_info("nodes/a", cpus_free=7)
+
+        site.kill("root")
+        shutil.rmtree(state)
+        aside.rename(state)
+        bring_back(site, "root")
+        for gate in "busy.0", "busy.1":
+            (site.scratch / gate).touch()
+        for job, stem in (ended, ended_marks), (busy, busy_marks):
+            assert site.wait(job) == 0
+            assert marks(stem) == list(range(60))
+            assert sorted(map(int, site.read(f"proc/{job}/stdout").split())) == list(range(60))
+
+
+def test_a_head_that_is_rolled_back_hears_its_nodes_before_it_gives_an_id():
+    with Cluster(*NODES, mount=False) as site:
+        assert site.wait(site.start("exec true")) == 0
+        site.daemons()["root"].terminate()
+        eventually(lambda: "root" not in site.daemons())
+        bring_back(site, "root")
+        copy = copy_state(site, "root")
+        used = site.start("exec true", on="name=b")
+        assert site.wait(used) == 0
+        site.kill("root")
+        for path in copy.glob("state.db*"):  # in place, which like a snapshot leaves no sign
+            shutil.copyfile(path, site.dir / "root/state" / path.name)
+        with stopped(site, "b"):
+            site.restart("root")
+            clone = site.spawn(UEM, "cat", "queue/clone")
+            eventually(lambda: clone.poll() is not None or "clone" in site.read("blocked"))
+        assert number(finish(clone).stdout) > number(used)
+
+
 def test_a_head_from_an_older_copy_repeats_nothing():
     with Cluster(*NODES, mount=False) as site:
         later = {"on": "name=a/open=1", "directory": "queue"}
@@ -149,13 +212,38 @@ def test_a_node_from_an_older_copy_does_not_start_a_job_again(hasty_site):
     job = Marked(site, on="name=a")
     copy = copy_state(site, "a")
     job.exec().running()
-    site.kill("a")
-    job.open_gate().await_death()
-    replace_state(site, "a", copy)
+    with stopped(site, "root"):  # or a slow restart would count as an absence
+        site.kill("a")
+        job.open_gate().await_death()
+        replace_state(site, "a", copy)
     bring_back(site)
     assert site.wait(job.id) == 255
     assert site.info(job.path)["reason"] == "the node a has lost its record of it"
     assert len(job.starts) == 1
+
+
+def test_output_that_an_older_copy_of_a_node_has_only_part_of_is_an_error(site):
+    job = Marked(site, on="name=a").exec()
+    eventually(lambda: site.read(f"{job.path}/log/stdout") == "before\n")
+    copy = copy_state(site, "a")
+    job.open_gate().assert_ran_once()
+    replace_state(site, "a", copy)
+    bring_back(site)
+    for name in "stdout", "log/stdout", "0/stdout":
+        with pytest.raises(OSError, match="from byte 7 on is gone") as refusal:
+            site.read(f"{job.path}/{name}")
+        assert refusal.value.errno == errno.EIO
+
+
+def test_a_database_that_is_put_back_into_its_directory_is_a_copy(tmp_path):
+    database = Database(tmp_path, "root")
+    files = {path: path.read_bytes() for path in tmp_path.glob("state.db*")}
+    database.close()
+    for path, data in files.items():
+        path.write_bytes(data)
+    database = Database(tmp_path, "root")
+    assert database.is_copy
+    database.close()
 
 
 @pytest.mark.parametrize("copy", [shutil.copytree, shutil.move])

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back, take_away
+from tests.recovery.scenes import Marked, bring_back, edit_store, number, take_away
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
+from uemfs.model.events import Submitted
 from uemfs.peer import uptime
+from uemfs.store.database import pack
 
 
 @contextmanager
@@ -83,6 +85,26 @@ def test_an_outage_does_not_lengthen_a_job(site, absent):
     if absent == "a":
         late.assert_ran_once()
         assert float(site.info(late.path)["started"]) > back_at
+
+
+def test_a_reservation_that_lapses_ends_its_job_unless_that_came_from_the_queue(hasty_site):
+    site = hasty_site
+    direct, queued = (Marked(site, on="name=a").open_gate() for _ in range(2))
+    user = site.info(queued.path)["user"]
+    site.kill("a")
+    for job in direct, queued:
+        job.exec()
+    site.kill("root")
+    # The queue starts a job as soon as it has placed it, so no real one can be caught between.
+    sql = "UPDATE events SET event = ? WHERE number = ? AND seq = 0"
+    edit_store(site, "root", sql, pack(Submitted(user, (), "queue")), number(queued.id))
+    site.restart("a")
+    eventually(lambda: all(f"{it.id} is revoked" in site.log("a") for it in (direct, queued)))
+    bring_back(site, "root")
+    queued.assert_ran_once()
+    info = site.await_info(direct.path, state="killed")
+    assert info["reason"] == "its home was away for too long before it started"
+    assert not direct.starts
 
 
 def test_a_job_after_others_outlasts_their_release_and_the_absence_of_their_homes(site):

@@ -238,6 +238,8 @@ class Driver:
         job, state = self._job, self._state
         if self._reconciler.is_outdated and state.may_run_again and state.verdict().exit:
             await self._reconciler.await_nodes(job, lambda: job.unrecorded)
+        if state.tally and not state.tally.settled and state.verdict().state == "done":
+            job.doom("lost", "its nodes ran no more tasks while its home lacked it", preempted=True)
         outcome, is_final = state.verdict(), state.doom and state.doom.final
         has_run_again = any(it.is_kept for _, it in job.unrecorded.values()) and not is_final
         if state.may_retry(outcome) or has_run_again:

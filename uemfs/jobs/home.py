@@ -4,7 +4,6 @@ import asyncio
 import errno
 import logging
 import math
-import time
 from collections import Counter, OrderedDict
 from contextlib import suppress
 from weakref import WeakValueDictionary
@@ -19,6 +18,7 @@ from uemfs.jobs.loans import Desk
 from uemfs.jobs.merger import Merger
 from uemfs.jobs.placing import place
 from uemfs.jobs.reconciling import Reconciler
+from uemfs.jobs.retention import Retention
 from uemfs.jobs.tasks.listing import TaskList
 from uemfs.jobs.unknown import UnknownRuns
 from uemfs.model import events
@@ -115,7 +115,7 @@ class Home:
 
     async def clone(self, birth: events.Submitted) -> Resident:
         """A new job. If this fails or is cancelled, nothing is left of it."""
-        await self.reconciler.await_numbers()
+        await self.reconciler.await_number()
         self._check_limits(birth.user)
         resident = Resident(Job.create(self.house, birth), is_new=True)
         job = resident.job
@@ -320,16 +320,17 @@ class Home:
 
     async def _collect(self) -> None:
         store, retention_s = self.house.store, self.house.times.retention_s
+        retention = Retention(retention_s)
         while True:
             with suppress(OSError):  # a full disk; the next round may do better
-                while numbers := store.ended_before(time.time() - retention_s, COLLECT_BATCH):
+                while numbers := store.ended_before(retention.cutoff(), COLLECT_BATCH):
                     for number in numbers:
                         if resident := self._known.get(number) or self._load(number):
                             self._erase(resident)
                         else:
                             store.release(number)
                     await asyncio.sleep(0.01)
-                await self.unknown.expire(time.time() - retention_s)
+                await self.unknown.expire(retention.cutoff())
                 self._show_has_jobs()
                 store.database.restore_ballast()
             await asyncio.sleep(max(0.1, min(COLLECT_INTERVAL_S, retention_s / 2)))

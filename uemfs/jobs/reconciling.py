@@ -108,14 +108,16 @@ class Reconciler:
             call_each(Job.interrupt, self._jobs.values())
             self._wake()
 
-    async def await_numbers(self) -> None:
-        """Before a job is given one."""
-        if not self._numbers.is_sure:
-            await self._changes.until(
-                lambda: self._numbers.is_sure, self._rejoined_by - uptime.now()
-            )
+    async def await_number(self) -> None:
+        """Before a job is given one. Even a count that looks sure may have been rolled back."""
+
+        def is_checked() -> bool:
+            return self._numbers.is_sure and self._unheard == []
+
+        if not is_checked():
+            await self._changes.until(is_checked, self._rejoined_by - uptime.now())
             self._judge()
-        elif self._numbers.last - self._told_number > UNTOLD // 2:
+        if self._numbers.last - self._told_number > UNTOLD // 2:
             self._wake()
 
     async def await_nodes(self, job: Job, is_enough: Callable[[], object]) -> None:
@@ -221,6 +223,7 @@ class Reconciler:
         if (self._may_place or not self._jobs) and self._database.is_copy and numbers.is_sure:
             log.info("no job of the copy is in doubt any longer")
             self._database.set_copy(False)
+        self._changes.notify()
 
     def _awaited(self) -> str:
         if not self.is_outdated or not self._unheard:

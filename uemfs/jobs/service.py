@@ -2,6 +2,8 @@
 
 import errno
 
+from msgspec.structs import replace
+
 from uemfs.jobs import loans, splicing, verbs
 from uemfs.jobs.fences import Fences
 from uemfs.jobs.finder import add_standing, find_jobs
@@ -62,12 +64,13 @@ class JobService:
             await job.changes.until(
                 lambda: (is_enough and state.started) or _outcome(state, rank) or job.is_erased
             )
-        run, source = state.run, None
+        run, source, outcome = state.run, None, _outcome(state, rank)
         node = run.node_of(rank or 0) if run else ""
         is_one = rank is not None or state.size == 1
         if run and state.started and is_one and (rank is not None or not _is_edited(state)):
             source = Member(node, run.placed.ticket, rank or 0)
-        outcome = _outcome(state, rank)
+            if outcome and (own := run.outcomes.get(source.rank)):  # by which readers know a cut
+                outcome = replace(outcome, stdout_size=own.stdout_size, stderr_size=own.stderr_size)
         return Brief(state.user, (0, state.size), node, outcome, source)
 
     async def _had_succeeded(self, request: messages.HadSucceeded, origin: Origin) -> bool:

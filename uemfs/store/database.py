@@ -53,9 +53,7 @@ class Database:
         self._stamp = self.setting("stamp", Stamp, Stamp())
         is_moved = bool(self._stamp.name) and not self._stamp.fits(self._path)
         self.is_copy = self._stamp.was_copied or is_moved
-        with contextlib.suppress(OSError):  # with no room at all, the old stamp must do
-            self._save_stamp(make_stamp(self._path, self.is_copy))
-        remove_other_stamps(self._path, self._stamp)
+        self._renew_stamp()
         self.restore_ballast()
 
     def _open(self) -> sqlite3.Connection:
@@ -110,6 +108,12 @@ class Database:
         self.is_copy = is_copy
         with contextlib.suppress(OSError):
             self._save_stamp(msgspec.structs.replace(self._stamp, was_copied=is_copy))
+
+    def _renew_stamp(self) -> None:
+        """From here on, no earlier copy of the database fits its directory."""
+        with contextlib.suppress(OSError):  # with no room at all, the old stamp must do
+            self._save_stamp(make_stamp(self._path, self.is_copy))
+        remove_other_stamps(self._path, self._stamp)
 
     def _save_stamp(self, stamp: Stamp) -> None:
         self.save("stamp", stamp, durably=True)
@@ -197,6 +201,7 @@ class Database:
                 os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 
     def close(self) -> None:
+        self._renew_stamp()
         self._sqlite.close()
         os.close(self._lock)
 

@@ -1,7 +1,7 @@
 """Noticing that a state directory is a copy, and so may be older than what others know.
 
-No copy keeps a file's ctime. So each start makes an empty file that nothing changes afterwards,
-and the database holds its ctime. A file system that is rolled back as a whole goes unnoticed.
+No copy keeps a file's ctime. So each start and stop makes an empty file that nothing changes, and
+the database holds its ctime. A file system that is rolled back as a whole goes unnoticed.
 """
 
 import os

@@ -47,6 +47,7 @@ class _Reading(Handle):
         self._subject, self._visit = subject, subject.visit
         self._stream, self._follow = stream, follow
         self._source: Member | None = None
+        self._final_size = 0  # of that, if its home has recorded it
         self._is_merged = False
         self._fetched = 0, b""  # the position and bytes of the last pieces
         self._ahead = ReadAhead(self._peek)
@@ -62,6 +63,9 @@ class _Reading(Handle):
         chunk = await self._ahead.take(offset, count)
         if not chunk:
             chunk, self._reported = await self._read_source(offset, count), offset
+            if self._source and not chunk.data and offset < self._final_size:
+                where = f"the disk of {self._source.node}"
+                raise OSError(errno.EIO, f"the output from byte {offset} on is gone from {where}")
         elif self._follow and offset - self._reported >= DROP_EVERY_BYTES:
             await self._report(offset)
         if count >= PIECE_BYTES and self._source and self._source.node != self._visit.server:
@@ -76,7 +80,7 @@ class _Reading(Handle):
         if self._is_merged:
             request = GetPieces(self._subject.part, self._stream, None, False)
             return (await self._visit.ask(self._subject.home, request)).size
-        return (await self._read_source(1 << 62, 0)).size
+        return max((await self._read_source(1 << 62, 0)).size, self._final_size)
 
     async def _locate(self) -> None:
         if self._source or self._is_merged:
@@ -84,6 +88,9 @@ class _Reading(Handle):
         subject = self._subject
         brief = await subject.describe("started" if self._follow else "now")
         self._source = brief.source
+        if brief.source and (outcome := brief.outcome) and outcome.state in ("done", "failed"):
+            is_stdout = self._stream == "stdout"
+            self._final_size = outcome.stdout_size if is_stdout else outcome.stderr_size
         if subject.node and not brief.source and brief.ranks[1]:
             raise OSError(errno.EINVAL, "only its home merges a job's output; read each member's")
         self._is_merged = not brief.source and not subject.node and subject.part.rank is None

@@ -18,7 +18,7 @@ from uemfs.node.grants.ledger import Ledger
 from uemfs.node.running.process import Process
 from uemfs.node.running.runner import Runner
 from uemfs.peer import uptime
-from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.concurrency import Changes, Tasks, quietly
 from uemfs.peer.messages.node import Member, Offer, Reserve, Start
 from uemfs.peer.requests import Caller
 
@@ -123,6 +123,19 @@ class Members:
             if rank in (None, number):
                 process.kill()
         self._changed(grant)
+
+    def end_tasks(self, grant: Grant) -> None:
+        """A task list that will be dealt no more ends after those that it holds.
+
+        Any other program would take the end of its input for the true one.
+        """
+
+        async def end_input(process: Process) -> None:
+            await process.feed(await process.feed(0, b"", False), b"", True)
+
+        for process in grant.processes.values():
+            if not process.outcome and process.spool("reports").size:
+                self._tasks.start(quietly(end_input(process)))
 
     def revoke(self, grant: Grant, why: str, preempted: bool = False) -> None:
         """Take it back, and tell its home why."""

@@ -107,6 +107,8 @@ class Reports:
         were_freed = [grant.freed for grant in grants]
         answer = await consult(self._mesh, home, user, Report(list(map(self._status, grants))))
         for grant, was_freed, ruling in zip(grants, were_freed, answer.rulings, strict=False):
+            if grant.ticket in answer.unknown:
+                self._members.end_tasks(grant)
             if grant.ticket in answer.unknown and not grant.is_unknown:
                 grant.is_unknown = True
                 log.warning(
