@@ -1,8 +1,10 @@
 """A job that may outlive its submitter has the highest registry in reach as its home."""
 
+import asyncio
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,8 +13,12 @@ from tests.recovery.scenes import bring_back, take_away
 from tests.support.cluster import Cluster
 from tests.support.users import acting_as
 from tests.support.waiting import eventually
+from uemfs.jobs.submitting import Submitter
+from uemfs.model.events import Submitted
 from uemfs.model.names import home_of
+from uemfs.peer import uptime
 from uemfs.peer.concurrency import PATIENCE_S
+from uemfs.peer.requests import Caller
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -108,6 +114,29 @@ def test_a_chain_of_jobs_survives_the_nodes_that_were_provided_for_it(tmp_path):
         nodes, jobs = zip(*map(str.split, text.splitlines()), strict=True)
         assert len(set(nodes)) == 3
         assert [site.wait(job) for job in jobs] == [255, 255, 0]
+
+
+@pytest.mark.parametrize(("is_provided", "home"), [(False, "node"), (True, "head")])
+def test_a_provided_node_is_no_home_however_long_it_is_cut_off(monkeypatch, is_provided, home):
+    """With stand-ins for the links and the clock."""
+
+    async def call(server, request, caller):
+        return f"{server}.1"
+
+    async def submit():
+        above = {"ancestors": [("head", ())], "on_lineage": []}
+        lineage = SimpleNamespace(is_node=True, is_cut_off=True, **above)
+        submitter = Submitter(SimpleNamespace(name="node", call=call), lineage, is_provided)
+        later = uptime.now() + 86400
+        monkeypatch.setattr(uptime, "now", lambda: later)
+        birth = Submitted("alice", (), "queue")
+        cloning = asyncio.create_task(submitter.clone(birth, Caller("alice"), here=False))
+        await asyncio.sleep(0)
+        lineage.is_cut_off = False
+        lineage.on_lineage[0]()
+        return await cloning
+
+    assert asyncio.run(submit()) == (f"{home}.1", None)
 
 
 def test_a_job_goes_only_as_far_as_certificates_speak_for_its_user(daemons):

@@ -22,7 +22,6 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.submitting import CloneJob, HoldJob, LetGo
 from uemfs.peer.requests import Caller, Request
 
-PROVIDED_PATIENCE_S = 30.0  # a job whose home is a provided node cannot outlast it
 NEWS_S = 1.0  # for the word that a registry above has gone
 
 _DECLINED = errno.EOPNOTSUPP, errno.EACCES  # it is too old, or a certificate leaves the user out
@@ -51,7 +50,8 @@ class Hold:
 class Submitter:
     def __init__(self, mesh: Mesh, lineage: Lineage, is_provided: bool) -> None:
         self._mesh, self._lineage = mesh, lineage
-        self._patience_s = PROVIDED_PATIENCE_S if is_provided else PATIENCE_S
+        # A job whose home was a provided node would vanish with it, record and all.
+        self._patience_s = math.inf if is_provided else PATIENCE_S
         self._tokens = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self._kept: dict[Hold, tuple[str, Callable[[], object]]] = {}  # the job; how to stop
         self._moves, self._moved_at = 0, uptime.now()
