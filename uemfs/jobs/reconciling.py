@@ -140,6 +140,8 @@ class Reconciler:
         while (left_s := self._rejoined_by - uptime.now()) > 0:
             await asyncio.sleep(max(left_s, 0.001))
         self._judge()
+        if self._jobs and not self._may_place:
+            log.warning("each stored job that is queued must wait: %s", self._awaited())
 
     async def _keep_asking(self) -> None:
         pause_s = PAUSE_S[0]

@@ -201,7 +201,8 @@ class Database:
                 os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 
     def close(self) -> None:
-        self._renew_stamp()
+        if not self.is_short_of_room():  # the next start may need the ballast
+            self._renew_stamp()
         self._sqlite.close()
         os.close(self._lock)
 
