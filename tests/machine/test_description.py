@@ -233,3 +233,8 @@ def test_the_manual_names_all_that_is_understood():
     names = {path.rpartition("/")[2] for path in paths}
     assert not [name for name in names if f"`<{name}" not in page]
     assert not [key for key in options.KEYS if f"`{key}=" not in page]
+
+
+def test_doubled_braces_leave_a_placeholder_as_text():
+    with pytest.raises(ValueError, match=r"'%\{mac\}' is not"):
+        from_xml(EXAMPLE.replace("%{mac}", "%{{mac}}"))

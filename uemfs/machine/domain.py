@@ -9,6 +9,7 @@ from itertools import islice
 from uemfs.machine import design, drives, images, markup, omissions, subset
 from uemfs.machine.design import Card, Machine, Uefi, parse_count
 from uemfs.machine.markup import Element
+from uemfs.model.placeholders import filled
 
 MAX_SHOWN = 100
 
@@ -60,11 +61,8 @@ def _blaming(place: str) -> Iterator[None]:
 
 
 def _fill(element: Element, facts: Mapping[str, str]) -> None:
-    def filled(text: str) -> str:
-        return re.sub(r"%\{(\w+)\}", lambda match: facts.get(match[1], match[0]), text)
-
-    element.text = filled(element.text)
-    element.attributes = {key: filled(value) for key, value in element.attributes.items()}
+    element.text = filled(element.text, facts)
+    element.attributes = {key: filled(value, facts) for key, value in element.attributes.items()}
     for child in element.children:
         _fill(child, facts)
 
