@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,11 +12,12 @@ from typing import NamedTuple
 
 import psutil
 
+from uemfs import interpreter
 from uemfs.daemon.local.directory import Directory
 from uemfs.model.tags import escape
 from uemfs.ninep.blocking import Connection, Root
 
-UEM = (sys.executable, "-P", "-m", "uemfs")
+UEM = tuple(interpreter.command("uemfs"))
 POLL_S = 0.02
 
 _ANSWER_S = 10
