@@ -83,10 +83,10 @@ async def test_time_in_which_the_job_is_stopped_does_not_make_a_task_late(node, 
 
 
 async def test_a_tmpdir_that_the_node_lacks_is_made_or_else_not_needed(node, tmp_path):
-    lines = "head -c 1000000 /dev/zero", "mktemp >&2"
-    for scratch, status in ((tmp_path / "a" / "b", 0), ("/proc/no/such", 1)):
+    lines = "head -c 1000000 /dev/zero", "rm $(mktemp)"
+    for scratch in (tmp_path / "a" / "b", "/proc/no/such"):
         member = await node.tasks(*lines, overrides={"TMPDIR": str(scratch)})
-        assert await member.results() == [(0, ""), (status, "")]
+        assert await member.results() == [(0, ""), (0, "")]
         assert member.output() == bytes(1_000_000)
 
 

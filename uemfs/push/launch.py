@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from uemfs.client.job import Job, send, start
 from uemfs.client.session import Session
 from uemfs.client.text import command
+from uemfs.model.placeholders import escaped
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.push.member import described
 from uemfs.push.order import VARIABLE, Order, bytes_of
@@ -74,6 +75,8 @@ def launch(
             send(Job(session, f"{job.id}/{rank}"), b"".join(splices))
     settings = [["tag", "name=push"], ["failfast"], ["env", f"{VARIABLE}={order.packed()}"]]
     settings += [["dir", "/"]] if order.directory else []  # which every node has
+    # A stage's shell keeps it, symlinks and all, if it leads to where the stage runs.
+    settings += [["env", f"PWD={escaped(os.environ['PWD'])}"]] if "PWD" in os.environ else []
     settings += [] if fed else [["stdin", os.devnull]]
     try:
         # The last word is only for those who look at the job's `command`.

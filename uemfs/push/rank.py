@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack, suppress
 from itertools import chain
 
+from uemfs.client.caller import undo_locale_coercion
 from uemfs.push import order as orders
 from uemfs.push.directory import working_in
 from uemfs.push.member import (
@@ -32,6 +33,7 @@ _LOOK_AGAIN_S = 0.01
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     catch_signals(USER_SIGNALS)
+    undo_locale_coercion()
     sys.stdout = sys.stderr  # what a record module prints is no record
     rank, module = int(os.environ["UEM_RANK"]), ""
     with ExitStack() as stack:
