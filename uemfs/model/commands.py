@@ -70,8 +70,8 @@ VERBS = {
     "rollback": Verb(("policy",)),
 }
 
-_WORD = re.compile(rb"""(?:[^\s'"\\]++|'[^']*+'|"(?:[^"\\]++|\\.)*+"|\\.)++""", re.DOTALL)
-_QUOTING = re.compile(rb"""'([^']*+)'|"((?:[^"\\]++|\\.)*+)"|\\(.)""", re.DOTALL)
+_WORD = re.compile(rb"""(?>[^\s'"\\]++|'[^']*+'|"(?>[^"\\]++|\\.)*+"|\\.)++""", re.DOTALL)
+_QUOTING = re.compile(rb"""'([^']*+)'|"((?>[^"\\]++|\\.)*+)"|\\(.)""", re.DOTALL)
 _ESCAPED_IN_QUOTES = re.compile(rb"""\\([$`"\\])""")
 _BLANKS = re.compile(rb"\s*")
 _SIGNALS = {"stop": signal.SIGSTOP, "start": signal.SIGCONT}

@@ -11,21 +11,22 @@ BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _BLOCK_BYTES = 1 << 15
 _NUMBER = re.compile(rb"UEM_TASK=\d{1,10}; ")  # which the shell is not given
 _MAY_GO_ON = re.compile(rb"[\\|&][ \t\r]*+[\n#]")
+# Before Python 3.11.5, `(?:…)*+` keeps what a failed round has read, and `(?>…)*+` does not.
 _TOKEN = rb"""
     [^\n\r'"\\\#|&$]++
   | \\\r*+\n
   | \\[^\r]
-  | \$'(?:[^'\\\n]|\\.)*+'
+  | \$'(?>[^'\\\n]|\\.)*+'
   | '[^'\n]*+'
-  | "(?:[^"\\\n]|\\\r*+\n|\\.)*+(?:"|\\?\Z)
-  | (?P<operator>\|&?|&&)(?:[ \t\r]*+(?:\#[^\n]*+)?\n)++
+  | "(?>[^"\\\n]|\\\r*+\n|\\.)*+(?:"|\\?\Z)
+  | (?P<operator>\|&?|&&)(?>[ \t\r]*+(?:\#[^\n]*+)?\n)++
   | (?P<comment>(?:(?<![^ \t\n;&|(])|(?<=\xef\xbb\xbf))\#[^\n]*+)
   | [^\n]
 """
 _TOKENS = re.compile(_TOKEN, re.VERBOSE)
-_ANY_TOKENS = b"(?:%s)*+" % re.sub(rb"\?P<\w+>", b"?:", _TOKEN)
+_ANY_TOKENS = b"(?>%s)*+" % re.sub(rb"\?P<\w+>", b"?:", _TOKEN)
 _COMMAND = re.compile(rb"(%s)(?:\n|\Z)" % _ANY_TOKENS, re.VERBOSE)
-_WHOLE_COMMANDS = re.compile(rb"(?:%s\n)*+" % _ANY_TOKENS, re.VERBOSE)
+_WHOLE_COMMANDS = re.compile(rb"(?>%s\n)*+" % _ANY_TOKENS, re.VERBOSE)
 _CONTINUATION = re.compile(rb"\\\r*+\n")
 _LONE_CR = re.compile(rb"\r[^\r\n]")
 _SPOILT_CONTINUATION = re.compile(rb"\\(?<=[ \t]\\)[ \t]++\r*+\n")
