@@ -15,12 +15,13 @@ TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl \
 BENCHMARK_PACKAGES := fuse3 diod iproute2 util-linux zstd xz-utils socat parallel tmux \
 	gcc mpich libmpich-dev slurm-wlm munge tini
 
-.PHONY: help install demo test lint format benchmark clean
+.PHONY: help install demo test test-pythons lint format benchmark clean
 
 help:
 	@echo 'make demo       count words on a four-node cluster, with cat and echo'
 	@echo 'make install    put the uem command in $(BIN)'
 	@echo 'make test       run the tests; ARGS goes to pytest'
+	@echo 'make test-pythons  a session under other Pythons and installs; it needs micromamba or conda'
 	@echo 'make lint       check style, types and imports; make format mends the style'
 	@echo 'make benchmark  measure beside peers, as root, for hours; ARGS=launch picks one'
 	@echo 'make clean      remove .venv and the caches'
@@ -38,6 +39,10 @@ test: .venv/installed-with-tools
 	@scripts/install-packages --with-index $(TEST_PACKAGES) \
 		|| echo 'Until then, the tests that need them cannot run.'
 	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
+
+test-pythons: .venv/installed-with-tools
+	@scripts/install-packages fuse3 procps util-linux qemu-system-x86 qemu-utils
+	$(BIN)/python -m pytest tests/pythons/installs.py $(ARGS)
 
 lint: .venv/installed-with-tools
 	$(BIN)/ruff check
