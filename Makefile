@@ -11,7 +11,7 @@ TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl \
 	dash zsh fish tmux vim less rsync chromium \
 	gcc make mpich libmpich-dev openmpi-bin libopenmpi-dev \
 	slurm-wlm munge tini openssh-server openssh-client \
-	qemu-system-x86 qemu-utils ovmf syslinux mtools busybox-static cpio kmod xz-utils
+	qemu-system-x86 qemu-utils ovmf syslinux mtools busybox-static cpio kmod xz-utils systemd
 BENCHMARK_PACKAGES := fuse3 diod iproute2 util-linux zstd xz-utils socat parallel tmux \
 	gcc mpich libmpich-dev slurm-wlm munge tini
 
