@@ -184,7 +184,9 @@ class Members:
     async def process(
         self, member: Member, caller: Caller, or_admin: bool = True
     ) -> Process | None:
-        """Once it has been spawned. None if it never will be, or has been discarded."""
+        """Once it has been spawned. None if it never will be here, or has been discarded."""
+        if member.node != self._launcher.node:  # a node that is the top is asked for absent ones
+            return None
         grant = await self.find(member.ticket, caller, or_admin)
         if grant is None:
             return None
