@@ -58,6 +58,7 @@ class Slot:
         self._verdict: int | None = None
         self._reasons: list[str] = []
         self._kills = 0
+        self._was_told_to_end = False
         self.has_survivors = False
         # The writing ends stay open here, so that a task's exit wakes the worker only once.
         stdout, stderr = os.pipe(), os.pipe()
@@ -71,6 +72,7 @@ class Slot:
             return False
         self.is_running = True
         if self.is_interrupted:
+            self._was_told_to_end = True
             self._signal(signal.SIGTERM)
         return True
 
@@ -149,6 +151,7 @@ class Slot:
             return
         now, self.is_interrupted = time.monotonic(), True
         self._last_moment = now + self._order.kill_grace_s * _GRACE_BEFORE_SHEPHERD
+        self._was_told_to_end = self.is_running
         if self.is_running and self._code is not None:
             self._overrule(SIGNALLED + signal.SIGTERM, INTERRUPTED)
             self.deadline = min(self.deadline, self._last_moment)
@@ -173,6 +176,8 @@ class Slot:
         elif status in SUSPECT_STATUSES and self._verdict is None:
             argv = "sh", "-c", os.fsdecode(self._line)
             self._reasons.insert(0, why_failed(argv, self._search_path))
+        if self._was_told_to_end and not status:  # as programs do that save their state
+            self._overrule(SIGNALLED + signal.SIGTERM, "it was told to end, and exited with 0")
         result = Result()
         result.task, result.captures = self._task, self._captures
         result.status = status if self._verdict is None else self._verdict
