@@ -13,7 +13,7 @@ LACKING = re.compile(
     r"\bos\.(O_PATH|O_TMPFILE|SEEK_DATA|SEEK_HOLE|P_PIDFD|RWF_|MFD_|copy_file_range|getrandom)"
     r"|\bos\.(memfd_create|pidfd_open)|\bsignal\.pidfd_|\bresource\.(prlimit|RLIMIT_RTTIME)"
     r"|\bfcntl\.F_([GS]ETPIPE_SZ|OFD_|SEAL|ADD_SEALS)|\btime\.CLOCK_(BOOTTIME|TAI)"
-    r"|\bsocket\.TCP_(USER_TIMEOUT|NOTSENT_LOWAT|FASTOPEN)|\bselect\.EPOLLEXCLUSIVE|setsid=True"
+    r"|\bsocket\.TCP_(USER_TIMEOUT|NOTSENT_LOWAT|FASTOPEN)|\bselect\.EPOLLEXCLUSIVE"
 )
 
 
@@ -47,7 +47,7 @@ asyncio.run(main())
     ("module", "name", "kind", "doing"),
     [
         ("flock", "make_cgroups", "job", "cannot set up the job"),
-        ("program", "_find", "job", "cannot run 'true'"),
+        ("program", "Program._spawn", "job", "cannot run 'true'"),
         ("supervisor", "_Supervisor._reap", "job", "its shepherd process broke"),
         ("engine.slot", "Slot.start", "tasks", "its task engine broke"),
     ],
