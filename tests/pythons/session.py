@@ -39,6 +39,7 @@ STEPS = {
         r"printf 'echo whole\necho half \\\n' | uem map 2> /dev/null || echo $?",
         "whole\n1\n",
     ),
+    "cert": ("uem cert init --dir certs > /dev/null && uem cert user ann --dir certs", None),
     "Executor": (f'"$PYTHON" -c {shlex.quote(_EXECUTOR)}', "[0, 1, 4, 9]\n"),
     "push": ("uem push --on num=2 -c 'seq 1000 |<[2] sed s/$/x/ >| wc -l'", "1000\n"),
     "push astray": (

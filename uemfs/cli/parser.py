@@ -13,8 +13,11 @@ from uemfs.cli.syntax import MISUSED, help_text, suggestion
 class Parser(argparse.ArgumentParser):
     """`prog` is like "uem down", and `operands` like "[-- COMMAND...]"."""
 
-    def __init__(self, prog: str, about: str, example: str, operands: str = "") -> None:
-        super().__init__(prog)
+    def __init__(
+        self, prog: str, about: str, example: str, operands: str = "", **inherited: Any
+    ) -> None:
+        """From Python 3.14 on, argparse hands a subcommand some of its parent's settings."""
+        super().__init__(prog, **inherited)
         self._about, self._example, self._operands = about, example, operands
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
