@@ -1,6 +1,7 @@
 """The order in which members' output is merged. The bytes stay on the nodes.
 
 The order is decided as readers ask, and stored, so every reader sees the same bytes at an offset.
+Runs follow each other: once one has output in the order, no more of an earlier one is added.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from uemfs.jobs.job import Job
 from uemfs.model.job import Run
+from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.home import Piece, Pieces
 from uemfs.peer.messages.node import PIECE_BYTES, CutOutput, Member, Span, Stream
@@ -31,10 +33,12 @@ class Merger:
         self._offsets: dict[Member, int] = {}
         self._finished: set[Member] = set()
         self._awaited: set[Member] = set()
+        self._latest: Ticket | None = None  # the run of the last piece
         self._fault: OSError | None = None
         while pieces := self._stored(self._size):
             self._offsets |= {piece.member: piece.end for piece in pieces}
             self._size = pieces[-1].position + pieces[-1].size
+            self._latest = pieces[-1].member.ticket
 
     async def pieces(self, offset: int | None, follow: bool) -> Pieces:
         if offset is None or (offset >= self._size and not follow):
@@ -50,17 +54,22 @@ class Merger:
 
     def _sources(self) -> list[_Source]:
         """The members that have, or may yet have, output to merge."""
-        sources = []
-        for run in self._state.runs:
-            for rank in range(run.size if run.started_at else 0):
-                member = Member(run.node_of(rank), run.placed.ticket, rank)
-                start, left = self._offsets.get(member, 0), None
-                if outcome := run.outcomes.get(rank):
-                    size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
-                    left = max(0, size - start)
-                if left != 0 and member not in self._finished:
-                    sources.append(_Source(member, run, start, left))
-        return sources
+        ranks = ((run, rank) for run in self._open_runs() for rank in range(run.size))
+        return [source for run, rank in ranks if (source := self._source(run, rank))]
+
+    def _open_runs(self) -> list[Run]:
+        runs = [run for run in self._state.runs if run.started_at]
+        tickets = [run.placed.ticket for run in runs]
+        return runs[tickets.index(self._latest) :] if self._latest in tickets else runs
+
+    def _source(self, run: Run, rank: int) -> _Source | None:
+        member = Member(run.node_of(rank), run.placed.ticket, rank)
+        start, left = self._offsets.get(member, 0), None
+        if outcome := run.outcomes.get(rank):
+            size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
+            left = max(0, size - start)
+        is_open = left != 0 and member not in self._finished
+        return _Source(member, run, start, left) if is_open else None
 
     async def _advance(self) -> bool:
         """Wait for progress. False if there can be no more."""
@@ -86,7 +95,7 @@ class Merger:
         total = 0
         for source in sources:
             total += source.left or 0
-            if batch and (total > BATCH_BYTES or not source.run.is_over):
+            if batch and (total > BATCH_BYTES or source.run is not batch[0].run):
                 break
             batch.append(source)
         await self._merge(batch, follow)
@@ -98,14 +107,18 @@ class Merger:
         while sources:
             spans = await self._merge(sources, follow=False)
             sources = [
-                source._replace(start=self._offsets[source.member])
+                rest
                 for source, span in zip(sources, spans, strict=True)
                 if source.start < span.end < goals.setdefault(source.member, span.size)
+                and (rest := self._source(source.run, source.member.rank))
+                and rest.start > source.start
             ]
 
     async def _await_output(self, source: _Source) -> None:
         try:
-            await self._merge([source], follow=True)
+            [span] = await self._merge([source], follow=True)
+            if span.end == source.start and not span.last:
+                await asyncio.sleep(RETRY_S)
         except OSError as error:
             if error.errno == errno.EHOSTDOWN:
                 await asyncio.sleep(RETRY_S)
@@ -117,11 +130,14 @@ class Merger:
 
     async def _merge(self, sources: list[_Source], follow: bool) -> list[Span]:
         cuts = await asyncio.gather(*(self._cut(source, follow) for source in sources))
-        # Another reader may have merged some of it meanwhile.
+        # Meanwhile another reader may have merged some of it, or the member been given up.
+        open_runs = {run.placed.ticket for run in self._open_runs()}
         fresh = [
             (source, span)
             for source, span in zip(sources, cuts, strict=True)
-            if self._offsets.get(source.member, 0) == source.start
+            if source.member.ticket in open_runs
+            and (now := self._source(source.run, source.member.rank))
+            and now.start == source.start
         ]
         pieces, position = [], self._size
         for source, span in fresh:
@@ -130,7 +146,7 @@ class Merger:
                 position += pieces[-1].size
         if pieces and not self._job.is_erased:
             self._job.house.store.add_pieces(self._job.number, self._stream, pieces)
-        self._size = position
+        self._size, self._latest = position, pieces[-1].member.ticket if pieces else self._latest
         self._offsets |= {source.member: span.end for source, span in fresh}
         self._finished |= {source.member for source, span in fresh if span.last}
         self._job.changes.notify()
@@ -144,12 +160,13 @@ class Merger:
         try:
             return await job.house.mesh.call(member.node, request, job.owner)
         except OSError as error:
-            is_lost = error.errno == errno.EHOSTDOWN and member.node in self._state.lost_nodes
             if error.errno == errno.ENOENT and source.left:
                 raise OSError(errno.EIO, f"{error.strerror} any more") from None
+            is_lost = error.errno == errno.EHOSTDOWN and member.node in self._state.lost_nodes
             if error.errno != errno.ENOENT and not is_lost:
                 raise
-            return Span(start, 0, False, True, start)
+            # Until it has an outcome, which gives its size, there may be more.
+            return Span(start, 0, False, source.left is not None, start)
 
     def _whole_lines_size(self, source: _Source) -> int:
         """The size of an ended stream whose rest is one piece as it stands; else 0."""

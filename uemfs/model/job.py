@@ -124,12 +124,12 @@ class JobState:
 
     @property
     def lost_nodes(self) -> list[str]:
-        return [
-            run.node_of(rank)
-            for run in self.runs
-            for rank, outcome in run.outcomes.items()
-            if outcome.state == "lost"
-        ]
+        """Those that are not expected back. One that has been given a later run is back."""
+        lost: list[str] = []
+        for run in self.runs:
+            lost = [node for node in lost if not run.ranks_on(node)]
+            lost += (run.node_of(rank) for rank, it in run.outcomes.items() if it.state == "lost")
+        return lost
 
     @property
     def size(self) -> int:
