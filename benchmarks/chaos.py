@@ -13,8 +13,10 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -81,13 +83,14 @@ class Findings:
 
 
 class Chaos:
-    def __init__(self, plan: Plan, cluster: HostedCluster) -> None:
+    def __init__(self, plan: Plan, cluster: HostedCluster, keep: Path | None = None) -> None:
         self.findings = Findings()
-        self._plan, self._cluster = plan, cluster
+        self._plan, self._cluster, self._keep = plan, cluster, keep
         self._marks = cluster.dir / ".marks"
         self._marks.mkdir()
         self._numbers: queue.Queue[int | None] = queue.Queue(1)
         self._under_way: dict[int, str] = {}
+        self._ids: dict[int, str] = {}  # of the latest try at each job
         self._heard: list[tuple[Witness, Testimony | None]] = []
         self._outages: list[Outage] = []
         self._heard_in_bulk: list[tuple[Witness, Testimony | None]] = []
@@ -108,7 +111,7 @@ class Chaos:
             wait_until(lambda: not self._under_way, STALL_S)
             for _ in range(FAULTS_AT_ONCE):
                 self._turns.acquire()
-            self._breach(HUNG, *(f"{it} hangs" for it in self._under_way.values()))
+            self._report_hangs()
         for witness, said in self._heard:
             self._judge(witness, said)
             self._count(witness, said)
@@ -116,6 +119,24 @@ class Chaos:
             self._judge(witness, said)
             self.findings.killed_in_bulk += said is not None
         self._check_that_nothing_is_left()
+
+    def keep(self, name: str = "") -> None:
+        """Copy the logs and states, if they are wanted."""
+        if self._keep:
+            ignore = shutil.ignore_patterns("mnt", "*socket*")
+            with suppress(shutil.Error):  # the daemons run, so a file may go meanwhile
+                shutil.copytree(
+                    self._cluster.dir, self._keep / name, ignore=ignore, dirs_exist_ok=True
+                )
+
+    def _report_hangs(self) -> None:
+        """Before the sessions close, which releases the jobs that they hold."""
+        if hanging := dict(self._under_way):
+            self.keep("hung")
+        for number, name in hanging.items():
+            job = self._ids.get(number)
+            standing = visitors.standing(self._apis["root"], job) if job else "it has no id"
+            self._breach(HUNG, f"{name} hangs:\n{standing}")
 
     def _deal(self, users: list[threading.Thread]) -> None:
         """Each fault waits for its turn before a batch of jobs, and so strikes a busy cluster."""
@@ -201,23 +222,28 @@ class Chaos:
                 witness = Witness.drawn(
                     draw, self._marks / f"{number}-{attempt}", entrance != MOUNT
                 )
+                self._ids.pop(number, None)
+                on_id = partial(self._ids.__setitem__, number)
                 try:
-                    self._heard.append((witness, self._visit(entrance, witness, draw)))
+                    self._heard.append((witness, self._visit(entrance, witness, draw, on_id)))
                 except visitors.UnacknowledgedError:
                     self._heard.append((witness, None))
                     continue
                 except Exception as error:
-                    self._breach(HUNG, f"{witness} by {entrance}: {error!r}")
+                    job = self._ids.get(number, "a job")
+                    self._breach(HUNG, f"{job}, {witness} by {entrance}: {error!r}")
                 break
             else:
                 self._breach(HUNG, f"{witness} by {entrance} was never acknowledged")
             del self._under_way[number]
 
-    def _visit(self, entrance: str, witness: Witness, draw: random.Random) -> Testimony:
+    def _visit(
+        self, entrance: str, witness: Witness, draw: random.Random, on_id: Callable[[str], None]
+    ) -> Testimony:
         if entrance == MOUNT:
-            return visitors.by_mount(self._cluster.directory.default_mount, witness)
+            return visitors.by_mount(self._cluster.directory.default_mount, witness, on_id)
         reader = draw.choice([entrance, entrance, "root", "n2"])
-        return visitors.by_api(self._apis[entrance], self._apis[reader], witness)
+        return visitors.by_api(self._apis[entrance], self._apis[reader], witness, on_id)
 
     def _judge(self, witness: Witness, said: Testimony | None) -> None:
         name = f"{said.info['id'] if said else 'a job'} ({witness.marks.name})"
@@ -246,17 +272,19 @@ class Chaos:
         Time in which the home itself did not run is no absence of a node.
         """
         home = said.info["id"].partition(".")[0]
-        nodes = said.absentees + said.info["nodes"].split(",") * said.blames_its_home
         registries = [name for name, kind in self._cluster.kinds.items() if kind == "registry"]
         life = range(int(float(said.info["submitted"])), int(float(said.info["ended"])) + 1)
-        outages = [it for it in self._outages if it.fault.victim in (home, *nodes, *registries)]
-        if not said.blames_its_home:
+        for nodes, blames_home in (said.absentees, False), (said.deserted, True):
             outages = [
-                it for it in outages if it.fault.victim != home or it.fault.kind == "partition"
+                (start, end)
+                for (kind, victim, _), start, end in self._outages
+                if victim in (home, *nodes, *registries)
+                and (blames_home or victim != home or kind == "partition")
             ]
-        away_s = sum(any(start - 1 <= it <= end for _, start, end in outages) for it in life)
-        if nodes and away_s < self._plan.lost_after_s * 0.8:  # reports are a fifth of it apart
-            return f"{said.info['reason']} {said.retried}, though outages took {away_s} s"
+            away_s = sum(any(start - 1 <= it <= end for start, end in outages) for it in life)
+            if nodes and away_s < self._plan.lost_after_s * 0.8:  # reports are a fifth of it apart
+                who = f"its home was away from {nodes}" if blames_home else f"{nodes} was away"
+                return f"it says that {who}, though outages took {away_s} s"
         return ""
 
     def _check_that_nothing_is_left(self) -> None:
@@ -280,12 +308,11 @@ class Chaos:
 def run(plan: Plan, keep: Path | None = None) -> Findings:
     settings = {"lost_after": f"{plan.lost_after_s}s", "hold_grace": "15s", "kill_grace": "1s"}
     with HostedCluster(nodes=4, cpus=4, racks=2, settings=settings) as cluster:
-        chaos = Chaos(plan, cluster)
+        chaos = Chaos(plan, cluster, keep)
         try:
             chaos.run()
         finally:
-            if keep:
-                shutil.copytree(cluster.dir, keep, ignore=shutil.ignore_patterns("mnt", "*socket*"))
+            chaos.keep()
         for log in (*cluster.dir.glob("*/log"), cluster.directory.mount_log):
             traces = log.read_text(errors="replace").split("Traceback (most recent call last)")
             chaos.findings.breaches[CRASHED] += [f"{log}: {it[:3000]}" for it in traces[1:]]

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import uemfs
 from benchmarks.cluster import UEM
-from benchmarks.witnesses import TaskResult, Testimony, Witness
+from benchmarks.witnesses import LEASE, TaskResult, Testimony, Witness
 from uemfs.client.job import hold
 from uemfs.client.text import parse_info
 
@@ -28,13 +28,15 @@ class UnacknowledgedError(Exception):
     """The submission failed, so nothing was promised but that the job runs once at most."""
 
 
-def by_api(home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness) -> Testimony:
+def by_api(
+    home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness, on_id: Callable[[str], None]
+) -> Testimony:
     """A job with input or tasks is held, and any other queued. Another server may watch it."""
     argv, terms = ["sh", "-c", witness.script], witness.terms
     held = None
     try:
         try:
-            if witness.input_lines or witness.tasks:
+            if witness.is_held:
                 # As `uem run` and `uem map` do, so that racks and nodes are homes too.
                 job = held = hold(home._session, "wait", terms)
                 job.ctl("retry", str(witness.retry))
@@ -50,6 +52,7 @@ def by_api(home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness) -> Test
             if error.errno in _AWAY or "was away for" in str(error):
                 raise UnacknowledgedError from error
             raise
+        on_id(job.id)
         if witness.is_killed:
             _insist(job.kill)
         with suppress(BrokenPipeError):  # it was killed or lost; if not, its output will tell
@@ -59,7 +62,7 @@ def by_api(home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness) -> Test
         output, status = _output(seen), seen.wait(PATIENCE_S)
         events = b"".join(seen.stream("events"))
         results = _results(b"".join(seen.stream("results"))) if witness.tasks else ()
-        said = Testimony(_insist(seen.info), status, output, _retries(events), results)
+        said = testimony(_insist(seen.info), status, output, events, results)
         with suppress(FileNotFoundError):  # the answer to an earlier try was lost
             _insist(job.release)
         return said
@@ -98,7 +101,7 @@ def in_bulk(
     return [*said, *doubtful]
 
 
-def by_mount(root: Path, witness: Witness) -> Testimony:
+def by_mount(root: Path, witness: Witness, on_id: Callable[[str], None]) -> Testimony:
     def insist(action: Callable[[], T]) -> T:
         def mounted_action() -> T:
             mount = os.stat(root).st_dev
@@ -126,6 +129,7 @@ def by_mount(root: Path, witness: Witness) -> Testimony:
                 output.extend(chunk)
 
     job = root / "proc" / insist((root / f"queue/{witness.terms}/clone").read_text).strip()
+    on_id(job.name)
     tell("retry", str(witness.retry))
     try:
         tell("exec", "sh", "-c", witness.script)
@@ -140,7 +144,38 @@ def by_mount(root: Path, witness: Witness) -> Testimony:
     info, events = (insist((job / name).read_bytes) for name in ("info", "events"))
     with suppress(FileNotFoundError):
         tell("release")
-    return Testimony(parse_info(info), status, bytes(output), _retries(events))
+    return testimony(parse_info(info), status, bytes(output), events)
+
+
+def testimony(
+    info: dict[str, str],
+    status: int,
+    output: bytes,
+    events: bytes,
+    results: tuple[TaskResult, ...] = (),
+) -> Testimony:
+    nodes: list[str] = []
+    retried, lapsed_on = [], []
+    for event in map(json.loads, events.splitlines()):
+        if event["event"] == "placed":
+            nodes = event["nodes"]
+        elif event["event"] == "retried" and event["reason"] == LEASE:
+            lapsed_on += nodes
+        elif event["event"] == "retried":
+            retried.append(event["reason"])
+    return Testimony(info, status, output, retried, results, tuple(lapsed_on))
+
+
+def standing(server: uemfs.Cluster, job: str) -> str:
+    """What can be said of a job without waiting for it."""
+    parts = []
+    for name in ("info", "log/results"):
+        try:
+            text = server.read(f"proc/{job}/{name}").decode(errors="replace")
+        except OSError as error:
+            text = f"{error}\n"
+        parts.append(f"--- proc/{job}/{name}\n{text}")
+    return "".join(parts)
 
 
 def _submit_from_a_job(home: uemfs.Cluster, witness: Witness) -> uemfs.Job:
@@ -169,10 +204,6 @@ def _output(job: uemfs.Job) -> bytes:
             raise
 
     return _insist(attempt)
-
-
-def _retries(events: bytes) -> list[str]:
-    return [it["reason"] for it in map(json.loads, events.splitlines()) if it["event"] == "retried"]
 
 
 def _insist(action: Callable[[], T], passing: set[int] = _AWAY) -> T:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _AWAY = re.compile(r"the node (\S+) was away for")
 _LOST, _KILLED = 255, (137, 143)
-_LEASE = "its home was away for too long before it started"
+LEASE = "its home was away for too long before it started"
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Witness:
         )
 
     @property
+    def is_held(self) -> bool:
+        """Or else it comes from `queue/`."""
+        return bool(self.input_lines or self.tasks)
+
+    @property
     def terms(self) -> str:
         return f"num={self.size}" + "/mem=64M" * self.is_confined
 
@@ -104,8 +109,9 @@ class Testimony:
     info: dict[str, str]
     exit: int  # from `wait`
     output: bytes
-    retried: list[str]  # the reasons in its events
+    retried: list[str]  # why each of its runs but the last was followed by another
     results: tuple[TaskResult, ...] = ()
+    lapsed_on: tuple[str, ...] = ()  # nodes of placements that were queued again, having not run
 
     @property
     def absentees(self) -> list[str]:
@@ -115,7 +121,12 @@ class Testimony:
 
     @property
     def blames_its_home(self) -> bool:
-        return _LEASE in self.info["reason"]
+        return LEASE in self.info["reason"]
+
+    @property
+    def deserted(self) -> list[str]:
+        """The nodes that it says its home left waiting."""
+        return [*self.lapsed_on, *self.info["nodes"].split(",") * self.blames_its_home]
 
 
 def ran_too_often(witness: Witness, said: Testimony | None) -> bool:
@@ -131,6 +142,8 @@ def untruth(witness: Witness, said: Testimony) -> str:
         return f"`wait` gave {said.exit}, and `info` {said.info['exit']}"
     if len(said.retried) > witness.retry or not all(map(_AWAY.search, said.retried)):
         return f"it was run again because {said.retried}"
+    if said.lapsed_on and witness.is_held:
+        return "it was queued again, though it did not come from the queue"
     if witness.tasks and (fault := _untrue_results(witness, said)):
         return fault
     if witness.tasks and state in ("done", "failed"):

@@ -1,12 +1,14 @@
 """The chaos benchmark in brief, and whether its judge can find fault."""
 
+import json
 import random
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import chaos, witnesses
+from benchmarks import chaos, visitors, witnesses
 from tests.support.needs import need_fuse
 
 
@@ -52,6 +54,36 @@ def test_the_judge_notices_each_kind_of_lie(tmp_path):
         assert witnesses.is_garbled(witness, replace(said, output=output))
     run()
     assert witnesses.ran_too_often(witness, said)
+
+
+def test_a_lapsed_reservation_is_no_run_and_needs_an_outage(tmp_path):
+    witness = replace(witnesses.Witness.endless(tmp_path / "1-0"), pause_s=0, lines=2, retry=2)
+    info = {"id": "root.1", "state": "done", "reason": "", "exit": "0", "nodes": "n1"}
+    info |= {"submitted": "100", "ended": "130"}
+    events = [
+        {"event": "placed", "nodes": ["n3"]},
+        {"event": "retried", "reason": witnesses.LEASE},
+        {"event": "placed", "nodes": ["n1"]},
+    ]
+
+    def run():
+        env = {"UEM_RANK": "0", "PATH": "/usr/bin:/bin"}
+        return subprocess.run(["sh", "-c", witness.script], env=env, capture_output=True).stdout
+
+    def breaches(witness, said, victim):
+        judge = chaos.Chaos(chaos.Plan(), SimpleNamespace(dir=tmp_path, kinds={"root": "registry"}))
+        (tmp_path / ".marks").rmdir()
+        judge._outages.append(chaos.Outage(chaos.Fault("partition", victim), 100, 120))
+        judge._judge(witness, said)
+        return [kind for kind, details in judge.findings.breaches.items() if details]
+
+    said = visitors.testimony(info, 0, run(), "\n".join(map(json.dumps, events)).encode())
+    assert breaches(witness, said, "n3") == breaches(witness, said, "root") == []
+    assert breaches(witness, said, "n1") == [chaos.UNTRUE]
+    assert chaos.UNTRUE in breaches(replace(witness, input_lines=1), said, "n3")
+    assert breaches(witness, replace(said, output=said.output * 2), "n3") == [chaos.GARBLED]
+    run()
+    assert breaches(witness, said, "n3") == [chaos.TWICE]
 
 
 def test_the_judge_notices_lies_about_tasks(tmp_path):
