@@ -7,8 +7,9 @@ import asyncio
 import errno
 import logging
 import os
+import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -37,6 +38,8 @@ SWEEP_S = 900.0
 _RECORD = "member"
 _PART_BYTES = 200  # besides its data
 _DEEDS_AT_ONCE = 500
+_SHARE = 3 / 4  # for one user, of what is free and what their output takes
+_BLOCK_BYTES = 512  # the unit of st_blocks
 
 log = logging.getLogger(__name__)
 
@@ -45,19 +48,48 @@ async def bequeath(mesh: Mesh, registry: str, node: Node, state: Path) -> None:
     deeds, after = node.members.deeds.unsettled(), ""
     while more := node.members.deeds.settled_after(after, _DEEDS_AT_ONCE):
         deeds, after = deeds + more, str(more[-1].ticket)
-    members = [(it.want.user, f"{it.ticket}-{rank}") for it in deeds for rank in it.ranks]
-    parts = (part for user, key in members for part in _parts(state / "members", user, key))
-    while batch := await asyncio.to_thread(_batch, parts):
-        await mesh.call(registry, Bequeath(batch))
+    keys: dict[str, list[str]] = {}
+    for deed in deeds:
+        keys.setdefault(deed.want.user, []).extend(f"{deed.ticket}-{it}" for it in deed.ranks)
+    await send(mesh, registry, str(state / "members"), keys)
 
 
-def _parts(directory: Path, user: str, key: str) -> Iterator[Part]:
-    """Holes, where output was dropped, are passed over."""
-    files = Files(str(directory), key)
-    for name in (*STREAMS, _RECORD):
-        with suppress(FileNotFoundError), open(_path(files, name), "rb", buffering=0) as file:
-            while (offset := _next_data(file.fileno(), file.tell())) is not None:
-                yield Part(user, key, name, offset, file.read(BATCH_BYTES))
+async def send(mesh: Mesh, registry: str, directory: str, keys: dict[str, list[str]]) -> None:
+    """A user who is past their share there keeps no other user's output from going."""
+    refusal = None
+    for user in keys:
+        parts = _parts(directory, user, keys[user])
+        try:
+            while batch := await asyncio.to_thread(_batch, parts):
+                await mesh.call(registry, Bequeath(batch))
+        except OSError as error:
+            if error.errno != errno.EDQUOT:
+                raise
+            refusal = error
+    if refusal:
+        raise refusal
+
+
+def _parts(directory: str, user: str, keys: list[str]) -> Iterator[Part]:
+    """The smallest members first. Holes, where output was dropped, are passed over."""
+    for key in sorted(keys, key=lambda it: _size(_spools(Files(directory, it)))):
+        files = Files(directory, key)
+        for name in (*STREAMS, _RECORD):
+            with suppress(FileNotFoundError), open(_path(files, name), "rb", buffering=0) as file:
+                while (offset := _next_data(file.fileno(), file.tell())) is not None:
+                    yield Part(user, key, name, offset, file.read(BATCH_BYTES))
+
+
+def _size(paths: Iterable[str | Path]) -> int:
+    size = 0
+    for path in paths:
+        with suppress(FileNotFoundError):
+            size += os.stat(path).st_blocks * _BLOCK_BYTES
+    return size
+
+
+def _spools(files: Files) -> Iterator[str]:
+    return map(files.spool, range(len(STREAMS)))
 
 
 def _next_data(descriptor: int, offset: int) -> int | None:
@@ -87,6 +119,7 @@ class Estate:
     ) -> None:
         """`check` raises OSError for a node that may leave nothing here; without it, none may."""
         self._mesh, self._directory, self._check = mesh, state / DIRECTORY, check
+        self._used: dict[str, int] = {}  # by user; releases and repeats make it too high
         Output(mesh, self, quota)
         if check:
             mesh.serve(Bequeath, self._receive)
@@ -138,10 +171,29 @@ class Estate:
             if part.file not in (*STREAMS, _RECORD) or not part.user:
                 raise OSError(errno.EINVAL, f"a member has no file {part.file!r}")
             os.makedirs(place := self._place(part.user, node), exist_ok=True)
-            path = _path(Files(place, part.key), part.file)
+            files = Files(place, part.key)
+            if part.file != _RECORD and not self._take_room(part.user, place, len(part.data)):
+                if not os.path.exists(files.record):  # without which no sweep would find them
+                    files.delete()
+                whose = f"the output of {part.user} has filled their share of the registry's disk"
+                raise OSError(errno.EDQUOT, f"{whose}; release ended jobs")
+            path = _path(files, part.file)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.seek(part.offset)
                 file.write(part.data)
+
+    def _take_room(self, user: str, place: str, size: int) -> bool:
+        """A full disk here would stop everybody's jobs."""
+        free = shutil.disk_usage(place).free
+
+        def fits() -> bool:
+            return self._used[user] + size <= (free + self._used[user]) * _SHARE
+
+        if user not in self._used or not fits():
+            self._used[user] = _size(Path(place).parent.glob("*/*"))
+        if is_taken := fits():
+            self._used[user] += size
+        return is_taken
 
     def _users(self) -> list[str]:
         return [unquote(path.name) for path in self._directory.glob("*")]
