@@ -116,27 +116,26 @@ def test_a_jump_of_the_clock_shortens_no_retention(monkeypatch):
 
 def test_a_list_that_its_home_lacks_frees_its_cpus_and_goes_on_when_the_state_is_back():
     with Cluster(*NODES, mount=False) as site:
-        (ended, ended_marks), (busy, busy_marks) = (
-            start_list(site, name, 60, on="name=a") for name in ("ended", "busy")
-        )
-        eventually(lambda: marks(ended_marks) and marks(busy_marks))
         state, aside = site.dir / "root/state", site.dir / ".aside"
-        site.kill("root")
-        state.rename(aside)
-        site.restart("root")
-        eventually(lambda: f"no record of {busy}, which is left" in site.log("a"))
-        for gate in "ended.0", "ended.1":
-            (site.scratch / gate).touch()
-        assert eventually(lambda: site.wait(ended)) == 255
-        site.await_info("nodes/a", cpus_free=7)
+        for name in "busy", "ended":  # as the list is when the state comes back
+            job, stem = start_list(site, name, 60, on="name=a")
+            gates = [site.scratch / f"{name}.{half}" for half in range(2)]
+            eventually(lambda stem=stem: marks(stem))
+            site.kill("root")
+            state.rename(aside)
+            site.restart("root")
+            eventually(lambda job=job: f"no record of {job}, which is left" in site.log("a"))
+            if name == "ended":
+                gates[0].touch()
+                assert eventually(lambda job=job: site.wait(job)) == 255
+                site.await_info("nodes/a", cpus_free=8)
 
-        site.kill("root")
-        shutil.rmtree(state)
-        aside.rename(state)
-        bring_back(site, "root")
-        for gate in "busy.0", "busy.1":
-            (site.scratch / gate).touch()
-        for job, stem in (ended, ended_marks), (busy, busy_marks):
+            site.kill("root")
+            shutil.rmtree(state)
+            aside.rename(state)
+            bring_back(site, "root")
+            for gate in gates:
+                gate.touch()
             assert site.wait(job) == 0
             assert marks(stem) == list(range(60))
             assert sorted(map(int, site.read(f"proc/{job}/stdout").split())) == list(range(60))
