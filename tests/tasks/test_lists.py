@@ -215,6 +215,17 @@ def test_an_ended_list_keeps_what_ran_and_lists_the_rest(cluster, tmp_path, endi
     assert cluster.read(f"proc/{job}/failed").splitlines() == commands[1:]
 
 
+def test_a_list_whose_last_task_meets_the_time_limit_is_out_of_time(cluster):
+    job = begin(cluster, ["sleep 60"], on="time=1s")
+    assert (cluster.wait(job), cluster.info(f"proc/{job}")["state"]) == (124, "timeout")
+
+
+def test_a_full_disk_under_the_output_file_is_named(cluster):
+    job = begin(cluster, ["echo lost"], "stdout /dev/full")
+    assert cluster.wait(job) and statuses(cluster, job) == [137]
+    assert "its `stdout` file: No space left" in cluster.info(f"proc/{job}")["reason"]
+
+
 def test_a_missing_directory_fails_the_list(cluster):
     job = begin(cluster, ["true"], "dir /no/such/place")
     assert (cluster.wait(job), cluster.read(f"proc/{job}/failed")) == (126, "true\n")

@@ -228,7 +228,7 @@ class JobState:
         status = max((it.exit for it in telling), default=never_run)
         status = status or _LEAST_EXIT.get(state, 0)  # those that had ended may have succeeded
         if tally := self.tally:  # a list is judged by its tasks, unless something cut it short
-            if tally.settled and not self.doom:
+            if tally.settled and not self.doom and not (state == "timeout" and tally.failure):
                 state, reason = "failed" if tally.failure else "done", tally.failure
                 reason = "; ".join(filter(None, (reason, tally.remark)))
             if state == "done" or (state == "failed" and tally.failure):

@@ -79,38 +79,60 @@ class Outlet:
 
     def send_results(self, results: list[Result]) -> None:
         totals = list(_TURN.unpack(os.read(self._take_turn, _TURN.size)))
-        reports = [self._admit(result, totals) for result in results]
-        for stream, output in enumerate(self._outputs):
-            if captures := [it for result in results if (it := result.captures[stream])]:
+        for result in results:
+            self._admit(result, totals)
+        for stream in range(len(self._outputs)):
+            if printers := [it for it in results if it.captures[stream]]:
                 self._lock(stream, fcntl.LOCK_EX)
-                for capture in captures:
-                    capture.move_to(output)
+                for result in printers:
+                    self._write(result, stream)
                 self._lock(stream, fcntl.LOCK_UN)
-        write_all(self._reports, b"".join(reports))
+        write_all(self._reports, b"".join(map(self._report, results)))
         os.write(self._pass_turn, _TURN.pack(*totals))
 
-    def _admit(self, result: Result, totals: list[int]) -> bytes:
-        """Count its output towards the quota, or else discard that. Returns its report."""
-        stdout, stderr = result.captures
-        stdout_size = stdout.size if stdout and self.spooled[0] else 0
-        stderr_size = stderr.size if stderr and self.spooled[1] else 0
+    def _admit(self, result: Result, totals: list[int]) -> None:
+        """Count its output towards the quota, or else discard that."""
+        stdout_size, stderr_size = self._spooled_sizes(result)
         most = max(totals[0] + stdout_size, totals[1] + stderr_size)
         if most > self._order.window and not self._order.transient:
-            self.fail(cause := wire.PAST_QUOTA % self._order.quota)
             for capture in filter(None, result.captures):
                 capture.close()
-            result.captures, stdout_size, stderr_size = [None, None], 0, 0
-            result.status = result.status or KILLED
-            result.reason = f"cannot keep the task's output: {cause}"
-        totals[0] += stdout_size
-        totals[1] += stderr_size
+            result.captures = [None, None]
+            self._refuse(result, wire.PAST_QUOTA % self._order.quota)
+        else:
+            totals[0] += stdout_size
+            totals[1] += stderr_size
+
+    def _write(self, result: Result, stream: int) -> None:
+        capture = result.captures[stream]
+        assert capture
+        try:
+            capture.move_to(self._outputs[stream])
+        except OSError as error:
+            if self.spooled[stream]:
+                raise
+            capture.close()
+            self._refuse(result, f"its `{wire.STREAMS[stream]}` file: {error.strerror}")
+
+    def _refuse(self, result: Result, cause: str) -> None:
+        self.fail(cause)
+        result.status = result.status or KILLED
+        result.reason = f"cannot keep the task's output: {cause}"
+
+    def _spooled_sizes(self, result: Result) -> tuple[int, int]:
+        stdout, stderr = result.captures
+        return (
+            stdout.size if stdout and self.spooled[0] else 0,
+            stderr.size if stderr and self.spooled[1] else 0,
+        )
+
+    def _report(self, result: Result) -> bytes:
         return _RAN % (
             result.task,
             result.status,
             result.started,
             result.seconds,
-            stdout_size,
-            stderr_size,
+            *self._spooled_sizes(result),
             b"true" if result.interrupted else b"false",
             b"," + _json(result.reason) if result.reason else b"",
         )
