@@ -8,12 +8,13 @@ from functools import lru_cache
 from uemfs.model import limits
 from uemfs.node.running.accounts import Account
 from uemfs.node.running.launch import Launch
-from uemfs.node.shepherd.limits import RLIMIT_RTTIME
 from uemfs.node.shepherd.order import Order
 
+# A Python that was built against glibc 2.12 refuses `rttime`, even by its number.
 _RESOURCES = {
-    name: RLIMIT_RTTIME if name == "rttime" else getattr(resource, f"RLIMIT_{name.upper()}")
+    name: number
     for name in limits.NAMES
+    if (number := getattr(resource, f"RLIMIT_{name.upper()}", None)) is not None
 }
 # Those of a shepherd. Read on import, before the daemon raises its own.
 _OWN = {name: resource.getrlimit(number) for name, number in _RESOURCES.items()}
@@ -63,6 +64,8 @@ def _changes(inherited: str, overrides: str) -> tuple[tuple[int, int], ...]:
         raise OSError(errno.EINVAL, str(error)) from None
     changes = []
     for name, value in wanted.items():
+        if name not in _RESOURCES:
+            continue
         soft, hard = (it % limits.UNLIMITED for it in _OWN[name])  # infinity is -1
         if (allowed := min(value, hard)) != soft:
             changes.append((_RESOURCES[name], allowed))
