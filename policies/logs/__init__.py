@@ -60,18 +60,18 @@ def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:
     if "\0" in first:
         raise ValueError("the log is not UTF-8 text or gzip; save it as UTF-8, or unpack it")
     whole = chain([first], rest)  # a tab at either end may part fields
-    first, lines = first.strip(), map(str.strip, whole)
+    bare, lines = first.strip(), map(str.strip, whole)
     try:
-        if first in ("{", "["):
+        if bare in ("{", "["):
             raise ValueError(f"JSON that is not one object a line cannot be read; {sacct.EXPORT}")
-        if first.startswith(("{", "[")):
+        if bare.startswith(("{", "[")):
             return own.read(lines)
-        if not first.startswith(";") and (delimiter := sacct.delimiter_of(first)):
+        if not bare.startswith(";") and (delimiter := sacct.delimiter_of(first, columns)):
             return sacct.read(whole, columns, delimiter)
-        if first.startswith(";") or first[0].isdigit():
+        if bare.startswith(";") or bare[0].isdigit():
             return swf.read(lines)
         raise ValueError(
-            f"{first[:40]!r} begins neither Standard Workload Format, nor the output of "
+            f"{bare[:40]!r} begins neither Standard Workload Format, nor the output of "
             "sacct -P, nor a uemfs history file"
         )
     except ValueError as error:

@@ -20,9 +20,12 @@ _FREE_TEXT = ("jobname", "submitline", "comment", "constraints", "workdir")
 _UNKNOWN = {"", "unknown", "none", "n/a", "unlimited", "partition_limit", "invalid"}
 _ONLY_OF_JOBS = ("user", "uid", "partition", "timelimit", "timelimitraw")  # empty for a step
 _LEAST_BARS = 3
+_OF_SPREADSHEETS = (",", ";", "\t")  # which quote a field that holds the delimiter
+_AFTER_FIRST_NAME = re.compile(r"\s*\w+([^\w\s%]+)")
 _TIME_OF_DAY = re.compile(r"\d:\d\d")
 _UNFINISHED = ("pending", "running", "suspended")
 _DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d\d?):(\d\d(?:\.\d+)?)", re.ASCII)
+_THOUSANDS = re.compile(r"\d+\.\d{3}")  # as some spreadsheets save 2048
 _ARRAY = re.compile(r"\d+_\[([\d,:-]+)(?:%\d+)?\]", re.ASCII)
 EXPORT = (
     "export with sacct -P -o "
@@ -37,17 +40,20 @@ def may_begin(line: str, columns: Sequence[str]) -> bool:
     bars = sum(map(bool, _fields(line, "|"))) - 1  # a spreadsheet pads a title with empty cells
     if bars >= (max(1, len(columns) // 2) if columns else _LEAST_BARS):
         return True
-    headers = (_names(_fields(line, delimiter)) for delimiter in "|,;\t")
-    return "sacct" not in line and not all(map(_lacks, headers))
+    splits = [_fields(line, delimiter) for delimiter in _delimiters(line)]
+    return "sacct" not in line and any(
+        not _lacks(_names(it)) or _fills(it, columns) for it in splits
+    )
 
 
-def delimiter_of(first: str) -> str:
-    """What parts the fields, if this line begins an export: a bar, or what its header has."""
+def delimiter_of(first: str, columns: Sequence[str]) -> str:
+    """What parts the fields, if this line begins an export."""
+    for delimiter in _delimiters(first):
+        fields = _fields(first, delimiter)
+        if _is_header(_names(fields)) or _fills(fields, columns):
+            return delimiter
     if "|" in first:
         return "|"
-    for delimiter in ",;\t":  # from --delimiter, or a spreadsheet
-        if _is_header(_names(_fields(first, delimiter))):
-            return delimiter
     if _is_header(first.lower().split()):
         raise ValueError(f"this is sacct's table, which cuts values short; {EXPORT}")
     return ""
@@ -58,6 +64,7 @@ def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Worklo
     workload = Workload(zone=UTC)
     names: list[str] = []
     seen: set[Record] = set()
+    clusters: set[str] = set()
     last_id = ""
     for line in lines:
         fields = _fields(line, delimiter)
@@ -69,15 +76,20 @@ def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Worklo
         is_step, last_id = _is_step(row, last_id), _id(row)
         if is_step:
             workload.notes["rows of job steps, which were ignored"] += 1
-        elif row.get("state", "").lower().startswith(_UNFINISHED):
+        elif _is_unfinished(row):
             workload.skipped["not ended yet"] += 1
         elif (record := _record(row)) in seen and record.id:
             workload.skipped["repeated row"] += 1  # exports of adjacent days overlap
         else:
             seen.add(record)
+            clusters.add(row.get("cluster", ""))
             workload.add(record, _start(row, record.run))
             if _ARRAY.fullmatch(record.id) and record.run > 0:
                 workload.notes["rows for a range of array tasks, each replayed as one job"] += 1
+    if len(clusters := clusters - {""}) > 1:
+        workload.notes["clusters replayed as one machine: export each with sacct -M"] = len(
+            clusters
+        )
     if not {*names} & {"jobid", "jobidraw", *_ONLY_OF_JOBS}:
         workload.notes[
             "rows taken as jobs, though with no JobID steps cannot be told from them"
@@ -85,10 +97,22 @@ def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Worklo
     return workload
 
 
+def _delimiters(first: str) -> list[str]:
+    """--delimiter takes any text, which a header shows."""
+    own = _AFTER_FIRST_NAME.match(first)
+    return [*(own.groups() if own else ()), "|", *_OF_SPREADSHEETS]
+
+
+def _fills(fields: list[str], columns: Sequence[str]) -> bool:
+    """Whether they are a row of these columns, and not a title that a spreadsheet has padded."""
+    is_as_wide = len(fields) >= len(columns) > 1 and not any(fields[len(columns) :])
+    return is_as_wide and sum(it[:1].isdigit() for it in fields) > 1
+
+
 def _fields(line: str, delimiter: str) -> list[str]:
     try:
-        is_raw = delimiter == "|"
-        parts = line.split("|") if is_raw else next(csv.reader([line], delimiter=delimiter))
+        is_raw = delimiter not in _OF_SPREADSHEETS
+        parts = line.split(delimiter) if is_raw else next(csv.reader([line], delimiter=delimiter))
     except csv.Error as error:
         raise ValueError(f"{error}; {EXPORT}") from None
     return [part.strip() for part in parts]
@@ -111,6 +135,12 @@ def _is_step(row: _Row, last_id: str) -> bool:
     if _id(row) and _id(row) != last_id.partition(".")[0]:
         return False
     return not any(own) if own else row.get("jobname") in ("batch", "extern")
+
+
+def _is_unfinished(row: _Row) -> bool:
+    if "state" in row:
+        return row["state"].lower().startswith(_UNFINISHED)
+    return row.get("end", "").lower() == "unknown"
 
 
 def _is_header(fields: list[str]) -> bool:
@@ -206,8 +236,8 @@ def _record(row: _Row) -> Record:
 def _count(row: _Row, *names: str) -> int:
     """The first of these columns that is not 0. sacct writes 2048 as `2K`, and ranges as `2-4`."""
     for name in names:
-        value = quantity(row.get(name, "0").partition("-")[0])
-        if value is None:
+        value = quantity(least := row.get(name, "0").partition("-")[0])
+        if value is None or _THOUSANDS.fullmatch(least):
             raise ValueError(f"{name} is {row[name]!r}, which is not a count")
         if value:
             return round(value)
@@ -228,6 +258,8 @@ def _time(row: _Row, name: str) -> float:
         if text.isdecimal():  # SLURM_TIME_FORMAT=%s
             return float(text)
         time = datetime.fromisoformat(text.upper())
+        if len(text) <= len("2024-01-31"):  # a day's jobs would all arrive at midnight
+            raise ValueError
     except ValueError:
         raise ValueError(
             f"{name} is {text!r}, not a time such as 2024-01-31T13:00:00; "

@@ -98,6 +98,36 @@ def test_sacct_with_another_delimiter(read, delimiter):
     assert read(saved.getvalue()) == read(SACCT)
 
 
+@pytest.mark.parametrize("delimiter", ["@", "^", "||", ";|;", "☃"])
+def test_sacct_with_any_delimiter(read, delimiter):
+    text = SACCT.replace("a|b", "ab")
+    assert read("Jobs of May\n" + text.replace("|", delimiter)) == read(text)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("end", ["", "|"])
+def test_sacct_with_another_delimiter_and_no_header(delimiter, end):
+    rows = "May|||", f"7_1|2024-03-04T10:00:00|01:00|4{end}", f"8+0|1709546460|02:00|2{end}"
+    lines = [row.replace("|", delimiter) for row in rows]
+    workload = logs.parse(lines, ["JobID", "Submit", "Elapsed", "NCPUS"])
+    assert [it[:3] for it in workload.records] == [
+        ("7_1", 1709546400, 60),
+        ("8+0", 1709546460, 120),
+    ]
+
+
+def test_a_job_that_still_ran_at_an_earlier_export_counts_once(read):
+    header = "JobID|Submit|End|Elapsed|NCPUS\n"
+    workload = read(f"{header}1|0|Unknown|01:00|4\n{header}1|0|120|02:00|4")
+    assert [it.run for it in workload.records] == [120]
+
+
+def test_several_clusters_are_pointed_out(read):
+    one = "JobID|Cluster|Submit|Elapsed|Timelimit|NCPUS\n1|east|0|01:00|02:00|4\n"
+    [(note, count)] = read(f"{one}1|west|5|01:00|02:00|4").notes.items()
+    assert count == 2 and note.startswith("clusters") and not read(one).notes
+
+
 def test_sacct_with_other_columns_and_exports_joined(read):
     text = "JobIDRaw|Submit|Start|End|AllocTRES|TimelimitRaw|\n4|100|110|140|cpu=6,mem=62.50G|2|\n"
     workload = read(text * 2)
@@ -209,6 +239,8 @@ def test_the_way_a_log_was_saved_makes_no_difference(read, text, save):
         ("JobID|Start|End\n", "line 1: .*Submit, NCPUS"),
         (SACCT + "11|x\n", "line 8: 2 fields"),
         (SACCT.replace("1970-01-02T00:00:09", "01/02/1970"), "line 4: submit is '01/02/1970'"),
+        (SACCT.replace("1970-01-02T00:00:09", "1970-01-02"), "line 4: submit is '1970-01-02'"),
+        (SACCT.replace("2K", "2.048"), "line 2: ncpus is '2.048'"),
         (SACCT.replace("01:05", "65"), "line 4: elapsed"),
         (ended() + ended(format=2, num="all"), "line 2: .*upgrade"),
         (ended() + "[]", "line 2: "),
