@@ -115,6 +115,9 @@ def test_the_same_file_saved_another_way(load, resave):
         ('[node]\nname = "a"', ":1: unknown key 'node'; settings stand above the first table"),
         ("port = 1", "did you mean listen?"),
         ("mem = 128000", 'that is 128000 bytes; give a unit, as in "128000M"'),
+        ("mem = 16.0", 'that is 16 bytes; give a unit, as in "16M"'),
+        ("mem = 15.5", 'give a unit, as in "15.5G"'),
+        ("stage_cache = 1.5", 'give a unit, as in "1.5G"'),
         ('retention = "1M"', ":1: 'retention': '1M' is ambiguous (minutes or months)"),
         ('retention = "36 M"', "write 36min or 1080d"),
         ('[queues.a]\n\nTime = "1M"', ":3: 'queues.a.time': '1M' is ambiguous"),
@@ -162,8 +165,12 @@ def test_faults_are_named(load, text, message):
 
 
 def test_a_tag_is_as_it_was_written(load):
-    loaded = load("[tags]\ncuda = 12.10\nrev = 1e3\nmodels = [3.10, 3.9]")
-    assert loaded.tags == {"cuda": "12.10", "rev": "1e3", "models": "3.10,3.9"}
+    loaded = load("[tags]\ncuda = 12.10\npeak = 1e3\nrev = +1.10\nmodels = [3.10, 3.9]")
+    assert loaded.tags == {"cuda": "12.10", "peak": "1000.0", "rev": "1.10", "models": "3.10,3.9"}
+
+
+def test_a_limit_of_more_months_than_a_job_could_run_is_minutes(load):
+    assert config.policy_of(load('[queues.a]\ntime = "10M"')).queues["a"].time == 600
 
 
 def test_a_missing_or_endless_file(tmp_path):

@@ -43,7 +43,8 @@ class _Written(float):
 
     def __new__(cls, text: str) -> Self:
         number = super().__new__(cls, text)
-        number._text = str(text).replace("_", "")
+        plain = str(text).replace("_", "").removeprefix("+")
+        number._text = repr(float(text)) if "e" in plain.lower() else plain  # terms know no 1e3
         return number
 
     def __repr__(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from uemfs.model import units
 
 LEAST_BARE_MEMORY = 16 << 20  # a smaller number with no unit was meant as megabytes
+MOST_MONTHS_OF_A_JOB = 6  # so a limit of 10M can only be minutes
 
 _FLAGS = {"true": True, "false": False}
 _KINDS = (
@@ -73,11 +74,15 @@ def number(value: object, least: float = -inf, most: float = inf) -> float:
 
 
 def size(value: object, least: int = 1) -> int:
-    return count(units.parse_size(spelling(value, 'a size, like "4G"')), least)
+    written = spelling(value, 'a size, like "4G"').strip()
+    found = units.parse_size(written)
+    if written[-1].isdigit() and found != units.quantity(written):
+        raise ValueError(f'there are no fractions of a byte; give a unit, as in "{written}G"')
+    return count(found, least)
 
 
 def memory(value: object) -> int:
-    if (found := size(value)) < LEAST_BARE_MEMORY and str(value).strip().isdigit():
+    if (found := size(value)) < LEAST_BARE_MEMORY and str(value).strip()[-1].isdigit():
         raise ValueError(f'that is {found} bytes; give a unit, as in "{found}M" or "{found}G"')
     return found
 
@@ -95,7 +100,7 @@ def positive_duration(value: object, most_months: float = 0) -> float:
 
 
 def time_limit(value: object) -> float:
-    return positive_duration(value, most_months=12)
+    return positive_duration(value, most_months=MOST_MONTHS_OF_A_JOB)
 
 
 def format_version(value: object, newest: int) -> int:
