@@ -15,6 +15,7 @@ MAX_REGEX_BYTES = 1 << 20
 Value = str | float
 
 _OPERATOR = re.compile(r"!=|=|~")
+_VERSION = re.compile(r"v?(\d{1,9}(?:\.\d{1,9})*)", re.IGNORECASE | re.ASCII)
 _SECOND_TERM = re.compile(r"[,;\s][\w.:-]{1,64}(?:!=|=|~)")
 
 
@@ -52,6 +53,20 @@ class Between(Term):
 
     def holds(self, info: Mapping[str, str]) -> bool:
         return any(map(self.contains, values_of(self.key, info.get(self.key, ""))))
+
+
+@dataclass(frozen=True, slots=True)
+class Versions(Term):
+    """A range in which 12.10 follows 12.9. Each end includes the versions that begin with it."""
+
+    low: tuple[int, ...]  # empty if it is open
+    high: tuple[int, ...]
+
+    def holds(self, info: Mapping[str, str]) -> bool:
+        zeros = (0,) * max(len(self.low), len(self.high))
+        found = filter(None, map(_version, info.get(self.key, "").split(",")))
+        padded = (it + zeros for it in found)
+        return any(self.low <= it and it[: len(self.high)] <= self.high for it in padded)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,11 +130,25 @@ def _between(text: str, key: str, value: str) -> Term:
     first, _, last = value.partition("..")
     low = quantity(first) if first else -math.inf
     high = quantity(last) if last else math.inf
-    if low is None or high is None or not (first or last):
-        raise ValueError("a range is two numbers, as in 8..16, or one, as in 8.. or ..16")
-    if low > high:
+    term: Between | Versions
+    if low is not None and high is not None and (first or last):
+        term, is_empty = Between(text, key, low, high), low > high
+    elif (first or last) and all(_VERSION.fullmatch(it) for it in (first, last) if it):
+        term = Versions(text, key, _version(first), _version(last))
+        is_empty = term.low[: len(term.high)] > term.high
+    else:
+        raise ValueError(
+            "a range is two numbers, as in 8..16, or one, as in 8.. or ..16; for versions, v12.2.."
+        )
+    if is_empty:
         raise ValueError("the range is empty; put the smaller number first")
-    return Between(text, key, low, high)
+    return term
+
+
+def _version(text: str) -> tuple[int, ...]:
+    """Empty if it is none. A suffix, as in 5.14.0-427.el9, is passed over."""
+    match = _VERSION.match(text)
+    return tuple(map(int, match[1].split("."))) if match else ()
 
 
 def _compile(pattern: str, ignore_case: bool) -> Any:
