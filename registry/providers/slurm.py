@@ -71,7 +71,8 @@ class Slurm(Provider):
             known = ", ".join(sorted({host.partition for host in hosts})) or "none"
             lack = f"no nodes in the partition {chosen[0]}" if chosen[0] else "no default partition"
             raise OSError(0, f"Slurm has {lack}; set `partition` to one of: {known}")
-        self._hosts = [host for host in found if host.name not in self._wishes.excluded]
+        excluded = set(self._wishes.excluded)
+        self._hosts = [host for host in found if host.name not in excluded]
 
     def offer(self, need: Need) -> Offer:
         features, tags, hosts, others = self._choose(need)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from uemfs.registry.providers import hostlist
 from uemfs.registry.providers.options import BadOption, Options
 
+MAX_HOSTS = 1 << 16  # to choose among
+
 _SHORT = {
     "N": "nodes",
     "n": "ntasks",
@@ -37,10 +39,10 @@ _OURS = {  # and what to do instead
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "tasks-per-node"), "set `nodes`"),
     **dict.fromkeys(("cpus-per-task", "cpus-per-gpu", "tres-per-task"), "set `cpus`"),
     **dict.fromkeys(("gpus-per-socket", "ntasks-per-gpu", "ntasks-per-tres"), "set `gpus`"),
-    **dict.fromkeys(("time", "time-min"), "set `time`"),
+    "time": "set `time`",
     **dict.fromkeys(("mem", "mem-per-gpu"), "set `mem`"),
     "nodefile": "use --nodelist",
-    **dict.fromkeys(("job-name", "array", "wrap", "wait", "test-only", "requeue"), "remove it"),
+    **dict.fromkeys(("job-name", "array", "wrap", "wait", "test-only"), "remove it"),
     **dict.fromkeys(("signal", "overcommit", "uid", "quiet", "help", "usage"), "remove it"),
     "version": "remove it",
 }
@@ -91,8 +93,8 @@ def wishes_in(options: Options, directory: Path) -> Wishes:
         read["partition"],
         read["constraint"],
         read["clusters"],
-        _hosts("nodelist", read["nodelist"]),
-        _hosts("exclude", read["exclude"]),
+        _hosts("nodelist", read["nodelist"], directory),
+        _hosts("exclude", read["exclude"], directory),
         ",".join(gres),
         sum(int(match[1] or 1) for match in map(_GPU_GRES.fullmatch, gres) if match),
         _mebibytes(read["mem-per-cpu"] or "0"),
@@ -137,10 +139,12 @@ def _unabbreviated(name: str) -> str:
     return known.get(name) or (meant.pop() if len(meant) == 1 else name)
 
 
-def _hosts(option: str, text: str) -> list[str]:
+def _hosts(option: str, text: str, directory: Path) -> list[str]:
+    """sbatch takes a value with a slash for a file's name."""
     try:
-        return hostlist.expand(text) if text else []
-    except ValueError as error:
+        listed = (directory / text).read_text("utf-8-sig") if "/" in text else text
+        return hostlist.expand(re.sub("#.*", "", listed), MAX_HOSTS) if text else []
+    except (OSError, ValueError) as error:
         raise BadOption("options", f"--{option}: {error}") from None
 
 

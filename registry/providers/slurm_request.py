@@ -66,6 +66,9 @@ class Request(msgspec.Struct, frozen=True):
         mib = mem and math.ceil(min(mem + (self.spare_mib << 20), self.most_mem) / 2**20)
         if self.mib_per_cpu:
             per_cpu = max(self.mib_per_cpu, math.ceil(mib / amounts["cpus"]))
+            if self.is_whole and mib > self.mib_per_cpu:
+                # The memory suffices only with so many, and the system may keep some of a node's.
+                options.append(f"--cpus-per-task={self.cpus}")
             options.append(f"--mem-per-cpu={per_cpu}M")
         elif mib:
             options.append(f"--mem={mib}M")

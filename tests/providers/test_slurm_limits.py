@@ -66,6 +66,7 @@ def site(shared, slurm):
         ("", "mem=2950M", "--cpus-per-task=1 --mem=3000M"),
         ("--hint=nomultithread", "cpus=1", "--cpus-per-task=3"),
         ("--mem-per-cpu=700", "mem=100M", "--cpus-per-task=4 --mem-per-cpu=700M"),
+        ("--mem-per-cpu=100", "cpus=all/mem=1072M", "--cpus-per-task=6 --mem-per-cpu=200M"),
         ("--exclusive -s", "mem=900M", "--exclusive --mem=2828M"),
         ("-pfew", "cpus=all", "--cpus-per-task=4"),
         ("-peven", "mem=450M", "--cpus-per-task=1 --mem=578M"),  # by halving; more once it runs
@@ -73,7 +74,7 @@ def site(shared, slurm):
 )
 def test_it_learns_how_many_of_a_backlog_one_node_can_have(slurm, options, terms, granted):
     provider = load("slurm", {"options": options, "uem": "true"}, Path("/"))
-    backlog, refused = Need(parse((terms,)), math.inf, 1, 100, set()), []
+    backlog, refused = Need(parse(tuple(terms.split("/"))), math.inf, 1, 100, set()), []
     with slurm.inside():
         provider.survey()
         while (offer := provider.offer(backlog)) not in refused:

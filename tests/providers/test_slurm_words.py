@@ -72,7 +72,9 @@ def progress(site, provider, allocation, *rows):
         ("", "-G 2", "gpus=1", "--cpus-per-task=2 --gres=gpu:2"),
         ("SBATCH_GPUS_PER_NODE=v:3", "", "gpus=1", "--cpus-per-task=3 --gres=gpu:v:3"),
         ("SBATCH_EXCLUSIVE=exclusive", "", "cpus=1", "--exclusive"),
+        ("", "--requeue --time-min=5", "cpus=1", "--cpus-per-task=9"),
         ("", "--exclusive=user", "cpus=1", "--cpus-per-task=9"),
+        ("", "-w c[1-2,4-2000]", "cpus=1", "--cpus-per-task=9 --exclude=c3"),
         ("", "-w c[1-2]", "cpus=1", "--cpus-per-task=9 --exclude=c3"),
     ],
 )
@@ -86,14 +88,21 @@ def test_the_users_options_are_joined_with_ours(
 @pytest.mark.parametrize(
     "options",
     [
-        *("--mem-per-gpu=1G", "--cpus-per-gpu 2", "--tasks-per-node=2", "--time-min=5", "-vN2"),
-        *("--job=x", "--arr=1-2", "--signal=B:USR1", "--requeue", "-O", "-Q", "--hold : --hold"),
+        *("--mem-per-gpu=1G", "--cpus-per-gpu 2", "--tasks-per-node=2", "-vN2"),
+        *("--job=x", "--arr=1-2", "--signal=B:USR1", "-O", "-Q", "--hold : --hold"),
         *("--mem-per-cpu=much", "--tres-per-task=cpu=2"),
     ],
 )
 def test_options_that_clash_are_refused(site, options):
     with pytest.raises(BadOption):
         surveyed(options=options)
+
+
+def test_a_list_of_hosts_may_be_a_file(site, tmp_path):
+    (hosts := tmp_path / "hosts").write_text("c1\r\nc2  # but not c3\r\n")
+    assert "--exclude=c3" in allocation(surveyed(options=f"-w {hosts}")).offer.options
+    with pytest.raises(BadOption, match="No such file"):
+        surveyed(options=f"-w {hosts}.txt")
 
 
 def test_variables_that_would_break_a_daemon_do_not_reach_slurm(site, monkeypatch):
