@@ -161,7 +161,6 @@ def test_there_is_no_network_unless_asked():
         ('device="disk"', 'device="floppy"', "line 11: <disk>: a floppy is not supported"),
         ("</interface>", "<filterref/></interface>", "line 19: <filterref>"),
         ('"user"', '"vhostuser"', "line 16: <interface type='vhostuser'> (use user or network"),
-        ('"user">', '"network"><source network="lab"/>', "line 16: the network interface to 'lab'"),
         ("<os>", "<cpu><model>max,x=y</model></cpu><os>", "'max,x=y' is not the name of a CPU"),
         ("<os>", "<cpu><feature name='a=b'/></cpu><os>", "'a=b' is not the name of a CPU"),
         ("</domain>", "</domain>\n<domain/>", "line 23: another <domain>"),

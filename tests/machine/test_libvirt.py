@@ -82,12 +82,15 @@ def test_a_cpu_that_cannot_be_had_is_refused_with_a_remedy_that_works(cpu, cause
 
 
 @pytest.mark.parametrize("source", ["'bridge'><source bridge=", "'network'><source network="])
-def test_a_network_that_the_node_lacks_is_refused_with_a_remedy_that_works(source):
-    status, text = boot(
-        domain("", DISK + f"<interface type={source}'lab9'/></interface>" * 2), keys=""
-    )
-    assert (status, "'lab9'" in text, "net=user" in text) == (126, True, True)
+def test_a_network_that_the_node_lacks_is_left_out_unless_it_is_needed(source):
+    card = f"<interface type={source}'lab9'/></interface>"
+    status, text = boot(domain("", DISK + card * 2))
+    assert status == 0 and len(re.findall("'lab9'.*unplugged.*net=user", text)) == 2
     assert boot("vm.xml", "net=user") == (0, "")
+    chosen = boot("vm.xml", "net=bridge:lab9", keys="")
+    diskless = boot(domain("<os><boot dev='network'/></os>", card), keys="")
+    for status, text in chosen, diskless:
+        assert (status, "'lab9'" in text, "net=user" in text) == (126, True, True)
 
 
 def test_of_virt_installs_two_domains_the_first_boots():

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from uemfs.machine import kvm, options, processor, qemu, running
+from uemfs.machine import kvm, networks, options, processor, qemu, running
 from uemfs.machine.share import Share
 
 NOT_RUNNABLE = 126
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
         share = Share.of(os.environ)
         machine = options.read(arguments, share)
         program = qemu.find()
-        qemu.check_bridges(machine)
+        machine.notes += networks.settle(machine)
         has_kvm = kvm.is_chosen(machine.accel, program)
         machine.notes += processor.settle(machine.cpu, program, has_kvm)
         argv = [program, *qemu.arguments(machine, share, has_kvm)]

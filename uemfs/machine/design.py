@@ -28,7 +28,7 @@ class Card:
     model: str = "virtio"
     mac: str = ""
     net: str = "none"  # or `user`, or `bridge:NAME`
-    foreign_net: str = ""  # one that only libvirt can give; net= must replace it
+    foreign_net: str = ""  # one that only libvirt can give
     boot_order: int = 0
 
 
@@ -61,6 +61,7 @@ class Machine:
     firmware: str = ""
     uefi: Uefi | None = None
     flash: list[Disk] = field(default_factory=list)  # UEFI's code and variables, once found
+    is_net_chosen: bool = False  # by an option, and not by the file
     has_smm: bool = False
     board: str = "pc"
     accel: str = "auto"

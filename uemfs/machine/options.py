@@ -82,6 +82,7 @@ def _set(machine: Machine, key: str, value: str) -> None:
         case "mac":
             machine.cards[0].mac = design.parse_mac(value)
         case "net":
+            machine.is_net_chosen = True
             for card in machine.cards:
                 card.net, card.foreign_net = design.parse_net(value), ""
         case "forward":
@@ -96,9 +97,5 @@ def _check(machine: Machine) -> None:
         raise ValueError("the machine has neither a disk nor a kernel")
     if not machine.kernel and (machine.initrd or machine.append):
         raise ValueError("an initrd or a command line needs a kernel; name one with kernel=")
-    for card in machine.cards:
-        if card.foreign_net:
-            remedy = "choose with net=user, net=none or net=bridge:NAME"
-            raise ValueError(f"{card.foreign_net} is one that only libvirt has; {remedy}")
     if machine.forwards and all(card.net != "user" for card in machine.cards):
         raise ValueError("forward= needs net=user")

@@ -3,7 +3,6 @@
 import errno
 import math
 import shutil
-import socket
 from collections import Counter
 from collections.abc import Iterator
 
@@ -32,14 +31,6 @@ def option(flag: str, kind: str = "", /, **properties: object) -> tuple[str, str
 
 def accelerator(has_kvm: bool) -> tuple[str, str]:
     return "-accel", "kvm" if has_kvm else f"tcg,tb-size={TRANSLATED_MIB}"
-
-
-def check_bridges(machine: Machine) -> None:
-    """QEMU would say only that its helper failed."""
-    for card in machine.cards:
-        name = card.net.partition(":")[2]
-        if name and name not in dict(socket.if_nameindex()).values():
-            raise ValueError(f"this node has no bridge {name!r}; net=user gives the guest NAT")
 
 
 def arguments(machine: Machine, share: Share, has_kvm: bool) -> list[str]:
