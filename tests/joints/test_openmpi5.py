@@ -1,6 +1,7 @@
 """The example's recipe under conda-forge's Open MPI 5. The first run installs that."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,19 +10,23 @@ import pytest
 from benchmarks.cluster import UEM
 from tests.support.cluster import TIMEOUT_S
 from tests.support.namespaces import Network
-from tests.support.needs import need_fuse, need_program
+from tests.support.needs import need, need_fuse, need_program
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PREFIX = Path.home() / ".cache/uemfs-openmpi5"
 # A batch job of one CPU, to which mpirun must not keep.
 SURROUNDING = {"SLURM_JOBID": "5", "SLURM_NODELIST": "localhost", "SLURM_TASKS_PER_NODE": "1"}
 
+pytestmark = pytest.mark.timeout(900)  # for the first run
+
 
 @pytest.fixture
 def installed():
     if not (PREFIX / "installed").exists():
         create = need_program("micromamba"), "create", "--yes", "--quiet", f"--prefix={PREFIX}"
-        subprocess.run([*create, "--channel=conda-forge", "openmpi=5"], check=True)
+        shutil.rmtree(PREFIX, ignore_errors=True)  # of a run that was cut short
+        done = subprocess.run([*create, "--channel=conda-forge", "openmpi=5"], check=False)
+        need(done.returncode == 0, "Open MPI 5, which micromamba could not get from conda-forge")
         (PREFIX / "installed").touch()
     return PREFIX / "bin"
 
