@@ -50,8 +50,6 @@ def _run(main, run=uvloop.run):
     buster.functions |= {name: BlockBusterFunction(None, name) for name in NEVER}
     for function in buster.functions.values():
         function.can_block_in("uemfs/daemon/server.py", "_run")  # before it serves, and after
-        # Only if a task list is used again in the moment in which a thread closes it.
-        function.can_block_in("uemfs/jobs/tasks/store.py", "_await_closing")
         # Only while the disk is behind with the lists that threads are closing.
         function.can_block_in("uemfs/jobs/tasks/connections.py", "close_apart")
     buster.activate()

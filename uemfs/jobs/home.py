@@ -115,6 +115,8 @@ class Home:
 
     async def clone(self, birth: events.Submitted) -> Resident:
         """A new job. If this fails or is cancelled, nothing is left of it."""
+        await self.house.store.numbers.reserve()
+        await self.house.store.database.checkpoints.outwait()
         await self.reconciler.await_number()
         self._check_limits(birth.user)
         resident = Resident(Job.create(self.house, birth), is_new=True)
@@ -330,6 +332,7 @@ class Home:
                         else:
                             store.release(number)
                     await asyncio.sleep(0.01)
+                    await store.database.checkpoints.outwait()
                 await self.unknown.expire(retention.cutoff())
                 self._show_has_jobs()
                 store.database.restore_ballast()

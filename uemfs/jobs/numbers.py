@@ -33,6 +33,16 @@ class Numbers:
     def last(self) -> int:
         return self._next - 1
 
+    async def reserve(self) -> None:
+        """Spare `take` its sync, which would hold the event loop."""
+        if self.is_sure and self._next >= self._reserved:
+            first, stop = self._first, self._next + BLOCK
+            with contextlib.suppress(OSError):
+                self._database.save("next_job", stop)
+                await self._database.flush()
+                if first == self._first:  # none were skipped meanwhile
+                    self._reserved = max(self._reserved, stop)
+
     def take(self) -> int:
         if not self.is_sure:
             self._last_from_clock = max(self._last_from_clock + 1, int(time.time() * 1000))

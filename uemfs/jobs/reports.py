@@ -19,6 +19,7 @@ class ReportService:
         home.house.mesh.serve(Report, self._report)
 
     async def _report(self, report: Report, origin: Origin) -> Rulings:
+        await self._house.store.database.checkpoints.outwait()
         self._home.reconciler.notice_report(origin.server)
         again_in_s = self._house.times.lost_after_s / REPORTS_BEFORE_LOST
         rulings: list[Ruling] = []

@@ -30,6 +30,7 @@ class JobService:
     def __init__(self, home: Home) -> None:
         self._home = home
         mesh = home.house.mesh
+        self._checkpoints = home.house.store.database.checkpoints
         mesh.serve(messages.Describe, self._describe)
         mesh.serve(messages.HadSucceeded, self._had_succeeded)
         mesh.serve(messages.GetInfo, self._info)
@@ -88,6 +89,7 @@ class JobService:
         return info
 
     async def _command(self, request: messages.CommandJob, origin: Origin) -> None:
+        await self._checkpoints.outwait()
         if await self._is_unknown(request.part.job):
             await self._home.unknown.obey(request.part, request.command, origin.caller)
             return
@@ -121,6 +123,7 @@ class JobService:
         resident = self._resident(request.part)
         origin.caller.require_owner(resident.job.id, resident.job.state.user)
         if resident.job.state.is_list:
+            await resident.task_list.outwait_checkpoint()
             return await reading.pieces(resident.task_list, request)
         return await resident.merger(request.stream).pieces(request.offset, request.follow)
 
@@ -149,6 +152,7 @@ class JobService:
     async def _write_tasks(self, request: WriteTasks, origin: Origin) -> int:
         resident = self._home.find(request.job)
         origin.caller.require_owner(request.job, resident.job.state.user, or_admin=False)
+        await resident.task_list.outwait_checkpoint()
         return resident.task_list.write(request.data, request.apart)
 
     async def _end_tasks(self, request: EndTasks, origin: Origin) -> None:
@@ -159,9 +163,11 @@ class JobService:
     async def _read_tasks(self, request: ReadTasks, origin: Origin) -> Chunk:
         resident = self._home.find(request.job)
         origin.caller.require_owner(request.job, resident.job.state.user)
+        await resident.task_list.outwait_checkpoint()
         return await reading.read_text(resident.task_list, request)
 
     async def _find(self, request: FindJobs, origin: Origin) -> Page | list[dict[str, str]]:
+        await self._checkpoints.outwait()
         return await find_jobs(self._home, request)
 
     async def _is_unknown(self, job: str) -> bool:

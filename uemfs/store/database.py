@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from uemfs.store.checkpoints import MOST_LOG_PAGES, PRAGMAS, Checkpoints
 from uemfs.store.stamp import Stamp, make_stamp, remove_other_stamps
 
 FILE = "state.db"
@@ -36,6 +37,7 @@ class Database:
     def __init__(self, directory: Path, name: str) -> None:
         self._ballast = directory / "ballast"
         self._path = directory / FILE
+        self.checkpoints = Checkpoints(self._path)
         self._flushing, self._flushed = asyncio.Lock(), 0
         self._lock = self._with_room(lambda: _lock(directory))
         try:
@@ -58,13 +60,14 @@ class Database:
 
     def _open(self) -> sqlite3.Connection:
         os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
-        with self._translated(), contextlib.ExitStack() as on_error:
-            sqlite = sqlite3.connect(self._path, isolation_level=None)
+        with self._in_use(), contextlib.ExitStack() as on_error:
+            sqlite = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
             on_error.callback(sqlite.close)
             # Before the first read, which would otherwise make a file of shared memory.
             sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
             format_of(sqlite, self._path, FORMAT)
             sqlite.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            sqlite.executescript(PRAGMAS)
             on_error.pop_all()
         return sqlite
 
@@ -123,7 +126,7 @@ class Database:
         return bool(self.read("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def read(self, sql: str, *parameters: object) -> list[Any]:
-        with self._translated():
+        with self._in_use():
             return self._sqlite.execute(sql, parameters).fetchall()
 
     def write(self, sql: str, *parameters: object) -> None:
@@ -145,7 +148,7 @@ class Database:
         async with self._flushing:
             if self._flushed < written:
                 written = self._sqlite.total_changes
-                await asyncio.to_thread(_sync, f"{self._path}-wal")
+                await asyncio.to_thread(self.checkpoints.sync_log)
                 self._flushed = written
 
     def is_short_of_room(self) -> bool:
@@ -158,7 +161,7 @@ class Database:
     def _make_room(self) -> None:
         """Give up the ballast, and keep the write-ahead log from growing into its place."""
         self._give_up_ballast()
-        with self._translated():
+        with self._in_use():
             self._sqlite.execute(f"PRAGMA wal_autocheckpoint = {FULL_DISK_LOG_PAGES}")
             self._sqlite.execute("PRAGMA wal_checkpoint(RESTART)")
 
@@ -171,11 +174,12 @@ class Database:
         return True
 
     def _commit(self, statements: Sequence[Statement]) -> None:
-        with self._translated(), self._sqlite:
+        with self._in_use(), self._sqlite:
             if len(statements) > 1:
                 self._sqlite.execute("BEGIN")
             for sql, parameters in statements:
                 self._sqlite.execute(sql, parameters)
+        self.checkpoints.start_if_due(self._sqlite)
 
     def setting(self, key: str, kind: type[T], default: T) -> T:
         for (value,) in self.read("SELECT value FROM settings WHERE key = ?", key):
@@ -185,31 +189,34 @@ class Database:
 
     def save(self, key: str, value: object, durably: bool = False) -> None:
         """Store a setting; `durably`, it survives a power cut too."""
-        self._sqlite.execute(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}")
-        try:
-            self.write_all([self.saving(key, value)])
-        finally:
-            self._sqlite.execute("PRAGMA synchronous = NORMAL")
+        with self._in_use():
+            self._sqlite.execute(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}")
+            try:
+                self.write_all([self.saving(key, value)])
+            finally:
+                self._sqlite.execute("PRAGMA synchronous = NORMAL")
 
     def saving(self, key: str, value: object) -> Statement:
         return "INSERT OR REPLACE INTO settings VALUES (?, ?)", (key, pack(value))
 
     def restore_ballast(self) -> None:
         if not self._ballast.exists() and self._free_bytes() > 4 * BALLAST_BYTES:
-            self._sqlite.execute("PRAGMA wal_autocheckpoint = 1000")  # SQLite's default
+            self.read(f"PRAGMA wal_autocheckpoint = {MOST_LOG_PAGES}")
             with contextlib.suppress(OSError), self._ballast.open("wb") as file:
                 os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 
     def close(self) -> None:
         if not self.is_short_of_room():  # the next start may need the ballast
             self._renew_stamp()
-        self._sqlite.close()
+        with self._in_use():
+            self._sqlite.close()
         os.close(self._lock)
 
     @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _in_use(self) -> Iterator[None]:
         try:
-            yield
+            with self.checkpoints.lock:
+                yield
         except sqlite3.DatabaseError as error:
             raise as_os_error(error, str(self._path)) from None
 
@@ -258,11 +265,6 @@ def unpack(data: object, kind: type[T], what: str) -> T | None:
     except (msgspec.DecodeError, TypeError, ValueError) as error:
         log.warning("%s is damaged, and is passed over: %s", what, error)
         return None
-
-
-def _sync(path: str) -> None:
-    with open(path, "rb", buffering=0) as file:
-        os.fdatasync(file)
 
 
 def _lock(directory: Path) -> int:

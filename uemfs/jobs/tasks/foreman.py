@@ -27,6 +27,7 @@ class Foreman:
     def __init__(self, job: Job, run: Run, ledger: Ledger, on_change: Callable[[], None]) -> None:
         self._job, self._state, self._mesh = job, job.state, job.house.mesh
         self._run, self._ledger, self._on_change = run, ledger, on_change
+        self._checkpoints = ledger.store.checkpoints
         self._has_input: dict[int, asyncio.Event] = {}
         self._is_due = asyncio.Event()
         self._patience = Patience(job)
@@ -55,6 +56,7 @@ class Foreman:
             await self._patience.repeat(self._deal)
 
     async def _deal(self) -> None:
+        await self._checkpoints.outwait()
         self._ledger.refresh()
         progress = self._ledger.progress
         self._on_change()
@@ -117,6 +119,7 @@ class Foreman:
             await self._job.changes.until(
                 lambda: self._state.doom or member.rank in self._run.outcomes
             )
+        await self._checkpoints.outwait()
         self._ledger.hear(number, reports, size, self._retries(member), self._is_preempted)
         self.deal()
 

@@ -84,6 +84,10 @@ class TaskList:
         if self._state.settings.transient:
             self._droppers[stream].drop(self.ledger, read)
 
+    async def outwait_checkpoint(self) -> None:
+        if self._state.is_list:
+            await self._store.checkpoints.outwait()
+
     def recover(self) -> None:
         if self._state.is_list and not self._ledger:
             self.job.task_counts = self._counts
@@ -135,6 +139,7 @@ class TaskList:
         """Thousands of lists may be about to read their databases, so they take turns."""
         if not self._ledger:
             await _loading.turn()
+        await self.outwait_checkpoint()
 
     def _counts(self) -> dict[str, int]:
         with contextlib.suppress(OSError):

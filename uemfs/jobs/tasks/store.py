@@ -5,13 +5,14 @@ import errno
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from uemfs.jobs.tasks.state import Damage, Engine, Progress, Result
+from uemfs.store.checkpoints import PRAGMAS, Checkpoints
 from uemfs.store.database import format_of, pack
 
 FORMAT = 1
@@ -49,19 +50,22 @@ class Store:
     def __init__(self, path: Path, on_use: Callable[[], None] = lambda: None) -> None:
         self._path, self._on_use = path, on_use
         self._sqlite: sqlite3.Connection | None = None
-        self._closing: Future[None] | None = None
+        self._closing: sqlite3.Connection | None = None  # until a thread gets to it
+        self.checkpoints = Checkpoints(path)
 
     def close(self, closer: Closer | None = None) -> None:
         """Closing syncs what was written, so a `closer` may do it in another thread."""
         sqlite, self._sqlite = self._sqlite, None
-        if sqlite and closer and sqlite.total_changes:
-            self._closing = closer(sqlite.close)
-        elif sqlite:
-            sqlite.close()
+        if sqlite:
+            self._closing = sqlite
+            if closer and sqlite.total_changes:
+                self.checkpoints.note(closer(self._sync_and_close))
+            else:
+                self._close_now()
 
     def delete(self) -> None:
         self.close()
-        self._await_closing()
+        self._close_now()
         for suffix in ("-wal", ""):
             Path(f"{self._path}{suffix}").unlink(missing_ok=True)
 
@@ -70,6 +74,7 @@ class Store:
         with self._opened() as sqlite, sqlite:
             sqlite.execute("BEGIN")
             yield
+        self.checkpoints.start_if_due(sqlite)
 
     def load(self) -> tuple[Progress, list[Engine]]:
         with self._opened():
@@ -153,8 +158,9 @@ class Store:
     def _opened(self) -> Iterator[sqlite3.Connection]:
         self._on_use()
         try:
-            self._sqlite = self._sqlite or self._open()
-            yield self._sqlite
+            with self.checkpoints.lock:
+                self._sqlite, self._closing = self._sqlite or self._closing or self._open(), None
+                yield self._sqlite
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
             raise self._os_error(error) from None
 
@@ -170,13 +176,19 @@ class Store:
             return OSError(cause.errno, f"{what}: {cause.strerror}")
         return OSError(errno.EIO, f"{what}: {error}")
 
-    def _await_closing(self) -> None:
-        if closing := self._closing:
-            wait([closing])
-            self._closing = None
+    def _sync_and_close(self) -> None:
+        """A use takes the connection back, unless it comes in the short last step."""
+        with contextlib.suppress(OSError):
+            self.checkpoints.sync_log()
+        self._close_now()
+
+    def _close_now(self) -> None:
+        with self.checkpoints.lock:
+            if sqlite := self._closing:
+                self._closing = None
+                sqlite.close()
 
     def _open(self) -> sqlite3.Connection:
-        self._await_closing()  # it has the lock until then
         self._path.parent.mkdir(exist_ok=True, mode=0o700)
         sqlite = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
         with contextlib.ExitStack() as on_error:
@@ -192,6 +204,6 @@ class Store:
                 raise Damage(str(error.strerror)) from None
             if not found:
                 sqlite.executescript(_SCHEMA)
-            sqlite.execute("PRAGMA synchronous = NORMAL")
+            sqlite.executescript(f"PRAGMA synchronous = NORMAL; {PRAGMAS}")
             on_error.pop_all()
         return sqlite
