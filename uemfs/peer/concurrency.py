@@ -13,6 +13,7 @@ from uemfs.peer.pacing import call_each, pacer_for, wake
 
 PATIENCE_S = 5.0
 RETRY_S = 0.2
+CLOSED_PER_TURN = 64
 
 T = TypeVar("T")
 
@@ -41,9 +42,17 @@ class Tasks:
         call_each(lambda task: task.cancel(), self._running)
 
     async def close(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        """If there are many, the youngest go first, so that none takes an older one's place."""
+        left, ending = list(self._running), list[asyncio.Task[Any]]()
+        while left:
+            some = left[-CLOSED_PER_TURN:]
+            del left[-CLOSED_PER_TURN:]
+            for task in some:
+                task.cancel()
+            if left:
+                await asyncio.sleep(0)
+            ending = [task for task in (*ending, *some) if not task.done()]
+        await asyncio.gather(*ending, return_exceptions=True)
 
 
 class Changes:

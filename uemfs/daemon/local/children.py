@@ -4,6 +4,8 @@ import errno
 import os
 from collections.abc import Callable
 
+import psutil
+
 from uemfs.daemon.local import processes
 from uemfs.daemon.local.directory import Directory
 from uemfs.daemon.local.processes import Child, wait_until
@@ -41,6 +43,9 @@ class Children:
             if child.died():
                 lines = "".join(f"\n  {line}" for line in child.last_words(_LOG_LINES))
                 raise OSError(errno.EIO, f"{name} did not start; its log ends:{lines}")
+
+    def processes(self) -> list[psutil.Process]:
+        return [psutil.Process(it.process.pid) for it in self._children.values() if not it.died()]
 
     def reap(self) -> None:
         for child in self._children.values():

@@ -11,6 +11,7 @@ from uemfs.daemon import config
 from uemfs.daemon.local import halting, host, mounting, processes
 from uemfs.daemon.local.children import START_S, Children
 from uemfs.daemon.local.directory import Directory, Record
+from uemfs.daemon.local.patience import wait_while_busy
 from uemfs.daemon.local.plan import ROOT, Daemon
 from uemfs.daemon.local.processes import Child, wait_until
 
@@ -100,7 +101,7 @@ class Cluster:
             self._children.check_alive()
             return condition()
 
-        if not wait_until(holds, START_S):
+        if not wait_while_busy(holds, START_S, self._children.processes()):
             raise OSError(errno.ETIMEDOUT, f"{what} did not answer within {START_S} s")
 
     def _await_joining(self, daemons: Sequence[Daemon]) -> None:
@@ -113,7 +114,7 @@ class Cluster:
             return not missing
 
         missing = [daemon.name for daemon in daemons]
-        if not wait_until(have_joined, START_S):
+        if not wait_while_busy(have_joined, START_S, self._children.processes()):
             raise OSError(
                 errno.ETIMEDOUT,
                 f"{', '.join(missing)} did not join within {START_S} s;"

@@ -9,8 +9,9 @@ from uemfs.daemon import config
 from uemfs.daemon.local import processes
 from uemfs.daemon.local.children import Children
 from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.patience import wait_while_busy
 from uemfs.daemon.local.plan import ROOT
-from uemfs.daemon.local.processes import Running, wait_until
+from uemfs.daemon.local.processes import Running
 
 HALT_S = 15  # beyond the jobs' grace time
 GIVE_BACK_S = 120  # more, for a registry to collect output and return its allocations
@@ -50,7 +51,9 @@ def _halt(directory: Directory, daemons: list[Running], patience_s: float) -> se
     told = {daemon.name for daemon in daemons if _tell_to_halt(directory, daemon)}
     waited_for = [daemon.process for daemon in daemons if daemon.name in told]
     grace_s = max((_kill_grace_s(directory, daemon) for daemon in daemons), default=0)
-    wait_until(lambda: all(map(processes.is_gone, waited_for)), grace_s + patience_s)
+    wait_while_busy(
+        lambda: all(map(processes.is_gone, waited_for)), grace_s + patience_s, waited_for
+    )
     stubborn = [daemon for daemon in daemons if not processes.is_gone(daemon.process)]
     processes.end([daemon.process for daemon in stubborn])
     return told - {daemon.name for daemon in stubborn}
@@ -60,7 +63,11 @@ def _tell_to_halt(directory: Directory, daemon: Running) -> bool:
     socket = directory.socket(daemon.name)
     with suppress(psutil.NoSuchProcess):
         daemon.process.resume()
-    wait_until(lambda: processes.answers(socket) or processes.is_gone(daemon.process), HALT_S)
+    wait_while_busy(
+        lambda: processes.answers(socket) or processes.is_gone(daemon.process),
+        HALT_S,
+        [daemon.process],
+    )
     try:
         with processes.tree_at(socket) as tree:
             ctl = tree.open("ctl", os.O_WRONLY)
