@@ -99,7 +99,7 @@ def _await_quiet(daemons: list[psutil.Process]) -> dict[int, float]:
             return now
 
 
-def restart_with_copies(site: Site, name: str, count: int) -> None:
+def restart_with_copies(site: LocalCluster, name: str, count: int, kinds: int) -> None:
     """Make that many of its last job in the store, which is far quicker than submitting."""
     site.kill(name)
     (path,) = site.directory.log(name).parent.glob("**/state.db")
@@ -109,7 +109,7 @@ def restart_with_copies(site: Site, name: str, count: int) -> None:
         (_, at, stored), *others = store.execute(sql, (first,))
         birth = unpack(stored, Event, "the job to copy")
         for copy in range(1, count):
-            terms = *birth.terms[:-1], f"time={60 + copy % site.kinds}s"
+            terms = *birth.terms[:-1], f"time={60 + copy % kinds}s"
             events = (0, at + copy / count, pack(replace(birth, terms=terms))), *others
             rows = [(first + copy, *event) for event in events]
             store.executemany("INSERT INTO events VALUES (?, ?, ?, ?)", rows)
@@ -129,7 +129,7 @@ def here(site: Site, steps: set[str]) -> None:
         session = Session(site.socket(), patience_s=600)
         session.write_file(clone, COMMANDS)
         with site.step("the home restarts"):
-            restart_with_copies(site, "root", count - late)
+            restart_with_copies(site, "root", count - late, site.kinds)
         if late:
             with site.step(f"the last {late} are submitted", late):
                 for _ in range(late):
@@ -177,7 +177,7 @@ def here(site: Site, steps: set[str]) -> None:
         if steps & {"kill", "history", "release", "retention"}:
             with site.step("kill through a query"):
                 api.write("proc/query/name=q/ctl", "kill\n")
-            assert not api.jobs("name=q/state=queued")
+                _until(lambda: not api.jobs("name=q/state=queued"))
         if "history" in steps:
             with site.step("history; info of ended jobs"):
                 assert api.read("history").count(b"\n") > count
@@ -224,7 +224,7 @@ def away(site: Site, steps: set[str]) -> None:
             send(job, COMMANDS + b"detach\n")
         session.close()
         with site.step("a node restarts with jobs that wait after= one"):
-            restart_with_copies(site, "b", count)
+            restart_with_copies(site, "b", count, site.kinds)
             _until(lambda: api.nodes("name=b/state=up"))
         with site.step("that job succeeds"):
             (site.directory.path / "gate").write_text("")

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from uemfs.model.query import Query, Terms, parse
-from uemfs.model.record import Record
+from uemfs.model.record import Facts, Record
 from uemfs.model.tags import escape
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import Explain, Feasible, Fetch, Homes, Select, Values
@@ -84,6 +84,17 @@ class Search:
         return "".join(f"{line}\n" for line in (*lines, verdict))
 
     async def _homes(self, request: Homes, origin: Origin) -> list[str]:
-        records = self._index.records.values()
-        homes = (it for it in records if it.facts.has_jobs)
-        return sorted(it.name for it in homes if request.also_down or it.state != "down")
+        on_user = parse(request.on_user).searches
+
+        def is_missed(facts: Facts) -> bool:
+            return facts.last_end >= request.ended_since and (
+                facts.job_users is None
+                or any(all(term.holds({"user": it}) for term in on_user) for it in facts.job_users)
+            )
+
+        homes = (it for it in self._index.records.values() if it.facts.has_jobs)
+        return sorted(
+            it.name
+            for it in homes
+            if it.state != "down" or (request.also_down and is_missed(it.facts))
+        )

@@ -2,11 +2,13 @@
 
 import errno
 import json
+import time
 
 import pytest
 
 from tests.support.gates import Gated
 from tests.support.waiting import eventually
+from uemfs.jobs import presence
 from uemfs.tree.answers import Gaps
 
 
@@ -55,6 +57,23 @@ def test_a_home_that_is_down_is_named_by_all_that_need_it_and_by_no_other(small)
         small.restart("b")
         small.await_info("nodes/b", state="up")
     assert there in small.uem("ps").stdout
+
+
+def test_a_home_that_is_down_spoils_no_search_that_its_jobs_could_not_match(small):
+    job = Gated(small, "name=a", home="b")
+    job.end()
+    ended, user = int(float(job.info["ended"])), job.info["user"]
+    time.sleep(4 * presence.DELAY_S)  # what it then tells the root shows in no file
+    small.kill("b")
+    try:
+        small.await_info("nodes/b", state="down")
+        for terms in "state=queued,running", f"ended={ended + 3}..", "user=daemon":
+            small.uem("ps", terms)
+        for terms in "state=done", f"ended={ended - 1}..", f"user={user}":
+            assert "`echo forget b > ctl`" in small.uem("ps", terms, status=1).stderr
+    finally:
+        small.restart("b")
+        small.await_info("nodes/b", state="up")
 
 
 def test_a_server_that_is_cut_off_says_so(small):

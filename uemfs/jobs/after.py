@@ -29,6 +29,7 @@ async def await_predecessors(job: Job, wait: bool) -> None:
             range(len(watches), 0, -1), asyncio.as_completed(watches), strict=True
         ):
             other, fault = await watch
+            await job.house.store.database.checkpoints.outwait("after")
             if fault and not wait:
                 raise OSError(errno.ENOENT, fault)
             if fault:

@@ -61,7 +61,6 @@ class Driver:
                 self._tasks.recover()
                 await self._attempt()
                 await self._tasks.end_run()
-                await self._job.house.store.database.checkpoints.outwait("ends")
                 await self._conclude()
             except OSError as error:  # the store takes no more; all else is dealt with below
                 log.warning("%s cannot go on yet: %s", self._job.id, error.strerror)

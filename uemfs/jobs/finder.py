@@ -1,6 +1,7 @@
 """Searching a home's jobs by their `info`, a page at a time."""
 
 import asyncio
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
@@ -52,6 +53,11 @@ async def add_standing(mesh: Mesh, infos: list[Info], is_sequel: bool = False) -
 def admitted_states(terms: list[Term]) -> set[str]:
     on_state = [term for term in terms if term.key == "state" and term.text.lower() != "state"]
     return {it for it in _UNENDED + _ENDINGS if all(term.holds({"state": it}) for term in on_state)}
+
+
+def ended_since(terms: list[Term]) -> float:
+    """No job that ended earlier matches."""
+    return _earliest_end(terms) if admitted_states(terms).intersection(_ENDINGS) else math.inf
 
 
 async def _page(home: Home, request: FindJobs, after: Position) -> Page:

@@ -17,6 +17,7 @@ from uemfs.jobs.last_numbers import LastNumbers
 from uemfs.jobs.loans import Desk
 from uemfs.jobs.merger import Merger
 from uemfs.jobs.placing import place
+from uemfs.jobs.presence import Presence
 from uemfs.jobs.reconciling import Reconciler
 from uemfs.jobs.retention import Retention
 from uemfs.jobs.tasks.listing import TaskList
@@ -24,6 +25,7 @@ from uemfs.jobs.unknown import UnknownRuns
 from uemfs.model import events
 from uemfs.model.names import home_of, number_of
 from uemfs.model.resources import Ticket
+from uemfs.peer import uptime
 from uemfs.peer.concurrency import Tasks
 from uemfs.peer.messages.node import Discard, Stream
 from uemfs.peer.messages.recovery import StartStatus
@@ -65,7 +67,9 @@ class Home:
         self.unknown = UnknownRuns(house)
         self.reconciler = Reconciler(house, self._hear_of_start)
         LastNumbers(house.mesh, house.store.database)
-        self._profile = profile
+        self._presence = Presence(
+            profile, house.store, lambda: self.active or self.unknown.running()
+        )
         self._absences = Absences(house.mesh, house.is_cut_off, house.times.lost_after_s)
         self._recent: OrderedDict[int, Resident] = OrderedDict()
         self._known: WeakValueDictionary[int, Resident] = WeakValueDictionary()
@@ -75,8 +79,11 @@ class Home:
         self._is_stopping = False
 
     def recover(self) -> None:
+        uptime.tick()  # with many jobs this takes long, and nobody can be heard meanwhile
         put_off = [it for it in self.house.store.unfinished() if not self._recover(it)]
-        self._show_has_jobs()
+        for info in self.unknown.running():
+            self._presence.add(info["user"])
+        self._presence.update()
         self._tasks.start(self._finish_recovery(put_off))
         self._tasks.start(self.reconciler.run())
         self._tasks.start(self._collect())
@@ -84,12 +91,12 @@ class Home:
     async def close(self) -> None:
         """From here on, clients that go do not take their jobs with them."""
         self._is_stopping = True
-        with suppress(OSError):
-            self._show_has_jobs()  # listings fail for a home that is down, unless it had none
+        self._presence.update()
         await self._tasks.close()
         await self._absences.close()
-        for resident in list(self._known.values()):
+        async for resident in in_slices(list(self._known.values())):
             await resident.job.tasks.close()
+        self._presence.update()  # which also stops its timer
 
     def find(self, job_id: str, or_released: bool = False) -> Resident:
         resident = None
@@ -123,7 +130,6 @@ class Home:
         job = resident.job
         self._known[job.number] = resident
         self._admit(resident)
-        self._profile.show_has_jobs(True)
         try:
             if birth.mode != "queue":
                 await place(job, wait=birth.mode == "wait")
@@ -166,7 +172,9 @@ class Home:
 
     def note_unknown(self, ticket: Ticket, node: str, user: str, has_ended: bool) -> bool:
         """A node has a run of a job that is not stored. Whether it is to keep it."""
-        self._profile.show_has_jobs(True)
+        self._presence.add(user)
+        if has_ended:
+            self._presence.update_soon()
         self.reconciler.notice_number(node, ticket.incarnation, number_of(ticket.job))
         return self.unknown.note(ticket, node, user, has_ended)
 
@@ -226,9 +234,6 @@ class Home:
             job.unrecorded[ticket] = node, status
             job.interrupt()
 
-    def _show_has_jobs(self) -> None:
-        self._profile.show_has_jobs(not self.house.store.is_empty() or bool(self.unknown.running()))
-
     def _check_limits(self, user: str) -> None:
         if self.house.store.database.is_short_of_room():  # what is left is for the ends of jobs
             name = self.house.mesh.name
@@ -264,6 +269,7 @@ class Home:
     def _admit(self, resident: Resident) -> None:
         job = resident.job
         self.active[job.number] = resident
+        self._presence.add(job.state.user)
         self._counts[job.state.user] += 1
         self._idle.setdefault(job.state.user, set()).add(job)
 
@@ -271,6 +277,7 @@ class Home:
         job = resident.job
         del self.active[job.number]
         self.reconciler.dismiss(job)
+        self._presence.update_soon()
         self._counts[job.state.user] -= 1
         self._idle[job.state.user].discard(job)
 
@@ -309,6 +316,7 @@ class Home:
         else:
             self.house.store.delete(job.number)
         job.is_erased = job.state.released = True
+        self._presence.update_soon()
         self._known.pop(job.number, None)
         self._recent.pop(job.number, None)
         resident.inputs.delete()
@@ -334,6 +342,6 @@ class Home:
                     await asyncio.sleep(0.01)
                     await store.database.checkpoints.outwait()
                 await self.unknown.expire(retention.cutoff())
-                self._show_has_jobs()
+                self._presence.update()
                 store.database.restore_ballast()
             await asyncio.sleep(max(0.1, min(COLLECT_INTERVAL_S, retention_s / 2)))

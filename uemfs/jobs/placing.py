@@ -71,6 +71,7 @@ async def _outlive_not(job: Job, outer: str) -> None:
     """A job that waits for room in another waits in vain once that has ended."""
     question = job.house.mesh, outer, job.owner
     if await _endings.result(question, lambda: _ends(*question)):
+        await job.house.store.database.checkpoints.outwait("in")
         job.doom("killed", f"{outer}, in which it was to run, has ended", final=True)
 
 

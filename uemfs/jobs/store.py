@@ -88,6 +88,13 @@ class JobStore:
     def is_empty(self) -> bool:
         return not self.database.read("SELECT 1 FROM jobs LIMIT 1")
 
+    def users(self) -> set[str]:
+        return {user for (user,) in self.database.read("SELECT DISTINCT user FROM jobs")}
+
+    def last_end(self) -> float:
+        ((ended,),) = self.database.read("SELECT max(ended) FROM jobs")
+        return float(ended or 0)
+
     def unfinished(self) -> list[int]:
         """Those that have not ended, or that somebody held."""
         rows = self.database.read("SELECT number FROM jobs WHERE ended IS NULL OR held ORDER BY 1")

@@ -3,6 +3,7 @@
 A node judges requests by its own record, and a registry by its copy, with the same code.
 """
 
+import math
 import time
 
 import msgspec
@@ -25,6 +26,8 @@ class Facts(msgspec.Struct, frozen=True):
     users: tuple[str, ...] = ()  # whose jobs it runs; `*` is everyone but root
     has_jobs: bool = False  # it is the home of some
     ends: float = NEVER  # when a provided node must go, on the holder's monotonic clock
+    last_end: float = math.inf  # the latest `ended` of those jobs, once all of them have one
+    job_users: tuple[str, ...] | None = None  # all of theirs, and maybe more; None is anyone
 
 
 class Patch(msgspec.Struct, omit_defaults=True):

@@ -27,7 +27,9 @@ class Profile:
     def show(self, info: Mapping[str, str | None]) -> None:
         self.publish(Patch(self.name, dict(info)))
 
-    def show_has_jobs(self, has_jobs: bool) -> None:
-        if has_jobs != self.record.facts.has_jobs:
-            facts = msgspec.structs.replace(self.record.facts, has_jobs=has_jobs)
+    def show_jobs(self, has_jobs: bool, last_end: float, users: tuple[str, ...] | None) -> None:
+        facts = msgspec.structs.replace(
+            self.record.facts, has_jobs=has_jobs, last_end=last_end, job_users=users
+        )
+        if facts != self.record.facts:
             self.publish(Patch(self.name, facts=facts))

@@ -30,8 +30,8 @@ class Gaps:
             faults.append(f"all beyond {self.lost_parent} is missing, since it is out of reach")
         if gone := [*away, *filter(None, [self.lost_parent])]:
             faults.append(
-                f"try again once {gone[0]} is back; if it never will be, an admin can give up"
-                f" its jobs by writing `forget {gone[0]}` to ctl"
+                f"try again once {gone[0]} is back; if it never will be, an admin can end"
+                f" its jobs and give it up with `echo forget {gone[0]} > ctl` at the tree's top"
             )
         number = erred[0][1].errno if erred else errno.EHOSTDOWN
         # ENOENT would be taken for a search that found nothing.

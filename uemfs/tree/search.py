@@ -5,7 +5,7 @@ import errno
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from uemfs.jobs.finder import admitted_states
+from uemfs.jobs.finder import admitted_states, ended_since
 from uemfs.model.names import home_of, number_of
 from uemfs.model.query import parse
 from uemfs.model.terms import OneOf
@@ -68,7 +68,8 @@ async def _homes(visit: Visit, request: FindJobs, gaps: Gaps) -> list[str]:
     terms = parse(request.terms).searches
     if not admitted_states(terms):
         return []
-    homes = await visit.ask_top(Homes(also_down=True))
+    on_user = tuple(term.text for term in terms if term.key == "user")
+    homes = await visit.ask_top(Homes(True, ended_since(terms), on_user))
     for term in terms:
         if isinstance(term, OneOf) and term.key == "id":
             named = {home_of(it) for it in term.values if isinstance(it, str)}

@@ -75,6 +75,9 @@ class Homes(Request[list[str]]):
     """The servers that have jobs. Release 0.1.0 names only those that are up."""
 
     also_down: bool = False
+    # Of those that are down, only the ones that may have such a job:
+    ended_since: float = -1  # or that has not ended
+    on_user: Terms = ()
 
 
 class CutOff(Request[str]):
