@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks import chaos, visitors, witnesses
 from tests.support.needs import need_fuse
+from tests.tasks.lists import begin
 
 
 @pytest.mark.timeout(400)
@@ -107,3 +108,16 @@ def test_the_judge_notices_lies_about_tasks(tmp_path):
         assert witnesses.untruth(witness, said(both, *results))
     for output in first, both + first:
         assert witnesses.is_garbled(witness, said(output, (0, 0), (1, 0)))
+
+
+def test_a_job_that_hangs_is_described_and_its_state_kept(site, tmp_path):
+    job = begin(site, ["true", "sleep 1d"])
+    site.await_info(f"proc/{job}", tasks_done=1)
+    judge = chaos.Chaos(chaos.Plan(), SimpleNamespace(dir=site.dir, kinds={}), keep=tmp_path)
+    judge._under_way, judge._ids = {7: "job 7"}, {7: job}
+    with site.connect() as api:
+        judge._apis = {"root": api}
+        judge._report_hangs()
+    [report] = judge.findings.breaches[chaos.HUNG]
+    assert "running" in report and "log/results\n0 0 " in report
+    assert (tmp_path / f"hung/root/state/tasks/{job}.db").exists()
