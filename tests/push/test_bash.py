@@ -28,3 +28,9 @@ def test_a_script_for_bash_does_what_it_does_there(cluster, tmp_path):
     )
     assert local.stdout.endswith("1\nfailed\nhere\n3 said\ninner\n")
     assert cluster.uem("push", "-c", script, input="", env=C, cwd=tmp_path).stdout == local.stdout
+
+
+def test_the_options_of_a_first_line_are_obeyed(cluster):
+    script = "#!/usr/bin/env -S bash -eo pipefail\necho a\nfalse | cat\necho b"
+    done = cluster.uem("push", "-c", script, input="", status=1)
+    assert done.stdout == "a\n"

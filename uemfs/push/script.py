@@ -13,7 +13,8 @@ from uemfs.push.shell import Outline, Piece, ScriptError
 MAX_SCRIPT_BYTES = 64 << 10
 
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
-_OTHER_SHELL = re.compile(r"#!.*?\b(t?csh|fish|m?ksh|zsh)\b")
+_OTHER_SHELL = re.compile(r"#!.*?\b(t?csh|fish|m?ksh|zsh|python[\d.]*|perl)\b")
+_SHELL_OPTIONS = re.compile(r"\A#!.*?\b(?:ba|da)?sh((?: +-[aefuvx]*(?:o +\w+|[aefuvx]))+) *$", re.M)
 _PIPE_ALL = "|&"
 
 
@@ -38,7 +39,7 @@ class Script:
     """Raises ScriptError. Text without any pipe counts as a pipeline of one stage."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
+        self.text = text = _SHELL_OPTIONS.sub(r"set\1", text)
         if shell := _OTHER_SHELL.match(text):
             raise ScriptError(1, f"a script is run by bash, not {shell[1]}; write it for that")
         self._outline = outline = Outline(text)
