@@ -30,6 +30,17 @@ _WHOLE_COMMANDS = re.compile(rb"(?>%s\n)*+" % _ANY_TOKENS, re.VERBOSE)
 _CONTINUATION = re.compile(rb"\\\r*+\n")
 _LONE_CR = re.compile(rb"\r[^\r\n]")
 _SPOILT_CONTINUATION = re.compile(rb"\\(?<=[ \t]\\)[ \t]++\r*+\n")
+# How a loop, a function, a here-document or a quoted script begins, if its body is below.
+_OPENINGS = tuple(
+    re.compile(pattern + rb"[ \t\r]*+\n")
+    for pattern in (  # each starts with plain text, which is found much faster than a choice is
+        rb";[ \t]*+(?:do|then)",
+        rb"\n(?<!\\\n)(?<!\\\r\n)[ \t]*+(?:do|then|\{)",
+        rb"\(\)[ \t]*+\{",
+        rb"""<<(?<!<<<)-?[ \t]*+['"]?[A-Z_]++['"]?(?:[ \t]*+>[^\n]{0,255}+)?""",
+        rb""" -c ['"]""",
+    )
+)
 
 
 def commands_in(text: bytes, joined: bool = True) -> list[bytes]:
@@ -83,6 +94,9 @@ def check(text: bytes, lines_before: int, name: str = "the task list") -> None:
         if not any(token["comment"] for token in _TOKENS.finditer(text, start, end)):
             cause = "has a blank after its last `\\`; remove that, or write ' ' if it is meant"
             raise refusal(start, cause)
+    if (at := min(_openings(text), default=-1)) >= 0:
+        cause = "begins a command of several lines; write it on one line, or put it in a script"
+        raise refusal(at, cause)
     if len(text) > MAX_COMMAND_BYTES:
         for command in (it for it in _split(text, True) if len(it) > MAX_COMMAND_BYTES):
             number = _NUMBER.match(command)
@@ -115,6 +129,16 @@ def _on_one_line(command: bytes) -> bytes:
         lambda it: it["operator"] + b" " if it["operator"] else _CONTINUATION.sub(b"", it[0]),
         command,
     )
+
+
+def _openings(text: bytes) -> Iterator[int]:
+    """The ends of their lines. What is quoted or in a comment is none."""
+    for found in (it for pattern in _OPENINGS for it in pattern.finditer(text)):
+        end = found.end() - 1
+        before = _TOKENS.finditer(text, text.rfind(b"\n", 0, end) + 1, end)
+        token = next(it for it in before if it.end() > found.start())
+        if token[0][:1] not in b"'\"\\#$":
+            yield end
 
 
 def _lines_with(pattern: re.Pattern[bytes], text: bytes) -> Iterator[tuple[int, int]]:
