@@ -27,6 +27,12 @@ class Collector:
         gc.callbacks.append(self._watch)
 
     async def run(self, count_items: Callable[[], int]) -> None:
+        try:
+            await self._collect(count_items)
+        finally:
+            gc.disable()  # the daemon is stopping, and the tasks that it ends make much garbage
+
+    async def _collect(self, count_items: Callable[[], int]) -> None:
         """Python counts objects made less objects freed, so a steady queue never sets it off."""
         collected_at, usual, items = 0.0, self._blocks_at_start, 0.0
         while True:
