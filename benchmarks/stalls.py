@@ -64,7 +64,7 @@ class Site(LocalCluster):
         before = _cpu_s(daemons.values())
         yield
         after = _await_quiet([*daemons.values(), *self.daemons().values()])
-        turns = [(0.0, 0.0, 0.0), *self._turns_since(began, daemons)]
+        turns = [(0.0, 0.0, 0.0), *self._turns_since(began, daemons | self.daemons())]
         cpu_s = sum(it - before.get(pid, 0) for pid, it in after.items())
         self.costs[name] = cost = Cost(*map(max, zip(*turns, strict=True)), cpu_s, jobs)
         print(f"  {name}: {cost}", file=sys.stderr)
@@ -125,13 +125,14 @@ def here(site: Site, steps: set[str]) -> None:
         terms = {"batch": "cpus=4", "spot": "spot/cpus=4", "inner": f"in={busy.id}/cpus=3"}
         if site.line == "inner":
             api.submit(["sleep", "1d"], on=f"in={busy.id}/cpus=1")
-        clone, late = f"queue/{terms[site.line]}/time=60s/clone", SUBMITTED * ("submit" in steps)
+        clone = f"queue/{terms[site.line]}/time=60s/clone"
+        late = min(SUBMITTED, count // 2) if "submit" in steps else 0
         session = Session(site.socket(), patience_s=600)
         session.write_file(clone, COMMANDS)
         with site.step("the home restarts"):
             restart_with_copies(site, "root", count - late, site.kinds)
         if late:
-            with site.step(f"the last {late} are submitted", late):
+            with site.step("the last few are submitted", late):
                 for _ in range(late):
                     session.write_file(clone, COMMANDS)
         session.close()
@@ -184,7 +185,7 @@ def here(site: Site, steps: set[str]) -> None:
                 assert len(api.jobs("name=q/state=killed")) == count
         if "release" in steps:
             with site.step("release half through a query"):
-                middle = api.job(f"root.{count // 2}").info()["submitted"]
+                middle = api.job(f"root.{(count - late) // 2}").info()["submitted"]
                 api.write(f"proc/query/name=q/submitted=..{middle}/ctl", "release\n")
         if "retention" in steps:
             with site.step("retention of the rest"):
@@ -196,9 +197,8 @@ def here(site: Site, steps: set[str]) -> None:
 
 def running(site: Site, steps: set[str]) -> None:
     count = max(1, site.count // JOBS_PER_RUNNING)
-    site.kill("c")
     config = site.directory.config("c")
-    config.write_text(config.read_text().replace("cpus = 1", f"cpus = {count}"))
+    config.write_text(re.sub(r"(?m)^cpus = .*", f"cpus = {count}", config.read_text()))
     site.restart("c")
     with site.connect(patience_s=600) as api:
         _until(lambda: api.nodes(f"name=c/state=up/cpus={count}"))
@@ -284,7 +284,8 @@ def main() -> int:
             report.row(f"{name}: longest turn", many.turn_own_s, "s", at_most=LONGEST_S)
             report.row("  most CPU time in one", many.turn_cpu_s, "s")
             report.row("  longest, with waits for a CPU", many.turn_wall_s, "s")
-            few = f"at {sizes[0]:,}", max(costs[0][name].cpu_s, 0.01) / (many.jobs or sizes[0])
+            fewer = costs[0][name]
+            few = f"at {sizes[0]:,}", max(fewer.cpu_s, 0.01) / (fewer.jobs or sizes[0])
             bound = GROWTH if many.cpu_s > NOTICEABLE_S else None
             each_s = many.cpu_s / (many.jobs or sizes[1])
             report.row(f"  CPU a job, at {sizes[1]:,}", each_s, "s", peer=few, at_most=bound)
