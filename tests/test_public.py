@@ -8,7 +8,7 @@ import pytest
 
 import uemfs
 
-MANUAL = (Path(__file__).parent.parent / "docs/python.md").read_text()
+MANUAL = (Path(__file__).parent.parent / "docs/reference/python.md").read_text()
 
 MODULES = {
     "uemfs": "Cluster Executor Job Result connect figure progress share",

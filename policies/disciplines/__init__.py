@@ -1,4 +1,4 @@
-"""Queue disciplines, and all that one needs to import. See docs/writing-policies.md."""
+"""Queue disciplines, and all that one needs to import. See docs/admin/writing-policies.md."""
 
 from collections.abc import Callable, Mapping
 

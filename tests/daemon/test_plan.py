@@ -60,7 +60,7 @@ def test_nodes_are_dealt_to_racks(tmp_path):
         (["--node", "rack=rack3", "--racks", "2"], "one of rack1, rack2"),
         (["--counter", "seat"], "needs a value"),
         (["--set", "lost_afer=1s"], "did you mean lost_after"),
-        (["--set", "foo=1"], "as --node 'foo=1'); docs/configuration.md lists the keys"),
+        (["--set", "foo=1"], "as --node 'foo=1'); docs/reference/configuration.md lists the keys"),
         (["--set", "place=spread"], "did you mean policy.place?"),
         (["--set", "policy=spread"], "write policy.KEY=VALUE"),
         (["--set", "policy.lost_after=9s"], "leave out 'policy.'"),

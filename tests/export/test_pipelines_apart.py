@@ -12,7 +12,7 @@ import pytest
 from tests.support.cluster import finish
 
 ROOT = Path(__file__).parents[2]
-TEXT = "".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md")))
+TEXT = "".join(path.read_text() for path in sorted(ROOT.glob("docs/**/*.md")))
 WORDS = r"tr -cs A-Za-z '\n' | grep . || true"
 C = {"LC_ALL": "C"}
 

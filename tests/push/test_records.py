@@ -15,7 +15,7 @@ from uemfs.push import joining, records, sending
 from uemfs.push.records import Cutter, Format, RecordError, Records
 
 ROOT = Path(__file__).parent.parent.parent
-TEXT = (ROOT / "LICENSE").read_bytes() + (ROOT / "docs/architecture.md").read_bytes()
+TEXT = (ROOT / "LICENSE").read_bytes() + (ROOT / "docs/internals/architecture.md").read_bytes()
 ORDERED = (ROOT / "examples/ordered_merge.py").read_text()
 PARAGRAPHS = """
 def cut(data, ended):

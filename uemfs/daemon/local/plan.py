@@ -130,7 +130,7 @@ def _setting(text: str) -> tuple[list[str], Any]:
         raise ValueError(f"--set {text!r} is not KEY=VALUE; write it like lost_after=10s")
     keys = key.strip().lower().split(".")
     if fault := _fault_of(keys, value):
-        raise ValueError(f"--set {text!r}: {fault}; docs/configuration.md lists the keys")
+        raise ValueError(f"--set {text!r}: {fault}; docs/reference/configuration.md lists the keys")
     return keys, parse_value(value)
 
 
