@@ -15,7 +15,7 @@ MODULES = {
     "uemfs.policies.placement": "Cluster Node Proposal Request Run Traits",
     "uemfs.policies.disciplines": "Decide History Job Machine Parameter Values Waiting",
     "uemfs.registry.providers.interface": "Allocation BadOption Declined Granted Need Offer"
-    " Options Progress Provider Settings",
+    " Options Oversized Progress Provider Settings",
     "uemfs.registry.providers.programs": "Failed run",
 }
 METHODS = {
