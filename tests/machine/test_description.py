@@ -227,7 +227,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(start, length, patch):
 
 
 def test_the_manual_names_all_that_is_understood():
-    page = (REPOSITORY / "docs/guide/machines.md").read_text()
+    page = (REPOSITORY / "docs/reference/boot.md").read_text()
     paths = (*subset.ELEMENTS, *subset.PASSED_OVER, *subset.LEFT_OUT)
     names = {path.rpartition("/")[2] for path in paths}
     assert not [name for name in names if f"`<{name}" not in page]
