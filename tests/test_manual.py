@@ -50,7 +50,7 @@ def own_cluster():
 
 @pytest.fixture
 def directory(own_cluster, page):
-    path = own_cluster.scratch / page.stem
+    path = own_cluster.scratch / f"{page.parent.name}-{page.stem}"
     path.mkdir()
     (path / "examples").symlink_to(TOP / "examples")
     yield path
