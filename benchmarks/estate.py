@@ -28,11 +28,11 @@ import uvloop
 import uemfs
 from benchmarks.simulated_node import SimulatedNode
 from uemfs.client.text import parse_infos
+from uemfs.daemon.garbage import THRESHOLDS
 from uemfs.daemon.local import processes
 from uemfs.daemon.local.cluster import Cluster
 from uemfs.daemon.local.directory import Directory
 from uemfs.daemon.local.plan import ROOT, registry
-from uemfs.daemon.server import GC_THRESHOLD
 from uemfs.ninep import client
 from uemfs.node.service import LOAD_INTERVAL_S
 from uemfs.peer.authority import Authority, holder
@@ -172,7 +172,7 @@ def _info(seat: Seat) -> dict[str, str]:
 def _host(seats: list[Seat], address: str, certs: Path, drops: Synchronized) -> None:
     os.setsid()  # as each daemon has: Linux shares the CPUs out by session
     gc.freeze()
-    gc.set_threshold(GC_THRESHOLD)
+    gc.set_threshold(*THRESHOLDS)
     uvloop.run(_Host(address, Authority(certs), drops).run(seats))
 
 

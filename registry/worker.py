@@ -50,8 +50,9 @@ class Worker:
             if not self._process:
                 timeout_s += START_TIMEOUT_S
                 pipe = asyncio.subprocess.PIPE
+                command = await asyncio.to_thread(interpreter.command, __name__)
                 self._process = await asyncio.create_subprocess_exec(
-                    *interpreter.command(__name__), stdin=pipe, stdout=pipe
+                    *command, stdin=pipe, stdout=pipe
                 )
             questions, answers = self._process.stdin, self._process.stdout
             assert questions and answers

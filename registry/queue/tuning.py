@@ -147,7 +147,11 @@ class Tuning:
         )
         command = ["run", "--on", TERMS, "--", "sh", "-c", _SCRIPT, "%{python}", *options]
         process = await asyncio.create_subprocess_exec(
-            *interpreter.command("uemfs"), *command, cwd="/", env=os.environ | variables, **pipes
+            *await asyncio.to_thread(interpreter.command, "uemfs"),
+            *command,
+            cwd="/",
+            env=os.environ | variables,
+            **pipes,
         )
         try:
             output, complaints = await process.communicate(history)

@@ -61,5 +61,7 @@ def test_the_simulators_start_a_tracer_only_on_demand(python, here):
     )
     assert len(set(re.findall(r"machine \d on (\w+) ends", sound))) == 3
     assert "tracer" not in sound
-    assert re.search(r"tracer n\d\.\d+ saw 9 frames\nthe frame of machine 2 in tick 15 is", damaged)
+    assert re.search(
+        r"tracer root\.\d+ saw 9 frames\nthe frame of machine 2 in tick 15 is", damaged
+    )
     assert not set(re.findall(r"state \w+", sound)) & set(re.findall(r"state \w+", damaged))

@@ -1,4 +1,4 @@
-"""A job sees what the same command would see locally, but for what docs/reference/context.md lists."""
+"""A job sees what the same command would see locally, but for what the manual lists."""
 
 import os
 import pwd

@@ -64,7 +64,7 @@ def test_nodes_that_do_not_suit_are_not_asked_for_without_end(site):
 
 
 def test_neither_a_bad_listing_nor_a_paused_registry_costs_a_running_node(site, work):
-    job = site.start("exec cat", on="provider=forgetful", directory="queue")
+    job = site.start("exec cat", on="provider=forgetful")
     node = site.await_info(f"proc/{job}", state="running")["nodes"]
     (work / "forget").touch()
     eventually((work / "recovered").exists)

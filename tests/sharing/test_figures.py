@@ -140,8 +140,8 @@ def test_a_program_reports_from_python_or_a_shell(cluster):
 def test_figures_cross_to_a_peer():
     with Cluster("name=a rack=rack1", "name=b rack=rack2", racks=2, mount=False) as sites:
         sites.kill("root")  # which leaves the two racks as peers
-        eventually(lambda: sites.read("proc/query/name=b/state=up/info", via="a"))
-        eventually(lambda: sites.read("proc/query/name=a/state=up/info", via="b"))
+        sites.await_info("nodes/b", via="a", state="up")
+        sites.await_info("nodes/a", via="b", state="up")
         script = f"{UEM} write proc/$UEM_JOB/ctl progress 0.5; exec sleep 1000"
         job = sites.start(f"sh {script}", on="name=b", via="a")
         for server in ("rack1", "rack2", "b"):
