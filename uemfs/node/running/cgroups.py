@@ -16,7 +16,7 @@ from uemfs.node.shepherd.system import write_file
 _CONTROLLERS = {"cpus": "cpuset", "mem": "memory"}
 _DAEMON_LEAF = "uemfs-daemon"
 _ENGINE_LEAF = "engine"  # under v2, a cgroup with processes cannot be divided
-_LINGER_S = 0.25  # an emptied cgroup waits so long for the next member on the same CPUs
+_LINGER_S = 2.0  # an emptied cgroup waits up to so long for the next member on the same CPUs
 _CLOSE_ATTEMPTS = 50
 _CLOSE_RETRY_S = 0.02
 
