@@ -4,7 +4,6 @@ import errno
 import gc
 import os
 import sys
-from importlib import import_module
 from signal import SIGINT, SIGPIPE
 
 from uemfs.cli import signals
@@ -87,8 +86,11 @@ def _dispatch() -> int:
         if name not in COMMANDS:
             return _describe(name)
         speaker = f"uem {name}"
-        status = getattr(import_module(f"uemfs.cli.{COMMANDS[name][0]}"), name)(arguments)
+        module = __import__(f"uemfs.cli.{COMMANDS[name][0]}", fromlist=[name])  # importlib is slow
+        status = getattr(module, name)(arguments)
         _flush()
+        if name == "run" and status >= 0:
+            os._exit(status)  # it has nothing left to close, and Python's exit takes 2 ms
         return int(status)
     except Misuse as misuse:
         complain(speaker, f"{misuse}; see `{speaker} --help`")
