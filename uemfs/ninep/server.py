@@ -24,6 +24,7 @@ _DIALECTS = {dialect.version: dialect for dialect in (codec.PLAIN, codec.LINUX, 
 _MAX_SENTENCE_BYTES = 8192
 _JOIN_BELOW_BYTES = 64 << 10  # a copy of less is cheaper than a second send
 _CLOSE_TIMEOUT_S = 5.0
+_SELDOM_AWAITED = (codec.TWALK + 1, codec.TCLUNK + 1)  # clients send the next request with these
 
 
 class Blocked(NamedTuple):
@@ -99,6 +100,7 @@ class _Connection(asyncio.Protocol):
         self._refusal = OSError(errno.EACCES, "this connection was refused")
         self._drained: asyncio.Event | None = None  # while the client takes no replies
         self._reading = True
+        self._held = b""  # replies that go with the next one, or else in the loop's next turn
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -179,6 +181,7 @@ class _Connection(asyncio.Protocol):
 
     def _close_soon(self) -> None:
         """Let the last reply out, though the client may never take it."""
+        self._send_held()
         self._transport.close()
         self._end_session()
         self._attach_timer.cancel()
@@ -307,11 +310,21 @@ class _Connection(asyncio.Protocol):
         pieces = self._dialect.pieces(kind, tag, fields)
         if sum(map(len, pieces)) > self._framer.limit:
             raise OSError(errno.E2BIG, "the reply does not fit in a message; ask for more msize")
-        if len(pieces[-1]) < _JOIN_BELOW_BYTES:
-            self._transport.write(b"".join(pieces))
+        held, self._held = self._held, b""
+        if kind in _SELDOM_AWAITED and self.session and self.session.requests:
+            self._held = b"".join((held, *pieces))  # so the client wakes once, not twice
+            if not held:
+                self._loop.call_soon(self._send_held)
+        elif len(pieces[-1]) < _JOIN_BELOW_BYTES:
+            self._transport.write(b"".join((held, *pieces)))
         else:
-            self._transport.write(b"".join(pieces[:-1]))
+            self._transport.write(b"".join((held, *pieces[:-1])))
             self._transport.write(pieces[-1])
+
+    def _send_held(self) -> None:
+        held, self._held = self._held, b""
+        if held and not self._transport.is_closing():
+            self._transport.write(held)
 
 
 def _tell(listener: Callable[..., None], *news: object) -> None:
