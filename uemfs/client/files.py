@@ -135,6 +135,13 @@ class File:
             if self._line_begun_in:  # closing would have run it
                 raise self._unknown_fate() from None
 
+    def abandon(self) -> None:
+        """Close it without waiting for the answer."""
+        with self._opening:
+            opened, self._opened, self._closed = self._opened, None, True
+        if opened:
+            opened[1].abandon()
+
     def _unknown_fate(self) -> UnknownFate:
         return UnknownFate(
             errno.EHOSTDOWN,

@@ -29,7 +29,7 @@ def open_handle(user: User, path: str, flags: int, call: Call, mountpoint: str) 
     if not isinstance(file, Clone):
         directory, _, name = path.rpartition("/")
         blocks = name in STREAMS and not directory.endswith("/log")
-        return Handle(file, flags, blocks, commands)
+        return (WaitHandle if name == "wait" else Handle)(file, flags, blocks, commands)
     clone = CloneHandle(user.session, file, commands, flags, call, mountpoint)
     if call.cancelled():  # the job came just too late, and nobody will learn its id
         clone.discard()
@@ -134,6 +134,16 @@ class Handle:
             self._unwatched_read.release()
 
 
+class WaitHandle(Handle):
+    """It has one line, so the server need not be asked whether more will come."""
+
+    def _fetch(self, offset: int, count: int, call: Call) -> bytes:
+        start, data = self._reply
+        if offset == start + len(data) and data.endswith(b"\n"):
+            return b""
+        return super()._fetch(offset, count, call)
+
+
 class CloneHandle(Handle):
     """Tells the new job whose directory, environment and umask it is to have."""
 
@@ -193,4 +203,6 @@ class CloneHandle(Handle):
         if self._writable and not self._written:  # later, the handle may be in mid-line
             self._file.write_all(line)
         else:
-            self._session.write_file(f"proc/{self._id}/ctl", line)
+            with self._session.open(f"proc/{self._id}/ctl", os.O_WRONLY) as ctl:
+                ctl.write_all(line)
+                ctl.abandon()  # after a whole line, its close has nothing to report

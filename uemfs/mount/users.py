@@ -16,6 +16,7 @@ PATIENCE_S = 5
 
 _REMEMBERED_PATHS = 4096
 _REPEAT_S = 0.1
+_ALIKE_IN_ALL_JOBS = frozenset({"ctl", "wait", "stdout", "stderr"})
 
 
 class User:
@@ -29,7 +30,7 @@ class User:
 
     def look_up(self, path: str, pid: int) -> int:
         """The mode of what is at `path`. For a file, the stat or open that follows will ask."""
-        if _is_permanent(path) or stat.S_ISREG(self._modes.get(path, 0)):
+        if _is_permanent(path) or stat.S_ISREG(self._modes.get(_key(path), 0)):
             return self.mode(path)
         # When a name that it knows fails, the kernel asks again at once. One wait is enough.
         if time.monotonic() < self._unanswered.pop((pid, path), 0):
@@ -44,12 +45,12 @@ class User:
 
     def mode(self, path: str) -> int:
         """Of what a lookup has already found."""
-        return self._modes.get(path) or self.ask_mode(path)
+        return self._modes.get(_key(path)) or self.ask_mode(path)
 
     def ask_mode(self, path: str) -> int:
         mode = self.session.repeat(lambda root: root.mode(path))
         _make_room(self._modes)
-        self._modes[path] = mode
+        self._modes[_key(path)] = mode
         return mode
 
     def measure(self, path: str) -> tuple[int, int | None]:
@@ -94,6 +95,12 @@ def _name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         raise OSError(errno.EACCES, f"user {uid} has no name on this machine") from None
+
+
+def _key(path: str) -> str:
+    """What its mode is remembered by, so that a new job's files are known already."""
+    job, _, name = path.removeprefix("proc/").partition("/")
+    return f"/{name}" if name in _ALIKE_IN_ALL_JOBS and is_job_id(job) else path
 
 
 def _is_permanent(path: str) -> bool:
