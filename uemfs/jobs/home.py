@@ -98,6 +98,9 @@ class Home:
             await resident.job.tasks.close()
         self._presence.update()  # which also stops its timer
 
+    def has(self, number: int) -> bool:
+        return number in self._known or self.house.store.has(number)
+
     def find(self, job_id: str, or_released: bool = False) -> Resident:
         resident = None
         if home_of(job_id) == self.house.mesh.name:

@@ -173,7 +173,7 @@ class JobService:
     async def _is_unknown(self, job: str) -> bool:
         """Whether only nodes can answer for it. Just after a loss, they get time to report it."""
         home, store = self._home, self._home.house.store
-        if not is_job_id(job) or number_of(job) in home.active or store.has(number_of(job)):
+        if not is_job_id(job) or home.has(number_of(job)):
             return False
         wait_s = 0 if store.releases.has(number_of(job)) else home.reconciler.reports_due_s
         return await home.unknown.changes.until(lambda: home.unknown.has(job), wait_s)
