@@ -8,7 +8,7 @@ from uemfs.cli.streams import complain
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
 from uemfs.client.caller import own_directory
-from uemfs.client.job import Job, hold, remark, shortfall, start, verdict, with_files
+from uemfs.client.job import Job, hold, let_go, remark, shortfall, start, verdict, with_files
 from uemfs.client.session import Session
 
 QUIET_WAIT_S = 1.0
@@ -73,6 +73,8 @@ def run(arguments: list[str]) -> int:
         status = attend(has_input)
         if reason := remark(attendant.info):
             complain(_NAME, reason)
+        if status >= 0:  # or it may still be running
+            let_go(job)
         return status
 
 

@@ -9,7 +9,7 @@ from uemfs.client.address import find
 from uemfs.client.background import in_background
 from uemfs.client.caller import own_caller_command
 from uemfs.client.files import Clone
-from uemfs.client.job import Job, hold, offer, send, shortfall, start, with_files
+from uemfs.client.job import Job, hold, let_go, offer, send, shortfall, start, with_files
 from uemfs.client.loans import Commands, in_threads, takes_commands
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
@@ -77,7 +77,9 @@ class Cluster:
             stdout = job.stdout()
             if feeding:
                 feeding.result()
-            return Result(job.wait(), stdout, stderr.result())
+            result = Result(job.wait(), stdout, stderr.result())
+            let_go(job)
+            return result
 
     def submit(
         self,

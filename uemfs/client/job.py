@@ -127,6 +127,12 @@ def hold(session: Session, directory: str, terms: str, lasting: bool = False) ->
     return job
 
 
+def let_go(job: Job) -> None:
+    """Close an ended job at once. Its home is our server, which releases it before later calls."""
+    if job._handle:
+        job._handle.abandon()
+
+
 def send(job: Job, lines: bytes, interrupted: Interrupted = None) -> None:
     def write(file: File, data: bytes) -> None:
         Commands(job._session, lambda it: file.write_all(it, interrupted), in_threads).write(data)
