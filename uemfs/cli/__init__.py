@@ -86,8 +86,7 @@ def _dispatch() -> int:
         if name not in COMMANDS:
             return _describe(name)
         speaker = f"uem {name}"
-        module = __import__(f"uemfs.cli.{COMMANDS[name][0]}", fromlist=[name])  # importlib is slow
-        status = getattr(module, name)(arguments)
+        status = getattr(_load(COMMANDS[name][0]), name)(arguments)
         _flush()
         if name == "run" and status >= 0:
             os._exit(status)  # it has nothing left to close, and Python's exit takes 2 ms
@@ -100,6 +99,15 @@ def _dispatch() -> int:
             return -SIGPIPE
         complain(speaker, error)
         return 1
+
+
+def _load(module: str) -> object:
+    gc.disable()  # importing makes many objects, and next to no garbage
+    try:
+        return __import__(f"uemfs.cli.{module}", fromlist=["__name__"])  # importlib is slow
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _flush() -> None:
