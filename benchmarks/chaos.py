@@ -204,12 +204,14 @@ class Chaos:
 
     def _kill_in_bulk(self, entrance: str) -> None:
         name = f"bulk{next(self._bulk_numbers)}"
+        # The root cannot know of jobs that a node takes while it is cut off, as the manual says.
+        killer = entrance if self._cluster.kinds[entrance] == "node" else "root"
         batch = [
             Witness.endless(self._marks / f"{name}-{it}") for it in range(self._plan.bulk_jobs)
         ]
         try:
             self._heard_in_bulk += visitors.in_bulk(
-                self._apis[entrance], self._apis["root"], batch, name
+                self._apis[entrance], self._apis[killer], batch, name
             )
         except Exception as error:
             self._breach(HUNG, f"{name} by {entrance}: {error!r}")

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from uemfs.model.query import Query, Terms, parse
-from uemfs.model.record import Facts, Record
+from uemfs.model.record import Record
 from uemfs.model.tags import escape
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import Explain, Feasible, Fetch, Homes, Select, Values
@@ -86,15 +86,17 @@ class Search:
     async def _homes(self, request: Homes, origin: Origin) -> list[str]:
         on_user = parse(request.on_user).searches
 
-        def is_missed(facts: Facts) -> bool:
-            return facts.last_end >= request.ended_since and (
-                facts.job_users is None
-                or any(all(term.holds({"user": it}) for term in on_user) for it in facts.job_users)
+        def is_missed(record: Record) -> bool:
+            if not record.is_node:  # if it is only cut off, it takes the jobs of all beneath it
+                return True
+            facts = record.facts
+            users_match = facts.job_users is None or any(
+                all(term.holds({"user": it}) for term in on_user) for it in facts.job_users
             )
+            return facts.has_jobs and facts.last_end >= request.ended_since and users_match
 
-        homes = (it for it in self._index.records.values() if it.facts.has_jobs)
         return sorted(
             it.name
-            for it in homes
-            if it.state != "down" or (request.also_down and is_missed(it.facts))
+            for it in self._index.records.values()
+            if (request.also_down and is_missed(it) if it.state == "down" else it.facts.has_jobs)
         )

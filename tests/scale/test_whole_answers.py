@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.support.cluster import Cluster
 from tests.support.gates import Gated
 from tests.support.waiting import eventually
 from uemfs.jobs import presence
@@ -97,3 +98,17 @@ def test_a_home_that_erred_is_not_taken_for_one_with_no_match():
     with pytest.raises(OSError, match="n1 are missing: it broke; so are those of n2") as error:
         gaps.check()
     assert error.value.errno == errno.EIO
+
+
+def test_a_registry_that_is_away_is_missed_though_it_had_no_jobs():
+    """It may have taken some since, so a bulk kill must not claim to have reached all."""
+    with Cluster("name=a", racks=1, mount=False) as cluster:
+        job = cluster.start("tag name=q", "exec true", on="rack=nowhere", directory="queue")
+        cluster.kill("rack1")
+        cluster.await_info("nodes/rack1", state="down")
+        with pytest.raises(OSError, match="rack1") as caught:
+            cluster.write("proc/query/name=q/ctl", "kill\n")
+        assert caught.value.errno == errno.EHOSTDOWN
+        assert cluster.wait(job) == 143
+        cluster.write("ctl", "forget rack1\n")
+        assert job in cluster.ls("proc/query/name=q")
