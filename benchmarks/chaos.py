@@ -227,7 +227,7 @@ class Chaos:
                 self._ids.pop(number, None)
                 on_id = partial(self._ids.__setitem__, number)
                 try:
-                    self._heard.append((witness, self._visit(entrance, witness, draw, on_id)))
+                    self._heard.append((witness, self._session(entrance, witness, draw, on_id)))
                 except visitors.UnacknowledgedError:
                     self._heard.append((witness, None))
                     continue
@@ -239,7 +239,7 @@ class Chaos:
                 self._breach(HUNG, f"{witness} by {entrance} was never acknowledged")
             del self._under_way[number]
 
-    def _visit(
+    def _session(
         self, entrance: str, witness: Witness, draw: random.Random, on_id: Callable[[str], None]
     ) -> Testimony:
         if entrance == MOUNT:

@@ -16,7 +16,7 @@ import psutil
 
 import uemfs
 from uemfs.daemon.local import mounting, processes
-from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.daemon.local.plan import ROOT
 
 UEM = str(Path(sys.executable).with_name("uem"))
@@ -56,7 +56,7 @@ class LocalCluster:
     def __enter__(self) -> Self:
         _compile()
         # Not under TMPDIR, which may be too long for a socket's path.
-        self.directory = Directory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
+        self.directory = ClusterDirectory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
         self.dir = self.directory.path
         self.dir.chmod(0o755)
         try:

@@ -30,13 +30,13 @@ from benchmarks.simulated_node import SimulatedNode
 from uemfs.client.text import parse_infos
 from uemfs.daemon.garbage import THRESHOLDS
 from uemfs.daemon.local import processes
-from uemfs.daemon.local.cluster import Cluster
-from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.cluster import LocalCluster
+from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.daemon.local.plan import ROOT, registry
 from uemfs.ninep import client
 from uemfs.node.service import LOAD_INTERVAL_S
 from uemfs.peer.authority import Authority, holder
-from uemfs.peer.concurrency import Tasks
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.identity import EVERYONE, Identity
 from uemfs.peer.link import TICK_S, DialledLink
 
@@ -81,12 +81,12 @@ class Estate:
             *(registry(rack, level=1, parent=site) for rack, site in sites.items()),
         ]
         with ExitStack() as stack:
-            self.directory = Directory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
+            self.directory = ClusterDirectory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
             stack.callback(shutil.rmtree, self.directory.path, ignore_errors=True)
             # In memory, since an authority waits for the disk twice for each certificate.
             certs = stack.enter_context(tempfile.TemporaryDirectory(prefix="uem-", dir="/dev/shm"))
             (self.directory.path / "certs").symlink_to(certs)
-            cluster = Cluster(self.directory)
+            cluster = LocalCluster(self.directory)
             cluster.start(daemons, None)
             stack.callback(cluster.stop)
             stack.callback(self._end_hosts)
@@ -182,7 +182,7 @@ class _Host:
         self._users = EVERYONE, pwd.getpwuid(os.geteuid()).pw_name
         self._joining = asyncio.Semaphore(JOINS_AT_ONCE)
         self._links: set[DialledLink] = set()
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
 
     async def run(self, seats: list[Seat]) -> None:
         for seat in seats:

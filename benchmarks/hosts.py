@@ -10,7 +10,7 @@ import psutil
 from benchmarks.cluster import LocalCluster
 from tests.support.namespaces import Network
 from uemfs.daemon.local import mounting, processes
-from uemfs.daemon.local.directory import Record
+from uemfs.daemon.local.directory import ClusterRecord
 from uemfs.daemon.local.plan import plan
 
 MOUNT = "mount"  # may be killed and restarted like a daemon
@@ -33,7 +33,7 @@ class HostedCluster(LocalCluster):
         for name, _, table in self._daemons:
             table |= {"listen": f"{self.hosts[name].ip}:0", "interfaces": [self.hosts[name].ip]}
         nodes = [name for name, kind in self.kinds.items() if kind == "node"]
-        self.directory.write_record(Record(nodes=nodes))
+        self.directory.write_record(ClusterRecord(nodes=nodes))
         self.directory.populate(self._daemons)
         mounting.prepare(self.directory.default_mount)
         try:

@@ -14,7 +14,7 @@ from benchmarks.report import Report
 from uemfs.policies import settings
 from uemfs.policies.experience import Experience
 from uemfs.policies.modelled import model, search
-from uemfs.policies.modelled.replay import Placed, by_policy, replay
+from uemfs.policies.modelled.replay import ModelPlacement, by_policy, replay
 
 STUDY = Path(__file__).parents[1] / "examples/mos_study.toml"
 
@@ -26,7 +26,7 @@ def study(mos_nodes: int) -> dict[str, Any]:
     return document
 
 
-def schedules(document: dict[str, Any]) -> dict[str, list[Placed]]:
+def schedules(document: dict[str, Any]) -> dict[str, list[ModelPlacement]]:
     """`match` has no rules: it knows each application from one earlier run."""
     plain, cluster = settings.check({}, {}), model.from_table(document)
     match, learnt = by_policy("match", plain), Experience({})

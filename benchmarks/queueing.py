@@ -15,16 +15,16 @@ import psutil
 from benchmarks.cluster import LocalCluster
 from benchmarks.report import Report, seconds
 from uemfs.policies import logs
-from uemfs.policies.settings import Settings, check
+from uemfs.policies.settings import PolicySettings, check
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import Trace, prepare
+from uemfs.policies.simulation.trace import ReplayLog, prepare
 
 RESOLUTION = 600  # events lie at least this part of the schedule apart
 PASSING = 200  # short jobs that are timed
 QUIET_S = 5
 
 
-def stretch(whole: Trace, count: int, settings: Settings) -> Trace:
+def stretch(whole: ReplayLog, count: int, settings: PolicySettings) -> ReplayLog:
     """The first run of jobs in which some wait and pass, and whose events stay well apart."""
     for first in range(len(whole.jobs) - count):
         span = slice(first, first + count)
@@ -39,7 +39,7 @@ def stretch(whole: Trace, count: int, settings: Settings) -> Trace:
     sys.exit(f"the log has no such run of {count} jobs; try fewer")
 
 
-def order(report: Report, whole: Trace, discipline: str, count: int, length_s: float) -> None:
+def order(report: Report, whole: ReplayLog, discipline: str, count: int, length_s: float) -> None:
     """The jobs run as sleeps, with all times scaled so that the schedule takes `length_s`."""
     settings = check({"discipline": discipline}, {})
     trace = stretch(whole, count, settings)
@@ -71,7 +71,7 @@ def order(report: Report, whole: Trace, discipline: str, count: int, length_s: f
     report.row("  the start furthest from its prediction", late, "s")
 
 
-def _ends(trace: Trace, starts: list[float]) -> list[float]:
+def _ends(trace: ReplayLog, starts: list[float]) -> list[float]:
     return [start + run for start, run in zip(starts, trace.runs, strict=True)]
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from benchmarks.report import Report
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
-from uemfs.policies.settings import Settings, check
+from uemfs.policies.settings import PolicySettings, check
 from uemfs.policies.simulation.metrics import measure
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import Trace, prepare
+from uemfs.policies.simulation.trace import ReplayLog, prepare
 from uemfs.policies.simulation.tuner import tune
 
 KTH = "KTH-SP2-1996-2.1-cln.swf.gz"
@@ -27,7 +27,7 @@ EASY = check({}, {})
 PUBLISHED_SLOWDOWN = 92.7
 
 
-def load(path: Path, settings: Settings = EASY) -> Trace:
+def load(path: Path, settings: PolicySettings = EASY) -> ReplayLog:
     return prepare(logs.read(path), settings)
 
 

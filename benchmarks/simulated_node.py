@@ -16,15 +16,15 @@ import msgspec
 from uemfs.model import tags
 from uemfs.model.names import home_of
 from uemfs.model.outcome import Outcome
-from uemfs.model.record import Facts, Patch, Record
-from uemfs.model.resources import Claim, Ticket
+from uemfs.model.record import Facts, Patch, ServerRecord
+from uemfs.model.resources import GrantSummary, Ticket
 from uemfs.node.grants.reports import FIRST_REPORT_S
 from uemfs.peer.channel import Answers, Channel, Envelope, encode
-from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.link import Link
 from uemfs.peer.messages import PROTOCOL
-from uemfs.peer.messages.home import Report, Status
-from uemfs.peer.messages.node import Discard, Kill, Offer, Reserve, Start
+from uemfs.peer.messages.home import GrantStatus, Report
+from uemfs.peer.messages.node import Discard, Kill, Reserve, Reserved, Start
 from uemfs.peer.messages.server import CommandServer, Hello, Update
 from uemfs.peer.requests import NEIGHBOUR, NOBODY, Caller, Request, answer_decoder
 from uemfs.registry.index import whole
@@ -34,16 +34,16 @@ _SERVED = {it.__name__: it for it in (Reserve, Start, Kill, Discard, CommandServ
 
 @dataclass
 class _Grant:
-    status: Status
+    status: GrantStatus
     user: str
     changes: Changes = field(default_factory=Changes)
 
 
 class SimulatedNode:
-    def __init__(self, info: dict[str, str], users: tuple[str, ...], tasks: Tasks) -> None:
+    def __init__(self, info: dict[str, str], users: tuple[str, ...], tasks: TaskSet) -> None:
         self.name = info["name"]
         self.channel: Channel | None = None
-        self._record = Record(self.name, info, facts=Facts(os.urandom(4).hex(), users))
+        self._record = ServerRecord(self.name, info, facts=Facts(os.urandom(4).hex(), users))
         self._record.info |= self._free({})
         self._grants: dict[Ticket, _Grant] = {}
         self._tasks = tasks
@@ -100,15 +100,15 @@ class SimulatedNode:
                 return self.show(tags.changes(command.verb, command.words, {}, tags.NODE_KEYS))
         raise AssertionError(request)
 
-    def _reserve(self, request: Reserve) -> Offer:
+    def _reserve(self, request: Reserve) -> Reserved:
         want, now = request.want, time.monotonic()
         if want.job in self._record.claims or self._record.obstacle(want, now):
-            return Offer()
-        claim = Claim(want.user, self._record.share(want), now + want.time_s)
+            return Reserved()
+        claim = GrantSummary(want.user, self._record.share(want), now + want.time_s)
         self.show(self._free(self._record.claims | {want.job: claim}), {want.job: claim})
-        grant = self._grants[request.ticket] = _Grant(Status(request.ticket), want.user)
+        grant = self._grants[request.ticket] = _Grant(GrantStatus(request.ticket), want.user)
         self._tasks.start(self._report(request.ticket, grant))
-        return Offer(claim.amounts)
+        return Reserved(claim.amounts)
 
     def _give_back(self, ticket: Ticket) -> None:
         if ticket.job in self._record.claims:
@@ -120,7 +120,7 @@ class SimulatedNode:
             self._give_back(ticket)
             grant.changes.notify()
 
-    def _free(self, claims: dict[str, Claim]) -> dict[str, str]:
+    def _free(self, claims: dict[str, GrantSummary]) -> dict[str, str]:
         def left(counter: str) -> int:
             used = sum(claim.amounts.get(counter, 0) for claim in claims.values())
             return self._record.total(counter) - used

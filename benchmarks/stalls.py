@@ -107,10 +107,10 @@ def restart_with_copies(site: LocalCluster, name: str, count: int, kinds: int) -
         first, *summary = store.execute("SELECT * FROM jobs ORDER BY 1 DESC").fetchone()
         sql = "SELECT seq, at, event FROM events WHERE number = ? ORDER BY seq"
         (_, at, stored), *others = store.execute(sql, (first,))
-        birth = unpack(stored, Event, "the job to copy")
+        submission = unpack(stored, Event, "the job to copy")
         for copy in range(1, count):
-            terms = *birth.terms[:-1], f"time={60 + copy % kinds}s"
-            events = (0, at + copy / count, pack(replace(birth, terms=terms))), *others
+            terms = *submission.terms[:-1], f"time={60 + copy % kinds}s"
+            events = (0, at + copy / count, pack(replace(submission, terms=terms))), *others
             rows = [(first + copy, *event) for event in events]
             store.executemany("INSERT INTO events VALUES (?, ?, ?, ?)", rows)
             store.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?)", (first + copy, *summary))

@@ -12,7 +12,7 @@ import tomlkit.items
 
 from uemfs.config import file, values
 from uemfs.config.table import Table, suggestion
-from uemfs.policies.settings import POLICY_KEYS, Settings, check
+from uemfs.policies.settings import POLICY_KEYS, PolicySettings, check
 
 FORMAT = 1
 
@@ -23,7 +23,7 @@ _TABLES = ("policy", "queues")
 class Configuration:
     text: str
     directory: Path
-    settings: Settings
+    settings: PolicySettings
 
     @classmethod
     def read(cls, path: Path | None, other_keys: Collection[str] = ()) -> Self:
@@ -43,7 +43,7 @@ class Configuration:
             table.refuse_the_rest(_hint)
             return cls(document.text, directory, check(policy, queues, directory))
 
-    def under(self, discipline: str | None) -> Settings:
+    def under(self, discipline: str | None) -> PolicySettings:
         """Its settings, with the discipline of a command line if that gives one."""
         if discipline is None:
             return self.settings
@@ -52,7 +52,7 @@ class Configuration:
             settings = replace(settings, parameters={})  # even if its name is the configured one
         return settings.with_discipline(name)
 
-    def rewritten(self, settings: Settings, directory: Path | None) -> str:
+    def rewritten(self, settings: PolicySettings, directory: Path | None) -> str:
         """The same file, comments and all, with other values, to be saved in `directory`."""
         document = tomlkit.parse(self.text)
         policy = _child(document, "policy")
@@ -71,7 +71,7 @@ class Configuration:
         return tomlkit.dumps(document)
 
 
-def text_of(settings: Settings) -> str:
+def text_of(settings: PolicySettings) -> str:
     """A configuration that gives these settings."""
     policy: dict[str, object] = {
         "discipline": settings.discipline,

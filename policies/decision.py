@@ -7,8 +7,8 @@ from typing import NamedTuple
 from uemfs.policies import plugins
 from uemfs.policies.history import History
 from uemfs.policies.machine import SOME_DAY
-from uemfs.policies.nodes import Holds, Nodes, Step
-from uemfs.policies.settings import Settings
+from uemfs.policies.nodes import Holds, LiveMachine, Step
+from uemfs.policies.settings import PolicySettings
 
 HOW_TO_START = "a job starts only if `decide` calls machine.start(job)"
 
@@ -20,7 +20,7 @@ class Decision(NamedTuple):
     is_cut_short: bool = False  # by the machine's `most_starts`, so the holds mean nothing
 
 
-def decide(settings: Settings, machine: Nodes, history: History) -> Decision:
+def decide(settings: PolicySettings, machine: LiveMachine, history: History) -> Decision:
     """Run the discipline on a fresh machine, which this uses up. All of it can be pickled."""
     module = settings.load()
     try:
@@ -31,7 +31,7 @@ def decide(settings: Settings, machine: Nodes, history: History) -> Decision:
     return Decision(machine.steps, machine.promised, machine.effort, is_cut_short)
 
 
-def estimate(machine: Nodes, holds: Holds, count: int) -> dict[str, float]:
+def estimate(machine: LiveMachine, holds: Holds, count: int) -> dict[str, float]:
     """When the first jobs would start, if each took its turn and ran to its limit."""
     machine.honour(holds)
     starts = {hold.job: hold.start for on_node in holds.values() for hold in on_node}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Hold, Want
 from uemfs.policies.machine import SOME_DAY, Machine
 from uemfs.policies.timeline import Timeline
@@ -38,12 +38,12 @@ class Addition(NamedTuple):
 Step = str | Addition | Holds  # a start is the job's id
 
 
-class Nodes(Machine):
+class LiveMachine(Machine):
     def __init__(
         self,
         waiting: Waiting,
         now: float,
-        records: Mapping[str, Record],
+        records: Mapping[str, ServerRecord],
         demands: Mapping[str, Demand],  # by kind
         most_starts: float = inf,  # after so many nothing fits, and it is to be decided again
     ) -> None:
@@ -65,9 +65,9 @@ class Nodes(Machine):
         self._refused: dict[str, float] = {}  # by shape, the shortest limit that did not fit
         self._slots: dict[tuple[str, float], tuple[float, list[str]]] = {}  # until room shrinks
 
-    def unused(self) -> "Nodes":
+    def unused(self) -> "LiveMachine":
         """The machine as it was before the decision."""
-        return Nodes(Waiting(), self.now, self._records, self._demands)
+        return LiveMachine(Waiting(), self.now, self._records, self._demands)
 
     @property
     def has_room(self) -> bool:

@@ -9,7 +9,7 @@ from uemfs.policies.hours import Hours
 
 
 @dataclass(frozen=True)
-class Queue:
+class NamedQueue:
     name: str
     nodes: float = inf  # the most that one job may ask for
     time: float = inf  # seconds, likewise
@@ -29,12 +29,12 @@ class Queue:
         return f"{self.name} ({self.limits})"
 
 
-UNNAMED = Queue("")  # the only queue where none is configured
+UNNAMED = NamedQueue("")  # the only queue where none is configured
 
 
 def route(
-    queues: Mapping[str, Queue], name: str, nodes: int, limit: float | None
-) -> tuple[Queue, float]:
+    queues: Mapping[str, NamedQueue], name: str, nodes: int, limit: float | None
+) -> tuple[NamedQueue, float]:
     """A job's queue and its time limit, infinite if neither has one; or ValueError.
 
     With no name it goes to the tightest queue that admits it: the fewest nodes, then the

@@ -17,7 +17,7 @@ from uemfs.model.query import app_name
 from uemfs.policies import plugins, traits
 from uemfs.policies.hours import Hours
 from uemfs.policies.parameters import PRIORITY, Parameter
-from uemfs.policies.queues import Queue
+from uemfs.policies.queues import NamedQueue
 
 GROUP = "uemfs.disciplines"
 PRIORITY_PREFIX = "priority."  # a queue's priority is set and tuned as `priority.NAME`
@@ -33,12 +33,12 @@ class Prime:
 
 
 @dataclass(frozen=True)
-class Settings:
+class PolicySettings:
     """Picklable: it names the discipline, and each process loads it."""
 
     discipline: str = "easy"
     parameters: Mapping[str, float] = field(default_factory=dict)  # all, spelled as declared
-    queues: Mapping[str, Queue] = field(default_factory=dict)
+    queues: Mapping[str, NamedQueue] = field(default_factory=dict)
     prime: Prime | None = None
     zone: tzinfo | None = None  # None is this machine's
     place: str = "pack"
@@ -125,7 +125,7 @@ class Settings:
         return {PRIORITY_PREFIX + name: queue.priority for name, queue in self.queues.items()}
 
 
-def check(policy: object, queues: object, directory: Path = Path()) -> Settings:
+def check(policy: object, queues: object, directory: Path = Path()) -> PolicySettings:
     """Check the two parsed tables. Paths in `modules` are relative to `directory`."""
 
     def module(name: str, file: object) -> Path:
@@ -135,7 +135,7 @@ def check(policy: object, queues: object, directory: Path = Path()) -> Settings:
         named_queues = entries(queues, _queue)
     with within("policy"):
         table = Table(policy)
-        settings = Settings(
+        settings = PolicySettings(
             queues=named_queues,
             prime=table.take("prime", _prime, None),
             zone=table.take("timezone", _zone, None),
@@ -154,7 +154,7 @@ def check(policy: object, queues: object, directory: Path = Path()) -> Settings:
     return settings
 
 
-def _queue(name: str, keys: object) -> Queue:
+def _queue(name: str, keys: object) -> NamedQueue:
     if not _QUEUE_NAME.fullmatch(name):
         raise ValueError("a name is up to 63 letters, digits, '_', '.' and '-'")
     readers: dict[str, Callable[[Any], Any]] = {
@@ -163,7 +163,7 @@ def _queue(name: str, keys: object) -> Queue:
         "priority": PRIORITY.check,
         "hours": _hours,
     }
-    return Queue(name, **fields(keys, readers))
+    return NamedQueue(name, **fields(keys, readers))
 
 
 def _app(name: str, keys: object) -> dict[str, Any]:

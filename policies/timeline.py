@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from math import inf
 
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Amounts, Want
 
 OVERRUN_S = 0.1  # how much longer a job that is past its limit is taken to last
@@ -12,7 +12,7 @@ OVERRUN_S = 0.1  # how much longer a job that is past its limit is taken to last
 class Timeline:
     """What spot jobs have counts as free, since they give way."""
 
-    def __init__(self, record: Record, now: float) -> None:
+    def __init__(self, record: ServerRecord, now: float) -> None:
         self.record = record
         self._times = [now]
         self._free = [{counter: record.free(counter) for counter in record.counters}]

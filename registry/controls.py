@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.server import CommandPolicy, PolicyInfo
 from uemfs.registry.hierarchy import Hierarchy
-from uemfs.registry.placing.placement import Placement
-from uemfs.registry.queue.discipline import Discipline
-from uemfs.registry.queue.service import Queue
+from uemfs.registry.placing.active_policy import ActivePolicy
+from uemfs.registry.queue.discipline import ActiveDiscipline
+from uemfs.registry.queue.service import JobQueue
 from uemfs.registry.queue.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -21,9 +21,9 @@ class Controls:
         self,
         mesh: Mesh,
         hierarchy: Hierarchy,
-        placement: Placement,
-        queue: Queue,
-        discipline: Discipline,
+        placement: ActivePolicy,
+        queue: JobQueue,
+        discipline: ActiveDiscipline,
         tuning: Tuning,
         providers: Callable[[], "Providers | None"],
     ) -> None:

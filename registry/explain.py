@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from uemfs.model.habits import term_for
 from uemfs.model.query import Query
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Want, want_of
-from uemfs.model.terms import Word
+from uemfs.model.terms import WordTerm
 from uemfs.model.units import format_count, format_size
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
 from uemfs.registry.matching import could_hold, servers_for
 
-_Test = tuple[str, Callable[[Record], bool]]
+_Test = tuple[str, Callable[[ServerRecord], bool]]
 
 
 def explain(index: Index, query: Query, sense: Sense, user: str) -> str:
@@ -74,7 +74,7 @@ def _slip(index: Index, query: Query, text: str, user: str) -> str:
         return ""
     if habit := term_for(term.key):
         return f" (no node has a tag {term.key!r}; did you mean {habit}?)"
-    if isinstance(term, Word):
+    if isinstance(term, WordTerm):
         return ""
     key, known = term.key, [*nodes[0].info, "num", "time", "after", "queue"]
     guesses = difflib.get_close_matches(key, known, 1)
@@ -105,11 +105,11 @@ def _amount_test(query: Query, counter: str) -> _Test:
     return text, lambda node: amount <= node.capacity(counter, query.inside)
 
 
-def _owns(node: Record, job: str, user: str) -> bool:
+def _owns(node: ServerRecord, job: str, user: str) -> bool:
     return job in node.claims and node.claims[job].user == user
 
 
-def _nodes(index: Index) -> list[Record]:
+def _nodes(index: Index) -> list[ServerRecord]:
     return [index.records[name] for name in index.names_of("node")]
 
 

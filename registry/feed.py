@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 
-from uemfs.model.record import Patch, Record
+from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer.batches import first_lines
 from uemfs.peer.channel import Channel, note_frame
 from uemfs.peer.messages.server import Update
@@ -42,7 +42,7 @@ class Backlog:
         return lines
 
 
-class Feed:
+class UpdateFeed:
     def __init__(self, channel: Channel, index: Index) -> None:
         self._link, self._index = channel.link, index
         self._patches: dict[str, Patch] = {}
@@ -63,7 +63,7 @@ class Feed:
             loop = asyncio.get_running_loop()
             self._timer = loop.call_later(NEWS_DELAY_S, self._link.offer_preface)
 
-    def _changed(self, record: Record, patch: Patch) -> None:
+    def _changed(self, record: ServerRecord, patch: Patch) -> None:
         name = record.name
         if self._index.sources[name].is_peer:
             if not patch.whole:
@@ -88,12 +88,12 @@ class Feed:
             Update(now, patches[first : first + PATCHES_PER_FRAME])
             for first in range(0, len(patches) or 1, PATCHES_PER_FRAME)
         ]
-        last, news = updates[-1], (self._events, self._history, self._trace)
-        last.events, last.history, last.trace = (it.take_some() for it in news)
+        last, event_log = updates[-1], (self._events, self._history, self._trace)
+        last.events, last.history, last.trace = (it.take_some() for it in event_log)
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if any(news):
+        if any(event_log):
             self._link.offer_preface()
         return list(map(note_frame, updates))
 

@@ -17,11 +17,11 @@ from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages import PROTOCOL
 from uemfs.peer.messages.registry import Admit, CutOff
 from uemfs.peer.messages.server import Hello, Lineage, Update
-from uemfs.peer.profile import Profile
-from uemfs.peer.requests import TOP
-from uemfs.registry.feed import MAX_NEWS_BYTES, MAX_TRACE_BYTES, Backlog, Feed
-from uemfs.registry.index import Index, Source, whole
-from uemfs.registry.news import News
+from uemfs.peer.own_record import OwnRecord
+from uemfs.peer.requests import TOP, Message
+from uemfs.registry.event_log import EventLog
+from uemfs.registry.feed import MAX_NEWS_BYTES, MAX_TRACE_BYTES, Backlog, UpdateFeed
+from uemfs.registry.index import Index, RecordSource, whole
 
 Ancestors = list[tuple[str, tuple[str, ...]]]
 
@@ -33,12 +33,12 @@ class Neighbour:
     """A child or a peer."""
 
     channel: Channel
-    source: Source
+    source: RecordSource
     dialled_by: str
 
 
 class Hierarchy:
-    def __init__(self, mesh: Mesh, index: Index, news: News, profile: Profile) -> None:
+    def __init__(self, mesh: Mesh, index: Index, event_log: EventLog, profile: OwnRecord) -> None:
         self.parent: Channel | None = None
         self.ancestors: Ancestors = []  # the parent first; kept while there is none
         self.has_queues = False  # named ones, or a prime shift
@@ -46,15 +46,15 @@ class Hierarchy:
         self.neighbours: dict[str, Neighbour] = {}
         self.changes = Changes()  # of the parent or the ancestors
         self.on_lineage: list[Callable[[], None]] = []
-        self._mesh, self._index, self._news, self._profile = mesh, index, news, profile
-        self._feeds: dict[Channel, Feed] = {}
+        self._mesh, self._index, self._event_log, self._profile = mesh, index, event_log, profile
+        self._feeds: dict[Channel, UpdateFeed] = {}
         self._lineages: WeakKeyDictionary[Channel, Lineage] = WeakKeyDictionary()
         self._unsent_history = Backlog(MAX_NEWS_BYTES)
         self._unsent_trace = Backlog(MAX_TRACE_BYTES)
-        here = Source()
+        here = RecordSource()
         index.apply(here, whole(profile.record))
         profile.on_change = lambda patch: index.apply(here, patch)
-        news.pass_on = self._pass_on
+        event_log.pass_on = self._pass_on
         mesh.route = self._route
         mesh.serve(Hello, self._welcome)
         mesh.serve(Admit, self._admit)
@@ -88,14 +88,16 @@ class Hierarchy:
             if is_peer and earlier.source.is_peer and earlier.dialled_by < dialled_by:
                 raise OSError(errno.EALREADY, f"{name} is a peer of {self._mesh.name} already")
             earlier.channel.link.close("it has connected anew")
-        neighbour = self.neighbours[name] = Neighbour(channel, Source(channel, is_peer), dialled_by)
+        neighbour = self.neighbours[name] = Neighbour(
+            channel, RecordSource(channel, is_peer), dialled_by
+        )
         channel.link.on_close.append(lambda: self._part_with(neighbour))
         return neighbour
 
     def share_with(self, peer: Channel) -> None:
         self._feed(peer)
 
-    def flood(self, note: msgspec.Struct, came: Channel | None) -> None:
+    def flood(self, note: Message, came: Channel | None) -> None:
         """Pass a note on to the children, and to the peers if it began here."""
         for neighbour in self.neighbours.values():
             if came is None or not neighbour.source.is_peer:
@@ -215,8 +217,8 @@ class Hierarchy:
         for listener in self.on_lineage:
             listener()
 
-    def _feed(self, channel: Channel) -> Feed:
-        feed = self._feeds[channel] = Feed(channel, self._index)
+    def _feed(self, channel: Channel) -> UpdateFeed:
+        feed = self._feeds[channel] = UpdateFeed(channel, self._index)
         channel.link.on_close.append(lambda: self._feeds.pop(channel))
         return feed
 
@@ -237,7 +239,7 @@ class Hierarchy:
             if patch.name == identity.name or identity.role == "registry":
                 self._index.apply(neighbour.source, _received(patch, identity, shift_s))
         if any(lines := (update.events, update.history, update.trace)):
-            self._news.hear(*lines, not neighbour.source.is_peer)
+            self._event_log.hear(*lines, not neighbour.source.is_peer)
 
 
 def _received(patch: Patch, sender: Identity, shift_s: float) -> Patch:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 
 from uemfs.model.query import COUNTERS
-from uemfs.model.record import Patch, Record
+from uemfs.model.record import Patch, ServerRecord
 from uemfs.model.terms import Term
 from uemfs.peer.channel import Channel
-from uemfs.registry.postings import Postings
+from uemfs.registry.tag_index import TagIndex
 
 
 @dataclass(eq=False)
-class Source:
+class RecordSource:
     """Where copies come from. With no channel, from this server itself or from its memory."""
 
     channel: Channel | None = None
@@ -26,14 +26,14 @@ class Source:
 
 class Index:
     def __init__(self) -> None:
-        self.records: dict[str, Record] = {}
-        self.sources: dict[str, Source] = {}
+        self.records: dict[str, ServerRecord] = {}
+        self.sources: dict[str, RecordSource] = {}
         # Each hears of every change to an elected record. A `whole` patch carries only the name.
-        self.on_record: list[Callable[[Record, Patch], None]] = []
+        self.on_record: list[Callable[[ServerRecord, Patch], None]] = []
         self.declared = COUNTERS  # with those that only nodes yet to be provided may have
         self.removals = 0
-        self._spares: dict[str, dict[Source, Record]] = {}
-        self._postings = Postings()
+        self._spares: dict[str, dict[RecordSource, ServerRecord]] = {}
+        self._postings = TagIndex()
 
     @property
     def counters(self) -> frozenset[str]:
@@ -45,7 +45,7 @@ class Index:
     def names_of(self, kind: str) -> Set[str]:
         return self._postings.having("kind", kind)
 
-    def select(self, terms: Iterable[Term], among: Set[str]) -> Iterable[Record]:
+    def select(self, terms: Iterable[Term], among: Set[str]) -> Iterable[ServerRecord]:
         """The records that satisfy the terms, in no order. Use them before the next `await`."""
         to_test = []
         for term in terms:
@@ -59,10 +59,10 @@ class Index:
             return records
         return (record for record in records if all(it.holds(record.info) for it in to_test))
 
-    def apply(self, source: Source, patch: Patch) -> None:
+    def apply(self, source: RecordSource, patch: Patch) -> None:
         name = patch.name
         if patch.whole:
-            record = Record(name)
+            record = ServerRecord(name)
             patch.info = {sys.intern(key): value for key, value in patch.info.items()}
             record.apply(patch)
             source.names.add(name)
@@ -74,7 +74,7 @@ class Index:
         if name in self._spares:
             self._elect(name)
 
-    def lose(self, source: Source) -> None:
+    def lose(self, source: RecordSource) -> None:
         """All that it reported is down, as far as it is concerned."""
         source.channel = None
         for name in list(source.names):
@@ -93,14 +93,16 @@ class Index:
             for key, text in record.info.items():
                 self._postings.remove(name, key, text)
 
-    def _prefer_spare(self, name: str, spares: dict[Source, Record], leaving: Source) -> None:
+    def _prefer_spare(
+        self, name: str, spares: dict[RecordSource, ServerRecord], leaving: RecordSource
+    ) -> None:
         """Hand over before the loss shows, so that a server that has moved never seems down."""
         if self.sources[name] is leaving:
             self._install(name, *spares.popitem())
             if not spares:
                 del self._spares[name]
 
-    def _change(self, record: Record, patch: Patch) -> None:
+    def _change(self, record: ServerRecord, patch: Patch) -> None:
         for key, text in patch.info.items():
             if key in record.info:
                 self._postings.remove(record.name, key, record.info[key])
@@ -127,7 +129,7 @@ class Index:
         if spares:
             self._spares[name] = spares
 
-    def _install(self, name: str, source: Source, record: Record) -> None:
+    def _install(self, name: str, source: RecordSource, record: ServerRecord) -> None:
         self._take_out(name)
         self.records[name], self.sources[name] = record, source
         source.names.add(name)
@@ -137,7 +139,7 @@ class Index:
             listener(record, Patch(name, whole=True))
 
 
-def whole(record: Record) -> Patch:
+def whole(record: ServerRecord) -> Patch:
     return Patch(
         record.name, dict(record.info), dict(record.claims), record.holds, record.facts, whole=True
     )

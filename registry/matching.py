@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from uemfs.model import live
 from uemfs.model.query import Query
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Want, want_of
 from uemfs.model.systems import MEASURED
-from uemfs.model.terms import OneOf, Term, Word
+from uemfs.model.terms import OneOf, Term, WordTerm
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
 
@@ -20,7 +20,7 @@ def is_volatile(key: str) -> bool:
     return key in _IDLE or key.endswith("_free")
 
 
-def servers_for(index: Index, query: Query, sense: Sense, user: str) -> Iterable[Record]:
+def servers_for(index: Index, query: Query, sense: Sense, user: str) -> Iterable[ServerRecord]:
     """Registries are found only by a search that asks for `kind=registry`."""
     nodes = index.names_of("node")
     if sense == "search":
@@ -38,14 +38,14 @@ def servers_for(index: Index, query: Query, sense: Sense, user: str) -> Iterable
     )
 
 
-def could_hold(term: Term, record: Record) -> bool:
+def could_hold(term: Term, record: ServerRecord) -> bool:
     if term.holds(record.info):
         return True
     free = {f"{counter}_free": str(record.total(counter)) for counter in record.counters}
     return _may_change(term) and term.holds(record.info | _IDLE | free)
 
 
-def lack(record: Record, want: Want) -> str:
+def lack(record: ServerRecord, want: Want) -> str:
     """What the node would still be short of if it were up and idle."""
     if want.user and not record.serves(want.user):
         return "user"
@@ -56,7 +56,7 @@ def lack(record: Record, want: Want) -> str:
 
 
 def _may_change(term: Term) -> bool:
-    return is_volatile(term.key) or (isinstance(term, Word) and term.key == "up")
+    return is_volatile(term.key) or (isinstance(term, WordTerm) and term.key == "up")
 
 
 def _asks_for_registries(term: Term) -> bool:

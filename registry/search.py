@@ -7,25 +7,25 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from uemfs.model.query import Query, Terms, parse
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.tags import escape
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import Explain, Feasible, Fetch, Homes, Select, Values
 from uemfs.registry.explain import explain, never
 from uemfs.registry.index import Index
 from uemfs.registry.matching import servers_for
-from uemfs.registry.placing.placement import Placement
+from uemfs.registry.placing.active_policy import ActivePolicy
 
 if TYPE_CHECKING:
     from uemfs.registry.providers.service import Providers
 
 
-class Search:
+class IndexSearch:
     def __init__(
         self,
         mesh: Mesh,
         index: Index,
-        placement: Placement,
+        placement: ActivePolicy,
         providers: Callable[[], "Providers | None"],
     ) -> None:
         self._index, self._placement, self._providers = index, placement, providers
@@ -47,7 +47,7 @@ class Search:
             names = (name for name in names if name in request.among)
         return sorted(islice(names, request.limit))
 
-    async def _fetch(self, request: Fetch, origin: Origin) -> list[Record]:
+    async def _fetch(self, request: Fetch, origin: Origin) -> list[ServerRecord]:
         return list(filter(None, map(self._index.records.get, request.names)))
 
     async def _values(self, request: Values, origin: Origin) -> list[str]:
@@ -86,7 +86,7 @@ class Search:
     async def _homes(self, request: Homes, origin: Origin) -> list[str]:
         on_user = parse(request.on_user).searches
 
-        def is_missed(record: Record) -> bool:
+        def is_missed(record: ServerRecord) -> bool:
             if not record.is_node:  # if it is only cut off, it takes the jobs of all beneath it
                 return True
             facts = record.facts

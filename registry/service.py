@@ -9,32 +9,32 @@ from uemfs.peer.channel import Channel
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import Forget, WasForgotten
 from uemfs.peer.messages.server import Forgotten
-from uemfs.peer.profile import Profile
-from uemfs.policies.settings import Settings
+from uemfs.peer.own_record import OwnRecord
+from uemfs.policies.settings import PolicySettings
 from uemfs.registry.controls import Controls
+from uemfs.registry.event_log import EventLog
 from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
-from uemfs.registry.memory import Memory
-from uemfs.registry.news import News
+from uemfs.registry.known_servers import KnownServers
+from uemfs.registry.placing.active_policy import ActivePolicy
 from uemfs.registry.placing.apps import Apps
-from uemfs.registry.placing.placement import Placement
 from uemfs.registry.placing.placer import Placer
+from uemfs.registry.placing.reserver import Reserver
 from uemfs.registry.placing.retuning import Retuner
-from uemfs.registry.placing.scheduler import Scheduler
-from uemfs.registry.queue.discipline import Discipline
-from uemfs.registry.queue.holds import Fence, Holds
-from uemfs.registry.queue.service import Queue
+from uemfs.registry.policy_process import PolicyProcess
+from uemfs.registry.queue.discipline import ActiveDiscipline
+from uemfs.registry.queue.holds import HoldGuard, QueueHolds
+from uemfs.registry.queue.service import JobQueue
 from uemfs.registry.queue.tuning import Tuning
-from uemfs.registry.search import Search
+from uemfs.registry.search import IndexSearch
 from uemfs.registry.views import ViewStore
-from uemfs.registry.worker import Worker
 from uemfs.store.database import Database
 
 if TYPE_CHECKING:
     from uemfs.registry.providers.service import Providers
 
 
-class _Part(Protocol):
+class _Closable(Protocol):
     async def close(self) -> None: ...
 
 
@@ -42,21 +42,21 @@ class Registry:
     def __init__(
         self,
         mesh: Mesh,
-        profile: Profile,
+        profile: OwnRecord,
         database: Database,
         state: Path,
         socket: Path,
-        settings: Settings,
+        settings: PolicySettings,
         trace_quota: int,
     ) -> None:
         self.index = Index()
-        self._memory = Memory(self.index, database, mesh.name)
-        self.news = News(mesh, self.index, state, trace_quota)
-        self.hierarchy = Hierarchy(mesh, self.index, self.news, profile)
+        self._memory = KnownServers(self.index, database, mesh.name)
+        self.event_log = EventLog(mesh, self.index, state, trace_quota)
+        self.hierarchy = Hierarchy(mesh, self.index, self.event_log, profile)
         self.on_forget: list[Callable[[Forgotten], None]] = []
         self.providers: Providers | None = None
         self._parts = self._start_scheduling(mesh, database, socket, settings)
-        Fence(mesh, profile, self.hierarchy)
+        HoldGuard(mesh, profile, self.hierarchy)
         ViewStore(mesh, database)
         mesh.serve(Forget, self._forget)
         mesh.serve(WasForgotten, self._was_forgotten)
@@ -70,24 +70,24 @@ class Registry:
         for part in self._parts:
             await part.close()
         self._memory.save()
-        self.news.close()
+        self.event_log.close()
 
     def _start_scheduling(
-        self, mesh: Mesh, database: Database, socket: Path, settings: Settings
-    ) -> list[_Part]:
+        self, mesh: Mesh, database: Database, socket: Path, settings: PolicySettings
+    ) -> list[_Closable]:
         """What must be closed, in order."""
-        index, hierarchy, worker = self.index, self.hierarchy, Worker()
+        index, hierarchy, worker = self.index, self.hierarchy, PolicyProcess()
         hierarchy.has_queues = bool(settings.queues or settings.prime)
-        apps = Apps(index, self.news, settings.apps)
-        placement = Placement(database, worker, apps, settings.place, settings.modules)
-        placer, holds = Placer(mesh, index, placement), Holds(mesh, index, hierarchy)
-        discipline = Discipline(database, self.news, settings)
+        apps = Apps(index, self.event_log, settings.apps)
+        placement = ActivePolicy(database, worker, apps, settings.place, settings.modules)
+        placer, holds = Reserver(mesh, index, placement), QueueHolds(mesh, index, hierarchy)
+        discipline = ActiveDiscipline(database, self.event_log, settings)
         retuner = Retuner(mesh, index, placer)
-        queue = Queue(index, placer, discipline, holds, retuner)
-        tuning = Tuning(database, self.news, index, discipline, socket)
+        queue = JobQueue(index, placer, discipline, holds, retuner)
+        tuning = Tuning(database, self.event_log, index, discipline, socket)
         self.queue, self.placer = queue, placer
-        Search(mesh, index, placement, lambda: self.providers)
-        Scheduler(mesh, index, hierarchy, placement, placer, queue, lambda: self.providers)
+        IndexSearch(mesh, index, placement, lambda: self.providers)
+        Placer(mesh, index, hierarchy, placement, placer, queue, lambda: self.providers)
         Controls(mesh, hierarchy, placement, queue, discipline, tuning, lambda: self.providers)
         return [tuning, queue, retuner, holds, discipline, placer, worker]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from uemfs.peer import uptime
 from uemfs.peer.channel import Channel
-from uemfs.peer.concurrency import Tasks
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.discovery import Announcement
 from uemfs.peer.mesh import Mesh
 from uemfs.registry.hierarchy import Ancestors, Hierarchy
@@ -31,7 +31,7 @@ _Dial = tuple[str, Sequence[str]]
 log = logging.getLogger(__name__)
 
 
-class Wishes(NamedTuple):
+class UplinkConfig(NamedTuple):
     parents: Sequence[str]  # names or addresses
     peers: Sequence[str]
     level: int
@@ -50,18 +50,18 @@ class Uplink:
         mesh: Mesh,
         hierarchy: Hierarchy,
         database: Database,
-        wishes: Wishes,
+        options: UplinkConfig,
         announced: Callable[[], list[Announcement]],
     ) -> None:
         self._mesh, self._hierarchy, self._database = mesh, hierarchy, database
-        self._wishes, self._announced = wishes, announced
+        self._options, self._announced = options, announced
         self._ways_to_parent: set[Sequence[str]] = set()
         self._has_joined = False
         self._dialling: dict[_Dial, asyncio.Task[None]] = {}
         self._peers: dict[Sequence[str], Channel] = {}  # those that we dialled
         self._complaints: dict[str, str] = {}
         self._refusal: OSError | None = None
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         hierarchy.ancestors = database.setting("ancestors", Ancestors, [])
         hierarchy.on_lineage.append(self._remember)
 
@@ -88,7 +88,7 @@ class Uplink:
 
     async def _warn_if_alone(self) -> None:
         await asyncio.sleep(FIRST_FALLBACK_S)
-        wants_parent = self._hierarchy.is_node or self._wishes.parents
+        wants_parent = self._hierarchy.is_node or self._options.parents
         if wants_parent and not (self._has_joined or self._complaints):
             log.warning(
                 "no registry of this certificate's cluster has been found yet; start one,"
@@ -98,7 +98,7 @@ class Uplink:
     def _knock(self, is_patient: bool) -> bool:
         """Start dialling whoever would be an improvement, and say whether there is any."""
         better = self._better_parents()
-        first_choice = -len(self._wishes.parents) if self._wishes.parents else math.inf
+        first_choice = -len(self._options.parents) if self._options.parents else math.inf
         parents = [it for it in better if not is_patient or it.rank <= first_choice]
         if parents:
             self._once(("parent", ()), partial(self._find_parent, parents))
@@ -115,15 +115,15 @@ class Uplink:
 
     def _better_parents(self) -> list[Candidate]:
         """With a parent, only those that are wished for more; without, any that might do."""
-        wishes, parent, announced = self._wishes, self._hierarchy.parent, self._announced()
+        options, parent, announced = self._options, self._hierarchy.parent, self._announced()
         above = [
-            Candidate(_OWN_RACK if it.name == wishes.rack else it.level, it.name, it.addresses)
+            Candidate(_OWN_RACK if it.name == options.rack else it.level, it.name, it.addresses)
             for it in announced
-            if it.level > wishes.level
+            if it.level > options.level
         ]
         # Each server has its own order among equals, so that they spread over them.
         above.sort(key=lambda it: (it.rank, zlib.crc32(f"{self._mesh.name} {it.name}".encode())))
-        wished = self._locate(wishes.parents, announced) if wishes.parents else above
+        wished = self._locate(options.parents, announced) if options.parents else above
         if parent:
             ways = self._ways_to_parent
             present = (it.rank for it in wished if it.name == parent.name or it.addresses in ways)
@@ -147,11 +147,11 @@ class Uplink:
         if self._hierarchy.is_node:
             return []
         announced, me = self._announced(), self._mesh.name
-        equals = [it.name for it in announced if it.level == self._wishes.level and it.name > me]
+        equals = [it.name for it in announced if it.level == self._options.level and it.name > me]
         self._peers = {key: it for key, it in self._peers.items() if not it.link.closed}
         return [
             peer
-            for peer in self._locate([*self._wishes.peers, *equals], announced)
+            for peer in self._locate([*self._options.peers, *equals], announced)
             if peer.name not in self._hierarchy.neighbours and peer.addresses not in self._peers
         ]
 

@@ -15,7 +15,7 @@ MAX_VIEW_KEYS = 16
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 
 
-class _View(NamedTuple):
+class _ViewRecord(NamedTuple):
     owner: str
     keys: tuple[str, ...]
 
@@ -23,7 +23,7 @@ class _View(NamedTuple):
 class ViewStore:
     def __init__(self, mesh: Mesh, database: Database) -> None:
         self._database = database
-        self._views = database.setting("views", dict[str, _View], {})
+        self._views = database.setting("views", dict[str, _ViewRecord], {})
         mesh.serve(Views, self._list)
         mesh.serve(DefineView, self._define)
 
@@ -40,7 +40,7 @@ class ViewStore:
         if earlier and earlier.owner != user and not caller.admin:
             raise OSError(errno.EACCES, f"the view {name} is {earlier.owner}'s; use another name")
         if request.keys:
-            views[name] = _View(user, _checked(name, request.keys))
+            views[name] = _ViewRecord(user, _checked(name, request.keys))
         elif not earlier:
             raise OSError(errno.ENOENT, f"there is no view {name!r}; `ls views` lists them")
         if sum(view.owner == user for view in views.values()) > MAX_VIEWS_PER_USER:

@@ -9,9 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from uemfs.policies.logs import own, sacct, swf
-from uemfs.policies.logs.workload import Record, Workload
+from uemfs.policies.logs.workload import LoggedJob, Workload
 
-__all__ = ["Record", "Workload", "opened", "parse", "read"]
+__all__ = ["LoggedJob", "Workload", "opened", "parse", "read"]
 
 MAX_TITLE_LINES = 10
 

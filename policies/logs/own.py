@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from uemfs.policies.logs.workload import LATEST_S, Record, Workload
+from uemfs.policies.logs.workload import LATEST_S, LoggedJob, Workload
 
 FORMAT = 1
 
@@ -17,7 +17,7 @@ class _Versioned(msgspec.Struct):
     kind: str = "job"  # a `trace` file has other lines too
 
 
-class Ended(msgspec.Struct):
+class HistoryLine(msgspec.Struct):
     id: str
     submitted: float
     started: float | None
@@ -47,7 +47,7 @@ def read(lines: Iterable[str]) -> Workload:
         else:
             run, size = job.ended - job.started, job.num * job.cpus
             asked = job.time, size, job.num, job.user, job.queue, job.terms
-            workload.add(Record(job.id, job.submitted, run, *asked), job.started)
+            workload.add(LoggedJob(job.id, job.submitted, run, *asked), job.started)
     return workload
 
 
@@ -58,12 +58,12 @@ def _is_of_a_job(line: str) -> bool:
         return True  # for `decode` to judge
 
 
-def decode(line: str) -> Ended | None:
+def decode(line: str) -> HistoryLine | None:
     """None if the line is cut short."""
     try:
         version = msgspec.json.decode(line, type=_Versioned).format
         if version == FORMAT:
-            return msgspec.json.decode(line, type=Ended)
+            return msgspec.json.decode(line, type=HistoryLine)
     except (msgspec.DecodeError, RecursionError) as error:
         if line.startswith("{") and ("}" not in line or "truncated" in str(error)):
             return None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from uemfs.model.units import quantity
-from uemfs.policies.logs.workload import Record, Workload
+from uemfs.policies.logs.workload import LoggedJob, Workload
 
 # What Open XDMoD has sites export, and so the commonest file without a header.
 _XDMOD = (
@@ -63,7 +63,7 @@ def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Worklo
     # sacct prints wall-clock times with no zone: read as UTC, they keep their hours.
     workload = Workload(zone=UTC)
     names: list[str] = []
-    seen: set[Record] = set()
+    seen: set[LoggedJob] = set()
     clusters: set[str] = set()
     last_id = ""
     for line in lines:
@@ -214,14 +214,14 @@ def _arrival(known: _Row) -> float:
     return max(_time(known, "submit"), min(eligible) if "eligible" in known else 0)
 
 
-def _record(row: _Row) -> Record:
+def _record(row: _Row) -> LoggedJob:
     known = _known(row)
     run = _duration(known, "elapsed") or _count(known, "elapsedraw")
     if not run and "start" in known and "end" in known:
         run = _time(known, "end") - _time(known, "start")
     nodes = _count(known, *_NODES)
     tres = re.search(r"\bcpu=(\d{1,9})", f"{known.get('reqtres')},{known.get('alloctres')}")
-    return Record(
+    return LoggedJob(
         id=_id(known),
         submitted=_arrival(known),
         run=run,

@@ -8,7 +8,7 @@ from math import ceil, isfinite
 from sys import intern
 from zoneinfo import ZoneInfo
 
-from uemfs.policies.logs.workload import LATEST_S, Record, Workload
+from uemfs.policies.logs.workload import LATEST_S, LoggedJob, Workload
 
 _FIELDS = 18
 _PARTIAL = ("2", "3", "4")  # the statuses of one run of a job that was swapped or checkpointed
@@ -50,14 +50,14 @@ def _fields(line: str) -> list[str]:
     return line.partition(";")[0].split()
 
 
-def _start(record: Record, wait: str) -> float | None:
+def _start(record: LoggedJob, wait: str) -> float | None:
     with suppress(ValueError):
         if 0 <= float(wait) < LATEST_S:
             return record.submitted + float(wait)
     return None
 
 
-def _record(fields: list[str], origin: int) -> Record:
+def _record(fields: list[str], origin: int) -> LoggedJob:
     if len(fields) != _FIELDS:
         raise ValueError(
             f"Standard Workload Format has {_FIELDS} numbers a line, parted by spaces, and this "
@@ -73,7 +73,7 @@ def _record(fields: list[str], origin: int) -> Record:
         raise ValueError(
             f"fields 2, 4, 5, 8 and 9 must be numbers, with -1 for unknown, not {wanted!r}"
         ) from None
-    return Record(
+    return LoggedJob(
         id=fields[0],
         submitted=submitted + origin if submitted >= 0 else -1,
         run=run,

@@ -10,7 +10,7 @@ LATEST_S = 1e11  # the year 5138; later times and longer jobs are faults, and ca
 NO_RUN = "no run time"
 
 
-class Record(NamedTuple):
+class LoggedJob(NamedTuple):
     id: str
     submitted: float
     run: float
@@ -24,7 +24,7 @@ class Record(NamedTuple):
 
 @dataclass
 class Workload:
-    records: list[Record] = field(default_factory=list)
+    records: list[LoggedJob] = field(default_factory=list)
     processors: int | None = None  # the machine's, where the log says
     nodes: int | None = None
     starts: list[float | None] = field(default_factory=list)  # of each record, where it is told
@@ -32,7 +32,7 @@ class Workload:
     skipped: Counter[str] = field(default_factory=Counter)  # jobs left out, by reason
     notes: Counter[str] = field(default_factory=Counter)  # what else a reader should know
 
-    def add(self, record: Record, started: float | None = None) -> None:
+    def add(self, record: LoggedJob, started: float | None = None) -> None:
         """Keep a job if it can be replayed, or count why not."""
         if not max(record.submitted, record.run, record.limit or 0, record.size) < LATEST_S:
             raise ValueError("a time or a size is too large to be true")
@@ -60,7 +60,7 @@ class Workload:
         return seen if _peak(at_once) <= seen else None
 
 
-def _peak(jobs: list[tuple[Record, float]]) -> int:
+def _peak(jobs: list[tuple[LoggedJob, float]]) -> int:
     changes = [(start, record.size) for record, start in jobs]
     changes += [(start + record.run, -record.size) for record, start in jobs]
     return max(accumulate(change for _, change in sorted(changes)), default=0)

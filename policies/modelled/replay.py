@@ -7,23 +7,23 @@ from heapq import heappop, heappush
 from math import inf
 from typing import NamedTuple
 
-from uemfs.model.record import Facts, Patch, Record
-from uemfs.model.resources import Claim, want_of
+from uemfs.model.record import Facts, Patch, ServerRecord
+from uemfs.model.resources import GrantSummary, want_of
 from uemfs.model.systems import joint_configuration
 from uemfs.policies import ranking
 from uemfs.policies.decision import HOW_TO_START, decide
 from uemfs.policies.experience import Experience
 from uemfs.policies.history import History
 from uemfs.policies.modelled.model import App, Model, Submission
-from uemfs.policies.nodes import Demand, Nodes, Step
+from uemfs.policies.nodes import Demand, LiveMachine, Step
 from uemfs.policies.placement import Cluster, Run
-from uemfs.policies.settings import Settings
+from uemfs.policies.settings import PolicySettings
 from uemfs.policies.waiting import Job, Waiting
 
 Choose = Callable[[Submission, Cluster, float], tuple[Sequence[str], str]]  # nodes, and why
 
 
-class Placed(NamedTuple):
+class ModelPlacement(NamedTuple):
     job: Submission
     started: float
     seconds: float
@@ -35,7 +35,7 @@ class Placed(NamedTuple):
         return self.started - self.job.at
 
 
-def by_policy(name: str, settings: Settings) -> Choose:
+def by_policy(name: str, settings: PolicySettings) -> Choose:
     ranking.verify(name, settings.modules)
 
     def choose(job: Submission, cluster: Cluster, now: float) -> tuple[Sequence[str], str]:
@@ -51,27 +51,29 @@ def by_policy(name: str, settings: Settings) -> Choose:
     return choose
 
 
-def replay(model: Model, settings: Settings, choose: Choose, learnt: Experience) -> list[Placed]:
+def replay(
+    model: Model, settings: PolicySettings, choose: Choose, learnt: Experience
+) -> list[ModelPlacement]:
     """The jobs in the order that they start, less those that no nodes of the model could run."""
     return _Replay(model, settings, choose, learnt).run()
 
 
 class _Replay:
-    def __init__(self, model: Model, settings: Settings, choose: Choose, learnt: Experience):
+    def __init__(self, model: Model, settings: PolicySettings, choose: Choose, learnt: Experience):
         self._model, self._settings, self._choose, self._learnt = model, settings, choose, learnt
         facts = Facts(users=("*", "root"))
-        self._idle = [Record(it["name"], it, facts=facts) for it in model.nodes]
+        self._idle = [ServerRecord(it["name"], it, facts=facts) for it in model.nodes]
         self._records = {
-            it.name: Record(it.name, dict(it.info), {}, (), facts) for it in self._idle
+            it.name: ServerRecord(it.name, dict(it.info), {}, (), facts) for it in self._idle
         }
         self._demands: dict[str, Demand] = {}
         self._waiting: dict[str, tuple[Job, Submission]] = {}
         self._running: list[tuple[float, int, Job]] = []  # a heap, by end and order of start
-        self._placed: list[Placed] = []
+        self._placed: list[ModelPlacement] = []
         self._history = History()
         self._refusal = ""  # the placement policy's last
 
-    def run(self) -> list[Placed]:
+    def run(self) -> list[ModelPlacement]:
         arrivals = deque(enumerate(self._model.jobs))
         while arrivals or self._running:
             next_end = self._running[0][0] if self._running else inf
@@ -101,7 +103,7 @@ class _Replay:
     def _deal(self, now: float) -> None:
         declined: set[str] = set()  # kinds for which the policy takes too few of the nodes
         while jobs := [job for job, _ in self._waiting.values() if job.kind not in declined]:
-            machine = Nodes(Waiting(jobs), now, self._records, self._demands)
+            machine = LiveMachine(Waiting(jobs), now, self._records, self._demands)
             steps, room = self._decide(machine), machine.unused()
             has_begun = False
             for step in steps:
@@ -119,14 +121,16 @@ class _Replay:
             else:
                 return
 
-    def _decide(self, machine: Nodes) -> list[Step]:
+    def _decide(self, machine: LiveMachine) -> list[Step]:
         try:
             return decide(self._settings, machine, self._history).steps
         except ValueError as error:
             name = self._settings.discipline
             raise ValueError(f"the discipline {name} failed: {error}") from error
 
-    def _place(self, job: Job, submission: Submission, offered: list[str], room: Nodes) -> bool:
+    def _place(
+        self, job: Job, submission: Submission, offered: list[str], room: LiveMachine
+    ) -> bool:
         query, now, records = submission.query, room.now, self._records
         cluster = self._learnt.cluster(query, [records[it] for it in offered], records.values())
         names, reason = self._choose(submission, cluster, now) if offered else ((), "")
@@ -137,11 +141,15 @@ class _Replay:
         room.occupy(job, names)
         want, app = self._demands[job.kind].want, self._model.apps.get(query.app, App())
         for node in map(records.__getitem__, names):
-            _enter(node, job.id, Claim(job.user, node.share(want), now + job.limit, app=want.app))
+            _enter(
+                node,
+                job.id,
+                GrantSummary(job.user, node.share(want), now + job.limit, app=want.app),
+            )
         slowest = max(app.factor(node.info) for node in self._idle if node.name in names)
         seconds = min(submission.seconds * slowest, job.limit)
         heappush(self._running, (now + seconds, len(self._placed), job))
-        self._placed.append(Placed(submission, now, seconds, names, reason))
+        self._placed.append(ModelPlacement(submission, now, seconds, names, reason))
         del self._waiting[job.id]
         return True
 
@@ -160,7 +168,7 @@ class _Replay:
             self._learnt.add(query, Run(config, placed.seconds if is_done else inf), measured)
 
 
-def _enter(node: Record, job: str, claim: Claim | None) -> None:
+def _enter(node: ServerRecord, job: str, claim: GrantSummary | None) -> None:
     node.apply(Patch(node.name, claims={job: claim}))
     for counter in node.counters:
         used = sum(it.amounts.get(counter, 0) for it in node.claims.values())

@@ -6,21 +6,21 @@ from math import comb, prod
 
 from uemfs.policies.experience import Experience
 from uemfs.policies.modelled.model import Model, Submission
-from uemfs.policies.modelled.replay import Placed, replay
+from uemfs.policies.modelled.replay import ModelPlacement, replay
 from uemfs.policies.placement import Cluster
-from uemfs.policies.settings import Settings
+from uemfs.policies.settings import PolicySettings
 
 MAX_PLACEMENTS = 20_000
 
 
-def turnaround(schedule: Sequence[Placed]) -> float:
+def turnaround(schedule: Sequence[ModelPlacement]) -> float:
     """The mean time from submission to end."""
     return sum(job.wait + job.seconds for job in schedule) / max(len(schedule), 1)
 
 
-def best(model: Model, settings: Settings) -> list[Placed]:
+def best(model: Model, settings: PolicySettings) -> list[ModelPlacement]:
     """The schedule with the least turnaround. The discipline still says when each job starts."""
-    script = _Script()
+    script = _Choices()
     winner = replay(model, settings, script.choose, Experience({}))
     tried = 1
     while script.advance():
@@ -31,7 +31,7 @@ def best(model: Model, settings: Settings) -> list[Placed]:
     return winner
 
 
-class _Script:
+class _Choices:
     """An odometer, with a wheel for each placement in a replay."""
 
     def __init__(self) -> None:

@@ -7,10 +7,10 @@ from typing import Self
 
 from uemfs.model.units import parse_duration
 from uemfs.policies import plugins
-from uemfs.policies.settings import GROUP, Settings
-from uemfs.policies.simulation.metrics import SIGNS, Metrics, measure
+from uemfs.policies.settings import GROUP, PolicySettings
+from uemfs.policies.simulation.metrics import SIGNS, ScheduleMetrics, measure
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import Trace
+from uemfs.policies.simulation.trace import ReplayLog
 
 _DURATIONS = ("mean_wait", "max_wait")
 _FRACTIONS = ("utilisation", "period_utilisation")
@@ -23,7 +23,12 @@ class Goal:
 
     @classmethod
     def of(
-        cls, metric: str, bounds: Iterable[str], trace: Trace, settings: Settings, before: Metrics
+        cls,
+        metric: str,
+        bounds: Iterable[str],
+        trace: ReplayLog,
+        settings: PolicySettings,
+        before: ScheduleMetrics,
     ) -> Self:
         """Bounds are `KEY` (no worse than before), `KEY=VALUE` or `KEY=DISCIPLINE`."""
         worst = {}
@@ -34,14 +39,14 @@ class Goal:
             worst[key] = getattr(before, key) if bound is None else bound
         return cls(metric_name(metric), worst)
 
-    def excess(self, metrics: Metrics) -> float:
+    def excess(self, metrics: ScheduleMetrics) -> float:
         """How far the bounds are broken, as a sum of fractions of them; 0 if they hold."""
         return sum(
             max(0.0, SIGNS[key] * (getattr(metrics, key) - worst)) / (worst or 1)
             for key, worst in self.bounds.items()
         )
 
-    def cost(self, metrics: Metrics) -> float:
+    def cost(self, metrics: ScheduleMetrics) -> float:
         return float(SIGNS[self.metric] * getattr(metrics, self.metric))
 
 
@@ -52,7 +57,7 @@ def metric_name(text: str) -> str:
     return name
 
 
-def parse_bound(bound: str, settings: Settings) -> tuple[str, float | str | None]:
+def parse_bound(bound: str, settings: PolicySettings) -> tuple[str, float | str | None]:
     """Its metric, and a value, the name of a discipline, or None for "as before"."""
     name, equals, text = (part.strip() for part in bound.partition("="))
     key = metric_name(name)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from uemfs.policies.simulation.trace import Trace
+from uemfs.policies.simulation.trace import ReplayLog
 
 SLOWDOWN_BOUND_S = 10  # shorter jobs count as this long, or they would swamp the mean
 
@@ -17,7 +17,7 @@ SIGNS = {
 }
 
 
-class Metrics(NamedTuple):
+class ScheduleMetrics(NamedTuple):
     jobs: int
     skipped: int
     mean_wait: float  # seconds
@@ -27,7 +27,7 @@ class Metrics(NamedTuple):
     period_utilisation: float  # the mean over unbroken periods in which a job is present
 
 
-def measure(trace: Trace, starts: Sequence[float]) -> Metrics:
+def measure(trace: ReplayLog, starts: Sequence[float]) -> ScheduleMetrics:
     waits, slowdowns = [], 0.0
     periods = []  # (processor seconds, length)
     opened = closes = first = trace.jobs[0].submitted
@@ -48,7 +48,7 @@ def measure(trace: Trace, starts: Sequence[float]) -> Metrics:
     def utilisation(used: float, length: float) -> float:
         return used / (trace.processors * length) if length > 0 else 0.0
 
-    return Metrics(
+    return ScheduleMetrics(
         jobs=len(waits),
         skipped=trace.skipped.total(),
         mean_wait=sum(waits) / len(waits),

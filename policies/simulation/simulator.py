@@ -8,15 +8,15 @@ from uemfs.policies import plugins
 from uemfs.policies.decision import HOW_TO_START
 from uemfs.policies.disciplines import Decide
 from uemfs.policies.history import History
-from uemfs.policies.settings import Settings
+from uemfs.policies.settings import PolicySettings
 from uemfs.policies.simulation.processors import Processors
-from uemfs.policies.simulation.trace import Trace
+from uemfs.policies.simulation.trace import ReplayLog
 from uemfs.policies.waiting import Job, Waiting
 
 _WEEK_S = 7 * 86400
 
 
-def replay(trace: Trace, settings: Settings) -> list[float]:
+def replay(trace: ReplayLog, settings: PolicySettings) -> list[float]:
     """When each of the trace's jobs starts. ValueError if the discipline leaves some for ever.
 
     At each instant, jobs end, then jobs arrive, then the discipline decides once.
@@ -81,7 +81,7 @@ def replay(trace: Trace, settings: Settings) -> list[float]:
 class _Shifts:
     """Opens and closes queues, and keeps processors back in the prime shift."""
 
-    def __init__(self, settings: Settings, trace: Trace, machine: Processors) -> None:
+    def __init__(self, settings: PolicySettings, trace: ReplayLog, machine: Processors) -> None:
         self.closed: set[str] = set()
         self.shut_out: list[Job] = []
         self._settings, self._trace, self._machine = settings, trace, machine

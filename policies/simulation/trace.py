@@ -9,13 +9,13 @@ from operator import attrgetter
 from typing import Self
 
 from uemfs.policies.logs import Workload
-from uemfs.policies.queues import Queue, route
-from uemfs.policies.settings import Settings
+from uemfs.policies.queues import NamedQueue, route
+from uemfs.policies.settings import PolicySettings
 from uemfs.policies.waiting import Job
 
 
 @dataclass(frozen=True)
-class Trace:
+class ReplayLog:
     jobs: list[Job]  # in order of submission
     runs: list[float]  # how long each takes, which no discipline is told
     processors: int
@@ -32,7 +32,9 @@ class Trace:
         return first, replace(rest, skipped=Counter(), notes=Counter())
 
 
-def prepare(workload: Workload, settings: Settings, processors: int | None = None) -> Trace:
+def prepare(
+    workload: Workload, settings: PolicySettings, processors: int | None = None
+) -> ReplayLog:
     """Put each job in its queue and leave out those that cannot run; ValueError if none can."""
     skipped, notes = workload.skipped.copy(), workload.notes.copy()
     per_node = _per_node(workload)
@@ -49,7 +51,7 @@ def prepare(workload: Workload, settings: Settings, processors: int | None = Non
         )
 
     @cache
-    def admit(name: str, nodes: int, limit: float | None) -> tuple[Queue, float] | None:
+    def admit(name: str, nodes: int, limit: float | None) -> tuple[NamedQueue, float] | None:
         # Other schedulers' queue names mean something only where ours are named after them.
         name = name if name.lower() in settings.queues else ""
         try:
@@ -79,7 +81,7 @@ def prepare(workload: Workload, settings: Settings, processors: int | None = Non
     if not jobs:
         reasons = ", ".join(f"{reason}: {count}" for reason, count in skipped.items())
         raise ValueError(f"the log has no job to replay ({reasons or 'it lists none'})")
-    return Trace(jobs, runs, processors, per_node, workload.zone, skipped, notes)
+    return ReplayLog(jobs, runs, processors, per_node, workload.zone, skipped, notes)
 
 
 def _per_node(workload: Workload) -> float:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from itertools import islice
 from multiprocessing import get_context
 
-from uemfs.policies.settings import Settings
+from uemfs.policies.settings import PolicySettings
 from uemfs.policies.simulation.genetic import Cost, Genes, evolve
 from uemfs.policies.simulation.goal import Goal, metric_name
-from uemfs.policies.simulation.metrics import Metrics, measure
+from uemfs.policies.simulation.metrics import ScheduleMetrics, measure
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import Trace
+from uemfs.policies.simulation.trace import ReplayLog
 
 POPULATION = 32
 GENERATIONS = 12
@@ -25,14 +25,14 @@ _CHUNKS_PER_CORE = 8
 _PR_SET_PDEATHSIG = 1
 
 _Values = tuple[float, ...]
-_work: tuple[Trace, Settings, list[str]]  # in a worker process
+_work: tuple[ReplayLog, PolicySettings, list[str]]  # in a worker process
 
 
 @dataclass(frozen=True)
 class Comparison:
     goal: Goal  # with its bounds worked out for these jobs
-    before: Metrics
-    after: Metrics
+    before: ScheduleMetrics
+    after: ScheduleMetrics
 
     @property
     def wins(self) -> bool:
@@ -43,15 +43,15 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Tuned:
-    settings: Settings
+    settings: PolicySettings
     parameters: dict[str, float]  # all that was searched, as `Settings.with_values` takes it
     train: Comparison
     holdout: Comparison | None
 
 
 def tune(
-    trace: Trace,
-    settings: Settings,
+    trace: ReplayLog,
+    settings: PolicySettings,
     metric: str,
     *,
     bounds: Sequence[str] | None = None,
@@ -59,7 +59,7 @@ def tune(
     population: int = POPULATION,
     generations: int = GENERATIONS,
     seed: int = 0,
-    progress: Callable[[int, Metrics], None] = lambda generation, best: None,
+    progress: Callable[[int, ScheduleMetrics], None] = lambda generation, best: None,
 ) -> Tuned:
     """Improve `metric`, within `bounds` (see Goal; by default the discipline's `BOUNDS`).
 
@@ -114,14 +114,14 @@ def tune(
     return Tuned(tuned, parameters, Comparison(goal, before, known[best]), trial)
 
 
-def _simulate(trace: Trace, settings: Settings) -> Metrics:
+def _simulate(trace: ReplayLog, settings: PolicySettings) -> ScheduleMetrics:
     return measure(trace, replay(trace, settings))
 
 
 @contextmanager
 def _workers(
-    trace: Trace, settings: Settings, names: list[str]
-) -> Iterator[Callable[[list[_Values]], Iterator[Metrics]]]:
+    trace: ReplayLog, settings: PolicySettings, names: list[str]
+) -> Iterator[Callable[[list[_Values]], Iterator[ScheduleMetrics]]]:
     cores = len(os.sched_getaffinity(0))
     pool = ProcessPoolExecutor(cores, get_context("fork"), _begin, (trace, settings, names))
     try:
@@ -135,7 +135,7 @@ def _workers(
         pool.shutdown(cancel_futures=True)
 
 
-def _begin(trace: Trace, settings: Settings, names: list[str]) -> None:
+def _begin(trace: ReplayLog, settings: PolicySettings, names: list[str]) -> None:
     global _work
     _work = trace, settings, names
     # A worker ends quietly at Ctrl-C, and with its parent however that ends.
@@ -143,6 +143,6 @@ def _begin(trace: Trace, settings: Settings, names: list[str]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _try(values: _Values) -> Metrics:
+def _try(values: _Values) -> ScheduleMetrics:
     trace, settings, names = _work
     return _simulate(trace, settings.with_values(dict(zip(names, values, strict=True))))

@@ -10,12 +10,12 @@ import msgspec
 
 from uemfs.model.describe import HISTORY_FORMAT
 from uemfs.model.query import Query, parse
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.policies.experience import Experience, Rules
 from uemfs.policies.placement import Cluster, Run
 from uemfs.policies.traits import Traits
+from uemfs.registry.event_log import EventLog
 from uemfs.registry.index import Index
-from uemfs.registry.news import News
 
 RECENT_BYTES = 16 << 20  # of the history file: some 30,000 jobs
 
@@ -23,7 +23,7 @@ _MARK = b'"run_seconds"'  # only the lines of jobs with an app= have it
 _TELLING_STATES = ("done", "failed", "timeout")  # not the system's doing, if killed or lost
 
 
-class _Ended(msgspec.Struct):
+class _AppRun(msgspec.Struct):
     format: int
     state: str
     terms: str
@@ -36,13 +36,13 @@ class _Ended(msgspec.Struct):
 
 
 class Apps:
-    def __init__(self, index: Index, news: News, rules: Rules) -> None:
-        self._index, self._news = index, news
+    def __init__(self, index: Index, event_log: EventLog, rules: Rules) -> None:
+        self._index, self._event_log = index, event_log
         self._experience = Experience(rules)
         self._loading: asyncio.Future[None] | None = None
         self._held_back: list[bytes] | None = []  # until the file has been read
 
-    async def cluster(self, query: Query, nodes: Sequence[Record]) -> Cluster:
+    async def cluster(self, query: Query, nodes: Sequence[ServerRecord]) -> Cluster:
         """Until a job names an application, none of this costs anything."""
         if not query.app:
             return Cluster(nodes)
@@ -52,15 +52,15 @@ class Apps:
         return self._experience.cluster(query, nodes, everyone.values())
 
     async def _load(self) -> None:
-        self._news.on_history.append(self._hear)
+        self._event_log.on_history.append(self._hear)
         with suppress(OSError):
-            await asyncio.to_thread(self._read, os.path.getsize(self._news.history_path))
+            await asyncio.to_thread(self._read, os.path.getsize(self._event_log.history_path))
         held_back, self._held_back = self._held_back or [], None
         for line in held_back:
             self._add(line)
 
     def _read(self, end: int) -> None:
-        with self._news.history_path.open("rb") as file:
+        with self._event_log.history_path.open("rb") as file:
             position = file.seek(max(0, end - RECENT_BYTES))
             for line in file:
                 if (position := position + len(line)) > end:
@@ -77,7 +77,7 @@ class Apps:
         if _MARK not in line:
             return
         with suppress(msgspec.DecodeError, OSError):  # a line cut short teaches nothing
-            job = msgspec.json.decode(line, type=_Ended)
+            job = msgspec.json.decode(line, type=_AppRun)
             if job.format != HISTORY_FORMAT or job.state not in _TELLING_STATES:
                 return
             query = parse(tuple(job.terms.split("/")))

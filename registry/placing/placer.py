@@ -1,183 +1,155 @@
-"""Reserving nodes for one job, all or none. A policy proposes, and the nodes decide."""
+"""Placing a job at the lowest registry that can serve it."""
 
 import asyncio
 import errno
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import msgspec
 
 from uemfs.model.events import Placed
-from uemfs.model.query import Query
-from uemfs.model.record import Record
-from uemfs.model.resources import NEVER, Amounts, Claim, Ticket, Want
-from uemfs.model.systems import joint_configuration
-from uemfs.peer.concurrency import Tasks
-from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.node import Kill, Offer, Reserve
-from uemfs.peer.requests import Caller
+from uemfs.model.query import Query, Terms, parse
+from uemfs.model.record import ServerRecord
+from uemfs.model.resources import want_of
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.registry import CheckTerms, GetQueueInfo, Place
+from uemfs.registry.explain import never, not_now
+from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
-from uemfs.registry.placing.placement import Placement
+from uemfs.registry.placing.active_policy import ActivePolicy
+from uemfs.registry.placing.reserver import PendingJob, Reserver
+from uemfs.registry.queue.service import JobQueue
 
-CONTENTION_PAUSE_S = 0.02
-CONTENTION_ROUNDS = 25  # a younger group lets go within one round trip, or has all that it needs
-MANY_SERVERS = 500  # a look at so many takes milliseconds
+if TYPE_CHECKING:
+    from uemfs.registry.providers.service import Providers
 
-
-@dataclass(eq=False)
-class Order:
-    """A job that wants placing."""
-
-    ticket: Ticket
-    query: Query
-    want: Want
-    submitted: float  # on the monotonic clock
-    alone: bool = False  # not on a peer's nodes
-    queue: str = ""
-    declined: str = ""  # the policy's reason, if it would not use enough of the nodes with room
-
-
-@dataclass
-class Plan:
-    """Nodes to ask, best first. Until it is secured or dropped, no other plan counts on them."""
-
-    order: Order
-    nodes: list[str]
-    reason: str
+REFUSED_PAUSE_S = 0.05  # the index was out of date; give it time to hear
 
 
 class Placer:
-    def __init__(self, mesh: Mesh, index: Index, placement: Placement) -> None:
-        self._mesh, self._index, self._placement = mesh, index, placement
-        self._asked: dict[str, dict[str, Claim]] = {}  # by node and job, and not yet answered
-        self._turn = asyncio.Lock()
-        self._tasks = Tasks()
+    def __init__(
+        self,
+        mesh: Mesh,
+        index: Index,
+        hierarchy: Hierarchy,
+        placement: ActivePolicy,
+        placer: Reserver,
+        queue: JobQueue,
+        providers: Callable[[], "Providers | None"],
+    ) -> None:
+        self._providers = providers
+        self._mesh, self._index, self._hierarchy = mesh, index, hierarchy
+        self._placement, self._placer, self._queue = placement, placer, queue
+        hierarchy.on_lineage.append(self._lineage_changed)
+        mesh.serve(Place, self._place)
+        mesh.serve(CheckTerms, self._check_terms)
+        mesh.serve(GetQueueInfo, self._standing)
 
-    def candidates(self, order: Order) -> list[Record]:
-        """The nodes with room for it now. A peer's come in only if ours are too few."""
-        index, now = self._index, time.monotonic()
-        found = index.select(order.query.filters, index.names_of("node"))
-        want = order.want
-        nodes = [it for it in found if not it.obstacle(want, now, self.taken(it, want.inside))]
-        ours = [node for node in nodes if not index.sources[node.name].is_peer]
-        return ours if order.alone or len(ours) >= order.query.num else nodes
+    async def _place(self, request: Place, origin: Origin) -> Placed:
+        user, job = origin.caller.require_user(), request.ticket.job
+        submitted = time.monotonic() - request.age_s
+        while True:
+            query = parse(request.terms, self._index.counters)
+            order = PendingJob(
+                request.ticket, query, want_of(query, user, job), submitted, request.alone
+            )
+            parent = None if request.alone else self._hierarchy.parent
+            if parent is None:
+                if placed := await self._place_at_top(order, request.wait):
+                    return placed
+                continue
+            if self._may_place_beneath(query, request.wait) and (
+                placed := await self._try(order, self._idle_candidates(order))
+            ):
+                return placed
+            request = msgspec.structs.replace(request, age_s=time.monotonic() - submitted)
+            return await self._mesh.call_over(parent, request, origin.caller)
 
-    def taken(self, node: Record, inside: str = "") -> Amounts:
-        """What has been asked of the node, and does not show in its record yet."""
-        asked = self._asked.get(node.name)
-        if not asked:
-            return {}
-        taken: Counter[str] = Counter()
-        for job, claim in asked.items():
-            if job not in node.claims and claim.inside == inside:
-                taken.update(claim.amounts)
-        return taken
+    def _may_place_beneath(self, query: Query, may_wait: bool) -> bool:
+        """A node leaves its parent to choose, and a preference is best met where all is known."""
+        if self._hierarchy.is_node or query.preferred or self._needs_the_top(query, may_wait):
+            return False
+        return not query.app and self._knows(query)  # only the top has all of its history
 
-    async def plan(self, order: Order, nodes: Sequence[Record] | None = None) -> Plan | None:
-        """Rank `nodes`, or else all with room. None if they, or the policy's, are too few."""
-        if len(self._index.records) > MANY_SERVERS:
-            async with self._turn:  # one a turn of the loop, or a burst would silence heartbeats
-                await asyncio.sleep(0)
-        query, nodes = order.query, self.candidates(order) if nodes is None else nodes
-        if len(nodes) < query.num:
-            return None
-        seen = {it.name: self.as_promised(it) for it in sorted(nodes, key=attrgetter("name"))}
-        offered = [it.part(query.inside) if query.inside else it for it in seen.values()]
-        names, reason, _ = await self._placement.rank(query, order.want.user, offered)
-        if len(names) < query.num:
-            order.declined = reason
-            return None
-        names.sort(key=lambda it: seen[it].must_preempt(order.want))
-        if query.preferred:
-            names.sort(key=lambda it: -sum(term.holds(seen[it].info) for term in query.preferred))
-        self._count_on(order, names[: query.num])
-        return Plan(order, names, reason)
+    def _needs_the_top(self, query: Query, may_wait: bool) -> bool:
+        is_batch = may_wait and not query.spot and not query.inside
+        return "queue" in query.choices or (is_batch and self._hierarchy.top_has_queues)
 
-    def drop(self, plan: Plan) -> None:
-        self._stop_counting_on(plan.order, plan.nodes[: plan.order.query.num])
+    def _idle_candidates(self, order: PendingJob) -> list[ServerRecord]:
+        """Only the top knows that there is no room without preempting."""
+        return [it for it in self._placer.candidates(order) if not it.must_preempt(order.want)]
 
-    async def secure(self, plan: Plan) -> Placed | None:
-        """Ask the nodes, and replace each that refuses with the next.
-
-        After None the ticket can be used again. After EHOSTDOWN the home must ask with another.
-        """
-        order, num = plan.order, plan.order.query.num
-        granted: dict[str, Amounts] = {}
-        asking, spare = plan.nodes[:num], plan.nodes[num:]
-        unsure: set[str] = set()  # they may hold a reservation that will not be used
+    def _knows(self, query: Query) -> bool:
         try:
-            for patience in range(CONTENTION_ROUNDS + len(spare), 0, -1):
-                unsure.update(asking)
-                offers = await self._ask(order, asking)
-                granted |= {name: it.granted for name, it in offers.items() if it.granted}
-                unsure -= offers.keys()
-                if not (missing := num - len(granted)):
-                    if unsure:
-                        self._tasks.start(self._give_back(order, unsure))
-                    return _placed(plan, granted, self._index)
-                asking, spare = spare[:missing], spare[missing:]
-                contended = [name for name, offer in offers.items() if offer.contended]
-                if len(asking) + len(contended) < missing or patience == 1:
-                    break
-                if len(asking) < missing:
-                    asking += contended[: missing - len(asking)]
-                    await asyncio.sleep(CONTENTION_PAUSE_S)
-                self._count_on(order, asking)
-        except BaseException:
-            self._tasks.start(self._give_back(order, {*granted, *unsure}))
-            raise
-        # A Kill that is still on its way could end a later reservation under the same ticket.
-        if doubt := await self._give_back(order, {*granted, *unsure}):
-            raise doubt
-        return None
+            self._check(query)
+        except OSError:
+            return False  # a higher registry may have that policy
+        return True
 
-    async def close(self) -> None:
-        await self._tasks.close()
+    async def _place_at_top(self, order: PendingJob, may_wait: bool) -> Placed | None:
+        """None if it should be asked for again."""
+        hierarchy, query = self._hierarchy, order.query
+        if may_wait and hierarchy.is_cut_off and not order.alone:
+            lacks_rules = self._needs_the_top(query, may_wait) and not hierarchy.has_queues
+            if lacks_rules or not self._knows(query):
+                await hierarchy.changes.next()
+                return None
+        self._check(query)
+        if not may_wait:
+            return await self._place_now(order)
+        order = self._queue.admit(order)
+        if self._queue.lets_pass(order) and (placed := await self._try(order)):
+            return placed
+        if hierarchy.parent and not order.alone:
+            return None
+        plan = await self._queue.await_turn(order)
+        placed = await self._placer.secure(plan) if plan else None
+        if plan and not placed:
+            await asyncio.sleep(REFUSED_PAUSE_S)
+        return placed
 
-    async def _ask(self, order: Order, names: list[str]) -> dict[str, Offer]:
-        age_s = time.monotonic() - order.submitted
-        request = Reserve(order.ticket, order.want, age_s, order.query.num > 1)
-        try:
-            answers = await self._mesh.scatter(names, request, Caller(order.want.user))
-        finally:
-            self._stop_counting_on(order, names)
-        return {name: offer for name, offer in answers.items() if isinstance(offer, Offer)}
+    async def _place_now(self, order: PendingJob) -> Placed:
+        if "queue" in order.query.choices:
+            raise OSError(errno.EINVAL, "queue= is for jobs that wait; use wait/ or queue/")
+        await self._queue.settle()
+        if placed := await self._try(order):
+            return placed
+        index, query = self._index, order.query
+        why = order.declined and f"the policy finds too few nodes ({order.declined})"
+        why = why or never(index, query, order.want.user)
+        why = why or f"too few nodes are free ({not_now(index, query, order.want)})"
+        raise OSError(errno.ENOENT, f"{why}; to wait for them, open a clone in wait/ or queue/")
 
-    async def _give_back(self, order: Order, names: set[str]) -> OSError | None:
-        """The error of a node that may not have heard."""
-        answers = await self._mesh.scatter(names, Kill(order.ticket), Caller(order.want.user))
-        errors = (it for it in answers.values() if isinstance(it, OSError))
-        return next((it for it in errors if it.errno == errno.EHOSTDOWN), None)
+    async def _try(
+        self, order: PendingJob, nodes: list[ServerRecord] | None = None
+    ) -> Placed | None:
+        plan = await self._placer.plan(order, nodes)
+        return await self._placer.secure(plan) if plan else None
 
-    def _count_on(self, order: Order, names: Iterable[str]) -> None:
-        for node in filter(None, map(self._index.records.get, names)):
-            want = order.want
-            ends = time.monotonic() + want.time_s
-            claim = Claim(want.user, node.share(want), ends, want.inside, want.spot, want.app)
-            self._asked.setdefault(node.name, {})[want.job] = claim
+    def _check(self, query: Query) -> None:
+        if policy := query.choices.get("policy"):
+            self._placement.check(policy)
 
-    def _stop_counting_on(self, order: Order, names: Iterable[str]) -> None:
-        for name in names:
-            if asked := self._asked.get(name):
-                asked.pop(order.want.job, None)
-                if not asked:
-                    del self._asked[name]
+    async def _check_terms(self, request: CheckTerms, origin: Origin) -> None:
+        query = self._parse(request.terms)
+        self._check(query)
+        if self._hierarchy.has_queues or not self._hierarchy.is_cut_off:
+            self._queue.route(query)
 
-    def as_promised(self, node: Record) -> Record:
-        """The node as a policy should see it, so that a burst of jobs is placed like a series."""
-        if node.name not in self._asked:
-            return node
-        taken = self.taken(node)
-        free = {f"{counter}_free": str(node.free(counter) - it) for counter, it in taken.items()}
-        claims = self._asked[node.name] | node.claims
-        return Record(node.name, node.info | free, claims, node.holds, node.facts)
+    def _parse(self, terms: Terms) -> Query:
+        return parse(terms, self._index.counters)
 
+    async def _standing(self, request: GetQueueInfo, origin: Origin) -> dict[str, dict[str, str]]:
+        if not request.is_sequel:
+            await self._queue.settle()
+        infos, providers = await self._queue.standing(request.jobs), self._providers()
+        remarks = await providers.remarks() if providers else {}
+        for job, info in infos.items():
+            if remark := remarks.get(job):
+                info["reason"] += f"; {remark}"
+        return infos
 
-def _placed(plan: Plan, granted: dict[str, Amounts], index: Index) -> Placed:
-    order = plan.order
-    least = {key: min(it[key] for it in granted.values()) for key in order.want.amounts}
-    time_s = None if order.want.time_s == NEVER else order.want.time_s
-    nodes = filter(None, map(index.records.get, granted))
-    system = joint_configuration(node.info for node in nodes) if order.want.app else ""
-    return Placed(order.ticket, tuple(granted), least, plan.reason, time_s, order.queue, system)
+    def _lineage_changed(self) -> None:
+        if self._hierarchy.parent:
+            self._queue.dismiss_all()

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.systems import retuning_in, retunings
-from uemfs.peer.concurrency import Tasks
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.node import Retune
 from uemfs.registry.index import Index
 from uemfs.registry.matching import lack
-from uemfs.registry.placing.placer import Order, Placer
+from uemfs.registry.placing.reserver import PendingJob, Reserver
 
 MAX_FAILURES = 3  # nodes left drained by one change, so that a bad command cannot drain them all
 
@@ -23,13 +23,15 @@ Change = tuple[str, str]  # a parameter and its value
 
 
 class Retuner:
-    def __init__(self, mesh: Mesh, index: Index, placer: Placer) -> None:
+    def __init__(self, mesh: Mesh, index: Index, placer: Reserver) -> None:
         self.awaited: dict[str, str] = {}  # by job: the reason for its wait
         self._mesh, self._index, self._placer = mesh, index, placer
         self._asked: dict[str, Change] = {}  # by node, until it answers
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
 
-    def consider(self, kinds: Callable[[Callable[[Order], bool]], list[list[Order]]]) -> None:
+    def consider(
+        self, kinds: Callable[[Callable[[PendingJob], bool]], list[list[PendingJob]]]
+    ) -> None:
         """`kinds` selects waiting jobs, oldest first. A node that suits one is kept for it."""
         index, self.awaited = self._index, {}
         found = index.select((), index.names_with("retunable") & index.names_of("node"))
@@ -43,7 +45,7 @@ class Retuner:
         barred = {change for change, count in failures.items() if count >= MAX_FAILURES}
         keys = {key for node in nodes for key, _ in retunings(node.info)}
 
-        def names_one(order: Order) -> bool:
+        def names_one(order: PendingJob) -> bool:
             return bool(order.query.filters) and any(it.key in keys for it in order.query.filters)
 
         for alike in kinds(names_one):
@@ -53,8 +55,8 @@ class Retuner:
         await self._tasks.close()
 
     def _provide(
-        self, alike: list[Order], nodes: list[Record], barred: set[Change]
-    ) -> list[Record]:
+        self, alike: list[PendingJob], nodes: list[ServerRecord], barred: set[Change]
+    ) -> list[ServerRecord]:
         """Returns the nodes that are left for younger jobs."""
         order, index = alike[0], self._index
         found = index.select(order.query.filters, index.names_of("node"))
@@ -86,7 +88,7 @@ class Retuner:
         kept = {node.name for node in (*suited, *coming)}
         return [node for node in nodes if node.name not in kept]
 
-    def _under_way(self, node: Record) -> Change | None:
+    def _under_way(self, node: ServerRecord) -> Change | None:
         is_out = node.state in ("draining", "drained")
         shown = retuning_in(node.info.get("reason", "")) if is_out else None
         return self._asked.get(node.name) or (shown[:2] if shown and not shown[2] else None)
@@ -99,21 +101,21 @@ class Retuner:
             del self._asked[name]
 
 
-def _is_ready(node: Record, order: Order) -> bool:
+def _is_ready(node: ServerRecord, order: PendingJob) -> bool:
     passes = all(term.holds(node.info) for term in order.query.filters)
     return passes and node.state == "up" and not lack(node, order.want)
 
 
-def _change_for(node: Record, order: Order, barred: set[Change]) -> Change | None:
+def _change_for(node: ServerRecord, order: PendingJob, barred: set[Change]) -> Change | None:
     """Only a parameter that the job names is changed for it."""
     named = {term.key for term in order.query.filters}
     allowed = (it for it in retunings(node.info) if it[0] in named and it not in barred)
     return next((change for change in allowed if _serves(node, change, order)), None)
 
 
-def _serves(node: Record, change: Change, order: Order) -> bool:
+def _serves(node: ServerRecord, change: Change, order: PendingJob) -> bool:
     parameter, value = change
     info = node.info | {parameter: value, "state": "up"}
     if parameter == info.get("os_partition"):
         info["cpus"] = value
-    return _is_ready(Record(node.name, info, facts=node.facts), order)
+    return _is_ready(ServerRecord(node.name, info, facts=node.facts), order)

@@ -22,7 +22,7 @@ GONE = 1  # the exit status of `status`
 _NAMED = ("/bin/sh", "-c", '"$@"; exit')  # a shell that waits, and that its $0 lets us find again
 
 
-class Command(Provider):
+class CommandProvider(Provider):
     is_personal = False
 
     def __init__(self, settings: Settings, options: Options) -> None:

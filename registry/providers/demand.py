@@ -4,20 +4,20 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.registry.matching import could_hold
-from uemfs.registry.placing.placer import Order
-from uemfs.registry.providers.lease import Lease
+from uemfs.registry.placing.reserver import PendingJob
+from uemfs.registry.providers.lifecycle import AllocationLifecycle
 
 
 @dataclass(eq=False)
-class Room:
-    record: Record
-    lease: Lease | None = None
+class Capacity:
+    record: ServerRecord
+    lease: AllocationLifecycle | None = None
     is_coming: bool = False  # the record is only what is expected
     taken: Counter[str] = field(default_factory=Counter)
 
-    def holds(self, order: Order, now: float) -> int:
+    def holds(self, order: PendingJob, now: float) -> int:
         """How many more such jobs fit, at least."""
         record, want = self.record, order.want
         if record.obstacle(want, now, self.taken):
@@ -28,19 +28,19 @@ class Room:
         share = record.share(want).items()
         return max(1, min((record.free(key) - self.taken[key]) // it for key, it in share if it))
 
-    def take(self, order: Order, jobs: int) -> None:
+    def take(self, order: PendingJob, jobs: int) -> None:
         self.taken.update({key: jobs * it for key, it in self.record.share(order.want).items()})
 
 
 class Filling:
     """Jobs that are alike, put into rooms as far as those go."""
 
-    def __init__(self, alike: list[Order], now: float) -> None:
+    def __init__(self, alike: list[PendingJob], now: float) -> None:
         self.order, self.left, self._now = alike[0], len(alike), now
-        self.used: list[tuple[int, list[Room]]] = []  # how many of the jobs, in turn, and where
-        self.spare: list[Room] = []  # too few for one more
+        self.used: list[tuple[int, list[Capacity]]] = []  # how many of the jobs, in turn, and where
+        self.spare: list[Capacity] = []  # too few for one more
 
-    def pour_into(self, rooms: Iterable[Room]) -> None:
+    def pour_into(self, rooms: Iterable[Capacity]) -> None:
         order, num = self.order, self.order.query.num
         for room in rooms:
             if not self.left:

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from uemfs.model.query import Query
-from uemfs.model.record import Facts, Record
+from uemfs.model.record import Facts, ServerRecord
 from uemfs.model.resources import Amounts
 from uemfs.model.units import format_number, format_size
 from uemfs.registry.matching import could_hold
@@ -135,7 +135,9 @@ class Provider:
         return Granted()
 
 
-def expected(settings: Settings, offer: Offer, name: str, users: tuple[str, ...] = ()) -> Record:
+def expected(
+    settings: Settings, offer: Offer, name: str, users: tuple[str, ...] = ()
+) -> ServerRecord:
     """The node that the offer promises. Its system is taken to be like this one."""
     machine = os.uname().machine
     info = {"kind": "node", "name": name, "state": "up", "os": "linux", "arch": machine}
@@ -146,10 +148,10 @@ def expected(settings: Settings, offer: Offer, name: str, users: tuple[str, ...]
     for counter, amount in (offer.amounts | settings.counters).items():
         info[counter] = info[f"{counter}_free"] = str(amount)
     ends = time.monotonic() + (offer.time_s or math.inf) - MARGIN_S
-    return Record(name, info, facts=Facts(users=users, ends=ends))
+    return ServerRecord(name, info, facts=Facts(users=users, ends=ends))
 
 
-def unmet(query: Query, node: Record) -> str:
+def unmet(query: Query, node: ServerRecord) -> str:
     """The first term that the node would not satisfy even when idle; empty if there is none."""
     for term in query.filters:
         if not could_hold(term, node):

@@ -6,10 +6,11 @@ import time
 from typing import NamedTuple
 
 from uemfs.model.query import Query, Terms
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.units import format_count, format_size
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.identity import Identity
+from uemfs.registry.providers.context import ProviderContext, blame
 from uemfs.registry.providers.hosts import node_name
 from uemfs.registry.providers.interface import (
     MARGIN_S,
@@ -23,10 +24,9 @@ from uemfs.registry.providers.interface import (
     spell_duration,
     unmet,
 )
-from uemfs.registry.providers.lease import Lease
-from uemfs.registry.providers.ledger import Entry
+from uemfs.registry.providers.lifecycle import AllocationLifecycle
 from uemfs.registry.providers.misfits import Misfits
-from uemfs.registry.providers.office import Office, blame
+from uemfs.registry.providers.store import AllocationRecord
 
 LOOK_S = (0.5, 30.0)  # between looks at the allocations: after a change, and at the longest
 SURVEY_S = 300.0
@@ -50,10 +50,10 @@ class Rest(NamedTuple):
 
 
 class Pool:
-    def __init__(self, office: Office, provider: Provider) -> None:
-        self.office, self.provider, self.settings = office, provider, provider.settings
+    def __init__(self, context: ProviderContext, provider: Provider) -> None:
+        self.context, self.provider, self.settings = context, provider, provider.settings
         self.name = provider.settings.name
-        self.leases: dict[str, Lease] = {}
+        self.leases: dict[str, AllocationLifecycle] = {}
         self.stuck: set[str] = set()  # allocations that could not be given back
         self.misfits = Misfits()
         self.changes = Changes()
@@ -62,7 +62,7 @@ class Pool:
         self._survey_due = 0.0  # infinite while one is under way
         self._look_s = LOOK_S[0]
         self._look_due = math.inf
-        office.tasks.start(self._follow())
+        context.tasks.start(self._follow())
 
     @property
     def staying(self) -> int:
@@ -97,47 +97,49 @@ class Pool:
             raise AtLimit(f"it has {format_count(held, 'node')} already, and its limit is {most}")
         return offers
 
-    def open(self, offer: Offer, query: Query, time_s: float, why: str) -> Lease:
-        contents, office = self.office.ledger.contents, self.office
+    def open(self, offer: Offer, query: Query, time_s: float, why: str) -> AllocationLifecycle:
+        contents, context = self.context.ledger.contents, self.context
         contents.last += 1
         name = f"{self.name}-{contents.last}"
         nodes = tuple(f"{name}-{rank}" for rank in range(offer.nodes))
         if offer.nodes == 1:
             nodes = (node_name(offer.host) if offer.host else name,)
-        allocation = Allocation(name, f"uemfs-{office.incarnation}-{name}", nodes, offer)
-        entry = Entry(self.name, allocation, query.terms, time_s if time_s < math.inf else None)
+        allocation = Allocation(name, f"uemfs-{context.incarnation}-{name}", nodes, offer)
+        entry = AllocationRecord(
+            self.name, allocation, query.terms, time_s if time_s < math.inf else None
+        )
         contents.entries.append(entry)
         self.note(f"asked for {name}, {describe(offer)}, {why}")
         return self.adopt(entry, is_new=True)
 
-    def adopt(self, entry: Entry, is_new: bool) -> Lease:
+    def adopt(self, entry: AllocationRecord, is_new: bool) -> AllocationLifecycle:
         async def run() -> None:
             await lease.run()
             del self.leases[lease.name]
             self.stuck.discard(lease.name)
-            self.office.ledger.contents.entries.remove(entry)
-            self.office.save_soon()
-            self.office.reconsider()
+            self.context.ledger.contents.entries.remove(entry)
+            self.context.save_soon()
+            self.context.reconsider()
             self.changes.notify()
 
-        lease = self.leases[entry.allocation.name] = Lease(self, entry, is_new)
-        self.office.tasks.start(run())
+        lease = self.leases[entry.allocation.name] = AllocationLifecycle(self, entry, is_new)
+        self.context.tasks.start(run())
         self.look_soon()
         return lease
 
-    def expected(self, offer: Offer, name: str) -> Record:
+    def expected(self, offer: Offer, name: str) -> ServerRecord:
         return expected(self.settings, offer, name, self._users())
 
-    def write_off(self, lease: Lease, rests: bool) -> None:
+    def write_off(self, lease: AllocationLifecycle, rests: bool) -> None:
         why, key = lease.entry.ending, _key(lease.entry.allocation.offer, lease.entry.terms)
         rest = f" and rests {spell_duration(self._rest(key, why))}" if rests else ""
         self.note(f"wrote off {lease.name}{rest}: {why}")
 
-    def stop_failed(self, lease: Lease) -> None:
+    def stop_failed(self, lease: AllocationLifecycle) -> None:
         self.stuck.add(lease.name)
         self.changes.notify()
 
-    def served(self, lease: Lease) -> None:
+    def served(self, lease: AllocationLifecycle) -> None:
         """A job has been placed on it, so earlier failures no longer count."""
         self._rests.pop(_key(lease.entry.allocation.offer, lease.entry.terms), None)
         self.misfits.forgive(lease.entry.terms)
@@ -146,7 +148,7 @@ class Pool:
         return max(min(2 * pause_s, MAX_BACKOFF_S), self.settings.backoff_s)
 
     def note(self, decision: str) -> None:
-        self.office.note(self.name, decision)
+        self.context.note(self.name, decision)
 
     def look_soon(self) -> None:
         self._look_s = LOOK_S[0]
@@ -156,7 +158,7 @@ class Pool:
     def survey_if_due(self) -> None:
         if time.monotonic() >= self._survey_due:
             self._survey_due = math.inf
-            self.office.tasks.start(self._survey())
+            self.context.tasks.start(self._survey())
 
     def _offer(self, need: Need) -> Offer:
         try:
@@ -183,9 +185,9 @@ class Pool:
         return offer
 
     def _users(self) -> tuple[str, ...]:
-        office = self.office
-        is_one = self.provider.is_personal and office.own_user
-        return (office.own_user,) if is_one else office.consulate.users
+        context = self.context
+        is_one = self.provider.is_personal and context.own_user
+        return (context.own_user,) if is_one else context.issuer.users
 
     def _rest(self, key: str, why: str) -> float:
         now = time.monotonic()
@@ -204,14 +206,14 @@ class Pool:
     async def _survey(self) -> None:
         pause_s = SURVEY_S
         try:
-            await self.office.call(self.provider.survey)
+            await self.context.call(self.provider.survey)
             self.is_surveyed = True
             self._rests.pop("", None)
         except OSError as error:
             pause_s = self._rest("", str(error.strerror))
             log.warning("%s: %s", self.name, error.strerror)
         self._survey_due = time.monotonic() + pause_s - 0.1  # before the rest's end is acted on
-        self.office.reconsider()
+        self.context.reconsider()
 
     async def _follow(self) -> None:
         """A batch system tells nobody, so it is asked, ever more rarely while nothing changes."""
@@ -223,7 +225,7 @@ class Pool:
             leases = [it for it in self.leases.values() if it.is_started and it.staying]
             allocations = [lease.entry.allocation for lease in leases]
             try:
-                found = await self.office.call(self.provider.follow, allocations) if leases else {}
+                found = await self.context.call(self.provider.follow, allocations) if leases else {}
             except OSError as error:  # which says nothing of the allocations
                 log.warning("%s: %s", self.name, error.strerror)
                 continue

@@ -9,20 +9,20 @@ from collections.abc import Sequence
 from itertools import islice
 
 from uemfs.model.query import Query, parse
-from uemfs.model.record import Patch, Record
+from uemfs.model.record import Patch, ServerRecord
 from uemfs.model.units import format_count
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Origin
-from uemfs.peer.messages.provided import Farewell
-from uemfs.registry.placing.placer import Order, Placer
-from uemfs.registry.providers.demand import Filling, Room
+from uemfs.peer.messages.provided import NodeLeft
+from uemfs.registry.placing.reserver import PendingJob, Reserver
+from uemfs.registry.providers.context import ProviderContext
+from uemfs.registry.providers.demand import Capacity, Filling
 from uemfs.registry.providers.interface import Declined, Provider, spell_duration
-from uemfs.registry.providers.lease import Lease
-from uemfs.registry.providers.office import Office
+from uemfs.registry.providers.lifecycle import AllocationLifecycle
 from uemfs.registry.providers.pool import AtLimit, Pool, Unsuitable, describe
-from uemfs.registry.queue.service import Queue
-from uemfs.registry.queue.survey import kept_for_interactive_work
+from uemfs.registry.queue.candidates import kept_for_interactive_work
+from uemfs.registry.queue.service import JobQueue
 
 REST_S = 0.05  # between rounds, or ten times as long as one took
 SETTLE_S = 0.5
@@ -33,24 +33,33 @@ log = logging.getLogger(__name__)
 
 class Providers:
     def __init__(
-        self, office: Office, providers: Sequence[Provider], queue: Queue, placer: Placer
+        self,
+        context: ProviderContext,
+        providers: Sequence[Provider],
+        queue: JobQueue,
+        placer: Reserver,
     ) -> None:
-        self._office, self._index, self._queue, self._placer = office, office.index, queue, placer
-        self._pools = {it.settings.name: Pool(office, it) for it in providers}
+        self._context, self._index, self._queue, self._placer = (
+            context,
+            context.index,
+            queue,
+            placer,
+        )
+        self._pools = {it.settings.name: Pool(context, it) for it in providers}
         self._remarks: dict[str, str] = {}  # by job: what is being done for it, or why nothing is
         self._asked, self._answered = 1, 0  # rounds
         self._is_halting = False
         self._changes = Changes()
-        office.index.declared = office.index.declared.union(
+        context.index.declared = context.index.declared.union(
             *(it.settings.counters for it in providers)
         )
-        office.reconsider = queue.on_round = self._reconsider
-        office.index.on_record.append(self._node_changed)
-        office.mesh.serve(Farewell, self._hear_farewell)
+        context.reconsider = queue.on_round = self._reconsider
+        context.index.on_record.append(self._node_changed)
+        context.mesh.serve(NodeLeft, self._hear_farewell)
         self._recover()
-        office.tasks.start(self._decide_forever())
+        context.tasks.start(self._decide_forever())
 
-    def lease_of(self, node: str) -> Lease:
+    def lease_of(self, node: str) -> AllocationLifecycle:
         """Raises EPERM."""
         if not (found := self._holder(self._index.records.get(node))):
             raise OSError(errno.EPERM, f"no provider of this registry has supplied {node}")
@@ -69,7 +78,7 @@ class Providers:
         remark = next(filter(None, map(remarks.get, jobs)), "")
         if not remark and lacking > 0:
             remark = self._prospect(query, user, lacking)
-        return list(self._office.decisions), remark
+        return list(self._context.decisions), remark
 
     def info(self) -> dict[str, str]:
         info: dict[str, str] = {}
@@ -96,15 +105,15 @@ class Providers:
     async def close(self) -> None:
         """Allocations go on, to be found again."""
         self._index.on_record.remove(self._node_changed)
-        await self._office.tasks.close()
-        self._office.threads.shutdown(wait=False, cancel_futures=True)
+        await self._context.tasks.close()
+        self._context.threads.shutdown(wait=False, cancel_futures=True)
         try:
-            await self._office.save()
+            await self._context.save()
         except OSError as error:
             log.warning("%s", error.strerror)
 
     def _recover(self) -> None:
-        entries = self._office.ledger.contents.entries
+        entries = self._context.ledger.contents.entries
         for entry in list(entries):
             if pool := self._pools.get(entry.provider):
                 pool.adopt(entry, is_new=False)
@@ -113,13 +122,13 @@ class Providers:
                 log.warning("%s is no provider now; give back %s", entry.provider, entry.allocation)
                 entries.remove(entry)
 
-    def _holder(self, record: Record | None) -> tuple[Pool, Lease] | None:
+    def _holder(self, record: ServerRecord | None) -> tuple[Pool, AllocationLifecycle] | None:
         name = record.info.get("allocation", "") if record else ""
         pool = self._pools.get(name.rpartition("-")[0])
         lease = pool and pool.leases.get(name)
         return (pool, lease) if pool and lease and record and record.name in lease.nodes else None
 
-    def _node_changed(self, record: Record, patch: Patch) -> None:
+    def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
         if found := self._holder(record):
             pool, lease = found
             if patch.claims:
@@ -129,7 +138,7 @@ class Providers:
             if patch.whole or "state" in patch.info:
                 lease.changes.notify()
 
-    async def _hear_farewell(self, farewell: Farewell, origin: Origin) -> None:
+    async def _hear_farewell(self, farewell: NodeLeft, origin: Origin) -> None:
         self.lease_of(origin.server).hear_farewell(origin.server, farewell)
         if farewell.warnings:
             log.warning("the log of %s ends:\n%s", origin.server, farewell.warnings)
@@ -152,7 +161,11 @@ class Providers:
 
     def _decide(self, now: float) -> float:
         """One round. Returns when the next is due if nothing happens."""
-        waiting, cramped, needed = self._queue.kinds_wanting_nodes(), set[Pool](), set[Lease]()
+        waiting, cramped, needed = (
+            self._queue.kinds_wanting_nodes(),
+            set[Pool](),
+            set[AllocationLifecycle](),
+        )
         for pool in self._pools.values():
             pool.misfits.keep_only({alike[0].query.terms for alike in waiting})
             if waiting or pool.staying < pool.settings.keep or not pool.is_surveyed:
@@ -172,7 +185,7 @@ class Providers:
         dues = [now + self._give_back(it, needed, it in cramped) for it in self._pools.values()]
         return min(*dues, *(pool.next_change(now) for pool in self._pools.values()))
 
-    def _rooms(self) -> list[Room]:
+    def _rooms(self) -> list[Capacity]:
         """The cluster's own nodes first, then those provided, then those on their way."""
         index, seen = self._index, self._placer.as_promised
         kept = kept_for_interactive_work(index, self._queue.kept_nodes())
@@ -180,12 +193,12 @@ class Providers:
         ours = (index.records[it] for it in names if not index.sources[it].is_peer)
         leases = [(pool, lease) for pool in self._pools.values() for lease in pool.leases.values()]
         return [
-            *(Room(seen(it)) for it in ours if it.state == "up" and not self._holder(it)),
-            *(Room(seen(it), lease) for _, lease in leases for it in lease.serving),
+            *(Capacity(seen(it)) for it in ours if it.state == "up" and not self._holder(it)),
+            *(Capacity(seen(it), lease) for _, lease in leases for it in lease.serving),
             *(room for pool, lease in leases for room in _promised(pool, lease)),
         ]
 
-    def _provide(self, filling: Filling, rooms: list[Room]) -> dict[Pool, Declined]:
+    def _provide(self, filling: Filling, rooms: list[Capacity]) -> dict[Pool, Declined]:
         """Ask the providers in turn. Returns why each will do no more."""
         order, refusals = filling.order, {}
         for pool in self._pools.values():
@@ -200,7 +213,7 @@ class Providers:
                 refusals[pool] = refusal
         return refusals
 
-    def _ask(self, pool: Pool, order: Order, nodes: int, jobs: int) -> list[Room]:
+    def _ask(self, pool: Pool, order: PendingJob, nodes: int, jobs: int) -> list[Capacity]:
         query, want = order.query, order.want
         why = f"since {format_count(jobs, 'job')} for {query} found no room"
         offers = pool.propose(query, want.user, want.time_s, nodes, jobs)
@@ -216,7 +229,7 @@ class Providers:
         except Declined:
             pass  # a failure has been noted, and the end of its rest brings another round
 
-    def _give_back(self, pool: Pool, needed: set[Lease], is_cramped: bool) -> float:
+    def _give_back(self, pool: Pool, needed: set[AllocationLifecycle], is_cramped: bool) -> float:
         """Returns how long it is until the next will have been idle for long enough."""
         idle_s, staying, now, due = pool.settings.idle_s, pool.staying, uptime.now(), math.inf
         why = f"nothing needed it for {spell_duration(idle_s)}"
@@ -253,12 +266,12 @@ def _telling(refusals: dict[Pool, Declined]) -> str:
     return "; ".join(f"{pool.name}: {it}" for pool, it in (telling or refusals).items())
 
 
-def _promised(pool: Pool, lease: Lease) -> list[Room]:
+def _promised(pool: Pool, lease: AllocationLifecycle) -> list[Capacity]:
     offer = lease.entry.allocation.offer
-    return [Room(pool.expected(offer, name), lease, is_coming=True) for name in lease.coming]
+    return [Capacity(pool.expected(offer, name), lease, is_coming=True) for name in lease.coming]
 
 
-def _awaited(rooms: list[Room]) -> str:
+def _awaited(rooms: list[Capacity]) -> str:
     leases = dict.fromkeys(room.lease for room in rooms if room.is_coming)
     return "; ".join(
         f"{it.entry.provider}: {it.name} is on its way"

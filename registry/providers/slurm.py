@@ -26,11 +26,17 @@ from uemfs.registry.providers.interface import (
     unmet,
 )
 from uemfs.registry.providers.options import Options, Settings
-from uemfs.registry.providers.slurm_jobs import Job
-from uemfs.registry.providers.slurm_options import wishes_in
+from uemfs.registry.providers.slurm_jobs import SqueueJob
+from uemfs.registry.providers.slurm_options import sbatch_options
 from uemfs.registry.providers.slurm_programs import run
-from uemfs.registry.providers.slurm_request import Limits, Request, culprits
-from uemfs.registry.providers.slurm_site import SINFO_FORMAT, Host, meanings, parse_hosts, tags_for
+from uemfs.registry.providers.slurm_request import Limits, SbatchRequest, culprits
+from uemfs.registry.providers.slurm_site import (
+    SINFO_FORMAT,
+    SlurmHost,
+    meanings,
+    parse_hosts,
+    tags_for,
+)
 
 USUAL_TIME_S = 3600.0
 LEAST_TIME_S = 60.0  # for jobs with no limit
@@ -56,22 +62,22 @@ exit 1
 class Slurm(Provider):
     def __init__(self, settings: Settings, options: Options) -> None:
         super().__init__(settings, options)
-        self._wishes = wishes = wishes_in(options, settings.directory)
-        self._clusters = (f"--clusters={wishes.clusters}",) if wishes.clusters else ()
-        self._hosts: list[Host] = []
+        self._options = sbatch_options(options, settings.directory)
+        self._clusters = (f"--clusters={names}",) if (names := self._options.clusters) else ()
+        self._hosts: list[SlurmHost] = []
         self._limits = Limits()
         self._misconfigured_since: dict[str, float] = {}
 
     def survey(self) -> None:
         columns = f"--format={SINFO_FORMAT}"
         hosts = parse_hosts(run("sinfo", *self._clusters, "--all", "--noheader", "--Node", columns))
-        chosen = self._wishes.partition.split(",")
+        chosen = self._options.partition.split(",")
         found = [it for it in hosts if (it.partition in chosen if chosen[0] else it.is_default)]
         if not found:
             known = ", ".join(sorted({host.partition for host in hosts})) or "none"
             lack = f"no nodes in the partition {chosen[0]}" if chosen[0] else "no default partition"
             raise OSError(0, f"Slurm has {lack}; set `partition` to one of: {known}")
-        excluded = set(self._wishes.excluded)
+        excluded = set(self._options.excluded)
         self._hosts = [host for host in found if host.name not in excluded]
 
     def offer(self, need: Need) -> Offer:
@@ -88,7 +94,7 @@ class Slurm(Provider):
 
     def start(self, allocation: Allocation, papers: bytes) -> str:
         offer, label = allocation.offer, allocation.label
-        request = msgspec.convert(offer.details, Request)
+        request = msgspec.convert(offer.details, SbatchRequest)
         is_possible = partial(self._is_possible, label=label)
         seems_possible = is_possible(request)
         if not seems_possible and self._limits.search(request, is_possible):
@@ -114,7 +120,7 @@ class Slurm(Provider):
         return number
 
     def follow(self, allocations: Sequence[Allocation]) -> Mapping[str, Progress]:
-        jobs: dict[str, Job] = {}
+        jobs: dict[str, SqueueJob] = {}
         for clusters in set(map(_clusters_of, allocations)):
             jobs |= slurm_jobs.named([it.label for it in allocations], "--states=all", *clusters)
         running = {label for label, job in jobs.items() if job.progress.stage == "running"}
@@ -133,11 +139,11 @@ class Slurm(Provider):
     def granted() -> Granted:
         return slurm_granted.granted()
 
-    def _choose(self, need: Need) -> tuple[list[str], dict[str, str], list[Host], list[str]]:
+    def _choose(self, need: Need) -> tuple[list[str], dict[str, str], list[SlurmHost], list[str]]:
         """Features to ask for, the tags that they stand for, the hosts, and those to exclude."""
-        query, fault, allowed = need.query, "", set(self._wishes.allowed)
-        groups: dict[tuple[str, ...], tuple[dict[str, str], dict[str, Host]]] = {}
-        misfits: list[Host] = []  # Slurm itself avoids those that are only too small
+        query, fault, allowed = need.query, "", set(self._options.allowed)
+        groups: dict[tuple[str, ...], tuple[dict[str, str], dict[str, SlurmHost]]] = {}
+        misfits: list[SlurmHost] = []  # Slurm itself avoids those that are only too small
         for host in self._hosts:
             found = meanings(query, host.features)
             tags = self.settings.tags | tags_for(found.values())
@@ -161,36 +167,38 @@ class Slurm(Provider):
         return list(features), tags, list(hosts.values()), sorted(others)
 
     def _placing(self, features: list[str], others: list[str]) -> tuple[str, ...]:
-        options, own = list(self._clusters), self._wishes.constraint
+        options, own = list(self._clusters), self._options.constraint
         own = f"({own})" if features and "|" in own and "[" not in own else own
         if constraint := "&".join(filter(None, (own, *features))):
             options.append(f"--constraint={constraint}")
-        if excluded := ",".join((*self._wishes.excluded, *others)):
+        if excluded := ",".join((*self._options.excluded, *others)):
             options.append(f"--exclude={excluded}")
         return tuple(options)
 
-    def _request(self, need: Need, hosts: list[Host], placing: tuple[str, ...]) -> Request:
+    def _request(
+        self, need: Need, hosts: list[SlurmHost], placing: tuple[str, ...]
+    ) -> SbatchRequest:
         """Room for as many of the jobs as one node holds, unless the settings fix its size."""
-        wishes, settings, each = self._wishes, self.settings, need.query.amounts
+        options, settings, each = self._options, self.settings, need.query.amounts
         sizes = {key: min(host.sizes[key] for host in hosts) for key in hosts[0].sizes}
-        is_whole = need.query.whole or wishes.is_exclusive
+        is_whole = need.query.whole or options.is_exclusive
         host_cpus = sizes["cpus"] if is_whole and "cpus" not in settings.sizes else 0
-        fixed = settings.sizes | ({"gpus": wishes.gpus} if wishes.gpus else {})
+        fixed = settings.sizes | ({"gpus": options.gpus} if options.gpus else {})
         room = sizes | fixed
         wanted = [key for key, amount in each.items() if amount and key in room]
         is_packed = not need.query.whole and any(key not in fixed for key in wanted)
         jobs = min(need.jobs, *(room[key] // each[key] for key in wanted)) if is_packed else 1
         least_s = MARGIN_S + (need.time_s if need.time_s < math.inf else LEAST_TIME_S)
         time_s = max(USUAL_TIME_S, least_s) if settings.time_s == math.inf else settings.time_s
-        return Request(
+        return SbatchRequest(
             each,
             fixed,
             need.nodes,
             host_cpus,
             sizes["mem"],
-            wishes.mib_per_cpu,
-            wishes.gres,
-            wishes.gpus > 0,
+            options.mib_per_cpu,
+            options.gres,
+            options.gpus > 0,
             placing,
             least_minutes=math.ceil(least_s / 60),
             minutes=math.ceil(min(time_s, max(host.time_s for host in hosts)) / 60),
@@ -198,31 +206,31 @@ class Slurm(Provider):
             jobs=max(1, jobs),
         )
 
-    def _arguments(self, request: Request, label: str) -> list[str]:
+    def _arguments(self, request: SbatchRequest, label: str) -> list[str]:
         clashing = "--oversubscribe" if request.is_whole else None
         return [
             *("--chdir=/", "--output=/dev/null"),
-            *(word for word in self._wishes.passed if word != clashing),
+            *(word for word in self._options.passed if word != clashing),
             *(f"--job-name={label}", "--no-requeue", "--no-kill"),
             *(f"--nodes={request.nodes}", "--ntasks-per-node=1"),
             *(f"--time={request.minutes}", *request.options),
         ]
 
-    def _is_possible(self, request: Request, label: str) -> bool:
+    def _is_possible(self, request: SbatchRequest, label: str) -> bool:
         try:
             run("sbatch", "--test-only", *self._arguments(request, label), data=b"#!/bin/sh\n")
         except programs.Failed:
             return False
         return True
 
-    def _progress(self, allocation: Allocation, job: Job | None, held_cpus: int) -> Progress:
+    def _progress(self, allocation: Allocation, job: SqueueJob | None, held_cpus: int) -> Progress:
         """A job that Slurm keeps waiting for its size makes way for a smaller one."""
         if job is None:
             return Progress("missing", f"Slurm has forgotten its job {allocation.handle}".rstrip())
         progress = job.progress
         if not allocation.offer.details:  # an earlier release asked for it
             return progress
-        request, limits = msgspec.convert(allocation.offer.details, Request), self._limits
+        request, limits = msgspec.convert(allocation.offer.details, SbatchRequest), self._limits
         if progress.stage == "running":
             limits.confirm(request)
         elif job.never_starts or self._stays_misconfigured(allocation, job):
@@ -234,7 +242,7 @@ class Slurm(Provider):
             return progress._replace(stage="oversized") if can_shrink else progress
         return progress
 
-    def _stays_misconfigured(self, allocation: Allocation, job: Job) -> bool:
+    def _stays_misconfigured(self, allocation: Allocation, job: SqueueJob) -> bool:
         """Until its scheduler has had a look, Slurm says this even of a partition that is down."""
         if job.reason != "PartitionConfig" or not job.is_waiting:
             self._misconfigured_since.pop(allocation.name, None)

@@ -22,7 +22,7 @@ _NEVER = re.compile(
 _SHARED = re.compile(r"\w*(Grp|Max)(Cpu|CPU|Mem|GRES|Billing)\w*")
 
 
-class Job(NamedTuple):
+class SqueueJob(NamedTuple):
     id: str
     state: str
     reason: str
@@ -57,14 +57,14 @@ class Job(NamedTuple):
         return self.state == "PENDING" and bool(reasons.fullmatch(self.reason))
 
 
-def named(labels: Sequence[str], *options: str) -> dict[str, Job]:
+def named(labels: Sequence[str], *options: str) -> dict[str, SqueueJob]:
     """In a federation a job has a row for each cluster, and the one that has it counts."""
     chosen = f"--user={os.geteuid()}", f"--name={','.join(labels)}", *options
     listing = run("squeue", "--all", "--sibling", "--noheader", "--format=%j|%i|%T|%r|%k", *chosen)
     rows = (line.split("|", 4) for line in listing.splitlines())
-    jobs = [(row[0], Job(*row[1:])) for row in rows if len(row) == 5]
+    jobs = [(row[0], SqueueJob(*row[1:])) for row in rows if len(row) == 5]
     return dict(sorted(jobs, key=lambda row: _rank(row[1])))
 
 
-def _rank(job: Job) -> tuple[bool, ...]:
+def _rank(job: SqueueJob) -> tuple[bool, ...]:
     return job.state != "REVOKED", job.state in _RUNNING, job.is_waiting, not job.never_starts

@@ -63,7 +63,7 @@ _GPU_GRES = re.compile(r"(?:gres[:/])?gpu(?::(?!\d+$)[^:]+)?(?::(\d{1,6}))?", re
 _MEMORY = re.compile(r"(\d{1,15})(?:([KMGT])B?)?", re.ASCII | re.IGNORECASE)
 
 
-class Wishes(NamedTuple):
+class SbatchOptions(NamedTuple):
     partition: str
     constraint: str
     clusters: str
@@ -76,7 +76,7 @@ class Wishes(NamedTuple):
     passed: list[str]  # as they are
 
 
-def wishes_in(options: Options, directory: Path) -> Wishes:
+def sbatch_options(options: Options, directory: Path) -> SbatchOptions:
     read = {key: next(filter(None, map(os.environ.get, it)), "") for key, it in _READ.items()}
     read |= {key: options.text(key, read[key]) for key in ("partition", "constraint")}
     given = {key: options.text(key) for key in ("account", "qos", "reservation")}
@@ -89,7 +89,7 @@ def wishes_in(options: Options, directory: Path) -> Wishes:
     if read["gpus"]:
         gres = [it for it in gres if not _GPU_GRES.fullmatch(it)]
         gres += (f"gpu:{it}" for it in read["gpus"].split(","))
-    return Wishes(
+    return SbatchOptions(
         read["partition"],
         read["constraint"],
         read["clusters"],

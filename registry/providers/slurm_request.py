@@ -31,7 +31,7 @@ _CULPRITS: dict[str, tuple[Size, ...]] = {  # the first that is found counts
 }
 
 
-class Request(msgspec.Struct, frozen=True):
+class SbatchRequest(msgspec.Struct, frozen=True):
     """It is stored with its offer, so give a new field a default."""
 
     each: Amounts  # for one job
@@ -90,7 +90,7 @@ class Request(msgspec.Struct, frozen=True):
         least["cpus"] = self.each.get("cpus") or 1
         return min(least[size], self.size(size))
 
-    def resized(self, size: Size, value: int) -> "Request":
+    def resized(self, size: Size, value: int) -> "SbatchRequest":
         return replace(self, **{size: value})
 
 
@@ -115,7 +115,7 @@ class Limits:
         self._bounds: dict[tuple[str, Size], _Bounds] = {}
         self._searching = threading.Lock()  # a backlog's allocations are all refused at once
 
-    def fitted(self, request: Request) -> Request:
+    def fitted(self, request: SbatchRequest) -> SbatchRequest:
         """Halfway between the bounds, so that one allocation after another closes in."""
         kind = request.kind
         for size in SIZES:
@@ -125,7 +125,7 @@ class Limits:
                 request = request.resized(size, max(value, request.least(size)))
         return request
 
-    def search(self, request: Request, is_possible: Callable[[Request], bool]) -> bool:
+    def search(self, request: SbatchRequest, is_possible: Callable[[SbatchRequest], bool]) -> bool:
         """Whether less than this impossible request can be had, which `fitted` then returns."""
         with self._searching:
             if self.fitted(request) != request:
@@ -149,7 +149,7 @@ class Limits:
                     self._learn(request.kind, size, possible, impossible)
             return found != request
 
-    def rule_out(self, request: Request, *sizes: Size) -> bool:
+    def rule_out(self, request: SbatchRequest, *sizes: Size) -> bool:
         """Blame the first of these that can be cut. Returns whether there is one."""
         for size in sizes:
             if (value := request.size(size)) > request.least(size):
@@ -159,7 +159,7 @@ class Limits:
                 return True
         return False
 
-    def confirm(self, request: Request) -> None:
+    def confirm(self, request: SbatchRequest) -> None:
         for size in SIZES:
             bounds, value = self._known(request.kind, size), request.size(size)
             if bounds and bounds.possible < value < bounds.impossible:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from uemfs.model.query import Query
 from uemfs.model.tags import comparable
-from uemfs.model.terms import Not, OneOf, Pattern, Term, Word
+from uemfs.model.terms import Not, OneOf, Pattern, Term, WordTerm
 
 SINFO_FORMAT = "%P|%l|%N|%c|%m|%G|%f"
 
@@ -17,7 +17,7 @@ _PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.+-]*")
 _SET_HERE = ("features", "host", "partition", "provider", "name", "kind", "state")
 
 
-class Host(NamedTuple):
+class SlurmHost(NamedTuple):
     name: str
     partition: str
     is_default: bool  # its partition
@@ -26,7 +26,7 @@ class Host(NamedTuple):
     features: tuple[str, ...]
 
 
-def parse_hosts(listing: str) -> list[Host]:
+def parse_hosts(listing: str) -> list[SlurmHost]:
     """From `sinfo --Node` in SINFO_FORMAT. Other lines are passed over."""
     hosts = []
     for fields in (line.strip().split("|", 6) for line in listing.splitlines()):
@@ -35,7 +35,7 @@ def parse_hosts(listing: str) -> list[Host]:
             sizes = {"cpus": _number(cpus), "mem": _number(mem) << 20, "gpus": count_gpus(gres)}
             listed = () if features == "(null)" else tuple(filter(None, features.split(",")))
             place = partition.removesuffix("*"), partition.endswith("*"), parse_time(limit)
-            hosts.append(Host(name, *place, sizes, listed))
+            hosts.append(SlurmHost(name, *place, sizes, listed))
     return hosts
 
 
@@ -73,7 +73,7 @@ def tags_for(tags: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 def _value_in(feature: str, test: Term) -> str | None:
-    if isinstance(test, Word):
+    if isinstance(test, WordTerm):
         return "" if feature.lower() == test.key and _PLAIN.fullmatch(test.key) else None
     rest = re.sub(rf"(?i)^{re.escape(test.key)}[=:_-]?", "", feature)
     if rest and rest != feature:

@@ -12,11 +12,11 @@ import msgspec
 
 from uemfs.model.units import format_number
 from uemfs.policies import decision, plugins
-from uemfs.policies.nodes import Nodes
-from uemfs.policies.settings import GROUP, PRIORITY_PREFIX, Settings
-from uemfs.registry.news import News
-from uemfs.registry.queue.past import Past
-from uemfs.registry.worker import START_TIMEOUT_S, PolicyFault, Worker
+from uemfs.policies.nodes import LiveMachine
+from uemfs.policies.settings import GROUP, PRIORITY_PREFIX, PolicySettings
+from uemfs.registry.event_log import EventLog
+from uemfs.registry.policy_process import START_TIMEOUT_S, PolicyFault, PolicyProcess
+from uemfs.registry.queue.history import QueueHistory
 from uemfs.store.database import Database
 
 DEFAULT = "easy"
@@ -39,7 +39,7 @@ class Change(msgspec.Struct, frozen=True):
     before: Choice | None  # what a rollback restores; None if there is nothing to undo
 
 
-class Journal(msgspec.Struct, frozen=True):
+class DisciplineLog(msgspec.Struct, frozen=True):
     """Stored: add fields with defaults, and rename nothing."""
 
     configured: Choice
@@ -48,16 +48,16 @@ class Journal(msgspec.Struct, frozen=True):
     count: int = 0  # of all changes, also those no longer kept
 
 
-class Discipline:
-    def __init__(self, database: Database, news: News, configured: Settings) -> None:
+class ActiveDiscipline:
+    def __init__(self, database: Database, event_log: EventLog, configured: PolicySettings) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.fault = ""  # why it is set aside, if it is
-        self._database, self._news, self.past = database, news, Past(news)
-        self._worker = Worker()
+        self._database, self._event_log, self.past = database, event_log, QueueHistory(event_log)
+        self._worker = PolicyProcess()
         self._is_slow, self._most_effort = False, float(MAX_EFFORT)
         # Choices made at `policy/ctl` last until the configuration makes another.
-        fresh = Journal(_choice(configured), _choice(configured))
-        stored = database.setting("discipline", Journal, fresh)
+        fresh = DisciplineLog(_choice(configured), _choice(configured))
+        stored = database.setting("discipline", DisciplineLog, fresh)
         self._journal = stored if stored.configured == fresh.configured else fresh
         self.settings = _with(configured, self._journal.current)
 
@@ -68,10 +68,10 @@ class Discipline:
     async def close(self) -> None:
         await self._worker.close()
 
-    async def decide(self, machine: Nodes) -> decision.Decision | None:
+    async def decide(self, machine: LiveMachine) -> decision.Decision | None:
         """None if it failed or took too long: the machine is spoilt, so ask again."""
         is_set_aside, history = bool(self.fault), self.past.history
-        settings = Settings(DEFAULT) if is_set_aside else self.settings
+        settings = PolicySettings(DEFAULT) if is_set_aside else self.settings
         try:
             if is_set_aside or self.is_built_in:
                 return await self._decide_built_in(settings, machine)
@@ -85,7 +85,7 @@ class Discipline:
             return None
 
     async def _decide_built_in(
-        self, settings: Settings, machine: Nodes
+        self, settings: PolicySettings, machine: LiveMachine
     ) -> decision.Decision | None:
         """On the event loop, which is quicker, unless it is too much work for that."""
         arguments = settings, machine, self.past.history
@@ -109,11 +109,11 @@ class Discipline:
 
     async def choose(self, name: str, by: str) -> None:
         await self._worker.close()  # so that a mended module is read anew
-        settings = await self.inspect(Settings.with_discipline, name.lower(), name)
+        settings = await self.inspect(PolicySettings.with_discipline, name.lower(), name)
         self._change(settings, by, f"discipline {settings.discipline}")
 
     async def set(self, values: Mapping[str, object], by: str, why: str = "") -> None:
-        settings = await self.inspect(Settings.with_values, self.settings.discipline, values)
+        settings = await self.inspect(PolicySettings.with_values, self.settings.discipline, values)
         before, after = self.settings.values(), settings.values()
         changed = [f"{key}={it:g}" for key, it in after.items() if before.get(key) != it]
         if changed:
@@ -155,28 +155,28 @@ class Discipline:
             info[f"change.{number}"] = f"{format_number(it.at)} {it.by}: {it.what}"
         return info
 
-    def _change(self, settings: Settings, by: str, what: str) -> None:
+    def _change(self, settings: PolicySettings, by: str, what: str) -> None:
         change = Change(time.time(), by, what, self._journal.current)
         self._record(settings, *self._journal.changes, change)
 
-    def _record(self, settings: Settings, *changes: Change) -> None:
+    def _record(self, settings: PolicySettings, *changes: Change) -> None:
         earlier, last = self._journal, changes[-1]
-        journal = Journal(
+        journal = DisciplineLog(
             earlier.configured, _choice(settings), changes[-MAX_CHANGES:], earlier.count + 1
         )
         self._database.save("discipline", journal)
         self._journal, self.settings, self.fault = journal, settings, ""
         log.info("%s: %s", last.by, last.what)
         event = {"time": round(last.at, 3), "event": "policy", "by": last.by, "change": last.what}
-        self._news.announce(event)
+        self._event_log.announce(event)
         self.on_change()
 
 
-def _choice(settings: Settings) -> Choice:
+def _choice(settings: PolicySettings) -> Choice:
     return Choice(settings.discipline, settings.values())
 
 
-def _with(settings: Settings, choice: Choice) -> Settings:
+def _with(settings: PolicySettings, choice: Choice) -> PolicySettings:
     """The choice was checked when it was made, so no discipline's code needs to run."""
     values = dict(choice.values)
     queues = {

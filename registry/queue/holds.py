@@ -13,12 +13,12 @@ from math import isclose
 
 from msgspec.structs import replace
 
-from uemfs.model.record import Patch, Record
+from uemfs.model.record import Patch, ServerRecord
 from uemfs.model.resources import Hold
-from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.node import SetHolds
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
 
@@ -27,7 +27,7 @@ FLUSH_S = 0.5
 TOLERANCE_S = 0.1  # times drift on their way down and up again
 
 
-class Holds:
+class QueueHolds:
     """The owner's side."""
 
     def __init__(self, mesh: Mesh, index: Index, hierarchy: Hierarchy) -> None:
@@ -38,7 +38,7 @@ class Holds:
         self._serials = count()
         self._timer: asyncio.TimerHandle | None = None
         self._changes = Changes()
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         index.on_record.append(self._node_changed)
 
     def want(self, holds: dict[str, list[Hold]]) -> None:
@@ -58,7 +58,7 @@ class Holds:
             self._timer.cancel()
         await self._tasks.close()
 
-    def _node_changed(self, record: Record, patch: Patch) -> None:
+    def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
         if patch.whole or patch.holds is not None:
             has_some = any(hold.job for hold in record.holds)
             (self._holding.add if has_some else self._holding.discard)(record.name)
@@ -100,10 +100,10 @@ def _agree(shown: Sequence[Hold], wanted: Sequence[Hold], now: float) -> bool:
     )
 
 
-class Fence:
+class HoldGuard:
     """The node's side: it takes holds only from its highest registry, and never older ones."""
 
-    def __init__(self, mesh: Mesh, profile: Profile, hierarchy: Hierarchy) -> None:
+    def __init__(self, mesh: Mesh, profile: OwnRecord, hierarchy: Hierarchy) -> None:
         self._profile, self._hierarchy = profile, hierarchy
         self._latest = (0, 0)
         hierarchy.on_lineage.append(self._owner_changed)

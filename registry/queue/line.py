@@ -11,8 +11,8 @@ from itertools import islice
 from uemfs.peer.pacing import Slices, call_each, wake
 from uemfs.registry.explain import never, not_now
 from uemfs.registry.index import Index
-from uemfs.registry.placing.placer import Order, Placer, Plan
-from uemfs.registry.queue.past import needs_of
+from uemfs.registry.placing.reserver import NodeChoice, PendingJob, Reserver
+from uemfs.registry.queue.history import needs_of
 
 MAX_EXPLAINED = 200
 MAX_LOOKS = 10_000
@@ -22,9 +22,9 @@ Info = dict[str, str]
 
 @dataclass(eq=False, slots=True)
 class Waiter:
-    order: Order
+    order: PendingJob
     kind: str  # requests of one kind fit alike
-    turn: asyncio.Future[Plan | None]
+    turn: asyncio.Future[NodeChoice | None]
 
     def __lt__(self, other: "Waiter") -> bool:
         return self.order.submitted < other.order.submitted
@@ -34,8 +34,8 @@ class Waiter:
         return self.order.want.job
 
 
-class Line:
-    def __init__(self, index: Index, placer: Placer) -> None:
+class WaitingLine:
+    def __init__(self, index: Index, placer: Reserver) -> None:
         self._index, self._placer = index, placer
         self._kinds: dict[str, list[Waiter]] = {}
         self._by_job: dict[str, Waiter] = {}
@@ -52,12 +52,14 @@ class Line:
 
         call_each(dismiss, self._by_job.values())
 
-    def oldest_kinds(self, count: int, is_wanted: Callable[[Order], bool]) -> list[list[Order]]:
+    def oldest_kinds(
+        self, count: int, is_wanted: Callable[[PendingJob], bool]
+    ) -> list[list[PendingJob]]:
         wanted = (alike for alike in self._kinds.values() if is_wanted(alike[0].order))
         oldest = nsmallest(count, wanted, key=lambda alike: alike[0].order.submitted)
         return [[waiter.order for waiter in alike] for alike in oldest]
 
-    def join(self, order: Order) -> Waiter:
+    def join(self, order: PendingJob) -> Waiter:
         if earlier := self._by_job.get(order.want.job):  # its home has given that request up
             self.leave(earlier)
             if not earlier.turn.done():
@@ -106,10 +108,10 @@ class Line:
         """For how many jobs one answer may look at every node."""
         return min(MAX_EXPLAINED, 1 + MAX_LOOKS // (1 + len(self._index.records)))
 
-    def _kind(self, order: Order) -> str:
+    def _kind(self, order: PendingJob) -> str:
         return repr((order.want.user, needs_of(order.query.terms)))
 
-    def _give(self, waiter: Waiter, plan: Plan) -> None:
+    def _give(self, waiter: Waiter, plan: NodeChoice) -> None:
         self.leave(waiter)
         if waiter.turn.done():
             self._placer.drop(plan)

@@ -12,18 +12,18 @@ from dataclasses import replace
 import msgspec
 
 from uemfs.model.query import Query
-from uemfs.model.record import Patch, Record
+from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer.batches import BATCH_ITEMS
-from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.pacing import in_slices
 from uemfs.policies import queues
 from uemfs.registry.index import Index
-from uemfs.registry.placing.placer import Order, Placer, Plan
+from uemfs.registry.placing.reserver import NodeChoice, PendingJob, Reserver
 from uemfs.registry.placing.retuning import Retuner
-from uemfs.registry.queue.batch import Batch
-from uemfs.registry.queue.discipline import Discipline
-from uemfs.registry.queue.holds import Holds
-from uemfs.registry.queue.line import Info, Line
+from uemfs.registry.queue.discipline import ActiveDiscipline
+from uemfs.registry.queue.holds import QueueHolds
+from uemfs.registry.queue.line import Info, WaitingLine
+from uemfs.registry.queue.regular_line import RegularLine
 
 REST_SHARE = 3  # after a fruitless round, rest this many times as long as it took
 MAX_REST_S = 0.5
@@ -31,20 +31,25 @@ MAX_KINDS = 200  # of job, that nodes are sought or retuned for at once
 MAX_QUIET_S = 30.0  # the longest time between rounds while jobs wait
 
 
-class Queue:
+class JobQueue:
     def __init__(
-        self, index: Index, placer: Placer, discipline: Discipline, holds: Holds, retuner: Retuner
+        self,
+        index: Index,
+        placer: Reserver,
+        discipline: ActiveDiscipline,
+        holds: QueueHolds,
+        retuner: Retuner,
     ) -> None:
         self._retuner = retuner
         self._placer, self._discipline, self._holds = placer, discipline, holds
-        self._batch = Batch(index, placer, discipline, holds)
-        self._inner = Line(index, placer)  # their room is their owners' to share out
-        self._spot = Line(index, placer)
+        self._batch = RegularLine(index, placer, discipline, holds)
+        self._inner = WaitingLine(index, placer)  # their room is their owners' to share out
+        self._spot = WaitingLine(index, placer)
         self._lines = self._batch, self._inner, self._spot
         self.on_round: Callable[[], None] = lambda: None
         self._asked = self._answered = 0  # rounds
         self._changes = Changes()
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._tasks.start(self._deal_forever())
         index.on_record.append(self._node_changed)
         discipline.on_change = self._settings_changed
@@ -66,13 +71,13 @@ class Queue:
             raise OSError(errno.EINVAL, str(error)) from None
         return queue.name, limit
 
-    def admit(self, order: Order) -> Order:
+    def admit(self, order: PendingJob) -> PendingJob:
         """With its queue's limit. What the discipline starts cannot break its own holds."""
         name, limit = self.route(order.query)
         want = msgspec.structs.replace(order.want, time_s=limit, epoch=self._holds.epoch)
         return replace(order, want=want, queue=name)
 
-    def lets_pass(self, order: Order) -> bool:
+    def lets_pass(self, order: PendingJob) -> bool:
         """Whether it would surely be started if it fitted, so that it need not wait for a round."""
         line, settings, now = self._line(order), self._discipline.settings, time.time()
         if line or (self._batch and line is self._spot):
@@ -83,7 +88,7 @@ class Queue:
             and not settings.kept_nodes(now)[0]
         )
 
-    async def await_turn(self, order: Order) -> Plan | None:
+    async def await_turn(self, order: PendingJob) -> NodeChoice | None:
         """A plan for it, or None if it should be asked for again."""
         line = self._line(order)
         waiter = line.join(order)
@@ -117,7 +122,7 @@ class Queue:
         """How many the prime shift keeps from the waiting jobs."""
         return self._discipline.settings.kept_nodes(time.time())[0]
 
-    def kinds_wanting_nodes(self) -> list[list[Order]]:
+    def kinds_wanting_nodes(self) -> list[list[PendingJob]]:
         """The ordinary jobs that more nodes might help, by kind, and the oldest first."""
         settings, now, awaited = self._discipline.settings, time.time(), self._retuner.awaited
         closed = {name for name in settings.queues if not settings.is_open(name, now)}
@@ -136,13 +141,13 @@ class Queue:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def _oldest_kinds(self, is_wanted: Callable[[Order], bool]) -> list[list[Order]]:
+    def _oldest_kinds(self, is_wanted: Callable[[PendingJob], bool]) -> list[list[PendingJob]]:
         return self._batch.oldest_kinds(MAX_KINDS, is_wanted)
 
-    def _line(self, order: Order) -> Line:
+    def _line(self, order: PendingJob) -> WaitingLine:
         return self._inner if order.want.inside else self._spot if order.want.spot else self._batch
 
-    def _node_changed(self, record: Record, patch: Patch) -> None:
+    def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
         if self._batch.hear(patch) or self._inner or self._spot:
             self.reconsider()
 

@@ -13,13 +13,13 @@ from typing import Any
 import msgspec
 
 from uemfs import interpreter
-from uemfs.peer.concurrency import Changes, Tasks
-from uemfs.policies.settings import Settings
+from uemfs.peer.concurrency import Changes, TaskSet
+from uemfs.policies.settings import PolicySettings
 from uemfs.policies.simulation.goal import metric_name, parse_bound
+from uemfs.registry.event_log import EventLog
 from uemfs.registry.index import Index
-from uemfs.registry.news import News
-from uemfs.registry.queue.discipline import Discipline
-from uemfs.registry.queue.past import queued_job
+from uemfs.registry.queue.discipline import ActiveDiscipline
+from uemfs.registry.queue.history import queued_job
 from uemfs.store.database import Database
 
 MIN_JOBS = 20  # in the history for the first search, and new ones for each of the next
@@ -41,14 +41,19 @@ class _Trial(msgspec.Struct):
     wins: bool
 
 
-class _Result(msgspec.Struct):
+class _TuningResult(msgspec.Struct):
     parameters: dict[str, float]
     holdout: _Trial
 
 
 class Tuning:
     def __init__(
-        self, database: Database, news: News, index: Index, discipline: Discipline, socket: Path
+        self,
+        database: Database,
+        event_log: EventLog,
+        index: Index,
+        discipline: ActiveDiscipline,
+        socket: Path,
     ) -> None:
         self._database, self._index, self._discipline = database, index, discipline
         self._socket = str(socket)
@@ -56,8 +61,8 @@ class Tuning:
         self._state, self._result = "", ""
         self._ended = 0  # jobs, since the history was last read
         self._changes = Changes()
-        self._tasks = Tasks()
-        news.on_history.append(self._job_ended)
+        self._tasks = TaskSet()
+        event_log.on_history.append(self._job_ended)
         if self._goal:
             self._tasks.start(self._tune_forever(searched=True))
 
@@ -86,7 +91,7 @@ class Tuning:
                     parse_bound(bound, discipline.settings)
         except ValueError as error:
             raise OSError(errno.EINVAL, str(error)) from None
-        if not await discipline.inspect(Settings.tunable, name):
+        if not await discipline.inspect(PolicySettings.tunable, name):
             raise OSError(
                 errno.EINVAL, f"{name} has no parameters to tune; first say `discipline weighted`"
             )
@@ -133,7 +138,7 @@ class Tuning:
             return f"failed: {getattr(error, 'strerror', error)}"
         return f"adopted: {figures}"
 
-    async def _run(self, settings: Settings, history: bytes) -> _Result:
+    async def _run(self, settings: PolicySettings, history: bytes) -> _TuningResult:
         """Through `uem run`, whose job ends with it."""
         from uemfs.policies.configuration import text_of
 
@@ -162,4 +167,4 @@ class Tuning:
             said = complaints.decode(errors="replace").strip().rpartition("\n")[2][:500]
             raise OSError(errno.EIO, said or f"the search ended with status {process.returncode}")
         # A search that was preempted and ran again may have printed more than once.
-        return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=_Result)
+        return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=_TuningResult)

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from heapq import heapify, heappop, heappush
 
 from uemfs.peer.pacing import Slices
-from uemfs.policies.nodes import Demand, Nodes
+from uemfs.policies.nodes import Demand, LiveMachine
 from uemfs.policies.waiting import Job, Waiting
 from uemfs.registry.index import Index
-from uemfs.registry.queue.discipline import Discipline
+from uemfs.registry.queue.candidates import Candidates
+from uemfs.registry.queue.discipline import ActiveDiscipline
 from uemfs.registry.queue.line import Waiter
-from uemfs.registry.queue.survey import Survey
 
 MAX_JOBS = 10_000
 MAX_KINDS = 5_000
@@ -28,8 +28,8 @@ class Window:
         kinds: Mapping[str, list[Waiter]],
         jobs: Mapping[str, Job],
         index: Index,
-        survey: Survey,
-        discipline: Discipline,
+        survey: Candidates,
+        discipline: ActiveDiscipline,
     ) -> None:
         self.declined: dict[str, str] = {}  # by kind: why the placement policy took too few nodes
         self._kinds, self._jobs, self._index = kinds, jobs, index
@@ -70,7 +70,7 @@ class Window:
         later = list(self._later)
         return [later[first : first + PAGE_KINDS] for first in range(0, len(later), PAGE_KINDS)]
 
-    async def machine(self, page: Sequence[str] = ()) -> Nodes:
+    async def machine(self, page: Sequence[str] = ()) -> LiveMachine:
         """Use it before the next `await`. Then `renew` the kinds of jobs that start only there."""
         async with self._updating:
             await self._update()
@@ -80,7 +80,7 @@ class Window:
             waiting = Waiting([*first, *map(self._leader, more)])
             demands, depth = {job.kind: demands[job.kind] for job in first} | more, 1
         records = self._survey.records(self._discipline.settings)
-        return Nodes(waiting, time.monotonic(), records, demands, most_starts=depth)
+        return LiveMachine(waiting, time.monotonic(), records, demands, most_starts=depth)
 
     async def _update(self) -> None:
         slices, removals = Slices(), -1

@@ -11,7 +11,7 @@ from benchmarks.terminal import Terminal
 from tests.support.cluster import Cluster
 from tests.support.needs import need_program
 from tests.support.waiting import eventually
-from uemfs.cli.live.survey import Survey
+from uemfs.cli.live.poller import ClusterPoller
 from uemfs.cli.live.widgets import Pager
 from uemfs.daemon.local.plan import ROOT
 
@@ -100,7 +100,7 @@ def test_a_long_queue_a_filter_and_a_restart(cluster, api, top):
 def test_a_job_that_vanishes_without_an_event_is_dropped(api):
     job = api.submit(["true"])
     job.wait()
-    survey = Survey(api, f"id={job.id}")
+    survey = ClusterPoller(api, f"id={job.id}")
     assert list(survey.look())[-1].started == [job.id]
     job.release()
     assert survey.examine([job.id], afresh=True).started == []

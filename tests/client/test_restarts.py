@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.cluster import UEM, SharedCluster, finish
 from tests.support.waiting import eventually
-from uemfs.ninep.blocking import OpenFile
+from uemfs.ninep.blocking import BlockingFile
 
 # The server that the client talks to, and the one that is killed. Jobs run on a.
 OUTAGES = pytest.mark.parametrize(("via", "victim"), [("root", "root"), ("root", "a"), ("a", "a")])
@@ -84,7 +84,7 @@ def test_a_submission_cut_at_any_line_runs_once_and_outlives_its_client(
 
     with site.connect() as api:
         blocker = api.submit(["sleep", "600"], on="cpus=all")
-        monkeypatch.setattr(OpenFile, "write", write_and_lose_the_server)
+        monkeypatch.setattr(BlockingFile, "write", write_and_lose_the_server)
         job_id = api.submit(["sh", "-c", f"echo ran >> {tmp_path}/runs"]).id
     with site.connect() as api:
         api.job(blocker.id).release()

@@ -4,13 +4,13 @@ import pytest
 
 from uemfs.cli.admin.cluster import up
 from uemfs.daemon import config
-from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.daemon.local.plan import plan
 from uemfs.peer.tls import Credentials
 
 
 def written(tmp_path, *arguments, **options):
-    directory, daemons = Directory(tmp_path), plan(*arguments, **options)
+    directory, daemons = ClusterDirectory(tmp_path), plan(*arguments, **options)
     directory.populate(daemons)
     return {name: config.load(directory.config(name), kind) for name, kind, _ in daemons}
 

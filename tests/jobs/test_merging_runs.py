@@ -11,8 +11,8 @@ from uemfs.model import events
 from uemfs.model.job import JobState
 from uemfs.model.outcome import LOST, Outcome
 from uemfs.model.resources import Ticket
-from uemfs.peer.concurrency import Changes, Tasks
-from uemfs.peer.messages.node import Span
+from uemfs.peer.concurrency import Changes, TaskSet
+from uemfs.peer.messages.node import OutputSpan
 
 AWAY = OSError(errno.EHOSTDOWN, "it is away")
 UNKNOWN = OSError(errno.ENOENT, "no server has that name")
@@ -24,11 +24,11 @@ class Scene:
 
     def __init__(self):
         self.state = JobState("root.1", events.Submitted("ann", (), "queue"), 0)
-        self.state.apply(events.Configured(events.Settings(retry=2)), 0)
-        self.changes, self.tasks = Changes(), Tasks()
+        self.state.apply(events.Configured(events.JobSettings(retry=2)), 0)
+        self.changes, self.tasks = Changes(), TaskSet()
         self.next_changes = self.changes.next
         self.number, self.owner, self.is_erased = 1, None, False
-        self.house = SimpleNamespace(mesh=self, store=self)
+        self.context = SimpleNamespace(mesh=self, store=self)
         self._calls, self._pieces = asyncio.Queue(), []
 
     async def call(self, node, request, caller):
@@ -65,7 +65,7 @@ class Scene:
 
 
 def line(end, last=False):
-    return Span(end, 1, False, last, end)
+    return OutputSpan(end, 1, False, last, end)
 
 
 @pytest.mark.parametrize("error", [AWAY, UNKNOWN])

@@ -166,7 +166,7 @@ def test_retry_runs_a_failed_command_again_with_its_input(cluster):
     assert output(cluster, "retry 2", "sh echo again; exit 1") == "again\n" * 3
 
 
-def test_events_replay_from_birth_and_hide_the_environment(cluster):
+def test_events_replay_from_submission_and_hide_the_environment(cluster):
     job = cluster.start("env SECRET=swordfish", "tag name=mine", "exec true")
     text = cluster.read(f"proc/{job}/events")
     names = [json.loads(line)["event"] for line in text.splitlines()]

@@ -41,7 +41,7 @@ def connection(request, served):
     else:
         server, caller = request.getfixturevalue("tls")
         sock = caller.wrap_socket(socket.create_connection(served.listen_tls(server)))
-    connection = blocking.Connection(sock)
+    connection = blocking.BlockingConnection(sock)
     yield connection
     connection.close()
     eventually(lambda: sock.fileno() == -1)
@@ -187,7 +187,7 @@ def test_what_is_not_our_server_is_given_up(monkeypatch, answer, cause):
     ours, theirs = socket.socketpair()
     with theirs, pytest.raises(ConnectionError, match=cause):
         theirs.sendall(answer)
-        blocking.Connection(ours)
+        blocking.BlockingConnection(ours)
 
 
 @pytest.mark.parametrize("secure", [False, True])

@@ -7,7 +7,7 @@ import sys
 
 from tests.node.members import Node
 from uemfs.node.activity.pinning import Move, Pinner
-from uemfs.node.running.files import Files
+from uemfs.node.running.files import MemberFiles
 
 FIRST, LAST = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 THREADED = """
@@ -23,7 +23,7 @@ async def main(directory):
     async with Node(directory) as node:
         member = await node.sh(SCRIPT, cpus=(FIRST,))
         threads = await member.pids(3)
-        record = Files(directory, member.key).load()
+        record = MemberFiles(directory, member.key).load()
         cpuset = node.runner.cgroups.take_cpuset(record.cgroups)
         Pinner().move([Move(record.mark, cpuset, (LAST,), None)])
         moved = [sorted(os.sched_getaffinity(it)) for it in threads]

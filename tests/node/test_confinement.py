@@ -17,7 +17,7 @@ from tests.node.members import Node, state_of
 from tests.support.guest import run_in_host_root
 from tests.support.needs import need, need_program, need_root
 from tests.support.waiting import eventually
-from uemfs.node.running.files import Files, keys_in
+from uemfs.node.running.files import MemberFiles, keys_in
 from uemfs.node.running.hierarchy import own_place
 
 MIB = 1 << 20
@@ -107,7 +107,7 @@ def guest():
 
 def cgroups_of(directory):
     """Those of its members' cgroups that exist, or whose shared parents do."""
-    records = (Files(str(directory), key).load() for key in keys_in(directory))
+    records = (MemberFiles(str(directory), key).load() for key in keys_in(directory))
     paths = [Path(path) for record in records for path in record.cgroups]
     assert paths
     return [p for path in paths for p in (path, path.parent) if "uemfs-" in str(p) and p.exists()]

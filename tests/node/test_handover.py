@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.node.test_shares import MIB, disk  # noqa: F401
-from uemfs.daemon.provided.estate import Estate, send
-from uemfs.node.running.files import Files
+from uemfs.daemon.provided.output_archive import OutputArchive, send
+from uemfs.node.running.files import MemberFiles
 
 
 class Link:
@@ -23,9 +23,9 @@ class Link:
 
 async def test_one_users_output_leaves_room_and_holds_up_no_other(disk, tmp_path_factory):  # noqa: F811
     spools, link = tmp_path_factory.mktemp("members"), Link()
-    Estate(link, disk, 1 << 60, check=lambda node: None)
+    OutputArchive(link, disk, 1 << 60, check=lambda node: None)
     for key, size in {"flood": 34 * MIB, "small": MIB, "other": 20 * MIB}.items():
-        files = Files(str(spools), key)
+        files = MemberFiles(str(spools), key)
         for path, data in (files.spool(0), b"x" * size), (files.record, b"record"):
             with open(path, "wb") as file:
                 file.write(data)

@@ -2,10 +2,10 @@ import subprocess
 
 import pytest
 
-from uemfs.model.events import Inherited, Settings
+from uemfs.model.events import Inherited, JobSettings
 from uemfs.model.resources import Ticket, Want
 from uemfs.node.gpus import Gpus
-from uemfs.node.grants.grant import Deed
+from uemfs.node.grants.grant import GrantRecord
 from uemfs.node.grants.launcher import Launcher
 from uemfs.node.systems import profiles
 from uemfs.node.systems.sysroot import Sysroot
@@ -17,10 +17,10 @@ from uemfs.peer.messages.node import Start
 def test_the_list_of_nodes_never_keeps_a_program_from_starting(count, is_listed, tmp_path):
     nodes = tuple(f"compute-node-{number:05}" for number in range(count))
     ticket, amounts = Ticket("root.1", "x", 1), {"cpus": 1}
-    deed = Deed(ticket, Want("root.1", "ada", amounts), amounts, (0,))
-    start = Start(ticket, nodes, (b"true",), Settings(), Inherited(), {}, False)
+    record = GrantRecord(ticket, Want("root.1", "ada", amounts), amounts, (0,))
+    start = Start(ticket, nodes, (b"true",), JobSettings(), Inherited(), {}, False)
     system = System(profiles.known({}), None, Sysroot(tmp_path, nodes[0]), (0,))
     launcher = Launcher(nodes[0], "socket", system, Gpus("unknown", ()), 1, 1)
-    variables = launcher.launch(deed, start, 0).overrides
+    variables = launcher.launch(record, start, 0).overrides
     assert variables["UEM_NODES"] == (",".join(nodes) if is_listed else "")
     subprocess.run(["/bin/true"], env=variables, check=True)

@@ -13,7 +13,7 @@ from zeroconf.asyncio import AsyncServiceBrowser, AsyncZeroconf
 from tests.support.namespaces import Network
 from tests.support.waiting import eventually
 from uemfs.peer.discovery import SERVICE_TYPES, Announcement, Discovery, find_registries
-from uemfs.peer.mdns import Station
+from uemfs.peer.mdns import MdnsService
 from uemfs.peer.network import interface_addresses, reachable_addresses, subnet_of
 
 LOOPBACK = ["127.0.0.1"]
@@ -83,7 +83,7 @@ async def test_other_clusters_and_malformed_announcements_are_ignored(loopback):
     await loopback.start("root", "registry", 7, cluster=secrets.token_hex(6))
     good = {"txtvers": "1", "name": "x", "cluster": loopback.cluster, "level": "1", "addr0": "a:1"}
     for flaw in ({"txtvers": "2"}, {"name": "../x"}, {"level": "top"}, {"addr0": "/a/socket:1"}):
-        station = Station(LOOPBACK, SERVICE_TYPES["registry"], lambda *_: None)
+        station = MdnsService(LOOPBACK, SERVICE_TYPES["registry"], lambda *_: None)
         loopback.push_async_callback(station.close)
         await station.start(SERVICE_TYPES["registry"], "x", 1, good | flaw, None)
     await loopback.start("root", "registry", 8)

@@ -6,12 +6,12 @@ from math import inf
 
 import pytest
 
-from uemfs.model.record import Facts, Record
-from uemfs.model.resources import Claim, Hold, Want
+from uemfs.model.record import Facts, ServerRecord
+from uemfs.model.resources import GrantSummary, Hold, Want
 from uemfs.policies.decision import decide, estimate
 from uemfs.policies.history import History
 from uemfs.policies.machine import SOME_DAY
-from uemfs.policies.nodes import Demand, Nodes
+from uemfs.policies.nodes import Demand, LiveMachine
 from uemfs.policies.settings import check
 from uemfs.policies.simulation.processors import Processors
 from uemfs.policies.waiting import Job, Waiting
@@ -23,11 +23,11 @@ def node(name, *claims, cpus=4, mem=8, holds=()):
         used = sum(claim.amounts.get(counter, 0) for claim in claims if not claim.inside)
         info |= {counter: str(total), f"{counter}_free": str(total - used)}
     claims = {f"{name}.{number}": claim for number, claim in enumerate(claims)}
-    return Record(name, info, claims, tuple(holds), Facts(users=("*",)))
+    return ServerRecord(name, info, claims, tuple(holds), Facts(users=("*",)))
 
 
 def running(ends, inside="", spot=False, **amounts):
-    return Claim("u", amounts, ends, inside, spot)
+    return GrantSummary("u", amounts, ends, inside, spot)
 
 
 def ask(limit, num=1, on=None, whole=False, user="u", **amounts):
@@ -45,7 +45,7 @@ def machine(records, *asked):
             want,
             list(on or (record.name for record in records)),
         )
-    return Nodes(Waiting(jobs), 0, {record.name: record for record in records}, demands)
+    return LiveMachine(Waiting(jobs), 0, {record.name: record for record in records}, demands)
 
 
 def decided(records, *asked):

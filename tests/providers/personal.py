@@ -10,7 +10,7 @@ import psutil
 from benchmarks.cluster import UEM
 from benchmarks.peers.ordinary import USER
 from tests.support.cluster import TIMEOUT_S, Cluster
-from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.directory import ClusterDirectory
 
 
 class Personal(Cluster):
@@ -20,7 +20,7 @@ class Personal(Cluster):
     """
 
     def __init__(self, prefix, *options):
-        self.directory = Directory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
+        self.directory = ClusterDirectory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
         self.dir, self.scratch = self.directory.path, self.directory.path / "tmp"
         self.scratch.mkdir()
         for path in self.dir, self.scratch:

@@ -10,13 +10,13 @@ import pytest
 from uemfs.cli.admin.cluster import up
 from uemfs.daemon import config
 from uemfs.daemon.local import providing
-from uemfs.daemon.provided.arrival import dismiss, read_papers
+from uemfs.daemon.provided.bootstrap import dismiss, read_papers
 from uemfs.model.query import parse
 from uemfs.model.record import Facts
 from uemfs.model.resources import Want
-from uemfs.node.grants.ledger import Ledger
-from uemfs.peer.profile import Profile
-from uemfs.registry.providers import ledger, slurm
+from uemfs.node.grants.resources import NodeResources
+from uemfs.peer.own_record import OwnRecord
+from uemfs.registry.providers import slurm, store
 from uemfs.registry.providers.hostlist import expand
 from uemfs.registry.providers.hosts import node_name
 from uemfs.registry.providers.interface import Declined, Need
@@ -171,9 +171,9 @@ def test_uem_up_refuses_before_it_writes(monkeypatch, tmp_path, arguments, words
 
 
 def test_a_node_itself_refuses_a_job_that_would_outlast_it():
-    profile = Profile("n", Facts(users=("me",), ends=time.monotonic() + 1800))
+    profile = OwnRecord("n", Facts(users=("me",), ends=time.monotonic() + 1800))
     profile.show({"state": "up"})
-    node = Ledger(profile, {"cpus": 1})
+    node = NodeResources(profile, {"cpus": 1})
     wants = (Want("r.1", "me", {"cpus": 1}, time_s=it) for it in (3600, 60, math.inf))
     assert list(map(node.obstacle, wants)) == ["ending before its limit", "", ""]
 
@@ -185,13 +185,13 @@ def test_the_ledger_of_format_1_is_read_a_newer_refused_and_a_damaged_kept(tmp_p
         ' "allocation": {"name": "slurm-3", "label": "uemfs-1a-slurm-3", "nodes": ["slurm-3"],'
         ' "offer": {"amounts": {"cpus": 2}, "time_s": 1800}, "handle": "77"}}]}'
     )
-    [entry] = ledger.read(tmp_path).entries
+    [entry] = store.read(tmp_path).entries
     assert (entry.allocation.handle, entry.allocation.offer.time_s) == ("77", 1800)
     path.write_text('{"format": 2, "entries": 0}')
     with pytest.raises(OSError, match="newer uemfs"):
-        ledger.read(tmp_path)
+        store.read(tmp_path)
     path.write_text('{"format": 1, "entr')
-    assert ledger.read(tmp_path).entries == []
+    assert store.read(tmp_path).entries == []
     assert (tmp_path / "allocations.damaged").read_text() == '{"format": 1, "entr'
 
 

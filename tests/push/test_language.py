@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from uemfs.push.plan import Plan, widened
+from uemfs.push.plan import PipelinePlan, widened
 from uemfs.push.script import Script, decoded
 
 
@@ -117,7 +117,7 @@ def test_a_script_is_read_however_it_was_saved(encoding, newline):
 
 def test_members_are_dealt_over_the_ranks_and_stay_with_their_feeders():
     script = Script("a |<[3] b | c >|<[2] d")
-    plan = Plan(widened(script.stages(script.pipelines[0]), 9), ranks=3)
+    plan = PipelinePlan(widened(script.stages(script.pipelines[0]), 9), ranks=3)
     assert [[plan.rank_of[it] for it in plan.members(stage)] for stage in range(5)] == [
         [0],
         [0, 1, 2],

@@ -10,20 +10,20 @@ from uemfs.model.record import Facts
 from uemfs.model.resources import Hold
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.node import SetHolds
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.requests import NOBODY
-from uemfs.registry.queue.holds import Fence
+from uemfs.registry.queue.holds import HoldGuard
 
 RESERVATION = Hold(0, 9, user="ann")
 
 
 def test_only_the_latest_holds_of_the_highest_registry_count():
-    handlers, profile = {}, Profile("a", Facts())
+    handlers, profile = {}, OwnRecord("a", Facts())
     profile.record.holds = (RESERVATION,)
     hierarchy = SimpleNamespace(
         parent=object(), ancestors=[("rack", ()), ("top", ())], on_lineage=[]
     )
-    Fence(SimpleNamespace(serve=handlers.__setitem__), profile, hierarchy)
+    HoldGuard(SimpleNamespace(serve=handlers.__setitem__), profile, hierarchy)
 
     def send(sender, epoch, serial, job):
         request = SetHolds(epoch, serial, time.monotonic(), (Hold(5, 9, job),))

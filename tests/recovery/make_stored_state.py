@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from uemfs.daemon.local import processes
-from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.store.database import FORMAT
 
 STORED = Path(__file__).with_name("stored")
@@ -32,7 +32,7 @@ class _NeutralCluster(Cluster):
 
     def up(self):
         shutil.rmtree(self.dir)
-        self.directory = Directory(f"{_NEUTRAL_PLACE}/cluster")
+        self.directory = ClusterDirectory(f"{_NEUTRAL_PLACE}/cluster")
         self.dir = self.directory.path
         super().up()
 

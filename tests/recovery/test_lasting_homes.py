@@ -129,8 +129,8 @@ def test_a_provided_node_is_no_home_however_long_it_is_cut_off(monkeypatch, is_p
         submitter = Submitter(SimpleNamespace(name="node", call=call), lineage, is_provided)
         later = uptime.now() + 86400
         monkeypatch.setattr(uptime, "now", lambda: later)
-        birth = Submitted("alice", (), "queue")
-        cloning = asyncio.create_task(submitter.clone(birth, Caller("alice"), here=False))
+        submission = Submitted("alice", (), "queue")
+        cloning = asyncio.create_task(submitter.clone(submission, Caller("alice"), here=False))
         await asyncio.sleep(0)
         lineage.is_cut_off = False
         lineage.on_lineage[0]()

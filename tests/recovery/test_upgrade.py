@@ -12,7 +12,7 @@ from uemfs.peer.messages import node
 from uemfs.peer.requests import Request
 
 
-class Settings(events.Settings, frozen=True):
+class Settings(events.JobSettings, frozen=True):
     sandbox: bool = False
 
 
@@ -21,7 +21,7 @@ class Start(node.Start):
 
 
 class Migrate(Request[None]):
-    pass
+    tag = "Migrate"
 
 
 def start(settings, **more):

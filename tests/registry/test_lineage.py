@@ -8,10 +8,10 @@ from uemfs.peer.identity import EVERYONE, Identity
 from uemfs.peer.link import Link
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.server import Lineage
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
+from uemfs.registry.event_log import EventLog
 from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
-from uemfs.registry.news import News
 
 
 def test_a_node_knows_the_root_that_its_rack_joined_just_after_welcoming_it(tmp_path):
@@ -19,7 +19,10 @@ def test_a_node_knows_the_root_that_its_rack_joined_just_after_welcoming_it(tmp_
 
     async def join():
         mesh, index = Mesh("a", "root", dialler=None), Index()
-        news, profile = News(mesh, index, tmp_path, 0), Profile("a", Facts("first", (EVERYONE,)))
+        news, profile = (
+            EventLog(mesh, index, tmp_path, 0),
+            OwnRecord("a", Facts("first", (EVERYONE,))),
+        )
         hierarchy = Hierarchy(mesh, index, news, profile)
         parent = mesh.adopt(Link(Identity("rack", "registry", (EVERYONE,))))
         parent.link.on_frame(memoryview(note_frame(Lineage([rack, root], has_queues=True))))

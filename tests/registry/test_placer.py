@@ -7,12 +7,12 @@ import pytest
 
 from uemfs.model.query import parse
 from uemfs.model.resources import Ticket, want_of
-from uemfs.peer.messages.node import Offer, Reserve
+from uemfs.peer.messages.node import Reserve, Reserved
 from uemfs.registry.index import Index
-from uemfs.registry.placing.placer import Order, Placer, Plan
+from uemfs.registry.placing.reserver import NodeChoice, PendingJob, Reserver
 
 AWAY = OSError(errno.EHOSTDOWN, "it is away")
-GRANT = Offer({"cpus": 1})
+GRANT = Reserved({"cpus": 1})
 
 
 class Network:
@@ -27,12 +27,12 @@ class Network:
 
     async def secure_all(self):
         query = parse((f"num={len(self.answers)}",), Index().counters)
-        order = Order(Ticket("root.1", "first", 0), query, want_of(query, "me", "root.1"), 0)
-        return await Placer(self, Index(), None).secure(Plan(order, list(self.answers), ""))
+        order = PendingJob(Ticket("root.1", "first", 0), query, want_of(query, "me", "root.1"), 0)
+        return await Reserver(self, Index(), None).secure(NodeChoice(order, list(self.answers), ""))
 
 
 def test_a_ticket_is_free_for_another_try_only_once_its_nodes_have_let_go():
-    network = Network(a=GRANT, b=Offer())
+    network = Network(a=GRANT, b=Reserved())
     assert asyncio.run(network.secure_all()) is None
     assert network.freed == ["a"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.registry.test_terms import matches
 from tests.support.waiting import eventually
-from uemfs.registry.news import KEPT_EVENTS
+from uemfs.registry.event_log import KEPT_EVENTS
 
 
 def test_built_in_views(cluster):

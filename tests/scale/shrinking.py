@@ -14,7 +14,7 @@ batches.BATCH_ITEMS = 40
 link.MAX_FRAME_BYTES = link.MAX_BACKLOG_BYTES = 3 << 20
 
 from uemfs.daemon.metrics import Metrics  # noqa: E402
-from uemfs.jobs.job import Job  # noqa: E402
+from uemfs.jobs.job import HomeJob  # noqa: E402
 from uemfs.registry.queue import discipline, line, window  # noqa: E402
 
 window.MAX_JOBS, window.MAX_KINDS, window.PAGE_KINDS = 8, 3, 2
@@ -54,9 +54,9 @@ def _blocking(self, function=Metrics._daemon):
     return function(self)
 
 
-_count(Job, "record")
-_count(line.Line, "join")
-_count(line.Line, "leave")
+_count(HomeJob, "record")
+_count(line.WaitingLine, "join")
+_count(line.WaitingLine, "leave")
 _gate("getpwuid")
 _gate("getpwnam")
 Metrics._daemon = _blocking

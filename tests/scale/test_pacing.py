@@ -11,7 +11,7 @@ import pytest
 
 from uemfs.peer import link, pacing
 from uemfs.peer.channel import Answers, Channel, Envelope
-from uemfs.peer.concurrency import Changes, Tasks, patiently
+from uemfs.peer.concurrency import Changes, TaskSet, patiently
 from uemfs.peer.identity import Identity
 from uemfs.peer.pacing import CALLS_PER_TURN, in_slices
 from uemfs.peer.requests import NOBODY
@@ -41,7 +41,7 @@ class Turns:
 
 class Pair:
     def __init__(self, serve):
-        self.tasks = Tasks()
+        self.tasks = TaskSet()
         self.links = [link.Link(Identity(name, "node", ())) for name in "ab"]
         self.near, _ = (Channel(it, lambda _, call: serve(call), None) for it in self.links)
         for source, sink in self.links, self.links[::-1]:

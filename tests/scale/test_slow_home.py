@@ -21,8 +21,8 @@ from tests.support.cluster import Cluster
 from tests.support.gates import Gated
 from uemfs.daemon.local import patience
 from uemfs.jobs.numbers import Numbers
-from uemfs.jobs.tasks.store import Store
-from uemfs.peer.concurrency import CLOSED_PER_TURN, Tasks
+from uemfs.jobs.tasks.store import TaskStore
+from uemfs.peer.concurrency import CLOSED_PER_TURN, TaskSet
 from uemfs.store import checkpoints
 from uemfs.store.database import Database
 
@@ -87,7 +87,7 @@ async def test_no_number_is_given_out_before_its_block_is_synced(database, disk)
 
 
 def test_a_list_is_usable_while_a_thread_syncs_it_to_close_it(tmp_path, disk):
-    store = Store(tmp_path / "list.db")
+    store = TaskStore(tmp_path / "list.db")
     with store.transaction():
         store.add_text("tasks", 0, b"true\n")
     with ThreadPoolExecutor() as threads:
@@ -101,7 +101,7 @@ def test_a_list_is_usable_while_a_thread_syncs_it_to_close_it(tmp_path, disk):
 
 @run
 async def test_many_tasks_are_ended_a_few_in_each_turn_and_the_oldest_last():
-    tasks, ended, in_turn = Tasks(), [], Counter()
+    tasks, ended, in_turn = TaskSet(), [], Counter()
 
     async def work(number):
         try:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from uemfs.policies.settings import Settings
+from uemfs.policies.settings import PolicySettings
 from uemfs.policies.waiting import Job
 from uemfs.registry.queue import window
 
@@ -18,7 +18,10 @@ def test_it_has_the_oldest_of_each_kind_that_could_start(monkeypatch, seed):
     chance, kinds, jobs, unfit = random.Random(seed), {}, {}, set()
     survey = SimpleNamespace(edition=0, records=lambda _: {})
     survey.demand = lambda order: None if order.limit in unfit else "demand"
-    index, discipline = SimpleNamespace(removals=0), SimpleNamespace(settings=Settings("easy"))
+    index, discipline = (
+        SimpleNamespace(removals=0),
+        SimpleNamespace(settings=PolicySettings("easy")),
+    )
     seen = window.Window(kinds, jobs, index, survey, discipline)
     numbers = iter(sorted(range(9999), key=lambda it: it + chance.choice([0, 0, 0, 40])))
 

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.policies.test_nodes import ask, machine, node
-from uemfs.model.resources import Claim, Hold, Want
-from uemfs.node.activity.shares import Bid, Share, divide
+from uemfs.model.resources import GrantSummary, Hold, Want
+from uemfs.node.activity.shares import Bid, CpuShare, divide
 from uemfs.policies.decision import decide, estimate
 from uemfs.policies.history import History
 from uemfs.policies.nodes import Addition
@@ -22,19 +22,19 @@ def shares(*bids):
 
 
 def test_idle_cpus_go_to_whoever_needs_them_and_else_stay():
-    assert shares(((0, 1), 1), ((2,), 2)) == [Share((0,), False), Share((1, 2), False)]
-    assert shares(((0, 1), 2), ((2,), 2)) == [Share((0, 1), False), Share((2,), False)]
-    assert shares(((0, 1), 0), ((2,), 1.1)) == [Share((0, 1), False), Share((2,), False)]
+    assert shares(((0, 1), 1), ((2,), 2)) == [CpuShare((0,), False), CpuShare((1, 2), False)]
+    assert shares(((0, 1), 2), ((2,), 2)) == [CpuShare((0, 1), False), CpuShare((2,), False)]
+    assert shares(((0, 1), 0), ((2,), 1.1)) == [CpuShare((0, 1), False), CpuShare((2,), False)]
 
 
 def test_an_added_job_gives_way_when_the_lender_needs_its_cpus():
-    assert shares(((0, 1), 1), ((1,), 1)) == [Share((0,), False), Share((1,), False)]
+    assert shares(((0, 1), 1), ((1,), 1)) == [CpuShare((0,), False), CpuShare((1,), False)]
     lender, added = shares(((0, 1), 2), ((1,), 1))
-    assert lender == Share((0, 1), False) and added.gives_way and len(added.cpus) == 1
+    assert lender == CpuShare((0, 1), False) and added.gives_way and len(added.cpus) == 1
 
 
 def test_an_added_job_fills_the_gaps_of_a_lender_that_sleeps():
-    assert shares(((0, 1), 0), ((0, 1), 2)) == [Share((0,), False), Share((0, 1), True)]
+    assert shares(((0, 1), 0), ((0, 1), 2)) == [CpuShare((0,), False), CpuShare((0, 1), True)]
 
 
 def test_a_member_that_is_nearly_busy_leaves_no_room():
@@ -64,8 +64,8 @@ def test_any_division_is_fair_and_steady(seed):
 
 
 def lending(idle=2, rigid=0, mem=2, **info):
-    claims = [Claim("u", {"cpus": 4 - rigid, "mem": mem}, 100, malleable=True)]
-    record = node("a", *claims, *[Claim("u", {"cpus": rigid}, 100)] * bool(rigid))
+    claims = [GrantSummary("u", {"cpus": 4 - rigid, "mem": mem}, 100, malleable=True)]
+    record = node("a", *claims, *[GrantSummary("u", {"cpus": rigid}, 100)] * bool(rigid))
     record.info |= {"cpus_idle": str(idle), **info}
     return record
 
@@ -110,7 +110,10 @@ def test_a_node_judges_an_addition_by_its_own_record():
 
 
 def test_an_estimate_allows_for_added_jobs():
-    claims = (Claim("u", {"cpus": 4}, 10, malleable=True), Claim("u", {"cpus": 2}, 30))
+    claims = (
+        GrantSummary("u", {"cpus": 4}, 10, malleable=True),
+        GrantSummary("u", {"cpus": 2}, 30),
+    )
     assert estimate(machine([node("a", *claims)], ask(5, cpus=3)), {}, 1) == {"j0": 30}
 
 

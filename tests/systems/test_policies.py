@@ -6,8 +6,8 @@ from math import inf
 import pytest
 
 from uemfs.model.query import parse
-from uemfs.model.record import Record
-from uemfs.model.resources import Claim
+from uemfs.model.record import ServerRecord
+from uemfs.model.resources import GrantSummary
 from uemfs.model.systems import configuration
 from uemfs.policies import ranking, settings
 from uemfs.policies.experience import Experience
@@ -21,8 +21,8 @@ def node(name, cpus=32, apps=(), **info):
     if lwkcpus := info.get("lwkcpus"):
         cpus, info = lwkcpus, info | {"os": "mos", "os_partition": "lwkcpus", "launcher": "yod"}
     info = {"os": "linux", "cpus": cpus, "cpus_free": cpus - len(apps)} | info
-    claims = {f"j.{n}": Claim("u", {"cpus": 1}, app=app) for n, app in enumerate(apps)}
-    return Record(name, {key: str(value) for key, value in info.items()}, claims)
+    claims = {f"j.{n}": GrantSummary("u", {"cpus": 1}, app=app) for n, app in enumerate(apps)}
+    return ServerRecord(name, {key: str(value) for key, value in info.items()}, claims)
 
 
 def rank(policy, terms, nodes, experience):

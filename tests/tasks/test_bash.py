@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from tests.tasks.lists import begin, statuses
-from uemfs.jobs.tasks.ledger import Ledger
-from uemfs.jobs.tasks.store import Store
+from uemfs.jobs.tasks.ledger import TaskLedger
+from uemfs.jobs.tasks.store import TaskStore
 from uemfs.node.shepherd.engine import shell
 from uemfs.node.shepherd.engine.shell import Shell, bashism
 
@@ -29,10 +29,10 @@ def test_a_list_that_ends_inside_a_command_fails(cluster, tmp_path):
 
 
 def test_a_list_that_was_stored_with_its_lines_apart_keeps_its_indexes(tmp_path):
-    with closing(Ledger(Store(tmp_path / "db"))) as ledger:
+    with closing(TaskLedger(TaskStore(tmp_path / "db"))) as ledger:
         ledger.progress.joins_lines = False
         ledger.append(b"a \\\nb\nc\n")
-    with closing(Ledger(Store(tmp_path / "db"))) as ledger:
+    with closing(TaskLedger(TaskStore(tmp_path / "db"))) as ledger:
         assert (ledger.progress.total, ledger.command(2)) == (3, b"c")
 
 

@@ -7,11 +7,11 @@ import sqlite3
 
 import pytest
 
-from uemfs.jobs.tasks.dealing import shares
-from uemfs.jobs.tasks.ledger import CUT_SHORT, Ledger
+from uemfs.jobs.tasks.assignment import shares
+from uemfs.jobs.tasks.ledger import CUT_SHORT, TaskLedger
 from uemfs.jobs.tasks.reports import whole_reports
 from uemfs.jobs.tasks.state import Engine
-from uemfs.jobs.tasks.store import Store
+from uemfs.jobs.tasks.store import TaskStore
 from uemfs.model.resources import Ticket
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
 from uemfs.peer.messages.node import Member
@@ -24,7 +24,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def ledger(path):
-    ledger = Ledger(Store(path))
+    ledger = TaskLedger(TaskStore(path))
     yield ledger
     ledger.close()
 
@@ -111,7 +111,7 @@ def test_preemption_uses_up_no_retry_and_hides_the_interrupted_output(ledger):
 @pytest.mark.parametrize("seed", range(5))
 def test_every_task_has_one_result_through_failures_losses_and_restarts(path, seed):
     chance, total, retries = random.Random(seed), 3000, seed % 2
-    ledger = Ledger(Store(path))
+    ledger = TaskLedger(TaskStore(path))
     ledger.append(b"".join(b"job %d %s\n" % (task, b"x" * 30) for task in range(total)))
     ledger.end_list()
     queues = {enrol(ledger, f"n{number}", 4): [] for number in range(3)}
@@ -139,7 +139,7 @@ def test_every_task_has_one_result_through_failures_losses_and_restarts(path, se
             queues[enrol(ledger, f"n{len(ledger.engines)}", 4)] = []
         if chance.random() < 0.01:
             ledger.close()
-            ledger = Ledger(Store(path))
+            ledger = TaskLedger(TaskStore(path))
     rows = [line.split() for line in text(ledger, "results").splitlines()]
     statuses = {int(row[0]): int(row[1]) for row in rows}
     assert len(rows) == len(statuses) == total
@@ -154,7 +154,7 @@ def test_every_task_has_one_result_through_failures_losses_and_restarts(path, se
 def test_a_list_from_a_later_release_is_refused(path):
     sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(OSError, match="newer uemfs"):
-        Ledger(Store(path))
+        TaskLedger(TaskStore(path))
 
 
 def test_every_slot_has_its_next_slow_task_at_hand():

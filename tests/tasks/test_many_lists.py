@@ -10,9 +10,9 @@ from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from tests.tasks.lists import begin, gate, statuses
 from uemfs.jobs.tasks.connections import MAX_CLOSING, MAX_OPEN_IDLE
-from uemfs.jobs.tasks.ledger import Ledger
+from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.state import Damage
-from uemfs.jobs.tasks.store import Store
+from uemfs.jobs.tasks.store import TaskStore
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +57,9 @@ def test_a_list_whose_turn_comes_with_no_descriptor_free_waits(cluster, tmp_path
 def test_only_damage_is_taken_for_damage(tmp_path):
     (tmp_path / "damaged.db").write_bytes(b"x" * 4096)
     with pytest.raises(Damage):
-        Ledger(Store(tmp_path / "damaged.db"))
+        TaskLedger(TaskStore(tmp_path / "damaged.db"))
 
-    ledger = Ledger(Store(tmp_path / "sound.db"))
+    ledger = TaskLedger(TaskStore(tmp_path / "sound.db"))
     ledger.close()
     with ExitStack() as stack:
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)

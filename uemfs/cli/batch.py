@@ -74,7 +74,7 @@ def submit(arguments: list[str]) -> int:
     with connect(options.get("addr")) as cluster:
         job = None
         try:
-            with signals.Delayed(may_hang=True):
+            with signals.SignalsDelayed(may_hang=True):
                 job = cluster.submit(
                     argv,
                     on=terms,

@@ -6,7 +6,7 @@ import shlex
 import signal
 
 from uemfs import interpreter
-from uemfs.cli.attend import Attendant, input_is_empty
+from uemfs.cli.attached import AttachedJob, input_is_empty
 from uemfs.cli.run import await_turn
 from uemfs.cli.streams import complain, printable, show
 from uemfs.cli.syntax import MISUSED, Misuse, Syntax
@@ -17,8 +17,8 @@ from uemfs.client.session import Session
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.push.explain import graph
 from uemfs.push.launch import Ends, check_records, check_syntax, launch, record_module
-from uemfs.push.order import Order, bytes_of, text_of
-from uemfs.push.plan import Plan
+from uemfs.push.order import PipelineSpec, bytes_of, text_of
+from uemfs.push.plan import PipelinePlan
 from uemfs.push.records import Records
 from uemfs.push.room import fit
 from uemfs.push.script import MAX_SCRIPT_BYTES, Pipeline, Script, decoded
@@ -155,11 +155,11 @@ def _push(
     check_syntax(stages)
     session = Session(find(options.get("addr")))
     stages, nodes, terms = fit(session, options.get("on", ""), stages)
-    plan = Plan(stages, nodes)
+    plan = PipelinePlan(stages, nodes)
     state = text_of(os.environ.pop(_STATE, "")).replace("set +o pipefail", "", 1).strip()
     functions = f"{state}\n" * bool(state) + script.functions(pipeline)
     arguments = list(map(text_of, words))
-    order = Order(stages, records, functions, arguments, text_of(own_directory()))
+    order = PipelineSpec(stages, records, functions, arguments, text_of(own_directory()))
     if "explain" in options:
         heading = f"line {stages[0].line}: one job on {terms}, with a rank on each node"
         show("\n".join(map(printable, [heading, *graph(plan, records)])))
@@ -181,7 +181,7 @@ def _push(
             show(job.id)  # first, so that no job is left whose id nobody has
             job.detach()
             return 0
-        attendant = Attendant(Ends(session, job, plan), _NAME)
+        attendant = AttachedJob(Ends(session, job, plan), _NAME)
         status = attendant.attend(fed)
         if attendant.info:
             _tell_why(attendant.info, plan)
@@ -195,7 +195,7 @@ def _python(options: dict[str, str]) -> list[str]:
     return [os.path.abspath(python) if "/" in python else python, "-P"]
 
 
-def _tell_why(info: dict[str, str], plan: Plan) -> None:
+def _tell_why(info: dict[str, str], plan: PipelinePlan) -> None:
     reason = info["reason"]
     if not reason or _OWN_FAILURE.fullmatch(reason):
         return

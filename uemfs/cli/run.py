@@ -3,7 +3,7 @@
 import os
 import threading
 
-from uemfs.cli.attend import Attendant, input_is_empty
+from uemfs.cli.attached import AttachedJob, input_is_empty
 from uemfs.cli.streams import complain
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
@@ -68,7 +68,7 @@ def run(arguments: list[str]) -> int:
             start(job, argv, [*settings, *files])
         except OSError as error:
             return _failure_to_start(job, error)
-        attendant = Attendant(job)
+        attendant = AttachedJob(job)
         attend = attendant.attend_with_terminal if "pty" in options else attendant.attend
         status = attend(has_input)
         if reason := remark(attendant.info):

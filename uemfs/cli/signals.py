@@ -57,7 +57,7 @@ def disregard() -> None:
     handle(FATAL, lambda _: None)  # children would inherit SIG_IGN
 
 
-class Delayed:
+class SignalsDelayed:
     """A block that a fatal signal does not cut short. Signalled is raised at its end."""
 
     def __init__(self, may_hang: bool = False) -> None:

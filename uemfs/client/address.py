@@ -6,7 +6,7 @@ import errno
 import os
 
 from uemfs.ninep.address import parse
-from uemfs.ninep.blocking import Connection, Root
+from uemfs.ninep.blocking import AttachedTree, BlockingConnection
 from uemfs.peer import places
 
 TYPE_CHECKING = False
@@ -31,13 +31,13 @@ def find(addr: str | None = None) -> str:
     return address
 
 
-def connect(address: str, user: str = "") -> tuple[Connection, Root]:
+def connect(address: str, user: str = "") -> tuple[BlockingConnection, AttachedTree]:
     place = parse(address)
     if not isinstance(place, str):
         from uemfs.client import remote  # ssl is slow to import
 
         return remote.connect(address, place, user, CONNECT_TIMEOUT_S)
-    connection = Connection(_dial(place))
+    connection = BlockingConnection(_dial(place))
     try:
         return connection, connection.attach(user)
     except BaseException:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from uemfs.client.address import find
 from uemfs.client.background import in_background
 from uemfs.client.caller import own_caller_command
-from uemfs.client.files import Clone
+from uemfs.client.files import OpenClone
 from uemfs.client.job import Job, hold, let_go, offer, send, shortfall, start, with_files
 from uemfs.client.loans import Commands, in_threads, takes_commands
 from uemfs.client.search import infos
@@ -142,7 +142,7 @@ class Cluster:
         """A file, piece by piece as it comes. A clone's job will start as this process would."""
         context = _context_for(path)
         with self._session.open(join(path), os.O_RDONLY) as file:
-            if isinstance(file, Clone):
+            if isinstance(file, OpenClone):
                 send(Job(self._session, file.job_id), context)
             yield from file.chunks()
 

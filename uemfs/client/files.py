@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Self, TypeAlias, TypeVar
 
     from uemfs.client.session import Session
-    from uemfs.ninep.blocking import OpenFile, Root
+    from uemfs.ninep.blocking import AttachedTree, BlockingFile
 
     Interrupted: TypeAlias = Callable[[], bool] | None
     T = TypeVar("T")
@@ -32,13 +32,17 @@ class UnknownFate(OSError):
 
 def open_file(
     session: Session, path: str, flags: int, interrupted: Interrupted, insist: bool
-) -> File:
-    kinds = {"clone": Clone, "stdin": Input, "tasks": File if flags & os.O_APPEND else Input}
-    kind = kinds.get(path.rpartition("/")[2], File)
+) -> SessionFile:
+    kinds = {
+        "clone": OpenClone,
+        "stdin": InputFile,
+        "tasks": SessionFile if flags & os.O_APPEND else InputFile,
+    }
+    kind = kinds.get(path.rpartition("/")[2], SessionFile)
     return kind(session, path, flags, interrupted, insist)
 
 
-class File:
+class SessionFile:
     """Reads reopen the file and go on. A write is sent once at most."""
 
     max_io: int
@@ -56,10 +60,10 @@ class File:
         self._flags = flags
         self._insist = insist
         self._opening = threading.Lock()
-        self._opened: tuple[Root, OpenFile] | None = None
+        self._opened: tuple[AttachedTree, BlockingFile] | None = None
         self._closed = False
-        self._first_read_from: OpenFile | None = None
-        self._line_begun_in: OpenFile | None = None
+        self._first_read_from: BlockingFile | None = None
+        self._line_begun_in: BlockingFile | None = None
         if flags & os.O_ACCMODE != os.O_RDONLY:
             session.watch()  # so that a loss before a write is not taken for one during it
         self.max_io = self._repeat(lambda file: file.max_io, interrupted)
@@ -74,7 +78,7 @@ class File:
             self.close()
 
     def read(self, offset: int, count: int, interrupted: Interrupted = None) -> bytes:
-        def attempt(file: OpenFile) -> bytes:
+        def attempt(file: BlockingFile) -> bytes:
             if offset == 0 or self._first_read_from is None:
                 self._first_read_from = file
             elif self._first_read_from is not file and not self._is_stream():
@@ -93,7 +97,7 @@ class File:
             yield chunk
 
     def write(self, data: bytes, interrupted: Interrupted = None) -> int:
-        def attempt(file: OpenFile) -> int:
+        def attempt(file: BlockingFile) -> int:
             if self._line_begun_in not in (None, file):
                 raise OSError(
                     errno.ESTALE,
@@ -153,12 +157,12 @@ class File:
         # A server's own `events` starts anew at each open.
         return self._path != "events" and self._path.rpartition("/")[2] in _STREAMS
 
-    def _repeat(self, action: Callable[[OpenFile], T], interrupted: Interrupted = None) -> T:
+    def _repeat(self, action: Callable[[BlockingFile], T], interrupted: Interrupted = None) -> T:
         return self._session.repeat(
             lambda root: action(self._file(root, interrupted)), interrupted, self._insist
         )
 
-    def _file(self, root: Root, interrupted: Interrupted) -> OpenFile:
+    def _file(self, root: AttachedTree, interrupted: Interrupted) -> BlockingFile:
         with self._opening:
             if self._closed:
                 raise OSError(errno.EBADF, f"{self._path} has been closed")
@@ -166,11 +170,11 @@ class File:
                 self._opened = root, self._open(root, interrupted)
             return self._opened[1]
 
-    def _open(self, root: Root, interrupted: Interrupted) -> OpenFile:
+    def _open(self, root: AttachedTree, interrupted: Interrupted) -> BlockingFile:
         return root.open(self._path, self._flags, interrupted)
 
 
-class Clone(File):
+class OpenClone(SessionFile):
     """A new job's ctl. It is opened again by the job's id, so that no second job is made."""
 
     job_id = ""  # stays empty for a write-only clone, which cannot be asked
@@ -185,10 +189,10 @@ class Clone(File):
         self._session.unwatch(self._hold_again)
         super().close()
 
-    def _open(self, root: Root, interrupted: Interrupted) -> OpenFile:
+    def _open(self, root: AttachedTree, interrupted: Interrupted) -> BlockingFile:
         return self._open_ctl(root, interrupted) if self._made else self._make(root, interrupted)
 
-    def _make(self, root: Root, interrupted: Interrupted) -> OpenFile:
+    def _make(self, root: AttachedTree, interrupted: Interrupted) -> BlockingFile:
         # A job made just before a loss has no command, so its home soon releases it.
         file = root.open(self._path, self._flags, interrupted)
         if self._flags & os.O_ACCMODE != os.O_WRONLY:
@@ -202,7 +206,7 @@ class Clone(File):
             self._session.watch(self._hold_again)
         return file
 
-    def _open_ctl(self, root: Root, interrupted: Interrupted) -> OpenFile:
+    def _open_ctl(self, root: AttachedTree, interrupted: Interrupted) -> BlockingFile:
         if not self.job_id:
             raise OSError(
                 errno.ESTALE, f"the server restarted while {self._path} was open; open it again"
@@ -223,7 +227,7 @@ class Clone(File):
             return  # the job is gone, as its holder hears at the next call
 
 
-class Input(File):
+class InputFile(SessionFile):
     """A job's stdin or task list. Its size says how much of a broken write arrived."""
 
     _position: int | None = None
@@ -233,7 +237,7 @@ class Input(File):
         self._position = None  # in doubt until the write is answered
         sent = False
 
-        def attempt(file: OpenFile) -> int:
+        def attempt(file: BlockingFile) -> int:
             nonlocal sent
             if sent and (arrived := file.size() - start) > 0:
                 return min(arrived, len(data))
@@ -257,7 +261,7 @@ class Input(File):
             super().close()
 
 
-class Exchange(File):
+class Exchange(SessionFile):
     """A file under `loans/`, where each write is one message, and is safe to repeat."""
 
     def put(self, message: bytes) -> None:

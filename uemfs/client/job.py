@@ -7,7 +7,7 @@ import os
 import time
 
 from uemfs.client.caller import is_within, own_caller_command
-from uemfs.client.files import Clone, File, UnknownFate
+from uemfs.client.files import OpenClone, SessionFile, UnknownFate
 from uemfs.client.loans import Commands, in_threads
 from uemfs.client.text import Word, command, join, parse_info
 
@@ -28,7 +28,7 @@ class Job:
     def __init__(self, session: Session, job_id: str) -> None:
         self.id = job_id
         self._session = session
-        self._handle: Clone | None = None
+        self._handle: OpenClone | None = None
         self._preamble = b""
 
     def __repr__(self) -> str:
@@ -121,7 +121,7 @@ def hold(session: Session, directory: str, terms: str, lasting: bool = False) ->
     Its home is the session's server, unless it may be detached and so needs a lasting one.
     """
     preamble, flags = own_caller_command(), os.O_RDWR if lasting else os.O_RDWR | os.O_APPEND
-    handle = Clone(session, join(directory, terms, "clone"), flags)
+    handle = OpenClone(session, join(directory, terms, "clone"), flags)
     job = Job(session, handle.job_id)
     job._handle, job._preamble = handle, preamble
     return job
@@ -134,7 +134,7 @@ def let_go(job: Job) -> None:
 
 
 def send(job: Job, lines: bytes, interrupted: Interrupted = None) -> None:
-    def write(file: File, data: bytes) -> None:
+    def write(file: SessionFile, data: bytes) -> None:
         Commands(job._session, lambda it: file.write_all(it, interrupted), in_threads).write(data)
 
     if job._handle:

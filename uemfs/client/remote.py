@@ -6,7 +6,7 @@ import socket
 import ssl
 
 from uemfs.ninep.address import parse
-from uemfs.ninep.blocking import Connection, Root
+from uemfs.ninep.blocking import AttachedTree, BlockingConnection
 from uemfs.peer import places
 from uemfs.peer.tls import Credentials, Expired
 
@@ -17,7 +17,7 @@ SILENCE_S = 15  # a server that answers no keepalive for this long is gone
 
 def connect(
     address: str, place: tuple[str, int], user: str, timeout_s: float
-) -> tuple[Connection, Root]:
+) -> tuple[BlockingConnection, AttachedTree]:
     """Even with an expired certificate it tries, so that the server's log tells the admin."""
     credentials = _credentials(may_be_expired=True)
     try:
@@ -30,13 +30,13 @@ def connect(
 
 def _connect(
     credentials: Credentials, address: str, place: tuple[str, int], user: str, timeout_s: float
-) -> tuple[Connection, Root]:
+) -> tuple[BlockingConnection, AttachedTree]:
     sock = _dial(address, place, timeout_s)
     try:
         sock = credentials.client_context().wrap_socket(sock)
         credentials.identify(sock)  # the handshake checks neither dates nor revocations
         sock.settimeout(None)
-        connection = Connection(sock)
+        connection = BlockingConnection(sock)
         return connection, connection.attach(user)
     except (ssl.SSLError, ConnectionError, TimeoutError) as error:
         sock.close()

@@ -10,7 +10,7 @@ from uemfs.client.text import join, parse_infos
 from uemfs.ninep.incomplete import Incomplete
 
 if TYPE_CHECKING:
-    from uemfs.ninep.blocking import Root
+    from uemfs.ninep.blocking import AttachedTree
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def partly(find: Callable[[], list[T]]) -> tuple[list[T], Incomplete | None]:
         return error.found, error
 
 
-def _infos(root: "Root", path: str) -> list[dict[str, str]]:
+def _infos(root: "AttachedTree", path: str) -> list[dict[str, str]]:
     file, data = root.open(path, os.O_RDONLY), bytearray()
     try:
         while piece := file.read(len(data), file.max_io):

@@ -14,7 +14,7 @@ import time
 from _weakrefset import WeakSet  # which threading has loaded
 
 from uemfs.client.address import connect
-from uemfs.client.files import File, open_file
+from uemfs.client.files import SessionFile, open_file
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     from uemfs.client.files import Interrupted
-    from uemfs.ninep.blocking import Connection, Root, Stat
+    from uemfs.ninep.blocking import AttachedTree, BlockingConnection, Stat
 
     T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Session:
         self._refusal: OSError | None = None
         self.on_refusal: Callable[[OSError], None] = lambda error: None  # once for each cause
         self._on_return: set[Callable[[], None]] = set()
-        self._link: tuple[Connection, Root] | None = None
+        self._link: tuple[BlockingConnection, AttachedTree] | None = None
         self._is_inherited = False
         self._install(*connect(address, user))
         _sessions.add(self)
@@ -70,7 +70,7 @@ class Session:
 
     def open(
         self, path: str, flags: int, interrupted: Interrupted = None, *, insist: bool = False
-    ) -> File:
+    ) -> SessionFile:
         """With `insist`, the file also waits for a job's home or node that is away."""
         return open_file(self, path, flags, interrupted, insist)
 
@@ -82,7 +82,10 @@ class Session:
             link[0].close()
 
     def repeat(
-        self, action: Callable[[Root], T], interrupted: Interrupted = None, insist: bool = False
+        self,
+        action: Callable[[AttachedTree], T],
+        interrupted: Interrupted = None,
+        insist: bool = False,
     ) -> T:
         """Do something that is safe to do twice, until the server answers."""
         away_since = None
@@ -114,7 +117,7 @@ class Session:
         with self._changed:
             self._on_return.discard(on_return)
 
-    def _root(self, interrupted: Interrupted) -> Root:
+    def _root(self, interrupted: Interrupted) -> AttachedTree:
         asked_at = time.monotonic()
         with self._changed:
             while not self._link:
@@ -137,7 +140,7 @@ class Session:
                 self._changed.wait(_POLL_S)
             return self._link[1]
 
-    def _install(self, connection: Connection, root: Root) -> None:
+    def _install(self, connection: BlockingConnection, root: AttachedTree) -> None:
         connection.on_lost = lambda: self._lose(root)
         with self._changed:
             if not self._closed:
@@ -148,7 +151,7 @@ class Session:
                 return
         connection.close()
 
-    def _lose(self, root: Root) -> None:
+    def _lose(self, root: AttachedTree) -> None:
         """Give up the connection that `root` belongs to, and start making another."""
         with self._changed:
             if not self._link or self._link[1] is not root:

@@ -10,14 +10,14 @@ import struct
 from collections import Counter, deque
 
 from uemfs.ninep.files import Attach, Mount
-from uemfs.peer.concurrency import Tasks, quietly
+from uemfs.peer.concurrency import TaskSet, quietly
 from uemfs.peer.identity import EVERYONE, Identity, user_name
 from uemfs.peer.lookups import Lookups
 from uemfs.peer.requests import NOBODY, Caller
 from uemfs.peer.tls import Credentials, Expired
 from uemfs.tree.errors import KEPT_ERRORS
 from uemfs.tree.root import Tree
-from uemfs.tree.visit import Host, Visit
+from uemfs.tree.user_session import LocalServer, UserSession
 
 MAX_CONNECTIONS_PER_USER = 1024
 
@@ -26,17 +26,19 @@ _NOBODY_IDS = 65534, 65534
 _UNNAMED = ("", "nobody", "none")  # what other 9P clients send when they were told no user
 
 
-class Gate:
-    def __init__(self, host: Host, me: Identity, credentials: Credentials | None) -> None:
+class Authenticator:
+    def __init__(self, host: LocalServer, me: Identity, credentials: Credentials | None) -> None:
         """`me.users` are those whom this daemon serves."""
         self.host, self.me, self.credentials = host, me, credentials
         self.connections: Counter[str | int] = Counter()  # by certificate's name, or by uid
         self.names, self.ids = Lookups(user_name, math.inf), Lookups(_ids_of, math.inf)
-        self.tasks = Tasks()
+        self.tasks = TaskSet()
 
-    def accept(self, transport: asyncio.Transport) -> "Connection":
+    def accept(self, transport: asyncio.Transport) -> "AuthenticatedClient":
         tls = transport.get_extra_info("ssl_object")
-        connection = Connection(self, self._certified(tls) if tls else _peer_uid(transport), tls)
+        connection = AuthenticatedClient(
+            self, self._certified(tls) if tls else _peer_uid(transport), tls
+        )
         if self.connections[connection.key] >= MAX_CONNECTIONS_PER_USER:
             raise OSError(
                 errno.EDQUOT, f"you have {MAX_CONNECTIONS_PER_USER} connections here; close some"
@@ -49,8 +51,8 @@ class Gate:
         return self.credentials.identify(tls)  # type: ignore[arg-type]
 
 
-class Connection:
-    def __init__(self, gate: Gate, peer: Identity | int, tls: object = None) -> None:
+class AuthenticatedClient:
+    def __init__(self, gate: Authenticator, peer: Identity | int, tls: object = None) -> None:
         """`peer` is what its certificate says, or its uid."""
         self.key = peer if isinstance(peer, int) else peer.name
         self._peer, self._gate, self._tls = peer, gate, tls
@@ -69,8 +71,8 @@ class Connection:
                 f"{gate.me.name} serves only {served}; `uem up` starts your own cluster",
             )
         ids = _NOBODY_IDS if request.native else await gate.ids.find(user)  # ours never look
-        visit = Visit(gate.host, caller, identity if self._tls else None, self._has_expired)
-        return Tree(visit, ids)
+        session = UserSession(gate.host, caller, identity if self._tls else None, self._has_expired)
+        return Tree(session, ids)
 
     def malformed(self, error: OSError) -> None:
         if not self._complaints:

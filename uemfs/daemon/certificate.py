@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 
-from uemfs.daemon.access import Connection
+from uemfs.daemon.access import AuthenticatedClient
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.model.expiry import EXPIRES
 from uemfs.ninep.server import Server
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.renewal import note_expiry
 from uemfs.peer.tls import Credentials
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class CertificateWatch:
-    def __init__(self, credentials: Credentials, profile: Profile, is_provided: bool) -> None:
+    def __init__(self, credentials: Credentials, profile: OwnRecord, is_provided: bool) -> None:
         """A provided node's certificate is meant to be short, so nobody is warned of that."""
         self._credentials, self._profile, self._is_provided = credentials, profile, is_provided
         self._said: set[str] = set()  # today
@@ -31,7 +31,9 @@ class CertificateWatch:
         while True:
             await asyncio.sleep(CHECK_S)
             self.reload()
-            server.hang_up(lambda client: isinstance(client, Connection) and client.has_lapsed())
+            server.hang_up(
+                lambda client: isinstance(client, AuthenticatedClient) and client.has_lapsed()
+            )
             dialler.drop_lapsed()
 
     def reload(self) -> None:

@@ -19,7 +19,7 @@ from uemfs.peer import places
 
 if TYPE_CHECKING:
     from uemfs.peer.tls import Credentials
-    from uemfs.policies.settings import Settings
+    from uemfs.policies.settings import PolicySettings
     from uemfs.registry.providers.interface import Provider
 
 Kind = Literal["node", "registry"]
@@ -82,7 +82,7 @@ def load(path: str | os.PathLike[str], kind: Kind) -> Config:
     return config
 
 
-def policy_of(config: Config) -> "Settings":
+def policy_of(config: Config) -> "PolicySettings":
     """`[policy]` and `[queues]`, checked. This loads both policies. Raises BadSetting."""
     from uemfs.policies import ranking
     from uemfs.policies.settings import check

@@ -5,19 +5,21 @@ from collections.abc import Callable, Mapping
 
 from uemfs.model import tags
 from uemfs.model.commands import Command
-from uemfs.node.service import Node
+from uemfs.node.service import NodeService
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import DefineView, Forget
 from uemfs.peer.messages.server import CommandServer
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.requests import TOP
 from uemfs.store.database import Database
 
 
-class Labels:
+class ServerTags:
     """Tags from `ctl` override the configured ones, which override those that are found out."""
 
-    def __init__(self, profile: Profile, database: Database, configured: Mapping[str, str]) -> None:
+    def __init__(
+        self, profile: OwnRecord, database: Database, configured: Mapping[str, str]
+    ) -> None:
         self._profile, self._database, self._configured = profile, database, configured
         self._found: dict[str, str] = {}
         self._read: dict[str, str] = {}  # from the operating system; nothing overrides these
@@ -56,7 +58,7 @@ class Labels:
 
 class Control:
     def __init__(
-        self, mesh: Mesh, labels: Labels, node: Node | None, halt: Callable[[], None]
+        self, mesh: Mesh, labels: ServerTags, node: NodeService | None, halt: Callable[[], None]
     ) -> None:
         self._mesh, self._labels, self._node, self._halt = mesh, labels, node, halt
         mesh.serve(CommandServer, self._obey)

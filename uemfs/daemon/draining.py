@@ -4,11 +4,11 @@ import asyncio
 import errno
 import heapq
 
-from uemfs.jobs.holds import Holds
 from uemfs.jobs.home import Home
+from uemfs.jobs.open_clones import OpenClones
 from uemfs.jobs.submitting import Submitter
 from uemfs.model.names import home_of
-from uemfs.node.service import Node
+from uemfs.node.service import NodeService
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.draining import JobsInUse, ReviewDrain
 from uemfs.registry.hierarchy import Hierarchy
@@ -24,9 +24,9 @@ class Draining:
         self,
         mesh: Mesh,
         hierarchy: Hierarchy,
-        node: Node,
+        node: NodeService,
         home: Home,
-        holds: Holds,
+        holds: OpenClones,
         submitter: Submitter,
     ) -> None:
         self._mesh, self._hierarchy, self._node = mesh, hierarchy, node
@@ -47,7 +47,7 @@ class Draining:
     def recover(self) -> None:
         """A node that starts with a drain is `draining` until the homes have answered."""
         if self._availability.reason:
-            self._unasked = set(self._node.members.deeds.jobs())
+            self._unasked = set(self._node.members.records.jobs())
             self._in_use = {job for job in self._unasked if self._is_expected(home_of(job))}
         self._availability.show_state()
 
@@ -92,7 +92,7 @@ class Draining:
         """Ask the homes which of the jobs with output here are in use. None ever is again."""
         async with self._reviewing:
             if self._unasked is None:
-                self._unasked = set(self._node.members.deeds.jobs())
+                self._unasked = set(self._node.members.records.jobs())
             by_home: dict[str, list[str]] = {}
             for job in self._unasked | self._in_use:
                 by_home.setdefault(home_of(job), []).append(job)

@@ -19,7 +19,7 @@ INTERVAL_S = 1.0
 BUSY_S = 0.3  # of CPU time since the last full collection
 
 
-class Collector:
+class GarbageCollector:
     def __init__(self) -> None:
         self._began, self._blocks_at_start = 0.0, sys.getallocatedblocks()
         gc.freeze()

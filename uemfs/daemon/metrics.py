@@ -15,13 +15,13 @@ import msgspec
 
 from uemfs.model.expiry import EXPIRES
 from uemfs.model.outcome import Ending
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.units import format_number, quantity
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.pacing import in_slices
 from uemfs.registry.service import Registry
-from uemfs.tree.visit import Host
+from uemfs.tree.user_session import LocalServer
 
 WAIT_BOUNDS_S = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 
@@ -33,7 +33,7 @@ _RESOURCES = {"cpus": "cpus", "mem": "memory_bytes", "gpus": "gpus"}
 Samples = Mapping[str, float]
 
 
-class _Ended(msgspec.Struct):
+class _CountedJob(msgspec.Struct):
     """As much of a line of `history` as is counted."""
 
     state: str
@@ -43,14 +43,14 @@ class _Ended(msgspec.Struct):
 
 
 class Metrics:
-    def __init__(self, host: Host, registry: Registry, state: Path) -> None:
+    def __init__(self, host: LocalServer, registry: Registry, state: Path) -> None:
         self._host, self._state = host, state
         self._began = time.time()
         self._endings = Counter[str]()
         self._waits = [0] * (len(WAIT_BOUNDS_S) + 1)
         self._waited_s = self._cpu_s = 0.0
-        self._decode = msgspec.json.Decoder(_Ended).decode
-        registry.news.on_history.append(self._count)
+        self._decode = msgspec.json.Decoder(_CountedJob).decode
+        registry.event_log.on_history.append(self._count)
         host.mesh.serve(GetMetrics, self._text)
 
     def _count(self, line: bytes) -> None:
@@ -115,7 +115,7 @@ class Metrics:
                 yield _family(name, about, {"": value})
 
 
-def _nodes(nodes: list[Record]) -> Iterator[str]:
+def _nodes(nodes: list[ServerRecord]) -> Iterator[str]:
     states = Counter(node.state for node in nodes)
     yield _family("uem_nodes", "Nodes.", _by("state", _NODE_STATES, states))
     live = [node for node in nodes if node.state != "down"]

@@ -13,40 +13,40 @@ from importlib.metadata import version
 import uvloop
 
 from uemfs.daemon import listeners
-from uemfs.daemon.access import Gate
+from uemfs.daemon.access import Authenticator
 from uemfs.daemon.certificate import CertificateWatch
 from uemfs.daemon.config import Config, credentials_of, policy_of
-from uemfs.daemon.control import Control, Labels
+from uemfs.daemon.control import Control, ServerTags
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.draining import Draining
-from uemfs.daemon.garbage import Collector
-from uemfs.daemon.memory import keep_heap_trim
+from uemfs.daemon.garbage import GarbageCollector
+from uemfs.daemon.heap import keep_heap_trim
 from uemfs.daemon.metrics import Metrics
-from uemfs.daemon.provided import estate, keys
-from uemfs.daemon.provided.stay import Stay, Visa
-from uemfs.jobs.holds import Holds
+from uemfs.daemon.provided import keys, output_archive
+from uemfs.daemon.provided.lifecycle import ProvidedConfig, ProvidedLifecycle
 from uemfs.jobs.home import Home
-from uemfs.jobs.job import Household, Times
+from uemfs.jobs.job import HomeContext, HomeTimeouts
+from uemfs.jobs.open_clones import OpenClones
 from uemfs.jobs.service import JobService
 from uemfs.jobs.store import JobStore
 from uemfs.jobs.submitting import Submitter
 from uemfs.model.record import Facts
 from uemfs.model.resources import NEVER
 from uemfs.ninep.server import Server
-from uemfs.node.service import Node, NodeOptions
+from uemfs.node.service import NodeOptions, NodeService
 from uemfs.peer import network
-from uemfs.peer.concurrency import Tasks
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.discovery import Announcement, Discovery
 from uemfs.peer.identity import EVERYONE, Identity, user_name
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.tls import Credentials
 from uemfs.registry.service import Registry
-from uemfs.registry.uplink import Uplink, Wishes
+from uemfs.registry.uplink import Uplink, UplinkConfig
 from uemfs.store.database import Database
 from uemfs.tree.errors import Errors
-from uemfs.tree.views import Elsewhere
-from uemfs.tree.visit import Host
+from uemfs.tree.user_session import LocalServer
+from uemfs.tree.views import OtherViews
 
 NEW_CERTIFICATE_S = 10.0
 KEPT_INPUT_BYTES = 1 << 30  # for a job that may run again
@@ -54,27 +54,29 @@ KEPT_INPUT_BYTES = 1 << 30  # for a job that may run again
 log = logging.getLogger(__name__)
 
 
-def serve(config: Config, visa: Visa | None = None) -> int:
+def serve(config: Config, provided: ProvidedConfig | None = None) -> int:
     """Until SIGTERM, SIGINT or `halt`, or a provided node's leaving. Raises OSError if it fails."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    uvloop.run(_run(config, visa))
+    uvloop.run(_run(config, provided))
     return 0
 
 
-async def _run(config: Config, visa: Visa | None) -> None:
+async def _run(config: Config, provided: ProvidedConfig | None) -> None:
     async with AsyncExitStack() as stack:
-        await Daemon(config, stack, visa).run()
+        await Daemon(config, stack, provided).run()
 
 
 class Daemon:
-    def __init__(self, config: Config, stack: AsyncExitStack, visa: Visa | None = None) -> None:
-        self._config, self._stack, self._visa = config, stack, visa
-        self._collector = Collector()
-        self._stay: Stay | None = None
+    def __init__(
+        self, config: Config, stack: AsyncExitStack, provided: ProvidedConfig | None = None
+    ) -> None:
+        self._config, self._stack, self._provided = config, stack, provided
+        self._collector = GarbageCollector()
+        self._stay: ProvidedLifecycle | None = None
         self._credentials = (
             Credentials(config.certificate, may_be_expired=True)  # its registry will renew it
-            if visa and config.certificate
+            if provided and config.certificate
             else credentials_of(config)
         )
         self._me = Identity(config.name, config.kind, _served_users(config, self._credentials))
@@ -82,9 +84,11 @@ class Daemon:
         stack.callback(self._database.close)
         self._dialler = TlsDialler(self._credentials)
         self._mesh = Mesh(config.name, user_name(os.geteuid()), self._dialler)
-        facts = Facts(self._database.incarnation, self._me.users, ends=visa.ends if visa else NEVER)
-        self._profile = Profile(config.name, facts)
-        self._labels = Labels(self._profile, self._database, config.tags)
+        facts = Facts(
+            self._database.incarnation, self._me.users, ends=provided.ends if provided else NEVER
+        )
+        self._profile = OwnRecord(config.name, facts)
+        self._labels = ServerTags(self._profile, self._database, config.tags)
         self._ending: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -101,24 +105,30 @@ class Daemon:
         home = self._make_home(registry)
         Control(self._mesh, self._labels, node, halt=lambda: self._end(True))
 
-        holds = Holds(home, self._profile)
-        submitter = Submitter(self._mesh, registry.hierarchy, is_provided=bool(self._visa))
+        holds = OpenClones(home, self._profile)
+        submitter = Submitter(self._mesh, registry.hierarchy, is_provided=bool(self._provided))
         errors = Errors()
-        host = Host(
-            self._mesh, home, submitter, registry.index, errors, lambda: server.blocked(), Elsewhere
+        host = LocalServer(
+            self._mesh,
+            home,
+            submitter,
+            registry.index,
+            errors,
+            lambda: server.blocked(),
+            OtherViews,
         )
         Metrics(host, registry, config.state)
-        server = Server(Gate(host, self._me, self._credentials).accept)
+        server = Server(Authenticator(host, self._me, self._credentials).accept)
         stack.push_async_callback(self._mesh.close)
         stack.push_async_callback(server.close)
         for part in holds, submitter, home:  # first, so that they outlast no client's job
             stack.push_async_callback(part.close)
-        tasks = Tasks()
+        tasks = TaskSet()
         stack.push_async_callback(tasks.close)
         draining = node and Draining(self._mesh, registry.hierarchy, node, home, holds, submitter)
-        if node and draining and self._visa:
+        if node and draining and self._provided:
             parts = self._mesh, registry.hierarchy, node, home, draining
-            self._stay = Stay(self._visa, *parts, config.state)
+            self._stay = ProvidedLifecycle(self._provided, *parts, config.state)
             tasks.start(self._end_after(self._stay.run()))
         elif not node:
             self._start_providers(registry, tasks)
@@ -145,8 +155,8 @@ class Daemon:
         log.info("stopping")
 
     def _end(self, halt: bool) -> None:
-        if self._stay and self._visa:  # nothing would start a provided node again
-            self._stay.evict("an admin halted it" if halt else self._visa.on_sigterm)
+        if self._stay and self._provided:  # nothing would start a provided node again
+            self._stay.evict("an admin halted it" if halt else self._provided.on_sigterm)
         elif not self._ending.done():
             self._ending.set_result(halt)
 
@@ -190,7 +200,7 @@ class Daemon:
         show_place()
         return registry
 
-    async def _start_node(self, registry: Registry) -> Node:
+    async def _start_node(self, registry: Registry) -> NodeService:
         config = self._config
         sizes = {"cpus": config.cpus, "mem": config.mem, "gpus": config.gpus}
         options = NodeOptions(
@@ -207,13 +217,13 @@ class Daemon:
             config.systems,
             config.noise_interval_s,
         )
-        node = Node(
+        node = NodeService(
             self._mesh,
             self._profile,
             self._database,
             options,
             self._labels.read,
-            registry.news.record,
+            registry.event_log.record,
         )
         self._labels.find(node.probed_tags | {"subnet": _subnet(self._mesh.addresses)})
         await node.start()
@@ -226,30 +236,30 @@ class Daemon:
         config, database = self._config, self._database
         store = JobStore(database)
         self._stack.callback(store.close)
-        times = Times(
+        times = HomeTimeouts(
             config.idle_release_s, config.lost_after_s, config.hold_grace_s, config.retention_s
         )
-        house = Household(
+        context = HomeContext(
             self._mesh,
             store,
             database.incarnation,
             config.state,
             times,
             config.spool_quota or KEPT_INPUT_BYTES,
-            registry.news.announce,
-            registry.news.record,
+            registry.event_log.announce,
+            registry.event_log.record,
             lambda: registry.hierarchy.is_cut_off,
             bool(config.providers),
             _has_new_certificate(config),
         )
-        home = Home(house, self._profile)
+        home = Home(context, self._profile)
         JobService(home)
         registry.index.on_record.append(home.reconciler.notice)
         registry.hierarchy.on_lineage.append(home.reconciler.look_again)
         registry.on_forget.append(lambda note: home.forget_node(note.name, note.why))
         return home
 
-    def _start_providers(self, registry: Registry, tasks: Tasks) -> None:
+    def _start_providers(self, registry: Registry, tasks: TaskSet) -> None:
         """What nodes have left is served even if their providers are configured no more."""
         config = self._config
         if config.providers and self._credentials:
@@ -258,17 +268,19 @@ class Daemon:
             incarnation = self._database.incarnation
             providers = supply.start(config, self._credentials, self._mesh, registry, incarnation)
             self._stack.push_async_callback(providers.close)
-        if config.providers or (config.state / estate.DIRECTORY).exists():
+        if config.providers or (config.state / output_archive.DIRECTORY).exists():
             heirs = registry.providers.lease_of if registry.providers else None
-            kept = estate.Estate(self._mesh, config.state, config.spool_quota, heirs)
+            kept = output_archive.OutputArchive(self._mesh, config.state, config.spool_quota, heirs)
             tasks.start(kept.sweep_forever())
 
     async def _start_uplink(self, registry: Registry) -> Uplink:
         assert self._credentials
         config, discovery = self._config, Discovery(self._config.interfaces)
-        wishes = Wishes(config.parent, config.peers, config.level, config.tags.get("rack", ""))
+        options = UplinkConfig(
+            config.parent, config.peers, config.level, config.tags.get("rack", "")
+        )
         uplink = Uplink(
-            self._mesh, registry.hierarchy, self._database, wishes, discovery.registries
+            self._mesh, registry.hierarchy, self._database, options, discovery.registries
         )
         if config.zeroconf:
             cluster, addresses = self._credentials.cluster, self._mesh.addresses
@@ -278,12 +290,12 @@ class Daemon:
         return uplink
 
     def _watch_certificate(
-        self, credentials: Credentials, server: Server, registry: Registry, tasks: Tasks
+        self, credentials: Credentials, server: Server, registry: Registry, tasks: TaskSet
     ) -> None:
-        watch = CertificateWatch(credentials, self._profile, is_provided=bool(self._visa))
+        watch = CertificateWatch(credentials, self._profile, is_provided=bool(self._provided))
         tasks.start(watch.run(server, self._dialler))
-        if self._visa:
-            parts = self._mesh, registry.hierarchy, self._visa.registry, self._profile
+        if self._provided:
+            parts = self._mesh, registry.hierarchy, self._provided.registry, self._profile
             tasks.start(keys.keep_renewed(*parts, credentials, watch))
 
     async def _end_after(self, work: Awaitable[None]) -> None:

@@ -8,10 +8,10 @@ import errno
 from collections.abc import Callable
 from typing import Literal
 
-from uemfs.peer.concurrency import Tasks
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.guest import DescribeGuest
-from uemfs.peer.messages.home import Part
+from uemfs.peer.messages.home import JobPart
+from uemfs.peer.messages.local_jobs import DescribeLocalJob
 from uemfs.peer.messages.registry import Fetch
 from uemfs.peer.renewal import is_expiry_recent
 from uemfs.peer.requests import TOP
@@ -27,14 +27,14 @@ class Absences:
         self._mesh, self._is_cut_off = mesh, is_cut_off
         self._dial_s = min(max(DIAL_S, lost_after_s / 4), LONGEST_DIAL_S)
         self._checks: dict[str, asyncio.Task[bool]] = {}  # one for all of a node's jobs
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
 
     async def close(self) -> None:
         await self._tasks.close()
 
     async def check(self, node: str, job: str) -> Finding:
         try:
-            await self._mesh.call(node, DescribeGuest(Part(job)))
+            await self._mesh.call(node, DescribeLocalJob(JobPart(job)))
         except OSError as error:
             if node not in self._checks:
                 self._checks[node] = self._tasks.start(self._may_be_up(node))

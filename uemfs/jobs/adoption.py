@@ -3,7 +3,7 @@
 import logging
 import time
 
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.jobs.tasks.listing import TaskList
 from uemfs.model import events
 from uemfs.peer.messages.recovery import StartStatus
@@ -11,7 +11,7 @@ from uemfs.peer.messages.recovery import StartStatus
 log = logging.getLogger(__name__)
 
 
-def is_unrecorded(job: Job, tasks: TaskList, node: str, status: StartStatus) -> bool:
+def is_unrecorded(job: HomeJob, tasks: TaskList, node: str, status: StartStatus) -> bool:
     """Whether the node knows more of the job than its home can have lost to a mere restart."""
     state, ticket = job.state, status.start.ticket
     run = next((it for it in state.runs if it.placed.ticket == ticket), None)
@@ -26,7 +26,7 @@ def is_unrecorded(job: Job, tasks: TaskList, node: str, status: StartStatus) -> 
     return status.is_settled or not status.is_kept or status.fed > dealt
 
 
-def adopt(job: Job) -> None:
+def adopt(job: HomeJob) -> None:
     """Record the next of its `unrecorded` runs, or end it if that cannot be taken up."""
     # A list needs the results of every run, and a command only those of its last.
     ticket = (min if job.state.is_list else max)(job.unrecorded, key=lambda it: it.serial)
@@ -35,9 +35,9 @@ def adopt(job: Job) -> None:
     nodes = start.nodes or (node,) * (job.state.query.num == 1)
     ran = f"it ran on {node} after the copy from which its home was started"
     if not all(it.is_kept for _, it in job.unrecorded.values()):
-        job.doom("lost", f"{ran}, and has since been released", final=True)
+        job.abort("lost", f"{ran}, and has since been released", final=True)
     elif not nodes:
-        job.doom("lost", f"{ran}; see nodes/{node}/proc/{job.id}", final=True)
+        job.abort("lost", f"{ran}; see nodes/{node}/proc/{job.id}", final=True)
     else:
         log.warning("%s is not started again, since %s", job.id, ran)
         job.record(events.Placed(ticket, nodes, start.amounts, time_s=start.time_s), began)

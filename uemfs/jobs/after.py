@@ -4,12 +4,12 @@ import asyncio
 import errno
 import math
 
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.names import home_of
 from uemfs.peer.concurrency import PATIENCE_S, patiently
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.home import Describe, HadSucceeded, Part
+from uemfs.peer.messages.home import Describe, HadSucceeded, JobPart
 from uemfs.peer.messages.registry import WasForgotten
 from uemfs.peer.requests import TOP, Caller
 from uemfs.peer.sharing import SharedWaits
@@ -17,7 +17,7 @@ from uemfs.peer.sharing import SharedWaits
 _lacks = SharedWaits[str]()  # any number of jobs may come after one
 
 
-async def await_predecessors(job: Job, wait: bool) -> None:
+async def await_predecessors(job: HomeJob, wait: bool) -> None:
     """Returns once they have succeeded or it is doomed. Without `wait`, ENOENT if they have not."""
     state = job.state
     if not state.query.after or (state.queued and state.queued.cleared):
@@ -29,11 +29,11 @@ async def await_predecessors(job: Job, wait: bool) -> None:
             range(len(watches), 0, -1), asyncio.as_completed(watches), strict=True
         ):
             other, fault = await watch
-            await job.house.store.database.checkpoints.outwait("after")
+            await job.context.store.database.checkpoints.outwait("after")
             if fault and not wait:
                 raise OSError(errno.ENOENT, fault)
             if fault:
-                return job.doom("killed", fault, final=True)
+                return job.abort("killed", fault, final=True)
             if wait and left > 1:  # its home may be gone by the time that the others succeed
                 job.record(events.Preceded(other))
     finally:
@@ -44,11 +44,11 @@ async def await_predecessors(job: Job, wait: bool) -> None:
     return None
 
 
-async def _watch(job: Job, other: str, wait: bool) -> tuple[str, str]:
+async def _watch(job: HomeJob, other: str, wait: bool) -> tuple[str, str]:
     """The other job, and why it has not succeeded; that is empty if it has."""
     if other == job.id:
         return other, "it cannot come after itself"
-    question = job.house.mesh, other, job.owner, wait, job.is_recovered
+    question = job.context.mesh, other, job.owner, wait, job.is_recovered
     lack = await _lacks.result(question, lambda: _ask_patiently(*question))
     return other, lack and f"it was to come after {other}, {lack}"
 
@@ -71,7 +71,7 @@ async def _ask_patiently(
 
 
 async def _lack(mesh: Mesh, other: str, caller: Caller, wait: bool, was_known: bool) -> str:
-    home, request = home_of(other), Describe(Part(other), until="ended" if wait else "now")
+    home, request = home_of(other), Describe(JobPart(other), until="ended" if wait else "now")
     try:
         outcome = (await mesh.call(home, request, caller)).outcome
     except FileNotFoundError:

@@ -9,20 +9,20 @@ import errno
 from contextlib import suppress
 from itertools import groupby
 
-from uemfs.jobs.job import Job
-from uemfs.jobs.tasks.ledger import Ledger
+from uemfs.jobs.job import HomeJob
+from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.listing import TaskList
 from uemfs.jobs.tasks.reports import Ran, whole_reports
-from uemfs.model.job import Run
+from uemfs.model.job import Attempt
 from uemfs.peer.concurrency import RETRY_S
-from uemfs.peer.messages.node import Feed, Member, ReadOutput
+from uemfs.peer.messages.node import FeedInput, Member, ReadOutput
 
 READ_BYTES = 32 << 10
 
 _CAUSE = "its home was started from an older copy of its state"
 
 
-async def catch_up(job: Job, run: Run, tasks: TaskList) -> None:
+async def catch_up(job: HomeJob, run: Attempt, tasks: TaskList) -> None:
     ledger = tasks.ledger
     members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
     numbers = [it for it in map(ledger.enrol, members) if not ledger.engines[it].closed]
@@ -40,18 +40,18 @@ async def catch_up(job: Job, run: Run, tasks: TaskList) -> None:
     await job.changes.until(lambda: run.is_over)
     was_killed = any(it.state in ("killed", "timeout") for it in run.outcomes.values())
     if not ledger.progress.is_settled and not was_killed:
-        job.doom("lost", _CAUSE, preempted=True)
+        job.abort("lost", _CAUSE, preempted=True)
 
 
-async def _hear_out(job: Job, run: Run, tasks: TaskList, number: int) -> None:
-    mesh, member = job.house.mesh, tasks.ledger.engines[number].member
+async def _hear_out(job: HomeJob, run: Attempt, tasks: TaskList, number: int) -> None:
+    mesh, member = job.context.mesh, tasks.ledger.engines[number].member
     rest, has_input = b"", True
     while True:
         try:
             if has_input:
                 with suppress(BrokenPipeError):  # it has ended
-                    fed = await mesh.call(member.node, Feed(member, 0, b"", False), job.owner)
-                    await mesh.call(member.node, Feed(member, fed, b"", True), job.owner)
+                    fed = await mesh.call(member.node, FeedInput(member, 0, b"", False), job.owner)
+                    await mesh.call(member.node, FeedInput(member, fed, b"", True), job.owner)
                 has_input = False
             offset = tasks.ledger.engines[number].heard + len(rest)
             request = ReadOutput(member, "reports", offset, READ_BYTES, follow=True)
@@ -69,11 +69,11 @@ async def _hear_out(job: Job, run: Run, tasks: TaskList, number: int) -> None:
         tasks.changes.notify()
     await job.changes.until(lambda: member.rank in run.outcomes)
     if not is_heard_out or run.outcomes[member.rank].state in ("lost", "failed"):
-        job.doom("lost", f"{_CAUSE}, and which tasks have run on {member.node} is unknown", True)
+        job.abort("lost", f"{_CAUSE}, and which tasks have run on {member.node} is unknown", True)
     tasks.ledger.retire(number, False, 0)
 
 
-def _book(ledger: Ledger, number: int, data: bytes, retries: int) -> bytes:
+def _book(ledger: TaskLedger, number: int, data: bytes, retries: int) -> bytes:
     """Returns the unfinished line at the end. Successes, the usual case, are booked together."""
     *lines, rest = data.split(b"\n")
     for is_plain, group in groupby(lines, lambda line: _is_plain(ledger, line)):
@@ -90,14 +90,14 @@ def _book(ledger: Ledger, number: int, data: bytes, retries: int) -> bytes:
     return rest
 
 
-def _is_plain(ledger: Ledger, line: bytes) -> bool:
+def _is_plain(ledger: TaskLedger, line: bytes) -> bool:
     (report,), progress = whole_reports(line + b"\n")[0], ledger.progress
     if not isinstance(report, Ran) or report.status or report.interrupted:
         return False
     return report.task in progress.again or progress.fresh <= report.task < progress.total
 
 
-def _draw(ledger: Ledger, number: int, task: int) -> bool:
+def _draw(ledger: TaskLedger, number: int, task: int) -> bool:
     """Book a task to the engine that has run it. False if it has its result, or is not listed."""
     progress = ledger.progress
     if progress.fresh <= task < progress.total:

@@ -13,13 +13,13 @@ from contextlib import suppress
 from uemfs.jobs.absence import Absences
 from uemfs.jobs.adoption import adopt
 from uemfs.jobs.catching_up import catch_up
-from uemfs.jobs.job import SHORTAGES, Job
+from uemfs.jobs.job import SHORTAGES, HomeJob
 from uemfs.jobs.placing import place
 from uemfs.jobs.reconciling import Reconciler
 from uemfs.jobs.tasks.listing import TaskList
-from uemfs.jobs.tasks.patience import Patience
+from uemfs.jobs.tasks.retry import DatabaseRetry
 from uemfs.model import events
-from uemfs.model.job import Run
+from uemfs.model.job import Attempt
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
 from uemfs.model.units import format_number
 from uemfs.peer import uptime
@@ -41,18 +41,18 @@ log = logging.getLogger(__name__)
 class Driver:
     def __init__(
         self,
-        job: Job,
+        job: HomeJob,
         on_start: Callable[[], None],
         tasks: TaskList,
         absences: Absences,
         reconciler: Reconciler,
     ) -> None:
-        self._job, self._state, self._mesh = job, job.state, job.house.mesh
-        self._times = job.house.times
+        self._job, self._state, self._mesh = job, job.state, job.context.mesh
+        self._times = job.context.times
         self._on_start, self._tasks, self._absences = on_start, tasks, absences
         self._reconciler = reconciler
         self._was_list = job.state.is_list  # when it was stored, if it has been recovered
-        self._begun: Run | None = None  # the last in which tasks were dealt
+        self._begun: Attempt | None = None  # the last in which tasks were dealt
         self._due: dict[str, float] = {}  # when each silent node was found able to report
 
     async def run(self) -> None:
@@ -72,15 +72,15 @@ class Driver:
         job.is_start_dated = False
         job.heard = dict.fromkeys(state.run.placed.nodes if state.run else (), uptime.now())
         await self._await_command()
-        while not state.run and not state.doom:
+        while not state.run and not state.abort:
             await self._reconciler.await_nodes(job, lambda: job.unrecorded)
-            if job.unrecorded and not state.doom:
+            if job.unrecorded and not state.abort:
                 adopt(job)
                 job.heard = dict.fromkeys(state.run.placed.nodes if state.run else (), uptime.now())
-            elif not state.doom:
+            elif not state.abort:
                 await self._place()
         if run := state.run:
-            if not state.doom and not state.started:
+            if not state.abort and not state.started:
                 job.record(events.Started())
             if state.started:
                 self._on_start()
@@ -94,14 +94,14 @@ class Driver:
         except OSError as error:
             if error.errno in _STORE_FAULTS:
                 raise
-            self._job.doom("failed", f"it cannot be placed: {error.strerror}", final=True)
+            self._job.abort("failed", f"it cannot be placed: {error.strerror}", final=True)
         if run := self._state.run:
             self._reconciler.dismiss(self._job)
-            await self._job.house.store.safeguard.secure(self._job.number)
+            await self._job.context.store.safeguard.secure(self._job.number)
             self._job.heard = dict.fromkeys(run.placed.nodes, uptime.now())
             # How many `cpus=all` is was unknown when the settings were made.
             if shortage := self._state.settings.shortage(run.placed.amounts["cpus"]):
-                self._job.doom("failed", f"procs and threads: {shortage}", final=True)
+                self._job.abort("failed", f"procs and threads: {shortage}", final=True)
 
     async def _await_command(self) -> None:
         job, state, run = self._job, self._state, self._state.run
@@ -109,10 +109,10 @@ class Driver:
         limit_s = (run.placed.time_s if run else None) or math.inf
         ends = time.monotonic() + limit_s - (time.time() - run.placed_at) if run else math.inf
         in_use_at, in_use = uptime.now(), False
-        while not state.has_command and not state.doom:
+        while not state.has_command and not state.abort:
             if absent := await self._absent():
-                return job.doom("lost", next(iter(absent.values())), final=True)
-            if state.has_command or state.doom:
+                return job.abort("lost", next(iter(absent.values())), final=True)
+            if state.has_command or state.abort:
                 break
             now, was_in_use = uptime.now(), in_use
             in_use = state.held or any(status.has_inner for status in job.statuses.values())
@@ -121,15 +121,15 @@ class Driver:
             time_left_s = ends - time.monotonic()
             idle_left_s = math.inf if in_use else in_use_at + idle_s - now
             if time_left_s <= 0:
-                job.doom("timeout", f"its time limit of {format_number(limit_s)} s ran out", True)
+                job.abort("timeout", f"its time limit of {format_number(limit_s)} s ran out", True)
             elif idle_left_s <= 0:
-                job.doom("killed", f"it had no command for {format_number(idle_s)} s", final=True)
+                job.abort("killed", f"it had no command for {format_number(idle_s)} s", final=True)
                 job.record(events.Released())
             else:
                 await job.next_changes(min(time_left_s, idle_left_s, self._patience_left_s()))
         return None
 
-    async def _supervise_list(self, run: Run) -> None:
+    async def _supervise_list(self, run: Attempt) -> None:
         job, reconciler = self._job, self._reconciler
         if self._was_list and reconciler.doubts(job):
             await reconciler.await_nodes(job, lambda: reconciler.is_outdated)
@@ -139,14 +139,16 @@ class Driver:
             self._begun = run
             self._tasks.begin_run()
             return await self._supervise(run)
-        booking = job.tasks.start(Patience(job).repeat(lambda: catch_up(job, run, self._tasks)))
+        booking = job.tasks.start(
+            DatabaseRetry(job).repeat(lambda: catch_up(job, run, self._tasks))
+        )
         try:
             await self._supervise(run)
             await booking
         finally:
             booking.cancel()
 
-    async def _supervise(self, run: Run) -> None:
+    async def _supervise(self, run: Attempt) -> None:
         job, state = self._job, self._state
         unstarted = set(run.unfinished())  # a start is safe to repeat, so all are asked
         unkilled = set(unstarted)
@@ -160,7 +162,7 @@ class Driver:
                 del job.statuses[node]  # a restart may have undone what it had been asked
                 unstarted.add(node)
                 unkilled.add(node)
-            todo, order = (unkilled, self._kill) if state.doom else (unstarted, self._start)
+            todo, order = (unkilled, self._kill) if state.abort else (unstarted, self._start)
             todo.intersection_update(run.unfinished())
             if todo:
                 todo -= await order(run, todo)
@@ -172,7 +174,7 @@ class Driver:
                 await job.next_changes(self._patience_left_s())
         self._judge(run)
 
-    async def _start(self, run: Run, nodes: set[str]) -> set[str]:
+    async def _start(self, run: Attempt, nodes: set[str]) -> set[str]:
         """The result, here and in `_kill`, is the nodes that need not be asked again."""
         job, state = self._job, self._state
         request = Start(
@@ -182,7 +184,7 @@ class Driver:
             state.settings,
             state.inherited,
             state.variables,
-            state.birth.has_input,
+            state.submission.has_input,
             state.is_boot,
             tuple(state.splices),
         )
@@ -209,7 +211,7 @@ class Driver:
                 names -= {it.name for it in await self._mesh.call(TOP, Fetch(list(names)))}
         return names
 
-    async def _kill(self, run: Run, nodes: set[str]) -> set[str]:
+    async def _kill(self, run: Attempt, nodes: set[str]) -> set[str]:
         answers = await self._mesh.scatter(nodes, Kill(run.placed.ticket), self._job.owner)
         for node, had_started in answers.items():
             if had_started is False:
@@ -217,21 +219,21 @@ class Driver:
                 self._write_off(run, node, outcome)
         return {node for node, answer in answers.items() if not _is_away(answer)}
 
-    def _write_off(self, run: Run, node: str, outcome: Outcome) -> None:
+    def _write_off(self, run: Attempt, node: str, outcome: Outcome) -> None:
         if outcome.errno:
             self._job.start_fault = outcome
         for rank in run.unfinished_on(node):
             self._job.record(events.Exited(rank, outcome))
 
-    def _judge(self, run: Run) -> None:
+    def _judge(self, run: Attempt) -> None:
         """End the rest of a group that cannot do without the member that has ended."""
         state = self._state
-        for rank, outcome in () if state.doom or run.size == 1 else run.outcomes.items():
+        for rank, outcome in () if state.abort or run.size == 1 else run.outcomes.items():
             has_failed = (state.settings.failfast or state.settings.mpi) and outcome.state != "done"
             # The other nodes of a list take over from one whose disk is full.
             is_fatal = outcome.errno and not (state.is_list and outcome.errno in _NO_ROOM)
             if is_fatal or ((has_failed or outcome.state == "lost") and not state.is_list):
-                return self._job.doom(outcome.state, state.blame(rank))
+                return self._job.abort(outcome.state, state.blame(rank))
         return None
 
     async def _conclude(self) -> None:
@@ -239,8 +241,10 @@ class Driver:
         if self._reconciler.is_outdated and state.may_run_again and state.verdict().exit:
             await self._reconciler.await_nodes(job, lambda: job.unrecorded)
         if state.tally and not state.tally.settled and state.verdict().state == "done":
-            job.doom("lost", "its nodes ran no more tasks while its home lacked it", preempted=True)
-        outcome, is_final = state.verdict(), state.doom and state.doom.final
+            job.abort(
+                "lost", "its nodes ran no more tasks while its home lacked it", preempted=True
+            )
+        outcome, is_final = state.verdict(), state.abort and state.abort.final
         has_run_again = any(it.is_kept for _, it in job.unrecorded.values()) and not is_final
         if state.may_retry(outcome) or has_run_again:
             log.info("%s will run again: %s", job.id, outcome.reason)

@@ -4,9 +4,9 @@ import errno
 from weakref import WeakKeyDictionary
 
 from uemfs.jobs.home import Home
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.model import events
-from uemfs.model.job import Run
+from uemfs.model.job import Attempt
 from uemfs.model.resources import Ticket
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.joints import Fence, GetKeys
@@ -21,10 +21,10 @@ class Fences:
     def __init__(self, home: Home) -> None:
         self._home = home
         # The ranks that have come to a job's next fence, with its run and that fence's serial.
-        self._arrived: WeakKeyDictionary[Job, tuple[tuple[Ticket, int], dict[int, Keys]]]
+        self._arrived: WeakKeyDictionary[HomeJob, tuple[tuple[Ticket, int], dict[int, Keys]]]
         self._arrived = WeakKeyDictionary()
-        home.house.mesh.serve(Fence, self._fence)
-        home.house.mesh.serve(GetKeys, self._keys)
+        home.context.mesh.serve(Fence, self._fence)
+        home.context.mesh.serve(GetKeys, self._keys)
 
     async def _keys(self, request: GetKeys, origin: Origin) -> Keys:
         return self._run(request.ticket, origin)[1].keys
@@ -43,17 +43,17 @@ class Fences:
         if run.fences <= request.serial:
             gone = min(run.outcomes)
             if run.outcomes[gone].state == "done":  # else the job is doomed for that already
-                job.doom("failed", f"rank {gone} exited while the others waited for it to join")
+                job.abort("failed", f"rank {gone} exited while the others waited for it to join")
             await job.changes.until(lambda: run.is_over)
 
-    def _pass(self, job: Job, run: Run, keys: Keys) -> None:
+    def _pass(self, job: HomeJob, run: Attempt, keys: Keys) -> None:
         size = sum(len(key) + len(value) for key, value in (run.keys | keys).items())
         if size > MAX_KEYS_BYTES or run.fences >= MAX_FENCES:
             limits = f"{MAX_KEYS_BYTES >> 20} MiB of keys and {MAX_FENCES} barriers"
             raise OSError(errno.E2BIG, f"PMI takes {limits} from a job")
         job.record(events.Fenced(keys))
 
-    def _run(self, ticket: Ticket, origin: Origin) -> tuple[Job, Run]:
+    def _run(self, ticket: Ticket, origin: Origin) -> tuple[HomeJob, Attempt]:
         job = self._home.find(ticket.job, or_released=True).job
         origin.caller.require_owner(job.id, job.state.user, or_admin=False)
         run = job.state.run

@@ -13,7 +13,7 @@ from uemfs.model.query import parse
 from uemfs.model.terms import Between, Term
 from uemfs.peer.batches import BATCH_BYTES, BATCH_ITEMS
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.registry import Standing
+from uemfs.peer.messages.registry import GetQueueInfo
 from uemfs.peer.messages.search import FindJobs, Page, Position
 from uemfs.peer.pacing import Slices
 from uemfs.peer.requests import TOP
@@ -45,7 +45,7 @@ async def add_standing(mesh: Mesh, infos: list[Info], is_sequel: bool = False) -
     if queued := {info["id"]: info for info in infos if info["state"] == "queued"}:
         with suppress(OSError):
             async with asyncio.timeout(STANDING_TIMEOUT_S):
-                standings = await mesh.call(TOP, Standing(list(queued), is_sequel))
+                standings = await mesh.call(TOP, GetQueueInfo(list(queued), is_sequel))
                 for job, standing in standings.items():
                     queued[job].update(standing)
 
@@ -76,7 +76,7 @@ async def _page(home: Home, request: FindJobs, after: Position) -> Page:
                 break
         await slices.pause_if_due()
     if keys is None or "reason" in keys:
-        await add_standing(home.house.mesh, page.infos, is_sequel=after != Position())
+        await add_standing(home.context.mesh, page.infos, is_sequel=after != Position())
     if keys is not None:
         page.infos = [{key: info[key] for key in keys if key in info} for info in page.infos]
     return page
@@ -95,7 +95,7 @@ def _candidates(
             yield Position(None, number), job.info() if job and is_possible else None
     if states.intersection(_ENDINGS):
         since = (_earliest_end(terms), 0) if after.ended is None else (after.ended, after.number)
-        for ended, number, info in home.house.store.ended_after(*since):
+        for ended, number, info in home.context.store.ended_after(*since):
             yield Position(ended, number), info
 
 

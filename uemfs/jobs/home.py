@@ -1,4 +1,4 @@
-"""The jobs whose clones were opened at this server, from their birth until they are erased."""
+"""The jobs whose clones were opened at this server, from their submission until they are erased."""
 
 import asyncio
 import errno
@@ -12,7 +12,7 @@ from uemfs.jobs.absence import Absences
 from uemfs.jobs.adoption import is_unrecorded
 from uemfs.jobs.driver import Driver
 from uemfs.jobs.inputs import Inputs
-from uemfs.jobs.job import Household, Job
+from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.last_numbers import LastNumbers
 from uemfs.jobs.loans import Desk
 from uemfs.jobs.merger import Merger
@@ -26,11 +26,11 @@ from uemfs.model import events
 from uemfs.model.names import home_of, number_of
 from uemfs.model.resources import Ticket
 from uemfs.peer import uptime
-from uemfs.peer.concurrency import Tasks
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.messages.node import Discard, Stream
 from uemfs.peer.messages.recovery import StartStatus
+from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.pacing import in_slices, pacer_for
-from uemfs.peer.profile import Profile
 
 MAX_JOBS_PER_USER = 100_000  # that have not ended
 MAX_IDLE_PER_USER = 4096  # of those, with no command yet
@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 class Resident:
     """A job, with the parts that serve its streams."""
 
-    def __init__(self, job: Job, is_new: bool) -> None:
+    def __init__(self, job: HomeJob, is_new: bool) -> None:
         self.job = job
         self.inputs = Inputs(job, is_new)
         self.task_list = TaskList(job)
@@ -60,27 +60,27 @@ class Resident:
 
 
 class Home:
-    def __init__(self, house: Household, profile: Profile) -> None:
-        self.house = house
+    def __init__(self, context: HomeContext, profile: OwnRecord) -> None:
+        self.context = context
         self.active: dict[int, Resident] = {}
-        self.desk = Desk(house.mesh)
-        self.unknown = UnknownRuns(house)
-        self.reconciler = Reconciler(house, self._hear_of_start)
-        LastNumbers(house.mesh, house.store.database)
+        self.desk = Desk(context.mesh)
+        self.unknown = UnknownRuns(context)
+        self.reconciler = Reconciler(context, self._hear_of_start)
+        LastNumbers(context.mesh, context.store.database)
         self._presence = Presence(
-            profile, house.store, lambda: self.active or self.unknown.running()
+            profile, context.store, lambda: self.active or self.unknown.running()
         )
-        self._absences = Absences(house.mesh, house.is_cut_off, house.times.lost_after_s)
+        self._absences = Absences(context.mesh, context.is_cut_off, context.times.lost_after_s)
         self._recent: OrderedDict[int, Resident] = OrderedDict()
         self._known: WeakValueDictionary[int, Resident] = WeakValueDictionary()
         self._counts: Counter[str] = Counter()
-        self._idle: dict[str, set[Job]] = {}
-        self._tasks = Tasks()
+        self._idle: dict[str, set[HomeJob]] = {}
+        self._tasks = TaskSet()
         self._is_stopping = False
 
     def recover(self) -> None:
         uptime.tick()  # with many jobs this takes long, and nobody can be heard meanwhile
-        put_off = [it for it in self.house.store.unfinished() if not self._recover(it)]
+        put_off = [it for it in self.context.store.unfinished() if not self._recover(it)]
         for info in self.unknown.running():
             self._presence.add(info["user"])
         self._presence.update()
@@ -99,11 +99,11 @@ class Home:
         self._presence.update()  # which also stops its timer
 
     def has(self, number: int) -> bool:
-        return number in self._known or self.house.store.has(number)
+        return number in self._known or self.context.store.has(number)
 
     def find(self, job_id: str, or_released: bool = False) -> Resident:
         resident = None
-        if home_of(job_id) == self.house.mesh.name:
+        if home_of(job_id) == self.context.mesh.name:
             resident = self._known.get(number_of(job_id)) or self._load(number_of(job_id))
         if (
             resident
@@ -123,26 +123,26 @@ class Home:
             " or never was; `cat history` lists ended jobs",
         )
 
-    async def clone(self, birth: events.Submitted) -> Resident:
+    async def clone(self, submission: events.Submitted) -> Resident:
         """A new job. If this fails or is cancelled, nothing is left of it."""
-        await self.house.store.numbers.reserve()
-        await self.house.store.database.checkpoints.outwait()
+        await self.context.store.numbers.reserve()
+        await self.context.store.database.checkpoints.outwait()
         await self.reconciler.await_number()
-        self._check_limits(birth.user)
-        resident = Resident(Job.create(self.house, birth), is_new=True)
+        self._check_limits(submission.user)
+        resident = Resident(HomeJob.create(self.context, submission), is_new=True)
         job = resident.job
         self._known[job.number] = resident
         self._admit(resident)
         try:
-            if birth.mode != "queue":
-                await place(job, wait=birth.mode == "wait")
-            if doom := job.state.doom:
-                raise OSError(errno.ECANCELED, f"{job.id} ended while it waited: {doom.reason}")
+            if submission.mode != "queue":
+                await place(job, wait=submission.mode == "wait")
+            if abort := job.state.abort:
+                raise OSError(errno.ECANCELED, f"{job.id} ended while it waited: {abort.reason}")
         except BaseException:
             self._dismiss(resident)
             self._erase(resident)
             raise
-        job.holders += birth.held
+        job.holders += submission.held
         resident.driving = self._tasks.start(self._drive(resident))
         return resident
 
@@ -161,7 +161,7 @@ class Home:
         if job.state.outcome:
             self._erase(resident)
         elif not job.state.released and not job.is_erased:
-            job.doom("killed", reason, final=True)
+            job.abort("killed", reason, final=True)
             job.record(events.Released())
             await job.changes.until(lambda: job.is_erased, RELEASE_WAIT_S)
 
@@ -183,19 +183,19 @@ class Home:
 
     def _recover(self, number: int) -> bool:
         """False if it must be tried again, as on a full disk."""
-        store = self.house.store
+        store = self.context.store
         try:
             resident = self._known.get(number) or self._load(number)
             if resident is None:
                 store.release(number)
                 return True
             state = resident.job.state
-            if state.birth.mode != "queue" and not state.runs:
+            if state.submission.mode != "queue" and not state.runs:
                 self._erase(resident, is_released=False)  # a copy's may have been placed since
             elif state.outcome and state.released:
                 self._erase(resident)
             elif number in store.safeguard.in_doubt and state.has_command and not state.run:
-                resident.job.doom("lost", "its home lost power as it may have been starting")
+                resident.job.abort("lost", "its home lost power as it may have been starting")
         except OSError as error:
             log.debug("job %d cannot be recovered yet: %s", number, error.strerror)
             return False
@@ -218,11 +218,11 @@ class Home:
         while numbers:
             await asyncio.sleep(RECOVERY_RETRY_S)
             numbers = [it async for it in in_slices(numbers) if not self._recover(it)]
-        self.house.store.safeguard.withdraw()
+        self.context.store.safeguard.withdraw()
 
-    def _hear_of_start(self, job: Job, node: str, status: StartStatus) -> None:
+    def _hear_of_start(self, job: HomeJob, node: str, status: StartStatus) -> None:
         resident, ticket = self.active[job.number], status.start.ticket
-        if job.state.doom and job.state.doom.final:
+        if job.state.abort and job.state.abort.final:
             return  # it will get no other run, and its record may be damaged
         if is_unrecorded(job, resident.task_list, node, status):
             self.reconciler.find_outdated(f"{job.id} has run on {node}")
@@ -238,8 +238,8 @@ class Home:
             job.interrupt()
 
     def _check_limits(self, user: str) -> None:
-        if self.house.store.database.is_short_of_room():  # what is left is for the ends of jobs
-            name = self.house.mesh.name
+        if self.context.store.database.is_short_of_room():  # what is left is for the ends of jobs
+            name = self.context.mesh.name
             raise OSError(
                 errno.ENOSPC, f"the disk of {name} is full; release old jobs, or use another server"
             )
@@ -255,12 +255,12 @@ class Home:
         raise OSError(errno.EDQUOT, f"you have, at this server, {fault}")
 
     def _load(self, number: int) -> Resident | None:
-        job = Job.load(self.house, number)
+        job = HomeJob.load(self.context, number)
         if job is None:
             return None
         resident = self._known[number] = Resident(job, is_new=False)
         self._remember(resident)
-        if job.state.doom and not job.state.outcome and self.house.store.has_ended(number):
+        if job.state.abort and not job.state.outcome and self.context.store.has_ended(number):
             job.record(events.Ended(job.state.verdict()))  # its own end is what is damaged
         return resident
 
@@ -299,7 +299,7 @@ class Home:
             self._remember(resident)
 
     async def _await_holder(self, resident: Resident) -> None:
-        job, grace_s = resident.job, self.house.times.hold_grace_s
+        job, grace_s = resident.job, self.context.times.hold_grace_s
         if await job.changes.until(
             lambda: job.holders or job.is_erased or not job.state.held, grace_s
         ):
@@ -315,9 +315,9 @@ class Home:
         if job.is_erased:
             return
         if is_released:
-            self.house.store.release(job.number, job.state.state == "done")
+            self.context.store.release(job.number, job.state.state == "done")
         else:
-            self.house.store.delete(job.number)
+            self.context.store.delete(job.number)
         job.is_erased = job.state.released = True
         self._presence.update_soon()
         self._known.pop(job.number, None)
@@ -328,11 +328,11 @@ class Home:
         job.changes.notify()
         for placed in (run.placed for run in job.state.runs if is_released):
             self._tasks.start(
-                self.house.mesh.scatter(placed.nodes, Discard(placed.ticket), job.owner)
+                self.context.mesh.scatter(placed.nodes, Discard(placed.ticket), job.owner)
             )
 
     async def _collect(self) -> None:
-        store, retention_s = self.house.store, self.house.times.retention_s
+        store, retention_s = self.context.store, self.context.times.retention_s
         retention = Retention(retention_s)
         while True:
             with suppress(OSError):  # a full disk; the next round may do better

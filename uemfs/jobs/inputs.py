@@ -9,10 +9,10 @@ import os
 import shutil
 from pathlib import Path
 
-from uemfs.jobs.job import SHORTAGES, Job
-from uemfs.model.job import Run
+from uemfs.jobs.job import SHORTAGES, HomeJob
+from uemfs.model.job import Attempt
 from uemfs.peer.concurrency import RETRY_S, Changes, patiently
-from uemfs.peer.messages.node import Feed, Member
+from uemfs.peer.messages.node import FeedInput, Member
 
 WINDOW_BYTES = 8 << 20  # how far a writer may get ahead of the slowest member
 FEED_BYTES = 512 << 10
@@ -22,7 +22,7 @@ PUNCH_BYTES = 4 << 20
 _EVERY_MEMBER = "all"
 
 
-class _Spool:
+class _InputSpool:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = path.stat().st_size if path.exists() else 0
@@ -64,16 +64,16 @@ class _Spool:
 class Inputs:
     """Members share one input, or have one each: their order could not be replayed if mixed."""
 
-    def __init__(self, job: Job, is_new: bool) -> None:
+    def __init__(self, job: HomeJob, is_new: bool) -> None:
         self._job, self._state = job, job.state
-        paths = _files_in(self._directory) if job.state.birth.has_input and not is_new else []
-        self._spools = {_rank_in(path): _Spool(path) for path in paths}
+        paths = _files_in(self._directory) if job.state.submission.has_input and not is_new else []
+        self._spools = {_rank_in(path): _InputSpool(path) for path in paths}
         self._taken: dict[int, float] = {}  # by each member of this run; infinite once it closes
         self._feeding: asyncio.Task[None] | None = None
 
     @property
     def _directory(self) -> Path:
-        return self._job.house.directory / "input" / str(self._job.number)
+        return self._job.context.directory / "input" / str(self._job.number)
 
     @property
     def is_wanted(self) -> bool:
@@ -81,7 +81,7 @@ class Inputs:
         ranks = [it.near.rank for it in state.splices if it.near.descriptor == 0]
         is_spliced = None in ranks or len(ranks) == state.query.num * state.members_per_node
         is_taken = state.settings.stdin is not None or state.is_list or is_spliced
-        return state.birth.has_input and not is_taken
+        return state.submission.has_input and not is_taken
 
     def size(self, rank: int | None) -> int:
         spool = self._spools.get(self._key(rank))
@@ -93,13 +93,16 @@ class Inputs:
         while data and self.size(rank) - self._slowest(rank) >= WINDOW_BYTES:
             await self._job.changes.next()
             self._check(rank)
-        if self._state.may_run_again and self.size(rank) + len(data) > self._job.house.spool_quota:
+        if (
+            self._state.may_run_again
+            and self.size(rank) + len(data) > self._job.context.spool_quota
+        ):
             cause = "input kept for another run is past the spool quota"
             raise OSError(errno.EDQUOT, f"{cause}; let the job read a file instead")
         if data:
             if rank not in self._spools:
                 name = _EVERY_MEMBER if rank is None else str(rank)
-                self._spools[rank] = _Spool(self._directory / name)
+                self._spools[rank] = _InputSpool(self._directory / name)
             self._spools[rank].append(data)
             self._job.changes.notify()
 
@@ -143,7 +146,7 @@ class Inputs:
             return self._taken.get(rank, 0)
         return min(self._taken.values()) if run and len(self._taken) == run.size else 0
 
-    async def _feed_all(self, run: Run) -> None:
+    async def _feed_all(self, run: Attempt) -> None:
         state = self._state
         await self._job.changes.until(lambda: self._spools or state.ended_inputs)
         members = (Member(run.node_of(rank), run.placed.ticket, rank) for rank in range(run.size))
@@ -164,7 +167,7 @@ class Inputs:
     async def _feed(self, member: Member, arrivals: Changes) -> None:
         state, rank, changes = self._state, member.rank, self._job.changes
 
-        def spool() -> _Spool | None:
+        def spool() -> _InputSpool | None:
             return self._spools.get(None) or self._spools.get(rank)
 
         def has_more() -> bool:
@@ -174,7 +177,7 @@ class Inputs:
         with contextlib.suppress(OSError):  # it has closed its input, or has ended
             await arrivals.until(lambda: has_more() or state.input_has_ended(rank))
             if has_more():
-                self._taken[rank] = offset = await self._send(Feed(member, 0, b"", False))
+                self._taken[rank] = offset = await self._send(FeedInput(member, 0, b"", False))
                 changes.notify()
             while not end:
                 await arrivals.until(lambda: has_more() or state.input_has_ended(rank))
@@ -182,15 +185,15 @@ class Inputs:
                 data = await source.read(offset) if source else b""
                 is_last = not source or offset + len(data) >= source.size
                 end = is_last and state.input_has_ended(rank)
-                self._taken[rank] = offset = await self._send(Feed(member, offset, data, end))
+                self._taken[rank] = offset = await self._send(FeedInput(member, offset, data, end))
                 if source and not state.may_run_again:
                     source.free(int(self._slowest(None if None in self._spools else rank)))
                 changes.notify()
         self._taken[rank] = math.inf
         changes.notify()
 
-    async def _send(self, feed: Feed) -> int:
-        mesh = self._job.house.mesh
+    async def _send(self, feed: FeedInput) -> int:
+        mesh = self._job.context.mesh
         call = mesh.call if len(feed.data) <= SMALL_BYTES else mesh.call_directly
         return await patiently(lambda: call(feed.member.node, feed, self._job.owner), math.inf)
 

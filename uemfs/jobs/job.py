@@ -18,9 +18,9 @@ from uemfs.model.job import JobState
 from uemfs.model.names import number_of
 from uemfs.model.outcome import Ending, Outcome
 from uemfs.model.resources import Ticket
-from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.home import Status
+from uemfs.peer.messages.home import GrantStatus
 from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.requests import Caller
 
@@ -28,14 +28,14 @@ PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # of a daemon's own, which pass
 
 _PRIVATE = (
-    *(events.Inherited, events.Configured, events.Exported, events.Spliced),
+    *(events.Inherited, events.Configured, events.EnvSet, events.Spliced),
     *(events.Unenforced, events.Tallied, events.Fenced, events.Preceded, events.Delayed),
     events.Outdated,
 )
 
 
 @dataclass(frozen=True)
-class Times:
+class HomeTimeouts:
     idle_release_s: float
     lost_after_s: float
     hold_grace_s: float
@@ -43,14 +43,14 @@ class Times:
 
 
 @dataclass(frozen=True)
-class Household:
+class HomeContext:
     """What all the jobs of one home share."""
 
     mesh: Mesh
     store: JobStore
     incarnation: str
     directory: Path
-    times: Times
+    times: HomeTimeouts
     spool_quota: int
     announce: Callable[[dict[str, Any], dict[str, Any] | None], None]  # an event, and history
     archive: Callable[[dict[str, Any]], None]  # a line of the trace
@@ -59,19 +59,21 @@ class Household:
     has_new_certificate: bool = False  # so no daemon has had its name for long
 
 
-class Job:
-    def __init__(self, house: Household, job_id: str, birth: events.Submitted, at: float) -> None:
-        self.house = house
+class HomeJob:
+    def __init__(
+        self, context: HomeContext, job_id: str, submission: events.Submitted, at: float
+    ) -> None:
+        self.context = context
         self.id, self.number = job_id, number_of(job_id)
-        self.state = JobState(job_id, birth, at)
-        self.owner = Caller(birth.user)
-        self.lines = [describe.event_line(self.state, birth, at, self.state.state)]
+        self.state = JobState(job_id, submission, at)
+        self.owner = Caller(submission.user)
+        self.lines = [describe.event_line(self.state, submission, at, self.state.state)]
         self.changes = Changes()
-        self.tasks = Tasks()  # cancelled when it is erased
+        self.tasks = TaskSet()  # cancelled when it is erased
         self.holders = 0
         self.placing: Ticket | None = None
         self.stop_placing: Callable[[], None] | None = None
-        self.statuses: dict[str, Status] = {}  # the last from each node of this run
+        self.statuses: dict[str, GrantStatus] = {}  # the last from each node of this run
         self.heard: dict[str, float] = {}  # when, on the clock of `uptime`
         self.why_given_up = ""  # a node of this run, if not by an admin
         self.is_launched = False  # each node of this run has been asked to start it
@@ -87,26 +89,28 @@ class Job:
         self._last_seq = 0
 
     @classmethod
-    def create(cls, house: Household, birth: events.Submitted) -> "Job":
-        job = cls(house, f"{house.mesh.name}.{house.store.numbers.take()}", birth, time.time())
-        summary = Summary(birth.user, birth.held)
-        house.store.append(job.number, 0, job.state.submitted_at, birth, summary)
-        house.announce(job.lines[0], None)
+    def create(cls, context: HomeContext, submission: events.Submitted) -> "HomeJob":
+        job = cls(
+            context, f"{context.mesh.name}.{context.store.numbers.take()}", submission, time.time()
+        )
+        summary = Summary(submission.user, submission.held)
+        context.store.append(job.number, 0, job.state.submitted_at, submission, summary)
+        context.announce(job.lines[0], None)
         return job
 
     @classmethod
-    def load(cls, house: Household, number: int) -> "Job | None":
-        job_id = f"{house.mesh.name}.{number}"
-        stored = house.store.events(number, job_id)
-        if not stored or not isinstance(birth := stored[0][2], events.Submitted):
+    def load(cls, context: HomeContext, number: int) -> "HomeJob | None":
+        job_id = f"{context.mesh.name}.{number}"
+        stored = context.store.events(number, job_id)
+        if not stored or not isinstance(submission := stored[0][2], events.Submitted):
             return None
-        job = cls(house, job_id, birth, stored[0][1])
+        job = cls(context, job_id, submission, stored[0][1])
         job._last_seq, job.is_recovered = stored[-1][0], True
         for _, at, event in stored[1:]:
             if event:
                 job._apply(event, at)
         if not all(event for _, _, event in stored):
-            job.doom("lost", "its stored record is damaged", final=True)
+            job.abort("lost", "its stored record is damaged", final=True)
         return job
 
     def record(self, event: Event, at: float | None = None) -> None:
@@ -121,28 +125,28 @@ class Job:
         if isinstance(event, events.Retried):
             self.live = Live()
         at = at or time.time()
-        self.house.store.append(
+        self.context.store.append(
             self.number, self._last_seq + 1, at, event, self._summary(event, at)
         )
         self._last_seq += 1
         line = self._apply(event, at)
         if line:
             ended = isinstance(event, events.Ended)
-            self.house.announce(line, describe.history_line(self.state) if ended else None)
+            self.context.announce(line, describe.history_line(self.state) if ended else None)
             if ended:
-                self.house.archive(trace.job_line(self.state, self.lines))
+                self.context.archive(trace.job_line(self.state, self.lines))
         self.changes.notify()
 
-    def doom(
+    def abort(
         self, state: Ending, reason: str, final: bool = False, preempted: bool = False
     ) -> None:
         """Have what still runs of it killed. The first cause stands, unless this one is final."""
-        earlier = self.state.doom
+        earlier = self.state.abort
         if self.state.outcome or (earlier and (earlier.final or not final)):
             return
         if earlier and not earlier.preempted and not self.state.settings.retry:
             state, reason = earlier.state, earlier.reason
-        self.record(events.Doomed(state, reason, final, preempted))
+        self.record(events.Aborted(state, reason, final, preempted))
         if self.stop_placing:
             self.stop_placing()
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from uemfs.model import tags
 from uemfs.model.commands import Command
 from uemfs.model.job import JobState
-from uemfs.model.live import FIGURE_PREFIX, JOB_KEYS, Reading, summed
+from uemfs.model.live import FIGURE_PREFIX, JOB_KEYS, MemberReading, summed
 from uemfs.model.units import format_number
 
 MAX_FIGURES = 32
@@ -36,7 +36,7 @@ class Live:
     __slots__ = ("_figures", "_first", "_last", "readings")
 
     def __init__(self) -> None:
-        self.readings: dict[int, Reading] = {}  # by rank
+        self.readings: dict[int, MemberReading] = {}  # by rank
         self._figures: dict[str, str] = {}
         self._first: _Mark | None = None  # since the progress last went backwards
         self._last: _Mark | None = None

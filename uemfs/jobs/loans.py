@@ -13,7 +13,7 @@ import time
 import msgspec
 
 from uemfs.export import wire
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.jobs.settings import MAX_PATH_BYTES, require_edit_left, require_no_command
 from uemfs.model import events
 from uemfs.model.commands import Command
@@ -110,7 +110,7 @@ class Desk:
         return await self._lenders[key].ask(request.question)
 
 
-async def borrow(job: Job, command: Command) -> None:
+async def borrow(job: HomeJob, command: Command) -> None:
     """What a client makes of `export` and `stage`, once it is ready to serve the files."""
     if command.verb != "borrow":
         raise OSError(
@@ -123,7 +123,7 @@ async def borrow(job: Job, command: Command) -> None:
     (name,) = command.words
     token, _, server = name.partition("@")
     claim = AskLender(token, wire.CLAIM + job.id.encode())
-    answer = await patiently(lambda: job.house.mesh.call(server, claim, job.owner))
+    answer = await patiently(lambda: job.context.mesh.call(server, claim, job.owner))
     verb, *paths = answer.split(b"\0")
     are_paths = all(is_plain(it) and len(it) < MAX_PATH_BYTES for it in paths)
     if verb not in (b"export", b"stage") or not (are_paths and 0 < len(paths) <= MAX_PATHS):

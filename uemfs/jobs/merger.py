@@ -8,26 +8,26 @@ import asyncio
 import errno
 from typing import NamedTuple
 
-from uemfs.jobs.job import Job
-from uemfs.model.job import Run
+from uemfs.jobs.job import HomeJob
+from uemfs.model.job import Attempt
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.home import Piece, Pieces
-from uemfs.peer.messages.node import PIECE_BYTES, CutOutput, Member, Span, Stream
+from uemfs.peer.messages.node import PIECE_BYTES, CutOutput, Member, OutputSpan, Stream
 
 BATCH_PIECES = 256
 BATCH_BYTES = 256 << 10  # members with less than this between them are asked together
 
 
-class _Source(NamedTuple):
+class _MemberStream(NamedTuple):
     member: Member
-    run: Run
+    run: Attempt
     start: int  # as it was when a reader had all before it, since a cut may drop that much
     left: int | None  # how much is unmerged, if the member has ended
 
 
 class Merger:
-    def __init__(self, job: Job, stream: Stream) -> None:
+    def __init__(self, job: HomeJob, stream: Stream) -> None:
         self._job, self._state, self._stream = job, job.state, stream
         self._size = 0
         self._offsets: dict[Member, int] = {}
@@ -50,26 +50,26 @@ class Merger:
         )
 
     def _stored(self, offset: int) -> list[Piece]:
-        return self._job.house.store.pieces(self._job.number, self._stream, offset, BATCH_PIECES)
+        return self._job.context.store.pieces(self._job.number, self._stream, offset, BATCH_PIECES)
 
-    def _sources(self) -> list[_Source]:
+    def _sources(self) -> list[_MemberStream]:
         """The members that have, or may yet have, output to merge."""
         ranks = ((run, rank) for run in self._open_runs() for rank in range(run.size))
         return [source for run, rank in ranks if (source := self._source(run, rank))]
 
-    def _open_runs(self) -> list[Run]:
+    def _open_runs(self) -> list[Attempt]:
         runs = [run for run in self._state.runs if run.started_at]
         tickets = [run.placed.ticket for run in runs]
         return runs[tickets.index(self._latest) :] if self._latest in tickets else runs
 
-    def _source(self, run: Run, rank: int) -> _Source | None:
+    def _source(self, run: Attempt, rank: int) -> _MemberStream | None:
         member = Member(run.node_of(rank), run.placed.ticket, rank)
         start, left = self._offsets.get(member, 0), None
         if outcome := run.outcomes.get(rank):
             size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
             left = max(0, size - start)
         is_open = left != 0 and member not in self._finished
-        return _Source(member, run, start, left) if is_open else None
+        return _MemberStream(member, run, start, left) if is_open else None
 
     async def _advance(self) -> bool:
         """Wait for progress. False if there can be no more."""
@@ -89,9 +89,9 @@ class Merger:
         await self._job.next_changes()
         return True
 
-    async def _merge_in_order(self, sources: list[_Source], follow: bool) -> None:
+    async def _merge_in_order(self, sources: list[_MemberStream], follow: bool) -> None:
         """What has ended is merged by rank, which is what a reader would expect."""
-        batch: list[_Source] = []
+        batch: list[_MemberStream] = []
         total = 0
         for source in sources:
             total += source.left or 0
@@ -114,7 +114,7 @@ class Merger:
                 and rest.start > source.start
             ]
 
-    async def _await_output(self, source: _Source) -> None:
+    async def _await_output(self, source: _MemberStream) -> None:
         try:
             [span] = await self._merge([source], follow=True)
             if span.end == source.start and not span.last:
@@ -128,7 +128,7 @@ class Merger:
             self._awaited.discard(source.member)
             self._job.changes.notify()
 
-    async def _merge(self, sources: list[_Source], follow: bool) -> list[Span]:
+    async def _merge(self, sources: list[_MemberStream], follow: bool) -> list[OutputSpan]:
         cuts = await asyncio.gather(*(self._cut(source, follow) for source in sources))
         # Meanwhile another reader may have merged some of it, or the member been given up.
         open_runs = {run.placed.ticket for run in self._open_runs()}
@@ -145,20 +145,20 @@ class Merger:
                 pieces.append(self._piece(source, span, position))
                 position += pieces[-1].size
         if pieces and not self._job.is_erased:
-            self._job.house.store.add_pieces(self._job.number, self._stream, pieces)
+            self._job.context.store.add_pieces(self._job.number, self._stream, pieces)
         self._size, self._latest = position, pieces[-1].member.ticket if pieces else self._latest
         self._offsets |= {source.member: span.end for source, span in fresh}
         self._finished |= {source.member for source, span in fresh if span.last}
         self._job.changes.notify()
         return cuts
 
-    async def _cut(self, source: _Source, follow: bool) -> Span:
+    async def _cut(self, source: _MemberStream, follow: bool) -> OutputSpan:
         job, member, start = self._job, source.member, source.start
         if size := self._whole_lines_size(source):
-            return Span(size, 0, False, True, size)
+            return OutputSpan(size, 0, False, True, size)
         request = CutOutput(member, self._stream, start, self._in_lines(source.run), follow)
         try:
-            return await job.house.mesh.call(member.node, request, job.owner)
+            return await job.context.mesh.call(member.node, request, job.owner)
         except OSError as error:
             if error.errno == errno.ENOENT and source.left:
                 raise OSError(errno.EIO, f"{error.strerror} any more") from None
@@ -166,9 +166,9 @@ class Merger:
             if error.errno != errno.ENOENT and not is_lost:
                 raise
             # Until it has an outcome, which gives its size, there may be more.
-            return Span(start, 0, False, source.left is not None, start)
+            return OutputSpan(start, 0, False, source.left is not None, start)
 
-    def _whole_lines_size(self, source: _Source) -> int:
+    def _whole_lines_size(self, source: _MemberStream) -> int:
         """The size of an ended stream whose rest is one piece as it stands; else 0."""
         outcome = source.run.outcomes.get(source.member.rank)
         if not outcome or self._stream not in outcome.ends_line or self._state.settings.label:
@@ -176,10 +176,10 @@ class Merger:
         size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
         return size if size - source.start <= PIECE_BYTES else 0
 
-    def _in_lines(self, run: Run) -> bool:
+    def _in_lines(self, run: Attempt) -> bool:
         return run.size > 1 or self._state.settings.label
 
-    def _piece(self, source: _Source, span: Span, position: int) -> Piece:
+    def _piece(self, source: _MemberStream, span: OutputSpan, position: int) -> Piece:
         label = f"{source.member.rank}: ".encode() if self._state.settings.label else b""
         add_newline = span.unterminated and self._in_lines(source.run)
         size = span.end - source.start + span.lines * len(label) + add_newline

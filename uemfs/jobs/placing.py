@@ -7,13 +7,13 @@ import time
 from contextlib import suppress
 
 from uemfs.jobs.after import await_predecessors
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import PATIENCE_S, patiently
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.home import Describe, Part
+from uemfs.peer.messages.home import Describe, JobPart
 from uemfs.peer.messages.registry import Place
 from uemfs.peer.requests import Caller
 from uemfs.peer.sharing import SharedWaits
@@ -21,7 +21,7 @@ from uemfs.peer.sharing import SharedWaits
 _endings = SharedWaits[bool]()  # any number of jobs may wait for room in one
 
 
-async def place(job: Job, wait: bool) -> None:
+async def place(job: HomeJob, wait: bool) -> None:
     """Returns once it is placed, doomed or stopped. Raises what the registry refused it with."""
     if wait and not job.state.queued:
         job.record(events.Queued(cleared=not job.state.query.after))
@@ -31,7 +31,7 @@ async def place(job: Job, wait: bool) -> None:
         async with asyncio.timeout(None) as patience:
             job.stop_placing = lambda: None if patience.expired() else patience.reschedule(0)
             await await_predecessors(job, wait)
-            if job.state.doom:
+            if job.state.abort:
                 return
             placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
         job.record(placed)
@@ -44,40 +44,40 @@ async def place(job: Job, wait: bool) -> None:
             watcher.cancel()
 
 
-async def _ask(job: Job, wait: bool) -> events.Placed:
+async def _ask(job: HomeJob, wait: bool) -> events.Placed:
     """Each try has a new ticket, so that nodes give up whatever an earlier one reserved."""
-    house, state = job.house, job.state
+    context, state = job.context, job.state
     earlier = [*(run.placed.ticket for run in state.runs), *filter(None, [job.placing])]
     age_s = max(0.0, time.time() - state.submitted_at)
     # From the clock, so that no copy of this home's state can make the same ticket again.
     serial = max([int(time.time() * 10), *(ticket.serial + 1 for ticket in earlier)])
-    job.placing = Ticket(job.id, house.incarnation, serial)
-    beneath = state.birth.beneath
-    terms = state.birth.terms + ("malleable",) * state.settings.malleable
+    job.placing = Ticket(job.id, context.incarnation, serial)
+    beneath = state.submission.beneath
+    terms = state.submission.terms + ("malleable",) * state.settings.malleable
     request = Place(job.placing, terms, age_s, wait, alone=bool(beneath))
-    first = beneath or ("" if earlier else _near(job)) or house.mesh.name
-    return await house.mesh.call(first, request, job.owner)
+    first = beneath or ("" if earlier else _near(job)) or context.mesh.name
+    return await context.mesh.call(first, request, job.owner)
 
 
-def _near(job: Job) -> str:
+def _near(job: HomeJob) -> str:
     """The registry where it was submitted, while that is in reach."""
     with suppress(OSError):
-        if (near := job.state.birth.near) and job.house.mesh.route(near, None):
+        if (near := job.state.submission.near) and job.context.mesh.route(near, None):
             return near
     return ""
 
 
-async def _outlive_not(job: Job, outer: str) -> None:
+async def _outlive_not(job: HomeJob, outer: str) -> None:
     """A job that waits for room in another waits in vain once that has ended."""
-    question = job.house.mesh, outer, job.owner
+    question = job.context.mesh, outer, job.owner
     if await _endings.result(question, lambda: _ends(*question)):
-        await job.house.store.database.checkpoints.outwait("in")
-        job.doom("killed", f"{outer}, in which it was to run, has ended", final=True)
+        await job.context.store.database.checkpoints.outwait("in")
+        job.abort("killed", f"{outer}, in which it was to run, has ended", final=True)
 
 
 async def _ends(mesh: Mesh, outer: str, caller: Caller) -> bool:
     """False if its home will not tell."""
-    request = Describe(Part(outer), until="ended")
+    request = Describe(JobPart(outer), until="ended")
     try:
         await patiently(lambda: mesh.call(home_of(outer), request, caller), math.inf)
     except OSError as error:

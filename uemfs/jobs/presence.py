@@ -9,14 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from uemfs.jobs.store import JobStore
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 
 DELAY_S = 0.25  # so that a run of short jobs costs no message for each
 MOST_USERS = 32
 
 
 class Presence:
-    def __init__(self, profile: Profile, store: JobStore, is_busy: Callable[[], object]) -> None:
+    def __init__(self, profile: OwnRecord, store: JobStore, is_busy: Callable[[], object]) -> None:
         """`is_busy` says whether any job has yet to end."""
         self._profile, self._store, self._is_busy = profile, store, is_busy
         self._users = store.users()  # since it was last empty

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import groupby
 
-from uemfs.jobs.job import Household, Job
+from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.numbers import UNTOLD
 from uemfs.model.names import number_of
-from uemfs.model.record import Patch, Record
+from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.messages.recovery import (
@@ -39,12 +39,14 @@ log = logging.getLogger(__name__)
 
 
 class Reconciler:
-    def __init__(self, house: Household, on_start: Callable[[Job, str, StartStatus], None]) -> None:
+    def __init__(
+        self, context: HomeContext, on_start: Callable[[HomeJob, str, StartStatus], None]
+    ) -> None:
         """`on_start` hears of each start that a node has made of a job in doubt."""
-        self._house, self._mesh, self._on_start = house, house.mesh, on_start
-        self._database, self._numbers = house.store.database, house.store.numbers
+        self._context, self._mesh, self._on_start = context, context.mesh, on_start
+        self._database, self._numbers = context.store.database, context.store.numbers
         self.is_outdated = self._database.is_copy  # it stays true until this daemon stops
-        self._jobs: dict[int, Job] = {}  # those in doubt
+        self._jobs: dict[int, HomeJob] = {}  # those in doubt
         self._heard: set[str] = set()  # the nodes that have listed their starts
         self._unheard: list[str] | None = None  # None until it is known which there are
         self._told: set[str] = set()  # the servers that have noted `_told_number`
@@ -63,13 +65,13 @@ class Reconciler:
         may_lack = self.is_outdated or self._numbers.has_skipped or not self._numbers.is_sure
         return self._rejoined_by + REPORT_S - uptime.now() if may_lack else 0
 
-    def doubt(self, job: Job) -> None:
+    def doubt(self, job: HomeJob) -> None:
         self._jobs[job.number] = job
 
-    def doubts(self, job: Job) -> bool:
+    def doubts(self, job: HomeJob) -> bool:
         return job.number in self._jobs
 
-    def dismiss(self, job: Job) -> None:
+    def dismiss(self, job: HomeJob) -> None:
         if self._jobs.pop(job.number, None) and not self._jobs:
             self._wake()
 
@@ -78,7 +80,7 @@ class Reconciler:
         self._told.discard(TOP)
         self._wake()
 
-    def notice(self, record: Record, patch: Patch) -> None:
+    def notice(self, record: ServerRecord, patch: Patch) -> None:
         """A server that comes back may have lost what it had noted."""
         if patch.whole and record.is_node:
             self._told.discard(record.name)
@@ -91,7 +93,7 @@ class Reconciler:
     def notice_number(self, node: str, incarnation: str, number: int) -> None:
         """That node knows of a job with this number."""
         has_skipped = self._numbers.has_skipped
-        if incarnation != self._house.incarnation:
+        if incarnation != self._context.incarnation:
             self._numbers.skip_past(number)
         elif self._numbers.is_unheard_of(number):
             self.find_outdated(f"{node} knows of the job {self._mesh.name}.{number}")
@@ -105,7 +107,7 @@ class Reconciler:
             self.is_outdated, self._may_place = True, False
             self._database.set_copy(True)
             self._numbers.skip_past(self._numbers.last)
-            call_each(Job.interrupt, self._jobs.values())
+            call_each(HomeJob.interrupt, self._jobs.values())
             self._wake()
 
     async def await_number(self) -> None:
@@ -120,13 +122,13 @@ class Reconciler:
         if self._numbers.last - self._told_number > UNTOLD // 2:
             self._wake()
 
-    async def await_nodes(self, job: Job, is_enough: Callable[[], object]) -> None:
+    async def await_nodes(self, job: HomeJob, is_enough: Callable[[], object]) -> None:
         """Until they have said what they know of that job, or no longer need to."""
         if self._may_place or job.number not in self._jobs:
             return
         job.waits_for = self._awaited
         try:
-            await job.changes.until(lambda: self._may_place or job.state.doom or is_enough())
+            await job.changes.until(lambda: self._may_place or job.state.abort or is_enough())
         finally:
             job.waits_for = str
 
@@ -158,7 +160,7 @@ class Reconciler:
 
     async def _ask(self) -> None:
         mesh, numbers = self._mesh, self._numbers
-        is_top, is_cut_off = mesh.route(TOP, None) is None, self._house.is_cut_off()
+        is_top, is_cut_off = mesh.route(TOP, None) is None, self._context.is_cut_off()
         has_lost = self.is_outdated or numbers.has_skipped
         # Any other home leaves the nodes alone, or a cluster's start would take N * N messages.
         nodes = await mesh.call(TOP, Select(())) if is_top or self._jobs or has_lost else []
@@ -183,13 +185,13 @@ class Reconciler:
             async for status in in_slices(lists[record.name].starts):
                 job, start = self._jobs.get(number_of(status.start.ticket.job)), status.start
                 is_its = job and (job.id, job.state.user) == (start.ticket.job, start.user)
-                is_ours = start.ticket.incarnation == self._house.incarnation
+                is_ours = start.ticket.incarnation == self._context.incarnation
                 if job and is_its and is_ours and record.serves(start.user):
                     self._on_start(job, record.name, status)
         self._heard.update(_answered(answers))
 
     async def _tell_number(self, servers: list[str]) -> None:
-        numbers, own = self._numbers, self._house.incarnation
+        numbers, own = self._numbers, self._context.incarnation
         if numbers.last - self._told_number > UNTOLD // 2:
             self._told, self._told_number = set(), numbers.last
         # A count that is in doubt must not replace one that a server has from before.
@@ -206,12 +208,12 @@ class Reconciler:
             self._told.update(told)
 
     def _judge(self) -> None:
-        house, numbers = self._house, self._numbers
+        context, numbers = self._context, self._numbers
         is_late = uptime.now() >= self._rejoined_by
         # The first node to join may be as new as this home, and know no more.
-        needs_no_more = is_late or house.has_new_certificate
+        needs_no_more = is_late or context.has_new_certificate
         is_vouched = self._is_known or (
-            needs_no_more and (self._has_witness or house.has_providers)
+            needs_no_more and (self._has_witness or context.has_providers)
         )
         if not numbers.is_sure and (is_vouched or not self._mesh.addresses):
             with suppress(OSError):

@@ -1,12 +1,12 @@
 """Answering nodes' reports. Only what this home is known to have released is discarded."""
 
 from uemfs.jobs.home import Home
-from uemfs.jobs.job import Job
-from uemfs.jobs.rulings import rule
+from uemfs.jobs.job import HomeJob
+from uemfs.jobs.report_actions import rule
 from uemfs.model.names import number_of
 from uemfs.model.resources import Ticket
 from uemfs.peer.mesh import Origin
-from uemfs.peer.messages.home import Report, Ruling, Rulings, Status
+from uemfs.peer.messages.home import GrantStatus, Report, ReportActions, Ruling
 from uemfs.peer.pacing import in_slices
 
 MAX_REPORT_INTERVAL_S = 10.0
@@ -15,13 +15,13 @@ REPORTS_BEFORE_LOST = 5
 
 class ReportService:
     def __init__(self, home: Home) -> None:
-        self._home, self._house = home, home.house
-        home.house.mesh.serve(Report, self._report)
+        self._home, self._context = home, home.context
+        home.context.mesh.serve(Report, self._report)
 
-    async def _report(self, report: Report, origin: Origin) -> Rulings:
-        await self._house.store.database.checkpoints.outwait()
+    async def _report(self, report: Report, origin: Origin) -> ReportActions:
+        await self._context.store.database.checkpoints.outwait()
         self._home.reconciler.notice_report(origin.server)
-        again_in_s = self._house.times.lost_after_s / REPORTS_BEFORE_LOST
+        again_in_s = self._context.times.lost_after_s / REPORTS_BEFORE_LOST
         rulings: list[Ruling] = []
         unknown, unwanted = set[Ticket](), set[Ticket]()
         async for status in in_slices(report.statuses):
@@ -33,9 +33,9 @@ class ReportService:
             if not self._is_stored(ticket):
                 (unknown if self._is_wanted(ticket, origin, True) else unwanted).add(ticket)
         again_in_s = min(MAX_REPORT_INTERVAL_S, again_in_s)
-        return Rulings(rulings, again_in_s, frozenset(unwanted), frozenset(unknown))
+        return ReportActions(rulings, again_in_s, frozenset(unwanted), frozenset(unknown))
 
-    def _rule(self, job: Job | None, status: Status, origin: Origin) -> Ruling:
+    def _rule(self, job: HomeJob | None, status: GrantStatus, origin: Origin) -> Ruling:
         ticket = status.ticket
         if job and (ticket == job.placing or job.state.has_run(ticket)):
             origin.caller.require_owner(job.id, job.state.user, or_admin=False)
@@ -43,11 +43,13 @@ class ReportService:
         if status.unstarted:  # nobody will give it a command, but jobs may run inside it
             return "keep" if status.has_inner and not self._is_released(ticket) else "discard"
         if job:  # it has run since the copy that this home was started from
-            doom, is_its = job.state.doom, job.state.user == origin.caller.user
-            return "kill" if is_its and doom and doom.final and doom.state == "killed" else "keep"
+            abort, is_its = job.state.abort, job.state.user == origin.caller.user
+            return (
+                "kill" if is_its and abort and abort.final and abort.state == "killed" else "keep"
+            )
         return "keep" if self._is_wanted(ticket, origin, status.is_over) else "discard"
 
-    def _job(self, ticket: Ticket) -> Job | None:
+    def _job(self, ticket: Ticket) -> HomeJob | None:
         try:
             is_stored = self._is_stored(ticket)
             return self._home.find(ticket.job, or_released=True).job if is_stored else None
@@ -56,12 +58,12 @@ class ReportService:
 
     def _is_stored(self, ticket: Ticket) -> bool:
         number = number_of(ticket.job)
-        is_stored = number in self._home.active or self._house.store.has(number)
-        return is_stored and ticket.incarnation == self._house.incarnation
+        is_stored = number in self._home.active or self._context.store.has(number)
+        return is_stored and ticket.incarnation == self._context.incarnation
 
     def _is_released(self, ticket: Ticket) -> bool:
-        is_ours = ticket.incarnation == self._house.incarnation
-        return is_ours and self._house.store.releases.has(number_of(ticket.job))
+        is_ours = ticket.incarnation == self._context.incarnation
+        return is_ours and self._context.store.releases.has(number_of(ticket.job))
 
     def _is_wanted(self, ticket: Ticket, origin: Origin, has_ended: bool) -> bool:
         """Of a job that is not stored."""

@@ -17,7 +17,7 @@ from uemfs.model.outcome import Outcome
 from uemfs.model.splice import End
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages import home as messages
-from uemfs.peer.messages.home import Brief, Part, Pieces
+from uemfs.peer.messages.home import JobBrief, JobPart, Pieces
 from uemfs.peer.messages.joints import Tap
 from uemfs.peer.messages.node import Chunk, Member
 from uemfs.peer.messages.search import FindJobs, Page
@@ -29,8 +29,8 @@ EVENTS_BYTES = 1 << 20  # in one answer
 class JobService:
     def __init__(self, home: Home) -> None:
         self._home = home
-        mesh = home.house.mesh
-        self._checkpoints = home.house.store.database.checkpoints
+        mesh = home.context.mesh
+        self._checkpoints = home.context.store.database.checkpoints
         mesh.serve(messages.Describe, self._describe)
         mesh.serve(messages.HadSucceeded, self._had_succeeded)
         mesh.serve(messages.GetInfo, self._info)
@@ -47,7 +47,7 @@ class JobService:
         mesh.serve(FindJobs, self._find)
         Fences(home)
 
-    def _resident(self, part: Part) -> Resident:
+    def _resident(self, part: JobPart) -> Resident:
         resident = self._home.find(part.job)
         if part.rank is not None and not 0 <= part.rank < resident.job.state.size:
             raise OSError(errno.ENOENT, f"{part.job} has no member {part.rank}")
@@ -55,7 +55,7 @@ class JobService:
             reading.check_task(resident.task_list, part.task)
         return resident
 
-    async def _describe(self, request: messages.Describe, origin: Origin) -> Brief:
+    async def _describe(self, request: messages.Describe, origin: Origin) -> JobBrief:
         if await self._is_unknown(request.part.job):
             return await self._home.unknown.describe(request.part, request.until)
         resident, rank = self._resident(request.part), request.part.rank
@@ -72,10 +72,10 @@ class JobService:
             source = Member(node, run.placed.ticket, rank or 0)
             if outcome and (own := run.outcomes.get(source.rank)):  # by which readers know a cut
                 outcome = replace(outcome, stdout_size=own.stdout_size, stderr_size=own.stderr_size)
-        return Brief(state.user, (0, state.size), node, outcome, source)
+        return JobBrief(state.user, (0, state.size), node, outcome, source)
 
     async def _had_succeeded(self, request: messages.HadSucceeded, origin: Origin) -> bool:
-        return self._home.house.store.releases.has_succeeded(number_of(request.job))
+        return self._home.context.store.releases.has_succeeded(number_of(request.job))
 
     async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
         if await self._is_unknown(request.part.job):
@@ -85,7 +85,7 @@ class JobService:
             origin.caller.require_owner(resident.job.id, resident.job.state.user)
             return reading.task_info(resident.task_list, task)
         info = resident.job.info(request.part.rank)
-        await add_standing(self._home.house.mesh, [info])
+        await add_standing(self._home.context.mesh, [info])
         return info
 
     async def _command(self, request: messages.CommandJob, origin: Origin) -> None:
@@ -172,7 +172,7 @@ class JobService:
 
     async def _is_unknown(self, job: str) -> bool:
         """Whether only nodes can answer for it. Just after a loss, they get time to report it."""
-        home, store = self._home, self._home.house.store
+        home, store = self._home, self._home.context.store
         if not is_job_id(job) or home.has(number_of(job)):
             return False
         wait_s = 0 if store.releases.has(number_of(job)) else home.reconciler.reports_due_s

@@ -5,7 +5,7 @@ import errno
 import msgspec
 
 from uemfs.jobs import splicing
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.model import events, limits, tags
 from uemfs.model.commands import Command
 from uemfs.model.units import parse_count, parse_duration
@@ -20,9 +20,9 @@ _PATHS = ("dir", "stdin", "stdout", "stderr")
 _FLAGS = ("failfast", "label", "transient", "mpi", "malleable")
 
 
-def require_no_command(job: Job, verb: str) -> None:
+def require_no_command(job: HomeJob, verb: str) -> None:
     state = job.state
-    if state.outcome or state.doom:
+    if state.outcome or state.abort:
         raise OSError(errno.EBUSY, f"{job.id} has ended; open a clone for a new job")
     if state.has_command:
         raise OSError(
@@ -31,14 +31,14 @@ def require_no_command(job: Job, verb: str) -> None:
         )
 
 
-def prepare(job: Job, command: Command) -> None:
+def prepare(job: HomeJob, command: Command) -> None:
     verb = command.verb
     require_no_command(job, verb)
     require_edit_left(job)
     if verb == "env":
         variables = _variables(command.arguments)
         _check_size(job.state.variables | variables)
-        job.record(events.Exported(variables))
+        job.record(events.EnvSet(variables))
         return
     settings = msgspec.structs.replace(job.state.settings, **{verb: _setting(command)})
     run, query = job.state.run, job.state.query
@@ -49,14 +49,14 @@ def prepare(job: Job, command: Command) -> None:
     job.record(events.Configured(settings))
 
 
-def inherit(job: Job, command: Command) -> None:
+def inherit(job: HomeJob, command: Command) -> None:
     """A mount sends this unasked, so once it is too late it is no error."""
     if not job.state.has_command and not job.state.outcome:
         require_edit_left(job)
         job.record(_inherited(*command.arguments))
 
 
-def tag(job: Job, command: Command) -> None:
+def tag(job: HomeJob, command: Command) -> None:
     require_edit_left(job)
     state = job.state
     owned = tags.JOB_KEYS | (state.run.placed.amounts if state.run else {}).keys()
@@ -70,7 +70,7 @@ def window_of(command: Command) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
-def require_edit_left(job: Job) -> None:
+def require_edit_left(job: HomeJob) -> None:
     if job.edits >= MAX_EDITS:
         raise OSError(errno.EDQUOT, f"a job's tags and settings may change {MAX_EDITS} times")
 

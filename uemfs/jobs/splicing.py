@@ -4,9 +4,9 @@ import errno
 
 from msgspec.structs import replace
 
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.model import events
-from uemfs.model.events import Settings
+from uemfs.model.events import JobSettings
 from uemfs.model.job import JobState
 from uemfs.model.names import home_of, is_job_id
 from uemfs.model.splice import MAX_DESCRIPTOR, End, Splice
@@ -18,7 +18,7 @@ from uemfs.peer.requests import Caller
 MAX_SPLICES = 4096
 
 
-async def splice(job: Job, rank: int | None, words: list[str], caller: Caller) -> None:
+async def splice(job: HomeJob, rank: int | None, words: list[str], caller: Caller) -> None:
     """To the receiver. Raises ValueError for bad words."""
     sender = _end(words[0], _descriptor(words[1]))
     receiver, width = _resolved(job.state, End(job.id, _descriptor(words[2]), rank))
@@ -27,13 +27,13 @@ async def splice(job: Job, rank: int | None, words: list[str], caller: Caller) -
     if sender.overlaps(receiver):
         raise ValueError("a descriptor cannot feed itself")
     _check_free(job.state, receiver)
-    request, mesh = Tap(sender, receiver, width), job.house.mesh
+    request, mesh = Tap(sender, receiver, width), job.context.mesh
     sender = await patiently(lambda: mesh.call(home_of(sender.job), request, caller))
     _check_free(job.state, receiver)
     job.record(events.Spliced(Splice(receiver, sender, True, caller.user)))
 
 
-def tap(job: Job, request: Tap, caller: Caller) -> End:
+def tap(job: HomeJob, request: Tap, caller: Caller) -> End:
     """To the sender, from the receiver's home."""
     caller.require_owner(job.id, job.state.user)
     sender, width = _resolved(job.state, request.sender)
@@ -50,7 +50,7 @@ def tap(job: Job, request: Tap, caller: Caller) -> End:
     return sender
 
 
-def check_settings(state: JobState, settings: Settings) -> None:
+def check_settings(state: JobState, settings: JobSettings) -> None:
     """Raise EINVAL if they would undo the job's splices."""
     if state.splices and settings.procs != state.settings.procs:
         raise OSError(errno.EINVAL, f"`procs` must come before the splices of {state.id}")
@@ -59,7 +59,7 @@ def check_settings(state: JobState, settings: Settings) -> None:
 
 
 def _check_free(state: JobState, end: End) -> None:
-    if state.has_command or state.outcome or state.doom:
+    if state.has_command or state.outcome or state.abort:
         raise OSError(
             errno.EBUSY, f"{state.id} has its command or has ended; splice before either job starts"
         )
@@ -72,7 +72,7 @@ def _check_free(state: JobState, end: End) -> None:
     _check_fits(state.settings, end)
 
 
-def _check_fits(settings: Settings, end: End) -> None:
+def _check_fits(settings: JobSettings, end: End) -> None:
     if settings.retry:
         raise OSError(errno.EINVAL, f"a splice cannot be replayed, so {end.job} cannot `retry` too")
     if end.descriptor < 3 and (settings.stdin, settings.stdout, settings.stderr)[end.descriptor]:

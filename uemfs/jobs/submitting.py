@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from uemfs.model.events import Submitted
 from uemfs.model.names import home_of
 from uemfs.peer import uptime
-from uemfs.peer.concurrency import PATIENCE_S, Changes, Tasks, patiently, quietly
+from uemfs.peer.concurrency import PATIENCE_S, Changes, TaskSet, patiently, quietly
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.submitting import CloneJob, HoldJob, LetGo
 from uemfs.peer.requests import Caller, Request
@@ -27,7 +27,7 @@ NEWS_S = 1.0  # for the word that a registry above has gone
 _DECLINED = errno.EOPNOTSUPP, errno.EACCES  # it is too old, or a certificate leaves the user out
 
 
-class Lineage(Protocol):
+class Ancestors(Protocol):
     ancestors: list[tuple[str, tuple[str, ...]]]
     on_lineage: list[Callable[[], None]]
 
@@ -39,7 +39,7 @@ class Lineage(Protocol):
 
 
 @dataclass(frozen=True)
-class Hold:
+class RemoteClone:
     """One open handle's claim on a job."""
 
     caller: Caller
@@ -48,15 +48,15 @@ class Hold:
 
 
 class Submitter:
-    def __init__(self, mesh: Mesh, lineage: Lineage, is_provided: bool) -> None:
+    def __init__(self, mesh: Mesh, lineage: Ancestors, is_provided: bool) -> None:
         self._mesh, self._lineage = mesh, lineage
         # A job whose home was a provided node would vanish with it, record and all.
         self._patience_s = math.inf if is_provided else PATIENCE_S
         self._tokens = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
-        self._kept: dict[Hold, tuple[str, Callable[[], object]]] = {}  # the job; how to stop
+        self._kept: dict[RemoteClone, tuple[str, Callable[[], object]]] = {}  # the job; how to stop
         self._moves, self._moved_at = 0, uptime.now()
         self._changes = Changes()
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._is_stopping = False
         lineage.on_lineage.append(self._moved)
 
@@ -70,7 +70,9 @@ class Submitter:
         self._is_stopping = True
         await self._tasks.close()
 
-    async def clone(self, birth: Submitted, caller: Caller, here: bool) -> tuple[str, Hold | None]:
+    async def clone(
+        self, submission: Submitted, caller: Caller, here: bool
+    ) -> tuple[str, RemoteClone | None]:
         """The id of a new job, and if that is held, the hold on it."""
         token, lineage, me = next(self._tokens), self._lineage, self._mesh.name
         while not here:
@@ -79,21 +81,21 @@ class Submitter:
                 await self._changes.until(lambda: not lineage.is_cut_off, left_s)
             moves = self._moves
             try:
-                if made := await self._clone_above(birth, caller, token):
+                if made := await self._clone_above(submission, caller, token):
                     return made
                 break
             except OSError as error:
                 if error.errno != errno.EHOSTDOWN or not await self._has_moved(moves):
                     raise
-        return await self._clone_at(birth, Hold(caller, token, me))
+        return await self._clone_at(submission, RemoteClone(caller, token, me))
 
-    async def hold(self, job: str, caller: Caller) -> Hold:
-        hold = Hold(caller, next(self._tokens), home_of(job))
+    async def hold(self, job: str, caller: Caller) -> RemoteClone:
+        hold = RemoteClone(caller, next(self._tokens), home_of(job))
         await patiently(lambda: self._mesh.call(hold.home, HoldJob(job, hold.token), caller))
         self._keep(job, hold)
         return hold
 
-    async def let_go(self, hold: Hold, has_expired: bool) -> None:
+    async def let_go(self, hold: RemoteClone, has_expired: bool) -> None:
         request = LetGo(hold.token, has_expired)
         if hold in self._kept:
             self._kept.pop(hold)[1]()
@@ -108,33 +110,37 @@ class Submitter:
                 raise
 
     async def _clone_above(
-        self, birth: Submitted, caller: Caller, token: str
-    ) -> tuple[str, Hold | None] | None:
+        self, submission: Submitted, caller: Caller, token: str
+    ) -> tuple[str, RemoteClone | None] | None:
         lineage = self._lineage
         above = [] if lineage.is_cut_off else [name for name, _ in lineage.ancestors]
         for home in reversed(above):
             near = above[0] if lineage.is_node else self._mesh.name
-            sent = replace(birth, near=near) if near != home else birth
+            sent = replace(submission, near=near) if near != home else submission
             try:
-                return await self._clone_at(sent, Hold(caller, token, home))
+                return await self._clone_at(sent, RemoteClone(caller, token, home))
             except OSError as error:
                 if error.errno not in _DECLINED:
                     raise
         return None
 
-    async def _clone_at(self, birth: Submitted, hold: Hold) -> tuple[str, Hold | None]:
+    async def _clone_at(
+        self, submission: Submitted, hold: RemoteClone
+    ) -> tuple[str, RemoteClone | None]:
         try:
-            job = await self._mesh.call(hold.home, CloneJob(birth, hold.token), hold.caller)
+            job = await self._mesh.call(hold.home, CloneJob(submission, hold.token), hold.caller)
         except BaseException as error:
-            if birth.held and not isinstance(error, OSError):  # its answer may have been on the way
+            if submission.held and not isinstance(
+                error, OSError
+            ):  # its answer may have been on the way
                 self._let_go_later(hold, LetGo(hold.token))
             raise
-        if not birth.held:
+        if not submission.held:
             return job, None
         self._keep(job, hold)
         return job, hold
 
-    def _keep(self, job: str, hold: Hold) -> None:
+    def _keep(self, job: str, hold: RemoteClone) -> None:
         """Another home knows of the hold by a call that stays open, and that outlasts restarts."""
 
         async def keep() -> None:
@@ -144,11 +150,11 @@ class Submitter:
         if hold.home != self._mesh.name:
             self._kept[hold] = job, self._tasks.start(keep()).cancel
 
-    def _let_go_later(self, hold: Hold, request: LetGo) -> None:
+    def _let_go_later(self, hold: RemoteClone, request: LetGo) -> None:
         if not self._is_stopping:
             self._tasks.start(self._insist(hold, request))
 
-    async def _insist(self, hold: Hold, request: Request[None]) -> None:
+    async def _insist(self, hold: RemoteClone, request: Request[None]) -> None:
         await quietly(patiently(lambda: self._mesh.call(hold.home, request, hold.caller), math.inf))
 
     async def _has_moved(self, moves: int) -> bool:

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from uemfs.jobs.job import Household
+from uemfs.jobs.job import HomeContext
 from uemfs.model import describe, events
 from uemfs.model.commands import Command
 from uemfs.model.job import JobState
@@ -18,8 +18,8 @@ from uemfs.model.names import home_of, is_job_id, number_of
 from uemfs.model.outcome import LOST, Outcome
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import Changes
-from uemfs.peer.messages.guest import CommandGuest, DescribeGuest, GuestInfo
-from uemfs.peer.messages.home import Brief, Part, Until
+from uemfs.peer.messages.home import JobBrief, JobPart, Until
+from uemfs.peer.messages.local_jobs import CommandLocalJob, DescribeLocalJob, GetLocalInfo
 from uemfs.peer.messages.node import Discard, Member, ReadOutput
 from uemfs.peer.messages.recovery import ListStarts
 from uemfs.peer.requests import Caller
@@ -38,7 +38,7 @@ _ONE = "number = ? AND incarnation = ? AND serial = ? AND node = ?"
 log = logging.getLogger(__name__)
 
 
-class _Share(NamedTuple):
+class _NodeRun(NamedTuple):
     """One node's part of a run."""
 
     ticket: Ticket
@@ -47,8 +47,8 @@ class _Share(NamedTuple):
 
 
 class UnknownRuns:
-    def __init__(self, house: Household) -> None:
-        self._house, self._mesh, self._database = house, house.mesh, house.store.database
+    def __init__(self, context: HomeContext) -> None:
+        self._context, self._mesh, self._database = context, context.mesh, context.store.database
         self._database.write_all([(sql, ()) for sql in _TABLES])
         self.changes = Changes()  # there is another
 
@@ -81,10 +81,10 @@ class UnknownRuns:
         return [
             _blank_info(f"{self._mesh.name}.{number}", user) | {"state": "running", "nodes": nodes}
             for number, user, nodes in rows
-            if not self._house.store.has(number)
+            if not self._context.store.has(number)
         ]
 
-    async def describe(self, part: Part, until: Until) -> Brief:
+    async def describe(self, part: JobPart, until: Until) -> JobBrief:
         briefs = await self._briefs(part, until)
         first, user = briefs[0], self._shares(part.job)[0].user
         outcomes = [it.outcome for it in briefs if it.outcome]
@@ -92,12 +92,14 @@ class UnknownRuns:
         if outcome and outcome.state == "done" and (lack := await self._lack(part, first)):
             outcome = Outcome("lost", LOST, f"its home has lost its record, and {lack}")
         ranks = 0, max(it.ranks[1] for it in briefs)
-        return Brief(user, ranks, first.node, outcome, first.source if len(briefs) == 1 else None)
+        return JobBrief(
+            user, ranks, first.node, outcome, first.source if len(briefs) == 1 else None
+        )
 
-    async def info(self, part: Part) -> dict[str, str]:
+    async def info(self, part: JobPart) -> dict[str, str]:
         brief = await self.describe(part, "now")
         info = _blank_info(part.job, brief.user)
-        info |= await self._mesh.call(brief.node, GuestInfo(part))
+        info |= await self._mesh.call(brief.node, GetLocalInfo(part))
         if part.rank is None:
             info["nodes"] = ",".join(it.node for it in self._shares(part.job))
             del info["rank"]
@@ -106,7 +108,7 @@ class UnknownRuns:
         info["reason"] = (outcome and outcome.reason) or REASON
         return info | describe.outcome_info(outcome) | {"user": brief.user}
 
-    async def obey(self, part: Part, command: Command, caller: Caller) -> None:
+    async def obey(self, part: JobPart, command: Command, caller: Caller) -> None:
         caller.require_owner(part.job, self._shares(part.job)[0].user)
         if command.verb == "release" and part.rank is None:
             return await self._release(number_of(part.job))
@@ -114,7 +116,7 @@ class UnknownRuns:
             verbs = "kill, signal, stop, start and release"
             raise OSError(errno.EINVAL, f"{part.job} takes only {verbs}: {REASON}")
         nodes = [it.node for it in self._shares(part.job)]
-        answers = await self._mesh.scatter(nodes, CommandGuest(part, command), caller)
+        answers = await self._mesh.scatter(nodes, CommandLocalJob(part, command), caller)
         for answer in answers.values():
             if isinstance(answer, OSError) and answer.errno != errno.ENOENT:
                 raise answer
@@ -145,10 +147,10 @@ class UnknownRuns:
         for ticket, node, user in shares:
             await self._mesh.scatter([node], Discard(ticket), Caller(user))
 
-    async def _briefs(self, part: Part, until: Until) -> list[Brief]:
+    async def _briefs(self, part: JobPart, until: Until) -> list[JobBrief]:
         nodes = [it.node for it in self._shares(part.job)]
-        answers = await self._mesh.scatter(nodes, DescribeGuest(part, until))
-        briefs = [it for it in map(answers.get, nodes) if isinstance(it, Brief)]
+        answers = await self._mesh.scatter(nodes, DescribeLocalJob(part, until))
+        briefs = [it for it in map(answers.get, nodes) if isinstance(it, JobBrief)]
         errors = [it for it in answers.values() if isinstance(it, OSError)]
         if errors and not (briefs and part.rank is not None):
             raise errors[0]
@@ -156,7 +158,7 @@ class UnknownRuns:
             raise OSError(errno.ENOENT, f"{part.job} has been released")
         return briefs
 
-    async def _lack(self, part: Part, first: Brief) -> str:
+    async def _lack(self, part: JobPart, first: JobBrief) -> str:
         """Why members that have succeeded do not show that the job has; empty if they do."""
         shares, number = self._shares(part.job), number_of(part.job)
         if part.rank is not None or not shares:
@@ -172,13 +174,13 @@ class UnknownRuns:
                 return f"{min(others)} has yet to say how its members ended"
         return ""
 
-    def _shares(self, job: str, only_latest: bool = True) -> list[_Share]:
+    def _shares(self, job: str, only_latest: bool = True) -> list[_NodeRun]:
         rows = self._database.read(
             "SELECT incarnation, serial, node, user FROM unknown_runs"
             " WHERE number = ? AND NOT released ORDER BY serial DESC, node",
             number_of(job),
         )
-        shares = [_Share(Ticket(job, *row[:2]), *row[2:]) for row in rows]
+        shares = [_NodeRun(Ticket(job, *row[:2]), *row[2:]) for row in rows]
         return [it for it in shares if it.ticket == shares[0].ticket or not only_latest]
 
 

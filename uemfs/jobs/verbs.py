@@ -6,7 +6,7 @@ import signal
 import msgspec
 
 from uemfs.jobs import settings, splicing
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.commands import Command, signal_of
 from uemfs.model.describe import SHELL
@@ -16,7 +16,7 @@ from uemfs.peer.requests import Caller
 _FOR_MEMBERS = ("signal", "kill", "stop", "start", "eof")
 
 
-async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> None:
+async def obey(job: HomeJob, rank: int | None, command: Command, caller: Caller) -> None:
     """All but `release` and `hold`, which are the home's business."""
     verb = command.verb
     if rank is not None and verb not in (*_FOR_MEMBERS, "splice"):
@@ -27,7 +27,7 @@ async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> 
         match verb:
             case "exec" | "sh" | "boot":
                 argv = (*SHELL, *command.arguments) if verb == "sh" else command.arguments
-                await _execute(job, events.Commanded(argv, is_boot=verb == "boot"))
+                await _execute(job, events.CommandSet(argv, is_boot=verb == "boot"))
             case "signal" | "stop" | "start":
                 await _signal(job, rank, signal_of(command))
             case "kill":
@@ -53,14 +53,14 @@ async def obey(job: Job, rank: int | None, command: Command, caller: Caller) -> 
         raise OSError(errno.EINVAL, f"{verb}: {error}") from None
 
 
-def end_input(job: Job, rank: int | None) -> None:
+def end_input(job: HomeJob, rank: int | None) -> None:
     state = job.state
     rank = rank if state.run and state.run.size > 1 else None
     if not state.outcome and not state.input_has_ended(rank):
         job.record(events.Eof(rank))
 
 
-async def _execute(job: Job, command: events.Commanded) -> None:
+async def _execute(job: HomeJob, command: events.CommandSet) -> None:
     state = job.state
     settings.require_no_command(job, "exec")
     if not command.argv[0]:
@@ -76,25 +76,25 @@ async def _execute(job: Job, command: events.Commanded) -> None:
             raise OSError(fault.errno, fault.reason)
 
 
-async def _resize(job: Job, rows: int, columns: int) -> None:
+async def _resize(job: HomeJob, rows: int, columns: int) -> None:
     state = job.state
     if (run := state.run) and state.started:
         await job.changes.until(lambda: job.is_launched or state.outcome or state.run is not run)
         request = Resize(run.placed.ticket, rows, columns)
-        await job.house.mesh.scatter(run.unfinished(), request, job.owner)
+        await job.context.mesh.scatter(run.unfinished(), request, job.owner)
     elif not state.outcome:
         job.record(events.Configured(msgspec.structs.replace(state.settings, pty=(rows, columns))))
 
 
-async def _kill(job: Job, rank: int | None, caller: Caller) -> None:
+async def _kill(job: HomeJob, rank: int | None, caller: Caller) -> None:
     run = job.state.run
     if rank is None or (run and run.size == 1):
-        job.doom("killed", f"killed by {caller.user or 'an admin'}", final=True)
+        job.abort("killed", f"killed by {caller.user or 'an admin'}", final=True)
     elif run and rank not in run.outcomes:
-        await job.house.mesh.call(run.node_of(rank), Kill(run.placed.ticket, rank), job.owner)
+        await job.context.mesh.call(run.node_of(rank), Kill(run.placed.ticket, rank), job.owner)
 
 
-async def _signal(job: Job, rank: int | None, number: int) -> None:
+async def _signal(job: HomeJob, rank: int | None, number: int) -> None:
     state, run = job.state, job.state.run
     if state.outcome:
         raise OSError(errno.ESRCH, f"{job.id} has ended, so there is nothing to signal")
@@ -102,7 +102,7 @@ async def _signal(job: Job, rank: int | None, number: int) -> None:
         raise OSError(errno.ESRCH, f"{job.id} has not started; `kill` ends it in any state")
     await job.changes.until(lambda: job.is_launched or state.outcome or state.run is not run)
     nodes = list(run.unfinished()) if rank is None else [run.node_of(rank)]
-    answers = await job.house.mesh.scatter(
+    answers = await job.context.mesh.scatter(
         nodes, Signal(run.placed.ticket, number, rank), job.owner
     )
     is_whole = (rank is None or run.size == 1) and state.run is run and not state.outcome

@@ -10,7 +10,7 @@ import msgspec
 from uemfs.model import events, usage
 from uemfs.model.job import JobState
 from uemfs.model.outcome import Outcome
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Amounts
 from uemfs.model.tags import escape
 from uemfs.model.units import format_count, format_number
@@ -106,7 +106,7 @@ def job_status(info: Mapping[str, str]) -> str:
     return escape(", ".join(parts)) + "\n"
 
 
-def server_status(record: Record, now: float) -> str:
+def server_status(record: ServerRecord, now: float) -> str:
     if record.state == "down":
         return f"{record.name} down\n"
     hours, minutes = divmod(max(0, int(now - float(record.info["booted"]))) // 60, 60)
@@ -119,12 +119,12 @@ def server_status(record: Record, now: float) -> str:
 
 def event_line(job: JobState, event: events.Event, at: float, state: str) -> dict[str, Any]:
     """What anyone may know of an event: never the environment."""
-    name = type(event).__name__.lower()
+    name = event.__struct_config__.tag
     line: dict[str, Any] = {"time": round(at, 3), "event": name, "job": job.id, "state": state}
     match event:
         case events.Submitted(user, terms):
             line |= {"user": user, "terms": "/".join(terms)}
-        case events.Commanded(argv):
+        case events.CommandSet(argv):
             line["command"] = command_line(argv)
         case events.Tagged(tags):
             line["tags"] = tags
@@ -132,7 +132,7 @@ def event_line(job: JobState, event: events.Event, at: float, state: str) -> dic
             line["nodes"] = nodes
         case events.Exited(rank, outcome):
             line |= {"rank": rank, "exit": outcome.exit}
-        case events.Doomed(reason=reason) | events.Retried(reason):
+        case events.Aborted(reason=reason) | events.Retried(reason):
             line["reason"] = reason
         case events.Ended(outcome):
             line |= {"exit": outcome.exit, "reason": outcome.reason}
@@ -194,7 +194,7 @@ def _name(job: JobState) -> str:
 
 
 def _reason(job: JobState) -> str:
-    if ending := job.outcome or job.doom:
+    if ending := job.outcome or job.abort:
         return ending.reason
     if job.state == "queued" and job.queued and not job.queued.cleared:
         return f"waiting for {', '.join(job.query.after)} to succeed"

@@ -16,7 +16,7 @@ Mode = Literal["cloud", "wait", "queue"]
 Variables = dict[bytes, bytes]
 
 
-class Settings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class JobSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What the verbs before the start have chosen. An older release must not ignore any of it."""
 
     dir: bytes | None = None
@@ -67,10 +67,10 @@ class Inherited(_Event, frozen=True):
 
 
 class Configured(_Event, frozen=True):
-    settings: Settings
+    settings: JobSettings
 
 
-class Exported(_Event, frozen=True):
+class EnvSet(_Event, frozen=True, tag="exported"):
     variables: Variables
 
 
@@ -78,7 +78,7 @@ class Tagged(_Event, frozen=True):
     tags: dict[str, str | None]
 
 
-class Commanded(_Event, frozen=True):
+class CommandSet(_Event, frozen=True, tag="commanded"):
     argv: tuple[bytes, ...]
     is_boot: bool = False  # the words describe a virtual machine
 
@@ -93,7 +93,7 @@ class Fenced(_Event, frozen=True):
     keys: dict[bytes, bytes]
 
 
-class Listed(_Event, frozen=True):
+class TaskListOpened(_Event, frozen=True, tag="listed"):
     """In place of a command it has a task list, which is stored apart."""
 
 
@@ -167,7 +167,7 @@ class Detached(_Event, frozen=True):
     pass
 
 
-class Doomed(_Event, frozen=True):
+class Aborted(_Event, frozen=True, tag="doomed"):
     """What still runs is to be killed. Unless `final`, `retry` may then run it again."""
 
     state: Ending
@@ -192,12 +192,12 @@ Event = (
     Submitted
     | Inherited
     | Configured
-    | Exported
+    | EnvSet
     | Tagged
-    | Commanded
+    | CommandSet
     | Spliced
     | Fenced
-    | Listed
+    | TaskListOpened
     | Tallied
     | Queued
     | Preceded
@@ -211,7 +211,7 @@ Event = (
     | Continued
     | Eof
     | Detached
-    | Doomed
+    | Aborted
     | Retried
     | Ended
     | Released

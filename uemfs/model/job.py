@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from uemfs.model import events
-from uemfs.model.events import Event, Inherited, Placed, Settings, Submitted, Variables
+from uemfs.model.events import Event, Inherited, JobSettings, Placed, Submitted, Variables
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
 from uemfs.model.query import Query, parse
 from uemfs.model.resources import Ticket
@@ -18,7 +18,7 @@ _LEAST_EXIT = _EXIT_IF_NEVER_RUN | {"failed": 1}
 
 
 @dataclass
-class Run:
+class Attempt:
     """One placement of a job, and what came of it."""
 
     placed: Placed
@@ -71,11 +71,11 @@ class Run:
 @dataclass
 class JobState:
     id: str
-    birth: Submitted
+    submission: Submitted
     submitted_at: float
     held: bool = False
     inherited: Inherited = field(default_factory=Inherited)
-    settings: Settings = field(default_factory=Settings)
+    settings: JobSettings = field(default_factory=JobSettings)
     variables: Variables = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     argv: tuple[bytes, ...] = ()
@@ -85,30 +85,30 @@ class JobState:
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
     preceded_by: frozenset[str] = frozenset()  # those of `after=` that have succeeded
-    run: Run | None = None
-    earlier_runs: list[Run] = field(default_factory=list)
+    run: Attempt | None = None
+    earlier_runs: list[Attempt] = field(default_factory=list)
     retried: str = ""  # why, the last time
     preemptions: int = 0  # earlier runs that do not count against `retry`
     stopped: bool = False
     unenforced: frozenset[str] = frozenset()
     ended_inputs: set[int | None] = field(default_factory=set)  # ranks; None is all of them
-    doom: events.Doomed | None = None
+    abort: events.Aborted | None = None
     outcome: Outcome | None = None
     ended_at: float | None = None
     released: bool = False
 
     def __post_init__(self) -> None:
-        self.held = self.birth.held
-        if not self.birth.has_input:
+        self.held = self.submission.held
+        if not self.submission.has_input:
             self.ended_inputs.add(None)
 
     @property
     def user(self) -> str:
-        return self.birth.user
+        return self.submission.user
 
     @property
     def query(self) -> Query:
-        return parse(self.birth.terms)
+        return parse(self.submission.terms)
 
     @property
     def started(self) -> bool:
@@ -141,7 +141,7 @@ class JobState:
         return self.settings.retry > 0 or self.query.spot
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[Attempt]:
         return [*self.earlier_runs, self.run] if self.run else self.earlier_runs
 
     @property
@@ -166,19 +166,19 @@ class JobState:
                 self.settings = settings
                 if self.run:
                     self.run.procs = self.members_per_node
-            case events.Exported(variables):
+            case events.EnvSet(variables):
                 self.variables.update(variables)
             case events.Tagged(tags):
                 merged = self.tags | tags
                 self.tags = {key: value for key, value in merged.items() if value is not None}
-            case events.Commanded(argv, is_boot):
+            case events.CommandSet(argv, is_boot):
                 self.argv, self.is_boot = argv, is_boot
             case events.Spliced(splice):
                 self.splices.append(splice)
             case events.Fenced(keys) if self.run:
                 self.run.fences += 1
                 self.run.keys |= keys
-            case events.Listed():
+            case events.TaskListOpened():
                 self.is_list = True
                 if self.run:
                     self.run.procs = self.members_per_node
@@ -189,7 +189,7 @@ class JobState:
             case events.Preceded(other):
                 self.preceded_by |= {other}
             case events.Placed():
-                self.run = Run(event, at, procs=self.members_per_node)
+                self.run = Attempt(event, at, procs=self.members_per_node)
             case events.Started() | events.Delayed() if self.run:
                 self.run.started_at = at
             case events.Outdated() if self.run:
@@ -205,12 +205,12 @@ class JobState:
                 self.ended_inputs.add(rank)
             case events.Detached():
                 self.held = False
-            case events.Doomed():
-                self.doom = event
+            case events.Aborted():
+                self.abort = event
             case events.Retried(reason):
                 self.earlier_runs = self.runs
-                self.preemptions += bool(self.doom and self.doom.preempted)
-                self.run, self.doom, self.stopped = None, None, False
+                self.preemptions += bool(self.abort and self.abort.preempted)
+                self.run, self.abort, self.stopped = None, None, False
                 self.queued, self.retried = events.Queued(), reason
             case events.Ended(outcome):
                 self.outcome, self.ended_at = outcome, at
@@ -221,14 +221,14 @@ class JobState:
         """The job's outcome, once nothing of it runs."""
         outcomes = self.run.outcomes if self.run else {}
         everything = [it for run in self.runs for it in run.outcomes.values()]
-        state, reason = (self.doom.state, self.doom.reason) if self.doom else self._gravest()
+        state, reason = (self.abort.state, self.abort.reason) if self.abort else self._gravest()
         # Members that were killed for another's fault do not hide that one's status.
         telling = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
         never_run = _EXIT_IF_NEVER_RUN.get(state, SIGNALLED + signal.SIGTERM)
         status = max((it.exit for it in telling), default=never_run)
         status = status or _LEAST_EXIT.get(state, 0)  # those that had ended may have succeeded
         if tally := self.tally:  # a list is judged by its tasks, unless something cut it short
-            if tally.settled and not self.doom and not (state == "timeout" and tally.failure):
+            if tally.settled and not self.abort and not (state == "timeout" and tally.failure):
                 state, reason = "failed" if tally.failure else "done", tally.failure
                 reason = "; ".join(filter(None, (reason, tally.remark)))
             if state == "done" or (state == "failed" and tally.failure):
@@ -244,11 +244,11 @@ class JobState:
         )
 
     def may_retry(self, outcome: Outcome) -> bool:
-        if not self.has_command or (self.doom and self.doom.final):
+        if not self.has_command or (self.abort and self.abort.final):
             return False
         has_tries = len(self.earlier_runs) - self.preemptions < self.settings.retry
         has_failed = outcome.state in ("failed", "lost") and not (self.tally and self.tally.settled)
-        return (has_failed and has_tries) or bool(self.doom and self.doom.preempted)
+        return (has_failed and has_tries) or bool(self.abort and self.abort.preempted)
 
     def blame(self, rank: int) -> str:
         """Why that member ended, with its place if it has fellows."""

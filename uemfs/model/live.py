@@ -14,7 +14,7 @@ ROOM = frozenset({"cpus_idle", "mem_excess", *OVER.values()})
 NODE_KEYS = ROOM | {"cpus_used", "accepting"}
 
 
-class Reading(NamedTuple):
+class MemberReading(NamedTuple):
     """One member, at its last sample."""
 
     cpus_used: float
@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     mem_used: int
 
 
-def summed(readings: Iterable[Reading]) -> dict[str, str]:
+def summed(readings: Iterable[MemberReading]) -> dict[str, str]:
     """As `info` shows them; nothing if there are none."""
-    columns = zip(Reading._fields, zip(*readings, strict=True), strict=False)
+    columns = zip(MemberReading._fields, zip(*readings, strict=True), strict=False)
     return {key: format_number(sum(column)) for key, column in columns}

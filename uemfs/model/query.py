@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from uemfs.model.names import is_job_id
-from uemfs.model.terms import Between, OneOf, Term, Word, parse_term, split
+from uemfs.model.terms import Between, OneOf, Term, WordTerm, parse_term, split
 from uemfs.model.units import parse_count, parse_duration, parse_size
 
 MAX_TERMS = 64
@@ -81,7 +81,7 @@ def _add(query: Query, text: str, counters: frozenset[str]) -> None:
     key, operator, value = split(text)
     if key in ("spot", "malleable") and not operator:
         setattr(query, key, True)
-        query.searches.append(Word(text, key))
+        query.searches.append(WordTerm(text, key))
     elif operator == "=" and key in _REQUESTS:
         query.searches.append(_REQUESTS[key](query, text, key, value))
     elif operator == "=" and key == "cpus" and value.lower() == "all":

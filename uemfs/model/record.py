@@ -11,7 +11,7 @@ import msgspec
 from uemfs.model.expiry import EXPIRES
 from uemfs.model.live import OVER
 from uemfs.model.query import COUNTERS
-from uemfs.model.resources import NEVER, Amounts, Claim, Hold, Want
+from uemfs.model.resources import NEVER, Amounts, GrantSummary, Hold, Want
 
 MAXJOBS = "maxjobs"  # where it is set, a counter of which every job takes one
 UNSAID_MEM = 0.5  # the part of a node's memory that an added job with no `mem=` is taken to need
@@ -35,16 +35,16 @@ class Patch(msgspec.Struct, omit_defaults=True):
 
     name: str
     info: dict[str, str | None] = {}
-    claims: dict[str, Claim | None] = {}
+    claims: dict[str, GrantSummary | None] = {}
     holds: tuple[Hold, ...] | None = None
     facts: Facts | None = None
     whole: bool = False  # it replaces the record
 
 
-class Record(msgspec.Struct, omit_defaults=True):
+class ServerRecord(msgspec.Struct, omit_defaults=True):
     name: str
     info: dict[str, str] = {}
-    claims: dict[str, Claim] = {}  # by job id
+    claims: dict[str, GrantSummary] = {}  # by job id
     holds: tuple[Hold, ...] = ()
     facts: Facts = Facts()
 
@@ -124,11 +124,11 @@ class Record(msgspec.Struct, omit_defaults=True):
         inner = (claim for claim in self.claims.values() if claim.inside == inside)
         return self.capacity(counter, inside) - sum(it.amounts.get(counter, 0) for it in inner)
 
-    def part(self, job: str) -> "Record":
+    def part(self, job: str) -> "ServerRecord":
         """That job's share of the node, as if it were all of it."""
         totals = {counter: str(self.capacity(counter, job)) for counter in self.counters}
         free = {f"{counter}_free": str(self.room(counter, job)) for counter in self.counters}
-        return Record(self.name, self.info | totals | free, facts=self.facts)
+        return ServerRecord(self.name, self.info | totals | free, facts=self.facts)
 
     def share(self, want: Want) -> Amounts:
         """What granting `want` takes here."""

@@ -55,7 +55,7 @@ def want_of(query: Query, user: str, job: str = "") -> Want:
     )
 
 
-class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
+class GrantSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     """A job's share of one node."""
 
     user: str
@@ -70,7 +70,7 @@ class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
     def gives_way(self) -> bool:
         return self.spot and not self.inside
 
-    def shifted(self, seconds: float) -> "Claim":
+    def shifted(self, seconds: float) -> "GrantSummary":
         return msgspec.structs.replace(self, ends=self.ends + seconds)
 
 

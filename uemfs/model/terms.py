@@ -70,7 +70,7 @@ class Versions(Term):
 
 
 @dataclass(frozen=True, slots=True)
-class Word(Term):
+class WordTerm(Term):
     """Some tag has this name or this value."""
 
     def holds(self, info: Mapping[str, str]) -> bool:
@@ -119,7 +119,7 @@ def split(text: str) -> tuple[str, str, str]:
 def parse_term(text: str) -> Term:
     key, operator, value = split(text)
     if not operator:
-        return Word(text, key)
+        return WordTerm(text, key)
     if operator == "~":
         return Pattern(text, key, _compile(value, ignore_case=key != "user"))
     term = _between(text, key, value) if ".." in value else OneOf(text, key, values_of(key, value))

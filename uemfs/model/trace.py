@@ -16,11 +16,11 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Cpus = Annotated[int, msgspec.Meta(ge=0, le=MAX_CPUS)]
 
 
-class _Line(msgspec.Struct, omit_defaults=True, tag=str.lower, tag_field="kind"):
+class _TraceLine(msgspec.Struct, omit_defaults=True, tag=str.lower, tag_field="kind"):
     format: int
 
 
-class Event(msgspec.Struct):
+class EventLine(msgspec.Struct):
     """What an export needs of a line of `events`."""
 
     time: Seconds
@@ -30,7 +30,7 @@ class Event(msgspec.Struct):
     reason: str = ""
 
 
-class Job(_Line):
+class JobLine(_TraceLine, tag="job"):
     """An ended job: its line of `history`, and its `events`."""
 
     id: str
@@ -51,11 +51,11 @@ class Job(_Line):
     time: float | None = None
     cpu_seconds: Seconds | None = None
     max_rss: Count | None = None
-    events: list[Event] = []
+    events: list[EventLine] = []
     tickets: list[str] = []  # one for each `placed` event
 
 
-class Node(_Line):
+class NodeLine(_TraceLine, tag="node"):
     """From `time` on, a node offers so many CPUs: none while it is down."""
 
     node: str
@@ -63,7 +63,7 @@ class Node(_Line):
     cpus: Cpus
 
 
-class Simulation(_Line):
+class Simulation(_TraceLine):
     """The file comes from the simulator."""
 
     about: str
@@ -95,7 +95,7 @@ class Stretch(msgspec.Struct, array_like=True):
     cpu: Cpus
 
 
-class Thread(msgspec.Struct, array_like=True):
+class ThreadActivity(msgspec.Struct, array_like=True):
     rank: int
     pid: int
     tid: int
@@ -103,7 +103,7 @@ class Thread(msgspec.Struct, array_like=True):
     stretches: list[Stretch]
 
 
-class Activity(_Line):
+class Activity(_TraceLine):
     """What a node saw of one attempt at a job, since its last such line.
 
     Times are seconds after `origin`, when the members started, so that clocks need not agree.
@@ -116,11 +116,11 @@ class Activity(_Line):
     adopted: bool = False  # `origin` is only when a restarted daemon first saw them
     pinnings: list[Pinning] = []
     use: list[Use] = []
-    threads: list[Thread] = []
+    threads: list[ThreadActivity] = []
     freed: Seconds | None = None
 
 
-Line = Job | Node | Simulation | Activity
+Line = JobLine | NodeLine | Simulation | Activity
 
 
 def job_line(job: JobState, events: Iterable[dict[str, Any]]) -> dict[str, Any]:

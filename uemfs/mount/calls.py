@@ -27,7 +27,7 @@ _HARMLESS = _TERMINAL_STOPS | {
 _URGENT = frozenset({Signals.SIGINT, Signals.SIGTERM, Signals.SIGHUP, Signals.SIGQUIT})
 
 
-class Call:
+class FuseCall:
     __slots__ = ("began", "cancelled_at", "done", "opcode", "pid", "uid", "unique")
 
     def __init__(self, opcode: int, unique: int, uid: int, pid: int) -> None:
@@ -41,7 +41,7 @@ class Call:
 
 
 class _Serving(threading.local):
-    call: Call
+    call: FuseCall
     request: bytes
 
 
@@ -51,19 +51,19 @@ serving = _Serving()  # `serving.call` is the request that this thread is workin
 class Interrupts:
     """Cancels the calls of signalled processes, and answers for any that are slow to stop."""
 
-    def __init__(self, refuse: Callable[[Call, int], None]) -> None:
+    def __init__(self, refuse: Callable[[FuseCall, int], None]) -> None:
         self._refuse = refuse
-        self._signalled: set[Call] = set()
+        self._signalled: set[FuseCall] = set()
         self._news = threading.Event()
         threading.Thread(target=self._watch, name="interrupts", daemon=True).start()
 
-    def add(self, call: Call) -> None:
+    def add(self, call: FuseCall) -> None:
         self._signalled.add(call)
         self._news.set()
 
     def _watch(self) -> None:
         due = 0.0
-        seen: set[Call] = set()
+        seen: set[FuseCall] = set()
         while True:
             self._news.wait(_WATCH_S if self._signalled else None)
             self._news.clear()
@@ -74,7 +74,7 @@ class Interrupts:
                 if call.done or self._settle(call):
                     self._signalled.discard(call)
 
-    def _settle(self, call: Call) -> bool:
+    def _settle(self, call: FuseCall) -> bool:
         """Whether the call has now been answered."""
         pending, caught = processes.signals(call.pid)
         ending = pending - _HARMLESS

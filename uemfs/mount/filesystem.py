@@ -10,7 +10,7 @@ from typing import Protocol
 
 from uemfs.mount import links
 from uemfs.mount.calls import serving
-from uemfs.mount.handles import STREAMS, CloneHandle, Handle, open_handle
+from uemfs.mount.handles import STREAMS, MountCloneHandle, MountHandle, open_handle
 from uemfs.mount.inodes import Inodes, is_alias, without_aliases
 from uemfs.mount.kernel import Op
 from uemfs.mount.users import User, Users
@@ -42,7 +42,7 @@ class Filesystem:
     def __init__(self, users: Users, mountpoint: str) -> None:
         self._users = users
         self._mountpoint = mountpoint
-        self._handles: dict[int, Handle] = {}
+        self._handles: dict[int, MountHandle] = {}
         self._on_release: dict[int, Callable[[], None]] = {}
         self._listings: dict[int, tuple[list[tuple[str, int]], int]] = {}  # entries and errno
         self._last_stats: dict[int, tuple[str, int]] = {}  # each caller's path and size
@@ -150,7 +150,7 @@ class Filesystem:
     def write(self, _name: str, data: bytes, offset: int, info: FileInfo) -> int:
         handle = self._handles[info.fh]
         count = handle.write(data, serving.call)
-        if isinstance(handle, CloneHandle):
+        if isinstance(handle, MountCloneHandle):
             handle.moved_to(offset + count)
         return count
 

@@ -6,11 +6,11 @@ import os
 import threading
 import time
 
-from uemfs.client.files import Clone, File
+from uemfs.client.files import OpenClone, SessionFile
 from uemfs.client.loans import takes_commands
 from uemfs.client.session import Session
 from uemfs.mount import processes
-from uemfs.mount.calls import Call
+from uemfs.mount.calls import FuseCall
 from uemfs.mount.lending import CommandWriter
 from uemfs.mount.users import User
 
@@ -21,27 +21,29 @@ _LEAST_READ_BYTES = 4096
 _READ_GROWTH = 4
 
 
-def open_handle(user: User, path: str, flags: int, call: Call, mountpoint: str) -> "Handle":
+def open_handle(
+    user: User, path: str, flags: int, call: FuseCall, mountpoint: str
+) -> "MountHandle":
     if call.cancelled():
         raise InterruptedError(errno.EINTR, "the caller has gone")
     file = user.session.open(path, flags & _FLAGS, call.cancelled)
     commands = CommandWriter(user.session, file, call, mountpoint) if takes_commands(path) else None
-    if not isinstance(file, Clone):
+    if not isinstance(file, OpenClone):
         directory, _, name = path.rpartition("/")
         blocks = name in STREAMS and not directory.endswith("/log")
-        return (WaitHandle if name == "wait" else Handle)(file, flags, blocks, commands)
-    clone = CloneHandle(user.session, file, commands, flags, call, mountpoint)
+        return (WaitHandle if name == "wait" else MountHandle)(file, flags, blocks, commands)
+    clone = MountCloneHandle(user.session, file, commands, flags, call, mountpoint)
     if call.cancelled():  # the job came just too late, and nobody will learn its id
         clone.discard()
         raise InterruptedError(errno.EINTR, "the caller has gone")
     return clone
 
 
-class Handle:
+class MountHandle:
     """Keeps the last reply, since the bytes at an offset of one open file never change."""
 
     def __init__(
-        self, file: File, flags: int, blocks: bool, commands: CommandWriter | None
+        self, file: SessionFile, flags: int, blocks: bool, commands: CommandWriter | None
     ) -> None:
         self._file, self._commands = file, commands
         self._blocks = blocks
@@ -74,25 +76,25 @@ class Handle:
                 raise
         return self._size
 
-    def read(self, offset: int, count: int, call: Call) -> bytes:
+    def read(self, offset: int, count: int, call: FuseCall) -> bytes:
         """Never short within the file's size, where `tail` would take that for the end."""
         trusts_stat = count > 1 and offset + count == self.expected and not self.is_sized
         if trusts_stat and not self.is_as_expected():
             raise OSError(errno.ESTALE, "it has grown since the stat, so the copy would be cut")
         return self._fill(offset, count, min(count, self._size - offset), call)
 
-    def read_pages(self, offset: int, count: int, call: Call) -> bytes:
+    def read_pages(self, offset: int, count: int, call: FuseCall) -> bytes:
         """For `sendfile`, `splice` and `mmap`, to which a short read is the end of the file."""
         return self._fill(offset, count, count, call)
 
-    def _fill(self, offset: int, count: int, least: int, call: Call) -> bytes:
+    def _fill(self, offset: int, count: int, least: int, call: FuseCall) -> bytes:
         data = more = self._read_some(offset, count, call)
         while more and len(data) < least:
             more = self._read_some(offset + len(data), count - len(data), call)
             data += more
         return data
 
-    def _read_some(self, offset: int, count: int, call: Call) -> bytes:
+    def _read_some(self, offset: int, count: int, call: FuseCall) -> bytes:
         start, data = self._reply
         if not start <= offset < start + len(data):
             # Ask for more the faster it comes, since a round trip costs more than the bytes.
@@ -100,7 +102,7 @@ class Handle:
             start, data = self._reply = offset, self._fetch(offset, wanted, call)
         return data[offset - start : offset - start + count]
 
-    def write(self, data: bytes, call: Call) -> int:
+    def write(self, data: bytes, call: FuseCall) -> int:
         if call.cancelled():
             raise InterruptedError(errno.EINTR, "the caller has gone")
         if self._commands:
@@ -112,7 +114,7 @@ class Handle:
             if self._commands:
                 self._commands.finish()
 
-    def _fetch(self, offset: int, count: int, call: Call) -> bytes:
+    def _fetch(self, offset: int, count: int, call: FuseCall) -> bytes:
         """A stream waits for its server, however long that is away."""
         while True:
             try:
@@ -122,7 +124,7 @@ class Handle:
                     raise
             time.sleep(_RETRY_S)
 
-    def _ask(self, offset: int, count: int, call: Call) -> bytes:
+    def _ask(self, offset: int, count: int, call: FuseCall) -> bytes:
         # Watching for a cancellation takes polling, which hundreds of readers cannot afford.
         # An interrupted reader is answered without our help, and closing ends what it left.
         # So one read of each file goes unwatched.
@@ -134,26 +136,26 @@ class Handle:
             self._unwatched_read.release()
 
 
-class WaitHandle(Handle):
+class WaitHandle(MountHandle):
     """It has one line, so the server need not be asked whether more will come."""
 
-    def _fetch(self, offset: int, count: int, call: Call) -> bytes:
+    def _fetch(self, offset: int, count: int, call: FuseCall) -> bytes:
         start, data = self._reply
         if offset == start + len(data) and data.endswith(b"\n"):
             return b""
         return super()._fetch(offset, count, call)
 
 
-class CloneHandle(Handle):
+class MountCloneHandle(MountHandle):
     """Tells the new job whose directory, environment and umask it is to have."""
 
     def __init__(
         self,
         session: Session,
-        clone: Clone,
+        clone: OpenClone,
         commands: CommandWriter | None,
         flags: int,
-        call: Call,
+        call: FuseCall,
         mountpoint: str,
     ) -> None:
         super().__init__(clone, flags, False, commands)
@@ -168,7 +170,7 @@ class CloneHandle(Handle):
         self._written = False
         self._id_offset = 0
 
-    def read(self, offset: int, count: int, call: Call) -> bytes:
+    def read(self, offset: int, count: int, call: FuseCall) -> bytes:
         if offset < self._id_offset:
             self._id_offset = 0
         data = self._file.read(offset - self._id_offset, count)
@@ -180,7 +182,7 @@ class CloneHandle(Handle):
             self._reader = call.pid
         return data
 
-    def write(self, data: bytes, call: Call) -> int:
+    def write(self, data: bytes, call: FuseCall) -> int:
         if self._opener:
             self._command(self._opener)
             self._opener = b""

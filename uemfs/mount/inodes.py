@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from uemfs.mount import kernel
 from uemfs.mount.calls import serving
-from uemfs.mount.handles import Handle
+from uemfs.mount.handles import MountHandle
 
 _ALIAS = re.compile("//[0-9]+")  # no real name holds a slash
 _SLOW_TO_WRITE = "/ctl", "/stdin", "/tasks"
@@ -25,7 +25,7 @@ class Inodes:
     def __init__(self, device: int, process: Callable[[bytes], None]) -> None:
         self._device, self._process = device, process
         self._tries: dict[tuple[int, str], int] = {}  # by caller and name
-        self._handles: dict[tuple[str, int | None], Handle] = {}
+        self._handles: dict[tuple[str, int | None], MountHandle] = {}
 
     def look_up_alias(self, name: str) -> bool:
         """Whether it has answered the lookup. The kernel will then refuse any other answer."""
@@ -43,7 +43,7 @@ class Inodes:
         """The caller's lookup is over."""
         self._tries.pop((serving.call.pid, without_aliases(name)), None)
 
-    def opened(self, name: str, handle: Handle) -> Callable[[], None]:
+    def opened(self, name: str, handle: MountHandle) -> Callable[[], None]:
         """Note it for fstat, which does not say what handle it means. Returns how to forget it."""
         key = _handle_key(name)
         self._handles[key] = handle
@@ -54,7 +54,7 @@ class Inodes:
 
         return forget
 
-    def handle(self, name: str) -> Handle | None:
+    def handle(self, name: str) -> MountHandle | None:
         return self._handles.get(_handle_key(name))
 
     def keep_size(self) -> None:

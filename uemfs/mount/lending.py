@@ -5,23 +5,25 @@ import os
 import pwd
 from collections.abc import Sequence
 
-from uemfs.client.files import File
+from uemfs.client.files import SessionFile
 from uemfs.client.lender import LenderProcess
 from uemfs.client.loans import Commands
 from uemfs.client.session import Session
 from uemfs.mount import processes
-from uemfs.mount.calls import Call
+from uemfs.mount.calls import FuseCall
 
 
 class CommandWriter:
     """Writes to one open ctl. The kernel sends them one at a time."""
 
-    def __init__(self, session: Session, file: File, opening: Call, mountpoint: str) -> None:
+    def __init__(
+        self, session: Session, file: SessionFile, opening: FuseCall, mountpoint: str
+    ) -> None:
         self._file, self._uid, self._mountpoint = file, opening.uid, mountpoint
         self._call, self._directory = opening, ""
         self._commands = Commands(session, self._send, self._lend)
 
-    def write(self, data: bytes, call: Call) -> int:
+    def write(self, data: bytes, call: FuseCall) -> int:
         self._call = call
         self._commands.write(data)
         if not data.endswith(b"\n"):  # by the close, the writer may be gone

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from uemfs.mount import kernel
-from uemfs.mount.calls import Call, Interrupts, serving
+from uemfs.mount.calls import FuseCall, Interrupts, serving
 from uemfs.mount.kernel import Op
 
 MAX_BLOCKED_CALLS = 4096
@@ -39,7 +39,7 @@ class Loop:
         self._turn = threading.Lock()  # to read the next request
         self._counting = threading.Lock()
         self._idle_threads = 0
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, FuseCall] = {}
         self._closes: _Closes = {}
         self._interrupts = Interrupts(self._refuse)
         self._stopped = False
@@ -96,11 +96,11 @@ class Loop:
         with contextlib.suppress(RuntimeError):  # out of threads: the next to finish will read
             self._add_thread()
 
-    def _next(self) -> tuple[Call, bytes]:
+    def _next(self) -> tuple[FuseCall, bytes]:
         """The next request that is for libfuse. Raises OSError once the tree is unmounted."""
         while True:
             request = kernel.receive(self._device, self._buffer)
-            call = Call(*kernel.header(request))
+            call = FuseCall(*kernel.header(request))
             if call.opcode == Op.INTERRUPT:
                 if target := self._calls.get(kernel.interrupted_request(request)):
                     self._interrupts.add(target)
@@ -113,7 +113,7 @@ class Loop:
                 self._calls[call.unique] = call
                 return call, request
 
-    def _refusal(self, call: Call) -> int:
+    def _refusal(self, call: FuseCall) -> int:
         if self._stopped:
             return errno.ENOTCONN
         if call.opcode in _RESHAPING:
@@ -122,7 +122,7 @@ class Loop:
             return errno.EDQUOT
         return 0
 
-    def _refuse(self, call: Call, number: int) -> None:
+    def _refuse(self, call: FuseCall, number: int) -> None:
         """If the call is being served, libfuse finds its own reply refused, and undoes it."""
         kernel.send(self._device, kernel.error_reply(call.unique, number))
 

@@ -13,7 +13,7 @@ _DEVICE = "/dev/fuse"
 _DEAD = (errno.ENOTCONN, errno.ECONNABORTED)
 
 
-class Entry(NamedTuple):
+class MountEntry(NamedTuple):
     device: bytes
     kind: bytes
 
@@ -49,11 +49,11 @@ def prepare(directory: str) -> str:
     return path
 
 
-def top_mount(path: str) -> Entry | None:
+def top_mount(path: str) -> MountEntry | None:
     escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
     with open("/proc/self/mountinfo", "rb") as table:
         rows = [row for row in (line.split(b" ") for line in table) if row[4] == escaped]
-    return Entry(rows[-1][2], rows[-1][rows[-1].index(b"-") + 1]) if rows else None
+    return MountEntry(rows[-1][2], rows[-1][rows[-1].index(b"-") + 1]) if rows else None
 
 
 def _is_dead(path: str) -> bool:

@@ -11,7 +11,7 @@ import errno
 import os
 
 from uemfs.ninep import calls, codec
-from uemfs.ninep.channel import POLL_S, Channel
+from uemfs.ninep.channel import POLL_S, SharedSocket
 from uemfs.ninep.incomplete import Incomplete
 
 TYPE_CHECKING = False
@@ -48,21 +48,21 @@ class Stat(tuple[int, int]):
         return self[1]
 
 
-class Connection:
+class BlockingConnection:
     def __init__(self, sock: socket.socket) -> None:
         """Take over a connected socket, plain or TLS, and agree on the version."""
         self.on_lost: Callable[[], None] | None = None  # called once, but not after `close`
-        self._channel = Channel(sock, self._lost)
+        self._channel = SharedSocket(sock, self._lost)
         try:
             self._call_promptly(calls.VERSION)
         except BaseException:
             self.close()
             raise
 
-    def attach(self, uname: str = "") -> Root:
+    def attach(self, uname: str = "") -> AttachedTree:
         fid = self._channel.new_fid()
         self._call_promptly(calls.attach(fid, uname))
-        return Root(self, fid)
+        return AttachedTree(self, fid)
 
     def watch(self) -> None:
         """Have `on_lost` called even if no call is in flight. This starts a thread."""
@@ -107,10 +107,10 @@ class Connection:
         return call.result()
 
 
-class Root:
+class AttachedTree:
     """One user's view of the tree. A path is `a/b/c`, and flags are `os.O_*`."""
 
-    def __init__(self, connection: Connection, fid: int) -> None:
+    def __init__(self, connection: BlockingConnection, fid: int) -> None:
         self._connection = connection
         self._fid = fid
 
@@ -124,10 +124,10 @@ class Root:
         """The mode and true size, for which the server may have to make the content."""
         return _measured(self._attributes(path, codec.BASIC_ATTRIBUTES))
 
-    def open(self, path: str, flags: int, interrupted: Interrupted = None) -> OpenFile:
+    def open(self, path: str, flags: int, interrupted: Interrupted = None) -> BlockingFile:
         fid = self._connection._channel.new_fid()
         _, max_io = self._walk_and(path, fid, calls.open_file(fid, flags), interrupted)
-        return OpenFile(self._connection, fid, max_io)
+        return BlockingFile(self._connection, fid, max_io)
 
     def listdir(self, path: str) -> list[tuple[str, int]]:
         """The name and mode of each entry. Raises Incomplete if only some could be had."""
@@ -185,8 +185,8 @@ class Root:
             raise
 
 
-class OpenFile:
-    def __init__(self, connection: Connection, fid: int, max_io: int) -> None:
+class BlockingFile:
+    def __init__(self, connection: BlockingConnection, fid: int, max_io: int) -> None:
         self.max_io = max_io
         self._connection = connection
         self._fid: int | None = fid

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 POLL_S = 0.05
 
 
-class Channel:
+class SharedSocket:
     def __init__(self, sock: socket.socket, on_lost: Callable[[], None]) -> None:
         sock.setblocking(False)
         self._socket = sock

@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 _ROOT_FID = 0
 
 
-async def connect(address: str, context: ssl.SSLContext | None) -> Connection:
+async def connect(address: str, context: ssl.SSLContext | None) -> AsyncConnection:
     """Connect and attach. `context` is for TCP; a Unix socket needs none."""
     loop = asyncio.get_running_loop()
     target = parse(address)
     if isinstance(target, str):
-        _, connection = await loop.create_unix_connection(Connection, target)
+        _, connection = await loop.create_unix_connection(AsyncConnection, target)
     else:
-        _, connection = await loop.create_connection(Connection, *target, ssl=context)
+        _, connection = await loop.create_connection(AsyncConnection, *target, ssl=context)
     try:
         await connection._call(calls.VERSION)
         await connection._call(calls.attach(_ROOT_FID, ""))
@@ -39,14 +39,14 @@ async def connect(address: str, context: ssl.SSLContext | None) -> Connection:
     return connection
 
 
-class Connection(asyncio.BufferedProtocol):
+class AsyncConnection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
         self._calls = calls.Calls()
 
-    async def open(self, path: str, flags: int) -> OpenFile:
+    async def open(self, path: str, flags: int) -> AsyncFile:
         """Open `a/b/c` with `os.O_*` flags, in one round trip."""
         fid = self._calls.new_fid()
         walk = self._start(calls.walk(_ROOT_FID, fid, path))
@@ -57,7 +57,7 @@ class Connection(asyncio.BufferedProtocol):
             if walk.error and isinstance(error, OSError):
                 raise walk.error from None
             raise
-        return OpenFile(self, fid, max_io)
+        return AsyncFile(self, fid, max_io)
 
     def close(self) -> None:
         self._lose("it was closed")
@@ -107,8 +107,8 @@ class Connection(asyncio.BufferedProtocol):
         return call.result()
 
 
-class OpenFile:
-    def __init__(self, connection: Connection, fid: int, max_io: int) -> None:
+class AsyncFile:
+    def __init__(self, connection: AsyncConnection, fid: int, max_io: int) -> None:
         self.max_io = max_io
         self._connection = connection
         self._fid: int | None = fid

@@ -10,12 +10,14 @@ from uemfs.ninep import limits, records
 from uemfs.ninep.files import Access, Entry, File, Handle, Mount
 
 
-class Place:
+class WalkedPath:
     """A file and the way that led to it, which gives `..` its meaning."""
 
     __slots__ = ("_handle", "file", "mount", "parent", "path", "qid")
 
-    def __init__(self, mount: Mount, file: File, parent: "Place | None" = None, name: str = ""):
+    def __init__(
+        self, mount: Mount, file: File, parent: "WalkedPath | None" = None, name: str = ""
+    ):
         self.mount = mount
         self.file = file
         self._handle: Handle | None = None  # its latest open, by any fid that is here
@@ -27,7 +29,7 @@ class Place:
     def is_directory(self) -> bool:
         return stat.S_ISDIR(self.file.mode)
 
-    async def walk(self, name: str) -> "Place":
+    async def walk(self, name: str) -> "WalkedPath":
         if not self.is_directory:
             raise OSError(errno.ENOTDIR, "this is not a directory")
         if name == ".":
@@ -42,7 +44,7 @@ class Place:
             raise OSError(
                 errno.E2BIG, f"a path may have at most {limits.MAX_PATH_CHARACTERS} characters"
             )
-        return Place(self.mount, await self.file.walk(name), self, name)
+        return WalkedPath(self.mount, await self.file.walk(name), self, name)
 
     def permit(self, access: Access) -> None:
         if access.write and self.is_directory:
@@ -124,14 +126,14 @@ class Listing:
 class Fid:
     __slots__ = ("access", "for_v9fs", "handle", "listing", "pause_at", "place", "requests", "turn")
 
-    def __init__(self, place: Place, for_v9fs: bool) -> None:
+    def __init__(self, place: WalkedPath, for_v9fs: bool) -> None:
         self.place = place
         self.for_v9fs = for_v9fs
         self.access: Access | None = None  # once open
         self.handle: Handle | None = None
         self.listing: Listing | None = None
         self.pause_at: int | None = None  # where a short read for v9fs ended
-        self.requests: set[Request] = set()
+        self.requests: set[InFlight] = set()
         self.turn = asyncio.Lock()  # the walk that makes it, its open and its writes, in order
 
     async def settle(self) -> None:
@@ -143,7 +145,7 @@ class Fid:
             await asyncio.wait([request.task for request in self.requests])
 
 
-class Request:
+class InFlight:
     task: asyncio.Task[None]
 
     def __init__(self, kind: int, tag: int, action: str, ahead: int) -> None:
@@ -153,7 +155,7 @@ class Request:
         self.ahead = ahead  # how many were in flight when it came
         self.since = time.monotonic()
         self.fid: Fid | None = None
-        self.place: Place | None = None  # none: nobody to tell of a refusal
+        self.place: WalkedPath | None = None  # none: nobody to tell of a refusal
         self.is_reported = True  # if it is refused
         self.name: str | None = None  # being looked up in `place`
         self.flushes: list[int] = []  # the tags of the Tflushes that wait for it

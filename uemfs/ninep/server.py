@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from uemfs.ninep import codec, limits, records
 from uemfs.ninep.errors import plain_text
-from uemfs.ninep.fids import Request
+from uemfs.ninep.fids import InFlight
 from uemfs.ninep.files import Attach, Client, Mount
-from uemfs.ninep.session import HANDLERS, Session, report
+from uemfs.ninep.session import HANDLERS, ServerSession, report
 
 if TYPE_CHECKING:
     from uemfs.ninep.codec import Fields
@@ -39,12 +39,12 @@ class Server:
     def __init__(self, accept: Callable[[asyncio.Transport], Client]) -> None:
         """If `accept` raises OSError, an attach gets that error and the connection is closed."""
         self._accept = accept
-        self._connections: set[_Connection] = set()
+        self._connections: set[_ServerConnection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def protocol(self) -> asyncio.Protocol:
         """The factory for `loop.create_server` and `loop.create_unix_server`."""
-        return _Connection(self)
+        return _ServerConnection(self)
 
     def blocked(self) -> list[Blocked]:
         """The requests in flight, oldest first, less the one that asks."""
@@ -87,13 +87,13 @@ class Server:
         task.add_done_callback(self._tasks.discard)
 
 
-class _Connection(asyncio.Protocol):
+class _ServerConnection(asyncio.Protocol):
     _transport: asyncio.Transport
     _attach_timer: asyncio.TimerHandle
 
     def __init__(self, server: Server) -> None:
         self.client: Client | None = None
-        self.session: Session | None = None
+        self.session: ServerSession | None = None
         self._server = server
         self._loop = asyncio.get_running_loop()
         self._framer = codec.Framer(limits.MAX_GREETING_BYTES)
@@ -204,7 +204,7 @@ class _Connection(asyncio.Protocol):
             self._flush(session, tag, *fields)
         elif kind in HANDLERS:
             action, handler = HANDLERS[kind]
-            request = session.requests[tag] = Request(kind, tag, action, len(session.requests))
+            request = session.requests[tag] = InFlight(kind, tag, action, len(session.requests))
             request.task = self._loop.create_task(self._serve(session, request, handler, fields))
         else:
             raise codec.Malformed(errno.EPROTO, f"a 9P message of type {kind} is not a request")
@@ -218,7 +218,7 @@ class _Connection(asyncio.Protocol):
         size = min(size, codec.MAX_MESSAGE_BYTES)
         dialect = _DIALECTS.get(version) or _DIALECTS.get(version.partition(".")[0])
         if dialect:
-            self.session = Session(dialect, size, self._attach, self._room)
+            self.session = ServerSession(dialect, size, self._attach, self._room)
             self._framer.limit = size
         self._send(codec.TVERSION + 1, tag, (size, dialect.version if dialect else "unknown"))
 
@@ -230,7 +230,7 @@ class _Connection(asyncio.Protocol):
         self._attach_timer.cancel()
         return mount
 
-    def _flush(self, session: Session, tag: int, old_tag: int) -> None:
+    def _flush(self, session: ServerSession, tag: int, old_tag: int) -> None:
         request = session.requests.get(old_tag)
         if request is None:
             self._send(codec.TFLUSH + 1, tag, ())
@@ -244,15 +244,15 @@ class _Connection(asyncio.Protocol):
         else:
             request.cancel()
 
-    def _stop_waiting(self, session: Session, request: Request) -> None:
+    def _stop_waiting(self, session: ServerSession, request: InFlight) -> None:
         """A close cannot be taken back: the fid is gone. So answer, and let it finish."""
         self._server._adopt(request.task)
         self._finish(session, request, OSError(errno.EINTR, "the file is still being closed"))
 
     async def _serve(
         self,
-        session: Session,
-        request: Request,
+        session: ServerSession,
+        request: InFlight,
         handler: Callable[..., Awaitable[Fields]],
         fields: Fields,
     ) -> None:
@@ -270,7 +270,9 @@ class _Connection(asyncio.Protocol):
         request.leave()
         self._finish(session, request, result)
 
-    def _finish(self, session: Session, request: Request, result: Fields | OSError | None) -> None:
+    def _finish(
+        self, session: ServerSession, request: InFlight, result: Fields | OSError | None
+    ) -> None:
         if session.ended or session.requests.get(request.tag) is not request:
             return
         del session.requests[request.tag]

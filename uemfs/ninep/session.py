@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from uemfs.ninep import codec, limits, records
-from uemfs.ninep.fids import Fid, Listing, Place, Request
+from uemfs.ninep.fids import Fid, InFlight, Listing, WalkedPath
 from uemfs.ninep.files import Access, Attach, Entry, Mount
 from uemfs.ninep.incomplete import Incomplete
 
@@ -25,7 +25,7 @@ _V9FS = "v9fs"
 _UNLOCKED = 2
 
 
-class Session:
+class ServerSession:
     """A connection from one Tversion to the next."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Session:
         """`room` waits until the client takes its replies."""
         self.dialect = dialect
         self.message_bytes = message_bytes
-        self.requests: dict[int, Request] = {}  # by tag; a Tflush's tag leads to what it flushes
+        self.requests: dict[int, InFlight] = {}  # by tag; a Tflush's tag leads to what it flushes
         self.fids: dict[int, Fid] = {}
         self.ended = False
         self._attach = attach
@@ -72,7 +72,7 @@ class Session:
             return fid
         raise OSError(errno.EBADF, f"fid {number} is not in use")
 
-    def _use(self, request: Request, number: int) -> Fid:
+    def _use(self, request: InFlight, number: int) -> Fid:
         fid = self._find(number)
         request.use(fid)
         if fid.access and fid.access.passive:
@@ -84,7 +84,7 @@ class Session:
             )
         return fid
 
-    async def _arrived(self, request: Request, number: int) -> Fid:
+    async def _arrived(self, request: InFlight, number: int) -> Fid:
         """The fid, once the walk that makes it is over: a client need not wait for that."""
         fid = self._use(request, number)
         if fid.access is None and fid.turn.locked():
@@ -92,7 +92,7 @@ class Session:
                 self._recheck(request, number, fid)
         return fid
 
-    def _recheck(self, request: Request, number: int, fid: Fid) -> None:
+    def _recheck(self, request: InFlight, number: int, fid: Fid) -> None:
         if self.fids.get(number) is not fid:
             request.place = None  # the walk's own failure has been reported
             raise OSError(errno.EBADF, f"fid {number} is no longer in use")
@@ -107,7 +107,7 @@ class Session:
             )
 
     async def attach(
-        self, _: Request, number: int, auth: int, uname: str, aname: str, uid: int = codec.NO_UID
+        self, _: InFlight, number: int, auth: int, uname: str, aname: str, uid: int = codec.NO_UID
     ) -> Fields:
         self._check_free(number)
         if auth != codec.NO_FID:
@@ -117,13 +117,13 @@ class Session:
         native = self.dialect is codec.NATIVE
         mount = await self._attach(Attach(uname, None if uid == codec.NO_UID else uid, native))
         self._check_free(number)  # it may have been taken meanwhile
-        fid = self.fids[number] = Fid(Place(mount, mount.root), aname == _V9FS)
+        fid = self.fids[number] = Fid(WalkedPath(mount, mount.root), aname == _V9FS)
         return (fid.place.qid,)
 
-    async def auth(self, _: Request, *__: object) -> Fields:
+    async def auth(self, _: InFlight, *__: object) -> Fields:
         raise OSError(errno.ENOENT, "the connection is already authenticated; just attach")
 
-    async def walk(self, request: Request, number: int, new: int, names: list[str]) -> Fields:
+    async def walk(self, request: InFlight, number: int, new: int, names: list[str]) -> Fields:
         fid = source = await self._arrived(request, number)
         if len(names) > limits.MAX_WALK_NAMES and self.dialect is not codec.NATIVE:
             raise OSError(errno.E2BIG, f"a walk may have at most {limits.MAX_WALK_NAMES} names")
@@ -150,7 +150,7 @@ class Session:
             report(request.place, "walk", request.path, error)
         return (qids,)
 
-    async def open(self, request: Request, number: int, flags: int, name: str = ".") -> Fields:
+    async def open(self, request: InFlight, number: int, flags: int, name: str = ".") -> Fields:
         fid = self._use(request, number)
         async with fid.turn:
             self._recheck(request, number, fid)
@@ -180,7 +180,7 @@ class Session:
         is_guessed = self.dialect is codec.PLAIN
         return Access(mode != codec.WRITE_ONLY, write, write and append, is_guessed, passive)
 
-    async def _existing(self, request: Request, directory: Place, name: str) -> Place:
+    async def _existing(self, request: InFlight, directory: WalkedPath, name: str) -> WalkedPath:
         request.name = name
         try:
             place = await directory.walk(name)
@@ -189,15 +189,15 @@ class Session:
         request.place, request.name = place, None
         return place
 
-    async def create(self, request: Request, number: int, name: str, _: int, mode: int) -> Fields:
+    async def create(self, request: InFlight, number: int, name: str, _: int, mode: int) -> Fields:
         return await self.open(request, number, mode, name)
 
     async def lcreate(
-        self, request: Request, number: int, name: str, flags: int, *_: int
+        self, request: InFlight, number: int, name: str, flags: int, *_: int
     ) -> Fields:
         return await self.open(request, number, flags, name)
 
-    async def read(self, request: Request, number: int, offset: int, count: int) -> Fields:
+    async def read(self, request: InFlight, number: int, offset: int, count: int) -> Fields:
         fid = self._use(request, number)
         if not (fid.access and fid.access.read):
             raise OSError(errno.EBADF, "this file is not open for reading")
@@ -248,7 +248,7 @@ class Session:
         listing.next_byte += len(data)
         return data
 
-    async def readdir(self, request: Request, number: int, offset: int, count: int) -> Fields:
+    async def readdir(self, request: InFlight, number: int, offset: int, count: int) -> Fields:
         fid = self._use(request, number)
         if fid.access is None:
             raise OSError(errno.EBADF, "open a directory before listing it")
@@ -267,7 +267,7 @@ class Session:
             raise OSError(errno.EINVAL, f"the next entry does not fit in {count} bytes")
         return (data,)
 
-    async def write(self, request: Request, number: int, _: int, data: bytes) -> Fields:
+    async def write(self, request: InFlight, number: int, _: int, data: bytes) -> Fields:
         fid = self._use(request, number)
         if not (fid.handle and fid.access and fid.access.write):
             raise OSError(errno.EBADF, "this file is not open for writing")
@@ -285,18 +285,18 @@ class Session:
             self._writing_bytes -= len(data)
         return (len(data),)
 
-    async def clunk(self, request: Request, number: int) -> Fields:
+    async def clunk(self, request: InFlight, number: int) -> Fields:
         fid = self._find(number)
         request.place = fid.place
         del self.fids[number]
         await self._close(fid)
         return ()
 
-    async def remove(self, request: Request, number: int) -> Fields:
+    async def remove(self, request: InFlight, number: int) -> Fields:
         await self.clunk(request, number)
         raise _fixed_tree()
 
-    async def stat(self, request: Request, number: int, mask: int = 0) -> Fields:
+    async def stat(self, request: InFlight, number: int, mask: int = 0) -> Fields:
         fid = await self._arrived(request, number)
         place, native = fid.place, self.dialect is codec.NATIVE
         size: int | None
@@ -313,35 +313,35 @@ class Session:
         name = place.path[-1] if place.path else "/"
         return (records.plain_stat(place.qid, name, mode, size or 0, user),)
 
-    async def wstat(self, request: Request, number: int, record: bytes) -> Fields:
+    async def wstat(self, request: InFlight, number: int, record: bytes) -> Fields:
         return _change(self._use(request, number).place, *records.plain_change(record))
 
-    async def setattr(self, request: Request, number: int, valid: int, *values: int) -> Fields:
+    async def setattr(self, request: InFlight, number: int, valid: int, *values: int) -> Fields:
         _mode, _uid, _gid, size, *_times = values
         return _change(self._use(request, number).place, *records.linux_change(valid, size))
 
-    async def getlock(self, request: Request, number: int, _: int, *lock: object) -> Fields:
+    async def getlock(self, request: InFlight, number: int, _: int, *lock: object) -> Fields:
         self._use(request, number)
         return (_UNLOCKED, *lock)
 
-    async def reshape(self, request: Request, number: int, *_: object) -> Fields:
+    async def reshape(self, request: InFlight, number: int, *_: object) -> Fields:
         self._use(request, number)
         raise _fixed_tree()
 
-    async def unsupported(self, _: Request, number: int, *__: object) -> Fields:
+    async def unsupported(self, _: InFlight, number: int, *__: object) -> Fields:
         self._find(number)  # not reported: `ls -l` asks this of every file
         raise OSError(errno.EOPNOTSUPP, "this tree has no extended attributes or links")
 
 
 def _always(*reply: object) -> Callable[..., Awaitable[Fields]]:
-    async def handler(session: Session, request: Request, number: int, *_: object) -> Fields:
+    async def handler(session: ServerSession, request: InFlight, number: int, *_: object) -> Fields:
         session._use(request, number)
         return reply
 
     return handler
 
 
-def _change(place: Place, alters: bool, size: int | None) -> Fields:
+def _change(place: WalkedPath, alters: bool, size: int | None) -> Fields:
     """New times, and the truncation that comes with a shell's `>`, succeed and do nothing."""
     if alters or size:
         raise OSError(errno.EACCES, "a file's name, mode, owner and size cannot be changed here")
@@ -355,7 +355,9 @@ def _fixed_tree() -> OSError:
     )
 
 
-def report(place: Place | None, action: str, path: tuple[str, ...], error: Exception) -> OSError:
+def report(
+    place: WalkedPath | None, action: str, path: tuple[str, ...], error: Exception
+) -> OSError:
     """Tell the tree of a failure, and return it as the client should see it."""
     if not isinstance(error, OSError):
         log.error("%s of %r failed", action, "/".join(path), exc_info=error)
@@ -371,34 +373,34 @@ def report(place: Place | None, action: str, path: tuple[str, ...], error: Excep
 
 
 HANDLERS: dict[int, tuple[str, Callable[..., Awaitable[Fields]]]] = {
-    codec.TAUTH: ("attach", Session.auth),
-    codec.TATTACH: ("attach", Session.attach),
-    codec.TWALK: ("walk", Session.walk),
-    codec.TOPEN: ("open", Session.open),
-    codec.TLOPEN: ("open", Session.open),
-    codec.TCREATE: ("open", Session.create),
-    codec.TLCREATE: ("open", Session.lcreate),
-    codec.TREAD: ("read", Session.read),
-    codec.TREADDIR: ("list", Session.readdir),
-    codec.TWRITE: ("write", Session.write),
-    codec.TCLUNK: ("close", Session.clunk),
-    codec.TREMOVE: ("close", Session.remove),
-    codec.TSTAT: ("stat", Session.stat),
-    codec.TGETATTR: ("stat", Session.stat),
-    codec.TWSTAT: ("write", Session.wstat),
-    codec.TSETATTR: ("write", Session.setattr),
+    codec.TAUTH: ("attach", ServerSession.auth),
+    codec.TATTACH: ("attach", ServerSession.attach),
+    codec.TWALK: ("walk", ServerSession.walk),
+    codec.TOPEN: ("open", ServerSession.open),
+    codec.TLOPEN: ("open", ServerSession.open),
+    codec.TCREATE: ("open", ServerSession.create),
+    codec.TLCREATE: ("open", ServerSession.lcreate),
+    codec.TREAD: ("read", ServerSession.read),
+    codec.TREADDIR: ("list", ServerSession.readdir),
+    codec.TWRITE: ("write", ServerSession.write),
+    codec.TCLUNK: ("close", ServerSession.clunk),
+    codec.TREMOVE: ("close", ServerSession.remove),
+    codec.TSTAT: ("stat", ServerSession.stat),
+    codec.TGETATTR: ("stat", ServerSession.stat),
+    codec.TWSTAT: ("write", ServerSession.wstat),
+    codec.TSETATTR: ("write", ServerSession.setattr),
     codec.TSTATFS: ("stat", _always(*records.FILE_SYSTEM)),
     codec.TFSYNC: ("write", _always()),
     codec.TLOCK: ("open", _always(0)),
-    codec.TGETLOCK: ("stat", Session.getlock),
-    codec.TXATTRWALK: ("stat", Session.unsupported),
-    codec.TXATTRCREATE: ("write", Session.unsupported),
-    codec.TREADLINK: ("stat", Session.unsupported),
-    codec.TSYMLINK: ("write", Session.reshape),
-    codec.TMKNOD: ("write", Session.reshape),
-    codec.TRENAME: ("write", Session.reshape),
-    codec.TLINK: ("write", Session.reshape),
-    codec.TMKDIR: ("write", Session.reshape),
-    codec.TRENAMEAT: ("write", Session.reshape),
-    codec.TUNLINKAT: ("write", Session.reshape),
+    codec.TGETLOCK: ("stat", ServerSession.getlock),
+    codec.TXATTRWALK: ("stat", ServerSession.unsupported),
+    codec.TXATTRCREATE: ("write", ServerSession.unsupported),
+    codec.TREADLINK: ("stat", ServerSession.unsupported),
+    codec.TSYMLINK: ("write", ServerSession.reshape),
+    codec.TMKNOD: ("write", ServerSession.reshape),
+    codec.TRENAME: ("write", ServerSession.reshape),
+    codec.TLINK: ("write", ServerSession.reshape),
+    codec.TMKDIR: ("write", ServerSession.reshape),
+    codec.TRENAMEAT: ("write", ServerSession.reshape),
+    codec.TUNLINKAT: ("write", ServerSession.reshape),
 }

@@ -19,7 +19,7 @@ _X86 = ("x86_64", "i386", "i486", "i586", "i686")
 _log = logging.getLogger(__name__)
 
 
-class Machine(NamedTuple):
+class Hardware(NamedTuple):
     tags: dict[str, str]
     cpus: tuple[int, ...]  # real ids; neighbours share a core, then a cache, then a socket
     mem: int
@@ -27,7 +27,7 @@ class Machine(NamedTuple):
     gpu_vendor: Vendor
 
 
-def probe(sysroot: Path = Path("/")) -> Machine:
+def probe(sysroot: Path = Path("/")) -> Hardware:
     """Blocks, for as long as nvidia-smi does."""
     system = os.uname()
     tags = {"os": system.sysname.lower(), "arch": system.machine, "kernel": system.release}
@@ -35,7 +35,7 @@ def probe(sysroot: Path = Path("/")) -> Machine:
         tags["x86"] = ""
     cpus = tuple(sorted(os.sched_getaffinity(0), key=lambda cpu: _position(cpu, sysroot)))
     gpus = _gpus(sysroot)
-    return Machine(tags, cpus, _memory(), gpus.ids, gpus.vendor)
+    return Hardware(tags, cpus, _memory(), gpus.ids, gpus.vendor)
 
 
 def load(sysroot: Path = Path("/")) -> float:

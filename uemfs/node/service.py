@@ -13,35 +13,35 @@ from uemfs.model.resources import Amounts
 from uemfs.model.trace import Activity
 from uemfs.node import probe
 from uemfs.node.activity.figures import Figures
-from uemfs.node.activity.manager import Manager
+from uemfs.node.activity.manager import CpuManager
 from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Sampler
 from uemfs.node.borrowing.service import Borrower
 from uemfs.node.gpus import Gpus
 from uemfs.node.grants.availability import Availability
-from uemfs.node.grants.grant import Deeds, Grant
-from uemfs.node.grants.guests import GuestBook
+from uemfs.node.grants.grant import Grant, GrantStore
 from uemfs.node.grants.launcher import Launcher
-from uemfs.node.grants.ledger import Ledger
-from uemfs.node.grants.members import Members
+from uemfs.node.grants.lifecycle import Grants
+from uemfs.node.grants.local_jobs import LocalJobs
 from uemfs.node.grants.preemption import Preemption
 from uemfs.node.grants.reports import Reports
+from uemfs.node.grants.resources import NodeResources
 from uemfs.node.grants.sweeper import Sweeper
 from uemfs.node.joints.pmi import Pmi
 from uemfs.node.joints.splices import Splices
-from uemfs.node.running.output import Output
+from uemfs.node.running.output import OutputService
 from uemfs.node.running.python import provide_python
 from uemfs.node.running.runner import Runner
 from uemfs.node.shepherd import wire
 from uemfs.node.systems import profiles
-from uemfs.node.systems.keeper import Keeper
 from uemfs.node.systems.loads import Loads
 from uemfs.node.systems.sysroot import Sysroot
 from uemfs.node.systems.system import System
-from uemfs.peer.concurrency import Tasks
+from uemfs.node.systems.tuner import OsTuner
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.node import Discard, Kill, Offer, Reserve, Resize, Retune, Signal, Start
-from uemfs.peer.profile import Profile
+from uemfs.peer.messages.node import Discard, Kill, Reserve, Reserved, Resize, Retune, Signal, Start
+from uemfs.peer.own_record import OwnRecord
 from uemfs.store.database import Database
 
 LOAD_INTERVAL_S = 5.0  # as often as Linux computes it
@@ -64,11 +64,11 @@ class NodeOptions:
     noise_interval_s: float
 
 
-class Node:
+class NodeService:
     def __init__(
         self,
         mesh: Mesh,
-        profile: Profile,
+        profile: OwnRecord,
         database: Database,
         options: NodeOptions,
         show_system: Callable[[Mapping[str, str]], None],
@@ -77,7 +77,7 @@ class Node:
         machine = probe.probe(options.sysroot)
         self.probed_tags = machine.tags
         self._mesh, self._profile, self._options = mesh, profile, options
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         python = provide_python(options.socket)
         self._runner = Runner(options.state / "members", python)
         totals = {"cpus": len(machine.cpus), "mem": machine.mem, "gpus": len(machine.gpus)}
@@ -90,7 +90,7 @@ class Node:
             Sysroot(options.sysroot, mesh.name),
             machine.cpus[first:] + machine.cpus[:first],
         )
-        ledger = Ledger(profile, totals | options.declared)
+        ledger = NodeResources(profile, totals | options.declared)
         launcher = Launcher(
             mesh.name,
             os.fspath(options.socket),
@@ -101,12 +101,14 @@ class Node:
             ledger.grants,
             python,
         )
-        self._members = Members(ledger, Deeds(database), self._runner, launcher, options.lease_s)
+        self._members = Grants(
+            ledger, GrantStore(database), self._runner, launcher, options.lease_s
+        )
         self._sampler = Sampler(self._members, options.state / "members")
         self.splices, self._pmi = Splices(mesh, self._members), Pmi(mesh, self._members)
         self._recorder = Recorder(mesh.name, self._members, self._sampler, system, archive)
         Figures(profile, self._members, self._sampler)
-        self._manager = Manager(profile, self._members, self._runner, system, self._sampler)
+        self._manager = CpuManager(profile, self._members, self._runner, system, self._sampler)
         self._borrower = Borrower(
             mesh, self._members, options.state / "borrowed", options.stage_cache
         )
@@ -116,7 +118,7 @@ class Node:
         self._availability = Availability(profile, database)
         ledger.on_change = self._availability.show_state
         ledger.limit_jobs(self._availability.maxjobs)
-        self._keeper = Keeper(profile, system, ledger, self._availability, show_system)
+        self._keeper = OsTuner(profile, system, ledger, self._availability, show_system)
         self._loads = Loads(system, ledger)
 
     async def start(self) -> None:
@@ -128,8 +130,8 @@ class Node:
         await members.recover()
         await self._borrower.start()
         self._manager.start()
-        self.output = Output(mesh, members, self._options.spool_quota)
-        GuestBook(mesh, members)
+        self.output = OutputService(mesh, members, self._options.spool_quota)
+        LocalJobs(mesh, members)
         mesh.serve(Reserve, self._reserve)
         mesh.serve(Start, self._start)
         mesh.serve(Signal, self._signal)
@@ -164,7 +166,7 @@ class Node:
             self._keeper.look_again()
 
     @property
-    def members(self) -> Members:
+    def members(self) -> Grants:
         return self._members
 
     @property
@@ -176,9 +178,9 @@ class Node:
         members = self._members
         self._availability.refuse_all("halting")
         for grant in list(members.ledger.grants.values()):
-            grant.deed.evicted = bool(eviction) and not (grant.closing or grant.is_spent)
+            grant.record.evicted = bool(eviction) and not (grant.closing or grant.is_spent)
             why = eviction or f"the node {self._mesh.name} was halted"
-            members.revoke(grant, why, preempted=grant.deed.evicted and grant.deed.want.spot)
+            members.revoke(grant, why, preempted=grant.record.evicted and grant.record.want.spot)
         await members.changes.until(
             lambda: not members.ledger.grants, self._options.kill_grace_s + 5
         )
@@ -190,7 +192,7 @@ class Node:
                 self._members.discard(grant)
         self.sweeper.hurry()
 
-    async def _reserve(self, request: Reserve, origin: Origin) -> Offer:
+    async def _reserve(self, request: Reserve, origin: Origin) -> Reserved:
         want = request.want
         origin.caller.require_owner(request.ticket.job, want.user, or_admin=False)
         if want.amounts.get("cpus", 0) < 1 or min(want.amounts.values()) < 0:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from uemfs.peer.concurrency import Tasks
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.link import Link
 from uemfs.peer.pacing import Pacer, call_each, pacer_for, wake
-from uemfs.peer.requests import Caller
+from uemfs.peer.requests import Caller, Message
 
 MAX_CALLS_IN_FLIGHT = 500_000
 
@@ -35,21 +35,21 @@ class Answers(msgspec.Struct, array_like=True):
         self.failures[name] = (error.errno or errno.EIO, sentence)
 
 
-class _Call(msgspec.Struct, array_like=True, tag=0):
+class _CallFrame(msgspec.Struct, array_like=True, tag=0):
     number: int
     envelope: Envelope
 
 
-class _Reply(msgspec.Struct, array_like=True, tag=1):
+class _ReplyFrame(msgspec.Struct, array_like=True, tag=1):
     number: int
     answers: Answers
 
 
-class _Cancel(msgspec.Struct, array_like=True, tag=2):
+class _CancelFrame(msgspec.Struct, array_like=True, tag=2):
     number: int
 
 
-class _Note(msgspec.Struct, array_like=True, tag=3):
+class _NoteFrame(msgspec.Struct, array_like=True, tag=3):
     kind: str
     body: msgspec.Raw
 
@@ -59,11 +59,11 @@ class _Asked(NamedTuple):
     pacer: Pacer
 
 
-_decode = msgspec.msgpack.Decoder(_Call | _Reply | _Cancel | _Note).decode
+_decode = msgspec.msgpack.Decoder(_CallFrame | _ReplyFrame | _CancelFrame | _NoteFrame).decode
 
 
-def note_frame(note: msgspec.Struct) -> bytes:
-    return encode(_Note(type(note).__name__, msgspec.Raw(encode(note))))
+def note_frame(note: Message) -> bytes:
+    return encode(_NoteFrame(note.tag, msgspec.Raw(encode(note))))
 
 
 class Channel:
@@ -78,7 +78,7 @@ class Channel:
         self._numbers = itertools.count()
         self._asked: dict[int, _Asked] = {}
         self._serving: dict[int, asyncio.Task[None] | None] = {}  # None until its turn
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         link.on_frame = self._receive
         link.on_close.append(self._closed)
 
@@ -94,7 +94,7 @@ class Channel:
     def calls_served(self) -> int:
         return len(self._serving)
 
-    def tell(self, note: msgspec.Struct) -> None:
+    def tell(self, note: Message) -> None:
         self.link.send(note_frame(note))
 
     async def ask(self, envelope: Envelope) -> Answers:
@@ -109,31 +109,31 @@ class Channel:
 
     async def _exchange(self, envelope: Envelope) -> Answers | None:
         number, reply = next(self._numbers), asyncio.get_running_loop().create_future()
-        self.link.send(encode(_Call(number, envelope)))
+        self.link.send(encode(_CallFrame(number, envelope)))
         self._asked[number] = _Asked(reply, pacer_for(f"{envelope.kind} answered"))
         try:
             return await self._asked[number].reply
         except asyncio.CancelledError:
-            self.link.send(encode(_Cancel(number)))
+            self.link.send(encode(_CancelFrame(number)))
             raise
         finally:
             del self._asked[number]
 
     def _receive(self, frame: memoryview) -> None:
         match _decode(frame):
-            case _Reply(number, answers):
+            case _ReplyFrame(number, answers):
                 if asked := self._asked.get(number):
                     asked.pacer.call(wake, asked.reply, answers)
-            case _Call(number, envelope) if len(self._serving) >= MAX_CALLS_IN_FLIGHT:
+            case _CallFrame(number, envelope) if len(self._serving) >= MAX_CALLS_IN_FLIGHT:
                 busy = OSError(errno.EHOSTDOWN, "too many calls wait on a link; try again later")
-                self.link.send(encode(_Reply(number, _failures(envelope.to, busy))))
-            case _Call(number, envelope):
+                self.link.send(encode(_ReplyFrame(number, _failures(envelope.to, busy))))
+            case _CallFrame(number, envelope):
                 self._serving[number] = None
                 pacer_for(envelope.kind).call(self._begin, number, envelope)
-            case _Cancel(number):
+            case _CancelFrame(number):
                 if task := self._serving.pop(number, None):
                     pacer_for("cancelled").call(task.cancel)
-            case _Note(kind, body):
+            case _NoteFrame(kind, body):
                 self._on_note(self, kind, body)
 
     def _begin(self, number: int, envelope: Envelope) -> None:
@@ -145,7 +145,7 @@ class Channel:
         answers = await self._on_call(self, envelope)
         while True:
             try:
-                return self.link.send(encode(_Reply(number, answers)))
+                return self.link.send(encode(_ReplyFrame(number, answers)))
             except OSError as error:
                 if not answers.results:
                     raise

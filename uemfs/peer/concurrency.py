@@ -20,7 +20,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Tasks:
+class TaskSet:
     """Owns tasks. Unlike in a TaskGroup, one that fails is logged and harms no other."""
 
     def __init__(self) -> None:

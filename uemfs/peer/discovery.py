@@ -12,7 +12,7 @@ from uemfs.model.names import server_name
 from uemfs.peer.network import interface_addresses, nearest_first
 
 if TYPE_CHECKING:  # zeroconf is slow to import, and a daemon without a network never needs it
-    from uemfs.peer.mdns import Station, Text
+    from uemfs.peer.mdns import MdnsService, Text
 
 SERVICE_TYPES = {"node": "_uem-node._tcp.local.", "registry": "_uem-registry._tcp.local."}
 
@@ -41,10 +41,10 @@ class Discovery:
     def __init__(self, interfaces: Sequence[str] | None) -> None:
         self._interfaces = interfaces
         self._heard: dict[str, Announcement] = {}  # by instance name, the newest last
-        self._station: Station | None = None
+        self._station: MdnsService | None = None
 
     async def start(self, me: Announcement, on_change: Callable[[], None]) -> None:
-        from uemfs.peer.mdns import Station
+        from uemfs.peer.mdns import MdnsService
 
         def hear(instance: str, text: Text | None) -> None:
             if self._note(instance, text, me):
@@ -52,7 +52,7 @@ class Discovery:
 
         ips = interface_addresses(self._interfaces)
         try:
-            self._station = Station(ips, SERVICE_TYPES["registry"], hear)
+            self._station = MdnsService(ips, SERVICE_TYPES["registry"], hear)
         except OSError as error:
             raise OSError(
                 error.errno,

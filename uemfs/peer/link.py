@@ -15,7 +15,7 @@ import msgspec
 
 from uemfs.ninep import client
 from uemfs.ninep.codec import MAX_IO_BYTES
-from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.identity import Identity
 
 PATH = "peer/link"
@@ -156,17 +156,17 @@ class AcceptedLink(Link):
 
 class DialledLink(Link):
     def __init__(
-        self, identity: Identity, connection: client.Connection, file: client.OpenFile
+        self, identity: Identity, connection: client.AsyncConnection, file: client.AsyncFile
     ) -> None:
         super().__init__(identity)
         self._file = file
-        tasks = Tasks()
+        tasks = TaskSet()
         tasks.start(self._read())
         tasks.start(self._write())
         self.on_close += [connection.close, tasks.cancel]
 
     @classmethod
-    async def over(cls, connection: client.Connection, identity: Identity) -> "DialledLink":
+    async def over(cls, connection: client.AsyncConnection, identity: Identity) -> "DialledLink":
         return cls(identity, connection, await connection.open(PATH, os.O_RDWR))
 
     async def _read(self) -> None:

@@ -41,7 +41,7 @@ _IP_MULTICAST_ALL = 49  # <linux/in.h>
 _log = logging.getLogger(__name__)
 
 
-class Station(RecordUpdateListener):
+class MdnsService(RecordUpdateListener):
     """Calls `hear(instance, text)` for services of one type; the text is None once it has gone."""
 
     def __init__(self, ips: list[str], wanted: str, hear: Callable[[str, Text | None], None]):

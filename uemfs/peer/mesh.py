@@ -15,16 +15,16 @@ import msgspec
 
 from uemfs.peer import uptime
 from uemfs.peer.channel import Answers, Channel, Envelope, encode
-from uemfs.peer.concurrency import Tasks
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.link import TICK_S, Link
-from uemfs.peer.requests import NEIGHBOUR, NOBODY, TOP, Caller, Request, answer_decoder
+from uemfs.peer.requests import NEIGHBOUR, NOBODY, TOP, Caller, Message, Request, answer_decoder
 
 DIRECT_IDLE_S = 60
 _ABSENT = (errno.ENOENT, errno.EHOSTDOWN)
 
 R = TypeVar("R")
 Q = TypeVar("Q", bound=Request[Any])
-N = TypeVar("N", bound=msgspec.Struct)
+N = TypeVar("N", bound=Message)
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ class Dialler(Protocol):
 class Addresses(Request[tuple[str, ...]]):
     """Where can you be dialled?"""
 
+    tag = "Addresses"
+
 
 class Mesh:
     def __init__(self, name: str, user: str, dialler: Dialler) -> None:
@@ -57,7 +59,7 @@ class Mesh:
         self._channels: set[Channel] = set()
         self._direct: dict[str, asyncio.Task[Channel | OSError]] = {}
         self._direct_used: dict[Channel, float] = {}
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._tasks.start(self._watch_links())
         self.serve(Addresses, self._tell_addresses)
 
@@ -67,10 +69,10 @@ class Mesh:
         return sum(channel.calls_served for channel in self._channels)
 
     def serve(self, kind: type[Q], handler: Callable[[Q, Origin], Awaitable[Any]]) -> None:
-        self._handlers[kind.__name__] = (kind, handler)
+        self._handlers[kind.tag] = (kind, handler)
 
     def hear(self, kind: type[N], listener: Callable[[N, Channel], None]) -> None:
-        self._listeners[kind.__name__] = (kind, listener)
+        self._listeners[kind.tag] = (kind, listener)
 
     def adopt(self, link: Link) -> Channel:
         channel = Channel(link, self._on_call, self._on_note)
@@ -139,10 +141,10 @@ class Mesh:
         raise failure
 
     def _envelope(self, to: list[str], request: Request[Any], caller: Caller) -> Envelope:
-        return Envelope(to, self.name, caller, type(request).__name__, msgspec.Raw(encode(request)))
+        return Envelope(to, self.name, caller, request.tag, msgspec.Raw(encode(request)))
 
     async def _handle(self, request: Request[R], origin: Origin) -> R:
-        kind = type(request).__name__
+        kind = request.tag
         if origin.caller.user == self._user:
             origin = origin._replace(caller=Caller(self._user, admin=True))
         answer: R = await self._handler(kind)[1](request, origin)

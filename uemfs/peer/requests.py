@@ -14,8 +14,12 @@ TOP = "^"  # in place of a name: the highest registry that can be reached
 NEIGHBOUR = "."  # whoever is at the other end of the link
 
 
-class Request(msgspec.Struct, Generic[R], omit_defaults=True):
-    """A message whose answer is an `R`. Its class's name identifies it on the wire."""
+class Message(msgspec.Struct):
+    tag: ClassVar[str]  # its name on the wire. Older daemons know it, so it never changes
+
+
+class Request(Message, Generic[R], omit_defaults=True):
+    """A message whose answer is an `R`."""
 
     outlives_node: ClassVar[bool] = False  # the top may answer for a provided node that has gone
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class _Wait(Generic[T]):
+class _SharedWait(Generic[T]):
     task: asyncio.Task[T]
     changes: Changes = field(default_factory=Changes)
     users: int = 0
@@ -20,13 +20,13 @@ class _Wait(Generic[T]):
 
 class SharedWaits(Generic[T]):
     def __init__(self) -> None:
-        self._waits: dict[Hashable, _Wait[T]] = {}
+        self._waits: dict[Hashable, _SharedWait[T]] = {}
 
     async def result(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
         """Begins `work` unless it is under way. It must not raise; the last to leave cancels it."""
         wait = self._waits.get(key)
         if not wait or wait.task.done():
-            wait = self._waits[key] = _Wait(asyncio.create_task(_in_turn(work)))
+            wait = self._waits[key] = _SharedWait(asyncio.create_task(_in_turn(work)))
             changes = wait.changes
             wait.task.add_done_callback(lambda _: changes.notify())
         wait.users += 1

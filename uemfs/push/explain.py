@@ -1,11 +1,11 @@
 """A plan as a graph for people."""
 
 from uemfs.model.units import format_count
-from uemfs.push.plan import FAN_IN, FAN_OUT, HASH, PIPE, Plan
+from uemfs.push.plan import FAN_IN, FAN_OUT, HASH, PIPE, PipelinePlan
 from uemfs.push.records import Format, Records
 
 
-def graph(plan: Plan, records: Records) -> list[str]:
+def graph(plan: PipelinePlan, records: Records) -> list[str]:
     """A line for each stage, and between them one for the links."""
     format = Format(records)
     lines = []

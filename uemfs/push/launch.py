@@ -11,15 +11,15 @@ from uemfs.client.text import command
 from uemfs.model.placeholders import escaped
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.push.member import described
-from uemfs.push.order import VARIABLE, Order, bytes_of
-from uemfs.push.plan import Member, Plan, Stage
+from uemfs.push.order import VARIABLE, PipelineSpec, bytes_of
+from uemfs.push.plan import PipelinePlan, Stage, StageMember
 from uemfs.push.records import GROUP, Format, Records
 from uemfs.push.shell import ScriptError
 
 if TYPE_CHECKING:
     from uemfs.client.job import Stream
 
-_FIRST = Member(0, 0)
+_FIRST = StageMember(0, 0)
 
 
 def record_module(name: str) -> tuple[str, str | None]:
@@ -62,7 +62,12 @@ def check_syntax(stages: Iterable[Stage]) -> None:
 
 
 def launch(
-    session: Session, job: Job, plan: Plan, order: Order, python: list[str], fed: bool
+    session: Session,
+    job: Job,
+    plan: PipelinePlan,
+    order: PipelineSpec,
+    python: list[str],
+    fed: bool,
 ) -> None:
     """Splice its ranks and start it. Unless it is `fed`, its input is empty."""
     for rank in range(plan.ranks):
@@ -88,14 +93,14 @@ def launch(
         raise OSError(error.errno, f"{error.strerror}; {remedy}") from None
 
 
-def _outline(plan: Plan) -> str:
+def _outline(plan: PipelinePlan) -> str:
     return " ".join(f"{it.joint} {it.title}" for it in plan.stages).removeprefix("| ")
 
 
 class Ends(Job):
     """The job with the first stage's input and the last one's output, to the byte, as its own."""
 
-    def __init__(self, session: Session, job: Job, plan: Plan) -> None:
+    def __init__(self, session: Session, job: Job, plan: PipelinePlan) -> None:
         super().__init__(session, job.id)
         self._first = Job(session, f"{job.id}/{plan.rank_of[_FIRST]}")
         self._last = Job(session, f"{job.id}/0")

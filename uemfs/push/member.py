@@ -12,8 +12,8 @@ from uemfs.model.placeholders import filled
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.node.shepherd.programs import DEFAULT_PATH, SUSPECT_STATUSES, why_failed
 from uemfs.push import joining, sending
-from uemfs.push.order import Order, bytes_of
-from uemfs.push.plan import FAN_IN, HASH, Member, Plan
+from uemfs.push.order import PipelineSpec, bytes_of
+from uemfs.push.plan import FAN_IN, HASH, PipelinePlan, StageMember
 from uemfs.push.records import Format, RecordError
 
 LAST_OUTPUT_S = 2.0  # for what a failed member wrote to pass through the stages after it
@@ -46,11 +46,16 @@ class Descriptors(NamedTuple):
     lifelines: list[int]
 
 
-class Runner:
+class StageRunner:
     """It has a process to itself, which ends when `run` returns or the plumbing fails."""
 
     def __init__(
-        self, order: Order, plan: Plan, format: Format, member: Member, ends: Descriptors
+        self,
+        order: PipelineSpec,
+        plan: PipelinePlan,
+        format: Format,
+        member: StageMember,
+        ends: Descriptors,
     ) -> None:
         self._order, self._plan, self._format, self._member = order, plan, format, member
         self._stage = plan.stages[member.stage]

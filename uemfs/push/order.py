@@ -23,7 +23,7 @@ def text_of(word: str) -> str:
     return os.fsencode(word).decode(errors="surrogateescape")
 
 
-class Order(NamedTuple):
+class PipelineSpec(NamedTuple):
     stages: list[Stage]
     records: Records
     functions: str  # the script's, for each stage's shell

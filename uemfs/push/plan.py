@@ -30,20 +30,20 @@ class Stage(NamedTuple):
         return f"{first[:_SHOWN_CHARS]} ..." if rest or len(first) > _SHOWN_CHARS else first
 
 
-class Member(NamedTuple):
+class StageMember(NamedTuple):
     stage: int
     number: int
 
 
-class Link(NamedTuple):
+class StageLink(NamedTuple):
     """Between ranks it is a splice of these descriptors. Within one, they are 0.
 
     A lifeline carries nothing. It goes back from the last stage to a member that feeds a hash
     pipe, which so learns when the pipeline's output is complete.
     """
 
-    sender: Member
-    receiver: Member
+    sender: StageMember
+    receiver: StageMember
     from_fd: int = 0
     to_fd: int = 0
 
@@ -66,18 +66,18 @@ def widened(stages: Sequence[Stage], default: int) -> list[Stage]:
     return result
 
 
-class Plan:
+class PipelinePlan:
     """The last stage is on rank 0. Raises E2BIG if there are too many links."""
 
     def __init__(self, stages: Sequence[Stage], ranks: int) -> None:
         self.stages, self.ranks = stages, ranks
-        self.rank_of: dict[Member, int] = {}
+        self.rank_of: dict[StageMember, int] = {}
         first = 0
         for index, stage in reversed(list(enumerate(stages))):
             self.rank_of |= {it: (first + it.number) % ranks for it in self.members(index)}
             if stage.width == 1 or stage.joint != PIPE:  # or each member stays with its feeder
                 first += stage.width
-        self.links: list[Link] = []
+        self.links: list[StageLink] = []
         taken: Counter[int] = Counter()
         for link in self._connections():
             source, target = self.rank_of[link.sender], self.rank_of[link.receiver]
@@ -94,19 +94,19 @@ class Plan:
                     " N members to M has N x M",
                 )
 
-    def members(self, stage: int) -> list[Member]:
-        return [Member(stage, number) for number in range(self.stages[stage].width)]
+    def members(self, stage: int) -> list[StageMember]:
+        return [StageMember(stage, number) for number in range(self.stages[stage].width)]
 
-    def name_of(self, member: Member) -> str:
+    def name_of(self, member: StageMember) -> str:
         stage = self.stages[member.stage]
         which = f", member {member.number} of {stage.width}" if stage.width > 1 else ""
         return f"stage {member.stage + 1} ({stage.title}){which}"
 
-    def _connections(self) -> Iterator[Link]:
+    def _connections(self) -> Iterator[StageLink]:
         for index, stage in list(enumerate(self.stages))[1:]:
             for sender in self.members(index - 1):
-                alone = [Member(index, sender.number)]
+                alone = [StageMember(index, sender.number)]
                 for receiver in alone if stage.joint == PIPE else self.members(index):
-                    yield Link(sender, receiver)
+                    yield StageLink(sender, receiver)
                 if stage.joint == HASH and stage.width > 1:
-                    yield Link(Member(len(self.stages) - 1, 0), sender)
+                    yield StageLink(StageMember(len(self.stages) - 1, 0), sender)

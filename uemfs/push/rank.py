@@ -18,12 +18,12 @@ from uemfs.push.member import (
     SIGNALLED,
     USER_SIGNALS,
     Descriptors,
-    Runner,
+    StageRunner,
     catch_signals,
     complain,
     described,
 )
-from uemfs.push.plan import Member, Plan
+from uemfs.push.plan import PipelinePlan, StageMember
 from uemfs.push.records import Format
 
 _NOT_RUNNABLE = 126
@@ -38,9 +38,9 @@ def main() -> int:
     rank, module = int(os.environ["UEM_RANK"]), ""
     with ExitStack() as stack:
         try:
-            order = orders.Order.unpack(os.environ.pop(orders.VARIABLE))
+            order = orders.PipelineSpec.unpack(os.environ.pop(orders.VARIABLE))
             module = order.records.module
-            plan = Plan(order.stages, int(os.environ["UEM_SIZE"]))
+            plan = PipelinePlan(order.stages, int(os.environ["UEM_SIZE"]))
             lack = stack.enter_context(working_in(order.directory))
             _add_callers_paths()
             members = _fork_members(order, plan, Format(order.records), rank)
@@ -57,7 +57,7 @@ def _add_callers_paths() -> None:
         sys.path += [*map(os.path.abspath, filter(None, given)), site.getusersitepackages()]
 
 
-def _supervise(members: dict[int, Member], plan: Plan, rank: int, lack: str) -> int:
+def _supervise(members: dict[int, StageMember], plan: PipelinePlan, rank: int, lack: str) -> int:
     caught = catch_signals(PASSED_ON)
     status = 0
     while members and not status:
@@ -72,7 +72,9 @@ def _supervise(members: dict[int, Member], plan: Plan, rank: int, lack: str) -> 
     return status if status >= 0 else SIGNALLED - status
 
 
-def _fork_members(order: orders.Order, plan: Plan, format: Format, rank: int) -> dict[int, Member]:
+def _fork_members(
+    order: orders.PipelineSpec, plan: PipelinePlan, format: Format, rank: int
+) -> dict[int, StageMember]:
     """By process id. Each keeps only its own descriptors, or none would see the end of input."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * len(plan.links), hard), hard))
@@ -96,7 +98,7 @@ def _fork_members(order: orders.Order, plan: Plan, format: Format, rank: int) ->
         try:
             for descriptor in ours.difference(*its):
                 os.close(descriptor)
-            status = Runner(order, plan, format, member, its).run()
+            status = StageRunner(order, plan, format, member, its).run()
         except OSError as error:
             complain(f"{plan.name_of(member)} cannot start: {error.strerror}")
         except Exception as error:
@@ -108,7 +110,7 @@ def _fork_members(order: orders.Order, plan: Plan, format: Format, rank: int) ->
     return members
 
 
-def _await_last_output(members: dict[int, Member], rank: int) -> None:
+def _await_last_output(members: dict[int, StageMember], rank: int) -> None:
     """Our failure ends the whole job, so first give the last stage, on rank 0, a moment."""
     deadline = time.monotonic() + LAST_OUTPUT_S
     while members and time.monotonic() < deadline:

@@ -51,7 +51,7 @@ class Format:
         self._field = asked.field
         self._delimiter = asked.delimiter and asked.delimiter.encode(errors="surrogateescape")
 
-    def sorted_out(self, batch: "Batch", count: int) -> list[bytes]:
+    def sorted_out(self, batch: "RecordBatch", count: int) -> list[bytes]:
         """The records for each of `count` members. A key goes the same way on every node."""
         if self.key or self.cut:
             records, glue = batch.records(), b""
@@ -77,7 +77,7 @@ class Format:
         return (row[field - 1] if len(row) >= field else b"" for row in rows)
 
 
-class Batch:
+class RecordBatch:
     """Whole records, or else a stream's last one that lacks its end."""
 
     def __init__(self, data: bytes, end: bytes, cut: list[bytes] | None = None) -> None:
@@ -114,7 +114,7 @@ class Cutter:
         self._end, self._cut = format.end, format.cut
         self._begun = bytearray()
 
-    def feed(self, chunk: bytes) -> Batch | None:
+    def feed(self, chunk: bytes) -> RecordBatch | None:
         """An empty chunk ends the stream."""
         records = None
         if self._cut:
@@ -137,4 +137,4 @@ class Cutter:
                 f"a record may have {MAX_RECORD_BYTES >> 20} MiB; if these are not lines,"
                 " give --null or --records"
             )
-        return Batch(whole, self._end, records) if whole else None
+        return RecordBatch(whole, self._end, records) if whole else None

@@ -21,7 +21,7 @@ MAX_DEFAULT_WIDTH = 16
 _MAX_AWAY = 60  # names that are sure to fit in one term
 
 
-class Room(NamedTuple):
+class PipelineSize(NamedTuple):
     nodes: int
     cpus: int  # on each
 
@@ -83,22 +83,22 @@ def _known_nodes(session: Session) -> dict[str, bool]:
     return {node["name"]: node["state"] == "up" for node in nodes}
 
 
-def _terms_for(terms: str, room: Room) -> str:
+def _terms_for(terms: str, room: PipelineSize) -> str:
     return join(terms, f"num={room.nodes}/cpus={room.cpus}")
 
 
-def _best(asked: query.Query, count: Callable[[int], int], wanted: int) -> Room:
+def _best(asked: query.Query, count: Callable[[int], int], wanted: int) -> PipelineSize:
     """The most widely spread that is large enough, or else the largest.
 
     `count` says how many nodes could give so many CPUs.
     """
     least, has_num = asked.amounts["cpus"], "num" in asked.choices
-    best = Room(0, least)
+    best = PipelineSize(0, least)
     for cpus in [least] if asked.has_cpus else range(least, wanted + 1):
         nodes = asked.num if has_num else min(count(cpus), -(-wanted // cpus))
         if not 0 < nodes <= count(cpus):
             break
-        best = max(best, Room(nodes, cpus), key=lambda room: room.size)
+        best = max(best, PipelineSize(nodes, cpus), key=lambda room: room.size)
         if best.size >= wanted:
             break
     return best
@@ -106,7 +106,7 @@ def _best(asked: query.Query, count: Callable[[int], int], wanted: int) -> Room:
 
 def _exists(session: Session, terms: str, nodes: int, cpus: int) -> bool:
     try:
-        session.stat(join("cloud", _terms_for(terms, Room(nodes, cpus))))
+        session.stat(join("cloud", _terms_for(terms, PipelineSize(nodes, cpus))))
     except FileNotFoundError:
         return False
     return True

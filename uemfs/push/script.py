@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from uemfs.push.plan import FAN_IN, FAN_OUT, HASH, MAX_WIDTH, PIPE, Stage
-from uemfs.push.shell import Outline, Piece, ScriptError
+from uemfs.push.shell import Outline, ScriptError, ShellPiece
 
 MAX_SCRIPT_BYTES = 64 << 10
 
@@ -21,7 +21,9 @@ _PIPE_ALL = "|&"
 class Pipeline(NamedTuple):
     start: int
     end: int
-    stages: list[tuple[Piece | None, Piece | None]]  # the joint before it, and its command
+    stages: list[
+        tuple[ShellPiece | None, ShellPiece | None]
+    ]  # the joint before it, and its command
 
 
 def decoded(data: bytes) -> str:
@@ -52,7 +54,7 @@ class Script:
             raise ScriptError(1, "there is no command")
         self._functions = [it for it in pieces if it.kind == "function" and not self._within(it)]
         if not self.pipelines:
-            whole = Piece("command", pieces[0].start, pieces[-1].end)
+            whole = ShellPiece("command", pieces[0].start, pieces[-1].end)
             self.pipelines = [Pipeline(whole.start, whole.end, [(None, whole)])]
         first = self.pipelines[0]
         self.is_one_pipeline = all(
@@ -91,7 +93,7 @@ class Script:
             text = text[:start] + new + newline * text.count("\n", start, end) + text[end:]
         return text
 
-    def _find_pipelines(self, pieces: list[Piece], is_outermost: bool) -> None:
+    def _find_pipelines(self, pieces: list[ShellPiece], is_outermost: bool) -> None:
         """Inside brackets, only a fan-out makes a pipeline ours."""
         pieces = self._bracketed(list(self._continued(pieces)))
         for is_gap, group in groupby(pieces, lambda it: it.kind in ("break", "boundary")):
@@ -100,7 +102,7 @@ class Script:
             if not is_gap and any(is_outermost or "<" in joint for joint in joints):
                 self._add(run)
 
-    def _continued(self, pieces: list[Piece]) -> Iterator[Piece]:
+    def _continued(self, pieces: list[ShellPiece]) -> Iterator[ShellPiece]:
         """A line may end before or after an operator."""
         runs = [list(group) for _, group in groupby(pieces, self._is_newline)]
         for index, run in enumerate(runs):
@@ -110,16 +112,16 @@ class Script:
             if not (is_inside and (is_open or after.kind == "joint")):
                 yield from run
 
-    def _bracketed(self, pieces: list[Piece]) -> list[Piece]:
+    def _bracketed(self, pieces: list[ShellPiece]) -> list[ShellPiece]:
         """A list between a fan-out and its fan-in, as in `|< grep x || true >|`, is one stage."""
-        result: list[Piece] = []
+        result: list[ShellPiece] = []
         opened = None
         for piece in pieces:
             text = self._text(piece) if piece.kind == "joint" else ""
             if opened and text.startswith(FAN_IN):
                 inner = result[opened:]
                 if any(it.kind == "break" for it in inner):
-                    result[opened:] = [Piece("command", inner[0].start, inner[-1].end)]
+                    result[opened:] = [ShellPiece("command", inner[0].start, inner[-1].end)]
             result.append(piece)
             if text.startswith((FAN_OUT, HASH)):
                 opened = len(result)
@@ -127,7 +129,7 @@ class Script:
                 opened = None
         return result
 
-    def _add(self, run: list[Piece]) -> None:
+    def _add(self, run: list[ShellPiece]) -> None:
         pipeline, rest = Pipeline(run[0].start, run[-1].end, []), list(run)
         if inner := self._within(pipeline):
             fault = "a stage cannot hold a fan-out of its own; take it out of the brackets"
@@ -146,7 +148,7 @@ class Script:
             pipeline.stages.append((joint, command))
         self.pipelines.append(pipeline)
 
-    def _width(self, joint: Piece) -> int:
+    def _width(self, joint: ShellPiece) -> int:
         _, bracket, written = self._text(joint).partition("[")
         if bracket and not written.endswith("]"):
             raise self._outline.fault(joint.start, f"`{self._text(joint)}` has no `]`")
@@ -157,10 +159,10 @@ class Script:
             raise self._outline.fault(joint.start, fault)
         return int(count or 0)
 
-    def _within(self, span: Piece | Pipeline) -> list[Pipeline]:
+    def _within(self, span: ShellPiece | Pipeline) -> list[Pipeline]:
         return [it for it in self.pipelines if span.start <= it.start < span.end]
 
-    def _documents(self, span: Piece | Pipeline) -> list[tuple[int, int]]:
+    def _documents(self, span: ShellPiece | Pipeline) -> list[tuple[int, int]]:
         """The here-documents that it asks for, and that begin after it."""
         return [
             (it.start, it.end)
@@ -168,13 +170,13 @@ class Script:
             if span.start <= it.operator < span.end <= it.start
         ]
 
-    def _source(self, piece: Piece, redirection: str = "") -> str:
+    def _source(self, piece: ShellPiece, redirection: str = "") -> str:
         text = self._text(piece) + redirection
         documents = "".join(self.text[start:end] for start, end in self._documents(piece))
         return f"{text}\n{documents}" if documents else text
 
-    def _is_newline(self, piece: Piece) -> bool:
+    def _is_newline(self, piece: ShellPiece) -> bool:
         return self.text[piece.start] == "\n"
 
-    def _text(self, piece: Piece) -> str:
+    def _text(self, piece: ShellPiece) -> str:
         return self.text[piece.start : piece.end]

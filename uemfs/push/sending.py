@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from uemfs.node.shepherd.system import F_SETPIPE_SZ
-from uemfs.push.records import Batch, Cutter, Format
+from uemfs.push.records import Cutter, Format, RecordBatch
 
 READ_BYTES = 1 << 19
 MAX_BACKLOG_BYTES = 8 << 20  # that a hash pipe keeps for slow members before it waits
@@ -34,12 +34,12 @@ def relay(source: int, outlet: int) -> bool:
 
 def deal(source: int, outlets: list[int], format: Format) -> bool:
     """Each record goes to a member that is ready for more, and these take turns."""
-    everyone = [_Outlet(it) for it in outlets]
+    everyone = [_Destination(it) for it in outlets]
     turns, dealt = deque(everyone), 0
     for outlet in outlets:
         _enlarge(outlet)
 
-    def share_out(batch: Batch) -> None:
+    def share_out(batch: RecordBatch) -> None:
         nonlocal dealt
         ready = [it for it in turns if it.is_idle]
         # Even a few records are spread over all; a long stream goes in few large writes.
@@ -59,9 +59,9 @@ def hash_out(source: int, outlets: list[int], format: Format, lifeline: int | No
     A member that gets no records never learns that its reader has left. So it also counts as
     being cut off if one member has left, and the `lifeline` has ended.
     """
-    everyone = [_Outlet(it) for it in outlets]
+    everyone = [_Destination(it) for it in outlets]
 
-    def share_out(batch: Batch) -> None:
+    def share_out(batch: RecordBatch) -> None:
         for outlet, share in zip(everyone, format.sorted_out(batch, len(everyone)), strict=True):
             outlet.send(share)
 
@@ -71,7 +71,7 @@ def hash_out(source: int, outlets: list[int], format: Format, lifeline: int | No
     return _pump(source, everyone, format, share_out, has_room, lifeline)
 
 
-class _Outlet:
+class _Destination:
     """Never blocks. What is sent to a member that has left is dropped."""
 
     def __init__(self, descriptor: int) -> None:
@@ -114,9 +114,9 @@ def _enlarge(pipe: int) -> None:
 
 def _pump(
     source: int,
-    outlets: list[_Outlet],
+    outlets: list[_Destination],
     format: Format,
-    share_out: Callable[[Batch], None],
+    share_out: Callable[[RecordBatch], None],
     has_room: Callable[[], bool],
     lifeline: int | None = None,
 ) -> bool:

@@ -33,7 +33,7 @@ class ScriptError(ValueError):
         super().__init__(f"line {line}: {fault}")
 
 
-class Piece(NamedTuple):
+class ShellPiece(NamedTuple):
     """`kind` is "command", "function", "joint", "break" (`;`, `&&`, `||`, `&`) or "boundary"."""
 
     kind: str
@@ -52,7 +52,7 @@ class Outline:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.lists: list[list[Piece]] = []
+        self.lists: list[list[ShellPiece]] = []
         self.documents: list[HereDocument] = []
         self._at = self._depth = 0
         self._awaited: list[tuple[int, str, bool]] = []  # operator, last line, strips tabs
@@ -67,7 +67,7 @@ class Outline:
         return ScriptError(self.line_of(place), fault)
 
     def _list(self) -> None:
-        pieces: list[Piece] = []
+        pieces: list[ShellPiece] = []
         while self._blanks():
             start, reserved = self._at, self._reserved()
             if self._newline():
@@ -83,7 +83,7 @@ class Outline:
             else:
                 kind = "function" if self._take(_FUNCTION) else "command"
                 self._command()
-            pieces.append(Piece(kind, start, self._at))
+            pieces.append(ShellPiece(kind, start, self._at))
         self.lists.append(pieces)
 
     def _command(self) -> None:

@@ -32,25 +32,25 @@ class Holding(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Stay:
+class NodeAttempt:
     """One attempt, on one node."""
 
-    job: "Job"
+    job: "TracedJob"
     node: str
     begin: float
     end: float
     lanes: Ranges = field(default_factory=list)  # one for each CPU reserved, to draw it in
     holdings: list[Holding] = field(default_factory=list)
     use: list[trace.Use] = field(default_factory=list)
-    threads: list[trace.Thread] = field(default_factory=list)
+    threads: list[trace.ThreadActivity] = field(default_factory=list)
 
 
-class Job:
+class TracedJob:
     __slots__ = "line", "number", "phases", "stays"
 
-    def __init__(self, line: trace.Job, number: int, seen: Seen) -> None:
+    def __init__(self, line: trace.JobLine, number: int, seen: Seen) -> None:
         self.line, self.number = line, number
-        self.stays: list[Stay] = []
+        self.stays: list[NodeAttempt] = []
         changes = [(line.submitted, "waiting")]
         tickets, nodes, ticket, began = iter(line.tickets), tuple[str, ...](), "", None
         for event in _events(line):
@@ -83,7 +83,7 @@ class Job:
         return "/in=" in f"/{self.line.terms.lower()}"
 
     @property
-    def times(self) -> "Times | None":
+    def times(self) -> "JobTimes | None":
         """Of a job that has started and ended. Earlier attempts count as waiting."""
         line = self.line
         if line.started is None or line.state in UNFINISHED:
@@ -91,10 +91,10 @@ class Job:
         started = max(line.started, line.submitted)
         wait, run = started - line.submitted, self.ended - started
         slowdown, bounded = ((wait + run) / max(run, least) for least in (1e-3, SLOWDOWN_BOUND_S))
-        return Times(wait, run, wait + run, max(slowdown, 1), max(bounded, 1))
+        return JobTimes(wait, run, wait + run, max(slowdown, 1), max(bounded, 1))
 
 
-class Times(NamedTuple):
+class JobTimes(NamedTuple):
     wait: float
     run: float
     response: float
@@ -108,12 +108,12 @@ def use_of(parts: Iterable[trace.Use]) -> Steps:
     return smoothed(steps, SLIVER_S)
 
 
-def _events(line: trace.Job) -> Iterator[trace.Event]:
+def _events(line: trace.JobLine) -> Iterator[trace.EventLine]:
     """In order, and timed exactly as in `history`. A line without events gets those it implies."""
     events = [it for it in line.events if it.event != "ended"]
     if not events and line.started is not None:
         events = [
-            trace.Event(line.started, it, "running", line.nodes) for it in ("placed", "started")
+            trace.EventLine(line.started, it, "running", line.nodes) for it in ("placed", "started")
         ]
     names = [it.event for it in events]
     last = {name: index for index, name in enumerate(names)}
@@ -121,16 +121,18 @@ def _events(line: trace.Job) -> Iterator[trace.Event]:
         events[last["started"]] = replace(events[last["started"]], time=line.started)
     elif line.nodes and "placed" in last and "started" not in last:
         placed = events[last["placed"]]
-        events.insert(last["placed"] + 1, trace.Event(placed.time, "allocated", "allocated"))
+        events.insert(last["placed"] + 1, trace.EventLine(placed.time, "allocated", "allocated"))
     end, moment = max(line.ended, line.started or 0, line.submitted), line.submitted
-    for event in (*events, trace.Event(end, "ended", line.state)):
+    for event in (*events, trace.EventLine(end, "ended", line.state)):
         if event.event in ("started", "allocated", "retried", "stopped", "continued", "ended"):
             moment = min(max(event.time, moment), end)
         yield event if event.time == moment else replace(event, time=moment)
 
 
-def _stay(job: Job, node: str, begin: float, end: float, seen: list[trace.Activity]) -> Stay:
-    stay = Stay(job, node, begin, end)
+def _stay(
+    job: TracedJob, node: str, begin: float, end: float, seen: list[trace.Activity]
+) -> NodeAttempt:
+    stay = NodeAttempt(job, node, begin, end)
     origin = next((it.origin for it in seen if not it.adopted), begin)
     zeros = [begin + max(it.origin - origin, 0) for it in seen]
     for line, zero in zip(seen, zeros, strict=True):
@@ -138,7 +140,7 @@ def _stay(job: Job, node: str, begin: float, end: float, seen: list[trace.Activi
             stay.end = min(stay.end, zero + line.freed)
     pinned: dict[int, tuple[int, ...]] = {}
     changes: dict[float, frozenset[int]] = {}
-    threads: dict[tuple[int, str], trace.Thread] = {}
+    threads: dict[tuple[int, str], trace.ThreadActivity] = {}
     for line, zero in zip(seen, zeros, strict=True):
         for it in sorted(line.pinnings, key=lambda it: it.at):
             pinned[it.rank] = it.cpus

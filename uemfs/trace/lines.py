@@ -16,8 +16,8 @@ from uemfs.policies import logs
 UNFINISHED = ("new", "queued", "running", "stopped")
 
 _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
-    kind.__name__.lower(): msgspec.json.Decoder(kind)
-    for kind in (trace.Job, trace.Node, trace.Simulation, trace.Activity)
+    str(kind.__struct_config__.tag): msgspec.json.Decoder(kind)
+    for kind in (trace.JobLine, trace.NodeLine, trace.Simulation, trace.Activity)
 }
 
 
@@ -35,8 +35,8 @@ class Lines:
     """A line that comes twice counts once, so copies that overlap may be joined."""
 
     title: str
-    jobs: dict[str, trace.Job] = field(default_factory=dict)
-    nodes: list[trace.Node] = field(default_factory=list)
+    jobs: dict[str, trace.JobLine] = field(default_factory=dict)
+    nodes: list[trace.NodeLine] = field(default_factory=list)
     activities: dict[object, trace.Activity] = field(default_factory=dict)
     simulation: trace.Simulation | None = None
     damaged: int = 0
@@ -44,11 +44,11 @@ class Lines:
 
     def add(self, line: trace.Line) -> None:
         match line:
-            case trace.Job():
+            case trace.JobLine():
                 key = f"{line.id} {line.submitted:.3f}"  # a new state directory uses ids again
                 if line.events or key not in self.jobs or not self.jobs[key].events:
                     self.jobs[key] = line
-            case trace.Node():
+            case trace.NodeLine():
                 self.nodes.append(line)
             case trace.Activity():
                 since = line.use[0].begin if line.use else None
@@ -56,7 +56,7 @@ class Lines:
             case trace.Simulation():
                 self.simulation = line
 
-    def only(self, is_wanted: Callable[[trace.Job], bool]) -> Self:
+    def only(self, is_wanted: Callable[[trace.JobLine], bool]) -> Self:
         jobs = {key: job for key, job in self.jobs.items() if is_wanted(job)}
         ids = {job.id for job in jobs.values()}
         activities = {key: it for key, it in self.activities.items() if it.job in ids}
@@ -118,9 +118,9 @@ def _take(lines: Lines, text: str) -> None:
         lines.damaged += 1
 
 
-def _unfinished(info: dict[str, str], now: float) -> trace.Job:
+def _unfinished(info: dict[str, str], now: float) -> trace.JobLine:
     started = float(info["started"]) if info["started"] else None
-    return trace.Job(
+    return trace.JobLine(
         trace.FORMAT,
         info["id"],
         float(info["submitted"]),

@@ -13,12 +13,12 @@ import msgspec
 from uemfs.model import tags
 from uemfs.trace import tables, views
 from uemfs.trace.intervals import Steps
-from uemfs.trace.run import Run
+from uemfs.trace.run import TracedRun
 
 _SCRIPTS = "words.js", "tables.js", "charts.js", "page.js"
 
 
-def as_html(runs: Sequence[Run]) -> str:
+def as_html(runs: Sequence[TracedRun]) -> str:
     parts = files("uemfs.trace")
     script = "".join(parts.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     data = msgspec.json.encode(list(map(_data, runs))).decode()
@@ -31,7 +31,7 @@ def as_html(runs: Sequence[Run]) -> str:
     )
 
 
-def _data(run: Run) -> dict[str, object]:
+def _data(run: TracedRun) -> dict[str, object]:
     """Times on a chart count from the run's beginning."""
     series = {"waiting": run.count("waiting")}
     series |= {figure: run.total(figure) for figure in ("offered", "reserved", "in_use")}
@@ -61,7 +61,7 @@ def _flat(steps: Steps, zero: float) -> list[tables.Cell]:
     return [tables.short(it) for moment, level in steps for it in (moment - zero, level)]
 
 
-def _by_node(run: Run) -> Iterator[dict[str, object]]:
+def _by_node(run: TracedRun) -> Iterator[dict[str, object]]:
     for node in run.nodes:
         blocks = (
             (stay.job.number, stay.begin, stay.end, *lanes)
@@ -71,7 +71,7 @@ def _by_node(run: Run) -> Iterator[dict[str, object]]:
         yield _band(node.name, node.lanes, blocks, run.begin)
 
 
-def _by_cpu(run: Run) -> Iterator[dict[str, object]]:
+def _by_cpu(run: TracedRun) -> Iterator[dict[str, object]]:
     for group in views.by_cpu(run):
         for cpu, same in groupby(group.rows, lambda row: row.cpu):
             rows = list(same)

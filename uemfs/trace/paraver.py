@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from uemfs.model.tags import escape
 from uemfs.trace import views
-from uemfs.trace.run import Run
+from uemfs.trace.run import TracedRun
 from uemfs.trace.views import Group, Row
 
 MAX_OBJECTS = 65_534  # Paraver counts threads, tasks and CPUs in 16 bits, and numbers them from 1
@@ -38,13 +38,13 @@ COUNTERS = {  # type, what to multiply by for a whole number, and name
 }
 
 
-def export(run: Run, wanted: Sequence[str]) -> dict[str, Iterable[str]]:
+def export(run: TracedRun, wanted: Sequence[str]) -> dict[str, Iterable[str]]:
     """The lines of each file, by suffix. ValueError if Paraver could not count it."""
-    writer = _Writer(run, _counted(run, wanted))
+    writer = _ParaverWriter(run, _counted(run, wanted))
     return {".prv": writer.records(), ".pcf": writer.meanings(), ".row": writer.labels()}
 
 
-def _counted(run: Run, wanted: Sequence[str]) -> list[Group]:
+def _counted(run: TracedRun, wanted: Sequence[str]) -> list[Group]:
     groups: list[Group] = []
     rows = 0
     for view in wanted:
@@ -64,8 +64,8 @@ def _counted(run: Run, wanted: Sequence[str]) -> list[Group]:
     return groups
 
 
-class _Writer:
-    def __init__(self, run: Run, groups: list[Group]) -> None:
+class _ParaverWriter:
+    def __init__(self, run: TracedRun, groups: list[Group]) -> None:
         self._run, self._groups = run, groups
         cpus: dict[str, set[int]] = {group.node: set() for group in groups if group.node}
         for group in groups:

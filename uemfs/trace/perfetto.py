@@ -7,13 +7,13 @@ import msgspec
 
 from uemfs.model.tags import escape
 from uemfs.trace import views
-from uemfs.trace.run import Run
+from uemfs.trace.run import TracedRun
 from uemfs.trace.views import Group, Span
 
 _Event = dict[str, object]
 
 
-def export(run: Run, wanted: Sequence[str]) -> Iterator[str]:
+def export(run: TracedRun, wanted: Sequence[str]) -> Iterator[str]:
     about = {"run": escape(run.title), "unix_start": run.begin, "notes": "; ".join(run.notes())}
     yield f'{{"displayTimeUnit":"ms","metadata":{_json(about)},"traceEvents":[\n'
     ids, comma = count(1), ""  # Perfetto tells threads apart by their ids alone

@@ -9,14 +9,14 @@ from itertools import pairwise
 
 from uemfs.model import trace
 from uemfs.trace.intervals import Steps, packed, spans_of, summed, together
-from uemfs.trace.jobs import Job, Stay, use_of
+from uemfs.trace.jobs import NodeAttempt, TracedJob, use_of
 from uemfs.trace.lines import UNFINISHED, Lines
 
 
 @dataclass
-class Node:
+class TracedNode:
     name: str
-    stays: list[Stay]
+    stays: list[NodeAttempt]
     size: int  # the most CPUs that it offered
     offered: Steps
     asked: Steps  # CPUs, by the jobs on it; more than it offers where they were coallocated
@@ -34,7 +34,7 @@ class Node:
         return use_of(it for stay in self.stays for it in stay.use)
 
 
-class Run:
+class TracedRun:
     def __init__(self, lines: Lines) -> None:
         """There must be a job."""
         self.title, self._lines = lines.title, lines
@@ -44,7 +44,9 @@ class Run:
             self._activities[it.ticket, it.node].append(it)
             self._latest_tickets[it.job] = it.ticket
         in_order = enumerate(sorted(lines.jobs.values(), key=lambda line: line.submitted), 1)
-        self.jobs = [Job(line, number, partial(self._seen, line)) for number, line in in_order]
+        self.jobs = [
+            TracedJob(line, number, partial(self._seen, line)) for number, line in in_order
+        ]
         self.begin, self.end = self.jobs[0].line.submitted, max(job.ended for job in self.jobs)
         self.is_measured = any(stay.holdings for job in self.jobs for stay in job.stays)
         self.nodes = list(self._nodes())
@@ -73,13 +75,13 @@ class Run:
         if self._lines.damaged:
             yield f"damaged lines, which were left out: {self._lines.damaged:,}"
 
-    def _seen(self, line: trace.Job, ticket: str, node: str) -> list[trace.Activity]:
+    def _seen(self, line: trace.JobLine, ticket: str, node: str) -> list[trace.Activity]:
         if line.state in UNFINISHED:
             ticket = self._latest_tickets.get(line.id, "")
         return self._activities.get((ticket, node), [])
 
-    def _nodes(self) -> Iterator[Node]:
-        stays: defaultdict[str, list[Stay]] = defaultdict(list)
+    def _nodes(self) -> Iterator[TracedNode]:
+        stays: defaultdict[str, list[NodeAttempt]] = defaultdict(list)
         for stay in (it for job in self.jobs for it in job.stays):
             stays[stay.node].append(stay)
         sizes: defaultdict[str, Steps] = defaultdict(list)
@@ -90,7 +92,7 @@ class Run:
             if node.stays or node.offered:
                 yield node
 
-    def _node(self, name: str, stays: list[Stay], sizes: Steps) -> Node:
+    def _node(self, name: str, stays: list[NodeAttempt], sizes: Steps) -> TracedNode:
         outer = [it for it in stays if not it.job.is_inside_another]
         asked = summed((it.begin, it.end, it.job.line.cpus) for it in outer)
         said = [
@@ -110,7 +112,7 @@ class Run:
         spans = [(it.begin, it.end, max(it.job.line.cpus, 1)) for it in stays]
         for stay, lanes in zip(stays, packed(spans, size), strict=True):
             stay.lanes = lanes
-        return Node(name, stays, size, offered, asked)
+        return TracedNode(name, stays, size, offered, asked)
 
 
 def _naturally(name: str) -> list[str]:

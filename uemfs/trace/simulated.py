@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from math import isfinite
 
 from uemfs.model import trace
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.resources import want_of
 from uemfs.model.tags import escape
 from uemfs.policies.modelled.model import Model
-from uemfs.policies.modelled.replay import Placed
-from uemfs.policies.simulation.trace import Trace
+from uemfs.policies.modelled.replay import ModelPlacement
+from uemfs.policies.simulation.trace import ReplayLog
 from uemfs.trace.lines import Lines
 
 MACHINE = "machine"  # a replay of a log knows processors, and no boundaries between nodes
 
 
-def of_replay(log: Trace, starts: Sequence[float], about: str) -> Lines:
+def of_replay(log: ReplayLog, starts: Sequence[float], about: str) -> Lines:
     lines = _begun(about, {MACHINE: log.processors}, log.jobs[0].submitted)
     for job, start, run in zip(log.jobs, starts, log.runs, strict=True):
         when = job.submitted, start, start + run
-        lines.jobs[str(job.number)] = trace.Job(
+        lines.jobs[str(job.number)] = trace.JobLine(
             trace.FORMAT,
             job.id or str(job.number + 1),
             *when,
@@ -33,13 +33,13 @@ def of_replay(log: Trace, starts: Sequence[float], about: str) -> Lines:
     return lines
 
 
-def of_model(model: Model, schedule: Sequence[Placed], about: str) -> Lines:
-    nodes = {info["name"]: Record(info["name"], info) for info in model.nodes}
+def of_model(model: Model, schedule: Sequence[ModelPlacement], about: str) -> Lines:
+    nodes = {info["name"]: ServerRecord(info["name"], info) for info in model.nodes}
     sizes = {name: node.total("cpus") for name, node in nodes.items()}
     lines = _begun(about, sizes, min(it.job.at for it in schedule))
     for number, (job, start, run, names, _) in enumerate(schedule):
         when, want = (job.at, start, start + run), want_of(job.query, job.user)
-        lines.jobs[str(number)] = trace.Job(
+        lines.jobs[str(number)] = trace.JobLine(
             trace.FORMAT,
             job.id,
             *when,
@@ -57,5 +57,5 @@ def of_model(model: Model, schedule: Sequence[Placed], about: str) -> Lines:
 def _begun(about: str, sizes: dict[str, int], at: float) -> Lines:
     if max(sizes.values()) > trace.MAX_CPUS:
         raise ValueError(f"a trace takes {trace.MAX_CPUS:,} processors at most; drop --trace")
-    nodes = [trace.Node(trace.FORMAT, name, at, cpus) for name, cpus in sizes.items()]
+    nodes = [trace.NodeLine(trace.FORMAT, name, at, cpus) for name, cpus in sizes.items()]
     return Lines(about, nodes=nodes, simulation=trace.Simulation(trace.FORMAT, escape(about)))

@@ -5,13 +5,13 @@ from math import ceil, floor, isfinite
 
 from uemfs.model.tags import escape
 from uemfs.trace.lines import UNFINISHED
-from uemfs.trace.run import Run
+from uemfs.trace.run import TracedRun
 
 _STATUS = {"done": 1, "killed": 5}  # else 0, failed
 _UNKNOWN = -1
 
 
-def export(run: Run) -> Iterator[str]:
+def export(run: TracedRun) -> Iterator[str]:
     """Jobs that have not ended are left out. A run of under a second counts as one."""
     jobs = [job for job in run.jobs if job.line.state not in UNFINISHED]
     users, names, queues = (

@@ -9,14 +9,14 @@ from statistics import fmean
 
 from uemfs.model.tags import escape
 from uemfs.trace.intervals import area, spans_of, summed, together
-from uemfs.trace.jobs import Job, Times
-from uemfs.trace.run import Node, Run
+from uemfs.trace.jobs import JobTimes, TracedJob
+from uemfs.trace.run import TracedNode, TracedRun
 
 Cell = str | float | None
 Row = dict[str, Cell]
 
 
-def by_run(run: Run) -> Iterator[Row]:
+def by_run(run: TracedRun) -> Iterator[Row]:
     offered, reserved = area(run.total("offered")), area(run.total("reserved"))
     used = _cpu_seconds(run.jobs)
     yield {
@@ -28,7 +28,7 @@ def by_run(run: Run) -> Iterator[Row]:
     }
 
 
-def by_job(run: Run) -> Iterator[Row]:
+def by_job(run: TracedRun) -> Iterator[Row]:
     for job in run.jobs:
         line, times = job.line, job.times
         yield {
@@ -41,20 +41,20 @@ def by_job(run: Run) -> Iterator[Row]:
             "nodes": ",".join(line.nodes),
             "cpus": line.num * line.cpus,
             "submitted": line.submitted,
-            **(times._asdict() if times else dict.fromkeys(Times._fields)),
+            **(times._asdict() if times else dict.fromkeys(JobTimes._fields)),
             "cpu_seconds": line.cpu_seconds,
         }
 
 
-def by_user(run: Run) -> Iterator[Row]:
-    jobs: defaultdict[str, list[Job]] = defaultdict(list)
+def by_user(run: TracedRun) -> Iterator[Row]:
+    jobs: defaultdict[str, list[TracedJob]] = defaultdict(list)
     for job in run.jobs:
         jobs[job.line.user].append(job)
     rows: list[Row] = [{"user": user, **_of_jobs(own)} for user, own in jobs.items()]
     yield from sorted(rows, key=lambda row: float(row["reserved_seconds"] or 0), reverse=True)
 
 
-def by_node(run: Run) -> Iterator[Row]:
+def by_node(run: TracedRun) -> Iterator[Row]:
     for node in run.nodes:
         offered = area(node.offered)
         used = sum(it.used_s for stay in node.stays for it in stay.use)
@@ -67,7 +67,7 @@ def by_node(run: Run) -> Iterator[Row]:
         }
 
 
-def by_cpu(run: Run) -> Iterator[Row]:
+def by_cpu(run: TracedRun) -> Iterator[Row]:
     for node in run.nodes:
         offered = sum(end - begin for begin, end, level in spans_of(node.offered) if level)
         for cpu, jobs, held, used in (_measured if run.is_measured else _laid_out)(node):
@@ -82,7 +82,7 @@ def by_cpu(run: Run) -> Iterator[Row]:
             }
 
 
-def by_time(run: Run) -> Iterator[Row]:
+def by_time(run: TracedRun) -> Iterator[Row]:
     """A row for each moment at which something changes."""
     series = {
         "waiting": run.count("waiting"),
@@ -94,7 +94,7 @@ def by_time(run: Run) -> Iterator[Row]:
         yield row if run.is_measured else row | {"cpus_in_use": None}
 
 
-TABLES: dict[str, Callable[[Run], Iterator[Row]]] = {
+TABLES: dict[str, Callable[[TracedRun], Iterator[Row]]] = {
     "job": by_job,
     "user": by_user,
     "node": by_node,
@@ -104,7 +104,7 @@ TABLES: dict[str, Callable[[Run], Iterator[Row]]] = {
 }
 
 
-def as_csv(runs: Sequence[Run], table: str) -> str:
+def as_csv(runs: Sequence[TracedRun], table: str) -> str:
     """With two runs, the first column says whose each row is."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
@@ -130,16 +130,16 @@ def _inert(text: str) -> str:
     return text if is_count or not text or text[0].isalpha() or text == "0" else f"'{text}"
 
 
-def _of_jobs(jobs: Sequence[Job]) -> Row:
+def _of_jobs(jobs: Sequence[TracedJob]) -> Row:
     times = [it for job in jobs if (it := job.times)]
-    columns = zip(*times, strict=True) if times else [() for _ in Times._fields]
+    columns = zip(*times, strict=True) if times else [() for _ in JobTimes._fields]
     stays = (stay for job in jobs if not job.is_inside_another for stay in job.stays)
     return {
         "jobs": len(jobs),
         "failed": sum(job.line.state in ("failed", "timeout", "lost") for job in jobs),
         **{
             f"mean_{name}": fmean(column) if column else None
-            for name, column in zip(Times._fields, columns, strict=True)
+            for name, column in zip(JobTimes._fields, columns, strict=True)
         },
         "max_wait": max((it.wait for it in times), default=None),
         "reserved_seconds": sum((it.end - it.begin) * it.job.line.cpus for it in stays),
@@ -147,7 +147,7 @@ def _of_jobs(jobs: Sequence[Job]) -> Row:
     }
 
 
-def _cpu_seconds(jobs: Sequence[Job]) -> float | None:
+def _cpu_seconds(jobs: Sequence[TracedJob]) -> float | None:
     known = [job.line.cpu_seconds for job in jobs if job.line.cpu_seconds is not None]
     so_far = (stay for job in jobs if job.line.cpu_seconds is None for stay in job.stays)
     known += (it.used_s for stay in so_far for it in stay.use)
@@ -158,7 +158,7 @@ def _share(part: float | None, whole: float) -> float | None:
     return part / whole if whole and part is not None else None
 
 
-def _measured(node: Node) -> Iterator[tuple[int, int, float, float | None]]:
+def _measured(node: TracedNode) -> Iterator[tuple[int, int, float, float | None]]:
     """A thread's time counts where it was seen; what no sample saw, evenly on the job's CPUs."""
     spans: defaultdict[int, list[tuple[float, float, float]]] = defaultdict(list)
     used: defaultdict[int, float] = defaultdict(float)
@@ -179,7 +179,7 @@ def _measured(node: Node) -> Iterator[tuple[int, int, float, float | None]]:
         yield cpu, jobs[cpu], held_s, used[cpu]
 
 
-def _laid_out(node: Node) -> Iterator[tuple[int, int, float, float | None]]:
+def _laid_out(node: TracedNode) -> Iterator[tuple[int, int, float, float | None]]:
     """Sums of differences, so that a job costs no more for being wide."""
     more_jobs, more_held = [0] * (node.lanes + 1), [0.0] * (node.lanes + 1)
     for stay in node.stays:

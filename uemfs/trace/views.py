@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from uemfs.model import trace
 from uemfs.trace.intervals import Steps, packed, summed
-from uemfs.trace.jobs import Job, Stay, use_of
-from uemfs.trace.run import Node, Run
+from uemfs.trace.jobs import NodeAttempt, TracedJob, use_of
+from uemfs.trace.run import TracedNode, TracedRun
 
 IN_USE, HELD, THREADS, MEMORY = "CPUs in use", "CPUs held", "threads", "resident bytes"
 WAITING = "jobs waiting"
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     begin: float
     end: float
     state: str  # a job's phase; what a thread did; or `held`
-    job: Job
+    job: TracedJob
     stretch: trace.Stretch | None = None
 
 
@@ -36,10 +36,10 @@ class Group:
     node: str | None
     rows: list[Row]
     counters: dict[str, Steps] = field(default_factory=dict)
-    events: list[trace.Event] = field(default_factory=list)
+    events: list[trace.EventLine] = field(default_factory=list)
 
 
-def by_job(run: Run) -> Iterator[Group]:
+def by_job(run: TracedRun) -> Iterator[Group]:
     """Each job's own row, and then one for each thread that was sampled."""
     for job in run.jobs:
         rows = [Row(job.label, [Span(*phase, job) for phase in job.phases])]
@@ -48,7 +48,7 @@ def by_job(run: Run) -> Iterator[Group]:
         yield Group(f"job {job.label}", node, rows, _counters(job), job.line.events)
 
 
-def by_node(run: Run) -> Iterator[Group]:
+def by_node(run: TracedRun) -> Iterator[Group]:
     """As many rows for each node as it had jobs at once."""
     counters = {WAITING: run.count("waiting"), HELD: run.total("reserved")}
     yield Group("cluster", None, [Row("cluster", [])], counters)
@@ -60,7 +60,7 @@ def by_node(run: Run) -> Iterator[Group]:
         )
 
 
-def by_cpu(run: Run) -> Iterator[Group]:
+def by_cpu(run: TracedRun) -> Iterator[Group]:
     """A row for each CPU that a job had, and more where jobs shared it."""
     for node in run.nodes:
         rows = [
@@ -72,14 +72,18 @@ def by_cpu(run: Run) -> Iterator[Group]:
             yield Group(f"CPUs of {node.name}", node.name, rows)
 
 
-VIEWS: dict[str, Callable[[Run], Iterator[Group]]] = {"node": by_node, "cpu": by_cpu, "job": by_job}
+VIEWS: dict[str, Callable[[TracedRun], Iterator[Group]]] = {
+    "node": by_node,
+    "cpu": by_cpu,
+    "job": by_job,
+}
 
 
-def groups(run: Run, views: Iterable[str]) -> Iterator[Group]:
+def groups(run: TracedRun, views: Iterable[str]) -> Iterator[Group]:
     return (group for view in views for group in VIEWS[view](run))
 
 
-def _counters(job: Job) -> dict[str, Steps]:
+def _counters(job: TracedJob) -> dict[str, Steps]:
     if not (use := [it for stay in job.stays for it in stay.use]):
         return {}
     holdings = (it for stay in job.stays for it in stay.holdings)
@@ -91,7 +95,7 @@ def _counters(job: Job) -> dict[str, Steps]:
     }
 
 
-def _cpu_spans(run: Run, node: Node) -> dict[int, list[Span]]:
+def _cpu_spans(run: TracedRun, node: TracedNode) -> dict[int, list[Span]]:
     spans: defaultdict[int, list[Span]] = defaultdict(list)
     for stay in node.stays:
         if not run.is_measured:
@@ -118,7 +122,7 @@ def _apart(spans: list[Span]) -> list[list[Span]]:
     return [rows[row] for row in sorted(rows)]
 
 
-def _thread_row(stay: Stay, thread: trace.Thread) -> Row:
+def _thread_row(stay: NodeAttempt, thread: trace.ThreadActivity) -> Row:
     spans: list[Span] = []
     for it in thread.stretches:
         if not spans or it.end > spans[-1].end:

@@ -7,25 +7,25 @@ from functools import partial
 from uemfs.model import describe, tags
 from uemfs.ninep.codec import MAX_IO_BYTES
 from uemfs.ninep.files import Access, Entry, File, Handle
-from uemfs.peer.messages.home import Brief, GetEvents, Part
+from uemfs.peer.messages.home import GetEvents, JobBrief, JobPart
 from uemfs.tree.clone import JobCtl
-from uemfs.tree.input import Input
+from uemfs.tree.input import StdinFile
+from uemfs.tree.job_ref import JobRef
 from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories, is_number
-from uemfs.tree.output import Output
-from uemfs.tree.subject import Subject
+from uemfs.tree.output import OutputFile
 from uemfs.tree.tasks import task_files, task_logs
-from uemfs.tree.visit import Visit
+from uemfs.tree.user_session import UserSession
 
 
-async def job_directory(visit: Visit, job_id: str, node: str = "") -> "JobDirectory":
-    subject = Subject(visit, Part(job_id.lower()), node)
+async def job_directory(session: UserSession, job_id: str, node: str = "") -> "JobDirectory":
+    subject = JobRef(session, JobPart(job_id.lower()), node)
     return JobDirectory(subject, await subject.describe())
 
 
 class JobDirectory(Directory):
     hidden = frozenset({"..."})
 
-    def __init__(self, subject: Subject, brief: Brief) -> None:
+    def __init__(self, subject: JobRef, brief: JobBrief) -> None:
         self.subject = replace(subject, has_ended=brief.outcome is not None)
         self._owner = brief.user
 
@@ -37,16 +37,16 @@ class JobDirectory(Directory):
             "status": partial(Text, self._status),
             **self._outputs(follow=True),
             "log": partial(Folder, self._outputs(follow=False)),
-            "wait": partial(_Wait, subject),
+            "wait": partial(_WaitFile, subject),
         }
         if not subject.node:
-            files["stdin"] = partial(Input, subject)
+            files["stdin"] = partial(StdinFile, subject)
         if not subject.node and subject.part.rank is None:
-            files["events"] = partial(_Events, subject)
+            files["events"] = partial(_JobEventsFile, subject)
             files |= task_files(subject, self._owner)
             logs = self._outputs(follow=False) | task_logs(subject, self._owner)
             files["log"] = partial(Folder, logs)
-            files["..."] = partial(subject.visit.host.elsewhere, self)
+            files["..."] = partial(subject.session.host.elsewhere, self)
         return files
 
     async def find(self, name: str) -> File:
@@ -61,7 +61,7 @@ class JobDirectory(Directory):
         return directories(map(str, range(*(await self.subject.describe()).ranks)))
 
     def _outputs(self, follow: bool) -> Makers:
-        output = partial(Output, self.subject, self._owner, follow=follow)
+        output = partial(OutputFile, self.subject, self._owner, follow=follow)
         return {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
 
     async def _info(self) -> str:
@@ -71,10 +71,10 @@ class JobDirectory(Directory):
         return describe.job_status(await self.subject.info())
 
 
-class _Wait(File):
+class _WaitFile(File):
     waits_for = "the job to end"
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: JobRef) -> None:
         self._subject = subject
 
     async def measure(self) -> int | None:
@@ -96,10 +96,10 @@ class _Wait(File):
         return Reader(read)
 
 
-class _Events(File):
+class _JobEventsFile(File):
     waits_for = "the next event"
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: JobRef) -> None:
         self._subject = subject
 
     async def measure(self) -> int | None:
@@ -117,7 +117,7 @@ class _Events(File):
             nonlocal known
             while len(text) <= offset:
                 first = known
-                lines = await subject.visit.ask(subject.home, GetEvents(subject.part.job, first))
+                lines = await subject.session.ask(subject.home, GetEvents(subject.part.job, first))
                 if not lines:
                     break
                 text.extend(b"".join(lines[known - first :]))  # another read may have overtaken

@@ -13,10 +13,10 @@ from uemfs.model import describe, tags
 from uemfs.model.commands import Command
 from uemfs.model.names import home_of
 from uemfs.model.query import Terms, parse
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.units import format_count
 from uemfs.ninep.files import Entry
-from uemfs.peer.messages.home import CommandJob, Part
+from uemfs.peer.messages.home import CommandJob, JobPart
 from uemfs.peer.messages.registry import Explain, Fetch, Select, Sense
 from uemfs.peer.messages.search import FindJobs
 from uemfs.peer.messages.server import CommandServer
@@ -25,7 +25,7 @@ from uemfs.tree.answers import Gaps, Gathered, listing
 from uemfs.tree.ctl import Ctl
 from uemfs.tree.kinds import Makers
 from uemfs.tree.search import for_each, note_if_cut_off, search
-from uemfs.tree.visit import Visit
+from uemfs.tree.user_session import UserSession
 
 COMMANDS_AT_ONCE = 64
 RECORDS_AT_ONCE = 100
@@ -42,7 +42,7 @@ Info = dict[str, str]
 
 @dataclass(frozen=True)
 class Matches:
-    visit: Visit
+    session: UserSession
     terms: Terms
     sense: Sense  # only a search matches jobs
 
@@ -57,7 +57,7 @@ class Matches:
     async def nodes(self, limit: int | None = None, among: Terms | None = None) -> list[str]:
         if not self.admits("node", "registry"):
             return []
-        return await self.visit.ask_top(Select(self.terms, self.sense, limit, among))
+        return await self.session.ask_top(Select(self.terms, self.sense, limit, among))
 
     async def jobs(
         self, gaps: Gaps, convert: Callable[[Info], T], *keys: str, limit: int | None = None
@@ -65,7 +65,7 @@ class Matches:
         """What `convert` makes of each one's `info`, or of only its id and those keys."""
         if self.sense != "search" or not self.admits("job"):
             return []
-        return await search(self.visit, FindJobs(self.terms, keys or None, limit), convert, gaps)
+        return await search(self.session, FindJobs(self.terms, keys or None, limit), convert, gaps)
 
     async def ids(self, gaps: Gaps, limit: int | None = None) -> list[str]:
         return await self.jobs(gaps, itemgetter("id"), "id", limit=limit)
@@ -89,20 +89,20 @@ class Matches:
         """A search is of the whole cluster; what can be allocated is what is in reach."""
         names = await self.nodes(limit)
         if self.sense == "search" and self.admits("node", "registry") and len(names) != limit:
-            await note_if_cut_off(self.visit, gaps)
+            await note_if_cut_off(self.session, gaps)
         return names
 
     async def _why(self, gaps: Gaps) -> Iterable[str]:
-        text = await self.visit.ask_top(Explain(self.terms, self.sense))
+        text = await self.session.ask_top(Explain(self.terms, self.sense))
         if self.sense == "search" and self.admits("job"):
             count = len(await self.ids(gaps))
             text = f"{text.rstrip()} and {format_count(count, 'job')}\n"
         return (f"{tags.escape(line)}\n" for line in text.rstrip("\n").split("\n"))
 
-    async def _records(self, gaps: Gaps) -> list[Record]:
+    async def _records(self, gaps: Gaps) -> list[ServerRecord]:
         names, records = await self._all_nodes(gaps), []
         async for first in in_slices(range(0, len(names), RECORDS_AT_ONCE)):
-            records += await self.visit.ask_top(Fetch(names[first : first + RECORDS_AT_ONCE]))
+            records += await self.session.ask_top(Fetch(names[first : first + RECORDS_AT_ONCE]))
         return records
 
     async def _info(self, gaps: Gaps) -> Iterable[str]:
@@ -138,7 +138,7 @@ class Matches:
         answers: dict[str, OSError | None] = {}
         gaps = Gaps()
         if command.is_for("node", "server"):
-            mesh, caller = self.visit.host.mesh, self.visit.caller
+            mesh, caller = self.session.host.mesh, self.session.caller
             answers |= await mesh.scatter(
                 await self._all_nodes(gaps), CommandServer(command), caller
             )
@@ -176,7 +176,7 @@ class Matches:
 
         async def tell(job: str) -> None:
             try:
-                await self.visit.tell(home_of(job), CommandJob(Part(job), command))
+                await self.session.tell(home_of(job), CommandJob(JobPart(job), command))
             except OSError as error:
                 is_too_late = error.errno == errno.ENOENT and command.verb not in ("exec", "sh")
                 if not is_too_late and error.errno != errno.ESRCH:

@@ -8,43 +8,43 @@ from uemfs.peer.concurrency import quietly
 from uemfs.peer.messages.home import GetPieces, Piece
 from uemfs.peer.messages.node import Chunk, DropOutput, Member, ReadOutput, Stream
 from uemfs.tree.ahead import PIECE_BYTES, ReadAhead
+from uemfs.tree.job_ref import JobRef
 from uemfs.tree.kinds import MAX_OFFSET
-from uemfs.tree.subject import Subject
 
 FETCH_BYTES = 1 << 20
 DROP_EVERY_BYTES = 8 << 20
 
 
-class Output(File):
+class OutputFile(File):
     """With `follow` a read waits for more; without, it is a plain file of the bytes so far."""
 
     waits_for = "more output"
 
-    def __init__(self, subject: Subject, owner: str, stream: Stream, follow: bool) -> None:
+    def __init__(self, subject: JobRef, owner: str, stream: Stream, follow: bool) -> None:
         self._subject, self._owner, self._stream, self._follow = subject, owner, stream, follow
 
     async def open(self, access: Access) -> Handle:
-        self._subject.visit.caller.require_owner(self._subject.part.job, self._owner)
-        return _Reading(self._subject, self._stream, self._follow and not access.passive)
+        self._subject.session.caller.require_owner(self._subject.part.job, self._owner)
+        return _OutputReader(self._subject, self._stream, self._follow and not access.passive)
 
     async def measure(self) -> int | None:
-        size = _Reading(self._subject, self._stream, False).size
+        size = _OutputReader(self._subject, self._stream, False).size
         return await self._subject.measure(self._owner, self._follow, size)
 
     async def size(self) -> int:
         if not self._subject.shows_size(self._owner, self._follow):
             return 0
         try:
-            return await _Reading(self._subject, self._stream, False).size()
+            return await _OutputReader(self._subject, self._stream, False).size()
         except OSError:
             if not self._follow:
                 raise
             return 0  # a stream must still open, so that its reader can wait for the node
 
 
-class _Reading(Handle):
-    def __init__(self, subject: Subject, stream: Stream, follow: bool) -> None:
-        self._subject, self._visit = subject, subject.visit
+class _OutputReader(Handle):
+    def __init__(self, subject: JobRef, stream: Stream, follow: bool) -> None:
+        self._subject, self._session = subject, subject.session
         self._stream, self._follow = stream, follow
         self._source: Member | None = None
         self._final_size = 0  # of that, if its home has recorded it
@@ -68,7 +68,7 @@ class _Reading(Handle):
                 raise OSError(errno.EIO, f"the output from byte {offset} on is gone from {where}")
         elif self._follow and offset - self._reported >= DROP_EVERY_BYTES:
             await self._report(offset)
-        if count >= PIECE_BYTES and self._source and self._source.node != self._visit.server:
+        if count >= PIECE_BYTES and self._source and self._source.node != self._session.server:
             self._ahead.go_on(offset + len(chunk.data), chunk.size)
         return chunk.data
 
@@ -79,7 +79,7 @@ class _Reading(Handle):
         await self._locate()
         if self._is_merged:
             request = GetPieces(self._subject.part, self._stream, None, False)
-            return (await self._visit.ask(self._subject.home, request)).size
+            return (await self._session.ask(self._subject.home, request)).size
         return max((await self._read_source(1 << 62, 0)).size, self._final_size)
 
     async def _locate(self) -> None:
@@ -99,21 +99,21 @@ class _Reading(Handle):
         """Unlike a read that follows, it lets a transient job drop nothing."""
         assert self._source
         request = ReadOutput(self._source, self._stream, offset, count)
-        mesh, caller = self._visit.host.mesh, self._visit.caller
+        mesh, caller = self._session.host.mesh, self._session.caller
         return await mesh.call_directly(self._source.node, request, caller)
 
     async def _report(self, offset: int) -> None:
         assert self._source
         self._reported, request = offset, DropOutput(self._source, self._stream, offset)
-        await quietly(self._visit.tell(self._source.node, request))
+        await quietly(self._session.tell(self._source.node, request))
 
     async def _read_source(self, offset: int, count: int) -> Chunk:
         if self._source is None:
             return Chunk(b"", 0)
         request = ReadOutput(self._source, self._stream, offset, count, self._follow)
         try:
-            return await self._visit.host.mesh.call_directly(
-                self._source.node, request, self._visit.caller
+            return await self._session.host.mesh.call_directly(
+                self._source.node, request, self._session.caller
             )
         except OSError as error:
             if error.errno not in (errno.EHOSTDOWN, errno.ENOENT):
@@ -121,7 +121,7 @@ class _Reading(Handle):
             outcome = (await self._subject.describe()).outcome
             if outcome and outcome.state == "lost":
                 return Chunk(b"", 0)  # the rest has gone with its node
-        ask = self._visit.ask_directly if count else self._visit.glance
+        ask = self._session.ask_directly if count else self._session.glance
         try:
             return await ask(self._source.node, request)
         except FileNotFoundError as error:
@@ -134,7 +134,7 @@ class _Reading(Handle):
         start, data = self._fetched
         if not start <= offset < start + len(data):
             request = GetPieces(self._subject.part, self._stream, offset, self._follow)
-            answer = await self._visit.ask(self._subject.home, request)
+            answer = await self._session.ask(self._subject.home, request)
             if not answer.pieces:
                 return b""
             start = answer.pieces[0].position
@@ -157,16 +157,18 @@ class _Reading(Handle):
         return b"".join(parts)
 
     async def _fetch(self, piece: Piece, is_lost: bool, is_due: bool) -> bytes:
-        visit, node, data = self._visit, piece.member.node, b""
+        session, node, data = self._session, piece.member.node, b""
         while (offset := piece.start + len(data)) < piece.end:
             request = ReadOutput(
                 piece.member, self._stream, offset, piece.end - offset, is_due=is_due
             )
             try:
                 if is_lost:  # it has been waited for already
-                    more = (await visit.host.mesh.call_directly(node, request, visit.caller)).data
+                    more = (
+                        await session.host.mesh.call_directly(node, request, session.caller)
+                    ).data
                 else:
-                    more = (await visit.ask_directly(node, request)).data
+                    more = (await session.ask_directly(node, request)).data
             except OSError as error:
                 if error.errno != errno.ENOENT and not (is_lost and error.errno == errno.EHOSTDOWN):
                     raise

@@ -11,7 +11,7 @@ from uemfs.model.query import parse
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import Feasible
 from uemfs.tree.answers import Gaps
-from uemfs.tree.clone import Clone
+from uemfs.tree.clone import CloneFile
 from uemfs.tree.job import job_directory
 from uemfs.tree.kinds import Directory, Makers, no_such_file
 from uemfs.tree.matches import Matches
@@ -22,7 +22,7 @@ class QueryDirectory(Directory):
     """A name in it is one of its files, a job id, a node's name or a term, in that order."""
 
     def __init__(self, matches: Matches) -> None:
-        self.matches, self.visit = matches, matches.visit
+        self.matches, self.session = matches, matches.session
 
     def files(self) -> Makers:
         return self.matches.files()
@@ -35,15 +35,15 @@ class QueryDirectory(Directory):
             raise no_such_file(name)
         if is_job_id(name):
             return await self.job(name)
-        if record := await record_of(self.visit, name):
+        if record := await record_of(self.session, name):
             if await self.contains(record.name):
-                return ServerDirectory(self.visit, record.name, record.is_node)
+                return ServerDirectory(self.session, record.name, record.is_node)
             if record.is_node:
                 raise OSError(errno.ENOENT, f"{record.name} does not satisfy the terms; see `why`")
         return await self.narrowed(self.matches.narrowed(name))
 
     async def job(self, job_id: str) -> File:
-        return await job_directory(self.visit, job_id)
+        return await job_directory(self.session, job_id)
 
     async def contains(self, server: str) -> bool:
         return bool(await self.matches.nodes(among=(server,)))
@@ -54,7 +54,7 @@ class QueryDirectory(Directory):
 
 class SearchDirectory(QueryDirectory):
     async def job(self, job_id: str) -> File:
-        directory = await job_directory(self.visit, job_id)
+        directory = await job_directory(self.session, job_id)
         info = await directory.subject.info()
         if not all(term.holds(info) for term in parse(self.matches.terms).searches):
             raise OSError(errno.ENOENT, f"{job_id} does not satisfy the terms; see proc/{job_id}")
@@ -81,7 +81,7 @@ class AllocationDirectory(QueryDirectory):
         self._allocation = allocation
 
     def files(self) -> Makers:
-        clone = partial(Clone, self.visit, self.matches.terms, self._allocation)
+        clone = partial(CloneFile, self.session, self.matches.terms, self._allocation)
         return {"clone": clone, **super().files()}
 
     async def contains(self, server: str) -> bool:
@@ -89,7 +89,7 @@ class AllocationDirectory(QueryDirectory):
 
     async def narrowed(self, matches: Matches) -> File:
         if self._allocation == "cloud":
-            await self.visit.ask_here_first(Feasible(matches.terms))
+            await self.session.ask_here_first(Feasible(matches.terms))
         return AllocationDirectory(matches, self._allocation)
 
 

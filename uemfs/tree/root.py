@@ -9,16 +9,16 @@ from uemfs.model.names import is_job_id
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
 from uemfs.peer.link import AcceptedLink
 from uemfs.tree import reports
-from uemfs.tree.clone import Clone
-from uemfs.tree.history import History, Trace
+from uemfs.tree.clone import CloneFile
+from uemfs.tree.history import HistoryFile, TraceFile
 from uemfs.tree.job import job_directory
 from uemfs.tree.kinds import Directory, Folder, Makers, Text
 from uemfs.tree.loans import Loans
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
-from uemfs.tree.server import Nodes, ServerDirectory
+from uemfs.tree.server import NodesDirectory, ServerDirectory
+from uemfs.tree.user_session import UserSession
 from uemfs.tree.views import ViewList
-from uemfs.tree.visit import Visit
 
 _ALLOCATIONS: tuple[Mode, ...] = "cloud", "wait", "queue"
 
@@ -26,75 +26,75 @@ _ALLOCATIONS: tuple[Mode, ...] = "cloud", "wait", "queue"
 class Tree:
     """What one attach sees."""
 
-    def __init__(self, visit: Visit, ids: tuple[int, int]) -> None:
-        self.user, self.ids = visit.caller.user, ids
-        self.root = Root(visit)
-        self._errors = visit.host.errors
+    def __init__(self, session: UserSession, ids: tuple[int, int]) -> None:
+        self.user, self.ids = session.caller.user, ids
+        self.root = RootDirectory(session)
+        self._errors = session.host.errors
 
     def failed(self, action: str, path: Sequence[str], error: OSError) -> None:
         self._errors.note(self.user, action, path, error)
 
 
-class Root(ServerDirectory):
+class RootDirectory(ServerDirectory):
     hidden = frozenset({"loans", "peer"})
 
-    def __init__(self, visit: Visit) -> None:
-        super().__init__(visit, visit.server, is_node=False)
-        everything = Matches(visit, (), "can")
+    def __init__(self, session: UserSession) -> None:
+        super().__init__(session, session.server, is_node=False)
+        everything = Matches(session, (), "can")
         self._files: Makers = {
             **super().files(),
-            "events": partial(reports.Events, visit),
-            "history": partial(History, visit),
-            "trace": partial(Trace, visit),
-            "blocked": partial(Text, partial(reports.blocked, visit)),
+            "events": partial(reports.EventsFile, session),
+            "history": partial(HistoryFile, session),
+            "trace": partial(TraceFile, session),
+            "blocked": partial(Text, partial(reports.blocked, session)),
             "errors": partial(Text, self._errors),
-            "nodes": partial(Nodes, visit),
-            "proc": partial(Proc, visit),
+            "nodes": partial(NodesDirectory, session),
+            "proc": partial(Proc, session),
             **{mode: partial(AllocationDirectory, everything, mode) for mode in _ALLOCATIONS},
-            "views": partial(ViewList, visit),
-            "loans": partial(Loans, visit),
-            "peer": partial(Folder, {"link": partial(_LinkFile, visit)}),
+            "views": partial(ViewList, session),
+            "loans": partial(Loans, session),
+            "peer": partial(Folder, {"link": partial(_LinkFile, session)}),
         }
 
     def files(self) -> Makers:
         return self._files
 
     async def _errors(self) -> str:
-        return self.visit.host.errors.text(self.visit.caller.user)
+        return self.session.host.errors.text(self.session.caller.user)
 
 
 class Proc(Directory):
     hidden = frozenset({".query"})
 
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
+    def __init__(self, session: UserSession) -> None:
+        self._session = session
 
     def files(self) -> Makers:
         return {
-            "clone": partial(Clone, self._visit, beneath=self._visit.server),
-            "query": lambda: SearchDirectory(Matches(self._visit, (), "search")),
-            ".query": lambda: ListingDirectory(Matches(self._visit, (), "search")),
+            "clone": partial(CloneFile, self._session, beneath=self._session.server),
+            "query": lambda: SearchDirectory(Matches(self._session, (), "search")),
+            ".query": lambda: ListingDirectory(Matches(self._session, (), "search")),
         }
 
     async def find(self, name: str) -> File:
-        return await (job_directory(self._visit, name) if is_job_id(name) else super().find(name))
+        return await (job_directory(self._session, name) if is_job_id(name) else super().find(name))
 
     async def others(self) -> Iterable[Entry]:
-        return await Matches(self._visit, (), "search").job_entries()
+        return await Matches(self._session, (), "search").job_entries()
 
 
 class _LinkFile(File):
     mode = READ_WRITE
 
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
+    def __init__(self, session: UserSession) -> None:
+        self._session = session
 
     async def open(self, access: Access) -> Handle:
-        identity = self._visit.identity
+        identity = self._session.identity
         if not identity or not identity.is_server:
             raise OSError(errno.EACCES, "peer/ is for daemons, which show a certificate for it")
         link = AcceptedLink(identity)
-        self._visit.host.mesh.adopt(link)
+        self._session.host.mesh.adopt(link)
         return _LinkHandle(link)
 
 

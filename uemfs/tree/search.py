@@ -13,7 +13,7 @@ from uemfs.peer.messages.registry import CutOff, Homes
 from uemfs.peer.messages.search import FindJobs, Page, Position
 from uemfs.peer.pacing import Pacer, in_slices
 from uemfs.tree.answers import Gaps
-from uemfs.tree.visit import Visit
+from uemfs.tree.user_session import UserSession
 
 HOMES_AT_ONCE = 16
 
@@ -23,14 +23,14 @@ Info = dict[str, str]
 
 
 async def search(
-    visit: Visit, request: FindJobs, convert: Callable[[Info], T], gaps: Gaps
+    session: UserSession, request: FindJobs, convert: Callable[[Info], T], gaps: Gaps
 ) -> list[T]:
     """What `convert` makes of each, by home and then by age. The `limit` is for each home."""
-    found: dict[str, dict[int, T]] = {home: {} for home in await _homes(visit, request, gaps)}
+    found: dict[str, dict[int, T]] = {home: {} for home in await _homes(session, request, gaps)}
 
     async def ask(home: str) -> None:
         try:
-            async for infos in _pages(visit, home, request):
+            async for infos in _pages(session, home, request):
                 async for info in in_slices(infos):
                     found[home][number_of(info["id"])] = convert(info)
         except OSError as error:
@@ -43,9 +43,9 @@ async def search(
     return results
 
 
-async def note_if_cut_off(visit: Visit, gaps: Gaps) -> None:
+async def note_if_cut_off(session: UserSession, gaps: Gaps) -> None:
     try:
-        gaps.lost_parent = await visit.ask_top(CutOff())
+        gaps.lost_parent = await session.ask_top(CutOff())
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:  # release 0.1.0
             raise
@@ -63,28 +63,28 @@ async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T], at_
     await asyncio.gather(*(worker() for _ in range(min(len(waiting), at_once))))
 
 
-async def _homes(visit: Visit, request: FindJobs, gaps: Gaps) -> list[str]:
+async def _homes(session: UserSession, request: FindJobs, gaps: Gaps) -> list[str]:
     """Only those that could have a match, so that no other is missed."""
     terms = parse(request.terms).searches
     if not admitted_states(terms):
         return []
     on_user = tuple(term.text for term in terms if term.key == "user")
-    homes = await visit.ask_top(Homes(True, ended_since(terms), on_user))
+    homes = await session.ask_top(Homes(True, ended_since(terms), on_user))
     for term in terms:
         if isinstance(term, OneOf) and term.key == "id":
             named = {home_of(it) for it in term.values if isinstance(it, str)}
             homes = [home for home in homes if home in named]
             if len(homes) == len(named):
                 return homes
-    await note_if_cut_off(visit, gaps)
+    await note_if_cut_off(session, gaps)
     return homes
 
 
-async def _pages(visit: Visit, home: str, request: FindJobs) -> AsyncIterator[list[Info]]:
+async def _pages(session: UserSession, home: str, request: FindJobs) -> AsyncIterator[list[Info]]:
     keys = request.keys and ("id", *request.keys)
     after: Position | None = Position()
     while after:
-        answer = await visit.tell(home, FindJobs(request.terms, keys, request.limit, after))
+        answer = await session.tell(home, FindJobs(request.terms, keys, request.limit, after))
         page = answer if isinstance(answer, Page) else Page(answer)
         yield page.infos
         after = page.following

@@ -10,92 +10,92 @@ from functools import partial
 from uemfs.model import describe, tags
 from uemfs.model.commands import Command
 from uemfs.model.names import could_be_name, is_job_id
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.draining import ReviewDrain
-from uemfs.peer.messages.guest import Guests
+from uemfs.peer.messages.local_jobs import ListLocalJobs
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.messages.registry import Fetch, Select
 from uemfs.peer.messages.server import CommandPolicy, CommandServer, PolicyInfo
 from uemfs.tree.answers import Gaps, listing
-from uemfs.tree.clone import Clone
+from uemfs.tree.clone import CloneFile
 from uemfs.tree.ctl import Ctl
 from uemfs.tree.job import job_directory
 from uemfs.tree.kinds import Directory, Folder, Makers, Text, directories
-from uemfs.tree.visit import Visit
+from uemfs.tree.user_session import UserSession
 
 REVIEW_S = 1.0
 
 
-async def record_of(visit: Visit, name: str) -> Record | None:
+async def record_of(session: UserSession, name: str) -> ServerRecord | None:
     name = name.lower()
-    if name == visit.server:
-        return visit.host.index.records[name]
+    if name == session.server:
+        return session.host.index.records[name]
     if not could_be_name(name):
         return None
-    return next(iter(await visit.ask_top(Fetch([name]))), None)
+    return next(iter(await session.ask_top(Fetch([name]))), None)
 
 
-class Nodes(Directory):
+class NodesDirectory(Directory):
     """Registries can be entered by name too, but are not listed."""
 
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
+    def __init__(self, session: UserSession) -> None:
+        self._session = session
 
     async def find(self, name: str) -> File:
-        if record := await record_of(self._visit, name):
-            return ServerDirectory(self._visit, record.name, record.is_node)
+        if record := await record_of(self._session, name):
+            return ServerDirectory(self._session, record.name, record.is_node)
         raise _unknown(name)
 
     async def others(self) -> Iterable[Entry]:
-        return directories(await self._visit.ask_top(Select(())))
+        return directories(await self._session.ask_top(Select(())))
 
 
 class ServerDirectory(Directory):
     hidden = frozenset({"clone", "proc", "policy", "metrics", "..."})
 
-    def __init__(self, visit: Visit, name: str, is_node: bool) -> None:
-        self.visit, self.name, self._is_node = visit, name, is_node
+    def __init__(self, session: UserSession, name: str, is_node: bool) -> None:
+        self.session, self.name, self._is_node = session, name, is_node
 
     def files(self) -> Makers:
         files: Makers = {
             "ctl": partial(Ctl, self._command),
             "info": partial(Text, self._info),
             "status": partial(Text, self._status),
-            "metrics": partial(Text, partial(self.visit.ask, self.name, GetMetrics())),
-            "clone": partial(Clone, self.visit, beneath=self.name),
+            "metrics": partial(Text, partial(self.session.ask, self.name, GetMetrics())),
+            "clone": partial(CloneFile, self.session, beneath=self.name),
             "policy": self._policy,
         }
         if not self._is_node:
             return files
-        proc = partial(_Guests, self.visit, self.name)
-        return files | {"proc": proc, "...": partial(self.visit.host.elsewhere, self)}
+        proc = partial(_LocalJobsDirectory, self.session, self.name)
+        return files | {"proc": proc, "...": partial(self.session.host.elsewhere, self)}
 
     async def find(self, name: str) -> File:
-        return await (job_directory(self.visit, name) if is_job_id(name) else super().find(name))
+        return await (job_directory(self.session, name) if is_job_id(name) else super().find(name))
 
     def _policy(self) -> File:
         async def command(command: Command) -> None:
-            await self.visit.tell(self.name, CommandPolicy(command))
+            await self.session.tell(self.name, CommandPolicy(command))
 
         async def info() -> str:
-            return tags.render(await self.visit.ask(self.name, PolicyInfo()))
+            return tags.render(await self.session.ask(self.name, PolicyInfo()))
 
         return Folder({"ctl": partial(Ctl, command), "info": partial(Text, info)})
 
-    async def _record(self) -> Record:
-        record = await record_of(self.visit, self.name)
+    async def _record(self) -> ServerRecord:
+        record = await record_of(self.session, self.name)
         if record and record.state == "draining":  # what it waited for may just have ended
             with suppress(OSError):
                 async with asyncio.timeout(REVIEW_S):
-                    await self.visit.tell(self.name, ReviewDrain())
-            record = await record_of(self.visit, self.name)
+                    await self.session.tell(self.name, ReviewDrain())
+            record = await record_of(self.session, self.name)
         if record:
             return record
         raise _unknown(self.name)
 
     async def _command(self, command: Command) -> None:
-        await self.visit.tell(self.name, CommandServer(command))
+        await self.session.tell(self.name, CommandServer(command))
 
     async def _info(self) -> str:
         return tags.render((await self._record()).info)
@@ -104,17 +104,17 @@ class ServerDirectory(Directory):
         return describe.server_status(await self._record(), time.time())
 
 
-class _Guests(Directory):
-    def __init__(self, visit: Visit, node: str) -> None:
-        self._visit, self._node = visit, node
+class _LocalJobsDirectory(Directory):
+    def __init__(self, session: UserSession, node: str) -> None:
+        self._session, self._node = session, node
 
     async def find(self, name: str) -> File:
         if not is_job_id(name):
             return await super().find(name)
-        return await job_directory(self._visit, name, self._node)
+        return await job_directory(self._session, name, self._node)
 
     async def others(self) -> Iterable[Entry]:
-        return await listing(await self._visit.ask(self._node, Guests()), Gaps())
+        return await listing(await self._session.ask(self._node, ListLocalJobs()), Gaps())
 
 
 def _unknown(name: str) -> OSError:

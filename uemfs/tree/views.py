@@ -9,13 +9,13 @@ from uemfs.model.units import quantity
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import BUILT_IN_VIEWS, Values, Views
 from uemfs.tree.answers import Gaps, listing
-from uemfs.tree.clone import Clone
+from uemfs.tree.clone import CloneFile
 from uemfs.tree.job import JobDirectory
 from uemfs.tree.kinds import Directory, Makers, directories, no_such_file
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import QueryDirectory, require_any
 from uemfs.tree.server import ServerDirectory, record_of
-from uemfs.tree.visit import Visit
+from uemfs.tree.user_session import UserSession
 
 MAX_NAME_BYTES = 255
 
@@ -25,20 +25,20 @@ Keys = tuple[str, ...]
 
 
 class ViewList(Directory):
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
+    def __init__(self, session: UserSession) -> None:
+        self._session = session
 
     async def find(self, name: str) -> File:
         name = name.lower()
-        if name.startswith(".") or not (keys := (await _views(self._visit)).get(name)):
+        if name.startswith(".") or not (keys := (await _views(self._session)).get(name)):
             raise no_such_file(name)
         return await self.enter(name, keys)
 
     async def others(self) -> Iterable[Entry]:
-        return directories(await _views(self._visit))
+        return directories(await _views(self._session))
 
     async def enter(self, view: str, keys: Keys) -> File:
-        return Level(Matches(self._visit, _SUBJECTS.get(view, ()), "search"), keys)
+        return Level(Matches(self._session, _SUBJECTS.get(view, ()), "search"), keys)
 
 
 class Level(QueryDirectory):
@@ -53,14 +53,14 @@ class Level(QueryDirectory):
     def files(self) -> Makers:
         terms = self.matches.terms if self.matches.admits("node") else ()
         tests = tuple(term for term in terms if term != "kind=node")
-        return {"clone": partial(Clone, self.visit, tests), **super().files()}
+        return {"clone": partial(CloneFile, self.session, tests), **super().files()}
 
     async def others(self) -> Iterable[Entry]:
         if not self._keys:
             return await super().others()
         key, values = self._keys[0], set()
         if self.matches.admits("node"):
-            values.update(await self.visit.ask_top(Values(self.matches.terms, key)))
+            values.update(await self.session.ask_top(Values(self.matches.terms, key)))
         gaps = Gaps()
         await self.matches.jobs(gaps, lambda job: values.update(job.get(key, "").split(",")), key)
         return await listing(filter(_can_be_listed, sorted(map(path_element, values))), gaps)
@@ -77,15 +77,17 @@ class Level(QueryDirectory):
         return Level(matches, self._keys)
 
 
-class Elsewhere(ViewList):
+class OtherViews(ViewList):
     """`...`: a node or job, as each view has it. Where a view has no jobs, a job is its node."""
 
     def __init__(self, place: JobDirectory | ServerDirectory) -> None:
-        super().__init__(place.subject.visit if isinstance(place, JobDirectory) else place.visit)
+        super().__init__(
+            place.subject.session if isinstance(place, JobDirectory) else place.session
+        )
         self._place = place
 
     async def others(self) -> Iterable[Entry]:
-        views = (await _views(self._visit)).items()
+        views = (await _views(self._session)).items()
         return directories([view for view, keys in views if await self._seen_in(view, keys)])
 
     async def enter(self, view: str, keys: Keys) -> File:
@@ -94,7 +96,7 @@ class Elsewhere(ViewList):
         raise no_such_file(view)
 
     async def _seen_in(self, view: str, keys: Keys) -> File | None:
-        place, visit = self._place, self._visit
+        place, session = self._place, self._session
         if isinstance(place, JobDirectory):
             info = await place.subject.info()
             if _SUBJECTS.get(view) != ("kind=node",) and all(map(info.get, keys)):
@@ -103,14 +105,14 @@ class Elsewhere(ViewList):
         else:
             node = place.name
         if view == "user":
-            return Level(Matches(visit, ("kind=job", _exactly("nodes", node)), "search"), keys)
-        record = await record_of(visit, node)
+            return Level(Matches(session, ("kind=job", _exactly("nodes", node)), "search"), keys)
+        record = await record_of(session, node)
         is_in_view = record and all(map(record.info.get, keys))
-        return ServerDirectory(visit, node, is_node=True) if is_in_view else None
+        return ServerDirectory(session, node, is_node=True) if is_in_view else None
 
 
-async def _views(visit: Visit) -> dict[str, Keys]:
-    return {**BUILT_IN_VIEWS, **await visit.ask_top(Views())}
+async def _views(session: UserSession) -> dict[str, Keys]:
+    return {**BUILT_IN_VIEWS, **await session.ask_top(Views())}
 
 
 def _can_be_listed(name: str) -> bool:

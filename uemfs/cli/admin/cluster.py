@@ -16,8 +16,8 @@ from uemfs.cli.admin import foreground
 from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.parser import Parser
 from uemfs.daemon.local import mounting, plan, providing
-from uemfs.daemon.local.cluster import Cluster
-from uemfs.daemon.local.directory import Directory, directory_mode
+from uemfs.daemon.local.cluster import LocalCluster
+from uemfs.daemon.local.directory import ClusterDirectory, directory_mode
 from uemfs.daemon.local.foreground import guarded
 from uemfs.peer import places
 
@@ -41,10 +41,10 @@ def up(arguments: list[str]) -> int:
     with ExitStack() as stack:
         is_temporary = command and not options.dir
         path = stack.enter_context(_temporary()) if is_temporary else options.dir
-        directory = Directory(path or places.default_state_dir())
+        directory = ClusterDirectory(path or places.default_state_dir())
         directory.check(daemons)
         stack.enter_context(directory.locked())
-        cluster = Cluster(directory)
+        cluster = LocalCluster(directory)
         cluster.check_down()
         if command:
             stack.enter_context(guarded("down", "--dir", directory.path))
@@ -68,12 +68,12 @@ def down(arguments: list[str]) -> int:
         "uem down --dir ./cluster",
     )
     parser.add_argument("--dir", help="the directory that `uem up` was given")
-    directory = Directory(parser.parse_args(arguments).dir or places.default_state_dir())
+    directory = ClusterDirectory(parser.parse_args(arguments).dir or places.default_state_dir())
     if not directory.is_ours():
         raise OSError(
             errno.ENOENT, f"`uem up` has made no cluster in {directory.path}; name its --dir"
         )
-    Cluster(directory).stop()
+    LocalCluster(directory).stop()
     return 0
 
 
@@ -116,7 +116,7 @@ def _providers(options: argparse.Namespace, asked: dict[str, list[str]]) -> prov
 
 
 def _start(
-    cluster: Cluster, daemons: list[plan.Daemon], options: argparse.Namespace
+    cluster: LocalCluster, daemons: list[plan.PlannedDaemon], options: argparse.Namespace
 ) -> dict[str, str]:
     """Returns the environment variables that lead to it."""
     point = Path(os.path.realpath(options.mount)) if options.mount else None
@@ -142,7 +142,7 @@ def _temporary() -> Iterator[str]:
         os.chmod(path, directory_mode())
         yield path
     finally:
-        if not mounting.is_mounted(Directory(path).default_mount):
+        if not mounting.is_mounted(ClusterDirectory(path).default_mount):
             shutil.rmtree(path, ignore_errors=True)
 
 

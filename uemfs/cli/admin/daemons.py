@@ -40,11 +40,11 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
     if (options.detach and not options.provided) or (options.check and options.config is None):
         parser.error("--detach goes with --provided, and --check with --config")
     if options.config is None:
-        from uemfs.daemon.provided import arrival
+        from uemfs.daemon.provided import bootstrap
 
         if options.provided:
-            return arrival.arrive(arrival.read_papers(sys.stdin.buffer), options.detach)
-        return arrival.dismiss(Path(options.dismiss))
+            return bootstrap.arrive(bootstrap.read_papers(sys.stdin.buffer), options.detach)
+        return bootstrap.dismiss(Path(options.dismiss))
     config = load(options.config, kind)
     if options.check:
         if (credentials := credentials_of(config)) and (warning := credentials.warning()):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from uemfs.cli import signals
-from uemfs.daemon.local.directory import Directory, make_directory
+from uemfs.daemon.local.directory import ClusterDirectory, make_directory
 from uemfs.daemon.local.processes import UEM
 from uemfs.node.shepherd import programs
 
@@ -20,7 +20,7 @@ GRACE_S = 3
 _SI_KERNEL = 0x80  # the signal came from the terminal
 
 
-def path_with_uem(directory: Directory) -> str:
+def path_with_uem(directory: ClusterDirectory) -> str:
     """PATH, such that `uem` is this one. Its whole directory would bring other programs along."""
     path, script = os.environ.get("PATH", os.defpath), Path(sys.argv[0]).absolute()
     found = shutil.which("uem")

@@ -12,7 +12,7 @@ from uemfs.model.tags import escape
 from uemfs.policies import logs
 from uemfs.policies.experience import Experience
 from uemfs.policies.modelled import model, search
-from uemfs.policies.modelled.replay import Placed, by_policy, replay
+from uemfs.policies.modelled.replay import ModelPlacement, by_policy, replay
 from uemfs.trace.simulated import of_model
 
 EXHAUSTIVE = "exhaustive"
@@ -62,7 +62,7 @@ def simulate(options: argparse.Namespace) -> int:
     return 0
 
 
-def _figures(schedule: list[Placed]) -> dict[str, float]:
+def _figures(schedule: list[ModelPlacement]) -> dict[str, float]:
     last_end = max(job.started + job.seconds for job in schedule)
     return {
         "mean_wait": fmean(job.wait for job in schedule),
@@ -72,14 +72,14 @@ def _figures(schedule: list[Placed]) -> dict[str, float]:
     }
 
 
-def _mean_runs(schedule: list[Placed]) -> dict[str, float]:
+def _mean_runs(schedule: list[ModelPlacement]) -> dict[str, float]:
     times: dict[str, list[float]] = {}
     for placed in schedule:
         times.setdefault(placed.job.query.app, []).append(placed.seconds)
     return {app: fmean(seconds) for app, seconds in sorted(times.items()) if app}
 
 
-def _row(placed: Placed) -> dict[str, object]:
+def _row(placed: ModelPlacement) -> dict[str, object]:
     return {
         "id": placed.job.id,
         "terms": "/".join(placed.job.query.terms),

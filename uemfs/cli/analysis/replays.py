@@ -8,8 +8,8 @@ from uemfs.daemon.settings import READERS, TABLES
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.logs.workload import LATEST_S
-from uemfs.policies.settings import Settings
-from uemfs.policies.simulation.trace import Trace, prepare
+from uemfs.policies.settings import PolicySettings
+from uemfs.policies.simulation.trace import ReplayLog, prepare
 
 
 def log_parser(command: str, about_it: str, example: str, needs_log: bool = True) -> Parser:
@@ -50,14 +50,14 @@ def configuration_of(options: argparse.Namespace) -> Configuration:
     return Configuration.read(options.config, other_keys=[*READERS, *TABLES])
 
 
-def load(options: argparse.Namespace) -> tuple[Configuration, Settings, Trace]:
+def load(options: argparse.Namespace) -> tuple[Configuration, PolicySettings, ReplayLog]:
     configuration = configuration_of(options)
     settings = configuration.under(options.discipline)
     workload = logs.read(Path(options.log), options.columns)
     return configuration, settings, prepare(workload, settings, options.procs)
 
 
-def about(trace: Trace, settings: Settings) -> dict[str, object]:
+def about(trace: ReplayLog, settings: PolicySettings) -> dict[str, object]:
     return {
         "discipline": settings.discipline,
         "procs": trace.processors,
@@ -66,7 +66,7 @@ def about(trace: Trace, settings: Settings) -> dict[str, object]:
     }
 
 
-def summary(trace: Trace, settings: Settings) -> list[str]:
+def summary(trace: ReplayLog, settings: PolicySettings) -> list[str]:
     return [
         f"{len(trace.jobs)} jobs on {trace.processors} processors under {settings.discipline}",
         *(f"skipped {count}: {reason}" for reason, count in trace.skipped.items()),

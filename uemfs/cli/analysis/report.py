@@ -4,7 +4,7 @@ from uemfs.cli.analysis import runs
 from uemfs.cli.parser import refusals
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.trace.page import as_html
-from uemfs.trace.run import Run
+from uemfs.trace.run import TracedRun
 from uemfs.trace.tables import TABLES, as_csv
 
 _SUFFIXES = {"html": ".html", "csv": ".csv"}
@@ -32,7 +32,7 @@ def report(arguments: list[str]) -> int:
         raise Misuse("the page has every table, and --by is for CSV; drop it")
     with refusals():
         chosen = [runs.chosen(it, options) for it in sources] or [runs.chosen(None, options)]
-        read = list(map(Run, chosen))
+        read = list(map(TracedRun, chosen))
         runs.write(path, [as_html(read) if kind == "html" else as_csv(read, table)], sources)
     for run in read if kind == "csv" else ():
         runs.tell_notes("report", run)

@@ -21,7 +21,7 @@ from uemfs.client.cluster import connect
 from uemfs.model import trace
 from uemfs.model.units import parse_duration
 from uemfs.trace.lines import Lines, from_cluster, from_file
-from uemfs.trace.run import Run
+from uemfs.trace.run import TracedRun
 
 GC_THRESHOLD = 500_000  # nearly all that is made stays until the end
 
@@ -51,7 +51,7 @@ def chosen(path: str | None, options: dict[str, str]) -> Lines:
         advice = "`uem report --format csv -o -` lists them"
         raise ValueError(f"{lines.title} has no job {', '.join(sorted(unknown))}; {advice}")
 
-    def is_wanted(job: trace.Job) -> bool:
+    def is_wanted(job: trace.JobLine) -> bool:
         is_named = (not users or job.user in users) and (not ids or job.id.lower() in ids)
         return is_named and since <= job.submitted < until
 
@@ -109,7 +109,7 @@ def save(lines: Lines, options: argparse.Namespace) -> None:
     write(str(options.trace), lines.text(), map(str, read))
 
 
-def tell_notes(command: str, run: Run) -> None:
+def tell_notes(command: str, run: TracedRun) -> None:
     for note in run.notes():
         complain(f"uem {command}", f"note: {run.title}: {note}")
 

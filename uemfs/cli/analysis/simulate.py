@@ -8,7 +8,7 @@ from uemfs.cli.analysis.replays import about, load, log_parser, shown, summary
 from uemfs.cli.parser import refusals, whole
 from uemfs.policies.simulation.metrics import SIGNS, measure
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import Trace
+from uemfs.policies.simulation.trace import ReplayLog
 from uemfs.trace.simulated import of_replay
 
 _EXAMPLE = """\
@@ -66,7 +66,7 @@ def simulate(arguments: list[str]) -> int:
     return 0
 
 
-def _schedule(trace: Trace, starts: list[float]) -> list[dict[str, object]]:
+def _schedule(trace: ReplayLog, starts: list[float]) -> list[dict[str, object]]:
     rows = sorted(zip(trace.jobs, starts, trace.runs, strict=True), key=lambda row: row[1])
     return [
         {

@@ -4,7 +4,7 @@ from uemfs.cli.analysis import runs
 from uemfs.cli.parser import refusals
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.trace import paraver, perfetto, swf
-from uemfs.trace.run import Run
+from uemfs.trace.run import TracedRun
 from uemfs.trace.views import VIEWS
 
 _SUFFIXES = {"paraver": ".prv", "perfetto": ".json", "swf": ".swf", "uemfs": ".jsonl"}
@@ -39,7 +39,7 @@ def trace(arguments: list[str]) -> int:
         if kind == "uemfs":
             runs.write(path, lines.text(), sources)
             return runs.status(lines)
-        run = Run(lines)
+        run = TracedRun(lines)
         if kind == "paraver":
             stem = path.removesuffix(".gz").removesuffix(".prv")
             for suffix, text in paraver.export(run, views).items():

@@ -15,7 +15,7 @@ from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.parser import refusals, whole
 from uemfs.policies.simulation import tuner
 from uemfs.policies.simulation.goal import metric_name
-from uemfs.policies.simulation.metrics import SIGNS, Metrics
+from uemfs.policies.simulation.metrics import SIGNS, ScheduleMetrics
 
 MAX_POPULATION = 10_000
 MAX_GENERATIONS = 100_000
@@ -113,7 +113,7 @@ def _fraction(text: str) -> float:
 
 
 @contextmanager
-def _progress(metric: str, generations: int) -> Iterator[Callable[[int, Metrics], None]]:
+def _progress(metric: str, generations: int) -> Iterator[Callable[[int, ScheduleMetrics], None]]:
     if not sys.stderr.isatty():
         yield lambda generation, best: None
         return

@@ -13,10 +13,10 @@ from textual.widgets import Footer, Input, Label
 
 from uemfs.cli import signals
 from uemfs.cli.live import columns
-from uemfs.cli.live.roster import Roster
+from uemfs.cli.live.job_ids import JobIds
+from uemfs.cli.live.poller import ClusterPoller, ClusterState
 from uemfs.cli.live.screens import JobFiles, Question
-from uemfs.cli.live.survey import Picture, Survey
-from uemfs.cli.live.widgets import Table
+from uemfs.cli.live.widgets import RowTable
 from uemfs.cli.streams import printable
 from uemfs.client.background import in_background
 from uemfs.client.cluster import Cluster
@@ -28,7 +28,7 @@ MAX_NOTE_CHARS = 400
 
 
 class Looked(Message):
-    def __init__(self, picture: Picture, trouble: str = "") -> None:
+    def __init__(self, picture: ClusterState, trouble: str = "") -> None:
         super().__init__()
         self.picture, self.trouble = picture, trouble
 
@@ -63,14 +63,14 @@ class Top(App[None]):
         super().__init__()
         self.theme = "ansi-dark"  # the terminal's own colours
         self._session, self._cluster = session, Cluster(session)
-        self._survey, self._interval_s = Survey(self._cluster, terms), interval_s
-        self._nodes_table = Table(columns.NODES, "nodes")
-        self._started_table = Table(columns.STARTED, "started")
-        self._waiting_table = Table(columns.WAITING, "waiting")
+        self._survey, self._interval_s = ClusterPoller(self._cluster, terms), interval_s
+        self._nodes_table = RowTable(columns.NODES, "nodes")
+        self._started_table = RowTable(columns.STARTED, "started")
+        self._waiting_table = RowTable(columns.WAITING, "waiting")
         self._note = Label(id="note", markup=False)
         self._terms = Input(placeholder="terms, such as user=alice/name~^sweep", compact=True)
         self._terms.display = False
-        self._last = Looked(Picture())
+        self._last = Looked(ClusterState())
         self._wanted: list[str] = []
         self._wake = threading.Event()
         self._next_look = 0.0
@@ -168,7 +168,7 @@ class Top(App[None]):
         self._terms.display = False
         self._started_table.focus()
         if terms != self._survey.roster.terms:
-            self._survey.roster = Roster(self._cluster, terms)
+            self._survey.roster = JobIds(self._cluster, terms)
             self.action_relist()
         return None
 
@@ -181,7 +181,9 @@ class Top(App[None]):
         if isinstance(self.screen, JobFiles):
             return self.screen.job
         table = self.focused
-        return table.chosen if isinstance(table, Table) and table is not self._nodes_table else None
+        return (
+            table.chosen if isinstance(table, RowTable) and table is not self._nodes_table else None
+        )
 
     def _chosen_info(self) -> dict[str, str]:
         picture = self._last.picture

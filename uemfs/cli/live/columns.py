@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from uemfs.cli.listings import RECENT_S, Columns, Info, clock, run_time, share, tags, value
-from uemfs.cli.live.roster import Group
-from uemfs.cli.live.survey import Picture
+from uemfs.cli.live.job_ids import Group
+from uemfs.cli.live.poller import ClusterState
 from uemfs.model.live import FIGURE_PREFIX
 from uemfs.model.units import format_size, quantity
 
@@ -84,7 +84,7 @@ WAITING: Columns = {
 }
 
 
-def nodes_title(picture: Picture) -> str:
+def nodes_title(picture: ClusterState) -> str:
     nodes = picture.nodes.values()
     states = Counter(node["state"] for node in nodes)
     live = [node for node in nodes if node["state"] != "down"]
@@ -96,14 +96,14 @@ def nodes_title(picture: Picture) -> str:
     return f"Nodes: {counts}. CPUs: {total - free:,} of {total:,} reserved, {busy:.1f} busy"
 
 
-def started_title(picture: Picture) -> str:
+def started_title(picture: ClusterState) -> str:
     running, ended = _count(picture, "running"), _count(picture, "ended")
     return f"Jobs: {running} running, {ended} ended in the last {RECENT_S // 60} minutes"
 
 
-def waiting_title(picture: Picture) -> str:
+def waiting_title(picture: ClusterState) -> str:
     return f"Queue: {_count(picture, 'waiting')} waiting"
 
 
-def _count(picture: Picture, group: Group) -> str:
+def _count(picture: ClusterState, group: Group) -> str:
     return f"{len(picture.ids[group]):,}" if group in picture.ids else "…"

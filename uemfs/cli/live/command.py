@@ -5,7 +5,7 @@ from collections import deque
 
 from uemfs.cli.listings import table
 from uemfs.cli.live import columns
-from uemfs.cli.live.survey import Survey
+from uemfs.cli.live.poller import ClusterPoller
 from uemfs.cli.streams import STDERR, STDIN, STDOUT, show
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
@@ -39,7 +39,7 @@ def top(arguments: list[str]) -> int:
             all(map(os.isatty, (STDIN, STDOUT, STDERR))) and os.environ.get("TERM") != "dumb"
         )
         if "once" in options or not is_terminal:
-            show(_once(survey := Survey(cluster, terms)))
+            show(_once(survey := ClusterPoller(cluster, terms)))
             if survey.missing:
                 raise survey.missing
             return 0
@@ -60,7 +60,7 @@ def _interval(text: str) -> float:
     return seconds
 
 
-def _once(survey: Survey) -> str:
+def _once(survey: ClusterPoller) -> str:
     (listed,) = deque(survey.look(), maxlen=1)
     picture = survey.examine(listed.started[:PRINTED_ROWS] + listed.waiting[:PRINTED_ROWS], True)
     started, waiting = (

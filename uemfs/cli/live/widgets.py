@@ -28,7 +28,7 @@ _LOOKS = {
 }
 
 
-class Table(ScrollView, can_focus=True):
+class RowTable(ScrollView, can_focus=True):
     """Rows by their keys, of which only some have their `info`. The cursor stays with its key."""
 
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -6,9 +6,9 @@ from contextlib import suppress
 from uemfs.cli.mapping.failures import Failures
 from uemfs.cli.mapping.fetching import Fetcher
 from uemfs.cli.mapping.journal import Journal
-from uemfs.cli.mapping.plan import Plan
+from uemfs.cli.mapping.plan import MapPlan
 from uemfs.cli.mapping.progress import Bar
-from uemfs.cli.mapping.shelf import Extent, Shelf
+from uemfs.cli.mapping.spill_file import Extent, SpillFile
 from uemfs.cli.streams import STDERR, STDOUT, copy
 from uemfs.client.job import Job
 from uemfs.client.session import Session
@@ -16,12 +16,12 @@ from uemfs.client.text import parse_info
 from uemfs.model.outcome import LOST
 
 
-class Collector:
+class OutputCollector:
     """Tasks are known here by their places in the plan."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: MapPlan,
         journal: Journal | None,
         failures: Failures,
         in_order: bool,
@@ -32,7 +32,7 @@ class Collector:
         self._plan = plan
         self._journal = journal
         self._bar = bar
-        self._shelf = Shelf() if in_order else None
+        self._spill = SpillFile() if in_order else None
         self._early: dict[int, tuple[int, Extent, Extent]] = {}
         self._turn = 0
         self._unprinted = 0  # tasks that have ended, and whose output has not all been printed
@@ -102,8 +102,8 @@ class Collector:
             stdout = ()
         self.ended += 1
         self._unprinted += 1
-        if self._shelf and task != self._turn:
-            self._early[task] = status, self._shelf.put(stdout), self._shelf.put(stderr)
+        if self._spill and task != self._turn:
+            self._early[task] = status, self._spill.put(stdout), self._spill.put(stderr)
         else:
             self._print(task, status, stdout, stderr)
             while self._turn in self._early:
@@ -111,9 +111,9 @@ class Collector:
         self._plan.note_collected()
 
     def _print_early(self, task: int) -> None:
-        assert self._shelf
+        assert self._spill
         status, stdout, stderr = self._early.pop(task)
-        self._print(task, status, self._shelf.get(stdout), self._shelf.get(stderr))
+        self._print(task, status, self._spill.get(stdout), self._spill.get(stderr))
 
     def _print(
         self, task: int, status: int, stdout: Iterable[bytes], stderr: Iterable[bytes]

@@ -7,13 +7,13 @@ from functools import partial
 
 from uemfs.cli import signals
 from uemfs.cli.mapping import results
-from uemfs.cli.mapping.collector import Collector
+from uemfs.cli.mapping.collector import OutputCollector
 from uemfs.cli.mapping.failures import Failures
 from uemfs.cli.mapping.inputs import read_inputs, split_sources
 from uemfs.cli.mapping.journal import Journal
-from uemfs.cli.mapping.plan import Plan
+from uemfs.cli.mapping.plan import MapPlan
 from uemfs.cli.mapping.progress import Bar
-from uemfs.cli.mapping.run import NAME, Run
+from uemfs.cli.mapping.run import NAME, MapRun
 from uemfs.cli.mapping.template import Template
 from uemfs.cli.outputs import refuse_in_tree
 from uemfs.cli.streams import STDERR, STDIN, complain, read_input
@@ -68,13 +68,13 @@ def map(arguments: list[str]) -> int:
     with ExitStack() as stack:
         journal, failures = _open_files(options, words, stack)
         retries = parse_count(options.get("retry", "0"), least=0)
-        plan = stack.enter_context(closing(Plan(journal, retries)))
+        plan = stack.enter_context(closing(MapPlan(journal, retries)))
         is_quiet = "quiet" in options
         bar = Bar() if not is_quiet and ("progress" in options or os.isatty(STDERR)) else None
-        collector = Collector(plan, journal, failures, "keep-order" in options, bar)
+        collector = OutputCollector(plan, journal, failures, "keep-order" in options, bar)
         if not sources and os.isatty(STDIN):
             complain(NAME, "type the inputs, one a line, and then Ctrl-D")
-        run = Run(session, plan, collector)
+        run = MapRun(session, plan, collector)
         stack.callback(run.await_release)
         signals.raise_first()
         try:
@@ -118,7 +118,7 @@ def _open_files(
     return journal, Failures(None)
 
 
-def _save(options: dict[str, str], journal: Journal | None, plan: Plan) -> None:
+def _save(options: dict[str, str], journal: Journal | None, plan: MapPlan) -> None:
     """An error here must not hide the one that ended the run."""
     if journal and "output" in options:
         cause = sys.exception()
@@ -131,7 +131,7 @@ def _save(options: dict[str, str], journal: Journal | None, plan: Plan) -> None:
             complain(NAME, error)
 
 
-def _sum_up_interruption(collector: Collector, is_resumable: bool) -> None:
+def _sum_up_interruption(collector: OutputCollector, is_resumable: bool) -> None:
     collector.close()
     complain(NAME, f"interrupted: {collector.summary('did not end')}")
     if is_resumable:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from functools import cache, partial
 
-from uemfs.cli.mapping.shelf import Extent, Shelf
+from uemfs.cli.mapping.spill_file import Extent, SpillFile
 from uemfs.client.background import in_background
 from uemfs.client.session import Session
 
@@ -29,8 +29,8 @@ class Fetcher:
         try:
             if count <= _HELD_BYTES:
                 return list(self._chunks(count))
-            shelf = Shelf()
-            return _read_once(shelf, shelf.put(self._chunks(count)))
+            spill = SpillFile()
+            return _read_once(spill, spill.put(self._chunks(count)))
         except OSError as error:
             if error.errno != errno.EIO or error.filename:
                 raise
@@ -57,6 +57,6 @@ class Fetcher:
         return memoryview(chunk)
 
 
-def _read_once(shelf: Shelf, extent: Extent) -> Iterator[bytes]:
-    with closing(shelf):
-        yield from shelf.get(extent)
+def _read_once(spill: SpillFile, extent: Extent) -> Iterator[bytes]:
+    with closing(spill):
+        yield from spill.get(extent)

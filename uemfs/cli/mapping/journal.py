@@ -22,7 +22,7 @@ from itertools import chain
 from typing import IO, NamedTuple
 
 from uemfs.cli.mapping import journal_v1
-from uemfs.cli.mapping.shelf import Extent, Shelf
+from uemfs.cli.mapping.spill_file import Extent, SpillFile
 from uemfs.cli.streams import complain
 from uemfs.client.caller import own_directory
 
@@ -35,14 +35,14 @@ _DIGEST_BYTES = 12
 _NO_OUTPUT = "tasks that were done without -o or --reduce run again, since no output was kept"
 
 
-class _Place(NamedTuple):
+class _WorkingDirectory(NamedTuple):
     """A working directory."""
 
     path: bytes
     inode: bytes
     journal: bytes  # its path from there
 
-    def is_now(self, here: "_Place") -> bool:
+    def is_now(self, here: "_WorkingDirectory") -> bool:
         """A directory that was renamed, with the journal, is still the same. A copy is not."""
         return self.path == here.path or (self[1:] == here[1:] and not os.path.exists(self.path))
 
@@ -51,7 +51,7 @@ class _Place(NamedTuple):
 class _Section:
     """What was done in one directory, with one command."""
 
-    place: _Place | None = None  # a journal of format 1 does not say
+    place: _WorkingDirectory | None = None  # a journal of format 1 does not say
     numbers: dict[bytes, int] = field(default_factory=dict)
     done: dict[int, Extent | None] = field(default_factory=dict)  # with the output, if it was kept
     done_v1: dict[bytes, Extent] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class Journal:
         self._has_warned = False
         with ExitStack() as on_error:
             if path in (None, os.devnull):
-                self._shelf = Shelf()
+                self._spill = SpillFile()
             else:
                 self._open(str(path), on_error)
             on_error.pop_all()
@@ -114,10 +114,10 @@ class Journal:
         if not is_input_read:  # an earlier run may have come further
             order += sorted(done.keys() - set(order))
         for extent in filter(None, map(done.get, order)):
-            yield from self._shelf.get(extent)
+            yield from self._spill.get(extent)
 
     def close(self) -> None:
-        self._shelf.close()
+        self._spill.close()
 
     def _adopt(self, number: int, inputs: list[bytes]) -> None:
         section, (bare, with_output) = self._section, self._v1.next(inputs)
@@ -127,7 +127,7 @@ class Journal:
             section.done.setdefault(number, None)
 
     def _append(self, words: bytes, size: int, data: Iterable[bytes]) -> int:
-        return self._shelf.put(chain([b"%s %d\n" % (words, size)], data)).end
+        return self._spill.put(chain([b"%s %d\n" % (words, size)], data)).end
 
     def _open(self, path: str, on_error: ExitStack) -> None:
         file = on_error.enter_context(open(path, "r+b", buffering=0, opener=_or_create))  # noqa: SIM115
@@ -139,9 +139,9 @@ class Journal:
                 raise OSError(errno.EINVAL, cause, path)
             sections, last, end = self._read(reader)
         file.truncate(end)  # what an interruption left of the last entry
-        self._shelf = Shelf(file)
+        self._spill = SpillFile(file)
         if not header:
-            self._shelf.put([_HEADER])
+            self._spill.put([_HEADER])
         elif header != _HEADER:
             os.pwrite(file.fileno(), _HEADER, 0)
         self._enter(sections, last, path)
@@ -156,10 +156,12 @@ class Journal:
                 break
             match entry[1].split():
                 case [b"directory", number]:
-                    if len(parts := file.read(int(entry[2])).split(b"\0")) != len(_Place._fields):
+                    if len(parts := file.read(int(entry[2])).split(b"\0")) != len(
+                        _WorkingDirectory._fields
+                    ):
                         break
                     last = int(number)
-                    sections.setdefault(last, _Section()).place = _Place(*parts)
+                    sections.setdefault(last, _Section()).place = _WorkingDirectory(*parts)
                 case [b"inputs"]:
                     for _ in range(*data, _DIGEST_BYTES):
                         section.numbers[file.read(_DIGEST_BYTES)] = len(section.numbers)
@@ -176,7 +178,7 @@ class Journal:
         """Go on with the section of this directory."""
         directory = os.fsencode(own_directory() or os.path.expanduser("~"))
         relative = os.path.relpath(os.fsencode(os.path.realpath(path)), directory)
-        here = _Place(directory, b"%d" % os.stat(directory).st_ino, relative)
+        here = _WorkingDirectory(directory, b"%d" % os.stat(directory).st_ino, relative)
         ours = (n for n, it in sections.items() if it.place is None or it.place.is_now(here))
         number = next(ours, max(sections) + 1)
         if number not in sections and (other := sections[last].place):

@@ -9,12 +9,12 @@ from itertools import accumulate
 from queue import SimpleQueue
 
 from uemfs.cli.mapping.journal import Journal
-from uemfs.cli.mapping.shelf import Extent, Shelf
+from uemfs.cli.mapping.spill_file import Extent, SpillFile
 from uemfs.cli.mapping.template import Task, Template
 from uemfs.client.background import in_background
 
 
-class Plan:
+class MapPlan:
     """A task has three numbers, which are equal in a first run that loses nothing.
 
     Its `place` is among the tasks of this run, its `index` in the job's list, and its `number`,
@@ -28,7 +28,7 @@ class Plan:
         self.numbers = array("Q")  # by place
         self.places = array("Q")  # by index
         self._journal, self._retries = journal, retries
-        self._lines = Shelf()
+        self._lines = SpillFile()
         self._offsets = array("Q", [0])
         self._repeats: Counter[int] = Counter()
         self._collected = 0

@@ -27,7 +27,10 @@ def save(path: str, outputs: Callable[[], Iterable[bytes]], is_resumable: bool) 
     if not is_regular:
         signals.raise_first()
     try:
-        with signals.Delayed() if is_regular else nullcontext(), open_output(path, "wb") as file:
+        with (
+            signals.SignalsDelayed() if is_regular else nullcontext(),
+            open_output(path, "wb") as file,
+        ):
             _write(outputs(), file, "" if path == "-" else path)
     except OSError as error:
         if not is_regular:

@@ -11,9 +11,9 @@ from itertools import chain
 from queue import Empty, SimpleQueue
 
 from uemfs.cli import signals
-from uemfs.cli.attend import suspend
-from uemfs.cli.mapping.collector import Collector
-from uemfs.cli.mapping.plan import Plan
+from uemfs.cli.attached import suspend
+from uemfs.cli.mapping.collector import OutputCollector
+from uemfs.cli.mapping.plan import MapPlan
 from uemfs.cli.run import await_turn
 from uemfs.cli.streams import complain
 from uemfs.client.background import in_background
@@ -27,8 +27,8 @@ _SUMMED_UP = re.compile(  # a reason that the list of failures gives too
 )
 
 
-class Run:
-    def __init__(self, session: Session, plan: Plan, collector: Collector) -> None:
+class MapRun:
+    def __init__(self, session: Session, plan: MapPlan, collector: OutputCollector) -> None:
         self._session, self._plan, self._collector = session, plan, collector
         self._job: Job | None = None
         self._refusal: OSError | None = None

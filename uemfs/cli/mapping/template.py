@@ -9,7 +9,7 @@ from typing import NamedTuple
 from uemfs.cli.mapping.inputs import COLUMN_END, column_splitter
 from uemfs.cli.mapping.placeholders import SYMBOL, Placeholders
 from uemfs.cli.mapping.script.bindings import Bindings, quoted
-from uemfs.cli.mapping.script.commands import ASSIGNMENT, Word, bind_operands, shell_operands
+from uemfs.cli.mapping.script.commands import ASSIGNMENT, ShellWord, bind_operands, shell_operands
 from uemfs.cli.mapping.script.scanner import rewrite
 from uemfs.cli.syntax import Misuse
 from uemfs.model import tasklist
@@ -60,7 +60,7 @@ class Template:
         counts = any(it.counter for it in self._placeholders.values())
         self._needs_shell = is_script or counts or self._is_the_shells(command[0], environment)
         self._source = words[0] if is_script else _as_script(words)
-        self._script_at = shell_operands([Word(it, it) for it in words])[0]
+        self._script_at = shell_operands([ShellWord(it, it) for it in words])[0]
         self._script(min(batch, 2))  # so that a misplaced placeholder is refused at once
 
     def tasks(self, inputs: list[bytes], last: bool = False) -> list[Task]:
@@ -140,7 +140,7 @@ class Template:
             if self._needs_shell:
                 script = _one_line(rewrite(self._source, bindings).encode("latin-1"))
             else:
-                bind_operands(bindings, [Word(it, it) for it in self._words])
+                bind_operands(bindings, [ShellWord(it, it) for it in self._words])
                 inner = "" if self._script_at is None else self._words[self._script_at]
                 script = rewrite(inner, bindings).encode("latin-1")
             self._scripts[count] = bindings, script

@@ -37,12 +37,12 @@ _PACE_WEIGHT = 0.2  # of the latest call
 _LAST_OUTPUT_S = 1.0  # what a lost node printed never comes
 
 
-class _Call(NamedTuple):
+class _PendingCall(NamedTuple):
     future: Future[Any]
     pickled: bytes
 
 
-class _Worker:
+class _PoolWorker:
     def __init__(self, path: str) -> None:
         self.path = path
         self.sent: deque[Future[Any]] = deque()
@@ -81,12 +81,12 @@ class Executor(concurrent.futures.Executor):
             self._session.close()
             raise
         self._changed = threading.Condition()
-        self._calls: deque[_Call] = deque()
+        self._calls: deque[_PendingCall] = deque()
         self._pid = os.getpid()
         self._closing = False
         self._has_strays = False  # workers that were given up while they may still run
         self._broken = ""
-        self._workers = [_Worker(f"proc/{self.job.id}/{rank}") for rank in range(size)]
+        self._workers = [_PoolWorker(f"proc/{self.job.id}/{rank}") for rank in range(size)]
         self._over = in_background(self._attend)
         atexit.register(self.shutdown)
 
@@ -95,7 +95,7 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError(FORKED)
         future: Future[T] = CallFuture()
         try:
-            call = _Call(future, frame(cloudpickle.dumps((fn, args, kwargs))))
+            call = _PendingCall(future, frame(cloudpickle.dumps((fn, args, kwargs))))
         except Exception as error:
             future.set_exception(error)
             return future
@@ -150,7 +150,7 @@ class Executor(concurrent.futures.Executor):
             self.job.close()
         self._session.close()
 
-    def _send(self, worker: _Worker) -> None:
+    def _send(self, worker: _PoolWorker) -> None:
         try:
             with self._session.open(f"{worker.path}/stdin", os.O_WRONLY, insist=True) as file:
                 for batch in self._batches(worker):
@@ -159,7 +159,7 @@ class Executor(concurrent.futures.Executor):
             # The input has been closed, so the worker ends once it has answered what it has.
             worker.trouble = "" if isinstance(error, BrokenPipeError) else f" ({error})"
 
-    def _batches(self, worker: _Worker) -> Iterator[bytes]:
+    def _batches(self, worker: _PoolWorker) -> Iterator[bytes]:
         while True:
             batch = bytearray()
             with self._changed:
@@ -179,7 +179,7 @@ class Executor(concurrent.futures.Executor):
                 self._changed.notify_all()
             yield bytes(batch)
 
-    def _listen(self, worker: _Worker) -> None:
+    def _listen(self, worker: _PoolWorker) -> None:
         try:
             with self._session.open(f"{worker.path}/stdout", os.O_RDONLY, insist=True) as file:
                 chunks = file.chunks()
@@ -202,7 +202,7 @@ class Executor(concurrent.futures.Executor):
             self._has_strays, cause = True, f"a worker cannot be reached: {error}"
         self._bury(worker, cause + worker.trouble)
 
-    def _bury(self, worker: _Worker, cause: str) -> None:
+    def _bury(self, worker: _PoolWorker, cause: str) -> None:
         with self._changed:
             worker.alive = False
             unsent = []

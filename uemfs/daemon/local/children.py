@@ -7,7 +7,7 @@ from collections.abc import Callable
 import psutil
 
 from uemfs.daemon.local import processes
-from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.daemon.local.processes import Child, wait_until
 
 START_S = 60  # for each step of a start, on a machine that may be busy
@@ -17,7 +17,7 @@ _STARTS_PER_CPU = 4  # more at once would starve the heartbeats of those that ar
 
 
 class Children:
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: ClusterDirectory) -> None:
         self._directory = directory
         self._children: dict[str, Child] = {}
         self._starting: set[str] = set()

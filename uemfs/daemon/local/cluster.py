@@ -10,16 +10,16 @@ from typing import Any
 from uemfs.daemon import config
 from uemfs.daemon.local import halting, host, mounting, processes
 from uemfs.daemon.local.children import START_S, Children
-from uemfs.daemon.local.directory import Directory, Record
+from uemfs.daemon.local.directory import ClusterDirectory, ClusterRecord
 from uemfs.daemon.local.patience import wait_while_busy
-from uemfs.daemon.local.plan import ROOT, Daemon
+from uemfs.daemon.local.plan import ROOT, PlannedDaemon
 from uemfs.daemon.local.processes import Child, wait_until
 
 _LATE = "they are still on their way"
 
 
-class Cluster:
-    def __init__(self, directory: Directory) -> None:
+class LocalCluster:
+    def __init__(self, directory: ClusterDirectory) -> None:
         self.directory = directory
         self.mount_failure = ""  # why the tree is not mounted, though that was asked for
         self.warnings: list[str] = []
@@ -33,7 +33,10 @@ class Cluster:
         host.require_here(self.directory.path)
 
     def start(
-        self, daemons: Sequence[Daemon], point: Path | None, mount_options: Sequence[str] = ()
+        self,
+        daemons: Sequence[PlannedDaemon],
+        point: Path | None,
+        mount_options: Sequence[str] = (),
     ) -> None:
         """Returns once all have joined and the mount answers. A failure leaves nothing running."""
         record = self.directory.read_record()
@@ -45,7 +48,9 @@ class Cluster:
         if point:
             mounting.prepare(point)
         names = [daemon.name for daemon in daemons if daemon.kind == "node"]
-        record = Record(nodes=sorted({*record.nodes, *names}), mount=str(point) if point else None)
+        record = ClusterRecord(
+            nodes=sorted({*record.nodes, *names}), mount=str(point) if point else None
+        )
         self.directory.write_record(record)
         host.claim(self.directory.path)
         try:
@@ -81,7 +86,7 @@ class Cluster:
             self._children.reap()
             if self._mount:
                 self._mount.died()  # reaps it
-        self.directory.write_record(Record(nodes=left))
+        self.directory.write_record(ClusterRecord(nodes=left))
         if left:
             raise OSError(
                 errno.EIO,
@@ -104,7 +109,7 @@ class Cluster:
         if not wait_while_busy(holds, START_S, self._children.processes()):
             raise OSError(errno.ETIMEDOUT, f"{what} did not answer within {START_S} s")
 
-    def _await_joining(self, daemons: Sequence[Daemon]) -> None:
+    def _await_joining(self, daemons: Sequence[PlannedDaemon]) -> None:
         def have_joined() -> bool:
             self._children.check_alive()
             if self._children.are_starting():
@@ -141,7 +146,7 @@ class Cluster:
             if fault or coming:
                 self.warnings.append(f"going on without some nodes of {name}: {fault or _LATE}")
 
-    def _forget_earlier(self, daemons: Sequence[Daemon]) -> None:
+    def _forget_earlier(self, daemons: Sequence[PlannedDaemon]) -> None:
         """Daemons of an earlier `uem up` in this directory would stay listed, as down."""
         for name in self._seen_at_root().keys() - {daemon.name for daemon in daemons}:
             if self.directory.config(name).exists():
@@ -162,7 +167,7 @@ class Cluster:
         if mount.died():
             self.mount_failure = mount.last_words(1)[0].removeprefix("uem mount: ")
 
-    def _unmount(self, record: Record) -> None:
+    def _unmount(self, record: ClusterRecord) -> None:
         processes.end(processes.mounts_of(self.directory))
         mounting.detach(self.directory.default_mount)
         # A live mount elsewhere is another cluster's by now.
@@ -176,7 +181,7 @@ class Cluster:
             return {}
 
 
-def _has_joined(daemon: Daemon, seen: dict[str, dict[str, str]]) -> bool:
+def _has_joined(daemon: PlannedDaemon, seen: dict[str, dict[str, str]]) -> bool:
     info = seen.get(daemon.name, {})
     return daemon.name == ROOT or (
         info.get("state", "down") != "down" and info.get("parent") == daemon.table["parent"]

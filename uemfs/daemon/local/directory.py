@@ -18,19 +18,19 @@ import msgspec
 
 from uemfs.daemon import config
 from uemfs.daemon.local import providing
-from uemfs.daemon.local.plan import Daemon
+from uemfs.daemon.local.plan import PlannedDaemon
 from uemfs.peer.identity import EVERYONE, user_name
 
 FORMAT = 1
 
 
-class Record(msgspec.Struct):
+class ClusterRecord(msgspec.Struct):
     format: int = FORMAT
     nodes: list[str] = []  # started and not yet halted, so their jobs may be running
     mount: str | None = None
 
 
-class Directory:
+class ClusterDirectory:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.realpath(path))
         self.default_mount = self.path / "mnt"
@@ -49,7 +49,7 @@ class Directory:
     def is_ours(self) -> bool:
         return self._record.exists()
 
-    def check(self, daemons: Sequence[Daemon]) -> None:
+    def check(self, daemons: Sequence[PlannedDaemon]) -> None:
         """Refuse what would not work, before anything is written."""
         for name, kind, table in daemons:
             if len(os.fsencode(self.socket(name))) > config.MAX_SOCKET_PATH_BYTES:
@@ -87,26 +87,26 @@ class Directory:
             f" stop it with `uem down --dir {self.path}`, or choose another --dir",
         )
 
-    def read_record(self) -> Record:
+    def read_record(self) -> ClusterRecord:
         try:
-            record = msgspec.json.decode(self._record.read_bytes(), type=Record)
+            record = msgspec.json.decode(self._record.read_bytes(), type=ClusterRecord)
         except FileNotFoundError:
-            return Record()
+            return ClusterRecord()
         except msgspec.DecodeError:
             nodes = (path.stem.removeprefix("node-") for path in self.path.glob("certs/node-*"))
-            return Record(nodes=sorted(nodes), mount=str(self.default_mount))
+            return ClusterRecord(nodes=sorted(nodes), mount=str(self.default_mount))
         if record.format > FORMAT:
             raise OSError(
                 errno.EINVAL, f"{self.path} belongs to a newer uemfs; upgrade, or use another --dir"
             )
         return record
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: ClusterRecord) -> None:
         draft = self.path / f".cluster.{os.getpid()}"
         draft.write_bytes(msgspec.json.encode(record))
         draft.replace(self._record)
 
-    def populate(self, daemons: Sequence[Daemon]) -> None:
+    def populate(self, daemons: Sequence[PlannedDaemon]) -> None:
         """Write each daemon's configuration, and the certificates that are missing."""
         # Both are slow to import, and `uem down` needs neither.
         import tomlkit

@@ -8,7 +8,7 @@ import psutil
 from uemfs.daemon import config
 from uemfs.daemon.local import processes
 from uemfs.daemon.local.children import Children
-from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.daemon.local.patience import wait_while_busy
 from uemfs.daemon.local.plan import ROOT
 from uemfs.daemon.local.processes import Running
@@ -17,7 +17,7 @@ HALT_S = 15  # beyond the jobs' grace time
 GIVE_BACK_S = 120  # more, for a registry to collect output and return its allocations
 
 
-def halt_nodes(directory: Directory, children: Children, names: list[str]) -> list[str]:
+def halt_nodes(directory: ClusterDirectory, children: Children, names: list[str]) -> list[str]:
     """The names of those that could not be halted. Only a live node can end its jobs."""
     live = {daemon.name for daemon in processes.daemons_in(directory)}
     names = [name for name in names if (directory.path / name / "state").exists()]
@@ -27,7 +27,7 @@ def halt_nodes(directory: Directory, children: Children, names: list[str]) -> li
     return sorted(set(names) - _halt(directory, nodes, HALT_S))
 
 
-def halt_registries(directory: Directory, children: Children) -> None:
+def halt_registries(directory: ClusterDirectory, children: Children) -> None:
     """Only a live root can give its allocations back."""
     live = {daemon.name for daemon in processes.daemons_in(directory)}
     if (held := allocations(directory)) and ROOT not in live:
@@ -35,18 +35,18 @@ def halt_registries(directory: Directory, children: Children) -> None:
     _halt(directory, processes.daemons_in(directory), HALT_S + GIVE_BACK_S * bool(held))
 
 
-def allocations(directory: Directory) -> list[str]:
+def allocations(directory: ClusterDirectory) -> list[str]:
     """Those that the root has not given back."""
     state = directory.path / ROOT / "state"
     if not (state / "allocations.json").exists():
         return []
-    from uemfs.registry.providers import ledger
+    from uemfs.registry.providers import store
 
-    held = (entry.allocation for entry in ledger.read(state).entries)
+    held = (entry.allocation for entry in store.read(state).entries)
     return [f"{it.name} ({it.handle or it.label})" for it in held]
 
 
-def _halt(directory: Directory, daemons: list[Running], patience_s: float) -> set[str]:
+def _halt(directory: ClusterDirectory, daemons: list[Running], patience_s: float) -> set[str]:
     """Stop them one way or another. The result names those that obeyed `halt`."""
     told = {daemon.name for daemon in daemons if _tell_to_halt(directory, daemon)}
     waited_for = [daemon.process for daemon in daemons if daemon.name in told]
@@ -59,7 +59,7 @@ def _halt(directory: Directory, daemons: list[Running], patience_s: float) -> se
     return told - {daemon.name for daemon in stubborn}
 
 
-def _tell_to_halt(directory: Directory, daemon: Running) -> bool:
+def _tell_to_halt(directory: ClusterDirectory, daemon: Running) -> bool:
     socket = directory.socket(daemon.name)
     with suppress(psutil.NoSuchProcess):
         daemon.process.resume()
@@ -78,7 +78,7 @@ def _tell_to_halt(directory: Directory, daemon: Running) -> bool:
     return True
 
 
-def _kill_grace_s(directory: Directory, daemon: Running) -> float:
+def _kill_grace_s(directory: ClusterDirectory, daemon: Running) -> float:
     try:
         return config.load(directory.config(daemon.name), "node").kill_grace_s
     except OSError:

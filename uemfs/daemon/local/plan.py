@@ -21,7 +21,7 @@ _COUNTER = "counter:"
 _TAKEN = ("certs", "mnt", "mount.log")  # these lie beside the daemons' directories
 
 
-class Daemon(NamedTuple):
+class PlannedDaemon(NamedTuple):
     name: str
     kind: Kind
     table: dict[str, Any]  # what its config.toml holds
@@ -35,7 +35,7 @@ def plan(
     settings: Sequence[str] = (),
     providers: Mapping[str, Any] = {},
     host: str = "",
-) -> list[Daemon]:
+) -> list[PlannedDaemon]:
     """The registries, from the root down, and then the nodes."""
     if 1 + racks + plain_nodes + len(described_nodes) > MAX_DAEMONS:
         raise ValueError(f"a cluster on one machine may have {MAX_DAEMONS} daemons at most")
@@ -76,18 +76,18 @@ def _providers(asked: Mapping[str, Any], shared: dict[str, Any]) -> dict[str, An
     return providing.anchored(tables, os.getcwd()) if tables else {}
 
 
-def registry(name: str, **settings: object) -> Daemon:
+def registry(name: str, **settings: object) -> PlannedDaemon:
     """One registry, for a hierarchy of another shape than `plan` makes."""
     return _daemon("registry", {}, {"name": name, **settings})
 
 
-def _daemon(kind: Kind, shared: dict[str, Any], own: dict[str, Any]) -> Daemon:
+def _daemon(kind: Kind, shared: dict[str, Any], own: dict[str, Any]) -> PlannedDaemon:
     table = _base(own["name"], kind)
     table |= {key: value for key, value in shared.items() if FOR_ONE_KIND.get(key, kind) == kind}
     for key, value in own.items():
         both_tables = isinstance(value, dict) and isinstance(table.get(key), dict)
         table[key] = table[key] | value if both_tables else value
-    return Daemon(own["name"], kind, table)
+    return PlannedDaemon(own["name"], kind, table)
 
 
 def _base(name: str, kind: Kind) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import psutil
 
 from uemfs import interpreter
-from uemfs.daemon.local.directory import Directory
+from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.model.tags import escape
-from uemfs.ninep.blocking import Connection, Root
+from uemfs.ninep.blocking import AttachedTree, BlockingConnection
 
 UEM = tuple(interpreter.command("uemfs"))
 POLL_S = 0.02
@@ -55,7 +55,7 @@ class Child:
         return [escape(line) for line in lines if line][-count:] or [silent]
 
 
-def daemons_in(directory: Directory) -> list[Running]:
+def daemons_in(directory: ClusterDirectory) -> list[Running]:
     """The daemons that run from its configuration files, whoever started them."""
     found = []
     for process in psutil.process_iter():
@@ -67,7 +67,7 @@ def daemons_in(directory: Directory) -> list[Running]:
     return found
 
 
-def mounts_of(directory: Directory) -> list[psutil.Process]:
+def mounts_of(directory: ClusterDirectory) -> list[psutil.Process]:
     """The `uem mount`s that show its tree."""
     found = []
     for process in psutil.process_iter():
@@ -137,13 +137,13 @@ def answers(path: Path) -> bool:
 
 
 @contextmanager
-def tree_at(path: Path) -> Iterator[Root]:
+def tree_at(path: Path) -> Iterator[AttachedTree]:
     """A server's tree. If the server hangs, calls fail with ConnectionError."""
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(_ANSWER_S)
         sock.connect(str(path))
         sock.settimeout(None)
-        with closing(Connection(sock)) as connection:
+        with closing(BlockingConnection(sock)) as connection:
             timer = threading.Timer(_ANSWER_S, connection.close)
             timer.start()
             try:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 from uemfs.daemon.certificate import CertificateWatch
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.provided import KEY_MARGIN_S, KEY_TERM_S, RenewKey
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.tls import Credentials
 from uemfs.registry.hierarchy import Hierarchy
 
 if TYPE_CHECKING:
-    from uemfs.registry.providers.office import Office
+    from uemfs.registry.providers.context import ProviderContext
     from uemfs.registry.providers.service import Providers
 
 LOOK_S = 600.0  # well within the margin, as an allocation may be extended at its last moment
@@ -28,26 +28,28 @@ RETRY_S = (0.1, 60.0)  # the first pause and the longest
 log = logging.getLogger(__name__)
 
 
-class Issuer:
+class CertRenewer:
     """At the registry."""
 
-    def __init__(self, office: "Office", providers: "Providers", credentials: Credentials) -> None:
-        self._office, self._providers = office, providers
+    def __init__(
+        self, context: "ProviderContext", providers: "Providers", credentials: Credentials
+    ) -> None:
+        self._context, self._providers = context, providers
         credentials.is_extended = self._is_live
-        office.mesh.serve(RenewKey, self._renew)
+        context.mesh.serve(RenewKey, self._renew)
 
     def _is_live(self, serial: int) -> bool:
-        return any(serial in entry.serials for entry in self._office.ledger.contents.entries)
+        return any(serial in entry.serials for entry in self._context.ledger.contents.entries)
 
     async def _renew(self, request: RenewKey, origin: Origin) -> bytes:
-        office, name = self._office, origin.server
+        context, name = self._context, origin.server
         entry = self._providers.lease_of(name).entry
-        left_s = office.index.records[name].facts.ends - time.monotonic()
-        serial, text = await office.call(office.consulate.key, name, left_s)
+        left_s = context.index.records[name].facts.ends - time.monotonic()
+        serial, text = await context.call(context.issuer.key, name, left_s)
         if entry.ending:  # it may have been revoked already, and this one would not be
             raise OSError(errno.ECANCELED, f"{entry.allocation.name} is being given back")
         entry.serials = (*entry.serials, serial)
-        await office.save()
+        await context.save()
         return text
 
 
@@ -55,7 +57,7 @@ async def keep_renewed(
     mesh: Mesh,
     hierarchy: Hierarchy,
     registry: str,
-    profile: Profile,
+    profile: OwnRecord,
     credentials: Credentials,
     watch: CertificateWatch,
 ) -> None:

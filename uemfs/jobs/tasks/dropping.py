@@ -6,8 +6,8 @@ The output of a run that is repeated stays between the pieces, and counts agains
 import asyncio
 import errno
 
-from uemfs.jobs.job import Job
-from uemfs.jobs.tasks.ledger import Ledger
+from uemfs.jobs.job import HomeJob
+from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.store import MAX_PIECES
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.node import DropOutput, Member, Stream
@@ -16,13 +16,13 @@ from uemfs.peer.messages.node import DropOutput, Member, Stream
 class Dropper:
     """Of one stream."""
 
-    def __init__(self, job: Job, stream: Stream) -> None:
+    def __init__(self, job: HomeJob, stream: Stream) -> None:
         self._job, self._stream = job, stream
         self._read = 0  # of the merged stream
         self._wanted: dict[Member, int] = {}
         self._telling: set[Member] = set()
 
-    def drop(self, ledger: Ledger, read: int = 0) -> None:
+    def drop(self, ledger: TaskLedger, read: int = 0) -> None:
         """All before `read` has reached its reader."""
         self._read = max(self._read, read)
         unread = ledger.pieces(self._stream, self._read)
@@ -42,7 +42,7 @@ class Dropper:
         while (end := self._wanted[member]) > told:
             try:
                 request = DropOutput(member, self._stream, end)
-                await job.house.mesh.call(member.node, request, job.owner)
+                await job.context.mesh.call(member.node, request, job.owner)
                 told = end
             except OSError as error:
                 if error.errno != errno.EHOSTDOWN or not self._is_running(member):

@@ -8,10 +8,10 @@ import contextlib
 import errno
 from collections.abc import Callable, Iterator
 
-from uemfs.jobs.tasks import dealing
+from uemfs.jobs.tasks import assignment
 from uemfs.jobs.tasks.reports import Ran, Ready, Recalled, Report, Returned
-from uemfs.jobs.tasks.state import Engine, Result
-from uemfs.jobs.tasks.store import Closer, Store
+from uemfs.jobs.tasks.state import Engine, TaskResult
+from uemfs.jobs.tasks.store import Closer, TaskStore
 from uemfs.model import tasklist
 from uemfs.model.outcome import LOST
 from uemfs.peer.messages.home import Piece
@@ -27,8 +27,8 @@ _MAX_UNFED_BYTES = 1 << 19
 _PACE_WEIGHT = 0.2  # of the latest task
 
 
-class Ledger:
-    def __init__(self, store: Store) -> None:
+class TaskLedger:
+    def __init__(self, store: TaskStore) -> None:
         self.store = store
         self.progress, self.engines = self.store.load()
         self._block: tuple[int, list[bytes]] = (0, [])
@@ -123,9 +123,9 @@ class Ledger:
     def deal(self) -> list[int]:
         """Add to the engines' unfed input. Returns those that have more."""
         engines = [it for it in self.engines if not it.closed]
-        fed = self._each(self._give, engines, dealing.shares(engines, self.progress.undrawn))
+        fed = self._each(self._give, engines, assignment.shares(engines, self.progress.undrawn))
         if not self.progress.undrawn:  # at once, since no report may come until the next tasks end
-            fed += self._each(self._recall, engines, dealing.recalls(engines))
+            fed += self._each(self._recall, engines, assignment.recalls(engines))
         return fed
 
     def _each(
@@ -179,7 +179,7 @@ class Ledger:
                 self.progress.loss = self.progress.loss or f"on {engine.member.node}: {reason}"
             for task, tries in sorted(engine.drawn.items()):
                 if lost and tries >= retries:
-                    results.append(Result(task, LOST, tries + 1, number))
+                    results.append(TaskResult(task, LOST, tries + 1, number))
                 else:
                     self.progress.again[task] = tries + lost
             engine.drawn, engine.unfed, engine.closed = {}, b"", True
@@ -213,14 +213,14 @@ class Ledger:
         engine.unfed += b"recall %d\n" % count
         engine.recalling = True
 
-    def _measure(self, engine: Engine, ran: Ran) -> Result:
+    def _measure(self, engine: Engine, ran: Ran) -> TaskResult:
         stdout, stderr = (engine.stdout_end, ran.stdout_size), (engine.stderr_end, ran.stderr_size)
         engine.stdout_end, engine.stderr_end = sum(stdout), sum(stderr)
         engine.pace_s += (ran.seconds - engine.pace_s) * (_PACE_WEIGHT if engine.pace_s else 1)
         tries, times = engine.drawn.pop(ran.task) + 1, (ran.started, ran.seconds)
-        return Result(ran.task, ran.status, tries, engine.number, *times, *stdout, *stderr)
+        return TaskResult(ran.task, ran.status, tries, engine.number, *times, *stdout, *stderr)
 
-    def _settle(self, engine: Engine, results: list[Result], reasons: dict[int, str]) -> None:
+    def _settle(self, engine: Engine, results: list[TaskResult], reasons: dict[int, str]) -> None:
         progress, node = self.progress, engine.member.node
         failures = [it for it in results if it.status]
         progress.done += len(results) - len(failures)
@@ -246,7 +246,7 @@ class Ledger:
         self._merge("stdout", engine, results)
         self._merge("stderr", engine, results)
 
-    def _merge(self, stream: Stream, engine: Engine, results: list[Result]) -> None:
+    def _merge(self, stream: Stream, engine: Engine, results: list[TaskResult]) -> None:
         joined: list[tuple[int, int]] = []
         for start, size in (it.stretch(stream) for it in results):
             if joined and sum(joined[-1]) == start:

@@ -6,15 +6,15 @@ import errno
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from uemfs.jobs.job import Job
+from uemfs.jobs.job import HomeJob
 from uemfs.jobs.settings import require_no_command
 from uemfs.jobs.tasks.connections import Connections
+from uemfs.jobs.tasks.dispatcher import TaskDispatcher
 from uemfs.jobs.tasks.dropping import Dropper
-from uemfs.jobs.tasks.foreman import Foreman
-from uemfs.jobs.tasks.ledger import Ledger
-from uemfs.jobs.tasks.patience import Patience
+from uemfs.jobs.tasks.ledger import TaskLedger
+from uemfs.jobs.tasks.retry import DatabaseRetry
 from uemfs.jobs.tasks.state import Damage
-from uemfs.jobs.tasks.store import Store
+from uemfs.jobs.tasks.store import TaskStore
 from uemfs.model import events
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.messages.node import Stream
@@ -29,19 +29,19 @@ _loading = Pacer()
 class TaskList:
     """Every job has one, which costs nothing until the job is made a list."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: HomeJob) -> None:
         self.job, self._state = job, job.state
-        self._ledger: Ledger | None = None
-        self._foreman: Foreman | None = None
+        self._ledger: TaskLedger | None = None
+        self._dispatcher: TaskDispatcher | None = None
         self._working: asyncio.Task[None] | None = None
         self.changes = Changes()
 
     @property
-    def ledger(self) -> Ledger:
+    def ledger(self) -> TaskLedger:
         if self.job.is_erased:
             raise OSError(errno.ENOENT, f"{self.job.id} has been released")
         if self._ledger is None:
-            self._ledger = Ledger(self._store)
+            self._ledger = TaskLedger(self._store)
             self.job.task_counts = self._ledger.counts
         self._ledger.refresh()
         return self._ledger
@@ -56,7 +56,7 @@ class TaskList:
                 raise OSError(
                     errno.EINVAL, "`splice`, `pty` and `mpi` are for a command, not tasks"
                 )
-            job.record(events.Listed())
+            job.record(events.TaskListOpened())
         if self._state.outcome or self.ledger.progress.ended:
             raise OSError(
                 errno.EPIPE, f"the task list of {job.id} has ended; use >> to keep it open"
@@ -131,7 +131,7 @@ class TaskList:
         try:
             self.ledger.refresh()
         except Damage as damage:
-            self.job.doom("lost", str(damage.strerror), final=True)
+            self.job.abort("lost", str(damage.strerror), final=True)
         except OSError:
             return  # its next use tries again
 
@@ -156,26 +156,26 @@ class TaskList:
     async def _work(self) -> None:
         await self._await_turn()
         try:
-            await Patience(self.job).repeat(self._oversee)
+            await DatabaseRetry(self.job).repeat(self._oversee)
         finally:
-            self._foreman = None
+            self._dispatcher = None
             self.close()
 
     async def _oversee(self) -> None:
         assert self._state.run
-        self._foreman = Foreman(self.job, self._state.run, self.ledger, self._on_booked)
-        await self._foreman.work()
+        self._dispatcher = TaskDispatcher(self.job, self._state.run, self.ledger, self._on_booked)
+        await self._dispatcher.work()
 
     async def _patiently(self, step: Callable[[], None]) -> None:
         async def attempt() -> None:
             step()
 
-        await Patience(self.job).repeat(attempt)
+        await DatabaseRetry(self.job).repeat(attempt)
 
     def _changed(self) -> None:
         self.changes.notify()
-        if self._foreman:
-            self._foreman.deal()
+        if self._dispatcher:
+            self._dispatcher.deal()
 
     def _on_booked(self) -> None:
         self.changes.notify()
@@ -189,9 +189,9 @@ class TaskList:
         return {stream: Dropper(self.job, stream) for stream in _STREAMS}
 
     @cached_property
-    def _store(self) -> Store:
-        path = self.job.house.directory / "tasks" / f"{self.job.id}.db"
-        return Store(path, lambda: _connections.use(self._disconnect, bool(self._foreman)))
+    def _store(self) -> TaskStore:
+        path = self.job.context.directory / "tasks" / f"{self.job.id}.db"
+        return TaskStore(path, lambda: _connections.use(self._disconnect, bool(self._dispatcher)))
 
     def _disconnect(self) -> None:
         (self._ledger or self._store).close(_connections.close_apart)

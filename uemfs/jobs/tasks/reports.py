@@ -5,15 +5,15 @@ import msgspec
 from uemfs.jobs.tasks.state import Damage
 
 
-class _Report(msgspec.Struct, array_like=True, tag=str.lower):
+class _WorkerReport(msgspec.Struct, array_like=True, tag=str.lower):
     pass
 
 
-class Ready(_Report):
+class Ready(_WorkerReport):
     slots: int
 
 
-class Ran(_Report):
+class Ran(_WorkerReport):
     task: int
     status: int
     started: float
@@ -24,11 +24,11 @@ class Ran(_Report):
     reason: str = ""  # what its status does not say
 
 
-class Returned(_Report):
+class Returned(_WorkerReport):
     task: int
 
 
-class Recalled(_Report):
+class Recalled(_WorkerReport):
     pass
 
 

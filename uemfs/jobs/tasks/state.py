@@ -45,7 +45,7 @@ class Engine(msgspec.Struct):
         return max(len(self.drawn) - self.slots, 0)
 
 
-class Progress(msgspec.Struct):
+class ListProgress(msgspec.Struct):
     total: int = 0  # tasks so far
     lines: int = 0
     tail: bytes = b""  # an unfinished command
@@ -85,7 +85,7 @@ class Progress(msgspec.Struct):
         return "; ".join(filter(None, (loss, self.first_remark + others)))
 
 
-class Result(NamedTuple):
+class TaskResult(NamedTuple):
     task: int
     status: int
     tries: int

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from uemfs.jobs.tasks.state import Damage, Engine, Progress, Result
+from uemfs.jobs.tasks.state import Damage, Engine, ListProgress, TaskResult
 from uemfs.store.checkpoints import PRAGMAS, Checkpoints
 from uemfs.store.database import format_of, pack
 
@@ -29,13 +29,13 @@ CREATE TABLE pieces (
     stream TEXT, position INTEGER, size INTEGER, engine INTEGER, start INTEGER,
     PRIMARY KEY (stream, position)
 ) WITHOUT ROWID;
-CREATE TABLE results (task INTEGER PRIMARY KEY, {", ".join(Result._fields[1:])});
+CREATE TABLE results (task INTEGER PRIMARY KEY, {", ".join(TaskResult._fields[1:])});
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 # Made when it is first needed. Few tasks have a reason, and earlier releases need not know.
 _REASONS = "CREATE TABLE IF NOT EXISTS reasons (task INTEGER PRIMARY KEY, reason TEXT)"
-_ADD_RESULT = f"INSERT INTO results VALUES ({', '.join('?' * len(Result._fields))})"
+_ADD_RESULT = f"INSERT INTO results VALUES ({', '.join('?' * len(TaskResult._fields))})"
 _PASSING = (
     *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_NOMEM),
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM),
@@ -44,7 +44,7 @@ _PASSING = (
 Closer = Callable[[Callable[[], None]], Future[None]]
 
 
-class Store:
+class TaskStore:
     """Opens itself when it is used, also after `close`."""
 
     def __init__(self, path: Path, on_use: Callable[[], None] = lambda: None) -> None:
@@ -76,16 +76,16 @@ class Store:
             yield
         self.checkpoints.start_if_due(sqlite)
 
-    def load(self) -> tuple[Progress, list[Engine]]:
+    def load(self) -> tuple[ListProgress, list[Engine]]:
         with self._opened():
             stored = self._rows("SELECT value FROM progress")
-            progress = Progress(joins_lines=True)
+            progress = ListProgress(joins_lines=True)
             if stored:
-                progress = msgspec.msgpack.decode(stored[0][0], type=Progress)
+                progress = msgspec.msgpack.decode(stored[0][0], type=ListProgress)
             engines = self._rows("SELECT value FROM engines ORDER BY number")
             return progress, [msgspec.msgpack.decode(it, type=Engine) for (it,) in engines]
 
-    def save(self, progress: Progress, engines: Iterable[Engine]) -> None:
+    def save(self, progress: ListProgress, engines: Iterable[Engine]) -> None:
         self._rows("REPLACE INTO progress VALUES (0, ?)", pack(progress))
         for engine in engines:
             self._rows("REPLACE INTO engines VALUES (?, ?)", engine.number, pack(engine))
@@ -126,13 +126,13 @@ class Store:
             MAX_PIECES,
         )
 
-    def add_results(self, results: list[Result]) -> None:
+    def add_results(self, results: list[TaskResult]) -> None:
         with self._opened() as sqlite:
             sqlite.executemany(_ADD_RESULT, results)
 
-    def result(self, task: int) -> Result | None:
+    def result(self, task: int) -> TaskResult | None:
         rows = self._rows("SELECT * FROM results WHERE task = ?", task)
-        return Result(*rows[0]) if rows else None
+        return TaskResult(*rows[0]) if rows else None
 
     def add_reasons(self, reasons: dict[int, str]) -> None:
         if reasons:

@@ -2,13 +2,13 @@
 
 import time
 
-from uemfs.model.live import Reading
+from uemfs.model.live import MemberReading
 from uemfs.model.units import format_number
 from uemfs.node.activity.sampler import Sampler
 from uemfs.node.activity.samples import Assignment, Sample
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
-from uemfs.peer.profile import Profile
+from uemfs.node.grants.lifecycle import Grants
+from uemfs.peer.own_record import OwnRecord
 
 # A smaller change waits for the next regular report to the job's home.
 STEP_CPUS = 0.1
@@ -17,9 +17,9 @@ NODE_INTERVAL_S = 10.0  # and so long, to show in the node's sum, of which every
 
 
 class Figures:
-    def __init__(self, profile: Profile, members: Members, sampler: Sampler) -> None:
+    def __init__(self, profile: OwnRecord, members: Grants, sampler: Sampler) -> None:
         self._profile, self._members = profile, members
-        self._told: dict[tuple[Grant, int], Reading] = {}
+        self._told: dict[tuple[Grant, int], MemberReading] = {}
         self._shown_at = 0.0
         profile.show({"cpus_used": "0"})
         sampler.on_samples.append(self._sampled)
@@ -32,8 +32,8 @@ class Figures:
         for it in samples:
             grant, told = it.grant, before.get((it.grant, it.rank))
             used = round(it.used_s / it.span_s, 2)
-            share = len(grant.pinned.get(it.rank) or grant.deed.cpus)
-            reading = grant.readings[it.rank] = Reading(used, share, len(it.threads), it.mem)
+            share = len(grant.pinned.get(it.rank) or grant.record.cpus)
+            reading = grant.readings[it.rank] = MemberReading(used, share, len(it.threads), it.mem)
             if not told or _differ(told, reading):
                 self._told[grant, it.rank], is_news = reading, True
                 self._members.on_news(grant)
@@ -49,7 +49,7 @@ class Figures:
             self._members.on_news(grant)
 
 
-def _differ(told: Reading, now: Reading) -> bool:
+def _differ(told: MemberReading, now: MemberReading) -> bool:
     return (
         (told.share, told.threads) != (now.share, now.threads)
         or abs(told.cpus_used - now.cpus_used) >= STEP_CPUS

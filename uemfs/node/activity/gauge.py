@@ -5,15 +5,15 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from uemfs.node.activity import procfs
-from uemfs.node.activity.procfs import Stat
-from uemfs.node.activity.samples import Sample, Thread
+from uemfs.node.activity.procfs import ProcStat
+from uemfs.node.activity.samples import Sample, ThreadSample
 from uemfs.node.grants.grant import Grant
 
 _RUNNABLE, _ZOMBIE = b"R", b"Z"
 
 
 class _Seen(NamedTuple):
-    stat: Stat
+    stat: ProcStat
     waited_s: float
     is_single: bool  # the only thread that its process has been seen to have
 
@@ -23,7 +23,7 @@ class Gauge:
         self.grant, self.rank = grant, rank
         self._at = grant.started_at  # None for an adopted member, whose first look is its zero
         self._total_s = 0.0
-        self._processes: dict[int, tuple[Stat, dict[int, _Seen]]] = {}
+        self._processes: dict[int, tuple[ProcStat, dict[int, _Seen]]] = {}
 
     def read(self, family: list[int], now: float) -> Sample | None:
         """Blocks. `family` is the shepherd and then the member's processes."""
@@ -32,7 +32,7 @@ class Gauge:
             return None
         before, self._processes = self._processes, {}
         total_s, mem, span_s = shepherd.reaped_s, 0, now - (self._at or now)
-        threads: list[Thread] = []
+        threads: list[ThreadSample] = []
         for pid in family[1:]:
             if stat := procfs.stat(f"/proc/{pid}"):
                 total_s, mem = total_s + stat.own_s + stat.reaped_s, mem + stat.rss
@@ -56,7 +56,7 @@ class Gauge:
         return Sample(self.grant, self.rank, *figures, cpus, threads)
 
 
-def _look_at_threads(pid: int, whole: Stat, before: dict[int, _Seen]) -> dict[int, _Seen]:
+def _look_at_threads(pid: int, whole: ProcStat, before: dict[int, _Seen]) -> dict[int, _Seen]:
     """A process's own figures include its past threads, so they do for one that had no others."""
     is_single = whole.threads == 1 and all(it.is_single for it in before.values())
     seen = {}
@@ -70,10 +70,10 @@ def _look_at_threads(pid: int, whole: Stat, before: dict[int, _Seen]) -> dict[in
     return seen
 
 
-def _between(pid: int, tid: int, was: _Seen | None, now: _Seen, span_s: float) -> Thread:
+def _between(pid: int, tid: int, was: _Seen | None, now: _Seen, span_s: float) -> ThreadSample:
     used_s = max(now.stat.own_s - (was.stat.own_s if was else 0), 0)
     waited_s = now.waited_s - (was.waited_s if was else 0)
     if not waited_s and now.stat.state == _RUNNABLE:  # a wait is counted only when it is over
         waited_s = span_s
     waited_s = max(min(waited_s, span_s - used_s), 0)
-    return Thread(pid, tid, now.stat.name, now.stat.cpu, used_s, waited_s)
+    return ThreadSample(pid, tid, now.stat.name, now.stat.cpu, used_s, waited_s)

@@ -14,14 +14,14 @@ from uemfs.model.units import format_number
 from uemfs.node.activity.pinning import Move, Pinner
 from uemfs.node.activity.sampler import Pace, Sampler
 from uemfs.node.activity.samples import Sample
-from uemfs.node.activity.shares import Bid, Share, divide
+from uemfs.node.activity.shares import Bid, CpuShare, divide
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
+from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.process import Process
 from uemfs.node.running.runner import Runner
 from uemfs.node.systems.system import System
-from uemfs.peer.concurrency import Tasks
-from uemfs.peer.profile import Profile
+from uemfs.peer.concurrency import TaskSet
+from uemfs.peer.own_record import OwnRecord
 
 PACE = Pace(shortest_s=0.25, longest_s=5.0, youngest_s=0.15, budget=0.005)
 WINDOW_S = 2.0  # of the mean demand, which keeps a pause from being taken for idleness
@@ -29,19 +29,19 @@ STEP_CPUS = 0.1  # a smaller change is not worth telling every registry above
 STEP_MEM_BYTES = 16 << 20  # likewise, or a sixteenth to an eighth if that is more
 SETTLE_S = 1.0
 
-_NO_SHARE = Share((), False)
+_NO_SHARE = CpuShare((), False)
 
 _Key = tuple[Grant, int]  # rank
 
 
 @dataclass
-class _Member:
+class _MalleableMember:
     watched_s: float = 0.0
     latest: float = 0.0  # CPUs used or waited for, like the next
     mean: float = 0.0
     mem: int = 0
-    share: Share = _NO_SHARE  # in positions among the node's CPUs
-    applied: Share | None = None
+    share: CpuShare = _NO_SHARE  # in positions among the node's CPUs
+    applied: CpuShare | None = None
 
     def note(self, sample: Sample) -> None:
         self.latest = (sample.used_s + sum(it.waited_s for it in sample.threads)) / sample.span_s
@@ -50,17 +50,17 @@ class _Member:
         self.mean += weight * (self.latest - self.mean)
 
 
-class Manager:
+class CpuManager:
     def __init__(
-        self, profile: Profile, members: Members, runner: Runner, system: System, sampler: Sampler
+        self, profile: OwnRecord, members: Grants, runner: Runner, system: System, sampler: Sampler
     ) -> None:
         self._profile, self._runner, self._system, self._history = profile, runner, system, sampler
         self._members, self._ledger = members, members.ledger
         self._sampler = sampler.of_some(members.ledger.malleable, PACE)
         self._sampler.on_samples.append(self._sampled)
-        self._known: dict[_Key, _Member] = {}
+        self._known: dict[_Key, _MalleableMember] = {}
         self._pinner = Pinner()
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         self._watching: asyncio.Task[None] | None = None
         self._pinning: asyncio.Task[None] | None = None
         self._is_stale = False  # the shares have been divided anew since the pinning looked
@@ -88,7 +88,7 @@ class Manager:
         return bool(can_move) and not (want.inside or want.spot or self._system.setup.launcher)
 
     def _spawned(self, grant: Grant, rank: int, process: Process) -> None:
-        if grant.deed.malleable and not grant.freed:
+        if grant.record.malleable and not grant.freed:
             self._reconsider()
 
     def _sampled(self, samples: list[Sample]) -> None:
@@ -100,7 +100,7 @@ class Manager:
     def _reconsider(self) -> None:
         for grant in self._ledger.spread_out():
             with suppress(OSError):  # and then no other grant can be stored either
-                self._members.deeds.save(grant.deed)
+                self._members.records.save(grant.record)
         self._divide(0)
         if self._ledger.malleable and (not self._watching or self._watching.done()):
             self._watching = self._tasks.start(self._sampler.watch())
@@ -108,14 +108,14 @@ class Manager:
     def _divide(self, step_cpus: float) -> None:
         grants = sorted(self._ledger.malleable.values(), key=lambda it: it.is_added)
         reserved = {key: cpus for grant in grants for key, cpus in _reserved(grant).items()}
-        self._known = {key: self._known.get(key) or _Member() for key in reserved}
+        self._known = {key: self._known.get(key) or _MalleableMember() for key in reserved}
         bids = [self._bid(key, cpus) for key, cpus in reserved.items()]
-        shares, loads = divide(sorted({cpu for it in grants for cpu in it.deed.cpus}), bids)
+        shares, loads = divide(sorted({cpu for it in grants for cpu in it.record.cpus}), bids)
         for member, share in zip(self._known.values(), shares, strict=True):
             member.share = share
         self._ledger.idlest = sorted(loads, key=loads.__getitem__)
         in_use = sum(len(bid.reserved) - bid.idle for bid in bids)
-        self._show(sum(len(it.deed.cpus) for it in grants) - in_use, step_cpus)
+        self._show(sum(len(it.record.cpus) for it in grants) - in_use, step_cpus)
         self._is_stale = True
         has_moves = any(it.share != it.applied for it in self._known.values())
         if has_moves and (not self._pinning or self._pinning.done()):
@@ -145,7 +145,7 @@ class Manager:
         for rank in grant.processes.keys() - grant.outcomes.keys():
             member, reading = self._known.get((grant, rank)), grant.readings.get(rank)
             used += member.mem if member else reading.mem_used if reading else 0
-        return max(used - grant.deed.amounts.get("mem", 0), 0)
+        return max(used - grant.record.amounts.get("mem", 0), 0)
 
     async def _pin(self) -> None:
         while self._is_stale:
@@ -164,7 +164,7 @@ class Manager:
                     if set(move.cpus) != set(grant.pinned.get(rank, ())):
                         self._history.assign(grant, rank, move.cpus)
 
-    def _move(self, key: _Key, share: Share) -> Move:
+    def _move(self, key: _Key, share: CpuShare) -> Move:
         record, real = self._sampler.record(*key), self._system.cpus
         cpus = tuple(sorted({real[position % len(real)] for position in share.cpus}))
         cpuset = self._runner.cgroups.take_cpuset(record.cgroups)
@@ -173,7 +173,7 @@ class Manager:
 
 def _reserved(grant: Grant) -> dict[_Key, tuple[int, ...]]:
     """Each member's equal part. A job that has not started bids as one member."""
-    cpus, ranks, ended = grant.deed.cpus, grant.deed.ranks or (-1,), grant.outcomes
+    cpus, ranks, ended = grant.record.cpus, grant.record.ranks or (-1,), grant.outcomes
     edges = [len(cpus) * place // len(ranks) for place in range(len(ranks) + 1)]
     return {
         (grant, rank): cpus[edges[place] : edges[place + 1]]

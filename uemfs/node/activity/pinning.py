@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from uemfs.node.activity import procfs
-from uemfs.node.activity.census import Census
+from uemfs.node.activity.owners import ProcessOwners
 from uemfs.node.shepherd.system import read_file, write_file
 
 _ROUNDS = 4  # a thread that is born meanwhile may have the old CPUs
@@ -23,7 +23,7 @@ class Move(NamedTuple):
 
 class Pinner:
     def __init__(self) -> None:
-        self._census = Census()
+        self._census = ProcessOwners()
         capabilities = read_file("/proc/self/status").split(b"CapEff:")[1].split()[0]
         self.is_privileged = bool(int(capabilities, 16) >> _CAP_SYS_NICE & 1)
 

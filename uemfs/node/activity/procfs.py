@@ -12,7 +12,7 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _READ_BYTES = 2048
 
 
-class Stat(NamedTuple):
+class ProcStat(NamedTuple):
     name: str
     state: bytes
     parent: int
@@ -23,13 +23,13 @@ class Stat(NamedTuple):
     cpu: int  # where it last ran
 
 
-def stat(directory: str) -> Stat | None:
+def stat(directory: str) -> ProcStat | None:
     """None if it has gone."""
     head, _, tail = _read(f"{directory}/stat").rpartition(b") ")
     if not head:
         return None
     words = tail.split(b" ", 37)
-    return Stat(
+    return ProcStat(
         head.partition(b"(")[2].decode(errors="replace"),
         words[0],
         int(words[1]),

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 
 from uemfs.model import trace
 from uemfs.node.activity.sampler import Sampler
-from uemfs.node.activity.samples import Assignment, Sample, Thread
+from uemfs.node.activity.samples import Assignment, Sample, ThreadSample
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
+from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.process import Process
 from uemfs.node.systems.system import System
 
@@ -22,7 +22,7 @@ class Recorder:
     def __init__(
         self,
         node: str,
-        members: Members,
+        members: Grants,
         sampler: Sampler,
         system: System,
         write: Callable[[trace.Activity], None],
@@ -41,7 +41,7 @@ class Recorder:
     def _spawned(self, grant: Grant, rank: int, process: Process) -> None:
         if rank in grant.pinned:
             offered = self._system.cpus  # on another kernel it is the launcher that pins
-            cpus = grant.pinned[rank] or {offered[it % len(offered)] for it in grant.deed.cpus}
+            cpus = grant.pinned[rank] or {offered[it % len(offered)] for it in grant.record.cpus}
             log = self._log(grant)
             log.pin(log.origin, rank, cpus)
         elif not (grant.freed or process.outcome):
@@ -81,7 +81,7 @@ class _Log:
         unix = round(time.time() - now + self.origin, 3)
         self._heading = grant.job, str(grant.ticket), node, unix, grant.started_at is None
         self._line = trace.Activity(trace.FORMAT, *self._heading)
-        self._threads: dict[tuple[int, str], trace.Thread] = {}
+        self._threads: dict[tuple[int, str], trace.ThreadActivity] = {}
         self._pinned: set[int] = set()  # ranks
         self._totals_s: dict[int, float] = {}  # of CPU time, by rank
         self._entries = 0
@@ -136,12 +136,12 @@ class _Log:
             self._line.use.append(use)
             self._entries += 1
 
-    def _add_stretch(self, rank: int, thread: Thread, begin: float, end: float) -> None:
+    def _add_stretch(self, rank: int, thread: ThreadSample, begin: float, end: float) -> None:
         key = thread.tid, thread.name  # `exec` makes another program of it
         if key not in self._threads:
             if len(self._threads) >= MAX_THREADS:
                 return
-            self._threads[key] = trace.Thread(rank, thread.pid, thread.tid, thread.name, [])
+            self._threads[key] = trace.ThreadActivity(rank, thread.pid, thread.tid, thread.name, [])
         stretches = self._threads[key].stretches
         times = round(thread.used_s, 3), round(thread.waited_s, 3)
         stretch = trace.Stretch(begin, end, *times, thread.cpu)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from uemfs.node.activity.census import Census
 from uemfs.node.activity.gauge import Gauge
+from uemfs.node.activity.owners import ProcessOwners
 from uemfs.node.activity.samples import Assignment, Sample
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
-from uemfs.node.running.files import Files, Record
+from uemfs.node.grants.lifecycle import Grants
+from uemfs.node.running.files import MemberFiles, MemberRecord
 
 _LEAST_USE_CPUS = 0.25  # members that sleep are still looked at
 _MOST_CREDIT_S = 0.01  # so that one costly round, as the first is, does not hold up the next
@@ -30,7 +30,7 @@ class Pace(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, members: Members, directory: Path) -> None:
+    def __init__(self, members: Grants, directory: Path) -> None:
         # One call for each round. One that comes early, for a start or an end, has only newcomers.
         self.on_samples: list[Callable[[list[Sample]], None]] = []
         self.on_assignment: list[Callable[[Assignment], None]] = []
@@ -39,9 +39,9 @@ class Sampler:
         self._pace = Pace()
         self._credit_s, self._credited_at = _MOST_CREDIT_S, time.monotonic()
         self._due = self._cpus_used = 0.0  # the next round of all members; their use at the last
-        self._census = Census()
+        self._census = ProcessOwners()
         self._gauges: dict[_Member, Gauge] = {}
-        self._records: dict[_Member, Record] = {}
+        self._records: dict[_Member, MemberRecord] = {}
 
     def of_some(self, grants: Mapping[str, Grant], pace: Pace) -> "Sampler":
         """Another sampler, for whichever grants that mapping has at the time."""
@@ -66,13 +66,13 @@ class Sampler:
         for listener in self.on_assignment:
             listener(Assignment(grant, rank, time.monotonic(), cpus))
 
-    def record(self, grant: Grant, rank: int) -> Record:
+    def record(self, grant: Grant, rank: int) -> MemberRecord:
         """A damaged one has no mark, and its member is not found."""
         try:
             known = self._records.get((grant, rank))
-            return known or Files(str(self._directory), grant.key(rank)).load()
+            return known or MemberFiles(str(self._directory), grant.key(rank)).load()
         except OSError:
-            return Record()
+            return MemberRecord()
 
     def _running(self) -> set[_Member]:
         grants = self._grants.values()

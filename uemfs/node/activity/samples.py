@@ -5,7 +5,7 @@ from typing import NamedTuple
 from uemfs.node.grants.grant import Grant
 
 
-class Thread(NamedTuple):
+class ThreadSample(NamedTuple):
     pid: int
     tid: int
     name: str
@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     total_s: float  # since its start
     mem: int  # resident bytes
     cpus: tuple[int, ...]  # assigned to it
-    threads: list[Thread]
+    threads: list[ThreadSample]
 
 
 class Assignment(NamedTuple):

@@ -26,13 +26,13 @@ class Bid(NamedTuple):
         return idle if idle > 1 - BUSY else 0
 
 
-class Share(NamedTuple):
+class CpuShare(NamedTuple):
     cpus: tuple[int, ...]
     gives_way: bool  # some of them are an earlier member's
 
 
 class Division(NamedTuple):
-    shares: list[Share]
+    shares: list[CpuShare]
     loads: dict[int, float]  # by CPU
 
 
@@ -76,7 +76,7 @@ def _kept(bid: Bid) -> Iterable[int]:
     return sorted({*bid.held} & {*bid.reserved})
 
 
-def _topped_up(bid: Bid, own: list[int], loads: dict[int, float]) -> Share:
+def _topped_up(bid: Bid, own: list[int], loads: dict[int, float]) -> CpuShare:
     """It adds to the loads of the CPUs that it shares."""
     shared: list[int] = []
     if (short := min(bid.need, len(bid.reserved)) - len(own)) > 0:
@@ -86,4 +86,4 @@ def _topped_up(bid: Bid, own: list[int], loads: dict[int, float]) -> Share:
         shared = [cpu for cpu in others if felt[cpu] < BUSY] or ([] if own else others[:1])
     for cpu in shared:
         loads[cpu] += min((bid.demand - len(own)) / len(shared), 1)
-    return Share(tuple(sorted(own + shared)), bool(shared))
+    return CpuShare(tuple(sorted(own + shared)), bool(shared))

@@ -9,8 +9,8 @@ from urllib.parse import quote
 from uemfs.export import manifest, wire
 from uemfs.model.resources import Ticket
 from uemfs.node.borrowing.cache import Cache
-from uemfs.node.grants.members import Members
-from uemfs.peer.concurrency import Tasks
+from uemfs.node.grants.lifecycle import Grants
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.loans import AskLender, FetchBlock
 from uemfs.peer.renewal import call_despite_expiry
@@ -26,13 +26,13 @@ def upstream_of(node: str, nodes: Sequence[str]) -> tuple[str, ...]:
 
 
 class Blocks:
-    def __init__(self, mesh: Mesh, members: Members, directory: Path, limit: int) -> None:
+    def __init__(self, mesh: Mesh, members: Grants, directory: Path, limit: int) -> None:
         self._mesh, self._members = mesh, members
         self._directory, self._limit = directory, limit
         self._caches: dict[str, Cache] = {}
         # By job as well: two jobs whose trees run opposite ways would wait for each other.
         self._coming: dict[tuple[Ticket, bytes], asyncio.Task[bytes | OSError]] = {}
-        self.tasks = Tasks()
+        self.tasks = TaskSet()
         mesh.serve(FetchBlock, self._pass_on)
 
     async def get(self, request: FetchBlock, user: str) -> bytes:

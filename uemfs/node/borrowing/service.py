@@ -18,7 +18,7 @@ from uemfs.model.resources import Ticket
 from uemfs.node.borrowing.blocks import Blocks, upstream_of
 from uemfs.node.borrowing.scratch import Scratch
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
+from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.accounts import Account
 from uemfs.node.running.launch import Borrowing, Launch
 from uemfs.peer.mesh import Mesh
@@ -33,7 +33,7 @@ _Piece = tuple[str, Entry, int, bytes]  # its loan, file, offset and digest
 
 
 class Borrower:
-    def __init__(self, mesh: Mesh, members: Members, directory: Path, cache_limit: int) -> None:
+    def __init__(self, mesh: Mesh, members: Grants, directory: Path, cache_limit: int) -> None:
         self._node, self._members, self._directory = mesh.name, members, directory
         self._blocks = Blocks(mesh, members, directory / _CACHE, cache_limit)
         self._tasks = self._blocks.tasks

@@ -16,7 +16,7 @@ from uemfs.model.record import MAXJOBS, Patch
 from uemfs.model.resources import Hold
 from uemfs.model.units import Months, parse_count, parse_duration, quantity
 from uemfs.peer.concurrency import Changes
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 from uemfs.store.database import Database
 
 MAX_RESERVATIONS = 256
@@ -32,7 +32,7 @@ class Reservation(NamedTuple):
 
 
 class Availability:
-    def __init__(self, profile: Profile, database: Database) -> None:
+    def __init__(self, profile: OwnRecord, database: Database) -> None:
         self._profile, self._database = profile, database
         self.drain = database.setting("drain", str, "")  # the reason
         self.maxjobs = database.setting(MAXJOBS, int, 0)  # 0: no limit

@@ -21,7 +21,7 @@ def fitted(launch: Launch, start: Start, rank: int, mac: str, cpus: int, python:
     if settings.mpi:
         launch = _as_rank(launch, start, rank, next(unused))
     if start.is_boot:
-        launch = replace(launch, argv=(python, "-I", "-m", "uemfs.machine", *launch.argv))
+        launch = replace(launch, argv=(python, "-I", "-m", "uemfs.vm", *launch.argv))
         launch = _as_machine(launch, mac, cpus, settings.procs or 1, next(unused))
     return launch
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from uemfs.model.live import Reading
+from uemfs.model.live import MemberReading
 from uemfs.model.names import home_of
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import NEVER, Amounts, Ticket, Want
@@ -15,7 +15,7 @@ from uemfs.peer.messages.recovery import PastStart
 from uemfs.store.database import Database, pack, unpack
 
 
-class Deed(msgspec.Struct, omit_defaults=True):
+class GrantRecord(msgspec.Struct, omit_defaults=True):
     """What is stored of a grant: add fields with defaults, and rename nothing."""
 
     ticket: Ticket
@@ -40,13 +40,13 @@ class Deed(msgspec.Struct, omit_defaults=True):
 
 @dataclass(eq=False)
 class Grant:
-    deed: Deed
+    record: GrantRecord
     submitted: float = 0.0  # its job, on the monotonic clock
     in_group: bool = False
     lease_ends: float = NEVER  # on the clock of `uptime`
     processes: dict[int, Process] = field(default_factory=dict)
     pinned: dict[int, tuple[int, ...]] = field(default_factory=dict)  # real CPUs now, by rank
-    readings: dict[int, Reading] = field(default_factory=dict)  # by rank
+    readings: dict[int, MemberReading] = field(default_factory=dict)  # by rank
     started_at: float | None = None  # on the monotonic clock; None if an earlier daemon did it
     starting: bool = False
     closing: bool = False  # it has been told to go
@@ -56,11 +56,11 @@ class Grant:
 
     @property
     def ticket(self) -> Ticket:
-        return self.deed.ticket
+        return self.record.ticket
 
     @property
     def job(self) -> str:
-        return self.deed.ticket.job
+        return self.record.ticket.job
 
     @property
     def home(self) -> str:
@@ -68,16 +68,16 @@ class Grant:
 
     @property
     def user(self) -> str:
-        return self.deed.want.user
+        return self.record.want.user
 
     @property
     def is_added(self) -> bool:
         """It was granted CPUs that others leave idle."""
-        return self.deed.want.borrows > 0
+        return self.record.want.borrows > 0
 
     @property
     def started(self) -> bool:
-        return bool(self.deed.ranks)
+        return bool(self.record.ranks)
 
     @property
     def outcomes(self) -> dict[int, Outcome]:
@@ -87,7 +87,7 @@ class Grant:
     def is_spent(self) -> bool:
         """Nothing of its own runs, or ever will."""
         if self.started:
-            return len(self.outcomes) == len(self.deed.ranks)
+            return len(self.outcomes) == len(self.record.ranks)
         return self.closing
 
     def runs(self, rank: int) -> bool:
@@ -97,7 +97,7 @@ class Grant:
         return f"{self.ticket}-{rank}"
 
 
-class Deeds:
+class GrantStore:
     """A deed is `settled` once the home has its outcomes. It then stays only for its output."""
 
     def __init__(self, database: Database) -> None:
@@ -109,11 +109,13 @@ class Deeds:
         self.is_copy = database.is_copy
         self.starts = StartLog(database)
         if not self.starts.exists:
-            self.starts.create([deed.start() for deed in self._where("1") if deed.ranks])
+            self.starts.create([record.start() for record in self._where("1") if record.ranks])
 
-    def save(self, deed: Deed, settled: bool = False, start: PastStart | None = None) -> None:
+    def save(
+        self, record: GrantRecord, settled: bool = False, start: PastStart | None = None
+    ) -> None:
         sql = "INSERT OR REPLACE INTO grants VALUES (?, ?, ?, ?)"
-        row = str(deed.ticket), deed.ticket.job, settled, pack(deed)
+        row = str(record.ticket), record.ticket.job, settled, pack(record)
         self._database.write_all([(sql, row), *(self.starts.adding(start) if start else ())])
 
     def is_settled(self, ticket: Ticket) -> bool | None:
@@ -124,17 +126,17 @@ class Deeds:
     def delete(self, ticket: Ticket) -> None:
         self._database.write("DELETE FROM grants WHERE ticket = ?", str(ticket))
 
-    def find(self, ticket: Ticket) -> Deed | None:
+    def find(self, ticket: Ticket) -> GrantRecord | None:
         return next(iter(self._where("ticket = ?", str(ticket))), None)
 
-    def latest_of(self, job: str) -> Deed | None:
-        deeds = self._where("ticket > ? AND ticket < ? AND job = ?", f"{job}-", f"{job}.", job)
-        return max(deeds, key=lambda deed: deed.ticket.serial, default=None)
+    def latest_of(self, job: str) -> GrantRecord | None:
+        records = self._where("ticket > ? AND ticket < ? AND job = ?", f"{job}-", f"{job}.", job)
+        return max(records, key=lambda record: record.ticket.serial, default=None)
 
-    def unsettled(self) -> list[Deed]:
+    def unsettled(self) -> list[GrantRecord]:
         return self._where("NOT settled")
 
-    def settled_after(self, ticket: str, count: int) -> list[Deed]:
+    def settled_after(self, ticket: str, count: int) -> list[GrantRecord]:
         return self._where("ticket > ? AND settled ORDER BY ticket LIMIT ?", ticket, count)
 
     def jobs(self) -> list[str]:
@@ -143,12 +145,12 @@ class Deeds:
     def tickets(self) -> set[str]:
         return {ticket for (ticket,) in self._database.read("SELECT ticket FROM grants")}
 
-    def _where(self, condition: str, *parameters: object) -> list[Deed]:
+    def _where(self, condition: str, *parameters: object) -> list[GrantRecord]:
         rows = self._database.read(
             f"SELECT ticket, deed FROM grants WHERE {condition}", *parameters
         )
-        deeds = {name: unpack(it, Deed, f"the grant {name}") for name, it in rows}
-        for name in (name for name, deed in deeds.items() if not deed):
+        records = {name: unpack(it, GrantRecord, f"the grant {name}") for name, it in rows}
+        for name in (name for name, record in records.items() if not record):
             with suppress(OSError):  # its members are strays from here on
                 self._database.write("DELETE FROM grants WHERE ticket = ?", name)
-        return list(filter(None, deeds.values()))
+        return list(filter(None, records.values()))

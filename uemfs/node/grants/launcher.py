@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from uemfs.model import placeholders
 from uemfs.node.gpus import GPU_VARIABLES, Gpus
 from uemfs.node.grants import fittings
-from uemfs.node.grants.grant import Deed, Grant
+from uemfs.node.grants.grant import Grant, GrantRecord
 from uemfs.node.running.launch import Borrowing, Launch, Outer
 from uemfs.node.systems.system import System
 from uemfs.peer.messages.node import Start
@@ -40,13 +40,13 @@ class Launcher:
         first = start.nodes.index(self.node) * procs
         return tuple(range(first, first + procs))
 
-    def launch(self, deed: Deed, start: Start, rank: int) -> Launch:
+    def launch(self, record: GrantRecord, start: Start, rank: int) -> Launch:
         settings, inherited = start.settings, start.inherited
         procs, is_list = _members_per_node(start), not start.argv
-        threads, shares = self._shares(deed, start)
+        threads, shares = self._shares(record, start)
         own_shares = shares if is_list else [shares[rank % procs]]
         facts = {"rank": str(rank), "size": str(len(start.nodes) * procs), "node": self.node}
-        facts |= {"job": deed.ticket.job, "mac": _mac(deed.ticket.job, rank)}
+        facts |= {"job": record.ticket.job, "mac": _mac(record.ticket.job, rank)}
         facts["python"] = self.python
 
         def filled(word: bytes) -> str:
@@ -64,11 +64,11 @@ class Launcher:
             "UEM_NODES": nodes if len(nodes) <= MAX_NODES_BYTES else "",
             "UEM_TASK": "",
             "UEM_ADDR": self.socket,
-            **self.gpus.variables(deed.gpus),
+            **self.gpus.variables(record.gpus),
         }
         environment = inherited.environment
         launch = Launch(
-            user=deed.want.user,
+            user=record.want.user,
             argv=tuple(map(filled, start.argv)),
             environment=None if environment is None else _decoded(environment),
             overrides=overrides,
@@ -82,17 +82,17 @@ class Launcher:
             stdout=path(settings.stdout),
             stderr=path(settings.stderr),
             cpus=tuple(dict.fromkeys(cpu for share in own_shares for cpu in share)),
-            mem=deed.amounts.get("mem", 0),
-            group=str(deed.ticket),
-            outers=self._outers(deed),
-            time_limit_s=deed.want.time_s if deed.want.time_s < float("inf") else None,
+            mem=record.amounts.get("mem", 0),
+            group=str(record.ticket),
+            outers=self._outers(record),
+            time_limit_s=record.want.time_s if record.want.time_s < float("inf") else None,
             kill_grace_s=self.kill_grace_s,
             quota=self.spool_quota,
             transient=settings.transient,
             slots=tuple(shares) if is_list else (),
             task_time_s=settings.tasktime,
             failfast=settings.failfast and not settings.retry,
-            borrowing=Borrowing(deed.ticket, start.nodes, settings.loans)
+            borrowing=Borrowing(record.ticket, start.nodes, settings.loans)
             if settings.loans
             else None,
         )
@@ -101,12 +101,12 @@ class Launcher:
             return launch
         return self._wrapped(launch, own_shares, len(shares))
 
-    def _outers(self, deed: Deed) -> tuple[Outer, ...]:
+    def _outers(self, record: GrantRecord) -> tuple[Outer, ...]:
         outers: list[Outer] = []
-        while outer := self.grants.get(deed.want.inside):
-            deed = outer.deed
-            if mem := deed.amounts.get("mem"):
-                outers.insert(0, Outer(outer.job, str(deed.ticket), mem))
+        while outer := self.grants.get(record.want.inside):
+            record = outer.record
+            if mem := record.amounts.get("mem"):
+                outers.insert(0, Outer(outer.job, str(record.ticket), mem))
         return tuple(outers)
 
     def _wrapped(self, launch: Launch, shares: list[tuple[int, ...]], procs: int) -> Launch:
@@ -122,14 +122,14 @@ class Launcher:
         on_linux = (tuple(os.sched_getaffinity(0)),) * len(launch.slots)
         return replace(launch, cpus=(), mem=0, outers=(), slots=on_linux)
 
-    def _shares(self, deed: Deed, start: Start) -> tuple[int, list[tuple[int, ...]]]:
+    def _shares(self, record: GrantRecord, start: Start) -> tuple[int, list[tuple[int, ...]]]:
         """The threads of each member or task slot, and the real CPUs of each."""
-        settings, reserved = start.settings, len(deed.cpus)
+        settings, reserved = start.settings, len(record.cpus)
         default = 1 if start.argv else reserved // (settings.threads or 1)
         count = settings.procs or default or 1
         threads = settings.threads or reserved // count
         cpus = self.system.cpus  # a node that declares more goes round them again
-        real = [cpus[it % len(cpus)] for it in deed.cpus]
+        real = [cpus[it % len(cpus)] for it in record.cpus]
         shares = (real[number * threads :][:threads] for number in range(count))
         return threads, [tuple(dict.fromkeys(share)) for share in shares]
 

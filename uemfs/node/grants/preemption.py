@@ -3,22 +3,22 @@
 import signal
 
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
-from uemfs.peer.messages.node import Offer, Reserve
+from uemfs.node.grants.lifecycle import Grants
+from uemfs.peer.messages.node import Reserve, Reserved
 
 GRACE_S = 0.3  # from TERM to KILL, so that the regular job starts within a second
 PATIENCE_S = 3.0  # for processes that not even KILL ends at once
 
 
 class Preemption:
-    def __init__(self, members: Members, node: str) -> None:
+    def __init__(self, members: Grants, node: str) -> None:
         self._members, self._ledger, self._node = members, members.ledger, node
         self._under_way = 0
 
-    async def reserve(self, request: Reserve) -> Offer:
+    async def reserve(self, request: Reserve) -> Reserved:
         want = request.want
         if want.spot and self._under_way:
-            return Offer()
+            return Reserved()
         if self._ledger.must_preempt(want) and not self._ledger.obstacle(want):
             self._under_way += 1
             try:
@@ -29,7 +29,7 @@ class Preemption:
 
     async def _clear(self, why: str) -> None:
         grants = self._ledger.grants.values()
-        victims = [it for it in grants if it.deed.want.spot and not it.deed.want.inside]
+        victims = [it for it in grants if it.record.want.spot and not it.record.want.inside]
         for victim in victims:
             for inner in reversed(self._within(victim)):
                 self._members.revoke(inner, f"{victim.job}, in which it ran, was {why}")

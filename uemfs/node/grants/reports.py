@@ -9,10 +9,10 @@ import time
 from dataclasses import dataclass, field
 
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
-from uemfs.peer.concurrency import Changes, Tasks
+from uemfs.node.grants.lifecycle import Grants
+from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.home import Report, Ruling, Rulings, Status
+from uemfs.peer.messages.home import GrantStatus, Report, ReportActions, Ruling
 from uemfs.peer.messages.registry import WasForgotten
 from uemfs.peer.requests import TOP, Caller
 
@@ -22,18 +22,18 @@ RETRY_S = (0.05, 1.0)  # the first pause and the longest
 log = logging.getLogger(__name__)
 
 
-async def consult(mesh: Mesh, home: str, user: str, report: Report) -> Rulings:
+async def consult(mesh: Mesh, home: str, user: str, report: Report) -> ReportActions:
     """A home that an admin has given up wants nothing kept."""
     try:
         return await mesh.call(home, report, Caller(user))
     except FileNotFoundError:
         if not await mesh.call(TOP, WasForgotten(home)):
             raise
-    return Rulings(["discard"] * len(report.statuses), FIRST_REPORT_S, frozenset(report.kept))
+    return ReportActions(["discard"] * len(report.statuses), FIRST_REPORT_S, frozenset(report.kept))
 
 
 @dataclass
-class _Correspondent:
+class _HomeReports:
     """One user's grants from one home."""
 
     grants: set[Grant] = field(default_factory=set)
@@ -43,10 +43,10 @@ class _Correspondent:
 
 
 class Reports:
-    def __init__(self, mesh: Mesh, members: Members, unenforced: tuple[str, ...]) -> None:
+    def __init__(self, mesh: Mesh, members: Grants, unenforced: tuple[str, ...]) -> None:
         self._mesh, self._members, self._unenforced = mesh, members, unenforced
-        self._homes: dict[tuple[str, str], _Correspondent] = {}
-        self._tasks = Tasks()
+        self._homes: dict[tuple[str, str], _HomeReports] = {}
+        self._tasks = TaskSet()
         members.on_grant, members.on_news = self._granted, self._changed
 
     async def close(self) -> None:
@@ -55,7 +55,7 @@ class Reports:
     def _granted(self, grant: Grant) -> None:
         key = grant.home, grant.user
         if key not in self._homes:
-            self._homes[key] = _Correspondent()
+            self._homes[key] = _HomeReports()
             self._tasks.start(self._correspond(key))
         home = self._homes[key]
         home.grants.add(grant)
@@ -118,25 +118,25 @@ class Reports:
                 self._obey(grant, was_freed, ruling)
         return FIRST_REPORT_S if "wait" in answer.rulings else answer.again_in_s
 
-    def _status(self, grant: Grant) -> Status:
+    def _status(self, grant: Grant) -> GrantStatus:
         # When a home hears that all has ended, the resources must be free already.
         outcomes = {} if grant.is_spent and not grant.freed else grant.outcomes
         outcomes = {rank: grant.processes[rank].with_line_ends(it) for rank, it in outcomes.items()}
-        deed, now = grant.deed, time.time()
-        return Status(
+        record, now = grant.record, time.time()
+        return GrantStatus(
             grant.ticket,
             outcomes,
             blocked={rank: it.blocked for rank, it in grant.processes.items() if it.blocked},
             has_inner=bool(self._members.ledger.inside(grant)),
             unenforced=self._unenforced,
-            revoked=deed.revoked,
-            preempted=deed.preempted,
+            revoked=record.revoked,
+            preempted=record.preempted,
             unstarted=not grant.started,
             readings=grant.readings,
-            evicted=deed.evicted,
-            lapsed=deed.lapsed,
+            evicted=record.evicted,
+            lapsed=record.lapsed,
             is_over=grant.freed,
-            started_ago_s=now - deed.started_at if grant.started and deed.started_at else None,
+            started_ago_s=now - record.started_at if grant.started and record.started_at else None,
             ended_ago_s={rank: now - grant.processes[rank].ended_at for rank in outcomes},
         )
 

@@ -5,8 +5,8 @@ import logging
 import time
 
 from uemfs.model.names import home_of
-from uemfs.node.grants.grant import Deed
-from uemfs.node.grants.members import Members
+from uemfs.node.grants.grant import GrantRecord
+from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.grants.reports import consult
 from uemfs.node.running.runner import Runner
 from uemfs.peer.concurrency import Changes
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Sweeper:
-    def __init__(self, mesh: Mesh, members: Members, runner: Runner) -> None:
+    def __init__(self, mesh: Mesh, members: Grants, runner: Runner) -> None:
         self._mesh, self._members, self._runner = mesh, members, runner
         self._is_due = False
         self._changes = Changes()
@@ -49,11 +49,11 @@ class Sweeper:
     async def _sweep(self) -> bool:
         """Whether every home answered."""
         after, away = "", set()
-        while deeds := self._members.deeds.settled_after(after, BATCH):
-            after = str(deeds[-1].ticket)
-            groups: dict[tuple[str, str], list[Deed]] = {}
-            for deed in deeds:
-                groups.setdefault((home_of(deed.ticket.job), deed.want.user), []).append(deed)
+        while records := self._members.records.settled_after(after, BATCH):
+            after = str(records[-1].ticket)
+            groups: dict[tuple[str, str], list[GrantRecord]] = {}
+            for record in records:
+                groups.setdefault((home_of(record.ticket.job), record.want.user), []).append(record)
             for (home, user), group in groups.items():
                 try:
                     if home not in away:
@@ -63,8 +63,8 @@ class Sweeper:
             await asyncio.sleep(0)
         return not away
 
-    async def _discard_unwanted(self, home: str, user: str, deeds: list[Deed]) -> None:
-        report = Report([], kept=[deed.ticket for deed in deeds])
+    async def _discard_unwanted(self, home: str, user: str, records: list[GrantRecord]) -> None:
+        report = Report([], kept=[record.ticket for record in records])
         rulings = await consult(self._mesh, home, user, report)
         if jobs := sorted({ticket.job for ticket in rulings.unknown}):
             log.warning("%s has no record of %s, whose output is kept", home, ", ".join(jobs))
@@ -75,7 +75,7 @@ class Sweeper:
     async def _end_strays(self) -> None:
         """Members whose deeds are damaged or gone. They hold CPUs that are counted as free."""
         keys = await asyncio.to_thread(self._runner.keys)  # first: a deed precedes its files
-        tickets = self._members.deeds.tickets()
+        tickets = self._members.records.tickets()
         for key in keys:
             if key.rpartition("-")[0] not in tickets:
                 log.warning("%s belongs to no known job, and is ended and deleted", key)

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
+from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.process import Process
 from uemfs.node.shepherd import wire
-from uemfs.peer.concurrency import RETRY_S, Tasks
+from uemfs.peer.concurrency import RETRY_S, TaskSet
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.joints import Fence, GetKeys
 from uemfs.peer.requests import Caller, Request
@@ -20,11 +20,11 @@ Keys = dict[bytes, bytes]
 
 
 class Pmi:
-    def __init__(self, mesh: Mesh, members: Members) -> None:
+    def __init__(self, mesh: Mesh, members: Grants) -> None:
         self._mesh = mesh
         self._known: WeakKeyDictionary[Grant, tuple[int, Keys]] = WeakKeyDictionary()
         self._fetching: WeakKeyDictionary[Grant, asyncio.Lock] = WeakKeyDictionary()
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         members.on_process.append(self._listen)
 
     async def close(self) -> None:

@@ -10,12 +10,12 @@ from contextlib import suppress
 from uemfs.model.names import home_of
 from uemfs.model.splice import Splice
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.members import Members
+from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.joints.pipes import PULLS_AT_ONCE, Outlet, Pipe
 from uemfs.node.running.process import Process
-from uemfs.peer.concurrency import Tasks, patiently
+from uemfs.peer.concurrency import TaskSet, patiently
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.home import Brief, Describe, Part, Until
+from uemfs.peer.messages.home import Describe, JobBrief, JobPart, Until
 from uemfs.peer.messages.joints import HangUp, Pull
 from uemfs.peer.messages.node import Member
 from uemfs.peer.renewal import call_despite_expiry
@@ -23,10 +23,10 @@ from uemfs.peer.requests import Caller
 
 
 class Splices:
-    def __init__(self, mesh: Mesh, members: Members) -> None:
+    def __init__(self, mesh: Mesh, members: Grants) -> None:
         self._mesh, self._members = mesh, members
         self._outlets: dict[tuple[Member, int], Outlet] = {}
-        self._tasks = Tasks()
+        self._tasks = TaskSet()
         members.on_process.append(self._connect)
         mesh.serve(Pull, self._pull)
         mesh.serve(HangUp, self._hang_up)
@@ -115,16 +115,16 @@ class Splices:
         with suppress(OSError):  # then the sender's node learns it when this member ends
             await patiently(lambda: self._mesh.call_directly(request.member.node, request, owner))
 
-    async def _far_end(self, splice: Splice, until: Until, owner: Caller) -> Brief | None:
+    async def _far_end(self, splice: Splice, until: Until, owner: Caller) -> JobBrief | None:
         """None if there is no such job any more."""
         job, rank = splice.far.job, splice.far.rank
 
-        async def ask(request: Describe) -> Brief:
+        async def ask(request: Describe) -> JobBrief:
             return await patiently(lambda: self._mesh.call(home_of(job), request, owner), math.inf)
 
         try:
-            await ask(Describe(Part(job), "started"))  # until then it may have no members
-            return await ask(Describe(Part(job, rank), until))
+            await ask(Describe(JobPart(job), "started"))  # until then it may have no members
+            return await ask(Describe(JobPart(job, rank), until))
         except OSError:
             return None
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from uemfs.node.running.hierarchy import Place, members_place
+from uemfs.node.running.hierarchy import CgroupLocation, members_place
 from uemfs.node.running.launch import Launch, Outer
 from uemfs.node.shepherd.order import Cgroup, Limit
 from uemfs.node.shepherd.system import write_file
@@ -22,7 +22,7 @@ _CLOSE_RETRY_S = 0.02
 
 
 @dataclass
-class Plan:
+class CgroupPlan:
     """But for the last two, the fields are those of an `Order`."""
 
     cgroups: list[Cgroup] = field(default_factory=list)
@@ -38,10 +38,10 @@ class Cgroups:
     def __init__(self, owner: str) -> None:
         """`owner` is the same for a daemon that restarts, and differs between daemons."""
         self._prefix = f"uemfs-{_digest(owner)}-"
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, CgroupLocation] = {}
         self._memory_nodes = ""
         self._vacated: tuple[Path, list[str]] | None = None  # a v2 cgroup, and what we enabled
-        self._idle: dict[tuple[int, ...], list[Plan]] = {}
+        self._idle: dict[tuple[int, ...], list[CgroupPlan]] = {}
         self._spent: list[str] = []
         self._repinned: set[str] = set()
         self._remover: asyncio.Task[None] | None = None
@@ -61,15 +61,15 @@ class Cgroups:
                     self._places[controller] = self._claim(place, controller)
         self._remove(self._all(), in_use)
 
-    def plan(self, name: str, launch: Launch) -> Plan:
+    def plan(self, name: str, launch: Launch) -> CgroupPlan:
         """Also a member with no limit has a memory cgroup, which counts its processes killed."""
         memory = self._places.get("memory")
         cpuset = self._places.get("cpuset") if launch.cpus else None
         is_plain = not (memory and (launch.mem or launch.outers or launch.slots))
         if is_plain and self._idle.get(launch.cpus):
             return replace(self._idle[launch.cpus].pop(), cgroups=[])
-        plan = Plan(reusable_for=launch.cpus if is_plain and (memory or cpuset) else ())
-        own: dict[Place, str] = {}
+        plan = CgroupPlan(reusable_for=launch.cpus if is_plain and (memory or cpuset) else ())
+        own: dict[CgroupLocation, str] = {}
         if memory:
             own[memory] = self._plan_memory(plan, memory, name, launch)
         if cpuset:
@@ -81,7 +81,9 @@ class Cgroups:
             plan.entrances.append(f"{leaf}/{'cgroup.procs' if place.unified else 'tasks'}")
         return plan
 
-    def _plan_memory(self, plan: Plan, place: Place, name: str, launch: Launch) -> str:
+    def _plan_memory(
+        self, plan: CgroupPlan, place: CgroupLocation, name: str, launch: Launch
+    ) -> str:
         """A job's limit is on a group, in which lie its members and the jobs that run in it."""
 
         def divided(controllers: Iterable[str]) -> tuple[str, str, bool]:
@@ -113,7 +115,7 @@ class Cgroups:
                 return path
         return ""
 
-    def release(self, directories: list[str], proven: Plan | None = None) -> None:
+    def release(self, directories: list[str], proven: CgroupPlan | None = None) -> None:
         """Give up a member's emptied cgroups. A plan that was carried out may serve again."""
         is_as_planned = self._repinned.isdisjoint(directories)
         self._repinned.difference_update(directories)
@@ -135,11 +137,13 @@ class Cgroups:
             await asyncio.sleep(_CLOSE_RETRY_S)
         await asyncio.to_thread(self._move_back)
 
-    def _pinning(self, place: Place, cpus: Iterable[int]) -> tuple[tuple[str, str, bool], ...]:
+    def _pinning(
+        self, place: CgroupLocation, cpus: Iterable[int]
+    ) -> tuple[tuple[str, str, bool], ...]:
         pinning = (("cpuset.cpus", ",".join(map(str, cpus)), True),)
         return pinning if place.unified else (("cpuset.mems", self._memory_nodes, True), *pinning)
 
-    def _claim(self, place: Place, controller: str) -> Place:
+    def _claim(self, place: CgroupLocation, controller: str) -> CgroupLocation:
         """Raise OSError unless cgroups with this controller can be made at the place returned."""
         if place.unified:
             if place.directory.name == _DAEMON_LEAF:
@@ -152,7 +156,7 @@ class Cgroups:
         trial.rmdir()
         return place
 
-    def _enable(self, place: Place, controller: str) -> None:
+    def _enable(self, place: CgroupLocation, controller: str) -> None:
         """Below the root, v2 gives controllers only to the children of an empty cgroup."""
         directory = place.directory
         control = directory / "cgroup.subtree_control"

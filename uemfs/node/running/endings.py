@@ -6,7 +6,7 @@ from signal import SIGKILL, SIGTERM
 
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Outcome
 from uemfs.model.usage import UNMEASURED, Usage
-from uemfs.node.running.files import Files
+from uemfs.node.running.files import MemberFiles
 from uemfs.node.shepherd.record import Ending
 
 _UNSTARTED = 0.0, 0, 0, 0, UNMEASURED, False
@@ -25,7 +25,7 @@ def refused(error: OSError) -> Ending:
     return "failed", NOT_RUNNABLE, reason, error.errno or 0, *_UNSTARTED
 
 
-def unreadable(files: Files, error: OSError) -> Ending:
+def unreadable(files: MemberFiles, error: OSError) -> Ending:
     if error.errno == errno.ENOSPC:
         return refused(error)
     return _untended(
@@ -33,18 +33,18 @@ def unreadable(files: Files, error: OSError) -> Ending:
     )
 
 
-def orphaned(files: Files) -> Ending:
+def orphaned(files: MemberFiles) -> Ending:
     return _untended(files, "lost", LOST, "its shepherd process died, or its machine restarted")
 
 
-def overdue(files: Files, killed: bool) -> Ending:
+def overdue(files: MemberFiles, killed: bool) -> Ending:
     silence = "and its shepherd process did not respond"
     if killed:
         return _untended(files, "killed", SIGNALLED + SIGKILL, f"killed on request, {silence}")
     return _untended(files, "timeout", TIMED_OUT, f"it ran past its time limit, {silence}")
 
 
-def _untended(files: Files, state: str, status: int, reason: str) -> Ending:
+def _untended(files: MemberFiles, state: str, status: int, reason: str) -> Ending:
     """What the shepherd recorded before it went, or else this, with processes left to kill."""
     with suppress(OSError):
         if ending := files.load().ending:

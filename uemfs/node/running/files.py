@@ -28,7 +28,7 @@ _fallocate = getattr(_libc, "fallocate64", _libc.fallocate)
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
-class Record(NamedTuple):
+class MemberRecord(NamedTuple):
     mark: int = 0  # marks its processes; 0: not known
     transient: bool = False
     deadline: float = math.inf  # by time.monotonic, which all processes of one boot share
@@ -43,7 +43,7 @@ def keys_in(directory: str) -> list[str]:
     return [unquote(name.removesuffix(_RECORD_SUFFIX)) for name in names]
 
 
-class Files:
+class MemberFiles:
     __slots__ = ("_stem",)
 
     def __init__(self, directory: str, key: str) -> None:
@@ -61,7 +61,7 @@ class Files:
     def spool(self, stream: int) -> str:
         return f"{self._stem}.{STREAMS[stream]}"
 
-    def create(self, new: Record) -> None:
+    def create(self, new: MemberRecord) -> None:
         """Raise FileExistsError if this key has been used: a command starts at most once."""
         header = record.HEADER.pack(
             record.MAGIC, record.VERSION, new.mark, new.transient, new.deadline, new.kill_grace_s
@@ -79,7 +79,7 @@ class Files:
                     os.ftruncate(descriptor, len(_NO_ROOM))
                 raise
 
-    def load(self) -> Record:
+    def load(self) -> MemberRecord:
         """Raise OSError if the record is missing, damaged or of a later release."""
         content = read_file(self.record)
         if content == _NO_ROOM:
@@ -94,7 +94,7 @@ class Files:
             (checksum,) = record.CHECKSUM.unpack_from(content, len(header))
             if magic == record.MAGIC and checksum == zlib.crc32(header + cgroups):
                 ending = record.ending_in(content)
-                return Record(
+                return MemberRecord(
                     mark,
                     transient,
                     deadline,

@@ -8,14 +8,14 @@ from typing import NamedTuple
 _DELEGATED = "UEM_CGROUP"
 
 
-class Place(NamedTuple):
+class CgroupLocation(NamedTuple):
     directory: Path
     top: Path  # where the hierarchy is mounted
     unified: bool  # cgroups v2
     is_own: bool = True  # this process is in it
 
 
-def members_place(controller: str) -> Place | None:
+def members_place(controller: str) -> CgroupLocation | None:
     """The cgroup that UEM_CGROUP names, or our own in a hierarchy that lacks it.
 
     systemd, for one, makes no cgroups in the cpuset hierarchy of v1.
@@ -28,7 +28,7 @@ def members_place(controller: str) -> Place | None:
     return place
 
 
-def own_place(controller: str) -> Place | None:
+def own_place(controller: str) -> CgroupLocation | None:
     """The hierarchy that has `controller`: one of v1 if there is such, or else that of v2."""
     try:
         memberships = os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines()
@@ -50,7 +50,7 @@ def own_place(controller: str) -> Place | None:
             if path and path.is_relative_to(root) and ".." not in path.parts:
                 directory = top / path.relative_to(root)
                 if (directory / "cgroup.procs").exists():
-                    return Place(directory, top, unified)
+                    return CgroupLocation(directory, top, unified)
     return None
 
 

@@ -5,7 +5,7 @@ import signal
 import time
 from contextlib import suppress
 
-from uemfs.node.shepherd.flock import in_cgroup, living, parent_if_living
+from uemfs.node.shepherd.process_tree import in_cgroup, living, parent_if_living
 from uemfs.node.shepherd.system import mark_of
 
 _EXIT_WAIT_S = 1.0

@@ -5,9 +5,9 @@ import os
 
 from uemfs.model.splice import Splice
 from uemfs.node.running.accounts import Account
-from uemfs.node.running.cgroups import Plan
+from uemfs.node.running.cgroups import CgroupPlan
 from uemfs.node.running.context import add_context
-from uemfs.node.running.files import Files, Record
+from uemfs.node.running.files import MemberFiles, MemberRecord
 from uemfs.node.running.launch import Launch
 from uemfs.node.shepherd import wire
 from uemfs.node.shepherd.order import Order
@@ -19,11 +19,11 @@ _ENDLESS = 1 << 62
 
 
 def order_for(
-    files: Files,
-    record: Record,
+    files: MemberFiles,
+    record: MemberRecord,
     launch: Launch,
     account: Account,
-    plan: Plan,
+    plan: CgroupPlan,
     share: str,
     pipes: dict[Splice, int],
 ) -> Order:

@@ -11,10 +11,10 @@ from uemfs.peer.messages.node import (
     Chunk,
     CutOutput,
     DropOutput,
-    Feed,
+    FeedInput,
     Member,
+    OutputSpan,
     ReadOutput,
-    Span,
 )
 from uemfs.peer.requests import Caller
 
@@ -23,14 +23,14 @@ MAX_LINE_BYTES = 16 << 20  # a longer line of a group's output is broken
 READER_PAUSE_S = 30.0  # one that stops short of the end for longer has gone
 
 
-class Members(Protocol):
+class MemberLookup(Protocol):
     async def process(
         self, member: Member, caller: Caller, or_admin: bool = True
     ) -> Process | None: ...
 
 
-class Output:
-    def __init__(self, mesh: Mesh, members: Members, quota: int) -> None:
+class OutputService:
+    def __init__(self, mesh: Mesh, members: MemberLookup, quota: int) -> None:
         self._members = members
         # Past a quota, its end could never come.
         self._longest_line = min(MAX_LINE_BYTES, quota or MAX_LINE_BYTES)
@@ -38,7 +38,7 @@ class Output:
         mesh.serve(ReadOutput, self._read)
         mesh.serve(CutOutput, self._cut)
         mesh.serve(DropOutput, self._drop)
-        mesh.serve(Feed, self._feed)
+        mesh.serve(FeedInput, self._feed)
 
     def jobs_being_read(self) -> set[str]:
         since = time.monotonic() - READER_PAUSE_S
@@ -67,7 +67,7 @@ class Output:
             self._note_reader(request, request.offset + len(data) < spool.size)
         return Chunk(data, spool.size)
 
-    async def _cut(self, request: CutOutput, origin: Origin) -> Span:
+    async def _cut(self, request: CutOutput, origin: Origin) -> OutputSpan:
         process = await self._members.process(request.member, origin.caller)
         if process is None:
             raise _gone(request.member)
@@ -81,16 +81,16 @@ class Output:
             end = searched + len(data)
             if ended and end >= size:
                 unterminated = end > start and not data.endswith(b"\n")
-                return Span(end, data.count(b"\n") + unterminated, unterminated, True, size)
+                return OutputSpan(end, data.count(b"\n") + unterminated, unterminated, True, size)
             if not request.whole_lines and data:
-                return Span(end, 0, False, False, size)
+                return OutputSpan(end, 0, False, False, size)
             if (newline := data.rfind(b"\n")) >= 0:
-                return Span(searched + newline + 1, data.count(b"\n"), False, False, size)
+                return OutputSpan(searched + newline + 1, data.count(b"\n"), False, False, size)
             searched = end
             if end - start >= self._longest_line:
-                return Span(end, 1, True, False, size)
+                return OutputSpan(end, 1, True, False, size)
             if end >= size and not request.follow:
-                return Span(start, 0, False, False, size)
+                return OutputSpan(start, 0, False, False, size)
             if end >= size:
                 await spool.wait(end)
 
@@ -98,7 +98,7 @@ class Output:
         if process := await self._members.process(request.member, origin.caller):
             process.spool(request.stream).drop(request.offset)
 
-    async def _feed(self, request: Feed, origin: Origin) -> int:
+    async def _feed(self, request: FeedInput, origin: Origin) -> int:
         process = await self._members.process(request.member, origin.caller, or_admin=False)
         if process is None:
             raise OSError(errno.EPIPE, "the program never started")

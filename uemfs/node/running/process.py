@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from uemfs.model.outcome import Outcome
 from uemfs.model.splice import Splice
-from uemfs.node.running.channel import Channel
-from uemfs.node.running.files import Files, Record
+from uemfs.node.running.connection import ShepherdConnection
+from uemfs.node.running.files import MemberFiles, MemberRecord
 from uemfs.node.shepherd import wire
 
 _MAX_SIGNAL = 64
@@ -34,10 +34,10 @@ class Process:
         "staging",
     )
 
-    def __init__(self, files: Files, record: Record) -> None:
+    def __init__(self, files: MemberFiles, record: MemberRecord) -> None:
         self.outcome: Outcome | None = None  # set once all its processes are gone
         self.ended_at = 0.0  # and when that was, in Unix time, though no daemon ran then
-        self.channel: Channel | None = None  # until it has ended
+        self.channel: ShepherdConnection | None = None  # until it has ended
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
         self.recount: Callable[[], object] = lambda: None  # its output, once it has ended
         self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
@@ -81,7 +81,7 @@ class Process:
         """
         channel, goal = self.channel, offset + len(data)
 
-        def open_channel() -> Channel:
+        def open_channel() -> ShepherdConnection:
             if not self.channel or self.channel.input == wire.INPUT_CLOSED:
                 raise OSError(errno.EPIPE, "the program has closed its input or ended")
             return self.channel

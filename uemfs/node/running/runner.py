@@ -15,16 +15,16 @@ from typing import Any, TypeVar
 
 from uemfs.node.running import endings
 from uemfs.node.running.accounts import Account, Accounts
-from uemfs.node.running.cgroups import Cgroups, Plan
-from uemfs.node.running.channel import Channel
-from uemfs.node.running.era import era_of
-from uemfs.node.running.files import Files, Record, keys_in
+from uemfs.node.running.cgroups import CgroupPlan, Cgroups
+from uemfs.node.running.connection import ShepherdConnection
+from uemfs.node.running.files import MemberFiles, MemberRecord, keys_in
 from uemfs.node.running.launch import Launch
 from uemfs.node.running.leftovers import kill_leftovers
 from uemfs.node.running.orders import order_for
 from uemfs.node.running.process import Process
-from uemfs.node.running.shares import Shares
+from uemfs.node.running.shares import DiskShares
 from uemfs.node.running.shepherds import Shepherds, heed
+from uemfs.node.running.spool_epoch import era_of
 from uemfs.node.shepherd import wire
 from uemfs.node.shepherd.record import Ending
 
@@ -45,7 +45,7 @@ class Runner:
         self._python = python
         self._directory = os.path.realpath(directory)
         self._accounts = Accounts()
-        self._shares = Shares(f"{self._directory}/shares")
+        self._shares = DiskShares(f"{self._directory}/shares")
         self._running: dict[str, tuple[Process, asyncio.Task[None]]] = {}
         self.unenforced: tuple[str, ...] = ()  # of "cpus" and "mem"
         self.era = ""
@@ -71,11 +71,14 @@ class Runner:
         A key that has been used starts nothing: its member is adopted. `on_change` is called
         only for changes after the return.
         """
-        files, mark = Files(self._directory, key), 1 << _MARK_BITS | secrets.randbits(_MARK_BITS)
+        files, mark = (
+            MemberFiles(self._directory, key),
+            1 << _MARK_BITS | secrets.randbits(_MARK_BITS),
+        )
         plan = self.cgroups.plan(f"{mark:x}", launch)
         limit_s = math.inf if launch.time_limit_s is None else launch.time_limit_s
         limits = time.monotonic() + limit_s, launch.kill_grace_s
-        record = Record(mark, launch.transient, *limits, cgroups=tuple(plan.directories))
+        record = MemberRecord(mark, launch.transient, *limits, cgroups=tuple(plan.directories))
         process = self._process(key, files, record)
         try:
             files.create(record)
@@ -94,11 +97,11 @@ class Runner:
         """Find a member again: running, ended, or lost, and then with its leftovers killed."""
         if key in self._running:
             return self._running[key][0]
-        files = Files(self._directory, key)
+        files = MemberFiles(self._directory, key)
         try:
             record = await _patiently(files.load)
         except OSError as error:
-            record = Record(ending=endings.unreadable(files, error))
+            record = MemberRecord(ending=endings.unreadable(files, error))
         if key in self._running:  # since that had to wait
             return self._running[key][0]
         process = self._process(key, files, record)
@@ -110,7 +113,7 @@ class Runner:
 
     def never_began(self, key: str, era: str) -> bool:
         """Whether it is certain that this adopted member, spawned in that era, has not run."""
-        files = Files(self._directory, key)
+        files = MemberFiles(self._directory, key)
         with suppress(OSError):
             is_gone = key not in self._running and not self._shepherds.has_socket(files)
             return era == self.era and is_gone and files.show_no_start()
@@ -120,10 +123,10 @@ class Runner:
         """Delete an ended member's files."""
         if key in self._running:
             raise OSError(errno.EBUSY, f"{key} is still running: kill it first")
-        await asyncio.to_thread(Files(self._directory, key).delete)
+        await asyncio.to_thread(MemberFiles(self._directory, key).delete)
         self._shares.forget(key)
 
-    def _process(self, key: str, files: Files, record: Record) -> Process:
+    def _process(self, key: str, files: MemberFiles, record: MemberRecord) -> Process:
         process = Process(files, record)
         process.recount = partial(self._shares.count, key, files)
         return process
@@ -137,7 +140,9 @@ class Runner:
         # First, so that the zygote is born where the daemon has moved to.
         running = set(os.listdir(sockets))
         self.cgroups.open(in_use=self._cgroups_of(running))
-        self._shares.recount(((it, Files(self._directory, it)) for it in self.keys()), running)
+        self._shares.recount(
+            ((it, MemberFiles(self._directory, it)) for it in self.keys()), running
+        )
         self.unenforced = self.cgroups.unenforced
         self._shepherds = Shepherds(sockets, self._python)
 
@@ -145,7 +150,7 @@ class Runner:
         """Those of the members whose shepherds have one of these, and have not ended."""
         found: set[str] = set()
         for key in self.keys() if sockets else ():
-            if (files := Files(self._directory, key)).socket_name in sockets:
+            if (files := MemberFiles(self._directory, key)).socket_name in sockets:
                 with suppress(OSError):
                     if not (record := files.load()).ending:
                         found.update(record.cgroups)
@@ -157,7 +162,7 @@ class Runner:
         process: Process,
         life: _Life,
         on_change: Callable[[], None],
-        is_ready: Callable[[Channel], bool],
+        is_ready: Callable[[ShepherdConnection], bool],
     ) -> Process:
         waiting = True
 
@@ -174,7 +179,7 @@ class Runner:
                 del self._running[key]
             changed()
 
-        process.channel = channel = Channel(changed)
+        process.channel = channel = ShepherdConnection(changed)
         self._running[key] = process, asyncio.create_task(live())
         try:
             with suppress(TimeoutError):
@@ -186,7 +191,12 @@ class Runner:
         return process
 
     async def _launch(
-        self, process: Process, files: Files, record: Record, launch: Launch, plan: Plan
+        self,
+        process: Process,
+        files: MemberFiles,
+        record: MemberRecord,
+        launch: Launch,
+        plan: CgroupPlan,
     ) -> Ending:
         channel, ending = process.channel, None
         assert channel
@@ -220,7 +230,7 @@ class Runner:
         is_clean = channel.started and not ending[2]
         return await self._clear(files, record, ending, plan if is_clean else None)
 
-    async def _rejoin(self, process: Process, files: Files, record: Record) -> Ending:
+    async def _rejoin(self, process: Process, files: MemberFiles, record: MemberRecord) -> Ending:
         assert process.channel
         for stream, before in enumerate(record.dropped):
             process.channel.send(wire.DROP, stream, before)
@@ -233,7 +243,7 @@ class Runner:
         return await self._clear(files, record, ending or endings.orphaned(files), None)
 
     async def _clear(
-        self, files: Files, record: Record, ending: Ending, proven: Plan | None
+        self, files: MemberFiles, record: MemberRecord, ending: Ending, proven: CgroupPlan | None
     ) -> Ending:
         if ending[-1] and record.mark:
             await asyncio.to_thread(kill_leftovers, record.mark, list(record.cgroups))

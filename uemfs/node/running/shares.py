@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from contextlib import suppress
 
-from uemfs.node.running.files import Files
+from uemfs.node.running.files import MemberFiles
 from uemfs.node.shepherd.share import set_size
 from uemfs.node.shepherd.wire import STREAMS
 
@@ -16,14 +16,14 @@ _ENDED = "ended"
 _BLOCK_BYTES = 512  # the unit of st_blocks
 
 
-class Shares:
+class DiskShares:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._made: set[int] = set()
         self._totals: Counter[int] = Counter()  # by uid
         self._members: dict[str, tuple[int, int]] = {}  # the uid and bytes of those with output
 
-    def recount(self, members: Iterable[tuple[str, Files]], running: Container[str]) -> None:
+    def recount(self, members: Iterable[tuple[str, MemberFiles]], running: Container[str]) -> None:
         """Blocks. `running` has the socket names of those whose shepherds may still count."""
         for key, files in members:
             if files.socket_name not in running:
@@ -46,7 +46,7 @@ class Shares:
             self._show(uid)
         return path
 
-    def count(self, key: str, files: Files) -> None:
+    def count(self, key: str, files: MemberFiles) -> None:
         """A member has ended, or has less output since."""
         if found := _measure(files):
             self._enter(key, found)
@@ -74,7 +74,7 @@ class Shares:
             set_size(f"{self._directory}/{uid}/{_ENDED}", self._totals[uid])
 
 
-def _measure(files: Files) -> tuple[int, int] | None:
+def _measure(files: MemberFiles) -> tuple[int, int] | None:
     """The owner of a member's spools and the room that they take, unless they are empty."""
     uid, size = None, 0
     for stream in range(len(STREAMS)):

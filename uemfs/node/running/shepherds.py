@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from uemfs.node.running import endings
-from uemfs.node.running.files import Files, Record
+from uemfs.node.running.files import MemberFiles, MemberRecord
 from uemfs.node.running.process import Process
 from uemfs.node.running.zygote import Zygote
 from uemfs.node.shepherd.record import Ending, unpack_ending
@@ -27,7 +27,7 @@ class Shepherds:
         await self._zygote.close()
         os.close(self._sockets)
 
-    async def summon(self, files: Files) -> socket.socket:
+    async def summon(self, files: MemberFiles) -> socket.socket:
         """Return a connection to a new shepherd.
 
         From here on its socket takes connections exactly as long as the shepherd lives or is
@@ -45,7 +45,7 @@ class Shepherds:
                 raise
         return connection
 
-    def connect(self, files: Files) -> socket.socket:
+    def connect(self, files: MemberFiles) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             connection.connect(self._path(files))
@@ -54,21 +54,25 @@ class Shepherds:
             raise
         return connection
 
-    def has_socket(self, files: Files) -> bool:
+    def has_socket(self, files: MemberFiles) -> bool:
         """It stays until all of the member is cleared up."""
         return os.access(self._path(files), os.F_OK)
 
-    def remove_socket(self, files: Files) -> None:
+    def remove_socket(self, files: MemberFiles) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._path(files))
 
-    def _path(self, files: Files) -> str:
+    def _path(self, files: MemberFiles) -> str:
         """It is short however deep the directory lies."""
         return f"/proc/self/fd/{self._sockets}/{files.socket_name}"
 
 
 async def heed(
-    process: Process, files: Files, record: Record, connection: socket.socket, opening: bytes = b""
+    process: Process,
+    files: MemberFiles,
+    record: MemberRecord,
+    connection: socket.socket,
+    opening: bytes = b"",
 ) -> Ending | None:
     """Wait for a shepherd's last word; None if it went without one.
 

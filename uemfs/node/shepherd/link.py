@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _RECEIVE_BYTES = 1 << 16
 
 
-class Link:
+class DaemonConnection:
     def __init__(self, listener: _socket.socket) -> None:
         self.listener = listener
         self.connection: _socket.socket | None = None

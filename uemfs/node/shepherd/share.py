@@ -29,7 +29,7 @@ def set_size(name: str, size: int, directory: int | None = None) -> None:
         os.close(descriptor)
 
 
-class Share:
+class DiskShare:
     """As one process of a member uses it: the shepherd, or the worker of one slot."""
 
     def __init__(self, order: Order, directory: int, slot: int | None = None) -> None:

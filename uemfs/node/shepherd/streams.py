@@ -7,7 +7,7 @@ import select
 
 from . import wire
 from .order import Order
-from .share import Share
+from .share import DiskShare
 from .system import F_GETPIPE_SZ, F_SETPIPE_SZ
 
 _SMALL_PIPE_BYTES = 1 << 16
@@ -15,19 +15,19 @@ _LARGE_PIPE_BYTES = 1 << 20
 _ENDLESS = 1 << 62
 
 
-class Outputs:
+class OutputPipes:
     """A member's spooled streams, within their windows and its user's share of the disk."""
 
-    def __init__(self, order: Order, spools: dict[int, int], share: Share) -> None:
-        self.streams: dict[int, Output] = {}
+    def __init__(self, order: Order, spools: dict[int, int], share: DiskShare) -> None:
+        self.streams: dict[int, OutputPipe] = {}
         self.fault: tuple[str, int] | None = None  # the first cause of losing output, and errno
         self._order = order
         self._spools = spools
         self._share = share
 
-    def open(self, stream: int, pipe: int, kind: "type[Output] | None" = None) -> None:
+    def open(self, stream: int, pipe: int, kind: "type[OutputPipe] | None" = None) -> None:
         window = _ENDLESS if stream == wire.REPORTS else self._order.window
-        self.streams[stream] = (kind or Output)(pipe, self._spools[stream], window)
+        self.streams[stream] = (kind or OutputPipe)(pipe, self._spools[stream], window)
 
     def on_ready(self, stream: int, events: int) -> None:
         output = self.streams[stream]
@@ -96,12 +96,12 @@ class Outputs:
             it.held and (it.watched is None or it.watched < it.size) for it in self.streams.values()
         )
 
-    def _give_up(self, output: "Output", cause: str, number: int = 0) -> None:
+    def _give_up(self, output: "OutputPipe", cause: str, number: int = 0) -> None:
         output.blocked, output.is_discarded = False, True
         self.fault = self.fault or (f"cannot keep the job's output: {cause}", number)
 
 
-class Output:
+class OutputPipe:
     """Moves one stream from its pipe to its spool."""
 
     def __init__(self, pipe: int, spool: int, window: int) -> None:
@@ -151,7 +151,7 @@ class Output:
         return moved
 
 
-class Input:
+class InputPipe:
     """Passes on what the daemon feeds, each byte once however often it is sent."""
 
     def __init__(self, pipe: int | None) -> None:

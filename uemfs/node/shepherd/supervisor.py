@@ -7,14 +7,14 @@ import resource
 import select
 import time
 
-from . import flock, record, wire
-from .link import Link
+from . import process_tree, record, wire
+from .link import DaemonConnection
 from .memory import OomKills, Score, kills_beneath
 from .meter import UNMEASURED, Meter
 from .order import Order
 from .program import NOT_RUNNABLE, Program, load_engine
-from .share import Share
-from .streams import Input, Outputs
+from .share import DiskShare
+from .streams import InputPipe, OutputPipes
 from .system import KILLED, O_PATH, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
 from .verdict import INTERRUPTED, Verdict, conclude, status_of
 
@@ -34,7 +34,7 @@ _SHORTAGES = {errno.ENOSPC: "the node's disk is full", errno.ENOMEM: "out of mem
 
 
 def tend(listener: _socket.socket, meter: Meter, score: Score) -> None:
-    link = Link(listener)
+    link = DaemonConnection(listener)
     link.accept()
     messages: list[tuple[Any, ...]] = []
     while not messages:
@@ -72,7 +72,7 @@ def _failure(
 
 
 class _Supervisor:
-    def __init__(self, order: Order, link: Link, meter: Meter, score: Score) -> None:
+    def __init__(self, order: Order, link: DaemonConnection, meter: Meter, score: Score) -> None:
         self._order = order
         self._link = link
         self._meter = meter
@@ -95,7 +95,7 @@ class _Supervisor:
             from .fittings import fit  # as late as this, so that other members fork less
 
             self._fittings = fit(order, link, self._fail, theirs)
-        entrances = flock.make_cgroups(order)
+        entrances = process_tree.make_cgroups(order)
         self._oom_kills = None if order.slots else OomKills(order, order.memory_cgroup)
         engine = load_engine() if order.slots else None
         hard = resource.getrlimit(RLIMIT_LOCKS)[1]
@@ -113,12 +113,15 @@ class _Supervisor:
         os.umask(order.umask)
 
         # Made as the user, so that the program can open them again as /dev/stdout.
-        self._input, self._outputs = Input(None), Outputs(order, spools, Share(order, share))
+        self._input, self._outputs = (
+            InputPipe(None),
+            OutputPipes(order, spools, DiskShare(order, share)),
+        )
         for fitting in self._fittings:
             self._input = fitting.take_streams(theirs, self._outputs) or self._input
         if order.paths[0] is None and 0 not in theirs:
             theirs[0], feeding = os.pipe()
-            self._input = Input(feeding)
+            self._input = InputPipe(feeding)
         for stream in spools:
             if stream + 1 not in theirs and stream not in self._outputs.streams:
                 pipe, theirs[stream + 1] = os.pipe()
@@ -273,7 +276,7 @@ class _Supervisor:
     def _signal(self, number: int) -> None:
         if self._starting:
             self._deferred.append(number)
-        elif not flock.signal_all(self._order.cgroup, number) and number == signal.SIGKILL:
+        elif not process_tree.signal_all(self._order.cgroup, number) and number == signal.SIGKILL:
             self._over = self._survivors = True  # they run as another user: up to the daemon
 
     def _stop(self, verdict: Verdict) -> None:
@@ -295,11 +298,11 @@ class _Supervisor:
             reason = f"it ran past its time limit of {self._order.time_limit_s:g} s"
             self._stop(("timeout", _TIMED_OUT, reason, 0))
         elif self._starting:  # stuck on a path; the daemon clears what that may yet start
-            flock.signal_all(self._order.cgroup, signal.SIGKILL)
+            process_tree.signal_all(self._order.cgroup, signal.SIGKILL)
             self._over = self._survivors = True
         else:
             if self._verdict is None and not self._is_killing:
-                self._leftovers = flock.name_leftovers(self._order.cgroup, self._grace_s)
+                self._leftovers = process_tree.name_leftovers(self._order.cgroup, self._grace_s)
             self._kill_all()
 
     def _kill_all(self) -> None:
@@ -327,7 +330,7 @@ class _Supervisor:
         if running:
             self._deadline = now + self._grace_s
         # A shell's background commands ignore Ctrl-C, and nobody wants to wait for those.
-        is_ignored = self._status and number and flock.all_ignore(self._order.cgroup, number)
+        is_ignored = self._status and number and process_tree.all_ignore(self._order.cgroup, number)
         if is_ignored and now + _SHORT_GRACE_S < self._deadline:
             self._grace_s += now + _SHORT_GRACE_S - self._deadline
             self._deadline = now + _SHORT_GRACE_S

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from contextlib import suppress
 
-from uemfs.node.grants.ledger import Ledger
+from uemfs.node.grants.resources import NodeResources
 from uemfs.node.systems.system import System
 
 STEP_CPUS = 0.25  # a smaller change is not worth telling every registry above
@@ -13,7 +13,7 @@ _TIME_FIELDS = slice(1, 9)  # the guests' time, which follows, is also counted a
 
 
 class Loads:
-    def __init__(self, system: System, ledger: Ledger) -> None:
+    def __init__(self, system: System, ledger: NodeResources) -> None:
         self._system, self._ledger = system, ledger
         self._ticks: dict[int, tuple[int, int]] = {}  # busy and all, by CPU
         self._shown: float | None = None

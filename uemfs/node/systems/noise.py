@@ -10,10 +10,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from uemfs.node.grants.ledger import Ledger
+from uemfs.node.grants.resources import NodeResources
 from uemfs.node.systems.system import System
 from uemfs.peer.concurrency import Changes
-from uemfs.peer.profile import Profile
+from uemfs.peer.own_record import OwnRecord
 
 FIRST_PROBE_S = 60.0  # at the latest; also the pause while every CPU is taken
 TIMEOUT_S = 20.0
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Noise:
-    def __init__(self, profile: Profile, system: System, ledger: Ledger) -> None:
+    def __init__(self, profile: OwnRecord, system: System, ledger: NodeResources) -> None:
         self._profile, self._system, self._ledger = profile, system, ledger
         self._process: subprocess.Popen[bytes] | None = None
         self._mean: float | None = None

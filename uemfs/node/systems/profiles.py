@@ -22,7 +22,7 @@ _TAKINGS = ("text", "count", "sum")
 _ALLOWED_VALUE = re.compile(r"[\w.+:-]{1,64}")
 
 
-class Source(msgspec.Struct, frozen=True):
+class ValueSource(msgspec.Struct, frozen=True):
     """Where a value is read, and what is made of the text."""
 
     file: str = ""
@@ -42,20 +42,20 @@ class Source(msgspec.Struct, frozen=True):
             raise ValueError(f"its pattern is no regular expression ({error})") from None
 
 
-class Parameter(Source, frozen=True):
+class OsParameter(ValueSource, frozen=True):
     set: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
 
 
 class OsProfile(msgspec.Struct, frozen=True):
     os: str
-    detect: Source | None = None
-    parameters: dict[str, Parameter] = {}
+    detect: ValueSource | None = None
+    parameters: dict[str, OsParameter] = {}
     launcher: tuple[str, ...] = ()
     partition: str = ""  # the parameter whose text lists the CPUs of the other kernel
     own_numbering: bool = False  # those ids are not Linux's
-    memory: Source | None = None
-    busy: Source | None = None
+    memory: ValueSource | None = None
+    busy: ValueSource | None = None
 
 
 def known(configured: Mapping[str, OsProfile]) -> dict[str, OsProfile]:
@@ -70,7 +70,9 @@ def parse(name: str, table: object) -> OsProfile:
     keys = {"os": name} | _merged(_built_in().get(name, {}), table)
     readers: dict[str, Callable[[Any], Any]] = {
         "os": values.text,
-        **dict.fromkeys(("detect", "memory", "busy"), lambda it: Source(**fields(it, _SOURCE))),
+        **dict.fromkeys(
+            ("detect", "memory", "busy"), lambda it: ValueSource(**fields(it, _SOURCE))
+        ),
         "parameters": lambda it: entries(it, _parameter),
         "launcher": values.words,
         "partition": _plain,
@@ -81,9 +83,9 @@ def parse(name: str, table: object) -> OsProfile:
     return profile
 
 
-def _parameter(name: str, keys: object) -> Parameter:
+def _parameter(name: str, keys: object) -> OsParameter:
     checked_key(name, NODE_KEYS)
-    return Parameter(**fields(keys, _SOURCE | {"set": values.words, "allow": _allowed}))
+    return OsParameter(**fields(keys, _SOURCE | {"set": values.words, "allow": _allowed}))
 
 
 def _allowed(value: object) -> tuple[str, ...]:

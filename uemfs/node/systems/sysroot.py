@@ -13,7 +13,7 @@ from itertools import groupby
 from pathlib import Path
 
 from uemfs.model.tags import MAX_VALUE_CHARS
-from uemfs.node.systems.profiles import Source
+from uemfs.node.systems.profiles import ValueSource
 
 READ_TIMEOUT_S = 10.0
 MAX_CPU_ID = 65535
@@ -31,7 +31,7 @@ class Sysroot:
         is_kernels = name.startswith(("/sys/", "/proc/"))
         return self.directory / name[1:] if is_kernels else Path(name)
 
-    def text(self, source: Source) -> str | None:
+    def text(self, source: ValueSource) -> str | None:
         """After its pattern and before its `take`. None if it is not there."""
         text = self._whole(source)
         if text is not None and source.pattern:
@@ -39,7 +39,7 @@ class Sysroot:
             text = found and found[found.lastindex or 0]
         return source.default if text is None else text.strip()
 
-    def value(self, source: Source) -> str | None:
+    def value(self, source: ValueSource) -> str | None:
         text = self.text(source)
         if text is None or source.take == "text":
             return text and text[:MAX_VALUE_CHARS]
@@ -79,7 +79,7 @@ class Sysroot:
             raise ChildProcessError(errno.ECHILD, f"{fault}: {said}" if said else fault)
         return output
 
-    def _whole(self, source: Source) -> str | None:
+    def _whole(self, source: ValueSource) -> str | None:
         try:
             if source.exists:
                 return "yes" if self.path(source.exists).exists() else None

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from uemfs.model.resources import Amounts
 from uemfs.model.systems import retunable_text
-from uemfs.node.systems.profiles import FALLBACK, PLACEHOLDER, OsProfile, Source
+from uemfs.node.systems.profiles import FALLBACK, PLACEHOLDER, OsProfile, ValueSource
 from uemfs.node.systems.sysroot import Sysroot, cpu_ids, cpu_list
 
 CHANGE_TIMEOUT_S = 600.0  # lwkctl alone may wait five minutes for its lock
 
-_PRESENT = Source(file="/sys/devices/system/cpu/present")
+_PRESENT = ValueSource(file="/sys/devices/system/cpu/present")
 
 
 @dataclass(frozen=True)

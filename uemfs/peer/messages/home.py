@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from uemfs.model.commands import Command
-from uemfs.model.live import Reading
+from uemfs.model.live import MemberReading
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Ticket
 from uemfs.peer.messages.node import Member, Stream
@@ -14,7 +14,7 @@ from uemfs.peer.requests import Request
 Until = Literal["now", "started", "ended"]
 
 
-class Part(msgspec.Struct, frozen=True, omit_defaults=True):
+class JobPart(msgspec.Struct, frozen=True, omit_defaults=True):
     """A job, or one member or task of it."""
 
     job: str
@@ -22,7 +22,7 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     task: int | None = None
 
 
-class Brief(msgspec.Struct, omit_defaults=True):
+class JobBrief(msgspec.Struct, omit_defaults=True):
     user: str
     ranks: tuple[int, int] = (0, 0)  # as for range()
     node: str = ""  # that of its first member
@@ -30,23 +30,27 @@ class Brief(msgspec.Struct, omit_defaults=True):
     source: Member | None = None  # whose output, byte for byte, is the part's; else it is merged
 
 
-class Describe(Request[Brief]):
-    part: Part
+class Describe(Request[JobBrief]):
+    tag = "Describe"
+    part: JobPart
     until: Until = "now"
 
 
 class HadSucceeded(Request[bool]):
     """Of a job that has been released."""
 
+    tag = "HadSucceeded"
     job: str
 
 
 class GetInfo(Request[dict[str, str]]):
-    part: Part
+    tag = "GetInfo"
+    part: JobPart
 
 
 class CommandJob(Request[None]):
-    part: Part
+    tag = "CommandJob"
+    part: JobPart
     command: Command
 
 
@@ -74,7 +78,8 @@ class GetPieces(Request[Pieces]):
     With no offset there are none, but all output so far counts towards the size.
     """
 
-    part: Part
+    tag = "GetPieces"
+    part: JobPart
     stream: Stream
     offset: int | None
     follow: bool
@@ -83,12 +88,14 @@ class GetPieces(Request[Pieces]):
 class InputSize(Request[int]):
     """How much of standard input has been accepted."""
 
-    part: Part
+    tag = "InputSize"
+    part: JobPart
 
 
 class GetEvents(Request[list[bytes]]):
     """Lines from the `first` on. It waits, and there are none only when the job has ended."""
 
+    tag = "GetEvents"
     job: str
     first: int
 
@@ -96,11 +103,12 @@ class GetEvents(Request[list[bytes]]):
 class WriteInput(Request[None]):
     """Append to standard input. With no data, only see whether that would be allowed."""
 
-    part: Part
+    tag = "WriteInput"
+    part: JobPart
     data: bytes
 
 
-class Status(msgspec.Struct, omit_defaults=True):
+class GrantStatus(msgspec.Struct, omit_defaults=True):
     """How one reservation stands."""
 
     ticket: Ticket
@@ -111,7 +119,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     revoked: str = ""  # why the node has taken it back, if it has
     preempted: bool = False  # and that was for a regular job
     unstarted: bool = False
-    readings: dict[int, Reading] = {}  # by rank
+    readings: dict[int, MemberReading] = {}  # by rank
     evicted: bool = False  # it was taken back because the node must go
     lapsed: bool = False  # or because its lease ran out
     is_over: bool = False  # `outcomes` has all its members
@@ -123,15 +131,16 @@ class Status(msgspec.Struct, omit_defaults=True):
 Ruling = Literal["keep", "wait", "kill", "discard"]
 
 
-class Rulings(msgspec.Struct):
+class ReportActions(msgspec.Struct):
     rulings: list[Ruling]
     again_in_s: float
     unwanted: frozenset[Ticket] = frozenset()  # of those that were `kept`
     unknown: frozenset[Ticket] = frozenset()  # to be kept, though the home has no record of them
 
 
-class Report(Request[Rulings]):
+class Report(Request[ReportActions]):
     """From a node: at each change, and regularly while it holds anything for this home."""
 
-    statuses: list[Status]
+    tag = "Report"
+    statuses: list[GrantStatus]
     kept: list[Ticket] = msgspec.field(default_factory=list)  # ended long ago, with output left

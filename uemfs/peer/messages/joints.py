@@ -9,6 +9,7 @@ from uemfs.peer.requests import Request
 class Tap(Request[End]):
     """To the sender's home: lead that descriptor to the receiver. Answered with the full end."""
 
+    tag = "Tap"
     sender: End
     receiver: End
     width: int  # how many members receive
@@ -17,6 +18,7 @@ class Tap(Request[End]):
 class Pull(Request[memoryview]):
     """To the sender's node. It waits, and there is no data only at the end."""
 
+    tag = "Pull"
     member: Member
     descriptor: int
     serial: int  # of the piece
@@ -25,6 +27,7 @@ class Pull(Request[memoryview]):
 class HangUp(Request[None]):
     """To the sender's node: nothing more will be read."""
 
+    tag = "HangUp"
     member: Member
     descriptor: int
 
@@ -32,6 +35,7 @@ class HangUp(Request[None]):
 class Fence(Request[None]):
     """To the home: a rank's new keys. Answered once every rank has come to that fence."""
 
+    tag = "Fence"
     ticket: Ticket
     rank: int
     serial: int
@@ -41,4 +45,5 @@ class Fence(Request[None]):
 class GetKeys(Request[dict[bytes, bytes]]):
     """To the home: all that the ranks have put before the fences that they have passed."""
 
+    tag = "GetKeys"
     ticket: Ticket

@@ -7,6 +7,7 @@ from uemfs.peer.requests import Request
 class AskLender(Request[bytes]):
     """To the server that a lender is attached to. `uemfs.export.wire` says what can be asked."""
 
+    tag = "AskLender"
     token: str
     question: bytes
 
@@ -14,6 +15,7 @@ class AskLender(Request[bytes]):
 class FetchBlock(Request[bytes]):
     """To a node of the same job. If it lacks the block, it fetches it in turn."""
 
+    tag = "FetchBlock"
     ticket: Ticket
     loan: str
     digest: bytes

@@ -4,4 +4,4 @@ from uemfs.peer.requests import Request
 
 
 class GetMetrics(Request[str]):
-    pass
+    tag = "GetMetrics"

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from uemfs.model.events import Inherited, Settings, Variables
+from uemfs.model.events import Inherited, JobSettings, Variables
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts, Hold, Ticket, Want
 from uemfs.model.splice import Splice
@@ -23,12 +23,13 @@ class Member(msgspec.Struct, frozen=True, array_like=True):
     rank: int
 
 
-class Offer(msgspec.Struct, omit_defaults=True):
+class Reserved(msgspec.Struct, omit_defaults=True):
     granted: Amounts | None = None
     contended: bool = False  # refused because of a younger request, which may yet let go
 
 
-class Reserve(Request[Offer]):
+class Reserve(Request[Reserved]):
+    tag = "Reserve"
     ticket: Ticket
     want: Want
     age_s: float
@@ -38,6 +39,7 @@ class Reserve(Request[Offer]):
 class SetHolds(Request[None]):
     """Replace the holds for jobs. ESTALE unless from the node's top, and its latest."""
 
+    tag = "SetHolds"
     epoch: int
     serial: int
     clock: float  # the sender's, by which the times are to be shifted
@@ -47,6 +49,7 @@ class SetHolds(Request[None]):
 class Retune(Request[None]):
     """Begin to change a parameter of the system. EBUSY unless the node is idle."""
 
+    tag = "Retune"
     parameter: str
     value: str
 
@@ -54,10 +57,11 @@ class Retune(Request[None]):
 class Start(Request[dict[int, Outcome]], forbid_unknown_fields=True):
     """Answered with the members that could not start. ENOENT if there is no reservation."""
 
+    tag = "Start"
     ticket: Ticket
     nodes: tuple[str, ...]
     argv: tuple[bytes, ...]  # none for a task list
-    settings: Settings
+    settings: JobSettings
     inherited: Inherited
     variables: Variables
     has_input: bool
@@ -68,12 +72,14 @@ class Start(Request[dict[int, Outcome]], forbid_unknown_fields=True):
 class Resize(Request[None]):
     """The window of a job's terminals."""
 
+    tag = "Resize"
     ticket: Ticket
     rows: int
     columns: int
 
 
 class Signal(Request[None]):
+    tag = "Signal"
     ticket: Ticket
     number: int
     rank: int | None = None
@@ -82,6 +88,7 @@ class Signal(Request[None]):
 class Kill(Request[bool]):
     """Answered with whether anything had started. If not, the reservation is given back."""
 
+    tag = "Kill"
     ticket: Ticket
     rank: int | None = None
 
@@ -89,12 +96,14 @@ class Kill(Request[bool]):
 class Discard(Request[None]):
     """Kill what runs, give the resources back, and delete the output."""
 
+    tag = "Discard"
     ticket: Ticket
 
 
-class Feed(Request[int]):
+class FeedInput(Request[int]):
     """Standard input from `offset`. Answered with how much the member has taken in all."""
 
+    tag = "Feed"
     member: Member
     offset: int
     data: bytes
@@ -107,6 +116,7 @@ class Chunk(msgspec.Struct, array_like=True):
 
 
 class ReadOutput(Request[Chunk]):
+    tag = "ReadOutput"
     outlives_node: ClassVar[bool] = True
 
     member: Member
@@ -120,12 +130,13 @@ class ReadOutput(Request[Chunk]):
 class DropOutput(Request[None]):
     """All before `offset` has reached its reader, so a transient job need not keep it."""
 
+    tag = "DropOutput"
     member: Member
     stream: Stream
     offset: int
 
 
-class Span(msgspec.Struct, array_like=True):
+class OutputSpan(msgspec.Struct, array_like=True):
     end: int
     lines: int
     unterminated: bool  # its last line has no newline
@@ -133,9 +144,10 @@ class Span(msgspec.Struct, array_like=True):
     size: int  # of the whole stream so far
 
 
-class CutOutput(Request[Span]):
+class CutOutput(Request[OutputSpan]):
     """How far from `offset` the next piece of output goes. `follow` is as in ReadOutput."""
 
+    tag = "CutOutput"
     outlives_node: ClassVar[bool] = True
 
     member: Member

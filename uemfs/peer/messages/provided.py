@@ -11,18 +11,18 @@ KEY_TERM_S = 7 * 86400.0  # the most that a node's certificate lasts
 KEY_MARGIN_S = 3600.0  # beyond that or its allocation's end, for the start and the leaving
 
 
-class Passport(NamedTuple):
+class NodeCert(NamedTuple):
     name: str
     certificate: str
 
 
-class Papers(msgspec.Struct, frozen=True):
+class JoinBundle(msgspec.Struct, frozen=True):
     """What `uem node --provided` reads, as one line of JSON."""
 
     format: int
     registry: str
     addresses: tuple[str, ...]
-    passports: tuple[Passport, ...]  # by rank
+    passports: tuple[NodeCert, ...]  # by rank
     table: dict[str, object]  # more of each daemon's configuration
     provider: str  # MODULE:CLASS, if it has a `granted` of its own
     time_s: float | None
@@ -32,16 +32,19 @@ class Papers(msgspec.Struct, frozen=True):
 class RenewKey(Request[bytes]):
     """From a node. Answered with what its certificate file is to hold from now on."""
 
+    tag = "RenewKey"
+
 
 class Leave(Request[None]):
     """To a node, which then sends its jobs' output and a Farewell, and exits."""
 
+    tag = "Leave"
     why: str
     if_idle: bool  # EBUSY if it is not; otherwise its jobs are ended
     evict: bool = True  # and those are lost, not killed
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """Of one of a member's files."""
 
     user: str
@@ -51,11 +54,13 @@ class Part(NamedTuple):
     data: bytes
 
 
-class Bequeath(Request[None]):
-    parts: list[Part]
+class UploadOutput(Request[None]):
+    tag = "Bequeath"
+    parts: list[FilePart]
 
 
-class Farewell(Request[None]):
+class NodeLeft(Request[None]):
+    tag = "Farewell"
     why: str
     is_planned: bool  # it was asked to go, or its time is up
     warnings: str  # the end of its log

@@ -16,6 +16,7 @@ class LastNumber(msgspec.Struct, frozen=True):
 class NoteNumber(Request[LastNumber | None]):
     """To any server: keep this for me, if it is higher. Answered with what was kept before."""
 
+    tag = "NoteNumber"
     last: LastNumber
 
 
@@ -45,8 +46,11 @@ class Starts(msgspec.Struct):
 class ListStarts(Request[Starts]):
     """To a node: which of my jobs with these numbers have you started?"""
 
+    tag = "ListStarts"
     numbers: list[tuple[int, int]]  # as for range()
 
 
 class ReportKept(Request[None]):
     """To a node: report now all that you run or keep."""
+
+    tag = "ReportKept"

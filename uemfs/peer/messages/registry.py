@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from uemfs.model.events import Placed
 from uemfs.model.query import Terms
-from uemfs.model.record import Record
+from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Ticket
 from uemfs.peer.requests import Request
 
@@ -18,6 +18,7 @@ BUILT_IN_VIEWS = {"phys": ("site", "rack"), "net": ("subnet",), "user": ("user",
 class Place(Request[Placed]):
     """Reserve nodes for a job. Unless it may `wait`, too few free is ENOENT."""
 
+    tag = "Place"
     ticket: Ticket
     terms: Terms
     age_s: float
@@ -28,12 +29,14 @@ class Place(Request[Placed]):
 class CheckTerms(Request[None]):
     """EINVAL if a job with these terms would be refused, whatever nodes there are."""
 
+    tag = "CheckTerms"
     terms: Terms
 
 
-class Standing(Request[dict[str, dict[str, str]]]):
+class GetQueueInfo(Request[dict[str, dict[str, str]]]):
     """For each of these waiting jobs, what its `info` should say of the wait."""
 
+    tag = "Standing"
     jobs: list[str]
     is_sequel: bool = False  # to a request that has just waited for the queue to settle
 
@@ -41,21 +44,24 @@ class Standing(Request[dict[str, dict[str, str]]]):
 class Select(Request[list[str]]):
     """The names of the nodes that the terms select, in order."""
 
+    tag = "Select"
     terms: Terms
     sense: Sense = "search"
     limit: int | None = None
     among: tuple[str, ...] | None = None
 
 
-class Fetch(Request[list[Record]]):
+class Fetch(Request[list[ServerRecord]]):
     """The records of those of the servers that are known."""
 
+    tag = "Fetch"
     names: list[str]
 
 
 class Values(Request[list[str]]):
     """The values that a key has on the nodes that the terms select."""
 
+    tag = "Values"
     terms: Terms
     key: str
 
@@ -63,10 +69,12 @@ class Values(Request[list[str]]):
 class Feasible(Request[None]):
     """ENOENT, with the cause, unless the known nodes could satisfy the terms when idle."""
 
+    tag = "Feasible"
     terms: Terms
 
 
 class Explain(Request[str]):
+    tag = "Explain"
     terms: Terms
     sense: Sense
 
@@ -74,6 +82,7 @@ class Explain(Request[str]):
 class Homes(Request[list[str]]):
     """The servers that have jobs. Release 0.1.0 names only those that are up."""
 
+    tag = "Homes"
     also_down: bool = False
     # Of those that are down, only the ones that may have such a job:
     ended_since: float = -1  # or that has not ended
@@ -83,31 +92,39 @@ class Homes(Request[list[str]]):
 class CutOff(Request[str]):
     """The parent that this registry has lost, and with it the rest of the cluster; or nothing."""
 
+    tag = "CutOff"
+
 
 class Admit(Request[None]):
     """EEXIST if another server that is up has this name."""
 
+    tag = "Admit"
     name: str
     incarnation: str
 
 
 class Forget(Request[None]):
+    tag = "Forget"
     name: str
 
 
 class WasForgotten(Request[bool]):
     """For a node that was away when an admin gave that server up."""
 
+    tag = "WasForgotten"
     name: str
 
 
 class Views(Request[dict[str, tuple[str, ...]]]):
     """The keys of each view that users have defined."""
 
+    tag = "Views"
+
 
 class DefineView(Request[None]):
     """With no keys, remove it."""
 
+    tag = "DefineView"
     name: str
     keys: tuple[str, ...]
 
@@ -117,17 +134,19 @@ class Cursor(NamedTuple):
     position: int
 
 
-class NewsBatch(NamedTuple):
+class EventBatch(NamedTuple):
     cursor: Cursor
     lines: list[bytes]
 
 
-class GetNews(Request[NewsBatch]):
+class GetClusterEvents(Request[EventBatch]):
     """The events after the cursor, once there are any. With none, a cursor for now."""
 
+    tag = "GetNews"
     cursor: Cursor | None = None
 
 
 class ReadHistory(Request[bytes]):
+    tag = "ReadHistory"
     offset: int
     count: int

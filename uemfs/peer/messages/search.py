@@ -27,6 +27,7 @@ class FindJobs(Request[Page | list[dict[str, str]]]):
     no position, and answers with one list, oldest first.
     """
 
+    tag = "FindJobs"
     terms: Terms
     keys: tuple[str, ...] | None = None
     limit: int | None = None

@@ -1,15 +1,14 @@
 """To any server, and between neighbours in the hierarchy."""
 
-import msgspec
-
 from uemfs.model.commands import Command
 from uemfs.model.record import Patch
-from uemfs.peer.requests import Request
+from uemfs.peer.requests import Message, Request
 
 
-class Lineage(msgspec.Struct):
+class Lineage(Message):
     """A note downward: the sender, then the registries above it, each with its addresses."""
 
+    tag = "Lineage"
     ancestors: list[tuple[str, tuple[str, ...]]]
     has_queues: bool = False  # the top has rules for waiting jobs, which only it can apply
 
@@ -17,6 +16,7 @@ class Lineage(msgspec.Struct):
 class Hello(Request[Lineage]):
     """Take me as your child, or as your peer."""
 
+    tag = "Hello"
     protocol: int
     name: str
     incarnation: str
@@ -24,9 +24,10 @@ class Hello(Request[Lineage]):
     as_peer: bool = False
 
 
-class Update(msgspec.Struct, omit_defaults=True):
+class Update(Message, omit_defaults=True):
     """A note upward, or to a peer: what has changed at the sender and beneath it."""
 
+    tag = "Update"
     clock: float  # the sender's, by which the times in the patches are to be shifted
     patches: list[Patch] = []
     events: list[bytes] = []
@@ -34,33 +35,39 @@ class Update(msgspec.Struct, omit_defaults=True):
     trace: list[bytes] = []
 
 
-class Forgotten(msgspec.Struct):
+class Forgotten(Message):
     """A note to all: an admin, or its provider, has given this server up."""
 
+    tag = "Forgotten"
     name: str
     why: str = ""  # a provider's reason
 
 
 class CommandServer(Request[None]):
+    tag = "CommandServer"
     command: Command
 
 
 class CommandPolicy(Request[None]):
+    tag = "CommandPolicy"
     command: Command
 
 
 class PolicyInfo(Request[dict[str, str]]):
-    pass
+    tag = "PolicyInfo"
 
 
 class HistorySize(Request[int]):
-    pass
+    tag = "HistorySize"
 
 
 class TraceExtent(Request[tuple[int, int]]):
     """The offsets at which what is kept of the trace begins and ends."""
 
+    tag = "TraceExtent"
+
 
 class ReadTrace(Request[bytes]):
+    tag = "ReadTrace"
     offset: int
     count: int

@@ -11,12 +11,14 @@ TaskText = Literal["tasks", "results", "details", "failed"]
 class WriteTasks(Request[int]):
     """Add to the list, and hear its size. With no data, only make the job a list, if it can be."""
 
+    tag = "WriteTasks"
     job: str
     data: bytes
     apart: bool = False  # it neither goes on with an unfinished line, nor may leave one
 
 
 class EndTasks(Request[None]):
+    tag = "EndTasks"
     job: str
     size: int  # if the list is any shorter, a write was lost
 
@@ -24,6 +26,7 @@ class EndTasks(Request[None]):
 class ReadTasks(Request[Chunk]):
     """With `follow` it waits, and there is no data only at the end."""
 
+    tag = "ReadTasks"
     job: str
     name: TaskText
     offset: int

@@ -32,12 +32,12 @@ _SSH_VALUED = "BbcDEeFIiJLlmOoPpQRSWw"
 
 
 @dataclass
-class Word:
+class ShellWord:
     text: str = ""  # as the shell is to get it
     value: str = ""  # without its quotes, and with a private character for each expansion
 
 
-def shell_operands(words: Sequence[Word]) -> tuple[int | None, bool]:
+def shell_operands(words: Sequence[ShellWord]) -> tuple[int | None, bool]:
     """For a command that starts a shell: where its script is, and whether it reads one instead."""
     if words and words[0].value in _RUN_NOTHING:
         return None, False
@@ -56,7 +56,7 @@ def shell_operands(words: Sequence[Word]) -> tuple[int | None, bool]:
     return None, False
 
 
-def assign(bindings: Bindings, word: Word) -> None:
+def assign(bindings: Bindings, word: ShellWord) -> None:
     assignment = ASSIGNMENT.match(word.value)
     assert assignment
     if assignment[1] in bindings.integer_names:
@@ -66,7 +66,7 @@ def assign(bindings: Bindings, word: Word) -> None:
     word.text = bindings.joined(word.text)
 
 
-def bind_operands(bindings: Bindings, words: Sequence[Word]) -> None:
+def bind_operands(bindings: Bindings, words: Sequence[ShellWord]) -> None:
     """Close or guard the references that the command takes for more than text."""
     name, operands = words[0].value, words[1:]
     if name == "let":
@@ -98,7 +98,7 @@ def bind_operands(bindings: Bindings, words: Sequence[Word]) -> None:
         bindings.guard(word.value + word.text, READ_AS_CODE)
 
 
-def _declare(bindings: Bindings, words: Sequence[Word]) -> None:
+def _declare(bindings: Bindings, words: Sequence[ShellWord]) -> None:
     letters = "".join(word.value for word in words if word.value.startswith("-"))
     for word in _operands(words, ""):
         assignment = ASSIGNMENT.match(word.value)
@@ -121,7 +121,7 @@ def _declare(bindings: Bindings, words: Sequence[Word]) -> None:
             assign(bindings, word)
 
 
-def _name_variable(bindings: Bindings, word: Word, is_set: bool) -> None:
+def _name_variable(bindings: Bindings, word: ShellWord, is_set: bool) -> None:
     element = _ELEMENT.match(word.value)
     if (
         element
@@ -137,7 +137,7 @@ def _name_variable(bindings: Bindings, word: Word, is_set: bool) -> None:
         bindings.note_evaluated(name * (name in bindings.integer_names))
 
 
-def _for_unknown_shell(words: Sequence[Word]) -> Sequence[Word]:
+def _for_unknown_shell(words: Sequence[ShellWord]) -> Sequence[ShellWord]:
     """The words that a login shell will read, which need not be one of ours."""
     is_wrapped = os.path.basename(words[0].value) in _WRAPPERS
     for start, first in enumerate(words if is_wrapped else words[:1], 1):
@@ -152,19 +152,19 @@ def _for_unknown_shell(words: Sequence[Word]) -> Sequence[Word]:
     return []
 
 
-def guard_printed(bindings: Bindings, words: Sequence[Word]) -> None:
+def guard_printed(bindings: Bindings, words: Sequence[ShellWord]) -> None:
     """For a command whose output a shell will run."""
     if words and words[0].value == "echo":
         for word in _unless_whole_command(_operands(words[1:], "")):
             bindings.guard(word.value + word.text, READ_AS_CODE)
 
 
-def _unless_whole_command(words: Sequence[Word]) -> Sequence[Word]:
+def _unless_whole_command(words: Sequence[ShellWord]) -> Sequence[ShellWord]:
     """An input that stands for the command itself is meant to be code."""
     return [] if words and SYMBOL.fullmatch(words[0].value) else words
 
 
-def _operands(words: Sequence[Word], valued: str) -> Sequence[Word]:
+def _operands(words: Sequence[ShellWord], valued: str) -> Sequence[ShellWord]:
     at = 0
     while at < len(words) and (option := words[at].value).startswith("-"):
         at += 1 + (option[-1] in valued and not any(it in valued for it in option[1:-1]))

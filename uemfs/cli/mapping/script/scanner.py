@@ -12,7 +12,7 @@ from uemfs.cli.mapping.placeholders import SYMBOL
 from uemfs.cli.mapping.script.bindings import EXPANDED_AGAIN, READ_AS_CODE, Bindings
 from uemfs.cli.mapping.script.commands import (
     ASSIGNMENT,
-    Word,
+    ShellWord,
     assign,
     bind_operands,
     guard_printed,
@@ -48,18 +48,18 @@ class _Expansion:
 
 
 @dataclass
-class _Document:
-    delimiter: Word
+class _PendingDocument:
+    delimiter: ShellWord
     strips_tabs: bool
     is_script: bool = False
 
 
 @dataclass
-class _Command:
-    words: list[Word] = field(default_factory=list)
-    documents: list[_Document] = field(default_factory=list)
-    here_strings: list[Word] = field(default_factory=list)
-    source: "_Command | None" = None  # the one that is piped into it
+class _SimpleCommand:
+    words: list[ShellWord] = field(default_factory=list)
+    documents: list[_PendingDocument] = field(default_factory=list)
+    here_strings: list[ShellWord] = field(default_factory=list)
+    source: "_SimpleCommand | None" = None  # the one that is piped into it
 
 
 def rewrite(script: str, bindings: Bindings) -> str:
@@ -74,25 +74,25 @@ class _Scanner:
 
     def commands(self, closer: str = "") -> str:
         """Up to the end, or up to and with the `closer` of a substitution."""
-        out: list[Word] = []
-        command, awaited = _Command(), list[_Document]()
+        out: list[ShellWord] = []
+        command, awaited = _SimpleCommand(), list[_PendingDocument]()
         opened: list[str] = []  # "(", and "case" or "pattern" for where we are in each `case`
         while self._blanks(out):
             words = command.words
             if self._sees("((") and all(it.text == "for" for it in words) and self._arithmetic(out):
                 words.clear()
             elif found := self._take(_REDIRECTION):
-                out.append(Word(found[0]))
+                out.append(ShellWord(found[0]))
                 self._redirect(found[1] or found[2], command, out)
             elif found := self._take(_OPERATOR):
                 operator = found[0]
-                out.append(Word(operator))
+                out.append(ShellWord(operator))
                 if not (words and words[0].text == "case"):
                     self._finish(command)
                     awaited += command.documents
-                    command = _Command(source=command if operator == "|" else None)
+                    command = _SimpleCommand(source=command if operator == "|" else None)
                 if operator == "\n":
-                    out += (Word(self._document(it)) for it in awaited)
+                    out += (ShellWord(self._document(it)) for it in awaited)
                     awaited.clear()
                 elif not _follow(operator, opened) and closer:
                     break
@@ -102,7 +102,9 @@ class _Scanner:
         self._finish(command)
         return "".join(self._bindings.joined(word.text) for word in out)
 
-    def _place(self, word: Word, command: _Command, opened: list[str], out: list[Word]) -> None:
+    def _place(
+        self, word: ShellWord, command: _SimpleCommand, opened: list[str], out: list[ShellWord]
+    ) -> None:
         words = command.words
         if word.text == "esac" and not words and opened[-1:] in (["case"], ["pattern"]):
             opened.pop()
@@ -123,26 +125,26 @@ class _Scanner:
         else:
             words.append(word)
 
-    def _condition(self, first: Word, out: list[Word]) -> None:
+    def _condition(self, first: ShellWord, out: list[ShellWord]) -> None:
         words = [first]
         while words[-1].text != "]]" and self._blanks(out):
             word = self._word()
-            words.append(word if word.text else Word(self._next()))
+            words.append(word if word.text else ShellWord(self._next()))
             out.append(words[-1])
         bind_operands(self._bindings, words)
 
-    def _redirect(self, operator: str, command: _Command, out: list[Word]) -> None:
+    def _redirect(self, operator: str, command: _SimpleCommand, out: list[ShellWord]) -> None:
         self._blanks(out)
         out.append(word := self._word())
         if operator == "<<<":
             command.here_strings.append(word)
         elif operator.startswith("<<"):
-            command.documents.append(_Document(word, operator == "<<-"))
+            command.documents.append(_PendingDocument(word, operator == "<<-"))
         else:
             self._bindings.guard(word.text * (operator == ">&"), EXPANDED_AGAIN)
             word.text = self._bindings.single(word.text)
 
-    def _finish(self, command: _Command) -> None:
+    def _finish(self, command: _SimpleCommand) -> None:
         words = command.words
         while words and words[0].value in _PREFIXES:
             words = words[1:]
@@ -165,7 +167,7 @@ class _Scanner:
         for word in words:
             word.text = self._bindings.repeated(word.text)
 
-    def _nest(self, words: list[Word], depth: int) -> None:
+    def _nest(self, words: list[ShellWord], depth: int) -> None:
         """These words, joined, are a script."""
         if (script := self._inner_script(" ".join(word.value for word in words), depth)) is None:
             return
@@ -186,7 +188,7 @@ class _Scanner:
         rewritten = _Scanner(script, self._bindings, depth, self._serial).commands()
         return rewritten if SYMBOL.search(script) else None
 
-    def _document(self, document: _Document) -> str:
+    def _document(self, document: _PendingDocument) -> str:
         """Its text and its last line."""
         bindings, delimiter = self._bindings, document.delimiter
         tabs = "\t*" * document.strips_tabs
@@ -196,7 +198,7 @@ class _Scanner:
         body, last_line, self._at = self._text[self._at : found.start()], found[0], found.end()
         inner = _Scanner(body, bindings, self._depth, self._serial)
         is_literal = delimiter.text != delimiter.value
-        word = Word(body, body) if is_literal else inner._quoted("")
+        word = ShellWord(body, body) if is_literal else inner._quoted("")
         script = re.sub(f"(?m)^{tabs}", "", word.value) if document.is_script else ""
         if (rewritten := inner._inner_script(script, self._depth + 1)) is not None:
             texts = {key: it.text for key, it in inner._expansions.items()}
@@ -210,8 +212,8 @@ class _Scanner:
         delimiter.text = name if _NAME.fullmatch(name) else f"UEM_END_{self._depth}"
         return text + last_line.replace(name, delimiter.text, 1)
 
-    def _word(self, may_assign: bool = False, ends: str = _WORD_END) -> Word:
-        word = Word()
+    def _word(self, may_assign: bool = False, ends: str = _WORD_END) -> ShellWord:
+        word = ShellWord()
         if may_assign and (found := self._take(_SUBSCRIPTED)):
             word.text = found[0] + self._subscript(found[1] or "")
             word.value = f"{found[0]}{self._opaque('', '0', False)}]"
@@ -219,13 +221,13 @@ class _Scanner:
             start = self._at
             if ends == _WORD_END and self._skip("<(", ">("):
                 text = f"{letter}({self.commands(')')}"
-                piece = Word(text, self._opaque(self._text[start : self._at], text, False))
+                piece = ShellWord(text, self._opaque(self._text[start : self._at], text, False))
             elif letter == "(" and (array := _ARRAY.fullmatch(word.text)):
                 piece = self._elements(array[1])
             elif letter == "(" and word.text != "!" and word.text.endswith(tuple("?*+@!")):
                 opener, inner = self._next(), self._word(ends=")")
                 closer = self._next()
-                piece = Word(opener + inner.text + closer, opener + inner.value + closer)
+                piece = ShellWord(opener + inner.text + closer, opener + inner.value + closer)
             elif letter in ends:
                 break
             else:
@@ -234,26 +236,28 @@ class _Scanner:
             word.value += piece.value
         return word
 
-    def _unquoted(self) -> Word:
+    def _unquoted(self) -> ShellWord:
         if found := self._take(_SEQUENCE):
-            return Word(SYMBOL.sub(lambda it: self._bindings.inline(it[0]), found[0]), found[0])
+            return ShellWord(
+                SYMBOL.sub(lambda it: self._bindings.inline(it[0]), found[0]), found[0]
+            )
         if self._skip("'"):
             end = (self._text.find("'", self._at) + 1 or len(self._text) + 1) - 1
             value, self._at = self._text[self._at : end], end
             text = SYMBOL.sub(lambda it: f"""'"{self._bindings.reference(it[0])}"'""", value)
-            return Word(f"'{text}{self._next()}", value)
+            return ShellWord(f"'{text}{self._next()}", value)
         if self._skip("$'"):
             return self._ansi_quoted()
         if opener := self._skip('"', '$"'):
             inner = self._quoted('"')
-            return Word(opener + inner.text + self._next(), inner.value)
+            return ShellWord(opener + inner.text + self._next(), inner.value)
         if self._skip("\\"):
             letter = self._bindings.placeholders.spelled(self._next())
-            return Word(f"\\{letter}", letter.strip("\n"))
+            return ShellWord(f"\\{letter}", letter.strip("\n"))
         return self._piece(is_quoted=False)
 
-    def _ansi_quoted(self) -> Word:
-        word = Word("$'")
+    def _ansi_quoted(self) -> ShellWord:
+        word = ShellWord("$'")
         while not self._sees("'") and self._at < len(self._text):
             if found := self._take(_ANSI_ESCAPE):
                 text = found[0]
@@ -267,17 +271,17 @@ class _Scanner:
         word.text += self._next()
         return word
 
-    def _quoted(self, closer: str, opener: str = "") -> Word:
+    def _quoted(self, closer: str, opener: str = "") -> ShellWord:
         """Text that is expanded as if in double quotes, up to the `closer` or the end."""
-        word, depth = Word(), 0
+        word, depth = ShellWord(), 0
         while (letter := self._text[self._at : self._at + 1]) and (letter != closer or depth):
             depth += (letter == opener) - (letter == closer)
             if self._skip("\\"):
                 if self._sees("$", "`", "\\", "\n", closer or "$", '"' if closer else "$"):
                     letter = self._next()
-                    piece = Word(f"\\{letter}", letter.strip("\n"))
+                    piece = ShellWord(f"\\{letter}", letter.strip("\n"))
                 else:
-                    piece = Word("\\\\" if SYMBOL.match(self._text, self._at) else "\\", "\\")
+                    piece = ShellWord("\\\\" if SYMBOL.match(self._text, self._at) else "\\", "\\")
             elif letter == '"' and closer:
                 piece = self._unquoted()
             else:
@@ -286,20 +290,20 @@ class _Scanner:
             word.value += piece.value
         return word
 
-    def _piece(self, is_quoted: bool, in_double_quotes: bool = False) -> Word:
+    def _piece(self, is_quoted: bool, in_double_quotes: bool = False) -> ShellWord:
         """An expansion, a placeholder or one letter."""
         start = self._at
         if text := self._expansion(is_quoted, in_double_quotes):
-            return Word(text, self._opaque(self._text[start : self._at], text, is_quoted))
+            return ShellWord(text, self._opaque(self._text[start : self._at], text, is_quoted))
         if SYMBOL.match(letter := self._next()):
             reference = self._bindings.reference(letter)
-            return Word(reference if is_quoted else f'"{reference}"', letter)
-        return Word(
+            return ShellWord(reference if is_quoted else f'"{reference}"', letter)
+        return ShellWord(
             "\\$" if letter == "$" and SYMBOL.match(self._text, self._at) else letter, letter
         )
 
     def _expansion(self, is_quoted: bool, in_double_quotes: bool) -> str:
-        out: list[Word] = []
+        out: list[ShellWord] = []
         if self._skip("`"):
             return self._backquoted('$`\\"' if in_double_quotes else "$`\\")
         if found := self._take(_SIMPLE_EXPANSION):
@@ -324,12 +328,12 @@ class _Scanner:
         text = re.sub(r"[\\`]", r"\\\g<0>", text) if SYMBOL.search(script) else found[0]
         return f"`{text}{self._next()}"
 
-    def _arithmetic(self, out: list[Word]) -> bool:
+    def _arithmetic(self, out: list[ShellWord]) -> bool:
         """Whether the `((` here is arithmetic, and not two subshells."""
         start, self._at = self._at, self._at + 2
         expression = self._quoted(")", "(")
         if self._skip("))"):
-            out.append(Word(f"(({self._bindings.integer(expression.text)}))"))
+            out.append(ShellWord(f"(({self._bindings.integer(expression.text)}))"))
         else:
             self._at = start
         return self._at > start
@@ -359,18 +363,18 @@ class _Scanner:
             text += bindings.joined(self._word(ends="}").text)
         return text + self._next()
 
-    def _elements(self, array: str) -> Word:
+    def _elements(self, array: str) -> ShellWord:
         """The brackets of `array=(...)`."""
-        bindings, out = self._bindings, [Word(self._next())]
+        bindings, out = self._bindings, [ShellWord(self._next())]
         bindings.array_names.add(array)
         while self._blanks(out) and not self._sees(")"):
             text = self._next() + self._subscript(array) if self._sees("[") else ""
             text += self._word().text
             if array in bindings.integer_names:
                 text = bindings.integer(text)
-            out.append(Word(bindings.repeated(text or self._next())))
+            out.append(ShellWord(bindings.repeated(text or self._next())))
         text = "".join(word.text for word in out) + self._next()
-        return Word(text, self._opaque("", text, False))
+        return ShellWord(text, self._opaque("", text, False))
 
     def _opaque(self, source: str, text: str, is_quoted: bool) -> str:
         """The private character for an expansion in a word's value."""
@@ -378,10 +382,10 @@ class _Scanner:
         self._expansions[letter] = _Expansion(source, text, is_quoted)
         return letter
 
-    def _blanks(self, out: list[Word]) -> bool:
+    def _blanks(self, out: list[ShellWord]) -> bool:
         """Pass over blanks and a comment, and say whether the text goes on."""
         found = self._take(_BLANKS)
-        out.append(Word(found[0] if found else ""))
+        out.append(ShellWord(found[0] if found else ""))
         return self._at < len(self._text)
 
     def _next(self) -> str:

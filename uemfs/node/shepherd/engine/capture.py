@@ -2,7 +2,7 @@
 
 import os
 
-from ..share import Share
+from ..share import DiskShare
 
 HELD_BYTES = 1 << 18  # of one stream of one task; more goes to a file on the spools' disk
 _COPY_BYTES = 1 << 16
@@ -13,7 +13,7 @@ class Capture:
 
     __slots__ = ("_counted", "_directory", "_file", "_held", "_is_spooled", "_share", "size")
 
-    def __init__(self, directory: int, share: Share, is_spooled: bool) -> None:
+    def __init__(self, directory: int, share: DiskShare, is_spooled: bool) -> None:
         self.size = 0
         self._directory = directory
         self._share = share

@@ -8,8 +8,8 @@ from _collections import deque  # type: ignore[import-not-found]
 from .. import wire
 from ..order import Order
 from ..system import close_all_but, signal, unexpected
-from .outlet import Outlet
-from .worker import MAX_MESSAGE_BYTES, Worker
+from .outlet import SharedOutput
+from .worker import MAX_MESSAGE_BYTES, SlotWorker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class _Dispatcher:
         self._unfinished = b""
         self._backlog = deque()
         self._status = 0
-        self._outlet = Outlet(order, descriptors)
+        self._outlet = SharedOutput(order, descriptors)
         self._outlet.send([b'["ready",%d]\n' % len(order.slots)])
         kind = _socket.SOCK_SEQPACKET | _socket.SOCK_NONBLOCK
         self._sender, self._queue = _socket.socketpair(_socket.AF_UNIX, kind)
@@ -48,7 +48,7 @@ class _Dispatcher:
             self._sender.close()
             if cpus := order.slots[number]:
                 os.sched_setaffinity(0, cpus)
-            if Worker(order, number, self._queue.fileno(), self._outlet).run():
+            if SlotWorker(order, number, self._queue.fileno(), self._outlet).run():
                 os._exit(_TERMINATED)
 
         return os.fork() or _exit_after(be_worker, self._notices)

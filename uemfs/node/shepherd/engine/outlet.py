@@ -8,7 +8,7 @@ from struct import Struct
 
 from .. import wire
 from ..order import Order
-from ..share import Share
+from ..share import DiskShare
 from ..system import KILLED
 from .capture import Capture, write_all
 
@@ -18,7 +18,7 @@ _UNREAD_BYTES = 3 << 20  # more than stays undropped behind readers that have re
 _WAIT_S = 0.05
 
 
-class Result:
+class FinishedTask:
     __slots__ = ("captures", "interrupted", "reason", "seconds", "started", "status", "task")
 
     task: bytes
@@ -35,7 +35,7 @@ class Result:
         return (stdout.size if stdout else 0) + (stderr.size if stderr else 0)
 
 
-class Outlet:
+class SharedOutput:
     """The turn to write is a message in a pipe.
 
     A process that dies while writing takes the turn with it, so no report can ever follow
@@ -55,7 +55,7 @@ class Outlet:
 
     def begin(self, slot: int) -> None:
         """In the process of that slot."""
-        self.share = Share(self._order, self.directory, slot)
+        self.share = DiskShare(self._order, self.directory, slot)
 
     def await_room(self, stream: int) -> bool:
         """Whether the user's share has room for more output, if need be once some has been read."""
@@ -77,7 +77,7 @@ class Outlet:
         write_all(self._reports, b"".join(reports))
         os.write(self._pass_turn, turn)
 
-    def send_results(self, results: list[Result]) -> None:
+    def send_results(self, results: list[FinishedTask]) -> None:
         totals = list(_TURN.unpack(os.read(self._take_turn, _TURN.size)))
         for result in results:
             self._admit(result, totals)
@@ -90,7 +90,7 @@ class Outlet:
         write_all(self._reports, b"".join(map(self._report, results)))
         os.write(self._pass_turn, _TURN.pack(*totals))
 
-    def _admit(self, result: Result, totals: list[int]) -> None:
+    def _admit(self, result: FinishedTask, totals: list[int]) -> None:
         """Count its output towards the quota, or else discard that."""
         stdout_size, stderr_size = self._spooled_sizes(result)
         most = max(totals[0] + stdout_size, totals[1] + stderr_size)
@@ -103,7 +103,7 @@ class Outlet:
             totals[0] += stdout_size
             totals[1] += stderr_size
 
-    def _write(self, result: Result, stream: int) -> None:
+    def _write(self, result: FinishedTask, stream: int) -> None:
         capture = result.captures[stream]
         assert capture
         try:
@@ -114,19 +114,19 @@ class Outlet:
             capture.close()
             self._refuse(result, f"its `{wire.STREAMS[stream]}` file: {error.strerror}")
 
-    def _refuse(self, result: Result, cause: str) -> None:
+    def _refuse(self, result: FinishedTask, cause: str) -> None:
         self.fail(cause)
         result.status = result.status or KILLED
         result.reason = f"cannot keep the task's output: {cause}"
 
-    def _spooled_sizes(self, result: Result) -> tuple[int, int]:
+    def _spooled_sizes(self, result: FinishedTask) -> tuple[int, int]:
         stdout, stderr = result.captures
         return (
             stdout.size if stdout and self.spooled[0] else 0,
             stderr.size if stderr and self.spooled[1] else 0,
         )
 
-    def _report(self, result: Result) -> bytes:
+    def _report(self, result: FinishedTask) -> bytes:
         return _RAN % (
             result.task,
             result.status,

@@ -4,7 +4,7 @@ import errno
 import os
 import time
 
-from .. import flock, wire
+from .. import process_tree, wire
 from ..limits import spawn_limited
 from ..memory import OomKills
 from ..order import Order
@@ -12,7 +12,7 @@ from ..programs import DEFAULT_PATH, SUSPECT_STATUSES, find, why_failed
 from ..system import KILLED, SIGNALLED, signal
 from ..verdict import INTERRUPTED, status_of
 from .capture import HELD_BYTES, Capture
-from .outlet import Outlet, Result
+from .outlet import FinishedTask, SharedOutput
 from .shell import Shell
 from .words import numbered
 
@@ -32,7 +32,7 @@ _GRACE_BEFORE_SHEPHERD = 0.9  # a task must be reported before its shepherd kill
 class Slot:
     """A task runs until all its processes have ended. Its status is that of the first."""
 
-    def __init__(self, order: Order, number: int, outlet: Outlet) -> None:
+    def __init__(self, order: Order, number: int, outlet: SharedOutput) -> None:
         self.is_running = False
         self.is_interrupted = False
         self.has_survivors = False
@@ -44,7 +44,7 @@ class Slot:
         self._search_path = order.environment.get("PATH", DEFAULT_PATH)
         self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
         self._limit_s = order.task_time_s or NEVER
-        self._cgroup = flock.enter_slot(order, number)
+        self._cgroup = process_tree.enter_slot(order, number)
         self._oom_kills = OomKills(order, self._cgroup)
         self._last_moment = NEVER
 
@@ -139,7 +139,7 @@ class Slot:
             self.deadline = min(now + grace_s, self._last_moment)
             return
         if self._verdict is None and not (self._kills or self.is_interrupted):
-            self._reasons.append(flock.name_leftovers(self._cgroup, grace_s))
+            self._reasons.append(process_tree.name_leftovers(self._cgroup, grace_s))
         self._kills, self.deadline = self._kills + 1, now + _KILL_AGAIN_S
         if not self._signal(signal.SIGKILL) or self._kills > _MAX_KILLS:
             # They stay in the cgroup, so from now on a task's processes are found by descent.
@@ -158,7 +158,7 @@ class Slot:
         if self.is_running and now - self._started < _JUST_STARTED_S:
             self._signal(signal.SIGTERM)
 
-    def finish(self) -> Result:
+    def finish(self) -> FinishedTask:
         """Take the rest of the task's output, and say how it went."""
         for stream, pipe in enumerate(self.pipes):
             os.close(self._ends[stream])
@@ -178,7 +178,7 @@ class Slot:
             self._reasons.insert(0, why_failed(argv, self._search_path))
         if self._was_told_to_end and not status:  # as programs do that save their state
             self._overrule(SIGNALLED + signal.SIGTERM, "it was told to end, and exited with 0")
-        result = Result()
+        result = FinishedTask()
         result.task, result.captures = self._task, self._captures
         result.status = status if self._verdict is None else self._verdict
         result.reason, result.interrupted = "", self.is_interrupted
@@ -193,7 +193,7 @@ class Slot:
         return result
 
     def _signal(self, number: int) -> bool:
-        return flock.signal_all(self._cgroup, number)
+        return process_tree.signal_all(self._cgroup, number)
 
     def _capture(self, stream: int) -> Capture:
         capture, outlet = self._captures[stream], self._outlet

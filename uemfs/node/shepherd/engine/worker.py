@@ -9,7 +9,7 @@ import time
 
 from ..order import Order
 from ..system import become_subreaper, signal
-from .outlet import Outlet, Result
+from .outlet import FinishedTask, SharedOutput
 from .slot import NEVER, Slot
 
 MAX_MESSAGE_BYTES = (1 << 17) + 32  # the longest argument that Linux takes, and an index
@@ -19,8 +19,8 @@ _SAVED_BYTES = 1 << 18
 _TICK_S = 0.5  # the length of a stop is known to within this
 
 
-class Worker:
-    def __init__(self, order: Order, number: int, queue: int, outlet: Outlet) -> None:
+class SlotWorker:
+    def __init__(self, order: Order, number: int, queue: int, outlet: SharedOutput) -> None:
         become_subreaper()
         outlet.begin(number)
         self._order = order
@@ -30,7 +30,7 @@ class Worker:
         self._message = memoryview(bytearray(MAX_MESSAGE_BYTES))
         self._drawing = True
         self._continued = False
-        self._results: list[Result] = []
+        self._results: list[FinishedTask] = []
         self._saved_bytes = 0
         # What is saved must fit in the spool at once, since none of it is read before its report.
         self._most_bytes = min(_SAVED_BYTES, order.quota)
@@ -95,7 +95,7 @@ class Worker:
             poll.register(descriptor, select.POLLIN)
         return poll
 
-    def _save(self, result: Result) -> None:
+    def _save(self, result: FinishedTask) -> None:
         size = result.size
         if self._saved_bytes + size > self._most_bytes:
             self._report()

@@ -1,11 +1,11 @@
 """What only some members have: splices, a terminal, PMI, tasks. Each is loaded on demand."""
 
-from ..link import Link
+from ..link import DaemonConnection
 from ..order import Order
 from .fitting import Fail, Fitting
 
 
-def fit(order: Order, link: Link, fail: Fail, theirs: dict[int, int]) -> list[Fitting]:
+def fit(order: Order, link: DaemonConnection, fail: Fail, theirs: dict[int, int]) -> list[Fitting]:
     """While the shepherd still has the daemon's rights. `theirs` gets the program's descriptors."""
     fittings: list[Fitting] = []
     if order.splices:

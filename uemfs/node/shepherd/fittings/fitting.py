@@ -1,8 +1,8 @@
 """What a shepherd asks of each of its fittings."""
 
-from ..link import Link
+from ..link import DaemonConnection
 from ..order import Order
-from ..streams import Input, Outputs
+from ..streams import InputPipe, OutputPipes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,13 +18,13 @@ else:
 class Fitting:
     blocked = ""  # the stream for whose reader the program waits, if any
 
-    def __init__(self, order: Order, link: Link, fail: Fail) -> None:
+    def __init__(self, order: Order, link: DaemonConnection, fail: Fail) -> None:
         self.order, self.link, self.fail = order, link, fail
 
     def open(self, theirs: dict[int, int]) -> None:
         """Add the program's descriptors, with the daemon's rights."""
 
-    def take_streams(self, theirs: dict[int, int], outputs: Outputs) -> Input | None:
+    def take_streams(self, theirs: dict[int, int], outputs: OutputPipes) -> InputPipe | None:
         """Stand in for the pipes of the standard streams, with the user's rights."""
 
     def watch(self, poll: "select.poll") -> None:

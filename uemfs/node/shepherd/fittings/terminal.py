@@ -5,7 +5,7 @@ import os
 import termios
 
 from .. import wire
-from ..streams import Input, Output, Outputs
+from ..streams import InputPipe, OutputPipe, OutputPipes
 from .fitting import Fitting
 
 TYPE_CHECKING = False
@@ -18,7 +18,7 @@ _END_OF_FILE = b"\x04"
 
 
 class Terminal(Fitting):
-    def take_streams(self, theirs: dict[int, int], outputs: Outputs) -> Input | None:
+    def take_streams(self, theirs: dict[int, int], outputs: OutputPipes) -> InputPipe | None:
         order = self.order
         assert order.terminal
         # The device stays open here, so that the master never hangs up under a program.
@@ -35,7 +35,7 @@ class Terminal(Fitting):
             termios.tcsetwinsize(self._master, words)
 
 
-class _Screen(Output):
+class _Screen(OutputPipe):
     def capacity(self) -> int:
         return _MOST_BUFFERED_BYTES
 
@@ -51,7 +51,7 @@ class _Screen(Output):
         return size
 
 
-class _Keyboard(Input):
+class _Keyboard(InputPipe):
     _last = b"\n"
 
     def _add(self, data: memoryview, end: bool) -> None:

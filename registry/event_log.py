@@ -1,0 +1,125 @@
+"""The `events`, `history` and `trace` files: all that happens at and beneath this server."""
+
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from uemfs.model.describe import json_line
+from uemfs.model.record import Patch, ServerRecord
+from uemfs.peer.batches import first_lines
+from uemfs.peer.concurrency import Changes
+from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.messages.registry import Cursor, EventBatch, GetClusterEvents, ReadHistory
+from uemfs.peer.messages.server import HistorySize
+from uemfs.registry.index import Index
+from uemfs.registry.lines import LineFile
+from uemfs.registry.matching import is_volatile
+from uemfs.registry.trace_archive import TraceArchive
+
+KEPT_EVENTS = 10_000  # a reader that falls further behind is told what it missed
+
+Lines = list[bytes]
+
+log = logging.getLogger(__name__)
+
+
+class EventLog:
+    """Readers keep their own place, so a slow one costs the server nothing."""
+
+    def __init__(self, mesh: Mesh, index: Index, directory: Path, trace_quota: int) -> None:
+        self.history_path = directory / "history.jsonl"
+        self.pass_on: Callable[[Lines, Lines, Lines], None] = lambda events, history, trace: None
+        self.on_history: list[Callable[[bytes], None]] = []
+        self._stream = secrets.token_hex(4)
+        self._events: deque[bytes] = deque(maxlen=KEPT_EVENTS)
+        self._count = 0
+        self._changes = Changes()
+        self._states = {name: record.state for name, record in index.records.items()}
+        self._history = LineFile(self.history_path)
+        self._archive = TraceArchive(mesh, index, directory / "trace", trace_quota)
+        index.on_record.append(self._server_changed)
+        mesh.serve(GetClusterEvents, self._read_events)
+        mesh.serve(ReadHistory, self._read_history)
+        mesh.serve(HistorySize, self._measure_history)
+
+    def announce(self, event: dict[str, Any], history: dict[str, Any] | None = None) -> None:
+        """Tell of something that happened here."""
+        self.hear([json_line(event)], [json_line(history)] if history else [], [])
+
+    def record(self, line: object) -> None:
+        """Add a line that was made here to the trace."""
+        if self._archive.quota:
+            self.hear([], [], [msgspec.json.encode(line) + b"\n"])
+
+    def hear(self, events: Lines, history: Lines, trace: Lines, pass_on: bool = True) -> None:
+        if events:
+            self._keep(events)
+        if history:
+            self._write_history(history)
+        if trace:
+            self._archive.append(trace)
+        if pass_on:
+            self.pass_on(events, history, trace)
+
+    def close(self) -> None:
+        self._history.close()
+        self._archive.close()
+
+    def _keep(self, events: list[bytes]) -> None:
+        self._events += events
+        self._count += len(events)
+        self._changes.notify()
+
+    def _write_history(self, lines: list[bytes]) -> None:
+        try:
+            self._history.append(lines)
+        except OSError as error:
+            log.warning("%d lines of history are lost: %s", len(lines), error.strerror)
+        for line in lines:
+            for listener in self.on_history:
+                listener(line)
+
+    def _server_changed(self, record: ServerRecord, patch: Patch) -> None:
+        """Every level sees these changes in its own index, so they are not passed on."""
+        name, state = record.name, record.state
+        if self._states.get(name) != state:
+            self._states[name] = state
+            self._keep([_server_line(record, state)])
+        if tags := {key: text for key, text in patch.info.items() if not is_volatile(key)}:
+            self._keep([_server_line(record, "tagged", tags=tags)])
+
+    async def _read_events(self, request: GetClusterEvents, origin: Origin) -> EventBatch:
+        cursor = request.cursor
+        if cursor is None:
+            return EventBatch(Cursor(self._stream, self._count), [])
+        if cursor.stream != self._stream:  # the top has restarted, or is another server now
+            return EventBatch(Cursor(self._stream, self._count), [_missed(None)])
+        await self._changes.until(lambda: self._count > cursor.position)
+        oldest = self._count - len(self._events)
+        start = max(cursor.position, oldest)
+        lines = first_lines(islice(self._events, start - oldest, None))
+        notice = [_missed(start - cursor.position)] if start > cursor.position else []
+        return EventBatch(Cursor(self._stream, start + len(lines)), notice + lines)
+
+    async def _read_history(self, request: ReadHistory, origin: Origin) -> bytes:
+        return self._history.read(request.offset, request.count)
+
+    async def _measure_history(self, request: HistorySize, origin: Origin) -> int:
+        return self._history.measure()
+
+
+def _server_line(record: ServerRecord, event: str, **details: object) -> bytes:
+    head = {"time": round(time.time(), 3), "event": event}
+    kind = record.info.get("kind", "node")
+    return json_line({**head, kind: record.name, "state": record.state, **details})
+
+
+def _missed(count: int | None) -> bytes:
+    return json_line({"time": round(time.time(), 3), "event": "missed", "count": count})

@@ -1,0 +1,88 @@
+"""What the providers of one registry share."""
+
+import asyncio
+import errno
+import logging
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
+
+from uemfs.model.tags import escape
+from uemfs.peer.concurrency import TaskSet
+from uemfs.peer.mesh import Mesh
+from uemfs.registry.index import Index
+from uemfs.registry.providers.certificates import CertIssuer
+from uemfs.registry.providers.interface import Oversized
+from uemfs.registry.providers.store import AllocationStore
+
+THREADS = 64
+KEPT_DECISIONS = 12
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class ProviderContext:
+    mesh: Mesh
+    index: Index
+    ledger: AllocationStore
+    issuer: CertIssuer
+    incarnation: str
+    own_user: str  # empty for root, whose daemons serve all
+    lost_after_s: float
+    leave_s: float  # how long a node may take to go
+    announce: Callable[[dict[str, Any]], None]
+    give_up: Callable[[str, str], None]  # a node that is down, and why
+    reconsider: Callable[[], None] = lambda: None
+    tasks: TaskSet = field(default_factory=TaskSet)
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(THREADS))
+    decisions: deque[str] = field(default_factory=lambda: deque(maxlen=KEPT_DECISIONS))
+    _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _saved: bytes = b""
+
+    def note(self, provider: str, decision: str) -> None:
+        log.info("%s: %s", provider, escape(decision))
+        self.decisions.append(f"{datetime.now():%H:%M:%S} {provider}: {decision}")
+        event = {"time": round(time.time(), 3), "event": "provider", "provider": provider}
+        self.announce(event | {"decision": decision})
+
+    async def call(self, method: Callable[..., T], *arguments: object) -> T:
+        """In a thread. Whatever a plug-in raises becomes an OSError with a sentence."""
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self.threads, method, *arguments)
+        except Oversized:
+            raise
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error)) from None
+        except Exception as error:
+            raise OSError(errno.EIO, blame(error)) from None
+
+    async def save(self) -> None:
+        """Those who wait together share a write."""
+        async with self._saving:
+            if (data := self.ledger.encode()) != self._saved:
+                await asyncio.to_thread(self.ledger.write, data)
+                self._saved = data
+
+    def save_soon(self) -> None:
+        async def save() -> None:
+            try:
+                await self.save()
+            except OSError as error:
+                log.warning("%s", error.strerror)
+
+        self.tasks.start(save())
+
+
+def blame(error: Exception) -> str:
+    """For a fault in a plug-in."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"it failed with {error!r} at {place.filename}:{place.lineno}"

@@ -1,0 +1,59 @@
+"""The cluster's history, as disciplines and the tuner take it."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from math import inf
+
+from uemfs.peer.pacing import in_slices
+from uemfs.policies.history import History
+from uemfs.policies.logs import own
+from uemfs.policies.waiting import Job
+from uemfs.registry.event_log import EventLog
+
+RECENT_BYTES = 2 << 20  # of the history file: some 5,000 jobs
+
+
+def needs_of(terms: Iterable[str]) -> str:
+    """Jobs that differ only in what they came after are of one kind."""
+    return "/".join(term for term in terms if not term.lower().startswith("after="))
+
+
+class QueueHistory:
+    def __init__(self, event_log: EventLog) -> None:
+        self.history = History()
+        self._event_log = event_log
+
+    async def load(self) -> None:
+        """Until a job has had to wait, nobody needs the history, and it costs nothing."""
+        if self._add not in self._event_log.on_history:
+            async for line in in_slices(await self.recent()):
+                self._add(line)
+            self._event_log.on_history.append(self._add)
+
+    async def recent(self) -> list[bytes]:
+        """The last lines of the history file."""
+        return await asyncio.to_thread(self._read)
+
+    def _read(self) -> list[bytes]:
+        with suppress(OSError), self._event_log.history_path.open("rb") as file:
+            if file.seek(max(0, file.seek(0, 2) - RECENT_BYTES)):
+                file.readline()
+            return file.readlines()
+        return []
+
+    def _add(self, line: bytes) -> None:
+        if (job := queued_job(line)) and job.started is not None:
+            asked = job.num, job.num * job.cpus, job.time or inf, job.queue
+            like = Job(job.id, 0, 0, job.user, *asked, needs=needs_of(job.terms.split("/")))
+            self.history.add(like, job.ended - job.started, job.ended)
+            self.history.digest()
+
+
+def queued_job(line: bytes) -> own.HistoryLine | None:
+    """None unless the line is that of a job that ran, and that a discipline would order."""
+    with suppress(ValueError):
+        job = own.decode(line.decode())
+        if job and job.started is not None and not job.went_round_the_queue:
+            return job
+    return None

@@ -1,0 +1,69 @@
+"""What a home makes of a node's report on one of its jobs."""
+
+import time
+
+from msgspec.structs import replace
+
+from uemfs.jobs.job import HomeJob
+from uemfs.model import events
+from uemfs.model.job import Attempt
+from uemfs.peer import uptime
+from uemfs.peer.messages.home import GrantStatus, Ruling
+
+PROMPT_S = 1.0  # what is reported sooner than this after it happened is not dated back
+
+
+def rule(job: HomeJob, node: str, status: GrantStatus) -> Ruling:
+    """For a run that the job has had, or is being given."""
+    state, run, ticket = job.state, job.state.run, status.ticket
+    if ticket == job.placing:
+        return "wait"
+    if not any(it.placed.ticket == ticket and it.ranks_on(node) for it in state.runs):
+        return "discard"
+    if state.outcome or not run or run.placed.ticket != ticket:
+        return "kill"
+    if node in job.heard:
+        job.heard[node] = uptime.now()
+    if uptime.has_just_resumed():
+        return "wait"  # its durations may be stale, so have it sent again
+    own_ranks = run.ranks_on(node)
+    job.live.readings |= {it: status.readings[it] for it in status.readings if it in own_ranks}
+    news = replace(status, readings={}, started_ago_s=None, ended_ago_s={})
+    if job.statuses.get(node) != news:
+        job.statuses[node] = news
+        job.changes.notify()
+    if status.revoked:
+        _note_revocation(job, run, status)
+    if set(status.unenforced) - state.unenforced:
+        job.record(events.Unenforced(status.unenforced))
+    _note_start(job, run, status)
+    for rank, outcome in status.outcomes.items():
+        if rank in own_ranks and rank not in run.outcomes:
+            job.record(events.Exited(rank, outcome), _dated(run, status.ended_ago_s.get(rank, 0)))
+    was_given_up = state.is_list and not run.unfinished_on(node) and node in state.lost_nodes
+    return "kill" if state.abort or was_given_up else "keep"
+
+
+def _note_revocation(job: HomeJob, run: Attempt, status: GrantStatus) -> None:
+    state = job.state
+    never_ran = not state.started or len(run.placed.nodes) == 1
+    if status.evicted:
+        job.abort("lost", status.revoked, preempted=status.preempted)
+    elif status.preempted or (status.lapsed and never_ran and state.submission.mode == "queue"):
+        job.abort("killed", status.revoked, preempted=True)  # so it is queued again
+    else:
+        job.abort("killed", status.revoked, final=True)
+
+
+def _note_start(job: HomeJob, run: Attempt, status: GrantStatus) -> None:
+    """A group has started once any member has, so this is for a job with one node."""
+    ago_s, is_alone = status.started_ago_s, len(run.placed.nodes) == 1
+    if ago_s is None or not is_alone or not run.started_at or run.outcomes or job.is_start_dated:
+        return
+    if (began := time.time() - max(ago_s, 0)) > run.started_at + PROMPT_S:
+        job.record(events.Delayed(), began)
+    job.is_start_dated = True
+
+
+def _dated(run: Attempt, ago_s: float) -> float | None:
+    return max(time.time() - ago_s, run.started_at or 0) if ago_s > PROMPT_S else None

@@ -1,0 +1,157 @@
+"""Keeping the engines of one run of a job at work, and booking what they report."""
+
+import asyncio
+import contextlib
+import errno
+import signal
+from collections.abc import Callable
+from functools import partial
+
+from uemfs.jobs.inputs import SMALL_BYTES
+from uemfs.jobs.job import HomeJob
+from uemfs.jobs.tasks.ledger import TaskLedger
+from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
+from uemfs.jobs.tasks.retry import DatabaseRetry
+from uemfs.model.job import Attempt
+from uemfs.model.outcome import LOST, SIGNALLED, Outcome
+from uemfs.peer import uptime
+from uemfs.peer.concurrency import RETRY_S
+from uemfs.peer.messages.node import FeedInput, Member, ReadOutput
+
+_READ_BYTES = 128 << 10
+
+
+class TaskDispatcher:
+    """Every step looks only at the ledger, so it can be taken again after a fault or a restart."""
+
+    def __init__(
+        self, job: HomeJob, run: Attempt, ledger: TaskLedger, on_change: Callable[[], None]
+    ) -> None:
+        self._job, self._state, self._mesh = job, job.state, job.context.mesh
+        self._run, self._ledger, self._on_change = run, ledger, on_change
+        self._checkpoints = ledger.store.checkpoints
+        self._has_input: dict[int, asyncio.Event] = {}
+        self._is_due = asyncio.Event()
+        self._patience = DatabaseRetry(job)
+
+    async def work(self) -> None:
+        """Return when every engine has ended and been heard out."""
+        run = self._run
+        members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
+        dealing = self._job.tasks.start(self._keep_dealing())
+        try:
+            async with asyncio.TaskGroup() as group:
+                for member in members:
+                    group.create_task(self._patience.repeat(partial(self._see_through, member)))
+                    await asyncio.sleep(0)  # each begins with a transaction
+        finally:
+            dealing.cancel()
+        await self._patience.repeat(self._deal)  # the last result may be one for `failfast`
+
+    def deal(self) -> None:
+        """Call it after any change to the ledger. Calls that come together share one look."""
+        self._is_due.set()
+
+    async def _keep_dealing(self) -> None:
+        while await self._is_due.wait():
+            self._is_due.clear()
+            await self._patience.repeat(self._deal)
+
+    async def _deal(self) -> None:
+        await self._checkpoints.outwait()
+        self._ledger.refresh()
+        progress = self._ledger.progress
+        self._on_change()
+        if progress.failed and self._state.settings.failfast and not self._state.abort:
+            self._job.abort("failed", f"a task failed: {progress.first_failure}", final=True)
+        elif not self._state.abort:
+            for number in self._has_input if progress.is_settled else self._ledger.deal():
+                if number in self._has_input:
+                    self._has_input[number].set()
+
+    async def _see_through(self, member: Member) -> None:
+        self._ledger.refresh()
+        number = self._ledger.enrol(member)
+        if not self._ledger.engines[number].closed:
+            await self._attend(number, member)
+        self.deal()
+
+    async def _attend(self, number: int, member: Member) -> None:
+        self._has_input[number] = asyncio.Event()
+        feeding = self._job.tasks.start(self._feed(number, member))
+        try:
+            self.deal()
+            is_heard_out = await self._listen(number, member)
+        finally:
+            feeding.cancel()
+        await self._job.changes.until(lambda: member.rank in self._run.outcomes)
+        outcome = self._run.outcomes[member.rank]
+        broke = outcome.state == "failed" and outcome.exit != SIGNALLED + signal.SIGTERM
+        is_lost = broke or outcome.state == "lost" or not is_heard_out
+        is_lost = is_lost and not self._is_preempted
+        reason = outcome.reason if is_lost or outcome.state == "failed" else ""
+        self._ledger.retire(number, is_lost, self._retries(member), reason)
+
+    async def _listen(self, number: int, member: Member) -> bool:
+        """Whether its reports were read to their end."""
+        rest, heard_at = b"", uptime.now()
+        while True:
+            offset = self._ledger.engines[number].heard + len(rest)
+            request = ReadOutput(member, "reports", offset, _READ_BYTES, follow=True)
+            try:
+                data = (await self._mesh.call(member.node, request, self._job.owner)).data
+            except OSError as error:
+                outcome = self._run.outcomes.get(member.rank)
+                is_late = uptime.now() - heard_at > self._job.context.times.lost_after_s
+                is_gone = error.errno != errno.EHOSTDOWN
+                if outcome and (is_gone or is_late or outcome.state == "lost"):
+                    return False
+                heard_at = heard_at if outcome else uptime.now()
+                await self._job.changes.next(RETRY_S)
+                continue
+            if not data:
+                return True
+            reports, size = whole_reports(rest + data)
+            rest, heard_at = (rest + data)[size:], uptime.now()
+            await self._book(number, member, reports, size)
+
+    async def _book(self, number: int, member: Member, reports: list[Report], size: int) -> None:
+        if any(isinstance(it, Ran) and it.interrupted for it in reports):
+            # Whether those count depends on why the engine is being ended.
+            await self._job.changes.until(
+                lambda: self._state.abort or member.rank in self._run.outcomes
+            )
+        await self._checkpoints.outwait()
+        self._ledger.hear(number, reports, size, self._retries(member), self._is_preempted)
+        self.deal()
+
+    @property
+    def _is_preempted(self) -> bool:
+        """Or one of its nodes has had to go or has failed, and it will run again on others."""
+        abort = self._state.abort
+        if abort and abort.state in ("lost", "failed"):
+            return self._state.may_retry(Outcome(abort.state, LOST, abort.reason))
+        return abort is not None and abort.preempted
+
+    def _retries(self, member: Member) -> int:
+        """None once the job is at its end, so that the last run of each task has its result."""
+        outcome = self._run.outcomes.get(member.rank)
+        is_ending = self._state.abort or (outcome and outcome.state == "timeout")
+        return 0 if is_ending else self._state.settings.retry
+
+    async def _feed(self, number: int, member: Member) -> None:
+        ledger, has_input = self._ledger, self._has_input[number]
+        while True:
+            engine, end = ledger.engines[number], ledger.progress.is_settled
+            if not (engine.unfed or end):
+                has_input.clear()
+                await has_input.wait()
+                continue
+            call = self._mesh.call if len(engine.unfed) <= SMALL_BYTES else self._mesh.call_directly
+            feed = FeedInput(member, engine.fed, engine.unfed, end)
+            with contextlib.suppress(OSError):  # if the engine has gone, this is soon cancelled
+                ledger.note_fed(number, await call(member.node, feed, self._job.owner))
+                if end:
+                    return
+                continue
+            await asyncio.sleep(RETRY_S)

@@ -1,0 +1,289 @@
+"""A grant's life: leased, started, spent, freed, settled with its home, and discarded."""
+
+import asyncio
+import errno
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from uemfs.model.outcome import Outcome
+from uemfs.model.resources import NEVER, Ticket
+from uemfs.node.grants.grant import Grant, GrantStore
+from uemfs.node.grants.launcher import Launcher
+from uemfs.node.grants.resources import NodeResources
+from uemfs.node.running.process import Process
+from uemfs.node.running.runner import Runner
+from uemfs.peer import uptime
+from uemfs.peer.concurrency import Changes, TaskSet, quietly
+from uemfs.peer.messages.node import Member, Reserve, Reserved, Start
+from uemfs.peer.requests import Caller
+
+RECENT_GRANTS = 32  # settled ones that are kept in memory, as their output is about to be read
+
+log = logging.getLogger(__name__)
+
+
+class Grants:
+    def __init__(
+        self,
+        ledger: NodeResources,
+        records: GrantStore,
+        runner: Runner,
+        launcher: Launcher,
+        lease_s: float,
+    ) -> None:
+        self.grants: dict[Ticket, Grant] = {}  # until they are settled
+        self.changes = Changes()
+        self.on_grant: Callable[[Grant], None] = lambda grant: None
+        self.on_news: Callable[[Grant], None] = lambda grant: None  # its home should hear
+        self.on_process: list[Callable[[Grant, int, Process], None]] = []  # spawned or adopted
+        self.on_freed: list[Callable[[Grant], None]] = []
+        self.ledger, self.records = ledger, records
+        self._runner, self._launcher, self._lease_s = runner, launcher, lease_s
+        self._recent: dict[Ticket, Grant] = {}
+        self._tasks = TaskSet()
+
+    async def recover(self) -> None:
+        grants = [Grant(record) for record in self.records.unsettled()]
+        for grant in grants:
+            # A power cut may have erased the record of a start, and a copy may be older than one.
+            may_lack_start = grant.record.era != self._runner.era or self.records.is_copy
+            is_in_doubt = not grant.started and may_lack_start
+            grant.closing = is_in_doubt or bool(grant.record.revoked)
+        await asyncio.gather(*map(self._adopt, grants))
+        for grant in grants:
+            await self._undo_interrupted_start(grant)
+            self.renew(grant)
+        for grant in sorted(grants, key=lambda grant: (not grant.is_spent, grant.ticket.serial)):
+            self.grants[grant.ticket] = grant
+            if earlier := self.ledger.grants.get(grant.job):
+                self.ledger.free(earlier)
+            self.ledger.enter(grant)
+        for grant in grants:
+            self.on_grant(grant)
+            if grant.closing:
+                self.kill(grant)
+            self._changed(grant)
+        if grants:
+            log.info("adopted %s", ", ".join(grant.job for grant in grants))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def reserve(self, request: Reserve) -> Reserved:
+        ticket, want = request.ticket, request.want
+        if earlier := self.ledger.grants.get(ticket.job):
+            if earlier.ticket == ticket and earlier.user == want.user and not earlier.closing:
+                return Reserved(earlier.record.amounts)
+            if earlier.user == want.user and earlier.ticket.serial < ticket.serial:
+                self.kill(earlier)
+        submitted = time.monotonic() - request.age_s
+        if ticket.job in self.ledger.grants or ticket in self.grants:
+            return Reserved()
+        if self.ledger.obstacle(want) or self.ledger.must_preempt(want):
+            rivals = (it for it in self.ledger.grants.values() if it.in_group and not it.started)
+            return Reserved(contended=any(rival.submitted > submitted for rival in rivals))
+        grant = Grant(self.ledger.draft(ticket, want), submitted, request.in_group)
+        grant.record.era = self._runner.era
+        self.records.save(grant.record)
+        self.renew(grant)
+        self.grants[ticket] = grant
+        self.ledger.enter(grant)
+        self.on_grant(grant)
+        if outer := self.ledger.around(grant):
+            self.on_news(outer)
+        return Reserved(grant.record.amounts)
+
+    def renew(self, grant: Grant) -> None:
+        grant.lease_ends = NEVER if grant.started else uptime.now() + self._lease_s
+
+    def check_lease(self, grant: Grant) -> None:
+        if self.ledger.inside(grant):  # jobs run in it
+            self.renew(grant)
+        elif uptime.now() > grant.lease_ends and not grant.closing:
+            grant.record.lapsed = True
+            self.revoke(grant, "its home was away for too long before it started")
+
+    async def start(self, request: Start, caller: Caller) -> dict[int, Outcome]:
+        grant = await self.find(request.ticket, caller, or_admin=False)
+        if grant and grant.record.revoked and not grant.started:
+            return {}  # the report that is on its way says why, and that nothing ran
+        if not grant or (grant.closing and not grant.started):
+            raise OSError(errno.ENOENT, f"its reservation on {self._launcher.node} is gone")
+        if not grant.started:
+            self._record_start(grant, request)
+            # In a task of its own: what has begun must finish, though the caller hang up.
+            self._tasks.start(self._spawn(grant, request))
+        self.report_again(grant)
+        await self.changes.until(lambda: not grant.starting)
+        return {rank: outcome for rank, outcome in grant.outcomes.items() if outcome.errno}
+
+    def kill(self, grant: Grant, rank: int | None = None) -> None:
+        grant.closing |= rank is None
+        for number, process in grant.processes.items():
+            if rank in (None, number):
+                process.kill()
+        self._changed(grant)
+
+    def end_tasks(self, grant: Grant) -> None:
+        """A task list that will be dealt no more ends after those that it holds.
+
+        Any other program would take the end of its input for the true one.
+        """
+
+        async def end_input(process: Process) -> None:
+            await process.feed(await process.feed(0, b"", False), b"", True)
+
+        for process in grant.processes.values():
+            if not process.outcome and process.spool("reports").size:
+                self._tasks.start(quietly(end_input(process)))
+
+    def revoke(self, grant: Grant, why: str, preempted: bool = False) -> None:
+        """Take it back, and tell its home why."""
+        if not grant.closing and not grant.is_spent:
+            log.info("%s is revoked: %s", grant.job, why)
+            grant.record.revoked, grant.record.preempted = why, preempted
+            with suppress(OSError):
+                self.records.save(grant.record)
+            self.kill(grant)
+
+    def discard(self, grant: Grant) -> None:
+        grant.discarded = True
+        self.kill(grant)
+
+    def settle(self, grant: Grant) -> None:
+        """Its home knows how it ended."""
+        if self.grants.get(grant.ticket) is grant and grant.started and not grant.discarded:
+            self.records.save(grant.record, settled=True)
+            self._recent[grant.ticket] = self.grants.pop(grant.ticket)
+            if len(self._recent) > RECENT_GRANTS:
+                del self._recent[next(iter(self._recent))]
+            self.changes.notify()
+        elif not grant.started:
+            self.discard(grant)
+
+    def report_again(self, grant: Grant) -> None:
+        """A home that gives orders for a settled grant has lost its outcomes to a power cut."""
+        if grant.started and not grant.discarded and grant.ticket not in self.grants:
+            self.grants[grant.ticket] = grant
+            self.on_grant(grant)
+
+    def report_all(self) -> None:
+        for grant in self.grants.values():
+            self.on_news(grant)
+
+    async def find(self, ticket: Ticket, caller: Caller, or_admin: bool = True) -> Grant | None:
+        """Also one that is settled."""
+        grant = self.grants.get(ticket) or self._recent.get(ticket)
+        if not grant and (record := self.records.find(ticket)):
+            grant = Grant(record, freed=True)
+            await self._adopt(grant)
+        if grant:
+            caller.require_owner(grant.job, grant.user, or_admin)
+        return grant
+
+    async def process(
+        self, member: Member, caller: Caller, or_admin: bool = True
+    ) -> Process | None:
+        """Once it has been spawned. None if it never will be here, or has been discarded."""
+        if member.node != self._launcher.node:  # a node that is the top is asked for absent ones
+            return None
+        grant = await self.find(member.ticket, caller, or_admin)
+        if grant is None:
+            return None
+        await self.changes.until(lambda: member.rank in grant.processes or grant.is_spent)
+        return grant.processes.get(member.rank)
+
+    def _record_start(self, grant: Grant, request: Start) -> None:
+        record = grant.record
+        record.ranks, record.started_at = self._launcher.ranks(request), time.time()
+        record.ends_at = record.started_at + record.want.time_s
+        record.malleable |= request.settings.malleable and self.ledger.may_lend(record.want)
+        try:
+            self.records.save(record, start=record.start(request.nodes))
+        except OSError:
+            record.ranks = ()
+            raise
+        grant.starting, grant.started_at, grant.lease_ends = True, time.monotonic(), NEVER
+        if record.ends_at < NEVER or record.malleable:
+            self.ledger.publish(grant)
+
+    async def _spawn(self, grant: Grant, request: Start) -> None:
+        async def spawn(rank: int) -> None:
+            launch = self._launcher.launch(grant.record, request, rank)
+            grant.pinned[rank] = launch.cpus
+            changed = partial(self._changed, grant)
+            process = await self._runner.spawn(grant.key(rank), launch, changed)
+            self._enrol(grant, rank, process)
+            if grant.closing:
+                process.kill()
+
+        log.debug("%s starts as %s", grant.job, grant.user)
+        ranks = grant.record.ranks
+        try:
+            await (spawn(ranks[0]) if len(ranks) == 1 else asyncio.gather(*map(spawn, ranks)))
+        finally:
+            grant.starting = False
+            self.changes.notify()
+        if grant.outcomes or any(process.blocked for process in grant.processes.values()):
+            self._changed(grant)
+
+    async def _adopt(self, grant: Grant) -> None:
+        def changed() -> None:
+            if self.grants.get(grant.ticket) is grant:
+                self._changed(grant)
+
+        for rank in grant.record.ranks:
+            self._enrol(grant, rank, await self._runner.adopt(grant.key(rank), changed))
+
+    def _enrol(self, grant: Grant, rank: int, process: Process) -> None:
+        grant.processes[rank] = process
+        for listener in self.on_process:
+            listener(grant, rank, process)
+
+    async def _undo_interrupted_start(self, grant: Grant) -> None:
+        """The last daemon died before any member began, so the home may ask again."""
+        keys = [] if self.records.is_copy else list(map(grant.key, grant.record.ranks))
+        if keys and all(self._runner.never_began(key, grant.record.era) for key in keys):
+            with suppress(OSError):
+                for key in keys:
+                    await self._runner.discard(key)
+                self.records.save(msgspec.structs.replace(grant.record, ranks=()))
+                grant.record.ranks, grant.processes = (), {}
+
+    def _changed(self, grant: Grant) -> None:
+        if grant.is_spent and not grant.freed:
+            for inner in self.ledger.inside(grant):
+                self.revoke(inner, f"{grant.job}, in which it ran, has ended")
+        if grant.is_spent and not grant.freed and not self.ledger.inside(grant):
+            outer = self.ledger.around(grant)
+            self.ledger.free(grant)
+            for listener in self.on_freed:
+                listener(grant)
+            if outer:
+                self._changed(outer)
+        is_unwanted = grant.discarded or not (grant.started or grant.record.revoked)
+        if grant.freed and is_unwanted:
+            self._forget(grant)
+        else:
+            self.on_news(grant)
+        self.changes.notify()
+
+    def _forget(self, grant: Grant) -> None:
+        self._recent.pop(grant.ticket, None)
+        if self.grants.get(grant.ticket) is grant:
+            del self.grants[grant.ticket]
+        # Before its files, since a deed without them would stand for a start yet to be made.
+        with suppress(OSError):  # else it comes back at the next start, and is ruled on then
+            self.records.delete(grant.ticket)
+        if grant.started:
+            self._tasks.start(self._delete(grant))
+
+    async def _delete(self, grant: Grant) -> None:
+        for rank in grant.record.ranks:
+            await self._runner.discard(grant.key(rank))
+        self.ledger.on_change()  # the disk may have room again

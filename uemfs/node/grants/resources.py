@@ -1,0 +1,164 @@
+"""Who has which of this node's resources. It is the sole authority on them."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from uemfs.model.live import OVER
+from uemfs.model.record import MAXJOBS, Patch
+from uemfs.model.resources import Amounts, GrantSummary, Ticket, Want
+from uemfs.node.grants.grant import Grant, GrantRecord
+from uemfs.peer.own_record import OwnRecord
+
+
+class NodeResources:
+    def __init__(self, profile: OwnRecord, totals: Amounts) -> None:
+        self.grants: dict[str, Grant] = {}  # by job; those that hold resources
+        self.on_change: Callable[[], None] = lambda: None
+        # What the CPU manager needs to know, and what it has to say.
+        self.malleable: dict[str, Grant] = {}  # some of `grants`, in the same order
+        self.on_malleable: Callable[[], None] = lambda: None  # they, or their room, have changed
+        self.may_lend: Callable[[Want], bool] = lambda want: False
+        self.idlest: list[int] = []  # their CPUs, the least loaded first
+        self._profile, self._totals = profile, totals
+        self._used: Counter[str] = Counter()
+        self._inner: dict[str, set[Grant]] = {}
+        self._in_use: dict[str, tuple[set[int], set[int]]] = {}  # CPUs and GPUs, by outer job
+        self.resize(totals)
+
+    def resize(self, totals: Amounts) -> None:
+        self._totals = self._totals | totals
+        self._profile.show({key: str(total) for key, total in totals.items()} | self._free())
+
+    def limit_jobs(self, most: int | None) -> None:
+        self._totals = {key: it for key, it in self._totals.items() if key != MAXJOBS}
+        if most:
+            self.resize({MAXJOBS: most})
+        else:
+            self._profile.show(dict.fromkeys((MAXJOBS, f"{MAXJOBS}_free", OVER[MAXJOBS])))
+        for grant in list(self.grants.values()):
+            self.publish(grant)
+        self.on_change()
+
+    def idle_cpus(self) -> list[int]:
+        """Positions among those that the node offers."""
+        used = self._in_use.get("", (set(), set()))[0]
+        return [position for position in range(self._totals["cpus"]) if position not in used]
+
+    def obstacle(self, want: Want) -> str:
+        outer = self.grants.get(want.inside)
+        if outer and (outer.closing or outer.is_spent):
+            return f"{want.inside} has ended"
+        return self._profile.record.obstacle(want, time.monotonic())
+
+    def must_preempt(self, want: Want) -> bool:
+        return self._profile.record.must_preempt(want)
+
+    def draft(self, ticket: Ticket, want: Want) -> GrantRecord:
+        """What granting it would give. There must be no obstacle."""
+        amounts = {
+            key: it for key, it in self._profile.record.share(want).items() if key != MAXJOBS
+        }
+        outer = self.grants[want.inside].record if want.inside else None
+        used_cpus, used_gpus = self._in_use.get(want.inside, (set(), set()))
+        cpus = outer.cpus if outer else range(self._totals["cpus"])
+        gpus = outer.gpus if outer else range(self._totals["gpus"])
+        own = _first_free(cpus, used_cpus, amounts["cpus"])
+        borrowed = self.idlest[: amounts["cpus"] - len(own)] if want.borrows else ()
+        return GrantRecord(
+            ticket,
+            want,
+            amounts,
+            (*own, *borrowed),
+            _first_free(gpus, used_gpus, amounts.get("gpus", 0)),
+            time.time() + want.time_s,
+            malleable=want.malleable and self.may_lend(want),
+        )
+
+    def enter(self, grant: Grant) -> None:
+        record, inside = grant.record, grant.record.want.inside
+        self.grants[grant.job] = grant
+        cpus, gpus = self._in_use.setdefault(inside, (set(), set()))
+        cpus.update(record.cpus)
+        gpus.update(record.gpus)
+        if inside:
+            self._inner.setdefault(inside, set()).add(grant)
+        else:
+            self._used.update(record.amounts)
+            self._used[MAXJOBS] += 1
+        self.publish(grant)
+
+    def publish(self, grant: Grant) -> None:
+        record, want = grant.record, grant.record.want
+        ends = record.ends_at - time.time() + time.monotonic()
+        is_counted = MAXJOBS in self._totals and not want.inside
+        amounts = record.amounts | {MAXJOBS: 1} if is_counted else record.amounts
+        claim = GrantSummary(
+            want.user, amounts, ends, want.inside, want.spot, want.app, record.malleable
+        )
+        if record.malleable:
+            self.malleable[grant.job] = grant
+        self._publish(grant.job, claim)
+        if record.malleable:
+            self.on_malleable()
+
+    def free(self, grant: Grant) -> None:
+        record, inside = grant.record, grant.record.want.inside
+        del self.grants[grant.job]
+        grant.freed = True
+        cpus, gpus = self._in_use[inside]
+        cpus.difference_update(record.cpus)
+        gpus.difference_update(record.gpus)
+        if self.malleable.pop(grant.job, None):
+            cpus.update(*(it.record.cpus for it in self.malleable.values()))
+        if inside:
+            self._inner[inside].remove(grant)
+            if not self._inner[inside]:
+                del self._inner[inside], self._in_use[inside]
+        else:
+            self._used.subtract(record.amounts)
+            self._used[MAXJOBS] -= 1
+        self._publish(grant.job, None)
+        if record.malleable or any(it.is_added for it in self.malleable.values()):
+            self.on_malleable()
+
+    def spread_out(self) -> list[Grant]:
+        """Give the CPUs that have come free to added jobs, for those that they share."""
+        sharers = Counter(cpu for it in self.malleable.values() for cpu in it.record.cpus)
+        idle, moved = self.idle_cpus(), []
+        for grant in self.malleable.values():
+            is_movable = grant.is_added and not self.inside(grant)
+            shared = [it for it in grant.record.cpus if sharers[it] > 1] if is_movable else []
+            if trades := dict(zip(shared, idle, strict=False)):
+                grant.record.cpus = tuple(trades.get(it, it) for it in grant.record.cpus)
+                sharers.subtract(trades.keys())
+                self._in_use[""][0].update(trades.values())
+                del idle[: len(trades)]
+                moved.append(grant)
+        return moved
+
+    def inside(self, grant: Grant) -> list[Grant]:
+        return [] if grant.freed else list(self._inner.get(grant.job, ()))
+
+    def around(self, grant: Grant) -> Grant | None:
+        return self.grants.get(grant.record.want.inside)
+
+    def _publish(self, job: str, claim: GrantSummary | None) -> None:
+        self._profile.publish(Patch(self._profile.name, self._free(), {job: claim}))
+        self.on_change()
+
+    def _free(self) -> dict[str, str | None]:
+        """It is overbooked by what added jobs have, or by the jobs beyond a lowered `maxjobs`.
+
+        Not where a node has been restarted with less than its running jobs were given.
+        """
+        added = sum(len(it.record.cpus) for it in self.malleable.values() if it.is_added)
+        left = {key: it - self._used[key] for key, it in self._totals.items()}
+        over = {"cpus": min(-left["cpus"], added), MAXJOBS: -left.get(MAXJOBS, 0)}
+        free = {f"{key}_free": str(max(it, 0)) for key, it in left.items()}
+        return free | {OVER[key]: str(it) if it > 0 else None for key, it in over.items()}
+
+
+def _first_free(ids: Iterable[int], used: set[int], count: int) -> tuple[int, ...]:
+    return tuple(islice((it for it in ids if it not in used), count))

@@ -1,0 +1,35 @@
+"""A server's own record, to which each of its parts publishes what it knows."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from uemfs.model.record import Facts, Patch, ServerRecord
+
+
+class OwnRecord:
+    def __init__(self, name: str, facts: Facts) -> None:
+        self.record = ServerRecord(name, facts=facts)
+        self.on_change: Callable[[Patch], None] = lambda patch: None
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    def publish(self, patch: Patch) -> None:
+        """Entries of `info` that change nothing are not passed on."""
+        known = self.record.info
+        patch.info = {key: value for key, value in patch.info.items() if known.get(key) != value}
+        if patch.info or patch.claims or patch.holds is not None or patch.facts:
+            self.record.apply(patch)
+            self.on_change(patch)
+
+    def show(self, info: Mapping[str, str | None]) -> None:
+        self.publish(Patch(self.name, dict(info)))
+
+    def show_jobs(self, has_jobs: bool, last_end: float, users: tuple[str, ...] | None) -> None:
+        facts = msgspec.structs.replace(
+            self.record.facts, has_jobs=has_jobs, last_end=last_end, job_users=users
+        )
+        if facts != self.record.facts:
+            self.publish(Patch(self.name, facts=facts))

@@ -1,0 +1,60 @@
+"""The job or member that a directory stands for, and who answers for it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from uemfs.model.commands import Command
+from uemfs.model.names import home_of
+from uemfs.peer.messages.home import CommandJob, Describe, GetInfo, JobBrief, JobPart, Until
+from uemfs.peer.messages.local_jobs import CommandLocalJob, DescribeLocalJob, GetLocalInfo
+from uemfs.tree.user_session import UserSession
+
+
+@dataclass(frozen=True)
+class JobRef:
+    session: UserSession
+    part: JobPart
+    node: str = ""  # if the node is to answer for its own members, and not the home
+    has_ended: bool = False  # by the time that its directory was walked to
+
+    @property
+    def home(self) -> str:
+        return home_of(self.part.job)
+
+    def member(self, rank: int) -> "JobRef":
+        return replace(self, part=JobPart(self.part.job, rank))
+
+    def shows_size(self, owner: str, follow: bool) -> bool:
+        """A stream has none while it can grow, or `tail` and `wc` would not wait for its end."""
+        return (self.has_ended or not follow) and self._may_read(owner)
+
+    async def is_over(self) -> bool:
+        return self.has_ended or (await self.describe()).outcome is not None
+
+    async def measure(
+        self, owner: str, follow: bool, size: Callable[[], Awaitable[int]]
+    ) -> int | None:
+        """Of a file that only the owner may read. With `follow`, it is known only at the end."""
+        if not self._may_read(owner):
+            return None
+        if not follow:
+            return await size()
+        try:
+            return await size() if await self.is_over() else None
+        except OSError:
+            return None  # a stream must still open, so that its reader can wait for the node
+
+    async def describe(self, until: Until = "now") -> JobBrief:
+        request = (DescribeLocalJob if self.node else Describe)(self.part, until)
+        return await self.session.ask(self.node or self.home, request, may_block=until != "now")
+
+    async def info(self) -> dict[str, str]:
+        request = (GetLocalInfo if self.node else GetInfo)(self.part)
+        return await self.session.ask(self.node or self.home, request, may_block=False)
+
+    async def command(self, command: Command) -> None:
+        request = (CommandLocalJob if self.node else CommandJob)(self.part, command)
+        await self.session.tell(self.node or self.home, request)
+
+    def _may_read(self, owner: str) -> bool:
+        return self.session.caller.admin or self.session.caller.user == owner

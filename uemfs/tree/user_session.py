@@ -1,0 +1,93 @@
+"""One user's stay in the tree: who they are, and how their files reach the cluster."""
+
+import asyncio
+import errno
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from uemfs.jobs.home import Home
+from uemfs.jobs.submitting import Submitter
+from uemfs.ninep.files import File
+from uemfs.ninep.server import Blocked
+from uemfs.peer.concurrency import PATIENCE_S, patiently
+from uemfs.peer.identity import Identity
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.requests import TOP, Caller, Request
+from uemfs.registry.index import Index
+from uemfs.tree.errors import Errors
+
+R = TypeVar("R")
+
+_SECOND_CHANCE_S = 0.25
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    """The parts of its own server that the tree uses without a message."""
+
+    mesh: Mesh
+    home: Home
+    submitter: Submitter
+    index: Index
+    errors: Errors
+    blocked: Callable[[], Sequence[Blocked]]
+    elsewhere: Callable[[Any], File]  # `...`, which leads from a node or job back into the views
+    given_up: dict[str, float] = field(default_factory=dict)  # when `glance` last did, by server
+
+
+@dataclass(frozen=True)
+class UserSession:
+    host: LocalServer
+    caller: Caller
+    identity: Identity | None = None  # over TLS
+    has_expired: Callable[[], bool] = lambda: False  # its certificate, since it connected
+
+    @property
+    def server(self) -> str:
+        return self.host.mesh.name
+
+    async def ask(self, server: str, request: Request[R], may_block: bool = True) -> R:
+        """For what is safe to repeat, while that server may be restarting."""
+        return await patiently(lambda: self.tell(server, request), may_block=may_block)
+
+    async def ask_directly(self, server: str, request: Request[R]) -> R:
+        """Likewise, for bulk data."""
+        return await patiently(lambda: self.host.mesh.call_directly(server, request, self.caller))
+
+    async def glance(self, server: str, request: Request[R]) -> R:
+        """Likewise, for what `ls -l` asks of file after file: it waits for a dead server once."""
+        mesh, given_up = self.host.mesh, self.host.given_up
+        is_dead = time.monotonic() - given_up.get(server, -math.inf) < PATIENCE_S
+        try:
+            if is_dead:
+                async with asyncio.timeout(_SECOND_CHANCE_S):
+                    return await mesh.call_directly(server, request, self.caller)
+            return await self.ask_directly(server, request)
+        except TimeoutError:
+            raise OSError(errno.EHOSTDOWN, f"{server} does not answer") from None
+        except asyncio.CancelledError:  # a stat has run out of time
+            given_up[server] = time.monotonic()
+            raise
+        except OSError as error:
+            if error.errno == errno.EHOSTDOWN:
+                given_up[server] = time.monotonic()
+            raise
+
+    async def ask_top(self, request: Request[R]) -> R:
+        return await self.ask(TOP, request)
+
+    async def ask_here_first(self, request: Request[R]) -> R:
+        """For a question whose only bad answer is ENOENT, which a higher server may overrule."""
+        try:
+            return await self.host.mesh.call(self.server, request, self.caller)
+        except OSError as error:
+            if error.errno != errno.ENOENT or self.host.mesh.route(TOP, None) is None:
+                raise
+        return await self.ask_top(request)
+
+    async def tell(self, server: str, request: Request[R]) -> R:
+        """For what must not be done twice."""
+        return await self.host.mesh.call(server, request, self.caller)

@@ -1,0 +1,134 @@
+"""Watching QEMU from its start to its end. The console does not pass through here."""
+
+import errno
+import json
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from uemfs.vm.qemu import option
+
+FAILED = 1
+NOT_BOOTABLE = 126
+SIGNALLED = 128
+
+_FIRMWARE_PORT = "0x402"  # SeaBIOS's log
+_MAX_LINE_BYTES = 1 << 16
+_FAULTS = {  # by the state in which QEMU pauses a guest, or its reason for ending one
+    "guest-panic": "the guest's kernel panicked",
+    "guest-panicked": "the guest's kernel panicked",
+    "internal-error": "KVM failed; try accel=tcg",
+}
+
+
+def tell(note: str) -> None:
+    print(f"boot: {note}", file=sys.stderr, flush=True)
+
+
+def run(argv: list[str], unplugged: list[str], on_start: Callable[[], None]) -> int:
+    """The job's exit status. Raises OSError, in QEMU's words, if it does not start."""
+    ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+    monitor, firmware, errors = ours
+    channels = (
+        option("-chardev", "socket", id="monitor", fd=theirs[0].fileno()),
+        option("-mon", chardev="monitor", mode="control"),
+        option("-chardev", "socket", id="firmware", fd=theirs[1].fileno()),
+        option("-device", "isa-debugcon", chardev="firmware", iobase=_FIRMWARE_PORT),
+    )
+    argv = [*argv, "-S", *(word for channel in channels for word in channel)]
+    passed = [end.fileno() for end in theirs[:2]]
+    with subprocess.Popen(argv, pass_fds=passed, stderr=theirs[2].fileno()) as qemu:
+        for end in theirs:
+            end.close()
+        watch = _Watch(monitor, qemu, unplugged, on_start)
+        hear = {monitor: watch.hear, firmware: watch.hear_firmware, errors: watch.hear_error}
+        try:
+            for source, line in _lines(ours):
+                hear[source](line)
+        except BaseException:
+            qemu.kill()
+            raise
+    return watch.verdict(qemu.returncode)
+
+
+class _Watch:
+    def __init__(
+        self,
+        monitor: socket.socket,
+        qemu: "subprocess.Popen[bytes]",
+        unplugged: list[str],
+        on_start: Callable[[], None],
+    ) -> None:
+        self._monitor, self._qemu = monitor, qemu
+        self._unplugged, self._on_start = unplugged, on_start
+        self._has_started = False
+        self._early_errors: list[str] = []
+        self._status = 0
+
+    def hear(self, line: bytes) -> None:
+        match json.loads(line):
+            case {"QMP": _}:
+                self._send("qmp_capabilities")
+                for card in self._unplugged:  # or the guest would wait for DHCP
+                    self._send("set_link", name=card, up=False)
+                self._send("cont")
+            case {"event": "RESUME"} if not self._has_started:
+                self._has_started = True
+                self._on_start()
+                for error in self._early_errors:
+                    tell(error)
+            case {"event": "STOP"}:
+                self._send("query-status")
+            case {"return": {"status": cause}} | {"data": {"reason": cause}} if cause in _FAULTS:
+                self._fail(FAILED, _FAULTS[cause])
+            case {"event": "SHUTDOWN", "data": {"reason": "host-signal"}}:
+                self._status = self._status or SIGNALLED + signal.SIGTERM
+            case {"error": {"desc": description}}:
+                raise OSError(errno.EIO, f"QEMU: {description}")
+
+    def hear_firmware(self, line: bytes) -> None:
+        if line.startswith(b"No bootable device"):
+            self._fail(NOT_BOOTABLE, "no disk is bootable by a BIOS; try firmware= or kernel=")
+
+    def hear_error(self, line: bytes) -> None:
+        text = line.decode(errors="replace").strip()
+        if not text or text.endswith("has no peer") or "terminating on signal" in text:
+            return  # an unplugged card and a kill are no news
+        tell(text) if self._has_started else self._early_errors.append(text)
+
+    def verdict(self, code: int) -> int:
+        if not self._has_started:
+            silence = f"QEMU ended with status {code} before the guest started"
+            raise OSError(errno.EINVAL, "; ".join(self._early_errors) or silence)
+        return self._status or (code if code >= 0 else SIGNALLED - code)
+
+    def _fail(self, status: int, cause: str) -> None:
+        if not self._status:
+            self._status = status
+            tell(cause)
+            self._qemu.terminate()
+
+    def _send(self, command: str, **arguments: Any) -> None:
+        try:
+            self._monitor.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
+        except ConnectionError:
+            return  # QEMU has ended, and its errors say why
+
+
+def _lines(sources: tuple[socket.socket, ...]) -> Iterator[tuple[socket.socket, bytes]]:
+    """Until all have closed."""
+    unfinished = dict.fromkeys(sources, b"")
+    while unfinished:
+        for source in select.select(list(unfinished), [], [])[0]:
+            try:
+                data = source.recv(_MAX_LINE_BYTES)
+            except ConnectionResetError:
+                data = b""
+            *lines, rest = (unfinished.pop(source) + data).split(b"\n")
+            if data:  # cut short, since the guest can write the firmware's log
+                unfinished[source] = rest[:_MAX_LINE_BYTES]
+            yield from ((source, line) for line in lines)
