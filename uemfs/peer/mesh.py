@@ -8,7 +8,7 @@ import asyncio
 import errno
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -33,6 +33,11 @@ class Origin(NamedTuple):
     caller: Caller
     server: str  # where the request was made
     channel: Channel | None = None  # by which it arrived
+
+
+# A request's handler is a coroutine that takes it and its Origin, and returns the answer.
+# A note has no answer: its handler is a plain function that takes it and its Channel.
+Handlers = Mapping[type[Message], Callable[[Any, Any], Any]]
 
 
 class Dialler(Protocol):
@@ -67,6 +72,11 @@ class Mesh:
     def calls_served(self) -> int:
         """For other servers, now."""
         return sum(channel.calls_served for channel in self._channels)
+
+    def add_handlers(self, handlers: Handlers) -> None:
+        for kind, handler in handlers.items():
+            table = self._handlers if issubclass(kind, Request) else self._listeners
+            table[kind.tag] = (kind, handler)
 
     def serve(self, kind: type[Q], handler: Callable[[Q, Origin], Awaitable[Any]]) -> None:
         self._handlers[kind.tag] = (kind, handler)
