@@ -14,8 +14,8 @@ import sys
 import time
 from typing import NamedTuple
 
-from benchmarks.cluster import LocalCluster
 from benchmarks.report import Report
+from harness.cluster import LocalCluster
 
 CPUS = 2
 STEP_S = 0.01

@@ -9,9 +9,9 @@ import sys
 import time
 from collections.abc import Callable
 
-from benchmarks.cluster import UEM, LocalCluster
-from benchmarks.peers.slurm import Slurm
 from benchmarks.report import Report, medians
+from harness.cluster import UEM, LocalCluster
+from harness.slurm import PrivateSlurm
 
 
 def main() -> int:
@@ -41,7 +41,7 @@ def main() -> int:
     command = ["printenv", "UEM_NODE"]
     with (
         LocalCluster(nodes=nodes, racks=options.racks, mount=False) as cluster,
-        Slurm(nodes) as slurm,
+        PrivateSlurm(nodes) as slurm,
         cluster.connect() as api,
     ):
         env = cluster.environment

@@ -13,10 +13,10 @@ import time
 from contextlib import suppress
 
 import uemfs
-from benchmarks.cluster import LocalCluster
 from benchmarks.report import Report, seconds
-from tests.support.ninep_fuzz import fuzz_decoder
-from tests.support.parser_fuzz import fuzz_commands, fuzz_terms
+from harness.cluster import LocalCluster
+from harness.ninep_fuzz import fuzz_decoder
+from harness.parser_fuzz import fuzz_commands, fuzz_terms
 from uemfs.ninep import calls, codec
 
 PROBES = 1000

@@ -15,9 +15,9 @@ from subprocess import DEVNULL
 
 import psutil
 
-from benchmarks.cluster import UEM, LocalCluster
-from benchmarks.peers.slurm import Slurm
 from benchmarks.report import Report, medians, seconds
+from harness.cluster import UEM, LocalCluster
+from harness.slurm import PrivateSlurm
 
 NODES = 4
 READERS = 500
@@ -34,7 +34,7 @@ def main() -> int:
     options = parser.parse_args()
     report = Report(f"Launching, on {NODES} nodes")
     with LocalCluster(nodes=NODES) as cluster:
-        with Slurm(NODES) as slurm:
+        with PrivateSlurm(NODES) as slurm:
             one_job(report, cluster, slurm, options.rounds)
         idle(report, cluster, options.idle)
         blocked(report, cluster, options.rounds)
@@ -43,7 +43,7 @@ def main() -> int:
     return report.status
 
 
-def one_job(report: Report, cluster: LocalCluster, slurm: Slurm, rounds: int) -> None:
+def one_job(report: Report, cluster: LocalCluster, slurm: PrivateSlurm, rounds: int) -> None:
     def program(*argv: str, **options: object) -> float:
         quiet = {"stdin": DEVNULL, "check": True}
         return seconds(lambda: subprocess.run(argv, **quiet, **options))

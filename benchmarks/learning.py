@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import uemfs
-from benchmarks.cluster import LocalCluster
 from benchmarks.report import Report, shown
+from harness.cluster import LocalCluster
 from uemfs.client.text import parse_info
 from uemfs.daemon.config import NOISE_INTERVAL_S
 from uemfs.model import usage

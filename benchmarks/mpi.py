@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.cluster import UEM, LocalCluster
 from benchmarks.report import Report, medians, seconds
+from harness.cluster import UEM, LocalCluster
 
 SOURCE = Path(__file__).parent.parent / "examples/allreduce.c"
 # Two "hosts", each with a proxy of its own, as on two nodes; but with no ssh to wait for.

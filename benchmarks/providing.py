@@ -13,10 +13,10 @@ import sys
 import tempfile
 import time
 
-from benchmarks.cluster import UEM, LocalCluster
-from benchmarks.peers import ordinary
-from benchmarks.peers.slurm import Slurm
 from benchmarks.report import Report, seconds
+from harness import unprivileged
+from harness.cluster import UEM, LocalCluster
+from harness.slurm import PrivateSlurm
 
 SLOTS = 2
 TRUE = "/bin/true"
@@ -32,7 +32,7 @@ def main() -> int:
     with LocalCluster(mount=False):  # which compiles the package, as pip would have
         pass
     report = Report(f"{count:,} x {TRUE} on Slurm, {SLOTS} slots")
-    with Slurm(1, SLOTS) as slurm:
+    with PrivateSlurm(1, SLOTS) as slurm:
         user = User(slurm)
         rounds = [through_uemfs(user, count) for _ in range(1 + options.rounds)][1:]
         first_s = through_uemfs(user, 1)[0]
@@ -46,7 +46,7 @@ def main() -> int:
 
 
 class User:
-    def __init__(self, slurm: Slurm) -> None:
+    def __init__(self, slurm: PrivateSlurm) -> None:
         self._prefix = slurm.as_user()
 
     def run(self, *argv: str, text: str = "") -> str:
@@ -61,7 +61,7 @@ class User:
 def through_uemfs(user: User, count: int) -> tuple[float, float]:
     """The time of the tasks, and that with the registry's start and end."""
     directory = tempfile.mkdtemp(prefix="uem-", dir="/tmp")
-    shutil.chown(directory, ordinary.USER)
+    shutil.chown(directory, unprivileged.USER)
     uem = UEM, f"--addr={directory}/root/socket"
     try:
         up_s = seconds(lambda: user.run(UEM, "up", "--no-mount", "--dir", directory, "--slurm"))

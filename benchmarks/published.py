@@ -18,9 +18,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.cluster import LocalCluster
 from benchmarks.peers.launchers import floor_program
 from benchmarks.report import Report
+from harness.cluster import LocalCluster
 
 NODES = {1: 8, 5: 32, 30: 32, 60: 32}  # by the seconds of a task
 SLOTS = 64

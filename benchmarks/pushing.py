@@ -14,8 +14,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.cluster import UEM, LocalCluster
 from benchmarks.report import Report, medians, seconds
+from harness.cluster import UEM, LocalCluster
 
 WORKER = "wc -l"
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.cluster import LocalCluster
 from benchmarks.report import Report, seconds
+from harness.cluster import LocalCluster
 from uemfs.policies import logs
 from uemfs.policies.settings import PolicySettings, check
 from uemfs.policies.simulation.simulator import replay

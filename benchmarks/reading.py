@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.cluster import UEM, LocalCluster
 from benchmarks.report import Report, medians, seconds
+from harness.cluster import UEM, LocalCluster
 from uemfs.daemon.local import mounting, processes
 
 MB = 10**6

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import psutil
 
 import uemfs
-from benchmarks.estate import GPU_EVERY, Estate, matches
 from benchmarks.launch import cpu_seconds
 from benchmarks.report import Report, seconds
+from harness.simulated_cluster import GPU_EVERY, SimulatedCluster, matches
 from uemfs.daemon.local.plan import ROOT
 
 GROUP = 1000
@@ -64,17 +64,17 @@ def measure(report: Report, nodes: int, options: argparse.Namespace) -> dict[str
         value, unit, at_most = costs[name] = Figure(*figure)
         report.row(name, value, unit, at_most=at_most)
 
-    with Estate(nodes) as estate, estate.connect() as api:
-        root, group = estate.registries[ROOT], min(GROUP, nodes)
+    with SimulatedCluster(nodes) as cluster, cluster.connect() as api:
+        root, group = cluster.registries[ROOT], min(GROUP, nodes)
         empty = root.memory_info().rss
-        report.row("certifying and joining all", seconds(estate.populate), "s")
+        report.row("certifying and joining all", seconds(cluster.populate), "s")
         time.sleep(SETTLE_S)
-        drops = estate.drops
+        drops = cluster.drops
         if options.root_first:
             run_first(root.pid, os.getpid())
 
-        others = [it for it in estate.registries.values() if it is not root]
-        at_root, below, simulated = cpu_shares([[root], others, estate.hosts()], options.idle)
+        others = [it for it in cluster.registries.values() if it is not root]
+        at_root, below, simulated = cpu_shares([[root], others, cluster.hosts()], options.idle)
         cost("no jobs: the root's share of a CPU", at_root, "%")
         cost("no jobs: that of all other registries", below, "%")
         report.row("no jobs: that of the simulated nodes", simulated, "%")
@@ -86,7 +86,7 @@ def measure(report: Report, nodes: int, options: argparse.Namespace) -> dict[str
         cost("query, all match: median", statistics.median(every), "s")
         cost("query, all match: 99%", percentile_99(every), "s")
 
-        tags = [tag_time(estate, api, mark) for mark in range(10 * options.rounds)]
+        tags = [tag_time(cluster, api, mark) for mark in range(10 * options.rounds)]
         cost("a tag seen at the root: median", statistics.median(tags), "s")
         cost("a tag seen at the root: slowest", max(tags), "s", 1)
 
@@ -101,7 +101,7 @@ def measure(report: Report, nodes: int, options: argparse.Namespace) -> dict[str
         grown = root.memory_info().rss - empty
         cost("the root's memory, beyond that with no node", grown / 1e6, "MB")
         report.row("that, for each node", grown / nodes / 1e3, "KB", at_most=20)
-        report.row("nodes taken for dead meanwhile", estate.drops - drops, "", at_most=0)
+        report.row("nodes taken for dead meanwhile", cluster.drops - drops, "", at_most=0)
     return costs
 
 
@@ -137,11 +137,11 @@ def query_times(api: uemfs.Cluster, terms: str, expected: int, count: int) -> li
     return times
 
 
-def tag_time(estate: Estate, api: uemfs.Cluster, mark: int) -> float:
+def tag_time(cluster: SimulatedCluster, api: uemfs.Cluster, mark: int) -> float:
     """From before the write, which is made at the node's rack, until the root's search finds it."""
-    seat = random.choice(estate.seats)
+    seat = random.choice(cluster.seats)
     time.sleep(random.uniform(0, 0.1))
-    with estate.connect(seat.rack) as rack:
+    with cluster.connect(seat.rack) as rack:
         began = time.perf_counter()
         rack.write(f"nodes/{seat.name}/ctl", f"tag mark={mark}\n")
         poll(lambda: matches(api, f"mark={mark}") == [seat.name], 0.001)

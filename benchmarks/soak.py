@@ -10,8 +10,8 @@ from typing import NamedTuple
 import psutil
 
 import uemfs
-from benchmarks.cluster import LocalCluster
 from benchmarks.report import Report
+from harness.cluster import LocalCluster
 from uemfs.daemon.local.processes import wait_until
 
 ROUNDS = 10

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.hosts import HostedCluster
 from benchmarks.report import Report, medians, seconds
+from harness.hosted_cluster import HostedCluster
 from uemfs.daemon.local.processes import wait_until
 
 PORT = 4433

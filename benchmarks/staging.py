@@ -11,9 +11,9 @@ import subprocess
 import sys
 import time
 
-from benchmarks.apart import ApartCluster, bytes_sent
-from benchmarks.cluster import UEM
 from benchmarks.report import Report
+from harness.cluster import UEM
+from harness.unshared_cluster import UnsharedCluster, bytes_sent
 
 MB = 10**6
 
@@ -30,13 +30,13 @@ def main() -> int:
 
     def stage() -> tuple[float, dict[str, float]]:
         """How long it took, and the megabytes that each host sent."""
-        hosts = cluster.hosts | {"desk": cluster.desk}
+        hosts = cluster.hosts | {"caller": cluster.caller}
         before, began = {name: bytes_sent(it) for name, it in hosts.items()}, time.perf_counter()
         check = ["openssl", "dgst", "-sha256", "-r", "data"]
-        printed = cluster.desk.run(
+        printed = cluster.caller.run(
             [UEM, "run", "--on", f"num={nodes}", "--with", "data", "--", *check],
             cwd=cluster.private,
-            env=cluster.desk_environment,
+            env=cluster.caller_environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,
@@ -47,14 +47,14 @@ def main() -> int:
             raise RuntimeError(f"not every node has the file: {printed!r}")
         return elapsed_s, {name: (bytes_sent(it) - before[name]) / MB for name, it in hosts.items()}
 
-    with ApartCluster(nodes) as cluster:
+    with UnsharedCluster(nodes) as cluster:
         (cluster.private / "data").write_bytes(data)
         (first_s, first), (second_s, second) = stage(), stage()
-    report.row("first run: the caller sends", first.pop("desk"), "MB", at_most=1.1 * size)
+    report.row("first run: the caller sends", first.pop("caller"), "MB", at_most=1.1 * size)
     report.row("first run: the busiest daemon sends", max(first.values()), "MB")
     report.row("first run, with a checksum on each node", first_s, "s")
     # The command itself and its TLS handshake take some kilobytes; one block would take 524.
-    report.row("second run: the caller sends", second.pop("desk"), "MB", at_most=0.1)
+    report.row("second run: the caller sends", second.pop("caller"), "MB", at_most=0.1)
     report.row("second run: all daemons send", sum(second.values()), "MB")
     report.row("second run, with a checksum on each node", second_s, "s")
     return report.status

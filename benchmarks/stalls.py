@@ -9,25 +9,22 @@ for which other programs kept the daemon from a CPU.
 import argparse
 import os
 import re
-import sqlite3
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
 
-from benchmarks.cluster import INSTRUMENTS, UEM, LocalCluster
 from benchmarks.report import Report
+from harness.cluster import INSTRUMENTS, UEM, LocalCluster
+from harness.many_jobs import restart_with_copies
 from uemfs.client.job import hold, send
 from uemfs.client.session import Session
 from uemfs.daemon.local.processes import is_gone
-from uemfs.model.events import Event
-from uemfs.store.database import pack, unpack
 
 LONGEST_S = 0.25
 GROWTH = 2  # that the cost of a job may have, for ten times as many
@@ -97,24 +94,6 @@ def _await_quiet(daemons: list[psutil.Process]) -> dict[int, float]:
         before, now = now, _cpu_s(daemons)
         if sum(now.values()) - sum(before.values()) < QUIET_S:
             return now
-
-
-def restart_with_copies(site: LocalCluster, name: str, count: int, kinds: int) -> None:
-    """Make that many of its last job in the store, which is far quicker than submitting."""
-    site.kill(name)
-    (path,) = site.directory.log(name).parent.glob("**/state.db")
-    with closing(sqlite3.connect(path)) as store, store:
-        first, *summary = store.execute("SELECT * FROM jobs ORDER BY 1 DESC").fetchone()
-        sql = "SELECT seq, at, event FROM events WHERE number = ? ORDER BY seq"
-        (_, at, stored), *others = store.execute(sql, (first,))
-        submission = unpack(stored, Event, "the job to copy")
-        for copy in range(1, count):
-            terms = *submission.terms[:-1], f"time={60 + copy % kinds}s"
-            events = (0, at + copy / count, pack(replace(submission, terms=terms))), *others
-            rows = [(first + copy, *event) for event in events]
-            store.executemany("INSERT INTO events VALUES (?, ?, ?, ?)", rows)
-            store.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?)", (first + copy, *summary))
-    site.restart(name, patience_s=600)
 
 
 def here(site: Site, steps: set[str]) -> None:

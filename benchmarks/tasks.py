@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 
 import uemfs
-from benchmarks.cluster import LocalCluster
 from benchmarks.peers import launchers
 from benchmarks.peers.launchers import Launch
 from benchmarks.report import Report, medians, seconds
+from harness.cluster import LocalCluster
 
 TRUE = ["/bin/true"]
 SLOTS = 2

@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.cluster import UEM, LocalCluster
 from benchmarks.report import Report
+from harness.cluster import UEM, LocalCluster
 
 NODES = "name=a cpus=2", "name=b cpus=2"
 AT_ONCE = 4

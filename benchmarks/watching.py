@@ -9,9 +9,9 @@ from contextlib import closing
 
 import psutil
 
-from benchmarks.cluster import UEM, LocalCluster
 from benchmarks.report import Report, seconds
-from benchmarks.terminal import Terminal
+from harness.cluster import UEM, LocalCluster
+from harness.tmux import Tmux
 from uemfs.client.session import Session
 
 NODES = 4
@@ -26,7 +26,7 @@ def submit(cluster: LocalCluster, count: int) -> None:
         list(pool.map(lambda _: session.write_file(clone, command), range(count)))
 
 
-def await_text(terminal: Terminal, text: str) -> None:
+def await_text(terminal: Tmux, text: str) -> None:
     deadline = time.monotonic() + 60
     while text not in (screen := terminal.screen()):
         assert time.monotonic() < deadline, screen
@@ -42,7 +42,7 @@ def measure(report: Report, cluster: LocalCluster, jobs: int, show: bool) -> Non
     ps = [UEM, "ps"]
     ps_s = seconds(lambda: subprocess.run(ps, env=cluster.environment, capture_output=True))
     began = time.perf_counter()
-    with Terminal([UEM, "top"], cluster.environment) as terminal:
+    with Tmux([UEM, "top"], cluster.environment) as terminal:
         await_text(terminal, "waiting for resources")
         name, full_s = f"{jobs:,} jobs:", time.perf_counter() - began
         report.row(f"{name} until the screen is full", full_s, "s", peer=("uem ps", ps_s))

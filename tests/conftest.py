@@ -2,9 +2,9 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("harness")
 
-from tests.support.cluster import README_OPTIONS, SharedCluster  # noqa: E402
+from harness.cluster import README_OPTIONS, SharedCluster  # noqa: E402
 
 # A shell starts a background command with these ignored, which every child would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from tests.support.cluster import Cluster, finish
-from tests.support.needs import need_fuse
+from harness.cluster import Cluster, finish
+from harness.needs import need_fuse
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import README_OPTIONS, Cluster
-from tests.support.waiting import eventually
+from harness.cluster import README_OPTIONS, Cluster
+from harness.waiting import eventually
 
 TOP = Path(__file__).parent.parent
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/**/*.md"))]

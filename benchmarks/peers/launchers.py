@@ -16,8 +16,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.slurm import Slurm
 from benchmarks.report import seconds
+from harness.slurm import PrivateSlurm
 
 Launch = Callable[[Sequence[str], int], float]  # the seconds that so many copies take
 
@@ -94,7 +94,7 @@ def dask(slots: int) -> Iterator[Launch]:
 @contextmanager
 def slurm_steps(slots: int) -> Iterator[Launch]:
     """Steps in an allocation that is made beforehand."""
-    with Slurm(1, slots) as slurm:
+    with PrivateSlurm(1, slots) as slurm:
         slurm.run("salloc", "-Q", "--no-shell", f"-n{slots}")
         job = slurm.run("squeue", "-ho%i").strip()
         srun = ["srun", "-Q", f"--jobid={job}", "--overlap", "--exact", "-N1", "-n1"]
@@ -109,7 +109,7 @@ def slurm_steps(slots: int) -> Iterator[Launch]:
 @contextmanager
 def slurm_array(slots: int) -> Iterator[Launch]:
     """Its end is found with squeue, since `sbatch --wait` backs off for many seconds."""
-    with Slurm(1, slots) as slurm:
+    with PrivateSlurm(1, slots) as slurm:
 
         def run(argv: Sequence[str], count: int) -> None:
             options = ["--parsable", "-o", os.devnull, f"--array=1-{count}"]

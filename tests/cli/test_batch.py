@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.cluster import UEM, finish
+from harness.cluster import UEM, finish
 
 
 def submit(cluster, *arguments):

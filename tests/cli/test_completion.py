@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.cluster import finish
-from tests.support.needs import need_program
-from tests.support.terminal import Window
+from harness.cluster import finish
+from harness.needs import need_program
+from harness.terminal import Window
 from uemfs.cli import COMMANDS
 
 

@@ -1,7 +1,7 @@
 """Work that was cut short is named, also where the exit status is 0."""
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 
 
 def test_wait_and_verdict_name_what_was_killed():

@@ -7,8 +7,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support.cluster import UEM, finish
-from tests.support.waiting import eventually
+from harness.cluster import UEM, finish
+from harness.waiting import eventually
 from uemfs.daemon.local.processes import is_gone
 
 

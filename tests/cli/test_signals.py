@@ -9,9 +9,9 @@ from signal import SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1
 import psutil
 import pytest
 
-from tests.support.cluster import UEM, finish
-from tests.support.terminal import Window
-from tests.support.waiting import eventually
+from harness.cluster import UEM, finish
+from harness.terminal import Window
+from harness.waiting import eventually
 from uemfs.daemon.local.processes import is_gone
 
 SLEEPER = "echo $$ > pid.new; mv pid.new pid; exec sleep 600"

@@ -3,8 +3,8 @@
 import signal
 from pathlib import Path
 
-from tests.support.cluster import finish
-from tests.support.waiting import eventually
+from harness.cluster import finish
+from harness.waiting import eventually
 
 PROFILE = Path(__file__).parents[2] / "examples/snakemake/profile"
 

@@ -6,11 +6,10 @@ import re
 import pytest
 from textual.app import App
 
-from benchmarks.cluster import UEM
-from benchmarks.terminal import Terminal
-from tests.support.cluster import Cluster
-from tests.support.needs import need_program
-from tests.support.waiting import eventually
+from harness.cluster import UEM, Cluster
+from harness.needs import need_program
+from harness.tmux import Tmux
+from harness.waiting import eventually
 from uemfs.cli.live.poller import ClusterPoller
 from uemfs.cli.live.widgets import Pager
 from uemfs.daemon.local.plan import ROOT
@@ -35,7 +34,7 @@ def api(cluster):
 @pytest.fixture
 def top(cluster):
     need_program("tmux")
-    with Terminal([UEM, "top", "-d", "0.2"], cluster.environment, columns=220) as terminal:
+    with Tmux([UEM, "top", "-d", "0.2"], cluster.environment, columns=220) as terminal:
         yield terminal
 
 

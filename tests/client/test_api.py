@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import uemfs
-from tests.support.cluster import finish
-from tests.support.waiting import eventually
+from harness.cluster import finish
+from harness.waiting import eventually
 
 AWKWARD_WORDS = ["a b", "", "$HOME", "x && y", "it's", "two\nlines", "caf\udce9", "-n", "#", "%d"]
 

@@ -3,7 +3,7 @@
 import sys
 import textwrap
 
-from tests.support.cluster import finish
+from harness.cluster import finish
 
 START = """
 import os, sys, time, uemfs

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import UEM, SharedCluster, finish
-from tests.support.waiting import eventually
+from harness.cluster import UEM, SharedCluster, finish
+from harness.waiting import eventually
 from uemfs.ninep.blocking import BlockingFile
 
 # The server that the client talks to, and the one that is killed. Jobs run on a.

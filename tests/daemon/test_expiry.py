@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from harness.stand_ins import Calendar
+from harness.waiting import eventually
 from tests.daemon.test_joining import daemons as daemons
-from tests.support.stand_ins import Calendar
-from tests.support.waiting import eventually
 from uemfs.daemon.local.processes import UEM
 from uemfs.peer.authority import Authority, holder
 

@@ -5,9 +5,9 @@ import subprocess
 import py9p
 import pytest
 
-from tests.support.guest import run_on_kernel_mount
-from tests.support.needs import need_program
-from tests.support.ninep_wire import Wire
+from harness.guest import run_on_kernel_mount
+from harness.needs import need_program
+from harness.ninep_wire import Wire
 from uemfs.ninep import codec
 
 KERNEL_SESSION = """

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.namespaces import Network
-from tests.support.waiting import eventually
+from harness.namespaces import Network
+from harness.waiting import eventually
 from uemfs.daemon.local.processes import UEM, tree_at
 from uemfs.peer.authority import Authority, holder
 
@@ -18,7 +18,7 @@ class Site:
     def __init__(self, path, network):
         self.path = path
         self.authority = Authority.create(path / "certs")
-        self.head, self.worker, self.desk = (network.add_host() for _ in range(3))
+        self.head, self.worker, self.caller = (network.add_host() for _ in range(3))
         self.daemons = {}
 
     def start(self, host, kind, name):
@@ -38,7 +38,7 @@ class Site:
             "XDG_STATE_HOME": str(self.path),
         }
         options = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL, "cwd": "/"}
-        return self.desk.run([*UEM, *arguments], env=environment, timeout=60, **options)
+        return self.caller.run([*UEM, *arguments], env=environment, timeout=60, **options)
 
     def read(self, server, path):
         with tree_at(self.path / f"{server}.socket") as tree:

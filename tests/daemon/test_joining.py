@@ -11,9 +11,9 @@ import pytest
 import tomlkit
 
 import uemfs
-from tests.support.needs import need_program, need_root
-from tests.support.users import acting_as
-from tests.support.waiting import eventually
+from harness.needs import need_program, need_root
+from harness.users import acting_as
+from harness.waiting import eventually
 from uemfs.daemon.local.processes import UEM, answers
 from uemfs.peer.authority import Authority, holder
 

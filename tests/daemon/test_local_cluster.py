@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.needs import need_fuse, need_program, need_root
-from tests.support.waiting import eventually
+from harness.needs import need_fuse, need_program, need_root
+from harness.waiting import eventually
 from uemfs.daemon.local.mounting import is_mounted
 from uemfs.daemon.local.processes import UEM, answers, is_gone, tree_at
 

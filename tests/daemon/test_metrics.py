@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.waiting import eventually
+from harness.waiting import eventually
 
 EXPORTER = Path(__file__).parents[2] / "examples/metrics_exporter.py"
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import stand_ins
-from tests.support.cluster import Cluster, finish
-from tests.support.needs import need_program, need_root
-from tests.support.waiting import eventually
+from harness import stand_ins
+from harness.cluster import Cluster, finish
+from harness.needs import need_program, need_root
+from harness.waiting import eventually
 from uemfs.daemon.local.processes import UEM
 from uemfs.peer import places
 from uemfs.peer.authority import Authority

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.guest import run_under_systemd
+from harness.guest import run_under_systemd
 
 SCRIPT = Path(__file__).with_name("systemd.sh")
 OUT_OF_MEMORY = f"out of memory: a process was killed at the limit of {64 << 20} bytes"

@@ -9,11 +9,11 @@ import socket
 import pytest
 
 import uemfs
+from harness.cluster import Cluster
+from harness.needs import need_root
+from harness.users import acting_as
+from harness.waiting import eventually
 from tests.mount.mounting import Mount
-from tests.support.cluster import Cluster
-from tests.support.needs import need_root
-from tests.support.users import acting_as
-from tests.support.waiting import eventually
 from uemfs.client.session import Session
 from uemfs.daemon.access import MAX_CONNECTIONS_PER_USER
 from uemfs.jobs.home import MAX_IDLE_PER_USER

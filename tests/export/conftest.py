@@ -2,21 +2,20 @@ import subprocess
 
 import pytest
 
-from benchmarks.apart import ApartCluster
-from benchmarks.cluster import UEM
-from tests.support.cluster import Cluster, finish
-from tests.support.needs import need_fuse
-from tests.support.waiting import eventually
+from harness.cluster import UEM, Cluster, finish
+from harness.needs import need_fuse
+from harness.unshared_cluster import UnsharedCluster
+from harness.waiting import eventually
 
 
-class Site(ApartCluster, Cluster):
-    def from_desk(self, directory, *arguments):
+class Site(UnsharedCluster, Cluster):
+    def from_caller(self, directory, *arguments):
         """Start `uem` on a host that has no daemon."""
-        argv = self.desk.command([UEM, *map(str, arguments)])
-        return self.spawn(*argv, cwd=directory, env=self.desk_environment)
+        argv = self.caller.command([UEM, *map(str, arguments)])
+        return self.spawn(*argv, cwd=directory, env=self.caller_environment)
 
     def run(self, directory, *arguments, status=0):
-        return finish(self.from_desk(directory, "run", *arguments), status, "")
+        return finish(self.from_caller(directory, "run", *arguments), status, "")
 
     def leftovers(self):
         """Processes, mounts and files that jobs and their callers have left."""

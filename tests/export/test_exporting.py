@@ -8,10 +8,9 @@ import subprocess
 import psutil
 import pytest
 
-from benchmarks.cluster import UEM
-from tests.support.cluster import finish
-from tests.support.needs import need_program
-from tests.support.waiting import eventually
+from harness.cluster import UEM, finish
+from harness.needs import need_program
+from harness.waiting import eventually
 from uemfs.client.session import Session
 
 MAKEFILE = """

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.waiting import eventually
+from harness.waiting import eventually
 from uemfs.client.loans import Commands
 from uemfs.export import manifest, wire
 from uemfs.export.manifest import Entry, digest_of

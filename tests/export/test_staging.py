@@ -5,9 +5,9 @@ import os
 import shutil
 import signal
 
-from benchmarks.apart import bytes_sent
-from tests.support.cluster import finish
-from tests.support.waiting import eventually
+from harness.cluster import finish
+from harness.unshared_cluster import bytes_sent
+from harness.waiting import eventually
 
 SIZE = 8_000_000
 CHATTER = 100_000  # for the command and the TLS handshake
@@ -15,7 +15,7 @@ CHATTER = 100_000  # for the command and the TLS handshake
 
 def sent_by_run(site, here, *arguments):
     """What the job printed, and what the caller and each node sent for it."""
-    hosts = site.hosts | {"desk": site.desk}
+    hosts = site.hosts | {"caller": site.caller}
     before = {name: bytes_sent(host) for name, host in hosts.items()}
     printed = site.run(here, *arguments).stdout
     return printed, {name: bytes_sent(host) - before[name] for name, host in hosts.items()}
@@ -27,7 +27,7 @@ def test_the_caller_sends_each_block_once_and_then_only_what_is_new(site, here):
     run = "--on", "num=4", "--procs", "2", "--with", "data", "md5sum", "data"
     printed, sent = sent_by_run(site, here, *run)
     assert printed == f"{hashlib.md5(data).hexdigest()}  data\n" * 8
-    assert SIZE < sent.pop("desk") < 1.1 * SIZE
+    assert SIZE < sent.pop("caller") < 1.1 * SIZE
     assert sorted(round(it / SIZE) for it in sent.values()) == [0, 0, 1, 1, 2]  # the root has one
     leaf = min(sent, key=sent.get)
 
@@ -39,7 +39,7 @@ def test_the_caller_sends_each_block_once_and_then_only_what_is_new(site, here):
     (here / "data").write_bytes(data + b"more")
     printed, sent = sent_by_run(site, here, *run)
     assert printed == f"{hashlib.md5(data + b'more').hexdigest()}  data\n" * 8
-    assert sent["desk"] < SIZE / 8
+    assert sent["caller"] < SIZE / 8
 
 
 def test_a_tree_arrives_as_it_is_and_the_job_has_its_own_copy(site, here):

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.apart import bytes_sent
-from benchmarks.cluster import UEM
+from harness.cluster import UEM
+from harness.needs import need, need_program, need_root
+from harness.unshared_cluster import bytes_sent
+from harness.users import acting_as
+from harness.waiting import eventually
 from tests.mount.mounting import Mount
-from tests.support.needs import need, need_program, need_root
-from tests.support.users import acting_as
-from tests.support.waiting import eventually
 from uemfs.client.files import Exchange
 from uemfs.client.lending import Lender
 from uemfs.client.session import Session

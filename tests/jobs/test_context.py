@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.peers import slurm
-from tests.support.cluster import finish
-from tests.support.needs import need, need_root
+from harness import slurm
+from harness.cluster import finish
+from harness.needs import need, need_root
 from uemfs.node.running import context
 from uemfs.node.running.accounts import Account
 
@@ -87,7 +87,7 @@ def test_the_whole_context_is_the_callers(place, way, limits):
 
 def test_it_differs_from_the_callers_in_nothing_that_srun_keeps(place):
     need(not slurm.lack(), slurm.lack())
-    with slurm.Slurm(nodes=1, cpus=1) as peer:
+    with slurm.PrivateSlurm(nodes=1, cpus=1) as peer:
         [host] = {it.pid for it in peer.daemons() if it.name() == "slurmctld"}
         srun = f"SLURM_CONF={peer.dir}/slurm.conf nsenter -t {host} --net --uts srun -Q probe"
         here, under_srun = compared(place, HARMLESS, srun)

@@ -6,8 +6,8 @@ import json
 import psutil
 import pytest
 
-from benchmarks.cluster import UEM
-from tests.support.waiting import eventually
+from harness.cluster import UEM
+from harness.waiting import eventually
 from uemfs.daemon.local.processes import is_gone
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Cluster, finish
-from tests.support.needs import need_program
-from tests.support.waiting import eventually
+from harness.cluster import Cluster, finish
+from harness.needs import need_program
+from harness.waiting import eventually
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ON_LOOPBACK = {

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.cluster import UEM
-from tests.support.cluster import TIMEOUT_S
-from tests.support.namespaces import Network
-from tests.support.needs import need, need_fuse, need_program
+from harness.cluster import TIMEOUT_S, UEM
+from harness.namespaces import Network
+from harness.needs import need, need_fuse, need_program
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PREFIX = Path.home() / ".cache/uemfs-openmpi5"

@@ -5,10 +5,9 @@ import termios
 
 import pytest
 
-from benchmarks.cluster import UEM
-from tests.support.cluster import Cluster
-from tests.support.needs import need_program
-from tests.support.terminal import Window
+from harness.cluster import UEM, Cluster
+from harness.needs import need_program
+from harness.terminal import Window
 
 
 @pytest.fixture

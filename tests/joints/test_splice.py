@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.support.waiting import eventually
+from harness.waiting import eventually
 
 
 def spliced(cluster, descriptors="1 0", **options):

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.apart import ApartCluster
-from tests.support.waiting import eventually
+from harness.unshared_cluster import UnsharedCluster
+from harness.waiting import eventually
 
 GIGABYTE = 10**9
 
 
 @pytest.fixture(scope="module")
 def hosts():
-    with ApartCluster(3, 2, {"kill_grace": "1s"}) as cluster:
+    with UnsharedCluster(3, 2, {"kill_grace": "1s"}) as cluster:
         yield cluster
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.parser_fuzz import fuzz_commands, fuzz_terms
+from harness.parser_fuzz import fuzz_commands, fuzz_terms
 from uemfs.model.commands import parse_line
 from uemfs.model.query import MAX_TERMS, parse
 

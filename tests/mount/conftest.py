@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.cluster import Cluster
+from harness.needs import need_root
 from tests.mount.mounting import Mount
-from tests.support.cluster import Cluster
-from tests.support.needs import need_root
 
 
 @pytest.fixture(scope="session")

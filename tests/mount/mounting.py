@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.needs import need_fuse
-from tests.support.waiting import eventually
+from harness.needs import need_fuse
+from harness.waiting import eventually
 from uemfs.client.session import Session
 
 UEM = str(Path(sys.executable).with_name("uem"))

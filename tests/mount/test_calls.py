@@ -8,10 +8,10 @@ import time
 
 import pytest
 
+from harness.needs import need
+from harness.ninep_tree import BULK, Directory, Memory, Served
+from harness.waiting import eventually
 from tests.mount.mounting import TIMEOUT_S, UEM, Mount, mounts_on, output, status_of, wakeups
-from tests.support.needs import need
-from tests.support.ninep_tree import BULK, Directory, Memory, Served
-from tests.support.waiting import eventually
 from uemfs.ninep.incomplete import Incomplete
 
 BLOCKED = {

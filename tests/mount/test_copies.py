@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.needs import need_program
+from harness.waiting import eventually
 from tests.mount.mounting import output
-from tests.support.needs import need_program
-from tests.support.waiting import eventually
 
 SHUTIL = '"$PYTHON" -S -c "import shutil, sys; shutil.copy(*sys.argv[1:])"'
 COPIERS = {  # each from $f to $out

@@ -5,7 +5,7 @@ import subprocess
 from contextlib import ExitStack
 from unittest.mock import patch
 
-from tests.support.needs import need_fuse
+from harness.needs import need_fuse
 from uemfs.mount import kernel, libfuse
 
 

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.support.cluster import finish
-from tests.support.waiting import eventually
+from harness.cluster import finish
+from harness.waiting import eventually
 
 shells = pytest.mark.parametrize("shell", ["bash", "dash"])
 

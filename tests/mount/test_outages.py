@@ -5,8 +5,8 @@ import os
 
 import pytest
 
+from harness.waiting import eventually
 from tests.mount.mounting import output
-from tests.support.waiting import eventually
 
 
 def await_node(mount):

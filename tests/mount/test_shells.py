@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
+from harness.waiting import eventually
 from tests.mount.mounting import Mount, output
-from tests.support.waiting import eventually
 
 FULL = "cloud/name=a/cpus=all"
 

@@ -5,8 +5,8 @@ import tempfile
 import pytest
 import uvloop
 
-from tests.support.ninep_tree import Served
-from tests.support.ninep_wire import Wire
+from harness.ninep_tree import Served
+from harness.ninep_wire import Wire
 
 LOOPS = {"uvloop": uvloop.new_event_loop, "asyncio": asyncio.SelectorEventLoop}
 

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.needs import need_program
-from tests.support.ninep_tree import BULK
-from tests.support.waiting import eventually
+from harness.needs import need_program
+from harness.ninep_tree import BULK
+from harness.waiting import eventually
 from uemfs.ninep import blocking, client
 from uemfs.ninep.files import Access
 

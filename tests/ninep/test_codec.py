@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.ninep_fuzz import BITS, DIALECTS, fuzz_decoder
+from harness.ninep_fuzz import BITS, DIALECTS, fuzz_decoder
 from uemfs.ninep import codec
 from uemfs.ninep.address import parse
 

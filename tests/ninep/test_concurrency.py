@@ -4,8 +4,8 @@ import errno
 
 import pytest
 
-from tests.support.ninep_wire import ROOT
-from tests.support.waiting import eventually
+from harness.ninep_wire import ROOT
+from harness.waiting import eventually
 from uemfs.ninep import codec as c
 
 RFLUSH = c.TFLUSH + 1

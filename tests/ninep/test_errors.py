@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from tests.support.guest import kernel
+from harness.guest import kernel
 from uemfs.ninep.errors import plain_text
 
 

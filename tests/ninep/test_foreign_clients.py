@@ -6,10 +6,10 @@ import subprocess
 import py9p
 import pytest
 
-from tests.support.guest import run_on_kernel_mount
-from tests.support.needs import need_program
-from tests.support.ninep_tree import BULK
-from tests.support.waiting import eventually
+from harness.guest import run_on_kernel_mount
+from harness.needs import need_program
+from harness.ninep_tree import BULK
+from harness.waiting import eventually
 
 KERNEL_SCRIPT = """
 set -e

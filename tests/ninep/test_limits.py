@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
-from tests.support.ninep_fuzz import DIALECTS, mutate, random_message
-from tests.support.ninep_wire import ROOT
-from tests.support.waiting import eventually
+from harness.ninep_fuzz import DIALECTS, mutate, random_message
+from harness.ninep_wire import ROOT
+from harness.waiting import eventually
 from uemfs.ninep import codec as c
 from uemfs.ninep import limits
 from uemfs.ninep.session import HANDLERS

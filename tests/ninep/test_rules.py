@@ -7,9 +7,9 @@ import stat
 import py9p
 import pytest
 
-from tests.support.ninep_tree import BULK
-from tests.support.ninep_wire import ROOT
-from tests.support.waiting import eventually
+from harness.ninep_tree import BULK
+from harness.ninep_wire import ROOT
+from harness.waiting import eventually
 from uemfs.ninep import codec as c
 from uemfs.ninep.files import Access, Attach
 

@@ -6,8 +6,8 @@ import json
 import os
 import sys
 
+from harness.waiting import eventually
 from tests.node.members import Node
-from tests.support.waiting import eventually
 from uemfs.node.running.hierarchy import own_place
 
 MIB = 1 << 20

@@ -9,9 +9,9 @@ import zlib
 
 import pytest
 
+from harness.waiting import eventually
 from tests.node import daemon
 from tests.node.members import ME, Node, state_of
-from tests.support.waiting import eventually
 from uemfs.node.running import shepherds
 from uemfs.node.running.launch import Launch
 

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.needs import need
+from harness.cluster import Cluster
+from harness.needs import need
 
 SHOW_GPUS = 'sh echo "[${CUDA_VISIBLE_DEVICES-unset}]"; read line'
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from harness.guest import run_in_host_root
+from harness.needs import need, need_program, need_root
+from harness.waiting import eventually
 from tests.node import daemon
 from tests.node.members import Node, state_of
-from tests.support.guest import run_in_host_root
-from tests.support.needs import need, need_program, need_root
-from tests.support.waiting import eventually
 from uemfs.node.running.files import MemberFiles, keys_in
 from uemfs.node.running.hierarchy import own_place
 

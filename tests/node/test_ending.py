@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.waiting import eventually
 from tests.node.members import state_of
-from tests.support.waiting import eventually
 from uemfs.node.running import runner, shepherds
 
 # Prints four pids: a child, a grandchild, a daemon in its own session, and one deaf to TERM.

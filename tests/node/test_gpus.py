@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import Cluster
+from harness.cluster import Cluster
 from uemfs.node import probe
 from uemfs.node.gpus import CUDA, GPU_VARIABLES, HIP, LEVEL_ZERO, ROCR, Gpus
 

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
+from harness.waiting import eventually
 from tests.node.members import state_of
-from tests.support.waiting import eventually
 
 
 async def finishing(node):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.needs import need, need_program, need_root
+from harness.needs import need, need_program, need_root
 from uemfs.node import probe
 from uemfs.node.running.hierarchy import own_place
 

@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
+from harness.needs import need, need_root
+from harness.waiting import eventually
 from tests.node.members import Node, state_of
 from tests.node.test_streams import follow
-from tests.support.needs import need, need_root
-from tests.support.waiting import eventually
 from uemfs.store.database import LEAST_FREE_BYTES
 
 MIB = 1 << 20

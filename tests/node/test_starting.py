@@ -7,8 +7,8 @@ import pwd
 
 import pytest
 
+from harness.needs import need_root
 from tests.node.members import ME
-from tests.support.needs import need_root
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import subprocess
 
 import pytest
 
+from harness.needs import need, need_root
+from harness.waiting import eventually
 from tests.node.members import Node
-from tests.support.needs import need, need_root
-from tests.support.waiting import eventually
 from uemfs.node.running.orders import QUOTA_SLACK_BYTES
 
 MIB = 1 << 20

@@ -7,9 +7,9 @@ import time
 
 import psutil
 
+from harness.needs import need, need_program, need_root
+from harness.waiting import eventually
 from tests.node.members import state_of
-from tests.support.needs import need, need_program, need_root
-from tests.support.waiting import eventually
 
 # Prints the pid of a daemon in its own session, which is deaf to TERM.
 DAEMON = """(setsid sh -c 'trap "" TERM; echo $$ > {0}; exec sleep 1000' &)

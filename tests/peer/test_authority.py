@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.needs import need_program
+from harness.needs import need_program
 from uemfs.cli.admin.cert import cert as uem_cert
 from uemfs.peer.authority import Authority, holder
 from uemfs.peer.tls import Credentials

@@ -10,8 +10,8 @@ import pytest
 from zeroconf import DNSQuestionType
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncZeroconf
 
-from tests.support.namespaces import Network
-from tests.support.waiting import eventually
+from harness.namespaces import Network
+from harness.waiting import eventually
 from uemfs.peer.discovery import SERVICE_TYPES, Announcement, Discovery, find_registries
 from uemfs.peer.mdns import MdnsService
 from uemfs.peer.network import interface_addresses, reachable_addresses, subnet_of

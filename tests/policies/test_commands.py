@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.workloads import crowd, swf, trace_of
+from harness.workloads import crowd, swf, trace_of
 from uemfs.policies.settings import check
 from uemfs.policies.simulation.tuner import tune
 

@@ -5,7 +5,7 @@ from math import inf
 
 import pytest
 
-from tests.support.workloads import crowd, starts
+from harness.workloads import crowd, starts
 from uemfs.policies.disciplines import weighted
 from uemfs.policies.history import SHARE_HALF_LIFE_S, History
 from uemfs.policies.settings import check

@@ -8,7 +8,7 @@ from math import inf
 
 import pytest
 
-from tests.support.workloads import swf
+from harness.workloads import swf
 from uemfs.policies import logs
 from uemfs.policies.settings import check
 from uemfs.policies.simulation.simulator import replay

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from tests.support.workloads import starts, trace_of
+from harness.workloads import starts, trace_of
 from uemfs.policies.configuration import Configuration, text_of
 from uemfs.policies.hours import Hours
 from uemfs.policies.queues import route

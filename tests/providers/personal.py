@@ -7,9 +7,8 @@ import tempfile
 
 import psutil
 
-from benchmarks.cluster import UEM
-from benchmarks.peers.ordinary import USER
-from tests.support.cluster import TIMEOUT_S, Cluster
+from harness.cluster import TIMEOUT_S, UEM, Cluster
+from harness.unprivileged import USER
 from uemfs.daemon.local.directory import ClusterDirectory
 
 

@@ -11,10 +11,10 @@ import psutil
 import pytest
 import tomlkit
 
-from tests.support.cluster import Cluster
-from tests.support.needs import need_root
-from tests.support.users import acting_as
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.needs import need_root
+from harness.users import acting_as
+from harness.waiting import eventually
 from uemfs.peer.authority import Authority
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import tomlkit
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 
 SCRIPT = Path(__file__).parents[2] / "examples/logical_node.sh"
 LOST_AFTER_S = 5

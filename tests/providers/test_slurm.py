@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from benchmarks.cluster import UEM
-from benchmarks.peers import slurm as peer
-from benchmarks.peers.ordinary import USER
+from harness import slurm as peer
+from harness.cluster import UEM
+from harness.needs import need
+from harness.unprivileged import USER
+from harness.waiting import eventually
 from tests.providers.personal import Personal, assert_keys_are_private
-from tests.support.needs import need
-from tests.support.waiting import eventually
 
 BEGIN = "echo begun; exec sleep 600"
 
@@ -18,7 +18,7 @@ BEGIN = "echo begun; exec sleep 600"
 @pytest.fixture(scope="module")
 def slurm():
     need(not peer.lack(), f"a private Slurm ({peer.lack()})")
-    with peer.Slurm(3, 4, features={"n2": "mos,ib", "n3": "mos"}) as slurm:
+    with peer.PrivateSlurm(3, 4, features={"n2": "mos,ib", "n3": "mos"}) as slurm:
         yield slurm
 
 

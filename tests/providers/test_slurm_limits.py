@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.cluster import UEM
-from benchmarks.peers import slurm as peer
+from harness import slurm as peer
+from harness.cluster import UEM
+from harness.needs import need
+from harness.waiting import eventually
 from tests.providers.personal import Personal
-from tests.support.needs import need
-from tests.support.waiting import eventually
 from uemfs.model.query import parse
 from uemfs.registry.providers.interface import Allocation, Need, Oversized
 from uemfs.registry.providers.loading import load
@@ -36,7 +36,7 @@ PARTITIONS = {
 def slurm():
     need(not peer.lack(), f"a private Slurm ({peer.lack()})")
     gpus = "/dev/null", "/dev/zero", "/dev/full"
-    with peer.Slurm(
+    with peer.PrivateSlurm(
         2, 8, settings=SETTINGS, hardware=HARDWARE, partitions=PARTITIONS, gpus=gpus
     ) as slurm:
         yield slurm

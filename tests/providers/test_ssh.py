@@ -10,19 +10,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.peers import ordinary
-from benchmarks.peers.ordinary import USER
+from harness import unprivileged
+from harness.namespaces import Network
+from harness.needs import need_program
+from harness.unprivileged import USER
+from harness.waiting import eventually
 from tests.providers.personal import Personal, assert_keys_are_private
-from tests.support.namespaces import Network
-from tests.support.needs import need_program
-from tests.support.waiting import eventually
 
 
 class Lab:
     """n01 and n02 answer. n03 is a host with no sshd."""
 
     def __init__(self, network, path):
-        self.desk, *self.hosts = (network.add_host() for _ in range(4))
+        self.caller, *self.hosts = (network.add_host() for _ in range(4))
         self.config = path / "ssh_config"
         for key in "host", "user":
             subprocess.run(["ssh-keygen", "-qN", "", "-ted25519", "-f", path / key], check=True)
@@ -46,7 +46,7 @@ class Lab:
         # Each has its own processes, which end with it, and its own idea of the user's shell.
         private = "unshare", "--pid", "--mount-proc", "--kill-child", "tini", "--", "sh", "-ec"
         script = (
-            f"{ordinary.exposing_script()}mount --bind {path}/passwd /etc/passwd\n"
+            f"{unprivileged.exposing_script()}mount --bind {path}/passwd /etc/passwd\n"
             f"mount -t tmpfs none /run; mkdir /run/sshd\n"
             f"exec {need_program('sshd')} -D -e -f {path}/sshd_config 2>> {path}/log"
         )
@@ -54,8 +54,10 @@ class Lab:
         eventually(lambda: (path / "log").read_text().count("on 0.0.0.0 port 22") == 2)
 
     def prefix(self):
-        script = f'{ordinary.exposing_script()}exec {shlex.join(ordinary.dropping_root())} "$@"'
-        return self.desk.command(["unshare", "--mount", "sh", "-ec", script, "sh"])
+        script = (
+            f'{unprivileged.exposing_script()}exec {shlex.join(unprivileged.dropping_root())} "$@"'
+        )
+        return self.caller.command(["unshare", "--mount", "sh", "-ec", script, "sh"])
 
     def site(self, hosts, *words):
         site = Personal(self.prefix(), "--set=lost_after=2s", "--ssh", hosts, *words)

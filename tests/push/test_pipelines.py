@@ -11,9 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.cluster import UEM
-from tests.support.cluster import finish
-from tests.support.waiting import eventually
+from harness.cluster import UEM, finish
+from harness.waiting import eventually
 
 ROOT = Path(__file__).parent.parent.parent
 C = {"LC_ALL": "C"}

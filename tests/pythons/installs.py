@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
+from harness.needs import need, need_root
 from tests.pythons import old_kernel, session
-from tests.support.needs import need, need_root
 
 pytestmark = pytest.mark.timeout(1200)
 

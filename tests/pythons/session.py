@@ -8,9 +8,9 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from tests.support import images
-from tests.support.cluster import README_OPTIONS
-from tests.support.needs import need_fuse, need_program
+from harness import images
+from harness.cluster import README_OPTIONS
+from harness.needs import need_fuse, need_program
 
 TOP = Path(__file__).parents[2]
 TIMEOUT_S = 300

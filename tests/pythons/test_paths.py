@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from harness.needs import need_root
 from tests.pythons import session
-from tests.support.needs import need_root
 from uemfs.node.running.python import provide_python
 
 

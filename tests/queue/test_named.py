@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support.cluster import SharedCluster
-from tests.support.gates import Gated
+from harness.cluster import SharedCluster
+from harness.gates import Gated
 
 OPENS = (datetime.now(UTC) + timedelta(hours=3)).replace(second=0, microsecond=0)
 

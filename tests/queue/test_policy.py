@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.gates import Gated
-from tests.support.waiting import eventually
-from tests.support.workloads import crowd, starts
+from harness.cluster import Cluster
+from harness.gates import Gated
+from harness.waiting import eventually
+from harness.workloads import crowd, starts
 from uemfs.registry.queue.tuning import MIN_JOBS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "shortest_first.py"

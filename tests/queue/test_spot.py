@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from benchmarks.cluster import UEM
-from tests.support.gates import Gated
-from tests.support.waiting import eventually
+from harness.cluster import UEM
+from harness.gates import Gated
+from harness.waiting import eventually
 
 
 def events(cluster, job):

@@ -4,9 +4,9 @@ import errno
 
 import pytest
 
-from tests.support.cluster import SharedCluster
-from tests.support.gates import Gated
-from tests.support.waiting import eventually
+from harness.cluster import SharedCluster
+from harness.gates import Gated
+from harness.waiting import eventually
 
 
 def test_waiting_jobs_show_why_and_until_when(cluster):

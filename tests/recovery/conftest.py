@@ -1,10 +1,10 @@
 import pytest
 
-from tests.support.cluster import Cluster
+from harness.cluster import Cluster
 
-pytest.register_assert_rewrite("tests.recovery.scenes")
+pytest.register_assert_rewrite("tests.recovery.faults")
 
-from tests.recovery.scenes import bring_back  # noqa: E402
+from tests.recovery.faults import bring_back  # noqa: E402
 
 _NODES = "name=a cpus=8", "name=b cpus=8"
 

@@ -13,8 +13,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 from uemfs.daemon.local import processes
 from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.store.database import FORMAT

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import chaos, visitors, witnesses
-from tests.support.needs import need_fuse
+from harness.chaos import clients, driver, jobs
+from harness.needs import need_fuse
 from tests.tasks.lists import begin
 
 
 @pytest.mark.timeout(400)
 def test_short_outages_lose_no_job():
     need_fuse()
-    plan = chaos.Plan(
+    plan = driver.ChaosPlan(
         300,
         kills=7,
         stops=2,
@@ -26,7 +26,7 @@ def test_short_outages_lose_no_job():
         lost_after_s=120,
         long_share=0,
     )
-    findings = chaos.run(plan)
+    findings = driver.run(plan)
     assert {kind: details for kind, details in findings.breaches.items() if details} == {}
     assert findings.states.total() == plan.jobs
     assert findings.states.keys() == {"done", "failed", "killed"}
@@ -34,36 +34,36 @@ def test_short_outages_lose_no_job():
 
 
 def test_the_judge_notices_each_kind_of_lie(tmp_path):
-    witness = witnesses.Witness.drawn(random.Random(0), tmp_path / "1-0", by_api=False)
+    witness = jobs.MarkingJob.drawn(random.Random(0), tmp_path / "1-0", by_api=False)
     witness = replace(witness, size=1, status=3, pause_s=0, lingers=False, is_killed=False)
     info = {"state": "failed", "reason": "exited with status 3", "exit": "3"}
 
     def run():
         env = {"UEM_RANK": "0", "PATH": "/usr/bin:/bin"}
         done = subprocess.run(["sh", "-c", witness.script], env=env, capture_output=True)
-        return witnesses.Testimony(info, done.returncode, done.stdout, [])
+        return jobs.SeenResult(info, done.returncode, done.stdout, [])
 
-    assert "marks" in witnesses.untruth(witness, witnesses.Testimony(info, 3, b"", []))
+    assert "marks" in jobs.untruth(witness, jobs.SeenResult(info, 3, b"", []))
     said = run()
-    assert not witnesses.untruth(witness, said)
-    assert not witnesses.is_garbled(witness, said)
-    assert not witnesses.ran_too_often(witness, said)
+    assert not jobs.untruth(witness, said)
+    assert not jobs.is_garbled(witness, said)
+    assert not jobs.ran_too_often(witness, said)
     for state, status in ("done", 0), ("failed", 4), ("killed", 143), ("lost", 255):
         lie = replace(said, info=info | {"state": state, "exit": str(status)}, exit=status)
-        assert witnesses.untruth(witness, lie)
+        assert jobs.untruth(witness, lie)
     for output in said.output[:-1], said.output * 2, b"x\n" + said.output:
-        assert witnesses.is_garbled(witness, replace(said, output=output))
+        assert jobs.is_garbled(witness, replace(said, output=output))
     run()
-    assert witnesses.ran_too_often(witness, said)
+    assert jobs.ran_too_often(witness, said)
 
 
 def test_a_lapsed_reservation_is_no_run_and_needs_an_outage(tmp_path):
-    witness = replace(witnesses.Witness.endless(tmp_path / "1-0"), pause_s=0, lines=2, retry=2)
+    witness = replace(jobs.MarkingJob.endless(tmp_path / "1-0"), pause_s=0, lines=2, retry=2)
     info = {"id": "root.1", "state": "done", "reason": "", "exit": "0", "nodes": "n1"}
     info |= {"submitted": "100", "ended": "130"}
     events = [
         {"event": "placed", "nodes": ["n3"]},
-        {"event": "retried", "reason": witnesses.LEASE},
+        {"event": "retried", "reason": jobs.LEASE},
         {"event": "placed", "nodes": ["n1"]},
     ]
 
@@ -72,23 +72,25 @@ def test_a_lapsed_reservation_is_no_run_and_needs_an_outage(tmp_path):
         return subprocess.run(["sh", "-c", witness.script], env=env, capture_output=True).stdout
 
     def breaches(witness, said, victim):
-        judge = chaos.Chaos(chaos.Plan(), SimpleNamespace(dir=tmp_path, kinds={"root": "registry"}))
+        judge = driver.Chaos(
+            driver.ChaosPlan(), SimpleNamespace(dir=tmp_path, kinds={"root": "registry"})
+        )
         (tmp_path / ".marks").rmdir()
-        judge._outages.append(chaos.Outage(chaos.Fault("partition", victim), 100, 120))
+        judge._outages.append(driver.Outage(driver.Fault("partition", victim), 100, 120))
         judge._judge(witness, said)
         return [kind for kind, details in judge.findings.breaches.items() if details]
 
-    said = visitors.testimony(info, 0, run(), "\n".join(map(json.dumps, events)).encode())
+    said = clients.seen_result(info, 0, run(), "\n".join(map(json.dumps, events)).encode())
     assert breaches(witness, said, "n3") == breaches(witness, said, "root") == []
-    assert breaches(witness, said, "n1") == [chaos.UNTRUE]
-    assert chaos.UNTRUE in breaches(replace(witness, input_lines=1), said, "n3")
-    assert breaches(witness, replace(said, output=said.output * 2), "n3") == [chaos.GARBLED]
+    assert breaches(witness, said, "n1") == [driver.UNTRUE]
+    assert driver.UNTRUE in breaches(replace(witness, input_lines=1), said, "n3")
+    assert breaches(witness, replace(said, output=said.output * 2), "n3") == [driver.GARBLED]
     run()
-    assert breaches(witness, said, "n3") == [chaos.TWICE]
+    assert breaches(witness, said, "n3") == [driver.TWICE]
 
 
 def test_the_judge_notices_lies_about_tasks(tmp_path):
-    witness = replace(witnesses.Witness.endless(tmp_path / "1-0"), tasks=2, lines=2, pause_s=0)
+    witness = replace(jobs.MarkingJob.endless(tmp_path / "1-0"), tasks=2, lines=2, pause_s=0)
 
     def run(task):
         env = {"UEM_TASK": str(task), "PATH": "/usr/bin:/bin"}
@@ -96,28 +98,28 @@ def test_the_judge_notices_lies_about_tasks(tmp_path):
 
     def said(output, *results):
         info = {"state": "done", "reason": "", "exit": "0"}
-        results = tuple(witnesses.TaskResult(task, status, "n1") for task, status in results)
-        return witnesses.Testimony(info, 0, output, [], results)
+        results = tuple(jobs.TaskResult(task, status, "n1") for task, status in results)
+        return jobs.SeenResult(info, 0, output, [], results)
 
     first = run(0)
-    assert "never reached its end" in witnesses.untruth(witness, said(first, (0, 0), (1, 0)))
+    assert "never reached its end" in jobs.untruth(witness, said(first, (0, 0), (1, 0)))
     both = first + run(1)
-    assert not witnesses.untruth(witness, said(both, (0, 0), (1, 0)))
-    assert not witnesses.is_garbled(witness, said(both, (0, 0), (1, 0)))
+    assert not jobs.untruth(witness, said(both, (0, 0), (1, 0)))
+    assert not jobs.is_garbled(witness, said(both, (0, 0), (1, 0)))
     for results in [(0, 0)], [(0, 0), (0, 0)], [(0, 0), (1, 255)], [(0, 0), (1, 143)]:
-        assert witnesses.untruth(witness, said(both, *results))
+        assert jobs.untruth(witness, said(both, *results))
     for output in first, both + first:
-        assert witnesses.is_garbled(witness, said(output, (0, 0), (1, 0)))
+        assert jobs.is_garbled(witness, said(output, (0, 0), (1, 0)))
 
 
 def test_a_job_that_hangs_is_described_and_its_state_kept(site, tmp_path):
     job = begin(site, ["true", "sleep 1d"])
     site.await_info(f"proc/{job}", tasks_done=1)
-    judge = chaos.Chaos(chaos.Plan(), SimpleNamespace(dir=site.dir, kinds={}), keep=tmp_path)
+    judge = driver.Chaos(driver.ChaosPlan(), SimpleNamespace(dir=site.dir, kinds={}), keep=tmp_path)
     judge._under_way, judge._ids = {7: "job 7"}, {7: job}
     with site.connect() as api:
         judge._apis = {"root": api}
         judge._report_hangs()
-    [report] = judge.findings.breaches[chaos.HUNG]
+    [report] = judge.findings.breaches[driver.HUNG]
     assert "running" in report and "log/results\n0 0 " in report
     assert (tmp_path / f"hung/root/state/tasks/{job}.db").exists()

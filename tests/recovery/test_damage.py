@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back, edit_store, files_of, number
-from tests.support.waiting import eventually
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back, edit_store, files_of, number
 from uemfs.store.database import pack
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

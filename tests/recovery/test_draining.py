@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back
-from tests.support.waiting import eventually
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back
-from tests.support.cluster import Cluster
-from tests.support.needs import need, need_root
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.needs import need, need_root
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back
 
 
 class CrampedCluster(Cluster):

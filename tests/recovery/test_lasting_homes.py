@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.cluster import Cluster
+from harness.users import acting_as
+from harness.waiting import eventually
 from tests.daemon.test_joining import daemons as daemons
-from tests.recovery.scenes import bring_back, take_away
-from tests.support.cluster import Cluster
-from tests.support.users import acting_as
-from tests.support.waiting import eventually
+from tests.recovery.faults import bring_back, take_away
 from uemfs.jobs.submitting import Submitter
 from uemfs.model.events import Submitted
 from uemfs.model.names import home_of

@@ -6,9 +6,9 @@ import json
 
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back, files_of, is_alive, take_away
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back, files_of, is_alive, take_away
 from uemfs.peer.concurrency import patiently
 
 

@@ -7,11 +7,10 @@ import time
 
 import pytest
 
-from benchmarks.cluster import UEM
-from tests.recovery.scenes import Marked, bring_back, files_of, is_alive, number, take_away
+from harness.cluster import UEM, Cluster, finish
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back, files_of, is_alive, number, take_away
 from tests.recovery.test_stalls import stopped
-from tests.support.cluster import Cluster, finish
-from tests.support.waiting import eventually
 from uemfs.jobs.releases import Releases
 from uemfs.jobs.retention import Retention
 from uemfs.store.database import Database

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.recovery.scenes import Marked, bring_back, take_away
-from tests.support.waiting import eventually
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back, take_away
 from tests.tasks.lists import begin, gate, statuses
 
 BOTH = "name=a,b/num=2"

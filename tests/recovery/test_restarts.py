@@ -8,8 +8,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back, files_of, take_away
-from tests.support.waiting import eventually
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back, files_of, take_away
 
 HOLDER = """
 import sys, uemfs

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back, edit_store, number, take_away
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back, edit_store, number, take_away
 from uemfs.model.events import Submitted
 from uemfs.peer import uptime
 from uemfs.store.database import pack

@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from tests.recovery.scenes import Marked, bring_back
+from harness.needs import need_root
+from harness.waiting import eventually
+from tests.recovery.faults import Marked, bring_back
 from tests.recovery.test_full_disk import CrampedCluster
-from tests.support.needs import need_root
-from tests.support.waiting import eventually
 from uemfs.daemon.config import from_table
 from uemfs.store.database import Database
 

@@ -8,9 +8,9 @@ from contextlib import closing
 
 import pytest
 
+from harness.cluster import Cluster
+from harness.needs import need_root
 from tests.recovery.make_stored_state import NODES, SETTINGS, STORED
-from tests.support.cluster import Cluster
-from tests.support.needs import need_root
 from uemfs.store.database import FORMAT, Database
 
 

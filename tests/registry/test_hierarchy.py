@@ -10,8 +10,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 from uemfs.client.session import Session
 
 SERVERS = "root", "rack1", "rack2", "a", "b", "c", "d"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 
 MODULES = {
     "last": "def place(request, cluster, now): return Proposal(cluster.nodes[::-1], 'backwards')",

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 
 FILES = {"clone", "ctl", "info", "jobs", "status", "why"}
 

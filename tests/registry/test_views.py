@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from harness.waiting import eventually
 from tests.registry.test_terms import matches
-from tests.support.waiting import eventually
 from uemfs.registry.event_log import KEPT_EVENTS
 
 

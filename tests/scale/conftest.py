@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import SharedCluster
+from harness.cluster import SharedCluster
 
 
 class Shrunk(SharedCluster):

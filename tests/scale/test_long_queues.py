@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from benchmarks.stalls import restart_with_copies
-from tests.support.gates import Gated
-from tests.support.needs import need_root
-from tests.support.ninep_wire import Wire
-from tests.support.users import acting_as
-from tests.support.waiting import eventually
+from harness.gates import Gated
+from harness.many_jobs import restart_with_copies
+from harness.needs import need_root
+from harness.ninep_wire import Wire
+from harness.users import acting_as
+from harness.waiting import eventually
 from uemfs.ninep import codec
 
 MANY = 600

@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.gates import Gated
+from harness.cluster import Cluster
+from harness.gates import Gated
 from uemfs.daemon.local import patience
 from uemfs.jobs.numbers import Numbers
 from uemfs.jobs.tasks.store import TaskStore

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.gates import Gated
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.gates import Gated
+from harness.waiting import eventually
 from uemfs.jobs import presence
 from uemfs.tree.answers import Gaps
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import uemfs
-from tests.support.cluster import UEM, Cluster
-from tests.support.waiting import eventually
+from harness.cluster import UEM, Cluster
+from harness.waiting import eventually
 from uemfs.client import own
 from uemfs.jobs.settings import MAX_EDITS
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.needs import need
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.needs import need
+from harness.waiting import eventually
 
 # As many of its two threads compute as the file says. Hashing lets go of Python's lock.
 WORKER = """

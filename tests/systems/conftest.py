@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cluster import Cluster
+from harness.cluster import Cluster
 from tests.systems.machines import Machines
 
 

@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from tests.support.waiting import eventually
+from harness.waiting import eventually
 from tests.systems.machines import GIB
 from uemfs.node.systems.sysroot import cpu_ids
 

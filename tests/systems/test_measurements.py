@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 from tests.systems.machines import Machines
 from uemfs.model.usage import Usage, figures, together
 from uemfs.node.systems import profiles

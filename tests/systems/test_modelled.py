@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.matching import STUDY, compare, study
+from harness.mos_study import STUDY, compare, study
 from uemfs.cli.analysis.simulate import simulate
 
 SMALL = """

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 
 NODES = "a", "b", "c", "d"
 

@@ -10,8 +10,8 @@ from concurrent.futures import BrokenExecutor
 import pytest
 
 import uemfs
-from tests.support.cluster import Cluster, finish
-from tests.support.waiting import eventually
+from harness.cluster import Cluster, finish
+from harness.waiting import eventually
 from tests.tasks.lists import BOTH
 
 

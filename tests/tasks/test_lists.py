@@ -7,9 +7,9 @@ import shutil
 import psutil
 import pytest
 
-from tests.support.needs import need_root
-from tests.support.users import acting_as
-from tests.support.waiting import eventually
+from harness.needs import need_root
+from harness.users import acting_as
+from harness.waiting import eventually
 from tests.tasks.lists import BOTH, begin, gate, results, statuses
 
 

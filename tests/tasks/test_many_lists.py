@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.waiting import eventually
 from tests.tasks.lists import begin, gate, statuses
 from uemfs.jobs.tasks.connections import MAX_CLOSING, MAX_OPEN_IDLE
 from uemfs.jobs.tasks.ledger import TaskLedger

@@ -5,8 +5,7 @@ import signal
 
 import pytest
 
-from benchmarks.cluster import UEM
-from tests.support.cluster import finish
+from harness.cluster import UEM, finish
 from tests.tasks.lists import BOTH, gate
 
 

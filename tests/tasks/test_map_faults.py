@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
+from harness.cluster import UEM, SharedCluster, finish
+from harness.needs import need, need_root
+from harness.waiting import eventually
 from tests.recovery.test_full_disk import CrampedCluster
-from tests.support.cluster import UEM, SharedCluster, finish
-from tests.support.needs import need, need_root
-from tests.support.waiting import eventually
 from tests.tasks.lists import BOTH, gate
 
 

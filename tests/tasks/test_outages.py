@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.cluster import SharedCluster
-from tests.support.waiting import eventually
+from harness.cluster import SharedCluster
+from harness.waiting import eventually
 from tests.tasks.lists import BOTH, begin, gate, results, statuses
 from uemfs.client.background import in_background
 from uemfs.client.session import Session

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.workloads import crowd, swf
+from harness.workloads import crowd, swf
 from tests.trace.readers import Paraver, perfetto, table
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

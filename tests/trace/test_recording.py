@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.gates import Gated
-from tests.support.needs import need
-from tests.support.waiting import eventually
+from harness.cluster import Cluster
+from harness.gates import Gated
+from harness.needs import need
+from harness.waiting import eventually
 from tests.trace import pypop
 from tests.trace.readers import Paraver, table
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.needs import need_program
+from harness.needs import need_program
 from tests.trace.readers import Paraver, table
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--$title"

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support import images
-from tests.support.needs import need_program
+from harness import images
+from harness.needs import need_program
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.needs import need, need_program
+from harness.needs import need, need_program
 from tests.vm.test_running import boot
 from uemfs.vm import options, qemu, uefi
 from uemfs.vm.share import VmResources

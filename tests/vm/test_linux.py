@@ -10,8 +10,8 @@ import threading
 import psutil
 import pytest
 
-from tests.support.images import KERNEL_ARGUMENTS, PROMPT, SPARE_SECTOR
-from tests.support.waiting import eventually
+from harness.images import KERNEL_ARGUMENTS, PROMPT, SPARE_SECTOR
+from harness.waiting import eventually
 
 pytestmark = pytest.mark.timeout(400)  # the first run on a machine fetches a kernel
 

@@ -9,9 +9,9 @@ import sys
 import psutil
 import pytest
 
-from tests.support.cluster import finish
-from tests.support.needs import need_program
-from tests.support.waiting import eventually
+from harness.cluster import finish
+from harness.needs import need_program
+from harness.waiting import eventually
 from uemfs.vm import kvm, qemu
 
 

@@ -13,7 +13,7 @@ LEASE = "its home was away for too long before it started"
 
 
 @dataclass(frozen=True)
-class Witness:
+class MarkingJob:
     marks: Path  # each member or task appends `start NUMBER` and `end NUMBER`
     size: int
     lines: int  # that each member prints, half before its pause and half after
@@ -28,7 +28,7 @@ class Witness:
     has_submitter: bool = False  # another job submits it
 
     @classmethod
-    def drawn(cls, draw: random.Random, marks: Path, by_api: bool) -> "Witness":
+    def drawn(cls, draw: random.Random, marks: Path, by_api: bool) -> "MarkingJob":
         plain, shape = cls._plain(draw, marks, may_read=by_api), draw.random()
         if by_api and shape < 0.05:
             tasks = draw.choice((3, 40)) if plain.pause_s < 1 and plain.lines <= 200 else 3
@@ -38,12 +38,12 @@ class Witness:
         return plain
 
     @classmethod
-    def endless(cls, marks: Path) -> "Witness":
+    def endless(cls, marks: Path) -> "MarkingJob":
         """One that runs until it is killed."""
         return cls(marks, 1, 0, 0, 86400, 0, 0, is_confined=False, lingers=False, is_killed=True)
 
     @classmethod
-    def _plain(cls, draw: random.Random, marks: Path, may_read: bool) -> "Witness":
+    def _plain(cls, draw: random.Random, marks: Path, may_read: bool) -> "MarkingJob":
         pause_s = draw.choices((0, 0.2, 2), (80, 17, 3))[0]
         retry = 2 * (draw.random() < (0.5 if pause_s else 0.05))  # the slow are lost most often
         return cls(
@@ -103,7 +103,7 @@ class TaskResult(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Testimony:
+class SeenResult:
     """What uemfs says of a job that has ended."""
 
     info: dict[str, str]
@@ -129,13 +129,13 @@ class Testimony:
         return [*self.lapsed_on, *self.info["nodes"].split(",") * self.blames_its_home]
 
 
-def ran_too_often(witness: Witness, said: Testimony | None) -> bool:
+def ran_too_often(witness: MarkingJob, said: SeenResult | None) -> bool:
     """A task's retries are no events of its job, so there the setting is the bound."""
     runs = 1 + (len(said.retried) if said and not witness.tasks else witness.retry)
     return max(witness.marks_left().values(), default=0) > runs
 
 
-def untruth(witness: Witness, said: Testimony) -> str:
+def untruth(witness: MarkingJob, said: SeenResult) -> str:
     """What is wrong with the job's state and status, or nothing."""
     state, reason, marks = said.info["state"], said.info["reason"], witness.marks_left()
     if said.info["exit"] != str(said.exit):
@@ -159,7 +159,7 @@ def untruth(witness: Witness, said: Testimony) -> str:
     return "" if is_lost or is_killed or said.blames_its_home else f"it is {state}: {reason}"
 
 
-def _untrue_results(witness: Witness, said: Testimony) -> str:
+def _untrue_results(witness: MarkingJob, said: SeenResult) -> str:
     marks, excuses = witness.marks_left(), (_LOST, *_KILLED * (said.info["state"] != "done"))
     if len({it.task for it in said.results}) < len(said.results):
         return f"a task has two results: {said.results}"
@@ -171,7 +171,7 @@ def _untrue_results(witness: Witness, said: Testimony) -> str:
     return ""
 
 
-def _untrue_total(witness: Witness, said: Testimony) -> str:
+def _untrue_total(witness: MarkingJob, said: SeenResult) -> str:
     statuses = Counter(it.status for it in said.results)
     is_whole = statuses.total() == witness.tasks and statuses.keys().isdisjoint(_KILLED)
     truth = ("failed", 1) if statuses.keys() - {0} else ("done", 0)
@@ -180,7 +180,7 @@ def _untrue_total(witness: Witness, said: Testimony) -> str:
     return f"it is {said.info['state']} with {said.exit}, and its tasks gave {dict(statuses)}"
 
 
-def is_garbled(witness: Witness, said: Testimony) -> bool:
+def is_garbled(witness: MarkingJob, said: SeenResult) -> bool:
     """Each member's output must be whole if it ran to its end, and else the start of that.
 
     After a retry only the last run's is known.

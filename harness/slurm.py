@@ -22,7 +22,7 @@ from typing import Self
 
 import psutil
 
-from benchmarks.peers import ordinary
+from harness import unprivileged
 
 PACKAGES = "slurm-wlm munge iproute2 util-linux tini"
 
@@ -85,7 +85,7 @@ def lack() -> str:
     return "a private Slurm needs root" if os.geteuid() else ""
 
 
-class Slurm:
+class PrivateSlurm:
     """Nodes n1 to nN, each with its own slurmd. `settings` add to slurm.conf; "" drops a key.
 
     `hardware` adds to each node's line, and `partitions` are more lines' words after their names.
@@ -149,7 +149,7 @@ class Slurm:
         """Words before a command that is to run on this Slurm's host, as a user without root."""
         [init] = psutil.Process(self._host.pid).children()
         enter = ["nsenter", f"--target={init.pid}", "--net", "--uts", "--mount", "--pid"]
-        return [*enter, *ordinary.dropping_root(), "env", f"SLURM_CONF={self.dir}/slurm.conf"]
+        return [*enter, *unprivileged.dropping_root(), "env", f"SLURM_CONF={self.dir}/slurm.conf"]
 
     def forget_jobs(self) -> None:
         """Start the controller again without its state, as after the loss of its disk."""
@@ -204,7 +204,7 @@ class Slurm:
 
     def _new_host(self) -> subprocess.Popen[str]:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        script = f"ulimit -n {most_files}\n{ordinary.exposing_script()}{_HOST}"
+        script = f"ulimit -n {most_files}\n{unprivileged.exposing_script()}{_HOST}"
         unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
         return subprocess.Popen(
             [*unshare, "tini", "--", "sh", "-ec", script],

@@ -8,7 +8,7 @@ import platform
 import subprocess
 from pathlib import Path
 
-from tests.support.needs import need, need_program
+from harness.needs import need, need_program
 
 RUNNER = Path(__file__).with_name("guest.sh")
 PROGRAMS = ("qemu-system-x86_64", "busybox", "cpio", "modprobe", "depmod", "xz")

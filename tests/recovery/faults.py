@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 from itertools import count
 
-from tests.support.waiting import eventually
+from harness.waiting import eventually
 
 _numbers = count()
 

@@ -12,7 +12,7 @@ a process that waits on a pipe from the test, so even a test that is killed leav
 import os
 import subprocess
 
-from tests.support.needs import need, need_program, need_root
+from harness.needs import need, need_program, need_root
 
 
 class _Namespace:

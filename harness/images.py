@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.support import guest
-from tests.support.needs import need_program
+from harness import guest
+from harness.needs import need_program
 
 PROMPT = "guest# "
 SPARE_SECTOR = 60_000  # of the Linux image, past its file system

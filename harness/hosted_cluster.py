@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.cluster import LocalCluster
-from tests.support.namespaces import Network
+from harness.cluster import LocalCluster
+from harness.namespaces import Network
 from uemfs.daemon.local import mounting, processes
 from uemfs.daemon.local.directory import ClusterRecord
 from uemfs.daemon.local.plan import plan

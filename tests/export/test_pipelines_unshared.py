@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import finish
+from harness.cluster import finish
 
 ROOT = Path(__file__).parents[2]
 TEXT = "".join(path.read_text() for path in sorted(ROOT.glob("docs/**/*.md")))
@@ -23,10 +23,10 @@ def python(site, here):
     (here.parent / "python").symlink_to(sys.prefix)
     hidden = here.parent / "python" / os.path.relpath(sys.executable, sys.prefix)
     (temporary := site.scratch / here.parent.name).mkdir()
-    environment = site.desk_environment | C | {"TMPDIR": str(temporary)}
+    environment = site.caller_environment | C | {"TMPDIR": str(temporary)}
 
     def run(*arguments, input="", status=0):
-        argv = site.desk.command([str(hidden), *arguments])
+        argv = site.caller.command([str(hidden), *arguments])
         return finish(site.spawn(*argv, cwd=here, env=environment), status, input)
 
     yield run

@@ -3,7 +3,7 @@
 import os
 from itertools import count
 
-from tests.support.waiting import eventually
+from harness.waiting import eventually
 
 _numbers = count()
 

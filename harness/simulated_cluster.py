@@ -26,7 +26,7 @@ import psutil
 import uvloop
 
 import uemfs
-from benchmarks.simulated_node import SimulatedNode
+from harness.simulated_node import SimulatedNode
 from uemfs.client.text import parse_infos
 from uemfs.daemon.garbage import THRESHOLDS
 from uemfs.daemon.local import processes
@@ -60,7 +60,7 @@ class Seat(NamedTuple):
         return f"n{self.number}"
 
 
-class Estate:
+class SimulatedCluster:
     def __init__(self, nodes: int) -> None:
         racks = max(SITES, -(-nodes // RACK_NODES))
         in_rack = (number * racks // nodes for number in range(nodes))

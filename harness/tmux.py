@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 
-class Terminal:
+class Tmux:
     """When the command ends, the screen shows `status=N`."""
 
     def __init__(

@@ -4,18 +4,18 @@ import os
 from functools import partial
 from pathlib import Path
 
-from benchmarks.hosts import HostedCluster
-from tests.support.namespaces import Host
+from harness.hosted_cluster import HostedCluster
+from harness.namespaces import Host
 from uemfs.client.text import parse_info
 from uemfs.peer.authority import Authority, holder
 
 _HIDE = 'mount -t tmpfs -o mode=755 hidden "$0" && exec "$@"'
 
 
-class ApartCluster(HostedCluster):
+class UnsharedCluster(HostedCluster):
     """To each daemon and its jobs, `private` is an empty directory of their own.
 
-    Programs on `desk` reach the root over TLS, given `desk_environment`.
+    Programs on `caller` reach the root over TLS, given `caller_environment`.
     """
 
     def __init__(self, nodes: int, cpus: int = 1, settings: dict[str, str] | None = None) -> None:
@@ -28,11 +28,11 @@ class ApartCluster(HostedCluster):
     def up(self) -> None:
         self.private.mkdir(exist_ok=True)
         super().up()
-        self.desk = self._network.add_host()
+        self.caller = self._network.add_host()
         self._certificate = Authority(self.dir / "certs").issue(holder("user", "root"))
 
     @property
-    def desk_environment(self) -> dict[str, str]:
+    def caller_environment(self) -> dict[str, str]:
         with self.connect() as api:  # the port changes at a restart
             address = parse_info(api.read("info"))["addr"]
         return self.environment | {"UEM_ADDR": address, "UEM_CERT": str(self._certificate)}

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import uemfs
-from benchmarks.cluster import UEM
-from benchmarks.witnesses import LEASE, TaskResult, Testimony, Witness
+from harness.chaos.jobs import LEASE, MarkingJob, SeenResult, TaskResult
+from harness.cluster import UEM
 from uemfs.client.job import hold
 from uemfs.client.text import parse_info
 
@@ -29,8 +29,8 @@ class UnacknowledgedError(Exception):
 
 
 def by_api(
-    home: uemfs.Cluster, reader: uemfs.Cluster, witness: Witness, on_id: Callable[[str], None]
-) -> Testimony:
+    home: uemfs.Cluster, reader: uemfs.Cluster, witness: MarkingJob, on_id: Callable[[str], None]
+) -> SeenResult:
     """A job with input or tasks is held, and any other queued. Another server may watch it."""
     argv, terms = ["sh", "-c", witness.script], witness.terms
     held = None
@@ -62,7 +62,7 @@ def by_api(
         output, status = _output(seen), seen.wait(PATIENCE_S)
         events = b"".join(seen.stream("events"))
         results = _results(b"".join(seen.stream("results"))) if witness.tasks else ()
-        said = testimony(_insist(seen.info), status, output, events, results)
+        said = seen_result(_insist(seen.info), status, output, events, results)
         with suppress(FileNotFoundError):  # the answer to an earlier try was lost
             _insist(job.release)
         return said
@@ -72,10 +72,10 @@ def by_api(
 
 
 def in_bulk(
-    home: uemfs.Cluster, killer: uemfs.Cluster, witnesses: list[Witness], name: str
-) -> list[tuple[Witness, Testimony | None]]:
+    home: uemfs.Cluster, killer: uemfs.Cluster, witnesses: list[MarkingJob], name: str
+) -> list[tuple[MarkingJob, SeenResult | None]]:
     """Queue them, of which a few can start; then kill and release them with one write each."""
-    submitted: dict[str, Witness] = {}
+    submitted: dict[str, MarkingJob] = {}
     doubtful = []
     for number, witness in enumerate(witnesses):
         terms = "" if number >= len(witnesses) - RUNNING_IN_BULK else "rack=nowhere"
@@ -91,7 +91,7 @@ def in_bulk(
         killer.job(job).wait(PATIENCE_S)
     infos = {info["id"]: info for info in _insist(lambda: killer.jobs(f"name={name}"))}
     said = [
-        (it, Testimony(infos[job], int(infos[job]["exit"]), b"", []))
+        (it, SeenResult(infos[job], int(infos[job]["exit"]), b"", []))
         for job, it in submitted.items()
     ]
     with suppress(FileNotFoundError):
@@ -101,7 +101,7 @@ def in_bulk(
     return [*said, *doubtful]
 
 
-def by_mount(root: Path, witness: Witness, on_id: Callable[[str], None]) -> Testimony:
+def by_mount(root: Path, witness: MarkingJob, on_id: Callable[[str], None]) -> SeenResult:
     def insist(action: Callable[[], T]) -> T:
         def mounted_action() -> T:
             mount = os.stat(root).st_dev
@@ -144,16 +144,16 @@ def by_mount(root: Path, witness: Witness, on_id: Callable[[str], None]) -> Test
     info, events = (insist((job / name).read_bytes) for name in ("info", "events"))
     with suppress(FileNotFoundError):
         tell("release")
-    return testimony(parse_info(info), status, bytes(output), events)
+    return seen_result(parse_info(info), status, bytes(output), events)
 
 
-def testimony(
+def seen_result(
     info: dict[str, str],
     status: int,
     output: bytes,
     events: bytes,
     results: tuple[TaskResult, ...] = (),
-) -> Testimony:
+) -> SeenResult:
     nodes: list[str] = []
     retried, lapsed_on = [], []
     for event in map(json.loads, events.splitlines()):
@@ -163,7 +163,7 @@ def testimony(
             lapsed_on += nodes
         elif event["event"] == "retried":
             retried.append(event["reason"])
-    return Testimony(info, status, output, retried, results, tuple(lapsed_on))
+    return SeenResult(info, status, output, retried, results, tuple(lapsed_on))
 
 
 def standing(server: uemfs.Cluster, job: str) -> str:
@@ -178,7 +178,7 @@ def standing(server: uemfs.Cluster, job: str) -> str:
     return "".join(parts)
 
 
-def _submit_from_a_job(home: uemfs.Cluster, witness: Witness) -> uemfs.Job:
+def _submit_from_a_job(home: uemfs.Cluster, witness: MarkingJob) -> uemfs.Job:
     options = ["--on", witness.terms, "--retry", str(witness.retry)]
     submitter = home.submit([UEM, "submit", *options, "--", "sh", "-c", witness.script])
     status, job = submitter.wait(PATIENCE_S), _output(submitter).decode().strip()

@@ -5,7 +5,7 @@ import os
 import select
 import termios
 
-from tests.support.waiting import eventually
+from harness.waiting import eventually
 
 
 class Window:

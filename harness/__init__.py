@@ -1,0 +1,1 @@
+"""What tests and benchmarks share. docs/internals/developing.md lists the parts."""

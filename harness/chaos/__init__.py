@@ -1,0 +1,1 @@
+"""Jobs under random faults, and checks of what became of them."""
