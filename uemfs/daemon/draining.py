@@ -4,8 +4,8 @@ import asyncio
 import errno
 import heapq
 
+from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
-from uemfs.jobs.open_clones import OpenClones
 from uemfs.jobs.submitting import Submitter
 from uemfs.model.names import home_of
 from uemfs.node.service import NodeService

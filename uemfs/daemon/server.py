@@ -24,9 +24,9 @@ from uemfs.daemon.heap import keep_heap_trim
 from uemfs.daemon.metrics import Metrics
 from uemfs.daemon.provided import keys, output_archive
 from uemfs.daemon.provided.lifecycle import ProvidedConfig, ProvidedLifecycle
+from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeTimeouts
-from uemfs.jobs.open_clones import OpenClones
 from uemfs.jobs.service import JobService
 from uemfs.jobs.store import JobStore
 from uemfs.jobs.submitting import Submitter

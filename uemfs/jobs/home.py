@@ -8,20 +8,20 @@ from collections import Counter, OrderedDict
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from uemfs.jobs.absence import Absences
-from uemfs.jobs.adoption import is_unrecorded
-from uemfs.jobs.driver import Driver
-from uemfs.jobs.inputs import Inputs
 from uemfs.jobs.job import HomeContext, HomeJob
-from uemfs.jobs.last_numbers import LastNumbers
+from uemfs.jobs.lifecycle.driver import Driver
+from uemfs.jobs.lifecycle.placing import place
+from uemfs.jobs.lifecycle.silent_nodes import Absences
 from uemfs.jobs.loans import Desk
 from uemfs.jobs.merger import Merger
-from uemfs.jobs.placing import place
 from uemfs.jobs.presence import Presence
-from uemfs.jobs.reconciling import Reconciler
+from uemfs.jobs.recovery.adoption import is_unrecorded
+from uemfs.jobs.recovery.last_numbers import LastNumbers
+from uemfs.jobs.recovery.reconciling import Reconciler
+from uemfs.jobs.recovery.unknown_jobs import UnknownRuns
 from uemfs.jobs.retention import Retention
-from uemfs.jobs.tasks.listing import TaskList
-from uemfs.jobs.unknown import UnknownRuns
+from uemfs.jobs.streams.input import Inputs
+from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events
 from uemfs.model.names import home_of, number_of
 from uemfs.model.resources import Ticket

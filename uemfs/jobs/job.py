@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from uemfs.jobs.live import Live
+from uemfs.jobs.figures import Live
 from uemfs.jobs.store import JobStore, Summary
 from uemfs.model import describe, events, trace
 from uemfs.model.events import Event

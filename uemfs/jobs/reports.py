@@ -2,7 +2,7 @@
 
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeJob
-from uemfs.jobs.report_actions import rule
+from uemfs.jobs.lifecycle.report_actions import rule
 from uemfs.model.names import number_of
 from uemfs.model.resources import Ticket
 from uemfs.peer.mesh import Origin

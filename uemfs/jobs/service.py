@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from uemfs.jobs import loans, splicing, verbs
 from uemfs.jobs.fences import Fences
-from uemfs.jobs.finder import add_standing, find_jobs
 from uemfs.jobs.home import Home, Resident
 from uemfs.jobs.reports import ReportService
+from uemfs.jobs.search import add_standing, find_jobs
 from uemfs.jobs.tasks import reading
 from uemfs.model.describe import json_line
 from uemfs.model.job import JobState

@@ -7,7 +7,7 @@ import msgspec
 
 from uemfs.jobs.numbers import Numbers
 from uemfs.jobs.releases import Releases
-from uemfs.jobs.safeguard import Safeguard
+from uemfs.jobs.storage.placement_sync import Safeguard
 from uemfs.model.events import Event
 from uemfs.model.names import MAX_COUNTED
 from uemfs.peer.messages.home import Piece

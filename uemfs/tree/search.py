@@ -5,7 +5,7 @@ import errno
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from uemfs.jobs.finder import admitted_states, ended_since
+from uemfs.jobs.search import admitted_states, ended_since
 from uemfs.model.names import home_of, number_of
 from uemfs.model.query import parse
 from uemfs.model.terms import OneOf

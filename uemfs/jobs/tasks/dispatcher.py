@@ -7,8 +7,8 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
-from uemfs.jobs.inputs import SMALL_BYTES
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.streams.input import SMALL_BYTES
 from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
 from uemfs.jobs.tasks.retry import DatabaseRetry

@@ -5,7 +5,7 @@ import errno
 from collections.abc import Callable
 
 from uemfs.jobs.tasks.ledger import PIECE_BYTES
-from uemfs.jobs.tasks.listing import TaskList
+from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model.describe import text_of
 from uemfs.model.units import format_number
 from uemfs.peer.messages.home import GetPieces, Piece, Pieces

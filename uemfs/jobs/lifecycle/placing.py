@@ -6,8 +6,8 @@ import math
 import time
 from contextlib import suppress
 
-from uemfs.jobs.after import await_predecessors
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.lifecycle.dependencies import await_predecessors
 from uemfs.model import events
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket

@@ -4,7 +4,7 @@ import logging
 import time
 
 from uemfs.jobs.job import HomeJob
-from uemfs.jobs.tasks.listing import TaskList
+from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events
 from uemfs.peer.messages.recovery import StartStatus
 

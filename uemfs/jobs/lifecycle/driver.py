@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from uemfs.jobs.absence import Absences
-from uemfs.jobs.adoption import adopt
-from uemfs.jobs.catching_up import catch_up
 from uemfs.jobs.job import SHORTAGES, HomeJob
-from uemfs.jobs.placing import place
-from uemfs.jobs.reconciling import Reconciler
-from uemfs.jobs.tasks.listing import TaskList
+from uemfs.jobs.lifecycle.placing import place
+from uemfs.jobs.lifecycle.silent_nodes import Absences
+from uemfs.jobs.recovery.adoption import adopt
+from uemfs.jobs.recovery.outdated_list import catch_up
+from uemfs.jobs.recovery.reconciling import Reconciler
 from uemfs.jobs.tasks.retry import DatabaseRetry
+from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events
 from uemfs.model.job import Attempt
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome

@@ -11,8 +11,8 @@ from itertools import groupby
 
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.tasks.ledger import TaskLedger
-from uemfs.jobs.tasks.listing import TaskList
 from uemfs.jobs.tasks.reports import Ran, whole_reports
+from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model.job import Attempt
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.node import FeedInput, Member, ReadOutput

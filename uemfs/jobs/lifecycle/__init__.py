@@ -1,0 +1,1 @@
+"""Taking a job from its submission to its end, one attempt after another."""

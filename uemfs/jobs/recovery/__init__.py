@@ -1,0 +1,1 @@
+"""Losing no job, and repeating none, when a home's state was lost or is an older copy."""

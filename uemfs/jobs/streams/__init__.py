@@ -1,0 +1,1 @@
+"""A job's standard input, and the order in which its members' output is merged."""
