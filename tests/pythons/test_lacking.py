@@ -30,8 +30,8 @@ from tests.node.members import Node
 from uemfs.node.running import zygote
 
 directory, module, name, kind = sys.argv[1:]
-patch = f"import shepherd.{module} as it; it.{name} = lambda *_: 1 / 0; import shepherd.zygote"
-zygote._MAIN = zygote._MAIN.replace("import shepherd.zygote", patch)
+patch = f"import uemfs.node.shepherd.{module} as it; it.{name} = lambda *_: 1 / 0; "
+zygote._MAIN = zygote._MAIN.replace("import uemfs", patch + "import uemfs")
 
 async def main():
     async with Node(directory) as node:

@@ -12,6 +12,7 @@ from uemfs.node.service import NodeService
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.draining import JobsInUse, ReviewDrain
 from uemfs.registry.hierarchy import Hierarchy
+from uemfs.splice.node import Splices
 
 REVIEW_S = 0.5
 ANSWER_S = 2.0  # a home that takes longer counts as away
@@ -28,10 +29,11 @@ class Draining:
         home: Home,
         holds: OpenClones,
         submitter: Submitter,
+        splices: Splices,
     ) -> None:
         self._mesh, self._hierarchy, self._node = mesh, hierarchy, node
         self._home, self._holds, self._submitter = home, holds, submitter
-        self._availability = node.availability
+        self._availability, self._splices = node.availability, splices
         self._in_use: set[str] = set()  # of the jobs that have, or have had, members here
         self._unasked: set[str] | None = None  # of those; None: all
         self._reviewing = asyncio.Lock()
@@ -67,7 +69,7 @@ class Draining:
             "unreported": {grant.job for grant in members.grants.values()} - running,
             "home": own,
             "held": self._submitter.jobs,
-            "splice": self._node.splices.jobs - running,
+            "splice": self._splices.jobs - running,
             "lending": self._home.desk.users,
         }
 

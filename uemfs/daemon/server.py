@@ -19,6 +19,7 @@ from uemfs.daemon.config import Config, credentials_of, policy_of
 from uemfs.daemon.control import Control, ServerTags
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.draining import Draining
+from uemfs.daemon.features import NodeFeatures, home_handlers
 from uemfs.daemon.garbage import GarbageCollector
 from uemfs.daemon.heap import keep_heap_trim
 from uemfs.daemon.metrics import Metrics
@@ -125,7 +126,9 @@ class Daemon:
             stack.push_async_callback(part.close)
         tasks = TaskSet()
         stack.push_async_callback(tasks.close)
-        draining = node and Draining(self._mesh, registry.hierarchy, node, home, holds, submitter)
+        draining = node and Draining(
+            self._mesh, registry.hierarchy, node, home, holds, submitter, self._features.splices
+        )
         if node and draining and self._provided:
             parts = self._mesh, registry.hierarchy, node, home, draining
             self._stay = ProvidedLifecycle(self._provided, *parts, config.state)
@@ -226,8 +229,11 @@ class Daemon:
             registry.event_log.record,
         )
         self._labels.find(node.probed_tags | {"subnet": _subnet(self._mesh.addresses)})
+        self._features = NodeFeatures(self._mesh, node.members)
+        self._mesh.add_handlers(self._features.handlers())
         await node.start()
         self._stack.push_async_callback(node.close)
+        self._stack.push_async_callback(self._features.close)
         registry.on_forget.append(lambda note: node.forget_home(note.name))
         registry.hierarchy.on_lineage.append(node.sweeper.hurry)
         return node
@@ -254,6 +260,7 @@ class Daemon:
         )
         home = Home(context, self._profile)
         JobService(home)
+        self._mesh.add_handlers(home_handlers(home))
         registry.index.on_record.append(home.reconciler.notice)
         registry.hierarchy.on_lineage.append(home.reconciler.look_again)
         registry.on_forget.append(lambda note: home.forget_node(note.name, note.why))

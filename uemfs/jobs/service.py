@@ -4,8 +4,7 @@ import errno
 
 from msgspec.structs import replace
 
-from uemfs.jobs import loans, splicing, verbs
-from uemfs.jobs.fences import Fences
+from uemfs.jobs import loans, verbs
 from uemfs.jobs.home import Home, Resident
 from uemfs.jobs.reports import ReportService
 from uemfs.jobs.search import add_standing, find_jobs
@@ -14,11 +13,9 @@ from uemfs.model.describe import json_line
 from uemfs.model.job import JobState
 from uemfs.model.names import is_job_id, number_of
 from uemfs.model.outcome import Outcome
-from uemfs.model.splice import End
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages import home as messages
 from uemfs.peer.messages.home import JobBrief, JobPart, Pieces
-from uemfs.peer.messages.joints import Tap
 from uemfs.peer.messages.node import Chunk, Member
 from uemfs.peer.messages.search import FindJobs, Page
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, WriteTasks
@@ -39,13 +36,11 @@ class JobService:
         mesh.serve(messages.GetEvents, self._events)
         mesh.serve(messages.WriteInput, self._write_input)
         mesh.serve(messages.InputSize, self._input_size)
-        mesh.serve(Tap, self._tap)
         mesh.serve(WriteTasks, self._write_tasks)
         mesh.serve(EndTasks, self._end_tasks)
         mesh.serve(ReadTasks, self._read_tasks)
         ReportService(home)
         mesh.serve(FindJobs, self._find)
-        Fences(home)
 
     def _resident(self, part: JobPart) -> Resident:
         resident = self._home.find(part.job)
@@ -115,9 +110,6 @@ class JobService:
             await loans.borrow(job, command)
         else:
             await verbs.obey(job, request.part.rank, command, caller)
-
-    async def _tap(self, request: Tap, origin: Origin) -> End:
-        return splicing.tap(self._home.find(request.sender.job).job, request, origin.caller)
 
     async def _pieces(self, request: messages.GetPieces, origin: Origin) -> Pieces:
         resident = self._resident(request.part)

@@ -4,11 +4,11 @@ import errno
 
 import msgspec
 
-from uemfs.jobs import splicing
 from uemfs.jobs.job import HomeJob
 from uemfs.model import events, limits, tags
 from uemfs.model.commands import Command
 from uemfs.model.units import parse_count, parse_duration
+from uemfs.splice.home import check_settings
 
 MAX_ENVIRONMENT_BYTES = 2 << 20
 MAX_EDITS = 20_000  # each is an event, and all are replayed
@@ -45,7 +45,7 @@ def prepare(job: HomeJob, command: Command) -> None:
     cpus = run.placed.amounts["cpus"] if run else None if query.whole else query.amounts["cpus"]
     if cpus and (shortage := settings.shortage(cpus)):
         raise ValueError(shortage)
-    splicing.check_settings(job.state, settings)
+    check_settings(job.state, settings)
     job.record(events.Configured(settings))
 
 

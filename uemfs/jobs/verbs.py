@@ -3,15 +3,15 @@
 import errno
 import signal
 
-import msgspec
-
-from uemfs.jobs import settings, splicing
+from uemfs.jobs import settings
 from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.commands import Command, signal_of
 from uemfs.model.describe import SHELL
-from uemfs.peer.messages.node import Kill, Resize, Signal
+from uemfs.peer.messages.node import Kill, Signal
 from uemfs.peer.requests import Caller
+from uemfs.splice.home import splice
+from uemfs.terminal.home import resize
 
 _FOR_MEMBERS = ("signal", "kill", "stop", "start", "eof")
 
@@ -33,9 +33,9 @@ async def obey(job: HomeJob, rank: int | None, command: Command, caller: Caller)
             case "kill":
                 await _kill(job, rank, caller)
             case "splice":
-                await splicing.splice(job, rank, command.words, caller)
+                await splice(job, rank, command.words, caller)
             case "pty" if job.state.has_command and job.state.settings.pty:
-                await _resize(job, *settings.window_of(command))
+                await resize(job, *settings.window_of(command))
             case "eof":
                 end_input(job, rank)
             case "detach":
@@ -74,16 +74,6 @@ async def _execute(job: HomeJob, command: events.CommandSet) -> None:
         if fault := job.start_fault:
             await job.changes.until(lambda: state.outcome or state.earlier_runs, 1.0)
             raise OSError(fault.errno, fault.reason)
-
-
-async def _resize(job: HomeJob, rows: int, columns: int) -> None:
-    state = job.state
-    if (run := state.run) and state.started:
-        await job.changes.until(lambda: job.is_launched or state.outcome or state.run is not run)
-        request = Resize(run.placed.ticket, rows, columns)
-        await job.context.mesh.scatter(run.unfinished(), request, job.owner)
-    elif not state.outcome:
-        job.record(events.Configured(msgspec.structs.replace(state.settings, pty=(rows, columns))))
 
 
 async def _kill(job: HomeJob, rank: int | None, caller: Caller) -> None:

@@ -27,12 +27,9 @@ from uemfs.node.grants.preemption import Preemption
 from uemfs.node.grants.reports import Reports
 from uemfs.node.grants.resources import NodeResources
 from uemfs.node.grants.sweeper import Sweeper
-from uemfs.node.joints.pmi import Pmi
-from uemfs.node.joints.splices import Splices
 from uemfs.node.running.output import OutputService
 from uemfs.node.running.python import provide_python
 from uemfs.node.running.runner import Runner
-from uemfs.node.shepherd import wire
 from uemfs.node.systems import profiles
 from uemfs.node.systems.loads import Loads
 from uemfs.node.systems.sysroot import Sysroot
@@ -40,7 +37,7 @@ from uemfs.node.systems.system import System
 from uemfs.node.systems.tuner import OsTuner
 from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.node import Discard, Kill, Reserve, Reserved, Resize, Retune, Signal, Start
+from uemfs.peer.messages.node import Discard, Kill, Reserve, Reserved, Retune, Signal, Start
 from uemfs.peer.own_record import OwnRecord
 from uemfs.store.database import Database
 
@@ -105,7 +102,6 @@ class NodeService:
             ledger, GrantStore(database), self._runner, launcher, options.lease_s
         )
         self._sampler = Sampler(self._members, options.state / "members")
-        self.splices, self._pmi = Splices(mesh, self._members), Pmi(mesh, self._members)
         self._recorder = Recorder(mesh.name, self._members, self._sampler, system, archive)
         Figures(profile, self._members, self._sampler)
         self._manager = CpuManager(profile, self._members, self._runner, system, self._sampler)
@@ -135,7 +131,6 @@ class NodeService:
         mesh.serve(Reserve, self._reserve)
         mesh.serve(Start, self._start)
         mesh.serve(Signal, self._signal)
-        mesh.serve(Resize, self._resize)
         mesh.serve(Kill, self._kill)
         mesh.serve(Discard, self._discard)
         mesh.serve(Retune, self._keeper.retune)
@@ -151,8 +146,6 @@ class NodeService:
         self._recorder.close()
         await self._manager.close()
         await self._keeper.close()
-        await self.splices.close()
-        await self._pmi.close()
         await self._reports.close()
         await self._members.close()
         await self._runner.close()
@@ -212,11 +205,6 @@ class NodeService:
                 if request.rank in (None, rank):
                     process.signal(request.number)
 
-    async def _resize(self, request: Resize, origin: Origin) -> None:
-        if grant := await self._spawned(request, origin):
-            for process in grant.processes.values():
-                process.tell(wire.RESIZE, request.rows, request.columns)
-
     async def _kill(self, request: Kill, origin: Origin) -> bool:
         grant = await self._spawned(request, origin)
         if grant is None:
@@ -231,7 +219,7 @@ class NodeService:
         if grant := await self._members.find(request.ticket, origin.caller):
             self._members.discard(grant)
 
-    async def _spawned(self, request: Signal | Resize | Kill, origin: Origin) -> Grant | None:
+    async def _spawned(self, request: Signal | Kill, origin: Origin) -> Grant | None:
         grant = await self._members.find(request.ticket, origin.caller)
         if grant:
             await self._members.changes.until(lambda: not grant.starting)

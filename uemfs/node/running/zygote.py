@@ -9,10 +9,10 @@ from pathlib import Path
 
 # Read on import, before the daemon raises its own.
 _JOB_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-_SHEPHERD_PARENT = str(Path(__file__).parent.parent)
+_PACKAGE_PARENT = str(Path(__file__).parents[3])
 _MAIN = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "import shepherd.zygote as uemfs_shepherd; uemfs_shepherd.main(int(sys.argv[2]))"
+    "import uemfs.node.shepherd.zygote as uemfs_shepherd; uemfs_shepherd.main(int(sys.argv[2]))"
 )
 # Each spares every shepherd some page faults. Jobs inherit nothing of this environment.
 _TUNING = {"LD_BIND_NOW": "1", "MALLOC_ARENA_MAX": "1"}
@@ -30,7 +30,7 @@ class Zygote:
         python = [self._python, "-I", "-S", "-X", "utf8"]
         with theirs:
             self._process = subprocess.Popen(
-                [*python, "-c", _MAIN, _SHEPHERD_PARENT, str(_JOB_OPEN_FILES)],
+                [*python, "-c", _MAIN, _PACKAGE_PARENT, str(_JOB_OPEN_FILES)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",

@@ -8,6 +8,7 @@ import select
 import time
 
 from . import process_tree, record, wire
+from .extension import load_extensions
 from .link import DaemonConnection
 from .memory import OomKills, Score, kills_beneath
 from .meter import UNMEASURED, Meter
@@ -21,8 +22,6 @@ from .verdict import INTERRUPTED, Verdict, conclude, status_of
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from .fittings.fitting import Fitting
 
 _TIMED_OUT = 124
 _NEVER = float("inf")
@@ -90,11 +89,9 @@ class _Supervisor:
                 os.fchown(spool, order.credentials[0], -1)  # which says in whose share it counts
         share = os.open(order.share, O_PATH)
         theirs: dict[int, int] = {wire.SHARE: os.dup(share)} if order.slots else {}
-        self._fittings: list[Fitting] = []
-        if order.splices or order.terminal or order.mpi or order.slots:
-            from .fittings import fit  # as late as this, so that other members fork less
-
-            self._fittings = fit(order, link, self._fail, theirs)
+        self._extensions = load_extensions(order, link, self._fail)
+        for extension in self._extensions:
+            extension.open(theirs)
         entrances = process_tree.make_cgroups(order)
         self._oom_kills = None if order.slots else OomKills(order, order.memory_cgroup)
         engine = load_engine() if order.slots else None
@@ -117,8 +114,8 @@ class _Supervisor:
             InputPipe(None),
             OutputPipes(order, spools, DiskShare(order, share)),
         )
-        for fitting in self._fittings:
-            self._input = fitting.take_streams(theirs, self._outputs) or self._input
+        for extension in self._extensions:
+            self._input = extension.take_streams(theirs, self._outputs) or self._input
         if order.paths[0] is None and 0 not in theirs:
             theirs[0], feeding = os.pipe()
             self._input = InputPipe(feeding)
@@ -182,8 +179,8 @@ class _Supervisor:
             poll.register(pipe, select.POLLIN)
         if feeding is not None:
             poll.register(feeding, select.POLLOUT if self._input.pending else 0)
-        for fitting in self._fittings:
-            fitting.watch(poll)
+        for extension in self._extensions:
+            extension.watch(poll)
         sleep_s = min(max(self._deadline - time.monotonic(), 0), _MAX_SLEEP_S)
         ready = dict(poll.poll(sleep_s * 1000))
 
@@ -203,8 +200,8 @@ class _Supervisor:
             if events & ~select.POLLOUT:
                 for message in link.receive():
                     self._obey(*message)
-        for fitting in self._fittings:
-            fitting.on_turn(ready)
+        for extension in self._extensions:
+            extension.on_turn(ready)
         self._check_outputs()
         if not self._over and time.monotonic() >= self._deadline:
             self._on_deadline()
@@ -224,8 +221,8 @@ class _Supervisor:
         elif kind == wire.DROP:
             self._outputs.drop(*words)
         else:
-            for fitting in self._fittings:
-                fitting.obey(kind, *words)
+            for extension in self._extensions:
+                extension.obey(kind, *words)
 
     def _pass_on(self, number: int) -> None:
         if number in _ENDING:
@@ -255,8 +252,8 @@ class _Supervisor:
             if output.blocked and not blocked:
                 blocked = wire.STREAMS[stream]
             ended[stream] = output.ended
-        for fitting in self._fittings:
-            blocked = blocked or fitting.blocked
+        for extension in self._extensions:
+            blocked = blocked or extension.blocked
         status = (not self._starting, blocked, self._input.taken, self._input.state)
         if status != self._told:
             self._told = status
@@ -348,8 +345,8 @@ class _Supervisor:
     def _ending(self) -> record.Ending:
         code = -signal.SIGKILL if self._status is None else self._status
         lack, fault = self._out_of_memory(status_of(code)), ""
-        for fitting in self._fittings:
-            fault = fault or fitting.fault_at_exit()
+        for extension in self._extensions:
+            fault = fault or extension.fault_at_exit()
         verdict = self._verdict
         if not (verdict or lack) and (cause := self._program.explain(code)):
             verdict = "failed", None, cause, 0

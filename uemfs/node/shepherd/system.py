@@ -72,7 +72,7 @@ def unexpected(error: BaseException) -> str:
     place, trace = "", error.__traceback__
     while trace:
         name = trace.tb_frame.f_code.co_filename
-        if name.startswith(os.path.dirname(__file__)):
+        if name.startswith(__file__.removesuffix("node/shepherd/system.py")):
             place = f" at line {trace.tb_lineno} of {os.path.basename(name)}"
         trace = trace.tb_next
     said = " ".join(str(error).split())[:_MAX_SAID_CHARS]

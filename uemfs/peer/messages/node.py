@@ -69,15 +69,6 @@ class Start(Request[dict[int, Outcome]], forbid_unknown_fields=True):
     splices: tuple[Splice, ...] = ()
 
 
-class Resize(Request[None]):
-    """The window of a job's terminals."""
-
-    tag = "Resize"
-    ticket: Ticket
-    rows: int
-    columns: int
-
-
 class Signal(Request[None]):
     tag = "Signal"
     ticket: Ticket

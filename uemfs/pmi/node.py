@@ -1,5 +1,4 @@
-"""Answering what the shepherds of MPI ranks ask: fences go to the job's home, and so do keys,
-which are fetched once for all the ranks here."""
+"""Passing the barriers of MPI ranks on to the job's home, and fetching its keys once a node."""
 
 import asyncio
 import errno
@@ -12,20 +11,19 @@ from uemfs.node.running.process import Process
 from uemfs.node.shepherd import wire
 from uemfs.peer.concurrency import RETRY_S, TaskSet
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.joints import Fence, GetKeys
 from uemfs.peer.requests import Caller, Request
+from uemfs.pmi.messages import Fence, GetKeys, Keys
 
 R = TypeVar("R")
-Keys = dict[bytes, bytes]
 
 
-class Pmi:
-    def __init__(self, mesh: Mesh, members: Grants) -> None:
+class PmiRelay:
+    def __init__(self, mesh: Mesh, grants: Grants) -> None:
         self._mesh = mesh
         self._known: WeakKeyDictionary[Grant, tuple[int, Keys]] = WeakKeyDictionary()
         self._fetching: WeakKeyDictionary[Grant, asyncio.Lock] = WeakKeyDictionary()
         self._tasks = TaskSet()
-        members.on_process.append(self._listen)
+        grants.on_process.append(self._listen)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -35,20 +33,20 @@ class Pmi:
             process.channel.hear(lambda it: self._tasks.start(self._answer(grant, rank, it)))
 
     async def _answer(self, grant: Grant, rank: int, question: list[Any]) -> None:
-        process, (fences, matter) = grant.processes[rank], question
+        process, (barriers, asked) = grant.processes[rank], question
         try:
-            if isinstance(matter, dict):
-                await self._ask_home(grant, Fence(grant.ticket, rank, fences, matter))
+            if isinstance(asked, dict):
+                await self._ask_home(grant, Fence(grant.ticket, rank, barriers, asked))
                 process.tell(wire.ANSWER, None)
             else:
-                process.tell(wire.ANSWER, (await self._keys(grant, fences)).get(matter))
+                process.tell(wire.ANSWER, (await self._keys(grant, barriers)).get(asked))
         except OSError as error:
             process.tell(wire.FAIL, f"MPI cannot start: {error.strerror}")
 
-    async def _keys(self, grant: Grant, fences: int) -> Keys:
+    async def _keys(self, grant: Grant, barriers: int) -> Keys:
         async with self._fetching.setdefault(grant, asyncio.Lock()):
-            if self._known.get(grant, (0, {}))[0] < fences:
-                self._known[grant] = fences, await self._ask_home(grant, GetKeys(grant.ticket))
+            if self._known.get(grant, (0, {}))[0] < barriers:
+                self._known[grant] = barriers, await self._ask_home(grant, GetKeys(grant.ticket))
         return self._known.get(grant, (0, {}))[1]
 
     async def _ask_home(self, grant: Grant, request: Request[R]) -> R:

@@ -1,26 +1,26 @@
 """PMI-1, by which the ranks of an MPICH program find each other.
 
-All that concerns one rank is answered here. Fences and keys are questions to the daemon, which
-are asked again of its successor.
+The shepherd answers what concerns its own rank. It passes barriers and other ranks' keys on to the
+daemon, and asks again if the daemon restarts.
 """
 
 import _socket
 import select
 
-from .. import wire
-from .fitting import Fitting
+from uemfs.node.shepherd import wire
+from uemfs.node.shepherd.extension import Extension
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 MAX_KEY_BYTES, MAX_VALUE_BYTES = 64, 1024
-MAX_KEYS = 1024  # between two fences
+MAX_KEYS = 1024  # between two barriers
 _MAX_LINE_BYTES = 4096
 _MAPPING = b"PMI_process_mapping"
 
 
-class Pmi(Fitting):
+class PmiServer(Extension):
     def open(self, theirs: dict[int, int]) -> None:
         assert self.order.mpi
         number, name, size, self._mapping = self.order.mpi
@@ -36,7 +36,7 @@ class Pmi(Fitting):
         }
         self._received = b""
         self._keys: dict[bytes, bytes] = {}
-        self._fences = 0
+        self._barriers = 0
         self._question: dict[bytes, bytes] | bytes | None = None
         self._asked_of: object = None
         self._is_in_use = False
@@ -53,13 +53,13 @@ class Pmi(Fitting):
             self._serve(line)
         if self._question is not None and self._asked_of is not self.link.connection:
             self._asked_of = self.link.connection
-            self.link.send(wire.encode(wire.ASK, self._fences, self._question))
+            self.link.send(wire.encode(wire.ASK, self._barriers, self._question))
 
     def obey(self, kind: int, *words: "Any") -> None:
         if kind != wire.ANSWER or self._question is None:
             return
         if isinstance(self._question, dict):
-            self._fences, self._keys = self._fences + 1, {}
+            self._barriers, self._keys = self._barriers + 1, {}
             self._reply(b"barrier_out")
         else:
             self._give(words[0])

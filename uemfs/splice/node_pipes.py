@@ -26,12 +26,11 @@ class Pipe:
         self._is_small = True
 
     async def opened(self) -> None:
-        """Until then its other end seems closed."""
+        """Wait for the shepherd to open the other end, which seems closed until then."""
         while (channel := self._process.channel) and not channel.answered:
             await channel.news()
 
-    async def abandoned(self) -> None:
-        """Wait until the member has ended."""
+    async def member_ended(self) -> None:
         while channel := self._process.channel:
             await channel.news()
 
@@ -42,11 +41,11 @@ class Pipe:
             except BlockingIOError:
                 await self._ready(writing=False)
             else:
-                self._fit(len(data))
+                self._grow(len(data))
                 return data
 
     async def write(self, data: memoryview) -> None:
-        self._fit(len(data))
+        self._grow(len(data))
         while data:
             try:
                 data = data[os.write(self._descriptor, data) :]
@@ -62,8 +61,8 @@ class Pipe:
         await self.opened()  # its shepherd opens it by number, which must not be another file's
         os.close(self._process.pipes.pop(self.splice))
 
-    def _fit(self, size: int) -> None:
-        """Only once it is needed: each user may have only so many large pipes."""
+    def _grow(self, size: int) -> None:
+        """Enlarge the pipe only when needed, since Linux limits the large pipes of a user."""
         if self._is_small and size >= SMALL_PIPE_BYTES:
             self._is_small = False
             with suppress(OSError):
@@ -78,7 +77,7 @@ class Pipe:
             (loop.remove_writer if writing else loop.remove_reader)(self._descriptor)
 
 
-class Outlet:
+class Sender:
     """Keeps each piece until its receiver is past it, so that a pull is safe to repeat."""
 
     def __init__(self, pipe: Pipe) -> None:
@@ -101,7 +100,7 @@ class Outlet:
         return self._pieces[serial]
 
     async def fill(self) -> None:
-        """Until it is cancelled."""
+        """Read pieces as they are asked for, until cancelled."""
         await self.pipe.opened()
         while await self.changes.until(lambda: self._count < self._wanted):
             self._pieces[self._count] = await self.pipe.read()

@@ -12,14 +12,14 @@ from uemfs.model.names import home_of, is_job_id
 from uemfs.model.splice import MAX_DESCRIPTOR, End, Splice
 from uemfs.model.units import parse_count
 from uemfs.peer.concurrency import patiently
-from uemfs.peer.messages.joints import Tap
 from uemfs.peer.requests import Caller
+from uemfs.splice.messages import Tap
 
 MAX_SPLICES = 4096
 
 
 async def splice(job: HomeJob, rank: int | None, words: list[str], caller: Caller) -> None:
-    """To the receiver. Raises ValueError for bad words."""
+    """At the receiver's home. Raises ValueError for bad words."""
     sender = _end(words[0], _descriptor(words[1]))
     receiver, width = _resolved(job.state, End(job.id, _descriptor(words[2]), rank))
     if sender.descriptor == 0 or receiver.descriptor in (1, 2):
@@ -34,7 +34,7 @@ async def splice(job: HomeJob, rank: int | None, words: list[str], caller: Calle
 
 
 def tap(job: HomeJob, request: Tap, caller: Caller) -> End:
-    """To the sender, from the receiver's home."""
+    """At the sender's home, which the receiver's home asks."""
     caller.require_owner(job.id, job.state.user)
     sender, width = _resolved(job.state, request.sender)
     if width != request.width:
@@ -55,7 +55,7 @@ def check_settings(state: JobState, settings: JobSettings) -> None:
     if state.splices and settings.procs != state.settings.procs:
         raise OSError(errno.EINVAL, f"`procs` must come before the splices of {state.id}")
     for it in state.splices:
-        _check_fits(settings, it.near)
+        _check_compatible(settings, it.near)
 
 
 def _check_free(state: JobState, end: End) -> None:
@@ -69,10 +69,10 @@ def _check_free(state: JobState, end: End) -> None:
         raise OSError(errno.EBUSY, f"{end} is spliced already; a descriptor takes one splice")
     if len(state.splices) >= MAX_SPLICES:
         raise OSError(errno.E2BIG, f"a job may have {MAX_SPLICES} splices")
-    _check_fits(state.settings, end)
+    _check_compatible(state.settings, end)
 
 
-def _check_fits(settings: JobSettings, end: End) -> None:
+def _check_compatible(settings: JobSettings, end: End) -> None:
     if settings.retry:
         raise OSError(errno.EINVAL, f"a splice cannot be replayed, so {end.job} cannot `retry` too")
     if end.descriptor < 3 and (settings.stdin, settings.stdout, settings.stderr)[end.descriptor]:

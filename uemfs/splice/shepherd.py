@@ -6,8 +6,8 @@ So a daemon that dies gives the program neither an end of file nor SIGPIPE.
 import os
 import resource
 
-from .. import wire
-from .fitting import Fitting
+from uemfs.node.shepherd import wire
+from uemfs.node.shepherd.extension import Extension
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SPARE_DESCRIPTORS = 64
 
 
-class Splices(Fitting):
+class HeldPipes(Extension):
     def open(self, theirs: dict[int, int]) -> None:
         splices, credentials = self.order.splices, self.order.credentials
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

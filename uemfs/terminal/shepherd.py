@@ -4,9 +4,9 @@ import fcntl
 import os
 import termios
 
-from .. import wire
-from ..streams import InputPipe, OutputPipe, OutputPipes
-from .fitting import Fitting
+from uemfs.node.shepherd import wire
+from uemfs.node.shepherd.extension import Extension
+from uemfs.node.shepherd.streams import InputPipe, OutputPipe, OutputPipes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ _MOST_BUFFERED_BYTES = 1 << 20
 _END_OF_FILE = b"\x04"
 
 
-class Terminal(Fitting):
+class Terminal(Extension):
     def take_streams(self, theirs: dict[int, int], outputs: OutputPipes) -> InputPipe | None:
         order = self.order
         assert order.terminal

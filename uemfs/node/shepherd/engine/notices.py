@@ -1,15 +1,15 @@
-"""A task engine's word to its shepherd, when it has no room for its tasks' output."""
+"""How a task engine tells its shepherd that it has no room for its tasks' output."""
 
 import os
 import select
 
 from .. import wire
-from .fitting import Fitting
+from ..extension import Extension
 
 _READ_BYTES = 1 << 16
 
 
-class Tasks(Fitting):
+class Notices(Extension):
     def open(self, theirs: dict[int, int]) -> None:
         self._pipe, theirs[wire.NOTICES] = os.pipe()
         self._waiters = 0

@@ -1,4 +1,4 @@
-"""The fences at which the ranks of an MPI job swap keys. Those that are passed are stored."""
+"""The barriers (or fences) at which the ranks of an MPI job exchange keys."""
 
 import errno
 from weakref import WeakKeyDictionary
@@ -8,29 +8,28 @@ from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.job import Attempt
 from uemfs.model.resources import Ticket
-from uemfs.peer.mesh import Origin
-from uemfs.peer.messages.joints import Fence, GetKeys
+from uemfs.peer.mesh import Handlers, Origin
+from uemfs.pmi.messages import Fence, GetKeys, Keys
 
-MAX_FENCES = 10_000
+MAX_BARRIERS = 10_000
 MAX_KEYS_BYTES = 64 << 20
 
-Keys = dict[bytes, bytes]
 
-
-class Fences:
+class Barriers:
     def __init__(self, home: Home) -> None:
         self._home = home
-        # The ranks that have come to a job's next fence, with its run and that fence's serial.
+        # The ranks that have reached a job's next barrier, after its ticket and serial.
         self._arrived: WeakKeyDictionary[HomeJob, tuple[tuple[Ticket, int], dict[int, Keys]]]
         self._arrived = WeakKeyDictionary()
-        home.context.mesh.serve(Fence, self._fence)
-        home.context.mesh.serve(GetKeys, self._keys)
+
+    def handlers(self) -> Handlers:
+        return {Fence: self._fence, GetKeys: self._keys}
 
     async def _keys(self, request: GetKeys, origin: Origin) -> Keys:
-        return self._run(request.ticket, origin)[1].keys
+        return self._attempt(request.ticket, origin)[1].keys
 
     async def _fence(self, request: Fence, origin: Origin) -> None:
-        job, run = self._run(request.ticket, origin)
+        job, run = self._attempt(request.ticket, origin)
         if request.serial < run.fences:
             return
         which, arrived = self._arrived.get(job, (None, {}))
@@ -42,18 +41,18 @@ class Fences:
         await job.changes.until(lambda: run.fences > request.serial or run.outcomes)
         if run.fences <= request.serial:
             gone = min(run.outcomes)
-            if run.outcomes[gone].state == "done":  # else the job is doomed for that already
+            if run.outcomes[gone].state == "done":  # else its failure aborts the job
                 job.abort("failed", f"rank {gone} exited while the others waited for it to join")
             await job.changes.until(lambda: run.is_over)
 
     def _pass(self, job: HomeJob, run: Attempt, keys: Keys) -> None:
         size = sum(len(key) + len(value) for key, value in (run.keys | keys).items())
-        if size > MAX_KEYS_BYTES or run.fences >= MAX_FENCES:
-            limits = f"{MAX_KEYS_BYTES >> 20} MiB of keys and {MAX_FENCES} barriers"
+        if size > MAX_KEYS_BYTES or run.fences >= MAX_BARRIERS:
+            limits = f"{MAX_KEYS_BYTES >> 20} MiB of keys and {MAX_BARRIERS} barriers"
             raise OSError(errno.E2BIG, f"PMI takes {limits} from a job")
         job.record(events.Fenced(keys))
 
-    def _run(self, ticket: Ticket, origin: Origin) -> tuple[HomeJob, Attempt]:
+    def _attempt(self, ticket: Ticket, origin: Origin) -> tuple[HomeJob, Attempt]:
         job = self._home.find(ticket.job, or_released=True).job
         origin.caller.require_owner(job.id, job.state.user, or_admin=False)
         run = job.state.run

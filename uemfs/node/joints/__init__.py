@@ -1,1 +1,0 @@
-"""What joins members to each other, on the daemon's side: splices, and MPI's PMI."""

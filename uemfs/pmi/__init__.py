@@ -1,0 +1,1 @@
+"""PMI, by which the ranks of an MPI job find each other."""

@@ -1,0 +1,1 @@
+"""A pseudo-terminal for each member of a job that has `pty`."""

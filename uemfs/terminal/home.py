@@ -1,0 +1,17 @@
+"""Resizing the terminals of a job that has its command."""
+
+from msgspec.structs import replace
+
+from uemfs.jobs.job import HomeJob
+from uemfs.model import events
+from uemfs.terminal.messages import Resize
+
+
+async def resize(job: HomeJob, rows: int, columns: int) -> None:
+    state = job.state
+    if (run := state.run) and state.started:
+        await job.changes.until(lambda: job.is_launched or state.outcome or state.run is not run)
+        request = Resize(run.placed.ticket, rows, columns)
+        await job.context.mesh.scatter(run.unfinished(), request, job.owner)
+    elif not state.outcome:
+        job.record(events.Configured(replace(state.settings, pty=(rows, columns))))
