@@ -11,6 +11,14 @@ import os
 import site
 import sys
 
+# From its start until our code runs, Python answers SIGINT with a traceback. A node starts a
+# Python whose first option is this one with SIGINT blocked (see node/shepherd/programs.py).
+# The statement then lets the signal through, and one that came meanwhile ends the process.
+BLOCK_SIGINT = "-Xuemfs-block-sigint"
+UNBLOCK_SIGINT = (
+    "import _signal as s; s.signal(2, s.SIG_DFL); s.pthread_sigmask(s.SIG_UNBLOCK, [2])"
+)
+
 
 def command(module: str) -> list[str]:
     """`python -m MODULE`, from any directory and in any environment."""

@@ -5,7 +5,7 @@ import pytest
 from harness.cluster import finish
 from harness.needs import need_program
 from harness.terminal import Window
-from uemfs.cli import COMMANDS
+from uemfs.cli.dispatch import COMMANDS
 
 
 def ways(cluster, line, **variables):

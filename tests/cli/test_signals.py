@@ -3,7 +3,9 @@
 import os
 import signal
 import subprocess
+import sys
 import termios
+from pathlib import Path
 from signal import SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1
 
 import psutil
@@ -12,13 +14,23 @@ import pytest
 from harness.cluster import UEM, finish
 from harness.terminal import Window
 from harness.waiting import eventually
+from uemfs.client.executor.launch import command as worker_command
 from uemfs.daemon.local.processes import is_gone
+from uemfs.push.launch import _rank_command
 
 SLEEPER = "echo $$ > pid.new; mv pid.new pid; exec sleep 600"
 
 
-def sleeper(directory):
-    return psutil.Process(eventually(lambda: int((directory / "pid").read_text())))
+def sleeper(directory, name="sleep"):
+    """The process, once it waits. A shell that is on its way there can lose a signal."""
+    process = psutil.Process(eventually(lambda: int((directory / "pid").read_text())))
+    eventually(lambda: (process.name(), process.status()) == (name, psutil.STATUS_SLEEPING))
+    return process
+
+
+def catches(pid, number):
+    mask = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    return int(mask, 16) >> (number - 1) & 1
 
 
 def live_jobs(cluster):
@@ -81,13 +93,49 @@ def test_a_signal_reaches_the_reducer(cluster, tmp_path):
 
 @pytest.mark.parametrize("command", ['run sh -c "$0"', 'map -j1 <<< "$0"', 'push -c "$0 | cat"'])
 def test_ctrl_c_ends_a_shell_loop(cluster, tmp_path, command):
-    task = "sh -c 'echo $$ > pid; exec sleep 600'"
+    task = f"sh -c '{SLEEPER}'"
     script = f"for n in 1 2; do uem {command}; echo went on; done"
     shell = cluster.spawn("bash", "-c", script, task, cwd=tmp_path)
     sleeper(tmp_path)
     os.killpg(shell.pid, SIGINT)
     assert finish(shell, -SIGINT).stdout == ""
     eventually(lambda: not live_jobs(cluster))
+
+
+def interrupted_at_start(directory, word):
+    """A PYTHONPATH with which a Python that has that word in its arguments gets SIGINT early."""
+    (directory / "sitecustomize.py").write_text(
+        f"import os, sys\nif {word!r} in str(sys.orig_argv): os.kill(os.getpid(), {SIGINT:d})"
+    )
+    return str(directory)
+
+
+def test_ctrl_c_while_a_rank_of_push_starts(cluster, tmp_path):
+    env = {"PYTHONPATH": interrupted_at_start(tmp_path, "push.rank")}
+    arguments = "push", "--python", sys.executable, "--on", "num=1", "-c", "sleep 600 | cat"
+    done = finish(cluster.spawn(UEM, *arguments, env=env), 128 + SIGINT)
+    assert done.stderr.count("\n") == 1 and "Interrupt)" in done.stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--pty"]], ids=["spawned", "forked"])
+@pytest.mark.parametrize("program", ["rank", "worker"])
+def test_ctrl_c_while_our_python_starts_on_a_node(cluster, tmp_path, options, program):
+    # Without -I, which would keep the test's hook out.
+    rank = [word for word in _rank_command(None) if word != "-I"]
+    argv = rank if program == "rank" else worker_command(sys.executable)
+    env = {"PYTHONPATH": interrupted_at_start(tmp_path, "-P" if program == "worker" else "rank")}
+    setting = f"os.environ.update({env!r})"  # only now, or `uem run` would get the signal too
+    code = f"import os, sys; from uemfs.cli import main; {setting}; sys.exit(main())"
+    child = cluster.spawn(sys.executable, "-c", code, "run", *options, *argv)
+    done = finish(child, 128 + SIGINT)
+    assert done.stdout == "" and done.stderr.count("\n") == 1 and "Interrupt)" in done.stderr
+
+
+@pytest.mark.parametrize("module", ["uemfs.cli.dispatch", "uemfs.client.session"])
+def test_ctrl_c_while_uem_imports(cluster, module):
+    hook = f"lambda _, it: it[:1] == ({module!r},) and os.kill(os.getpid(), {SIGINT:d})"
+    code = f"import os, sys; sys.addaudithook({hook}); from uemfs.cli import main; main()"
+    assert finish(cluster.spawn(sys.executable, "-c", code, "run", "true"), -SIGINT).stderr == ""
 
 
 @pytest.mark.parametrize(("command", "file"), [("wait", "wait"), ("logs -f", "stdout")])
@@ -104,6 +152,7 @@ def ended_with_backlog(cluster, directory, script):
     """`uem run` of a job that TERM has ended, and whose output nobody has read."""
     child = cluster.spawn(UEM, "run", "sh", "-c", script, cwd=directory)
     sleeper(directory)
+    eventually(lambda: catches(child.pid, SIGTERM))  # the job may run before `uem run` knows it
     child.terminate()
     eventually(lambda: not live_jobs(cluster))
     return child
@@ -112,7 +161,7 @@ def ended_with_backlog(cluster, directory, script):
 @pytest.mark.parametrize(
     ("script", "status"),
     [
-        ("trap 'seq 200000; exit 3' TERM; echo $$ > pid; sleep 600 & wait", 3),
+        (f"trap 'seq 200000; exit 3' TERM; sh -c '{SLEEPER}' & wait", 3),
         (f"seq 200000; {SLEEPER}", -SIGTERM),
     ],
 )
@@ -158,9 +207,9 @@ def test_top_leaves_the_terminal_as_it_was(cluster):
 
 
 def test_up_passes_signals_on_to_its_command(cluster, tmp_path):
-    script = "trap 'exit 7' USR1; echo $$ > pid; read line"
+    script = "trap 'exit 7' USR1; echo $$ > pid.new; mv pid.new pid; read line"
     child = cluster.spawn(UEM, "up", "--no-mount", "--", "bash", "-c", script, cwd=tmp_path)
-    both = sleeper(tmp_path), psutil.Process(child.pid)
+    both = sleeper(tmp_path, "bash"), psutil.Process(child.pid)
     child.send_signal(SIGTSTP)
     eventually(lambda: all(it.status() == psutil.STATUS_STOPPED for it in both))
     child.send_signal(SIGCONT)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import pytest
 
-from uemfs.cli import COMMANDS
+from uemfs.cli.dispatch import COMMANDS
 from uemfs.cli.syntax import Misuse, Syntax
 
 CERT_ACTIONS = ["init", "registry", "node", "admin", "user", "list", "revoke", "show"]

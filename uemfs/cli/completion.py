@@ -10,7 +10,7 @@ from importlib import import_module
 from stat import S_ISDIR
 
 from uemfs import interpreter
-from uemfs.cli import COMMANDS
+from uemfs.cli.dispatch import COMMANDS
 from uemfs.cli.streams import show
 from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find

@@ -176,7 +176,7 @@ def _push(
             job.ctl("transient")
         if "export" in options:
             job.ctl("export", own_directory())
-        launch(session, job, plan, order, _python(options), fed)
+        launch(session, job, plan, order, options.get("python"), fed)
         if detach:
             show(job.id)  # first, so that no job is left whose id nobody has
             job.detach()
@@ -186,13 +186,6 @@ def _push(
         if attendant.info:
             _tell_why(attendant.info, plan)
         return status
-
-
-def _python(options: dict[str, str]) -> list[str]:
-    """One that the user names may owe its uemfs to the environment, which -I would ignore."""
-    if (python := options.get("python")) is None:
-        return ["%{python}", "-I"]
-    return [os.path.abspath(python) if "/" in python else python, "-P"]
 
 
 def _tell_why(info: dict[str, str], plan: PipelinePlan) -> None:

@@ -43,6 +43,11 @@ def restore(numbers: Iterable[signal.Signals] = FATAL) -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
+def raise_on_ctrl_c() -> None:
+    for number in heeded([signal.SIGINT]):
+        signal.signal(number, signal.default_int_handler)
+
+
 def raise_first() -> None:
     """The first fatal signal raises Signalled. Later ones pass, so that cleaning up ends."""
 

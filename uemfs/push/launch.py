@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from uemfs.client.job import Job, send, start
 from uemfs.client.session import Session
 from uemfs.client.text import command
+from uemfs.interpreter import BLOCK_SIGINT, UNBLOCK_SIGINT
 from uemfs.model.placeholders import escaped
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.push.member import described
@@ -66,7 +67,7 @@ def launch(
     job: Job,
     plan: PipelinePlan,
     order: PipelineSpec,
-    python: list[str],
+    python: str | None,
     fed: bool,
 ) -> None:
     """Splice its ranks and start it. Unless it is `fed`, its input is empty."""
@@ -85,12 +86,21 @@ def launch(
     settings += [] if fed else [["stdin", os.devnull]]
     try:
         # The last word is only for those who look at the job's `command`.
-        start(job, [*python, "-m", "uemfs.push.rank", _outline(plan)], settings)
+        start(job, [*_rank_command(python), _outline(plan)], settings)
     except (FileNotFoundError, PermissionError) as error:
         if "cannot run" not in str(error.strerror):
             raise
         remedy = "name a Python on the nodes that has uemfs with --python"
         raise OSError(error.errno, f"{error.strerror}; {remedy}") from None
+
+
+def _rank_command(python: str | None) -> list[str]:
+    if python is None:
+        return ["%{python}", BLOCK_SIGINT, "-I", "-m", "uemfs.push.rank"]
+    # The user's Python may find uemfs through the environment, which -I would ignore. That uemfs
+    # may be of a release whose rank does not unblock SIGINT.
+    code = f"{UNBLOCK_SIGINT}; from uemfs.push.rank import main; raise SystemExit(main())"
+    return [os.path.abspath(python) if "/" in python else python, BLOCK_SIGINT, "-P", "-c", code]
 
 
 def _outline(plan: PipelinePlan) -> str:

@@ -32,6 +32,7 @@ _LOOK_AGAIN_S = 0.01
 
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # see interpreter.BLOCK_SIGINT
     catch_signals(USER_SIGNALS)
     undo_locale_coercion()
     sys.stdout = sys.stderr  # what a record module prints is no record

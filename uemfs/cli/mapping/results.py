@@ -6,7 +6,7 @@ import stat
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import IO
 
 from uemfs.cli import signals
@@ -42,17 +42,21 @@ def save(path: str, outputs: Callable[[], Iterable[bytes]], is_resumable: bool) 
 
 def reduce(line: str, outputs: Iterable[bytes]) -> int:
     command = Shell(dict(os.environb)).command(os.fsencode(line))
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as reducer:
-        assert reducer.stdin
+    with ExitStack() as stack:
+        reducer = None
         try:
+            with signals.SignalsDelayed():  # until we know which process to pass them to
+                reducer = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+            assert reducer.stdin
             with suppress(BrokenPipeError):
                 copy(_joined(outputs), reducer.stdin.fileno())
             reducer.stdin.close()
             code = reducer.wait()
-        except signals.Signalled as signalled:  # or it would take the part that it has for all
-            reducer.send_signal(signalled.number)
-            signals.die_soon(signalled.number)
-            reducer.wait()
+        except signals.Signalled as signalled:
+            if reducer:  # or it would take the part that it has read for the whole
+                reducer.send_signal(signalled.number)
+                signals.die_soon(signalled.number)
+                reducer.wait()
             raise
     return code if code >= 0 or code == -signal.SIGPIPE else SIGNALLED - code
 

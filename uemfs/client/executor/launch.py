@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from uemfs.client.caller import is_within
+from uemfs.interpreter import BLOCK_SIGINT, UNBLOCK_SIGINT
 from uemfs.model.placeholders import escaped
 
 _READY = b"\0uemfs worker ready\0"  # what Python or a wrapper prints at its start comes before
@@ -29,7 +30,15 @@ def command(python: str) -> list[str]:
         paths, flags = [it for it in paths if not is_within(it, libraries)], []
         path += " + own"
     start = _START.format(path=path, ready=_READY)
-    return [python, "-P", *flags, "-c", start, *map(escaped, paths)]
+    return [
+        python,
+        BLOCK_SIGINT,
+        "-P",
+        *flags,
+        "-c",
+        f"{UNBLOCK_SIGINT}; {start}",
+        *map(escaped, paths),
+    ]
 
 
 def settings() -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -16,6 +17,16 @@ _STREAMS = "stdin", "stdout", "stderr"
 
 
 def serve() -> None:
+    """SIGINT raises KeyboardInterrupt in a call, as in the caller. Between calls it ends us."""
+    try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _make_calls()
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+
+
+def _make_calls() -> None:
     calls, answers = os.dup(0), os.dup(1)
     # What a function reads or prints must not be taken for a call or an answer.
     standard = os.open(os.devnull, os.O_RDONLY), os.dup(2), os.dup(2)
@@ -25,12 +36,12 @@ def serve() -> None:
     sys.stdout = open(1, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     pid, private = os.getpid(), [calls, answers]
 
-    def let_go() -> None:
-        """Or a child would keep the worker's death from showing."""
+    def close_in_child() -> None:
+        """A child that kept the pipes open would hide the worker's death from the caller."""
         while private:
             os.close(private.pop())
 
-    os.register_at_fork(after_in_child=let_go)
+    os.register_at_fork(after_in_child=close_in_child)
     for some in bodies(iter(lambda: os.read(calls, _READ_BYTES), b"")):
         for call in some:
             rest = memoryview(frame(_answer(call, pid)))

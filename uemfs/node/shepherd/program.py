@@ -17,6 +17,7 @@ from .order import Order
 from .programs import (
     DEFAULT_PATH,
     SUSPECT_STATUSES,
+    blocked_signals,
     find,
     shown,
     start,
@@ -180,9 +181,11 @@ class Program:
         return os.open(path, flags | os.O_NOCTTY, 0o666)
 
     def _spawn(self, program: str, argv: tuple[str, ...]) -> int:
-        return spawn(program, argv, self._order.environment, self._standard)
+        blocked = blocked_signals(program, argv)
+        return spawn(program, argv, self._order.environment, self._standard, blocked)
 
     def _become(self, program: str, argv: tuple[str, ...]) -> int:
+        signal.pthread_sigmask(signal.SIG_BLOCK, blocked_signals(program, argv))
         os.execve(program, argv, self._order.environment)
 
     def _prepare_child(self) -> None:

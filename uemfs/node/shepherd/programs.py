@@ -1,12 +1,14 @@
 """Finding a program as a shell does, and saying what is wrong with one that does not run.
 
-Any of it may block. No file is read for a program that succeeds.
+Any of it may block. No file is read for a user's program that succeeds.
 """
 
 import errno
 import os
 import stat
 import struct
+
+from .system import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 # What a shell, `env` or Python ends with when it stumbles over the first line of a script.
 SUSPECT_STATUSES = (1, 2, 126, 127)
 
+_BLOCK_SIGINT = "-Xuemfs-block-sigint"  # uemfs/interpreter.py says why
 _HEAD_BYTES = 1 << 12
 _NO_TEXT = b"\0"  # the head of what cannot be read
 _ELF = b"\x7fELF"
@@ -62,6 +65,12 @@ def start(program: str, argv: tuple[str, ...], search_path: str, spawn: "Spawn")
     except OSError:
         shell = "/bin/sh"
     return spawn(shell, (shell, "--", program, *argv[1:]))
+
+
+def blocked_signals(program: str, argv: tuple[str, ...]) -> tuple[int, ...]:
+    """None, unless a Python of ours asks. A wrapper script would never unblock the signal."""
+    is_asked = argv[1:2] == (_BLOCK_SIGINT,) and _head(program).startswith(_ELF)
+    return (signal.SIGINT,) if is_asked else ()
 
 
 def why_refused(program: str, number: int) -> str:

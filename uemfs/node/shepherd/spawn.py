@@ -16,11 +16,10 @@ _add_dup2 = _libc.posix_spawn_file_actions_adddup2
 _Pid = ctypes.c_int * 1
 
 # Made once, in the zygote. A shepherd starts one program, so each uses its copy once.
-_attributes, _actions, _no_signals = _Opaque(), _Opaque(), _Opaque()
+_attributes, _actions, _mask = _Opaque(), _Opaque(), _Opaque()
 _libc.posix_spawnattr_init(_attributes)
 _libc.posix_spawn_file_actions_init(_actions)
-_libc.sigemptyset(_no_signals)
-_libc.posix_spawnattr_setsigmask(_attributes, _no_signals)
+_libc.sigemptyset(_mask)
 _HAS_SESSIONS = not _libc.posix_spawnattr_setflags(_attributes, _SETSIGMASK | _SETSID)
 # A new type of array takes longer to make than all the rest, so the usual size is ready.
 _USUAL_WORDS = 256
@@ -28,15 +27,22 @@ _UsualWords = ctypes.c_char_p * _USUAL_WORDS
 
 
 def spawn(
-    program: str, argv: "tuple[str, ...]", environment: dict[str, str], descriptors: dict[int, int]
+    program: str,
+    argv: "tuple[str, ...]",
+    environment: dict[str, str],
+    descriptors: dict[int, int],
+    blocked: "tuple[int, ...]" = (),
 ) -> int:
     """For one program. `descriptors` has ours by the numbers that the program is to have."""
     actions = [(os.POSIX_SPAWN_DUP2, ours, number) for number, ours in descriptors.items()]
     try:
         return os.posix_spawn(
-            program, argv, environment, file_actions=actions, setsid=True, setsigmask=()
+            program, argv, environment, file_actions=actions, setsid=True, setsigmask=blocked
         )
     except NotImplementedError:
+        for number in blocked:
+            _libc.sigaddset(_mask, number)
+        _libc.posix_spawnattr_setsigmask(_attributes, _mask)
         return _through_libc(program, argv, environment, descriptors)
 
 
