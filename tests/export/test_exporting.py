@@ -29,12 +29,12 @@ cd ..; rm -r many; seq 300000 > big; cp big copy; cksum copy; sync copy
 """
 
 
-def lenders(site):
+def export_servers(site):
     found = psutil.process_iter(["cmdline", "environ"])
     return [
         it
         for it in found
-        if "uemfs.client.lender" in (it.info["cmdline"] or ())
+        if "uemfs.export.caller.process" in (it.info["cmdline"] or ())
         and (it.info["environ"] or {}).get("UEM_ADDR") == site.socket()
     ]
 
@@ -88,10 +88,10 @@ def test_a_shell_exports_through_the_mount_with_streams_inside(site, here):
 def test_uem_write_serves_a_task_list_until_it_ends(site, here):
     job = site.uem("cat", "cloud/clone", cwd=here).stdout.strip()
     site.uem("write", f"proc/{job}/ctl", "export", ".", cwd=here)
-    assert len(lenders(site)) == 1
+    assert len(export_servers(site)) == 1
     site.write(f"proc/{job}/tasks", "touch a\ntouch b\n")
     assert site.wait(job) == 0 and sorted(os.listdir(here)) == ["a", "b"]
-    eventually(lambda: lenders(site), lambda found: not found)
+    eventually(lambda: export_servers(site), lambda found: not found)
 
 
 def test_a_write_arrives_while_its_file_is_open_and_one_that_is_lost_is_reported(site, here):
@@ -106,8 +106,8 @@ def test_a_job_that_waits_for_a_frozen_caller_can_be_killed(site, here):
     job = site.uem("cat", "cloud/clone", cwd=here).stdout.strip()
     site.uem("write", f"proc/{job}/ctl", input="export .\nsh echo; read line; exec ls\n", cwd=here)
     eventually(lambda: site.read(f"proc/{job}/log/stdout"))
-    (lender,) = lenders(site)
-    lender.suspend()
+    (server,) = export_servers(site)
+    server.suspend()
     try:
         site.write(f"proc/{job}/stdin", "go on\n")
         node = site.info(f"proc/{job}")["nodes"]
@@ -115,7 +115,7 @@ def test_a_job_that_waits_for_a_frozen_caller_can_be_killed(site, here):
         site.write(f"proc/{job}/ctl", "kill\n")
         assert site.wait(job) == 128 + signal.SIGTERM
     finally:
-        lender.resume()
+        server.resume()
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_a_client_that_cannot_serve_files_is_told_so(site, here):
     session.close()
 
 
-# For 5 s after its start a server waits for lenders to return, so these two come last.
+# For 5 s after its start a daemon waits for export servers to return, so these two come last.
 def test_once_the_caller_has_left_the_job_gets_errors(site, here):
     (here / "file").write_text("there\n")
     with site.connect() as api:

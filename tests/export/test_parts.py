@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from harness.waiting import eventually
-from uemfs.client.loans import Commands
+from uemfs.client.ctl_filter import CtlFilter
 from uemfs.export import manifest, wire
+from uemfs.export.caller.programs import terms_for
+from uemfs.export.caller.staged_files import StagedFiles
 from uemfs.export.manifest import Entry, digest_of
-from uemfs.export.programs import terms_for
-from uemfs.export.shipment import Shipment
 from uemfs.node.borrowing.cache import Cache
 from uemfs.node.borrowing.scratch import Scratch
 
@@ -74,17 +74,17 @@ def test_nothing_stays_of_a_copy_that_is_deleted_while_it_is_made(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_shipment_gives_only_its_own_blocks_and_only_as_they_were(tmp_path):
+def test_staged_files_give_only_their_own_blocks_and_only_as_they_were(tmp_path):
     (tmp_path / "staged").write_bytes(b"one")
     (tmp_path / "other").write_bytes(b"two")
-    shipment = Shipment([str(tmp_path / "staged")])
-    eventually(lambda: shipment.answer(wire.CONTENTS, b""))
-    assert shipment.answer(wire.BLOCK, digest_of(b"one")) == b"one"
+    staged = StagedFiles([str(tmp_path / "staged")])
+    eventually(lambda: staged.answer(wire.CONTENTS, b""))
+    assert staged.answer(wire.BLOCK, digest_of(b"one")) == b"one"
     with pytest.raises(FileNotFoundError):
-        shipment.answer(wire.BLOCK, digest_of(b"two"))
+        staged.answer(wire.BLOCK, digest_of(b"two"))
     (tmp_path / "staged").write_bytes(b"uno")
     with pytest.raises(OSError, match="has changed"):
-        shipment.answer(wire.BLOCK, digest_of(b"one"))
+        staged.answer(wire.BLOCK, digest_of(b"one"))
 
 
 def test_a_binary_asks_for_its_architecture_and_a_script_for_none(tmp_path):
@@ -97,13 +97,13 @@ def test_the_verbs_are_found_wherever_the_text_is_cut():
     text = b'env A=export\n  EXPORT "a b"\r\nsh echo stage x\n["stage","c","d"]\nstop\nexports\n'
     expected = b'env A=export\n["borrow","export:a b"]\nsh echo stage x\n["borrow","stage:c,d"]\n'
 
-    def lend(_, verb, words):
+    def start(_, verb, words):
         return SimpleNamespace(name=f"{verb}:{','.join(words)}", withdraw=lambda: None)
 
     cuts = [[text[:at], text[at:]] for at in range(len(text))]
     for pieces in (*cuts, [bytes([it]) for it in text]):
         sent = []
-        commands = Commands(None, sent.append, lend)
+        commands = CtlFilter(None, sent.append, start)
         for piece in pieces:
             commands.write(piece)
         assert b"".join(sent) == expected + b"stop\nexports\n"

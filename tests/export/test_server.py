@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from uemfs.export import wire
-from uemfs.export.directory import Export
+from uemfs.export.caller.directory import ExportedDirectory
 from uemfs.ninep import codec
 
 SECRET = b"swordfish"
@@ -23,7 +23,7 @@ class Client:
 
     def send(self, requests, repeat=False):
         self.serial += not repeat
-        return self.export.answer(wire.NINEP, wire.TURN.pack(1, 0, self.serial) + requests)
+        return self.export.answer(wire.NINEP, wire.NINEP_HEADER.pack(1, 0, self.serial) + requests)
 
     def call(self, kind, *fields):
         answer, _, fields = codec.LINUX.decode(self.send(codec.LINUX.encode(kind, 0, fields)))
@@ -55,7 +55,7 @@ def client(site):
         seen = [(it, it.lstat()) for it in (site, site / "outside", *site.glob("outside/*"))]
         return [(path, it.st_mode, it.st_size, it.st_nlink, it.st_ctime_ns) for path, it in seen]
 
-    export, before = Export(str(site / "export")), outside()
+    export, before = ExportedDirectory(str(site / "export")), outside()
     yield Client(export)
     export.close()
     assert outside() == before
@@ -84,7 +84,7 @@ def test_no_link_is_followed_and_no_name_is_a_path(client, names, number):
 
 
 def test_a_directory_that_is_moved_out_is_out_of_reach(site):
-    client = Client(Export(str(site / "export")))
+    client = Client(ExportedDirectory(str(site / "export")))
     client.call(codec.TWALK, 0, 5, ["a"])
     (site / "export/a").rename(site / "outside/a")
     for names in ["secret"], ["..", "secret"]:

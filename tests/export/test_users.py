@@ -18,10 +18,10 @@ from harness.users import acting_as
 from harness.waiting import eventually
 from tests.mount.mounting import Mount
 from uemfs.client.files import Exchange
-from uemfs.client.lending import Lender
 from uemfs.client.session import Session
 from uemfs.daemon.local.processes import answers
 from uemfs.export import wire
+from uemfs.export.caller.server import ExportServer
 
 OWNER, OTHER = "daemon", "nobody"  # every Linux system has them
 
@@ -71,20 +71,20 @@ def test_each_user_has_a_cache_of_their_own(site, mount, here):
     assert sent == [1, 1, 0]
 
 
-def test_only_the_owner_lends_to_a_job_or_uses_a_loan(site, here):
+def test_only_the_owner_exports_to_a_job_or_uses_an_export(site, here):
     with closing(Session(site.socket(), OWNER)) as owner:
         job = owner.read_file("clone").decode().strip()
-        lender = Lender(owner, "export", "/", [str(here)])
-        lender.start()
+        server = ExportServer(owner, "export", "/", [str(here)])
+        server.start()
         for name in OTHER, "root":
             with closing(Session(site.socket(), name)) as other:
                 own = other.read_file("clone").decode().strip()
                 for target, sentence in (job, "belongs to"), (own, "has disconnected"):
                     with pytest.raises(OSError, match=sentence):
-                        other.write_file(f"proc/{target}/ctl", f"borrow {lender.name}\n".encode())
+                        other.write_file(f"proc/{target}/ctl", f"borrow {server.name}\n".encode())
                 with pytest.raises(OSError, match="has disconnected"):
-                    Exchange(other, f"loans/{lender.name}", os.O_RDWR).ask(wire.CONTENTS)
-        owner.write_file(f"proc/{job}/ctl", f"borrow {lender.name}\n".encode())
+                    Exchange(other, f"loans/{server.name}", os.O_RDWR).ask(wire.CONTENTS)
+        owner.write_file(f"proc/{job}/ctl", f"borrow {server.name}\n".encode())
 
 
 @contextmanager
@@ -145,7 +145,7 @@ def export_at(site, here, monkeypatch):
         def moved(*arguments):
             return claim(*arguments).replace(bytes(here), os.fsencode(place))
 
-        monkeypatch.setattr(Lender, "_claim", moved)
+        monkeypatch.setattr(ExportServer, "_claim", moved)
         with acting_as(name):
             job = stack.enter_context(site.connect()).allocate("name=n1")
         job.ctl("export", here)
@@ -153,7 +153,7 @@ def export_at(site, here, monkeypatch):
         job.exec("sh", "-c", script)
         return job
 
-    claim = Lender._claim
+    claim = ExportServer._claim
     with ExitStack() as stack:
         yield start
 

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 from harness.needs import need_fuse
-from uemfs.mount import kernel, libfuse
+from uemfs.fuse import kernel
+from uemfs.mount import libfuse
 
 
 class Watched:

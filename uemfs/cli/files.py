@@ -10,7 +10,7 @@ from uemfs.cli.streams import copy, printable, read_input, show
 from uemfs.cli.syntax import Syntax
 from uemfs.client.address import find
 from uemfs.client.cluster import Cluster, connect
-from uemfs.client.loans import in_own_process
+from uemfs.client.ctl_filter import in_own_process
 from uemfs.client.search import partly
 from uemfs.client.session import Session
 from uemfs.client.text import command, join

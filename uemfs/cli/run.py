@@ -56,7 +56,7 @@ def run(arguments: list[str]) -> int:
         settings.append(["stdin", os.devnull])
     staged = [path for path in options.get("with", "").split(":") if path]
     if "stage" in options:
-        from uemfs.export.programs import locate
+        from uemfs.export.caller.programs import locate
 
         argv[0] = locate(argv[0])
         staged.insert(0, argv[0])

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from uemfs.client.address import find
 from uemfs.client.background import in_background
 from uemfs.client.caller import own_caller_command
+from uemfs.client.ctl_filter import CtlFilter, in_threads, takes_commands
 from uemfs.client.files import OpenClone
 from uemfs.client.job import Job, hold, let_go, offer, send, shortfall, start, with_files
-from uemfs.client.loans import Commands, in_threads, takes_commands
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
 from uemfs.client.text import Word, command, join
@@ -18,7 +18,7 @@ from uemfs.model.names import is_job_id
 from uemfs.ninep.incomplete import Incomplete
 
 if TYPE_CHECKING:
-    from uemfs.client.loans import Lend
+    from uemfs.client.ctl_filter import StartServer
 
 
 class Result(NamedTuple):
@@ -38,9 +38,9 @@ def connect(addr: str | None = None, *, patience_s: float = PATIENCE_S) -> "Clus
 class Cluster:
     """A connection to a cluster, from `connect()`. Any number of threads may share it."""
 
-    def __init__(self, session: Session, lend: "Lend" = in_threads) -> None:
+    def __init__(self, session: Session, start_export: "StartServer" = in_threads) -> None:
         self.address = session.address
-        self._session, self._lend = session, lend
+        self._session, self._start_export = session, start_export
 
     def __repr__(self) -> str:
         return f"<Cluster at {self.address}>"
@@ -155,7 +155,7 @@ class Cluster:
         context = _context_for(path)
         with self._session.open(join(path), os.O_WRONLY | (os.O_APPEND if append else 0)) as file:
             file.write_all(context)
-            commands = Commands(self._session, file.write_all, self._lend)
+            commands = CtlFilter(self._session, file.write_all, self._start_export)
             write = commands.write if takes_commands(join(path)) else file.write_all
             for chunk in [data] if isinstance(data, bytes) else data:
                 write(chunk)

@@ -7,8 +7,8 @@ import os
 import time
 
 from uemfs.client.caller import is_within, own_caller_command
+from uemfs.client.ctl_filter import CtlFilter, in_threads
 from uemfs.client.files import OpenClone, SessionFile, UnknownFate
-from uemfs.client.loans import Commands, in_threads
 from uemfs.client.text import Word, command, join, parse_info
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
@@ -135,7 +135,7 @@ def let_go(job: Job) -> None:
 
 def send(job: Job, lines: bytes, interrupted: Interrupted = None) -> None:
     def write(file: SessionFile, data: bytes) -> None:
-        Commands(job._session, lambda it: file.write_all(it, interrupted), in_threads).write(data)
+        CtlFilter(job._session, lambda it: file.write_all(it, interrupted), in_threads).write(data)
 
     if job._handle:
         write(job._handle, job._preamble + lines)
@@ -172,7 +172,7 @@ def with_files(
         raise TypeError("give the paths to export or stage as a list")
     settings: list[Sequence[Word]] = [("export", path) for path in export]
     if stage:
-        from uemfs.export.programs import terms_for
+        from uemfs.export.caller.programs import terms_for
 
         settings.append(("stage", *stage))
         program = os.path.abspath(argv[0]) if argv and "/" in os.fspath(argv[0]) else ""

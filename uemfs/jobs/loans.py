@@ -61,15 +61,18 @@ class Lender:
         self._is_silent = False
         await self._changes.until(lambda: self._unread)
         number = next(iter(self._unread))
-        if wire.QUESTION.size + len(self._unread[number]) > count:
+        if wire.REQUEST_HEADER.size + len(self._unread[number]) > count:
             raise OSError(errno.EINVAL, "a question must be read whole; ask for 1 MiB")
-        return wire.QUESTION.pack(number) + self._unread.pop(number)
+        return wire.REQUEST_HEADER.pack(number) + self._unread.pop(number)
 
     def write(self, data: bytes) -> None:
-        if len(data) < wire.ANSWER.size:
+        if len(data) < wire.REPLY_HEADER.size:
             raise OSError(errno.EINVAL, "an answer begins with its question's number and an errno")
         self._is_silent, self._answered = False, self._answered + 1
-        (number, failure), body = wire.ANSWER.unpack_from(data), data[wire.ANSWER.size :]
+        (number, failure), body = (
+            wire.REPLY_HEADER.unpack_from(data),
+            data[wire.REPLY_HEADER.size :],
+        )
         if (answer := self._answers.get(number)) and not answer.done():
             answer.set_result(OSError(failure, body.decode(errors="replace")) if failure else body)
 

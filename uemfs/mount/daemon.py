@@ -1,4 +1,4 @@
-"""The life of a mount."""
+"""`uem mount`: mounts the tree, serves it until it is stopped, and unmounts it."""
 
 import contextlib
 import ctypes
@@ -9,10 +9,11 @@ import threading
 
 from uemfs.client.address import find
 from uemfs.client.caller import is_within
+from uemfs.fuse.loop import FuseLoop
 from uemfs.mount import libfuse, mountpoint
+from uemfs.mount.aliases import Aliases
 from uemfs.mount.filesystem import Filesystem
-from uemfs.mount.inodes import Inodes
-from uemfs.mount.loop import Loop
+from uemfs.mount.handler import TreeHandler
 from uemfs.mount.users import Users
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
@@ -25,7 +26,7 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
     mountpoint.check_device()
     library = libfuse.load()
     path = mountpoint.prepare(directory)
-    address = _anchored(find(addr), path)
+    address = _address_outside(find(addr), path)
     _reuse_buffers()
     users = Users(address)
     stops = {number for number in _STOP_SIGNALS if not _is_nohup(number)}
@@ -45,14 +46,14 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
         attr_timeout=0,
     )
     with contextlib.closing(users), mounting as mounted:
-        filesystem.inodes = Inodes(mounted.device, mounted.process)
-        loop = Loop(
-            mounted.device,
-            mounted.process,
-            on_unmount=lambda: signal.pthread_kill(main_thread, signal.SIGTERM),
+        filesystem.aliases = Aliases(mounted.device, mounted.process)
+        handler = TreeHandler(mounted.process)
+        loop = FuseLoop(
+            mounted.device, handler, lambda: signal.pthread_kill(main_thread, signal.SIGTERM)
         )
         signal.sigwait(stops)
-        loop.stop(_CLOSE_PATIENCE_S)
+        loop.stop()
+        handler.await_closes(_CLOSE_PATIENCE_S)
 
 
 def _reuse_buffers() -> None:
@@ -67,7 +68,7 @@ def _is_nohup(number: int) -> bool:
     return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
 
 
-def _anchored(address: str, path: str) -> str:
+def _address_outside(address: str, path: str) -> str:
     """An address that still leads to the server once the tree is mounted on `path`."""
     if "/" not in address:
         return address

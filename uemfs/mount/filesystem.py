@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from uemfs.fuse.calls import serving
+from uemfs.fuse.kernel import Op
 from uemfs.mount import links
-from uemfs.mount.calls import serving
+from uemfs.mount.aliases import Aliases, is_alias, without_aliases
 from uemfs.mount.handles import STREAMS, MountCloneHandle, MountHandle, open_handle
-from uemfs.mount.inodes import Inodes, is_alias, without_aliases
-from uemfs.mount.kernel import Op
 from uemfs.mount.users import User, Users
 from uemfs.ninep.incomplete import Incomplete
 
@@ -37,7 +37,7 @@ class Filesystem:
     """A `name` is libfuse's path, and a `path` is the tree's."""
 
     use_ns = True
-    inodes: Inodes  # once it is mounted
+    aliases: Aliases  # once it is mounted
 
     def __init__(self, users: Users, mountpoint: str) -> None:
         self._users = users
@@ -69,22 +69,22 @@ class Filesystem:
         elif stat.S_ISREG(mode) and opcode == Op.LOOKUP:
             size = self._first_size(name, mode)
         elif stat.S_ISREG(mode):
-            self.inodes.reached(name)
-            if handle := self._handles[info.fh] if info else self.inodes.handle(name):
+            self.aliases.lookup_ended(name)
+            if handle := self._handles[info.fh] if info else self.aliases.handle(name):
                 size, modified_ns = handle.size(), handle.opened_ns
             else:
                 mode, measured = self._user().measure(path)
                 size = measured or 0
-                self._note_stat(path, size if _is_remade(path, mode) else 0)
+                self._note_stat(path, size if _is_generated(path, mode) else 0)
             if not size and not info:  # with `info` it is lseek, which uses what the kernel keeps
-                self.inodes.keep_size()
+                self.aliases.keep_size()
         return {
             "st_mode": mode,
             "st_ino": _inode(without_aliases(name)),
             "st_size": size,
             "st_blksize": _OUTPUT_BLOCK_BYTES if path.endswith(_OUTPUTS) else _BLOCK_BYTES,
             "st_blocks": -(-size // 512),  # with fewer, `cp` would look for holes
-            "st_mtime": modified_ns if _is_remade(path, mode) else self._started_ns,
+            "st_mtime": modified_ns if _is_generated(path, mode) else self._started_ns,
             **self._common,
         }
 
@@ -94,7 +94,7 @@ class Filesystem:
     def access(self, name: str, wanted: int) -> None:
         mode = self._user().mode(path) if (path := _in_tree(name)) else 0o555
         if stat.S_ISREG(mode):  # its lookup did not ask whether it is still there
-            self.inodes.reached(name)
+            self.aliases.lookup_ended(name)
             self._user().ask_mode(path)
         if wanted & ~(mode >> 6):
             raise OSError(errno.EACCES, "the file's mode does not allow it")
@@ -125,14 +125,14 @@ class Filesystem:
 
     def open(self, name: str, info: FileInfo) -> None:
         call = serving.call
-        self.inodes.reached(name)
+        self.aliases.lookup_ended(name)
         handle = open_handle(self._user(), _in_tree(name), info.flags, call, self._mountpoint)
         path, size = self._last_stats.pop(call.pid, ("", 0))
         handle.expected = size if path == _in_tree(name) else 0
         info.fh = next(self._numbers)
         info.direct_io = info.noflush = True
         self._handles[info.fh] = handle
-        self._on_release[info.fh] = self.inodes.opened(name, handle)
+        self._on_release[info.fh] = self.aliases.opened(name, handle)
 
     def read(self, name: str, count: int, offset: int, info: FileInfo) -> bytes:
         handle, call = self._handles[info.fh], serving.call
@@ -190,7 +190,7 @@ class Filesystem:
             return _ENDLESS_BYTES
         if is_alias(name):
             return 1
-        if self.inodes.look_up_alias(name):
+        if self.aliases.look_up_alias(name):
             raise OSError(errno.EALREADY, "the kernel has its answer")
         return (_is_stream(name) and self._user().measure(_in_tree(name))[1]) or 1
 
@@ -208,7 +208,7 @@ def _in_tree(name: str) -> str:
     return links.in_tree(without_aliases(name)).removeprefix("/")
 
 
-def _is_remade(path: str, mode: int) -> bool:
+def _is_generated(path: str, mode: int) -> bool:
     """Whether its content can change while its size does not, which rsync would miss."""
     return stat.S_ISREG(mode) and not mode & stat.S_IWUSR and not _is_stream(path)
 

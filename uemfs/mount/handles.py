@@ -1,4 +1,4 @@
-"""Open files."""
+"""The files that are open in the mount."""
 
 import contextlib
 import errno
@@ -6,12 +6,12 @@ import os
 import threading
 import time
 
+from uemfs.client.ctl_filter import takes_commands
 from uemfs.client.files import OpenClone, SessionFile
-from uemfs.client.loans import takes_commands
 from uemfs.client.session import Session
+from uemfs.fuse.calls import FuseCall
 from uemfs.mount import processes
-from uemfs.mount.calls import FuseCall
-from uemfs.mount.lending import CommandWriter
+from uemfs.mount.ctl_writer import CtlWriter
 from uemfs.mount.users import User
 
 STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "details", "failed"})
@@ -27,7 +27,7 @@ def open_handle(
     if call.cancelled():
         raise InterruptedError(errno.EINTR, "the caller has gone")
     file = user.session.open(path, flags & _FLAGS, call.cancelled)
-    commands = CommandWriter(user.session, file, call, mountpoint) if takes_commands(path) else None
+    commands = CtlWriter(user.session, file, call, mountpoint) if takes_commands(path) else None
     if not isinstance(file, OpenClone):
         directory, _, name = path.rpartition("/")
         blocks = name in STREAMS and not directory.endswith("/log")
@@ -43,7 +43,7 @@ class MountHandle:
     """Keeps the last reply, since the bytes at an offset of one open file never change."""
 
     def __init__(
-        self, file: SessionFile, flags: int, blocks: bool, commands: CommandWriter | None
+        self, file: SessionFile, flags: int, blocks: bool, commands: CtlWriter | None
     ) -> None:
         self._file, self._commands = file, commands
         self._blocks = blocks
@@ -153,7 +153,7 @@ class MountCloneHandle(MountHandle):
         self,
         session: Session,
         clone: OpenClone,
-        commands: CommandWriter | None,
+        commands: CtlWriter | None,
         flags: int,
         call: FuseCall,
         mountpoint: str,
@@ -165,7 +165,7 @@ class MountCloneHandle(MountHandle):
         self._mountpoint = mountpoint
         self._writable = flags & os.O_ACCMODE != os.O_RDONLY
         # Taken now, since the opener may be gone by the time that another process writes.
-        self._opener = processes.introduction(call.pid, mountpoint) if self._writable else b""
+        self._opener = processes.caller_line(call.pid, mountpoint) if self._writable else b""
         self._reader: int | None = None
         self._written = False
         self._id_offset = 0
@@ -176,7 +176,7 @@ class MountCloneHandle(MountHandle):
         data = self._file.read(offset - self._id_offset, count)
         # The mount may run as root, and must not show one user another's environment.
         if data and call.pid != self._reader and call.uid == self._uid:
-            if reader := processes.introduction(call.pid, self._mountpoint):
+            if reader := processes.caller_line(call.pid, self._mountpoint):
                 self._command(reader)
                 self._opener = b""
             self._reader = call.pid

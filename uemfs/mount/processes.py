@@ -4,35 +4,17 @@ Nothing here follows a path into the mount, so it cannot wait for the call that 
 """
 
 import os
-import signal
-from typing import NamedTuple
 
 from uemfs.client.caller import caller_command, context_of, is_within
+from uemfs.fuse.interrupts import process_status
 
 _DELETED = " (deleted)"
 
 
-class Signals(NamedTuple):
-    pending: frozenset[int]
-    caught: frozenset[int]
-
-
-def signals(pid: int) -> Signals:
-    """A process that cannot be seen is taken to be dying."""
+def caller_line(pid: int, mountpoint: str) -> bytes:
+    """The `caller` command with its directory, umask and environment. Empty if gone or hidden."""
     try:
-        status = _status(pid)
-    except OSError:
-        return Signals(frozenset({signal.SIGKILL}), frozenset())
-    own, shared, blocked, caught = (
-        int(status[key], 16) for key in (b"SigPnd", b"ShdPnd", b"SigBlk", b"SigCgt")
-    )
-    return Signals(_numbers((own | shared) & ~blocked), _numbers(caught))
-
-
-def introduction(pid: int, mountpoint: str) -> bytes:
-    """The ctl line that gives a job this process's setting. Empty if it is gone or hidden."""
-    try:
-        status = _status(pid)
+        status = process_status(pid)
         umask = int(status[b"Umask"], 8)
         directory = _directory(pid, mountpoint)
         variables = os.fsdecode(_read(f"/proc/{pid}/environ")).split("\0")
@@ -63,15 +45,6 @@ def _directory(pid: int, mountpoint: str) -> str:
     return directory
 
 
-def _status(pid: int) -> dict[bytes, bytes]:
-    lines = _read(f"/proc/{pid}/status").split(b"\n")
-    return {key: value for key, _, value in (line.partition(b":") for line in lines)}
-
-
 def _read(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return file.read()
-
-
-def _numbers(mask: int) -> frozenset[int]:
-    return frozenset(bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1)

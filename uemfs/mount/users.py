@@ -1,4 +1,4 @@
-"""The users whom the mount acts for. Each has a session and a memory of their own."""
+"""The users whom the mount acts for. Each has a session and a cache of file modes."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ _ALIKE_IN_ALL_JOBS = frozenset({"ctl", "wait", "stdout", "stderr"})
 
 
 class User:
-    """What a file is never changes, so that is remembered. Whether it exists is not."""
+    """A file's mode never changes, so that is cached. Whether the file exists is not."""
 
     def __init__(self, address: str, name: str) -> None:
         self.session = Session(address, name, PATIENCE_S)
@@ -44,7 +44,7 @@ class User:
             raise
 
     def mode(self, path: str) -> int:
-        """Of what a lookup has already found."""
+        """The mode of a file that a lookup has already found."""
         return self._modes.get(_key(path)) or self.ask_mode(path)
 
     def ask_mode(self, path: str) -> int:
@@ -62,14 +62,14 @@ class Users:
         """Connects as the mount's own user, and raises OSError if it cannot."""
         self._address = address
         self._known = {os.geteuid(): User(address, "")}
-        self._arriving = threading.Lock()
+        self._connecting = threading.Lock()
 
     def get(self, uid: int) -> User:
         if uid not in self._known:
-            newcomer = self._connect(_name(uid))
-            with self._arriving:
-                if self._known.setdefault(uid, newcomer) is not newcomer:
-                    newcomer.session.close()
+            user = self._connect(_name(uid))
+            with self._connecting:
+                if self._known.setdefault(uid, user) is not user:
+                    user.session.close()
         return self._known[uid]
 
     def close(self) -> None:
@@ -98,7 +98,7 @@ def _name(uid: int) -> str:
 
 
 def _key(path: str) -> str:
-    """What its mode is remembered by, so that a new job's files are known already."""
+    """The key of its mode in the cache, so that a new job's files are known already."""
     job, _, name = path.removeprefix("proc/").partition("/")
     return f"/{name}" if name in _ALIKE_IN_ALL_JOBS and is_job_id(job) else path
 
@@ -108,6 +108,6 @@ def _is_permanent(path: str) -> bool:
     return "/" not in path and not is_job_id(path)
 
 
-def _make_room(memory: dict[str, int] | dict[tuple[int, str], float]) -> None:
-    if len(memory) >= _REMEMBERED_PATHS:
-        memory.clear()
+def _make_room(cache: dict[str, int] | dict[tuple[int, str], float]) -> None:
+    if len(cache) >= _REMEMBERED_PATHS:
+        cache.clear()

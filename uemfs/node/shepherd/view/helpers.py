@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 PLACEHOLDER_MODE = stat.S_ISVTX | 0o444  # which no real file has
 
-_BRIDGE = (sys.executable, "-I", "-m", "uemfs.mount.borrowed")
+_BRIDGE = (sys.executable, "-I", "-m", "uemfs.export.fuse")
 _READY = b"\0"
 _FOUND, _MADE = b"0", b"1"  # in this order, since removing the second kind may wait
 _HOLD_PATIENCE_S = 3.0  # a janitor needs its lock for a moment; any user may take it for longer

@@ -1,7 +1,7 @@
 """Finding `export` and `stage` in what is written to a ctl.
 
-These two are for the client, which has the files. It starts a lender, and sends `borrow` with the
-loan's name in their place. `uem run` loads this at every start, so it imports next to nothing.
+These two are for the client, which has the files. It starts an export server, and sends `borrow`
+with the export's name in their place. Only then is `uemfs.export` loaded.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 
     from uemfs.client.session import Session
 
-    class Loan(Protocol):
+    class StartedServer(Protocol):
         name: str
 
         def withdraw(self) -> None: ...
 
-    Lend: TypeAlias = Callable[[Session, str, Sequence[str]], Loan]  # with the verb and its paths
+    # It takes the verb and its paths.
+    StartServer: TypeAlias = Callable[[Session, str, Sequence[str]], StartedServer]
 
 _VERBS = b"export", b"stage"
 _DECORATION = b"\xef\xbb\xbf \t[\"'"
@@ -36,31 +37,33 @@ def takes_commands(path: str) -> bool:
     return path.rpartition("/")[2].lower() in ("ctl", "clone")
 
 
-def in_threads(session: Session, verb: str, words: Sequence[str]) -> Loan:
+def in_threads(session: Session, verb: str, words: Sequence[str]) -> StartedServer:
     """The files are served for no longer than `session` lasts."""
-    from uemfs.client.lending import Lender
+    from uemfs.export.caller.server import ExportServer
 
-    lender = Lender(session, verb, _here(), words)
-    lender.start()
-    return lender
+    server = ExportServer(session, verb, _here(), words)
+    server.start()
+    return server
 
 
-def in_own_process(session: Session, verb: str, words: Sequence[str]) -> Loan:
-    """They are served after this program has left."""
-    from uemfs.client.lender import LenderProcess
+def in_own_process(session: Session, verb: str, words: Sequence[str]) -> StartedServer:
+    """They are served after this program has exited."""
+    from uemfs.export.caller.process import ExportServerProcess
 
-    return LenderProcess(session, verb, words, _here(), outlives_us=True)
+    return ExportServerProcess(session, verb, words, _here(), outlives_us=True)
 
 
 def _here() -> str:
     return own_directory() or os.path.expanduser("~")
 
 
-class Commands:
+class CtlFilter:
     """What is written to one open ctl, cut anywhere. All other lines pass as they come."""
 
-    def __init__(self, session: Session, send: Callable[[bytes], object], lend: Lend) -> None:
-        self._session, self._send, self._lend = session, send, lend
+    def __init__(
+        self, session: Session, send: Callable[[bytes], object], start: StartServer
+    ) -> None:
+        self._session, self._send, self._start = session, send, start
         self._held = b""  # the start of a line that may be ours
         self._is_in_line = False  # of another command
         self._writes = 0
@@ -76,7 +79,7 @@ class Commands:
                 if passing:
                     self._send(b"".join(passing))
                 passing = []
-                self._obey(line, b"\n")
+                self._run(line, b"\n")
             else:
                 passing += line, b"\n"
             was_in_line = False
@@ -92,11 +95,11 @@ class Commands:
         """Before the close, at which a last line with no newline runs if it was the only write."""
         line, self._held = self._held, b""
         if line and self._writes == 1 and len(line) < _MAX_UNTERMINATED_BYTES:
-            self._obey(line, b"")
+            self._run(line, b"")
         elif line:
             self._send(line)
 
-    def _obey(self, line: bytes, end: bytes) -> None:
+    def _run(self, line: bytes, end: bytes) -> None:
         from uemfs.model.commands import parse_line
 
         try:
@@ -108,11 +111,11 @@ class Commands:
         if not parsed or parsed.verb.encode() not in _VERBS:
             self._send(line + end)  # the server says what is wrong with it
             return
-        loan = self._lend(self._session, parsed.verb, list(map(os.fsdecode, parsed.arguments)))
+        server = self._start(self._session, parsed.verb, list(map(os.fsdecode, parsed.arguments)))
         try:
-            self._send(command("borrow", loan.name))
+            self._send(command("borrow", server.name))
         finally:
-            loan.withdraw()
+            server.withdraw()
 
 
 def _start_of(line: bytes) -> bytes:

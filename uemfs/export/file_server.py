@@ -32,7 +32,7 @@ _PERMISSIONS = 0o1777  # a job makes nothing set-user-id on its caller's machine
 _NS = 10**9
 
 
-class _Fid:
+class _ServedFid:
     def __init__(self, names: Names) -> None:
         self.names = names
         self.descriptor = -1  # once open
@@ -50,7 +50,7 @@ class FileServer:
 
     def __init__(self, beneath: Beneath) -> None:
         self._beneath = beneath
-        self._fids: dict[int, _Fid] = {}
+        self._fids: dict[int, _ServedFid] = {}
 
     def serve(self, requests: bytes) -> bytes:
         """The replies to whole messages, which take effect in their order."""
@@ -71,7 +71,7 @@ class FileServer:
                 raise OSError(errno.E2BIG, "the replies do not fit in one message")
         return replies
 
-    def _find(self, number: int) -> _Fid:
+    def _find(self, number: int) -> _ServedFid:
         if fid := self._fids.get(number):
             return fid
         raise OSError(errno.EBADF, "there is no such fid")
@@ -79,7 +79,7 @@ class FileServer:
     def _add(self, number: int, names: Names) -> None:
         if number not in self._fids and len(self._fids) >= MAX_FIDS:
             raise OSError(errno.EMFILE, "there are too many fids")
-        self._fids[number] = _Fid(names)
+        self._fids[number] = _ServedFid(names)
 
     @contextmanager
     def _file(self, number: int) -> Iterator[int]:
@@ -102,7 +102,7 @@ class FileServer:
             return _qid(os.fstat(descriptor))
 
     def _opened(self, number: int, names: Names, descriptor: int) -> Fields:
-        fid = _Fid(names)
+        fid = _ServedFid(names)
         fid.descriptor, self._fids[number] = descriptor, fid
         return _qid(os.fstat(descriptor)), MAX_DATA_BYTES
 

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from uemfs.mount.borrowed.inodes import Inodes, identity_of
-from uemfs.mount.borrowed.remote import Remote, with_fid
-from uemfs.mount.borrowed.writes import Writes
-from uemfs.mount.kernel import Op
+from uemfs.export.fuse.client import ExportClient, with_fid
+from uemfs.export.fuse.inodes import Inodes, identity_of
+from uemfs.export.fuse.write_buffer import WriteBuffer
+from uemfs.fuse.kernel import Op
 from uemfs.ninep import codec
 
 if TYPE_CHECKING:
@@ -44,12 +44,12 @@ _FLAGS = {
 }
 _GETATTR: Message = codec.TGETATTR, (codec.BASIC_ATTRIBUTES,)
 _DOTS = ".", ".."
-_BLOCK_BYTES = 128 << 10  # which programs take for the size of a read that pays
+_BLOCK_BYTES = 128 << 10  # programs read and write in pieces of this size
 
 
 class Operations:
-    def __init__(self, remote: Remote) -> None:
-        self.inodes, self.writes, self._remote = Inodes(), Writes(remote), remote
+    def __init__(self, client: ExportClient) -> None:
+        self.inodes, self.writes, self._client = Inodes(), WriteBuffer(client), client
         self._owner = os.geteuid(), os.getegid()  # the caller's numbers mean nothing here
 
     def lookup(self, number: int, body: bytes) -> bytes:
@@ -80,7 +80,7 @@ class Operations:
         return b""
 
     def statfs(self, number: int, body: bytes) -> bytes:
-        _, block_bytes, *counts, _, name_bytes = self._remote.on([], (codec.TSTATFS, ()))[0]
+        _, block_bytes, *counts, _, name_bytes = self._client.on([], (codec.TSTATFS, ()))[0]
         return _FILE_SYSTEM.pack(*counts, block_bytes, name_bytes, block_bytes)
 
     def readlink(self, number: int, body: bytes) -> bytes:
@@ -175,25 +175,25 @@ class Operations:
         return reply
 
     def _on(self, number: int, *calls: Message) -> list[Fields]:
-        return self._remote.on(self.inodes.names(number), *calls)
+        return self._client.on(self.inodes.names(number), *calls)
 
     def _call(self, fid: int, *calls: Message) -> list[Fields]:
-        return self._remote.call(*with_fid(fid, *calls))
+        return self._client.call(*with_fid(fid, *calls))
 
     def _with_two(self, first: int, second: int, call: Callable[[int], Message]) -> None:
-        remote, fids = self._remote, (self._remote.new_fid(), self._remote.new_fid())
-        remote.call(
-            remote.walk(fids[0], self.inodes.names(first)),
-            remote.walk(fids[1], self.inodes.names(second)),
+        client, fids = self._client, (self._client.new_fid(), self._client.new_fid())
+        client.call(
+            client.walk(fids[0], self.inodes.names(first)),
+            client.walk(fids[1], self.inodes.names(second)),
             *with_fid(fids[0], call(fids[1])),
             *((codec.TCLUNK, (fid,)) for fid in fids),
         )
 
     def _open(self, number: int, opening: Message) -> tuple[int, Fields]:
-        remote, fid = self._remote, self._remote.new_fid()
-        walk = remote.walk(fid, self.inodes.names(number))
+        client, fid = self._client, self._client.new_fid()
+        walk = client.walk(fid, self.inodes.names(number))
         try:
-            return fid, remote.call(walk, *with_fid(fid, opening, _GETATTR))[-1]
+            return fid, client.call(walk, *with_fid(fid, opening, _GETATTR))[-1]
         except OSError:
             with suppress(OSError):
                 self._call(fid, (codec.TCLUNK, ()))
@@ -203,7 +203,7 @@ class Operations:
         if making:
             self._on(number, making)
         names = [*self.inodes.names(number), name]
-        return self._found(number, name, self._remote.on(names, _GETATTR)[0])
+        return self._found(number, name, self._client.on(names, _GETATTR)[0])
 
     def _found(self, directory: int, name: str, attributes: Fields, *fids: int) -> bytes:
         inode = self.inodes.found((directory, name), _identity(attributes))

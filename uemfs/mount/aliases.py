@@ -7,8 +7,8 @@ of its own. And behind a blocked write it makes an inode's other writers wait, p
 import re
 from collections.abc import Callable
 
-from uemfs.mount import kernel
-from uemfs.mount.calls import serving
+from uemfs.fuse import kernel
+from uemfs.fuse.calls import serving
 from uemfs.mount.handles import MountHandle
 
 _ALIAS = re.compile("//[0-9]+")  # no real name holds a slash
@@ -19,7 +19,7 @@ _MAX_TRIES = 6
 _REMEMBERED_TRIES = 1 << 16
 
 
-class Inodes:
+class Aliases:
     """Its methods act for the request that the calling thread serves."""
 
     def __init__(self, device: int, process: Callable[[bytes], None]) -> None:
@@ -35,12 +35,12 @@ class Inodes:
         tries = self._tries[key] = self._tries.get(key, 0) + 1
         if tries > _MAX_TRIES and not name.endswith(_SLOW_TO_WRITE):
             return False
-        alias = b"%s//%d" % (kernel.looked_up_name(serving.request), serving.call.unique)
-        self._process(kernel.with_name(serving.request, alias))
+        alias = b"%s//%d" % (kernel.looked_up_name(serving.call.request), serving.call.unique)
+        self._process(kernel.with_name(serving.call.request, alias))
         return True
 
-    def reached(self, name: str) -> None:
-        """The caller's lookup is over."""
+    def lookup_ended(self, name: str) -> None:
+        """The caller has gone on to use the file, so its count of tries can go."""
         self._tries.pop((serving.call.pid, without_aliases(name)), None)
 
     def opened(self, name: str, handle: MountHandle) -> Callable[[], None]:
@@ -59,7 +59,7 @@ class Inodes:
 
     def keep_size(self) -> None:
         """Let this GETATTR tell its caller 0, but not `sendfile`, which would copy nothing."""
-        kernel.send(self._device, kernel.stale_attributes(serving.request))
+        kernel.send(self._device, kernel.stale_attributes(serving.call.request))
 
 
 def is_alias(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The little of the kernel's FUSE protocol (linux/fuse.h) that the mount speaks itself."""
+"""Headers, replies and the opening exchange of the kernel's FUSE protocol (linux/fuse.h)."""
 
 import contextlib
 import mmap
@@ -48,6 +48,8 @@ _REPLY = struct.Struct("=IiQ")  # length, error, unique
 _INIT = struct.Struct("=4xIII")  # minor version, readahead, flags
 _INIT_REPLY = struct.Struct("=IIIIHHIIH34x")
 _RELEASE = struct.Struct("=8xI")  # the flags of the open
+_FORGET, _BATCH_ITEM = struct.Struct("=Q"), struct.Struct("=QQ")  # lookups; inode and lookups
+_BATCH_HEAD_BYTES = 8
 _INTERRUPT = struct.Struct("=Q")
 _INVALIDATION = struct.Struct("=IiQQqq")  # a reply's header, inode, offset, length
 _NOTIFY_INVAL_INODE = 2
@@ -92,6 +94,14 @@ def interrupted_request(request: bytes) -> int:
     return int(_INTERRUPT.unpack_from(request, _REQUEST.size)[0])
 
 
+def forgotten(request: bytes) -> list[tuple[int, int]]:
+    """Of a FORGET or BATCH_FORGET: each inode, and how many of its lookups the kernel drops."""
+    inode, body = subject(request)
+    if header(request)[0] == Op.FORGET:
+        return [(inode, _FORGET.unpack_from(body)[0])]
+    return list(_BATCH_ITEM.iter_unpack(body[_BATCH_HEAD_BYTES:]))
+
+
 def releases_a_writer(request: bytes) -> bool:
     (flags,) = _RELEASE.unpack_from(request, _REQUEST.size)
     return bool(flags & os.O_ACCMODE != os.O_RDONLY)
@@ -110,8 +120,9 @@ def reply(unique: int, body: bytes) -> bytes:
     return _REPLY.pack(_REPLY.size + len(body), 0, unique) + body
 
 
-def error_reply(unique: int, number: int) -> bytes:
-    return _REPLY.pack(_REPLY.size, -number, unique)
+def refuse(device: int, unique: int, number: int) -> None:
+    """Answer with an errno. The kernel rejects any later answer, and libfuse then undoes it."""
+    send(device, _REPLY.pack(_REPLY.size, -number, unique))
 
 
 def init_reply(request: bytes, transfer_bytes: int = MAX_TRANSFER_BYTES) -> bytes:

@@ -1,4 +1,4 @@
-"""An exported directory, as its lender answers for it."""
+"""An exported directory, as the export server serves it."""
 
 import errno
 import threading
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from uemfs.export import wire
 from uemfs.export.beneath import Beneath
-from uemfs.export.server import FileServer
+from uemfs.export.file_server import FileServer
 
 MAX_LANES = 65536
 
@@ -22,25 +22,25 @@ class _Lane:
     replies: bytes = b""
 
 
-class Export:
+class ExportedDirectory:
     def __init__(self, directory: str, barred: Collection[str] = ()) -> None:
         beneath = self._beneath = Beneath(directory, barred)
         self._servers: dict[int, FileServer] = defaultdict(lambda: FileServer(beneath))
         self._lanes: dict[tuple[int, int], _Lane] = defaultdict(_Lane)
-        self._arriving = threading.Lock()
+        self._adding = threading.Lock()
 
-    def answer(self, kind: bytes, question: bytes) -> bytes:
-        if kind != wire.NINEP or len(question) < wire.TURN.size:
-            raise OSError(errno.EINVAL, "an export is asked in 9P")
-        borrower, number, serial = wire.TURN.unpack_from(question)
-        with self._arriving:
-            if (borrower, number) not in self._lanes and len(self._lanes) >= MAX_LANES:
-                raise OSError(errno.EDQUOT, "the export has too many borrowers")
-            server, lane = self._servers[borrower], self._lanes[borrower, number]
+    def answer(self, kind: bytes, request: bytes) -> bytes:
+        if kind != wire.NINEP or len(request) < wire.NINEP_HEADER.size:
+            raise OSError(errno.EINVAL, "an export takes only 9P requests")
+        mount, number, serial = wire.NINEP_HEADER.unpack_from(request)
+        with self._adding:
+            if (mount, number) not in self._lanes and len(self._lanes) >= MAX_LANES:
+                raise OSError(errno.EDQUOT, "the export has too many mounts")
+            server, lane = self._servers[mount], self._lanes[mount, number]
         with lane.busy:
             if serial > lane.serial:
                 lane.serial, lane.replies = serial, b""
-                lane.replies = server.serve(question[wire.TURN.size :])
+                lane.replies = server.serve(request[wire.NINEP_HEADER.size :])
             return lane.replies
 
     def close(self) -> None:

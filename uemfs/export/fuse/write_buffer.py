@@ -1,24 +1,24 @@
-"""Gathering small writes, each of which would else cost a round trip to the caller.
+"""Gathering small writes, each of which would otherwise cost a round trip to the caller.
 
-The kernel's own cache of writes would do that too, but it then disbelieves the caller's sizes.
+The kernel's own cache of writes would do that too, but it then ignores the caller's sizes.
 """
 
 import errno
 import threading
 import time
 
+from uemfs.export.fuse.client import ExportClient
 from uemfs.export.wire import MAX_DATA_BYTES
-from uemfs.mount.borrowed.remote import Remote
 from uemfs.ninep import codec
 
 DELAY_S = 0.02
 
 
-class Writes:
-    """At most one stretch of one file waits, so all writes keep their order."""
+class WriteBuffer:
+    """At most one range of one file waits, so all writes keep their order."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
+    def __init__(self, client: ExportClient) -> None:
+        self._client = client
         self._fid, self._offset, self._data = 0, 0, bytearray()
         self._failures: dict[int, OSError] = {}
         self._lock, self._waiting = threading.Lock(), threading.Event()
@@ -50,9 +50,9 @@ class Writes:
         data, self._data = self._data, bytearray()
         try:
             while data:
-                ((count,),) = self._remote.call((codec.TWRITE, (self._fid, self._offset, data)))
+                ((count,),) = self._client.call((codec.TWRITE, (self._fid, self._offset, data)))
                 if not count:
-                    raise OSError(errno.EIO, "the lender takes no more")
+                    raise OSError(errno.EIO, "the export server takes no more")
                 self._offset, data = self._offset + count, data[count:]
         except OSError as error:
             self._failures[self._fid] = error

@@ -1,4 +1,4 @@
-"""Serving the files of one `export` or `stage`, for as long as a job that has claimed them runs."""
+"""The export server: serves the files of one `export` or `stage` while a job that uses them runs."""
 
 import errno
 import os
@@ -8,12 +8,11 @@ from contextlib import suppress
 
 from uemfs.client.caller import is_within, mount_points
 from uemfs.client.files import Exchange
-from uemfs.client.job import Job
 from uemfs.client.session import Session
 from uemfs.client.text import parse_info
 from uemfs.export import wire
-from uemfs.export.directory import Export
-from uemfs.export.shipment import Shipment
+from uemfs.export.caller.directory import ExportedDirectory
+from uemfs.export.caller.staged_files import StagedFiles
 from uemfs.model.loan import MAX_PATHS
 
 THREADS = 4
@@ -22,8 +21,8 @@ UNCLAIMED_S = 30.0
 _SYSTEM = "/", "/dev", "/proc", "/sys"
 
 
-class Lender:
-    """It alone decides what is lent: nothing that a server says can widen that."""
+class ExportServer:
+    """It alone decides which files are served: nothing that a daemon sends can widen that."""
 
     def __init__(self, session: Session, verb: str, directory: str, words: Sequence[str]) -> None:
         """The paths are looked at only when a job claims them, so a fault reaches `errors`."""
@@ -31,7 +30,7 @@ class Lender:
         self.name = f"{token}@{parse_info(session.read_file('info'))['name']}"
         self.ended = threading.Event()
         self._session, self._verb, self._directory, self._words = session, verb, directory, words
-        self._files: Export | Shipment | None = None
+        self._files: ExportedDirectory | StagedFiles | None = None
         self._paths: list[str] = []
         self._jobs: set[str] = set()
         self._lock = threading.Lock()
@@ -40,14 +39,14 @@ class Lender:
 
     def start(self) -> None:
         for _ in range(THREADS):
-            threading.Thread(target=self._serve, name="uemfs-lender", daemon=True).start()
-        self._lapse = threading.Timer(UNCLAIMED_S, self.withdraw)
-        self._lapse.daemon = True
-        self._lapse.start()
+            threading.Thread(target=self._serve, name="uemfs-export", daemon=True).start()
+        self._expiry = threading.Timer(UNCLAIMED_S, self.withdraw)
+        self._expiry.daemon = True
+        self._expiry.start()
 
     def withdraw(self) -> None:
         """End it, unless a job has claimed it."""
-        self._lapse.cancel()
+        self._expiry.cancel()
         if not self._jobs:
             with suppress(OSError):
                 self._file.close()
@@ -66,35 +65,36 @@ class Lender:
                     self.ended.set()
 
     def _reply(self, request: bytes) -> bytes:
-        (number,), at = wire.QUESTION.unpack_from(request), wire.QUESTION.size
+        (number,), at = wire.REQUEST_HEADER.unpack_from(request), wire.REQUEST_HEADER.size
         try:
             failure, answer = 0, self._answer(request[at : at + 1], request[at + 1 :])
         except OSError as error:
-            failure, answer = error.errno or errno.EIO, self._explained(error)
-        return wire.ANSWER.pack(number, failure) + answer
+            failure, answer = error.errno or errno.EIO, self._error_text(error)
+        return wire.REPLY_HEADER.pack(number, failure) + answer
 
-    def _answer(self, kind: bytes, question: bytes) -> bytes:
+    def _answer(self, kind: bytes, body: bytes) -> bytes:
         if kind == wire.CLAIM:
-            return self._claim(os.fsdecode(question))
+            return self._claim(os.fsdecode(body))
         if not self._files:
             raise OSError(errno.EINVAL, "no job has claimed the files")
-        return self._files.answer(kind, question)
+        return self._files.answer(kind, body)
 
     def _claim(self, job: str) -> bytes:
         with self._lock:
             self._files = self._files or self._open()
             if job not in self._jobs:
                 self._jobs.add(job)
-                threading.Thread(target=self._outlast, args=(job,), daemon=True).start()
+                threading.Thread(target=self._await_job, args=(job,), daemon=True).start()
         return os.fsencode("\0".join([self._verb, *self._paths]))
 
-    def _outlast(self, job: str) -> None:
-        with suppress(OSError):  # it has been released
-            Job(self._session, job).wait()
+    def _await_job(self, job: str) -> None:
+        path = f"proc/{job}/wait"  # which fails if the job has been released
+        with suppress(OSError), self._session.open(path, os.O_RDONLY, insist=True) as file:
+            file.read(0, file.max_io)
         self._jobs.discard(job)
         self.withdraw()
 
-    def _open(self) -> Export | Shipment:
+    def _open(self) -> ExportedDirectory | StagedFiles:
         if len(self._words) > MAX_PATHS:
             raise OSError(errno.E2BIG, f"it takes {MAX_PATHS} paths; name their directory")
         if not all(self._words):
@@ -108,9 +108,13 @@ class Lender:
                 raise OSError(errno.EINVAL, "a job needs its node's own", path)
             if is_within(path, trees):
                 raise OSError(errno.EINVAL, "it is in the cluster's own tree", path)
-        return Export(paths[0], trees) if self._verb == "export" else Shipment(self._paths, trees)
+        return (
+            ExportedDirectory(paths[0], trees)
+            if self._verb == "export"
+            else StagedFiles(self._paths, trees)
+        )
 
-    def _explained(self, error: OSError) -> bytes:
+    def _error_text(self, error: OSError) -> bytes:
         subject = f" {error.filename!r}" if isinstance(error.filename, str) else ""
         return f"cannot {self._verb}{subject}: {error.strerror}".encode(errors="backslashreplace")
 

@@ -1,11 +1,10 @@
-"""The lender's file server, as a borrower's threads call it."""
+"""The 9P client with which an export mount calls the export server."""
 
 from __future__ import annotations
 
 import errno
 import itertools
 import os
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -20,16 +19,18 @@ if TYPE_CHECKING:
 
 _ROOT = 0
 
+_Lane = tuple[int, Exchange]  # its number, and its open file in `loans/`
 
-class Remote:
-    """Each thread has a lane of its own. Messages that are sent together cost one round trip."""
 
-    def __init__(self, session: Session, loan: str) -> None:
-        self._session, self._path = session, f"loans/{loan}"
-        self._me = int.from_bytes(os.urandom(8))
+class ExportClient:
+    """A lane carries one call at a time. The messages of one call cost one round trip."""
+
+    def __init__(self, session: Session, name: str) -> None:
+        self._session, self._path = session, f"loans/{name}"
+        self._id = int.from_bytes(os.urandom(8))
         self._lanes, self._serials = itertools.count(), itertools.count()
         self._fids = itertools.count()
-        self._own = threading.local()
+        self._idle_lanes: list[_Lane] = []
 
     def new_fid(self) -> int:
         return next(self._fids) % (codec.NO_FID - 1) + 1
@@ -39,12 +40,15 @@ class Remote:
 
     def call(self, *messages: Message) -> list[Fields]:
         """All take effect, in order. The first that fails raises."""
-        own = self._own
-        if not hasattr(own, "file"):
-            file, own.lane = Exchange(self._session, self._path, os.O_RDWR), next(self._lanes)
-            self._exchange(file, [(codec.TATTACH, (_ROOT, codec.NO_FID, "", "", codec.NO_UID))])
-            own.file = file
-        return self._exchange(own.file, messages)
+        try:
+            lane = self._idle_lanes.pop()
+        except IndexError:
+            lane = next(self._lanes), Exchange(self._session, self._path, os.O_RDWR)
+            self._exchange(lane, [(codec.TATTACH, (_ROOT, codec.NO_FID, "", "", codec.NO_UID))])
+        try:
+            return self._exchange(lane, messages)
+        finally:
+            self._idle_lanes.append(lane)
 
     def on(self, names: Sequence[str], *calls: Message) -> list[Fields]:
         """Calls on the file of those names, as `with_fid` takes them."""
@@ -52,18 +56,19 @@ class Remote:
         walk, clunk = self.walk(fid, names), (codec.TCLUNK, (fid,))
         return self.call(walk, *with_fid(fid, *calls), clunk)[1:-1]
 
-    def _exchange(self, file: Exchange, messages: Sequence[Message]) -> list[Fields]:
-        turn = wire.TURN.pack(self._me, self._own.lane, next(self._serials))
+    def _exchange(self, lane: _Lane, messages: Sequence[Message]) -> list[Fields]:
+        number, file = lane
+        header = wire.NINEP_HEADER.pack(self._id, number, next(self._serials))
         requests = (codec.LINUX.encode(kind, 0, fields) for kind, fields in messages)
         framer, replies = codec.Framer(codec.MAX_MESSAGE_BYTES), []
-        framer.feed(file.ask(b"".join((wire.NINEP, turn, *requests))))
+        framer.feed(file.ask(b"".join((wire.NINEP, header, *requests))))
         while frame := framer.pop():
             kind, _, fields = codec.LINUX.decode(frame)
             if kind == codec.RLERROR:
-                raise OSError(fields[0], "the lender refused")
+                raise OSError(fields[0], "the export server refused")
             replies.append(fields)
         if len(replies) != len(messages):
-            raise OSError(errno.EIO, "the lender did not answer every request")
+            raise OSError(errno.EIO, "the export server did not answer every request")
         return replies
 
 

@@ -1,4 +1,4 @@
-"""Staged files, as their lender answers for them."""
+"""Staged files, as the export server serves them."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ from uemfs.export.manifest import BLOCK_BYTES, MAX_ENTRIES, MAX_MANIFEST_BYTES, 
 _NOT_YET_S = 0.02  # short, since every node asks
 
 
-class Shipment:
+class StagedFiles:
     """The files are read in the background, and again for each block that a node lacks."""
 
     def __init__(self, paths: Sequence[str], barred: Collection[str] = ()) -> None:
@@ -21,20 +21,20 @@ class Shipment:
         self._places: dict[bytes, tuple[str, int]] = {}  # of each block: its file and offset
         self._manifest: dict[bytes, bytes] = {}
         self._contents: bytes | OSError = b""
-        self._surveyed, self._closed = threading.Event(), False
+        self._scanned, self._closed = threading.Event(), False
         for path in paths:
             mode = os.stat(path).st_mode
             if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
                 raise OSError(errno.EINVAL, "it is neither a plain file nor a directory", path)
             os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-        threading.Thread(target=self._survey, args=(paths,), daemon=True).start()
+        threading.Thread(target=self._scan, args=(paths,), daemon=True).start()
 
-    def answer(self, kind: bytes, question: bytes) -> bytes:
+    def answer(self, kind: bytes, request: bytes) -> bytes:
         if kind == wire.BLOCK:
-            return self._manifest.get(question) or self._block(question)
+            return self._manifest.get(request) or self._block(request)
         if kind != wire.CONTENTS:
             raise OSError(errno.EINVAL, "staged files are asked for by their digests")
-        self._surveyed.wait(_NOT_YET_S)
+        self._scanned.wait(_NOT_YET_S)
         if isinstance(self._contents, OSError):
             raise self._contents
         return self._contents
@@ -52,7 +52,7 @@ class Shipment:
             raise OSError(errno.ESTALE, "it has changed since it was staged", path)
         return block
 
-    def _survey(self, paths: Sequence[str]) -> None:
+    def _scan(self, paths: Sequence[str]) -> None:
         try:
             entries: list[Entry] = []
             for entry in self._entries(paths):
@@ -67,7 +67,7 @@ class Shipment:
             self._contents = b"".join(map(digest_of, blocks))
         except OSError as error:
             self._contents = error
-        self._surveyed.set()
+        self._scanned.set()
 
     def _entries(self, paths: Sequence[str]) -> Iterator[Entry]:
         """A link that is named is followed. One inside a directory stays a link."""
@@ -76,7 +76,7 @@ class Shipment:
             path, status = waiting.pop()
             head = os.fsencode(path), status.st_mode, status.st_mtime_ns
             if stat.S_ISREG(status.st_mode):
-                yield Entry(*head, *self._cut(path))
+                yield Entry(*head, *self._digest_blocks(path))
             elif stat.S_ISLNK(status.st_mode):
                 yield Entry(*head, 0, os.readlink(head[0]))
             elif stat.S_ISDIR(status.st_mode):
@@ -85,7 +85,7 @@ class Shipment:
                     inside = (f"{path}/{name}" for name in os.listdir(path))
                     waiting += ((it, os.lstat(it)) for it in inside)
 
-    def _cut(self, path: str) -> tuple[int, bytes]:
+    def _digest_blocks(self, path: str) -> tuple[int, bytes]:
         size, digests = 0, []
         with open(path, "rb") as file:
             while block := file.read(BLOCK_BYTES):

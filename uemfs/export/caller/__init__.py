@@ -1,0 +1,1 @@
+"""The caller's side: the export server, and the directory or staged files that it serves."""

@@ -1,0 +1,1 @@
+"""The kernel's side of FUSE, shared by the tree's mount and by export mounts."""
