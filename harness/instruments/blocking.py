@@ -13,7 +13,7 @@ from blockbuster import BlockBuster, BlockBusterFunction
 LOCAL_FILES = (
     # The state directory is on a local disk, and each use of it is small.
     *("store.", "jobs.inputs", "jobs.tasks.store", "registry.lines", "registry.trace_archive"),
-    *("node.running.", "node.borrowing.", "registry.providers.", "daemon.provided."),
+    *("node.running.", "export.node.", "registry.providers.", "daemon.provided."),
     "registry.placing.apps",
     # The kernel answers from memory: /proc, /sys and cgroups.
     *("node.probe", "node.activity.", "node.systems.", "node.shepherd.system", "daemon.metrics"),

@@ -13,27 +13,27 @@ from uemfs.client.ctl_filter import CtlFilter
 from uemfs.export import manifest, wire
 from uemfs.export.caller.programs import terms_for
 from uemfs.export.caller.staged_files import StagedFiles
-from uemfs.export.manifest import Entry, digest_of
-from uemfs.node.borrowing.cache import Cache
-from uemfs.node.borrowing.scratch import Scratch
+from uemfs.export.manifest import ManifestEntry, digest_of
+from uemfs.export.node.cache import BlockCache
+from uemfs.export.node.scratch import Scratch
 
 FILE, LINK = stat.S_IFREG | 0o644, stat.S_IFLNK | 0o777
 
 
 def test_the_cache_drops_what_was_used_longest_ago_also_after_a_restart(tmp_path):
     blocks = [bytes([it]) * 10_000 for it in range(5)]
-    cache = Cache(tmp_path, 30_000)
+    cache = BlockCache(tmp_path, 30_000)
     for block in blocks[:3]:
         cache.put(digest_of(block), block)
     assert cache.get(digest_of(blocks[0]))
     cache.put(digest_of(blocks[3]), blocks[3])
     assert [bool(cache.get(digest_of(it))) for it in blocks[:4]] == [True, False, True, True]
-    Cache(tmp_path, 30_000).put(digest_of(blocks[4]), blocks[4])
+    BlockCache(tmp_path, 30_000).put(digest_of(blocks[4]), blocks[4])
     assert sum(it.stat().st_size for it in tmp_path.iterdir()) == 30_000
 
 
 def test_a_damaged_block_counts_as_absent(tmp_path):
-    cache, digest = Cache(tmp_path, 1 << 20), digest_of(b"block")
+    cache, digest = BlockCache(tmp_path, 1 << 20), digest_of(b"block")
     cache.put(digest, b"block")
     (tmp_path / digest.hex()).write_bytes(b"black")
     assert cache.get(digest) is None
@@ -42,13 +42,13 @@ def test_a_damaged_block_counts_as_absent(tmp_path):
 @pytest.mark.parametrize(
     "entries",
     [
-        [Entry(b"/a/../../etc/passwd", FILE, 0)],
-        [Entry(b"relative", FILE, 0)],
-        [Entry(b"/", stat.S_IFDIR, 0)],
-        [Entry(b"/a", LINK, 0, 0, b"/etc"), Entry(b"/a/b/passwd", FILE, 0)],
-        [Entry(b"/a/passwd", FILE, 0), Entry(b"/a", LINK, 0, 0, b"/etc")],
-        [Entry(b"/disk", stat.S_IFBLK | 0o666, 0)],
-        [Entry(b"/a", FILE, 0, 10, b"too short")],
+        [ManifestEntry(b"/a/../../etc/passwd", FILE, 0)],
+        [ManifestEntry(b"relative", FILE, 0)],
+        [ManifestEntry(b"/", stat.S_IFDIR, 0)],
+        [ManifestEntry(b"/a", LINK, 0, 0, b"/etc"), ManifestEntry(b"/a/b/passwd", FILE, 0)],
+        [ManifestEntry(b"/a/passwd", FILE, 0), ManifestEntry(b"/a", LINK, 0, 0, b"/etc")],
+        [ManifestEntry(b"/disk", stat.S_IFBLK | 0o666, 0)],
+        [ManifestEntry(b"/a", FILE, 0, 10, b"too short")],
     ],
 )
 def test_a_manifest_that_leads_astray_is_refused(entries):
@@ -57,7 +57,7 @@ def test_a_manifest_that_leads_astray_is_refused(entries):
 
 
 def test_a_staged_link_finds_no_way_to_other_users_files(tmp_path):
-    Cache(tmp_path / "borrowed/blocks/of-user", 1 << 20).put(digest_of(b"block"), b"block")
+    BlockCache(tmp_path / "borrowed/blocks/of-user", 1 << 20).put(digest_of(b"block"), b"block")
     Scratch(tmp_path / "borrowed/job").lay_out([])
     for closed in "borrowed", "borrowed/blocks/of-user":
         assert stat.S_IMODE((tmp_path / closed).stat().st_mode) == 0o700
@@ -65,7 +65,7 @@ def test_a_staged_link_finds_no_way_to_other_users_files(tmp_path):
 
 def test_nothing_stays_of_a_copy_that_is_deleted_while_it_is_made(tmp_path):
     scratch = Scratch(tmp_path / "job")
-    entries = [Entry(b"/a/%d" % it, FILE, 0) for it in range(20_000)]
+    entries = [ManifestEntry(b"/a/%d" % it, FILE, 0) for it in range(20_000)]
     with ThreadPoolExecutor() as threads:
         threads.submit(scratch.lay_out, entries)
         eventually((tmp_path / "job/tree/a").exists)

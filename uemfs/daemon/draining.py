@@ -4,6 +4,7 @@ import asyncio
 import errno
 import heapq
 
+from uemfs.export.relay.service import ExportRelay
 from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
 from uemfs.jobs.submitting import Submitter
@@ -30,10 +31,11 @@ class Draining:
         holds: OpenClones,
         submitter: Submitter,
         splices: Splices,
+        exports: ExportRelay,
     ) -> None:
         self._mesh, self._hierarchy, self._node = mesh, hierarchy, node
         self._home, self._holds, self._submitter = home, holds, submitter
-        self._availability, self._splices = node.availability, splices
+        self._availability, self._splices, self._exports = node.availability, splices, exports
         self._in_use: set[str] = set()  # of the jobs that have, or have had, members here
         self._unasked: set[str] | None = None  # of those; None: all
         self._reviewing = asyncio.Lock()
@@ -70,7 +72,7 @@ class Draining:
             "home": own,
             "held": self._submitter.jobs,
             "splice": self._splices.jobs - running,
-            "lending": self._home.desk.users,
+            "lending": self._exports.users,
         }
 
     def _waits_for(self) -> str:

@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack
+from functools import partial
 from importlib.metadata import version
 
 import uvloop
@@ -25,6 +26,8 @@ from uemfs.daemon.heap import keep_heap_trim
 from uemfs.daemon.metrics import Metrics
 from uemfs.daemon.provided import keys, output_archive
 from uemfs.daemon.provided.lifecycle import ProvidedConfig, ProvidedLifecycle
+from uemfs.export.relay.files import LoansDirectory
+from uemfs.export.relay.service import ExportRelay
 from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeTimeouts
@@ -108,7 +111,8 @@ class Daemon:
 
         holds = OpenClones(home, self._profile)
         submitter = Submitter(self._mesh, registry.hierarchy, is_provided=bool(self._provided))
-        errors = Errors()
+        errors, exports = Errors(), ExportRelay()
+        self._mesh.add_handlers(exports.handlers())
         host = LocalServer(
             self._mesh,
             home,
@@ -117,6 +121,7 @@ class Daemon:
             errors,
             lambda: server.blocked(),
             OtherViews,
+            partial(LoansDirectory, exports),
         )
         Metrics(host, registry, config.state)
         server = Server(Authenticator(host, self._me, self._credentials).accept)
@@ -127,7 +132,14 @@ class Daemon:
         tasks = TaskSet()
         stack.push_async_callback(tasks.close)
         draining = node and Draining(
-            self._mesh, registry.hierarchy, node, home, holds, submitter, self._features.splices
+            self._mesh,
+            registry.hierarchy,
+            node,
+            home,
+            holds,
+            submitter,
+            self._features.splices,
+            exports,
         )
         if node and draining and self._provided:
             parts = self._mesh, registry.hierarchy, node, home, draining

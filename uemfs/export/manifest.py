@@ -16,7 +16,7 @@ MAX_ENTRIES = 200_000
 MAX_MANIFEST_BYTES = 64 << 20
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True):
+class ManifestEntry(msgspec.Struct, frozen=True, array_like=True):
     path: bytes
     mode: int
     mtime_ns: int
@@ -32,14 +32,14 @@ def split(digests: bytes) -> list[bytes]:
     return [digests[at : at + DIGEST_BYTES] for at in range(0, len(digests), DIGEST_BYTES)]
 
 
-def encode(entries: list[Entry]) -> bytes:
+def encode(entries: list[ManifestEntry]) -> bytes:
     return msgspec.msgpack.encode(entries)
 
 
-def decode(data: bytes) -> list[Entry]:
+def decode(data: bytes) -> list[ManifestEntry]:
     """Entries that are safe to make, parents first: none lies beneath a link or a file."""
     try:
-        listed = msgspec.msgpack.decode(data, type=list[Entry])
+        listed = msgspec.msgpack.decode(data, type=list[ManifestEntry])
     except msgspec.DecodeError as error:
         raise _malformed(str(error)) from None
     if len(listed) > MAX_ENTRIES:
@@ -47,7 +47,7 @@ def decode(data: bytes) -> list[Entry]:
     return checked(listed)
 
 
-def checked(listed: list[Entry]) -> list[Entry]:
+def checked(listed: list[ManifestEntry]) -> list[ManifestEntry]:
     """Of several entries for one path, the last counts."""
     entries = {entry.path: entry for entry in listed}
     for path, entry in entries.items():
@@ -65,7 +65,7 @@ def checked(listed: list[Entry]) -> list[Entry]:
     return sorted(entries.values(), key=lambda entry: entry.path)
 
 
-def _has_content(entry: Entry) -> bool:
+def _has_content(entry: ManifestEntry) -> bool:
     if stat.S_ISREG(entry.mode):
         return (
             entry.size >= 0 and len(entry.content) == -(-entry.size // BLOCK_BYTES) * DIGEST_BYTES

@@ -12,7 +12,6 @@ from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.lifecycle.driver import Driver
 from uemfs.jobs.lifecycle.placing import place
 from uemfs.jobs.lifecycle.silent_nodes import Absences
-from uemfs.jobs.loans import Desk
 from uemfs.jobs.merger import Merger
 from uemfs.jobs.presence import Presence
 from uemfs.jobs.recovery.adoption import is_unrecorded
@@ -63,7 +62,6 @@ class Home:
     def __init__(self, context: HomeContext, profile: OwnRecord) -> None:
         self.context = context
         self.active: dict[int, Resident] = {}
-        self.desk = Desk(context.mesh)
         self.unknown = UnknownRuns(context)
         self.reconciler = Reconciler(context, self._hear_of_start)
         LastNumbers(context.mesh, context.store.database)

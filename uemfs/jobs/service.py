@@ -4,7 +4,8 @@ import errno
 
 from msgspec.structs import replace
 
-from uemfs.jobs import loans, verbs
+from uemfs.export.relay.borrow import borrow
+from uemfs.jobs import verbs
 from uemfs.jobs.home import Home, Resident
 from uemfs.jobs.reports import ReportService
 from uemfs.jobs.search import add_standing, find_jobs
@@ -107,7 +108,7 @@ class JobService:
             raise OSError(errno.EINVAL, "`hold` takes the job's ctl, opened to read and write")
         elif command.verb in ("export", "stage", "borrow") and request.part.rank is None:
             caller.require_owner(job.id, job.state.user, or_admin=False)
-            await loans.borrow(job, command)
+            await borrow(job, command)
         else:
             await verbs.obey(job, request.part.rank, command, caller)
 

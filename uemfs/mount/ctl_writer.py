@@ -1,4 +1,4 @@
-"""Writes to a ctl. For `export` and `stage`, a process with the opener's rights serves the files."""
+"""Writes to a ctl. For `export` and `stage`, a process with the opener's rights serves them."""
 
 import errno
 import os

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from uemfs.export.node.stager import Stager
 from uemfs.model.commands import Command
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts
@@ -16,7 +17,6 @@ from uemfs.node.activity.figures import Figures
 from uemfs.node.activity.manager import CpuManager
 from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Sampler
-from uemfs.node.borrowing.service import Borrower
 from uemfs.node.gpus import Gpus
 from uemfs.node.grants.availability import Availability
 from uemfs.node.grants.grant import Grant, GrantStore
@@ -105,10 +105,8 @@ class NodeService:
         self._recorder = Recorder(mesh.name, self._members, self._sampler, system, archive)
         Figures(profile, self._members, self._sampler)
         self._manager = CpuManager(profile, self._members, self._runner, system, self._sampler)
-        self._borrower = Borrower(
-            mesh, self._members, options.state / "borrowed", options.stage_cache
-        )
-        self._runner.furnish = self._borrower.furnish
+        self._stager = Stager(mesh, self._members, options.state / "borrowed", options.stage_cache)
+        self._runner.furnish = self._stager.furnish
         self._preemption = Preemption(self._members, mesh.name)
         self.sweeper = Sweeper(mesh, self._members, self._runner)
         self._availability = Availability(profile, database)
@@ -124,7 +122,7 @@ class NodeService:
         self._profile.show({"unenforced": ",".join(self._runner.unenforced) or None})
         self._reports = Reports(mesh, members, self._runner.unenforced)
         await members.recover()
-        await self._borrower.start()
+        await self._stager.start()
         self._manager.start()
         self.output = OutputService(mesh, members, self._options.spool_quota)
         LocalJobs(mesh, members)
@@ -149,7 +147,7 @@ class NodeService:
         await self._reports.close()
         await self._members.close()
         await self._runner.close()
-        await self._borrower.close()
+        await self._stager.close()
 
     def obey(self, command: Command) -> None:
         self._availability.obey(command)

@@ -13,7 +13,6 @@ from uemfs.tree.clone import CloneFile
 from uemfs.tree.history import HistoryFile, TraceFile
 from uemfs.tree.job import job_directory
 from uemfs.tree.kinds import Directory, Folder, Makers, Text
-from uemfs.tree.loans import Loans
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
 from uemfs.tree.server import NodesDirectory, ServerDirectory
@@ -52,7 +51,7 @@ class RootDirectory(ServerDirectory):
             "proc": partial(Proc, session),
             **{mode: partial(AllocationDirectory, everything, mode) for mode in _ALLOCATIONS},
             "views": partial(ViewList, session),
-            "loans": partial(Loans, session),
+            "loans": partial(session.host.loans, session),
             "peer": partial(Folder, {"link": partial(_LinkFile, session)}),
         }
 

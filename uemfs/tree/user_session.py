@@ -35,6 +35,7 @@ class LocalServer:
     errors: Errors
     blocked: Callable[[], Sequence[Blocked]]
     elsewhere: Callable[[Any], File]  # `...`, which leads from a node or job back into the views
+    loans: Callable[["UserSession"], File]  # `loans/`, which serves `export` and `stage`
     given_up: dict[str, float] = field(default_factory=dict)  # when `glance` last did, by server
 
 

@@ -1,4 +1,4 @@
-"""The export server: serves the files of one `export` or `stage` while a job that uses them runs."""
+"""The export server. It serves the files of one `export` or `stage` until their jobs end."""
 
 import errno
 import os

@@ -7,7 +7,13 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 
 from uemfs.export import manifest, wire
-from uemfs.export.manifest import BLOCK_BYTES, MAX_ENTRIES, MAX_MANIFEST_BYTES, Entry, digest_of
+from uemfs.export.manifest import (
+    BLOCK_BYTES,
+    MAX_ENTRIES,
+    MAX_MANIFEST_BYTES,
+    ManifestEntry,
+    digest_of,
+)
 
 _NOT_YET_S = 0.02  # short, since every node asks
 
@@ -54,7 +60,7 @@ class StagedFiles:
 
     def _scan(self, paths: Sequence[str]) -> None:
         try:
-            entries: list[Entry] = []
+            entries: list[ManifestEntry] = []
             for entry in self._entries(paths):
                 entries.append(entry)
                 if len(entries) > MAX_ENTRIES:
@@ -69,18 +75,18 @@ class StagedFiles:
             self._contents = error
         self._scanned.set()
 
-    def _entries(self, paths: Sequence[str]) -> Iterator[Entry]:
+    def _entries(self, paths: Sequence[str]) -> Iterator[ManifestEntry]:
         """A link that is named is followed. One inside a directory stays a link."""
         waiting = [(path, os.stat(path)) for path in paths]
         while waiting:
             path, status = waiting.pop()
             head = os.fsencode(path), status.st_mode, status.st_mtime_ns
             if stat.S_ISREG(status.st_mode):
-                yield Entry(*head, *self._digest_blocks(path))
+                yield ManifestEntry(*head, *self._digest_blocks(path))
             elif stat.S_ISLNK(status.st_mode):
-                yield Entry(*head, 0, os.readlink(head[0]))
+                yield ManifestEntry(*head, 0, os.readlink(head[0]))
             elif stat.S_ISDIR(status.st_mode):
-                yield Entry(*head)
+                yield ManifestEntry(*head)
                 if os.path.realpath(path) not in self._barred:
                     inside = (f"{path}/{name}" for name in os.listdir(path))
                     waiting += ((it, os.lstat(it)) for it in inside)

@@ -99,7 +99,7 @@ class _Supervisor:
         if hard == resource.RLIM_INFINITY:
             resource.setrlimit(RLIMIT_LOCKS, (order.mark, hard))
         if order.scratch:
-            from .view.mounts import enter
+            from uemfs.export.namespace.mounts import enter
 
             enter(order)
         if order.credentials:

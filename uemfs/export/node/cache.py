@@ -13,7 +13,7 @@ _LEAST_BYTES = 4096  # what even the smallest file takes
 _SHARE_OF_FREE = 1 / 4  # with a job's copies at half of it, a third stays for other users
 
 
-class Cache:
+class BlockCache:
     """Past its limit, or on a disk with little room, the blocks that were used longest ago go."""
 
     def __init__(self, directory: Path, limit: int) -> None:

@@ -12,30 +12,30 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from uemfs.export import manifest, wire
-from uemfs.export.manifest import BLOCK_BYTES, MAX_MANIFEST_BYTES, Entry
+from uemfs.export.manifest import BLOCK_BYTES, MAX_MANIFEST_BYTES, ManifestEntry
+from uemfs.export.messages import FetchBlock
+from uemfs.export.node.blocks import BlockFetcher, upstream_of
+from uemfs.export.node.scratch import Scratch
 from uemfs.model.loan import is_plain
 from uemfs.model.resources import Ticket
-from uemfs.node.borrowing.blocks import Blocks, upstream_of
-from uemfs.node.borrowing.scratch import Scratch
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.accounts import Account
 from uemfs.node.running.launch import Borrowing, Launch
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.loans import FetchBlock
 
 BLOCKS_IN_FLIGHT = 8
 PAUSE_S = 0.02, 1.0  # the first and the longest, while the lender still reads its files
 
 _CACHE = "blocks-1"  # the number is that of its format
 
-_Piece = tuple[str, Entry, int, bytes]  # its loan, file, offset and digest
+_Piece = tuple[str, ManifestEntry, int, bytes]  # its loan, file, offset and digest
 
 
-class Borrower:
+class Stager:
     def __init__(self, mesh: Mesh, members: Grants, directory: Path, cache_limit: int) -> None:
         self._node, self._members, self._directory = mesh.name, members, directory
-        self._blocks = Blocks(mesh, members, directory / _CACHE, cache_limit)
+        self._blocks = BlockFetcher(mesh, members, directory / _CACHE, cache_limit)
         self._tasks = self._blocks.tasks
         self._fillings: dict[Ticket, tuple[Scratch, asyncio.Task[OSError | None]]] = {}
 
@@ -97,9 +97,9 @@ class Borrower:
         upstream = upstream_of(self._node, borrowing.nodes)
         return await self._blocks.get(FetchBlock(borrowing.ticket, loan, digest, upstream), user)
 
-    async def _manifest(self, borrowing: Borrowing, loan: str, user: str) -> list[Entry]:
+    async def _manifest(self, borrowing: Borrowing, loan: str, user: str) -> list[ManifestEntry]:
         pause_s = PAUSE_S[0]
-        while not (contents := await self._blocks.ask_lender(loan, user, wire.CONTENTS)):
+        while not (contents := await self._blocks.ask_server(loan, user, wire.CONTENTS)):
             await asyncio.sleep(pause_s)
             pause_s = min(1.5 * pause_s, PAUSE_S[1])
         digests = manifest.split(contents)
@@ -126,19 +126,23 @@ class Borrower:
             raise failures.exceptions[0] from None
 
 
-def _directories(launch: Launch, account: Account) -> list[Entry]:
+def _directories(launch: Launch, account: Account) -> list[ManifestEntry]:
     """What the node may lack: the places of exports, and the job's own directory."""
     assert launch.borrowing
     paths = [path for it in launch.borrowing.loans if it.verb == "export" for path in it.paths]
     paths.append(os.fsencode(os.path.normpath(os.path.join(account.home, launch.directory))))
-    return [Entry(it, stat.S_IFDIR | 0o755, time.time_ns()) for it in paths if is_plain(it)]
+    return [ManifestEntry(it, stat.S_IFDIR | 0o755, time.time_ns()) for it in paths if is_plain(it)]
 
 
-def _merged(directories: list[Entry], lists: dict[str, list[Entry]]) -> list[Entry]:
+def _merged(
+    directories: list[ManifestEntry], lists: dict[str, list[ManifestEntry]]
+) -> list[ManifestEntry]:
     return manifest.checked([*directories, *(entry for it in lists.values() for entry in it)])
 
 
-def _pieces(entries: list[Entry], lists: dict[str, list[Entry]]) -> Iterator[_Piece]:
+def _pieces(
+    entries: list[ManifestEntry], lists: dict[str, list[ManifestEntry]]
+) -> Iterator[_Piece]:
     loans = {entry.path: loan for loan, listed in lists.items() for entry in listed}
     for entry in entries:
         for number, digest in enumerate(manifest.split(entry.content) if entry.size else ()):

@@ -1,7 +1,7 @@
-"""Making a member's view.
+"""Makes a member's mount namespace.
 
 Every path is followed with the user's rights, and mounts are made between descriptors. The user
-decides what the view shows anywhere, /etc included, so nothing in it may gain privileges.
+decides what it shows anywhere, /etc included, so nothing in it may gain privileges.
 """
 
 import _socket
@@ -10,9 +10,9 @@ import os
 import stat
 import sys
 
-from ..order import Order
-from ..system import O_PATH, write_file
-from . import ANCHOR, TREE, helpers, kernel
+from uemfs.export.namespace import ANCHOR, TREE, helpers, syscalls
+from uemfs.node.shepherd.order import Order
+from uemfs.node.shepherd.system import O_PATH, write_file
 
 _KNOWN_PLACES = "HOME", "UEM_ADDR"
 
@@ -21,37 +21,37 @@ _held: list[object] = []  # what must stay open for as long as the shepherd live
 
 def enter(order: Order) -> None:
     """The last thing that a shepherd does with the daemon's rights."""
-    loans = sorted(order.loans)  # parents first
-    bridges = {path: helpers.start_bridge(order, name) for path, name in loans if name}
-    janitor = helpers.start_janitor(order)
-    _held.append(janitor)
+    paths = sorted(order.loans)  # parents first
+    fuses = {path: helpers.start_fuse(order, name) for path, name in paths if name}
+    cleaner = helpers.start_cleaner(order)
+    _held.append(cleaner)
     _unshare()
-    devices = {path: _open_device() for path in bridges}
-    view = _View(order, janitor)
+    devices = {path: _open_device() for path in fuses}
+    namespace = _Namespace(order, cleaner)
     # Staged files need no directory of the node's to run in.
-    is_staged = any(not name for _, name in loans)
-    for path, name in [*loans, *[(os.path.normpath(order.directory), None)] * is_staged]:
+    is_staged = any(not name for _, name in paths)
+    for path, name in [*paths, *[(os.path.normpath(order.directory), None)] * is_staged]:
         try:
             if name:
-                view.export(path, devices[path], bridges[path])
+                namespace.export(path, devices[path], fuses[path])
             elif name is None:
-                view.provide(path)
+                namespace.provide(path)
             else:
-                view.stage(path)
+                namespace.stage(path)
         except OSError as error:
             raise OSError(error.errno, f"cannot show it {path[:400]!r}: {error.strerror}") from None
-    view.close()
+    namespace.close()
 
 
 def _unshare() -> None:
     uid, gid = os.geteuid(), os.getegid()
     try:
-        kernel.unshare(kernel.NEW_MOUNTS | (kernel.NEW_USERS if uid else 0))
+        syscalls.unshare(syscalls.NEW_MOUNTS | (syscalls.NEW_USERS if uid else 0))
         if uid:
             write_file("/proc/self/setgroups", "deny")
             write_file("/proc/self/uid_map", f"{uid} {uid} 1")
             write_file("/proc/self/gid_map", f"{gid} {gid} 1")
-        kernel.mount("", "/", kernel.RECURSIVE | kernel.SLAVE)
+        syscalls.mount("", "/", syscalls.RECURSIVE | syscalls.SLAVE)
     except OSError as error:
         need = "a user namespace, as its daemon is not root" if uid else "a mount namespace"
         remedy = "allow those, or run the daemon as root" if uid else "grant it CAP_SYS_ADMIN"
@@ -60,7 +60,7 @@ def _unshare() -> None:
             f"`export` and `stage` need {need}, and this node refuses one ({error.strerror});"
             f" {remedy}",
         ) from None
-    kernel.prctl(kernel.NO_NEW_PRIVILEGES, 1)
+    syscalls.prctl(syscalls.NO_NEW_PRIVILEGES, 1)
 
 
 def _open_device() -> int:
@@ -74,11 +74,11 @@ def _open_device() -> int:
         ) from None
 
 
-class _View:
+class _Namespace:
     """It works in /proc/self/fd, where a descriptor's number is a path that no mount can change."""
 
-    def __init__(self, order: Order, janitor: _socket.socket) -> None:
-        self._janitor = janitor
+    def __init__(self, order: Order, cleaner: _socket.socket) -> None:
+        self._cleaner = cleaner
         self._user = order.credentials[:2] if order.credentials else (os.geteuid(), os.getegid())
         self._known = order.directory, *(order.environment.get(it, "") for it in _KNOWN_PLACES)
         self._opened: list[int] = []
@@ -88,25 +88,25 @@ class _View:
         if order.credentials:
             os.setgroups(order.credentials[2])
         if self._user[0] != os.geteuid():
-            kernel.reach_files_as(*self._user)
+            syscalls.reach_files_as(*self._user)
 
     def close(self) -> None:
         os.chdir("/")
         for descriptor in self._opened:
             os.close(descriptor)
 
-    def export(self, path: str, device: int, bridge: _socket.socket) -> None:
+    def export(self, path: str, device: int, fuse: _socket.socket) -> None:
         self.provide(path)
-        helpers.await_bridge(bridge)
+        helpers.await_fuse(fuse)
         options = "fd={},rootmode=40000,user_id={},group_id={},allow_other".format(
             device, *self._user
         )
-        flags = kernel.NO_SUID | kernel.NO_DEVICES
-        kernel.mount("uemfs", str(self._open(path)), flags, "fuse.uemfs-export", options)
+        flags = syscalls.NO_SUID | syscalls.NO_DEVICES
+        syscalls.mount("uemfs", str(self._open(path)), flags, "fuse.uemfs-export", options)
         rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, device.to_bytes(4, sys.byteorder)
-        bridge.sendmsg([b"."], [rights])
-        bridge.close()
-        os.close(device)  # so if the bridge dies, calls fail and do not wait
+        fuse.sendmsg([b"."], [rights])
+        fuse.close()
+        os.close(device)  # so if the FUSE process dies, calls fail and do not wait
 
     def stage(self, path: str) -> None:
         if not self.provide(path):
@@ -158,7 +158,7 @@ class _View:
             except FileNotFoundError:
                 continue
             _held.append(descriptor)
-            helpers.hold_placeholder(self._janitor, path, descriptor, is_new)
+            helpers.hold_placeholder(self._cleaner, path, descriptor, is_new)
             if os.fstat(descriptor).st_nlink:
                 return descriptor
 
@@ -167,17 +167,17 @@ class _View:
         old = self._open(directory)
         entries = self._list(directory)
         options = "mode=755,uid={},gid={}".format(*self._user)
-        kernel.mount("uemfs", str(self._open(ANCHOR, self._scratch)), 0, "tmpfs", options)
+        syscalls.mount("uemfs", str(self._open(ANCHOR, self._scratch)), 0, "tmpfs", options)
         new = self._open(ANCHOR, self._scratch)
         for entry in entries:
             try:
-                _carry_over(entry, old, new)
+                _bind_entry(entry, old, new)
             except (FileNotFoundError, PermissionError, ConnectionError):
                 continue
         _make(name, is_directory, 0o555, new)
         os.chmod(str(new), 0o555)
-        kernel.mount("", str(new), kernel.REMOUNT | kernel.BIND | kernel.READ_ONLY)
-        kernel.mount(str(new), str(old), kernel.MOVE)
+        syscalls.mount("", str(new), syscalls.REMOUNT | syscalls.BIND | syscalls.READ_ONLY)
+        syscalls.mount(str(new), str(old), syscalls.MOVE)
         if directory == "/":  # a process's root does not follow a mount
             os.chroot(str(new))
         return self._open(name, new)
@@ -199,7 +199,7 @@ class _View:
         return self._opened[-1]
 
 
-def _carry_over(name: str, old: int, new: int) -> None:
+def _bind_entry(name: str, old: int, new: int) -> None:
     source = os.open(name, O_PATH | os.O_NOFOLLOW, dir_fd=old)
     try:
         if stat.S_ISLNK(os.fstat(source).st_mode):
@@ -223,7 +223,7 @@ def _make(path: str, is_directory: bool, mode: int, within: int | None = None) -
 
 
 def _bind(source: int, target: int) -> None:
-    kernel.mount(str(source), str(target), kernel.BIND | kernel.RECURSIVE)
+    syscalls.mount(str(source), str(target), syscalls.BIND | syscalls.RECURSIVE)
 
 
 def _is_directory(descriptor: int) -> bool:

@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from uemfs.export.manifest import Entry
-from uemfs.node.shepherd.view import ANCHOR, TREE
+from uemfs.export.manifest import ManifestEntry
+from uemfs.export.namespace import ANCHOR, TREE
 
 _PERMISSIONS = 0o777
 
@@ -27,7 +27,7 @@ class Scratch:
         self._making = threading.Lock()  # a thread goes on when its task has been cancelled
         self._is_deleted = False
 
-    def lay_out(self, entries: Sequence[Entry]) -> None:
+    def lay_out(self, entries: Sequence[ManifestEntry]) -> None:
         """Directories and empty files."""
         with self._making:
             if self._is_deleted:
@@ -45,12 +45,12 @@ class Scratch:
             for entry in self._while_wanted(entries):
                 self._make(entry)
 
-    def write(self, entry: Entry, offset: int, block: bytes) -> None:
+    def write(self, entry: ManifestEntry, offset: int, block: bytes) -> None:
         with open(self._tree + entry.path, "r+b") as file:
             file.seek(offset)
             file.write(block)
 
-    def finish(self, entries: Sequence[Entry], owner: tuple[int, int] | None) -> None:
+    def finish(self, entries: Sequence[ManifestEntry], owner: tuple[int, int] | None) -> None:
         """Links come only now, so that nothing is written through one."""
         with self._making:
             for entry in self._while_wanted(entries):
@@ -75,10 +75,10 @@ class Scratch:
                 self._run(["chmod", "-R", "u+rwx", "--"])
                 self._run(remove)
 
-    def _while_wanted(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+    def _while_wanted(self, entries: Sequence[ManifestEntry]) -> Iterator[ManifestEntry]:
         return takewhile(lambda _: not self._is_deleted, entries)
 
-    def _make(self, entry: Entry) -> None:
+    def _make(self, entry: ManifestEntry) -> None:
         path = self._tree
         for name in entry.path.split(b"/")[1 : None if stat.S_ISDIR(entry.mode) else -1]:
             if not os.path.lexists(path := path + b"/" + name):

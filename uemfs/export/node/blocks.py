@@ -1,4 +1,4 @@
-"""Getting staged blocks. A job's nodes form a binary tree, whose root alone asks the lender."""
+"""Getting staged blocks. A job's nodes form a binary tree, whose root alone asks the caller."""
 
 import asyncio
 import errno
@@ -7,12 +7,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 from uemfs.export import manifest, wire
+from uemfs.export.messages import AskExportServer, FetchBlock
+from uemfs.export.node.cache import BlockCache
 from uemfs.model.resources import Ticket
-from uemfs.node.borrowing.cache import Cache
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.loans import AskLender, FetchBlock
 from uemfs.peer.renewal import call_despite_expiry
 from uemfs.peer.requests import Caller
 
@@ -25,41 +25,43 @@ def upstream_of(node: str, nodes: Sequence[str]) -> tuple[str, ...]:
     return tuple(above)
 
 
-class Blocks:
-    def __init__(self, mesh: Mesh, members: Grants, directory: Path, limit: int) -> None:
-        self._mesh, self._members = mesh, members
+class BlockFetcher:
+    def __init__(self, mesh: Mesh, grants: Grants, directory: Path, limit: int) -> None:
+        self._mesh, self._grants = mesh, grants
         self._directory, self._limit = directory, limit
-        self._caches: dict[str, Cache] = {}
+        self._caches: dict[str, BlockCache] = {}
         # By job as well: two jobs whose trees run opposite ways would wait for each other.
-        self._coming: dict[tuple[Ticket, bytes], asyncio.Task[bytes | OSError]] = {}
+        self._fetching: dict[tuple[Ticket, bytes], asyncio.Task[bytes | OSError]] = {}
         self.tasks = TaskSet()
         mesh.serve(FetchBlock, self._pass_on)
 
     async def get(self, request: FetchBlock, user: str) -> bytes:
         """A verified block. It comes here once, however many ask."""
         key = request.ticket, request.digest
-        if key not in self._coming:
-            self._coming[key] = self.tasks.start(self._obtain(request, user))
-            self._coming[key].add_done_callback(lambda _: self._coming.pop(key))
-        block = await asyncio.shield(self._coming[key])
+        if key not in self._fetching:
+            self._fetching[key] = self.tasks.start(self._obtain(request, user))
+            self._fetching[key].add_done_callback(lambda _: self._fetching.pop(key))
+        block = await asyncio.shield(self._fetching[key])
         if isinstance(block, OSError):
             raise OSError(block.errno, block.strerror)
         return block
 
-    async def ask_lender(self, loan: str, user: str, question: bytes) -> bytes:
-        token, _, server = loan.partition("@")
-        request = AskLender(token, question)
+    async def ask_server(self, name: str, user: str, body: bytes) -> bytes:
+        token, _, server = name.partition("@")
+        request = AskExportServer(token, body)
         return await call_despite_expiry(self._mesh, server, request, Caller(user))
 
     async def _pass_on(self, request: FetchBlock, origin: Origin) -> bytes:
-        grant = await self._members.find(request.ticket, origin.caller, or_admin=False)
+        grant = await self._grants.find(request.ticket, origin.caller, or_admin=False)
         if grant is None or len(request.digest) != manifest.DIGEST_BYTES:
             raise OSError(errno.ENOENT, f"{self._mesh.name} has no such block of that job")
         return await self.get(request, grant.user)
 
     async def _obtain(self, request: FetchBlock, user: str) -> bytes | OSError:
         if user not in self._caches:
-            self._caches[user] = Cache(self._directory / f"of-{quote(user, safe='')}", self._limit)
+            self._caches[user] = BlockCache(
+                self._directory / f"of-{quote(user, safe='')}", self._limit
+            )
         cache = self._caches[user]
         block = await asyncio.to_thread(cache.get, request.digest)
         if block is None:
@@ -72,18 +74,18 @@ class Blocks:
 
     async def _fetch(self, request: FetchBlock, user: str) -> bytes:
         """A node that is away, or sends something else, is passed over."""
-        ticket, loan, digest = request.ticket, request.loan, request.digest
+        ticket, name, digest = request.ticket, request.loan, request.digest
         for passed, node in enumerate(request.upstream, 1):
-            onward = FetchBlock(ticket, loan, digest, request.upstream[passed:])
+            onward = FetchBlock(ticket, name, digest, request.upstream[passed:])
             try:
                 block = await self._mesh.call_directly(node, onward, Caller(user))
             except OSError as error:
                 if error.errno in (errno.ENOTCONN, errno.ETIMEDOUT, errno.ESTALE):
-                    raise  # the lender's own, which no other node would be spared
+                    raise  # the export server's, which no other node would be spared
                 continue
             if await asyncio.to_thread(manifest.digest_of, block) == digest:
                 return block
-        block = await self.ask_lender(loan, user, wire.BLOCK + digest)
+        block = await self.ask_server(name, user, wire.BLOCK + digest)
         if await asyncio.to_thread(manifest.digest_of, block) != digest:
             raise OSError(errno.EBADMSG, "the caller sent a block that does not fit its digest")
         return block

@@ -1,4 +1,8 @@
-"""The processes that work for a view from outside it. They end after the shepherd."""
+"""The two kinds of process that work for a namespace from outside it, and end after the shepherd.
+
+A FUSE process serves one export mount. The cleaner removes the placeholders: empty files and
+directories that were made on the node only to be mounted on.
+"""
 
 import _socket
 import errno
@@ -9,9 +13,9 @@ import stat
 import sys
 import time
 
-from ..order import Order
-from ..system import RLIMIT_LOCKS, close_all_but, unexpected
-from . import kernel
+from uemfs.export.namespace import syscalls
+from uemfs.node.shepherd.order import Order
+from uemfs.node.shepherd.system import RLIMIT_LOCKS, close_all_but, unexpected
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,38 +23,38 @@ if TYPE_CHECKING:
 
 PLACEHOLDER_MODE = stat.S_ISVTX | 0o444  # which no real file has
 
-_BRIDGE = (sys.executable, "-I", "-m", "uemfs.export.fuse")
+_FUSE_COMMAND = (sys.executable, "-I", "-m", "uemfs.export.fuse")
 _READY = b"\0"
 _FOUND, _MADE = b"0", b"1"  # in this order, since removing the second kind may wait
-_HOLD_PATIENCE_S = 3.0  # a janitor needs its lock for a moment; any user may take it for longer
+_HOLD_PATIENCE_S = 3.0  # a cleaner needs its lock for a moment; any user may take it for longer
 _REMOVE_PATIENCE_S = 0.4  # the shepherd's own lock may outlast its socket
 _LOCK_RETRY_S = 0.02
 
 
-def start_bridge(order: Order, loan: str) -> _socket.socket:
+def start_fuse(order: Order, export: str) -> _socket.socket:
     """It serves the FUSE device that is sent on the socket. It becomes the user by itself."""
     uid, gid, groups = order.credentials or (-1, -1, [])
     ids = [str(it) for it in (uid, gid, *groups)] if order.credentials else []
-    argv = (*_BRIDGE, order.environment["UEM_ADDR"], loan, *ids)
+    argv = (*_FUSE_COMMAND, order.environment["UEM_ADDR"], export, *ids)
 
-    def become_bridge() -> None:
+    def run() -> None:
         os.dup2(0, 2)
         os.execv(argv[0], argv)
 
-    return _start(become_bridge)
+    return _start(run)
 
 
-def await_bridge(bridge: _socket.socket) -> None:
-    """If it ends before it is ready, its last words on standard error are the cause."""
+def await_fuse(fuse: _socket.socket) -> None:
+    """If it ends before it is ready, the last line of its standard error is the cause."""
     said = b""
-    while (more := bridge.recv(1 << 16)) != _READY:
+    while (more := fuse.recv(1 << 16)) != _READY:
         if not more:
             cause = said.strip().rpartition(b"\n")[2][:400].decode(errors="replace")
             raise OSError(errno.EIO, f"its file server did not start: {cause or 'it was killed'}")
         said += more
 
 
-def start_janitor(order: Order) -> _socket.socket:
+def start_cleaner(order: Order) -> _socket.socket:
     """Once the socket closes, it removes the placeholders named on it."""
 
     def clear() -> None:
@@ -71,9 +75,9 @@ def is_placeholder(status: os.stat_result) -> bool:
     return stat.S_IMODE(status.st_mode) == PLACEHOLDER_MODE
 
 
-def hold_placeholder(janitor: _socket.socket, path: str, descriptor: int, is_new: bool) -> None:
+def hold_placeholder(cleaner: _socket.socket, path: str, descriptor: int, is_new: bool) -> None:
     """Removing it would undo every job's mount on it, so each holds a lock."""
-    janitor.send((_MADE if is_new else _FOUND) + os.fsencode(path))
+    cleaner.send((_MADE if is_new else _FOUND) + os.fsencode(path))
     if not _lock(descriptor, fcntl.LOCK_SH, _HOLD_PATIENCE_S):
         raise OSError(errno.EBUSY, "another program has locked its placeholder")
 
@@ -113,7 +117,7 @@ def _lock(descriptor: int, kind: int, patience_s: float) -> bool:
 def _start(work: "Callable[[], object]") -> _socket.socket:
     """As an orphan, since a member ends when its shepherd has no child left."""
     ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-    kernel.prctl(kernel.SUBREAPER, 0)
+    syscalls.prctl(syscalls.SUBREAPER, 0)
     try:
         if not (middle := os.fork()):
             try:
@@ -130,6 +134,6 @@ def _start(work: "Callable[[], object]") -> _socket.socket:
         except ChildProcessError:  # SIGCHLD is ignored, so it only waited
             pass
     finally:
-        kernel.prctl(kernel.SUBREAPER, 1)
+        syscalls.prctl(syscalls.SUBREAPER, 1)
         theirs.close()
     return ours

@@ -1,0 +1,1 @@
+"""What a node's daemon does for `export` and `stage` before the shepherd takes over."""

@@ -1,1 +1,0 @@
-"""What a node does for `export` and `stage` before the shepherd takes over."""
