@@ -46,7 +46,7 @@ asyncio.run(main())
 @pytest.mark.parametrize(
     ("module", "name", "kind", "doing"),
     [
-        ("flock", "make_cgroups", "job", "cannot set up the job"),
+        ("process_tree", "make_cgroups", "job", "cannot set up the job"),
         ("program", "Program._spawn", "job", "cannot run 'true'"),
         ("supervisor", "_Supervisor._reap", "job", "its shepherd process broke"),
         ("engine.slot", "Slot.start", "tasks", "its task engine broke"),
