@@ -12,7 +12,13 @@ from blockbuster import BlockBuster, BlockBusterFunction
 # These may use files on the loop, but never the name service, a socket, a sleep or a sync.
 LOCAL_FILES = (
     # The state directory is on a local disk, and each use of it is small.
-    *("store.", "jobs.inputs", "jobs.tasks.store", "registry.lines", "registry.trace_archive"),
+    *(
+        "store.",
+        "jobs.streams.input",
+        "jobs.tasks.store",
+        "registry.lines",
+        "registry.trace_archive",
+    ),
     *("node.running.", "export.node.", "registry.providers.", "daemon.provided."),
     "registry.placing.apps",
     # The kernel answers from memory: /proc, /sys and cgroups.
