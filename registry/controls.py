@@ -1,7 +1,6 @@
 """The `policy/` files. Each registry has its own placement policy; the queue is the top's."""
 
 import errno
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from uemfs.peer.mesh import Mesh, Origin
@@ -25,15 +24,13 @@ class Controls:
         queue: JobQueue,
         discipline: ActiveDiscipline,
         tuning: Tuning,
-        providers: Callable[[], "Providers | None"],
+        providers: "Providers | None",
     ) -> None:
         self._providers = providers
         self._mesh, self._hierarchy, self._placement = mesh, hierarchy, placement
         self._queue, self._discipline, self._tuning = queue, discipline, tuning
-        mesh.serve(CommandPolicy, self._command)
-        mesh.serve(PolicyInfo, self._info)
 
-    async def _command(self, request: CommandPolicy, origin: Origin) -> None:
+    async def command(self, request: CommandPolicy, origin: Origin) -> None:
         command, parent = request.command, self._hierarchy.parent
         command.check("policy")
         if parent and (self._hierarchy.is_node or command.verb != "place"):
@@ -50,10 +47,10 @@ class Controls:
             case "rollback":
                 self._discipline.roll_back(by)
             case "tune":
-                await self._tuning.aim(words)
+                await self._tuning.set_goal(words)
         return self._queue.reconsider()
 
-    async def _info(self, request: PolicyInfo, origin: Origin) -> dict[str, str]:
+    async def info(self, request: PolicyInfo, origin: Origin) -> dict[str, str]:
         parent = self._hierarchy.parent
         info = await self._mesh.call_over(parent, request, origin.caller) if parent else {}
         if parent and self._hierarchy.is_node:  # a node's policy is its parent's
@@ -62,7 +59,7 @@ class Controls:
         if parent:
             return info | placing
         queue = {"queue_owner": self._mesh.name, "waiting": str(len(self._queue))}
-        supply = providers.info() if (providers := self._providers()) else {}
+        supply = self._providers.info() if self._providers else {}
         return placing | queue | self._tuning.info() | self._discipline.info() | supply
 
 

@@ -15,7 +15,7 @@ from uemfs.model.describe import json_line
 from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer.batches import first_lines
 from uemfs.peer.concurrency import Changes
-from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.registry import Cursor, EventBatch, GetClusterEvents, ReadHistory
 from uemfs.peer.messages.server import HistorySize
 from uemfs.registry.index import Index
@@ -33,9 +33,15 @@ log = logging.getLogger(__name__)
 class EventLog:
     """Readers keep their own place, so a slow one costs the server nothing."""
 
-    def __init__(self, mesh: Mesh, index: Index, directory: Path, trace_quota: int) -> None:
+    def __init__(
+        self,
+        index: Index,
+        directory: Path,
+        trace_quota: int,
+        pass_on: Callable[[Lines, Lines, Lines], None],
+    ) -> None:
         self.history_path = directory / "history.jsonl"
-        self.pass_on: Callable[[Lines, Lines, Lines], None] = lambda events, history, trace: None
+        self._pass_on = pass_on  # to the servers above or beside this one
         self.on_history: list[Callable[[bytes], None]] = []
         self._stream = secrets.token_hex(4)
         self._events: deque[bytes] = deque(maxlen=KEPT_EVENTS)
@@ -43,34 +49,31 @@ class EventLog:
         self._changes = Changes()
         self._states = {name: record.state for name, record in index.records.items()}
         self._history = LineFile(self.history_path)
-        self._archive = TraceArchive(mesh, index, directory / "trace", trace_quota)
+        self.trace = TraceArchive(index, directory / "trace", trace_quota)
         index.on_record.append(self._server_changed)
-        mesh.serve(GetClusterEvents, self._read_events)
-        mesh.serve(ReadHistory, self._read_history)
-        mesh.serve(HistorySize, self._measure_history)
 
     def announce(self, event: dict[str, Any], history: dict[str, Any] | None = None) -> None:
         """Tell of something that happened here."""
-        self.hear([json_line(event)], [json_line(history)] if history else [], [])
+        self.add([json_line(event)], [json_line(history)] if history else [], [])
 
     def record(self, line: object) -> None:
         """Add a line that was made here to the trace."""
-        if self._archive.quota:
-            self.hear([], [], [msgspec.json.encode(line) + b"\n"])
+        if self.trace.quota:
+            self.add([], [], [msgspec.json.encode(line) + b"\n"])
 
-    def hear(self, events: Lines, history: Lines, trace: Lines, pass_on: bool = True) -> None:
+    def add(self, events: Lines, history: Lines, trace: Lines, pass_on: bool = True) -> None:
         if events:
             self._keep(events)
         if history:
             self._write_history(history)
         if trace:
-            self._archive.append(trace)
+            self.trace.append(trace)
         if pass_on:
-            self.pass_on(events, history, trace)
+            self._pass_on(events, history, trace)
 
     def close(self) -> None:
         self._history.close()
-        self._archive.close()
+        self.trace.close()
 
     def _keep(self, events: list[bytes]) -> None:
         self._events += events
@@ -95,7 +98,7 @@ class EventLog:
         if tags := {key: text for key, text in patch.info.items() if not is_volatile(key)}:
             self._keep([_server_line(record, "tagged", tags=tags)])
 
-    async def _read_events(self, request: GetClusterEvents, origin: Origin) -> EventBatch:
+    async def read_events(self, request: GetClusterEvents, origin: Origin) -> EventBatch:
         cursor = request.cursor
         if cursor is None:
             return EventBatch(Cursor(self._stream, self._count), [])
@@ -108,10 +111,10 @@ class EventLog:
         notice = [_missed(start - cursor.position)] if start > cursor.position else []
         return EventBatch(Cursor(self._stream, start + len(lines)), notice + lines)
 
-    async def _read_history(self, request: ReadHistory, origin: Origin) -> bytes:
+    async def read_history(self, request: ReadHistory, origin: Origin) -> bytes:
         return self._history.read(request.offset, request.count)
 
-    async def _measure_history(self, request: HistorySize, origin: Origin) -> int:
+    async def measure_history(self, request: HistorySize, origin: Origin) -> int:
         return self._history.measure()
 
 

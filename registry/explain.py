@@ -42,7 +42,7 @@ def never(index: Index, query: Query, user: str) -> str:
         before, left = len(left), list(filter(passes, left))
         if len(left) < query.num <= before:
             leaves = f"it leaves {len(left)} of {_count(before)}, {_needed(query)}"
-            return f"{text} is short: {leaves}{'' if left else _slip(index, query, text, user)}"
+            return f"{text} is short: {leaves}{'' if left else _hint(index, query, text, user)}"
     if len(left) < query.num:
         return f"num={query.num} is short: the cluster has {_count(len(_nodes(index)))}"
     return ""
@@ -59,8 +59,8 @@ def not_now(index: Index, query: Query, want: Want) -> str:
     return "; ".join([verdict, *(f"{count} {why}" for why, count in obstacles.most_common(5))])
 
 
-def _slip(index: Index, query: Query, text: str, user: str) -> str:
-    """A term that rules out all nodes is often a mistake, which no amount of waiting mends."""
+def _hint(index: Index, query: Query, text: str, user: str) -> str:
+    """A term that rules out all nodes is often a mistake, which waiting will not fix."""
     if text == f"in={query.inside}":
         return f" ({query.inside} must be a job of yours that holds those nodes now)"
     if text == f"the user {user}":

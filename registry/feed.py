@@ -10,9 +10,9 @@ from uemfs.peer.channel import Channel, note_frame
 from uemfs.peer.messages.server import Update
 from uemfs.registry.index import Index, whole
 
-NEWS_DELAY_S = 0.05  # news rides along with the next change, or goes by itself after this
+EVENT_DELAY_S = 0.05  # events are sent with the next change to a record, or after this
 PATCHES_PER_FRAME = 64
-MAX_NEWS_BYTES = 64 << 20  # of events, and of history: some 100,000 jobs
+MAX_EVENT_BYTES = 64 << 20  # of events, and of history: some 100,000 jobs
 MAX_TRACE_BYTES = 32 << 20
 
 
@@ -46,7 +46,7 @@ class UpdateFeed:
     def __init__(self, channel: Channel, index: Index) -> None:
         self._link, self._index = channel.link, index
         self._patches: dict[str, Patch] = {}
-        self._events, self._history = Backlog(MAX_NEWS_BYTES), Backlog(MAX_NEWS_BYTES)
+        self._events, self._history = Backlog(MAX_EVENT_BYTES), Backlog(MAX_EVENT_BYTES)
         self._trace = Backlog(MAX_TRACE_BYTES)
         self._timer: asyncio.TimerHandle | None = None
         self._link.preface = self._frames
@@ -61,7 +61,7 @@ class UpdateFeed:
         self._trace.add(trace)
         if not self._timer:
             loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(NEWS_DELAY_S, self._link.offer_preface)
+            self._timer = loop.call_later(EVENT_DELAY_S, self._link.offer_preface)
 
     def _changed(self, record: ServerRecord, patch: Patch) -> None:
         name = record.name
@@ -76,7 +76,7 @@ class UpdateFeed:
         self._link.offer_preface()
 
     def _frames(self) -> list[bytes]:
-        """Every change, since an answer may follow that depends on it; and some of the news."""
+        """Every change, since an answer may follow that depends on it; and some of the lines."""
         records, now = self._index.records, time.monotonic()
         patches = [
             whole(records[name]) if patch.whole else patch
@@ -88,12 +88,12 @@ class UpdateFeed:
             Update(now, patches[first : first + PATCHES_PER_FRAME])
             for first in range(0, len(patches) or 1, PATCHES_PER_FRAME)
         ]
-        last, event_log = updates[-1], (self._events, self._history, self._trace)
-        last.events, last.history, last.trace = (it.take_some() for it in event_log)
+        last, backlogs = updates[-1], (self._events, self._history, self._trace)
+        last.events, last.history, last.trace = (it.take_some() for it in backlogs)
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if any(event_log):
+        if any(backlogs):
             self._link.offer_preface()
         return list(map(note_frame, updates))
 

@@ -17,7 +17,7 @@ from uemfs.registry.tag_index import TagIndex
 
 @dataclass(eq=False)
 class RecordSource:
-    """Where copies come from. With no channel, from this server itself or from its memory."""
+    """Where copies come from. With no channel, from this server itself or from its database."""
 
     channel: Channel | None = None
     is_peer: bool = False
@@ -30,26 +30,30 @@ class Index:
         self.sources: dict[str, RecordSource] = {}
         # Each hears of every change to an elected record. A `whole` patch carries only the name.
         self.on_record: list[Callable[[ServerRecord, Patch], None]] = []
-        self.declared = COUNTERS  # with those that only nodes yet to be provided may have
         self.removals = 0
+        self._declared = COUNTERS
         self._spares: dict[str, dict[RecordSource, ServerRecord]] = {}
-        self._postings = TagIndex()
+        self._tags = TagIndex()
 
     @property
     def counters(self) -> frozenset[str]:
-        return self.declared.union(map(str, self._postings.values("counters")))
+        return self._declared.union(map(str, self._tags.values("counters")))
+
+    def declare(self, counters: Iterable[str]) -> None:
+        """Counters that only nodes yet to be provided may have."""
+        self._declared = self._declared.union(counters)
 
     def names_with(self, key: str) -> Set[str]:
-        return self._postings.having_any(key)
+        return self._tags.having_any(key)
 
     def names_of(self, kind: str) -> Set[str]:
-        return self._postings.having("kind", kind)
+        return self._tags.having("kind", kind)
 
     def select(self, terms: Iterable[Term], among: Set[str]) -> Iterable[ServerRecord]:
         """The records that satisfy the terms, in no order. Use them before the next `await`."""
         to_test = []
         for term in terms:
-            names = self._postings.matching(term)
+            names = self._tags.matching(term)
             if names is None:
                 to_test.append(term)
             else:
@@ -91,7 +95,7 @@ class Index:
         if record := self.records.pop(name, None):
             self.sources.pop(name).names.discard(name)
             for key, text in record.info.items():
-                self._postings.remove(name, key, text)
+                self._tags.remove(name, key, text)
 
     def _prefer_spare(
         self, name: str, spares: dict[RecordSource, ServerRecord], leaving: RecordSource
@@ -105,15 +109,15 @@ class Index:
     def _change(self, record: ServerRecord, patch: Patch) -> None:
         for key, text in patch.info.items():
             if key in record.info:
-                self._postings.remove(record.name, key, record.info[key])
+                self._tags.remove(record.name, key, record.info[key])
             if text is not None:
-                self._postings.add(record.name, key, text)
+                self._tags.add(record.name, key, text)
         record.apply(patch)
         for listener in self.on_record:
             listener(record, patch)
 
     def _elect(self, name: str) -> None:
-        """One that is up beats one that is down; else the one in office stays.
+        """One that is up beats one that is down; else the elected one stays.
 
         A spare that is down is dropped, since a server that comes back is sent whole.
         """
@@ -134,7 +138,7 @@ class Index:
         self.records[name], self.sources[name] = record, source
         source.names.add(name)
         for key, text in record.info.items():
-            self._postings.add(name, key, text)
+            self._tags.add(name, key, text)
         for listener in self.on_record:
             listener(record, Patch(name, whole=True))
 

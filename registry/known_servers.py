@@ -1,9 +1,19 @@
-"""Remembering servers across a restart, so that one that is away is down and not unknown."""
+"""Remembering servers across a restart, so that one that is away is down and not unknown.
+
+A server stays known until an admin or its provider has it forgotten.
+"""
 
 import asyncio
+import errno
 import logging
+from collections.abc import Callable
 
 from uemfs.model.record import Patch, ServerRecord
+from uemfs.peer.channel import Channel
+from uemfs.peer.mesh import Origin
+from uemfs.peer.messages.registry import Forget, WasForgotten
+from uemfs.peer.messages.server import Forgotten
+from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index, RecordSource, whole
 from uemfs.registry.matching import is_volatile
 from uemfs.store.database import Database, pack, unpack
@@ -15,7 +25,11 @@ log = logging.getLogger(__name__)
 
 
 class KnownServers:
-    def __init__(self, index: Index, database: Database, own_name: str) -> None:
+    def __init__(
+        self, index: Index, hierarchy: Hierarchy, database: Database, own_name: str
+    ) -> None:
+        self.on_forget: list[Callable[[Forgotten], None]] = []
+        self._hierarchy = hierarchy
         self._index, self._database, self._own_name = index, database, own_name
         self._unsaved: set[str] = set()
         database.write("CREATE TABLE IF NOT EXISTS servers (name TEXT PRIMARY KEY, record BLOB)")
@@ -27,15 +41,41 @@ class KnownServers:
         self._forgotten = database.setting("forgotten", list[str], [])
         index.on_record.append(self._changed)
 
-    def forget(self, name: str) -> None:
+    async def forget_for_admin(self, request: Forget, origin: Origin) -> None:
+        origin.caller.require_admin("forget a server")
+        record = self._index.records.get(request.name)
+        if not record and request.name not in dict(self._hierarchy.ancestors):
+            raise OSError(errno.ENOENT, f"no server is named {request.name!r}")
+        if record and record.state != "down":
+            raise OSError(errno.EBUSY, f"{request.name} is up; stop its daemon first")
+        self._hierarchy.forget_ancestor(request.name)
+        self.forget(Forgotten(request.name))
+
+    def hear_forgotten(self, note: Forgotten, channel: Channel) -> None:
+        neighbour = self._hierarchy.neighbours.get(channel.name)
+        from_peer = neighbour and neighbour.channel is channel and neighbour.source.is_peer
+        if channel is self._hierarchy.parent or from_peer:
+            self.forget(note, channel)
+
+    def forget(self, note: Forgotten, came: Channel | None = None) -> None:
+        record = self._index.records.get(note.name)
+        if record and record.state != "down":
+            return  # it has just come back
+        self._hierarchy.flood(note, came)
+        if record or not came:  # the others would never learn that it has come back
+            self._remove(note.name)
+        for listener in self.on_forget:
+            listener(note)
+
+    def _remove(self, name: str) -> None:
         self._index.remove(name)
         self._saved.discard(name)
         self._forgotten = [*(it for it in self._forgotten if it != name), name][-MAX_FORGOTTEN:]
         self._database.save("forgotten", self._forgotten)
         self._database.write("DELETE FROM servers WHERE name = ?", name)
 
-    def was_forgotten(self, name: str) -> bool:
-        return name not in self._index.records and name in self._forgotten
+    async def was_forgotten(self, request: WasForgotten, origin: Origin) -> bool:
+        return request.name not in self._index.records and request.name in self._forgotten
 
     def save(self) -> None:
         names, self._unsaved = self._unsaved, set()

@@ -1,7 +1,6 @@
 """Answering questions about servers from the index."""
 
 import errno
-from collections.abc import Callable
 from itertools import islice
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 from uemfs.model.query import Query, Terms, parse
 from uemfs.model.record import ServerRecord
 from uemfs.model.tags import escape
-from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.registry import Explain, Feasible, Fetch, Homes, Select, Values
 from uemfs.registry.explain import explain, never
 from uemfs.registry.index import Index
@@ -22,24 +21,14 @@ if TYPE_CHECKING:
 
 class IndexSearch:
     def __init__(
-        self,
-        mesh: Mesh,
-        index: Index,
-        placement: ActivePolicy,
-        providers: Callable[[], "Providers | None"],
+        self, index: Index, placement: ActivePolicy, providers: "Providers | None"
     ) -> None:
         self._index, self._placement, self._providers = index, placement, providers
-        mesh.serve(Select, self._select)
-        mesh.serve(Fetch, self._fetch)
-        mesh.serve(Values, self._values)
-        mesh.serve(Feasible, self._feasible)
-        mesh.serve(Explain, self._explain)
-        mesh.serve(Homes, self._homes)
 
     def _parse(self, terms: Terms) -> Query:
         return parse(terms, self._index.counters)
 
-    async def _select(self, request: Select, origin: Origin) -> list[str]:
+    async def select(self, request: Select, origin: Origin) -> list[str]:
         query = self._parse(request.terms)
         found = servers_for(self._index, query, request.sense, origin.caller.user)
         names = (record.name for record in found)
@@ -47,15 +36,15 @@ class IndexSearch:
             names = (name for name in names if name in request.among)
         return sorted(islice(names, request.limit))
 
-    async def _fetch(self, request: Fetch, origin: Origin) -> list[ServerRecord]:
+    async def fetch(self, request: Fetch, origin: Origin) -> list[ServerRecord]:
         return list(filter(None, map(self._index.records.get, request.names)))
 
-    async def _values(self, request: Values, origin: Origin) -> list[str]:
+    async def values(self, request: Values, origin: Origin) -> list[str]:
         found = servers_for(self._index, self._parse(request.terms), "search", origin.caller.user)
         texts = {record.info.get(request.key, "") for record in found}
         return sorted({value for text in texts for value in text.split(",")})
 
-    async def _feasible(self, request: Feasible, origin: Origin) -> None:
+    async def feasible(self, request: Feasible, origin: Origin) -> None:
         query, user = self._parse(request.terms), origin.caller.user
         enough = islice(servers_for(self._index, query, "could", user), query.num)
         if sum(1 for _ in enough) < query.num:
@@ -65,9 +54,9 @@ class IndexSearch:
                 " or use wait/ or queue/ if such nodes will join or be provided",
             )
 
-    async def _explain(self, request: Explain, origin: Origin) -> str:
+    async def explain(self, request: Explain, origin: Origin) -> str:
         query, user = self._parse(request.terms), origin.caller.user
-        text, providers = explain(self._index, query, request.sense, user), self._providers()
+        text, providers = explain(self._index, query, request.sense, user), self._providers
         asks_policy = query.app or "policy" in query.choices or self._placement.is_sites_own
         if request.sense == "search" or not (asks_policy or providers):
             return text
@@ -83,10 +72,10 @@ class IndexSearch:
             verdict += f"; {remark}".replace("\n", " ") if remark else ""
         return "".join(f"{line}\n" for line in (*lines, verdict))
 
-    async def _homes(self, request: Homes, origin: Origin) -> list[str]:
+    async def homes(self, request: Homes, origin: Origin) -> list[str]:
         on_user = parse(request.on_user).searches
 
-        def is_missed(record: ServerRecord) -> bool:
+        def may_have_jobs(record: ServerRecord) -> bool:
             if not record.is_node:  # if it is only cut off, it takes the jobs of all beneath it
                 return True
             facts = record.facts
@@ -98,5 +87,7 @@ class IndexSearch:
         return sorted(
             it.name
             for it in self._index.records.values()
-            if (request.also_down and is_missed(it) if it.state == "down" else it.facts.has_jobs)
+            if (
+                request.also_down and may_have_jobs(it) if it.state == "down" else it.facts.has_jobs
+            )
         )

@@ -10,7 +10,7 @@ import msgspec
 
 from uemfs.model import trace
 from uemfs.model.record import Patch, ServerRecord
-from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.server import ReadTrace, TraceExtent
 from uemfs.registry.index import Index
 from uemfs.registry.lines import MAX_READ_BYTES, LineFile
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class TraceArchive:
     """Each segment is named by the offset of its first byte, which deleting others leaves alone."""
 
-    def __init__(self, mesh: Mesh, index: Index, directory: Path, quota: int) -> None:
+    def __init__(self, index: Index, directory: Path, quota: int) -> None:
         self.quota = quota
         self._directory = directory
         directory.mkdir(mode=0o700, exist_ok=True)
@@ -37,8 +37,6 @@ class TraceArchive:
         index.on_record.append(self._server_changed)
         for name, record in index.records.items():
             self._server_changed(record, Patch(name, whole=True))
-        mesh.serve(TraceExtent, self._extent)
-        mesh.serve(ReadTrace, self._read)
 
     def append(self, lines: list[bytes]) -> None:
         try:
@@ -83,10 +81,10 @@ class TraceArchive:
                 self._cpus[record.name] = cpus
                 self.append([_node_line(record.name, cpus)])
 
-    async def _extent(self, request: TraceExtent, origin: Origin) -> tuple[int, int]:
+    async def extent(self, request: TraceExtent, origin: Origin) -> tuple[int, int]:
         return self._starts[0], self._end
 
-    async def _read(self, request: ReadTrace, origin: Origin) -> bytes:
+    async def read(self, request: ReadTrace, origin: Origin) -> bytes:
         """A segment that somebody has deleted or cut reads as empty lines."""
         if request.offset < self._starts[0]:
             raise OSError(

@@ -55,33 +55,35 @@ class Uplink:
     ) -> None:
         self._mesh, self._hierarchy, self._database = mesh, hierarchy, database
         self._options, self._announced = options, announced
-        self._ways_to_parent: set[Sequence[str]] = set()
+        self._parent_addresses: set[Sequence[str]] = set()
         self._has_joined = False
         self._dialling: dict[_Dial, asyncio.Task[None]] = {}
         self._peers: dict[Sequence[str], Channel] = {}  # those that we dialled
-        self._complaints: dict[str, str] = {}
+        self._warnings: dict[str, str] = {}
         self._refusal: OSError | None = None
         self._tasks = TaskSet()
         hierarchy.ancestors = database.setting("ancestors", Ancestors, [])
-        hierarchy.on_lineage.append(self._remember)
+        hierarchy.on_lineage.append(self._save_ancestors)
 
     def look_again(self) -> None:
         self._hierarchy.changes.notify()
 
     async def run(self) -> None:
-        """Returns never, and raises only if this server's name is taken."""
+        """Never returns, and raises only if this server's name is taken."""
         hierarchy = self._hierarchy
-        patient_until, pause_s = uptime.now() + FIRST_FALLBACK_S, RETRY_S[0]
+        grace_until, pause_s = uptime.now() + FIRST_FALLBACK_S, RETRY_S[0]
         self._tasks.start(self._warn_if_alone())
         try:
             while not self._refusal:
                 parent = hierarchy.parent
-                hopeful = self._knock(is_patient=parent is None and uptime.now() < patient_until)
-                await hierarchy.changes.next(pause_s if hopeful else math.inf)
+                has_candidates = self._dial_better(
+                    is_in_grace=parent is None and uptime.now() < grace_until
+                )
+                await hierarchy.changes.next(pause_s if has_candidates else math.inf)
                 pause_s = min(1.5 * pause_s, RETRY_S[1])
                 if parent and not hierarchy.parent:
                     log.warning("the parent %s is gone", parent.name)
-                    patient_until, pause_s = uptime.now() + FALLBACK_S, RETRY_S[0]
+                    grace_until, pause_s = uptime.now() + FALLBACK_S, RETRY_S[0]
             raise self._refusal
         finally:
             await self._tasks.close()
@@ -89,23 +91,23 @@ class Uplink:
     async def _warn_if_alone(self) -> None:
         await asyncio.sleep(FIRST_FALLBACK_S)
         wants_parent = self._hierarchy.is_node or self._options.parents
-        if wants_parent and not (self._has_joined or self._complaints):
+        if wants_parent and not (self._has_joined or self._warnings):
             log.warning(
                 "no registry of this certificate's cluster has been found yet; start one,"
                 ' or if multicast does not reach it, set parent = "HOST:7565"'
             )
 
-    def _knock(self, is_patient: bool) -> bool:
-        """Start dialling whoever would be an improvement, and say whether there is any."""
+    def _dial_better(self, is_in_grace: bool) -> bool:
+        """Start dialling any better parent or missing peer, and say whether there is any."""
         better = self._better_parents()
         first_choice = -len(self._options.parents) if self._options.parents else math.inf
-        parents = [it for it in better if not is_patient or it.rank <= first_choice]
+        parents = [it for it in better if not is_in_grace or it.rank <= first_choice]
         if parents:
             self._once(("parent", ()), partial(self._find_parent, parents))
-        waits_for_parent = self._hierarchy.parent or (is_patient and better)
+        waits_for_parent = self._hierarchy.parent or (is_in_grace and better)
         peers = [] if waits_for_parent else self._missing_peers()
         for peer in peers:
-            self._once((peer.name, peer.addresses), partial(self._pair, peer))
+            self._once((peer.name, peer.addresses), partial(self._join_peer, peer))
         return bool(better or peers or (self._peers and not self._hierarchy.parent))
 
     def _once(self, key: _Dial, work: Callable[[], Coroutine[None, None, None]]) -> None:
@@ -114,7 +116,7 @@ class Uplink:
             self._dialling[key].add_done_callback(lambda _: self._dialling.pop(key))
 
     def _better_parents(self) -> list[Candidate]:
-        """With a parent, only those that are wished for more; without, any that might do."""
+        """With a parent, only those that are preferred to it; without, any that might do."""
         options, parent, announced = self._options, self._hierarchy.parent, self._announced()
         above = [
             Candidate(_OWN_RACK if it.name == options.rack else it.level, it.name, it.addresses)
@@ -123,15 +125,17 @@ class Uplink:
         ]
         # Each server has its own order among equals, so that they spread over them.
         above.sort(key=lambda it: (it.rank, zlib.crc32(f"{self._mesh.name} {it.name}".encode())))
-        wished = self._locate(options.parents, announced) if options.parents else above
+        preferred = self._locate(options.parents, announced) if options.parents else above
         if parent:
-            ways = self._ways_to_parent
-            present = (it.rank for it in wished if it.name == parent.name or it.addresses in ways)
+            known = self._parent_addresses
+            present = (
+                it.rank for it in preferred if it.name == parent.name or it.addresses in known
+            )
             rank = min(present, default=math.inf)
-            return [it for it in wished if it.rank < rank]
+            return [it for it in preferred if it.rank < rank]
         ancestors = [Candidate(1, *ancestor) for ancestor in self._hierarchy.ancestors[1:]]
         distinct: dict[Sequence[str], Candidate] = {}
-        for candidate in *wished, *ancestors, *above:
+        for candidate in *preferred, *ancestors, *above:
             distinct.setdefault(candidate.addresses, candidate)
         return list(distinct.values())
 
@@ -163,14 +167,14 @@ class Uplink:
                 if error.errno == errno.EEXIST and not self._has_joined:
                     self._refusal = error
                     return self.look_again()
-                self._complain(candidate, error)
+                self._warn(candidate, error)
         return None
 
     async def _attach(self, candidate: Candidate) -> None:
         channel = await self._dial(candidate)
         earlier = self._hierarchy.parent
         if earlier and earlier.name == channel.name:
-            self._ways_to_parent.add(candidate.addresses)
+            self._parent_addresses.add(candidate.addresses)
             channel.link.close("it is the parent already")
             return
         try:
@@ -181,14 +185,14 @@ class Uplink:
             channel.link.close("it did not take us")
             raise
         log.info("joined %s", channel.name)
-        self._ways_to_parent, self._has_joined = {candidate.addresses}, True
-        self._complaints.clear()
+        self._parent_addresses, self._has_joined = {candidate.addresses}, True
+        self._warnings.clear()
         self._hierarchy.attach(channel, lineage)
         if earlier:
             loop = asyncio.get_running_loop()
             loop.call_later(HANDOVER_S, earlier.link.close, "there is a better parent")
 
-    async def _pair(self, peer: Candidate) -> None:
+    async def _join_peer(self, peer: Candidate) -> None:
         channel = None
         try:
             channel = await self._dial(peer)
@@ -201,11 +205,11 @@ class Uplink:
             await self._mesh.call_over(channel, self._hierarchy.hello(as_peer=True))
             if self._hierarchy.parent or channel.link.closed:
                 raise OSError(errno.EALREADY, "it is no longer wanted")
-            self._hierarchy.share_with(channel)
+            self._hierarchy.start_feed(channel)
             self._peers[peer.addresses] = channel
             log.info("%s is a peer", channel.name)
         except OSError as error:
-            self._complain(peer, error)
+            self._warn(peer, error)
             if channel:
                 channel.link.close("it did not take us")
 
@@ -218,13 +222,13 @@ class Uplink:
             )
         return self._mesh.adopt(link)
 
-    def _complain(self, candidate: Candidate, error: OSError) -> None:
+    def _warn(self, candidate: Candidate, error: OSError) -> None:
         who, why = candidate.name or candidate.addresses[0], str(error.strerror)
-        if self._complaints.get(who) != why:
-            self._complaints[who] = why
+        if self._warnings.get(who) != why:
+            self._warnings[who] = why
             log.warning("cannot join %s: %s", who, why.removeprefix(f"{who}: "))
 
-    def _remember(self) -> None:
+    def _save_ancestors(self) -> None:
         try:
             self._database.save("ancestors", self._hierarchy.ancestors)
         except OSError as error:

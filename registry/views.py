@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from uemfs.model.tags import checked_key
-from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.registry import BUILT_IN_VIEWS, DefineView, Views
 from uemfs.store.database import Database
 
@@ -21,16 +21,14 @@ class _ViewRecord(NamedTuple):
 
 
 class ViewStore:
-    def __init__(self, mesh: Mesh, database: Database) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
         self._views = database.setting("views", dict[str, _ViewRecord], {})
-        mesh.serve(Views, self._list)
-        mesh.serve(DefineView, self._define)
 
-    async def _list(self, request: Views, origin: Origin) -> dict[str, tuple[str, ...]]:
+    async def names(self, request: Views, origin: Origin) -> dict[str, tuple[str, ...]]:
         return {name: view.keys for name, view in sorted(self._views.items())}
 
-    async def _define(self, request: DefineView, origin: Origin) -> None:
+    async def define(self, request: DefineView, origin: Origin) -> None:
         caller, name = origin.caller, request.name.lower()
         user = caller.user if caller.admin else caller.require_user()
         views = dict(self._views)

@@ -54,7 +54,7 @@ class ActivePolicy:
         self.check(name)
         try:
             if not plugins.is_built_in(GROUP, name, self._modules):
-                await self._worker.close()  # so that a mended module is read anew
+                await self._worker.close()  # so that a corrected module is read anew
                 await self._worker.call(
                     ranking.verify, name, self._modules, timeout_s=START_TIMEOUT_S
                 )
@@ -70,14 +70,14 @@ class ActivePolicy:
         arguments = self._modules, ranking.request_of(query, user), cluster, time.time()
         if name not in self._faults and not plugins.is_built_in(GROUP, name, self._modules):
             try:
-                return _signed(name, await self._worker.call(ranking.rank, name, *arguments))
+                return _attributed(name, await self._worker.call(ranking.rank, name, *arguments))
             except PolicyFault as fault:
                 log.error("the policy %s is set aside for %s: %s", name, DEFAULT, fault)
                 self._faults[name] = str(fault)
         if name in self._faults:
             by_default = ranking.rank(DEFAULT, {}, *arguments[1:])
-            return _signed(f"{DEFAULT}, since {name} is set aside", by_default)
-        return _signed(name, ranking.rank(name, *arguments))
+            return _attributed(f"{DEFAULT}, since {name} is set aside", by_default)
+        return _attributed(name, ranking.rank(name, *arguments))
 
     async def advise(
         self, query: Query, user: str, nodes: Sequence[ServerRecord]
@@ -90,5 +90,5 @@ class ActivePolicy:
         return lines, objection if len(names) < query.num <= len(nodes) else ""
 
 
-def _signed(policy: str, ranked: Ranking) -> Ranking:
+def _attributed(policy: str, ranked: Ranking) -> Ranking:
     return ranked._replace(reason=f"{policy}: {ranked.reason}")

@@ -20,7 +20,7 @@ from uemfs.registry.index import Index
 RECENT_BYTES = 16 << 20  # of the history file: some 30,000 jobs
 
 _MARK = b'"run_seconds"'  # only the lines of jobs with an app= have it
-_TELLING_STATES = ("done", "failed", "timeout")  # not the system's doing, if killed or lost
+_COUNTED_STATES = ("done", "failed", "timeout")  # a killed or lost job says nothing of its system
 
 
 class _AppRun(msgspec.Struct):
@@ -78,7 +78,7 @@ class Apps:
             return
         with suppress(msgspec.DecodeError, OSError):  # a line cut short teaches nothing
             job = msgspec.json.decode(line, type=_AppRun)
-            if job.format != HISTORY_FORMAT or job.state not in _TELLING_STATES:
+            if job.format != HISTORY_FORMAT or job.state not in _COUNTED_STATES:
                 return
             query = parse(tuple(job.terms.split("/")))
             if job.state == "done" and job.run_seconds > 0:

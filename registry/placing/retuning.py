@@ -23,9 +23,9 @@ Change = tuple[str, str]  # a parameter and its value
 
 
 class Retuner:
-    def __init__(self, mesh: Mesh, index: Index, placer: Reserver) -> None:
+    def __init__(self, mesh: Mesh, index: Index, reserver: Reserver) -> None:
         self.awaited: dict[str, str] = {}  # by job: the reason for its wait
-        self._mesh, self._index, self._placer = mesh, index, placer
+        self._mesh, self._index, self._reserver = mesh, index, reserver
         self._asked: dict[str, Change] = {}  # by node, until it answers
         self._tasks = TaskSet()
 
@@ -36,7 +36,7 @@ class Retuner:
         index, self.awaited = self._index, {}
         found = index.select((), index.names_with("retunable") & index.names_of("node"))
         ours = (node for node in found if not index.sources[node.name].is_peer)
-        nodes = list(map(self._placer.as_promised, ours))  # a job may be on its way to one
+        nodes = list(map(self._reserver.with_requests, ours))  # a job may be on its way to one
         if not nodes:
             return
         nodes.sort(key=attrgetter("name"))
@@ -45,8 +45,10 @@ class Retuner:
         barred = {change for change, count in failures.items() if count >= MAX_FAILURES}
         keys = {key for node in nodes for key, _ in retunings(node.info)}
 
-        def names_one(order: PendingJob) -> bool:
-            return bool(order.query.filters) and any(it.key in keys for it in order.query.filters)
+        def names_one(pending: PendingJob) -> bool:
+            return bool(pending.query.filters) and any(
+                it.key in keys for it in pending.query.filters
+            )
 
         for alike in kinds(names_one):
             nodes = self._provide(alike, nodes, barred)
@@ -58,30 +60,30 @@ class Retuner:
         self, alike: list[PendingJob], nodes: list[ServerRecord], barred: set[Change]
     ) -> list[ServerRecord]:
         """Returns the nodes that are left for younger jobs."""
-        order, index = alike[0], self._index
-        found = index.select(order.query.filters, index.names_of("node"))
-        matching = map(self._placer.as_promised, found)
+        pending, index = alike[0], self._index
+        found = index.select(pending.query.filters, index.names_of("node"))
+        matching = map(self._reserver.with_requests, found)
         suited = [
-            node for node in matching if _is_ready(node, order) and node.name not in self._asked
+            node for node in matching if _is_ready(node, pending) and node.name not in self._asked
         ]
         coming = [
-            it for it in nodes if (change := self._under_way(it)) and _serves(it, change, order)
+            it for it in nodes if (change := self._under_way(it)) and _serves(it, change, pending)
         ]
         possible = [
             (node, change)
             for node in nodes
-            if node.state == "up" and node.name not in self._asked and not _is_ready(node, order)
-            if (change := _change_for(node, order, barred))
+            if node.state == "up" and node.name not in self._asked and not _is_ready(node, pending)
+            if (change := _change_for(node, pending, barred))
         ]
-        if len(suited) + len(coming) + len(possible) < order.query.num:
+        if len(suited) + len(coming) + len(possible) < pending.query.num:
             return nodes
-        missing = len(alike) * order.query.num - len(coming) - sum(not it.claims for it in suited)
+        missing = len(alike) * pending.query.num - len(coming) - sum(not it.claims for it in suited)
         idle = [(node, change) for node, change in possible if not (node.claims or node.holds)]
         for node, change in idle[: max(missing, 0)]:
             self._asked[node.name] = change
             self._tasks.start(self._ask(node.name, change))
             coming.append(node)
-        if coming or (possible and len(suited) < order.query.num):
+        if coming or (possible and len(suited) < pending.query.num):
             names = ", ".join(node.name for node in coming[:5])
             reason = f"waiting for {names or 'an idle node'} to retune"
             self.awaited |= dict.fromkeys((each.want.job for each in alike), reason)
@@ -101,21 +103,21 @@ class Retuner:
             del self._asked[name]
 
 
-def _is_ready(node: ServerRecord, order: PendingJob) -> bool:
-    passes = all(term.holds(node.info) for term in order.query.filters)
-    return passes and node.state == "up" and not lack(node, order.want)
+def _is_ready(node: ServerRecord, pending: PendingJob) -> bool:
+    passes = all(term.holds(node.info) for term in pending.query.filters)
+    return passes and node.state == "up" and not lack(node, pending.want)
 
 
-def _change_for(node: ServerRecord, order: PendingJob, barred: set[Change]) -> Change | None:
+def _change_for(node: ServerRecord, pending: PendingJob, barred: set[Change]) -> Change | None:
     """Only a parameter that the job names is changed for it."""
-    named = {term.key for term in order.query.filters}
+    named = {term.key for term in pending.query.filters}
     allowed = (it for it in retunings(node.info) if it[0] in named and it not in barred)
-    return next((change for change in allowed if _serves(node, change, order)), None)
+    return next((change for change in allowed if _serves(node, change, pending)), None)
 
 
-def _serves(node: ServerRecord, change: Change, order: PendingJob) -> bool:
+def _serves(node: ServerRecord, change: Change, pending: PendingJob) -> bool:
     parameter, value = change
     info = node.info | {parameter: value, "state": "up"}
     if parameter == info.get("os_partition"):
         info["cpus"] = value
-    return _is_ready(ServerRecord(node.name, info, facts=node.facts), order)
+    return _is_ready(ServerRecord(node.name, info, facts=node.facts), pending)

@@ -1,4 +1,4 @@
-"""The papers with which a provided node joins, and their withdrawal."""
+"""Issuing the join bundles and certificates of provided nodes, and revoking them."""
 
 import errno
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,9 @@ import msgspec
 
 from uemfs.peer.authority import Authority, holder
 from uemfs.peer.messages.provided import (
+    BUNDLE_FORMAT,
     KEY_MARGIN_S,
     KEY_TERM_S,
-    PAPERS_FORMAT,
     JoinBundle,
     NodeCert,
 )
@@ -29,15 +29,15 @@ class CertIssuer:
     users: tuple[str, ...]
     inherited: Mapping[str, object]  # keys of the registry's configuration that nodes share
 
-    def papers(self, provider: Provider, allocation: Allocation) -> tuple[tuple[int, ...], bytes]:
-        """With the serial numbers of their certificates."""
+    def bundle(self, provider: Provider, allocation: Allocation) -> tuple[tuple[int, ...], bytes]:
+        """The serial numbers of its certificates, and the join bundle."""
         minted = {name: self.key(name, allocation.offer.time_s) for name in allocation.nodes}
         settings, offer, kind = provider.settings, allocation.offer, type(provider)
         tags = {"provider": settings.name, "allocation": allocation.name}
         tags |= {"host": offer.host} if offer.host else {}
         table = {"tags": offer.tags | tags, "counters": settings.counters}
-        papers = JoinBundle(
-            PAPERS_FORMAT,
+        bundle = JoinBundle(
+            BUNDLE_FORMAT,
             self.registry,
             self.addresses,
             tuple(NodeCert(name, text.decode()) for name, (_, text) in minted.items()),
@@ -46,7 +46,7 @@ class CertIssuer:
             offer.time_s,
             settings.scratch,
         )
-        return tuple(serial for serial, _ in minted.values()), msgspec.json.encode(papers)
+        return tuple(serial for serial, _ in minted.values()), msgspec.json.encode(bundle)
 
     def key(self, node: str, time_s: float | None) -> tuple[int, bytes]:
         """A serial number and a certificate file, for a node that has that much time left."""
@@ -54,7 +54,7 @@ class CertIssuer:
         authority = Authority(self.authority.directory)  # it may have been renewed
         return authority.mint(holder("node", node, self.users), life_s / 86400)
 
-    def withdraw(self, serials: Sequence[int]) -> None:
+    def revoke(self, serials: Sequence[int]) -> None:
         if serials:
             self.authority.revoke(serials)
 

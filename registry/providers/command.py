@@ -11,9 +11,10 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
+from uemfs.config.values import text
 from uemfs.registry.providers import programs
 from uemfs.registry.providers.interface import Allocation, Progress, Provider
-from uemfs.registry.providers.options import BadOption, Options, Settings, text
+from uemfs.registry.providers.options import BadOption, Options, Settings
 
 MAX_HANDLE_CHARS = 1024
 POLL_S = 0.05
@@ -31,7 +32,7 @@ class CommandProvider(Provider):
             key: options.take(key, _argv, ()) for key in ("start", "stop", "status")
         }
         self._timeout_s = max(settings.patience_s, programs.TIMEOUT_S)
-        options.refuse_the_rest()  # first, since a slip of the pen explains a missing key
+        options.refuse_the_rest()  # first, since a misspelt key explains a missing one
         for key in ("start", "stop"):
             if not self._commands[key]:
                 raise BadOption("", f"it needs a `{key}` command")

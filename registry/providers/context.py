@@ -6,18 +6,20 @@ import logging
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from uemfs.model.tags import escape
 from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Mesh
+from uemfs.registry.event_log import EventLog
 from uemfs.registry.index import Index
+from uemfs.registry.known_servers import KnownServers
 from uemfs.registry.providers.certificates import CertIssuer
-from uemfs.registry.providers.interface import Oversized
+from uemfs.registry.providers.interface import Oversized, Provider
 from uemfs.registry.providers.store import AllocationStore
 
 THREADS = 64
@@ -28,19 +30,25 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class ProviderContext:
-    mesh: Mesh
-    index: Index
-    ledger: AllocationStore
+@dataclass(frozen=True)
+class ProviderConfig:
+    providers: Sequence[Provider]
+    store: AllocationStore
     issuer: CertIssuer
     incarnation: str
     own_user: str  # empty for root, whose daemons serve all
     lost_after_s: float
     leave_s: float  # how long a node may take to go
-    announce: Callable[[dict[str, Any]], None]
-    give_up: Callable[[str, str], None]  # a node that is down, and why
-    reconsider: Callable[[], None] = lambda: None
+
+
+@dataclass
+class ProviderContext:
+    config: ProviderConfig
+    mesh: Mesh
+    index: Index
+    event_log: EventLog
+    known_servers: KnownServers
+    reconsider: Callable[[], None]  # asks for another round of decisions
     tasks: TaskSet = field(default_factory=TaskSet)
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(THREADS))
     decisions: deque[str] = field(default_factory=lambda: deque(maxlen=KEPT_DECISIONS))
@@ -51,10 +59,10 @@ class ProviderContext:
         log.info("%s: %s", provider, escape(decision))
         self.decisions.append(f"{datetime.now():%H:%M:%S} {provider}: {decision}")
         event = {"time": round(time.time(), 3), "event": "provider", "provider": provider}
-        self.announce(event | {"decision": decision})
+        self.event_log.announce(event | {"decision": decision})
 
     async def call(self, method: Callable[..., T], *arguments: object) -> T:
-        """In a thread. Whatever a plug-in raises becomes an OSError with a sentence."""
+        """In a thread. Whatever a plug-in raises becomes an OSError with a message."""
         try:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self.threads, method, *arguments)
@@ -63,13 +71,13 @@ class ProviderContext:
         except OSError as error:
             raise OSError(error.errno, error.strerror or str(error)) from None
         except Exception as error:
-            raise OSError(errno.EIO, blame(error)) from None
+            raise OSError(errno.EIO, describe_fault(error)) from None
 
     async def save(self) -> None:
-        """Those who wait together share a write."""
+        """Callers that wait at the same time share one write."""
         async with self._saving:
-            if (data := self.ledger.encode()) != self._saved:
-                await asyncio.to_thread(self.ledger.write, data)
+            if (data := self.config.store.encode()) != self._saved:
+                await asyncio.to_thread(self.config.store.write, data)
                 self._saved = data
 
     def save_soon(self) -> None:
@@ -82,7 +90,7 @@ class ProviderContext:
         self.tasks.start(save())
 
 
-def blame(error: Exception) -> str:
+def describe_fault(error: Exception) -> str:
     """For a fault in a plug-in."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"it failed with {error!r} at {place.filename}:{place.lineno}"

@@ -44,7 +44,7 @@ class Declined(Exception):
 
 
 class Oversized(OSError):
-    """From `start`: the offer cannot be had, and the next will be smaller. No rest follows."""
+    """From `start`: the offer cannot be had, and the next will be smaller. No backoff follows."""
 
 
 class Need(NamedTuple):
@@ -54,7 +54,7 @@ class Need(NamedTuple):
     time_s: float  # the limit of each job; infinite if there is none
     nodes: int  # that the first job lacks
     jobs: int
-    taken: Set[str]  # hosts that are in use, rest after a failure, or did not suit such jobs
+    taken: Set[str]  # hosts that are in use, have just failed, or did not suit such jobs
 
 
 class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -117,7 +117,7 @@ class Provider:
     def start(self, allocation: Allocation, papers: bytes) -> str:
         """Have `uem node --provided` run on each node, with `papers` as its standard input.
 
-        They hold secret keys. The result becomes the allocation's `handle`.
+        That is the join bundle, which holds secret keys. The result is the allocation's `handle`.
         """
         raise NotImplementedError
 

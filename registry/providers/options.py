@@ -8,7 +8,6 @@ from typing import Any
 from uemfs import interpreter
 from uemfs.config import values
 from uemfs.config.table import BadSetting, Table, entries
-from uemfs.config.values import text as text
 from uemfs.model import tags
 from uemfs.model.resources import Amounts
 

@@ -32,7 +32,7 @@ def run(
     cwd: Path | None = None,
     timeout_s: float = TIMEOUT_S,
 ) -> str:
-    """Its standard output. Raises OSError, or Failed with its last words."""
+    """Its standard output. Raises OSError, or Failed with the last lines of its errors."""
     title = title or os.path.basename(argv[0])
     # Files, since what it leaves in the background would keep pipes open.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
@@ -45,7 +45,7 @@ def run(
             process.wait()
             raise OSError(errno.ETIMEDOUT, f"{title} did not end within {timeout_s:g} s") from None
         if status := process.returncode:
-            words = last_words(errors).replace(f"{title}: error: ", "")
+            words = last_lines(errors).replace(f"{title}: error: ", "")
             raise Failed(status, f"{title} failed: {words or f'its exit status is {status}'}")
         output.seek(0)
         return output.read(MAX_OUTPUT_BYTES).decode(errors="replace")
@@ -73,7 +73,7 @@ def spawn(
         raise OSError(error.errno, f"cannot run {error.filename}: {error.strerror}") from None
 
 
-def last_words(file: IO[bytes]) -> str:
+def last_lines(file: IO[bytes]) -> str:
     file.seek(max(0, file.seek(0, os.SEEK_END) - 4 * MAX_WORDS_CHARS))
     lines = map(str.strip, file.read().decode(errors="replace").splitlines())
     return "; ".join(list(filter(None, lines))[-3:])[-MAX_WORDS_CHARS:]

@@ -5,7 +5,6 @@ import errno
 import logging
 import math
 import time
-from collections.abc import Sequence
 from itertools import islice
 
 from uemfs.model.query import Query, parse
@@ -13,18 +12,21 @@ from uemfs.model.record import Patch, ServerRecord
 from uemfs.model.units import format_count
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes
-from uemfs.peer.mesh import Origin
-from uemfs.peer.messages.provided import NodeLeft
+from uemfs.peer.mesh import Handlers, Mesh, Origin
+from uemfs.peer.messages.provided import NodeLeft, RenewKey
+from uemfs.registry.event_log import EventLog
+from uemfs.registry.index import Index
+from uemfs.registry.known_servers import KnownServers
 from uemfs.registry.placing.reserver import PendingJob, Reserver
-from uemfs.registry.providers.context import ProviderContext
-from uemfs.registry.providers.demand import Capacity, Filling
-from uemfs.registry.providers.interface import Declined, Provider, spell_duration
+from uemfs.registry.providers.context import ProviderConfig, ProviderContext
+from uemfs.registry.providers.demand import Capacity, UnplacedJobs
+from uemfs.registry.providers.interface import Declined, spell_duration
 from uemfs.registry.providers.lifecycle import AllocationLifecycle
 from uemfs.registry.providers.pool import AtLimit, Pool, Unsuitable, describe
 from uemfs.registry.queue.candidates import kept_for_interactive_work
 from uemfs.registry.queue.service import JobQueue
 
-REST_S = 0.05  # between rounds, or ten times as long as one took
+PAUSE_S = 0.05  # between rounds, or ten times as long as one took
 SETTLE_S = 0.5
 LEAST_IDLE_S = 0.25  # a job may be on its way
 
@@ -34,34 +36,33 @@ log = logging.getLogger(__name__)
 class Providers:
     def __init__(
         self,
-        context: ProviderContext,
-        providers: Sequence[Provider],
+        config: ProviderConfig,
+        mesh: Mesh,
+        index: Index,
+        event_log: EventLog,
+        known_servers: KnownServers,
         queue: JobQueue,
-        placer: Reserver,
+        reserver: Reserver,
     ) -> None:
-        self._context, self._index, self._queue, self._placer = (
-            context,
-            context.index,
-            queue,
-            placer,
-        )
-        self._pools = {it.settings.name: Pool(context, it) for it in providers}
+        context = ProviderContext(config, mesh, index, event_log, known_servers, self._reconsider)
+        self._context, self._index, self._queue, self._reserver = context, index, queue, reserver
+        self._pools = {it.settings.name: Pool(context, it) for it in config.providers}
         self._remarks: dict[str, str] = {}  # by job: what is being done for it, or why nothing is
         self._asked, self._answered = 1, 0  # rounds
         self._is_halting = False
         self._changes = Changes()
-        context.index.declared = context.index.declared.union(
-            *(it.settings.counters for it in providers)
-        )
-        context.reconsider = queue.on_round = self._reconsider
-        context.index.on_record.append(self._node_changed)
-        context.mesh.serve(NodeLeft, self._hear_farewell)
+        index.declare(counter for it in config.providers for counter in it.settings.counters)
+        index.on_record.append(self._node_changed)
+        queue.on_round.append(self._reconsider)
         self._recover()
         context.tasks.start(self._decide_forever())
 
-    def lease_of(self, node: str) -> AllocationLifecycle:
+    def handlers(self) -> Handlers:
+        return {NodeLeft: self._node_left, RenewKey: self._renew_key}
+
+    def allocation_of(self, node: str) -> AllocationLifecycle:
         """Raises EPERM."""
-        if not (found := self._holder(self._index.records.get(node))):
+        if not (found := self._allocation_with(self._index.records.get(node))):
             raise OSError(errno.EPERM, f"no provider of this registry has supplied {node}")
         return found[1]
 
@@ -74,19 +75,19 @@ class Providers:
         """The latest decisions, and what is or would be done for such a job."""
         remarks, kinds = await self.remarks(), self._queue.kinds_wanting_nodes()
         alike = (it for it in kinds if (it[0].query, it[0].want.user) == (query, user))
-        jobs = (order.want.job for orders in alike for order in orders)
+        jobs = (pending.want.job for group in alike for pending in group)
         remark = next(filter(None, map(remarks.get, jobs)), "")
         if not remark and lacking > 0:
-            remark = self._prospect(query, user, lacking)
+            remark = self._predict(query, user, lacking)
         return list(self._context.decisions), remark
 
     def info(self) -> dict[str, str]:
         info: dict[str, str] = {}
         for pool in self._pools.values():
-            coming = sum(len(lease.coming) for lease in pool.leases.values())
+            coming = sum(len(allocation.coming) for allocation in pool.allocations.values())
             is_asking = coming or self._answered < self._asked or not pool.is_surveyed
             facts = {"kind": pool.settings.kind, "limit": pool.provider.most_nodes}
-            facts |= {"nodes": sum(len(it.serving) for it in pool.leases.values())}
+            facts |= {"nodes": sum(len(it.serving) for it in pool.allocations.values())}
             facts |= {"coming": coming}
             facts |= {"fault": "; ".join(dict.fromkeys(pool.faults))}
             facts |= {"state": "asking" if is_asking and (coming or not pool.faults) else "steady"}
@@ -97,10 +98,10 @@ class Providers:
         """Give everything back, as far as that can be done now."""
         self._is_halting = True
         for pool in self._pools.values():
-            for lease in pool.leases.values():
-                lease.end("its registry was halted", evict=False)
+            for allocation in pool.allocations.values():
+                allocation.end("its registry was halted", evict=False)
         for pool in self._pools.values():
-            await pool.changes.until(lambda pool=pool: pool.leases.keys() <= pool.stuck)  # type: ignore[misc]
+            await pool.changes.until(lambda pool=pool: pool.allocations.keys() <= pool.stuck)  # type: ignore[misc]
 
     async def close(self) -> None:
         """Allocations go on, to be found again."""
@@ -113,7 +114,7 @@ class Providers:
             log.warning("%s", error.strerror)
 
     def _recover(self) -> None:
-        entries = self._context.ledger.contents.entries
+        entries = self._context.config.store.contents.entries
         for entry in list(entries):
             if pool := self._pools.get(entry.provider):
                 pool.adopt(entry, is_new=False)
@@ -122,26 +123,43 @@ class Providers:
                 log.warning("%s is no provider now; give back %s", entry.provider, entry.allocation)
                 entries.remove(entry)
 
-    def _holder(self, record: ServerRecord | None) -> tuple[Pool, AllocationLifecycle] | None:
+    def _allocation_with(
+        self, record: ServerRecord | None
+    ) -> tuple[Pool, AllocationLifecycle] | None:
         name = record.info.get("allocation", "") if record else ""
         pool = self._pools.get(name.rpartition("-")[0])
-        lease = pool and pool.leases.get(name)
-        return (pool, lease) if pool and lease and record and record.name in lease.nodes else None
+        allocation = pool and pool.allocations.get(name)
+        return (
+            (pool, allocation)
+            if pool and allocation and record and record.name in allocation.nodes
+            else None
+        )
 
     def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
-        if found := self._holder(record):
-            pool, lease = found
+        if found := self._allocation_with(record):
+            pool, allocation = found
             if patch.claims:
-                lease.used_at, lease.has_served = uptime.now(), True
-                pool.served(lease)
+                allocation.used_at, allocation.has_served = uptime.now(), True
+                pool.served(allocation)
                 self._reconsider()
             if patch.whole or "state" in patch.info:
-                lease.changes.notify()
+                allocation.changes.notify()
 
-    async def _hear_farewell(self, farewell: NodeLeft, origin: Origin) -> None:
-        self.lease_of(origin.server).hear_farewell(origin.server, farewell)
-        if farewell.warnings:
-            log.warning("the log of %s ends:\n%s", origin.server, farewell.warnings)
+    async def _node_left(self, message: NodeLeft, origin: Origin) -> None:
+        self.allocation_of(origin.server).node_left(origin.server, message)
+        if message.warnings:
+            log.warning("the log of %s ends:\n%s", origin.server, message.warnings)
+
+    async def _renew_key(self, request: RenewKey, origin: Origin) -> bytes:
+        context, name = self._context, origin.server
+        entry = self.allocation_of(name).entry
+        left_s = self._index.records[name].facts.ends - time.monotonic()
+        serial, text = await context.call(context.config.issuer.key, name, left_s)
+        if entry.ending:  # it may have been revoked already, and this one would not be
+            raise OSError(errno.ECANCELED, f"{entry.allocation.name} is being given back")
+        entry.serials = (*entry.serials, serial)
+        await context.save()
+        return text
 
     def _reconsider(self) -> None:
         self._asked += 1
@@ -155,98 +173,116 @@ class Providers:
             due = self._decide(now)
             self._answered = asked
             self._changes.notify()
-            if self._remarks or any(pool.leases for pool in self._pools.values()):
-                await asyncio.sleep(max(REST_S, 10 * (time.monotonic() - now)))
+            if self._remarks or any(pool.allocations for pool in self._pools.values()):
+                await asyncio.sleep(max(PAUSE_S, 10 * (time.monotonic() - now)))
             await self._changes.until(lambda: self._answered < self._asked, due - time.monotonic())
 
     def _decide(self, now: float) -> float:
         """One round. Returns when the next is due if nothing happens."""
-        waiting, cramped, needed = (
-            self._queue.kinds_wanting_nodes(),
-            set[Pool](),
-            set[AllocationLifecycle](),
-        )
+        waiting = self._queue.kinds_wanting_nodes()
+        full, needed = set[Pool](), set[AllocationLifecycle]()
         for pool in self._pools.values():
-            pool.misfits.keep_only({alike[0].query.terms for alike in waiting})
+            pool.mismatches.keep_only({alike[0].query.terms for alike in waiting})
             if waiting or pool.staying < pool.settings.keep or not pool.is_surveyed:
                 pool.survey_if_due()
-            self._keep_up(pool)
+            self._keep_minimum(pool)
         rooms, self._remarks = self._rooms() if waiting else [], {}
         for alike in waiting:
-            filling = Filling(alike, now)
-            filling.pour_into(rooms)
-            refusals = self._provide(filling, rooms)
-            cramped.update(pool for pool, it in refusals.items() if isinstance(it, AtLimit))
-            jobs = (order.want.job for order in alike)
-            for count, used in filling.used:
-                needed.update(filter(None, (room.lease for room in used)))
-                self._remarks |= dict.fromkeys(islice(jobs, count), _awaited(used))
-            self._remarks |= dict.fromkeys(jobs, _telling(refusals))
-        dues = [now + self._give_back(it, needed, it in cramped) for it in self._pools.values()]
+            unplaced = UnplacedJobs(alike, now)
+            unplaced.fit_into(rooms)
+            refusals = self._provide(unplaced, rooms)
+            full.update(pool for pool, it in refusals.items() if isinstance(it, AtLimit))
+            jobs = (pending.want.job for pending in alike)
+            for count, used in unplaced.used:
+                needed.update(filter(None, (room.allocation for room in used)))
+                self._remarks |= dict.fromkeys(islice(jobs, count), _arrival_text(used))
+            self._remarks |= dict.fromkeys(jobs, _refusal_text(refusals))
+        dues = [now + self._give_back(it, needed, it in full) for it in self._pools.values()]
         return min(*dues, *(pool.next_change(now) for pool in self._pools.values()))
 
     def _rooms(self) -> list[Capacity]:
         """The cluster's own nodes first, then those provided, then those on their way."""
-        index, seen = self._index, self._placer.as_promised
+        index, seen = self._index, self._reserver.with_requests
         kept = kept_for_interactive_work(index, self._queue.kept_nodes())
         names = (it for it in index.names_of("node") if it not in kept)
         ours = (index.records[it] for it in names if not index.sources[it].is_peer)
-        leases = [(pool, lease) for pool in self._pools.values() for lease in pool.leases.values()]
+        allocations = [
+            (pool, allocation)
+            for pool in self._pools.values()
+            for allocation in pool.allocations.values()
+        ]
         return [
-            *(Capacity(seen(it)) for it in ours if it.state == "up" and not self._holder(it)),
-            *(Capacity(seen(it), lease) for _, lease in leases for it in lease.serving),
-            *(room for pool, lease in leases for room in _promised(pool, lease)),
+            *(
+                Capacity(seen(it))
+                for it in ours
+                if it.state == "up" and not self._allocation_with(it)
+            ),
+            *(
+                Capacity(seen(it), allocation)
+                for _, allocation in allocations
+                for it in allocation.serving
+            ),
+            *(room for pool, allocation in allocations for room in _expected(pool, allocation)),
         ]
 
-    def _provide(self, filling: Filling, rooms: list[Capacity]) -> dict[Pool, Declined]:
+    def _provide(self, unplaced: UnplacedJobs, rooms: list[Capacity]) -> dict[Pool, Declined]:
         """Ask the providers in turn. Returns why each will do no more."""
-        order, refusals = filling.order, {}
+        pending, refusals = unplaced.pending, {}
         for pool in self._pools.values():
             try:
-                while left := filling.left:
-                    added = self._ask(pool, order, order.query.num - len(filling.spare), left)
+                while left := unplaced.left:
+                    added = self._ask(pool, pending, pending.query.num - len(unplaced.spare), left)
                     rooms += added
-                    filling.pour_into(added)
-                    if filling.left == left:
+                    unplaced.fit_into(added)
+                    if unplaced.left == left:
                         raise Declined("its nodes would not take the job")
             except Declined as refusal:
                 refusals[pool] = refusal
         return refusals
 
-    def _ask(self, pool: Pool, order: PendingJob, nodes: int, jobs: int) -> list[Capacity]:
-        query, want = order.query, order.want
+    def _ask(self, pool: Pool, pending: PendingJob, nodes: int, jobs: int) -> list[Capacity]:
+        query, want = pending.query, pending.want
         why = f"since {format_count(jobs, 'job')} for {query} found no room"
         offers = pool.propose(query, want.user, want.time_s, nodes, jobs)
-        leases = [pool.open(offer, query, want.time_s, why) for offer in offers]
-        return [room for lease in leases for room in _promised(pool, lease)]
+        allocations = [pool.open(offer, query, want.time_s, why) for offer in offers]
+        return [room for allocation in allocations for room in _expected(pool, allocation)]
 
-    def _keep_up(self, pool: Pool) -> None:
+    def _keep_minimum(self, pool: Pool) -> None:
         anything, keep = parse(()), pool.settings.keep
         try:
             while pool.staying < keep:
                 for offer in pool.propose(anything, "", math.inf, 1, 1):
                     pool.open(offer, anything, math.inf, f"since it keeps {keep}")
         except Declined:
-            pass  # a failure has been noted, and the end of its rest brings another round
+            pass  # a failure has been noted, and the end of its backoff brings another round
 
-    def _give_back(self, pool: Pool, needed: set[AllocationLifecycle], is_cramped: bool) -> float:
+    def _give_back(self, pool: Pool, needed: set[AllocationLifecycle], is_full: bool) -> float:
         """Returns how long it is until the next will have been idle for long enough."""
         idle_s, staying, now, due = pool.settings.idle_s, pool.staying, uptime.now(), math.inf
         why = f"nothing needed it for {spell_duration(idle_s)}"
-        if is_cramped:
+        if is_full:
             idle_s, why = 0, "it was idle, and other jobs need nodes of another kind"
-        for lease in sorted(pool.leases.values(), key=lambda lease: lease.used_at):
-            records = map(self._placer.as_promised, filter(None, map(lease.record, lease.staying)))
-            if lease in needed or lease.is_missed or any(record.claims for record in records):
-                lease.used_at = now
-            elif lease.staying and staying - len(lease.staying) >= pool.settings.keep:
-                staying -= len(lease.staying)
-                if now >= lease.used_at + max(idle_s, LEAST_IDLE_S):
-                    lease.give_back(why)
-                due = min(due, lease.used_at + max(idle_s, LEAST_IDLE_S))
+        for allocation in sorted(
+            pool.allocations.values(), key=lambda allocation: allocation.used_at
+        ):
+            records = map(
+                self._reserver.with_requests,
+                filter(None, map(allocation.record, allocation.staying)),
+            )
+            if (
+                allocation in needed
+                or allocation.has_absent_node
+                or any(record.claims for record in records)
+            ):
+                allocation.used_at = now
+            elif allocation.staying and staying - len(allocation.staying) >= pool.settings.keep:
+                staying -= len(allocation.staying)
+                if now >= allocation.used_at + max(idle_s, LEAST_IDLE_S):
+                    allocation.give_back(why)
+                due = min(due, allocation.used_at + max(idle_s, LEAST_IDLE_S))
         return due - now
 
-    def _prospect(self, query: Query, user: str, nodes: int) -> str:
+    def _predict(self, query: Query, user: str, nodes: int) -> str:
         if query.spot or query.inside:
             return "providers are not asked for spot or in= jobs"
         refusals = {}
@@ -258,23 +294,26 @@ class Providers:
             else:
                 asked = ", ".join(map(describe, offers[:3])) + ", ..." * (len(offers) > 3)
                 return f"{pool.name}: for a job in wait/ or queue/, it would ask for {asked}"
-        return _telling(refusals)
+        return _refusal_text(refusals)
 
 
-def _telling(refusals: dict[Pool, Declined]) -> str:
-    telling = {pool: it for pool, it in refusals.items() if not isinstance(it, Unsuitable)}
-    return "; ".join(f"{pool.name}: {it}" for pool, it in (telling or refusals).items())
+def _refusal_text(refusals: dict[Pool, Declined]) -> str:
+    relevant = {pool: it for pool, it in refusals.items() if not isinstance(it, Unsuitable)}
+    return "; ".join(f"{pool.name}: {it}" for pool, it in (relevant or refusals).items())
 
 
-def _promised(pool: Pool, lease: AllocationLifecycle) -> list[Capacity]:
-    offer = lease.entry.allocation.offer
-    return [Capacity(pool.expected(offer, name), lease, is_coming=True) for name in lease.coming]
+def _expected(pool: Pool, allocation: AllocationLifecycle) -> list[Capacity]:
+    offer = allocation.entry.allocation.offer
+    return [
+        Capacity(pool.expected(offer, name), allocation, is_coming=True)
+        for name in allocation.coming
+    ]
 
 
-def _awaited(rooms: list[Capacity]) -> str:
-    leases = dict.fromkeys(room.lease for room in rooms if room.is_coming)
+def _arrival_text(rooms: list[Capacity]) -> str:
+    allocations = dict.fromkeys(room.allocation for room in rooms if room.is_coming)
     return "; ".join(
         f"{it.entry.provider}: {it.name} is on its way"
         + (f" ({it.progress.words})" if it.progress.words else "")
-        for it in list(filter(None, leases))[:3]
+        for it in list(filter(None, allocations))[:3]
     )

@@ -45,7 +45,7 @@ CLEARING_S = (1.0, 40.0)  # for a job to end by itself; and, with KillWait, afte
 
 _FOR_SIZE = re.compile("node configuration is not available|can not be satisfied")
 
-# The papers travel in the script, so they need no shared disk. The last words of a daemon that
+# The join bundle travels in the script, so it needs no shared disk. The last lines of a daemon that
 # fails come back in the job's comment, for the same reason. Slurm tells the end since 23.02.
 _SCRIPT = """#!/bin/sh
 trap : TERM
@@ -143,17 +143,17 @@ class Slurm(Provider):
         """Features to ask for, the tags that they stand for, the hosts, and those to exclude."""
         query, fault, allowed = need.query, "", set(self._options.allowed)
         groups: dict[tuple[str, ...], tuple[dict[str, str], dict[str, SlurmHost]]] = {}
-        misfits: list[SlurmHost] = []  # Slurm itself avoids those that are only too small
+        unsuitable: list[SlurmHost] = []  # Slurm itself avoids those that are only too small
         for host in self._hosts:
             found = meanings(query, host.features)
             tags = self.settings.tags | tags_for(found.values())
             node = expected(self.settings, Offer(host.sizes, 1, None, tags, host.name), "")
             small = [key for key, size in self.settings.sizes.items() if size > node.total(key)]
             if host.name in need.taken or (allowed and host.name not in allowed):
-                misfits.append(host)
+                unsuitable.append(host)
             elif term := unmet(query, node):
                 fault = term
-                misfits += [host] * any(it.text == term for it in query.filters)
+                unsuitable += [host] * any(it.text == term for it in query.filters)
             elif small:
                 fault = fault or f"the provider's `{small[0]}`"
             else:
@@ -163,7 +163,7 @@ class Slurm(Provider):
         features, (tags, hosts) = max(groups.items(), key=lambda group: len(group[1][1]))
         if len(hosts) < need.nodes:
             raise Declined(f"Slurm has only {format_count(len(hosts), 'node')} that would suit")
-        others = {it.name for it in misfits if set(features) <= set(it.features)} - hosts.keys()
+        others = {it.name for it in unsuitable if set(features) <= set(it.features)} - hosts.keys()
         return list(features), tags, list(hosts.values()), sorted(others)
 
     def _placing(self, features: list[str], others: list[str]) -> tuple[str, ...]:

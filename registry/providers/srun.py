@@ -11,10 +11,11 @@ from typing import IO
 import psutil
 from msgspec.structs import replace
 
+from uemfs.config.values import text
 from uemfs.registry.providers import hostlist, programs, slurm_granted, slurm_programs
 from uemfs.registry.providers.hosts import OnHosts
 from uemfs.registry.providers.interface import Allocation, Granted, Need, Offer, Progress
-from uemfs.registry.providers.options import BadOption, Options, Settings, text
+from uemfs.registry.providers.options import BadOption, Options, Settings
 from uemfs.registry.providers.slurm_site import count_gpus
 
 EXIT_S = 3.0
@@ -103,7 +104,7 @@ class Srun(OnHosts):
         return slurm_granted.granted()._replace(rank=0)
 
     def _said(self, name: str) -> str:
-        words = programs.last_words(self._children[name][1]) if name in self._children else ""
+        words = programs.last_lines(self._children[name][1]) if name in self._children else ""
         return f": {words}" if words else ""
 
 

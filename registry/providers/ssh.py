@@ -4,10 +4,11 @@ import logging
 import shlex
 from typing import Any
 
+from uemfs.config.values import text
 from uemfs.registry.providers import hostlist, programs
 from uemfs.registry.providers.hosts import OnHosts
 from uemfs.registry.providers.interface import Allocation
-from uemfs.registry.providers.options import BadOption, Options, Settings, text
+from uemfs.registry.providers.options import BadOption, Options, Settings
 
 START_S = 120.0
 STOP_S = 30.0
@@ -24,7 +25,7 @@ class Ssh(OnHosts):
         super().__init__(settings, options)
         self._options = options.words("options")
         is_given = options.take("hosts", self._use_list, False)
-        options.refuse_the_rest()  # first, since a slip of the pen explains a missing key
+        options.refuse_the_rest()  # first, since a misspelt key explains a missing one
         if not is_given:
             raise BadOption("", 'it needs `hosts`, like "n[01-16]"')
 

@@ -43,11 +43,14 @@ class AllocationStore:
         self._path = state / FILE
         self.contents = read(state)
 
+    def has_certificate(self, serial: int) -> bool:
+        return any(serial in entry.serials for entry in self.contents.entries)
+
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self.contents))
 
     def write(self, data: bytes) -> None:
-        """Blocks. An allocation that nobody remembers could cost money for ever, so it syncs."""
+        """Blocks. An allocation that is not recorded could cost money for ever, so it syncs."""
         draft = self._path.with_suffix(".new")
         try:
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:

@@ -1,4 +1,4 @@
-"""The cluster as a discipline's machine needs it: which nodes each kind of job could use."""
+"""The cluster as a discipline sees it: which nodes each kind of job could use."""
 
 import time
 
@@ -16,7 +16,7 @@ from uemfs.registry.placing.reserver import PendingJob, Reserver
 
 _MOST_REMEMBERED = 1000
 _CHANGING = MEASURED | live.NODE_KEYS
-_OF_NO_ACCOUNT = _CHANGING - live.ROOM
+_IRRELEVANT = _CHANGING - live.ROOM
 
 
 def kept_for_interactive_work(index: Index, count: int) -> list[str]:
@@ -27,9 +27,9 @@ def kept_for_interactive_work(index: Index, count: int) -> list[str]:
 
 
 class Candidates:
-    def __init__(self, index: Index, placer: Reserver, epoch: int) -> None:
-        self._index, self._placer, self._epoch = index, placer, epoch
-        self.edition = 0  # rises when earlier demands may be out of date
+    def __init__(self, index: Index, reserver: Reserver, epoch: int) -> None:
+        self._index, self._reserver, self._epoch = index, reserver, epoch
+        self.version = 0  # rises when earlier demands may be out of date
         self._suitable: dict[str, tuple[set[str], set[str]]] = {}  # by shape
         self._tested: set[str] = set()  # the keys on which those depend
         self._ending: set[str] = set()  # nodes whose allocations end
@@ -45,20 +45,20 @@ class Candidates:
             (self._ending.add if ends < NEVER else self._ending.discard)(patch.name)
             self._suitable.clear()
             self._tested.clear()
-            self.edition += 1
+            self.version += 1
             return True
-        is_event_log = not patch.info.keys() <= _OF_NO_ACCOUNT
-        return is_event_log or bool(patch.claims) or patch.holds is not None
+        matters = not patch.info.keys() <= _IRRELEVANT
+        return matters or bool(patch.claims) or patch.holds is not None
 
-    def demand(self, order: PendingJob) -> Demand | None:
+    def demand(self, pending: PendingJob) -> Demand | None:
         """None if too few of the nodes that are up could serve it, even when idle."""
-        query, want = order.query, order.want
+        query, want = pending.query, pending.want
         tests = [term.text for term in query.filters]
-        shape = repr((want.user, want.amounts, want.whole, query.num, order.alone, tests))
+        shape = repr((want.user, want.amounts, want.whole, query.num, pending.alone, tests))
         if shape not in self._suitable:
             if len(self._suitable) >= _MOST_REMEMBERED:
                 self._suitable.clear()
-            self._suitable[shape] = self._nodes_for(order)
+            self._suitable[shape] = self._nodes_for(pending)
         ours, theirs = self._suitable[shape]
         self._ending = {name for name in self._ending if name in self._index.records}
         ending, now = map(self._index.records.__getitem__, self._ending), time.monotonic()
@@ -70,7 +70,7 @@ class Candidates:
         """With what is being reserved, without this queue's own holds, and ours first."""
         index = self._index
         names = sorted(index.names_of("node"), key=lambda it: (index.sources[it].is_peer, it))
-        records = {name: self._placer.as_promised(index.records[name]) for name in names}
+        records = {name: self._reserver.with_requests(index.records[name]) for name in names}
         for name, record in records.items():
             if record.holds:
                 others = tuple(hold for hold in record.holds if hold.epoch != self._epoch)
@@ -83,13 +83,13 @@ class Candidates:
                 records[name] = replace(records[name], holds=(*records[name].holds, for_nobody))
         return records
 
-    def _nodes_for(self, order: PendingJob) -> tuple[set[str], set[str]]:
+    def _nodes_for(self, pending: PendingJob) -> tuple[set[str], set[str]]:
         """Those to plan on, and a peer's that may be borrowed."""
-        index, filters = self._index, order.query.filters
+        index, filters = self._index, pending.query.filters
         self._tested.update(term.key for term in filters)
         found = index.select(filters, index.names_of("node"))
-        names = {it.name for it in found if it.state == "up" and not lack(it, order.want)}
+        names = {it.name for it in found if it.state == "up" and not lack(it, pending.want)}
         ours = {name for name in names if not index.sources[name].is_peer}
-        if order.alone:
+        if pending.alone:
             return ours, set()
-        return (ours, names - ours) if len(ours) >= order.query.num else (names, set())
+        return (ours, names - ours) if len(ours) >= pending.query.num else (names, set())

@@ -50,7 +50,7 @@ class DisciplineLog(msgspec.Struct, frozen=True):
 
 class ActiveDiscipline:
     def __init__(self, database: Database, event_log: EventLog, configured: PolicySettings) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: list[Callable[[], None]] = []
         self.fault = ""  # why it is set aside, if it is
         self._database, self._event_log, self.past = database, event_log, QueueHistory(event_log)
         self._worker = PolicyProcess()
@@ -69,7 +69,7 @@ class ActiveDiscipline:
         await self._worker.close()
 
     async def decide(self, machine: LiveMachine) -> decision.Decision | None:
-        """None if it failed or took too long: the machine is spoilt, so ask again."""
+        """None if it failed or took too long: `machine` is then half changed, so ask again."""
         is_set_aside, history = bool(self.fault), self.past.history
         settings = PolicySettings(DEFAULT) if is_set_aside else self.settings
         try:
@@ -108,7 +108,7 @@ class ActiveDiscipline:
             return None
 
     async def choose(self, name: str, by: str) -> None:
-        await self._worker.close()  # so that a mended module is read anew
+        await self._worker.close()  # so that a corrected module is read anew
         settings = await self.inspect(PolicySettings.with_discipline, name.lower(), name)
         self._change(settings, by, f"discipline {settings.discipline}")
 
@@ -169,7 +169,8 @@ class ActiveDiscipline:
         log.info("%s: %s", last.by, last.what)
         event = {"time": round(last.at, 3), "event": "policy", "by": last.by, "change": last.what}
         self._event_log.announce(event)
-        self.on_change()
+        for listener in self.on_change:
+            listener()
 
 
 def _choice(settings: PolicySettings) -> Choice:

@@ -22,13 +22,13 @@ from uemfs.peer.own_record import OwnRecord
 from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
 
-PAUSE_S = 0.1  # between sendings, since a brisk queue has a new first job at every start
+PAUSE_S = 0.1  # between sendings, since a busy queue has a new first job at every start
 FLUSH_S = 0.5
 TOLERANCE_S = 0.1  # times drift on their way down and up again
 
 
 class QueueHolds:
-    """The owner's side."""
+    """The side of the registry that owns the queue."""
 
     def __init__(self, mesh: Mesh, index: Index, hierarchy: Hierarchy) -> None:
         self.epoch = time.time_ns()
@@ -103,14 +103,13 @@ def _agree(shown: Sequence[Hold], wanted: Sequence[Hold], now: float) -> bool:
 class HoldGuard:
     """The node's side: it takes holds only from its highest registry, and never older ones."""
 
-    def __init__(self, mesh: Mesh, profile: OwnRecord, hierarchy: Hierarchy) -> None:
-        self._profile, self._hierarchy = profile, hierarchy
+    def __init__(self, own_record: OwnRecord, hierarchy: Hierarchy) -> None:
+        self._own_record, self._hierarchy = own_record, hierarchy
         self._latest = (0, 0)
         hierarchy.on_lineage.append(self._owner_changed)
-        mesh.serve(SetHolds, self._set)
 
-    async def _set(self, request: SetHolds, origin: Origin) -> None:
-        name, hierarchy = self._profile.name, self._hierarchy
+    async def set_holds(self, request: SetHolds, origin: Origin) -> None:
+        name, hierarchy = self._own_record.name, self._hierarchy
         owner = hierarchy.ancestors[-1][0] if hierarchy.parent else name
         if origin.server != owner or (request.epoch, request.serial) < self._latest:
             raise OSError(errno.ESTALE, f"{name} takes only the latest holds of {owner}")
@@ -125,7 +124,7 @@ class HoldGuard:
         self._show()
 
     def _show(self, *for_jobs: Hold) -> None:
-        shown = self._profile.record.holds
+        shown = self._own_record.record.holds
         holds = (*(hold for hold in shown if not hold.job), *for_jobs)
         if holds != shown:
-            self._profile.publish(Patch(self._profile.name, holds=holds))
+            self._own_record.publish(Patch(self._own_record.name, holds=holds))

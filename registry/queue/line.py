@@ -22,21 +22,21 @@ Info = dict[str, str]
 
 @dataclass(eq=False, slots=True)
 class Waiter:
-    order: PendingJob
+    pending: PendingJob
     kind: str  # requests of one kind fit alike
     turn: asyncio.Future[NodeChoice | None]
 
     def __lt__(self, other: "Waiter") -> bool:
-        return self.order.submitted < other.order.submitted
+        return self.pending.submitted < other.pending.submitted
 
     @property
     def id(self) -> str:
-        return self.order.want.job
+        return self.pending.want.job
 
 
 class WaitingLine:
-    def __init__(self, index: Index, placer: Reserver) -> None:
-        self._index, self._placer = index, placer
+    def __init__(self, index: Index, reserver: Reserver) -> None:
+        self._index, self._reserver = index, reserver
         self._kinds: dict[str, list[Waiter]] = {}
         self._by_job: dict[str, Waiter] = {}
 
@@ -55,16 +55,16 @@ class WaitingLine:
     def oldest_kinds(
         self, count: int, is_wanted: Callable[[PendingJob], bool]
     ) -> list[list[PendingJob]]:
-        wanted = (alike for alike in self._kinds.values() if is_wanted(alike[0].order))
-        oldest = nsmallest(count, wanted, key=lambda alike: alike[0].order.submitted)
-        return [[waiter.order for waiter in alike] for alike in oldest]
+        wanted = (alike for alike in self._kinds.values() if is_wanted(alike[0].pending))
+        oldest = nsmallest(count, wanted, key=lambda alike: alike[0].pending.submitted)
+        return [[waiter.pending for waiter in alike] for alike in oldest]
 
-    def join(self, order: PendingJob) -> Waiter:
-        if earlier := self._by_job.get(order.want.job):  # its home has given that request up
+    def join(self, pending: PendingJob) -> Waiter:
+        if earlier := self._by_job.get(pending.want.job):  # its home has abandoned that request
             self.leave(earlier)
             if not earlier.turn.done():
                 earlier.turn.set_exception(OSError(errno.ECANCELED, "it was asked for again"))
-        waiter = Waiter(order, self._kind(order), asyncio.get_running_loop().create_future())
+        waiter = Waiter(pending, self._kind(pending), asyncio.get_running_loop().create_future())
         insort(self._kinds.setdefault(waiter.kind, []), waiter)
         self._by_job[waiter.id] = waiter
         return waiter
@@ -77,49 +77,49 @@ class WaitingLine:
             if not alike:
                 del self._kinds[waiter.kind]
 
-    async def deal(self) -> bool:
-        """Give their turns to all that can start, and say whether any could."""
-        leaders = [(alike[0].order.submitted, kind) for kind, alike in self._kinds.items()]
+    async def schedule(self) -> bool:
+        """Choose nodes for all that can start, and say whether any could."""
+        leaders = [(alike[0].pending.submitted, kind) for kind, alike in self._kinds.items()]
         heapify(leaders)
-        dealt, slices = False, Slices()
+        started, slices = False, Slices()
         while leaders:
             await slices.pause_if_due()
             _, kind = heappop(leaders)
             waiter = alike[0] if (alike := self._kinds.get(kind)) else None
-            if waiter and (plan := await self._placer.plan(waiter.order)):
-                self._give(waiter, plan)
-                dealt = True
+            if waiter and (choice := await self._reserver.choose(waiter.pending)):
+                self._give(waiter, choice)
+                started = True
                 if alike := self._kinds.get(kind):
-                    heappush(leaders, (alike[0].order.submitted, kind))
-        return dealt
+                    heappush(leaders, (alike[0].pending.submitted, kind))
+        return started
 
-    async def standing(self, jobs: list[str]) -> dict[str, Info]:
+    async def queue_info(self, jobs: list[str]) -> dict[str, Info]:
         """What `info` should say of those of the jobs that wait here."""
         waiters = [self._by_job[job] for job in jobs if job in self._by_job]
         examples = {waiter.kind: waiter for waiter in waiters}
-        explained = islice(examples.items(), self._affordable())
+        explained = islice(examples.items(), self._most_explained())
         reasons = {kind: self._reason(waiter) for kind, waiter in explained}
         return {
             it.id: {"reason": reasons.get(it.kind, "waiting for resources"), "estimated_start": ""}
             for it in waiters
         }
 
-    def _affordable(self) -> int:
+    def _most_explained(self) -> int:
         """For how many jobs one answer may look at every node."""
         return min(MAX_EXPLAINED, 1 + MAX_LOOKS // (1 + len(self._index.records)))
 
-    def _kind(self, order: PendingJob) -> str:
-        return repr((order.want.user, needs_of(order.query.terms)))
+    def _kind(self, pending: PendingJob) -> str:
+        return repr((pending.want.user, needs_of(pending.query.terms)))
 
-    def _give(self, waiter: Waiter, plan: NodeChoice) -> None:
+    def _give(self, waiter: Waiter, choice: NodeChoice) -> None:
         self.leave(waiter)
         if waiter.turn.done():
-            self._placer.drop(plan)
+            self._reserver.drop(choice)
         else:
-            waiter.turn.set_result(plan)
+            waiter.turn.set_result(choice)
 
     def _reason(self, waiter: Waiter) -> str:
-        order = waiter.order
-        if short := never(self._index, order.query, order.want.user):
+        pending = waiter.pending
+        if short := never(self._index, pending.query, pending.want.user):
             return f"waiting for a node to join, since {short}"
-        return f"waiting for resources ({not_now(self._index, order.query, order.want)})"
+        return f"waiting for resources ({not_now(self._index, pending.query, pending.want)})"

@@ -27,28 +27,28 @@ from uemfs.registry.queue.window import Window
 
 class RegularLine(WaitingLine):
     def __init__(
-        self, index: Index, placer: Reserver, discipline: ActiveDiscipline, holds: QueueHolds
+        self, index: Index, reserver: Reserver, discipline: ActiveDiscipline, holds: QueueHolds
     ) -> None:
-        super().__init__(index, placer)
+        super().__init__(index, reserver)
         self._discipline, self._holds = discipline, holds
-        self._survey = Candidates(index, placer, holds.epoch)
+        self._candidates = Candidates(index, reserver, holds.epoch)
         self._jobs: dict[str, Job] = {}
         self._numbers: set[int] = set()
-        self._window = Window(self._kinds, self._jobs, index, self._survey, discipline)
+        self._window = Window(self._kinds, self._jobs, index, self._candidates, discipline)
         self._declined = self._window.declined
         self._estimates: dict[str, float] | None = None
-        self._has_dealt = False  # in this round
+        self._has_started = False  # in this round
 
     def hear(self, patch: Patch) -> bool:
         """Whether that change to a node calls for a new decision."""
-        return self._survey.hear(patch) or bool(self._declined)
+        return self._candidates.hear(patch) or bool(self._declined)
 
     def start_afresh(self) -> None:
         self._window.start_afresh()
 
-    def join(self, order: PendingJob) -> Waiter:
-        waiter = super().join(order)
-        job = self._jobs[waiter.id] = self._job(order)
+    def join(self, pending: PendingJob) -> Waiter:
+        waiter = super().join(pending)
+        job = self._jobs[waiter.id] = self._job(pending)
         while job.number in self._numbers:
             job.number += 1
         self._numbers.add(job.number)
@@ -63,8 +63,8 @@ class RegularLine(WaitingLine):
             self._numbers.remove(job.number)
             self._window.left(job)
 
-    async def deal(self) -> bool:
-        self._estimates, self._has_dealt = None, False
+    async def schedule(self) -> bool:
+        self._estimates, self._has_started = None, False
         self._window.renew(self._declined)
         self._declined.clear()
         if self._by_job:
@@ -76,15 +76,15 @@ class RegularLine(WaitingLine):
                 more_holds, has_room = await self._decide(page)
                 if more_holds and not holds:
                     self._holds.want(holds := more_holds)
-        return self._has_dealt
+        return self._has_started
 
-    async def standing(self, jobs: list[str]) -> dict[str, Info]:
+    async def queue_info(self, jobs: list[str]) -> dict[str, Info]:
         if self._estimates is None and not self._by_job.keys().isdisjoint(jobs):
             machine = await self._window.machine()
-            self._estimates = estimate(machine, self._holds.wanted, self._affordable())
-        standings = await super().standing(jobs)
+            self._estimates = estimate(machine, self._holds.wanted, self._most_explained())
+        infos = await super().queue_info(jobs)
         held = {hold.job for holds in self._holds.wanted.values() for hold in holds}
-        for job_id, info in standings.items():
+        for job_id, info in infos.items():
             job, start = self._jobs[job_id], (self._estimates or {}).get(job_id, inf)
             start = max(start - time.monotonic(), 0) + time.time()
             if (opens := self._opens(job.queue)) is not None:
@@ -95,7 +95,7 @@ class RegularLine(WaitingLine):
                 info["queue"] = job.queue
             for key, value in ("estimated_start", start), ("time", job.limit):
                 info[key] = "" if value == inf else format_number(value)
-        return standings
+        return infos
 
     async def _decide(self, page: Sequence[str] = ()) -> tuple[dict[str, list[Hold]], bool]:
         """Start all that may start. Returns the holds that are due, and whether room was free."""
@@ -122,35 +122,37 @@ class RegularLine(WaitingLine):
             waiter, job = self._by_job.get(job_id), self._jobs.get(job_id)
             if not waiter or not job:
                 return False
-            order = waiter.order
+            pending = waiter.pending
             if isinstance(step, Addition):
-                order = replace(order, want=msgspec.structs.replace(order.want, borrows=step.room))
+                pending = replace(
+                    pending, want=msgspec.structs.replace(pending.want, borrows=step.room)
+                )
                 names = machine.room_to_add(job, step)
             else:
                 names = machine.room_for(job)
             room = list(filter(None, map(self._index.records.get, names)))
-            plan = await self._placer.plan(order, room)
-            if not plan:
+            choice = await self._reserver.choose(pending, room)
+            if not choice:
                 if len(room) >= job.nodes:
-                    self._declined[job.kind] = order.declined
+                    self._declined[job.kind] = pending.declined
                     self._window.renew([job.kind])
                 return False
-            del plan.nodes[job.nodes :]  # the others may be meant for the jobs that follow
-            machine.occupy(job, plan.nodes)
-            self._give(waiter, plan)
-            self._has_dealt = True
+            del choice.nodes[job.nodes :]  # the others may be meant for the jobs that follow
+            machine.occupy(job, choice.nodes)
+            self._give(waiter, choice)
+            self._has_started = True
         return True
 
-    def _kind(self, order: PendingJob) -> str:
-        return self._job(order).kind
+    def _kind(self, pending: PendingJob) -> str:
+        return self._job(pending).kind
 
-    def _job(self, order: PendingJob) -> Job:
-        want, num, submitted = order.want, order.query.num, order.submitted
-        needs = needs_of(order.query.terms) + "/alone" * order.alone
-        cpus = order.query.amounts["cpus"]
+    def _job(self, pending: PendingJob) -> Job:
+        want, num, submitted = pending.want, pending.query.num, pending.submitted
+        needs = needs_of(pending.query.terms) + "/alone" * pending.alone
+        cpus = pending.query.amounts["cpus"]
         if want.whole:
             cpus = max(cpus, *(it.total("cpus") for it in self._index.records.values()))
-        asked = num, num * cpus, want.time_s, order.queue
+        asked = num, num * cpus, want.time_s, pending.queue
         return Job(want.job, int(submitted * 1e6), submitted, want.user, *asked, needs=needs)
 
     def _opens(self, name: str) -> float | None:
@@ -160,7 +162,7 @@ class RegularLine(WaitingLine):
         return hours.next_change(now, settings.zone) if hours else None
 
     def _reason(self, waiter: Waiter) -> str:
-        settings, queue = self._discipline.settings, waiter.order.queue
+        settings, queue = self._discipline.settings, waiter.pending.queue
         if (opens := self._opens(queue)) is not None:
             then = datetime.fromtimestamp(opens, settings.zone)
             return f"waiting for the queue {queue} to open, on {then:%a at %H:%M}"
@@ -170,6 +172,6 @@ class RegularLine(WaitingLine):
         reason = super()._reason(waiter)
         if kept := settings.kept_nodes(time.time())[0]:
             return f"{reason}; the prime shift keeps {kept} for interactive work"
-        if len(self._placer.candidates(waiter.order)) >= waiter.order.query.num:
+        if len(self._reserver.candidates(waiter.pending)) >= waiter.pending.query.num:
             return f"{reason}; under {settings.discipline}, its turn has not come"
         return reason

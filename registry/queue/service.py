@@ -25,7 +25,7 @@ from uemfs.registry.queue.holds import QueueHolds
 from uemfs.registry.queue.line import Info, WaitingLine
 from uemfs.registry.queue.regular_line import RegularLine
 
-REST_SHARE = 3  # after a fruitless round, rest this many times as long as it took
+REST_SHARE = 3  # after a round that starts nothing, rest this many times as long as it took
 MAX_REST_S = 0.5
 MAX_KINDS = 200  # of job, that nodes are sought or retuned for at once
 MAX_QUIET_S = 30.0  # the longest time between rounds while jobs wait
@@ -35,24 +35,24 @@ class JobQueue:
     def __init__(
         self,
         index: Index,
-        placer: Reserver,
+        reserver: Reserver,
         discipline: ActiveDiscipline,
         holds: QueueHolds,
         retuner: Retuner,
     ) -> None:
         self._retuner = retuner
-        self._placer, self._discipline, self._holds = placer, discipline, holds
-        self._batch = RegularLine(index, placer, discipline, holds)
-        self._inner = WaitingLine(index, placer)  # their room is their owners' to share out
-        self._spot = WaitingLine(index, placer)
+        self._reserver, self._discipline, self._holds = reserver, discipline, holds
+        self._batch = RegularLine(index, reserver, discipline, holds)
+        self._inner = WaitingLine(index, reserver)  # `in=` jobs, whose room their owners share out
+        self._spot = WaitingLine(index, reserver)
         self._lines = self._batch, self._inner, self._spot
-        self.on_round: Callable[[], None] = lambda: None
+        self.on_round: list[Callable[[], None]] = []
         self._asked = self._answered = 0  # rounds
         self._changes = Changes()
         self._tasks = TaskSet()
-        self._tasks.start(self._deal_forever())
+        self._tasks.start(self._schedule_forever())
         index.on_record.append(self._node_changed)
-        discipline.on_change = self._settings_changed
+        discipline.on_change.append(self._settings_changed)
 
     def __len__(self) -> int:
         return sum(map(len, self._lines))
@@ -71,27 +71,27 @@ class JobQueue:
             raise OSError(errno.EINVAL, str(error)) from None
         return queue.name, limit
 
-    def admit(self, order: PendingJob) -> PendingJob:
+    def admit(self, pending: PendingJob) -> PendingJob:
         """With its queue's limit. What the discipline starts cannot break its own holds."""
-        name, limit = self.route(order.query)
-        want = msgspec.structs.replace(order.want, time_s=limit, epoch=self._holds.epoch)
-        return replace(order, want=want, queue=name)
+        name, limit = self.route(pending.query)
+        want = msgspec.structs.replace(pending.want, time_s=limit, epoch=self._holds.epoch)
+        return replace(pending, want=want, queue=name)
 
-    def lets_pass(self, order: PendingJob) -> bool:
+    def may_skip_round(self, pending: PendingJob) -> bool:
         """Whether it would surely be started if it fitted, so that it need not wait for a round."""
-        line, settings, now = self._line(order), self._discipline.settings, time.time()
+        line, settings, now = self._line(pending), self._discipline.settings, time.time()
         if line or (self._batch and line is self._spot):
             return False
         return line is not self._batch or (
             self._discipline.is_built_in
-            and settings.is_open(order.queue, now)
+            and settings.is_open(pending.queue, now)
             and not settings.kept_nodes(now)[0]
         )
 
-    async def await_turn(self, order: PendingJob) -> NodeChoice | None:
-        """A plan for it, or None if it should be asked for again."""
-        line = self._line(order)
-        waiter = line.join(order)
+    async def await_turn(self, pending: PendingJob) -> NodeChoice | None:
+        """The nodes for it, or None if it should be asked for again."""
+        line = self._line(pending)
+        waiter = line.join(pending)
         self.reconsider()
         try:
             return await waiter.turn
@@ -99,8 +99,8 @@ class JobQueue:
             self.reconsider()
             if waiter.turn.cancelled():
                 line.leave(waiter)
-            elif not waiter.turn.exception() and (plan := waiter.turn.result()):
-                self._placer.drop(plan)
+            elif not waiter.turn.exception() and (choice := waiter.turn.result()):
+                self._reserver.drop(choice)
             raise
 
     async def settle(self) -> None:
@@ -109,11 +109,11 @@ class JobQueue:
             await self._changes.until(lambda: self._answered >= asked, 2 * MAX_REST_S)
         await self._holds.flush()
 
-    async def standing(self, jobs: list[str]) -> dict[str, Info]:
+    async def queue_info(self, jobs: list[str]) -> dict[str, Info]:
         infos: dict[str, Info] = {}
         async for first in in_slices(range(0, len(jobs), BATCH_ITEMS)):
             for line in self._lines:
-                infos |= await line.standing(jobs[first : first + BATCH_ITEMS])
+                infos |= await line.queue_info(jobs[first : first + BATCH_ITEMS])
         for job in infos.keys() & self._retuner.awaited.keys():
             infos[job]["reason"] = self._retuner.awaited[job]
         return infos
@@ -144,8 +144,10 @@ class JobQueue:
     def _oldest_kinds(self, is_wanted: Callable[[PendingJob], bool]) -> list[list[PendingJob]]:
         return self._batch.oldest_kinds(MAX_KINDS, is_wanted)
 
-    def _line(self, order: PendingJob) -> WaitingLine:
-        return self._inner if order.want.inside else self._spot if order.want.spot else self._batch
+    def _line(self, pending: PendingJob) -> WaitingLine:
+        return (
+            self._inner if pending.want.inside else self._spot if pending.want.spot else self._batch
+        )
 
     def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
         if self._batch.hear(patch) or self._inner or self._spot:
@@ -155,16 +157,17 @@ class JobQueue:
         self._batch.start_afresh()
         self.reconsider()
 
-    async def _deal_forever(self) -> None:
+    async def _schedule_forever(self) -> None:
         while True:
             now = time.time()
             quiet_s = min(self._discipline.settings.next_change(now) - now, MAX_QUIET_S)
             await self._changes.until(lambda: self._answered < self._asked, quiet_s)
             asked, began = self._asked, time.thread_time()
-            dealt = [await line.deal() for line in self._lines]
+            started = [await line.schedule() for line in self._lines]
             self._retuner.consider(self._oldest_kinds)
-            self.on_round()
+            for listener in self.on_round:
+                listener()
             self._answered = asked
             self._changes.notify()
-            if not any(dealt):
+            if not any(started):
                 await asyncio.sleep(min(REST_SHARE * (time.thread_time() - began), MAX_REST_S))

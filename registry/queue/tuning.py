@@ -73,7 +73,7 @@ class Tuning:
         goal = " ".join(self._goal) or "off"
         return {"tune": goal, "tune_state": self._state, "tune_result": self._result}
 
-    async def aim(self, words: Sequence[str]) -> None:
+    async def set_goal(self, words: Sequence[str]) -> None:
         goal = () if [word.lower() for word in words] == ["off"] else await self._checked(*words)
         self._database.save("tune", goal)
         self._tasks.cancel()
@@ -159,12 +159,12 @@ class Tuning:
             **pipes,
         )
         try:
-            output, complaints = await process.communicate(history)
+            output, errors = await process.communicate(history)
         finally:
             with suppress(ProcessLookupError):
                 process.kill()
         if process.returncode:
-            said = complaints.decode(errors="replace").strip().rpartition("\n")[2][:500]
+            said = errors.decode(errors="replace").strip().rpartition("\n")[2][:500]
             raise OSError(errno.EIO, said or f"the search ended with status {process.returncode}")
         # A search that was preempted and ran again may have printed more than once.
         return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=_TuningResult)

@@ -28,19 +28,19 @@ class Window:
         kinds: Mapping[str, list[Waiter]],
         jobs: Mapping[str, Job],
         index: Index,
-        survey: Candidates,
+        candidates: Candidates,
         discipline: ActiveDiscipline,
     ) -> None:
         self.declined: dict[str, str] = {}  # by kind: why the placement policy took too few nodes
         self._kinds, self._jobs, self._index = kinds, jobs, index
-        self._survey, self._discipline = survey, discipline
+        self._candidates, self._discipline = candidates, discipline
         self._waiting = Waiting()
         self._shown: dict[str, Demand] = {}
         self._later: dict[str, Demand] = {}
         self._places: dict[str, int] = {}  # of the later kinds' oldest jobs
         self._by_place: list[tuple[int, str]] = []  # a heap of those, and of some outdated ones
         self._changed: dict[str, None] = {}
-        self._basis: tuple[int, set[str]] = (-1, set())  # the survey's edition; closed queues
+        self._basis: tuple[int, set[str]] = (-1, set())  # the candidates' version; closed queues
         self._depth = MAX_JOBS  # of each kind that is shown, so many are, or all
         self._updating = asyncio.Lock()
 
@@ -79,7 +79,7 @@ class Window:
             first = waiting.leaders[:PAGE_KINDS]
             waiting = Waiting([*first, *map(self._leader, more)])
             demands, depth = {job.kind: demands[job.kind] for job in first} | more, 1
-        records = self._survey.records(self._discipline.settings)
+        records = self._candidates.records(self._discipline.settings)
         return LiveMachine(waiting, time.monotonic(), records, demands, most_starts=depth)
 
     async def _update(self) -> None:
@@ -97,7 +97,7 @@ class Window:
     def _notice_changes(self) -> None:
         settings, now = self._discipline.settings, time.time()
         closed = {name for name in settings.queues if not settings.is_open(name, now)}
-        if (basis := (self._survey.edition, closed)) != self._basis:
+        if (basis := (self._candidates.version, closed)) != self._basis:
             self._basis = basis
             self._changed.update(dict.fromkeys(self._kinds))
         depth = MAX_JOBS
@@ -113,8 +113,10 @@ class Window:
 
     def _review(self, kind: str) -> None:
         alike = self._kinds.get(kind)
-        is_open = alike and kind not in self.declined and alike[0].order.queue not in self._basis[1]
-        if not (demand := alike and is_open and self._survey.demand(alike[0].order)):
+        is_open = (
+            alike and kind not in self.declined and alike[0].pending.queue not in self._basis[1]
+        )
+        if not (demand := alike and is_open and self._candidates.demand(alike[0].pending)):
             self._waiting.drop(kind)
             self._shown.pop(kind, None)
             self._take_from_later(kind)

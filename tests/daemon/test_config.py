@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from uemfs.config.table import BadSetting
 from uemfs.daemon import config
 from uemfs.daemon.settings import READERS, TABLES
 
@@ -170,7 +171,7 @@ def test_a_tag_is_as_it_was_written(load):
 
 
 def test_a_limit_of_more_months_than_a_job_could_run_is_minutes(load):
-    assert config.policy_of(load('[queues.a]\ntime = "10M"')).queues["a"].time == 600
+    assert load('[queues.a]\ntime = "10M"').policy_settings.queues["a"].time == 600
 
 
 def test_a_missing_or_endless_file(tmp_path):
@@ -192,7 +193,7 @@ VALUES = st.recursive(
 def test_any_value_is_taken_or_its_key_is_named(key, value):
     try:
         loaded = config.from_table({key: value}, Path("/n.toml"), "node")
-    except config.BadSetting as error:
+    except BadSetting as error:
         assert error.keys[0] == key
     else:
         assert loaded.kind == "node"

@@ -83,10 +83,9 @@ def test_a_handshake_does_not_let_an_expired_certificate_in(cert):
 def test_nobody_is_let_in_outside_the_dates_of_the_authority(cert, monkeypatch, hours, fault):
     cert("init", "--dir", "short", "--days", "10")
     n1, n2 = map(Credentials, cert("node", "n1", "n2", "--dir", "short").split())
-    n1.is_extended = n2.is_extended = lambda serial: True
     client, server = shake_hands(n2.client_context(), n1.server_context())
     moment = time.time() + 3600 * hours
     monkeypatch.setattr(time, "time", lambda: moment)
     for credentials, end in (n2, client), (n1, server):
         with pytest.raises(PermissionError, match=fault):
-            credentials.identify(end)
+            credentials.identify(end, is_extended=lambda serial: True)

@@ -10,7 +10,7 @@ import pytest
 from uemfs.cli.admin.cluster import up
 from uemfs.daemon import config
 from uemfs.daemon.local import providing
-from uemfs.daemon.provided.bootstrap import dismiss, read_papers
+from uemfs.daemon.provided.bootstrap import dismiss, read_bundle
 from uemfs.model.query import parse
 from uemfs.model.record import Facts
 from uemfs.model.resources import Want
@@ -171,7 +171,7 @@ def test_uem_up_refuses_before_it_writes(monkeypatch, tmp_path, arguments, words
 
 
 def test_a_node_itself_refuses_a_job_that_would_outlast_it():
-    profile = OwnRecord("n", Facts(users=("me",), ends=time.monotonic() + 1800))
+    profile = OwnRecord("n", Facts(users=("me",), ends=time.monotonic() + 1800), lambda patch: None)
     profile.show({"state": "up"})
     node = NodeResources(profile, {"cpus": 1})
     wants = (Want("r.1", "me", {"cpus": 1}, time_s=it) for it in (3600, 60, math.inf))
@@ -196,9 +196,9 @@ def test_the_ledger_of_format_1_is_read_a_newer_refused_and_a_damaged_kept(tmp_p
 
 
 def test_a_provided_node_refuses_other_input_and_other_directories(tmp_path):
-    for data, words in (b"", "no papers"), (b'{"format": 9}', "format 9"):
+    for data, words in (b"", "no join bundle"), (b'{"format": 9}', "format 9"):
         with pytest.raises(OSError, match=words):
-            read_papers(io.BytesIO(data))
+            read_bundle(io.BytesIO(data))
     with pytest.raises(OSError, match="not what --detach printed"):
         dismiss(tmp_path)
     assert tmp_path.exists()

@@ -1,4 +1,4 @@
-"""A node takes holds from one owner. The mesh and the hierarchy here are stand-ins."""
+"""A node takes holds from one owner. The hierarchy here is a stand-in."""
 
 import asyncio
 import time
@@ -18,20 +18,20 @@ RESERVATION = Hold(0, 9, user="ann")
 
 
 def test_only_the_latest_holds_of_the_highest_registry_count():
-    handlers, profile = {}, OwnRecord("a", Facts())
-    profile.record.holds = (RESERVATION,)
+    own_record = OwnRecord("a", Facts(), lambda patch: None)
+    own_record.record.holds = (RESERVATION,)
     hierarchy = SimpleNamespace(
         parent=object(), ancestors=[("rack", ()), ("top", ())], on_lineage=[]
     )
-    HoldGuard(SimpleNamespace(serve=handlers.__setitem__), profile, hierarchy)
+    guard = HoldGuard(own_record, hierarchy)
 
     def send(sender, epoch, serial, job):
         request = SetHolds(epoch, serial, time.monotonic(), (Hold(5, 9, job),))
-        asyncio.run(handlers[SetHolds](request, Origin(NOBODY, sender)))
+        asyncio.run(guard.set_holds(request, Origin(NOBODY, sender)))
 
     def held():
-        assert profile.record.holds[0] == RESERVATION
-        return [(hold.job, hold.epoch) for hold in profile.record.holds[1:]]
+        assert own_record.record.holds[0] == RESERVATION
+        return [(hold.job, hold.epoch) for hold in own_record.record.holds[1:]]
 
     send("top", 7, 3, "top.1")
     for stale in ("rack", 9, 9), ("top", 7, 2), ("top", 6, 9):

@@ -34,8 +34,8 @@ def answer_to(request):
         return {}
 
     async def ask():
-        mesh = Mesh("old", "", dialler=None)
-        mesh.serve(node.Start, started)
+        mesh = Mesh("old", "", (), dialler=None, route=None)
+        mesh.add_handlers({node.Start: started})
         try:
             return (await mesh.scatter(["old"], request))["old"]
         finally:

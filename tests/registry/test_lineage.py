@@ -9,25 +9,21 @@ from uemfs.peer.link import Link
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.server import Lineage
 from uemfs.peer.own_record import OwnRecord
-from uemfs.registry.event_log import EventLog
 from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
 
 
-def test_a_node_knows_the_root_that_its_rack_joined_just_after_welcoming_it(tmp_path):
+def test_a_node_knows_the_root_that_its_rack_joined_just_after_welcoming_it():
     rack, root = ("rack", ()), ("root", ())
 
     async def join():
-        mesh, index = Mesh("a", "root", dialler=None), Index()
-        news, profile = (
-            EventLog(mesh, index, tmp_path, 0),
-            OwnRecord("a", Facts("first", (EVERYONE,))),
-        )
-        hierarchy = Hierarchy(mesh, index, news, profile)
+        own_record = OwnRecord("a", Facts("first", (EVERYONE,)), lambda patch: None)
+        hierarchy = Hierarchy(Index(), own_record, (), has_queues=False)
+        mesh = Mesh("a", "root", (), dialler=None, route=hierarchy.route)
+        mesh.add_handlers({Lineage: hierarchy.hear_lineage})
         parent = mesh.adopt(Link(Identity("rack", "registry", (EVERYONE,))))
         parent.link.on_frame(memoryview(note_frame(Lineage([rack, root], has_queues=True))))
         hierarchy.attach(parent, Lineage([rack]))
-        news.close()
         await mesh.close()
         return hierarchy
 

@@ -16,34 +16,34 @@ def test_it_has_the_oldest_of_each_kind_that_could_start(monkeypatch, seed):
     monkeypatch.setattr(window, "MAX_JOBS", 20)
     monkeypatch.setattr(window, "MAX_KINDS", 5)
     chance, kinds, jobs, unfit = random.Random(seed), {}, {}, set()
-    survey = SimpleNamespace(edition=0, records=lambda _: {})
-    survey.demand = lambda order: None if order.limit in unfit else "demand"
+    candidates = SimpleNamespace(version=0, records=lambda _: {})
+    candidates.demand = lambda order: None if order.limit in unfit else "demand"
     index, discipline = (
         SimpleNamespace(removals=0),
         SimpleNamespace(settings=PolicySettings("easy")),
     )
-    seen = window.Window(kinds, jobs, index, survey, discipline)
+    seen = window.Window(kinds, jobs, index, candidates, discipline)
     numbers = iter(sorted(range(9999), key=lambda it: it + chance.choice([0, 0, 0, 40])))
 
     def join():
         number, limit = next(numbers), chance.randrange(2 + 2 * seed)
         job = jobs[str(number)] = Job(str(number), number, number, "u", 1, 1, limit)
         alike = kinds.setdefault(job.kind, [])
-        alike.append(SimpleNamespace(id=job.id, order=job))
-        alike.sort(key=lambda it: it.order.number)
-        seen.joined(job, alike[-1].order is job)
+        alike.append(SimpleNamespace(id=job.id, pending=job))
+        alike.sort(key=lambda it: it.pending.number)
+        seen.joined(job, alike[-1].pending is job)
 
     def leave():
         if jobs:
             job = jobs.pop(chance.choice([*jobs, *list(jobs)[:1] * len(jobs)]))
-            kinds[job.kind] = [it for it in kinds[job.kind] if it.order is not job]
+            kinds[job.kind] = [it for it in kinds[job.kind] if it.pending is not job]
             if not kinds[job.kind]:
                 del kinds[job.kind]
             seen.left(job)
 
     def change_nodes():
         unfit.symmetric_difference_update([chance.randrange(2 + 2 * seed)])
-        survey.edition += 1
+        candidates.version += 1
 
     async def main():
         for step in range(400):
@@ -55,7 +55,7 @@ def test_it_has_the_oldest_of_each_kind_that_could_start(monkeypatch, seed):
             assert shown == sorted(shown, key=lambda it: it.number)
             assert len(machine.waiting.leaders) == 5 or not later
             for kind, alike in kinds.items():
-                line, part = [it.order for it in alike], [it for it in shown if it.kind == kind]
+                line, part = [it.pending for it in alike], [it for it in shown if it.kind == kind]
                 if line[0].limit in unfit or kind in later:
                     assert not part and not (kind in later and line[0].limit in unfit)
                     assert kind not in later or line[0].place > machine.waiting.leaders[-1].place

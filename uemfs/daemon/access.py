@@ -6,15 +6,17 @@ import math
 import os
 import pwd
 import socket
+import ssl
 import struct
 from collections import Counter, deque
 
+from uemfs.daemon.certificate import CertificateWatch
 from uemfs.ninep.files import Attach, Mount
 from uemfs.peer.concurrency import TaskSet, quietly
 from uemfs.peer.identity import EVERYONE, Identity, user_name
 from uemfs.peer.lookups import Lookups
 from uemfs.peer.requests import NOBODY, Caller
-from uemfs.peer.tls import Credentials, Expired
+from uemfs.peer.tls import Expired
 from uemfs.tree.errors import KEPT_ERRORS
 from uemfs.tree.root import Tree
 from uemfs.tree.user_session import LocalServer, UserSession
@@ -27,9 +29,11 @@ _UNNAMED = ("", "nobody", "none")  # what other 9P clients send when they were t
 
 
 class Authenticator:
-    def __init__(self, host: LocalServer, me: Identity, credentials: Credentials | None) -> None:
+    def __init__(
+        self, host: LocalServer, me: Identity, certificates: CertificateWatch | None
+    ) -> None:
         """`me.users` are those whom this daemon serves."""
-        self.host, self.me, self.credentials = host, me, credentials
+        self.host, self.me, self.certificates = host, me, certificates
         self.connections: Counter[str | int] = Counter()  # by certificate's name, or by uid
         self.names, self.ids = Lookups(user_name, math.inf), Lookups(_ids_of, math.inf)
         self.tasks = TaskSet()
@@ -46,41 +50,43 @@ class Authenticator:
         self.connections[connection.key] += 1
         return connection
 
-    def _certified(self, tls: object) -> Identity:
-        assert self.credentials
-        return self.credentials.identify(tls)  # type: ignore[arg-type]
+    def _certified(self, tls: ssl.SSLObject) -> Identity:
+        assert self.certificates
+        return self.certificates.identify(tls)
 
 
 class AuthenticatedClient:
-    def __init__(self, gate: Authenticator, peer: Identity | int, tls: object = None) -> None:
+    def __init__(
+        self, auth: Authenticator, peer: Identity | int, tls: ssl.SSLObject | None
+    ) -> None:
         """`peer` is what its certificate says, or its uid."""
         self.key = peer if isinstance(peer, int) else peer.name
-        self._peer, self._gate, self._tls = peer, gate, tls
-        self._complaints: deque[OSError] = deque(maxlen=KEPT_ERRORS)
+        self._peer, self._auth, self._tls = peer, auth, tls
+        self._errors: deque[OSError] = deque(maxlen=KEPT_ERRORS)
 
     async def attach(self, request: Attach) -> Mount:
-        gate, identity = self._gate, await self._identity()
+        auth, identity = self._auth, await self._identity()
         user = await self._user_for(request, identity)
         caller = (
             Caller(user, identity.role == "admin" and user == identity.name) if user else NOBODY
         )
-        if user and not caller.admin and not gate.me.covers(user):
-            served = ", ".join(gate.me.users).replace(EVERYONE, "users other than root")
+        if user and not caller.admin and not auth.me.covers(user):
+            served = ", ".join(auth.me.users).replace(EVERYONE, "users other than root")
             raise OSError(
                 errno.EACCES,
-                f"{gate.me.name} serves only {served}; `uem up` starts your own cluster",
+                f"{auth.me.name} serves only {served}; `uem up` starts your own cluster",
             )
-        ids = _NOBODY_IDS if request.native else await gate.ids.find(user)  # ours never look
-        session = UserSession(gate.host, caller, identity if self._tls else None, self._has_expired)
+        ids = _NOBODY_IDS if request.native else await auth.ids.find(user)  # ours never look
+        session = UserSession(auth.host, caller, identity if self._tls else None, self._has_expired)
         return Tree(session, ids)
 
     def malformed(self, error: OSError) -> None:
-        if not self._complaints:
-            self._gate.tasks.start(quietly(self._note_complaints()))
-        self._complaints.append(error)
+        if not self._errors:
+            self._auth.tasks.start(quietly(self._note_errors()))
+        self._errors.append(error)
 
     def disconnected(self) -> None:
-        connections = self._gate.connections
+        connections = self._auth.connections
         connections[self.key] -= 1
         if not connections[self.key]:
             del connections[self.key]
@@ -94,8 +100,8 @@ class AuthenticatedClient:
 
     def _fault(self) -> OSError | None:
         try:
-            if self._tls and self._gate.credentials:
-                self._gate.credentials.identify(self._tls)  # type: ignore[arg-type]
+            if self._tls and self._auth.certificates:
+                self._auth.certificates.identify(self._tls)
         except OSError as error:
             return error
         return None
@@ -103,24 +109,24 @@ class AuthenticatedClient:
     async def _identity(self) -> Identity:
         if isinstance(uid := self._peer, Identity):
             return uid
-        name = await self._gate.names.find(uid)
+        name = await self._auth.names.find(uid)
         if uid == 0:
             return Identity(name, "admin", (name, EVERYONE))
         return Identity(name, "admin" if uid == os.geteuid() else "user", (name,))
 
-    async def _note_complaints(self) -> None:
+    async def _note_errors(self) -> None:
         name = (await self._identity()).name
-        while self._complaints:
-            self._gate.host.errors.note(name, "send a 9P message", (), self._complaints.popleft())
+        while self._errors:
+            self._auth.host.errors.note(name, "send a 9P message", (), self._errors.popleft())
 
     async def _user_for(self, request: Attach, identity: Identity) -> str:
-        """Other clients send names that their users never chose, so theirs are only wishes."""
+        """Other clients send names that their users never chose, so theirs are only hints."""
         own = "" if identity.is_server else identity.name
         wanted = request.uname
         if not request.native and wanted in _UNNAMED:
             wanted = ""
         if request.uid is not None and not self._tls and identity.covers(EVERYONE):
-            wanted = await self._gate.names.find(request.uid)
+            wanted = await self._auth.names.find(request.uid)
         if not wanted or identity.covers(wanted):
             return wanted or own
         if request.native:

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
+import ssl
 import time
+from collections.abc import Callable
 
-from uemfs.daemon.access import AuthenticatedClient
-from uemfs.daemon.dialler import TlsDialler
 from uemfs.model.expiry import EXPIRES
-from uemfs.ninep.server import Server
+from uemfs.peer.identity import Identity
 from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.renewal import note_expiry
 from uemfs.peer.tls import Credentials
@@ -19,25 +19,36 @@ log = logging.getLogger(__name__)
 
 
 class CertificateWatch:
-    def __init__(self, credentials: Credentials, profile: OwnRecord, is_provided: bool) -> None:
+    def __init__(
+        self,
+        credentials: Credentials,
+        own_record: OwnRecord,
+        is_provided: bool,
+        is_extended: Callable[[int], bool] | None,
+    ) -> None:
         """A provided node's certificate is meant to be short, so nobody is warned of that."""
-        self._credentials, self._profile, self._is_provided = credentials, profile, is_provided
+        self.credentials, self._own_record = credentials, own_record
+        self._is_provided, self._is_extended = is_provided, is_extended
         self._said: set[str] = set()  # today
         self._day_began = time.monotonic()
-        credentials.on_refusal = lambda error: self._say(f"refused: {error.strerror}")
         self._report()
 
-    async def run(self, server: Server, dialler: TlsDialler) -> None:
+    def identify(self, connection: ssl.SSLObject) -> Identity:
+        """Who is at the other end. A refusal is logged too."""
+        try:
+            return self.credentials.identify(connection, self._is_extended)
+        except OSError as error:
+            self._say(f"refused: {error.strerror}")
+            raise
+
+    async def run(self, drop_lapsed: Callable[[], None]) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
             self.reload()
-            server.hang_up(
-                lambda client: isinstance(client, AuthenticatedClient) and client.has_lapsed()
-            )
-            dialler.drop_lapsed()
+            drop_lapsed()
 
     def reload(self) -> None:
-        credentials, users = self._credentials, self._credentials.identity.users
+        credentials, users = self.credentials, self.credentials.identity.users
         if credentials.has_expired:
             note_expiry()
         try:
@@ -50,8 +61,8 @@ class CertificateWatch:
         self._report()
 
     def _report(self) -> None:
-        self._profile.show({EXPIRES: f"{self._credentials.expires:.0f}"})
-        if not self._is_provided and (warning := self._credentials.warning()):
+        self._own_record.show({EXPIRES: f"{self.credentials.expires:.0f}"})
+        if not self._is_provided and (warning := self.credentials.warning()):
             self._say(warning)
 
     def _say(self, warning: str) -> None:

@@ -4,14 +4,14 @@ import difflib
 import errno
 import os
 import socket
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from uemfs.config import file
-from uemfs.config.table import BadSetting as BadSetting
-from uemfs.config.table import Table, within
+from uemfs.config.table import BadSetting, Table, within
 from uemfs.daemon import settings
 from uemfs.model.names import server_name
 from uemfs.node.systems import profiles
@@ -31,10 +31,10 @@ FOR_ONE_KIND = {"level": "registry", "providers": "registry"} | dict.fromkeys(
     ("cpus", "first_cpu", "mem", "gpus", "sysroot", "os_profile", "systems", "noise_interval"),
     "node",
 )
-_HABITS = {"cert": "certificate", "port": "listen", "host": "name", "registry": "parent"}
+_USUAL_MISTAKES = {"cert": "certificate", "port": "listen", "host": "name", "registry": "parent"}
 
 
-class Config(msgspec.Struct, frozen=True, kw_only=True):
+class Config(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     path: Path
     kind: Kind
     name: str
@@ -69,6 +69,17 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     queues: dict[str, Any] = {}
     providers: dict[str, dict[str, Any]] = {}
 
+    @cached_property
+    def policy_settings(self) -> "PolicySettings":
+        """`[policy]` and `[queues]`, checked. This loads both policies. Raises BadSetting."""
+        from uemfs.policies import ranking
+        from uemfs.policies.settings import check
+
+        policy = check(self.policy, self.queues, self.path.parent)
+        with within("policy", "place"):
+            ranking.verify(policy.place, policy.modules)
+        return policy
+
 
 def load(path: str | os.PathLike[str], kind: Kind) -> Config:
     """Raises OSError, naming the line at fault."""
@@ -76,30 +87,19 @@ def load(path: str | os.PathLike[str], kind: Kind) -> Config:
     try:
         with file.read(path).checking() as table:
             config = from_table(table, path, kind)
-            policy_of(config)
+            _ = config.policy_settings  # checked here, where a fault gets its line
     except file.BadFile as error:
         raise OSError(errno.EINVAL, str(error)) from None
     return config
 
 
-def policy_of(config: Config) -> "PolicySettings":
-    """`[policy]` and `[queues]`, checked. This loads both policies. Raises BadSetting."""
-    from uemfs.policies import ranking
-    from uemfs.policies.settings import check
-
-    policy = check(config.policy, config.queues, config.path.parent)
-    with within("policy", "place"):
-        ranking.verify(policy.place, policy.modules)
-    return policy
-
-
-def credentials_of(config: Config) -> "Credentials | None":
+def credentials_of(config: Config, may_be_expired: bool = False) -> "Credentials | None":
     """Its certificate, which must be this daemon's own. Raises OSError."""
     from uemfs.peer.tls import Credentials
 
     if not config.certificate:
         return None
-    credentials = Credentials(config.certificate)
+    credentials = Credentials(config.certificate, may_be_expired)
     name, role, _ = credentials.identity
     if (name, role) != (config.name, config.kind):
         raise OSError(
@@ -146,7 +146,7 @@ def nearest_key(key: str) -> str:
     if key in ("place", "discipline"):
         return f"policy.{key}"
     known = [*settings.READERS, *settings.TABLES]
-    return "".join(difflib.get_close_matches(_HABITS.get(key, key), known, n=1))
+    return "".join(difflib.get_close_matches(_USUAL_MISTAKES.get(key, key), known, n=1))
 
 
 def _hint(key: str, value: Any) -> str:
@@ -169,17 +169,19 @@ def _defaults(kind: Kind, values: dict[str, Any]) -> dict[str, Any]:
     if "certificate" in values:
         defaults |= {"listen": f"0.0.0.0:{settings.DEFAULT_PORTS[kind]}", "zeroconf": True}
     if "name" not in values:
-        from uemfs.store.database import stored_name
-
-        # Its jobs' ids and its certificate have the name, so it outlasts a new one of the host's.
-        defaults["name"] = stored_name(values.get("state", defaults["state"]))
-    if defaults.get("name") == "":
-        host = socket.gethostname().partition(".")[0]
-        try:
-            defaults["name"] = server_name(host if kind == "node" else f"{host}-registry")
-        except ValueError as error:
-            raise BadSetting("", f"set `name`, since the host's will not do: {error}") from None
+        defaults["name"] = _default_name(kind, values.get("state", defaults["state"]))
     return defaults
+
+
+def _default_name(kind: Kind, state: Path) -> str:
+    """Job ids and the certificate contain the name, so it stays when the host is renamed."""
+    from uemfs.store.database import stored_name
+
+    host = socket.gethostname().partition(".")[0]
+    try:
+        return stored_name(state) or server_name(host if kind == "node" else f"{host}-registry")
+    except ValueError as error:
+        raise BadSetting("", f"set `name`, since the host's will not do: {error}") from None
 
 
 def _check_together(config: Config) -> None:

@@ -5,19 +5,20 @@ import errno
 import ssl
 from collections.abc import Sequence
 
+from uemfs.daemon.certificate import CertificateWatch
 from uemfs.ninep import client
 from uemfs.peer.link import DialledLink, Link
 from uemfs.peer.network import nearest_first
 from uemfs.peer.renewal import note_expiry
-from uemfs.peer.tls import Credentials, Expired
+from uemfs.peer.tls import Expired
 
 DIAL_TIMEOUT_S = 5.0
 
 
 class TlsDialler:
-    def __init__(self, credentials: Credentials | None) -> None:
-        self._credentials = credentials
-        self._context = credentials.client_context() if credentials else None
+    def __init__(self, certificates: CertificateWatch | None) -> None:
+        self._certificates = certificates
+        self._context = certificates.credentials.client_context() if certificates else None
         self._links: dict[Link, ssl.SSLObject] = {}
 
     async def dial(self, addresses: Sequence[str], name: str = "") -> Link:
@@ -32,8 +33,8 @@ class TlsDialler:
                 if number != errno.EKEYEXPIRED:  # which says more than a dead address does
                     fault = f"{address}: {_explained(error)}"
                     number = errno.EKEYEXPIRED if isinstance(error, Expired) else number
-        if self._credentials and self._credentials.has_expired:
-            number, fault = errno.EKEYEXPIRED, self._credentials.warning()
+        if self._certificates and self._certificates.credentials.has_expired:
+            number, fault = errno.EKEYEXPIRED, self._certificates.credentials.warning()
         if number == errno.EKEYEXPIRED:
             note_expiry()
         raise OSError(number, fault)
@@ -42,18 +43,18 @@ class TlsDialler:
         """Close links to daemons whose certificates have expired or been revoked since."""
         for link, tls in list(self._links.items()):
             try:
-                assert self._credentials
-                self._credentials.identify(tls)
+                assert self._certificates
+                self._certificates.identify(tls)
             except OSError as error:
                 link.close(str(error.strerror))
 
     async def _dial(self, address: str, name: str) -> Link:
-        if not self._credentials:
+        if not self._certificates:
             raise OSError(errno.EACCES, "this daemon has no certificate")
         connection = await client.connect(address, self._context)
         try:
             tls = connection.transport.get_extra_info("ssl_object")
-            identity = self._credentials.identify(tls)
+            identity = self._certificates.identify(tls)
             if not identity.is_server or name not in ("", identity.name):
                 raise OSError(errno.EPERM, f"the {identity.role} {identity.name} answers there")
             link = await DialledLink.over(connection, identity)

@@ -20,7 +20,7 @@ from uemfs.model.units import format_number, quantity
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.pacing import in_slices
-from uemfs.registry.service import Registry
+from uemfs.registry.event_log import EventLog
 from uemfs.tree.user_session import LocalServer
 
 WAIT_BOUNDS_S = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
@@ -43,15 +43,14 @@ class _CountedJob(msgspec.Struct):
 
 
 class Metrics:
-    def __init__(self, host: LocalServer, registry: Registry, state: Path) -> None:
+    def __init__(self, host: LocalServer, event_log: EventLog, state: Path) -> None:
         self._host, self._state = host, state
         self._began = time.time()
         self._endings = Counter[str]()
         self._waits = [0] * (len(WAIT_BOUNDS_S) + 1)
         self._waited_s = self._cpu_s = 0.0
         self._decode = msgspec.json.Decoder(_CountedJob).decode
-        registry.event_log.on_history.append(self._count)
-        host.mesh.serve(GetMetrics, self._text)
+        event_log.on_history.append(self._count)
 
     def _count(self, line: bytes) -> None:
         try:
@@ -65,7 +64,7 @@ class Metrics:
             self._waits[bisect_left(WAIT_BOUNDS_S, wait_s)] += 1
             self._waited_s += wait_s
 
-    async def _text(self, request: GetMetrics, origin: Origin) -> str:
+    async def text(self, request: GetMetrics, origin: Origin) -> str:
         own_jobs, index = await self._own_jobs(), self._host.index
         nodes = [index.records[name] for name in sorted(index.names_of("node"))]
         return "".join((*_nodes(nodes), *own_jobs, *self._ended_jobs(), *self._daemon()))

@@ -14,9 +14,9 @@ from importlib.metadata import version
 import uvloop
 
 from uemfs.daemon import listeners
-from uemfs.daemon.access import Authenticator
+from uemfs.daemon.access import AuthenticatedClient, Authenticator
 from uemfs.daemon.certificate import CertificateWatch
-from uemfs.daemon.config import Config, credentials_of, policy_of
+from uemfs.daemon.config import Config, credentials_of
 from uemfs.daemon.control import Control, ServerTags
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.draining import Draining
@@ -43,8 +43,12 @@ from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.discovery import Announcement, Discovery
 from uemfs.peer.identity import EVERYONE, Identity, user_name
 from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.metrics import GetMetrics
+from uemfs.peer.messages.provided import Leave
 from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.tls import Credentials
+from uemfs.registry.hierarchy import Hierarchy
+from uemfs.registry.index import Index, RecordSource
 from uemfs.registry.service import Registry
 from uemfs.registry.uplink import Uplink, UplinkConfig
 from uemfs.store.database import Database
@@ -75,56 +79,84 @@ class Daemon:
     def __init__(
         self, config: Config, stack: AsyncExitStack, provided: ProvidedConfig | None = None
     ) -> None:
+        """The parts that every daemon has, each after those that it needs."""
         self._config, self._stack, self._provided = config, stack, provided
         self._collector = GarbageCollector()
-        self._stay: ProvidedLifecycle | None = None
-        self._credentials = (
-            Credentials(config.certificate, may_be_expired=True)  # its registry will renew it
-            if provided and config.certificate
-            else credentials_of(config)
-        )
-        self._me = Identity(config.name, config.kind, _served_users(config, self._credentials))
-        self._database = Database(config.state, config.name)
-        stack.callback(self._database.close)
-        self._dialler = TlsDialler(self._credentials)
-        self._mesh = Mesh(config.name, user_name(os.geteuid()), self._dialler)
-        facts = Facts(
-            self._database.incarnation, self._me.users, ends=provided.ends if provided else NEVER
-        )
-        self._profile = OwnRecord(config.name, facts)
-        self._labels = ServerTags(self._profile, self._database, config.tags)
-        self._ending: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-
-    async def run(self) -> None:
-        config, stack, loop = self._config, self._stack, asyncio.get_running_loop()
+        self._lifecycle: ProvidedLifecycle | None = None
+        # A provided node's registry will renew a certificate that has expired.
+        credentials = credentials_of(config, may_be_expired=bool(provided))
+        self._me = Identity(config.name, config.kind, _served_users(config, credentials))
+        self._database = database = Database(config.state, config.name)
+        stack.callback(database.close)
+        loop = asyncio.get_running_loop()
+        self._ending: asyncio.Future[bool] = loop.create_future()  # whether to halt jobs too
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, self._end, False)
         stack.enter_context(listeners.claimed(config.socket))
-        bound = listeners.bind_tcp(config.listen) if config.listen else None
-        if bound:
-            self._mesh.addresses = network.reachable_addresses(*bound.getsockname()[:2])
-        self._introduce()
-        registry = self._start_registry()
+        self._tcp = tcp = listeners.bind_tcp(config.listen) if config.listen else None
+        addresses = network.reachable_addresses(*tcp.getsockname()[:2]) if tcp else ()
+
+        self._index = index = Index()
+        facts = Facts(
+            database.incarnation, self._me.users, ends=provided.ends if provided else NEVER
+        )
+        self._profile = own = OwnRecord(config.name, facts, partial(index.apply, RecordSource()))
+        own.show(_own_info(config, addresses))
+        self._labels = ServerTags(own, database, config.tags)
+        providers = None
+        if config.providers and credentials:
+            from uemfs.daemon.provided.supply import provider_config  # slow to import
+
+            providers = provider_config(config, credentials, addresses, database.incarnation)
+        self._certificates = None
+        if credentials:
+            is_extended = providers.store.has_certificate if providers else None
+            self._certificates = CertificateWatch(credentials, own, bool(provided), is_extended)
+        policy = config.policy_settings
+        self._hierarchy = Hierarchy(index, own, addresses, bool(policy.queues or policy.prime))
+        self._dialler = TlsDialler(self._certificates)
+        self._mesh = Mesh(
+            config.name, user_name(os.geteuid()), addresses, self._dialler, self._hierarchy.route
+        )
+        self._registry = Registry(
+            self._mesh,
+            index,
+            self._hierarchy,
+            own,
+            database,
+            state=config.state,
+            socket=config.socket,
+            trace_quota=config.trace_quota,
+            policy=policy,
+            providers=providers,
+        )
+        stack.push_async_callback(self._registry.close)
+        self._mesh.add_handlers(self._registry.handlers())
+        self._hierarchy.on_lineage.append(self._show_position)
+        self._show_position()
+
+    async def run(self) -> None:
+        config, stack, registry = self._config, self._stack, self._registry
         node = await self._start_node(registry) if config.kind == "node" else None
         home = self._make_home(registry)
         Control(self._mesh, self._labels, node, halt=lambda: self._end(True))
 
         holds = OpenClones(home, self._profile)
-        submitter = Submitter(self._mesh, registry.hierarchy, is_provided=bool(self._provided))
+        submitter = Submitter(self._mesh, self._hierarchy, is_provided=bool(self._provided))
         errors, exports = Errors(), ExportRelay()
         self._mesh.add_handlers(exports.handlers())
         host = LocalServer(
             self._mesh,
             home,
             submitter,
-            registry.index,
+            self._index,
             errors,
             lambda: server.blocked(),
             OtherViews,
             partial(LoansDirectory, exports),
         )
-        Metrics(host, registry, config.state)
-        server = Server(Authenticator(host, self._me, self._credentials).accept)
+        self._mesh.add_handlers({GetMetrics: Metrics(host, registry.event_log, config.state).text})
+        server = Server(Authenticator(host, self._me, self._certificates).accept)
         stack.push_async_callback(self._mesh.close)
         stack.push_async_callback(server.close)
         for part in holds, submitter, home:  # first, so that they outlast no client's job
@@ -133,7 +165,7 @@ class Daemon:
         stack.push_async_callback(tasks.close)
         draining = node and Draining(
             self._mesh,
-            registry.hierarchy,
+            self._hierarchy,
             node,
             home,
             holds,
@@ -142,27 +174,31 @@ class Daemon:
             exports,
         )
         if node and draining and self._provided:
-            parts = self._mesh, registry.hierarchy, node, home, draining
-            self._stay = ProvidedLifecycle(self._provided, *parts, config.state)
-            tasks.start(self._end_after(self._stay.run()))
+            parts = self._mesh, self._hierarchy, node, home, draining
+            self._lifecycle = ProvidedLifecycle(self._provided, *parts, config.state)
+            self._mesh.add_handlers({Leave: self._lifecycle.leave})
+            tasks.start(self._end_after(self._lifecycle.run()))
         elif not node:
             self._start_providers(registry, tasks)
-        uplink = await self._start_uplink(registry) if self._credentials else None
+        credentials = self._certificates.credentials if self._certificates else None
+        uplink = await self._start_uplink(credentials.cluster) if credentials else None
         home.recover()
         if draining:
             draining.recover()
             tasks.start(draining.run())
-        if bound and self._credentials:
-            stack.callback((await listeners.serve_tls(server, bound, self._credentials)).close)
+        if self._tcp and credentials:
+            stack.callback((await listeners.serve_tls(server, self._tcp, credentials)).close)
         stack.callback((await listeners.serve_unix(server, config.socket)).close)
         stack.callback(config.socket.unlink, missing_ok=True)
         tasks.start(keep_heap_trim())
-        jobs, servers, mesh = home.active, registry.index.records, self._mesh
+        jobs, servers, mesh = home.active, self._index.records, self._mesh
         tasks.start(self._collector.run(lambda: len(jobs) + len(servers) + mesh.calls_served))
         if uplink:
             tasks.start(self._end_after(uplink.run()))
-        if self._credentials:
-            self._watch_certificate(self._credentials, server, registry, tasks)
+        if watch := self._certificates:
+            tasks.start(watch.run(partial(self._drop_lapsed, server)))
+            if self._provided:
+                tasks.start(keys.keep_renewed(mesh, self._hierarchy, self._provided, watch))
         log.info("serving at %s", ", ".join((str(config.socket), *self._mesh.addresses)))
 
         if await self._ending and (halting := node or registry.providers):
@@ -170,50 +206,16 @@ class Daemon:
         log.info("stopping")
 
     def _end(self, halt: bool) -> None:
-        if self._stay and self._provided:  # nothing would start a provided node again
-            self._stay.evict("an admin halted it" if halt else self._provided.on_sigterm)
+        if self._lifecycle and self._provided:  # nothing would start a provided node again
+            self._lifecycle.evict("an admin halted it" if halt else self._provided.on_sigterm)
         elif not self._ending.done():
             self._ending.set_result(halt)
 
-    def _introduce(self) -> None:
-        config, addresses = self._config, self._mesh.addresses
-        self._profile.show(
-            {
-                "kind": config.kind,
-                "name": config.name,
-                "state": "up",
-                "pid": str(os.getpid()),
-                "config": str(config.path),
-                "addr": addresses[0] if addresses else str(config.socket),
-                "parent": "",
-                "booted": f"{time.time():.0f}",
-                "uem_version": version("uemfs"),
-            }
-        )
-
-    def _start_registry(self) -> Registry:
-        config = self._config
-        policy = policy_of(config)
-        registry = Registry(
-            self._mesh,
-            self._profile,
-            self._database,
-            config.state,
-            config.socket,
-            policy,
-            config.trace_quota,
-        )
-        self._stack.push_async_callback(registry.close)
-        hierarchy = registry.hierarchy
-
-        def show_place() -> None:
-            above = [name for name, _ in hierarchy.ancestors] or [config.name]
-            self._profile.show({"parent": hierarchy.parent.name if hierarchy.parent else ""})
-            self._labels.find({"site": above[-1], "rack": above[0]} if hierarchy.is_node else {})
-
-        hierarchy.on_lineage.append(show_place)
-        show_place()
-        return registry
+    def _show_position(self) -> None:
+        hierarchy = self._hierarchy
+        above = [name for name, _ in hierarchy.ancestors] or [self._config.name]
+        self._profile.show({"parent": hierarchy.parent.name if hierarchy.parent else ""})
+        self._labels.find({"site": above[-1], "rack": above[0]} if hierarchy.is_node else {})
 
     async def _start_node(self, registry: Registry) -> NodeService:
         config = self._config
@@ -246,8 +248,8 @@ class Daemon:
         await node.start()
         self._stack.push_async_callback(node.close)
         self._stack.push_async_callback(self._features.close)
-        registry.on_forget.append(lambda note: node.forget_home(note.name))
-        registry.hierarchy.on_lineage.append(node.sweeper.hurry)
+        registry.known_servers.on_forget.append(lambda note: node.forget_home(note.name))
+        self._hierarchy.on_lineage.append(node.sweeper.hurry)
         return node
 
     def _make_home(self, registry: Registry) -> Home:
@@ -266,56 +268,46 @@ class Daemon:
             config.spool_quota or KEPT_INPUT_BYTES,
             registry.event_log.announce,
             registry.event_log.record,
-            lambda: registry.hierarchy.is_cut_off,
+            lambda: self._hierarchy.is_cut_off,
             bool(config.providers),
             _has_new_certificate(config),
         )
         home = Home(context, self._profile)
         JobService(home)
         self._mesh.add_handlers(home_handlers(home))
-        registry.index.on_record.append(home.reconciler.notice)
-        registry.hierarchy.on_lineage.append(home.reconciler.look_again)
-        registry.on_forget.append(lambda note: home.forget_node(note.name, note.why))
+        self._index.on_record.append(home.reconciler.notice)
+        self._hierarchy.on_lineage.append(home.reconciler.look_again)
+        registry.known_servers.on_forget.append(lambda note: home.forget_node(note.name, note.why))
         return home
 
     def _start_providers(self, registry: Registry, tasks: TaskSet) -> None:
         """What nodes have left is served even if their providers are configured no more."""
         config = self._config
-        if config.providers and self._credentials:
-            from uemfs.daemon.provided import supply  # slow to import
-
-            incarnation = self._database.incarnation
-            providers = supply.start(config, self._credentials, self._mesh, registry, incarnation)
-            self._stack.push_async_callback(providers.close)
+        if registry.providers:
+            self._mesh.add_handlers(registry.providers.handlers())
+            self._stack.push_async_callback(registry.providers.close)
         if config.providers or (config.state / output_archive.DIRECTORY).exists():
-            heirs = registry.providers.lease_of if registry.providers else None
-            kept = output_archive.OutputArchive(self._mesh, config.state, config.spool_quota, heirs)
+            check = registry.providers.allocation_of if registry.providers else None
+            kept = output_archive.OutputArchive(self._mesh, config.state, config.spool_quota, check)
             tasks.start(kept.sweep_forever())
 
-    async def _start_uplink(self, registry: Registry) -> Uplink:
-        assert self._credentials
+    async def _start_uplink(self, cluster: str) -> Uplink:
         config, discovery = self._config, Discovery(self._config.interfaces)
         options = UplinkConfig(
             config.parent, config.peers, config.level, config.tags.get("rack", "")
         )
-        uplink = Uplink(
-            self._mesh, registry.hierarchy, self._database, options, discovery.registries
-        )
+        uplink = Uplink(self._mesh, self._hierarchy, self._database, options, discovery.registries)
         if config.zeroconf:
-            cluster, addresses = self._credentials.cluster, self._mesh.addresses
+            addresses = self._mesh.addresses
             me = Announcement(config.name, config.kind, cluster, config.level, addresses)
             self._stack.push_async_callback(discovery.close)
             await discovery.start(me, uplink.look_again)
         return uplink
 
-    def _watch_certificate(
-        self, credentials: Credentials, server: Server, registry: Registry, tasks: TaskSet
-    ) -> None:
-        watch = CertificateWatch(credentials, self._profile, is_provided=bool(self._provided))
-        tasks.start(watch.run(server, self._dialler))
-        if self._provided:
-            parts = self._mesh, registry.hierarchy, self._provided.registry, self._profile
-            tasks.start(keys.keep_renewed(*parts, credentials, watch))
+    def _drop_lapsed(self, server: Server) -> None:
+        """Close the connections whose certificates have expired or been revoked."""
+        server.hang_up(lambda it: isinstance(it, AuthenticatedClient) and it.has_lapsed())
+        self._dialler.drop_lapsed()
 
     async def _end_after(self, work: Awaitable[None]) -> None:
         try:
@@ -325,6 +317,20 @@ class Daemon:
                 self._ending.set_exception(failure)
         if not self._ending.done():
             self._ending.set_result(False)
+
+
+def _own_info(config: Config, addresses: tuple[str, ...]) -> dict[str, str]:
+    return {
+        "kind": config.kind,
+        "name": config.name,
+        "state": "up",
+        "pid": str(os.getpid()),
+        "config": str(config.path),
+        "addr": addresses[0] if addresses else str(config.socket),
+        "parent": "",
+        "booted": f"{time.time():.0f}",
+        "uem_version": version("uemfs"),
+    }
 
 
 def _served_users(config: Config, credentials: Credentials | None) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Finding a cluster's registries by Zeroconf. An announcement says where to knock, no more."""
+"""Finding a cluster's registries by Zeroconf. An announcement gives only an address to dial."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ MAX_ADDRESSES = 16
 MAX_REGISTRIES = 4096
 
 _FORMAT = "1"
-_STRAGGLERS_S = 0.1  # how long a client listens after the first answer
+_LATE_ANSWERS_S = 0.1  # how long a client listens after the first answer
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):\d{1,5}", re.ASCII)
 
 
@@ -41,7 +41,7 @@ class Discovery:
     def __init__(self, interfaces: Sequence[str] | None) -> None:
         self._interfaces = interfaces
         self._heard: dict[str, Announcement] = {}  # by instance name, the newest last
-        self._station: MdnsService | None = None
+        self._mdns: MdnsService | None = None
 
     async def start(self, me: Announcement, on_change: Callable[[], None]) -> None:
         from uemfs.peer.mdns import MdnsService
@@ -52,7 +52,7 @@ class Discovery:
 
         ips = interface_addresses(self._interfaces)
         try:
-            self._station = MdnsService(ips, SERVICE_TYPES["registry"], hear)
+            self._mdns = MdnsService(ips, SERVICE_TYPES["registry"], hear)
         except OSError as error:
             raise OSError(
                 error.errno,
@@ -61,19 +61,19 @@ class Discovery:
             ) from None
         port = int(me.addresses[0].rpartition(":")[2]) if me.addresses else 0
         repeat_s = REPEAT_S if me.kind == "registry" else None
-        await self._station.start(SERVICE_TYPES[me.kind], me.name, port, _text(me), repeat_s)
+        await self._mdns.start(SERVICE_TYPES[me.kind], me.name, port, _text(me), repeat_s)
 
     def registries(self) -> list[Announcement]:
         """The other registries of this cluster. One that was killed stays for two minutes."""
         return sorted({registry.name: registry for registry in self._heard.values()}.values())
 
     async def close(self) -> None:
-        station, self._station = self._station, None
-        if station:
-            await station.close()
+        mdns, self._mdns = self._mdns, None
+        if mdns:
+            await mdns.close()
 
     def _note(self, instance: str, text: Text | None, me: Announcement) -> bool:
-        """Whether it was news."""
+        """Whether it changed the list."""
         if text is None:
             return self._heard.pop(instance, None) is not None
         registry = None if instance in self._heard else _registry_in(text, me.cluster)
@@ -99,7 +99,7 @@ def find_registries(
     for text in ask(interface_addresses(interfaces), SERVICE_TYPES["registry"], get_deadline):
         if registry := _registry_in(text, cluster):
             found.add(registry)
-            deadline = min(deadline, time.monotonic() + _STRAGGLERS_S)
+            deadline = min(deadline, time.monotonic() + _LATE_ANSWERS_S)
     return sorted(found, key=lambda registry: (-registry.level, registry.name))
 
 

@@ -39,6 +39,9 @@ class Origin(NamedTuple):
 # A note has no answer: its handler is a plain function that takes it and its Channel.
 Handlers = Mapping[type[Message], Callable[[Any, Any], Any]]
 
+# The next hop towards a server, for a call that came by that channel. None is here.
+Route = Callable[[str, Channel | None], Channel | None]
+
 
 class Dialler(Protocol):
     async def dial(self, addresses: Sequence[str], name: str = "") -> Link:
@@ -52,12 +55,10 @@ class Addresses(Request[tuple[str, ...]]):
 
 
 class Mesh:
-    def __init__(self, name: str, user: str, dialler: Dialler) -> None:
-        self.name = name
-        self.dialler = dialler
-        self.addresses: tuple[str, ...] = ()
-        # The next hop towards a server for a call that came by that channel; None is here.
-        self.route: Callable[[str, Channel | None], Channel | None] = lambda name, came: None
+    def __init__(
+        self, name: str, user: str, addresses: tuple[str, ...], dialler: Dialler, route: Route
+    ) -> None:
+        self.name, self.addresses, self.dialler, self.route = name, addresses, dialler, route
         self._user = user
         self._handlers: dict[str, tuple[type[Any], Callable[[Any, Origin], Awaitable[Any]]]] = {}
         self._listeners: dict[str, tuple[type[Any], Callable[[Any, Channel], None]]] = {}
@@ -66,7 +67,7 @@ class Mesh:
         self._direct_used: dict[Channel, float] = {}
         self._tasks = TaskSet()
         self._tasks.start(self._watch_links())
-        self.serve(Addresses, self._tell_addresses)
+        self.add_handlers({Addresses: self._tell_addresses})
 
     @property
     def calls_served(self) -> int:
@@ -95,7 +96,7 @@ class Mesh:
         try:
             return await self._call(to, request, caller)
         except OSError as error:
-            return await self._ask_heir(error, request, caller)
+            return await self._ask_archive(error, request, caller)
 
     async def _call(self, to: str, request: Request[R], caller: Caller) -> R:
         channel = None if to == self.name else self.route(to, None)
@@ -115,7 +116,7 @@ class Mesh:
         try:
             return await self._call_directly(to, request, caller)
         except OSError as error:
-            return await self._ask_heir(error, request, caller)
+            return await self._ask_archive(error, request, caller)
 
     async def _call_directly(self, to: str, request: Request[R], caller: Caller) -> R:
         if to == self.name:
@@ -140,8 +141,8 @@ class Mesh:
         await self._tasks.close()
         uptime.stop()
 
-    async def _ask_heir(self, failure: OSError, request: Request[R], caller: Caller) -> R:
-        """Raises the failure, unless the top has what the node left behind."""
+    async def _ask_archive(self, failure: OSError, request: Request[R], caller: Caller) -> R:
+        """Raises the failure, unless the top registry has archived the node's output."""
         if request.outlives_node and failure.errno in _ABSENT:
             try:
                 return await self._call(TOP, request, caller)

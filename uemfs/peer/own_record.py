@@ -8,9 +8,10 @@ from uemfs.model.record import Facts, Patch, ServerRecord
 
 
 class OwnRecord:
-    def __init__(self, name: str, facts: Facts) -> None:
+    def __init__(self, name: str, facts: Facts, on_change: Callable[[Patch], None]) -> None:
         self.record = ServerRecord(name, facts=facts)
-        self.on_change: Callable[[Patch], None] = lambda patch: None
+        self._on_change = on_change
+        on_change(Patch(name, holds=(), facts=facts, whole=True))
 
     @property
     def name(self) -> str:
@@ -22,7 +23,7 @@ class OwnRecord:
         patch.info = {key: value for key, value in patch.info.items() if known.get(key) != value}
         if patch.info or patch.claims or patch.holds is not None or patch.facts:
             self.record.apply(patch)
-            self.on_change(patch)
+            self._on_change(patch)
 
     def show(self, info: Mapping[str, str | None]) -> None:
         self.publish(Patch(self.name, dict(info)))

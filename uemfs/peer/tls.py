@@ -47,8 +47,6 @@ class Credentials:
 
     def __init__(self, path: str | os.PathLike[str], may_be_expired: bool = False) -> None:
         self.path = os.fspath(path)
-        self.is_extended: Callable[[int], bool] = lambda serial: False  # past its expiry
-        self.on_refusal: Callable[[OSError], None] = lambda error: None  # of another's
         self._list_path = os.path.join(os.path.dirname(self.path), REVOCATIONS_FILE)
         self._list_version: tuple[int, ...] | None = None
         self._revoked: set[int] = set()
@@ -121,15 +119,25 @@ class Credentials:
         """Accepts this cluster's nodes and registries, whatever their host names."""
         return self._context(ssl.PROTOCOL_TLS_CLIENT)
 
-    def identify(self, connection: ssl.SSLObject | ssl.SSLSocket) -> Identity:
-        """Who is at the other end. Call it again to notice an expiry or a revocation."""
+    def identify(
+        self,
+        connection: ssl.SSLObject | ssl.SSLSocket,
+        is_extended: Callable[[int], bool] | None = None,
+    ) -> Identity:
+        """Who is at the other end. Call it again to notice an expiry or a revocation.
+
+        `is_extended` says whether the certificate with that serial number outlasts its expiry.
+        """
         if connection not in self._shown:
             self._shown[connection] = _decoded(connection.getpeercert())
-        try:
-            return self._check(self._shown[connection])
-        except OSError as error:
-            self.on_refusal(error)
-            raise
+        self._check_all_but_expiry(certificate := self._shown[connection])
+        (identity, serial, _, expires), now = certificate, time.time()
+        if self._authority_expires < now:
+            raise Expired(errno.EACCES, self.warning())
+        if expires < now and not (is_extended and is_extended(serial)):
+            fault = f"expired on {date(expires)}; {_renewal(identity)}"
+            raise Expired(errno.EACCES, f"{_whose(identity)} {fault}")
+        return identity
 
     def _context(self, protocol: int) -> ssl.SSLContext:
         context = ssl.SSLContext(protocol)
@@ -160,16 +168,6 @@ class Credentials:
                 side.do_handshake()
         (authority,) = trusting.get_ca_certs()
         return server.getpeercert(), authority
-
-    def _check(self, certificate: _Certificate) -> Identity:
-        self._check_all_but_expiry(certificate)
-        (identity, serial, _, expires), now = certificate, time.time()
-        if self._authority_expires < now:
-            raise Expired(errno.EACCES, self.warning())
-        if expires < now and not self.is_extended(serial):
-            fault = f"expired on {date(expires)}; {_renewal(identity)}"
-            raise Expired(errno.EACCES, f"{_whose(identity)} {fault}")
-        return identity
 
     def _check_all_but_expiry(self, certificate: _Certificate) -> None:
         begins = max(certificate.begins, self._authority_begins)

@@ -28,7 +28,7 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
     source.add_argument("--config", required=source is parser, metavar="FILE", help=about)
     parser.set_defaults(provided=False, dismiss=None, detach=False)
     if kind == "node":
-        about = "for providers: read papers on standard input; SIGTERM then ends its jobs too"
+        about = "for providers: read a join bundle on standard input; SIGTERM then ends jobs too"
         source.add_argument("--provided", action="store_true", help=about)
         about = "end the provided daemon whose directory that is, and its jobs"
         source.add_argument("--dismiss", metavar="DIR", help=about)
@@ -43,7 +43,7 @@ def _run(kind: Kind, summary: str, arguments: list[str]) -> int:
         from uemfs.daemon.provided import bootstrap
 
         if options.provided:
-            return bootstrap.arrive(bootstrap.read_papers(sys.stdin.buffer), options.detach)
+            return bootstrap.run(bootstrap.read_bundle(sys.stdin.buffer), options.detach)
         return bootstrap.dismiss(Path(options.dismiss))
     config = load(options.config, kind)
     if options.check:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import msgspec
 
+from uemfs.config.table import BadSetting
 from uemfs.daemon import config
 from uemfs.daemon.local import providing
 from uemfs.daemon.local.plan import PlannedDaemon
@@ -61,7 +62,7 @@ class ClusterDirectory:
                 )
             try:
                 config.from_table(table, self.config(name), kind)
-            except config.BadSetting as error:
+            except BadSetting as error:
                 raise OSError(errno.EINVAL, f"{kind} {name}: {error}") from None
         for name in ("certs", *(daemon.name for daemon in daemons)):
             if not self.is_ours() and (self.path / name).exists():

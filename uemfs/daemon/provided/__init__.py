@@ -1,1 +1,1 @@
-"""A node that a provider has supplied: its arrival, its stay, and the output that it leaves."""
+"""A node that a provider has supplied: how it starts and leaves, and where its output goes."""

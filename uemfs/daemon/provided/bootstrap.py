@@ -1,4 +1,4 @@
-"""`uem node --provided`: a daemon that is made from its papers, and leaves nothing behind."""
+"""`uem node --provided`: a daemon that a join bundle configures. It leaves nothing behind."""
 
 import errno
 import fcntl
@@ -18,21 +18,23 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import msgspec
 import psutil
 
+from uemfs.config.table import BadSetting
 from uemfs.daemon import config
 from uemfs.daemon.local import processes
 from uemfs.daemon.local.directory import directory_mode
 from uemfs.daemon.local.foreground import guarded
-from uemfs.peer.messages.provided import PAPERS_FORMAT, JoinBundle
+from uemfs.peer.messages.provided import BUNDLE_FORMAT, JoinBundle
 from uemfs.peer.network import nearest_first
 
 if TYPE_CHECKING:
     from uemfs.registry.providers.interface import Granted
 
 PREFIX = "uemfs-node-"
-MAX_PAPERS_BYTES = 16 << 20
+MAX_BUNDLE_BYTES = 16 << 20
 DISMISSAL_S = 25.0
 
 _MAX_SCRATCH_BYTES = 70  # leaves room in a socket's path
+_NODE_FILE = "lodging.json"  # as release 0.1.0 named it
 _JOINED = b"\0"
 
 
@@ -40,7 +42,7 @@ class _BundleHeader(msgspec.Struct):
     format: int
 
 
-class _NodeDirectory(msgspec.Struct):
+class _NodeFile(msgspec.Struct):
     """What `dismiss` needs to know, in the daemon's directory."""
 
     format: int
@@ -49,36 +51,38 @@ class _NodeDirectory(msgspec.Struct):
     table: dict[str, Any]
 
 
-def read_papers(source: BinaryIO) -> JoinBundle:
-    data = b"" if source.isatty() else source.readline(MAX_PAPERS_BYTES)
+def read_bundle(source: BinaryIO) -> JoinBundle:
+    data = b"" if source.isatty() else source.readline(MAX_BUNDLE_BYTES)
     try:
-        if (found := msgspec.json.decode(data, type=_BundleHeader).format) != PAPERS_FORMAT:
-            fault = f"its papers have format {found}; use the registry's version of uemfs here"
+        if (found := msgspec.json.decode(data, type=_BundleHeader).format) != BUNDLE_FORMAT:
+            fault = f"its join bundle has format {found}; use the registry's version of uemfs here"
             raise OSError(errno.EPROTO, fault)
         return msgspec.json.decode(data, type=JoinBundle)
     except msgspec.DecodeError:
         raise OSError(
-            errno.EINVAL, "standard input holds no papers; a provider's `start` is given them there"
+            errno.EINVAL, "standard input holds no join bundle; a provider's `start` gets one there"
         ) from None
 
 
-def arrive(papers: JoinBundle, detach: bool) -> int:
+def run(bundle: JoinBundle, detach: bool) -> int:
     """With `detach`, print its directory and return once it has joined."""
     from uemfs.registry.providers.interface import Granted
 
-    granted = pkgutil.resolve_name(papers.provider).granted() if papers.provider else Granted()
-    time_s = papers.time_s if granted.time_s is None else granted.time_s
+    granted = pkgutil.resolve_name(bundle.provider).granted() if bundle.provider else Granted()
+    time_s = bundle.time_s if granted.time_s is None else granted.time_s
     ends = time.monotonic() + (math.inf if time_s is None else time_s)
     on_join = _detach() if detach else lambda directory: None
-    directory = _make_directory(papers.scratch)
+    directory = _make_directory(bundle.scratch)
     try:
-        passport = papers.passports[granted.rank]
-        _write(directory / "certificate.pem", passport.certificate.encode())
-        table = _table(papers, granted, ends) | {"name": passport.name}
-        lodging = _NodeDirectory(PAPERS_FORMAT, os.getpid(), papers.registry, table)
-        _write(directory / "lodging.json", msgspec.json.encode(lodging))
+        name, certificate = bundle.passports[granted.rank]
+        _write(directory / "certificate.pem", certificate.encode())
+        table = _table(bundle, granted, ends) | {"name": name}
+        node_file = _NodeFile(BUNDLE_FORMAT, os.getpid(), bundle.registry, table)
+        _write(directory / _NODE_FILE, msgspec.json.encode(node_file))
         with guarded("node", "--dismiss", directory):
-            return _serve(directory, lodging, ends, granted.on_sigterm, lambda: on_join(directory))
+            return _serve(
+                directory, node_file, ends, granted.on_sigterm, lambda: on_join(directory)
+            )
     finally:
         _remove(directory)
 
@@ -88,19 +92,19 @@ def dismiss(directory: Path) -> int:
     with ExitStack() as stack:
         try:
             # NFS locks only what is open for writing.
-            file = stack.enter_context(open(directory / "lodging.json", "r+b"))
+            file = stack.enter_context(open(directory / _NODE_FILE, "r+b"))
             if os.fstat(file.fileno()).st_uid != os.geteuid():  # its name has been taken since
                 raise FileNotFoundError
-            lodging = msgspec.json.decode(file.read(), type=_NodeDirectory)
+            node_file = msgspec.json.decode(file.read(), type=_NodeFile)
         except (OSError, msgspec.DecodeError):
             if directory.name.startswith(PREFIX):
                 return 0  # it has gone already
             raise OSError(errno.EINVAL, f"{directory} is not what --detach printed") from None
-        _end_daemon(lodging.pid, directory)
+        _end_daemon(node_file.pid, directory)
         fcntl.flock(file, fcntl.LOCK_EX)  # its guard may be at work too
         if (directory / "certificate.pem").exists():
             stack.callback(_remove, directory.absolute(), file)
-            _serve(directory, lodging, math.inf, "", lambda: None, is_over=True)
+            _serve(directory, node_file, math.inf, "", lambda: None, is_over=True)
     return 0
 
 
@@ -122,7 +126,7 @@ def _end_daemon(pid: int, directory: Path) -> None:
 
 def _serve(
     directory: Path,
-    lodging: _NodeDirectory,
+    node_file: _NodeFile,
     ends: float,
     on_sigterm: str,
     on_join: Callable[[], None],
@@ -134,19 +138,19 @@ def _serve(
     directory = directory.absolute()
     os.chdir(directory)
     try:
-        settings = config.from_table(lodging.table, directory / "lodging.json", "node")
-    except config.BadSetting as error:
+        settings = config.from_table(node_file.table, directory / _NODE_FILE, "node")
+    except BadSetting as error:
         raise OSError(errno.EINVAL, str(error)) from None
     log = directory / "log"
     log.touch(0o600)
     logging.basicConfig(filename=log, format="%(asctime)s %(levelname)s %(message)s")
     return serve(
-        settings, ProvidedConfig(lodging.registry, ends, on_sigterm, log, on_join, is_over)
+        settings, ProvidedConfig(node_file.registry, ends, on_sigterm, log, on_join, is_over)
     )
 
 
-def _table(papers: JoinBundle, granted: "Granted", ends: float) -> dict[str, Any]:
-    table: dict[str, Any] = papers.table | dict(granted.sizes)
+def _table(bundle: JoinBundle, granted: "Granted", ends: float) -> dict[str, Any]:
+    table: dict[str, Any] = bundle.table | dict(granted.sizes)
     table["tags"] = table["tags"] | dict(granted.tags)
     if ends < math.inf:
         table["tags"]["ends"] = round(ends - time.monotonic() + time.time())
@@ -154,8 +158,8 @@ def _table(papers: JoinBundle, granted: "Granted", ends: float) -> dict[str, Any
         "state": "state",
         "socket": "socket",
         "certificate": "certificate.pem",
-        "parent": list(nearest_first(papers.addresses)),
-        "listen": f"{_listening_host(papers.addresses[0])}:0",
+        "parent": list(nearest_first(bundle.addresses)),
+        "listen": f"{_listening_host(bundle.addresses[0])}:0",
         "zeroconf": False,
     }
 
@@ -189,10 +193,10 @@ def _write(path: Path, data: bytes) -> None:
 
 def _detach() -> Callable[[Path], None]:
     """Only the child returns. The parent passes on what that says, until it joins or fails."""
-    event_log, tell = os.pipe()
+    reading, writing = os.pipe()
     if child := os.fork():
-        os.close(tell)
-        with open(event_log, "rb") as lines:
+        os.close(writing)
+        with open(reading, "rb") as lines:
             for line in lines:
                 if line.startswith(_JOINED):
                     os.write(1, line.removeprefix(_JOINED))
@@ -201,9 +205,9 @@ def _detach() -> Callable[[Path], None]:
         os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) & 255 or 1)
     os.setsid()
     null = os.open(os.devnull, os.O_RDWR)
-    for source, stream in (null, 0), (null, 1), (tell, 2):  # ssh waits for all who hold its own
+    for source, stream in (null, 0), (null, 1), (writing, 2):  # ssh waits for all who hold its own
         os.dup2(source, stream)
-    for descriptor in null, event_log, tell:
+    for descriptor in null, reading, writing:
         os.close(descriptor)
 
     def on_join(directory: Path) -> None:

@@ -1,4 +1,4 @@
-"""A provided node's time in the cluster, and its orderly leaving."""
+"""A provided node joins, runs until it must leave, and then uploads its output."""
 
 import asyncio
 import errno
@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from uemfs.daemon.draining import Draining
-from uemfs.daemon.provided.output_archive import bequeath
+from uemfs.daemon.provided.output_archive import upload_output
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeJob
 from uemfs.node.service import NodeService
@@ -23,7 +23,7 @@ from uemfs.peer.messages.provided import Leave, NodeLeft
 from uemfs.registry.hierarchy import Hierarchy
 
 JOIN_S = 60.0
-LAST_CALL_S = 5.0  # for a daemon that must leave before it has joined
+LAST_WAIT_S = 5.0  # for a daemon that must leave before it has joined
 ALONE_S = 600.0  # without a registry and without work
 MAX_LOG_BYTES = 16 << 10
 
@@ -57,7 +57,6 @@ class ProvidedLifecycle:
         self._is_planned = True
         self._changes = Changes()
         hierarchy.on_lineage.append(self._changes.notify)
-        mesh.serve(Leave, self._hear)
         if provided.is_over:
             self.evict("its daemon died")
 
@@ -73,7 +72,7 @@ class ProvidedLifecycle:
             raise OSError(
                 errno.ETIMEDOUT, f"{self._mesh.name} could not join: {self._log()[-300:]}"
             )
-        await self._changes.until(lambda: self._hierarchy.parent, LAST_CALL_S)
+        await self._changes.until(lambda: self._hierarchy.parent, LAST_WAIT_S)
         self._provided.on_join()
         while True:
             order = await self._await_order()
@@ -86,23 +85,25 @@ class ProvidedLifecycle:
                         job.abort("lost" if order.evict else "killed", why_job, final=True)
                 await self._node.halt(why if order.evict else "")
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(LAST_CALL_S):
+                    async with asyncio.timeout(LAST_WAIT_S):
                         for job in own:
                             await job.changes.until(partial(_is_over, job))
             try:
                 if self._hierarchy.parent:
-                    await bequeath(self._mesh, self._provided.registry, self._node, self._state)
+                    await upload_output(
+                        self._mesh, self._provided.registry, self._node, self._state
+                    )
                 elif order.if_idle:
                     raise OSError(errno.EHOSTDOWN, "its registry is away")
             except OSError as error:
                 log.warning("its jobs' output could not be handed over: %s", error.strerror)
                 if order.if_idle:
-                    self._stay_on(order)
+                    self._cancel_leaving(order)
                     continue
-            farewell = NodeLeft(order.why, self._is_planned, self._log())
-            return await quietly(self._mesh.call(self._provided.registry, farewell))
+            message = NodeLeft(order.why, self._is_planned, self._log())
+            return await quietly(self._mesh.call(self._provided.registry, message))
 
-    def _stay_on(self, order: Leave) -> None:
+    def _cancel_leaving(self, order: Leave) -> None:
         if self._order is order:
             self._order = None
             self._node.availability.refuse_all("")
@@ -123,7 +124,7 @@ class ProvidedLifecycle:
                 )
         return self._order
 
-    async def _hear(self, order: Leave, origin: Origin) -> None:
+    async def leave(self, order: Leave, origin: Origin) -> None:
         if origin.server != self._provided.registry:
             raise OSError(errno.EPERM, f"only {self._provided.registry} may send this node away")
         if order.if_idle and self._draining.is_needed():

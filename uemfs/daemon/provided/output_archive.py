@@ -1,6 +1,6 @@
 """Output outlives a provided node: it sends its members' files to its registry, which serves them.
 
-They lie in the registry's `estate/USER/NODE/`, in the node's own format, until their jobs go.
+They are kept in the registry's `estate/USER/NODE/`, in the node's own format, until their jobs go.
 """
 
 import asyncio
@@ -37,16 +37,16 @@ SWEEP_S = 900.0
 
 _RECORD = "member"
 _PART_BYTES = 200  # besides its data
-_DEEDS_AT_ONCE = 500
+_GRANTS_AT_ONCE = 500
 _SHARE = 3 / 4  # for one user, of what is free and what their output takes
 _BLOCK_BYTES = 512  # the unit of st_blocks
 
 log = logging.getLogger(__name__)
 
 
-async def bequeath(mesh: Mesh, registry: str, node: NodeService, state: Path) -> None:
+async def upload_output(mesh: Mesh, registry: str, node: NodeService, state: Path) -> None:
     records, after = node.members.records.unsettled(), ""
-    while more := node.members.records.settled_after(after, _DEEDS_AT_ONCE):
+    while more := node.members.records.settled_after(after, _GRANTS_AT_ONCE):
         records, after = records + more, str(more[-1].ticket)
     keys: dict[str, list[str]] = {}
     for record in records:

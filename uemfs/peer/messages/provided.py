@@ -6,7 +6,7 @@ import msgspec
 
 from uemfs.peer.requests import Request
 
-PAPERS_FORMAT = 1
+BUNDLE_FORMAT = 1
 KEY_TERM_S = 7 * 86400.0  # the most that a node's certificate lasts
 KEY_MARGIN_S = 3600.0  # beyond that or its allocation's end, for the start and the leaving
 
@@ -22,7 +22,7 @@ class JoinBundle(msgspec.Struct, frozen=True):
     format: int
     registry: str
     addresses: tuple[str, ...]
-    passports: tuple[NodeCert, ...]  # by rank
+    passports: tuple[NodeCert, ...]  # by rank. Release 0.1.0 gave the field this name
     table: dict[str, object]  # more of each daemon's configuration
     provider: str  # MODULE:CLASS, if it has a `granted` of its own
     time_s: float | None
@@ -36,7 +36,7 @@ class RenewKey(Request[bytes]):
 
 
 class Leave(Request[None]):
-    """To a node, which then sends its jobs' output and a Farewell, and exits."""
+    """To a node, which then sends its jobs' output and NodeLeft, and exits."""
 
     tag = "Leave"
     why: str

@@ -18,7 +18,7 @@ class _Tally:
     hosts: set[str] = field(default_factory=set)
 
 
-class Misfits:
+class Mismatches:
     def __init__(self) -> None:
         self._tallies: dict[Terms, _Tally] = {}
 
@@ -27,13 +27,13 @@ class Misfits:
         tally.in_a_row, tally.why = tally.in_a_row + 1, why
         tally.hosts |= {host} if host else set()
 
-    def forgive(self, terms: Terms) -> None:
+    def reset(self, terms: Terms) -> None:
         """Another allocation has served."""
         if tally := self._tallies.get(terms):
             tally.in_a_row = 0
 
     def keep_only(self, waiting: Set[Terms]) -> None:
-        """So a user who has mended the cause can submit the jobs again."""
+        """So a user who has fixed the cause can submit the jobs again."""
         self._tallies = {terms: it for terms, it in self._tallies.items() if terms in waiting}
 
     def hosts(self, terms: Terms) -> set[str]:
