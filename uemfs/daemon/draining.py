@@ -65,7 +65,7 @@ class Draining:
     def _own_needs(self) -> dict[str, set[str]]:
         members = self._node.members
         running = set(members.ledger.grants)
-        own = {it.job.id for it in self._home.active.values()} | self._holds.jobs
+        own = {it.id for it in self._home.active.values()} | self._holds.jobs
         return {
             "running": running,
             "unreported": {grant.job for grant in members.grants.values()} - running,

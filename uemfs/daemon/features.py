@@ -17,7 +17,7 @@ from uemfs.terminal.node import resize
 
 def home_handlers(home: Home) -> Handlers:
     async def on_tap(request: Tap, origin: Origin) -> End:
-        return tap(home.find(request.sender.job).job, request, origin.caller)
+        return tap(home.find(request.sender.job), request, origin.caller)
 
     return {Tap: on_tap, **Barriers(home).handlers()}
 

@@ -71,8 +71,8 @@ class Metrics:
 
     async def _own_jobs(self) -> list[str]:
         states, oldest = Counter[str](), math.inf
-        async for resident in in_slices(list(self._host.home.active.values())):
-            job = resident.job.state
+        async for active in in_slices(list(self._host.home.active.values())):
+            job = active.state
             states[job.state] += 1
             if job.state == "queued":
                 oldest = min(oldest, job.submitted_at)

@@ -28,8 +28,6 @@ from uemfs.daemon.provided import keys, output_archive
 from uemfs.daemon.provided.lifecycle import ProvidedConfig, ProvidedLifecycle
 from uemfs.export.relay.files import LoansDirectory
 from uemfs.export.relay.service import ExportRelay
-from uemfs.jobs.clones.open_clones import OpenClones
-from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeTimeouts
 from uemfs.jobs.service import JobService
 from uemfs.jobs.store import JobStore
@@ -138,10 +136,10 @@ class Daemon:
     async def run(self) -> None:
         config, stack, registry = self._config, self._stack, self._registry
         node = await self._start_node(registry) if config.kind == "node" else None
-        home = self._make_home(registry)
+        job_service = self._make_job_service(registry)
+        home, holds = job_service.home, job_service.clones
         Control(self._mesh, self._labels, node, halt=lambda: self._end(True))
 
-        holds = OpenClones(home, self._profile)
         submitter = Submitter(self._mesh, self._hierarchy, is_provided=bool(self._provided))
         errors, exports = Errors(), ExportRelay()
         self._mesh.add_handlers(exports.handlers())
@@ -159,7 +157,7 @@ class Daemon:
         server = Server(Authenticator(host, self._me, self._certificates).accept)
         stack.push_async_callback(self._mesh.close)
         stack.push_async_callback(server.close)
-        for part in holds, submitter, home:  # first, so that they outlast no client's job
+        for part in submitter, job_service:  # first, so that they outlast no client's job
             stack.push_async_callback(part.close)
         tasks = TaskSet()
         stack.push_async_callback(tasks.close)
@@ -252,7 +250,7 @@ class Daemon:
         self._hierarchy.on_lineage.append(node.sweeper.hurry)
         return node
 
-    def _make_home(self, registry: Registry) -> Home:
+    def _make_job_service(self, registry: Registry) -> JobService:
         config, database = self._config, self._database
         store = JobStore(database)
         self._stack.callback(store.close)
@@ -272,13 +270,14 @@ class Daemon:
             bool(config.providers),
             _has_new_certificate(config),
         )
-        home = Home(context, self._profile)
-        JobService(home)
+        service = JobService(context, self._profile)
+        self._mesh.add_handlers(service.handlers())
+        home = service.home
         self._mesh.add_handlers(home_handlers(home))
         self._index.on_record.append(home.reconciler.notice)
         self._hierarchy.on_lineage.append(home.reconciler.look_again)
         registry.known_servers.on_forget.append(lambda note: home.forget_node(note.name, note.why))
-        return home
+        return service
 
     def _start_providers(self, registry: Registry, tasks: TaskSet) -> None:
         """What nodes have left is served even if their providers are configured no more."""

@@ -30,16 +30,20 @@ class _Mark(NamedTuple):
     fraction: float
 
 
-class Live:
-    """Of one run."""
+class LiveFigures:
+    """Of one attempt."""
 
-    __slots__ = ("_figures", "_first", "_last", "readings")
+    __slots__ = ("_figures", "_first", "_last", "_readings")
 
     def __init__(self) -> None:
-        self.readings: dict[int, MemberReading] = {}  # by rank
+        self._readings: dict[int, MemberReading] = {}  # by rank
         self._figures: dict[str, str] = {}
         self._first: _Mark | None = None  # since the progress last went backwards
         self._last: _Mark | None = None
+
+    def on_readings(self, readings: Mapping[int, MemberReading], ranks: range) -> None:
+        """From a node, which speaks only for its own `ranks`."""
+        self._readings |= {rank: it for rank, it in readings.items() if rank in ranks}
 
     def obey(self, state: JobState, command: Command) -> None:
         """`progress` or `figure`. Raises ValueError for bad words, and then changes nothing."""
@@ -68,8 +72,8 @@ class Live:
         """Of a job that runs. `counts` are those of its task list, if it has one."""
         assert state.run and state.run.started_at
         info, run = dict.fromkeys(JOB_KEYS, ""), state.run
-        ranks = self.readings.keys() if rank is None else self.readings.keys() & {rank}
-        info |= summed(self.readings[it] for it in ranks if it not in run.outcomes)
+        ranks = self._readings.keys() if rank is None else self._readings.keys() & {rank}
+        info |= summed(self._readings[it] for it in ranks if it not in run.outcomes)
         now, last = time.time(), self._last
         if not last and counts.get("tasks"):
             last = _Mark(now, (counts["tasks_done"] + counts["tasks_failed"]) / counts["tasks"])

@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import logging
-import math
 from collections import Counter, OrderedDict
 from contextlib import suppress
 from weakref import WeakValueDictionary
@@ -11,22 +10,20 @@ from weakref import WeakValueDictionary
 from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.lifecycle.driver import Driver
 from uemfs.jobs.lifecycle.placing import place
-from uemfs.jobs.lifecycle.silent_nodes import Absences
-from uemfs.jobs.merger import Merger
+from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
 from uemfs.jobs.presence import Presence
-from uemfs.jobs.recovery.adoption import is_unrecorded
-from uemfs.jobs.recovery.last_numbers import LastNumbers
+from uemfs.jobs.recovery.adoption import add_unrecorded, node_knows_more
 from uemfs.jobs.recovery.reconciling import Reconciler
 from uemfs.jobs.recovery.unknown_jobs import UnknownRuns
 from uemfs.jobs.retention import Retention
-from uemfs.jobs.streams.input import Inputs
+from uemfs.jobs.streams.input import delete_input
 from uemfs.jobs.tasks.task_list import TaskList
-from uemfs.model import events
+from uemfs.model import describe, events
 from uemfs.model.names import home_of, number_of
 from uemfs.model.resources import Ticket
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import TaskSet
-from uemfs.peer.messages.node import Discard, Stream
+from uemfs.peer.messages.node import Discard
 from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.pacing import in_slices, pacer_for
@@ -42,37 +39,21 @@ RECOVERY_RETRY_S = 1.0
 log = logging.getLogger(__name__)
 
 
-class Resident:
-    """A job, with the parts that serve its streams."""
-
-    def __init__(self, job: HomeJob, is_new: bool) -> None:
-        self.job = job
-        self.inputs = Inputs(job, is_new)
-        self.task_list = TaskList(job)
-        self.driving: asyncio.Task[None] | None = None
-        self._mergers: dict[Stream, Merger] = {}
-
-    def merger(self, stream: Stream) -> Merger:
-        if stream not in self._mergers:
-            self._mergers[stream] = Merger(self.job, stream)
-        return self._mergers[stream]
-
-
 class Home:
     def __init__(self, context: HomeContext, profile: OwnRecord) -> None:
         self.context = context
-        self.active: dict[int, Resident] = {}
+        self.active: dict[int, HomeJob] = {}
         self.unknown = UnknownRuns(context)
         self.reconciler = Reconciler(context, self._hear_of_start)
-        LastNumbers(context.mesh, context.store.database)
         self._presence = Presence(
             profile, context.store, lambda: self.active or self.unknown.running()
         )
-        self._absences = Absences(context.mesh, context.is_cut_off, context.times.lost_after_s)
-        self._recent: OrderedDict[int, Resident] = OrderedDict()
-        self._known: WeakValueDictionary[int, Resident] = WeakValueDictionary()
+        self._silent_nodes = SilentNodes(context)
+        self._recent: OrderedDict[int, HomeJob] = OrderedDict()
+        self._known: WeakValueDictionary[int, HomeJob] = WeakValueDictionary()
         self._counts: Counter[str] = Counter()
         self._idle: dict[str, set[HomeJob]] = {}
+        self._drivers: dict[HomeJob, asyncio.Task[None]] = {}
         self._tasks = TaskSet()
         self._is_stopping = False
 
@@ -91,24 +72,18 @@ class Home:
         self._is_stopping = True
         self._presence.update()
         await self._tasks.close()
-        await self._absences.close()
-        async for resident in in_slices(list(self._known.values())):
-            await resident.job.tasks.close()
+        await self._silent_nodes.close()
+        async for job in in_slices(list(self._known.values())):
+            await job.tasks.close()
         self._presence.update()  # which also stops its timer
 
     def has(self, number: int) -> bool:
         return number in self._known or self.context.store.has(number)
 
-    def find(self, job_id: str, or_released: bool = False) -> Resident:
-        resident = None
-        if home_of(job_id) == self.context.mesh.name:
-            resident = self._known.get(number_of(job_id)) or self._load(number_of(job_id))
-        if (
-            resident
-            and resident.job.id == job_id
-            and (or_released or not resident.job.state.released)
-        ):
-            return resident
+    def find(self, job_id: str, or_released: bool = False) -> HomeJob:
+        job = self._get(number_of(job_id)) if home_of(job_id) == self.context.mesh.name else None
+        if job and job.id == job_id and (or_released or not job.state.released):
+            return job
         if self.unknown.has(job_id):
             raise OSError(
                 errno.ENOENT,
@@ -121,43 +96,53 @@ class Home:
             " or never was; `cat history` lists ended jobs",
         )
 
-    async def clone(self, submission: events.Submitted) -> Resident:
+    def info(self, job: HomeJob, rank: int | None = None) -> dict[str, str]:
+        state = job.state
+        info = describe.job_info(state) if rank is None else describe.member_info(state, rank)
+        counts = job.part(TaskList).counts() if state.is_list else {}
+        info |= {key: str(count) for key, count in counts.items()}
+        if state.started and not state.outcome:
+            info |= job.live.info(state, rank, counts)
+        if state.state == "queued" and (reason := self.reconciler.why_waiting(job)):
+            info["reason"] = reason
+        if not state.outcome and (streams := job.watch.blocked_streams(rank)):
+            info["blocked"] = ",".join(sorted(streams))
+        return info
+
+    async def clone(self, submission: events.Submitted) -> HomeJob:
         """A new job. If this fails or is cancelled, nothing is left of it."""
         await self.context.store.numbers.reserve()
         await self.context.store.database.checkpoints.outwait()
         await self.reconciler.await_number()
         self._check_limits(submission.user)
-        resident = Resident(HomeJob.create(self.context, submission), is_new=True)
-        job = resident.job
-        self._known[job.number] = resident
-        self._admit(resident)
+        job = HomeJob.create(self.context, submission)
+        self._known[job.number] = job
+        self._admit(job)
         try:
             if submission.mode != "queue":
                 await place(job, wait=submission.mode == "wait")
             if abort := job.state.abort:
                 raise OSError(errno.ECANCELED, f"{job.id} ended while it waited: {abort.reason}")
         except BaseException:
-            self._dismiss(resident)
-            self._erase(resident)
+            self._dismiss(job)
+            self._erase(job)
             raise
-        job.holders += submission.held
-        resident.driving = self._tasks.start(self._drive(resident))
-        return resident
+        job.open_handles += submission.held
+        self._drivers[job] = self._tasks.start(self._drive(job))
+        return job
 
-    def hold(self, resident: Resident) -> None:
-        resident.job.holders += 1
-        resident.job.changes.notify()
+    def open_handle(self, job: HomeJob) -> None:
+        job.open_handles += 1
+        job.changes.notify()
 
-    async def let_go(self, resident: Resident) -> None:
-        job = resident.job
-        job.holders -= 1
-        if job.state.held and not job.holders and not self._is_stopping:
-            await self.release(resident, "its handle was closed")
+    async def close_handle(self, job: HomeJob) -> None:
+        job.open_handles -= 1
+        if job.state.held and not job.open_handles and not self._is_stopping:
+            await self.release(job, "its handle was closed")
 
-    async def release(self, resident: Resident, reason: str) -> None:
-        job = resident.job
+    async def release(self, job: HomeJob, reason: str) -> None:
         if job.state.outcome:
-            self._erase(resident)
+            self._erase(job)
         elif not job.state.released and not job.is_erased:
             job.abort("killed", reason, final=True)
             job.record(events.Released())
@@ -166,10 +151,8 @@ class Home:
     def forget_node(self, name: str, why: str = "") -> None:
         self.unknown.lose_node(name)
         self.reconciler.look_again()
-        for job in (resident.job for resident in self.active.values()):
-            if name in job.heard:
-                job.heard[name], job.why_given_up = -math.inf, why
-                job.changes.notify()
+        for job in self.active.values():
+            job.watch.give_up(name, why)
 
     def note_unknown(self, ticket: Ticket, node: str, user: str, has_ended: bool) -> bool:
         """A node has a run of a job that is not stored. Whether it is to keep it."""
@@ -183,32 +166,32 @@ class Home:
         """False if it must be tried again, as on a full disk."""
         store = self.context.store
         try:
-            resident = self._known.get(number) or self._load(number)
-            if resident is None:
+            job = self._get(number)
+            if job is None:
                 store.release(number)
                 return True
-            state = resident.job.state
+            state = job.state
             if state.submission.mode != "queue" and not state.runs:
-                self._erase(resident, is_released=False)  # a copy's may have been placed since
+                self._erase(job, is_released=False)  # a copy's may have been placed since
             elif state.outcome and state.released:
-                self._erase(resident)
+                self._erase(job)
             elif number in store.safeguard.in_doubt and state.has_command and not state.run:
-                resident.job.abort("lost", "its home lost power as it may have been starting")
+                job.abort("lost", "its home lost power as it may have been starting")
         except OSError as error:
             log.debug("job %d cannot be recovered yet: %s", number, error.strerror)
             return False
-        if not resident.job.is_erased and not state.outcome:
-            self._admit(resident)
-            self.reconciler.doubt(resident.job)
+        if not job.is_erased and not state.outcome:
+            self._admit(job)
+            self.reconciler.doubt(job)
             # Those that have nodes do not wait behind a long queue.
-            pacer_for("placed jobs" if state.run else "waiting jobs").call(self._resume, resident)
-        if not resident.job.is_erased and state.held:
-            self._tasks.start(self._await_holder(resident))
+            pacer_for("placed jobs" if state.run else "waiting jobs").call(self._resume, job)
+        if not job.is_erased and state.held:
+            self._tasks.start(self._await_client(job))
         return True
 
-    def _resume(self, resident: Resident) -> None:
-        if resident.job.number in self.active and not self._is_stopping:
-            resident.driving = self._tasks.start(self._drive(resident))
+    def _resume(self, job: HomeJob) -> None:
+        if job.number in self.active and not self._is_stopping:
+            self._drivers[job] = self._tasks.start(self._drive(job))
 
     async def _finish_recovery(self, numbers: list[int]) -> None:
         if numbers:
@@ -219,21 +202,20 @@ class Home:
         self.context.store.safeguard.withdraw()
 
     def _hear_of_start(self, job: HomeJob, node: str, status: StartStatus) -> None:
-        resident, ticket = self.active[job.number], status.start.ticket
+        ticket = status.start.ticket
         if job.state.abort and job.state.abort.final:
             return  # it will get no other run, and its record may be damaged
-        if is_unrecorded(job, resident.task_list, node, status):
+        if node_knows_more(job, node, status):
             self.reconciler.find_outdated(f"{job.id} has run on {node}")
         if not job.state.has_command:  # what it runs is not in the copy
-            self._erase(resident, is_released=False)
-            self._dismiss(resident)
-            if resident.driving:
-                resident.driving.cancel()
+            self._erase(job, is_released=False)
+            self._dismiss(job)
+            if driver := self._drivers.pop(job, None):
+                driver.cancel()
             if status.is_kept:
                 self.note_unknown(ticket, node, job.state.user, status.is_settled)
         elif not job.state.has_run(ticket) or (self.reconciler.is_outdated and not status.is_kept):
-            job.unrecorded[ticket] = node, status
-            job.interrupt()
+            add_unrecorded(job, node, status)
 
     def _check_limits(self, user: str) -> None:
         if self.context.store.database.is_short_of_room():  # what is left is for the ends of jobs
@@ -252,78 +234,74 @@ class Home:
             return
         raise OSError(errno.EDQUOT, f"you have, at this server, {fault}")
 
-    def _load(self, number: int) -> Resident | None:
-        job = HomeJob.load(self.context, number)
-        if job is None:
+    def _get(self, number: int) -> HomeJob | None:
+        """From memory, or else from the store."""
+        if job := self._known.get(number):
+            return job
+        if not (job := HomeJob.load(self.context, number)):
             return None
-        resident = self._known[number] = Resident(job, is_new=False)
-        self._remember(resident)
+        self._known[number] = job
+        self._remember(job)
         if job.state.abort and not job.state.outcome and self.context.store.has_ended(number):
             job.record(events.Ended(job.state.verdict()))  # its own end is what is damaged
-        return resident
+        return job
 
-    def _remember(self, resident: Resident) -> None:
-        self._recent[resident.job.number] = resident
+    def _remember(self, job: HomeJob) -> None:
+        self._recent[job.number] = job
         if len(self._recent) > RECENT_JOBS:
             self._recent.popitem(last=False)
 
-    def _admit(self, resident: Resident) -> None:
-        job = resident.job
-        self.active[job.number] = resident
+    def _admit(self, job: HomeJob) -> None:
+        self.active[job.number] = job
         self._presence.add(job.state.user)
         self._counts[job.state.user] += 1
         self._idle.setdefault(job.state.user, set()).add(job)
 
-    def _dismiss(self, resident: Resident) -> None:
-        job = resident.job
+    def _dismiss(self, job: HomeJob) -> None:
         del self.active[job.number]
         self.reconciler.dismiss(job)
         self._presence.update_soon()
         self._counts[job.state.user] -= 1
         self._idle[job.state.user].discard(job)
 
-    async def _drive(self, resident: Resident) -> None:
-        on_start = resident.inputs.begin_run
-        await Driver(
-            resident.job, on_start, resident.task_list, self._absences, self.reconciler
-        ).run()
-        resident.driving = None
-        resident.task_list.close()
-        self._dismiss(resident)
-        resident.inputs.delete()
-        if resident.job.state.released:
-            self._erase(resident)
+    async def _drive(self, job: HomeJob) -> None:
+        await Driver(job, self._silent_nodes, self.reconciler).drive()
+        del self._drivers[job]
+        if job.state.is_list:
+            job.part(TaskList).close()
+        self._dismiss(job)
+        delete_input(job)
+        if job.state.released:
+            self._erase(job)
         else:
-            self._remember(resident)
+            self._remember(job)
 
-    async def _await_holder(self, resident: Resident) -> None:
-        job, grace_s = resident.job, self.context.times.hold_grace_s
+    async def _await_client(self, job: HomeJob) -> None:
+        grace_s = self.context.times.hold_grace_s
         if await job.changes.until(
-            lambda: job.holders or job.is_erased or not job.state.held, grace_s
+            lambda: job.open_handles or job.is_erased or not job.state.held, grace_s
         ):
             return
         if self.reconciler.is_outdated and job.state.started and not job.state.is_list:
             job.record(events.Detached())  # as it may have been since the copy
         else:
-            await self.release(resident, "its client did not come back after a restart")
+            await self.release(job, "its client did not come back after a restart")
 
-    def _erase(self, resident: Resident, is_released: bool = True) -> None:
-        """A node that misses the word hears it when it next reports."""
-        job = resident.job
+    def _erase(self, job: HomeJob, is_released: bool = True) -> None:
+        """A node that is out of reach learns of the release in the reply to its next report."""
         if job.is_erased:
             return
         if is_released:
             self.context.store.release(job.number, job.state.state == "done")
         else:
             self.context.store.delete(job.number)
-        job.is_erased = job.state.released = True
         self._presence.update_soon()
         self._known.pop(job.number, None)
         self._recent.pop(job.number, None)
-        resident.inputs.delete()
-        resident.task_list.delete()
-        job.tasks.cancel()
-        job.changes.notify()
+        delete_input(job)
+        if job.state.is_list:
+            job.part(TaskList).delete()
+        job.on_erased()
         for placed in (run.placed for run in job.state.runs if is_released):
             self._tasks.start(
                 self.context.mesh.scatter(placed.nodes, Discard(placed.ticket), job.owner)
@@ -336,8 +314,8 @@ class Home:
             with suppress(OSError):  # a full disk; the next round may do better
                 while numbers := store.ended_before(retention.cutoff(), COLLECT_BATCH):
                     for number in numbers:
-                        if resident := self._known.get(number) or self._load(number):
-                            self._erase(resident)
+                        if job := self._get(number):
+                            self._erase(job)
                         else:
                             store.release(number)
                     await asyncio.sleep(0.01)

@@ -8,25 +8,26 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from uemfs.jobs.figures import Live
+from uemfs.jobs.figures import LiveFigures
+from uemfs.jobs.lifecycle.attempt import AttemptWatch
 from uemfs.jobs.store import JobStore, Summary
 from uemfs.model import describe, events, trace
 from uemfs.model.events import Event
 from uemfs.model.job import JobState
 from uemfs.model.names import number_of
-from uemfs.model.outcome import Ending, Outcome
-from uemfs.model.resources import Ticket
+from uemfs.model.outcome import Ending
 from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.home import GrantStatus
-from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.requests import Caller
 
 PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
-SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # of a daemon's own, which pass
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # the daemon's own, and temporary
 
+P = TypeVar("P")
+
+# Events that are stored, but not shown in `events`.
 _PRIVATE = (
     *(events.Inherited, events.Configured, events.EnvSet, events.Spliced),
     *(events.Unenforced, events.Tallied, events.Fenced, events.Preceded, events.Delayed),
@@ -54,12 +55,14 @@ class HomeContext:
     spool_quota: int
     announce: Callable[[dict[str, Any], dict[str, Any] | None], None]  # an event, and history
     archive: Callable[[dict[str, Any]], None]  # a line of the trace
-    is_cut_off: Callable[[], bool] = bool  # from the registry that it had above it
-    has_providers: bool = False
-    has_new_certificate: bool = False  # so no daemon has had its name for long
+    is_cut_off: Callable[[], bool]  # from the registry that it had above it
+    has_providers: bool
+    has_new_certificate: bool  # so no daemon has had its name for long
 
 
 class HomeJob:
+    """`state` changes only by `record`, and `watch` only by its own methods."""
+
     def __init__(
         self, context: HomeContext, job_id: str, submission: events.Submitted, at: float
     ) -> None:
@@ -69,23 +72,14 @@ class HomeJob:
         self.owner = Caller(submission.user)
         self.lines = [describe.event_line(self.state, submission, at, self.state.state)]
         self.changes = Changes()
-        self.tasks = TaskSet()  # cancelled when it is erased
-        self.holders = 0
-        self.placing: Ticket | None = None
-        self.stop_placing: Callable[[], None] | None = None
-        self.statuses: dict[str, GrantStatus] = {}  # the last from each node of this run
-        self.heard: dict[str, float] = {}  # when, on the clock of `uptime`
-        self.why_given_up = ""  # a node of this run, if not by an admin
-        self.is_launched = False  # each node of this run has been asked to start it
-        self.is_start_dated = False  # its node has said when this run began
-        self.start_fault: Outcome | None = None  # of a member that could not start
-        self.task_counts: Callable[[], dict[str, int]] = dict
-        self.live = Live()
+        self.watch = AttemptWatch(self.changes)
+        self.tasks = TaskSet()  # cancelled when the job is erased
+        self.open_handles = 0  # a held job is released when the last one closes
         self.is_erased = False
-        self.is_recovered = False  # an earlier daemon took it in
-        self.unrecorded: dict[Ticket, tuple[str, StartStatus]] = {}  # runs, by one of their nodes
-        self.waits_for: Callable[[], str] = str  # if for its home to recover
+        self.is_recovered = False  # it was read from the store
         self.edits = 0  # of its settings and tags
+        self.parts: dict[object, Any] = {}  # see `part`
+        self._live: LiveFigures | None = None
         self._last_seq = 0
 
     @classmethod
@@ -113,6 +107,18 @@ class HomeJob:
             job.abort("lost", "its stored record is damaged", final=True)
         return job
 
+    def part(self, kind: Callable[..., P], *which: object) -> P:
+        """The job's one `kind(job, *which)`, such as its task list. It is made at its first use."""
+        key = (kind, *which) if which else kind
+        if key not in self.parts:
+            self.parts[key] = kind(self, *which)
+        return cast(P, self.parts[key])
+
+    @property
+    def live(self) -> LiveFigures:
+        self._live = self._live or LiveFigures()
+        return self._live
+
     def record(self, event: Event, at: float | None = None) -> None:
         """Store the event and then act on it. Raises OSError, and then nothing has changed.
 
@@ -120,10 +126,10 @@ class HomeJob:
         """
         if self.is_erased:
             raise OSError(errno.ENOENT, f"{self.id} has been released; see `history`")
-        if isinstance(event, events.Ended) and (last_words := self.live.reported()):
-            self.record(events.Tagged({**last_words}), at)
+        if isinstance(event, events.Ended) and self._live and (figures := self._live.reported()):
+            self.record(events.Tagged({**figures}), at)
         if isinstance(event, events.Retried):
-            self.live = Live()
+            self._live = None
         at = at or time.time()
         self.context.store.append(
             self.number, self._last_seq + 1, at, event, self._summary(event, at)
@@ -147,35 +153,26 @@ class HomeJob:
         if earlier and not earlier.preempted and not self.state.settings.retry:
             state, reason = earlier.state, earlier.reason
         self.record(events.Aborted(state, reason, final, preempted))
-        if self.stop_placing:
-            self.stop_placing()
+        self.watch.interrupt_placing()
 
-    def interrupt(self) -> None:
-        """Have its driver think again before it is placed."""
-        if self.stop_placing:
-            self.stop_placing()
+    def on_erased(self) -> None:
+        self.is_erased = self.state.released = True
+        self.parts.clear()  # they refer to the job, which would leave it to the garbage collector
+        self.tasks.cancel()
         self.changes.notify()
 
+    async def until_launched(self) -> None:
+        """Wait until the nodes have been asked to start this attempt, or it is over."""
+        state, run = self.state, self.state.run
+        await self.changes.until(
+            lambda: self.watch.is_launched or state.outcome or state.run is not run
+        )
+
     async def next_changes(self, timeout_s: float = math.inf) -> None:
-        """For one who then looks at every member: in a large group, let changes pile up first."""
+        """For callers that then look at every member. In a large group, it lets changes pile up."""
         await self.changes.next(timeout_s)
         if (pause_s := self.state.size * PAUSE_PER_MEMBER_S) >= 0.001:  # the timer's resolution
             await asyncio.sleep(pause_s)
-
-    def info(self, rank: int | None = None) -> dict[str, str]:
-        state = self.state
-        info = describe.job_info(state) if rank is None else describe.member_info(state, rank)
-        counts = self.task_counts()
-        info |= {key: str(count) for key, count in counts.items()}
-        if state.started and not state.outcome:
-            info |= self.live.info(state, rank, counts)
-        if state.state == "queued" and (awaited := self.waits_for()):
-            info["reason"] = awaited
-        statuses = () if state.outcome else self.statuses.values()
-        blocked = (it for status in statuses for it in status.blocked.items())
-        if streams := {stream for number, stream in blocked if rank in (None, number)}:
-            info["blocked"] = ",".join(sorted(streams))
-        return info
 
     def _summary(self, event: Event, at: float) -> Summary | None:
         if not self.state.outcome and not isinstance(event, events.Ended):

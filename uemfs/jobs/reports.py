@@ -2,7 +2,7 @@
 
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeJob
-from uemfs.jobs.lifecycle.report_actions import rule
+from uemfs.jobs.lifecycle.report_actions import apply_status
 from uemfs.model.names import number_of
 from uemfs.model.resources import Ticket
 from uemfs.peer.mesh import Origin
@@ -13,33 +13,32 @@ MAX_REPORT_INTERVAL_S = 10.0
 REPORTS_BEFORE_LOST = 5
 
 
-class ReportService:
+class ReportReceiver:
     def __init__(self, home: Home) -> None:
         self._home, self._context = home, home.context
-        home.context.mesh.serve(Report, self._report)
 
-    async def _report(self, report: Report, origin: Origin) -> ReportActions:
+    async def answer(self, report: Report, origin: Origin) -> ReportActions:
         await self._context.store.database.checkpoints.outwait()
         self._home.reconciler.notice_report(origin.server)
         again_in_s = self._context.times.lost_after_s / REPORTS_BEFORE_LOST
-        rulings: list[Ruling] = []
+        actions: list[Ruling] = []
         unknown, unwanted = set[Ticket](), set[Ticket]()
         async for status in in_slices(report.statuses):
             job = self._job(status.ticket)
-            rulings.append(self._rule(job, status, origin))
-            if not job and rulings[-1] == "keep":
+            actions.append(self._action(job, status, origin))
+            if not job and actions[-1] == "keep":
                 unknown.add(status.ticket)
         async for ticket in in_slices(report.kept):
             if not self._is_stored(ticket):
                 (unknown if self._is_wanted(ticket, origin, True) else unwanted).add(ticket)
         again_in_s = min(MAX_REPORT_INTERVAL_S, again_in_s)
-        return ReportActions(rulings, again_in_s, frozenset(unwanted), frozenset(unknown))
+        return ReportActions(actions, again_in_s, frozenset(unwanted), frozenset(unknown))
 
-    def _rule(self, job: HomeJob | None, status: GrantStatus, origin: Origin) -> Ruling:
+    def _action(self, job: HomeJob | None, status: GrantStatus, origin: Origin) -> Ruling:
         ticket = status.ticket
-        if job and (ticket == job.placing or job.state.has_run(ticket)):
+        if job and (ticket == job.watch.requested or job.state.has_run(ticket)):
             origin.caller.require_owner(job.id, job.state.user, or_admin=False)
-            return rule(job, origin.server, status)
+            return apply_status(job, origin.server, status)
         if status.unstarted:  # nobody will give it a command, but jobs may run inside it
             return "keep" if status.has_inner and not self._is_released(ticket) else "discard"
         if job:  # it has run since the copy that this home was started from
@@ -52,7 +51,7 @@ class ReportService:
     def _job(self, ticket: Ticket) -> HomeJob | None:
         try:
             is_stored = self._is_stored(ticket)
-            return self._home.find(ticket.job, or_released=True).job if is_stored else None
+            return self._home.find(ticket.job, or_released=True) if is_stored else None
         except FileNotFoundError:
             return None
 

@@ -90,9 +90,9 @@ def _candidates(
     if after.ended is None:
         numbers = sorted(home.active)
         for number in islice(numbers, bisect_right(numbers, after.number), None):
-            job = resident.job if (resident := home.active.get(number)) else None
+            job = home.active.get(number)
             is_possible = job and job.state.state in states and not job.state.released
-            yield Position(None, number), job.info() if job and is_possible else None
+            yield Position(None, number), home.info(job) if job and is_possible else None
     if states.intersection(_ENDINGS):
         since = (_earliest_end(terms), 0) if after.ended is None else (after.ended, after.number)
         for ended, number, info in home.context.store.ended_after(*since):

@@ -70,8 +70,8 @@ async def _execute(job: HomeJob, command: events.CommandSet) -> None:
     is_placed = state.run is not None
     job.record(command)
     if is_placed:
-        await job.changes.until(lambda: job.is_launched or state.outcome or state.earlier_runs)
-        if fault := job.start_fault:
+        await job.until_launched()
+        if fault := job.watch.start_fault:
             await job.changes.until(lambda: state.outcome or state.earlier_runs, 1.0)
             raise OSError(fault.errno, fault.reason)
 
@@ -90,7 +90,7 @@ async def _signal(job: HomeJob, rank: int | None, number: int) -> None:
         raise OSError(errno.ESRCH, f"{job.id} has ended, so there is nothing to signal")
     if not run or not state.started:
         raise OSError(errno.ESRCH, f"{job.id} has not started; `kill` ends it in any state")
-    await job.changes.until(lambda: job.is_launched or state.outcome or state.run is not run)
+    await job.until_launched()
     nodes = list(run.unfinished()) if rank is None else [run.node_of(rank)]
     answers = await job.context.mesh.scatter(
         nodes, Signal(run.placed.ticket, number, rank), job.owner

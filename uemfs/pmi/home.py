@@ -53,7 +53,7 @@ class Barriers:
         job.record(events.Fenced(keys))
 
     def _attempt(self, ticket: Ticket, origin: Origin) -> tuple[HomeJob, Attempt]:
-        job = self._home.find(ticket.job, or_released=True).job
+        job = self._home.find(ticket.job, or_released=True)
         origin.caller.require_owner(job.id, job.state.user, or_admin=False)
         run = job.state.run
         if not run or run.placed.ticket != ticket:

@@ -10,7 +10,7 @@ from uemfs.terminal.messages import Resize
 async def resize(job: HomeJob, rows: int, columns: int) -> None:
     state = job.state
     if (run := state.run) and state.started:
-        await job.changes.until(lambda: job.is_launched or state.outcome or state.run is not run)
+        await job.until_launched()
         request = Resize(run.placed.ticket, rows, columns)
         await job.context.mesh.scatter(run.unfinished(), request, job.owner)
     elif not state.outcome:

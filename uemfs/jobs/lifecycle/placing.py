@@ -22,24 +22,24 @@ _endings = SharedWaits[bool]()  # any number of jobs may wait for room in one
 
 
 async def place(job: HomeJob, wait: bool) -> None:
-    """Returns once it is placed, doomed or stopped. Raises what the registry refused it with."""
+    """Returns once it is placed, aborted or interrupted. Raises the registry's refusal."""
     if wait and not job.state.queued:
         job.record(events.Queued(cleared=not job.state.query.after))
     inside = job.state.query.inside
-    watcher = job.tasks.start(_outlive_not(job, inside)) if inside and wait else None
+    watcher = job.tasks.start(_end_with_outer(job, inside)) if inside and wait else None
     try:
-        async with asyncio.timeout(None) as patience:
-            job.stop_placing = lambda: None if patience.expired() else patience.reschedule(0)
+        async with asyncio.timeout(None) as interruption:
+            job.watch.on_placing(interruption)
             await await_predecessors(job, wait)
             if job.state.abort:
                 return
             placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
         job.record(placed)
     except TimeoutError:
-        if not patience.expired():
+        if not interruption.expired():
             raise
     finally:
-        job.placing = job.stop_placing = None
+        job.watch.on_placing(None)
         if watcher:
             watcher.cancel()
 
@@ -47,14 +47,15 @@ async def place(job: HomeJob, wait: bool) -> None:
 async def _ask(job: HomeJob, wait: bool) -> events.Placed:
     """Each try has a new ticket, so that nodes give up whatever an earlier one reserved."""
     context, state = job.context, job.state
-    earlier = [*(run.placed.ticket for run in state.runs), *filter(None, [job.placing])]
+    earlier = [*(run.placed.ticket for run in state.runs), *filter(None, [job.watch.requested])]
     age_s = max(0.0, time.time() - state.submitted_at)
     # From the clock, so that no copy of this home's state can make the same ticket again.
     serial = max([int(time.time() * 10), *(ticket.serial + 1 for ticket in earlier)])
-    job.placing = Ticket(job.id, context.incarnation, serial)
+    ticket = Ticket(job.id, context.incarnation, serial)
+    job.watch.on_request(ticket)
     beneath = state.submission.beneath
     terms = state.submission.terms + ("malleable",) * state.settings.malleable
-    request = Place(job.placing, terms, age_s, wait, alone=bool(beneath))
+    request = Place(ticket, terms, age_s, wait, alone=bool(beneath))
     first = beneath or ("" if earlier else _near(job)) or context.mesh.name
     return await context.mesh.call(first, request, job.owner)
 
@@ -67,7 +68,7 @@ def _near(job: HomeJob) -> str:
     return ""
 
 
-async def _outlive_not(job: HomeJob, outer: str) -> None:
+async def _end_with_outer(job: HomeJob, outer: str) -> None:
     """A job that waits for room in another waits in vain once that has ended."""
     question = job.context.mesh, outer, job.owner
     if await _endings.result(question, lambda: _ends(*question)):

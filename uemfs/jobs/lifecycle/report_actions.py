@@ -2,8 +2,6 @@
 
 import time
 
-from msgspec.structs import replace
-
 from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.job import Attempt
@@ -13,25 +11,22 @@ from uemfs.peer.messages.home import GrantStatus, Ruling
 PROMPT_S = 1.0  # what is reported sooner than this after it happened is not dated back
 
 
-def rule(job: HomeJob, node: str, status: GrantStatus) -> Ruling:
+def apply_status(job: HomeJob, node: str, status: GrantStatus) -> Ruling:
     """For a run that the job has had, or is being given."""
     state, run, ticket = job.state, job.state.run, status.ticket
-    if ticket == job.placing:
+    if ticket == job.watch.requested:
         return "wait"
     if not any(it.placed.ticket == ticket and it.ranks_on(node) for it in state.runs):
         return "discard"
     if state.outcome or not run or run.placed.ticket != ticket:
         return "kill"
-    if node in job.heard:
-        job.heard[node] = uptime.now()
+    job.watch.on_heard(node)
     if uptime.has_just_resumed():
         return "wait"  # its durations may be stale, so have it sent again
     own_ranks = run.ranks_on(node)
-    job.live.readings |= {it: status.readings[it] for it in status.readings if it in own_ranks}
-    news = replace(status, readings={}, started_ago_s=None, ended_ago_s={})
-    if job.statuses.get(node) != news:
-        job.statuses[node] = news
-        job.changes.notify()
+    if status.readings:
+        job.live.on_readings(status.readings, own_ranks)
+    job.watch.on_status(node, status)
     if status.revoked:
         _note_revocation(job, run, status)
     if set(status.unenforced) - state.unenforced:
@@ -58,11 +53,13 @@ def _note_revocation(job: HomeJob, run: Attempt, status: GrantStatus) -> None:
 def _note_start(job: HomeJob, run: Attempt, status: GrantStatus) -> None:
     """A group has started once any member has, so this is for a job with one node."""
     ago_s, is_alone = status.started_ago_s, len(run.placed.nodes) == 1
-    if ago_s is None or not is_alone or not run.started_at or run.outcomes or job.is_start_dated:
+    if ago_s is None or not is_alone or not run.started_at:
+        return
+    if run.outcomes or job.watch.is_start_dated:
         return
     if (began := time.time() - max(ago_s, 0)) > run.started_at + PROMPT_S:
         job.record(events.Delayed(), began)
-    job.is_start_dated = True
+    job.watch.on_start_dated()
 
 
 def _dated(run: Attempt, ago_s: float) -> float | None:

@@ -1,17 +1,34 @@
-"""Taking up a run that nodes have started, and that the job's stored state is too old to have."""
+"""Adopting an attempt that nodes have started, but that the stored state is too old to have."""
 
 import logging
 import time
+from collections.abc import Mapping
 
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events
+from uemfs.model.resources import Ticket
 from uemfs.peer.messages.recovery import StartStatus
 
 log = logging.getLogger(__name__)
 
 
-def is_unrecorded(job: HomeJob, tasks: TaskList, node: str, status: StartStatus) -> bool:
+class _Unrecorded:
+    def __init__(self, job: HomeJob) -> None:
+        self.starts: dict[Ticket, tuple[str, StartStatus]] = {}
+
+
+def unrecorded(job: HomeJob) -> Mapping[Ticket, tuple[str, StartStatus]]:
+    """The attempts that are yet to be adopted, each as one of its nodes has described it."""
+    return job.part(_Unrecorded).starts if _Unrecorded in job.parts else {}
+
+
+def add_unrecorded(job: HomeJob, node: str, status: StartStatus) -> None:
+    job.part(_Unrecorded).starts[status.start.ticket] = node, status
+    job.watch.interrupt_placing()
+
+
+def node_knows_more(job: HomeJob, node: str, status: StartStatus) -> bool:
     """Whether the node knows more of the job than its home can have lost to a mere restart."""
     state, ticket = job.state, status.start.ticket
     run = next((it for it in state.runs if it.placed.ticket == ticket), None)
@@ -19,22 +36,22 @@ def is_unrecorded(job: HomeJob, tasks: TaskList, node: str, status: StartStatus)
         return True
     if run is not state.run or not state.is_list or not run.unfinished_on(node):
         return False
-    engines = (
-        it for it in tasks.ledger.engines if (it.member.node, it.member.ticket) == (node, ticket)
-    )
-    dealt = sum(it.fed + len(it.unfed) for it in engines)
-    return status.is_settled or not status.is_kept or status.fed > dealt
+    workers = job.part(TaskList).ledger.engines
+    on_node = (it for it in workers if (it.member.node, it.member.ticket) == (node, ticket))
+    assigned_bytes = sum(it.fed + len(it.unfed) for it in on_node)
+    return status.is_settled or not status.is_kept or status.fed > assigned_bytes
 
 
-def adopt(job: HomeJob) -> None:
-    """Record the next of its `unrecorded` runs, or end it if that cannot be taken up."""
-    # A list needs the results of every run, and a command only those of its last.
-    ticket = (min if job.state.is_list else max)(job.unrecorded, key=lambda it: it.serial)
-    node, status = job.unrecorded[ticket]
+def adopt_next(job: HomeJob) -> None:
+    """Record the next of its unrecorded attempts, or end the job if that cannot be adopted."""
+    pending = job.part(_Unrecorded)
+    # A list needs the results of every attempt, and a command only those of its last.
+    ticket = (min if job.state.is_list else max)(pending.starts, key=lambda it: it.serial)
+    node, status = pending.starts[ticket]
     start, began = status.start, max(time.time() - status.ago_s, job.state.submitted_at)
     nodes = start.nodes or (node,) * (job.state.query.num == 1)
     ran = f"it ran on {node} after the copy from which its home was started"
-    if not all(it.is_kept for _, it in job.unrecorded.values()):
+    if not all(it.is_kept for _, it in pending.starts.values()):
         job.abort("lost", f"{ran}, and has since been released", final=True)
     elif not nodes:
         job.abort("lost", f"{ran}; see nodes/{node}/proc/{job.id}", final=True)
@@ -42,6 +59,6 @@ def adopt(job: HomeJob) -> None:
         log.warning("%s is not started again, since %s", job.id, ran)
         job.record(events.Placed(ticket, nodes, start.amounts, time_s=start.time_s), began)
         job.record(events.Started(), began)
-    job.unrecorded = {
-        other: it for other, it in job.unrecorded.items() if other.serial > ticket.serial
+    pending.starts = {
+        other: it for other, it in pending.starts.items() if other.serial > ticket.serial
     }

@@ -22,7 +22,8 @@ READ_BYTES = 32 << 10
 _CAUSE = "its home was started from an older copy of its state"
 
 
-async def catch_up(job: HomeJob, run: Attempt, tasks: TaskList) -> None:
+async def collect_results(job: HomeJob, run: Attempt) -> None:
+    tasks = job.part(TaskList)
     ledger = tasks.ledger
     members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
     numbers = [it for it in map(ledger.enrol, members) if not ledger.engines[it].closed]

@@ -47,6 +47,7 @@ class Reconciler:
         self._database, self._numbers = context.store.database, context.store.numbers
         self.is_outdated = self._database.is_copy  # it stays true until this daemon stops
         self._jobs: dict[int, HomeJob] = {}  # those in doubt
+        self._waiting: set[int] = set()  # those of them that are in `await_nodes`
         self._heard: set[str] = set()  # the nodes that have listed their starts
         self._unheard: list[str] | None = None  # None until it is known which there are
         self._told: set[str] = set()  # the servers that have noted `_told_number`
@@ -107,7 +108,7 @@ class Reconciler:
             self.is_outdated, self._may_place = True, False
             self._database.set_copy(True)
             self._numbers.skip_past(self._numbers.last)
-            call_each(HomeJob.interrupt, self._jobs.values())
+            call_each(lambda job: job.watch.interrupt_placing(), self._jobs.values())
             self._wake()
 
     async def await_number(self) -> None:
@@ -126,11 +127,15 @@ class Reconciler:
         """Until they have said what they know of that job, or no longer need to."""
         if self._may_place or job.number not in self._jobs:
             return
-        job.waits_for = self._awaited
+        self._waiting.add(job.number)
         try:
             await job.changes.until(lambda: self._may_place or job.state.abort or is_enough())
         finally:
-            job.waits_for = str
+            self._waiting.discard(job.number)
+
+    def why_waiting(self, job: HomeJob) -> str:
+        """Empty unless the job is in `await_nodes`."""
+        return self._awaited() if job.number in self._waiting else ""
 
     async def run(self) -> None:
         if self.is_outdated:

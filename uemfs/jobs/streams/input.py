@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 from uemfs.jobs.job import SHORTAGES, HomeJob
-from uemfs.model.job import Attempt
+from uemfs.model.job import Attempt, JobState
 from uemfs.peer.concurrency import RETRY_S, Changes, patiently
 from uemfs.peer.messages.node import FeedInput, Member
 
@@ -61,27 +61,30 @@ class _InputSpool:
                 pages.madvise(mmap.MADV_REMOVE)
 
 
-class Inputs:
+def start_feeding(job: HomeJob) -> None:
+    """An attempt has started."""
+    if _takes_input(job.state):
+        job.part(JobInput).start_feeding()
+
+
+def delete_input(job: HomeJob) -> None:
+    """The job has ended."""
+    if JobInput in job.parts:
+        job.part(JobInput).delete()
+    elif job.is_recovered and job.state.submission.has_input:
+        shutil.rmtree(_directory_of(job), ignore_errors=True)
+
+
+class JobInput:
     """Members share one input, or have one each: their order could not be replayed if mixed."""
 
-    def __init__(self, job: HomeJob, is_new: bool) -> None:
+    def __init__(self, job: HomeJob) -> None:
         self._job, self._state = job, job.state
-        paths = _files_in(self._directory) if job.state.submission.has_input and not is_new else []
+        may_have_spools = job.is_recovered and job.state.submission.has_input
+        paths = _files_in(_directory_of(job)) if may_have_spools else []
         self._spools = {_rank_in(path): _InputSpool(path) for path in paths}
         self._taken: dict[int, float] = {}  # by each member of this run; infinite once it closes
         self._feeding: asyncio.Task[None] | None = None
-
-    @property
-    def _directory(self) -> Path:
-        return self._job.context.directory / "input" / str(self._job.number)
-
-    @property
-    def is_wanted(self) -> bool:
-        state = self._state
-        ranks = [it.near.rank for it in state.splices if it.near.descriptor == 0]
-        is_spliced = None in ranks or len(ranks) == state.query.num * state.members_per_node
-        is_taken = state.settings.stdin is not None or state.is_list or is_spliced
-        return state.submission.has_input and not is_taken
 
     def size(self, rank: int | None) -> int:
         spool = self._spools.get(self._key(rank))
@@ -102,24 +105,26 @@ class Inputs:
         if data:
             if rank not in self._spools:
                 name = _EVERY_MEMBER if rank is None else str(rank)
-                self._spools[rank] = _InputSpool(self._directory / name)
+                self._spools[rank] = _InputSpool(_directory_of(self._job) / name)
             self._spools[rank].append(data)
             self._job.changes.notify()
 
-    def begin_run(self) -> None:
-        self.end_run()
-        if self.is_wanted and self._state.run:
-            self._feeding = self._job.tasks.start(self._feed_all(self._state.run))
+    def start_feeding(self) -> None:
+        assert self._state.run
+        self._stop_feeding()
+        self._feeding = self._job.tasks.start(self._feed_all(self._state.run))
 
-    def end_run(self) -> None:
+    def delete(self) -> None:
+        self._stop_feeding()
+        if self._spools:
+            shutil.rmtree(_directory_of(self._job), ignore_errors=True)
+        else:  # it has nothing to remember, and the job is freed sooner without it
+            del self._job.parts[JobInput]
+
+    def _stop_feeding(self) -> None:
         self._taken = {}
         if self._feeding:
             self._feeding.cancel()
-
-    def delete(self) -> None:
-        self.end_run()
-        if self._spools:
-            shutil.rmtree(self._directory, ignore_errors=True)
 
     def _key(self, rank: int | None) -> int | None:
         run = self._state.run
@@ -127,7 +132,7 @@ class Inputs:
 
     def _check(self, rank: int | None) -> None:
         state, job = self._state, self._job.id
-        if not self.is_wanted:
+        if not _takes_input(state):
             raise OSError(errno.EPIPE, f"{job} takes no input here; `stdin PATH` gives it a file")
         if state.outcome:
             raise OSError(errno.EPIPE, f"{job} has ended; its `status` says how")
@@ -196,6 +201,17 @@ class Inputs:
         mesh = self._job.context.mesh
         call = mesh.call if len(feed.data) <= SMALL_BYTES else mesh.call_directly
         return await patiently(lambda: call(feed.member.node, feed, self._job.owner), math.inf)
+
+
+def _takes_input(state: JobState) -> bool:
+    ranks = [it.near.rank for it in state.splices if it.near.descriptor == 0]
+    is_spliced = None in ranks or len(ranks) == state.query.num * state.members_per_node
+    has_other_source = state.settings.stdin is not None or state.is_list or is_spliced
+    return state.submission.has_input and not has_other_source
+
+
+def _directory_of(job: HomeJob) -> Path:
+    return job.context.directory / "input" / str(job.number)
 
 
 def _files_in(directory: Path) -> list[Path]:

@@ -27,7 +27,7 @@ _loading = Pacer()
 
 
 class TaskList:
-    """Every job has one, which costs nothing until the job is made a list."""
+    """A part of a job (see `HomeJob.part`). Any job may be asked for one, even if it is no list."""
 
     def __init__(self, job: HomeJob) -> None:
         self.job, self._state = job, job.state
@@ -42,9 +42,15 @@ class TaskList:
             raise OSError(errno.ENOENT, f"{self.job.id} has been released")
         if self._ledger is None:
             self._ledger = TaskLedger(self._store)
-            self.job.task_counts = self._ledger.counts
         self._ledger.refresh()
         return self._ledger
+
+    def counts(self) -> dict[str, int]:
+        """For `info`. An ended list has them in its events too, so its file is not opened."""
+        with contextlib.suppress(OSError):
+            if self._ledger or not self._state.outcome:
+                return (self._ledger or self.ledger).counts()
+        return {}
 
     def write(self, data: bytes, apart: bool) -> int:
         job = self.job
@@ -89,35 +95,31 @@ class TaskList:
             await self._store.checkpoints.outwait()
 
     def recover(self) -> None:
-        if self._state.is_list and not self._ledger:
-            self.job.task_counts = self._counts
+        if not self._ledger:
             self.job.tasks.start(self._recover())
 
-    def begin_run(self) -> None:
-        state = self._state
-        if state.is_list and state.run and not self._working:
+    def begin_attempt(self) -> None:
+        if not self._working:
             self._working = self.job.tasks.start(self._work())
 
-    async def end_run(self) -> None:
+    async def end_attempt(self) -> None:
         """Once its members have ended: hear the last of them, and record how the list stands."""
         if self._working:
             await self._working
             self._working = None
-        if self._state.is_list:
-            await self._await_turn()
-            await self._patiently(self._tally)
+        await self._await_turn()
+        await self._patiently(self._tally)
 
     def close(self) -> None:
         """Wake its readers, and let go of the database."""
         self.changes.notify()
-        if self._state.is_list:
-            _connections.forget(self._disconnect)
-            self._disconnect()
+        _connections.forget(self._disconnect)
+        self._disconnect()
 
     def delete(self) -> None:
         self.close()
-        if self._state.is_list:  # unlinking a large file takes long
-            asyncio.get_running_loop().run_in_executor(None, self._store.delete)
+        # Unlinking a large file takes long.
+        asyncio.get_running_loop().run_in_executor(None, self._store.delete)
 
     def _end(self, size: int) -> None:
         if self._state.is_list and not self._state.outcome and not self.ledger.progress.ended:
@@ -140,11 +142,6 @@ class TaskList:
         if not self._ledger:
             await _loading.turn()
         await self.outwait_checkpoint()
-
-    def _counts(self) -> dict[str, int]:
-        with contextlib.suppress(OSError):
-            return self.ledger.counts()
-        return {}
 
     def _tally(self) -> None:
         ledger = self.ledger
