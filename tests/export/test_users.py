@@ -17,11 +17,11 @@ from harness.unshared_cluster import bytes_sent
 from harness.users import acting_as
 from harness.waiting import eventually
 from tests.mount.mounting import Mount
-from uemfs.client.files import Exchange
 from uemfs.client.session import Session
 from uemfs.daemon.local.processes import answers
 from uemfs.export import wire
 from uemfs.export.caller.server import ExportServer
+from uemfs.export.message_file import MessageFile
 
 OWNER, OTHER = "daemon", "nobody"  # every Linux system has them
 
@@ -83,7 +83,7 @@ def test_only_the_owner_exports_to_a_job_or_uses_an_export(site, here):
                     with pytest.raises(OSError, match=sentence):
                         other.write_file(f"proc/{target}/ctl", f"borrow {server.name}\n".encode())
                 with pytest.raises(OSError, match="has disconnected"):
-                    Exchange(other, f"loans/{server.name}", os.O_RDWR).ask(wire.CONTENTS)
+                    MessageFile(other, f"loans/{server.name}", os.O_RDWR).ask(wire.CONTENTS)
         owner.write_file(f"proc/{job}/ctl", f"borrow {server.name}\n".encode())
 
 

@@ -57,11 +57,11 @@ def fids_left(served):
 
 
 def test_files_and_directories(served, root):
-    assert root.stat("a/b/c") == blocking.Stat(stat.S_IFREG | 0o666, 5)
+    assert root.stat("a/b/c") == (stat.S_IFREG | 0o666, 5)
     assert root.listdir("/a/") == [("b", stat.S_IFDIR | 0o555)]
     assert [name for name, _ in root.listdir("many")] == [f"entry{i}" for i in range(10_000)]
     assert root.read_file("bulk") == BULK
-    assert stat.S_ISDIR(root.stat("endless/" * 100).mode)
+    assert stat.S_ISDIR(root.stat("endless/" * 100)[0])
     root.write_file("file", BULK)
     assert b"".join(served.file.writes) == BULK
     file = root.open("file", os.O_RDWR | os.O_APPEND)

@@ -134,7 +134,7 @@ def test_the_sizes_of_many_logs_wait_for_a_dead_node_only_once(cluster):
         eventually(twenty_are_refused)
         cluster.restart("d")
         assert eventually(lambda: cluster.read(f"proc/{job}/log/stdout")) == "kept\n"
-        assert session.stat(f"proc/{job}/log/stdout").size == 5
+        assert session.stat(f"proc/{job}/log/stdout")[1] == 5
 
 
 def test_the_children_of_a_dead_registry_move_up_and_come_back(cluster):

@@ -43,7 +43,7 @@ def ls(arguments: list[str]) -> int:
     options, paths = _LS.parse(arguments)
     path = _in_tree(paths[0] if paths else "")
     with closing(Session(find(options.get("addr")))) as session:
-        mode = session.stat(path).mode
+        mode, _ = session.stat(path)
         is_directory = stat.S_ISDIR(mode)
         entries, missing = partly(lambda: session.listdir(path) if is_directory else [(path, mode)])
     if "json" in options:

@@ -14,17 +14,16 @@ from uemfs.client.text import command
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
-    from typing import Protocol, TypeAlias
+    from typing import TypeAlias
 
     from uemfs.client.session import Session
-
-    class StartedServer(Protocol):
-        name: str
-
-        def withdraw(self) -> None: ...
+    from uemfs.export.caller.process import ExportServerProcess
+    from uemfs.export.caller.server import ExportServer
 
     # It takes the verb and its paths.
-    StartServer: TypeAlias = Callable[[Session, str, Sequence[str]], StartedServer]
+    StartServer: TypeAlias = Callable[
+        [Session, str, Sequence[str]], ExportServer | ExportServerProcess
+    ]
 
 _VERBS = b"export", b"stage"
 _DECORATION = b"\xef\xbb\xbf \t[\"'"
@@ -37,7 +36,7 @@ def takes_commands(path: str) -> bool:
     return path.rpartition("/")[2].lower() in ("ctl", "clone")
 
 
-def in_threads(session: Session, verb: str, words: Sequence[str]) -> StartedServer:
+def in_threads(session: Session, verb: str, words: Sequence[str]) -> ExportServer:
     """The files are served for no longer than `session` lasts."""
     from uemfs.export.caller.server import ExportServer
 
@@ -46,7 +45,7 @@ def in_threads(session: Session, verb: str, words: Sequence[str]) -> StartedServ
     return server
 
 
-def in_own_process(session: Session, verb: str, words: Sequence[str]) -> StartedServer:
+def in_own_process(session: Session, verb: str, words: Sequence[str]) -> ExportServerProcess:
     """They are served after this program has exited."""
     from uemfs.export.caller.process import ExportServerProcess
 
@@ -104,14 +103,13 @@ class CtlFilter:
 
         try:
             parsed = parse_line(line)
-            if parsed:
-                parsed.check("job")
         except OSError:
             parsed = None
-        if not parsed or parsed.verb.encode() not in _VERBS:
-            self._send(line + end)  # the server says what is wrong with it
+        verb, paths = (parsed.verb, parsed.arguments) if parsed else ("", ())
+        if not ((verb == "export" and len(paths) == 1) or (verb == "stage" and paths)):
+            self._send(line + end)  # the daemon says what is wrong with it
             return
-        server = self._start(self._session, parsed.verb, list(map(os.fsdecode, parsed.arguments)))
+        server = self._start(self._session, verb, list(map(os.fsdecode, paths)))
         try:
             self._send(command("borrow", server.name))
         finally:

@@ -259,13 +259,3 @@ class InputFile(SessionFile):
                 raise
         finally:
             super().close()
-
-
-class Exchange(SessionFile):
-    """A file under `loans/`, where each write is one message, and is safe to repeat."""
-
-    def put(self, message: bytes) -> None:
-        self._repeat(lambda file: file.write(message))
-
-    def ask(self, question: bytes) -> bytes:
-        return self._repeat(lambda file: file.ask(question))

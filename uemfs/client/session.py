@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     from uemfs.client.files import Interrupted
-    from uemfs.ninep.blocking import AttachedTree, BlockingConnection, Stat
+    from uemfs.ninep.blocking import AttachedTree, BlockingConnection
 
     T = TypeVar("T")
 
@@ -55,7 +55,8 @@ class Session:
         self._install(*connect(address, user))
         _sessions.add(self)
 
-    def stat(self, path: str) -> Stat:
+    def stat(self, path: str) -> tuple[int, int]:
+        """The mode and size."""
         return self.repeat(lambda root: root.stat(path))
 
     def listdir(self, path: str) -> list[tuple[str, int]]:

@@ -1,4 +1,4 @@
-"""Reaching files beneath one directory, and no others.
+"""Reaches the files beneath one directory, and no others.
 
 A file is known by its names, which are followed from the top at every use, one at a time and
 through no symbolic link. `..` never reaches the kernel. So neither a link nor a rename, however

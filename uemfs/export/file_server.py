@@ -3,8 +3,6 @@
 A handler takes the fields of a request, and returns those of the reply.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
@@ -12,15 +10,19 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from uemfs.export.beneath import Beneath, Names, path_of, reopen
 from uemfs.export.wire import MAX_DATA_BYTES
 from uemfs.ninep import codec
-from uemfs.ninep.codec import ATIME_GIVEN, MTIME_GIVEN, SET_ATIME, SET_MODE, SET_MTIME, SET_SIZE
-
-if TYPE_CHECKING:
-    from uemfs.ninep.codec import Fields
+from uemfs.ninep.codec import (
+    ATIME_GIVEN,
+    MTIME_GIVEN,
+    SET_ATIME,
+    SET_MODE,
+    SET_MTIME,
+    SET_SIZE,
+    Fields,
+)
 
 MAX_FIDS = 4096
 MAX_REPLY_BYTES = MAX_DATA_BYTES + (64 << 10)  # to one batch of requests

@@ -1,6 +1,6 @@
 """The client for threads: any number of calls may block at once on one connection.
 
-A lost connection raises ConnectionResetError; mind that a refusal with EPIPE is a ConnectionError
+A lost connection raises ConnectionResetError; note that a refusal with EPIPE is a ConnectionError
 too. A signal handler may raise, but must not call the connection that it interrupted.
 """
 
@@ -11,7 +11,9 @@ import errno
 import os
 
 from uemfs.ninep import calls, codec
+from uemfs.ninep.calls import Call
 from uemfs.ninep.channel import POLL_S, SharedSocket
+from uemfs.ninep.codec import Fields, Message
 from uemfs.ninep.incomplete import Incomplete
 
 TYPE_CHECKING = False
@@ -20,32 +22,12 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypeAlias
 
-    from uemfs.ninep.calls import Call, Message
-    from uemfs.ninep.codec import Fields
-
     # Asked every 50 ms while a call blocks. If it says yes, the call is flushed and raises
     # InterruptedError, unless the reply wins the race.
     Interrupted: TypeAlias = Callable[[], bool] | None
 
 ANSWER_TIMEOUT_S = 10.0  # for what a live server answers at once: version, attach and flush
 _MODE_AND_SIZE = codec.GET_MODE | codec.GET_SIZE
-
-
-class Stat(tuple[int, int]):
-    """A file's mode and size."""
-
-    __slots__ = ()
-
-    def __new__(cls, mode: int, size: int) -> Stat:
-        return super().__new__(cls, (mode, size))
-
-    @property
-    def mode(self) -> int:
-        return self[0]
-
-    @property
-    def size(self) -> int:
-        return self[1]
 
 
 class BlockingConnection:
@@ -114,11 +96,12 @@ class AttachedTree:
         self._connection = connection
         self._fid = fid
 
-    def stat(self, path: str) -> Stat:
-        return _stat(self._attributes(path, _MODE_AND_SIZE))
+    def stat(self, path: str) -> tuple[int, int]:
+        """The mode and size."""
+        return _mode_and_size(self._attributes(path, _MODE_AND_SIZE))
 
     def mode(self, path: str) -> int:
-        return _stat(self._attributes(path, codec.GET_MODE)).mode
+        return _mode_and_size(self._attributes(path, codec.GET_MODE))[0]
 
     def measure(self, path: str) -> tuple[int, int | None]:
         """The mode and true size, for which the server may have to make the content."""
@@ -208,13 +191,8 @@ class BlockingFile:
                 raise
         return len(view)
 
-    def ask(self, question: bytes) -> bytes:
-        """Write, and read the answer."""
-        self.write(question)
-        return self.read(0, self.max_io)
-
     def size(self) -> int:
-        return _stat(self._connection._call(_getattr(self._open_fid(), _MODE_AND_SIZE))).size
+        return _mode_and_size(self._connection._call(_getattr(self._open_fid(), _MODE_AND_SIZE)))[1]
 
     def measure(self) -> int | None:
         """How much this open gives in all, if that is known."""
@@ -247,11 +225,11 @@ def _getattr(fid: int, mask: int) -> Message:
     return codec.TGETATTR, (fid, mask)
 
 
-def _measured(attributes: Fields) -> tuple[int, int | None]:
-    mode, size = _stat(attributes)
-    return mode, size if attributes[0] & codec.GET_SIZE else None
-
-
-def _stat(attributes: Fields) -> Stat:
+def _mode_and_size(attributes: Fields) -> tuple[int, int]:
     _valid, _qid, mode, _uid, _gid, _links, _device, size, *_ = attributes
-    return Stat(mode, size)
+    return mode, size
+
+
+def _measured(attributes: Fields) -> tuple[int, int | None]:
+    mode, size = _mode_and_size(attributes)
+    return mode, size if attributes[0] & codec.GET_SIZE else None

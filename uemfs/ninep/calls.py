@@ -7,15 +7,11 @@ import os
 import struct
 
 from uemfs.ninep import codec
+from uemfs.ninep.codec import Fields, Frame, Message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import TypeAlias
-
-    from uemfs.ninep.codec import Fields, Frame
-
-    Message: TypeAlias = tuple[int, Fields]
 
 VERSION: Message = (codec.TVERSION, (codec.MAX_MESSAGE_BYTES, codec.NATIVE.version))
 

@@ -12,13 +12,13 @@ import sys
 import time
 
 from uemfs.ninep import calls, codec
+from uemfs.ninep.calls import Call
+from uemfs.ninep.codec import Message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import socket
     from collections.abc import Callable
-
-    from uemfs.ninep.calls import Call, Message
 
 POLL_S = 0.05
 
@@ -64,7 +64,7 @@ class SharedSocket:
                 left_s = None if deadline is None else deadline - time.monotonic()
                 if left_s is not None and left_s <= 0:
                     break
-                self._take_part(call, left_s)
+                self._wait_once(call, left_s)
         finally:
             with self._lock:
                 self._sleepers.pop(call, None)
@@ -75,7 +75,7 @@ class SharedSocket:
         self._announce_loss()
         return call.done
 
-    def _take_part(self, call: Call, timeout_s: float | None) -> None:
+    def _wait_once(self, call: Call, timeout_s: float | None) -> None:
         """Wait for one thing to happen: as the reader, as a sender, or asleep."""
         with self._lock:
             if call.done:
@@ -85,11 +85,11 @@ class SharedSocket:
             if self._unsent:
                 events |= select.POLLOUT
             if not events:
-                alarm = self._sleepers[call] = _thread.allocate_lock()
-                alarm.acquire()
+                wakeup = self._sleepers[call] = _thread.allocate_lock()
+                wakeup.acquire()
                 call.wake = lambda: self._wake(call)
         if not events:
-            alarm.acquire(timeout=-1 if timeout_s is None else timeout_s)
+            wakeup.acquire(timeout=-1 if timeout_s is None else timeout_s)
             return
         if not events & select.POLLIN:  # only a sender, whom no reply would wake
             timeout_s = min(timeout_s or POLL_S, POLL_S)
@@ -100,8 +100,8 @@ class SharedSocket:
                     self._transfer(self._receive)
 
     def _wake(self, call: Call) -> None:
-        if alarm := self._sleepers.pop(call, None):
-            alarm.release()
+        if wakeup := self._sleepers.pop(call, None):
+            wakeup.release()
 
     def _poll(self, events: int, timeout_s: float | None) -> bool:
         poller = select.poll()

@@ -1,6 +1,6 @@
 """The asyncio client, with which daemons reach each other.
 
-Cancelling a call flushes it. A lost connection raises ConnectionResetError; mind that a
+Cancelling a call flushes it. A lost connection raises ConnectionResetError; note that a
 refusal with EPIPE is a ConnectionError too.
 """
 
@@ -10,14 +10,12 @@ import asyncio
 import contextlib
 import errno
 import ssl
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from uemfs.ninep import calls, codec
 from uemfs.ninep.address import parse
-
-if TYPE_CHECKING:
-    from uemfs.ninep.calls import Call, Message
-    from uemfs.ninep.codec import Fields
+from uemfs.ninep.calls import Call
+from uemfs.ninep.codec import Fields, Message
 
 _ROOT_FID = 0
 

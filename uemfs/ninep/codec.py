@@ -11,10 +11,11 @@ import struct
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
-    from typing import Any, TypeAlias
+    from typing import Any
 
-    Fields: TypeAlias = tuple[Any, ...]
-    Frame: TypeAlias = bytes | bytearray | memoryview
+Fields = tuple["Any", ...]
+Message = tuple[int, Fields]  # its kind and fields; the tag is added when it is sent
+Frame = bytes | bytearray | memoryview
 
 HEADER = struct.Struct("<IBH")  # size, kind, tag
 IO_HEADER_BYTES = 24  # what a read or write needs beside its data

@@ -1,4 +1,4 @@
-"""What a server remembers for a client: places in the tree, fids and requests in flight."""
+"""What a server remembers for a client: walked paths, fids and requests in flight."""
 
 import asyncio
 import errno
@@ -11,7 +11,7 @@ from uemfs.ninep.files import Access, Entry, File, Handle, Mount
 
 
 class WalkedPath:
-    """A file and the way that led to it, which gives `..` its meaning."""
+    """A file and the path that was walked to it, which gives `..` its meaning."""
 
     __slots__ = ("_handle", "file", "mount", "parent", "path", "qid")
 
@@ -59,7 +59,7 @@ class WalkedPath:
     async def open(self, access: Access) -> Handle:
         """A passive reader may trust the size, so it gets only what can be copied whole."""
         if access.passive and not self.file.mode & stat.S_IRUSR:
-            self._handle = _Empty()  # what was written there has gone on, and is no content
+            self._handle = _Empty()  # a write-only file keeps nothing of what was written
             return self._handle
         handle = await self.file.open(access)
         try:
@@ -124,19 +124,28 @@ class Listing:
 
 
 class Fid:
-    __slots__ = ("access", "for_v9fs", "handle", "listing", "pause_at", "place", "requests", "turn")
+    __slots__ = (
+        "access",
+        "for_v9fs",
+        "handle",
+        "listing",
+        "lock",
+        "pause_at",
+        "requests",
+        "walked",
+    )
 
-    def __init__(self, place: WalkedPath, for_v9fs: bool) -> None:
-        self.place = place
+    def __init__(self, walked: WalkedPath, for_v9fs: bool) -> None:
+        self.walked = walked
         self.for_v9fs = for_v9fs
         self.access: Access | None = None  # once open
         self.handle: Handle | None = None
         self.listing: Listing | None = None
         self.pause_at: int | None = None  # where a short read for v9fs ended
         self.requests: set[InFlight] = set()
-        self.turn = asyncio.Lock()  # the walk that makes it, its open and its writes, in order
+        self.lock = asyncio.Lock()  # keeps its walk, its open and its writes in order
 
-    async def settle(self) -> None:
+    async def drain(self) -> None:
         """Let its writes finish, and end whatever else is in flight on it."""
         if self.requests:
             for request in self.requests:
@@ -155,21 +164,21 @@ class InFlight:
         self.ahead = ahead  # how many were in flight when it came
         self.since = time.monotonic()
         self.fid: Fid | None = None
-        self.place: WalkedPath | None = None  # none: nobody to tell of a refusal
+        self.walked: WalkedPath | None = None  # none: nobody to tell of a refusal
         self.is_reported = True  # if it is refused
-        self.name: str | None = None  # being looked up in `place`
+        self.name: str | None = None  # being looked up in `walked`
         self.flushes: list[int] = []  # the tags of the Tflushes that wait for it
         self._cancelled = False
 
     @property
     def path(self) -> tuple[str, ...]:
-        path = self.place.path if self.place else ()
+        path = self.walked.path if self.walked else ()
         return path if self.name is None else (*path, self.name)
 
     def use(self, fid: Fid) -> None:
-        """Be the one fid's request, which a clunk of it waits for."""
+        """Tie the request to this fid alone, so that a clunk of the fid waits for it."""
         self.leave()
-        self.fid, self.place = fid, fid.place
+        self.fid, self.walked = fid, fid.walked
         fid.requests.add(self)
 
     def leave(self) -> None:

@@ -1,6 +1,6 @@
 """What a tree must offer to be served. The server checks fids, modes and offsets for it.
 
-A method refuses by raising `OSError(errno, sentence)`. Any method may block, calls may
+A method refuses by raising `OSError(errno, text)`. Any method may block, calls may
 overlap, and a flushed request is cancelled: a cancelled call must leave nothing behind.
 """
 
@@ -60,7 +60,7 @@ class File:
 
     mode: int = READABLE
     waits_for: str = "an answer"  # what a blocked request on this file is waiting for
-    allocates: bool = False  # when it is opened
+    allocates: bool = False  # whether opening it makes a job
 
     async def walk(self, name: str) -> "File":
         raise OSError(errno.ENOTDIR, "this is not a directory")
@@ -103,7 +103,7 @@ class Mount(Protocol):
     def root(self) -> File: ...
 
     def failed(self, action: str, path: Sequence[str], error: OSError) -> None:
-        """Hear of each refusal. `action` is walk, list, stat, open, read, write or close."""
+        """Called for each refusal. `action` is walk, list, stat, open, read, write or close."""
 
 
 class Client(Protocol):
@@ -112,6 +112,6 @@ class Client(Protocol):
     async def attach(self, request: Attach) -> Mount: ...
 
     def malformed(self, error: OSError) -> None:
-        """Hear of a message that could not be understood."""
+        """Called for a message that could not be understood."""
 
     def disconnected(self) -> None: ...

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
 
 
 class Incomplete(OSError):
-    """The sentence names what is missing, and `found` is a list of the rest."""
+    """The text names what is missing, and `found` is a list of the rest."""
 
-    def __init__(self, number: int | None, sentence: str | None, found: list[Any]) -> None:
-        super().__init__(number, sentence)
+    def __init__(self, number: int | None, text: str | None, found: list[Any]) -> None:
+        super().__init__(number, text)
         self.found = found
 
     def __reduce__(self) -> tuple[Any, ...]:

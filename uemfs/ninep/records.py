@@ -1,19 +1,13 @@
 """How each dialect describes a file: qids, stat records and directory entries."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import stat
 import struct
 import time
-from typing import TYPE_CHECKING
 
 from uemfs.ninep import codec
-from uemfs.ninep.codec import Layout, put_text
-
-if TYPE_CHECKING:
-    from uemfs.ninep.codec import Fields
+from uemfs.ninep.codec import Fields, Layout, put_text
 
 _BLOCK_BYTES = 4096
 _SECTOR_BYTES = 512
@@ -76,6 +70,6 @@ def linux_change(valid: int, size: int) -> tuple[bool, int | None]:
 
 
 def explain(error: OSError) -> str:
-    """The sentence of an error, in text that can be encoded."""
-    sentence = error.strerror or str(error) or os.strerror(error.errno or 0)
-    return str(sentence).encode("utf-8", "backslashreplace").decode()
+    """An error's message, in text that can be encoded."""
+    text = error.strerror or str(error) or os.strerror(error.errno or 0)
+    return str(text).encode("utf-8", "backslashreplace").decode()

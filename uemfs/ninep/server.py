@@ -1,27 +1,23 @@
 """Serves a tree to many connections: framing, versions, tags, flushes and back-pressure."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from uemfs.ninep import codec, limits, records
+from uemfs.ninep.codec import Fields
 from uemfs.ninep.errors import plain_text
 from uemfs.ninep.fids import InFlight
 from uemfs.ninep.files import Attach, Client, Mount
 from uemfs.ninep.session import HANDLERS, ServerSession, report
 
-if TYPE_CHECKING:
-    from uemfs.ninep.codec import Fields
-
 log = logging.getLogger(__name__)
 
 _DIALECTS = {dialect.version: dialect for dialect in (codec.PLAIN, codec.LINUX, codec.NATIVE)}
-_MAX_SENTENCE_BYTES = 8192
+_MAX_ERROR_BYTES = 8192
 _JOIN_BELOW_BYTES = 64 << 10  # a copy of less is cheaper than a second send
 _CLOSE_TIMEOUT_S = 5.0
 _SELDOM_AWAITED = (codec.TWALK + 1, codec.TCLUNK + 1)  # clients send the next request with these
@@ -51,16 +47,16 @@ class Server:
         now, asking = time.monotonic(), asyncio.current_task()
         found = [
             Blocked(
-                place.mount.user,
+                walked.mount.user,
                 request.action,
                 "/".join(request.path),
                 now - request.since,
-                place.file.waits_for,
+                walked.file.waits_for,
             )
             for connection in self._connections
             if connection.session
             for tag, request in connection.session.requests.items()
-            if tag == request.tag and request.task is not asking and (place := request.place)
+            if tag == request.tag and request.task is not asking and (walked := request.walked)
         ]
         return sorted(found, key=lambda request: -request.age_s)
 
@@ -139,18 +135,18 @@ class _ServerConnection(asyncio.Protocol):
         drained, self._drained = self._drained, None
         if drained:
             drained.set()
-            self._loop.call_soon(self._take_turn)
+            self._loop.call_soon(self._start_requests)
 
-    async def _room(self) -> None:
+    async def _await_drain(self) -> None:
         while self._drained:
             await self._drained.wait()
 
     def data_received(self, data: bytes) -> None:
         self._framer.feed(data)
         if self._reading:
-            self._take_turn()
+            self._start_requests()
 
-    def _take_turn(self) -> None:
+    def _start_requests(self) -> None:
         """Start a bounded number of requests, and read no more until all have started."""
         for _ in range(limits.MESSAGES_PER_TURN):
             if self._transport.is_closing():
@@ -171,7 +167,7 @@ class _ServerConnection(asyncio.Protocol):
             except codec.Malformed as error:
                 self._malformed(codec.HEADER.unpack_from(frame)[2], error)
         else:
-            self._loop.call_soon(self._take_turn)
+            self._loop.call_soon(self._start_requests)
         self._set_reading(False)
 
     def _set_reading(self, reading: bool) -> None:
@@ -218,7 +214,7 @@ class _ServerConnection(asyncio.Protocol):
         size = min(size, codec.MAX_MESSAGE_BYTES)
         dialect = _DIALECTS.get(version) or _DIALECTS.get(version.partition(".")[0])
         if dialect:
-            self.session = ServerSession(dialect, size, self._attach, self._room)
+            self.session = ServerSession(dialect, size, self._attach, self._await_drain)
             self._framer.limit = size
         self._send(codec.TVERSION + 1, tag, (size, dialect.version if dialect else "unknown"))
 
@@ -265,8 +261,8 @@ class _ServerConnection(asyncio.Protocol):
             if not request.flushes:
                 result = OSError(errno.EBADF, "the file was closed while this request waited")
         except Exception as error:
-            place = request.place if request.is_reported else None
-            result = report(place, request.action, request.path, error)
+            walked = request.walked if request.is_reported else None
+            result = report(walked, request.action, request.path, error)
         request.leave()
         self._finish(session, request, result)
 
@@ -280,7 +276,7 @@ class _ServerConnection(asyncio.Protocol):
             try:
                 self._send(request.kind + 1, request.tag, result)
             except Exception as error:
-                result = report(request.place, request.action, request.path, error)
+                result = report(request.walked, request.action, request.path, error)
         if isinstance(result, OSError):
             self._send_error(request.tag, result)
         for tag in request.flushes:
@@ -295,15 +291,15 @@ class _ServerConnection(asyncio.Protocol):
     def _send_error(self, tag: int, error: OSError) -> None:
         dialect = self._dialect
         number = error.errno if error.errno and error.errno in errno.errorcode else errno.EIO
-        room = min(self._framer.limit - codec.IO_HEADER_BYTES, _MAX_SENTENCE_BYTES)
-        sentence = records.explain(error).encode()[:room].decode(errors="ignore")
+        room = min(self._framer.limit - codec.IO_HEADER_BYTES, _MAX_ERROR_BYTES)
+        text = records.explain(error).encode()[:room].decode(errors="ignore")
         fields: Fields
         if dialect is codec.NATIVE:
-            fields = (number, sentence)
+            fields = (number, text)
         elif dialect is codec.LINUX:
             fields = (number,)
         else:
-            fields = (sentence if isinstance(error, codec.Malformed) else plain_text(number),)
+            fields = (text if isinstance(error, codec.Malformed) else plain_text(number),)
         self._send(dialect.error_kind, tag, fields)
 
     def _send(self, kind: int, tag: int, fields: Fields) -> None:

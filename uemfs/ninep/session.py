@@ -3,21 +3,16 @@
 A handler takes the request and its fields, and returns the fields of the reply.
 """
 
-from __future__ import annotations
-
 import errno
 import logging
 import stat
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 from uemfs.ninep import codec, limits, records
+from uemfs.ninep.codec import Fields
 from uemfs.ninep.fids import Fid, InFlight, Listing, WalkedPath
 from uemfs.ninep.files import Access, Attach, Entry, Mount
 from uemfs.ninep.incomplete import Incomplete
-
-if TYPE_CHECKING:
-    from uemfs.ninep.codec import Fields
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +28,19 @@ class ServerSession:
         dialect: codec.Dialect,
         message_bytes: int,
         attach: Callable[[Attach], Awaitable[Mount]],
-        room: Callable[[], Awaitable[None]],
+        await_drain: Callable[[], Awaitable[None]],
     ) -> None:
-        """`room` waits until the client takes its replies."""
+        """`await_drain` waits until the client takes its replies."""
         self.dialect = dialect
         self.message_bytes = message_bytes
         self.requests: dict[int, InFlight] = {}  # by tag; a Tflush's tag leads to what it flushes
         self.fids: dict[int, Fid] = {}
         self.ended = False
         self._attach = attach
-        self._room = room
+        self._await_drain = await_drain
         self._max_io = message_bytes - codec.IO_HEADER_BYTES
         self._writing_bytes = 0
-        self._promised_bytes = 0
+        self._reserved_bytes = 0
 
     def end(self) -> list[Fid]:
         """Cancel all but the closes under way, and give up the fids, for `abandon`."""
@@ -60,12 +55,12 @@ class ServerSession:
         try:
             await self._close(fid)
         except Exception as error:
-            report(fid.place, "close", fid.place.path, error)
+            report(fid.walked, "close", fid.walked.path, error)
 
     async def _close(self, fid: Fid) -> None:
-        await fid.settle()
+        await fid.drain()
         if fid.handle:
-            await fid.place.close(fid.handle, orderly=not self.ended)
+            await fid.walked.close(fid.handle, orderly=not self.ended)
 
     def _find(self, number: int) -> Fid:
         if fid := self.fids.get(number):
@@ -84,19 +79,19 @@ class ServerSession:
             )
         return fid
 
-    async def _arrived(self, request: InFlight, number: int) -> Fid:
+    async def _after_walk(self, request: InFlight, number: int) -> Fid:
         """The fid, once the walk that makes it is over: a client need not wait for that."""
         fid = self._use(request, number)
-        if fid.access is None and fid.turn.locked():
-            async with fid.turn:
+        if fid.access is None and fid.lock.locked():
+            async with fid.lock:
                 self._recheck(request, number, fid)
         return fid
 
     def _recheck(self, request: InFlight, number: int, fid: Fid) -> None:
         if self.fids.get(number) is not fid:
-            request.place = None  # the walk's own failure has been reported
+            request.walked = None  # the walk's own failure has been reported
             raise OSError(errno.EBADF, f"fid {number} is no longer in use")
-        request.place = fid.place
+        request.walked = fid.walked
 
     def _check_free(self, number: int) -> None:
         if number in self.fids or number == codec.NO_FID:
@@ -118,60 +113,60 @@ class ServerSession:
         mount = await self._attach(Attach(uname, None if uid == codec.NO_UID else uid, native))
         self._check_free(number)  # it may have been taken meanwhile
         fid = self.fids[number] = Fid(WalkedPath(mount, mount.root), aname == _V9FS)
-        return (fid.place.qid,)
+        return (fid.walked.qid,)
 
     async def auth(self, _: InFlight, *__: object) -> Fields:
         raise OSError(errno.ENOENT, "the connection is already authenticated; just attach")
 
     async def walk(self, request: InFlight, number: int, new: int, names: list[str]) -> Fields:
-        fid = source = await self._arrived(request, number)
+        fid = source = await self._after_walk(request, number)
         if len(names) > limits.MAX_WALK_NAMES and self.dialect is not codec.NATIVE:
             raise OSError(errno.E2BIG, f"a walk may have at most {limits.MAX_WALK_NAMES} names")
         if new != number:
             self._check_free(new)
-            fid = self.fids[new] = Fid(source.place, source.for_v9fs)
+            fid = self.fids[new] = Fid(source.walked, source.for_v9fs)
             request.use(fid)
         elif source.access:
             raise OSError(errno.EBADF, "an open fid cannot be moved; walk to a new one")
         qids: list[bytes] = []
         try:
-            async with fid.turn:
-                place = fid.place
+            async with fid.lock:
+                walked = fid.walked
                 for name in names:
-                    request.place, request.name = place, name
-                    place = await place.walk(name)
-                    qids.append(place.qid)
-                fid.place = place
+                    request.walked, request.name = walked, name
+                    walked = await walked.walk(name)
+                    qids.append(walked.qid)
+                fid.walked = walked
         except BaseException as error:
             if fid is not source and self.fids.get(new) is fid:
                 del self.fids[new]
             if not (qids and isinstance(error, OSError)) or self.dialect is codec.NATIVE:
                 raise
-            report(request.place, "walk", request.path, error)
+            report(request.walked, "walk", request.path, error)
         return (qids,)
 
     async def open(self, request: InFlight, number: int, flags: int, name: str = ".") -> Fields:
         fid = self._use(request, number)
-        async with fid.turn:
+        async with fid.lock:
             self._recheck(request, number, fid)
             if fid.access:
                 raise OSError(errno.EBADF, f"fid {number} is already open")
             access = self._access(flags)
             request.is_reported = not access.passive  # or a walk would crowd out real mistakes
-            place = fid.place if name == "." else await self._existing(request, fid.place, name)
-            place.permit(access)
-            if not place.is_directory:
+            walked = fid.walked if name == "." else await self._existing(request, fid.walked, name)
+            walked.permit(access)
+            if not walked.is_directory:
                 if flags & codec.LINUX_DIRECTORY:
                     raise OSError(errno.ENOTDIR, "this is not a directory")
-                fid.handle = await place.open(access)
-            fid.place, fid.access = place, access
-        return place.qid, self._max_io
+                fid.handle = await walked.open(access)
+            fid.walked, fid.access = walked, access
+        return walked.qid, self._max_io
 
     def _access(self, flags: int) -> Access:
         if self.dialect is not codec.PLAIN:
             append = bool(flags & codec.LINUX_APPEND)
         elif flags & codec.PLAIN_REMOVE_ON_CLOSE:
-            raise _fixed_tree()
+            raise _names_are_fixed()
         else:
             append = not flags & codec.PLAIN_TRUNCATE
         mode = flags & codec.ACCESS_MASK
@@ -183,11 +178,11 @@ class ServerSession:
     async def _existing(self, request: InFlight, directory: WalkedPath, name: str) -> WalkedPath:
         request.name = name
         try:
-            place = await directory.walk(name)
+            walked = await directory.walk(name)
         except FileNotFoundError:
-            raise _fixed_tree() from None
-        request.place, request.name = place, None
-        return place
+            raise _names_are_fixed() from None
+        request.walked, request.name = walked, None
+        return walked
 
     async def create(self, request: InFlight, number: int, name: str, _: int, mode: int) -> Fields:
         return await self.open(request, number, mode, name)
@@ -211,14 +206,14 @@ class ServerSession:
         paused, fid.pause_at = fid.pause_at == offset, None
         if paused or not count:
             return (b"",)
-        await self._room()
-        unpromised = limits.MAX_PROMISED_BYTES - self._promised_bytes
-        granted = min(count, self._max_io, max(unpromised, limits.SHORT_READ_BYTES))
-        self._promised_bytes += granted
+        await self._await_drain()
+        unreserved = limits.MAX_RESERVED_BYTES - self._reserved_bytes
+        granted = min(count, self._max_io, max(unreserved, limits.SHORT_READ_BYTES))
+        self._reserved_bytes += granted
         try:
             data = await fid.handle.read(offset, granted)
         finally:
-            self._promised_bytes -= granted
+            self._reserved_bytes -= granted
         if len(data) > granted:
             raise ValueError(f"a read of {granted} bytes gave {len(data)}")
         if fid.for_v9fs and 0 < len(data) < count:
@@ -227,19 +222,19 @@ class ServerSession:
 
     async def _listing(self, fid: Fid, offset: int) -> Listing:
         if offset == 0 or fid.listing is None:
-            await self._room()
+            await self._await_drain()
             try:
-                fid.listing = Listing(await fid.place.file.entries())
+                fid.listing = Listing(await fid.walked.file.entries())
             except Incomplete as error:
                 fid.listing = Listing(error.found, error)
-        await self._room()
+        await self._await_drain()
         return fid.listing
 
     async def _read_stats(self, fid: Fid, offset: int, count: int) -> bytes:
         listing = await self._listing(fid, offset)
         if offset != listing.next_byte:
             raise OSError(errno.EINVAL, "read a directory from 0 or from where the last read ended")
-        parent, user = fid.place.qid, fid.place.mount.user
+        parent, user = fid.walked.qid, fid.walked.mount.user
 
         def encode(entry: Entry, _: int) -> bytes:
             return records.plain_stat(records.qid(parent, *entry), *entry, 0, user)
@@ -255,7 +250,7 @@ class ServerSession:
         if fid.handle:
             raise OSError(errno.ENOTDIR, "this is not a directory")
         listing = await self._listing(fid, offset)
-        parent, native = fid.place.qid, self.dialect is codec.NATIVE
+        parent, native = fid.walked.qid, self.dialect is codec.NATIVE
 
         def encode(entry: Entry, next_offset: int) -> bytes:
             if native:
@@ -279,7 +274,7 @@ class ServerSession:
             )
         self._writing_bytes += len(data)
         try:
-            async with fid.turn:
+            async with fid.lock:
                 await fid.handle.write(data)
         finally:
             self._writing_bytes -= len(data)
@@ -287,46 +282,46 @@ class ServerSession:
 
     async def clunk(self, request: InFlight, number: int) -> Fields:
         fid = self._find(number)
-        request.place = fid.place
+        request.walked = fid.walked
         del self.fids[number]
         await self._close(fid)
         return ()
 
     async def remove(self, request: InFlight, number: int) -> Fields:
         await self.clunk(request, number)
-        raise _fixed_tree()
+        raise _names_are_fixed()
 
     async def stat(self, request: InFlight, number: int, mask: int = 0) -> Fields:
-        fid = await self._arrived(request, number)
-        place, native = fid.place, self.dialect is codec.NATIVE
+        fid = await self._after_walk(request, number)
+        walked, native = fid.walked, self.dialect is codec.NATIVE
         size: int | None
         if native and not mask & codec.GET_BLOCKS:
-            size = await place.file.size() if mask & codec.GET_SIZE else 0
+            size = await walked.file.size() if mask & codec.GET_SIZE else 0
         else:
-            size = await (place.measure(fid.handle) if fid.handle else place.measure_promptly())
-        mode, user, ids = place.file.mode, place.mount.user, place.mount.ids
+            size = await (walked.measure(fid.handle) if fid.handle else walked.measure_promptly())
+        mode, user, ids = walked.file.mode, walked.mount.user, walked.mount.ids
         if size is None:
             mode &= ~stat.S_IROTH  # or GNU tar would store it as empty without opening it
         if self.dialect is not codec.PLAIN:
-            valid, *attributes = records.linux_attributes(place.qid, mode, size or 0, ids)
+            valid, *attributes = records.linux_attributes(walked.qid, mode, size or 0, ids)
             return (valid & ~codec.GET_SIZE if native and size is None else valid, *attributes)
-        name = place.path[-1] if place.path else "/"
-        return (records.plain_stat(place.qid, name, mode, size or 0, user),)
+        name = walked.path[-1] if walked.path else "/"
+        return (records.plain_stat(walked.qid, name, mode, size or 0, user),)
 
     async def wstat(self, request: InFlight, number: int, record: bytes) -> Fields:
-        return _change(self._use(request, number).place, *records.plain_change(record))
+        return _change(self._use(request, number).walked, *records.plain_change(record))
 
     async def setattr(self, request: InFlight, number: int, valid: int, *values: int) -> Fields:
         _mode, _uid, _gid, size, *_times = values
-        return _change(self._use(request, number).place, *records.linux_change(valid, size))
+        return _change(self._use(request, number).walked, *records.linux_change(valid, size))
 
     async def getlock(self, request: InFlight, number: int, _: int, *lock: object) -> Fields:
         self._use(request, number)
         return (_UNLOCKED, *lock)
 
-    async def reshape(self, request: InFlight, number: int, *_: object) -> Fields:
+    async def refuse_change(self, request: InFlight, number: int, *_: object) -> Fields:
         self._use(request, number)
-        raise _fixed_tree()
+        raise _names_are_fixed()
 
     async def unsupported(self, _: InFlight, number: int, *__: object) -> Fields:
         self._find(number)  # not reported: `ls -l` asks this of every file
@@ -341,22 +336,22 @@ def _always(*reply: object) -> Callable[..., Awaitable[Fields]]:
     return handler
 
 
-def _change(place: WalkedPath, alters: bool, size: int | None) -> Fields:
+def _change(walked: WalkedPath, alters: bool, size: int | None) -> Fields:
     """New times, and the truncation that comes with a shell's `>`, succeed and do nothing."""
     if alters or size:
         raise OSError(errno.EACCES, "a file's name, mode, owner and size cannot be changed here")
-    place.permit(Access(write=size is not None))
+    walked.permit(Access(write=size is not None))
     return ()
 
 
-def _fixed_tree() -> OSError:
+def _names_are_fixed() -> OSError:
     return OSError(
         errno.EACCES, "files cannot be made, renamed or removed here; use those that exist"
     )
 
 
 def report(
-    place: WalkedPath | None, action: str, path: tuple[str, ...], error: Exception
+    walked: WalkedPath | None, action: str, path: tuple[str, ...], error: Exception
 ) -> OSError:
     """Tell the tree of a failure, and return it as the client should see it."""
     if not isinstance(error, OSError):
@@ -364,9 +359,9 @@ def report(
         error = OSError(errno.EIO, f"the server hit a bug ({type(error).__name__}); see its log")
     elif not error.errno:
         error = OSError(errno.EIO, str(error) or type(error).__name__)
-    if place:
+    if walked:
         try:
-            place.mount.failed(action, path, error)
+            walked.mount.failed(action, path, error)
         except Exception:
             log.exception("could not record a refusal")
     return error
@@ -396,11 +391,11 @@ HANDLERS: dict[int, tuple[str, Callable[..., Awaitable[Fields]]]] = {
     codec.TXATTRWALK: ("stat", ServerSession.unsupported),
     codec.TXATTRCREATE: ("write", ServerSession.unsupported),
     codec.TREADLINK: ("stat", ServerSession.unsupported),
-    codec.TSYMLINK: ("write", ServerSession.reshape),
-    codec.TMKNOD: ("write", ServerSession.reshape),
-    codec.TRENAME: ("write", ServerSession.reshape),
-    codec.TLINK: ("write", ServerSession.reshape),
-    codec.TMKDIR: ("write", ServerSession.reshape),
-    codec.TRENAMEAT: ("write", ServerSession.reshape),
-    codec.TUNLINKAT: ("write", ServerSession.reshape),
+    codec.TSYMLINK: ("write", ServerSession.refuse_change),
+    codec.TMKNOD: ("write", ServerSession.refuse_change),
+    codec.TRENAME: ("write", ServerSession.refuse_change),
+    codec.TLINK: ("write", ServerSession.refuse_change),
+    codec.TMKDIR: ("write", ServerSession.refuse_change),
+    codec.TRENAMEAT: ("write", ServerSession.refuse_change),
+    codec.TUNLINKAT: ("write", ServerSession.refuse_change),
 }

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from uemfs.client.caller import is_within, mount_points
-from uemfs.client.files import Exchange
 from uemfs.client.session import Session
 from uemfs.client.text import parse_info
 from uemfs.export import wire
 from uemfs.export.caller.directory import ExportedDirectory
 from uemfs.export.caller.staged_files import StagedFiles
+from uemfs.export.message_file import MessageFile
 from uemfs.model.loan import MAX_PATHS
 
 THREADS = 4
@@ -35,7 +35,7 @@ class ExportServer:
         self._jobs: set[str] = set()
         self._lock = threading.Lock()
         self._serving = THREADS
-        self._file = Exchange(session, f"loans/{token}", os.O_RDWR)
+        self._file = MessageFile(session, f"loans/{token}", os.O_RDWR)
 
     def start(self) -> None:
         for _ in range(THREADS):
@@ -55,7 +55,7 @@ class ExportServer:
         try:
             with suppress(OSError), self._file:  # until it is closed, or the server stays away
                 while True:
-                    self._file.put(self._reply(self._file.read(0, self._file.max_io)))
+                    self._file.send(self._reply(self._file.read(0, self._file.max_io)))
         finally:
             with self._lock:
                 self._serving -= 1

@@ -1,25 +1,19 @@
 """The 9P client with which an export mount calls the export server."""
 
-from __future__ import annotations
-
 import errno
 import itertools
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from uemfs.client.files import Exchange
 from uemfs.client.session import Session
 from uemfs.export import wire
+from uemfs.export.message_file import MessageFile
 from uemfs.ninep import codec
-
-if TYPE_CHECKING:
-    from uemfs.ninep.calls import Message
-    from uemfs.ninep.codec import Fields
+from uemfs.ninep.codec import Fields, Message
 
 _ROOT = 0
 
-_Lane = tuple[int, Exchange]  # its number, and its open file in `loans/`
+_Lane = tuple[int, MessageFile]  # its number, and its open file in `loans/`
 
 
 class ExportClient:
@@ -43,7 +37,7 @@ class ExportClient:
         try:
             lane = self._idle_lanes.pop()
         except IndexError:
-            lane = next(self._lanes), Exchange(self._session, self._path, os.O_RDWR)
+            lane = next(self._lanes), MessageFile(self._session, self._path, os.O_RDWR)
             self._exchange(lane, [(codec.TATTACH, (_ROOT, codec.NO_FID, "", "", codec.NO_UID))])
         try:
             return self._exchange(lane, messages)

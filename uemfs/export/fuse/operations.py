@@ -3,25 +3,19 @@
 An operation takes the number of its inode and the request's body, and returns that of the reply.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from uemfs.export.fuse.client import ExportClient, with_fid
 from uemfs.export.fuse.inodes import Inodes, identity_of
 from uemfs.export.fuse.write_buffer import WriteBuffer
 from uemfs.fuse.kernel import Op
 from uemfs.ninep import codec
-
-if TYPE_CHECKING:
-    from uemfs.ninep.calls import Message
-    from uemfs.ninep.codec import Fields
+from uemfs.ninep.codec import Fields, Message
 
 # Nothing else is cached. Whatever is done beneath a directory goes by its name again anyway.
 DIRECTORY_NAME_S = 1

@@ -38,22 +38,7 @@ class _ExportFile(File):
             raise OSError(errno.EINVAL, "an export is opened for reading and writing")
         if self._server:
             return _MountEnd(self._session, self._token, self._server)
-        return _ServerEnd(self._relay, self._session.caller.user, self._token)
-
-
-class _ServerEnd(Handle):
-    def __init__(self, relay: ExportRelay, user: str, token: str) -> None:
-        self._relay, self._key = relay, (user, token)
-        self._link = self._relay.attach(*self._key)
-
-    async def read(self, offset: int, count: int) -> bytes:
-        return await self._link.read(count)
-
-    async def write(self, data: bytes) -> None:
-        self._link.write(data)
-
-    async def close(self, orderly: bool) -> None:
-        self._relay.detach(*self._key, self._link)
+        return self._relay.attach(self._session.caller.user, self._token)
 
 
 class _MountEnd(Handle):

@@ -9,9 +9,11 @@ import errno
 import itertools
 import secrets
 import time
+from collections.abc import Callable
 
 from uemfs.export import wire
 from uemfs.export.messages import AskExportServer
+from uemfs.ninep.files import Handle
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Handlers, Origin
 
@@ -19,10 +21,11 @@ SILENCE_S = 30.0
 RETURN_S = 5.0  # after this daemon's start, for the export servers of the last one to attach again
 
 
-class ServerLink:
-    """The requests that one export server has yet to read or answer."""
+class ServerLink(Handle):
+    """An export server's open `loans/TOKEN`, with the requests that it has yet to answer."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_close: Callable[["ServerLink"], None]) -> None:
+        self._on_close = on_close
         self._numbers = itertools.count(secrets.randbits(62))  # a late answer fits no new request
         self._unread: dict[int, bytes] = {}
         self._answers: dict[int, asyncio.Future[bytes | OSError]] = {}
@@ -52,7 +55,7 @@ class ServerLink:
             raise answer
         return answer
 
-    async def read(self, count: int) -> bytes:
+    async def read(self, offset: int, count: int) -> bytes:
         self._is_silent = False
         await self._changes.until(lambda: self._unread)
         number = next(iter(self._unread))
@@ -60,7 +63,7 @@ class ServerLink:
             raise OSError(errno.EINVAL, "a request must be read whole; ask for 1 MiB")
         return wire.REQUEST_HEADER.pack(number) + self._unread.pop(number)
 
-    def write(self, data: bytes) -> None:
+    async def write(self, data: bytes) -> None:
         if len(data) < wire.REPLY_HEADER.size:
             raise OSError(errno.EINVAL, "a reply begins with its request's number and an errno")
         self._is_silent, self._answered = False, self._answered + 1
@@ -69,12 +72,11 @@ class ServerLink:
         if (answer := self._answers.get(number)) and not answer.done():
             answer.set_result(OSError(failure, body.decode(errors="replace")) if failure else body)
 
-    def close(self) -> None:
+    async def close(self, orderly: bool) -> None:
+        self._on_close(self)
         for answer in self._answers.values():
             if not answer.done():  # it may be back in a moment, or the next try says so
-                answer.set_result(
-                    OSError(errno.EHOSTDOWN, "the export server's connection has ended")
-                )
+                answer.set_result(OSError(errno.EHOSTDOWN, "the export server has disconnected"))
 
 
 class ExportRelay:
@@ -94,14 +96,13 @@ class ExportRelay:
         return {user for user, _ in self._links}
 
     def attach(self, user: str, token: str) -> ServerLink:
-        link = self._links[user, token] = ServerLink()
+        def detach(link: ServerLink) -> None:
+            if self._links.get((user, token)) is link:
+                del self._links[user, token]
+
+        link = self._links[user, token] = ServerLink(detach)
         self._changes.notify()
         return link
-
-    def detach(self, user: str, token: str, link: ServerLink) -> None:
-        link.close()
-        if self._links.get((user, token)) is link:
-            del self._links[user, token]
 
     async def _ask(self, request: AskExportServer, origin: Origin) -> bytes:
         key, left_s = (origin.caller.user, request.token), self._patient_until - time.monotonic()
