@@ -5,7 +5,7 @@ from math import exp, log
 from uemfs.policies.waiting import Job
 
 SHARE_HALF_LIFE_S = 7 * 86400
-_FADING_PER_S = log(2) / SHARE_HALF_LIFE_S
+_DECAY_PER_S = log(2) / SHARE_HALF_LIFE_S
 _NEWEST_WEIGHT = 0.5  # users repeat themselves in bursts, so the last run counts the most
 _SHORTEST_S = 0.001
 _MOST_KINDS = 50_000
@@ -37,7 +37,7 @@ class History:
         if self._unread:
             self.digest()
         total, latest = self._total
-        return _faded(self._usage.get(user, (0.0, latest)), latest) / total if total else 0.0
+        return _decayed(self._usage.get(user, (0.0, latest)), latest) / total if total else 0.0
 
     def digest(self) -> None:
         """Fold the added jobs into the summary. Do it before pickling, to keep that small."""
@@ -48,13 +48,13 @@ class History:
                 self._log_runs[key] = mean + _NEWEST_WEIGHT * (newest - mean)
             used, ended = job.size * run, max(ended, self._total[1])
             earlier = self._usage.get(job.user, (0.0, ended))
-            self._usage[job.user] = (_faded(earlier, ended) + used, ended)
-            self._total = (_faded(self._total, ended) + used, ended)
+            self._usage[job.user] = (_decayed(earlier, ended) + used, ended)
+            self._total = (_decayed(self._total, ended) + used, ended)
         self._unread.clear()
         if len(self._log_runs) > _MOST_KINDS:  # those not seen for longest are forgotten
             self._log_runs = dict(list(self._log_runs.items())[_MOST_KINDS // 2 :])
 
 
-def _faded(usage: tuple[float, float], now: float) -> float:
+def _decayed(usage: tuple[float, float], now: float) -> float:
     amount, then = usage
-    return amount * exp((then - now) * _FADING_PER_S)
+    return amount * exp((then - now) * _DECAY_PER_S)

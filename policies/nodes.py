@@ -15,7 +15,8 @@ from uemfs.policies.waiting import Job, Waiting
 
 Holds = dict[str, list[Hold]]  # by node
 
-_JOBS_PER_LOOK, _NAMES_PER_LOOK = 2, 32  # that cost as much
+# Effort is counted in looks at a node. Going over so many jobs, or names, costs as much as one.
+_JOBS_PER_LOOK, _NAMES_PER_LOOK = 2, 32
 
 
 class Demand(NamedTuple):
@@ -45,18 +46,18 @@ class LiveMachine(Machine):
         now: float,
         records: Mapping[str, ServerRecord],
         demands: Mapping[str, Demand],  # by kind
-        most_starts: float = inf,  # after so many nothing fits, and it is to be decided again
+        most_starts: float = inf,  # then nothing fits, and the caller decides again
     ) -> None:
         super().__init__(waiting)
         self.now, self.most_starts = now, most_starts
-        self.effort, self.most_effort = 0, inf  # in looks at a node
+        self.effort, self.most_effort = 0, inf
         self.promised: Holds = {}
         self.steps: list[Step] = []
         self._records, self._demands = records, dict(demands)
         self._not_full = [
             name
             for name, record in records.items()
-            if record.free("cpus") > 0 or any(claim.gives_way for claim in record.claims.values())
+            if record.free("cpus") > 0 or any(grant.gives_way for grant in record.claims.values())
         ]
         self._timelines: dict[str, Timeline] = {}
         self._taken: dict[str, Counter[str]] = {}  # by the starts of this decision
@@ -88,14 +89,14 @@ class LiveMachine(Machine):
         if not self.has_room:
             return []
         jobs = list(jobs)
-        self._spend(len(jobs) // _JOBS_PER_LOOK)
+        self._count_effort(len(jobs) // _JOBS_PER_LOOK)
         return super().fitting(jobs)
 
     def room_for(self, job: Job, enough: float = inf) -> list[str]:
         """The nodes on which it could start now."""
         demand = self._demands[job.kind]
         if job.kind not in self._room:
-            self._spend(len(self._not_full) // _NAMES_PER_LOOK)
+            self._count_effort(len(self._not_full) // _NAMES_PER_LOOK)
             self._room[job.kind] = [
                 it for it in reversed(self._not_full) if it in demand.nodes or it in demand.borrowed
             ]
@@ -127,7 +128,7 @@ class LiveMachine(Machine):
         want = replace(demand.want, borrows=addition.room)
         spare = {}
         for name in demand.nodes if want.malleable else ():
-            self._spend(1)
+            self._count_effort(1)
             record, taken = self._records[name], self._taken.get(name, Counter())
             total, asked = record.total("cpus"), taken["cpus"] + record.share(want)["cpus"]
             is_within_level = total - record.free("cpus") + asked <= addition.level * total
@@ -159,7 +160,7 @@ class LiveMachine(Machine):
         self._slots.clear()
 
     def _occupy(self, job: Job) -> None:
-        # The placement policy has the last word. This guess leaves the most for the next job.
+        # The placement policy picks the real nodes. This guess leaves the most for the next job.
         def tightness(name: str) -> tuple[bool, bool, int]:
             is_borrowed = name in self._demands[job.kind].borrowed
             return is_borrowed, name not in self.promised, self._timeline(name).free_cpus
@@ -186,7 +187,7 @@ class LiveMachine(Machine):
         want, timelines = demand.want, {it: self._timeline(it) for it in sorted(demand.nodes)}
         ready = soonest = {name: it.earliest(want, start) for name, it in timelines.items()}
         while start < (later := sorted(ready.values())[count - 1]) < inf:
-            self._spend(len(timelines))
+            self._count_effort(len(timelines))
             start = later
             ready = {name: it.earliest(want, start) for name, it in timelines.items()}
         if later == inf:
@@ -195,13 +196,13 @@ class LiveMachine(Machine):
         names = [name for name, time in ready.items() if time == start]
         return start, sorted(names, key=soonest.__getitem__, reverse=True)[:count]
 
-    def _spend(self, looks: int) -> None:
+    def _count_effort(self, looks: int) -> None:
         self.effort += looks
         if self.effort > self.most_effort:
             raise TimeoutError
 
     def _timeline(self, name: str) -> Timeline:
-        self._spend(1)
+        self._count_effort(1)
         if name not in self._timelines:
             self._timelines[name] = Timeline(self._records[name], self.now)
         return self._timelines[name]

@@ -25,7 +25,7 @@ def names(group: str, modules: Mapping[str, Path]) -> list[str]:
 
 
 def choices(group: str, modules: Mapping[str, Path]) -> list[str]:
-    """For people: `names`, less the files that are plainly policies of the other kind."""
+    """The names to offer a user: all but the files that are clearly policies of the other kind."""
     others = {name for name, path in modules.items() if group not in _groups_of(path)}
     return [name for name in names(group, modules) if name not in others]
 

@@ -40,7 +40,7 @@ def request_of(query: Query, user: str) -> Request:
 def rank(
     policy: str, modules: Mapping[str, Path], request: Request, cluster: Cluster, now: float
 ) -> Ranking:
-    """As the policy has it, but a noisy job and a sensitive one share a node only if they must.
+    """The policy's order, except that a noisy and a sensitive job share a node only if they must.
 
     Whatever goes wrong in the policy is a ValueError.
     """
@@ -52,11 +52,11 @@ def rank(
         raise ValueError(plugins.fault(error, module.__file__)) from error
     names = [name for name in names if name in offered]
     if own := cluster.traits.get(request.app):
-        foes = {app for app, traits in cluster.traits.items() if own.clashes_with(traits)}
-        apart = sorted(names, key=lambda name: not foes.isdisjoint(offered[name].apps))
+        clashing = {app for app, traits in cluster.traits.items() if own.clashes_with(traits)}
+        apart = sorted(names, key=lambda name: not clashing.isdisjoint(offered[name].apps))
         passed_over = set(names[: request.num]).difference(apart[: request.num])
-        if shunned := foes.intersection(app for it in passed_over for app in offered[it].apps):
-            reason += f"; kept apart from {', '.join(sorted(shunned))}"
+        if avoided := clashing.intersection(app for it in passed_over for app in offered[it].apps):
+            reason += f"; kept apart from {', '.join(sorted(avoided))}"
         names = apart
     return Ranking(names, reason, details)
 

@@ -10,17 +10,17 @@ OVERRUN_S = 0.1  # how much longer a job that is past its limit is taken to last
 
 
 class Timeline:
-    """What spot jobs have counts as free, since they give way."""
+    """What spot jobs have counts as free, since they can be preempted."""
 
     def __init__(self, record: ServerRecord, now: float) -> None:
         self.record = record
         self._times = [now]
         self._free = [{counter: record.free(counter) for counter in record.counters}]
         self._closed = sorted((it.start, it.end, it.user) for it in record.holds if not it.job)
-        for claim in record.claims.values():
-            if not claim.inside:
-                ends = now if claim.spot else max(claim.ends, now + OVERRUN_S)
-                self._add(claim.amounts, ends, inf, 1)
+        for grant in record.claims.values():
+            if not grant.inside:
+                ends = now if grant.spot else max(grant.ends, now + OVERRUN_S)
+                self._add(grant.amounts, ends, inf, 1)
         for hold in record.holds:
             if hold.job:
                 self.take(hold.amounts, max(hold.start, now), hold.end)

@@ -43,7 +43,7 @@ def decide(
             - job.priority
         )
 
-    def owed(job: Job) -> list[tuple[Job, float]]:
+    def protected(job: Job) -> list[tuple[Job, float]]:
         """The jobs that it must not delay, each with the time from which that holds."""
         oldest = nsmallest(GUARDED, waiting.leaders, key=_AGE)
         end = now + job.limit if job.limit < inf else now
@@ -57,13 +57,13 @@ def decide(
 
     while passing := machine.fitting(waiting.leaders):
         best = min(passing, key=cost) if len(passing) > 1 else passing[0]
-        for other, due in owed(best):
+        for other, due in protected(best):
             if machine.start(other):
                 break
             machine.hold(other, due)
         else:
             machine.start(best)
 
-    if waiting.leaders:  # against work that goes round the queue
+    if waiting.leaders:  # keeps room from jobs that bypass the queue
         oldest = min(waiting.leaders, key=_AGE)
         machine.hold(oldest, oldest.submitted + patience)

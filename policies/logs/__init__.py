@@ -26,7 +26,7 @@ def read(path: Path, columns: Sequence[str] = ()) -> Workload:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Iterable[str]]:
-    """The lines of a file, plain or gzip, whose name a ValueError gains. `-` is standard input."""
+    """The lines of a file, plain or gzip, or of `-`. A ValueError is given the file's name."""
     is_input = str(path) == "-"
     name = "standard input" if is_input else path
     with open(0 if is_input else path, "rb", closefd=not is_input) as file:
@@ -59,7 +59,7 @@ def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:
     first = next(rest)
     if "\0" in first:
         raise ValueError("the log is not UTF-8 text or gzip; save it as UTF-8, or unpack it")
-    whole = chain([first], rest)  # a tab at either end may part fields
+    whole = chain([first], rest)  # a tab at either end may separate fields
     bare, lines = first.strip(), map(str.strip, whole)
     try:
         if bare in ("{", "["):

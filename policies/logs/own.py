@@ -12,9 +12,9 @@ FORMAT = 1
 _Count = Annotated[int, msgspec.Meta(ge=0, le=int(LATEST_S))]
 
 
-class _Versioned(msgspec.Struct):
+class LineHead(msgspec.Struct):
     format: int
-    kind: str = "job"  # a `trace` file has other lines too
+    kind: str = "job"  # only the lines of a `trace` file give one
 
 
 class HistoryLine(msgspec.Struct):
@@ -32,7 +32,11 @@ class HistoryLine(msgspec.Struct):
 
     @property
     def went_round_the_queue(self) -> bool:
-        return self.spot or "/in=" in f"/{self.terms.lower()}"
+        return self.spot or is_inside_another(self.terms)
+
+
+def is_inside_another(terms: str) -> bool:
+    return "/in=" in f"/{terms.lower()}"
 
 
 def read(lines: Iterable[str]) -> Workload:
@@ -53,7 +57,7 @@ def read(lines: Iterable[str]) -> Workload:
 
 def _is_of_a_job(line: str) -> bool:
     try:
-        return msgspec.json.decode(line, type=_Versioned).kind == "job"
+        return msgspec.json.decode(line, type=LineHead).kind == "job"
     except (msgspec.DecodeError, RecursionError):
         return True  # for `decode` to judge
 
@@ -61,7 +65,7 @@ def _is_of_a_job(line: str) -> bool:
 def decode(line: str) -> HistoryLine | None:
     """None if the line is cut short."""
     try:
-        version = msgspec.json.decode(line, type=_Versioned).format
+        version = msgspec.json.decode(line, type=LineHead).format
         if version == FORMAT:
             return msgspec.json.decode(line, type=HistoryLine)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -47,7 +47,7 @@ def may_begin(line: str, columns: Sequence[str]) -> bool:
 
 
 def delimiter_of(first: str, columns: Sequence[str]) -> str:
-    """What parts the fields, if this line begins an export."""
+    """The field separator, if this line begins an export."""
     for delimiter in _delimiters(first):
         fields = _fields(first, delimiter)
         if _is_header(_names(fields)) or _fills(fields, columns):
@@ -87,13 +87,11 @@ def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Worklo
             if _ARRAY.fullmatch(record.id) and record.run > 0:
                 workload.notes["rows for a range of array tasks, each replayed as one job"] += 1
     if len(clusters := clusters - {""}) > 1:
-        workload.notes["clusters replayed as one machine: export each with sacct -M"] = len(
-            clusters
-        )
+        note = "clusters replayed as one machine: export each with sacct -M"
+        workload.notes[note] = len(clusters)
     if not {*names} & {"jobid", "jobidraw", *_ONLY_OF_JOBS}:
-        workload.notes[
-            "rows taken as jobs, though with no JobID steps cannot be told from them"
-        ] = len(workload.records)
+        note = "rows taken as jobs, though with no JobID steps cannot be told from them"
+        workload.notes[note] = len(workload.records)
     return workload
 
 

@@ -48,7 +48,7 @@ class Model:
     jobs: Sequence[Submission]
 
     def notes(self) -> list[str]:
-        """What may be a slip of the pen."""
+        """Warnings about likely typing errors."""
         return [
             f"no node satisfies {query}, so that factor of {name} counts for nothing"
             for name, app in self.apps.items()

@@ -1,4 +1,4 @@
-"""Playing a model's jobs, under the code that a live registry queues and places them with."""
+"""Running a model's jobs through the same queueing and placement code as a live registry."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -52,15 +52,22 @@ def by_policy(name: str, settings: PolicySettings) -> Choose:
 
 
 def replay(
-    model: Model, settings: PolicySettings, choose: Choose, learnt: Experience
+    model: Model, settings: PolicySettings, choose: Choose, app_history: Experience
 ) -> list[ModelPlacement]:
     """The jobs in the order that they start, less those that no nodes of the model could run."""
-    return _Replay(model, settings, choose, learnt).run()
+    return _Replay(model, settings, choose, app_history).run()
 
 
 class _Replay:
-    def __init__(self, model: Model, settings: PolicySettings, choose: Choose, learnt: Experience):
-        self._model, self._settings, self._choose, self._learnt = model, settings, choose, learnt
+    def __init__(
+        self, model: Model, settings: PolicySettings, choose: Choose, app_history: Experience
+    ):
+        self._model, self._settings, self._choose, self._app_history = (
+            model,
+            settings,
+            choose,
+            app_history,
+        )
         facts = Facts(users=("*", "root"))
         self._idle = [ServerRecord(it["name"], it, facts=facts) for it in model.nodes]
         self._records = {
@@ -82,7 +89,7 @@ class _Replay:
                 self._end(*heappop(self._running))
             while arrivals and arrivals[0][1].at <= now:
                 self._arrive(*arrivals.popleft())
-            self._deal(now)
+            self._schedule(now)
         if self._waiting:
             cause = self._refusal or f"under {self._settings.discipline}, {HOW_TO_START}"
             raise ValueError(f"{len(self._waiting)} jobs are left waiting on idle nodes: {cause}")
@@ -100,7 +107,7 @@ class _Replay:
         if len(self._demands[job.kind].nodes) >= query.num:
             self._waiting[job.id] = job, submission
 
-    def _deal(self, now: float) -> None:
+    def _schedule(self, now: float) -> None:
         declined: set[str] = set()  # kinds for which the policy takes too few of the nodes
         while jobs := [job for job, _ in self._waiting.values() if job.kind not in declined]:
             machine = LiveMachine(Waiting(jobs), now, self._records, self._demands)
@@ -132,7 +139,9 @@ class _Replay:
         self, job: Job, submission: Submission, offered: list[str], room: LiveMachine
     ) -> bool:
         query, now, records = submission.query, room.now, self._records
-        cluster = self._learnt.cluster(query, [records[it] for it in offered], records.values())
+        cluster = self._app_history.cluster(
+            query, [records[it] for it in offered], records.values()
+        )
         names, reason = self._choose(submission, cluster, now) if offered else ((), "")
         if len(names := names[: job.nodes]) < job.nodes:
             too_few = f"{len(names)} of the {job.nodes} nodes that job {submission.id} needs"
@@ -141,11 +150,8 @@ class _Replay:
         room.occupy(job, names)
         want, app = self._demands[job.kind].want, self._model.apps.get(query.app, App())
         for node in map(records.__getitem__, names):
-            _enter(
-                node,
-                job.id,
-                GrantSummary(job.user, node.share(want), now + job.limit, app=want.app),
-            )
+            grant = GrantSummary(job.user, node.share(want), now + job.limit, app=want.app)
+            _set_grant(node, job.id, grant)
         slowest = max(app.factor(node.info) for node in self._idle if node.name in names)
         seconds = min(submission.seconds * slowest, job.limit)
         heappush(self._running, (now + seconds, len(self._placed), job))
@@ -158,18 +164,18 @@ class _Replay:
         query, nodes = placed.job.query, [self._records[name] for name in placed.nodes]
         cpus = min(node.claims[job.id].amounts["cpus"] for node in nodes)
         for node in nodes:
-            _enter(node, job.id, None)
+            _set_grant(node, job.id, None)
         self._history.add(job, placed.seconds, now)
         if query.app:
             app, is_done = self._model.apps.get(query.app), placed.seconds < job.limit
             usual = app.measures if app and is_done else None
             measured = usual and replace(usual, parallelism=min(usual.parallelism, cpus))
             config = joint_configuration(node.info for node in nodes)
-            self._learnt.add(query, Run(config, placed.seconds if is_done else inf), measured)
+            self._app_history.add(query, Run(config, placed.seconds if is_done else inf), measured)
 
 
-def _enter(node: ServerRecord, job: str, claim: GrantSummary | None) -> None:
-    node.apply(Patch(node.name, claims={job: claim}))
+def _set_grant(node: ServerRecord, job: str, grant: GrantSummary | None) -> None:
+    node.apply(Patch(node.name, claims={job: grant}))
     for counter in node.counters:
         used = sum(it.amounts.get(counter, 0) for it in node.claims.values())
         node.info[f"{counter}_free"] = str(node.total(counter) - used)

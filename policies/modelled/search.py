@@ -20,22 +20,22 @@ def turnaround(schedule: Sequence[ModelPlacement]) -> float:
 
 def best(model: Model, settings: PolicySettings) -> list[ModelPlacement]:
     """The schedule with the least turnaround. The discipline still says when each job starts."""
-    script = _Choices()
-    winner = replay(model, settings, script.choose, Experience({}))
+    choices = _Choices()
+    winner = replay(model, settings, choices.choose, Experience({}))
     tried = 1
-    while script.advance():
-        if (tried := tried + 1) > MAX_PLACEMENTS or prod(script.counts) > MAX_PLACEMENTS:
+    while choices.advance():
+        if (tried := tried + 1) > MAX_PLACEMENTS or prod(choices.counts) > MAX_PLACEMENTS:
             raise ValueError(f"there are over {MAX_PLACEMENTS:,} placements; use fewer jobs")
-        schedule = replay(model, settings, script.choose, Experience({}))
+        schedule = replay(model, settings, choices.choose, Experience({}))
         winner = min(winner, schedule, key=turnaround)
     return winner
 
 
 class _Choices:
-    """An odometer, with a wheel for each placement in a replay."""
+    """Counts through every combination of choices, with a digit for each placement."""
 
     def __init__(self) -> None:
-        self.counts: list[int] = []  # of the choices on each wheel
+        self.counts: list[int] = []  # how many choices each placement has
         self._picks: list[int] = []
         self._step = 0
 

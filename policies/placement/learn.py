@@ -16,7 +16,7 @@ FIRST_TRIES = 2  # a first run often meets cold caches
 WINDOW = 5  # runs of one configuration that its estimate rests on
 HORIZON = 20  # runs of any configuration, after which one is out of date
 RETRY_COST = 0.02  # the share of time that trying a slower configuration again may cost
-LONGEST_NEGLECT = 100  # runs
+MAX_AGE = 100  # runs, after which even the slowest is tried again
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class _Option:
         return median(self.seconds) if self.seconds else inf
 
     @property
-    def hope(self) -> float:
-        """Less the standard error, so that a few unlucky runs do not bury the best."""
+    def optimistic(self) -> float:
+        """The median less the standard error, so that a few unlucky runs do not hide the best."""
         logs = [log(each) for each in self.seconds if each < inf]
         return self.usual * exp(-pstdev(logs) / sqrt(len(logs))) if logs else inf
 
     def is_due(self, best: "_Option") -> bool:
         loss = self.usual / best.usual - 1 if self.usual < inf else inf
-        return self.age >= min(max(HORIZON, loss / RETRY_COST), LONGEST_NEGLECT)
+        return self.age >= min(max(HORIZON, loss / RETRY_COST), MAX_AGE)
 
     def __str__(self) -> str:
         if not self.seconds:
@@ -54,7 +54,7 @@ def place(request: Request, cluster: Cluster, now: float) -> Proposal:
     groups: dict[str, list[Node]] = {}
     for node in nodes:
         groups.setdefault(configuration(node.info), []).append(node)
-    options = sorted((_option(config, cluster) for config in groups), key=lambda it: it.hope)
+    options = sorted((_option(config, cluster) for config in groups), key=lambda it: it.optimistic)
     # A run on unlike nodes would say nothing of either kind.
     whole = [option for option in options if len(groups[option.config]) >= request.num]
     first, reason = _choose(whole) if whole else (options[0], "too few alike, so beginning with")
@@ -69,7 +69,7 @@ def _choose(options: list[_Option]) -> tuple[_Option, str]:
         return best, "the only choice is"
     if newest.tries < FIRST_TRIES or not any(option.seconds for option in options):
         return newest, "trying"
-    if best.hope == inf:
+    if best.optimistic == inf:
         return max(options, key=lambda option: option.age), "all have failed, so trying"
     if due := next((option for option in options[1:] if option.is_due(best)), None):
         return due, "trying again"

@@ -43,7 +43,7 @@ def replay(trace: ReplayLog, settings: PolicySettings) -> list[float]:
             )
         if change <= now:
             # With nobody waiting, the shifts in between make no difference.
-            now = change if waiting.leaders or shifts.shut_out else now
+            now = change if waiting.leaders or shifts.in_closed_queues else now
             waiting, change = shifts.change(now)
         while running[0][0] <= now:
             index = heappop(running)[1]
@@ -54,7 +54,7 @@ def replay(trace: ReplayLog, settings: PolicySettings) -> list[float]:
             job, last_event = jobs[arrived], now
             arrived += 1
             if job.queue in shifts.closed:
-                shifts.shut_out.append(job)
+                shifts.in_closed_queues.append(job)
             else:
                 waiting.add(job)
         # Disciplines keep no memory, so a decision that can start nothing can be left out.
@@ -83,16 +83,16 @@ class _Shifts:
 
     def __init__(self, settings: PolicySettings, trace: ReplayLog, machine: Processors) -> None:
         self.closed: set[str] = set()
-        self.shut_out: list[Job] = []
+        self.in_closed_queues: list[Job] = []
         self._settings, self._trace, self._machine = settings, trace, machine
         self._kept: tuple[int, float] | None = None
 
     def change(self, now: float) -> tuple[Waiting, float]:
-        """Who may start from now on, and until when that holds."""
+        """The jobs that may start from now on, and the time of the next change."""
         settings, machine = self._settings, self._machine
         self.closed = {name for name in settings.queues if not settings.is_open(name, now)}
-        jobs = [*machine.waiting, *self.shut_out]
-        self.shut_out = [job for job in jobs if job.queue in self.closed]
+        jobs = [*machine.waiting, *self.in_closed_queues]
+        self.in_closed_queues = [job for job in jobs if job.queue in self.closed]
         machine.waiting = Waiting(job for job in jobs if job.queue not in self.closed)
         if self._kept:
             machine.give_back(*self._kept)

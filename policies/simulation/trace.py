@@ -46,9 +46,8 @@ def prepare(
                 " give the machine's processors with --procs"
             )
         processors = max(in_use, 1)
-        notes["processors assumed, the most seen in use: give the machine's with --procs"] = (
-            processors
-        )
+        note = "processors assumed, the most seen in use: give the machine's with --procs"
+        notes[note] = processors
 
     @cache
     def admit(name: str, nodes: int, limit: float | None) -> tuple[NamedQueue, float] | None:
@@ -73,11 +72,8 @@ def prepare(
             if run > limit:
                 notes["jobs cut at their time limit"] += 1
             runs.append(min(run, limit))
-            jobs.append(
-                Job(
-                    name, len(jobs), submitted, user, nodes, size, limit, queue.name, queue.priority
-                )
-            )
+            asked = nodes, size, limit, queue.name, queue.priority
+            jobs.append(Job(name, len(jobs), submitted, user, *asked))
     if not jobs:
         reasons = ", ".join(f"{reason}: {count}" for reason, count in skipped.items())
         raise ValueError(f"the log has no job to replay ({reasons or 'it lists none'})")

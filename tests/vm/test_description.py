@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from uemfs.vm import options, qemu, subset
-from uemfs.vm.share import VmResources
+from uemfs.vm.resources import VmResources
 from uemfs.vm.spec import Card, Disk, VmSpec
 
 REPOSITORY = Path(__file__).parents[2]

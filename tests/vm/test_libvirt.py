@@ -10,7 +10,7 @@ import pytest
 from harness.needs import need, need_program
 from tests.vm.test_running import boot
 from uemfs.vm import options, qemu, uefi
-from uemfs.vm.share import VmResources
+from uemfs.vm.resources import VmResources
 
 DESKTOP = Path(__file__).with_name("desktop.xml").read_text()
 DISK = "<disk><source file='tiny.img'/><target dev='vda'/></disk>"

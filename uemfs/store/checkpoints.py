@@ -1,8 +1,8 @@
 """Moving a database's write-ahead log into it, in a thread, since that takes three syncs.
 
-Nothing may be written meanwhile, or the log could not be begun again. So the thread first syncs the
-log, which is most of the bytes, and only then takes the connection. Whoever uses that in the time
-that is left must wait, so work that comes in bulk calls `outwait` first.
+Nothing may be written meanwhile, or the log could not be reset. So the thread first syncs the log,
+which is most of the bytes, and only then locks the connection. Using the database then blocks the
+event loop, so work that comes in bulk awaits `outwait` first.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from pathlib import Path
 
 LOG_BYTES = 4 << 20
 MOST_LOG_PAGES = 4000  # if the thread is that far behind, a commit makes the checkpoint itself
-OUTWAIT_S = 2.0  # then the loop stops with the disk, and so does the clock that times nodes
+OUTWAIT_S = 2.0  # then the loop blocks on the disk, which also stops the clock that times nodes
 
 PRAGMAS = f"PRAGMA journal_size_limit = {LOG_BYTES}; PRAGMA wal_autocheckpoint = {MOST_LOG_PAGES}"
 
@@ -33,17 +33,17 @@ class Checkpoints:
         self._lines: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def start_if_due(self, sqlite: sqlite3.Connection) -> None:
-        """After a commit. The log's file is cut to `LOG_BYTES` each time that it is begun again."""
+        """After a commit. The log's file is cut to `LOG_BYTES` each time that it is reset."""
         with suppress(OSError, RuntimeError):  # with no thread to be had, a commit will make it
             if not self._is_busy() and os.stat(self._log).st_size > LOG_BYTES:
                 self.note(_threads.submit(self._checkpoint, sqlite))
 
     def note(self, work: Future[None]) -> None:
-        """A thread is making one, as closing the database does too."""
+        """Record that a thread is making a checkpoint. Closing the database makes one too."""
         self._work, self._deadline = work, time.monotonic() + OUTWAIT_S
 
     async def outwait(self, line: str = "requests") -> None:
-        """Those in a line go on one in each turn of the loop, and delay no other line."""
+        """Wait for the checkpoint. Then each line of waiters resumes, one per turn of the loop."""
         if self._is_busy():
             async with self._lines[line]:
                 while self._is_busy() and (left_s := self._deadline - time.monotonic()) > 0:

@@ -21,7 +21,7 @@ from uemfs.store.stamp import Stamp, make_stamp, remove_other_stamps
 
 FILE = "state.db"
 FORMAT = 1
-BALLAST_BYTES = 2 << 20  # given up when the disk fills, so that jobs' ends can still be recorded
+BALLAST_BYTES = 2 << 20  # a file that is deleted when the disk fills, so that exits can be recorded
 LEAST_FREE_BYTES = 4 << 20  # with less, no new jobs are taken
 FULL_DISK_LOG_PAGES = 16
 
@@ -72,7 +72,7 @@ class Database:
         return sqlite
 
     def _with_room(self, step: Callable[[], T]) -> T:
-        """For a step before the database is open. SQLite has several words for a full disk."""
+        """For a step before the database is open. SQLite has several errors for a full disk."""
         try:
             return step()
         except OSError as error:
@@ -107,7 +107,7 @@ class Database:
             )
 
     def set_copy(self, is_copy: bool) -> None:
-        """Others have shown it to be out of date; or it has caught up with them."""
+        """Mark the state as out of date, or as having caught up with the other servers."""
         self.is_copy = is_copy
         with contextlib.suppress(OSError):
             self._save_stamp(msgspec.structs.replace(self._stamp, was_copied=is_copy))
@@ -222,7 +222,7 @@ class Database:
 
 
 def stored_name(directory: Path) -> str:
-    """That of the daemon whose state this is, which may be running. Empty if there is none."""
+    """The name of the directory's daemon, which may be running. Empty if there is none."""
     path = directory / FILE
     if not os.path.exists(path):
         return ""

@@ -34,7 +34,7 @@ def area(steps: Steps) -> float:
 
 
 def smoothed(steps: Steps, least_s: float) -> Steps:
-    """Shorter steps give way to their mean, or if they are too short together, to the last."""
+    """Replace steps shorter than `least_s` by their mean, or drop them if that is short too."""
     kept: Steps = []
     seconds = amount = 0.0  # of the short ones just passed
     for begin, end, level in spans_of(steps):

@@ -1,4 +1,4 @@
-"""One job's story: its line joined with what its nodes saw, all on the clock of its home."""
+"""One job in a trace: its line and what its nodes measured, on the clock of its home."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,13 +8,14 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from uemfs.model import trace
+from uemfs.policies.logs.own import is_inside_another
 from uemfs.policies.simulation.metrics import SLOWDOWN_BOUND_S
 from uemfs.trace.intervals import Ranges, Steps, smoothed, summed
 from uemfs.trace.lines import UNFINISHED
 
-SLIVER_S = 0.02
+SHORTEST_STEP_S = 0.02
 
-Seen = Callable[[str, str], list[trace.Activity]]  # by ticket, if one is known, and node
+FindActivities = Callable[[str, str], list[trace.Activity]]  # by ticket, if one is known, and node
 
 _Part = TypeVar("_Part", trace.Use, trace.Stretch)
 
@@ -22,10 +23,10 @@ _Part = TypeVar("_Part", trace.Use, trace.Stretch)
 class Phase(NamedTuple):
     begin: float
     end: float
-    state: str  # waiting, running, stopped, or allocated: it has resources and never a command
+    state: str  # waiting, running, stopped, or allocated: it has resources but no command
 
 
-class Holding(NamedTuple):
+class CpuSet(NamedTuple):
     begin: float
     end: float
     cpus: frozenset[int]
@@ -40,26 +41,30 @@ class NodeAttempt:
     begin: float
     end: float
     lanes: Ranges = field(default_factory=list)  # one for each CPU reserved, to draw it in
-    holdings: list[Holding] = field(default_factory=list)
+    cpu_sets: list[CpuSet] = field(default_factory=list)
     use: list[trace.Use] = field(default_factory=list)
     threads: list[trace.ThreadActivity] = field(default_factory=list)
 
 
 class TracedJob:
-    __slots__ = "line", "number", "phases", "stays"
+    __slots__ = "attempts", "ended", "line", "number", "phases"
 
-    def __init__(self, line: trace.JobLine, number: int, seen: Seen) -> None:
+    def __init__(self, line: trace.JobLine, number: int, seen: FindActivities) -> None:
         self.line, self.number = line, number
-        self.stays: list[NodeAttempt] = []
+        # A clock that was set back cannot make it end before it began.
+        self.ended = max(line.ended, line.started or 0, line.submitted)
+        self.attempts: list[NodeAttempt] = []
         changes = [(line.submitted, "waiting")]
         tickets, nodes, ticket, began = iter(line.tickets), tuple[str, ...](), "", None
-        for event in _events(line):
+        for event in _events(line, self.ended):
             if event.event == "placed":
                 nodes, ticket = event.nodes, next(tickets, "")
             elif event.event in ("started", "allocated"):
                 began = event.time
             elif event.event in ("retried", "ended") and began is not None:
-                self.stays += (_stay(self, it, began, event.time, seen(ticket, it)) for it in nodes)
+                self.attempts += (
+                    _attempt(self, it, began, event.time, seen(ticket, it)) for it in nodes
+                )
                 began = None
             state = "waiting" if began is None else event.state
             if state != changes[-1][1] and state in ("waiting", "running", "stopped", "allocated"):
@@ -74,13 +79,8 @@ class TracedJob:
         return f"{self.line.id} {self.line.name}".strip()
 
     @property
-    def ended(self) -> float:
-        """A clock that was set back cannot make it end before it began."""
-        return max(self.line.ended, self.line.started or 0, self.line.submitted)
-
-    @property
     def is_inside_another(self) -> bool:
-        return "/in=" in f"/{self.line.terms.lower()}"
+        return is_inside_another(self.line.terms)
 
     @property
     def times(self) -> "JobTimes | None":
@@ -103,12 +103,12 @@ class JobTimes(NamedTuple):
 
 
 def use_of(parts: Iterable[trace.Use]) -> Steps:
-    """CPUs in use. One round of samples is timed from several starts, so slivers are false."""
+    """CPUs in use. One round of samples is timed from several starts, so tiny steps are false."""
     steps = summed((it.begin, it.end, it.used_s / (it.end - it.begin)) for it in parts)
-    return smoothed(steps, SLIVER_S)
+    return smoothed(steps, SHORTEST_STEP_S)
 
 
-def _events(line: trace.JobLine) -> Iterator[trace.EventLine]:
+def _events(line: trace.JobLine, end: float) -> Iterator[trace.EventLine]:
     """In order, and timed exactly as in `history`. A line without events gets those it implies."""
     events = [it for it in line.events if it.event != "ended"]
     if not events and line.started is not None:
@@ -122,37 +122,37 @@ def _events(line: trace.JobLine) -> Iterator[trace.EventLine]:
     elif line.nodes and "placed" in last and "started" not in last:
         placed = events[last["placed"]]
         events.insert(last["placed"] + 1, trace.EventLine(placed.time, "allocated", "allocated"))
-    end, moment = max(line.ended, line.started or 0, line.submitted), line.submitted
+    moment = line.submitted
     for event in (*events, trace.EventLine(end, "ended", line.state)):
         if event.event in ("started", "allocated", "retried", "stopped", "continued", "ended"):
             moment = min(max(event.time, moment), end)
         yield event if event.time == moment else replace(event, time=moment)
 
 
-def _stay(
+def _attempt(
     job: TracedJob, node: str, begin: float, end: float, seen: list[trace.Activity]
 ) -> NodeAttempt:
-    stay = NodeAttempt(job, node, begin, end)
+    attempt = NodeAttempt(job, node, begin, end)
     origin = next((it.origin for it in seen if not it.adopted), begin)
     zeros = [begin + max(it.origin - origin, 0) for it in seen]
     for line, zero in zip(seen, zeros, strict=True):
         if line.freed is not None:
-            stay.end = min(stay.end, zero + line.freed)
+            attempt.end = min(attempt.end, zero + line.freed)
     pinned: dict[int, tuple[int, ...]] = {}
     changes: dict[float, frozenset[int]] = {}
     threads: dict[tuple[int, str], trace.ThreadActivity] = {}
     for line, zero in zip(seen, zeros, strict=True):
         for it in sorted(line.pinnings, key=lambda it: it.at):
             pinned[it.rank] = it.cpus
-            changes[min(zero + it.at, stay.end)] = frozenset().union(*pinned.values())
-        stay.use += _shifted(line.use, zero, stay.end)
+            changes[min(zero + it.at, attempt.end)] = frozenset().union(*pinned.values())
+        attempt.use += _shifted(line.use, zero, attempt.end)
         for part in line.threads:
             thread = threads.setdefault((part.tid, part.name), replace(part, stretches=[]))
-            thread.stretches += _shifted(part.stretches, zero, stay.end)
-    moments = pairwise([*sorted(changes), stay.end])
-    stay.holdings = [Holding(since, until, changes[since]) for since, until in moments]
-    stay.threads = list(threads.values())
-    return stay
+            thread.stretches += _shifted(part.stretches, zero, attempt.end)
+    moments = pairwise([*sorted(changes), attempt.end])
+    attempt.cpu_sets = [CpuSet(since, until, changes[since]) for since, until in moments]
+    attempt.threads = list(threads.values())
+    return attempt
 
 
 def _shifted(parts: list[_Part], zero: float, end: float) -> Iterator[_Part]:

@@ -12,6 +12,7 @@ from uemfs.client.cluster import Cluster
 from uemfs.client.search import partly
 from uemfs.model import trace
 from uemfs.policies import logs
+from uemfs.policies.logs.own import LineHead
 
 UNFINISHED = ("new", "queued", "running", "stopped")
 
@@ -19,11 +20,6 @@ _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
     str(kind.__struct_config__.tag): msgspec.json.Decoder(kind)
     for kind in (trace.JobLine, trace.NodeLine, trace.Simulation, trace.Activity)
 }
-
-
-class _Head(msgspec.Struct):
-    format: int
-    kind: str = "job"  # as a line of `history` is
 
 
 class _TooNew(ValueError):
@@ -70,7 +66,7 @@ class Lines:
 
 
 def from_cluster(cluster: Cluster) -> Lines:
-    """Jobs that have not ended are cut off now, and those that the trace has dropped are bare."""
+    """Jobs that have not ended are cut off now, and those only in `history` lack detail."""
     lines, now = Lines("the cluster"), time.time()
     unfinished, lines.missing = partly(lambda: cluster.jobs(f"state={','.join(UNFINISHED)}"))
     for info in unfinished:
@@ -82,7 +78,7 @@ def from_cluster(cluster: Cluster) -> Lines:
             except _TooNew:
                 raise
             except ValueError:
-                lines.damaged += 1  # nobody can mend it there
+                lines.damaged += 1  # the user cannot mend the cluster's copy
     return lines
 
 
@@ -106,7 +102,7 @@ def _take(lines: Lines, text: str) -> None:
             " log, first run `uem simulate LOG --trace FILE`"
         )
     try:
-        head = msgspec.json.decode(text, type=_Head)
+        head = msgspec.json.decode(text, type=LineHead)
         if head.format != trace.FORMAT:
             known = f"is not the {trace.FORMAT} known here; upgrade uemfs"
             raise _TooNew(f"trace format {head.format} {known}")

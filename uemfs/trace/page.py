@@ -64,9 +64,9 @@ def _flat(steps: Steps, zero: float) -> list[tables.Cell]:
 def _by_node(run: TracedRun) -> Iterator[dict[str, object]]:
     for node in run.nodes:
         blocks = (
-            (stay.job.number, stay.begin, stay.end, *lanes)
-            for stay in node.stays
-            for lanes in stay.lanes
+            (attempt.job.number, attempt.begin, attempt.end, *lanes)
+            for attempt in node.attempts
+            for lanes in attempt.lanes
         )
         yield _band(node.name, node.lanes, blocks, run.begin)
 

@@ -40,11 +40,11 @@ COUNTERS = {  # type, what to multiply by for a whole number, and name
 
 def export(run: TracedRun, wanted: Sequence[str]) -> dict[str, Iterable[str]]:
     """The lines of each file, by suffix. ValueError if Paraver could not count it."""
-    writer = _ParaverWriter(run, _counted(run, wanted))
-    return {".prv": writer.records(), ".pcf": writer.meanings(), ".row": writer.labels()}
+    writer = _ParaverWriter(run, _groups_within_limits(run, wanted))
+    return {".prv": writer.records(), ".pcf": writer.configuration(), ".row": writer.labels()}
 
 
-def _counted(run: TracedRun, wanted: Sequence[str]) -> list[Group]:
+def _groups_within_limits(run: TracedRun, wanted: Sequence[str]) -> list[Group]:
     groups: list[Group] = []
     rows = 0
     for view in wanted:
@@ -96,7 +96,7 @@ class _ParaverWriter:
         records.sort()
         yield from (text for _, text in records)
 
-    def meanings(self) -> Iterator[str]:
+    def configuration(self) -> Iterator[str]:
         yield "DEFAULT_OPTIONS\n\nLEVEL THREAD\nUNITS NANOSEC\nLOOK_BACK 100\nSPEED 1\n"
         yield "FLAG_ICONS DISABLED\nNUM_OF_STATE_COLORS 1000\nYMAX_SCALE 48\n\n\n"
         yield "DEFAULT_SEMANTIC\n\nTHREAD_FUNC State As Is\n\n\nSTATES\n"
@@ -160,13 +160,15 @@ class _ParaverWriter:
             for number, value in values.items():
                 events[begin][number], events[end][number] = [value], [0]
         yield from ((it[0], "1:{}:{}:{}:{}\n".format(who, *it)) for it in states)
-        standing: dict[int, list[int]] = {}
+        current: dict[int, list[int]] = {}
         for moment, kinds in sorted(events.items()):
-            news = {
-                key: it for key, it in kinds.items() if key == JOB_EVENT or standing.get(key) != it
+            changed = {
+                key: it for key, it in kinds.items() if key == JOB_EVENT or current.get(key) != it
             }
-            standing |= news
-            if pairs := ":".join(f"{number}:{it}" for number, each in news.items() for it in each):
+            current |= changed
+            if pairs := ":".join(
+                f"{number}:{it}" for number, each in changed.items() for it in each
+            ):
                 yield moment, f"2:{who}:{moment}:{pairs}\n"
 
 

@@ -17,7 +17,7 @@ def export(run: TracedRun, wanted: Sequence[str]) -> Iterator[str]:
     about = {"run": escape(run.title), "unix_start": run.begin, "notes": "; ".join(run.notes())}
     yield f'{{"displayTimeUnit":"ms","metadata":{_json(about)},"traceEvents":[\n'
     ids, comma = count(1), ""  # Perfetto tells threads apart by their ids alone
-    for group in views.groups(run, wanted):
+    for group in (it for view in wanted for it in views.VIEWS[view](run)):
         for event in _events(group, ids, run.begin):
             yield comma + _json(event)
             comma = ",\n"

@@ -16,14 +16,14 @@ from uemfs.trace.lines import UNFINISHED, Lines
 @dataclass
 class TracedNode:
     name: str
-    stays: list[NodeAttempt]
+    attempts: list[NodeAttempt]
     size: int  # the most CPUs that it offered
     offered: Steps
     asked: Steps  # CPUs, by the jobs on it; more than it offers where they were coallocated
 
     @cached_property
     def lanes(self) -> int:
-        return max([self.size, *(sum(it.lanes[-1]) for it in self.stays)])
+        return max([self.size, *(sum(it.lanes[-1]) for it in self.attempts)])
 
     @cached_property
     def reserved(self) -> Steps:
@@ -31,7 +31,7 @@ class TracedNode:
 
     @cached_property
     def in_use(self) -> Steps:
-        return use_of(it for stay in self.stays for it in stay.use)
+        return use_of(it for attempt in self.attempts for it in attempt.use)
 
 
 class TracedRun:
@@ -45,10 +45,11 @@ class TracedRun:
             self._latest_tickets[it.job] = it.ticket
         in_order = enumerate(sorted(lines.jobs.values(), key=lambda line: line.submitted), 1)
         self.jobs = [
-            TracedJob(line, number, partial(self._seen, line)) for number, line in in_order
+            TracedJob(line, number, partial(self._find_activities, line))
+            for number, line in in_order
         ]
         self.begin, self.end = self.jobs[0].line.submitted, max(job.ended for job in self.jobs)
-        self.is_measured = any(stay.holdings for job in self.jobs for stay in job.stays)
+        self.is_measured = any(attempt.cpu_sets for job in self.jobs for attempt in job.attempts)
         self.nodes = list(self._nodes())
 
     def total(self, figure: str) -> Steps:
@@ -66,7 +67,7 @@ class TracedRun:
         ran = [job for job in self.jobs if job.line.started is not None]
         if not self.is_measured and ran:
             yield "no CPU assignments were recorded, so jobs are drawn on CPUs that were free"
-        elif count := sum(not any(stay.holdings for stay in job.stays) for job in ran):
+        elif count := sum(not any(attempt.cpu_sets for attempt in job.attempts) for job in ran):
             yield f"jobs missing from the view by CPU, with no record from their nodes: {count:,}"
         if count := sum(job.line.state in UNFINISHED for job in self.jobs):
             yield f"jobs that had not ended, which count in no mean: {count:,}"
@@ -75,46 +76,46 @@ class TracedRun:
         if self._lines.damaged:
             yield f"damaged lines, which were left out: {self._lines.damaged:,}"
 
-    def _seen(self, line: trace.JobLine, ticket: str, node: str) -> list[trace.Activity]:
+    def _find_activities(self, line: trace.JobLine, ticket: str, node: str) -> list[trace.Activity]:
         if line.state in UNFINISHED:
             ticket = self._latest_tickets.get(line.id, "")
         return self._activities.get((ticket, node), [])
 
     def _nodes(self) -> Iterator[TracedNode]:
-        stays: defaultdict[str, list[NodeAttempt]] = defaultdict(list)
-        for stay in (it for job in self.jobs for it in job.stays):
-            stays[stay.node].append(stay)
+        attempts: defaultdict[str, list[NodeAttempt]] = defaultdict(list)
+        for attempt in (it for job in self.jobs for it in job.attempts):
+            attempts[attempt.node].append(attempt)
         sizes: defaultdict[str, Steps] = defaultdict(list)
         for line in sorted(self._lines.nodes, key=lambda line: line.time):
             sizes[line.node].append((line.time, line.cpus))
-        for name in sorted(stays.keys() | sizes.keys(), key=_naturally):
-            node = self._node(name, stays[name], sizes[name])
-            if node.stays or node.offered:
+        for name in sorted(attempts.keys() | sizes.keys(), key=_natural_order):
+            node = self._node(name, attempts[name], sizes[name])
+            if node.attempts or node.offered:
                 yield node
 
-    def _node(self, name: str, stays: list[NodeAttempt], sizes: Steps) -> TracedNode:
-        outer = [it for it in stays if not it.job.is_inside_another]
+    def _node(self, name: str, attempts: list[NodeAttempt], sizes: Steps) -> TracedNode:
+        outer = [it for it in attempts if not it.job.is_inside_another]
         asked = summed((it.begin, it.end, it.job.line.cpus) for it in outer)
-        said = [
+        recorded = [
             (max(begin, self.begin), min(end, self.end), cpus)
             for (begin, cpus), (end, _) in pairwise([*sizes, (self.end, 0)])
         ]
-        levels = [cpus for begin, end, cpus in said if cpus and begin < end]
+        levels = [cpus for begin, end, cpus in recorded if cpus and begin < end]
         size = int(max(levels or [it for _, it in sizes + asked] or [1]))
-        if not sizes or (stays and stays[0].begin < sizes[0][0]):  # older than the trace
-            said.append((self.begin, min(sizes[0][0], self.end) if sizes else self.end, size))
+        if not sizes or (attempts and attempts[0].begin < sizes[0][0]):  # older than the trace
+            recorded.append((self.begin, min(sizes[0][0], self.end) if sizes else self.end, size))
         # A node is down while its daemon restarts, and its jobs run on.
-        changes = pairwise(together(summed(said), asked))
+        changes = pairwise(together(summed(recorded), asked))
         offered = summed(
             (begin, end, cpus or (size if used else 0))
             for (begin, (cpus, used)), (end, _) in changes
         )
-        spans = [(it.begin, it.end, max(it.job.line.cpus, 1)) for it in stays]
-        for stay, lanes in zip(stays, packed(spans, size), strict=True):
-            stay.lanes = lanes
-        return TracedNode(name, stays, size, offered, asked)
+        spans = [(it.begin, it.end, max(it.job.line.cpus, 1)) for it in attempts]
+        for attempt, lanes in zip(attempts, packed(spans, size), strict=True):
+            attempt.lanes = lanes
+        return TracedNode(name, attempts, size, offered, asked)
 
 
-def _naturally(name: str) -> list[str]:
+def _natural_order(name: str) -> list[str]:
     """So that n9 comes before n10."""
     return [part.zfill(20) for part in re.split(r"([0-9]+)", name)]

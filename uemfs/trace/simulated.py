@@ -16,7 +16,7 @@ MACHINE = "machine"  # a replay of a log knows processors, and no boundaries bet
 
 
 def of_replay(log: ReplayLog, starts: Sequence[float], about: str) -> Lines:
-    lines = _begun(about, {MACHINE: log.processors}, log.jobs[0].submitted)
+    lines = _new_lines(about, {MACHINE: log.processors}, log.jobs[0].submitted)
     for job, start, run in zip(log.jobs, starts, log.runs, strict=True):
         when = job.submitted, start, start + run
         lines.jobs[str(job.number)] = trace.JobLine(
@@ -36,7 +36,7 @@ def of_replay(log: ReplayLog, starts: Sequence[float], about: str) -> Lines:
 def of_model(model: Model, schedule: Sequence[ModelPlacement], about: str) -> Lines:
     nodes = {info["name"]: ServerRecord(info["name"], info) for info in model.nodes}
     sizes = {name: node.total("cpus") for name, node in nodes.items()}
-    lines = _begun(about, sizes, min(it.job.at for it in schedule))
+    lines = _new_lines(about, sizes, min(it.job.at for it in schedule))
     for number, (job, start, run, names, _) in enumerate(schedule):
         when, want = (job.at, start, start + run), want_of(job.query, job.user)
         lines.jobs[str(number)] = trace.JobLine(
@@ -54,7 +54,7 @@ def of_model(model: Model, schedule: Sequence[ModelPlacement], about: str) -> Li
     return lines
 
 
-def _begun(about: str, sizes: dict[str, int], at: float) -> Lines:
+def _new_lines(about: str, sizes: dict[str, int], at: float) -> Lines:
     if max(sizes.values()) > trace.MAX_CPUS:
         raise ValueError(f"a trace takes {trace.MAX_CPUS:,} processors at most; drop --trace")
     nodes = [trace.NodeLine(trace.FORMAT, name, at, cpus) for name, cpus in sizes.items()]

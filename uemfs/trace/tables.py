@@ -23,8 +23,8 @@ def by_run(run: TracedRun) -> Iterator[Row]:
         **_of_jobs(run.jobs),
         "makespan": run.end - run.begin,
         "max_waiting": max((level for _, level in run.count("waiting")), default=0),
-        "utilisation": _share(reserved, offered),
-        "busy": _share(used, offered),
+        "utilisation": _fraction(reserved, offered),
+        "busy": _fraction(used, offered),
     }
 
 
@@ -57,13 +57,13 @@ def by_user(run: TracedRun) -> Iterator[Row]:
 def by_node(run: TracedRun) -> Iterator[Row]:
     for node in run.nodes:
         offered = area(node.offered)
-        used = sum(it.used_s for stay in node.stays for it in stay.use)
+        used = sum(it.used_s for attempt in node.attempts for it in attempt.use)
         yield {
             "node": node.name,
             "cpus": node.size,
-            "jobs": len({stay.job for stay in node.stays}),
-            "utilisation": _share(area(node.reserved), offered),
-            "busy": _share(used if run.is_measured else None, offered),
+            "jobs": len({attempt.job for attempt in node.attempts}),
+            "utilisation": _fraction(area(node.reserved), offered),
+            "busy": _fraction(used if run.is_measured else None, offered),
         }
 
 
@@ -77,8 +77,8 @@ def by_cpu(run: TracedRun) -> Iterator[Row]:
                 "jobs": jobs,
                 "held_seconds": held,
                 "cpu_seconds": used,
-                "utilisation": _share(held, offered),
-                "busy": _share(used, offered),
+                "utilisation": _fraction(held, offered),
+                "busy": _fraction(used, offered),
             }
 
 
@@ -113,7 +113,9 @@ def as_csv(runs: Sequence[TracedRun], table: str) -> str:
             row = {"trace": run.title, **row} if len(runs) > 1 else row
             if not text.tell():
                 text.write(",".join(row) + "\n")
-            writer.writerow(_inert(it) if isinstance(it, str) else short(it) for it in row.values())
+            writer.writerow(
+                _spreadsheet_text(it) if isinstance(it, str) else short(it) for it in row.values()
+            )
     return text.getvalue()
 
 
@@ -123,7 +125,7 @@ def short(cell: Cell) -> Cell:
     return int(cell) if cell.is_integer() else round(cell, 4)
 
 
-def _inert(text: str) -> str:
+def _spreadsheet_text(text: str) -> str:
     """A spreadsheet would run `=1+1`, and make a number of `007` or a date of `3-4`."""
     is_count = text.isascii() and text.isdigit() and text[0] != "0" and len(text) < 12
     text = escape(text)
@@ -133,7 +135,7 @@ def _inert(text: str) -> str:
 def _of_jobs(jobs: Sequence[TracedJob]) -> Row:
     times = [it for job in jobs if (it := job.times)]
     columns = zip(*times, strict=True) if times else [() for _ in JobTimes._fields]
-    stays = (stay for job in jobs if not job.is_inside_another for stay in job.stays)
+    attempts = (attempt for job in jobs if not job.is_inside_another for attempt in job.attempts)
     return {
         "jobs": len(jobs),
         "failed": sum(job.line.state in ("failed", "timeout", "lost") for job in jobs),
@@ -142,19 +144,19 @@ def _of_jobs(jobs: Sequence[TracedJob]) -> Row:
             for name, column in zip(JobTimes._fields, columns, strict=True)
         },
         "max_wait": max((it.wait for it in times), default=None),
-        "reserved_seconds": sum((it.end - it.begin) * it.job.line.cpus for it in stays),
+        "reserved_seconds": sum((it.end - it.begin) * it.job.line.cpus for it in attempts),
         "cpu_seconds": _cpu_seconds(jobs),
     }
 
 
 def _cpu_seconds(jobs: Sequence[TracedJob]) -> float | None:
     known = [job.line.cpu_seconds for job in jobs if job.line.cpu_seconds is not None]
-    so_far = (stay for job in jobs if job.line.cpu_seconds is None for stay in job.stays)
-    known += (it.used_s for stay in so_far for it in stay.use)
+    so_far = (attempt for job in jobs if job.line.cpu_seconds is None for attempt in job.attempts)
+    known += (it.used_s for attempt in so_far for it in attempt.use)
     return sum(known) if known else None
 
 
-def _share(part: float | None, whole: float) -> float | None:
+def _fraction(part: float | None, whole: float) -> float | None:
     return part / whole if whole and part is not None else None
 
 
@@ -163,17 +165,17 @@ def _measured(node: TracedNode) -> Iterator[tuple[int, int, float, float | None]
     spans: defaultdict[int, list[tuple[float, float, float]]] = defaultdict(list)
     used: defaultdict[int, float] = defaultdict(float)
     jobs: Counter[int] = Counter()
-    for stay in node.stays:
-        unseen_s = sum(it.used_s for it in stay.use)
-        for it in (it for thread in stay.threads for it in thread.stretches):
+    for attempt in node.attempts:
+        unseen_s = sum(it.used_s for it in attempt.use)
+        for it in (it for thread in attempt.threads for it in thread.stretches):
             used[it.cpu] += it.used_s
             unseen_s -= it.used_s
-        held_s = sum((end - begin) * len(cpus) for begin, end, cpus in stay.holdings)
-        for begin, end, cpus in stay.holdings if held_s else ():
+        held_s = sum((end - begin) * len(cpus) for begin, end, cpus in attempt.cpu_sets)
+        for begin, end, cpus in attempt.cpu_sets if held_s else ():
             for cpu in cpus:
                 spans[cpu].append((begin, end, 1))
                 used[cpu] += max(unseen_s, 0) * (end - begin) / held_s
-        jobs.update({cpu for it in stay.holdings for cpu in it.cpus})
+        jobs.update({cpu for it in attempt.cpu_sets for cpu in it.cpus})
     for cpu in sorted(spans.keys() | {cpu for cpu, seconds in used.items() if seconds}):
         held_s = sum(end - begin for begin, end, level in spans_of(summed(spans[cpu])) if level)
         yield cpu, jobs[cpu], held_s, used[cpu]
@@ -182,10 +184,10 @@ def _measured(node: TracedNode) -> Iterator[tuple[int, int, float, float | None]
 def _laid_out(node: TracedNode) -> Iterator[tuple[int, int, float, float | None]]:
     """Sums of differences, so that a job costs no more for being wide."""
     more_jobs, more_held = [0] * (node.lanes + 1), [0.0] * (node.lanes + 1)
-    for stay in node.stays:
-        for first, count in stay.lanes:
+    for attempt in node.attempts:
+        for first, count in attempt.lanes:
             for lane, sign in (first, 1), (first + count, -1):
                 more_jobs[lane] += sign
-                more_held[lane] += sign * (stay.end - stay.begin)
+                more_held[lane] += sign * (attempt.end - attempt.begin)
     totals = zip(range(node.lanes), accumulate(more_jobs), accumulate(more_held), strict=False)
     return ((lane, jobs, abs(held_s), None) for lane, jobs, held_s in totals)

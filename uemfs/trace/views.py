@@ -1,7 +1,7 @@
 """A run as groups of rows on a time axis: by job, by node and by CPU. Exports share these."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,8 +43,8 @@ def by_job(run: TracedRun) -> Iterator[Group]:
     """Each job's own row, and then one for each thread that was sampled."""
     for job in run.jobs:
         rows = [Row(job.label, [Span(*phase, job) for phase in job.phases])]
-        rows += (_thread_row(stay, it) for stay in job.stays for it in stay.threads)
-        node = job.stays[-1].node if job.stays else None
+        rows += (_thread_row(attempt, it) for attempt in job.attempts for it in attempt.threads)
+        node = job.attempts[-1].node if job.attempts else None
         yield Group(f"job {job.label}", node, rows, _counters(job), job.line.events)
 
 
@@ -53,8 +53,10 @@ def by_node(run: TracedRun) -> Iterator[Group]:
     counters = {WAITING: run.count("waiting"), HELD: run.total("reserved")}
     yield Group("cluster", None, [Row("cluster", [])], counters)
     for node in run.nodes:
-        spans = [Span(it.begin, it.end, "held", it.job) for it in node.stays]
-        rows = [Row(f"{node.name} job {n}", it) for n, it in enumerate(_apart(spans) or [[]], 1)]
+        spans = [Span(it.begin, it.end, "held", it.job) for it in node.attempts]
+        rows = [
+            Row(f"{node.name} job {n}", it) for n, it in enumerate(_into_rows(spans) or [[]], 1)
+        ]
         yield Group(
             f"node {node.name}", node.name, rows, {HELD: node.reserved, IN_USE: node.in_use}
         )
@@ -66,7 +68,7 @@ def by_cpu(run: TracedRun) -> Iterator[Group]:
         rows = [
             Row(f"{node.name} cpu {cpu}" + (f" ({number})" if number > 1 else ""), spans, cpu)
             for cpu, all_spans in sorted(_cpu_spans(run, node).items())
-            for number, spans in enumerate(_apart(all_spans), 1)
+            for number, spans in enumerate(_into_rows(all_spans), 1)
         ]
         if rows:
             yield Group(f"CPUs of {node.name}", node.name, rows)
@@ -79,17 +81,13 @@ VIEWS: dict[str, Callable[[TracedRun], Iterator[Group]]] = {
 }
 
 
-def groups(run: TracedRun, views: Iterable[str]) -> Iterator[Group]:
-    return (group for view in views for group in VIEWS[view](run))
-
-
 def _counters(job: TracedJob) -> dict[str, Steps]:
-    if not (use := [it for stay in job.stays for it in stay.use]):
+    if not (use := [it for attempt in job.attempts for it in attempt.use]):
         return {}
-    holdings = (it for stay in job.stays for it in stay.holdings)
+    cpu_sets = (it for attempt in job.attempts for it in attempt.cpu_sets)
     return {
         IN_USE: use_of(use),
-        HELD: summed((it.begin, it.end, len(it.cpus)) for it in holdings),
+        HELD: summed((it.begin, it.end, len(it.cpus)) for it in cpu_sets),
         THREADS: summed((it.begin, it.end, it.threads) for it in use),
         MEMORY: summed((it.begin, it.end, it.mem) for it in use),
     }
@@ -97,21 +95,21 @@ def _counters(job: TracedJob) -> dict[str, Steps]:
 
 def _cpu_spans(run: TracedRun, node: TracedNode) -> dict[int, list[Span]]:
     spans: defaultdict[int, list[Span]] = defaultdict(list)
-    for stay in node.stays:
+    for attempt in node.attempts:
         if not run.is_measured:
-            span = Span(stay.begin, stay.end, "held", stay.job)
-            for cpu in (it for first, count in stay.lanes for it in range(first, first + count)):
+            span = Span(attempt.begin, attempt.end, "held", attempt.job)
+            for cpu in (it for first, count in attempt.lanes for it in range(first, first + count)):
                 spans[cpu].append(span)
         kept: frozenset[int] = frozenset()
-        for begin, end, cpus in stay.holdings:
+        for begin, end, cpus in attempt.cpu_sets:
             for cpu in cpus:
                 since = spans[cpu].pop().begin if cpu in kept else begin
-                spans[cpu].append(Span(since, end, "held", stay.job))
+                spans[cpu].append(Span(since, end, "held", attempt.job))
             kept = cpus
     return spans
 
 
-def _apart(spans: list[Span]) -> list[list[Span]]:
+def _into_rows(spans: list[Span]) -> list[list[Span]]:
     """Rows in which no two overlap."""
     rows: defaultdict[int, list[Span]] = defaultdict(list)
     spans = sorted((it for it in spans if it.end > it.begin), key=lambda it: it.begin)
@@ -122,17 +120,19 @@ def _apart(spans: list[Span]) -> list[list[Span]]:
     return [rows[row] for row in sorted(rows)]
 
 
-def _thread_row(stay: NodeAttempt, thread: trace.ThreadActivity) -> Row:
+def _thread_row(attempt: NodeAttempt, thread: trace.ThreadActivity) -> Row:
     spans: list[Span] = []
     for it in thread.stretches:
         if not spans or it.end > spans[-1].end:
             begin = max(it.begin, spans[-1].end) if spans else it.begin
-            spans.append(Span(begin, it.end, _doing(it), stay.job, it))
+            spans.append(Span(begin, it.end, _thread_state(it), attempt.job, it))
     ids = thread.pid if thread.pid == thread.tid else f"{thread.pid}/{thread.tid}"
-    return Row(f"{stay.job.line.id} rank {thread.rank} on {stay.node}: {thread.name} {ids}", spans)
+    return Row(
+        f"{attempt.job.line.id} rank {thread.rank} on {attempt.node}: {thread.name} {ids}", spans
+    )
 
 
-def _doing(stretch: trace.Stretch) -> str:
+def _thread_state(stretch: trace.Stretch) -> str:
     seconds = stretch.end - stretch.begin
     if stretch.used_s + stretch.waited_s < ASLEEP_BELOW * seconds:
         return "asleep"

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 
-from uemfs.vm import kvm, networks, options, processor, qemu, running
-from uemfs.vm.share import VmResources
+from uemfs.vm import kvm, monitor, networks, options, processor, qemu
+from uemfs.vm.resources import VmResources
 
 NOT_RUNNABLE = 126
 NOT_FOUND = 127
@@ -39,16 +39,16 @@ def main(arguments: list[str]) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     start = StartPipe()
     try:
-        share = VmResources.of(os.environ)
-        machine = options.read(arguments, share)
+        resources = VmResources.of(os.environ)
+        machine = options.read(arguments, resources)
         program = qemu.find()
-        machine.notes += networks.settle(machine)
+        machine.notes += networks.unplug_missing(machine)
         has_kvm = kvm.is_chosen(machine.accel, program)
-        machine.notes += processor.settle(machine.cpu, program, has_kvm)
-        argv = [program, *qemu.arguments(machine, share, has_kvm)]
-        for note in (*machine.notes, *share.overrulings(machine)):
-            running.tell(note)
-        return running.run(argv, qemu.unplugged(machine), start.succeed)
+        machine.notes += processor.drop_missing_features(machine.cpu, program, has_kvm)
+        argv = [program, *qemu.arguments(machine, resources, has_kvm)]
+        for note in (*machine.notes, *resources.shortfalls(machine)):
+            monitor.print_note(note)
+        return monitor.run(argv, qemu.unplugged(machine), start.succeed)
     except ValueError as error:
         return start.fail(errno.EINVAL, str(error))
     except OSError as error:

@@ -1,6 +1,6 @@
-"""The images beneath an image, which QEMU opens by the names that it finds inside.
+"""The backing files of an image, which QEMU opens by the names that it finds inside.
 
-It takes `nbd://…` or `json:{…}` there too, so an image could reach a server or write a file.
+QEMU accepts `nbd://…` or `json:{…}` there too, so an image could reach a server or write a file.
 """
 
 import os

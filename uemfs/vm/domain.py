@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from itertools import islice
 
 from uemfs.model.placeholders import filled
-from uemfs.vm import drives, images, markup, omissions, spec, subset
-from uemfs.vm.markup import Element
+from uemfs.vm import drives, images, omissions, spec, subset, xml_tree
 from uemfs.vm.spec import Card, Uefi, VmSpec, parse_count
+from uemfs.vm.xml_tree import Element
 
 MAX_SHOWN = 100
 
@@ -20,9 +20,9 @@ _NO_FEATURES = ("cmt", "mbm_total", "mbm_local", "ospke", "osxsave")  # libvirt'
 def read(path: str, facts: Mapping[str, str]) -> VmSpec:
     """Raises ValueError or OSError, either of which names the file and the line."""
     with open(path, "rb") as file:
-        data = file.read(markup.MAX_BYTES + 1)
-    with _blaming(repr(os.path.basename(path))):
-        root, notes = _first(list(islice(markup.parse(data), 3)))
+        data = file.read(xml_tree.MAX_BYTES + 1)
+    with _errors_at(repr(os.path.basename(path))):
+        root, notes = _first(list(islice(xml_tree.parse(data), 3)))
         for mac in root.all("devices/interface/mac") if facts["size"] != "1" else ():
             if "%{" not in mac.attributes.get("address", ""):  # or all members would have it
                 mac.attributes["address"] = ""
@@ -50,7 +50,7 @@ def _first(roots: list[Element]) -> tuple[Element, list[str]]:
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -81,7 +81,7 @@ def _machine(root: Element, directory: str) -> VmSpec:
     disks = drives.in_order(root.all("devices/disk"))
     parts = (*root.children, *root.all("os/*"), *root.all("cpu/*"), *root.all("sysinfo/entry"))
     for element in (*parts, *disks, *root.all("devices/interface")):
-        with _blaming(f"line {element.line}: <{element.name}>"):
+        with _errors_at(f"line {element.line}: <{element.name}>"):
             _apply(machine, element, directory)
     if root.value("os/smbios", "mode").lower() == "sysinfo":
         machine.smbios = list(_smbios(root))

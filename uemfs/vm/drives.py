@@ -3,8 +3,8 @@
 import os
 
 from uemfs.vm import backing, images
-from uemfs.vm.markup import Element
 from uemfs.vm.spec import VmSpec, parse_count
+from uemfs.vm.xml_tree import Element
 
 _BUS_OF_PREFIX = {"vd": "virtio", "hd": "ide", "sd": "scsi"}
 

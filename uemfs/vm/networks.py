@@ -5,22 +5,22 @@ import socket
 from uemfs.vm.spec import Card, VmSpec
 
 
-def settle(machine: VmSpec) -> list[str]:
+def unplug_missing(machine: VmSpec) -> list[str]:
     """Unplugs the cards whose network is missing, and says so. Raises ValueError.
 
     NAT does not stand in, since the network may have been isolated on purpose.
     """
     notes = []
     for card in machine.cards:
-        if lack := _lack(card):
+        if cause := _why_missing(card):
             if machine.is_net_chosen or not (machine.kernel or machine.disks):
-                raise ValueError(f"{lack}; net=user gives the guest NAT")
+                raise ValueError(f"{cause}; net=user gives the guest NAT")
             card.net = "none"
-            notes.append(f"{lack}, so its card is unplugged; choose net=user or net=bridge:NAME")
+            notes.append(f"{cause}, so its card is unplugged; choose net=user or net=bridge:NAME")
     return notes
 
 
-def _lack(card: Card) -> str:
+def _why_missing(card: Card) -> str:
     if card.foreign_net:
         return f"{card.foreign_net} is one that only libvirt has"
     bridge = card.net.partition(":")[2]

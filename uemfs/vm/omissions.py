@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from uemfs.vm import drives, subset
-from uemfs.vm.markup import Element
+from uemfs.vm.xml_tree import Element
 
 MAX_SHOWN = 40
 
@@ -30,7 +30,7 @@ def notes(root: Element) -> Iterator[str]:
 
 
 def _is_left_out(device: Element) -> bool:
-    """For those of which the machine has some kinds."""
+    """For devices of which only some kinds are supported."""
     match device.name:
         case "tpm":
             return True

@@ -1,7 +1,7 @@
 """The arguments of `boot`."""
 
 from uemfs.vm import domain, images, spec, uefi
-from uemfs.vm.share import VmResources
+from uemfs.vm.resources import VmResources
 from uemfs.vm.spec import Processor, VmSpec, one_of
 
 KEYS = (
@@ -12,12 +12,12 @@ _TERMS = {"cpus": "cpus=4", "vcpu": "cpus=4", "smp": "cpus=4", "mem": "mem=4G", 
 _SWITCH = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
 
 
-def read(arguments: list[str], share: VmResources) -> VmSpec:
+def read(arguments: list[str], resources: VmResources) -> VmSpec:
     """Raises ValueError, or OSError for a file."""
     if not arguments:
         raise ValueError("usage: boot IMAGE_OR_XML [K=V...]")
     pairs = [_pair(word) for word in arguments[1:]]
-    machine = _described(images.readable(arguments[0]), dict(pairs).get("format", ""), share)
+    machine = _described(images.readable(arguments[0]), dict(pairs).get("format", ""), resources)
     # A bus is for the disks that come later too.
     for key, value in sorted(pairs, key=lambda pair: pair[0] == "bus"):
         try:
@@ -45,12 +45,12 @@ def _pair(word: str) -> tuple[str, str]:
     )
 
 
-def _described(path: str, declared_format: str, share: VmResources) -> VmSpec:
+def _described(path: str, declared_format: str, resources: VmResources) -> VmSpec:
     if declared_format:
         return VmSpec([images.disk_at(path, one_of(declared_format, spec.FORMATS))])
     match images.kind_of(path):
         case "xml":
-            return domain.read(path, share.facts)
+            return domain.read(path, resources.facts)
         case "kernel":
             return VmSpec(kernel=path)
     return VmSpec([images.disk_at(path)])

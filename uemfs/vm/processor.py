@@ -10,14 +10,14 @@ from typing import Any
 from uemfs.vm import qemu
 from uemfs.vm.spec import Processor
 
-# A program may need these. The rest are for the kernel, which asks before it uses one.
+# A program may need these. Only the kernel uses the others, and it checks first.
 _INSTRUCTIONS = re.compile(
     r"avx|amx|s?sse|fma|f16c|bmi|v?aes|v?pclmul|sha|gfni|adx|abm|popcnt|movbe|rdrand|rdseed|lm$"
 )
 _REMEDY = "cpu=max gives the guest all that the node has"
 
 
-def settle(cpu: Processor, program: str, has_kvm: bool) -> Iterator[str]:
+def drop_missing_features(cpu: Processor, program: str, has_kvm: bool) -> Iterator[str]:
     """Drops the features that the node lacks, and yields a note of them."""
     if cpu.model == "max" and not cpu.features:
         return

@@ -6,7 +6,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 
-from uemfs.vm.share import VmResources
+from uemfs.vm.resources import VmResources
 from uemfs.vm.spec import Disk, VmSpec
 
 BARE = ("-nodefaults", "-no-user-config", "-display", "none")
@@ -33,15 +33,15 @@ def accelerator(has_kvm: bool) -> tuple[str, str]:
     return "-accel", "kvm" if has_kvm else f"tcg,tb-size={TRANSLATED_MIB}"
 
 
-def arguments(machine: VmSpec, share: VmResources, has_kvm: bool) -> list[str]:
+def arguments(machine: VmSpec, resources: VmResources, has_kvm: bool) -> list[str]:
     features = {name: "on" if it else "off" for name, it in machine.cpu.features.items()}
-    topology = machine.cpu.topology if share.fits_topology(machine) else {}
+    topology = machine.cpu.topology if resources.fits_topology(machine) else {}
     groups = (
         BARE,
         ("-machine", machine.board + ",smm=on" * machine.has_smm, *accelerator(has_kvm)),
         option("-cpu", machine.cpu.model, **features | {"check": "off"}),  # the user has been told
-        option("-smp", str(share.cpus), **topology),
-        ("-m", f"{share.guest_mib(machine)}M"),
+        option("-smp", str(resources.cpus), **topology),
+        ("-m", f"{resources.guest_mib(machine)}M"),
         ("-rtc", "base=localtime" if machine.has_local_time else "base=utc"),
         ("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
         ("-device", "pvpanic"),
@@ -57,7 +57,7 @@ def arguments(machine: VmSpec, share: VmResources, has_kvm: bool) -> list[str]:
         ("-append", machine.append or "console=ttyS0") if machine.kernel else (),
         ("-initrd", machine.initrd) if machine.initrd else (),
         *_storage(machine),
-        *_network(machine, share.facts["mac"]),
+        *_network(machine, resources.facts["mac"]),
     )
     return [word for group in groups for word in group]
 

@@ -74,9 +74,9 @@ class VmSpec:
     has_rng: bool = False
     smbios: list[dict[str, str]] = field(default_factory=list)
     fw_cfg: list[dict[str, str]] = field(default_factory=list)
-    cpus: int = 0  # these two are wishes, which the job's share overrules
+    cpus: int = 0  # these two are what the file asks for; the job's resources decide
     mem: int = 0
-    notes: list[str] = field(default_factory=list)  # for the user, of what the guest goes without
+    notes: list[str] = field(default_factory=list)  # for the user: what the guest does not get
 
 
 def one_of(text: str, choices: Collection[str]) -> str:

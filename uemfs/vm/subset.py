@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from uemfs.vm import spec
-from uemfs.vm.markup import Element
+from uemfs.vm.xml_tree import Element
 
 UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from uemfs.vm.qemu import option
@@ -25,7 +26,7 @@ _FAULTS = {  # by the state in which QEMU pauses a guest, or its reason for endi
 }
 
 
-def tell(note: str) -> None:
+def print_note(note: str) -> None:
     print(f"boot: {note}", file=sys.stderr, flush=True)
 
 
@@ -44,18 +45,18 @@ def run(argv: list[str], unplugged: list[str], on_start: Callable[[], None]) -> 
     with subprocess.Popen(argv, pass_fds=passed, stderr=theirs[2].fileno()) as qemu:
         for end in theirs:
             end.close()
-        watch = _Watch(monitor, qemu, unplugged, on_start)
-        hear = {monitor: watch.hear, firmware: watch.hear_firmware, errors: watch.hear_error}
+        watch = _QemuMonitor(monitor, qemu, unplugged, on_start)
+        handlers = {monitor: watch.on_monitor, firmware: watch.on_firmware, errors: watch.on_error}
         try:
             for source, line in _lines(ours):
-                hear[source](line)
+                handlers[source](line)
         except BaseException:
             qemu.kill()
             raise
-    return watch.verdict(qemu.returncode)
+    return watch.exit_status(qemu.returncode)
 
 
-class _Watch:
+class _QemuMonitor:
     def __init__(
         self,
         monitor: socket.socket,
@@ -69,7 +70,7 @@ class _Watch:
         self._early_errors: list[str] = []
         self._status = 0
 
-    def hear(self, line: bytes) -> None:
+    def on_monitor(self, line: bytes) -> None:
         match json.loads(line):
             case {"QMP": _}:
                 self._send("qmp_capabilities")
@@ -80,7 +81,7 @@ class _Watch:
                 self._has_started = True
                 self._on_start()
                 for error in self._early_errors:
-                    tell(error)
+                    print_note(error)
             case {"event": "STOP"}:
                 self._send("query-status")
             case {"return": {"status": cause}} | {"data": {"reason": cause}} if cause in _FAULTS:
@@ -90,17 +91,17 @@ class _Watch:
             case {"error": {"desc": description}}:
                 raise OSError(errno.EIO, f"QEMU: {description}")
 
-    def hear_firmware(self, line: bytes) -> None:
+    def on_firmware(self, line: bytes) -> None:
         if line.startswith(b"No bootable device"):
             self._fail(NOT_BOOTABLE, "no disk is bootable by a BIOS; try firmware= or kernel=")
 
-    def hear_error(self, line: bytes) -> None:
+    def on_error(self, line: bytes) -> None:
         text = line.decode(errors="replace").strip()
         if not text or text.endswith("has no peer") or "terminating on signal" in text:
-            return  # an unplugged card and a kill are no news
-        tell(text) if self._has_started else self._early_errors.append(text)
+            return  # an unplugged card and a kill need no note
+        print_note(text) if self._has_started else self._early_errors.append(text)
 
-    def verdict(self, code: int) -> int:
+    def exit_status(self, code: int) -> int:
         if not self._has_started:
             silence = f"QEMU ended with status {code} before the guest started"
             raise OSError(errno.EINVAL, "; ".join(self._early_errors) or silence)
@@ -109,14 +110,12 @@ class _Watch:
     def _fail(self, status: int, cause: str) -> None:
         if not self._status:
             self._status = status
-            tell(cause)
+            print_note(cause)
             self._qemu.terminate()
 
     def _send(self, command: str, **arguments: Any) -> None:
-        try:
+        with suppress(ConnectionError):  # QEMU has ended, and its errors say why
             self._monitor.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
-        except ConnectionError:
-            return  # QEMU has ended, and its errors say why
 
 
 def _lines(sources: tuple[socket.socket, ...]) -> Iterator[tuple[socket.socket, bytes]]:

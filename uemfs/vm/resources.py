@@ -18,7 +18,7 @@ PAGE_TABLE_DIVISOR = 128
 class VmResources(NamedTuple):
     cpus: int
     mem: int  # 0: none is reserved
-    facts: dict[str, str]  # the values of %{rank} and its kin
+    facts: dict[str, str]  # the values of %{rank} and the other placeholders
 
     @classmethod
     def of(cls, environment: Mapping[str, str]) -> Self:
@@ -40,7 +40,7 @@ class VmResources(NamedTuple):
     def fits_topology(self, machine: VmSpec) -> bool:
         return math.prod(machine.cpu.topology.values()) == self.cpus
 
-    def overrulings(self, machine: VmSpec) -> Iterator[str]:
+    def shortfalls(self, machine: VmSpec) -> Iterator[str]:
         """Where the guest gets less than its description asks for."""
         if machine.cpus > self.cpus:
             yield f"the guest gets {self.cpus} of its {machine.cpus} CPUs; ask for them with cpus="
