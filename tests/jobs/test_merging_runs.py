@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from uemfs.jobs.merger import Merger
+from uemfs.jobs.streams.output_order import OutputOrder
 from uemfs.model import events
 from uemfs.model.job import JobState
 from uemfs.model.outcome import LOST, Outcome
@@ -57,8 +57,8 @@ class Scene:
         ticket = Ticket("root.1", "0", len(self.state.runs) + 1)
         self.record(events.Placed(ticket, nodes, {"cpus": 1}), events.Started())
 
-    def read(self, merger, offset=0):
-        return asyncio.create_task(merger.pieces(offset, follow=True))
+    def read(self, order, offset=0):
+        return asyncio.create_task(order.pieces(offset, follow=True))
 
     async def asked(self):
         return await asyncio.wait_for(self._calls.get(), 10)
@@ -75,7 +75,7 @@ def test_no_failed_call_ends_the_output_of_a_member_that_runs(error):
         scene.run_on("a")
         scene.record(events.Exited(0, GONE))
         scene.run_on("a")
-        reading = scene.read(Merger(scene, "stdout"))
+        reading = scene.read(OutputOrder(scene, "stdout"))
         (await scene.asked()).set_exception(error)
         (await scene.asked()).set_result(line(5))
         assert (await reading).lost == []
@@ -88,13 +88,13 @@ def test_a_late_answer_of_a_lost_member_stays_out_of_the_next_run():
     async def play():
         scene = Scene()
         scene.run_on("a")
-        reading = scene.read(merger := Merger(scene, "stdout"))
+        reading = scene.read(order := OutputOrder(scene, "stdout"))
         late = await scene.asked()
         scene.record(events.Exited(0, GONE))
         scene.run_on("b")
         (await scene.asked()).set_result(line(5))
         assert (await reading).lost == ["a"]
-        reading = scene.read(merger, 5)
+        reading = scene.read(order, 5)
         late.set_result(line(3))
         (await scene.asked()).set_result(line(9))
         await reading
@@ -109,11 +109,11 @@ def test_a_restarted_home_does_not_go_back_to_a_run_that_it_had_passed_over():
         scene.run_on("a")
         scene.record(events.Exited(0, Outcome("lost", LOST, stdout_size=3)))
         scene.run_on("b")
-        reading = scene.read(Merger(scene, "stdout"))
+        reading = scene.read(OutputOrder(scene, "stdout"))
         (await scene.asked()).set_exception(AWAY)
         (await scene.asked()).set_result(line(5))
         await reading
-        reading = scene.read(Merger(scene, "stdout"), 5)
+        reading = scene.read(OutputOrder(scene, "stdout"), 5)
         (await scene.asked()).set_result(line(9))
         await reading
         assert scene.merged == [(2, 5), (2, 4)]

@@ -13,7 +13,7 @@ from harness.users import acting_as
 from harness.waiting import eventually
 from tests.daemon.test_joining import daemons as daemons
 from tests.recovery.faults import bring_back, take_away
-from uemfs.jobs.submitting import Submitter
+from uemfs.jobs.clones.submitting import Submitter
 from uemfs.model.events import Submitted
 from uemfs.model.names import home_of
 from uemfs.peer import uptime

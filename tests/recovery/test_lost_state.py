@@ -11,8 +11,8 @@ from harness.cluster import UEM, Cluster, finish
 from harness.waiting import eventually
 from tests.recovery.faults import Marked, bring_back, files_of, is_alive, number, take_away
 from tests.recovery.test_stalls import stopped
-from uemfs.jobs.releases import Releases
-from uemfs.jobs.retention import Retention
+from uemfs.jobs.storage.releases import Releases
+from uemfs.jobs.storage.retention import Retention
 from uemfs.store.database import Database
 
 NODES = "name=a cpus=8", "name=b cpus=4"

@@ -2,7 +2,7 @@
 
 import time
 
-from uemfs.jobs.store import JobStore
+from uemfs.jobs.storage.store import JobStore
 
 READING_S = 4
 

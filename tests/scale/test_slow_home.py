@@ -20,7 +20,7 @@ import pytest
 from harness.cluster import Cluster
 from harness.gates import Gated
 from uemfs.daemon.local import patience
-from uemfs.jobs.numbers import Numbers
+from uemfs.jobs.storage.numbers import Numbers
 from uemfs.jobs.tasks.store import TaskStore
 from uemfs.peer.concurrency import CLOSED_PER_TURN, TaskSet
 from uemfs.store import checkpoints

@@ -9,7 +9,7 @@ import pytest
 from harness.cluster import Cluster
 from harness.gates import Gated
 from harness.waiting import eventually
-from uemfs.jobs import presence
+from uemfs.jobs import search_hints
 from uemfs.tree.answers import Gaps
 
 
@@ -64,7 +64,7 @@ def test_a_home_that_is_down_spoils_no_search_that_its_jobs_could_not_match(smal
     job = Gated(small, "name=a", home="b")
     job.end()
     ended, user = int(float(job.info["ended"])), job.info["user"]
-    time.sleep(4 * presence.DELAY_S)  # what it then tells the root shows in no file
+    time.sleep(4 * search_hints.DELAY_S)  # what it then tells the root shows in no file
     small.kill("b")
     try:
         small.await_info("nodes/b", state="down")

@@ -1,4 +1,4 @@
-"""The home's books, with engines that are simulated here."""
+"""The home's books, with workers that are simulated here."""
 
 import errno
 import json
@@ -10,7 +10,7 @@ import pytest
 from uemfs.jobs.tasks.assignment import shares
 from uemfs.jobs.tasks.ledger import CUT_SHORT, TaskLedger
 from uemfs.jobs.tasks.reports import whole_reports
-from uemfs.jobs.tasks.state import Engine
+from uemfs.jobs.tasks.state import WorkerState
 from uemfs.jobs.tasks.store import TaskStore
 from uemfs.model.resources import Ticket
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
@@ -29,19 +29,19 @@ def ledger(path):
     ledger.close()
 
 
-def tell(ledger, engine, *reports, retries=0, preempted=False):
+def tell(ledger, worker, *reports, retries=0, preempted=False):
     data = "".join(f"{json.dumps(report)}\n" for report in reports).encode()
-    ledger.hear(engine, *whole_reports(data), retries, preempted)
+    ledger.record_reports(worker, *whole_reports(data), retries, preempted)
 
 
 def ran(task, status=0, stdout=0, interrupted=False):
     return ["ran", task, status, 1e9, 0.5, stdout, 0, interrupted]
 
 
-def enrol(ledger, node, slots):
-    engine = ledger.enrol(Member(node, Ticket("root.1", "x", 1), 0))
-    tell(ledger, engine, ["ready", slots])
-    return engine
+def register(ledger, node, slots):
+    worker = ledger.register(Member(node, Ticket("root.1", "x", 1), 0))
+    tell(ledger, worker, ["ready", slots])
+    return worker
 
 
 def text(ledger, name):
@@ -83,27 +83,27 @@ def test_a_refusal_names_the_line_and_changes_nothing(ledger, bad, number):
 
 def test_a_task_in_reserve_moves_to_a_slot_that_falls_idle(ledger):
     ledger.append(b"true\n" * 6)
-    slow, quick = enrol(ledger, "a", 1), enrol(ledger, "b", 1)
-    ledger.deal()
-    assert list(ledger.engines[slow].drawn) == [0, 1]
-    while tasks := list(ledger.engines[quick].drawn):
+    slow, quick = register(ledger, "a", 1), register(ledger, "b", 1)
+    ledger.assign()
+    assert list(ledger.workers[slow].assigned) == [0, 1]
+    while tasks := list(ledger.workers[quick].assigned):
         tell(ledger, quick, *map(ran, tasks))
-        ledger.deal()
-    assert ledger.engines[slow].unfed.endswith(b"recall 1\n")
+        ledger.assign()
+    assert ledger.workers[slow].unfed.endswith(b"recall 1\n")
     tell(ledger, slow, ["returned", 1], ["recalled"])
-    ledger.deal()
-    assert list(ledger.engines[quick].drawn) == [1]
+    ledger.assign()
+    assert list(ledger.workers[quick].assigned) == [1]
 
 
 def test_preemption_uses_up_no_retry_and_hides_the_interrupted_output(ledger):
     ledger.append(b"a\nb\nc\n")
-    first = enrol(ledger, "a", 3)
-    ledger.deal()
+    first = register(ledger, "a", 3)
+    ledger.assign()
     tell(ledger, first, ran(0, 143, stdout=5, interrupted=True), ran(1, stdout=2), preempted=True)
     ledger.retire(first, lost=False, retries=0)
-    second = enrol(ledger, "b", 3)
-    ledger.deal()
-    assert ledger.engines[second].drawn == {0: 0, 2: 0}
+    second = register(ledger, "b", 3)
+    ledger.assign()
+    assert ledger.workers[second].assigned == {0: 0, 2: 0}
     assert text(ledger, "results") == b"1 0 0.500 a\n"
     assert [(it.start, it.end, it.position) for it in ledger.pieces("stdout", 0)] == [(5, 7, 0)]
 
@@ -114,13 +114,13 @@ def test_every_task_has_one_result_through_failures_losses_and_restarts(path, se
     ledger = TaskLedger(TaskStore(path))
     ledger.append(b"".join(b"job %d %s\n" % (task, b"x" * 30) for task in range(total)))
     ledger.end_list()
-    queues = {enrol(ledger, f"n{number}", 4): [] for number in range(3)}
+    queues = {register(ledger, f"n{number}", 4): [] for number in range(3)}
     starts = [0] * total
     while not ledger.progress.is_settled:
-        ledger.deal()
+        ledger.assign()
         number = chance.choice(list(queues))
-        engine, queue, reports = ledger.engines[number], queues[number], []
-        for line in engine.unfed.splitlines():
+        worker, queue, reports = ledger.workers[number], queues[number], []
+        for line in worker.unfed.splitlines():
             head, *words = line.split()
             if head == b"recall":
                 reports += [["returned", queue.pop()] for _ in queue[: int(words[0])]]
@@ -128,7 +128,7 @@ def test_every_task_has_one_result_through_failures_losses_and_restarts(path, se
             else:
                 assert words[1] == head
                 queue.append(int(head))
-        ledger.note_fed(number, engine.fed + len(engine.unfed))
+        ledger.note_fed(number, worker.fed + len(worker.unfed))
         for _ in queue[: chance.randrange(9)]:
             starts[task := queue.pop(0)] += 1
             reports.append(ran(task, status=int(task % 100 == 0)))
@@ -136,7 +136,7 @@ def test_every_task_has_one_result_through_failures_losses_and_restarts(path, se
         if chance.random() < 0.01:
             ledger.retire(number, lost=True, retries=retries)
             del queues[number]
-            queues[enrol(ledger, f"n{len(ledger.engines)}", 4)] = []
+            queues[register(ledger, f"n{len(ledger.workers)}", 4)] = []
         if chance.random() < 0.01:
             ledger.close()
             ledger = TaskLedger(TaskStore(path))
@@ -159,14 +159,14 @@ def test_a_list_from_a_later_release_is_refused(path):
 
 def test_every_slot_has_its_next_slow_task_at_hand():
     member = Member("a", Ticket("root.1", "x", 0), 0)
-    engine = Engine(0, member, slots=64, drawn=dict.fromkeys(range(64 + 50), 0), pace_s=5)
-    assert shares([engine], undrawn=1000) == [14]
+    worker = WorkerState(0, member, slots=64, assigned=dict.fromkeys(range(64 + 50), 0), pace_s=5)
+    assert shares([worker], unassigned=1000) == [14]
 
 
 def test_a_reserve_is_recalled_at_once_if_the_last_tasks_leave_a_slot_idle(ledger):
     ledger.append(b"true\n" * 3)
-    busy = enrol(ledger, "a", slots=1)
-    ledger.deal()
-    enrol(ledger, "b", slots=2)
-    ledger.deal()
-    assert ledger.engines[busy].unfed == b"0 true\n1 true\nrecall 1\n"
+    busy = register(ledger, "a", slots=1)
+    ledger.assign()
+    register(ledger, "b", slots=2)
+    ledger.assign()
+    assert ledger.workers[busy].unfed == b"0 true\n1 true\nrecall 1\n"

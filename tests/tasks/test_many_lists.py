@@ -11,7 +11,7 @@ from harness.waiting import eventually
 from tests.tasks.lists import begin, gate, statuses
 from uemfs.jobs.tasks.connections import MAX_CLOSING, MAX_OPEN_IDLE
 from uemfs.jobs.tasks.ledger import TaskLedger
-from uemfs.jobs.tasks.state import Damage
+from uemfs.jobs.tasks.state import ListDamaged
 from uemfs.jobs.tasks.store import TaskStore
 
 
@@ -56,7 +56,7 @@ def test_a_list_whose_turn_comes_with_no_descriptor_free_waits(cluster, tmp_path
 
 def test_only_damage_is_taken_for_damage(tmp_path):
     (tmp_path / "damaged.db").write_bytes(b"x" * 4096)
-    with pytest.raises(Damage):
+    with pytest.raises(ListDamaged):
         TaskLedger(TaskStore(tmp_path / "damaged.db"))
 
     ledger = TaskLedger(TaskStore(tmp_path / "sound.db"))

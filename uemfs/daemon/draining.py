@@ -6,8 +6,8 @@ import heapq
 
 from uemfs.export.relay.service import ExportRelay
 from uemfs.jobs.clones.open_clones import OpenClones
+from uemfs.jobs.clones.submitting import Submitter
 from uemfs.jobs.home import Home
-from uemfs.jobs.submitting import Submitter
 from uemfs.model.names import home_of
 from uemfs.node.service import NodeService
 from uemfs.peer.mesh import Mesh, Origin

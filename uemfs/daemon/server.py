@@ -28,10 +28,10 @@ from uemfs.daemon.provided import keys, output_archive
 from uemfs.daemon.provided.lifecycle import ProvidedConfig, ProvidedLifecycle
 from uemfs.export.relay.files import LoansDirectory
 from uemfs.export.relay.service import ExportRelay
+from uemfs.jobs.clones.submitting import Submitter
 from uemfs.jobs.job import HomeContext, HomeTimeouts
 from uemfs.jobs.service import JobService
-from uemfs.jobs.store import JobStore
-from uemfs.jobs.submitting import Submitter
+from uemfs.jobs.storage.store import JobStore
 from uemfs.model.record import Facts
 from uemfs.model.resources import NEVER
 from uemfs.ninep.server import Server

@@ -1,1 +1,1 @@
-"""Jobs at their home: life cycle, input, merged output and the store."""
+"""Jobs at their home. `service.py` has the table of messages, and `job.py` one job."""

@@ -112,5 +112,5 @@ def _figure(word: str) -> tuple[str, str]:
 
 
 def _rounded_down(fraction: float) -> str:
-    """So that only a job that is through shows 1."""
+    """So that only a job that is complete shows 1."""
     return format_number(math.floor(round(fraction * 1000, 6)) / 1000)

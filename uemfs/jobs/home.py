@@ -1,4 +1,4 @@
-"""The jobs whose clones were opened at this server, from their submission until they are erased."""
+"""The jobs that have this server as their home, from their submission until they are erased."""
 
 import asyncio
 import errno
@@ -11,11 +11,11 @@ from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.lifecycle.driver import Driver
 from uemfs.jobs.lifecycle.placing import place
 from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
-from uemfs.jobs.presence import Presence
 from uemfs.jobs.recovery.adoption import add_unrecorded, node_knows_more
 from uemfs.jobs.recovery.reconciling import Reconciler
-from uemfs.jobs.recovery.unknown_jobs import UnknownRuns
-from uemfs.jobs.retention import Retention
+from uemfs.jobs.recovery.unknown_jobs import UnknownJobs
+from uemfs.jobs.search_hints import SearchHints
+from uemfs.jobs.storage.retention import Retention
 from uemfs.jobs.streams.input import delete_input
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import describe, events
@@ -40,13 +40,13 @@ log = logging.getLogger(__name__)
 
 
 class Home:
-    def __init__(self, context: HomeContext, profile: OwnRecord) -> None:
+    def __init__(self, context: HomeContext, own_record: OwnRecord) -> None:
         self.context = context
         self.active: dict[int, HomeJob] = {}
-        self.unknown = UnknownRuns(context)
-        self.reconciler = Reconciler(context, self._hear_of_start)
-        self._presence = Presence(
-            profile, context.store, lambda: self.active or self.unknown.running()
+        self.unknown = UnknownJobs(context)
+        self.reconciler = Reconciler(context, self._on_reported_start)
+        self._hints = SearchHints(
+            own_record, context.store, lambda: self.active or self.unknown.running()
         )
         self._silent_nodes = SilentNodes(context)
         self._recent: OrderedDict[int, HomeJob] = OrderedDict()
@@ -58,24 +58,24 @@ class Home:
         self._is_stopping = False
 
     def recover(self) -> None:
-        uptime.tick()  # with many jobs this takes long, and nobody can be heard meanwhile
-        put_off = [it for it in self.context.store.unfinished() if not self._recover(it)]
+        uptime.tick()  # with many jobs this takes long, and no report is read meanwhile
+        postponed = [it for it in self.context.store.unfinished() if not self._recover(it)]
         for info in self.unknown.running():
-            self._presence.add(info["user"])
-        self._presence.update()
-        self._tasks.start(self._finish_recovery(put_off))
+            self._hints.add(info["user"])
+        self._hints.update()
+        self._tasks.start(self._finish_recovery(postponed))
         self._tasks.start(self.reconciler.run())
-        self._tasks.start(self._collect())
+        self._tasks.start(self._erase_old_jobs())
 
     async def close(self) -> None:
         """From here on, clients that go do not take their jobs with them."""
         self._is_stopping = True
-        self._presence.update()
+        self._hints.update()
         await self._tasks.close()
         await self._silent_nodes.close()
         async for job in in_slices(list(self._known.values())):
             await job.tasks.close()
-        self._presence.update()  # which also stops its timer
+        self._hints.update()  # which also stops its timer
 
     def has(self, number: int) -> bool:
         return number in self._known or self.context.store.has(number)
@@ -117,14 +117,14 @@ class Home:
         self._check_limits(submission.user)
         job = HomeJob.create(self.context, submission)
         self._known[job.number] = job
-        self._admit(job)
+        self._activate(job)
         try:
             if submission.mode != "queue":
                 await place(job, wait=submission.mode == "wait")
             if abort := job.state.abort:
                 raise OSError(errno.ECANCELED, f"{job.id} ended while it waited: {abort.reason}")
         except BaseException:
-            self._dismiss(job)
+            self._deactivate(job)
             self._erase(job)
             raise
         job.open_handles += submission.held
@@ -155,10 +155,10 @@ class Home:
             job.watch.give_up(name, why)
 
     def note_unknown(self, ticket: Ticket, node: str, user: str, has_ended: bool) -> bool:
-        """A node has a run of a job that is not stored. Whether it is to keep it."""
-        self._presence.add(user)
+        """A node has an attempt of a job that is not stored. Returns whether it is to keep it."""
+        self._hints.add(user)
         if has_ended:
-            self._presence.update_soon()
+            self._hints.update_soon()
         self.reconciler.notice_number(node, ticket.incarnation, number_of(ticket.job))
         return self.unknown.note(ticket, node, user, has_ended)
 
@@ -172,16 +172,16 @@ class Home:
                 return True
             state = job.state
             if state.submission.mode != "queue" and not state.runs:
-                self._erase(job, is_released=False)  # a copy's may have been placed since
+                self._erase(job, is_released=False)  # if the state is a copy, it may have run
             elif state.outcome and state.released:
                 self._erase(job)
-            elif number in store.safeguard.in_doubt and state.has_command and not state.run:
+            elif number in store.placement_sync.in_doubt and state.has_command and not state.run:
                 job.abort("lost", "its home lost power as it may have been starting")
         except OSError as error:
             log.debug("job %d cannot be recovered yet: %s", number, error.strerror)
             return False
         if not job.is_erased and not state.outcome:
-            self._admit(job)
+            self._activate(job)
             self.reconciler.doubt(job)
             # Those that have nodes do not wait behind a long queue.
             pacer_for("placed jobs" if state.run else "waiting jobs").call(self._resume, job)
@@ -195,21 +195,21 @@ class Home:
 
     async def _finish_recovery(self, numbers: list[int]) -> None:
         if numbers:
-            log.warning("%d jobs cannot be taken up yet, and will be tried again", len(numbers))
+            log.warning("%d jobs cannot be recovered yet, and will be tried again", len(numbers))
         while numbers:
             await asyncio.sleep(RECOVERY_RETRY_S)
             numbers = [it async for it in in_slices(numbers) if not self._recover(it)]
-        self.context.store.safeguard.withdraw()
+        self.context.store.placement_sync.withdraw()
 
-    def _hear_of_start(self, job: HomeJob, node: str, status: StartStatus) -> None:
+    def _on_reported_start(self, job: HomeJob, node: str, status: StartStatus) -> None:
         ticket = status.start.ticket
         if job.state.abort and job.state.abort.final:
-            return  # it will get no other run, and its record may be damaged
+            return  # it will get no other attempt, and its record may be damaged
         if node_knows_more(job, node, status):
             self.reconciler.find_outdated(f"{job.id} has run on {node}")
         if not job.state.has_command:  # what it runs is not in the copy
             self._erase(job, is_released=False)
-            self._dismiss(job)
+            self._deactivate(job)
             if driver := self._drivers.pop(job, None):
                 driver.cancel()
             if status.is_kept:
@@ -243,7 +243,7 @@ class Home:
         self._known[number] = job
         self._remember(job)
         if job.state.abort and not job.state.outcome and self.context.store.has_ended(number):
-            job.record(events.Ended(job.state.verdict()))  # its own end is what is damaged
+            job.record(events.Ended(job.state.verdict()))  # the damaged event was its end
         return job
 
     def _remember(self, job: HomeJob) -> None:
@@ -251,16 +251,16 @@ class Home:
         if len(self._recent) > RECENT_JOBS:
             self._recent.popitem(last=False)
 
-    def _admit(self, job: HomeJob) -> None:
+    def _activate(self, job: HomeJob) -> None:
         self.active[job.number] = job
-        self._presence.add(job.state.user)
+        self._hints.add(job.state.user)
         self._counts[job.state.user] += 1
         self._idle.setdefault(job.state.user, set()).add(job)
 
-    def _dismiss(self, job: HomeJob) -> None:
+    def _deactivate(self, job: HomeJob) -> None:
         del self.active[job.number]
-        self.reconciler.dismiss(job)
-        self._presence.update_soon()
+        self.reconciler.clear_doubt(job)
+        self._hints.update_soon()
         self._counts[job.state.user] -= 1
         self._idle[job.state.user].discard(job)
 
@@ -269,7 +269,7 @@ class Home:
         del self._drivers[job]
         if job.state.is_list:
             job.part(TaskList).close()
-        self._dismiss(job)
+        self._deactivate(job)
         delete_input(job)
         if job.state.released:
             self._erase(job)
@@ -295,7 +295,7 @@ class Home:
             self.context.store.release(job.number, job.state.state == "done")
         else:
             self.context.store.delete(job.number)
-        self._presence.update_soon()
+        self._hints.update_soon()
         self._known.pop(job.number, None)
         self._recent.pop(job.number, None)
         delete_input(job)
@@ -307,7 +307,7 @@ class Home:
                 self.context.mesh.scatter(placed.nodes, Discard(placed.ticket), job.owner)
             )
 
-    async def _collect(self) -> None:
+    async def _erase_old_jobs(self) -> None:
         store, retention_s = self.context.store, self.context.times.retention_s
         retention = Retention(retention_s)
         while True:
@@ -321,6 +321,6 @@ class Home:
                     await asyncio.sleep(0.01)
                     await store.database.checkpoints.outwait()
                 await self.unknown.expire(retention.cutoff())
-                self._presence.update()
+                self._hints.update()
                 store.database.restore_ballast()
             await asyncio.sleep(max(0.1, min(COLLECT_INTERVAL_S, retention_s / 2)))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from uemfs.jobs.figures import LiveFigures
 from uemfs.jobs.lifecycle.attempt import AttemptWatch
-from uemfs.jobs.store import JobStore, Summary
+from uemfs.jobs.storage.store import JobStore, Summary
 from uemfs.model import describe, events, trace
 from uemfs.model.events import Event
 from uemfs.model.job import JobState

@@ -18,7 +18,7 @@ from uemfs.peer.messages.search import FindJobs, Page, Position
 from uemfs.peer.pacing import Slices
 from uemfs.peer.requests import TOP
 
-STANDING_TIMEOUT_S = 2.0
+QUEUE_INFO_TIMEOUT_S = 2.0
 
 _UNENDED = ("new", "queued", "running", "stopped")
 _ENDINGS = ("done", "failed", "killed", "timeout", "lost")
@@ -40,14 +40,14 @@ async def find_jobs(home: Home, request: FindJobs) -> Page | list[Info]:
     return [found[number] for number in sorted(found)]
 
 
-async def add_standing(mesh: Mesh, infos: list[Info], is_sequel: bool = False) -> None:
+async def add_queue_info(mesh: Mesh, infos: list[Info], is_sequel: bool = False) -> None:
     """Only the queue knows why a job waits."""
     if queued := {info["id"]: info for info in infos if info["state"] == "queued"}:
         with suppress(OSError):
-            async with asyncio.timeout(STANDING_TIMEOUT_S):
-                standings = await mesh.call(TOP, GetQueueInfo(list(queued), is_sequel))
-                for job, standing in standings.items():
-                    queued[job].update(standing)
+            async with asyncio.timeout(QUEUE_INFO_TIMEOUT_S):
+                answers = await mesh.call(TOP, GetQueueInfo(list(queued), is_sequel))
+                for job, queue_info in answers.items():
+                    queued[job].update(queue_info)
 
 
 def admitted_states(terms: list[Term]) -> set[str]:
@@ -76,7 +76,7 @@ async def _page(home: Home, request: FindJobs, after: Position) -> Page:
                 break
         await slices.pause_if_due()
     if keys is None or "reason" in keys:
-        await add_standing(home.context.mesh, page.infos, is_sequel=after != Position())
+        await add_queue_info(home.context.mesh, page.infos, is_sequel=after != Position())
     if keys is not None:
         page.infos = [{key: info[key] for key in keys if key in info} for info in page.infos]
     return page

@@ -9,11 +9,11 @@ from uemfs.jobs import verbs
 from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeJob
-from uemfs.jobs.merger import Merger
 from uemfs.jobs.recovery.last_numbers import LastNumbers
 from uemfs.jobs.reports import ReportReceiver
-from uemfs.jobs.search import add_standing, find_jobs
+from uemfs.jobs.search import add_queue_info, find_jobs
 from uemfs.jobs.streams.input import JobInput
+from uemfs.jobs.streams.output_order import OutputOrder
 from uemfs.jobs.tasks import reading
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model.describe import json_line
@@ -93,9 +93,9 @@ class JobService:
         run, source, outcome = state.run, None, _outcome(state, rank)
         node = run.node_of(rank or 0) if run else ""
         is_one = rank is not None or state.size == 1
-        if run and state.started and is_one and (rank is not None or not _is_edited(state)):
+        if run and state.started and is_one and (rank is not None or not _is_merged(state)):
             source = Member(node, run.placed.ticket, rank or 0)
-            if outcome and (own := run.outcomes.get(source.rank)):  # by which readers know a cut
+            if outcome and (own := run.outcomes.get(source.rank)):  # readers check its sizes
                 outcome = replace(outcome, stdout_size=own.stdout_size, stderr_size=own.stderr_size)
         return JobBrief(state.user, (0, state.size), node, outcome, source)
 
@@ -110,7 +110,7 @@ class JobService:
             origin.caller.require_owner(job.id, job.state.user)
             return reading.task_info(job.part(TaskList), task)
         info = self.home.info(job, request.part.rank)
-        await add_standing(self.home.context.mesh, [info])
+        await add_queue_info(self.home.context.mesh, [info])
         return info
 
     async def _command(self, request: messages.CommandJob, origin: Origin) -> None:
@@ -146,7 +146,7 @@ class JobService:
         if job.state.is_list:
             await job.part(TaskList).outwait_checkpoint()
             return await reading.pieces(job.part(TaskList), request)
-        return await job.part(Merger, request.stream).pieces(request.offset, request.follow)
+        return await job.part(OutputOrder, request.stream).pieces(request.offset, request.follow)
 
     async def _events(self, request: messages.GetEvents, origin: Origin) -> list[bytes]:
         job, first = self.home.find(request.job), request.first
@@ -206,6 +206,6 @@ def _outcome(state: JobState, rank: int | None) -> Outcome | None:
     return own or state.outcome
 
 
-def _is_edited(state: JobState) -> bool:
+def _is_merged(state: JobState) -> bool:
     """Whether the output of a job with one member differs from that member's."""
     return state.is_list or state.settings.label or state.may_run_again or bool(state.earlier_runs)

@@ -1,6 +1,6 @@
 """`clone`, and the `ctl` of a job, which is what an open clone is."""
 
-from uemfs.jobs.submitting import RemoteClone
+from uemfs.jobs.clones.submitting import RemoteClone
 from uemfs.model.commands import Command
 from uemfs.model.events import Mode, Submitted
 from uemfs.model.query import Terms

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from uemfs.jobs.clones.submitting import Submitter
 from uemfs.jobs.home import Home
-from uemfs.jobs.submitting import Submitter
 from uemfs.ninep.files import File
 from uemfs.ninep.server import Blocked
 from uemfs.peer.concurrency import PATIENCE_S, patiently

@@ -14,11 +14,11 @@ from uemfs.peer.messages.registry import WasForgotten
 from uemfs.peer.requests import TOP, Caller
 from uemfs.peer.sharing import SharedWaits
 
-_lacks = SharedWaits[str]()  # any number of jobs may come after one
+_answers = SharedWaits[str]()  # any number of jobs may come after one
 
 
 async def await_predecessors(job: HomeJob, wait: bool) -> None:
-    """Returns once they have succeeded or it is doomed. Without `wait`, ENOENT if they have not."""
+    """Until they have succeeded or it is aborted. Without `wait`, ENOENT if they have not."""
     state = job.state
     if not state.query.after or (state.queued and state.queued.cleared):
         return None
@@ -49,8 +49,8 @@ async def _watch(job: HomeJob, other: str, wait: bool) -> tuple[str, str]:
     if other == job.id:
         return other, "it cannot come after itself"
     question = job.context.mesh, other, job.owner, wait, job.is_recovered
-    lack = await _lacks.result(question, lambda: _ask_patiently(*question))
-    return other, lack and f"it was to come after {other}, {lack}"
+    why = await _answers.result(question, lambda: _ask_patiently(*question))
+    return other, why and f"it was to come after {other}, {why}"
 
 
 async def _ask_patiently(
@@ -59,7 +59,7 @@ async def _ask_patiently(
     async def ask() -> str:
         nonlocal was_known
         try:
-            return await _lack(mesh, other, caller, wait, was_known)
+            return await _why_not_succeeded(mesh, other, caller, wait, was_known)
         except OSError as error:
             was_known |= error.errno == errno.EHOSTDOWN
             raise
@@ -70,7 +70,9 @@ async def _ask_patiently(
         return f"but {error.strerror}"
 
 
-async def _lack(mesh: Mesh, other: str, caller: Caller, wait: bool, was_known: bool) -> str:
+async def _why_not_succeeded(
+    mesh: Mesh, other: str, caller: Caller, wait: bool, was_known: bool
+) -> str:
     home, request = home_of(other), Describe(JobPart(other), until="ended" if wait else "now")
     try:
         outcome = (await mesh.call(home, request, caller)).outcome

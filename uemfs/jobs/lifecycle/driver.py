@@ -96,9 +96,9 @@ class Driver:
                 raise
             self._job.abort("failed", f"it cannot be placed: {error.strerror}", final=True)
         if run := self._state.run:
-            self._reconciler.dismiss(self._job)
+            self._reconciler.clear_doubt(self._job)
             self._watch_nodes()
-            await self._job.context.store.safeguard.secure(self._job.number)
+            await self._job.context.store.placement_sync.sync(self._job.number)
             for node in run.placed.nodes:  # the sync may have been slow
                 self._watch.on_heard(node)
             # How many `cpus=all` is was unknown when the settings were made.
@@ -225,7 +225,7 @@ class Driver:
             self._job.record(events.Exited(rank, outcome))
 
     def _abort_broken_group(self, run: Attempt) -> None:
-        """End the rest of a group that cannot do without the member that has ended."""
+        """Abort a group that cannot do without a member that has ended."""
         state = self._state
         for rank, outcome in () if state.abort or run.size == 1 else run.outcomes.items():
             has_failed = (state.settings.failfast or state.settings.mpi) and outcome.state != "done"

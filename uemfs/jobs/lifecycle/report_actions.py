@@ -1,4 +1,4 @@
-"""What a home makes of a node's report on one of its jobs."""
+"""Applying a node's report on one grant to its job, and choosing what the node is to do next."""
 
 import time
 
@@ -12,7 +12,7 @@ PROMPT_S = 1.0  # what is reported sooner than this after it happened is not dat
 
 
 def apply_status(job: HomeJob, node: str, status: GrantStatus) -> Ruling:
-    """For a run that the job has had, or is being given."""
+    """For an attempt that the job has had, or is being given."""
     state, run, ticket = job.state, job.state.run, status.ticket
     if ticket == job.watch.requested:
         return "wait"

@@ -36,7 +36,7 @@ def node_knows_more(job: HomeJob, node: str, status: StartStatus) -> bool:
         return True
     if run is not state.run or not state.is_list or not run.unfinished_on(node):
         return False
-    workers = job.part(TaskList).ledger.engines
+    workers = job.part(TaskList).ledger.workers
     on_node = (it for it in workers if (it.member.node, it.member.ticket) == (node, ticket))
     assigned_bytes = sum(it.fed + len(it.unfed) for it in on_node)
     return status.is_settled or not status.is_kept or status.fed > assigned_bytes

@@ -1,7 +1,7 @@
-"""A run of a task list whose ledger is older than what its engines have been dealt.
+"""An attempt of a task list whose workers have been sent more than its stored ledger shows.
 
-Any task may be with any of them. So they get no more, and what they report is booked until they
-have ended. Only then is it known which tasks are left, for another run.
+Any task may be with any worker. So they are sent no more, and what they report is recorded until
+they have ended. Only then is it known which tasks are left for another attempt.
 """
 
 import asyncio
@@ -26,26 +26,26 @@ async def collect_results(job: HomeJob, run: Attempt) -> None:
     tasks = job.part(TaskList)
     ledger = tasks.ledger
     members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
-    numbers = [it for it in map(ledger.enrol, members) if not ledger.engines[it].closed]
-    for engine in ledger.engines:
-        ledger.progress.again |= engine.drawn
-        engine.drawn, engine.unfed = {}, b""
+    numbers = [it for it in map(ledger.register, members) if not ledger.workers[it].closed]
+    for worker in ledger.workers:
+        ledger.progress.again |= worker.assigned
+        worker.assigned, worker.unfed = {}, b""
     with ledger.store.transaction():
-        ledger.store.save(ledger.progress, ledger.engines)
-    hearings = [job.tasks.start(_hear_out(job, run, tasks, it)) for it in numbers]
+        ledger.store.save(ledger.progress, ledger.workers)
+    readers = [job.tasks.start(_read_reports(job, run, tasks, it)) for it in numbers]
     try:
-        await asyncio.gather(*hearings)
+        await asyncio.gather(*readers)
     finally:
-        for hearing in hearings:
-            hearing.cancel()
+        for reader in readers:
+            reader.cancel()
     await job.changes.until(lambda: run.is_over)
     was_killed = any(it.state in ("killed", "timeout") for it in run.outcomes.values())
     if not ledger.progress.is_settled and not was_killed:
         job.abort("lost", _CAUSE, preempted=True)
 
 
-async def _hear_out(job: HomeJob, run: Attempt, tasks: TaskList, number: int) -> None:
-    mesh, member = job.context.mesh, tasks.ledger.engines[number].member
+async def _read_reports(job: HomeJob, run: Attempt, tasks: TaskList, number: int) -> None:
+    mesh, member = job.context.mesh, tasks.ledger.workers[number].member
     rest, has_input = b"", True
     while True:
         try:
@@ -54,40 +54,45 @@ async def _hear_out(job: HomeJob, run: Attempt, tasks: TaskList, number: int) ->
                     fed = await mesh.call(member.node, FeedInput(member, 0, b"", False), job.owner)
                     await mesh.call(member.node, FeedInput(member, fed, b"", True), job.owner)
                 has_input = False
-            offset = tasks.ledger.engines[number].heard + len(rest)
+            offset = tasks.ledger.workers[number].heard + len(rest)
             request = ReadOutput(member, "reports", offset, READ_BYTES, follow=True)
             data = (await mesh.call(member.node, request, job.owner)).data
         except OSError as error:
             outcome = run.outcomes.get(member.rank)
             if outcome and (outcome.state == "lost" or error.errno != errno.EHOSTDOWN):
-                is_heard_out = False
+                has_read_all = False
                 break
             await job.changes.next(RETRY_S)
             continue
-        if is_heard_out := not data:
+        if has_read_all := not data:
             break
-        rest = _book(tasks.ledger, number, rest + data, job.state.settings.retry)
+        rest = _record(tasks.ledger, number, rest + data, job.state.settings.retry)
         tasks.changes.notify()
     await job.changes.until(lambda: member.rank in run.outcomes)
-    if not is_heard_out or run.outcomes[member.rank].state in ("lost", "failed"):
+    if not has_read_all or run.outcomes[member.rank].state in ("lost", "failed"):
         job.abort("lost", f"{_CAUSE}, and which tasks have run on {member.node} is unknown", True)
     tasks.ledger.retire(number, False, 0)
 
 
-def _book(ledger: TaskLedger, number: int, data: bytes, retries: int) -> bytes:
-    """Returns the unfinished line at the end. Successes, the usual case, are booked together."""
+def _record(ledger: TaskLedger, number: int, data: bytes, retries: int) -> bytes:
+    """Returns the unfinished line at the end. Successes, the usual case, are recorded together."""
     *lines, rest = data.split(b"\n")
     for is_plain, group in groupby(lines, lambda line: _is_plain(ledger, line)):
         for batch in [list(group)] if is_plain else ([line] for line in group):
             reports, size = whole_reports(b"\n".join(batch) + b"\n")
-            runs = [it for it in reports if isinstance(it, Ran)]
-            if any(it.task >= ledger.progress.total for it in runs) and not ledger.progress.ended:
+            finished = [it for it in reports if isinstance(it, Ran)]
+            if (
+                any(it.task >= ledger.progress.total for it in finished)
+                and not ledger.progress.ended
+            ):
                 ledger.end_list(f"{_CAUSE}, which lacks the end of the list")
-            for ran in runs:
-                if not _draw(ledger, number, ran.task):  # its output is passed over
-                    ledger.engines[number].stdout_end += ran.stdout_size
-                    ledger.engines[number].stderr_end += ran.stderr_size
-            ledger.hear(number, reports, size, retries, any(it.interrupted for it in runs))
+            for ran in finished:
+                if not _assign(ledger, number, ran.task):  # its output is passed over
+                    ledger.workers[number].stdout_end += ran.stdout_size
+                    ledger.workers[number].stderr_end += ran.stderr_size
+            ledger.record_reports(
+                number, reports, size, retries, any(it.interrupted for it in finished)
+            )
     return rest
 
 
@@ -98,13 +103,13 @@ def _is_plain(ledger: TaskLedger, line: bytes) -> bool:
     return report.task in progress.again or progress.fresh <= report.task < progress.total
 
 
-def _draw(ledger: TaskLedger, number: int, task: int) -> bool:
-    """Book a task to the engine that has run it. False if it has its result, or is not listed."""
+def _assign(ledger: TaskLedger, number: int, task: int) -> bool:
+    """Assign a task to the worker that has run it. False if it has its result, or is not listed."""
     progress = ledger.progress
     if progress.fresh <= task < progress.total:
         progress.again |= dict.fromkeys(range(progress.fresh, task + 1), 0)
         progress.fresh = task + 1
     if task not in progress.again:
         return False
-    ledger.engines[number].drawn[task] = progress.again.pop(task)
+    ledger.workers[number].assigned[task] = progress.again.pop(task)
     return True

@@ -1,7 +1,8 @@
 """Learning from other servers what this home's state may lack.
 
 It may be empty, or a copy from which jobs have since been run. So a home asks after every start,
-and a job that it found stored gets no new run until the nodes have said whether it has had one.
+and a job that it found stored is *in doubt*: it gets no new attempt until the nodes have said
+whether it has had one.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from uemfs.jobs.job import HomeContext, HomeJob
-from uemfs.jobs.numbers import UNTOLD
+from uemfs.jobs.storage.numbers import UNTOLD
 from uemfs.model.names import number_of
 from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer import uptime
@@ -42,7 +43,7 @@ class Reconciler:
     def __init__(
         self, context: HomeContext, on_start: Callable[[HomeJob, str, StartStatus], None]
     ) -> None:
-        """`on_start` hears of each start that a node has made of a job in doubt."""
+        """`on_start` is called for each start that a node has made of a job in doubt."""
         self._context, self._mesh, self._on_start = context, context.mesh, on_start
         self._database, self._numbers = context.store.database, context.store.numbers
         self.is_outdated = self._database.is_copy  # it stays true until this daemon stops
@@ -52,8 +53,10 @@ class Reconciler:
         self._unheard: list[str] | None = None  # None until it is known which there are
         self._told: set[str] = set()  # the servers that have noted `_told_number`
         self._told_number = 0
-        self._swept: set[str] = set()  # the nodes that have been asked for all that they keep
-        self._has_witness = False  # another server has said what it knows of our numbers
+        self._asked_for_kept: set[str] = (
+            set()
+        )  # the nodes that have been asked for all that they keep
+        self._has_answer = False  # another server has said what it knows of our numbers
         self._is_known = False  # and it did know some
         self._rejoined_by = uptime.now() + REJOIN_S
         self._may_place = False
@@ -72,7 +75,7 @@ class Reconciler:
     def doubts(self, job: HomeJob) -> bool:
         return job.number in self._jobs
 
-    def dismiss(self, job: HomeJob) -> None:
+    def clear_doubt(self, job: HomeJob) -> None:
         if self._jobs.pop(job.number, None) and not self._jobs:
             self._wake()
 
@@ -119,7 +122,7 @@ class Reconciler:
 
         if not is_checked():
             await self._changes.until(is_checked, self._rejoined_by - uptime.now())
-            self._judge()
+            self._decide()
         if self._numbers.last - self._told_number > UNTOLD // 2:
             self._wake()
 
@@ -141,12 +144,12 @@ class Reconciler:
         if self.is_outdated:
             log.warning("the stored state is a copy; nodes are asked what has happened since")
         self._rejoined_by = uptime.now() + REJOIN_S
-        await asyncio.gather(self._keep_asking(), self._judge_in_time())
+        await asyncio.gather(self._keep_asking(), self._decide_at_deadline())
 
-    async def _judge_in_time(self) -> None:
+    async def _decide_at_deadline(self) -> None:
         while (left_s := self._rejoined_by - uptime.now()) > 0:
             await asyncio.sleep(max(left_s, 0.001))
-        self._judge()
+        self._decide()
         if self._jobs and not self._may_place:
             log.warning("each stored job that is queued must wait: %s", self._awaited())
 
@@ -157,7 +160,7 @@ class Reconciler:
             with suppress(OSError):  # the top is away, or the disk is full
                 await self._ask()
                 has_asked = True
-            self._judge()
+            self._decide()
             is_complete = has_asked and (self._may_place or not self._jobs)
             await asyncio.sleep(PAUSE_S[0])
             await self._changes.until(lambda: self._is_due, math.inf if is_complete else pause_s)
@@ -172,8 +175,8 @@ class Reconciler:
         await self._list_starts([it for it in nodes if it not in self._heard])
         await self._tell_number([it for it in nodes if it != mesh.name] if is_top else [TOP])
         if has_lost:
-            unswept = [it for it in nodes if it not in self._swept]
-            self._swept.update(_answered(await mesh.scatter(unswept, ReportKept())))
+            unasked = [it for it in nodes if it not in self._asked_for_kept]
+            self._asked_for_kept.update(_answered(await mesh.scatter(unasked, ReportKept())))
         self._unheard = None if is_cut_off else [it for it in nodes if it not in self._heard]
 
     async def _list_starts(self, nodes: list[str]) -> None:
@@ -208,19 +211,19 @@ class Reconciler:
                 self._is_known |= earlier != LastNumber(own, 0)
                 if earlier.incarnation != own or earlier.number > numbers.last:
                     self.notice_number(server, earlier.incarnation, earlier.number)
-        self._has_witness |= bool(told := _answered(answers))
+        self._has_answer |= bool(told := _answered(answers))
         if last.number == numbers.last:
             self._told.update(told)
 
-    def _judge(self) -> None:
+    def _decide(self) -> None:
         context, numbers = self._context, self._numbers
         is_late = uptime.now() >= self._rejoined_by
         # The first node to join may be as new as this home, and know no more.
         needs_no_more = is_late or context.has_new_certificate
-        is_vouched = self._is_known or (
-            needs_no_more and (self._has_witness or context.has_providers)
+        is_confirmed = self._is_known or (
+            needs_no_more and (self._has_answer or context.has_providers)
         )
-        if not numbers.is_sure and (is_vouched or not self._mesh.addresses):
+        if not numbers.is_sure and (is_confirmed or not self._mesh.addresses):
             with suppress(OSError):
                 numbers.trust()
                 self._wake()
@@ -260,5 +263,5 @@ def _answered(answers: Mapping[str, object]) -> list[str]:
 
 
 def _ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    runs = groupby(enumerate(sorted(numbers)), lambda it: it[1] - it[0])
-    return [(run[0][1], run[-1][1] + 1) for run in (list(it) for _, it in runs)]
+    stretches = groupby(enumerate(sorted(numbers)), lambda it: it[1] - it[0])
+    return [(it[0][1], it[-1][1] + 1) for it in (list(group) for _, group in stretches)]

@@ -1,4 +1,4 @@
-"""Runs that nodes report in this home's name, of jobs that it has neither stored nor released.
+"""Attempts that nodes report in this home's name, of jobs that it has neither stored nor released.
 
 Its state was lost, or is an older copy. They run on, and their nodes answer for them, until they
 are released or `retention` has passed since their end.
@@ -38,19 +38,19 @@ _ONE = "number = ? AND incarnation = ? AND serial = ? AND node = ?"
 log = logging.getLogger(__name__)
 
 
-class _NodeRun(NamedTuple):
-    """One node's part of a run."""
+class _KeptGrant(NamedTuple):
+    """One node's part of an attempt."""
 
     ticket: Ticket
     node: str
     user: str
 
 
-class UnknownRuns:
+class UnknownJobs:
     def __init__(self, context: HomeContext) -> None:
         self._context, self._mesh, self._database = context, context.mesh, context.store.database
         self._database.write_all([(sql, ()) for sql in _TABLES])
-        self.changes = Changes()  # there is another
+        self.changes = Changes()  # another has been reported
 
     def note(self, ticket: Ticket, node: str, user: str, has_ended: bool) -> bool:
         """Whether the node is to keep it."""
@@ -70,7 +70,7 @@ class UnknownRuns:
         return not rows or not rows[0][1]
 
     def has(self, job: str) -> bool:
-        return is_job_id(job) and home_of(job) == self._mesh.name and bool(self._shares(job))
+        return is_job_id(job) and home_of(job) == self._mesh.name and bool(self._grants(job))
 
     def running(self) -> list[dict[str, str]]:
         """The `info` of each, as far as it is known here."""
@@ -86,11 +86,11 @@ class UnknownRuns:
 
     async def describe(self, part: JobPart, until: Until) -> JobBrief:
         briefs = await self._briefs(part, until)
-        first, user = briefs[0], self._shares(part.job)[0].user
+        first, user = briefs[0], self._grants(part.job)[0].user
         outcomes = [it.outcome for it in briefs if it.outcome]
         outcome = max(outcomes, key=lambda it: it.exit) if len(outcomes) == len(briefs) else None
-        if outcome and outcome.state == "done" and (lack := await self._lack(part, first)):
-            outcome = Outcome("lost", LOST, f"its home has lost its record, and {lack}")
+        if outcome and outcome.state == "done" and (why := await self._why_not_done(part, first)):
+            outcome = Outcome("lost", LOST, f"its home has lost its record, and {why}")
         ranks = 0, max(it.ranks[1] for it in briefs)
         return JobBrief(
             user, ranks, first.node, outcome, first.source if len(briefs) == 1 else None
@@ -101,7 +101,7 @@ class UnknownRuns:
         info = _blank_info(part.job, brief.user)
         info |= await self._mesh.call(brief.node, GetLocalInfo(part))
         if part.rank is None:
-            info["nodes"] = ",".join(it.node for it in self._shares(part.job))
+            info["nodes"] = ",".join(it.node for it in self._grants(part.job))
             del info["rank"]
         outcome = brief.outcome
         info["state"] = outcome.state if outcome else "running"
@@ -109,13 +109,13 @@ class UnknownRuns:
         return info | describe.outcome_info(outcome) | {"user": brief.user}
 
     async def obey(self, part: JobPart, command: Command, caller: Caller) -> None:
-        caller.require_owner(part.job, self._shares(part.job)[0].user)
+        caller.require_owner(part.job, self._grants(part.job)[0].user)
         if command.verb == "release" and part.rank is None:
             return await self._release(number_of(part.job))
         if command.verb not in ("kill", "signal", "stop", "start"):
             verbs = "kill, signal, stop, start and release"
             raise OSError(errno.EINVAL, f"{part.job} takes only {verbs}: {REASON}")
-        nodes = [it.node for it in self._shares(part.job)]
+        nodes = [it.node for it in self._grants(part.job)]
         answers = await self._mesh.scatter(nodes, CommandLocalJob(part, command), caller)
         for answer in answers.values():
             if isinstance(answer, OSError) and answer.errno != errno.ENOENT:
@@ -123,7 +123,7 @@ class UnknownRuns:
         return None
 
     async def expire(self, before: float) -> None:
-        """A row outlasts its release, for a node that misses the word."""
+        """A row outlasts its release, for a node that was out of reach then."""
         self._database.write(
             "DELETE FROM unknown_runs WHERE ended < ? AND released", before - 86400
         )
@@ -141,14 +141,14 @@ class UnknownRuns:
             self._database.write("DELETE FROM unknown_runs WHERE node = ?", node)
 
     async def _release(self, number: int) -> None:
-        shares = self._shares(f"{self._mesh.name}.{number}", only_latest=False)
+        grants = self._grants(f"{self._mesh.name}.{number}", only_latest=False)
         sql = "UPDATE unknown_runs SET released = 1, ended = ? WHERE number = ?"
         self._database.write(sql, time.time(), number)
-        for ticket, node, user in shares:
+        for ticket, node, user in grants:
             await self._mesh.scatter([node], Discard(ticket), Caller(user))
 
     async def _briefs(self, part: JobPart, until: Until) -> list[JobBrief]:
-        nodes = [it.node for it in self._shares(part.job)]
+        nodes = [it.node for it in self._grants(part.job)]
         answers = await self._mesh.scatter(nodes, DescribeLocalJob(part, until))
         briefs = [it for it in map(answers.get, nodes) if isinstance(it, JobBrief)]
         errors = [it for it in answers.values() if isinstance(it, OSError)]
@@ -158,30 +158,30 @@ class UnknownRuns:
             raise OSError(errno.ENOENT, f"{part.job} has been released")
         return briefs
 
-    async def _lack(self, part: JobPart, first: JobBrief) -> str:
+    async def _why_not_done(self, part: JobPart, first: JobBrief) -> str:
         """Why members that have succeeded do not show that the job has; empty if they do."""
-        shares, number = self._shares(part.job), number_of(part.job)
-        if part.rank is not None or not shares:
+        grants, number = self._grants(part.job), number_of(part.job)
+        if part.rank is not None or not grants:
             return ""
-        ticket, node, user = shares[0]
+        ticket, node, user = grants[0]
         reports = ReadOutput(Member(node, ticket, first.ranks[0]), "reports", 0, 0)
-        if (await self._mesh.call(node, reports, Caller(user))).size:  # it is a task engine
+        if (await self._mesh.call(node, reports, Caller(user))).size:  # it is a task worker
             return "with it the results of its tasks"
         answer = (await self._mesh.scatter([node], ListStarts([(number, number + 1)])))[node]
         for status in () if isinstance(answer, OSError) else answer.starts:
-            others = set(status.start.nodes) - {it.node for it in shares}
+            others = set(status.start.nodes) - {it.node for it in grants}
             if status.start.ticket == ticket and others:
                 return f"{min(others)} has yet to say how its members ended"
         return ""
 
-    def _shares(self, job: str, only_latest: bool = True) -> list[_NodeRun]:
+    def _grants(self, job: str, only_latest: bool = True) -> list[_KeptGrant]:
         rows = self._database.read(
             "SELECT incarnation, serial, node, user FROM unknown_runs"
             " WHERE number = ? AND NOT released ORDER BY serial DESC, node",
             number_of(job),
         )
-        shares = [_NodeRun(Ticket(job, *row[:2]), *row[2:]) for row in rows]
-        return [it for it in shares if it.ticket == shares[0].ticket or not only_latest]
+        grants = [_KeptGrant(Ticket(job, *row[:2]), *row[2:]) for row in rows]
+        return [it for it in grants if it.ticket == grants[0].ticket or not only_latest]
 
 
 def _key(ticket: Ticket, node: str) -> tuple[int, str, int, str]:

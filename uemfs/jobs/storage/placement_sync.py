@@ -23,7 +23,7 @@ class _Declaration(NamedTuple):
     stop: int = 0
 
 
-class Safeguard:
+class PlacementSync:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._boot = boot_id()
@@ -33,7 +33,7 @@ class Safeguard:
         self._last_placed = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    async def secure(self, number: int) -> None:
+    async def sync(self, number: int) -> None:
         """After this job's placement has been written, and before it starts."""
         now = time.monotonic()
         is_burst, self._last_placed = now - self._last_placed < BURST_GAP_S, now

@@ -16,7 +16,7 @@ from uemfs.peer.messages.node import FeedInput, Member
 
 WINDOW_BYTES = 8 << 20  # how far a writer may get ahead of the slowest member
 FEED_BYTES = 512 << 10
-SMALL_BYTES = 4096  # so little goes by the links that are there, and is worth no new one
+SMALL_BYTES = 4096  # up to this goes by the existing links; more is worth a direct one
 PUNCH_BYTES = 4 << 20
 
 _EVERY_MEMBER = "all"
@@ -83,7 +83,9 @@ class JobInput:
         may_have_spools = job.is_recovered and job.state.submission.has_input
         paths = _files_in(_directory_of(job)) if may_have_spools else []
         self._spools = {_rank_in(path): _InputSpool(path) for path in paths}
-        self._taken: dict[int, float] = {}  # by each member of this run; infinite once it closes
+        self._taken: dict[
+            int, float
+        ] = {}  # by each member of this attempt; infinite once it closes
         self._feeding: asyncio.Task[None] | None = None
 
     def size(self, rank: int | None) -> int:
@@ -100,7 +102,7 @@ class JobInput:
             self._state.may_run_again
             and self.size(rank) + len(data) > self._job.context.spool_quota
         ):
-            cause = "input kept for another run is past the spool quota"
+            cause = "input kept for another attempt is past the spool quota"
             raise OSError(errno.EDQUOT, f"{cause}; let the job read a file instead")
         if data:
             if rank not in self._spools:
@@ -160,7 +162,7 @@ class JobInput:
         await asyncio.gather(self._announce(arrivals), *feeders)
 
     async def _announce(self, arrivals: Changes) -> None:
-        """Each member's progress is a change of the job's, and must not wake all the others."""
+        """Wake the feeders only for new input, and not whenever one of them makes progress."""
         known = None
         while True:
             now = sum(it.size for it in self._spools.values()), len(self._state.ended_inputs)

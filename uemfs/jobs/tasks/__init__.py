@@ -1,1 +1,1 @@
-"""A task list at its home: the list, who has drawn which tasks, and what came of them."""
+"""A task list at its home: the list, which worker has which tasks, and their results."""

@@ -1,4 +1,4 @@
-"""Keeping the engines of one run of a job at work, and booking what they report."""
+"""Keeping the workers of one attempt supplied with tasks, and recording what they report."""
 
 import asyncio
 import contextlib
@@ -32,32 +32,32 @@ class TaskDispatcher:
         self._checkpoints = ledger.store.checkpoints
         self._has_input: dict[int, asyncio.Event] = {}
         self._is_due = asyncio.Event()
-        self._patience = DatabaseRetry(job)
+        self._retry = DatabaseRetry(job)
 
     async def work(self) -> None:
-        """Return when every engine has ended and been heard out."""
+        """Return when every worker has ended and all its reports are recorded."""
         run = self._run
         members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
-        dealing = self._job.tasks.start(self._keep_dealing())
+        assigning = self._job.tasks.start(self._keep_assigning())
         try:
             async with asyncio.TaskGroup() as group:
                 for member in members:
-                    group.create_task(self._patience.repeat(partial(self._see_through, member)))
+                    group.create_task(self._retry.repeat(partial(self._serve_worker, member)))
                     await asyncio.sleep(0)  # each begins with a transaction
         finally:
-            dealing.cancel()
-        await self._patience.repeat(self._deal)  # the last result may be one for `failfast`
+            assigning.cancel()
+        await self._retry.repeat(self._assign)  # the last result may be one for `failfast`
 
-    def deal(self) -> None:
-        """Call it after any change to the ledger. Calls that come together share one look."""
+    def assign_soon(self) -> None:
+        """Call it after any change to the ledger. Calls that come together share one pass."""
         self._is_due.set()
 
-    async def _keep_dealing(self) -> None:
+    async def _keep_assigning(self) -> None:
         while await self._is_due.wait():
             self._is_due.clear()
-            await self._patience.repeat(self._deal)
+            await self._retry.repeat(self._assign)
 
-    async def _deal(self) -> None:
+    async def _assign(self) -> None:
         await self._checkpoints.outwait()
         self._ledger.refresh()
         progress = self._ledger.progress
@@ -65,38 +65,38 @@ class TaskDispatcher:
         if progress.failed and self._state.settings.failfast and not self._state.abort:
             self._job.abort("failed", f"a task failed: {progress.first_failure}", final=True)
         elif not self._state.abort:
-            for number in self._has_input if progress.is_settled else self._ledger.deal():
+            for number in self._has_input if progress.is_settled else self._ledger.assign():
                 if number in self._has_input:
                     self._has_input[number].set()
 
-    async def _see_through(self, member: Member) -> None:
+    async def _serve_worker(self, member: Member) -> None:
         self._ledger.refresh()
-        number = self._ledger.enrol(member)
-        if not self._ledger.engines[number].closed:
-            await self._attend(number, member)
-        self.deal()
+        number = self._ledger.register(member)
+        if not self._ledger.workers[number].closed:
+            await self._serve_until_ended(number, member)
+        self.assign_soon()
 
-    async def _attend(self, number: int, member: Member) -> None:
+    async def _serve_until_ended(self, number: int, member: Member) -> None:
         self._has_input[number] = asyncio.Event()
         feeding = self._job.tasks.start(self._feed(number, member))
         try:
-            self.deal()
-            is_heard_out = await self._listen(number, member)
+            self.assign_soon()
+            has_read_all = await self._read_reports(number, member)
         finally:
             feeding.cancel()
         await self._job.changes.until(lambda: member.rank in self._run.outcomes)
         outcome = self._run.outcomes[member.rank]
         broke = outcome.state == "failed" and outcome.exit != SIGNALLED + signal.SIGTERM
-        is_lost = broke or outcome.state == "lost" or not is_heard_out
+        is_lost = broke or outcome.state == "lost" or not has_read_all
         is_lost = is_lost and not self._is_preempted
         reason = outcome.reason if is_lost or outcome.state == "failed" else ""
         self._ledger.retire(number, is_lost, self._retries(member), reason)
 
-    async def _listen(self, number: int, member: Member) -> bool:
+    async def _read_reports(self, number: int, member: Member) -> bool:
         """Whether its reports were read to their end."""
         rest, heard_at = b"", uptime.now()
         while True:
-            offset = self._ledger.engines[number].heard + len(rest)
+            offset = self._ledger.workers[number].heard + len(rest)
             request = ReadOutput(member, "reports", offset, _READ_BYTES, follow=True)
             try:
                 data = (await self._mesh.call(member.node, request, self._job.owner)).data
@@ -113,28 +113,30 @@ class TaskDispatcher:
                 return True
             reports, size = whole_reports(rest + data)
             rest, heard_at = (rest + data)[size:], uptime.now()
-            await self._book(number, member, reports, size)
+            await self._record(number, member, reports, size)
 
-    async def _book(self, number: int, member: Member, reports: list[Report], size: int) -> None:
+    async def _record(self, number: int, member: Member, reports: list[Report], size: int) -> None:
         if any(isinstance(it, Ran) and it.interrupted for it in reports):
-            # Whether those count depends on why the engine is being ended.
+            # Whether those count depends on why the worker is being ended.
             await self._job.changes.until(
                 lambda: self._state.abort or member.rank in self._run.outcomes
             )
         await self._checkpoints.outwait()
-        self._ledger.hear(number, reports, size, self._retries(member), self._is_preempted)
-        self.deal()
+        self._ledger.record_reports(
+            number, reports, size, self._retries(member), self._is_preempted
+        )
+        self.assign_soon()
 
     @property
     def _is_preempted(self) -> bool:
-        """Or one of its nodes has had to go or has failed, and it will run again on others."""
+        """This includes a node that has gone or failed, if the job will run again on others."""
         abort = self._state.abort
         if abort and abort.state in ("lost", "failed"):
             return self._state.may_retry(Outcome(abort.state, LOST, abort.reason))
         return abort is not None and abort.preempted
 
     def _retries(self, member: Member) -> int:
-        """None once the job is at its end, so that the last run of each task has its result."""
+        """Zero once the job is ending, so that the last try of each task counts as its result."""
         outcome = self._run.outcomes.get(member.rank)
         is_ending = self._state.abort or (outcome and outcome.state == "timeout")
         return 0 if is_ending else self._state.settings.retry
@@ -142,14 +144,14 @@ class TaskDispatcher:
     async def _feed(self, number: int, member: Member) -> None:
         ledger, has_input = self._ledger, self._has_input[number]
         while True:
-            engine, end = ledger.engines[number], ledger.progress.is_settled
-            if not (engine.unfed or end):
+            worker, end = ledger.workers[number], ledger.progress.is_settled
+            if not (worker.unfed or end):
                 has_input.clear()
                 await has_input.wait()
                 continue
-            call = self._mesh.call if len(engine.unfed) <= SMALL_BYTES else self._mesh.call_directly
-            feed = FeedInput(member, engine.fed, engine.unfed, end)
-            with contextlib.suppress(OSError):  # if the engine has gone, this is soon cancelled
+            call = self._mesh.call if len(worker.unfed) <= SMALL_BYTES else self._mesh.call_directly
+            feed = FeedInput(member, worker.fed, worker.unfed, end)
+            with contextlib.suppress(OSError):  # if the worker has gone, this is soon cancelled
                 ledger.note_fed(number, await call(member.node, feed, self._job.owner))
                 if end:
                     return

@@ -1,6 +1,6 @@
 """Letting nodes drop the output of a transient list: what has been read, and what never will be.
 
-The output of a run that is repeated stays between the pieces, and counts against the quota.
+The output of a task that is tried again stays between the pieces, and counts against the quota.
 """
 
 import asyncio
@@ -27,8 +27,8 @@ class Dropper:
         self._read = max(self._read, read)
         unread = ledger.pieces(self._stream, self._read)
         ends = {piece.member: piece.start for piece in reversed(unread)}
-        if len(unread) < MAX_PIECES:  # so the other engines have nothing unread
-            ends = {it.member: it.end_of(self._stream) for it in ledger.engines} | ends
+        if len(unread) < MAX_PIECES:  # so the other workers have nothing unread
+            ends = {it.member: it.end_of(self._stream) for it in ledger.workers} | ends
         for member, end in ends.items():
             if end > self._wanted.get(member, 0):
                 self._wanted[member] = end
@@ -37,7 +37,7 @@ class Dropper:
                     self._job.tasks.start(self._tell(member))
 
     async def _tell(self, member: Member) -> None:
-        """An engine at its quota reports nothing more, so it must hear this."""
+        """A worker at its quota reports nothing more, so it must be told this."""
         job, told = self._job, 0
         while (end := self._wanted[member]) > told:
             try:

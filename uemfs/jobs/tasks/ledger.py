@@ -1,7 +1,7 @@
-"""The books of one task list. Each change is stored whole before it shows, or not at all.
+"""The record of one task list. Each change is stored whole before it shows, or not at all.
 
-A task is booked to an engine before that engine can hear of it, so it starts at most once
-unless it is put back here.
+A task is stored as assigned before its worker is sent it, so it starts at most once unless it is
+put back here.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from uemfs.jobs.tasks import assignment
 from uemfs.jobs.tasks.reports import Ran, Ready, Recalled, Report, Returned
-from uemfs.jobs.tasks.state import Engine, TaskResult
+from uemfs.jobs.tasks.state import TaskResult, WorkerState
 from uemfs.jobs.tasks.store import Closer, TaskStore
 from uemfs.model import tasklist
 from uemfs.model.outcome import LOST
@@ -30,10 +30,10 @@ _PACE_WEIGHT = 0.2  # of the latest task
 class TaskLedger:
     def __init__(self, store: TaskStore) -> None:
         self.store = store
-        self.progress, self.engines = self.store.load()
+        self.progress, self.workers = self.store.load()
         self._block: tuple[int, list[bytes]] = (0, [])
         self.has_new_gaps = True  # output that is in no piece, since its task will run again
-        self._numbers = {engine.member: engine.number for engine in self.engines}
+        self._numbers = {worker.member: worker.number for worker in self.workers}
         self._is_stale = False  # a change failed, and what is stored could not be read
 
     def close(self, closer: Closer | None = None) -> None:
@@ -51,7 +51,7 @@ class TaskLedger:
 
     def counts(self) -> dict[str, int]:
         progress = self.progress
-        running = sum(len(engine.drawn) - engine.surplus for engine in self.engines)
+        running = sum(len(worker.assigned) - worker.surplus for worker in self.workers)
         waiting = progress.total - progress.done - progress.failed - running
         return {
             "tasks": progress.total,
@@ -67,8 +67,8 @@ class TaskLedger:
 
     def pieces(self, stream: Stream, offset: int) -> list[Piece]:
         return [
-            Piece(self.engines[engine].member, start, start + size, position, size)
-            for position, size, engine, start in self.store.pieces(stream, offset)
+            Piece(self.workers[worker].member, start, start + size, position, size)
+            for position, size, worker, start in self.store.pieces(stream, offset)
         ]
 
     def append(self, data: bytes, apart: bool = False) -> None:
@@ -92,7 +92,7 @@ class TaskLedger:
                 progress.total += count
                 progress.lines += block.count(b"\n")
 
-    def find_fault(self, fault: str) -> None:
+    def record_fault(self, fault: str) -> None:
         with self._change():
             self.progress.fault = self.progress.fault or fault
 
@@ -105,56 +105,60 @@ class TaskLedger:
             self._add_text("tasks", progress.tail)
             progress.tail = b""
 
-    def enrol(self, member: Member) -> int:
-        """The number of that member's engine."""
+    def register(self, member: Member) -> int:
+        """The number of that member's worker."""
         if member not in self._numbers:
-            engine = Engine(len(self.engines), member)
-            with self._change(engine):
-                self.engines.append(engine)
-            self._numbers[member] = engine.number
+            worker = WorkerState(len(self.workers), member)
+            with self._change(worker):
+                self.workers.append(worker)
+            self._numbers[member] = worker.number
         return self._numbers[member]
 
     def refresh(self) -> None:
         """Undo what is left of a change that failed."""
         if self._is_stale:
-            self.progress, self.engines = self.store.load()
+            self.progress, self.workers = self.store.load()
             self._is_stale = False
 
-    def deal(self) -> list[int]:
-        """Add to the engines' unfed input. Returns those that have more."""
-        engines = [it for it in self.engines if not it.closed]
-        fed = self._each(self._give, engines, assignment.shares(engines, self.progress.undrawn))
-        if not self.progress.undrawn:  # at once, since no report may come until the next tasks end
-            fed += self._each(self._recall, engines, assignment.recalls(engines))
+    def assign(self) -> list[int]:
+        """Add to the workers' unfed input. Returns those that have more."""
+        workers = [it for it in self.workers if not it.closed]
+        fed = self._for_each(
+            self._assign_to, workers, assignment.shares(workers, self.progress.unassigned)
+        )
+        if (
+            not self.progress.unassigned
+        ):  # at once, since no report may come until the next tasks end
+            fed += self._for_each(self._recall, workers, assignment.recalls(workers))
         return fed
 
-    def _each(
-        self, act: Callable[[Engine, int], None], engines: list[Engine], counts: list[int]
+    def _for_each(
+        self, act: Callable[[WorkerState, int], None], workers: list[WorkerState], counts: list[int]
     ) -> list[int]:
-        dealt = [(engine, count) for engine, count in zip(engines, counts, strict=True) if count]
-        if dealt:
-            with self._change(*(engine for engine, _ in dealt)):
-                for engine, count in dealt:
-                    act(engine, count)
-        return [engine.number for engine, _ in dealt]
+        changed = [(worker, count) for worker, count in zip(workers, counts, strict=True) if count]
+        if changed:
+            with self._change(*(worker for worker, _ in changed)):
+                for worker, count in changed:
+                    act(worker, count)
+        return [worker.number for worker, _ in changed]
 
     def note_fed(self, number: int, taken: int) -> None:
         """This need not be stored: input may be sent twice."""
-        engine = self.engines[number]
-        engine.fed, engine.unfed = taken, engine.unfed[taken - engine.fed :]
+        worker = self.workers[number]
+        worker.fed, worker.unfed = taken, worker.unfed[taken - worker.fed :]
 
-    def hear(
+    def record_reports(
         self, number: int, reports: list[Report], size: int, retries: int, preempted: bool
     ) -> None:
-        """Book the reports in the next `size` bytes from an engine."""
-        engine, again, results = self.engines[number], self.progress.again, []
+        """Record the reports in the next `size` bytes from a worker."""
+        worker, again, results = self.workers[number], self.progress.again, []
         reasons: dict[int, str] = {}
-        with self._change(engine):
-            engine.heard += size
+        with self._change(worker):
+            worker.heard += size
             for report in reports:
                 match report:
-                    case Ran(task, status) if task in engine.drawn:
-                        result = self._measure(engine, report)
+                    case Ran(task, status) if task in worker.assigned:
+                        result = self._result_of(worker, report)
                         if preempted and (status or report.interrupted):
                             again[task] = result.tries - 1
                         elif status and result.tries <= retries:
@@ -163,27 +167,27 @@ class TaskLedger:
                             results.append(result)
                             if report.reason:
                                 reasons[task] = report.reason
-                    case Returned(task) if task in engine.drawn:
-                        again[task] = engine.drawn.pop(task)
+                    case Returned(task) if task in worker.assigned:
+                        again[task] = worker.assigned.pop(task)
                     case Recalled():
-                        engine.recalling = False
+                        worker.recalling = False
                     case Ready(slots):
-                        engine.slots = slots
-            self._settle(engine, results, reasons)
+                        worker.slots = slots
+            self._add_results(worker, results, reasons)
 
     def retire(self, number: int, lost: bool, retries: int, reason: str = "") -> None:
-        """An engine has ended. If it was `lost`, any task that it still held may have started."""
-        engine, results = self.engines[number], []
-        with self._change(engine):
+        """A worker has ended. If it was `lost`, any task that it still held may have started."""
+        worker, results = self.workers[number], []
+        with self._change(worker):
             if reason:
-                self.progress.loss = self.progress.loss or f"on {engine.member.node}: {reason}"
-            for task, tries in sorted(engine.drawn.items()):
+                self.progress.loss = self.progress.loss or f"on {worker.member.node}: {reason}"
+            for task, tries in sorted(worker.assigned.items()):
                 if lost and tries >= retries:
                     results.append(TaskResult(task, LOST, tries + 1, number))
                 else:
                     self.progress.again[task] = tries + lost
-            engine.drawn, engine.unfed, engine.closed = {}, b"", True
-            self._settle(engine, results, {it.task: reason for it in results if reason})
+            worker.assigned, worker.unfed, worker.closed = {}, b"", True
+            self._add_results(worker, results, {it.task: reason for it in results if reason})
 
     def list_failures(self) -> bool:
         """Once no task can run, write some more of `failed`. Returns whether it is complete."""
@@ -198,30 +202,32 @@ class TaskLedger:
             self._add_text("failed", b"".join(line + b"\n" for line in bad))
         return False
 
-    def _give(self, engine: Engine, count: int) -> None:
-        progress, unfed = self.progress, bytearray(engine.unfed)
+    def _assign_to(self, worker: WorkerState, count: int) -> None:
+        progress, unfed = self.progress, bytearray(worker.unfed)
         repeats = sorted(progress.again)[:count]
         for task in (*repeats, *range(progress.fresh, progress.fresh + count - len(repeats))):
             if len(unfed) > _MAX_UNFED_BYTES:
                 break
             unfed += b"%d %s\n" % (task, self.command(task))
-            engine.drawn[task] = progress.again.pop(task, 0)
+            worker.assigned[task] = progress.again.pop(task, 0)
             progress.fresh = max(progress.fresh, task + 1)
-        engine.unfed = bytes(unfed)
+        worker.unfed = bytes(unfed)
 
-    def _recall(self, engine: Engine, count: int) -> None:
-        engine.unfed += b"recall %d\n" % count
-        engine.recalling = True
+    def _recall(self, worker: WorkerState, count: int) -> None:
+        worker.unfed += b"recall %d\n" % count
+        worker.recalling = True
 
-    def _measure(self, engine: Engine, ran: Ran) -> TaskResult:
-        stdout, stderr = (engine.stdout_end, ran.stdout_size), (engine.stderr_end, ran.stderr_size)
-        engine.stdout_end, engine.stderr_end = sum(stdout), sum(stderr)
-        engine.pace_s += (ran.seconds - engine.pace_s) * (_PACE_WEIGHT if engine.pace_s else 1)
-        tries, times = engine.drawn.pop(ran.task) + 1, (ran.started, ran.seconds)
-        return TaskResult(ran.task, ran.status, tries, engine.number, *times, *stdout, *stderr)
+    def _result_of(self, worker: WorkerState, ran: Ran) -> TaskResult:
+        stdout, stderr = (worker.stdout_end, ran.stdout_size), (worker.stderr_end, ran.stderr_size)
+        worker.stdout_end, worker.stderr_end = sum(stdout), sum(stderr)
+        worker.pace_s += (ran.seconds - worker.pace_s) * (_PACE_WEIGHT if worker.pace_s else 1)
+        tries, times = worker.assigned.pop(ran.task) + 1, (ran.started, ran.seconds)
+        return TaskResult(ran.task, ran.status, tries, worker.number, *times, *stdout, *stderr)
 
-    def _settle(self, engine: Engine, results: list[TaskResult], reasons: dict[int, str]) -> None:
-        progress, node = self.progress, engine.member.node
+    def _add_results(
+        self, worker: WorkerState, results: list[TaskResult], reasons: dict[int, str]
+    ) -> None:
+        progress, node = self.progress, worker.member.node
         failures = [it for it in results if it.status]
         progress.done += len(results) - len(failures)
         progress.failed += len(failures)
@@ -243,12 +249,12 @@ class TaskLedger:
             for it in results
         )
         self._add_text("details", "".join(details).encode())
-        self._merge("stdout", engine, results)
-        self._merge("stderr", engine, results)
+        self._merge("stdout", worker, results)
+        self._merge("stderr", worker, results)
 
-    def _merge(self, stream: Stream, engine: Engine, results: list[TaskResult]) -> None:
+    def _merge(self, stream: Stream, worker: WorkerState, results: list[TaskResult]) -> None:
         joined: list[tuple[int, int]] = []
-        for start, size in (it.stretch(stream) for it in results):
+        for start, size in (it.span_of(stream) for it in results):
             if joined and sum(joined[-1]) == start:
                 joined[-1] = joined[-1][0], joined[-1][1] + size
             elif size:
@@ -256,7 +262,7 @@ class TaskLedger:
         for start, size in joined:
             for at in range(0, size, PIECE_BYTES):
                 position, count = self.size(stream) + at, min(PIECE_BYTES, size - at)
-                self.store.add_piece(stream, position, count, engine.number, start + at)
+                self.store.add_piece(stream, position, count, worker.number, start + at)
             self.progress.sizes[stream] = self.size(stream) + size
 
     def _add_text(self, name: str, data: bytes, first: int | None = None) -> None:
@@ -271,7 +277,7 @@ class TaskLedger:
         return self._block
 
     @contextlib.contextmanager
-    def _change(self, *engines: Engine) -> Iterator[None]:
+    def _change(self, *workers: WorkerState) -> Iterator[None]:
         if self._is_stale:
             self.refresh()
             raise OSError(errno.EAGAIN, "the task list had to be read again; repeat the request")
@@ -280,7 +286,7 @@ class TaskLedger:
             with self.store.transaction():
                 has_begun = True
                 yield
-                self.store.save(self.progress, engines)
+                self.store.save(self.progress, workers)
         except Exception:
             self._is_stale = has_begun
             with contextlib.suppress(OSError):

@@ -47,17 +47,17 @@ def task_info(tasks: TaskList, task: int) -> dict[str, str]:
     if result := ledger.store.result(task):
         info["state"], info["exit"] = "failed" if result.status else "done", str(result.status)
         info["nodes"], info["attempt"] = (
-            ledger.engines[result.engine].member.node,
+            ledger.workers[result.worker].member.node,
             str(result.tries),
         )
         info["reason"] = ledger.store.reason(task)
         if result.started:
             info["started"] = format_number(result.started)
             info["ended"] = format_number(result.started + result.seconds)
-    for engine in ledger.engines:
-        if task in engine.drawn and task in list(engine.drawn)[: engine.slots]:
-            info |= {"state": "running", "nodes": engine.member.node}
-            info["attempt"] = str(engine.drawn[task] + 1)
+    for worker in ledger.workers:
+        if task in worker.assigned and task in list(worker.assigned)[: worker.slots]:
+            info |= {"state": "running", "nodes": worker.member.node}
+            info["attempt"] = str(worker.assigned[task] + 1)
     return info
 
 
@@ -81,7 +81,7 @@ def _pieces_of_task(
     result = tasks.ledger.store.result(task)
     if result is None:
         return [], 0
-    member, (start, size) = tasks.ledger.engines[result.engine].member, result.stretch(stream)
+    member, (start, size) = tasks.ledger.workers[result.worker].member, result.span_of(stream)
     sizes = {
         at: min(PIECE_BYTES, size - at) for at in range(offset, size, PIECE_BYTES)[:_MAX_PIECES]
     }

@@ -1,8 +1,8 @@
-"""What a task engine reports. `uemfs.node.shepherd.engine` describes the other end."""
+"""What a task worker reports to the home. The worker itself is part of the shepherd."""
 
 import msgspec
 
-from uemfs.jobs.tasks.state import Damage
+from uemfs.jobs.tasks.state import ListDamaged
 
 
 class _WorkerReport(msgspec.Struct, array_like=True, tag=str.lower):
@@ -20,7 +20,7 @@ class Ran(_WorkerReport):
     seconds: float
     stdout_size: int
     stderr_size: int
-    interrupted: bool  # the engine had been told to end
+    interrupted: bool  # the worker had been told to end
     reason: str = ""  # what its status does not say
 
 
@@ -43,4 +43,4 @@ def whole_reports(data: bytes) -> tuple[list[Report], int]:
     try:
         return _DECODER.decode_lines(data[:size]), size
     except msgspec.DecodeError as error:
-        raise Damage(f"a node's report of its tasks is damaged: {error}") from None
+        raise ListDamaged(f"a node's report of its tasks is damaged: {error}") from None

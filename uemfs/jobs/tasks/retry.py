@@ -1,4 +1,4 @@
-"""Waiting out errors of a list's database that may pass: a full disk, or too many open files."""
+"""Retrying after temporary errors of a list's database: a full disk, or too many open files."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from uemfs.jobs.job import HomeJob
-from uemfs.jobs.tasks.state import Damage
+from uemfs.jobs.tasks.state import ListDamaged
 
 RETRY_S = 1.0
 
@@ -30,10 +30,10 @@ class DatabaseRetry:
                 if cause != self._logged:
                     self._logged = cause
                     log.warning("the tasks of %s cannot go on: %s", job.id, cause)
-                if isinstance(error, Damage):
+                if isinstance(error, ListDamaged):
                     with contextlib.suppress(OSError):
                         return job.abort("lost", cause, final=True)
                 elif error.errno != errno.ENOSPC and job.state.abort and job.state.abort.final:
-                    return None  # an error that never passes must not outlast `kill`
+                    return None  # an error that never clears must not outlast `kill`
             await asyncio.sleep(RETRY_S)
         return None

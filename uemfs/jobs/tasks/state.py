@@ -1,4 +1,4 @@
-"""How far a task list has come. These are stored: add fields with defaults, and rename nothing."""
+"""How far a task list has come. These are stored, so a new field needs a default."""
 
 import errno
 from typing import NamedTuple
@@ -10,23 +10,23 @@ from uemfs.peer.messages.node import Member, Stream
 Tries = dict[int, int]  # tasks, each with how often it has failed or been lost
 
 
-class Damage(OSError):
-    """A list cannot go on. Any other error, such as a full disk, may pass."""
+class ListDamaged(OSError):
+    """A list cannot go on. Any other error, such as a full disk, may be temporary."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(errno.EIO, cause)
 
 
-class Engine(msgspec.Struct):
-    """The member that runs tasks on one node, in one run of the job."""
+class WorkerState(msgspec.Struct):
+    """The member that runs tasks on one node, in one attempt of the job."""
 
     number: int
     member: Member
-    slots: int = 0  # until it is ready
-    drawn: Tries = {}
+    slots: int = 0  # none until it is ready
+    assigned: Tries = msgspec.field(default={}, name="drawn")  # stored under its older name
     fed: int = 0  # bytes of input that it is known to have
     unfed: bytes = b""
-    heard: int = 0  # bytes of its reports that have been booked
+    heard: int = 0  # bytes of its reports that have been recorded
     stdout_end: int = 0
     stderr_end: int = 0
     pace_s: float = 0.0  # how long its recent tasks took
@@ -38,11 +38,11 @@ class Engine(msgspec.Struct):
 
     @property
     def idle(self) -> int:
-        return max(self.slots - len(self.drawn), 0)
+        return max(self.slots - len(self.assigned), 0)
 
     @property
     def surplus(self) -> int:
-        return max(len(self.drawn) - self.slots, 0)
+        return max(len(self.assigned) - self.slots, 0)
 
 
 class ListProgress(msgspec.Struct):
@@ -52,19 +52,19 @@ class ListProgress(msgspec.Struct):
     joins_lines: bool = False  # lists stored without it counted a continued line as a task
     ended: bool = False  # no more will be written
     fault: str = ""  # why the list is not all that its writer meant
-    fresh: int = 0  # the first task that nobody has drawn
-    again: Tries = {}
+    fresh: int = 0  # the first task that has never been assigned
+    again: Tries = {}  # tasks to be assigned once more
     done: int = 0
     failed: int = 0
     first_failure: str = ""
     remarked: int = 0  # tasks that succeeded, and yet have a reason
     first_remark: str = ""
-    loss: str = ""  # the first engine that was lost or failed, and why
+    loss: str = ""  # the first worker that was lost or failed, and why
     sizes: dict[str, int] = {}  # of each text and each merged stream
     failures_listed: int = 0  # the text `failed` covers the tasks before this one
 
     @property
-    def undrawn(self) -> int:
+    def unassigned(self) -> int:
         return self.total - self.fresh + len(self.again)
 
     @property
@@ -89,15 +89,15 @@ class TaskResult(NamedTuple):
     task: int
     status: int
     tries: int
-    engine: int
+    worker: int
     started: float = 0.0
     seconds: float = 0.0
-    stdout_start: int = 0  # in the engine's spool
+    stdout_start: int = 0  # in the worker's spool
     stdout_size: int = 0
     stderr_start: int = 0
     stderr_size: int = 0
 
-    def stretch(self, stream: Stream) -> tuple[int, int]:
+    def span_of(self, stream: Stream) -> tuple[int, int]:
         if stream == "stdout":
             return self.stdout_start, self.stdout_size
         return self.stderr_start, self.stderr_size

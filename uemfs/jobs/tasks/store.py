@@ -11,13 +11,14 @@ from typing import Any
 
 import msgspec
 
-from uemfs.jobs.tasks.state import Damage, Engine, ListProgress, TaskResult
+from uemfs.jobs.tasks.state import ListDamaged, ListProgress, TaskResult, WorkerState
 from uemfs.store.checkpoints import PRAGMAS, Checkpoints
 from uemfs.store.database import format_of, pack
 
 FORMAT = 1
 MAX_PIECES = 256  # in one answer
 
+# A worker is stored under its older name, "engine".
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE progress (only INTEGER PRIMARY KEY, value BLOB);
@@ -29,14 +30,17 @@ CREATE TABLE pieces (
     stream TEXT, position INTEGER, size INTEGER, engine INTEGER, start INTEGER,
     PRIMARY KEY (stream, position)
 ) WITHOUT ROWID;
-CREATE TABLE results (task INTEGER PRIMARY KEY, {", ".join(TaskResult._fields[1:])});
+CREATE TABLE results (
+    task INTEGER PRIMARY KEY, status, tries, engine, started, seconds,
+    stdout_start, stdout_size, stderr_start, stderr_size
+);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 # Made when it is first needed. Few tasks have a reason, and earlier releases need not know.
 _REASONS = "CREATE TABLE IF NOT EXISTS reasons (task INTEGER PRIMARY KEY, reason TEXT)"
 _ADD_RESULT = f"INSERT INTO results VALUES ({', '.join('?' * len(TaskResult._fields))})"
-_PASSING = (
+_TEMPORARY = (
     *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_NOMEM),
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM),
 )
@@ -76,19 +80,19 @@ class TaskStore:
             yield
         self.checkpoints.start_if_due(sqlite)
 
-    def load(self) -> tuple[ListProgress, list[Engine]]:
+    def load(self) -> tuple[ListProgress, list[WorkerState]]:
         with self._opened():
             stored = self._rows("SELECT value FROM progress")
             progress = ListProgress(joins_lines=True)
             if stored:
                 progress = msgspec.msgpack.decode(stored[0][0], type=ListProgress)
-            engines = self._rows("SELECT value FROM engines ORDER BY number")
-            return progress, [msgspec.msgpack.decode(it, type=Engine) for (it,) in engines]
+            workers = self._rows("SELECT value FROM engines ORDER BY number")
+            return progress, [msgspec.msgpack.decode(it, type=WorkerState) for (it,) in workers]
 
-    def save(self, progress: ListProgress, engines: Iterable[Engine]) -> None:
+    def save(self, progress: ListProgress, workers: Iterable[WorkerState]) -> None:
         self._rows("REPLACE INTO progress VALUES (0, ?)", pack(progress))
-        for engine in engines:
-            self._rows("REPLACE INTO engines VALUES (?, ?)", engine.number, pack(engine))
+        for worker in workers:
+            self._rows("REPLACE INTO engines VALUES (?, ?)", worker.number, pack(worker))
 
     def add_text(self, name: str, position: int, data: bytes, first: int | None = None) -> None:
         """`first` is the index of the first task in a block of the list."""
@@ -111,12 +115,12 @@ class TaskStore:
         ((first, data),) = self._rows(sql, task)
         return first, data
 
-    def add_piece(self, stream: str, position: int, size: int, engine: int, start: int) -> None:
+    def add_piece(self, stream: str, position: int, size: int, worker: int, start: int) -> None:
         sql = "INSERT INTO pieces VALUES (?, ?, ?, ?, ?)"
-        self._rows(sql, stream, position, size, engine, start)
+        self._rows(sql, stream, position, size, worker, start)
 
     def pieces(self, stream: str, offset: int) -> list[tuple[int, int, int, int]]:
-        """Position, size, engine and start of some pieces, from the one that holds `offset`."""
+        """Position, size, worker and start of some pieces, from the one that holds `offset`."""
         return self._rows(
             "SELECT position, size, engine, start FROM pieces WHERE stream = ?1 AND position"
             " >= (SELECT max(position) FROM pieces WHERE stream = ?1 AND position <= ?2)"
@@ -166,8 +170,8 @@ class TaskStore:
 
     def _os_error(self, error: Exception) -> OSError:
         what, code = f"the task list in {self._path}", getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code not in _PASSING:
-            return Damage(f"{what}: {error}")
+        if code not in _TEMPORARY:
+            return ListDamaged(f"{what}: {error}")
         if code == sqlite3.SQLITE_FULL:
             return OSError(errno.ENOSPC, f"the disk that holds {what} is full")
         try:  # SQLite does not say why
@@ -193,7 +197,7 @@ class TaskStore:
         sqlite = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
         with contextlib.ExitStack() as on_error:
             on_error.callback(sqlite.close)
-            # A new database has nothing that a power cut could take, so it is made in haste.
+            # A new database has nothing that a power cut could take, so it is made without syncs.
             sqlite.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF;"
                 " PRAGMA journal_mode = WAL"
@@ -201,7 +205,7 @@ class TaskStore:
             try:
                 found = format_of(sqlite, self._path, FORMAT)
             except OSError as error:
-                raise Damage(str(error.strerror)) from None
+                raise ListDamaged(str(error.strerror)) from None
             if not found:
                 sqlite.executescript(_SCHEMA)
             sqlite.executescript(f"PRAGMA synchronous = NORMAL; {PRAGMAS}")

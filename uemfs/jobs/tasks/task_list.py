@@ -1,4 +1,4 @@
-"""A job's task list, as its driver and the readers and writers of its files meet it."""
+"""A job's task list: what its driver, and the readers and writers of its files, can ask of it."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from uemfs.jobs.tasks.dispatcher import TaskDispatcher
 from uemfs.jobs.tasks.dropping import Dropper
 from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.retry import DatabaseRetry
-from uemfs.jobs.tasks.state import Damage
+from uemfs.jobs.tasks.state import ListDamaged
 from uemfs.jobs.tasks.store import TaskStore
 from uemfs.model import events
 from uemfs.peer.concurrency import Changes
@@ -22,7 +22,7 @@ from uemfs.peer.pacing import Pacer
 
 _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 
-_connections = Connections()  # descriptors are the process's, and so is this
+_connections = Connections()  # one for the process, since the limit on descriptors is
 _loading = Pacer()
 
 
@@ -72,7 +72,7 @@ class TaskList:
                 self.ledger.append(data, apart)
             except OSError as error:
                 with contextlib.suppress(OSError):
-                    self.ledger.find_fault(f"part of its list was refused: {error.strerror}")
+                    self.ledger.record_fault(f"part of its list was refused: {error.strerror}")
                 raise
             self._changed()
         return self.ledger.accepted
@@ -82,7 +82,7 @@ class TaskList:
         try:
             self._end(size)
         except OSError:  # a shell ignores what `close` returns, so it would wait for ever
-            self.job.tasks.start(self._patiently(partial(self._end, size)))
+            self.job.tasks.start(self._retrying(partial(self._end, size)))
             raise
 
     def drop(self, stream: Stream, read: int = 0) -> None:
@@ -103,12 +103,12 @@ class TaskList:
             self._working = self.job.tasks.start(self._work())
 
     async def end_attempt(self) -> None:
-        """Once its members have ended: hear the last of them, and record how the list stands."""
+        """Once its members have ended: read their last reports, and record the counts."""
         if self._working:
             await self._working
             self._working = None
         await self._await_turn()
-        await self._patiently(self._tally)
+        await self._retrying(self._record_counts)
 
     def close(self) -> None:
         """Wake its readers, and let go of the database."""
@@ -132,7 +132,7 @@ class TaskList:
         await self._await_turn()
         try:
             self.ledger.refresh()
-        except Damage as damage:
+        except ListDamaged as damage:
             self.job.abort("lost", str(damage.strerror), final=True)
         except OSError:
             return  # its next use tries again
@@ -143,7 +143,7 @@ class TaskList:
             await _loading.turn()
         await self.outwait_checkpoint()
 
-    def _tally(self) -> None:
+    def _record_counts(self) -> None:
         ledger = self.ledger
         progress = ledger.progress
         self.job.record(
@@ -153,28 +153,28 @@ class TaskList:
     async def _work(self) -> None:
         await self._await_turn()
         try:
-            await DatabaseRetry(self.job).repeat(self._oversee)
+            await DatabaseRetry(self.job).repeat(self._dispatch)
         finally:
             self._dispatcher = None
             self.close()
 
-    async def _oversee(self) -> None:
+    async def _dispatch(self) -> None:
         assert self._state.run
-        self._dispatcher = TaskDispatcher(self.job, self._state.run, self.ledger, self._on_booked)
+        self._dispatcher = TaskDispatcher(self.job, self._state.run, self.ledger, self._on_recorded)
         await self._dispatcher.work()
 
-    async def _patiently(self, step: Callable[[], None]) -> None:
-        async def attempt() -> None:
+    async def _retrying(self, step: Callable[[], None]) -> None:
+        async def once() -> None:
             step()
 
-        await DatabaseRetry(self.job).repeat(attempt)
+        await DatabaseRetry(self.job).repeat(once)
 
     def _changed(self) -> None:
         self.changes.notify()
         if self._dispatcher:
-            self._dispatcher.deal()
+            self._dispatcher.assign_soon()
 
-    def _on_booked(self) -> None:
+    def _on_recorded(self) -> None:
         self.changes.notify()
         if self.ledger.has_new_gaps:  # no reader will come for those
             self.ledger.has_new_gaps = False

@@ -1,7 +1,7 @@
 """The order in which members' output is merged. The bytes stay on the nodes.
 
 The order is decided as readers ask, and stored, so every reader sees the same bytes at an offset.
-Runs follow each other: once one has output in the order, no more of an earlier one is added.
+Attempts follow each other: once one has output in the order, no more of an earlier one is added.
 """
 
 import asyncio
@@ -22,18 +22,18 @@ BATCH_BYTES = 256 << 10  # members with less than this between them are asked to
 class _MemberStream(NamedTuple):
     member: Member
     run: Attempt
-    start: int  # as it was when a reader had all before it, since a cut may drop that much
+    start: int  # a reader has had all before this, so the node may drop that much
     left: int | None  # how much is unmerged, if the member has ended
 
 
-class Merger:
+class OutputOrder:
     def __init__(self, job: HomeJob, stream: Stream) -> None:
         self._job, self._state, self._stream = job, job.state, stream
         self._size = 0
         self._offsets: dict[Member, int] = {}
         self._finished: set[Member] = set()
         self._awaited: set[Member] = set()
-        self._latest: Ticket | None = None  # the run of the last piece
+        self._latest: Ticket | None = None  # the attempt of the last piece
         self._fault: OSError | None = None
         while pieces := self._stored(self._size):
             self._offsets |= {piece.member: piece.end for piece in pieces}
@@ -42,7 +42,7 @@ class Merger:
 
     async def pieces(self, offset: int | None, follow: bool) -> Pieces:
         if offset is None or (offset >= self._size and not follow):
-            await self._catch_up()
+            await self._merge_available()
         while follow and offset is not None and self._size <= offset and await self._advance():
             pass
         return Pieces(
@@ -54,10 +54,10 @@ class Merger:
 
     def _sources(self) -> list[_MemberStream]:
         """The members that have, or may yet have, output to merge."""
-        ranks = ((run, rank) for run in self._open_runs() for rank in range(run.size))
+        ranks = ((run, rank) for run in self._open_attempts() for rank in range(run.size))
         return [source for run, rank in ranks if (source := self._source(run, rank))]
 
-    def _open_runs(self) -> list[Attempt]:
+    def _open_attempts(self) -> list[Attempt]:
         runs = [run for run in self._state.runs if run.started_at]
         tickets = [run.placed.ticket for run in runs]
         return runs[tickets.index(self._latest) :] if self._latest in tickets else runs
@@ -100,10 +100,12 @@ class Merger:
             batch.append(source)
         await self._merge(batch, follow)
 
-    async def _catch_up(self) -> None:
+    async def _merge_available(self) -> None:
         while (sources := self._sources()) and sources[0].run.is_over:
             await self._merge_in_order(sources, follow=False)
-        goals: dict[Member, int] = {}  # so that a member that never pauses is not chased for ever
+        goals: dict[
+            Member, int
+        ] = {}  # so that a member that never pauses does not keep this going for ever
         while sources:
             spans = await self._merge(sources, follow=False)
             sources = [
@@ -131,11 +133,11 @@ class Merger:
     async def _merge(self, sources: list[_MemberStream], follow: bool) -> list[OutputSpan]:
         cuts = await asyncio.gather(*(self._cut(source, follow) for source in sources))
         # Meanwhile another reader may have merged some of it, or the member been given up.
-        open_runs = {run.placed.ticket for run in self._open_runs()}
+        open_attempts = {run.placed.ticket for run in self._open_attempts()}
         fresh = [
             (source, span)
             for source, span in zip(sources, cuts, strict=True)
-            if source.member.ticket in open_runs
+            if source.member.ticket in open_attempts
             and (now := self._source(source.run, source.member.rank))
             and now.start == source.start
         ]

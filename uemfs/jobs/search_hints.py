@@ -1,6 +1,6 @@
-"""What a home tells the registries of its jobs, so that a search knows when it can do without it.
+"""What a home tells the registries about its jobs, so that a search can skip it while it is down.
 
-It errs towards having a match: a job is told of at once, and its end a moment later.
+To be safe, a new job is announced at once, and its end only a moment later.
 """
 
 import asyncio
@@ -8,23 +8,25 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
-from uemfs.jobs.store import JobStore
+from uemfs.jobs.storage.store import JobStore
 from uemfs.peer.own_record import OwnRecord
 
 DELAY_S = 0.25  # so that a run of short jobs costs no message for each
 MOST_USERS = 32
 
 
-class Presence:
-    def __init__(self, profile: OwnRecord, store: JobStore, is_busy: Callable[[], object]) -> None:
+class SearchHints:
+    def __init__(
+        self, own_record: OwnRecord, store: JobStore, is_busy: Callable[[], object]
+    ) -> None:
         """`is_busy` says whether any job has yet to end."""
-        self._profile, self._store, self._is_busy = profile, store, is_busy
-        self._users = store.users()  # since it was last empty
+        self._own_record, self._store, self._is_busy = own_record, store, is_busy
+        self._users = store.users()  # who have had jobs since the store was last empty
         self._show(bool(self._users), math.inf if self._users else 0)
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, user: str) -> None:
-        if user not in self._users or self._profile.record.facts.last_end < math.inf:
+        if user not in self._users or self._own_record.record.facts.last_end < math.inf:
             self._users.add(user)
             self._show(True, math.inf)
 
@@ -46,4 +48,4 @@ class Presence:
 
     def _show(self, has_jobs: bool, last_end: float) -> None:
         users = tuple(sorted(self._users)) if len(self._users) <= MOST_USERS else None
-        self._profile.show_jobs(has_jobs, last_end, users)
+        self._own_record.show_jobs(has_jobs, last_end, users)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from uemfs.jobs.numbers import Numbers
-from uemfs.jobs.releases import Releases
-from uemfs.jobs.storage.placement_sync import Safeguard
+from uemfs.jobs.storage.numbers import Numbers
+from uemfs.jobs.storage.placement_sync import PlacementSync
+from uemfs.jobs.storage.releases import Releases
 from uemfs.model.events import Event
 from uemfs.model.names import MAX_COUNTED
 from uemfs.peer.messages.home import Piece
@@ -43,7 +43,7 @@ class Summary(msgspec.Struct):
 class JobStore:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.safeguard = Safeguard(database)
+        self.placement_sync = PlacementSync(database)
         database.write_all([(sql, ()) for sql in _TABLES])
         sql = "SELECT coalesce(max(number), 0) FROM jobs WHERE number <= ?"
         ((highest,),) = database.read(sql, MAX_COUNTED)
@@ -51,7 +51,7 @@ class JobStore:
         self.numbers = Numbers(database, max(highest, self.releases.highest(MAX_COUNTED)))
 
     def close(self) -> None:
-        self.safeguard.withdraw()
+        self.placement_sync.withdraw()
         self.numbers.close()
 
     def append(

@@ -1,4 +1,4 @@
-"""Finding a home for the job of a client that is attached here, and holding the job there.
+"""Finding a home for the job of a client that is attached here, and keeping its handle open there.
 
 A job may outlive its submitter, and this server too. So its home is the highest registry in reach
 that will have it. Registries are never provided.
@@ -22,7 +22,7 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.submitting import CloneJob, HoldJob, LetGo
 from uemfs.peer.requests import Caller, Request
 
-NEWS_S = 1.0  # for the word that a registry above has gone
+NEWS_S = 1.0  # how long to wait for the news that a registry above has gone
 
 _DECLINED = errno.EOPNOTSUPP, errno.EACCES  # it is too old, or a certificate leaves the user out
 
@@ -40,7 +40,7 @@ class Ancestors(Protocol):
 
 @dataclass(frozen=True)
 class RemoteClone:
-    """One open handle's claim on a job."""
+    """One open handle on a held job."""
 
     caller: Caller
     token: str
@@ -73,7 +73,7 @@ class Submitter:
     async def clone(
         self, submission: Submitted, caller: Caller, here: bool
     ) -> tuple[str, RemoteClone | None]:
-        """The id of a new job, and if that is held, the hold on it."""
+        """The id of a new job, and if that is held, the handle on it."""
         token, lineage, me = next(self._tokens), self._lineage, self._mesh.name
         while not here:
             if lineage.is_node:  # its parent may only be restarting
@@ -90,23 +90,23 @@ class Submitter:
         return await self._clone_at(submission, RemoteClone(caller, token, me))
 
     async def hold(self, job: str, caller: Caller) -> RemoteClone:
-        hold = RemoteClone(caller, next(self._tokens), home_of(job))
-        await patiently(lambda: self._mesh.call(hold.home, HoldJob(job, hold.token), caller))
-        self._keep(job, hold)
-        return hold
+        handle = RemoteClone(caller, next(self._tokens), home_of(job))
+        await patiently(lambda: self._mesh.call(handle.home, HoldJob(job, handle.token), caller))
+        self._keep(job, handle)
+        return handle
 
-    async def let_go(self, hold: RemoteClone, has_expired: bool) -> None:
-        request = LetGo(hold.token, has_expired)
-        if hold in self._kept:
-            self._kept.pop(hold)[1]()
+    async def let_go(self, handle: RemoteClone, has_expired: bool) -> None:
+        request = LetGo(handle.token, has_expired)
+        if handle in self._kept:
+            self._kept.pop(handle)[1]()
         if self._is_stopping:
             return
         try:
-            await self._mesh.call(hold.home, request, hold.caller)
+            await self._mesh.call(handle.home, request, handle.caller)
         except OSError as error:
             if error.errno == errno.EHOSTDOWN:
-                self._let_go_later(hold, request)
-            elif hold.home == self._mesh.name:
+                self._let_go_later(handle, request)
+            elif handle.home == self._mesh.name:
                 raise
 
     async def _clone_above(
@@ -125,37 +125,39 @@ class Submitter:
         return None
 
     async def _clone_at(
-        self, submission: Submitted, hold: RemoteClone
+        self, submission: Submitted, handle: RemoteClone
     ) -> tuple[str, RemoteClone | None]:
         try:
-            job = await self._mesh.call(hold.home, CloneJob(submission, hold.token), hold.caller)
+            job = await self._mesh.call(
+                handle.home, CloneJob(submission, handle.token), handle.caller
+            )
         except BaseException as error:
-            if submission.held and not isinstance(
-                error, OSError
-            ):  # its answer may have been on the way
-                self._let_go_later(hold, LetGo(hold.token))
+            if submission.held and not isinstance(error, OSError):  # the job may have been made
+                self._let_go_later(handle, LetGo(handle.token))
             raise
         if not submission.held:
             return job, None
-        self._keep(job, hold)
-        return job, hold
+        self._keep(job, handle)
+        return job, handle
 
-    def _keep(self, job: str, hold: RemoteClone) -> None:
-        """Another home knows of the hold by a call that stays open, and that outlasts restarts."""
+    def _keep(self, job: str, handle: RemoteClone) -> None:
+        """Another home knows of the handle by an open call, which is repeated after restarts."""
 
         async def keep() -> None:
-            await self._insist(hold, HoldJob(job, hold.token, stay=True))
-            self._kept.pop(hold, None)
+            await self._call_until_answered(handle, HoldJob(job, handle.token, stay=True))
+            self._kept.pop(handle, None)
 
-        if hold.home != self._mesh.name:
-            self._kept[hold] = job, self._tasks.start(keep()).cancel
+        if handle.home != self._mesh.name:
+            self._kept[handle] = job, self._tasks.start(keep()).cancel
 
-    def _let_go_later(self, hold: RemoteClone, request: LetGo) -> None:
+    def _let_go_later(self, handle: RemoteClone, request: LetGo) -> None:
         if not self._is_stopping:
-            self._tasks.start(self._insist(hold, request))
+            self._tasks.start(self._call_until_answered(handle, request))
 
-    async def _insist(self, hold: RemoteClone, request: Request[None]) -> None:
-        await quietly(patiently(lambda: self._mesh.call(hold.home, request, hold.caller), math.inf))
+    async def _call_until_answered(self, handle: RemoteClone, request: Request[None]) -> None:
+        await quietly(
+            patiently(lambda: self._mesh.call(handle.home, request, handle.caller), math.inf)
+        )
 
     async def _has_moved(self, moves: int) -> bool:
         return await self._changes.until(lambda: self._moves != moves, NEWS_S)
