@@ -44,6 +44,7 @@ class AllocationLifecycle:
 
     def __init__(self, pool: AllocationOwner, entry: AllocationRecord, is_new: bool) -> None:
         self.entry, self.name, self.nodes = entry, entry.allocation.name, entry.allocation.nodes
+        self.offer = entry.allocation.offer
         self.is_started = not is_new
         self.progress = Progress("waiting")
         self.used_at = uptime.now()
@@ -74,13 +75,17 @@ class AllocationLifecycle:
 
     @property
     def serving(self) -> list[ServerRecord]:
-        names = (name for name in self.staying if name in self.entry.joined)
-        return list(filter(None, map(self.record, names)))
+        return [record for record in self.records if record.name in self.entry.joined]
 
     @property
     def has_absent_node(self) -> bool:
         """Whether a node that has joined is away. Jobs may be running on it."""
         return any(name in self.entry.joined and not self.record(name) for name in self.staying)
+
+    @property
+    def records(self) -> list[ServerRecord]:
+        """Of the nodes that are staying and not down."""
+        return list(filter(None, map(self.record, self.staying)))
 
     def record(self, name: str) -> ServerRecord | None:
         """Of one of its nodes, if that is not down."""

@@ -58,9 +58,7 @@ class Pool:
         self.mismatches = Mismatches()
         self.changes = Changes()
         self.is_surveyed = False
-        self._backoffs: dict[
-            str, Backoff
-        ] = {}  # by host, or by the terms of jobs; "" is the survey's
+        self._backoffs: dict[str, Backoff] = {}  # by `_key`; "" is the survey's
         self._survey_due = 0.0  # infinite while one is under way
         self._poll_s = POLL_S[0]
         self._poll_due = math.inf
@@ -89,9 +87,7 @@ class Pool:
             raise Declined(why)
         now, offers = time.monotonic(), list[Offer]()
         taken = {key for key, backoff in self._backoffs.items() if backoff.until > now}
-        taken |= {
-            allocation.entry.allocation.offer.host for allocation in self.allocations.values()
-        }
+        taken |= {it.offer.host for it in self.allocations.values()}
         taken |= self.mismatches.hosts(query.terms)
         while (lacking := nodes - sum(offer.nodes for offer in offers)) > 0:
             offers.append(self._offer(Need(query, time_s, lacking, jobs, taken)))
@@ -126,9 +122,8 @@ class Pool:
             self.context.reconsider()
             self.changes.notify()
 
-        allocation = self.allocations[entry.allocation.name] = AllocationLifecycle(
-            self, entry, is_new
-        )
+        allocation = AllocationLifecycle(self, entry, is_new)
+        self.allocations[allocation.name] = allocation
         self.context.tasks.start(run())
         self.poll_soon()
         return allocation
@@ -137,10 +132,7 @@ class Pool:
         return expected(self.settings, offer, name, self._users())
 
     def note_failure(self, allocation: AllocationLifecycle, backs_off: bool) -> None:
-        why, key = (
-            allocation.entry.ending,
-            _key(allocation.entry.allocation.offer, allocation.entry.terms),
-        )
+        why, key = allocation.entry.ending, _key(allocation.offer, allocation.entry.terms)
         pause = f" and rests {spell_duration(self._back_off(key, why))}" if backs_off else ""
         self.note(f"wrote off {allocation.name}{pause}: {why}")
 
@@ -150,7 +142,7 @@ class Pool:
 
     def served(self, allocation: AllocationLifecycle) -> None:
         """A job has been placed on it, so earlier failures no longer count."""
-        self._backoffs.pop(_key(allocation.entry.allocation.offer, allocation.entry.terms), None)
+        self._backoffs.pop(_key(allocation.offer, allocation.entry.terms), None)
         self.mismatches.reset(allocation.entry.terms)
 
     def next_backoff(self, pause_s: float) -> float:
@@ -200,9 +192,8 @@ class Pool:
 
     def _back_off(self, key: str, why: str) -> float:
         now = time.monotonic()
-        self._backoffs = {
-            k: it for k, it in self._backoffs.items() if it.until + MAX_BACKOFF_S > now
-        }
+        since = now - MAX_BACKOFF_S
+        self._backoffs = {k: it for k, it in self._backoffs.items() if it.until > since}
         last = self._backoffs.get(key, Backoff(0, 0, ""))
         pause_s = last.pause_s if last.until > now else self.next_backoff(last.pause_s)
         self._backoffs[key] = Backoff(now + pause_s, pause_s, why)
@@ -241,9 +232,8 @@ class Pool:
                 log.warning("%s: %s", self.name, error.strerror)
                 continue
             for allocation in live:
-                if (
-                    progress := found.get(allocation.name, Progress("running"))
-                ) != allocation.progress:
+                progress = found.get(allocation.name, Progress("running"))
+                if progress != allocation.progress:
                     allocation.progress = progress
                     allocation.changes.notify()
 

@@ -62,9 +62,9 @@ class Providers:
 
     def allocation_of(self, node: str) -> AllocationLifecycle:
         """Raises EPERM."""
-        if not (found := self._allocation_with(self._index.records.get(node))):
+        if not (allocation := self._owner(self._index.records.get(node))):
             raise OSError(errno.EPERM, f"no provider of this registry has supplied {node}")
-        return found[1]
+        return allocation
 
     async def remarks(self) -> dict[str, str]:
         if self._answered < (asked := self._asked):
@@ -123,24 +123,18 @@ class Providers:
                 log.warning("%s is no provider now; give back %s", entry.provider, entry.allocation)
                 entries.remove(entry)
 
-    def _allocation_with(
-        self, record: ServerRecord | None
-    ) -> tuple[Pool, AllocationLifecycle] | None:
-        name = record.info.get("allocation", "") if record else ""
+    def _owner(self, node: ServerRecord | None) -> AllocationLifecycle | None:
+        """The allocation that the node came with, if it is a provided one."""
+        name = node.info.get("allocation", "") if node else ""
         pool = self._pools.get(name.rpartition("-")[0])
-        allocation = pool and pool.allocations.get(name)
-        return (
-            (pool, allocation)
-            if pool and allocation and record and record.name in allocation.nodes
-            else None
-        )
+        allocation = pool.allocations.get(name) if pool else None
+        return allocation if allocation and node and node.name in allocation.nodes else None
 
     def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
-        if found := self._allocation_with(record):
-            pool, allocation = found
+        if allocation := self._owner(record):
             if patch.claims:
                 allocation.used_at, allocation.has_served = uptime.now(), True
-                pool.served(allocation)
+                self._pools[allocation.entry.provider].served(allocation)
                 self._reconsider()
             if patch.whole or "state" in patch.info:
                 allocation.changes.notify()
@@ -206,23 +200,11 @@ class Providers:
         kept = kept_for_interactive_work(index, self._queue.kept_nodes())
         names = (it for it in index.names_of("node") if it not in kept)
         ours = (index.records[it] for it in names if not index.sources[it].is_peer)
-        allocations = [
-            (pool, allocation)
-            for pool in self._pools.values()
-            for allocation in pool.allocations.values()
-        ]
+        held = [(pool, it) for pool in self._pools.values() for it in pool.allocations.values()]
         return [
-            *(
-                Capacity(seen(it))
-                for it in ours
-                if it.state == "up" and not self._allocation_with(it)
-            ),
-            *(
-                Capacity(seen(it), allocation)
-                for _, allocation in allocations
-                for it in allocation.serving
-            ),
-            *(room for pool, allocation in allocations for room in _expected(pool, allocation)),
+            *(Capacity(seen(it)) for it in ours if it.state == "up" and not self._owner(it)),
+            *(Capacity(seen(node), it) for _, it in held for node in it.serving),
+            *(room for pool, it in held for room in _expected(pool, it)),
         ]
 
     def _provide(self, unplaced: UnplacedJobs, rooms: list[Capacity]) -> dict[Pool, Declined]:
@@ -262,18 +244,9 @@ class Providers:
         why = f"nothing needed it for {spell_duration(idle_s)}"
         if is_full:
             idle_s, why = 0, "it was idle, and other jobs need nodes of another kind"
-        for allocation in sorted(
-            pool.allocations.values(), key=lambda allocation: allocation.used_at
-        ):
-            records = map(
-                self._reserver.with_requests,
-                filter(None, map(allocation.record, allocation.staying)),
-            )
-            if (
-                allocation in needed
-                or allocation.has_absent_node
-                or any(record.claims for record in records)
-            ):
+        for allocation in sorted(pool.allocations.values(), key=lambda it: it.used_at):
+            is_busy = any(self._reserver.with_requests(it).claims for it in allocation.records)
+            if is_busy or allocation in needed or allocation.has_absent_node:
                 allocation.used_at = now
             elif allocation.staying and staying - len(allocation.staying) >= pool.settings.keep:
                 staying -= len(allocation.staying)
@@ -303,11 +276,8 @@ def _refusal_text(refusals: dict[Pool, Declined]) -> str:
 
 
 def _expected(pool: Pool, allocation: AllocationLifecycle) -> list[Capacity]:
-    offer = allocation.entry.allocation.offer
-    return [
-        Capacity(pool.expected(offer, name), allocation, is_coming=True)
-        for name in allocation.coming
-    ]
+    nodes = (pool.expected(allocation.offer, name) for name in allocation.coming)
+    return [Capacity(node, allocation, is_coming=True) for node in nodes]
 
 
 def _arrival_text(rooms: list[Capacity]) -> str:
