@@ -4,9 +4,11 @@ import errno
 import random
 from collections import Counter
 
-from uemfs.model.commands import VERBS, parse_line
+from uemfs.model.commands import parse_line
 from uemfs.model.query import parse
+from uemfs.verbs.tables import TABLES, find_verb
 
+VERBS = [name for table in TABLES.values() for name in table]
 TERM_PARTS = (
     *("os", "cpus", "mem", "gpus", "num", "time", "in", "after", "queue", "spot", "policy", "user"),
     *("prefer:", "=", "=", "=", "!=", "~", "..", ",", ":", "%2F", "-", ".", " ", "<", "all"),
@@ -39,10 +41,10 @@ def fuzz_commands(inputs, seed):
     def use(line):
         if command := parse_line(line):
             assert not any(b"\0" in word for word in command.arguments)
-            command.check("job", "node", "server", "policy")
+            find_verb(command, *TABLES)
 
     def line(chance):
-        lead = chance.choice((b"", b"[", chance.choice(list(VERBS)).encode() + b" "))
+        lead = chance.choice((b"", b"[", chance.choice(VERBS).encode() + b" "))
         return lead + b"".join(chance.choices(LINE_PARTS, k=chance.randint(0, 8)))
 
     return _fuzz(line, use, inputs, seed)

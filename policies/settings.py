@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 from uemfs.config import values
 from uemfs.config.table import BadSetting, Table, entries, fields, suggestion, within
-from uemfs.model.query import app_name
+from uemfs.model.term_table import app_name
 from uemfs.policies import plugins, traits
 from uemfs.policies.hours import Hours
 from uemfs.policies.parameters import PRIORITY, Parameter

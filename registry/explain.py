@@ -5,10 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from uemfs.model.habits import term_for
 from uemfs.model.query import Query
 from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Want, want_of
+from uemfs.model.term_table import term_for
 from uemfs.model.terms import WordTerm
 from uemfs.model.units import format_count, format_size
 from uemfs.peer.messages.registry import Sense

@@ -57,7 +57,7 @@ class IndexSearch:
     async def explain(self, request: Explain, origin: Origin) -> str:
         query, user = self._parse(request.terms), origin.caller.user
         text, providers = explain(self._index, query, request.sense, user), self._providers
-        asks_policy = query.app or "policy" in query.choices or self._placement.is_sites_own
+        asks_policy = query.app or "policy" in query.requests or self._placement.is_sites_own
         if request.sense == "search" or not (asks_policy or providers):
             return text
         *lines, verdict = text.splitlines()

@@ -104,7 +104,6 @@ class Registry:
             registry.CheckTerms: self._placer.check_terms,
             registry.GetQueueInfo: self._placer.queue_info,
             SetHolds: self._hold_guard.set_holds,
-            server.CommandPolicy: self.controls.command,
             server.PolicyInfo: self.controls.info,
             # The files `events`, `history` and `trace`
             registry.GetClusterEvents: self.event_log.read_events,

@@ -11,7 +11,8 @@ from uemfs.config import file, values
 from uemfs.config.table import BadSetting, Table, within
 from uemfs.model import tags
 from uemfs.model.names import server_name
-from uemfs.model.query import Query, app_name, parse
+from uemfs.model.query import Query, parse
+from uemfs.model.term_table import app_name
 from uemfs.policies.logs import Workload
 from uemfs.policies.traits import MEASURES, Traits
 

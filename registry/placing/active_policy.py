@@ -65,7 +65,7 @@ class ActivePolicy:
         self.name = name
 
     async def rank(self, query: Query, user: str, nodes: Sequence[ServerRecord]) -> Ranking:
-        name = query.choices.get("policy", self.name)
+        name = query.requests.get("policy", self.name)
         cluster = await self._apps.cluster(query, nodes)
         arguments = self._modules, ranking.request_of(query, user), cluster, time.time()
         if name not in self._faults and not plugins.is_built_in(GROUP, name, self._modules):
@@ -83,7 +83,7 @@ class ActivePolicy:
         self, query: Query, user: str, nodes: Sequence[ServerRecord]
     ) -> tuple[list[str], str]:
         """For `why`: what the policy makes of these nodes, and a clause if it takes too few."""
-        self.check(query.choices.get("policy", DEFAULT))
+        self.check(query.requests.get("policy", DEFAULT))
         names, reason, details = await self.rank(query, user, nodes)
         lines = [*details, f"{reason}: {','.join(names[: query.num]) or 'no node'}"]
         objection = f"; the policy takes {len(names) or 'none'} of the free nodes ({reason})"

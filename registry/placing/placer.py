@@ -70,7 +70,7 @@ class Placer:
 
     def _needs_the_top(self, query: Query, may_wait: bool) -> bool:
         is_batch = may_wait and not query.spot and not query.inside
-        return "queue" in query.choices or (is_batch and self._hierarchy.top_has_queues)
+        return "queue" in query.requests or (is_batch and self._hierarchy.top_has_queues)
 
     def _idle_candidates(self, pending: PendingJob) -> list[ServerRecord]:
         """Only the top knows that there is no room without preempting."""
@@ -108,7 +108,7 @@ class Placer:
         return placed
 
     async def _place_now(self, pending: PendingJob) -> Placed:
-        if "queue" in pending.query.choices:
+        if "queue" in pending.query.requests:
             raise OSError(errno.EINVAL, "queue= is for jobs that wait; use wait/ or queue/")
         await self._queue.settle()
         if placed := await self._try(pending):
@@ -126,7 +126,7 @@ class Placer:
         return await self._reserver.reserve(choice) if choice else None
 
     def _check(self, query: Query) -> None:
-        if policy := query.choices.get("policy"):
+        if policy := query.requests.get("policy"):
             self._placement.check(policy)
 
     async def check_terms(self, request: CheckTerms, origin: Origin) -> None:

@@ -59,7 +59,7 @@ class JobQueue:
 
     def route(self, query: Query) -> tuple[str, float]:
         """The named queue for such a job, and its time limit there. Raises EINVAL."""
-        name = query.choices.get("queue", "")
+        name = query.requests.get("queue", "")
         configured = self._discipline.settings.queues
         if query.spot or query.inside:
             if name:

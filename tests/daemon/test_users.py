@@ -17,10 +17,10 @@ from tests.mount.mounting import Mount
 from uemfs.client.session import Session
 from uemfs.daemon.access import MAX_CONNECTIONS_PER_USER
 from uemfs.jobs.home import MAX_IDLE_PER_USER
-from uemfs.model.commands import VERBS
 from uemfs.peer.authority import Authority, holder
 from uemfs.peer.discovery import Announcement, Discovery
 from uemfs.peer.tls import Credentials
+from uemfs.verbs.job import JOB_VERBS
 
 OWNER, OTHER = "daemon", "nobody"  # every Linux system has them
 SECRET = "swordfish"
@@ -111,11 +111,10 @@ def test_another_user_sees_that_a_job_exists_and_no_more(owner, other):
 def test_another_user_can_give_it_no_command(owner, other):
     job = start(owner)
     before = job.info()
-    for verb, (targets, usage) in VERBS.items():
-        line = " ".join([verb, *("1" for word in usage.split())]) + "\n"
+    for name, verb in JOB_VERBS.items():
+        line = " ".join([name, *("1" for word in verb.usage.split())]) + "\n"
         for ctl in (f"proc/{job.id}", f"proc/{job.id}/0", f"nodes/a/proc/{job.id}"):
-            if "job" in targets:
-                refused(other.write, f"{ctl}/ctl", line)
+            refused(other.write, f"{ctl}/ctl", line)
     for line in "exec id\n", "kill\n", "release\n", "env A=1\n", "tag mine\n":
         refused(other.write, f"proc/query/user={OWNER}/ctl", line)
     with pytest.raises(FileNotFoundError):

@@ -82,7 +82,7 @@ class Syntax:
             if spelling in words:
                 return words[-1].removeprefix("--"), placeholder
             known += words
-        from uemfs.model.habits import term_for
+        from uemfs.model.term_table import term_for
 
         if "--on" in known and (term := term_for(spelling)):
             raise Misuse(f"there is no option {spelling} (did you mean --on {term}?)")

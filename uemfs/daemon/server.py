@@ -17,7 +17,6 @@ from uemfs.daemon import listeners
 from uemfs.daemon.access import AuthenticatedClient, Authenticator
 from uemfs.daemon.certificate import CertificateWatch
 from uemfs.daemon.config import Config, credentials_of
-from uemfs.daemon.control import Control, ServerTags
 from uemfs.daemon.dialler import TlsDialler
 from uemfs.daemon.draining import Draining
 from uemfs.daemon.features import NodeFeatures, home_handlers
@@ -26,6 +25,7 @@ from uemfs.daemon.heap import keep_heap_trim
 from uemfs.daemon.metrics import Metrics
 from uemfs.daemon.provided import keys, output_archive
 from uemfs.daemon.provided.lifecycle import ProvidedConfig, ProvidedLifecycle
+from uemfs.daemon.server_tags import ServerTags
 from uemfs.export.relay.files import LoansDirectory
 from uemfs.export.relay.service import ExportRelay
 from uemfs.jobs.clones.submitting import Submitter
@@ -53,6 +53,7 @@ from uemfs.store.database import Database
 from uemfs.tree.errors import Errors
 from uemfs.tree.user_session import LocalServer
 from uemfs.tree.views import OtherViews
+from uemfs.verbs.service import VerbService
 
 NEW_CERTIFICATE_S = 10.0
 KEPT_INPUT_BYTES = 1 << 30  # for a job that may run again
@@ -138,7 +139,15 @@ class Daemon:
         node = await self._start_node(registry) if config.kind == "node" else None
         job_service = self._make_job_service(registry)
         home, holds = job_service.home, job_service.clones
-        Control(self._mesh, self._labels, node, halt=lambda: self._end(True))
+        verbs = VerbService(
+            self._mesh,
+            job_service,
+            registry.controls,
+            node,
+            self._labels.change,
+            halt=lambda: self._end(True),
+        )
+        self._mesh.add_handlers(verbs.handlers())
 
         submitter = Submitter(self._mesh, self._hierarchy, is_provided=bool(self._provided))
         errors, exports = Errors(), ExportRelay()

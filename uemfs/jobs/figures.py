@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from uemfs.model import tags
-from uemfs.model.commands import Command
 from uemfs.model.job import JobState
 from uemfs.model.live import FIGURE_PREFIX, JOB_KEYS, MemberReading, summed
 from uemfs.model.units import format_number
@@ -45,18 +44,15 @@ class LiveFigures:
         """From a node, which speaks only for its own `ranks`."""
         self._readings |= {rank: it for rank, it in readings.items() if rank in ranks}
 
-    def obey(self, state: JobState, command: Command) -> None:
-        """`progress` or `figure`. Raises ValueError for bad words, and then changes nothing."""
-        if state.outcome or not state.started:
-            when = "has ended" if state.outcome else "has not started"
-            raise OSError(errno.ESRCH, f"{state.id} {when}; `{command.verb}` is for a running job")
-        if command.verb == "progress":
-            mark = _Mark(time.time(), _fraction(command.words[0]))
-            if not self._last or mark.fraction < self._last.fraction:
-                self._first = mark
-            self._last = mark
-            return
-        figures = self._figures | dict(map(_figure, command.words))
+    def set_progress(self, text: str) -> None:
+        mark = _Mark(time.time(), _fraction(text))
+        if not self._last or mark.fraction < self._last.fraction:
+            self._first = mark
+        self._last = mark
+
+    def set_figures(self, words: list[str]) -> None:
+        """Raises ValueError for a bad word, and then changes nothing."""
+        figures = self._figures | dict(map(_figure, words))
         figures = {key: value for key, value in figures.items() if value}
         if len(figures) > MAX_FIGURES:
             fault = f"a job may have {MAX_FIGURES} figures; `figure NAME=` removes one"

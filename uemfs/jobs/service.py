@@ -4,8 +4,6 @@ import errno
 
 from msgspec.structs import replace
 
-from uemfs.export.relay.borrow import borrow
-from uemfs.jobs import verbs
 from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeJob
@@ -49,7 +47,6 @@ class JobService:
             HoldJob: self.clones.hold,
             LetGo: self.clones.let_go,
             DropUnused: self.clones.drop_unused,
-            messages.CommandJob: self._command,
             messages.Describe: self._describe,
             messages.GetInfo: self._info,
             messages.GetEvents: self._events,
@@ -72,7 +69,7 @@ class JobService:
         await self.home.close()
         await self.clones.close()
 
-    def _job(self, part: JobPart) -> HomeJob:
+    def find(self, part: JobPart) -> HomeJob:
         job = self.home.find(part.job)
         if part.rank is not None and not 0 <= part.rank < job.state.size:
             raise OSError(errno.ENOENT, f"{part.job} has no member {part.rank}")
@@ -81,9 +78,9 @@ class JobService:
         return job
 
     async def _describe(self, request: messages.Describe, origin: Origin) -> JobBrief:
-        if await self._is_unknown(request.part.job):
+        if await self.is_unknown(request.part.job):
             return await self.home.unknown.describe(request.part, request.until)
-        job, rank = self._job(request.part), request.part.rank
+        job, rank = self.find(request.part), request.part.rank
         state = job.state
         if request.until != "now":
             is_enough = request.until == "started"
@@ -103,9 +100,9 @@ class JobService:
         return self.home.context.store.releases.has_succeeded(number_of(request.job))
 
     async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
-        if await self._is_unknown(request.part.job):
+        if await self.is_unknown(request.part.job):
             return await self.home.unknown.info(request.part)
-        job, task = self._job(request.part), request.part.task
+        job, task = self.find(request.part), request.part.task
         if task is not None:
             origin.caller.require_owner(job.id, job.state.user)
             return reading.task_info(job.part(TaskList), task)
@@ -113,35 +110,8 @@ class JobService:
         await add_queue_info(self.home.context.mesh, [info])
         return info
 
-    async def _command(self, request: messages.CommandJob, origin: Origin) -> None:
-        await self._checkpoints.outwait()
-        if await self._is_unknown(request.part.job):
-            await self.home.unknown.obey(request.part, request.command, origin.caller)
-            return
-        job, command, caller = self._job(request.part), request.command, origin.caller
-        command.check("job")
-        if command.verb == "release" and request.part.rank is None:
-            caller.require_owner(job.id, job.state.user)
-            await self.home.release(job, f"released by {caller.user or 'an admin'}")
-        elif command.verb == "eof" and job.state.is_list:
-            caller.require_owner(job.id, job.state.user)
-            if request.part.rank is not None:
-                raise OSError(
-                    errno.EINVAL,
-                    f"a member of a task list has no input; write `eof` to proc/{job.id}/ctl"
-                    " to end the whole list",
-                )
-            job.part(TaskList).end()
-        elif command.verb == "hold":
-            raise OSError(errno.EINVAL, "`hold` takes the job's ctl, opened to read and write")
-        elif command.verb in ("export", "stage", "borrow") and request.part.rank is None:
-            caller.require_owner(job.id, job.state.user, or_admin=False)
-            await borrow(job, command)
-        else:
-            await verbs.obey(job, request.part.rank, command, caller)
-
     async def _pieces(self, request: messages.GetPieces, origin: Origin) -> Pieces:
-        job = self._job(request.part)
+        job = self.find(request.part)
         origin.caller.require_owner(job.id, job.state.user)
         if job.state.is_list:
             await job.part(TaskList).outwait_checkpoint()
@@ -161,12 +131,12 @@ class JobService:
         return lines
 
     async def _write_input(self, request: messages.WriteInput, origin: Origin) -> None:
-        job = self._job(request.part)
+        job = self.find(request.part)
         origin.caller.require_owner(job.id, job.state.user, or_admin=False)
         await job.part(JobInput).write(request.part.rank, request.data)
 
     async def _input_size(self, request: messages.InputSize, origin: Origin) -> int:
-        job = self._job(request.part)
+        job = self.find(request.part)
         is_owner = origin.caller.user == job.state.user
         return job.part(JobInput).size(request.part.rank) if is_owner else 0
 
@@ -191,7 +161,7 @@ class JobService:
         await self._checkpoints.outwait()
         return await find_jobs(self.home, request)
 
-    async def _is_unknown(self, job: str) -> bool:
+    async def is_unknown(self, job: str) -> bool:
         """Whether only nodes can answer for it. Just after a loss, they get time to report it."""
         home, store = self.home, self.home.context.store
         if not is_job_id(job) or home.has(number_of(job)):

@@ -58,8 +58,8 @@ def job_info(job: JobState) -> Info:
         **outcome_info(job.outcome, query.num),
         "attempt": str(len(job.earlier_runs) + 1),
         "placement": run.placed.reason if run else "",
-        **query.choices,
     }
+    info |= {key: _term_text(it) for key, it in query.requests.items() if key not in info}
     if run and run.placed.queue:
         info["queue"] = run.placed.queue
     if job.tally:
@@ -68,11 +68,7 @@ def job_info(job: JobState) -> Info:
         info["os_config"] = run.placed.os_config
     if job.unenforced:
         info["unenforced"] = ",".join(sorted(job.unenforced))
-    if query.after:
-        info["after"] = ",".join(query.after)
-    if query.spot:
-        info["spot"] = ""
-    if job.settings.malleable or "malleable" in map(str.lower, query.terms):
+    if job.settings.malleable:
         info["malleable"] = ""
     return info | job.tags
 
@@ -150,8 +146,8 @@ def history_line(job: JobState) -> dict[str, Any]:
         "state": job.state,
         "exit": job.outcome.exit,
         "reason": job.outcome.reason,
-        "queue": run.placed.queue if run else query.choices.get("queue", ""),
-        "app": query.choices.get("app", ""),
+        "queue": run.placed.queue if run else query.requests.get("queue", ""),
+        "app": query.app,
         "terms": "/".join(query.terms),
         "num": query.num,
         **{counter: amounts[counter] for counter in ("cpus", "mem", "gpus")},
@@ -201,6 +197,12 @@ def _reason(job: JobState) -> str:
     if job.state == "queued":
         return f"waiting to run again ({job.retried})" if job.retried else "waiting for resources"
     return "waiting for a command" if job.state == "new" else ""
+
+
+def _term_text(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value)
+    return "" if value is True else str(value)
 
 
 def _number(value: float | None) -> str:

@@ -3,11 +3,12 @@
 import errno
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import Any
 
-from uemfs.model.names import is_job_id
-from uemfs.model.terms import Between, OneOf, Term, WordTerm, parse_term, split
-from uemfs.model.units import parse_count, parse_duration, parse_size
+from uemfs.model.term_table import TERMS
+from uemfs.model.terms import Between, OneOf, Term, parse_term, split
+from uemfs.model.units import parse_count, parse_size
 
 MAX_TERMS = 64
 MAX_TERM_CHARS = 4096
@@ -18,35 +19,50 @@ COUNTERS = frozenset({"cpus", "mem", "gpus"})
 Terms = tuple[str, ...]
 
 _SLASH = re.compile("%2f", re.IGNORECASE)
-_APP = re.compile(r"[\w.+-]{1,64}")
 _PREFER = "prefer:"
+_REQUESTS = {name: term for name, term in TERMS.items() if term.parse}
 
 
 @dataclass
 class Query:
-    """Shared between its users, who must not change it."""
+    """`parse` caches these, so they must not be changed."""
 
     terms: Terms
     filters: list[Term] = field(default_factory=list)
     preferred: list[Term] = field(default_factory=list)
     searches: list[Term] = field(default_factory=list)  # every term as a test, for proc/query
     amounts: dict[str, int] = field(default_factory=lambda: {"cpus": 1})
-    whole: bool = False
+    whole: bool = False  # cpus=all
     has_cpus: bool = False  # a term says how many
-    num: int = 1
-    time_s: float | None = None
-    after: tuple[str, ...] = ()
-    spot: bool = False
-    malleable: bool = False
-    choices: dict[str, str] = field(default_factory=dict)  # in, queue, app and policy
+    requests: dict[str, Any] = field(default_factory=dict)  # by name; see `term_table.py`
 
-    @property
+    @cached_property
+    def num(self) -> int:
+        return int(self.requests.get("num", 1))
+
+    @cached_property
+    def time_s(self) -> float | None:
+        return self.requests.get("time")
+
+    @cached_property
+    def after(self) -> tuple[str, ...]:
+        return tuple(self.requests.get("after", ()))
+
+    @cached_property
+    def spot(self) -> bool:
+        return "spot" in self.requests
+
+    @cached_property
+    def malleable(self) -> bool:
+        return "malleable" in self.requests
+
+    @cached_property
     def inside(self) -> str:
-        return self.choices.get("in", "")
+        return str(self.requests.get("in", ""))
 
-    @property
+    @cached_property
     def app(self) -> str:
-        return self.choices.get("app", "")
+        return str(self.requests.get("app", ""))
 
     def __str__(self) -> str:
         return "/".join(self.terms) or "any node"
@@ -79,11 +95,8 @@ def _add(query: Query, text: str, counters: frozenset[str]) -> None:
         query.preferred.append(_preference(text[len(_PREFER) :], counters))
         return
     key, operator, value = split(text)
-    if key in ("spot", "malleable") and not operator:
-        setattr(query, key, True)
-        query.searches.append(WordTerm(text, key))
-    elif operator == "=" and key in _REQUESTS:
-        query.searches.append(_REQUESTS[key](query, text, key, value))
+    if key in _REQUESTS and operator == ("=" if _REQUESTS[key].value else ""):
+        _add_request(query, text, key, value)
     elif operator == "=" and key == "cpus" and value.lower() == "all":
         query.whole = True
     elif operator == "=" and key in counters and _is_single(value):
@@ -94,6 +107,18 @@ def _add(query: Query, text: str, counters: frozenset[str]) -> None:
     else:
         query.filters.append(parse_term(text))
         query.searches.append(query.filters[-1])
+
+
+def _add_request(query: Query, text: str, key: str, value: str) -> None:
+    spec, earlier = _REQUESTS[key], query.requests.get(key)
+    assert spec.parse
+    parsed = spec.parse(value)
+    if earlier is not None and not spec.merge and earlier != parsed:
+        raise ValueError(f"the path already says {key}={earlier}")
+    merged = spec.merge(earlier, parsed) if spec.merge and earlier is not None else parsed
+    query.requests[key] = merged
+    is_number = value and isinstance(parsed, int | float)  # `info` has time=600 for time=10m
+    query.searches.append(OneOf(text, key, frozenset({parsed})) if is_number else parse_term(text))
 
 
 def _is_single(value: str) -> bool:
@@ -116,59 +141,3 @@ def _amount(key: str, value: str) -> int:
     if 0 < size < MIN_MEM_BYTES:
         raise ValueError(f"no program runs in {size} bytes; give a unit, as in 512M or 4G")
     return size
-
-
-def _num(query: Query, text: str, key: str, value: str) -> Term:
-    query.num = parse_count(value, least=1)
-    return _choice(query, text, key, str(query.num))
-
-
-def _time(query: Query, text: str, key: str, value: str) -> Term:
-    seconds = parse_duration(value)
-    if seconds <= 0:
-        raise ValueError("a time limit must be above zero")
-    query.time_s = min(seconds, query.time_s or seconds)
-    return OneOf(text, key, frozenset({seconds}))
-
-
-def _after(query: Query, text: str, key: str, value: str) -> Term:
-    query.after += tuple(map(_job_id, value.split(",")))
-    return parse_term(text)
-
-
-def _inside(query: Query, text: str, key: str, value: str) -> Term:
-    return _choice(query, text, key, _job_id(value))
-
-
-def _choice(query: Query, text: str, key: str, value: str) -> Term:
-    earlier = query.choices.setdefault(key, value.lower())
-    if earlier != value.lower():
-        raise ValueError(f"the path already says {key}={earlier}")
-    return parse_term(text)
-
-
-def _app(query: Query, text: str, key: str, value: str) -> Term:
-    return _choice(query, text, key, app_name(value))
-
-
-def app_name(text: str) -> str:
-    if not _APP.fullmatch(text):
-        raise ValueError("an application's name is up to 64 letters, digits, '_', '.', '+' and '-'")
-    return text.lower()
-
-
-def _job_id(text: str) -> str:
-    if not is_job_id(text):
-        raise ValueError(f"{text!r} is not a job id, which looks like root.12")
-    return text.lower()
-
-
-_REQUESTS = {
-    "num": _num,
-    "time": _time,
-    "after": _after,
-    "in": _inside,
-    "queue": _choice,
-    "app": _app,
-    "policy": _choice,
-}

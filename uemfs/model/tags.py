@@ -5,6 +5,7 @@ import re
 from collections.abc import Container, Iterable, Mapping
 
 from uemfs.model import live, systems, usage
+from uemfs.model.term_table import RESERVED_KEYS
 from uemfs.model.units import quantity
 
 MAX_TAGS = 256
@@ -14,9 +15,8 @@ _KEY = re.compile(r"[a-z0-9_][a-z0-9_.+-]{0,63}")
 _UNPRINTABLE = re.compile("[\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
 
-# Terms that ask for something, and so could never match a tag of their name.
-_REQUESTS = frozenset({"num", "time", "in", "after", "queue", "spot", "malleable", "app", "policy"})
-_SHARED = _REQUESTS | {"kind", "state", "reason", "cpus", "mem", "gpus", "user", "id"}
+# The keys of `info` that the system sets, and so no tag may have.
+_SHARED = RESERVED_KEYS | {"kind", "state", "reason", "user", "id"}
 NODE_KEYS = _SHARED | {
     *("name", "pid", "config", "addr", "parent", "load", "booted", "users", "maxjobs"),
     *("cpus_free", "mem_free", "gpus_free", "counters", "reserved", "unenforced"),

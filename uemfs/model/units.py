@@ -64,6 +64,12 @@ def parse_duration(text: str, most_months: float = 0) -> float:
     raise ValueError(f"{text!r} {fault}; write it like 90s, 10m, 2h, 1d or 1:30:00")
 
 
+def parse_time_limit(text: str) -> float:
+    if seconds := parse_duration(text):
+        return seconds
+    raise ValueError("a time limit must be above zero")
+
+
 def format_number(value: float) -> str:
     return f"{value:.3f}".rstrip("0").rstrip(".")
 

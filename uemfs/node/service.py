@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uemfs.export.node.stager import Stager
-from uemfs.model.commands import Command
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts
 from uemfs.model.trace import Activity
@@ -125,7 +124,7 @@ class NodeService:
         await self._stager.start()
         self._manager.start()
         self.output = OutputService(mesh, members, self._options.spool_quota)
-        LocalJobs(mesh, members)
+        self.local_jobs = LocalJobs(mesh, members)
         mesh.serve(Reserve, self._reserve)
         mesh.serve(Start, self._start)
         mesh.serve(Signal, self._signal)
@@ -149,12 +148,13 @@ class NodeService:
         await self._runner.close()
         await self._stager.close()
 
-    def obey(self, command: Command) -> None:
-        self._availability.obey(command)
-        if command.verb == "maxjobs":
-            self._members.ledger.limit_jobs(self._availability.maxjobs)
-        elif command.verb == "resume":
-            self._keeper.look_again()
+    def limit_jobs(self, most: int) -> None:
+        self._availability.set_maxjobs(most)
+        self._members.ledger.limit_jobs(most)
+
+    def resume(self) -> None:
+        self._availability.set_drain("")
+        self._keeper.look_again()
 
     @property
     def members(self) -> Grants:

@@ -55,7 +55,7 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
 
     @cache
     def able(cpus: int) -> int:
-        counts = [asked.num] if "num" in asked.choices else range(1, len(nodes) + 1)
+        counts = [asked.num] if "num" in asked.requests else range(1, len(nodes) + 1)
         enough = bisect_left(counts, True, key=lambda it: not _exists(session, present, it, cpus))
         return counts[enough - 1] if enough else 0
 
@@ -92,7 +92,7 @@ def _best(asked: query.Query, count: Callable[[int], int], wanted: int) -> Pipel
 
     `count` says how many nodes could give so many CPUs.
     """
-    least, has_num = asked.amounts["cpus"], "num" in asked.choices
+    least, has_num = asked.amounts["cpus"], "num" in asked.requests
     best = PipelineSize(0, least)
     for cpus in [least] if asked.has_cpus else range(least, wanted + 1):
         nodes = asked.num if has_num else min(count(cpus), -(-wanted // cpus))

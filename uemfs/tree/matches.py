@@ -26,13 +26,16 @@ from uemfs.tree.ctl import Ctl
 from uemfs.tree.kinds import Makers
 from uemfs.tree.search import for_each, note_if_cut_off, search
 from uemfs.tree.user_session import UserSession
+from uemfs.verbs.job import JOB_VERBS
+from uemfs.verbs.server import NODE_VERBS, SERVER_VERBS
+from uemfs.verbs.tables import find_verb
+from uemfs.verbs.verb import When
 
 COMMANDS_AT_ONCE = 64
 RECORDS_AT_ONCE = 100
 
 _UNENDED = "state=new,queued,running,stopped"
 _PLACED = "state=new,running,stopped"
-_FOR_THE_UNENDED = ("kill", "signal", "stop", "start", "eof", "detach")
 _SHARES = ("cpus", "mem", "gpus")
 
 T = TypeVar("T")
@@ -134,10 +137,11 @@ class Matches:
         )
 
     async def _command(self, command: Command) -> None:
-        command.check("job", "node", "server")
+        find_verb(command, "job", "node", "server")
+        job_verb = JOB_VERBS.get(command.verb)
         answers: dict[str, OSError | None] = {}
         gaps = Gaps()
-        if command.is_for("node", "server"):
+        if command.verb in NODE_VERBS or command.verb in SERVER_VERBS:
             mesh, caller = self.session.host.mesh, self.session.caller
             answers |= await mesh.scatter(
                 await self._all_nodes(gaps), CommandServer(command), caller
@@ -148,13 +152,11 @@ class Matches:
                 f"{command.verb!r} is for a job, and this ctl commands nodes;"
                 " write it to clone, or to a job's own ctl",
             )
-        if command.is_for("job"):
+        if job_verb:
             answers |= await self._command_jobs(command, gaps)
         missing = gaps.error()
-        if self.terms and not (
-            answers or missing or (command.is_for("job") and await self.ids(gaps, limit=1))
-        ):
-            kind = "job" if command.is_for("job") else "node"
+        if self.terms and not (answers or missing or (job_verb and await self.ids(gaps, limit=1))):
+            kind = "job" if job_verb else "node"
             raise OSError(
                 errno.ENOENT,
                 f"`{command.verb}` reached nothing, since no {kind} matches now;"
@@ -170,7 +172,8 @@ class Matches:
             raise OSError(missing.errno, f"{done}, but {missing.strerror}")
 
     async def _command_jobs(self, command: Command, gaps: Gaps) -> dict[str, OSError | None]:
-        matches = self.narrowed(_UNENDED) if command.verb in _FOR_THE_UNENDED else self
+        when = JOB_VERBS[command.verb].when
+        matches = self.narrowed(_UNENDED) if when in (When.UNENDED, When.RUNNING) else self
         ids = await matches.ids(gaps)
         answers: dict[str, OSError | None] = dict.fromkeys(ids)
 
@@ -178,7 +181,8 @@ class Matches:
             try:
                 await self.session.tell(home_of(job), CommandJob(JobPart(job), command))
             except OSError as error:
-                is_too_late = error.errno == errno.ENOENT and command.verb not in ("exec", "sh")
+                # It has been released since the search, unless its program is what is missing.
+                is_too_late = error.errno == errno.ENOENT and when is not When.BEFORE_COMMAND
                 if not is_too_late and error.errno != errno.ESRCH:
                     answers[job] = OSError(error.errno, error.strerror)  # without its frames
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from uemfs.jobs.job import HomeContext
 from uemfs.model import describe, events
-from uemfs.model.commands import Command
 from uemfs.model.job import JobState
 from uemfs.model.names import home_of, is_job_id, number_of
 from uemfs.model.outcome import LOST, Outcome
@@ -108,19 +107,15 @@ class UnknownJobs:
         info["reason"] = (outcome and outcome.reason) or REASON
         return info | describe.outcome_info(outcome) | {"user": brief.user}
 
-    async def obey(self, part: JobPart, command: Command, caller: Caller) -> None:
-        caller.require_owner(part.job, self._grants(part.job)[0].user)
-        if command.verb == "release" and part.rank is None:
-            return await self._release(number_of(part.job))
-        if command.verb not in ("kill", "signal", "stop", "start"):
-            verbs = "kill, signal, stop, start and release"
-            raise OSError(errno.EINVAL, f"{part.job} takes only {verbs}: {REASON}")
-        nodes = [it.node for it in self._grants(part.job)]
-        answers = await self._mesh.scatter(nodes, CommandLocalJob(part, command), caller)
+    def owner(self, job: str) -> str:
+        return self._grants(job)[0].user
+
+    async def pass_to_nodes(self, request: CommandLocalJob, caller: Caller) -> None:
+        nodes = [it.node for it in self._grants(request.part.job)]
+        answers = await self._mesh.scatter(nodes, request, caller)
         for answer in answers.values():
             if isinstance(answer, OSError) and answer.errno != errno.ENOENT:
                 raise answer
-        return None
 
     async def expire(self, before: float) -> None:
         """A row outlasts its release, for a node that was out of reach then."""
@@ -134,13 +129,13 @@ class UnknownJobs:
         )
         while rows := self._database.read(sql, before, EXPIRY_BATCH):
             for (number,) in rows:
-                await self._release(number)
+                await self.release(number)
 
     def lose_node(self, node: str) -> None:
         with suppress(OSError):
             self._database.write("DELETE FROM unknown_runs WHERE node = ?", node)
 
-    async def _release(self, number: int) -> None:
+    async def release(self, number: int) -> None:
         grants = self._grants(f"{self._mesh.name}.{number}", only_latest=False)
         sql = "UPDATE unknown_runs SET released = 1, ended = ? WHERE number = ?"
         self._database.write(sql, time.time(), number)

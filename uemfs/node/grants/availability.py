@@ -7,20 +7,17 @@ import asyncio
 import errno
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from uemfs.model.commands import Command
 from uemfs.model.record import MAXJOBS, Patch
 from uemfs.model.resources import Hold
-from uemfs.model.units import Months, parse_count, parse_duration, quantity
+from uemfs.model.units import Months, parse_duration, quantity
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.own_record import OwnRecord
 from uemfs.store.database import Database
 
 MAX_RESERVATIONS = 256
-MAX_MAXJOBS = 1_000_000
 LEAST_SPARE_CPUS = 0.4  # for a node with none free to count as accepting
 _EARLIEST_UNIX_TIME = 10**9  # a smaller number was hardly meant as one
 
@@ -46,19 +43,12 @@ class Availability:
         self.show_state()
         self._show_reservations()
 
-    def obey(self, command: Command) -> None:
-        match command.verb, command.words:
-            case "drain", words:
-                self.set_drain(" ".join(words)[:1000] or "drained by an admin")
-            case "resume", _:
-                self.set_drain("")
-            case "maxjobs", [word]:
-                self._database.save(MAXJOBS, most := _most_jobs(word))
-                self.maxjobs = most
-            case "reserve", [user, start, end]:
-                self._set_reservations([*self._reservations, self._checked(user, start, end)])
-            case "unreserve", [user]:
-                self._set_reservations([it for it in self._reservations if it.user != user])
+    def set_maxjobs(self, most: int) -> None:
+        self._database.save(MAXJOBS, most)
+        self.maxjobs = most
+
+    def unreserve(self, user: str) -> None:
+        self._set_reservations([it for it in self._reservations if it.user != user])
 
     def refuse_all(self, reason: str) -> None:
         """Drain it until the daemon ends."""
@@ -89,7 +79,7 @@ class Availability:
         self.drain = reason
         self.show_state()
 
-    def _checked(self, user: str, start: str, end: str) -> Reservation:
+    def reserve(self, user: str, start: str, end: str) -> None:
         now = time.time()
         begins = _moment(start, now)
         wanted = Reservation(user, begins, _moment(end, begins))
@@ -102,7 +92,7 @@ class Availability:
                 raise OSError(
                     errno.EBUSY, f"it is reserved for {other.user} then; `unreserve` that first"
                 )
-        return wanted
+        self._set_reservations([*self._reservations, wanted])
 
     def _set_reservations(self, reservations: list[Reservation]) -> None:
         self._database.save("reservations", reservations)
@@ -123,19 +113,6 @@ class Availability:
         if mine:
             left_s = min(it.end for it in mine) - now + 0.01
             self._expiry = asyncio.get_running_loop().call_later(left_s, self._show_reservations)
-
-
-def _most_jobs(text: str) -> int:
-    if text.lower() == "off":
-        return 0
-    with suppress(ValueError):
-        if (most := parse_count(text, least=1)) <= MAX_MAXJOBS:
-            return most
-    raise OSError(
-        errno.EINVAL,
-        f"maxjobs: {text[:40]!r} is not a number from 1 to {MAX_MAXJOBS};"
-        " `maxjobs off` lifts the limit, and `drain` admits no job",
-    )
 
 
 def _moment(text: str, base: float) -> float:

@@ -4,14 +4,12 @@ import errno
 import time
 
 from uemfs.model import describe, live
-from uemfs.model.commands import signal_of
 from uemfs.model.outcome import Outcome
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.home import JobBrief, JobPart
 from uemfs.peer.messages.local_jobs import (
-    CommandLocalJob,
     DescribeLocalJob,
     GetLocalInfo,
     ListLocalJobs,
@@ -30,7 +28,6 @@ class LocalJobs:
         mesh.serve(ListLocalJobs, self._list)
         mesh.serve(DescribeLocalJob, self._describe)
         mesh.serve(GetLocalInfo, self._info)
-        mesh.serve(CommandLocalJob, self._command)
         mesh.serve(ListStarts, self._list_starts)
 
     async def _list_starts(self, request: ListStarts, origin: Origin) -> Starts:
@@ -54,7 +51,7 @@ class LocalJobs:
     async def _list(self, request: ListLocalJobs, origin: Origin) -> list[str]:
         return self._members.records.jobs()
 
-    async def _find(self, part: JobPart) -> tuple[Grant, tuple[int, ...]]:
+    async def find(self, part: JobPart) -> tuple[Grant, tuple[int, ...]]:
         """The latest grant, and which of its ranks the part names."""
         record = self._members.records.latest_of(part.job)
         grant = record and await self._members.find(record.ticket, Caller(record.want.user))
@@ -63,10 +60,10 @@ class LocalJobs:
         return grant, grant.record.ranks if part.rank is None else (part.rank,)
 
     async def _describe(self, request: DescribeLocalJob, origin: Origin) -> JobBrief:
-        grant, ranks = await self._find(request.part)
+        grant, ranks = await self.find(request.part)
         while request.until != "now" and not (ranks or grant.freed):
             await self._members.changes.next()
-            grant, ranks = await self._find(request.part)
+            grant, ranks = await self.find(request.part)
         if request.until == "ended":
             await self._members.changes.until(lambda: grant.freed or _outcome(grant, ranks))
         span = (ranks[0], ranks[-1] + 1) if ranks else (0, 0)
@@ -74,7 +71,7 @@ class LocalJobs:
         return JobBrief(grant.user, span, self._node, _outcome(grant, ranks), source)
 
     async def _info(self, request: GetLocalInfo, origin: Origin) -> dict[str, str]:
-        grant, ranks = await self._find(request.part)
+        grant, ranks = await self.find(request.part)
         outcome = _outcome(grant, ranks)
         running = {*ranks} - grant.outcomes.keys()
         return {
@@ -89,25 +86,6 @@ class LocalJobs:
             **describe.outcome_info(outcome),
             **live.summed(it for rank, it in grant.readings.items() if rank in running),
         }
-
-    async def _command(self, request: CommandLocalJob, origin: Origin) -> None:
-        command = request.command
-        command.check("job")
-        grant, ranks = await self._find(request.part)
-        origin.caller.require_owner(grant.job, grant.user)
-        if command.verb == "kill" and request.part.rank is None:
-            self._members.revoke(grant, f"killed on {self._node} by {origin.caller.user}")
-        elif command.verb == "kill":
-            self._members.kill(grant, request.part.rank)
-        elif command.verb in ("signal", "stop", "start"):
-            number = signal_of(command)
-            for process in filter(None, map(grant.processes.get, ranks)):
-                process.signal(number)
-        else:
-            raise OSError(
-                errno.EINVAL,
-                f"a node knows only kill, signal, stop and start; write to proc/{grant.job}/ctl",
-            )
 
 
 def _outcome(grant: Grant, ranks: tuple[int, ...]) -> Outcome | None:

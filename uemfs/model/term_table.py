@@ -1,0 +1,72 @@
+"""The terms that mean more than a test of a tag. Parsing, `info` and completion follow this."""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from uemfs.model.names import is_job_id
+from uemfs.model.units import parse_count, parse_time_limit
+
+_APP = r"[\w.+-]{1,64}"
+
+
+class TermSpec(NamedTuple):
+    value: str  # as the manual writes it; empty for a bare word
+    # The result goes into `Query.requests`; a bad value raises ValueError. With no parser, the
+    # term is about nodes: it tests a tag, or reserves a counter.
+    parse: Callable[[str], Any] | None = None
+    merge: Callable[[Any, Any], Any] | None = None  # two values in one path; else they must agree
+    habits: str = ""  # what users of other schedulers type for it
+    reserved: bool = True  # no tag may have its name. False lets older tags of that name load
+
+
+def app_name(text: str) -> str:
+    if not re.fullmatch(_APP, text):
+        raise ValueError("an application's name is up to 64 letters, digits, '_', '.', '+' and '-'")
+    return text.lower()
+
+
+def _job_id(text: str) -> str:
+    if not is_job_id(text):
+        raise ValueError(f"{text!r} is not a job id, which looks like root.12")
+    return text.lower()
+
+
+def _job_ids(text: str) -> tuple[str, ...]:
+    return tuple(map(_job_id, text.split(",")))
+
+
+def _node_count(text: str) -> int:
+    return parse_count(text, least=1)
+
+
+def _present(text: str) -> bool:
+    return True
+
+
+TERMS = {
+    "cpus": TermSpec("N", habits="c cores ncpus ppn threads cpuspertask ntaskspernode"),
+    "mem": TermSpec("SIZE", habits="memory ram mempercpu"),
+    "gpus": TermSpec("N", habits="gres ngpus gpuspernode"),
+    "name": TermSpec("NODE", habits="w node nodelist host hostname", reserved=False),
+    "num": TermSpec("N", _node_count, habits="nodes nnodes numnodes n ntasks np select"),
+    "time": TermSpec("DURATION", parse_time_limit, min, habits="t walltime timelimit runtime"),
+    "after": TermSpec("ID", _job_ids, operator.add, habits="dependency depend"),
+    "in": TermSpec("ID", _job_id),
+    "queue": TermSpec("NAME", str.lower, habits="p partition qos"),
+    "app": TermSpec("NAME", app_name),
+    "policy": TermSpec("NAME", str.lower),
+    "spot": TermSpec("", _present),
+    "malleable": TermSpec("", _present),
+}
+RESERVED_KEYS = frozenset(name for name, term in TERMS.items() if term.reserved)
+
+
+def term_for(word: str) -> str:
+    """Our term for another scheduler's word, like "num=" for `nodes` or `-N`; or else empty."""
+    word = word.lower().replace("-", "").replace("_", "")
+    for name, term in TERMS.items():
+        if term.habits and word in (name, *term.habits.split()):
+            return f"{name}="
+    return "cpus=all" if word == "exclusive" else ""

@@ -1,0 +1,265 @@
+"""The verbs of a job's `ctl`: their handlers, and at the end their table."""
+
+import errno
+import signal
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from uemfs.export.relay.borrow import borrow
+from uemfs.jobs import settings
+from uemfs.jobs.home import Home
+from uemfs.jobs.job import HomeJob
+from uemfs.jobs.tasks.task_list import TaskList
+from uemfs.model import events, tags
+from uemfs.model.commands import Command
+from uemfs.model.describe import SHELL
+from uemfs.node.grants.grant import Grant
+from uemfs.node.grants.lifecycle import Grants
+from uemfs.peer.messages.node import Kill, Signal
+from uemfs.splice.home import check_settings, splice
+from uemfs.terminal.home import resize
+from uemfs.verbs import arguments
+from uemfs.verbs.verb import Target, Verb, When, Who
+
+MAX_RETRIES = 1000
+MAX_PER_NODE = 65536  # of `procs` and `threads`
+
+
+@dataclass
+class JobTarget(Target):
+    """A job at its home, or with `rank` one of its members."""
+
+    home: Home
+    job: HomeJob
+    rank: int | None
+
+    def require_owner(self, or_admin: bool) -> None:
+        self.caller.require_owner(self.job.id, self.job.state.user, or_admin)
+
+    def require_state(self, when: When, verb: str) -> None:
+        state = self.job.state
+        if when is When.BEFORE_COMMAND:
+            settings.require_no_command(self.job, verb)
+        elif when is When.RUNNING and state.outcome:
+            raise OSError(errno.ESRCH, f"{state.id} has ended; `{verb}` is for a running job")
+        elif when is When.RUNNING and not state.started:
+            fault = f"{state.id} has not started; `{verb}` is for a running job"
+            raise OSError(errno.ESRCH, f"{fault}, but `kill` ends one in any state")
+
+
+@dataclass
+class GrantTarget(Target):
+    """A job's members on one node, or with `rank` one of them."""
+
+    node: str
+    grants: Grants
+    grant: Grant
+    rank: int | None
+
+    def require_owner(self, or_admin: bool) -> None:
+        self.caller.require_owner(self.grant.job, self.grant.user, or_admin)
+
+
+async def _exec(target: JobTarget, command: Command) -> None:
+    job, state = target.job, target.job.state
+    argv = (*SHELL, *command.arguments) if command.verb == "sh" else command.arguments
+    if not argv[0]:
+        raise ValueError("the program's name is empty")
+    if state.settings.tasktime:
+        raise ValueError("`tasktime` limits the tasks of a list; limit a command with time=")
+    is_placed = state.run is not None
+    job.record(events.CommandSet(argv, is_boot=command.verb == "boot"))
+    if is_placed:
+        await job.until_launched()
+        if fault := job.watch.start_fault:
+            await job.changes.until(lambda: state.outcome or state.earlier_runs, 1.0)
+            raise OSError(fault.errno, fault.reason)
+
+
+def _setting(usage: str = "", parse: Callable[[Command], object] | None = None) -> Verb[JobTarget]:
+    """A verb that sets the field of `JobSettings` that has its name. With no parser, a flag."""
+
+    def handler(target: JobTarget, command: Command) -> None:
+        _configure(target.job, command.verb, parse(command) if parse else True)
+
+    return Verb(usage, handler, Who.OWNER, When.BEFORE_COMMAND)
+
+
+def _configure(job: HomeJob, field: str, value: object) -> None:
+    settings.require_edit_left(job)
+    changed = replace(job.state.settings, **{field: value})
+    run, query = job.state.run, job.state.query
+    cpus = run.placed.amounts["cpus"] if run else None if query.whole else query.amounts["cpus"]
+    if cpus and (shortage := changed.shortage(cpus)):
+        raise ValueError(shortage)
+    check_settings(job.state, changed)
+    job.record(events.Configured(changed))
+
+
+def _env(target: JobTarget, command: Command) -> None:
+    settings.require_edit_left(target.job)
+    variables = arguments.variables(command.arguments, target.job.state.variables)
+    target.job.record(events.EnvSet(variables))
+
+
+def _caller(target: JobTarget, command: Command) -> None:
+    """A mount sends this unasked, so once it is too late it is no error."""
+    job, (directory, umask, *words) = target.job, command.arguments
+    if not job.state.has_command and not job.state.outcome:
+        settings.require_edit_left(job)
+        job.record(events.Inherited(directory, int(umask, 8) & 0o777, arguments.variables(words)))
+
+
+async def _pty(target: JobTarget, command: Command) -> None:
+    """Before the command it asks for a terminal, and afterwards it resizes that terminal."""
+    job, window = target.job, arguments.window(command)
+    if job.state.has_command and job.state.settings.pty:
+        await resize(job, *window)
+    else:
+        settings.require_no_command(job, "pty")
+        _configure(job, "pty", window)
+
+
+def _borrow(target: JobTarget, command: Command) -> Awaitable[None]:
+    return borrow(target.job, command)
+
+
+def _splice(target: JobTarget, command: Command) -> Awaitable[None]:
+    return splice(target.job, target.rank, command.words, target.caller)
+
+
+def _progress(target: JobTarget, command: Command) -> None:
+    target.job.live.set_progress(command.words[0])
+
+
+def _figure(target: JobTarget, command: Command) -> None:
+    target.job.live.set_figures(command.words)
+
+
+async def _signal(target: JobTarget, command: Command) -> None:
+    job, rank, number = target.job, target.rank, arguments.signal_number(command)
+    state, run = job.state, job.state.run
+    assert run
+    await job.until_launched()
+    nodes = list(run.unfinished()) if rank is None else [run.node_of(rank)]
+    answers = await job.context.mesh.scatter(
+        nodes, Signal(run.placed.ticket, number, rank), job.owner
+    )
+    is_whole = (rank is None or run.size == 1) and state.run is run and not state.outcome
+    if is_whole and number == (signal.SIGCONT if state.stopped else signal.SIGSTOP):
+        job.record(events.Continued() if state.stopped else events.Stopped())
+    for answer in answers.values():
+        if isinstance(answer, OSError):
+            raise answer
+
+
+def _signal_on_node(target: GrantTarget, command: Command) -> None:
+    number = arguments.signal_number(command)
+    for rank, process in target.grant.processes.items():
+        if target.rank in (None, rank):
+            process.signal(number)
+
+
+def _signalling(usage: str = "") -> Verb[JobTarget]:
+    return Verb(
+        usage,
+        _signal,
+        Who.OWNER_OR_ADMIN,
+        When.RUNNING,
+        member=True,
+        on_node=_signal_on_node,
+        check=arguments.signal_number,
+    )
+
+
+async def _kill(target: JobTarget, command: Command) -> None:
+    job, rank, run = target.job, target.rank, target.job.state.run
+    if rank is None or (run and run.size == 1):
+        job.abort("killed", f"killed by {target.by}", final=True)
+    elif run and rank not in run.outcomes:
+        await job.context.mesh.call(run.node_of(rank), Kill(run.placed.ticket, rank), job.owner)
+
+
+def _kill_on_node(target: GrantTarget, command: Command) -> None:
+    if target.rank is None:
+        target.grants.revoke(target.grant, f"killed on {target.node} by {target.by}")
+    else:
+        target.grants.kill(target.grant, target.rank)
+
+
+def _eof(target: JobTarget, command: Command) -> None:
+    state = target.job.state
+    if not state.is_list:
+        rank = target.rank if state.size > 1 else None
+        if not state.outcome and not state.input_has_ended(rank):
+            target.job.record(events.Eof(rank))
+    elif target.rank is None:
+        target.job.part(TaskList).end()
+    else:
+        raise ValueError(
+            f"a member of a task list has no input; write `eof` to proc/{state.id}/ctl"
+            " to end the whole list"
+        )
+
+
+def _detach(target: JobTarget, command: Command) -> None:
+    if target.job.state.held:
+        target.job.record(events.Detached())
+
+
+def _hold(target: JobTarget, command: Command) -> None:
+    """An open file that can hold the job keeps this verb to itself (`tree/clone.py`)."""
+    raise ValueError("write it to the job's ctl, opened to read and write")
+
+
+def _release(target: JobTarget, command: Command) -> Awaitable[None]:
+    return target.home.release(target.job, f"released by {target.by}")
+
+
+def _tag(target: JobTarget, command: Command) -> None:
+    job, state = target.job, target.job.state
+    settings.require_edit_left(job)
+    owned = tags.JOB_KEYS | (state.run.placed.amounts if state.run else {}).keys()
+    job.record(events.Tagged(tags.changes(command.verb, command.words, state.tags, owned)))
+
+
+JOB_VERBS: dict[str, Verb[JobTarget]] = {
+    "exec": Verb("PROGRAM [ARG...]", _exec, Who.OWNER, When.BEFORE_COMMAND),
+    "sh": Verb("LINE...", _exec, Who.OWNER, When.BEFORE_COMMAND),
+    "boot": Verb("IMAGE_OR_XML [K=V...]", _exec, Who.OWNER, When.BEFORE_COMMAND),
+    "caller": Verb("DIR UMASK [K=V...]", _caller, Who.OWNER),
+    "env": Verb("K=V...", _env, Who.OWNER, When.BEFORE_COMMAND),
+    "dir": _setting("PATH", arguments.path),
+    "stdin": _setting("PATH", arguments.path),
+    "stdout": _setting("PATH", arguments.path),
+    "stderr": _setting("PATH", arguments.path),
+    "procs": _setting("N", arguments.count(1, MAX_PER_NODE)),
+    "threads": _setting("N", arguments.count(1, MAX_PER_NODE)),
+    "retry": _setting("N", arguments.count(0, MAX_RETRIES)),
+    "tasktime": _setting("DURATION", arguments.time_limit),
+    "failfast": _setting(),
+    "label": _setting(),
+    "transient": _setting(),
+    "mpi": _setting(),
+    "malleable": _setting(),
+    "pty": Verb("[ROWS] [COLUMNS]", _pty, Who.OWNER),
+    # Clients turn the first two into the third, which checks the state so as to name them.
+    "export": Verb("PATH", _borrow, Who.OWNER),
+    "stage": Verb("PATH...", _borrow, Who.OWNER),
+    "borrow": Verb("LOAN", _borrow, Who.OWNER),
+    "splice": Verb("JOB FROM_FD TO_FD", _splice, Who.OWNER, When.BEFORE_COMMAND, member=True),
+    "progress": Verb("FRACTION", _progress, Who.OWNER, When.RUNNING),
+    "figure": Verb("K=V...", _figure, Who.OWNER, When.RUNNING),
+    "signal": _signalling("NAME"),
+    "stop": _signalling(),
+    "start": _signalling(),
+    "kill": Verb("", _kill, Who.OWNER_OR_ADMIN, When.UNENDED, member=True, on_node=_kill_on_node),
+    "eof": Verb("", _eof, Who.OWNER_OR_ADMIN, When.UNENDED, member=True),
+    "detach": Verb("", _detach, Who.OWNER, When.UNENDED),
+    "hold": Verb("", _hold, Who.OWNER_OR_ADMIN),
+    "release": Verb("", _release, Who.OWNER_OR_ADMIN),
+    "tag": Verb("K=V...", _tag, Who.OWNER_OR_ADMIN),
+    "untag": Verb("K...", _tag, Who.OWNER_OR_ADMIN),
+}

@@ -1,0 +1,52 @@
+"""The verbs of `policy/ctl`. Each registry has a placement policy, but only the top has a queue."""
+
+from collections.abc import Awaitable
+from dataclasses import dataclass
+
+from uemfs.model.commands import Command
+from uemfs.registry.controls import Controls
+from uemfs.verbs.verb import Target, Verb, Who
+
+
+@dataclass
+class PolicyTarget(Target):
+    controls: Controls
+
+
+def _place(policy: PolicyTarget, command: Command) -> Awaitable[None]:
+    return policy.controls.placement.choose(command.words[0].lower())
+
+
+def _discipline(policy: PolicyTarget, command: Command) -> Awaitable[None]:
+    return policy.controls.discipline.choose(command.words[0], policy.by)
+
+
+def _set(policy: PolicyTarget, command: Command) -> Awaitable[None]:
+    values = {}
+    for word in command.words:
+        key, _, text = word.partition("=")
+        if key in values:
+            raise ValueError(f"{key} is given twice")
+        try:
+            values[key] = float(text)
+        except ValueError:
+            raise ValueError(f"{word!r} is not NAME=NUMBER, as in `set PATIENCE=1.5`") from None
+    return policy.controls.discipline.set(values, policy.by)
+
+
+def _tune(policy: PolicyTarget, command: Command) -> Awaitable[None]:
+    return policy.controls.tuning.set_goal(command.words)
+
+
+def _rollback(policy: PolicyTarget, command: Command) -> None:
+    policy.controls.discipline.roll_back(policy.by)
+
+
+# A lower registry passes these up to the top.
+QUEUE_VERBS: dict[str, Verb[PolicyTarget]] = {
+    "discipline": Verb("NAME", _discipline, Who.ADMIN),
+    "set": Verb("K=V...", _set, Who.ADMIN),
+    "tune": Verb("METRIC|off [BOUND...]", _tune, Who.ADMIN),
+    "rollback": Verb("", _rollback, Who.ADMIN),
+}
+POLICY_VERBS = {"place": Verb("NAME", _place, Who.ADMIN), **QUEUE_VERBS}
