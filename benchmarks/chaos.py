@@ -32,10 +32,10 @@ def main() -> int:
     report.row("  submitted by jobs", findings.submitted_by_jobs, "")
     report.row("further jobs, killed in bulk", findings.killed_in_bulk, "")
     report.row("submissions that failed", findings.unacknowledged, "")
-    for kind, details in findings.breaches.items():
+    for kind, details in findings.violations.items():
         report.row(kind, len(details), "", at_most=0)
     report.row("time", time.monotonic() - began, "s")
-    for detail in findings.breaches[CRASHED]:
+    for detail in findings.violations[CRASHED]:
         print(detail, file=sys.stderr)
     return report.status
 

@@ -15,7 +15,7 @@ import time
 from typing import NamedTuple
 
 from benchmarks.report import Report
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 
 CPUS = 2
 STEP_S = 0.01
@@ -75,7 +75,7 @@ def main() -> int:
         parser.error(f"it takes two pairs at least, and {CPUS} CPUs")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CPUS])
     report, rounds, pairs = Report("Co-allocation"), _rounds_in_a_step(), []
-    with LocalCluster("name=a", mount=False) as cluster, cluster.connect() as api:
+    with Cluster("name=a", mount=False) as cluster, cluster.connect() as api:
         for seed in range(options.seed, options.seed + options.pairs):
             jobs = [RIGID] * options.rigid + [BUSY] * (BUSY_JOBS - options.rigid) + HALF_IDLE
             random.Random(seed).shuffle(jobs)

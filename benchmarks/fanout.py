@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from benchmarks.report import Report, medians
-from harness.cluster import UEM, LocalCluster
+from harness.cluster import UEM, Cluster
 from harness.slurm import PrivateSlurm
 
 
@@ -40,7 +40,7 @@ def main() -> int:
 
     command = ["printenv", "UEM_NODE"]
     with (
-        LocalCluster(nodes=nodes, racks=options.racks, mount=False) as cluster,
+        Cluster(nodes=nodes, racks=options.racks, mount=False) as cluster,
         PrivateSlurm(nodes) as slurm,
         cluster.connect() as api,
     ):

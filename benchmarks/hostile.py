@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import uemfs
 from benchmarks.report import Report, seconds
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 from harness.ninep_fuzz import fuzz_decoder
 from harness.parser_fuzz import fuzz_commands, fuzz_terms
 from uemfs.ninep import calls, codec
@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--inputs", type=int, default=1_000_000)
     inputs = parser.parse_args().inputs
     report = Report("Hostile input")
-    with LocalCluster(nodes=1, mount=False) as cluster, cluster.connect() as api:
+    with Cluster(nodes=1, mount=False) as cluster, cluster.connect() as api:
         alone = delay(api)
         for hostile in stall, flood, flood_ctl:
             other = multiprocessing.Process(target=hostile, args=(cluster.socket(),))

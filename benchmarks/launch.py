@@ -16,7 +16,7 @@ from subprocess import DEVNULL
 import psutil
 
 from benchmarks.report import Report, medians, seconds
-from harness.cluster import UEM, LocalCluster
+from harness.cluster import UEM, Cluster
 from harness.slurm import PrivateSlurm
 
 NODES = 4
@@ -33,7 +33,7 @@ def main() -> int:
     parser.add_argument("--idle", type=float, default=30, help="seconds to watch idle daemons")
     options = parser.parse_args()
     report = Report(f"Launching, on {NODES} nodes")
-    with LocalCluster(nodes=NODES) as cluster:
+    with Cluster(nodes=NODES) as cluster:
         with PrivateSlurm(NODES) as slurm:
             one_job(report, cluster, slurm, options.rounds)
         idle(report, cluster, options.idle)
@@ -43,7 +43,7 @@ def main() -> int:
     return report.status
 
 
-def one_job(report: Report, cluster: LocalCluster, slurm: PrivateSlurm, rounds: int) -> None:
+def one_job(report: Report, cluster: Cluster, slurm: PrivateSlurm, rounds: int) -> None:
     def program(*argv: str, **options: object) -> float:
         quiet = {"stdin": DEVNULL, "check": True}
         return seconds(lambda: subprocess.run(argv, **quiet, **options))
@@ -71,7 +71,7 @@ def one_job(report: Report, cluster: LocalCluster, slurm: PrivateSlurm, rounds: 
         report.row(name, times[name], "s", peer=("srun", times["srun"]), at_most=target)
 
 
-def idle(report: Report, cluster: LocalCluster, window_s: float) -> None:
+def idle(report: Report, cluster: Cluster, window_s: float) -> None:
     """The worst of each kind, after it has served jobs."""
     time.sleep(SETTLE_S)
     daemons = cluster.daemons()
@@ -88,7 +88,7 @@ def idle(report: Report, cluster: LocalCluster, window_s: float) -> None:
     report.row("the process that a node forks jobs from", resident / 1e6, "MB")
 
 
-def blocked(report: Report, cluster: LocalCluster, rounds: int) -> None:
+def blocked(report: Report, cluster: Cluster, rounds: int) -> None:
     def await_blocked(count: int) -> None:
         while api.read("blocked").count(job.id.encode()) != count:
             time.sleep(0.02)
@@ -130,7 +130,7 @@ def cpu_seconds(daemon: psutil.Process) -> float:
 def time_to_start() -> float:
     """In a new directory, so making the certificates is included."""
     began = time.perf_counter()
-    with LocalCluster(nodes=NODES) as cluster:
+    with Cluster(nodes=NODES) as cluster:
         elapsed_s = time.perf_counter() - began
         if not (cluster.root / "info").exists():
             raise RuntimeError("the mount does not answer")

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import uemfs
 from benchmarks.report import Report, shown
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 from uemfs.client.text import parse_info
 from uemfs.daemon.config import NOISE_INTERVAL_S
 from uemfs.model import usage
@@ -129,7 +129,7 @@ def main() -> int:
     report = Report("Learning where two programs run best")
     nodes = (f"name={name} os_profile={profile}" for name, profile in NODES.items())
     judged: dict[str, list[Pair]] = {name: [] for name in PROGRAMS}
-    with LocalCluster(*nodes, settings=PROFILE, mount=False) as cluster, cluster.connect() as api:
+    with Cluster(*nodes, settings=PROFILE, mount=False) as cluster, cluster.connect() as api:
         text = Path(argparse.__file__).read_bytes()
         (cluster.dir / "long").write_bytes(text[:20_000])
         (cluster.dir / "short").write_bytes(text[:300])

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.report import Report, medians, seconds
-from harness.cluster import UEM, LocalCluster
+from harness.cluster import UEM, Cluster
 
 SOURCE = Path(__file__).parent.parent / "examples/allreduce.c"
 # Two "hosts", each with a proxy of its own, as on two nodes; but with no ssh to wait for.
@@ -20,7 +20,7 @@ def main() -> int:
     rounds = parser.parse_args().rounds
     report = Report("Four ranks on two nodes")
     os.environ["UCX_NET_DEVICES"] = "lo"
-    with LocalCluster("cpus=2", "cpus=2", mount=False) as cluster, cluster.connect() as api:
+    with Cluster("cpus=2", "cpus=2", mount=False) as cluster, cluster.connect() as api:
         program = str(cluster.dir / "allreduce")
         subprocess.run(["mpicc.mpich", "-O2", "-o", program, SOURCE], check=True)
 

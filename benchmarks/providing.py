@@ -6,17 +6,13 @@ clock starts with no node and no allocation, and runs around the whole of `uem m
 
 import argparse
 import os
-import shutil
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 
 from benchmarks.report import Report, seconds
-from harness import unprivileged
-from harness.cluster import UEM, LocalCluster
 from harness.slurm import PrivateSlurm
+from harness.unprivileged_cluster import UnprivilegedCluster
 
 SLOTS = 2
 TRUE = "/bin/true"
@@ -29,14 +25,12 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3, help="of ours, after one to warm up")
     options = parser.parse_args()
     count, in_array = options.tasks, options.array or options.tasks
-    with LocalCluster(mount=False):  # which compiles the package, as pip would have
-        pass
     report = Report(f"{count:,} x {TRUE} on Slurm, {SLOTS} slots")
     with PrivateSlurm(1, SLOTS) as slurm:
-        user = User(slurm)
-        rounds = [through_uemfs(user, count) for _ in range(1 + options.rounds)][1:]
-        first_s = through_uemfs(user, 1)[0]
-        array_s = seconds(lambda: as_array(user, in_array)) * count / in_array
+        rounds = [through_uemfs(slurm, count) for _ in range(1 + options.rounds)][1:]
+        first_s = through_uemfs(slurm, 1)[0]
+        with UnprivilegedCluster(slurm.as_user()) as user:  # never up: it only runs commands
+            array_s = seconds(lambda: as_array(user, in_array)) * count / in_array
     mapped_s, whole_s = map(statistics.median, zip(*rounds, strict=True))
     peer = "job array" + f" of {in_array:,}" * (in_array != count), count / array_s
     report.row("from no node, allocation included", count / mapped_s, "/s", peer=peer, at_least=25)
@@ -45,43 +39,25 @@ def main() -> int:
     return report.status
 
 
-class User:
-    def __init__(self, slurm: PrivateSlurm) -> None:
-        self._prefix = slurm.as_user()
-
-    def run(self, *argv: str, text: str = "") -> str:
-        variables = {"PATH": os.environ["PATH"], "HOME": "/tmp"}
-        command = [*self._prefix, *argv]
-        done = subprocess.run(command, input=text, env=variables, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"{argv[0]} failed: {done.stderr}")
-        return done.stdout
-
-
-def through_uemfs(user: User, count: int) -> tuple[float, float]:
+def through_uemfs(slurm: PrivateSlurm, count: int) -> tuple[float, float]:
     """The time of the tasks, and that with the registry's start and end."""
-    directory = tempfile.mkdtemp(prefix="uem-", dir="/tmp")
-    shutil.chown(directory, unprivileged.USER)
-    uem = UEM, f"--addr={directory}/root/socket"
-    try:
-        up_s = seconds(lambda: user.run(UEM, "up", "--no-mount", "--dir", directory, "--slurm"))
-        tasks = f"{TRUE}\n" * count
-        mapped_s = seconds(lambda: user.run(*uem, "map", "--on=cpus=all", text=tasks))
-    finally:
-        down_s = seconds(lambda: user.run(UEM, "down", "--dir", directory))
-        shutil.rmtree(directory)
-    if user.run("squeue", "-h"):
+    tasks = f"{TRUE}\n" * count
+    with UnprivilegedCluster(slurm.as_user(), "--slurm") as site:
+        up_s = seconds(site.up)
+        mapped_s = seconds(lambda: site.uem("map", "--on=cpus=all", input=tasks, timeout_s=None))
+        down_s = seconds(site.down)
+    if slurm.run("squeue", "-h"):
         raise RuntimeError("an allocation is left in Slurm's queue")
     return mapped_s, up_s + mapped_s + down_s
 
 
-def as_array(user: User, count: int) -> None:
+def as_array(user: UnprivilegedCluster, count: int) -> None:
     """Its end is found with squeue, since `sbatch --wait` backs off for many seconds."""
     options = "--parsable", "-o", os.devnull, f"--array=1-{count}"
-    job = user.run("sbatch", *options, "--wrap", f"exec {TRUE}").strip()
-    while user.run("squeue", "-ho%i", "-j", job):
+    job = user.run("sbatch", *options, "--wrap", f"exec {TRUE}").stdout.strip()
+    while user.run("squeue", "-ho%i", "-j", job).stdout:
         time.sleep(0.5)
-    if user.run("squeue", "-ho%i", "-j", job, "-tF,NF,CA,TO,OOM"):
+    if user.run("squeue", "-ho%i", "-j", job, "-tF,NF,CA,TO,OOM").stdout:
         raise RuntimeError("a job of the array failed")
 
 

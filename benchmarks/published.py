@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from benchmarks.peers.launchers import floor_program
 from benchmarks.report import Report
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 
 NODES = {1: 8, 5: 32, 30: 32, 60: 32}  # by the seconds of a task
 SLOTS = 64
@@ -84,8 +84,8 @@ def jobs(case: Case) -> tuple[Spans, float]:
         return [tuple(map(float, job.stdout().split())) for job in queued], released
 
 
-def _cluster(case: Case) -> LocalCluster:
-    return LocalCluster(*[f"cpus={SLOTS}"] * case.nodes, mount=False)
+def _cluster(case: Case) -> Cluster:
+    return Cluster(*[f"cpus={SLOTS}"] * case.nodes, mount=False)
 
 
 WAYS: dict[str, Callable[[Case], tuple[Spans, float]]] = {

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.report import Report, medians, seconds
-from harness.cluster import UEM, LocalCluster
+from harness.cluster import UEM, Cluster
 
 WORKER = "wc -l"
 
@@ -29,7 +29,7 @@ def main() -> int:
     width = options.width
     report = Report(f"{options.megabytes} MB of lines to {width} x `{WORKER}`")
     nodes = [f"name=n{number} cpus={width + 2}" for number in range(width)]
-    with tempfile.TemporaryDirectory() as scratch, LocalCluster(*nodes, mount=False) as cluster:
+    with tempfile.TemporaryDirectory() as scratch, Cluster(*nodes, mount=False) as cluster:
         lines = _write_lines(path := Path(scratch, "lines"), options.megabytes)
         source = f"cat {shlex.quote(str(path))}"
         ours = [UEM, "push", "-c", f"{source} |<[{width}] {WORKER}", "--on"]

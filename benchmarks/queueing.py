@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.report import Report, seconds
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 from uemfs.policies import logs
 from uemfs.policies.settings import PolicySettings, check
 from uemfs.policies.simulation.simulator import replay
@@ -46,7 +46,7 @@ def order(report: Report, whole: ReplayLog, discipline: str, count: int, length_
     predicted, origin = replay(trace, settings), trace.jobs[0].submitted
     scale = length_s / (max(_ends(trace, predicted)) - origin)
     chosen = {"policy.discipline": discipline}
-    site = LocalCluster(f"cpus={trace.processors}", settings=chosen, mount=False)
+    site = Cluster(f"cpus={trace.processors}", settings=chosen, mount=False)
     with site, site.connect() as api:
         api.run(["true"])  # the first job of a cluster is slower
         began, live = time.monotonic(), []
@@ -77,7 +77,7 @@ def _ends(trace: ReplayLog, starts: list[float]) -> list[float]:
 
 def cost(report: Report, count: int, kinds: int) -> None:
     """Short jobs pass through a queue in which `count` wide ones wait for a running job."""
-    with LocalCluster("cpus=4", mount=False) as site, site.connect() as api:
+    with Cluster("cpus=4", mount=False) as site, site.connect() as api:
         registry = site.daemons()["root"]
 
         def cpu_per_job() -> float:

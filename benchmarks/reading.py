@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.report import Report, medians, seconds
-from harness.cluster import UEM, LocalCluster
+from harness.cluster import UEM, Cluster
 from uemfs.daemon.local import mounting, processes
 
 MB = 10**6
@@ -35,7 +35,7 @@ def main() -> int:
             lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         )
 
-    with LocalCluster("name=a") as cluster, cluster.connect() as api:
+    with Cluster("name=a") as cluster, cluster.connect() as api:
         data, socket, near = cluster.dir / ".data", cluster.dir / ".diod", cluster.dir / ".near"
         with data.open("wb") as file:
             file.writelines(os.urandom(MB) for _ in range(size))

@@ -74,7 +74,9 @@ def measure(report: Report, nodes: int, options: argparse.Namespace) -> dict[str
             run_first(root.pid, os.getpid())
 
         others = [it for it in cluster.registries.values() if it is not root]
-        at_root, below, simulated = cpu_shares([[root], others, cluster.hosts()], options.idle)
+        at_root, below, simulated = cpu_shares(
+            [[root], others, cluster.rack_processes()], options.idle
+        )
         cost("no jobs: the root's share of a CPU", at_root, "%")
         cost("no jobs: that of all other registries", below, "%")
         report.row("no jobs: that of the simulated nodes", simulated, "%")
@@ -139,12 +141,12 @@ def query_times(api: uemfs.Cluster, terms: str, expected: int, count: int) -> li
 
 def tag_time(cluster: SimulatedCluster, api: uemfs.Cluster, mark: int) -> float:
     """From before the write, which is made at the node's rack, until the root's search finds it."""
-    seat = random.choice(cluster.seats)
+    place = random.choice(cluster.places)
     time.sleep(random.uniform(0, 0.1))
-    with cluster.connect(seat.rack) as rack:
+    with cluster.connect(place.rack) as rack:
         began = time.perf_counter()
-        rack.write(f"nodes/{seat.name}/ctl", f"tag mark={mark}\n")
-        poll(lambda: matches(api, f"mark={mark}") == [seat.name], 0.001)
+        rack.write(f"nodes/{place.name}/ctl", f"tag mark={mark}\n")
+        poll(lambda: matches(api, f"mark={mark}") == [place.name], 0.001)
         return time.perf_counter() - began
 
 

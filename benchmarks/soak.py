@@ -11,7 +11,7 @@ import psutil
 
 import uemfs
 from benchmarks.report import Report
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 from uemfs.daemon.local.processes import wait_until
 
 ROUNDS = 10
@@ -27,7 +27,7 @@ class Usage(NamedTuple):
     descriptors: int
 
 
-def one_job(cluster: LocalCluster, apis: dict[str, uemfs.Cluster], number: int) -> None:
+def one_job(cluster: Cluster, apis: dict[str, uemfs.Cluster], number: int) -> None:
     """Most are held and released; others are left to be collected, killed, or cannot start."""
     draw, word = random.Random(number), f"{number}\n".encode()
     home = draw.choice(HOMES)
@@ -66,12 +66,12 @@ def usage(daemon: psutil.Process) -> Usage:
     )
 
 
-def files_of_jobs(cluster: LocalCluster) -> int:
+def files_of_jobs(cluster: Cluster) -> int:
     patterns = ("*/state/members/*.*", "*/state/members/sockets/*", "*/state/input/*")
     return sum(1 for pattern in patterns for _ in cluster.dir.glob(pattern))
 
 
-def soak(cluster: LocalCluster, jobs: int) -> list[dict[str, Usage]]:
+def soak(cluster: Cluster, jobs: int) -> list[dict[str, Usage]]:
     """Each daemon's usage after each round."""
     daemons, samples = cluster.daemons(), []
     with cluster.connect(HOMES[0]) as first, cluster.connect(HOMES[1]) as second:
@@ -93,7 +93,7 @@ def main() -> int:
     jobs, began = parser.parse_args().jobs, time.monotonic()
     report = Report(f"{jobs:,} jobs")
     settings = {"retention": f"{RETENTION_S}s"}
-    with LocalCluster("cpus=4", "cpus=4", settings=settings, mount=False) as cluster:
+    with Cluster("cpus=4", "cpus=4", settings=settings, mount=False) as cluster:
         samples = soak(cluster, jobs)
         left = files_of_jobs(cluster)
     earlier = f"at {jobs * WARM_ROUNDS // ROUNDS:,} jobs"

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.report import Report
-from harness.cluster import INSTRUMENTS, UEM, LocalCluster
+from harness.cluster import INSTRUMENTS, UEM, Cluster
 from harness.many_jobs import restart_with_copies
 from uemfs.client.job import hold, send
 from uemfs.client.session import Session
@@ -45,7 +45,7 @@ class Cost:
     jobs: int
 
 
-class Site(LocalCluster):
+class Site(Cluster):
     instruments = (INSTRUMENTS / "turns.py",)
 
     def __init__(self, count: int, kinds: int, line: str) -> None:

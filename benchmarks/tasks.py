@@ -17,7 +17,7 @@ import uemfs
 from benchmarks.peers import launchers
 from benchmarks.peers.launchers import Launch
 from benchmarks.report import Report, medians, seconds
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 
 TRUE = ["/bin/true"]
 SLOTS = 2
@@ -63,7 +63,7 @@ def run_list(api: uemfs.Cluster, terms: str, argv: Sequence[str], count: int) ->
 
 @contextmanager
 def task_list(slots: int) -> Iterator[Launch]:
-    with LocalCluster(f"cpus={slots}", mount=False) as cluster, cluster.connect() as api:
+    with Cluster(f"cpus={slots}", mount=False) as cluster, cluster.connect() as api:
         yield partial(run_list, api, "cpus=all")
 
 
@@ -102,7 +102,7 @@ def jobs(report: Report, rounds: int, scaled: Scaled) -> None:
         return time.perf_counter() - began
 
     with (
-        LocalCluster(f"cpus={SLOTS}", mount=False) as cluster,
+        Cluster(f"cpus={SLOTS}", mount=False) as cluster,
         cluster.connect() as api,
         launchers.slurm_array(SLOTS) as array,
     ):
@@ -127,7 +127,7 @@ def sleeps(report: Report, rounds: int, scaled: Scaled) -> None:
 def million(report: Report, rounds: int, scaled: Scaled) -> None:
     """The short list runs before and after the long one, against drift in the machine's speed."""
     few, many = scaled(100_000), scaled(1_000_000)
-    with LocalCluster(f"cpus={SLOTS}", mount=False) as cluster, cluster.connect() as api:
+    with Cluster(f"cpus={SLOTS}", mount=False) as cluster, cluster.connect() as api:
         before, long, after = (run_list(api, "cpus=all", TRUE, it) for it in (few, many, few))
         peak = max(peak_memory(daemon.pid) for daemon in cluster.daemons().values())
     peer = f"with {few:,}", 2 * few / (before + after)
@@ -149,7 +149,7 @@ def spot(report: Report, rounds: int, scaled: Scaled) -> None:
         return seconds(lambda: api.run(TRUE, on="cpus=all"))
 
     with (
-        LocalCluster(*[f"cpus={slots}"] * nodes, mount=False) as cluster,
+        Cluster(*[f"cpus={slots}"] * nodes, mount=False) as cluster,
         cluster.connect() as api,
         api.allocate(f"spot/cpus=all/num={nodes}") as filler,
     ):
@@ -165,7 +165,7 @@ def nothing(_: object) -> None:
 def executor(report: Report, rounds: int, scaled: Scaled) -> None:
     count = scaled(5000)
     with (
-        LocalCluster(f"cpus={SLOTS}", mount=False) as cluster,
+        Cluster(f"cpus={SLOTS}", mount=False) as cluster,
         uemfs.Executor("cpus=all", addr=cluster.socket()) as pool,
         launchers.dask_client(SLOTS) as dask,
     ):

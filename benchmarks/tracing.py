@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.report import Report
-from harness.cluster import UEM, LocalCluster
+from harness.cluster import UEM, Cluster
 
 NODES = "name=a cpus=2", "name=b cpus=2"
 AT_ONCE = 4
@@ -30,11 +30,11 @@ work(random.Random(seed + 0.5))
 """
 
 
-def daemons_seconds(cluster: LocalCluster) -> float:
+def daemons_seconds(cluster: Cluster) -> float:
     return sum(sum(daemon.cpu_times()[:2]) for daemon in cluster.daemons().values())
 
 
-def exported_kb(cluster: LocalCluster, name: str) -> float:
+def exported_kb(cluster: Cluster, name: str) -> float:
     directory = cluster.dir / f".{name}"
     directory.mkdir()
     subprocess.run([UEM, "trace", "-o", directory / name], env=cluster.environment, check=True)
@@ -51,8 +51,8 @@ def main() -> int:
     each = [str(options.seconds * AT_ONCE / options.jobs), str(options.busy / AT_ONCE)]
     report = Report(f"Tracing {options.jobs} jobs")
     with (
-        LocalCluster(*NODES, mount=False) as cluster,
-        LocalCluster(*NODES, mount=False) as idle,
+        Cluster(*NODES, mount=False) as cluster,
+        Cluster(*NODES, mount=False) as idle,
         cluster.connect() as api,
     ):
         time.sleep(10)  # the probes of a node's start

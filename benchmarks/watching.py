@@ -10,7 +10,7 @@ from contextlib import closing
 import psutil
 
 from benchmarks.report import Report, seconds
-from harness.cluster import UEM, LocalCluster
+from harness.cluster import UEM, Cluster
 from harness.tmux import Tmux
 from uemfs.client.session import Session
 
@@ -19,7 +19,7 @@ FEW = 10
 WATCH_S = 10.0
 
 
-def submit(cluster: LocalCluster, count: int) -> None:
+def submit(cluster: Cluster, count: int) -> None:
     session = Session(cluster.socket())
     clone, command = "queue/cpus=all/time=2h/clone", b"exec sleep 3600\n"
     with closing(session), ThreadPoolExecutor(4) as pool:
@@ -37,7 +37,7 @@ def cpu_s(processes: list[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
-def measure(report: Report, cluster: LocalCluster, jobs: int, show: bool) -> None:
+def measure(report: Report, cluster: Cluster, jobs: int, show: bool) -> None:
     servers = list(cluster.daemons().values())
     ps = [UEM, "ps"]
     ps_s = seconds(lambda: subprocess.run(ps, env=cluster.environment, capture_output=True))
@@ -71,7 +71,7 @@ def main() -> int:
     parser.add_argument("--show", action="store_true", help="print the screen too")
     options = parser.parse_args()
     report, submitted = Report("uem top"), 0
-    with LocalCluster(nodes=NODES, mount=False) as cluster:
+    with Cluster(nodes=NODES, mount=False) as cluster:
         for jobs in FEW, options.jobs:
             submit(cluster, jobs - submitted)
             submitted = jobs

@@ -1,11 +1,10 @@
-"""A cluster of real daemons for a test.
+"""A cluster of real daemons on this machine, for the length of a `with` block.
 
     with Cluster("name=a cpus=4", "name=b", settings={"lost_after": "3s"}, mount=False) as cluster:
         job = cluster.start("sh echo hello", on="name=a", via="b")
         assert cluster.read(f"proc/{job}/stdout") == "hello\\n"
 
-`via` names the server to ask. `LocalCluster` has the arguments, and `socket`, `connect`,
-`environment`, `daemons`, `kill`, `restart`, `down` and `up`.
+`via` names the server to ask.
 """
 
 import compileall
@@ -44,16 +43,15 @@ TIMEOUT_S = 60
 _SIGNS_OF_BUGS = ("Traceback (most recent call last)", "was never awaited", "Fatal Python error")
 
 
-class LocalCluster:
-    """`uem up --dir` in a new directory, and `uem down`.
-
-        with LocalCluster("name=a os=mos cpus=4", nodes=2, settings={"lost_after": "3s"}) as c:
-            subprocess.run([UEM, "run", "true"], env=c.environment)
+class Cluster:
+    """`uem up --dir` in a new directory. Leaving it ends all that it started.
 
     Each of `described` is a `--node`; `nodes` adds plain ones; `options` go to `uem up` as is.
     """
 
-    instruments: Sequence[Path] = ()  # Python files that each daemon runs before it starts
+    # Python files that each daemon runs before it starts. tests/conftest.py sets the tests' one.
+    instruments: Sequence[Path] = ()
+    fails_on_traceback = True  # in a log, when the block ends
 
     def __init__(
         self,
@@ -73,13 +71,17 @@ class LocalCluster:
             *options,
         ]
         self._restarted: list[processes.Child] = []
+        self._children: list[subprocess.Popen] = []
 
     def __enter__(self) -> Self:
-        _compile()
+        compile_package()
         # Not under TMPDIR, which may be too long for a socket's path.
         self.directory = ClusterDirectory(tempfile.mkdtemp(prefix="uem-", dir="/tmp"))
         self.dir = self.directory.path
         self.dir.chmod(0o755)
+        self.scratch = self.dir / ".scratch"  # where commands run; any user may write here
+        self.scratch.mkdir()
+        self.scratch.chmod(0o1777)
         try:
             self.up()
         except BaseException:
@@ -89,7 +91,10 @@ class LocalCluster:
 
     def __exit__(self, *_: object) -> None:
         try:
+            self.end_children()
             self.down()
+            if self.fails_on_traceback:
+                self.check_logs()
         finally:
             self._remove()
 
@@ -105,6 +110,7 @@ class LocalCluster:
     @property
     def root(self) -> Path:
         """Where the tree is mounted."""
+        need_fuse()
         if not mounting.is_mounted(self.directory.default_mount):
             raise RuntimeError("this cluster has no mount")
         return self.directory.default_mount
@@ -152,57 +158,6 @@ class LocalCluster:
             raise RuntimeError(f"{name} does not answer")
         if child.died():
             raise RuntimeError("\n".join([f"{name} did not start:", *child.last_words(30)]))
-
-    def _instrumenting(self) -> dict[str, str]:
-        path = os.pathsep.join(filter(None, [str(INSTRUMENTS), os.environ.get("PYTHONPATH")]))
-        files = os.pathsep.join(map(str, self.instruments))
-        return {"PYTHONPATH": path, "UEM_INSTRUMENT": files} if files else {}
-
-    def _manage(self, *arguments: str) -> None:
-        command = [UEM, *arguments, f"--dir={self.dir}"]
-        environment = self.environment | self._instrumenting()
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(done.stderr)
-
-    def _remove(self) -> None:
-        if not mounting.is_mounted(self.directory.default_mount):
-            shutil.rmtree(self.dir, ignore_errors=True)
-
-
-@functools.cache
-def _compile() -> None:
-    """As pip does. In a checkout under PYTHONDONTWRITEBYTECODE, every process would do it anew."""
-    package = Path(uemfs.__file__).parent
-    for directory in (package, package / "policies", package / "registry"):
-        compileall.compile_dir(directory, quiet=2)
-
-
-class Cluster(LocalCluster):
-    """Leaving it ends all that it started, and fails if a log holds a traceback."""
-
-    instruments = (INSTRUMENTS / "blocking.py",)
-
-    def __enter__(self):
-        self._children = []
-        super().__enter__()
-        self.scratch = self.dir / ".scratch"  # where commands run; any user may write here
-        self.scratch.mkdir()
-        self.scratch.chmod(0o1777)
-        return self
-
-    def __exit__(self, *_):
-        try:
-            self.end_children()
-            self.down()
-            self.check_logs()
-        finally:
-            self._remove()
-
-    @property
-    def root(self):
-        need_fuse()
-        return super().root
 
     def read(self, path, via=ROOT):
         with self.connect(via, patience_s=0) as api:
@@ -282,11 +237,18 @@ class Cluster(LocalCluster):
     def log(self, name):
         return self.directory.log(name).read_text(errors="replace")
 
-    def check_logs(self):
+    def tracebacks(self):
+        """From each log that shows a bug, the part where it first does."""
+        found = []
         for path in (*self.dir.glob("*/log"), *self.dir.glob("mount.log")):
             text = path.read_text(errors="replace")
-            starts = [text.index(sign) for sign in _SIGNS_OF_BUGS if sign in text]
-            assert not starts, f"{path}:\n{text[max(min(starts) - 300, 0) :][:6000]}"
+            if starts := [text.index(sign) for sign in _SIGNS_OF_BUGS if sign in text]:
+                found.append(f"{path}:\n{text[max(min(starts) - 300, 0) :][:6000]}")
+        return found
+
+    def check_logs(self):
+        found = self.tracebacks()
+        assert not found, "\n".join(found)
 
     def clear(self):
         """End the programs and jobs that are left, and wait until the nodes are free."""
@@ -303,6 +265,22 @@ class Cluster(LocalCluster):
                 if child.poll() is None:
                     os.killpg(child.pid, signal.SIGKILL)
 
+    def _instrumenting(self) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, [str(INSTRUMENTS), os.environ.get("PYTHONPATH")]))
+        files = os.pathsep.join(map(str, self.instruments))
+        return {"PYTHONPATH": path, "UEM_INSTRUMENT": files} if files else {}
+
+    def _manage(self, *arguments: str) -> None:
+        command = [UEM, *arguments, f"--dir={self.dir}"]
+        environment = self.environment | self._instrumenting()
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+
+    def _remove(self) -> None:
+        if not mounting.is_mounted(self.directory.default_mount):
+            shutil.rmtree(self.dir, ignore_errors=True)
+
 
 class SharedCluster(Cluster):
     """For a fixture that outlasts one test: tests/conftest.py clears it after each that uses it."""
@@ -314,3 +292,11 @@ def finish(child, status=0, input=None):
     assert status in (None, child.returncode), f"status {child.returncode}: {stdout!r} {stderr!r}"
     assert _SIGNS_OF_BUGS[0] not in str(stderr), stderr
     return subprocess.CompletedProcess(child.args, child.returncode, stdout, stderr)
+
+
+@functools.cache
+def compile_package() -> None:
+    """As pip does. In a checkout under PYTHONDONTWRITEBYTECODE, every process would do it anew."""
+    package = Path(uemfs.__file__).parent
+    for directory in (package, package / "policies", package / "registry"):
+        compileall.compile_dir(directory, quiet=2)

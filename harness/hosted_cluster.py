@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 from harness.namespaces import Network
 from uemfs.daemon.local import mounting, processes
 from uemfs.daemon.local.directory import ClusterRecord
@@ -17,7 +17,7 @@ MOUNT = "mount"  # may be killed and restarted like a daemon
 START_S = 120
 
 
-class HostedCluster(LocalCluster):
+class HostedCluster(Cluster):
     """A root, racks and nodes that find each other by Zeroconf. Clients use their Unix sockets."""
 
     def __init__(self, nodes: int, cpus: int, racks: int, settings: dict[str, str]) -> None:
@@ -115,13 +115,16 @@ class HostedCluster(LocalCluster):
             command = [*processes.UEM, "mount", str(point), "--addr", self.socket()]
         else:
             arguments = [self.kinds[name], "--config", str(self.directory.config(name))]
-            command = self.hosts[name].command([*processes.UEM, *arguments])
+            command = self._on_host(name, [*processes.UEM, *arguments])
         with open(
             self.directory.mount_log if name == MOUNT else self.directory.log(name), "a"
         ) as f:
             self.running[name] = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=f, stderr=f, start_new_session=True
             )
+
+    def _on_host(self, name: str, argv: list[str]) -> list[str]:
+        return self.hosts[name].command(argv)
 
     def _await(self, name: str) -> None:
         def answers() -> bool:

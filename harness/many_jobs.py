@@ -5,12 +5,12 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from harness.cluster import LocalCluster
+from harness.cluster import Cluster
 from uemfs.model.events import Event
 from uemfs.store.database import pack, unpack
 
 
-def restart_with_copies(site: LocalCluster, name: str, count: int, kinds: int) -> None:
+def restart_with_copies(site: Cluster, name: str, count: int, kinds: int) -> None:
     """Make that many of its last job in the store, which is far quicker than submitting."""
     site.kill(name)
     (path,) = site.directory.log(name).parent.glob("**/state.db")

@@ -1,8 +1,8 @@
 """Real registries on three levels, with SIMULATED nodes beneath them, all on this machine.
 
-    with Estate(nodes=1000) as estate:
-        estate.populate()
-        estate.connect().ls("nodes")
+    with SimulatedCluster(nodes=1000) as cluster:
+        cluster.populate()
+        cluster.connect().ls("nodes")
 
 Each rack's nodes live in one process of their own.
 """
@@ -48,7 +48,7 @@ JOINS_AT_ONCE = 2  # in each rack
 JOIN_S = 600
 
 
-class Seat(NamedTuple):
+class NodePlace(NamedTuple):
     """Where a simulated node is."""
 
     number: int
@@ -64,17 +64,17 @@ class SimulatedCluster:
     def __init__(self, nodes: int) -> None:
         racks = max(SITES, -(-nodes // RACK_NODES))
         in_rack = (number * racks // nodes for number in range(nodes))
-        self.seats = [
-            Seat(number, f"site{rack % SITES}", f"rack{rack}")
+        self.places = [
+            NodePlace(number, f"site{rack % SITES}", f"rack{rack}")
             for number, rack in enumerate(in_rack)
         ]
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload([__name__])
         self._drops = self._context.Value("i", 0)
-        self._hosts: list[multiprocessing.Process] = []
+        self._racks: list[multiprocessing.Process] = []
 
     def __enter__(self) -> Self:
-        sites = {seat.rack: seat.site for seat in self.seats}
+        sites = {place.rack: place.site for place in self.places}
         daemons = [
             registry(ROOT, level=3),
             *(registry(site, level=2, parent=ROOT) for site in sorted(set(sites.values()))),
@@ -89,7 +89,7 @@ class SimulatedCluster:
             cluster = LocalCluster(self.directory)
             cluster.start(daemons, None)
             stack.callback(cluster.stop)
-            stack.callback(self._end_hosts)
+            stack.callback(self._end_racks)
             self.registries = {it.name: it.process for it in processes.daemons_in(self.directory)}
             self._close = stack.pop_all().close
         return self
@@ -105,28 +105,30 @@ class SimulatedCluster:
     def connect(self, server: str = ROOT) -> uemfs.Cluster:
         return uemfs.connect(str(self.directory.socket(server)))
 
-    def hosts(self) -> list[psutil.Process]:
-        return [psutil.Process(host.pid) for host in self._hosts]
+    def rack_processes(self) -> list[psutil.Process]:
+        return [psutil.Process(rack.pid) for rack in self._racks]
 
     def populate(self) -> None:
         """Start the nodes, and return when the root shows all as up."""
         with self.connect() as api:
             addresses = {it["name"]: it["addr"] for it in _registries(api)}
-            for rack in {seat.rack for seat in self.seats}:
-                seats = [seat for seat in self.seats if seat.rack == rack]
-                arguments = seats, addresses[rack], self.directory.path / "certs", self._drops
-                self._hosts.append(self._context.Process(target=_host, args=arguments, daemon=True))
-                self._hosts[-1].start()
+            for rack in {place.rack for place in self.places}:
+                places = [place for place in self.places if place.rack == rack]
+                arguments = places, addresses[rack], self.directory.path / "certs", self._drops
+                self._racks.append(
+                    self._context.Process(target=_run_rack, args=arguments, daemon=True)
+                )
+                self._racks[-1].start()
             deadline = time.monotonic() + JOIN_S
-            while (up := len(matches(api, "state=up/kind=node"))) < len(self.seats):
-                if time.monotonic() > deadline or not all(it.is_alive() for it in self._hosts):
-                    raise RuntimeError(f"only {up} of {len(self.seats)} nodes have joined")
+            while (up := len(matches(api, "state=up/kind=node"))) < len(self.places):
+                if time.monotonic() > deadline or not all(it.is_alive() for it in self._racks):
+                    raise RuntimeError(f"only {up} of {len(self.places)} nodes have joined")
                 time.sleep(1)
 
-    def _end_hosts(self) -> None:
-        for host in self._hosts:
-            host.kill()
-            host.join()
+    def _end_racks(self) -> None:
+        for rack in self._racks:
+            rack.kill()
+            rack.join()
 
 
 def matches(api: uemfs.Cluster, terms: str) -> list[str]:
@@ -141,21 +143,21 @@ def _registries(api: uemfs.Cluster) -> list[dict[str, str]]:
     return parse_infos(api.read("proc/query/kind=registry/info"))
 
 
-def _info(seat: Seat) -> dict[str, str]:
+def _info(place: NodePlace) -> dict[str, str]:
     """The keys of a real node's `info`, and a few tags of an admin's."""
-    number, subnet = seat.number, f"10.{seat.number // 256}.0"
+    number, subnet = place.number, f"10.{place.number // 256}.0"
     return {
         "kind": "node",
-        "name": seat.name,
+        "name": place.name,
         "state": "up",
         "pid": str(1000 + number),
         "config": "/etc/uemfs/node.toml",
         "booted": f"{time.time() - number:.0f}",
         "addr": f"{subnet}.{number % 256}:7564",
         "subnet": f"{subnet}.0-24",
-        "parent": seat.rack,
-        "rack": seat.rack,
-        "site": seat.site,
+        "parent": place.rack,
+        "rack": place.rack,
+        "site": place.site,
         "os": "linux",
         "arch": "x86_64",
         "x86": "",
@@ -169,14 +171,14 @@ def _info(seat: Seat) -> dict[str, str]:
     }
 
 
-def _host(seats: list[Seat], address: str, certs: Path, drops: Synchronized) -> None:
+def _run_rack(places: list[NodePlace], address: str, certs: Path, drops: Synchronized) -> None:
     os.setsid()  # as each daemon has: Linux shares the CPUs out by session
     gc.freeze()
     gc.set_threshold(*THRESHOLDS)
-    uvloop.run(_Host(address, Authority(certs), drops).run(seats))
+    uvloop.run(_RackProcess(address, Authority(certs), drops).run(places))
 
 
-class _Host:
+class _RackProcess:
     def __init__(self, address: str, authority: Authority, drops: Synchronized) -> None:
         self._address, self._authority, self._drops = address, authority, drops
         self._users = EVERYONE, pwd.getpwuid(os.geteuid()).pw_name
@@ -184,26 +186,26 @@ class _Host:
         self._links: set[DialledLink] = set()
         self._tasks = TaskSet()
 
-    async def run(self, seats: list[Seat]) -> None:
-        for seat in seats:
-            self._tasks.start(self._live(seat))
+    async def run(self, places: list[NodePlace]) -> None:
+        for place in places:
+            self._tasks.start(self._live(place))
         while multiprocessing.parent_process().is_alive():
             await asyncio.sleep(TICK_S)
             for link in list(self._links):
                 link.tick()
 
-    async def _live(self, seat: Seat) -> None:
-        node, context = SimulatedNode(_info(seat), self._users, self._tasks), None
+    async def _live(self, place: NodePlace) -> None:
+        node, context = SimulatedNode(_info(place), self._users, self._tasks), None
         while True:
             try:
                 async with self._joining:
-                    context = context or self._certify(seat.name)
+                    context = context or self._certify(place.name)
                     connection = await client.connect(self._address, context)
-                    link = await DialledLink.over(connection, Identity(seat.rack, "registry", ()))
+                    link = await DialledLink.over(connection, Identity(place.rack, "registry", ()))
                     self._links.add(link)
                     link.on_close.append(lambda link=link: self._links.remove(link))
                     await node.join(link)
-                if seat.number % BUSY_EVERY == 1:
+                if place.number % BUSY_EVERY == 1:
                     await _vary_load(node, link)
                 await connection.closed.wait()
             except OSError:

@@ -1,7 +1,6 @@
-"""A cluster that shares no files with its caller, who sits at a host with no daemon."""
+"""A cluster that shares no files with its caller, who is on a host with no daemon."""
 
 import os
-from functools import partial
 from pathlib import Path
 
 from harness.hosted_cluster import HostedCluster
@@ -37,14 +36,9 @@ class UnsharedCluster(HostedCluster):
             address = parse_info(api.read("info"))["addr"]
         return self.environment | {"UEM_ADDR": address, "UEM_CERT": str(self._certificate)}
 
-    def _launch(self, name: str) -> None:
-        if host := self.hosts.get(name):
-            host.command = partial(self._hiding, host)
-        super()._launch(name)
-
-    def _hiding(self, host: Host, argv: list[str]) -> list[str]:
+    def _on_host(self, name: str, argv: list[str]) -> list[str]:
         hide = ["unshare", "--mount", "sh", "-c", _HIDE, os.fspath(self.private)]
-        return Host.command(host, [*hide, *argv])
+        return super()._on_host(name, [*hide, *argv])
 
 
 def bytes_sent(host: Host) -> int:

@@ -4,7 +4,9 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness.cluster import README_OPTIONS, SharedCluster  # noqa: E402
+from harness.cluster import INSTRUMENTS, README_OPTIONS, Cluster, SharedCluster  # noqa: E402
+
+Cluster.instruments = (INSTRUMENTS / "blocking.py",)
 
 # A shell starts a background command with these ignored, which every child would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

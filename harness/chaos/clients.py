@@ -1,4 +1,4 @@
-"""Users who see a job through while servers come and go: by the Python API, or by the mount."""
+"""Clients that follow a job to its end while servers come and go, by the API or by the mount."""
 
 import errno
 import json
@@ -29,80 +29,80 @@ class UnacknowledgedError(Exception):
 
 
 def by_api(
-    home: uemfs.Cluster, reader: uemfs.Cluster, witness: MarkingJob, on_id: Callable[[str], None]
+    home: uemfs.Cluster, reader: uemfs.Cluster, spec: MarkingJob, on_id: Callable[[str], None]
 ) -> SeenResult:
     """A job with input or tasks is held, and any other queued. Another server may watch it."""
-    argv, terms = ["sh", "-c", witness.script], witness.terms
+    argv, terms = ["sh", "-c", spec.script], spec.terms
     held = None
     try:
         try:
-            if witness.is_held:
+            if spec.is_held:
                 # As `uem run` and `uem map` do, so that racks and nodes are homes too.
                 job = held = hold(home._session, "wait", terms)
-                job.ctl("retry", str(witness.retry))
-                if witness.tasks:
-                    job.run_tasks(f"{witness.script}\n".encode() * witness.tasks)
+                job.ctl("retry", str(spec.retry))
+                if spec.tasks:
+                    job.run_tasks(f"{spec.script}\n".encode() * spec.tasks)
                 else:
                     job.exec(*argv)
-            elif witness.has_submitter:
-                job = _submit_from_a_job(home, witness)
+            elif spec.has_submitter:
+                job = _submit_from_a_job(home, spec)
             else:
-                job = home.submit(argv, on=terms, retry=witness.retry or None)
+                job = home.submit(argv, on=terms, retry=spec.retry or None)
         except OSError as error:
             if error.errno in _AWAY or "was away for" in str(error):
                 raise UnacknowledgedError from error
             raise
         on_id(job.id)
-        if witness.is_killed:
-            _insist(job.kill)
+        if spec.is_killed:
+            _retry(job.kill)
         with suppress(BrokenPipeError):  # it was killed or lost; if not, its output will tell
-            if held and witness.input_lines:
-                held.feed(witness.input)
+            if held and spec.input_lines:
+                held.feed(spec.input)
         seen = reader.job(job.id)
         output, status = _output(seen), seen.wait(PATIENCE_S)
         events = b"".join(seen.stream("events"))
-        results = _results(b"".join(seen.stream("results"))) if witness.tasks else ()
-        said = seen_result(_insist(seen.info), status, output, events, results)
+        results = _results(b"".join(seen.stream("results"))) if spec.tasks else ()
+        result = seen_result(_retry(seen.info), status, output, events, results)
         with suppress(FileNotFoundError):  # the answer to an earlier try was lost
-            _insist(job.release)
-        return said
+            _retry(job.release)
+        return result
     finally:
         if held:
             held.close()
 
 
 def in_bulk(
-    home: uemfs.Cluster, killer: uemfs.Cluster, witnesses: list[MarkingJob], name: str
+    home: uemfs.Cluster, killer: uemfs.Cluster, specs: list[MarkingJob], name: str
 ) -> list[tuple[MarkingJob, SeenResult | None]]:
     """Queue them, of which a few can start; then kill and release them with one write each."""
     submitted: dict[str, MarkingJob] = {}
     doubtful = []
-    for number, witness in enumerate(witnesses):
-        terms = "" if number >= len(witnesses) - RUNNING_IN_BULK else "rack=nowhere"
+    for number, spec in enumerate(specs):
+        terms = "" if number >= len(specs) - RUNNING_IN_BULK else "rack=nowhere"
         try:
-            submitted[home.submit(["sh", "-c", witness.script], on=terms, name=name).id] = witness
+            submitted[home.submit(["sh", "-c", spec.script], on=terms, name=name).id] = spec
         except OSError as error:
             if error.errno not in _AWAY:
                 raise
-            doubtful.append((witness, None))
+            doubtful.append((spec, None))
     ctl = f"proc/query/name={name}/ctl"
-    _insist(lambda: killer.write(ctl, "kill\n"))
+    _retry(lambda: killer.write(ctl, "kill\n"))
     for job in submitted:  # if the kill has missed one, it never ends
         killer.job(job).wait(PATIENCE_S)
-    infos = {info["id"]: info for info in _insist(lambda: killer.jobs(f"name={name}"))}
-    said = [
+    infos = {info["id"]: info for info in _retry(lambda: killer.jobs(f"name={name}"))}
+    results = [
         (it, SeenResult(infos[job], int(infos[job]["exit"]), b"", []))
         for job, it in submitted.items()
     ]
     with suppress(FileNotFoundError):
-        _insist(lambda: killer.write(ctl, "release\n"))
-    if left := submitted.keys() & {it["id"] for it in _insist(lambda: killer.jobs(f"name={name}"))}:
+        _retry(lambda: killer.write(ctl, "release\n"))
+    if left := submitted.keys() & {it["id"] for it in _retry(lambda: killer.jobs(f"name={name}"))}:
         raise RuntimeError(f"{len(left)} jobs outlasted their release")
-    return [*said, *doubtful]
+    return [*results, *doubtful]
 
 
-def by_mount(root: Path, witness: MarkingJob, on_id: Callable[[str], None]) -> SeenResult:
-    def insist(action: Callable[[], T]) -> T:
+def by_mount(root: Path, spec: MarkingJob, on_id: Callable[[str], None]) -> SeenResult:
+    def retry(action: Callable[[], T]) -> T:
         def mounted_action() -> T:
             mount = os.stat(root).st_dev
             try:
@@ -112,7 +112,7 @@ def by_mount(root: Path, witness: MarkingJob, on_id: Callable[[str], None]) -> S
                     raise
                 raise OSError(errno.ENOTCONN, "it is not mounted") from None
 
-        return _insist(mounted_action, _UNMOUNTED)
+        return _retry(mounted_action, _UNMOUNTED)
 
     def tell(*words: str) -> None:
         line = json.dumps(words).encode() + b"\n"
@@ -121,27 +121,27 @@ def by_mount(root: Path, witness: MarkingJob, on_id: Callable[[str], None]) -> S
             with open(os.open(job / "ctl", os.O_WRONLY), "wb", buffering=0) as ctl:
                 ctl.write(line)
 
-        insist(write)
+        retry(write)
 
     def read_on() -> None:
         with open(job / "stdout", "rb", buffering=0) as file:
             while chunk := os.pread(file.fileno(), 1 << 17, len(output)):
                 output.extend(chunk)
 
-    job = root / "proc" / insist((root / f"queue/{witness.terms}/clone").read_text).strip()
+    job = root / "proc" / retry((root / f"queue/{spec.terms}/clone").read_text).strip()
     on_id(job.name)
-    tell("retry", str(witness.retry))
+    tell("retry", str(spec.retry))
     try:
-        tell("exec", "sh", "-c", witness.script)
+        tell("exec", "sh", "-c", spec.script)
     except OSError as error:
         if error.errno != errno.EBUSY:  # an earlier try took effect
             raise
-    if witness.is_killed:
+    if spec.is_killed:
         tell("kill")
     output = bytearray()
-    insist(read_on)
-    status = int(insist((job / "wait").read_text))
-    info, events = (insist((job / name).read_bytes) for name in ("info", "events"))
+    retry(read_on)
+    status = int(retry((job / "wait").read_text))
+    info, events = (retry((job / name).read_bytes) for name in ("info", "events"))
     with suppress(FileNotFoundError):
         tell("release")
     return seen_result(parse_info(info), status, bytes(output), events)
@@ -166,7 +166,7 @@ def seen_result(
     return SeenResult(info, status, output, retried, results, tuple(lapsed_on))
 
 
-def standing(server: uemfs.Cluster, job: str) -> str:
+def describe(server: uemfs.Cluster, job: str) -> str:
     """What can be said of a job without waiting for it."""
     parts = []
     for name in ("info", "log/results"):
@@ -178,12 +178,12 @@ def standing(server: uemfs.Cluster, job: str) -> str:
     return "".join(parts)
 
 
-def _submit_from_a_job(home: uemfs.Cluster, witness: MarkingJob) -> uemfs.Job:
-    options = ["--on", witness.terms, "--retry", str(witness.retry)]
-    submitter = home.submit([UEM, "submit", *options, "--", "sh", "-c", witness.script])
+def _submit_from_a_job(home: uemfs.Cluster, spec: MarkingJob) -> uemfs.Job:
+    options = ["--on", spec.terms, "--retry", str(spec.retry)]
+    submitter = home.submit([UEM, "submit", *options, "--", "sh", "-c", spec.script])
     status, job = submitter.wait(PATIENCE_S), _output(submitter).decode().strip()
     with suppress(FileNotFoundError):
-        _insist(submitter.release)
+        _retry(submitter.release)
     if status:
         raise UnacknowledgedError
     return home.job(job)
@@ -203,10 +203,10 @@ def _output(job: uemfs.Job) -> bytes:
                 raise OSError(errno.EHOSTDOWN, error.strerror) from None
             raise
 
-    return _insist(attempt)
+    return _retry(attempt)
 
 
-def _insist(action: Callable[[], T], passing: set[int] = _AWAY) -> T:
+def _retry(action: Callable[[], T], passing: set[int] = _AWAY) -> T:
     deadline = time.monotonic() + PATIENCE_S
     while True:
         try:

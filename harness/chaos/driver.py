@@ -24,15 +24,15 @@ from harness.chaos.jobs import MarkingJob, SeenResult
 from harness.hosted_cluster import MOUNT, HostedCluster
 from uemfs.daemon.local.processes import wait_until
 
-ENTRANCES = ("root", "rack1", "n1", MOUNT)
-USERS_PER_ENTRANCE = 6
+SERVERS = ("root", "rack1", "n1", MOUNT)  # at which users submit
+USERS_PER_SERVER = 6
 FAULTS_AT_ONCE = 2
 SUBMISSION_TRIES = 20  # so that a kind of job that never gets in is noticed
 SETTLE_S = 60
 STALL_S = 240  # with no job ending for this long, those under way are taken to hang
 REJOIN_S = 10  # after an outage, for a silent link to be dropped and another made
 
-BREACHES = (
+VIOLATIONS = (
     "jobs that hung or gave an error",
     "jobs in an untrue state",
     "jobs started twice",
@@ -42,7 +42,7 @@ BREACHES = (
     "cgroups left",
     "faults of the daemons",
 )
-HUNG, UNTRUE, TWICE, GARBLED, RESERVED, PROCESSES, CGROUPS, CRASHED = BREACHES
+HUNG, UNTRUE, TWICE, GARBLED, RESERVED, PROCESSES, CGROUPS, CRASHED = VIOLATIONS
 
 
 class ChaosPlan(NamedTuple):
@@ -59,7 +59,7 @@ class ChaosPlan(NamedTuple):
 
 class Fault(NamedTuple):
     kind: Literal["kill", "stop", "partition", "bulk kill"]
-    victim: str  # of a bulk kill, the server at which its jobs are submitted
+    target: str  # of a bulk kill, the server at which its jobs are submitted
     lasts_s: float = 0
 
 
@@ -71,7 +71,7 @@ class Outage(NamedTuple):
 
 @dataclass
 class Findings:
-    breaches: dict[str, list[str]] = field(default_factory=lambda: {it: [] for it in BREACHES})
+    violations: dict[str, list[str]] = field(default_factory=lambda: {it: [] for it in VIOLATIONS})
     states: Counter[str] = field(default_factory=Counter)
     retried: int = 0
     lists: int = 0
@@ -89,9 +89,9 @@ class Chaos:
         self._numbers: queue.Queue[int | None] = queue.Queue(1)
         self._under_way: dict[int, str] = {}
         self._ids: dict[int, str] = {}  # of the latest try at each job
-        self._heard: list[tuple[MarkingJob, SeenResult | None]] = []
+        self._results: list[tuple[MarkingJob, SeenResult | None]] = []
         self._outages: list[Outage] = []
-        self._heard_in_bulk: list[tuple[MarkingJob, SeenResult | None]] = []
+        self._results_in_bulk: list[tuple[MarkingJob, SeenResult | None]] = []
         self._bulk_numbers = itertools.count()
         self._locks = {name: threading.Lock() for name in (*cluster.kinds, MOUNT)}
         self._turns = threading.Semaphore(FAULTS_AT_ONCE)
@@ -103,19 +103,19 @@ class Chaos:
                 name: stack.enter_context(cluster.connect(name, patience_s=clients.PATIENCE_S))
                 for name in cluster.kinds
             }
-            users = [_thread(self._use, it) for it in ENTRANCES * USERS_PER_ENTRANCE]
+            users = [_thread(self._use, it) for it in SERVERS * USERS_PER_SERVER]
             with suppress(queue.Full):
-                self._deal(users)
+                self._hand_out(users)
             wait_until(lambda: not self._under_way, STALL_S)
             for _ in range(FAULTS_AT_ONCE):
                 self._turns.acquire()
             self._report_hangs()
-        for witness, said in self._heard:
-            self._judge(witness, said)
-            self._count(witness, said)
-        for witness, said in self._heard_in_bulk:
-            self._judge(witness, said)
-            self.findings.killed_in_bulk += said is not None
+        for spec, result in self._results:
+            self._check(spec, result)
+            self._count(spec, result)
+        for spec, result in self._results_in_bulk:
+            self._check(spec, result)
+            self.findings.killed_in_bulk += result is not None
         self._check_that_nothing_is_left()
 
     def keep(self, name: str = "") -> None:
@@ -133,11 +133,11 @@ class Chaos:
             self.keep("hung")
         for number, name in hanging.items():
             job = self._ids.get(number)
-            standing = clients.standing(self._apis["root"], job) if job else "it has no id"
-            self._breach(HUNG, f"{name} hangs:\n{standing}")
+            details = clients.describe(self._apis["root"], job) if job else "it has no id"
+            self._report(HUNG, f"{name} hangs:\n{details}")
 
-    def _deal(self, users: list[threading.Thread]) -> None:
-        """Each fault waits for its turn before a batch of jobs, and so strikes a busy cluster."""
+    def _hand_out(self, users: list[threading.Thread]) -> None:
+        """Each fault waits for its turn before a batch of jobs, and so hits a busy cluster."""
         faults, count = self._draw_faults(), self._plan.jobs
         bounds = (count * it // (len(faults) + 1) for it in range(len(faults) + 2))
         for fault, batch in zip([*faults, None], itertools.pairwise(bounds), strict=True):
@@ -146,140 +146,138 @@ class Chaos:
                 for number in range(*batch):
                     self._numbers.put(number, timeout=STALL_S)
             finally:
-                _thread(self._strike, fault)
+                _thread(self._run_fault, fault)
         for _ in users:
             with suppress(queue.Full):  # that user hangs
                 self._numbers.put(None, timeout=1)
 
     def _draw_faults(self) -> list[Fault]:
         plan, draw = self._plan, random.Random(self._plan.seed)
-        servers = itertools.cycle(it for it in ENTRANCES if it != MOUNT)
+        servers = itertools.cycle(it for it in SERVERS if it != MOUNT)
         faults = [Fault("bulk kill", next(servers)) for _ in range(plan.bulk_kills)]
         for kind, count in (
             ("kill", plan.kills),
             ("stop", plan.stops),
             ("partition", plan.partitions),
         ):
-            is_kill, victims = kind == "kill", [*self._cluster.kinds, *[MOUNT] * (kind == "kill")]
-            draw.shuffle(victims)
-            for victim in itertools.islice(itertools.cycle(victims), count):
+            is_kill, targets = kind == "kill", [*self._cluster.kinds, *[MOUNT] * (kind == "kill")]
+            draw.shuffle(targets)
+            for target in itertools.islice(itertools.cycle(targets), count):
                 is_long = draw.random() < plan.long_share * (1 if is_kill else 5)
                 short_s = draw.uniform(0, 0.5) if is_kill else draw.uniform(1, 7)
-                faults.append(Fault(kind, victim, short_s + plan.lost_after_s * is_long))
+                faults.append(Fault(kind, target, short_s + plan.lost_after_s * is_long))
         draw.shuffle(faults)
         return faults
 
-    def _strike(self, fault: Fault | None) -> None:
+    def _run_fault(self, fault: Fault | None) -> None:
         try:
             if fault and fault.kind == "bulk kill":
-                self._kill_in_bulk(fault.victim)
+                self._kill_in_bulk(fault.target)
             elif fault:
-                with self._locks[fault.victim]:
+                with self._locks[fault.target]:
                     began = time.time()
-                    self._inflict(fault)
+                    self._inject(fault)
                     self._outages.append(Outage(fault, began, time.time() + REJOIN_S))
         except (OSError, RuntimeError) as error:
-            self._breach(CRASHED, str(error))
+            self._report(CRASHED, str(error))
         finally:
             self._turns.release()
 
-    def _inflict(self, fault: Fault) -> None:
-        cluster, victim = self._cluster, fault.victim
-        if cluster.running[victim].poll() is not None:
-            self._breach(CRASHED, f"{victim} died by itself")
+    def _inject(self, fault: Fault) -> None:
+        cluster, target = self._cluster, fault.target
+        if cluster.running[target].poll() is not None:
+            self._report(CRASHED, f"{target} died by itself")
         if fault.kind == "kill":
-            cluster.kill(victim)
+            cluster.kill(target)
             time.sleep(fault.lasts_s)
-            cluster.restart(victim)
+            cluster.restart(target)
         elif fault.kind == "stop":
-            cluster.running[victim].send_signal(signal.SIGSTOP)
+            cluster.running[target].send_signal(signal.SIGSTOP)
             time.sleep(fault.lasts_s)
-            cluster.running[victim].send_signal(signal.SIGCONT)
+            cluster.running[target].send_signal(signal.SIGCONT)
         else:
-            cluster.hosts[victim].partition()
+            cluster.hosts[target].partition()
             time.sleep(fault.lasts_s)
-            cluster.hosts[victim].heal()
+            cluster.hosts[target].heal()
 
-    def _kill_in_bulk(self, entrance: str) -> None:
+    def _kill_in_bulk(self, server: str) -> None:
         name = f"bulk{next(self._bulk_numbers)}"
         # The root cannot know of jobs that a node takes while it is cut off, as the manual says.
-        killer = entrance if self._cluster.kinds[entrance] == "node" else "root"
+        killer = server if self._cluster.kinds[server] == "node" else "root"
         batch = [
             MarkingJob.endless(self._marks / f"{name}-{it}") for it in range(self._plan.bulk_jobs)
         ]
         try:
-            self._heard_in_bulk += clients.in_bulk(
-                self._apis[entrance], self._apis[killer], batch, name
+            self._results_in_bulk += clients.in_bulk(
+                self._apis[server], self._apis[killer], batch, name
             )
         except Exception as error:
-            self._breach(HUNG, f"{name} by {entrance}: {error!r}")
+            self._report(HUNG, f"{name} by {server}: {error!r}")
 
-    def _use(self, entrance: str) -> None:
+    def _use(self, server: str) -> None:
         while (number := self._numbers.get()) is not None:
-            self._under_way[number] = f"job {number} by {entrance}"
+            self._under_way[number] = f"job {number} by {server}"
             for attempt in range(SUBMISSION_TRIES):
                 draw = random.Random(f"{self._plan.seed} {number}")
-                witness = MarkingJob.drawn(
-                    draw, self._marks / f"{number}-{attempt}", entrance != MOUNT
-                )
+                spec = MarkingJob.drawn(draw, self._marks / f"{number}-{attempt}", server != MOUNT)
                 self._ids.pop(number, None)
                 on_id = partial(self._ids.__setitem__, number)
                 try:
-                    self._heard.append((witness, self._session(entrance, witness, draw, on_id)))
+                    self._results.append((spec, self._session(server, spec, draw, on_id)))
                 except clients.UnacknowledgedError:
-                    self._heard.append((witness, None))
+                    self._results.append((spec, None))
                     continue
                 except Exception as error:
                     job = self._ids.get(number, "a job")
-                    self._breach(HUNG, f"{job}, {witness} by {entrance}: {error!r}")
+                    self._report(HUNG, f"{job}, {spec} by {server}: {error!r}")
                 break
             else:
-                self._breach(HUNG, f"{witness} by {entrance} was never acknowledged")
+                self._report(HUNG, f"{spec} by {server} was never acknowledged")
             del self._under_way[number]
 
     def _session(
-        self, entrance: str, witness: MarkingJob, draw: random.Random, on_id: Callable[[str], None]
+        self, server: str, spec: MarkingJob, draw: random.Random, on_id: Callable[[str], None]
     ) -> SeenResult:
-        if entrance == MOUNT:
-            return clients.by_mount(self._cluster.directory.default_mount, witness, on_id)
-        reader = draw.choice([entrance, entrance, "root", "n2"])
-        return clients.by_api(self._apis[entrance], self._apis[reader], witness, on_id)
+        if server == MOUNT:
+            return clients.by_mount(self._cluster.directory.default_mount, spec, on_id)
+        reader = draw.choice([server, server, "root", "n2"])
+        return clients.by_api(self._apis[server], self._apis[reader], spec, on_id)
 
-    def _judge(self, witness: MarkingJob, said: SeenResult | None) -> None:
-        name = f"{said.info['id'] if said else 'a job'} ({witness.marks.name})"
-        if jobs.ran_too_often(witness, said):
-            self._breach(TWICE, f"{name}: {dict(witness.marks_left())}")
-        if said is None:
+    def _check(self, spec: MarkingJob, result: SeenResult | None) -> None:
+        name = f"{result.info['id'] if result else 'a job'} ({spec.marks.name})"
+        if jobs.ran_too_often(spec, result):
+            self._report(TWICE, f"{name}: {dict(spec.marks_left())}")
+        if result is None:
             return
-        if untruth := jobs.untruth(witness, said) or self._false_blame(said):
-            self._breach(UNTRUE, f"{name}: {untruth}")
-        if jobs.is_garbled(witness, said):
-            self._breach(GARBLED, f"{name}: {len(said.output)} bytes, {said.info['state']}")
+        if error := jobs.state_error(spec, result) or self._false_blame(result):
+            self._report(UNTRUE, f"{name}: {error}")
+        if jobs.is_garbled(spec, result):
+            self._report(GARBLED, f"{name}: {len(result.output)} bytes, {result.info['state']}")
 
-    def _count(self, witness: MarkingJob, said: SeenResult | None) -> None:
+    def _count(self, spec: MarkingJob, result: SeenResult | None) -> None:
         findings = self.findings
-        if said is None:
+        if result is None:
             findings.unacknowledged += 1
             return
-        findings.states[said.info["state"]] += 1
-        findings.retried += bool(said.retried)
-        findings.lists += bool(witness.tasks)
-        findings.submitted_by_jobs += witness.has_submitter
+        findings.states[result.info["state"]] += 1
+        findings.retried += bool(result.retried)
+        findings.lists += bool(spec.tasks)
+        findings.submitted_by_jobs += spec.has_submitter
 
-    def _false_blame(self, said: SeenResult) -> str:
+    def _false_blame(self, result: SeenResult) -> str:
         """An absence is true if outages between that node and the home lasted long enough.
 
         Time in which the home itself did not run is no absence of a node.
         """
-        home = said.info["id"].partition(".")[0]
+        home = result.info["id"].partition(".")[0]
         registries = [name for name, kind in self._cluster.kinds.items() if kind == "registry"]
-        life = range(int(float(said.info["submitted"])), int(float(said.info["ended"])) + 1)
-        for nodes, blames_home in (said.absentees, False), (said.deserted, True):
+        life = range(int(float(result.info["submitted"])), int(float(result.info["ended"])) + 1)
+        for nodes, blames_home in (result.blamed_nodes, False), (result.nodes_kept_waiting, True):
             outages = [
                 (start, end)
-                for (kind, victim, _), start, end in self._outages
-                if victim in (home, *nodes, *registries)
-                and (blames_home or victim != home or kind == "partition")
+                for (kind, target, _), start, end in self._outages
+                if target in (home, *nodes, *registries)
+                and (blames_home or target != home or kind == "partition")
             ]
             away_s = sum(any(start - 1 <= it <= end for start, end in outages) for it in life)
             if nodes and away_s < self._plan.lost_after_s * 0.8:  # reports are a fifth of it apart
@@ -296,11 +294,11 @@ class Chaos:
         }
         for kind, look in remains.items():
             if not wait_until(lambda look=look: not look(), SETTLE_S):
-                self._breach(kind, *look())
-        self._breach(CRASHED, *(n for n, it in cluster.running.items() if it.poll() is not None))
+                self._report(kind, *look())
+        self._report(CRASHED, *(n for n, it in cluster.running.items() if it.poll() is not None))
 
-    def _breach(self, kind: str, *details: str) -> None:
-        self.findings.breaches[kind] += details
+    def _report(self, kind: str, *details: str) -> None:
+        self.findings.violations[kind] += details
         for detail in details:
             print(f"{time.strftime('%T')} {kind}: {detail}", file=sys.stderr, flush=True)
 
@@ -308,14 +306,13 @@ class Chaos:
 def run(plan: ChaosPlan, keep: Path | None = None) -> Findings:
     settings = {"lost_after": f"{plan.lost_after_s}s", "hold_grace": "15s", "kill_grace": "1s"}
     with HostedCluster(nodes=4, cpus=4, racks=2, settings=settings) as cluster:
+        cluster.fails_on_traceback = False  # they are reported with the other findings
         chaos = Chaos(plan, cluster, keep)
         try:
             chaos.run()
         finally:
             chaos.keep()
-        for log in (*cluster.dir.glob("*/log"), cluster.directory.mount_log):
-            traces = log.read_text(errors="replace").split("Traceback (most recent call last)")
-            chaos.findings.breaches[CRASHED] += [f"{log}: {it[:3000]}" for it in traces[1:]]
+        chaos.findings.violations[CRASHED] += cluster.tracebacks()
     return chaos.findings
 
 

@@ -1,4 +1,4 @@
-"""Jobs that leave marks of what they did, and the judging of what uemfs says of them."""
+"""Jobs that leave marks of what they did, and checks of what uemfs reports of them."""
 
 import random
 import re
@@ -114,7 +114,7 @@ class SeenResult:
     lapsed_on: tuple[str, ...] = ()  # nodes of placements that were queued again, having not run
 
     @property
-    def absentees(self) -> list[str]:
+    def blamed_nodes(self) -> list[str]:
         """The nodes on whose absence it blames something."""
         named = _AWAY.findall(" ".join([self.info["reason"], *self.retried]))
         return named + [it.node for it in self.results if it.status == _LOST]
@@ -124,77 +124,77 @@ class SeenResult:
         return LEASE in self.info["reason"]
 
     @property
-    def deserted(self) -> list[str]:
+    def nodes_kept_waiting(self) -> list[str]:
         """The nodes that it says its home left waiting."""
         return [*self.lapsed_on, *self.info["nodes"].split(",") * self.blames_its_home]
 
 
-def ran_too_often(witness: MarkingJob, said: SeenResult | None) -> bool:
+def ran_too_often(spec: MarkingJob, result: SeenResult | None) -> bool:
     """A task's retries are no events of its job, so there the setting is the bound."""
-    runs = 1 + (len(said.retried) if said and not witness.tasks else witness.retry)
-    return max(witness.marks_left().values(), default=0) > runs
+    runs = 1 + (len(result.retried) if result and not spec.tasks else spec.retry)
+    return max(spec.marks_left().values(), default=0) > runs
 
 
-def untruth(witness: MarkingJob, said: SeenResult) -> str:
+def state_error(spec: MarkingJob, result: SeenResult) -> str:
     """What is wrong with the job's state and status, or nothing."""
-    state, reason, marks = said.info["state"], said.info["reason"], witness.marks_left()
-    if said.info["exit"] != str(said.exit):
-        return f"`wait` gave {said.exit}, and `info` {said.info['exit']}"
-    if len(said.retried) > witness.retry or not all(map(_AWAY.search, said.retried)):
-        return f"it was run again because {said.retried}"
-    if said.lapsed_on and witness.is_held:
+    state, reason, marks = result.info["state"], result.info["reason"], spec.marks_left()
+    if result.info["exit"] != str(result.exit):
+        return f"`wait` gave {result.exit}, and `info` {result.info['exit']}"
+    if len(result.retried) > spec.retry or not all(map(_AWAY.search, result.retried)):
+        return f"it was run again because {result.retried}"
+    if result.lapsed_on and spec.is_held:
         return "it was queued again, though it did not come from the queue"
-    if witness.tasks and (fault := _untrue_results(witness, said)):
+    if spec.tasks and (fault := _results_error(spec, result)):
         return fault
-    if witness.tasks and state in ("done", "failed"):
-        return _untrue_total(witness, said)
+    if spec.tasks and state in ("done", "failed"):
+        return _total_error(spec, result)
     if state in ("done", "failed"):
-        if not all(marks[f"end {rank}"] for rank in range(witness.size)):
+        if not all(marks[f"end {rank}"] for rank in range(spec.size)):
             return f"it is {state} ({reason}), though its marks are {dict(marks)}"
-        if (said.exit, state == "done") != (witness.status, witness.status == 0):
-            return f"it is {state} with {said.exit}, though it exited with {witness.status}"
+        if (result.exit, state == "done") != (spec.status, spec.status == 0):
+            return f"it is {state} with {result.exit}, though it exited with {spec.status}"
         return ""
-    is_lost = state == "lost" and said.exit == _LOST and _AWAY.search(reason)
-    is_killed = state == "killed" and witness.is_killed and "killed by" in reason
-    return "" if is_lost or is_killed or said.blames_its_home else f"it is {state}: {reason}"
+    is_lost = state == "lost" and result.exit == _LOST and _AWAY.search(reason)
+    is_killed = state == "killed" and spec.is_killed and "killed by" in reason
+    return "" if is_lost or is_killed or result.blames_its_home else f"it is {state}: {reason}"
 
 
-def _untrue_results(witness: MarkingJob, said: SeenResult) -> str:
-    marks, excuses = witness.marks_left(), (_LOST, *_KILLED * (said.info["state"] != "done"))
-    if len({it.task for it in said.results}) < len(said.results):
-        return f"a task has two results: {said.results}"
-    for task, status, _ in said.results:
-        if status == witness.status and not marks[f"end {task}"]:
+def _results_error(spec: MarkingJob, result: SeenResult) -> str:
+    marks, excuses = spec.marks_left(), (_LOST, *_KILLED * (result.info["state"] != "done"))
+    if len({it.task for it in result.results}) < len(result.results):
+        return f"a task has two results: {result.results}"
+    for task, status, _ in result.results:
+        if status == spec.status and not marks[f"end {task}"]:
             return f"task {task} has status {status}, though it never reached its end"
-        if status != witness.status and status not in excuses:
-            return f"task {task} has status {status}, though it exits with {witness.status}"
+        if status != spec.status and status not in excuses:
+            return f"task {task} has status {status}, though it exits with {spec.status}"
     return ""
 
 
-def _untrue_total(witness: MarkingJob, said: SeenResult) -> str:
-    statuses = Counter(it.status for it in said.results)
-    is_whole = statuses.total() == witness.tasks and statuses.keys().isdisjoint(_KILLED)
+def _total_error(spec: MarkingJob, result: SeenResult) -> str:
+    statuses = Counter(it.status for it in result.results)
+    is_whole = statuses.total() == spec.tasks and statuses.keys().isdisjoint(_KILLED)
     truth = ("failed", 1) if statuses.keys() - {0} else ("done", 0)
-    if is_whole and (said.info["state"], said.exit) == truth:
+    if is_whole and (result.info["state"], result.exit) == truth:
         return ""
-    return f"it is {said.info['state']} with {said.exit}, and its tasks gave {dict(statuses)}"
+    return f"it is {result.info['state']} with {result.exit}, and its tasks gave {dict(statuses)}"
 
 
-def is_garbled(witness: MarkingJob, said: SeenResult) -> bool:
+def is_garbled(spec: MarkingJob, result: SeenResult) -> bool:
     """Each member's output must be whole if it ran to its end, and else the start of that.
 
     After a retry only the last run's is known.
     """
-    is_whole = said.info["state"] in ("done", "failed")
-    lines = said.output.splitlines(True)
-    ranks = [b"%d " % rank for rank in range(witness.tasks or witness.size)]
+    is_whole = result.info["state"] in ("done", "failed")
+    lines = result.output.splitlines(True)
+    ranks = [b"%d " % rank for rank in range(spec.tasks or spec.size)]
     parts = [b"".join(line for line in lines if line.startswith(rank)) for rank in ranks]
-    pairs = [(part, witness.output_of(rank)) for rank, part in enumerate(parts)]
-    if witness.tasks:
-        ran = (pairs[it.task] for it in said.results if it.status == witness.status)
+    pairs = [(part, spec.output_of(rank)) for rank, part in enumerate(parts)]
+    if spec.tasks:
+        ran = (pairs[it.task] for it in result.results if it.status == spec.status)
         return any(part != wanted for part, wanted in ran)
-    if said.retried:
+    if result.retried:
         return is_whole and not all(part.endswith(wanted) for part, wanted in pairs)
     if is_whole:
-        return sum(map(len, parts)) != len(said.output) or any(a != b for a, b in pairs)
+        return sum(map(len, parts)) != len(result.output) or any(a != b for a, b in pairs)
     return not all(wanted.startswith(part.removesuffix(b"\n")) for part, wanted in pairs)

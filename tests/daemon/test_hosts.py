@@ -31,7 +31,7 @@ class Site:
         self.daemons[name] = host.popen([*UEM, kind, "--config", config])
 
     def uem(self, certificate, *arguments):
-        """Run it on the desk, which has no daemon and knows no address."""
+        """Run it on the caller's host, which has no daemon and knows no address."""
         environment = {
             "PATH": os.defpath,
             "UEM_CERT": str(certificate),

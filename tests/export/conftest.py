@@ -2,13 +2,13 @@ import subprocess
 
 import pytest
 
-from harness.cluster import UEM, Cluster, finish
+from harness.cluster import UEM, finish
 from harness.needs import need_fuse
 from harness.unshared_cluster import UnsharedCluster
 from harness.waiting import eventually
 
 
-class Site(UnsharedCluster, Cluster):
+class Site(UnsharedCluster):
     def from_caller(self, directory, *arguments):
         """Start `uem` on a host that has no daemon."""
         argv = self.caller.command([UEM, *map(str, arguments)])

@@ -19,7 +19,7 @@ C = {"LC_ALL": "C"}
 
 @pytest.fixture
 def python(site, here):
-    """Run the caller's own Python, at the desk."""
+    """Run the caller's own Python, on its host."""
     (here.parent / "python").symlink_to(sys.prefix)
     hidden = here.parent / "python" / os.path.relpath(sys.executable, sys.prefix)
     (temporary := site.scratch / here.parent.name).mkdir()

@@ -9,8 +9,8 @@ from harness import slurm as peer
 from harness.cluster import UEM
 from harness.needs import need
 from harness.unprivileged import USER
+from harness.unprivileged_cluster import UnprivilegedCluster, assert_keys_are_private
 from harness.waiting import eventually
-from tests.providers.personal import Personal, assert_keys_are_private
 
 BEGIN = "echo begun; exec sleep 600"
 
@@ -24,7 +24,9 @@ def slurm():
 
 @pytest.fixture(scope="module")
 def shared(slurm):
-    with Personal(slurm.as_user(), "--slurm", "time=30m", "idle=0.5s", "backoff=0.5s") as site:
+    with UnprivilegedCluster(
+        slurm.as_user(), "--slurm", "time=30m", "idle=0.5s", "backoff=0.5s"
+    ) as site:
         site.up()
         yield site
 
@@ -53,13 +55,13 @@ def await_reason(site, job, words):
 
 # These two need no batch job to start, and a new Slurm starts none for 3 s.
 def test_a_job_that_loses_its_name_to_a_valueless_option_is_cancelled(slurm):
-    with Personal(slurm.as_user(), "--slurm", "keep=1", "--hold", "-A") as site:
+    with UnprivilegedCluster(slurm.as_user(), "--slurm", "keep=1", "--hold", "-A") as site:
         assert "a value is missing" in site.up(status=1).stderr
     assert queue(slurm) == []
 
 
 def test_inside_an_allocation_all_its_nodes_serve_with_the_cpus_granted(slurm):
-    with Personal(slurm.as_user()) as site:
+    with UnprivilegedCluster(slurm.as_user()) as site:
         script = f"echo $SLURM_JOB_CPUS_PER_NODE; {UEM} nodes --json; {UEM} run --on=num=2 id -un"
         salloc = "salloc", "-Q", "--nodelist=n[1-2]", "--ntasks=5"
         printed = site.run(*salloc, UEM, "up", "--no-mount", "--", "sh", "-ec", script).stdout

@@ -10,8 +10,8 @@ import pytest
 from harness import slurm as peer
 from harness.cluster import UEM
 from harness.needs import need
+from harness.unprivileged_cluster import UnprivilegedCluster
 from harness.waiting import eventually
-from tests.providers.personal import Personal
 from uemfs.model.query import parse
 from uemfs.registry.providers.interface import Allocation, Need, Oversized
 from uemfs.registry.providers.loading import load
@@ -44,7 +44,7 @@ def slurm():
 
 @pytest.fixture(scope="module")
 def shared(slurm):
-    with Personal(
+    with UnprivilegedCluster(
         slurm.as_user(), "--slurm", "-plean", "nodes=1", "idle=0s", "backoff=0.2s"
     ) as site:
         site.up()
@@ -130,14 +130,14 @@ def nodes_inside(site, *options):
 
 
 def test_the_last_task_of_an_array_knows_its_end_and_has_no_gpu_that_it_was_not_given(slurm):
-    with Personal(slurm.as_user()) as site:
+    with UnprivilegedCluster(slurm.as_user()) as site:
         [node] = nodes_inside(site, "--array=0-1")
         assert "ends" in node and int(node["gpus"]) == 0
         eventually(lambda: slurm.run("squeue", "-h"), lambda queue: not queue)
 
 
 def test_each_component_of_a_heterogeneous_job_serves_with_its_own_gpus(slurm):
-    with Personal(slurm.as_user()) as site:
+    with UnprivilegedCluster(slurm.as_user()) as site:
         nodes = nodes_inside(site, "-wn1", "--exclusive", ":", "-wn2", "--gpus=1", "--time=10")
         found = [(it["name"], int(it["cpus"]), int(it["gpus"]), "ends" in it) for it in nodes]
         assert found == [("n1", 6, 3, True), ("n2", 2, 1, True)]

@@ -14,8 +14,8 @@ from harness import unprivileged
 from harness.namespaces import Network
 from harness.needs import need_program
 from harness.unprivileged import USER
+from harness.unprivileged_cluster import UnprivilegedCluster, assert_keys_are_private
 from harness.waiting import eventually
-from tests.providers.personal import Personal, assert_keys_are_private
 
 
 class Lab:
@@ -60,7 +60,7 @@ class Lab:
         return self.caller.command(["unshare", "--mount", "sh", "-ec", script, "sh"])
 
     def site(self, hosts, *words):
-        site = Personal(self.prefix(), "--set=lost_after=2s", "--ssh", hosts, *words)
+        site = UnprivilegedCluster(self.prefix(), "--set=lost_after=2s", "--ssh", hosts, *words)
         site.options += f"scratch={site.scratch}", "-F", self.config
         return site
 

@@ -1,4 +1,4 @@
-"""The chaos benchmark in brief, and whether its judge can find fault."""
+"""The chaos benchmark in brief, and whether its checks can fail."""
 
 import json
 import random
@@ -27,38 +27,38 @@ def test_short_outages_lose_no_job():
         long_share=0,
     )
     findings = driver.run(plan)
-    assert {kind: details for kind, details in findings.breaches.items() if details} == {}
+    assert {kind: details for kind, details in findings.violations.items() if details} == {}
     assert findings.states.total() == plan.jobs
     assert findings.states.keys() == {"done", "failed", "killed"}
     assert findings.lists and findings.submitted_by_jobs and findings.killed_in_bulk
 
 
-def test_the_judge_notices_each_kind_of_lie(tmp_path):
-    witness = jobs.MarkingJob.drawn(random.Random(0), tmp_path / "1-0", by_api=False)
-    witness = replace(witness, size=1, status=3, pause_s=0, lingers=False, is_killed=False)
+def test_the_checks_notice_each_kind_of_wrong_result(tmp_path):
+    spec = jobs.MarkingJob.drawn(random.Random(0), tmp_path / "1-0", by_api=False)
+    spec = replace(spec, size=1, status=3, pause_s=0, lingers=False, is_killed=False)
     info = {"state": "failed", "reason": "exited with status 3", "exit": "3"}
 
     def run():
         env = {"UEM_RANK": "0", "PATH": "/usr/bin:/bin"}
-        done = subprocess.run(["sh", "-c", witness.script], env=env, capture_output=True)
+        done = subprocess.run(["sh", "-c", spec.script], env=env, capture_output=True)
         return jobs.SeenResult(info, done.returncode, done.stdout, [])
 
-    assert "marks" in jobs.untruth(witness, jobs.SeenResult(info, 3, b"", []))
-    said = run()
-    assert not jobs.untruth(witness, said)
-    assert not jobs.is_garbled(witness, said)
-    assert not jobs.ran_too_often(witness, said)
+    assert "marks" in jobs.state_error(spec, jobs.SeenResult(info, 3, b"", []))
+    result = run()
+    assert not jobs.state_error(spec, result)
+    assert not jobs.is_garbled(spec, result)
+    assert not jobs.ran_too_often(spec, result)
     for state, status in ("done", 0), ("failed", 4), ("killed", 143), ("lost", 255):
-        lie = replace(said, info=info | {"state": state, "exit": str(status)}, exit=status)
-        assert jobs.untruth(witness, lie)
-    for output in said.output[:-1], said.output * 2, b"x\n" + said.output:
-        assert jobs.is_garbled(witness, replace(said, output=output))
+        wrong = replace(result, info=info | {"state": state, "exit": str(status)}, exit=status)
+        assert jobs.state_error(spec, wrong)
+    for output in result.output[:-1], result.output * 2, b"x\n" + result.output:
+        assert jobs.is_garbled(spec, replace(result, output=output))
     run()
-    assert jobs.ran_too_often(witness, said)
+    assert jobs.ran_too_often(spec, result)
 
 
 def test_a_lapsed_reservation_is_no_run_and_needs_an_outage(tmp_path):
-    witness = replace(jobs.MarkingJob.endless(tmp_path / "1-0"), pause_s=0, lines=2, retry=2)
+    spec = replace(jobs.MarkingJob.endless(tmp_path / "1-0"), pause_s=0, lines=2, retry=2)
     info = {"id": "root.1", "state": "done", "reason": "", "exit": "0", "nodes": "n1"}
     info |= {"submitted": "100", "ended": "130"}
     events = [
@@ -69,57 +69,57 @@ def test_a_lapsed_reservation_is_no_run_and_needs_an_outage(tmp_path):
 
     def run():
         env = {"UEM_RANK": "0", "PATH": "/usr/bin:/bin"}
-        return subprocess.run(["sh", "-c", witness.script], env=env, capture_output=True).stdout
+        return subprocess.run(["sh", "-c", spec.script], env=env, capture_output=True).stdout
 
-    def breaches(witness, said, victim):
-        judge = driver.Chaos(
+    def violations(spec, result, target):
+        chaos = driver.Chaos(
             driver.ChaosPlan(), SimpleNamespace(dir=tmp_path, kinds={"root": "registry"})
         )
         (tmp_path / ".marks").rmdir()
-        judge._outages.append(driver.Outage(driver.Fault("partition", victim), 100, 120))
-        judge._judge(witness, said)
-        return [kind for kind, details in judge.findings.breaches.items() if details]
+        chaos._outages.append(driver.Outage(driver.Fault("partition", target), 100, 120))
+        chaos._check(spec, result)
+        return [kind for kind, details in chaos.findings.violations.items() if details]
 
-    said = clients.seen_result(info, 0, run(), "\n".join(map(json.dumps, events)).encode())
-    assert breaches(witness, said, "n3") == breaches(witness, said, "root") == []
-    assert breaches(witness, said, "n1") == [driver.UNTRUE]
-    assert driver.UNTRUE in breaches(replace(witness, input_lines=1), said, "n3")
-    assert breaches(witness, replace(said, output=said.output * 2), "n3") == [driver.GARBLED]
+    result = clients.seen_result(info, 0, run(), "\n".join(map(json.dumps, events)).encode())
+    assert violations(spec, result, "n3") == violations(spec, result, "root") == []
+    assert violations(spec, result, "n1") == [driver.UNTRUE]
+    assert driver.UNTRUE in violations(replace(spec, input_lines=1), result, "n3")
+    assert violations(spec, replace(result, output=result.output * 2), "n3") == [driver.GARBLED]
     run()
-    assert breaches(witness, said, "n3") == [driver.TWICE]
+    assert violations(spec, result, "n3") == [driver.TWICE]
 
 
-def test_the_judge_notices_lies_about_tasks(tmp_path):
-    witness = replace(jobs.MarkingJob.endless(tmp_path / "1-0"), tasks=2, lines=2, pause_s=0)
+def test_the_checks_notice_wrong_results_of_tasks(tmp_path):
+    spec = replace(jobs.MarkingJob.endless(tmp_path / "1-0"), tasks=2, lines=2, pause_s=0)
 
     def run(task):
         env = {"UEM_TASK": str(task), "PATH": "/usr/bin:/bin"}
-        return subprocess.run(["sh", "-c", witness.script], env=env, capture_output=True).stdout
+        return subprocess.run(["sh", "-c", spec.script], env=env, capture_output=True).stdout
 
-    def said(output, *results):
+    def result(output, *results):
         info = {"state": "done", "reason": "", "exit": "0"}
         results = tuple(jobs.TaskResult(task, status, "n1") for task, status in results)
         return jobs.SeenResult(info, 0, output, [], results)
 
     first = run(0)
-    assert "never reached its end" in jobs.untruth(witness, said(first, (0, 0), (1, 0)))
+    assert "never reached its end" in jobs.state_error(spec, result(first, (0, 0), (1, 0)))
     both = first + run(1)
-    assert not jobs.untruth(witness, said(both, (0, 0), (1, 0)))
-    assert not jobs.is_garbled(witness, said(both, (0, 0), (1, 0)))
+    assert not jobs.state_error(spec, result(both, (0, 0), (1, 0)))
+    assert not jobs.is_garbled(spec, result(both, (0, 0), (1, 0)))
     for results in [(0, 0)], [(0, 0), (0, 0)], [(0, 0), (1, 255)], [(0, 0), (1, 143)]:
-        assert jobs.untruth(witness, said(both, *results))
+        assert jobs.state_error(spec, result(both, *results))
     for output in first, both + first:
-        assert jobs.is_garbled(witness, said(output, (0, 0), (1, 0)))
+        assert jobs.is_garbled(spec, result(output, (0, 0), (1, 0)))
 
 
 def test_a_job_that_hangs_is_described_and_its_state_kept(site, tmp_path):
     job = begin(site, ["true", "sleep 1d"])
     site.await_info(f"proc/{job}", tasks_done=1)
-    judge = driver.Chaos(driver.ChaosPlan(), SimpleNamespace(dir=site.dir, kinds={}), keep=tmp_path)
-    judge._under_way, judge._ids = {7: "job 7"}, {7: job}
+    chaos = driver.Chaos(driver.ChaosPlan(), SimpleNamespace(dir=site.dir, kinds={}), keep=tmp_path)
+    chaos._under_way, chaos._ids = {7: "job 7"}, {7: job}
     with site.connect() as api:
-        judge._apis = {"root": api}
-        judge._report_hangs()
-    [report] = judge.findings.breaches[driver.HUNG]
+        chaos._apis = {"root": api}
+        chaos._report_hangs()
+    [report] = chaos.findings.violations[driver.HUNG]
     assert "running" in report and "log/results\n0 0 " in report
     assert (tmp_path / f"hung/root/state/tasks/{job}.db").exists()

@@ -1,4 +1,4 @@
-"""A cluster that a user without root has brought up, on a host that the test has made."""
+"""A cluster that a user without root has brought up, on a host that the harness has made."""
 
 import os
 import shutil
@@ -7,12 +7,12 @@ import tempfile
 
 import psutil
 
-from harness.cluster import TIMEOUT_S, UEM, Cluster
+from harness.cluster import TIMEOUT_S, UEM, Cluster, compile_package
 from harness.unprivileged import USER
 from uemfs.daemon.local.directory import ClusterDirectory
 
 
-class Personal(Cluster):
+class UnprivilegedCluster(Cluster):
     """`uem` and `run` act as that user; `read`, `info` and the like look on as root.
 
     `prefix` is the words that put a command on the host, as the user.
@@ -27,6 +27,7 @@ class Personal(Cluster):
         self._prefix, self.options = prefix, options
 
     def __enter__(self):
+        compile_package()
         return self
 
     def __exit__(self, *_):
@@ -44,7 +45,7 @@ class Personal(Cluster):
     def down(self):
         self.uem("down", f"--dir={self.dir}")
 
-    def run(self, *argv, status=0, input=""):
+    def run(self, *argv, status=0, input="", timeout_s=TIMEOUT_S):
         places = {"HOME": self.dir, "TMPDIR": self.scratch, "UEM_ADDR": self.socket()}
         done = subprocess.run(
             [*self._prefix, "env", "--chdir=/", *map(str, argv)],
@@ -52,7 +53,7 @@ class Personal(Cluster):
             input=input,
             capture_output=True,
             text=True,
-            timeout=TIMEOUT_S,
+            timeout=timeout_s,
         )
         assert status in (None, done.returncode) and "Traceback" not in done.stderr, done
         return done
