@@ -1,1 +1,1 @@
-"""The index of nodes, the hierarchy, reservations and the queue."""
+"""The index of nodes, the hierarchy, placing and the queue."""

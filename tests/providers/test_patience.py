@@ -16,10 +16,10 @@ LOST_AFTER_S = 5
 
 # Like an squeue that fails, then gives an incomplete listing, and then recovers.
 FORGETFUL = """
-from uemfs.registry.providers.command import Command
+from uemfs.registry.providers.command import CommandProvider
 from uemfs.registry.providers.interface import Progress
 
-class Forgetful(Command):
+class Forgetful(CommandProvider):
     def follow(self, allocations):
         work = self.settings.directory
         if not (work / "forget").exists():

@@ -2,7 +2,7 @@
 
 A collection looks at every object that is not frozen, and 100,000 jobs have ten million. So what
 survives a slow one is frozen. It is still freed when nothing refers to it. Cycles among it are
-looked for only once the heap has grown far past what the work in hand explains.
+looked for only once the heap has grown far past what the present work explains.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ class GarbageCollector:
             gc.disable()  # the daemon is stopping, and the tasks that it ends make much garbage
 
     async def _collect(self, count_items: Callable[[], int]) -> None:
-        """Python counts objects made less objects freed, so a steady queue never sets it off."""
+        """Python counts objects made less objects freed, so a steady queue never triggers it."""
         collected_at, usual, items = 0.0, self._blocks_at_start, 0.0
         while True:
             await asyncio.sleep(INTERVAL_S)

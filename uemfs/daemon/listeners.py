@@ -66,7 +66,7 @@ def claimed(path: Path) -> Iterator[None]:
 
 
 async def serve_unix(server: Server, path: Path) -> asyncio.Server:
-    """Anyone may connect, and is then known by the kernel's word."""
+    """Anyone may connect, and the kernel says who they are."""
     _clear(path)
     listener = socket.socket(socket.AF_UNIX)
     try:

@@ -16,7 +16,7 @@ from uemfs.node.systems import profiles
 FORMAT = 1
 MAX_TABLE_KEYS = tags.MAX_TAGS
 DEFAULT_PORTS = {"node": 7564, "registry": 7565}
-MAX_DEVICES = 65536  # declared CPUs or GPUs; each has an id in the node's ledger
+MAX_DEVICES = 65536  # declared CPUs or GPUs; the node keeps an id for each
 
 _HOST_PORT = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
 _PLAUSIBLE_TAGS = ("format", "level", "socket")

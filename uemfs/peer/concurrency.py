@@ -115,6 +115,6 @@ async def patiently(
 
 
 async def quietly(call: Awaitable[object]) -> None:
-    """Make a call whose failure something else will mend."""
+    """Make a call whose failure something else will repair."""
     with contextlib.suppress(OSError):
         await call

@@ -32,7 +32,7 @@ _NO_CHECK_TIME = 0x200000  # OpenSSL's flag. We check the dates, so as to say wh
 
 
 class Expired(PermissionError):
-    """A certificate's time is up, which a renewal mends."""
+    """A certificate has expired, and needs renewing."""
 
 
 class _Certificate(NamedTuple):

@@ -121,7 +121,7 @@ class _OutputReader(Handle):
             outcome = (await self._subject.describe()).outcome
             if outcome and outcome.state == "lost":
                 return Chunk(b"", 0)  # the rest has gone with its node
-        ask = self._session.ask_directly if count else self._session.glance
+        ask = self._session.ask_directly if count else self._session.ask_briefly
         try:
             return await ask(self._source.node, request)
         except FileNotFoundError as error:

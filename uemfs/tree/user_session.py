@@ -1,4 +1,4 @@
-"""One user's stay in the tree: who they are, and how their files reach the cluster."""
+"""One user's session in the tree: who they are, and how their files reach the cluster."""
 
 import asyncio
 import errno
@@ -36,7 +36,9 @@ class LocalServer:
     blocked: Callable[[], Sequence[Blocked]]
     elsewhere: Callable[[Any], File]  # `...`, which leads from a node or job back into the views
     loans: Callable[["UserSession"], File]  # `loans/`, which serves `export` and `stage`
-    given_up: dict[str, float] = field(default_factory=dict)  # when `glance` last did, by server
+    given_up: dict[str, float] = field(
+        default_factory=dict
+    )  # by server: when `ask_briefly` last did
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class UserSession:
         """Likewise, for bulk data."""
         return await patiently(lambda: self.host.mesh.call_directly(server, request, self.caller))
 
-    async def glance(self, server: str, request: Request[R]) -> R:
+    async def ask_briefly(self, server: str, request: Request[R]) -> R:
         """Likewise, for what `ls -l` asks of file after file: it waits for a dead server once."""
         mesh, given_up = self.host.mesh, self.host.given_up
         is_dead = time.monotonic() - given_up.get(server, -math.inf) < PATIENCE_S

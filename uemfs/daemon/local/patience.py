@@ -1,4 +1,4 @@
-"""Waiting for daemons that are slow because they have many jobs to read or to put away."""
+"""Waiting for daemons that are slow because they have many jobs to load or to save."""
 
 import time
 from collections.abc import Callable, Iterable

@@ -109,25 +109,25 @@ class WriteInput(Request[None]):
 
 
 class GrantStatus(msgspec.Struct, omit_defaults=True):
-    """How one reservation stands."""
+    """The state of one grant."""
 
     ticket: Ticket
     outcomes: dict[int, Outcome] = {}
     blocked: dict[int, str] = {}  # the stream at whose quota each member waits
     has_inner: bool = False
     unenforced: tuple[str, ...] = ()
-    revoked: str = ""  # why the node has taken it back, if it has
+    revoked: str = ""  # why the node has revoked it, if it has
     preempted: bool = False  # and that was for a regular job
     unstarted: bool = False
     readings: dict[int, MemberReading] = {}  # by rank
-    evicted: bool = False  # it was taken back because the node must go
+    evicted: bool = False  # it was revoked because the node must leave
     lapsed: bool = False  # or because its lease ran out
     is_over: bool = False  # `outcomes` has all its members
     started_ago_s: float | None = None
     ended_ago_s: dict[int, float] = {}  # by rank
 
 
-# What a node is to do with a reservation: `wait` neither renews its lease nor ends it.
+# What a node is to do with a grant: `wait` neither renews its lease nor ends it.
 Ruling = Literal["keep", "wait", "kill", "discard"]
 
 

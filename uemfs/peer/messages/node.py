@@ -1,4 +1,4 @@
-"""To a node, about its share of a job. Each is safe to repeat."""
+"""To a node, about a job's grant there. Each is safe to repeat."""
 
 from typing import ClassVar, Literal
 
@@ -10,7 +10,7 @@ from uemfs.model.resources import Amounts, Hold, Ticket, Want
 from uemfs.model.splice import Splice
 from uemfs.peer.requests import Request
 
-Stream = Literal["stdout", "stderr", "reports"]  # only a task engine has the last
+Stream = Literal["stdout", "stderr", "reports"]  # only a task list's members have the last
 
 PIECE_BYTES = 256 << 10  # of a member's output, merged at once
 
@@ -25,7 +25,9 @@ class Member(msgspec.Struct, frozen=True, array_like=True):
 
 class Reserved(msgspec.Struct, omit_defaults=True):
     granted: Amounts | None = None
-    contended: bool = False  # refused because of a younger request, which may yet let go
+    contended: bool = (
+        False  # refused because of a younger request, which may yet give its grant back
+    )
 
 
 class Reserve(Request[Reserved]):
@@ -55,7 +57,7 @@ class Retune(Request[None]):
 
 
 class Start(Request[dict[int, Outcome]], forbid_unknown_fields=True):
-    """Answered with the members that could not start. ENOENT if there is no reservation."""
+    """Answered with the members that could not start. ENOENT if there is no grant."""
 
     tag = "Start"
     ticket: Ticket
@@ -77,7 +79,7 @@ class Signal(Request[None]):
 
 
 class Kill(Request[bool]):
-    """Answered with whether anything had started. If not, the reservation is given back."""
+    """Answered with whether anything had started. If not, the grant is freed."""
 
     tag = "Kill"
     ticket: Ticket
@@ -85,7 +87,7 @@ class Kill(Request[bool]):
 
 
 class Discard(Request[None]):
-    """Kill what runs, give the resources back, and delete the output."""
+    """Kill what runs, free the grant, and delete the output."""
 
     tag = "Discard"
     ticket: Ticket

@@ -38,7 +38,7 @@ class GetQueueInfo(Request[dict[str, dict[str, str]]]):
 
     tag = "Standing"
     jobs: list[str]
-    is_sequel: bool = False  # to a request that has just waited for the queue to settle
+    is_sequel: bool = False  # it follows a request that has just waited for the queue to settle
 
 
 class Select(Request[list[str]]):
@@ -109,7 +109,7 @@ class Forget(Request[None]):
 
 
 class WasForgotten(Request[bool]):
-    """For a node that was away when an admin gave that server up."""
+    """For a node that was away when an admin had that server forgotten."""
 
     tag = "WasForgotten"
     name: str

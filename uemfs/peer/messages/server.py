@@ -36,7 +36,7 @@ class Update(Message, omit_defaults=True):
 
 
 class Forgotten(Message):
-    """A note to all: an admin, or its provider, has given this server up."""
+    """A note to all: an admin, or its provider, has had this server forgotten."""
 
     tag = "Forgotten"
     name: str
