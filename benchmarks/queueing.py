@@ -16,8 +16,8 @@ from benchmarks.report import Report, seconds
 from harness.cluster import Cluster
 from uemfs.policies import logs
 from uemfs.policies.settings import PolicySettings, check
+from uemfs.policies.simulation.replay_log import ReplayLog, prepare
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import ReplayLog, prepare
 
 RESOLUTION = 600  # events lie at least this part of the schedule apart
 PASSING = 200  # short jobs that are timed

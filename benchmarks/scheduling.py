@@ -13,8 +13,8 @@ from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.settings import PolicySettings, check
 from uemfs.policies.simulation.metrics import measure
+from uemfs.policies.simulation.replay_log import ReplayLog, prepare
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import ReplayLog, prepare
 from uemfs.policies.simulation.tuner import tune
 
 KTH = "KTH-SP2-1996-2.1-cln.swf.gz"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from uemfs.policies import settings
-from uemfs.policies.experience import Experience
+from uemfs.policies.app_history import AppHistory
 from uemfs.policies.modelled import model, search
 from uemfs.policies.modelled.replay import ModelPlacement, by_policy, replay
 
@@ -25,13 +25,13 @@ def study(mos_nodes: int) -> dict[str, Any]:
 def schedules(document: dict[str, Any]) -> dict[str, list[ModelPlacement]]:
     """`match` has no rules: it knows each application from one earlier run."""
     plain, cluster = settings.check({}, {}), model.from_table(document)
-    match, learnt = by_policy("match", plain), Experience({})
+    match, learnt = by_policy("match", plain), AppHistory({})
     replay(cluster, plain, match, learnt)
     without_yod = model.from_table(document, use_launchers=False)
     return {
         "match": replay(cluster, plain, match, learnt),
         "exhaustive": search.best(cluster, plain),
-        "first-fit": replay(without_yod, plain, by_policy("first-fit", plain), Experience({})),
+        "first-fit": replay(without_yod, plain, by_policy("first-fit", plain), AppHistory({})),
     }
 
 

@@ -4,8 +4,8 @@ import random
 
 from uemfs.policies import logs
 from uemfs.policies.settings import check
+from uemfs.policies.simulation.replay_log import prepare
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import prepare
 
 
 def swf(jobs, processors=4, header=""):

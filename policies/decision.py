@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from uemfs.policies import plugins
 from uemfs.policies.history import History
+from uemfs.policies.live_machine import Holds, LiveMachine, Step
 from uemfs.policies.machine import SOME_DAY
-from uemfs.policies.nodes import Holds, LiveMachine, Step
 from uemfs.policies.settings import PolicySettings
 
 HOW_TO_START = "a job starts only if `decide` calls machine.start(job)"
@@ -33,7 +33,7 @@ def decide(settings: PolicySettings, machine: LiveMachine, history: History) -> 
 
 def estimate(machine: LiveMachine, holds: Holds, count: int) -> dict[str, float]:
     """When the first jobs would start, if each took its turn and ran to its limit."""
-    machine.honour(holds)
+    machine.apply_holds(holds)
     starts = {hold.job: hold.start for on_node in holds.values() for hold in on_node}
     for job in nsmallest(count, machine.waiting, key=attrgetter("place")):
         if job.id not in starts:

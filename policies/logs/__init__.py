@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from uemfs.policies.logs import own, sacct, swf
+from uemfs.policies.logs import history_file, sacct, swf
 from uemfs.policies.logs.workload import LoggedJob, Workload
 
 __all__ = ["LoggedJob", "Workload", "opened", "parse", "read"]
@@ -65,7 +65,7 @@ def parse(text: Iterable[str], columns: Sequence[str] = ()) -> Workload:
         if bare in ("{", "["):
             raise ValueError(f"JSON that is not one object a line cannot be read; {sacct.EXPORT}")
         if bare.startswith(("{", "[")):
-            return own.read(lines)
+            return history_file.read(lines)
         if not bare.startswith(";") and (delimiter := sacct.delimiter_of(first, columns)):
             return sacct.read(whole, columns, delimiter)
         if bare.startswith(";") or bare[0].isdigit():

@@ -11,11 +11,11 @@ from uemfs.model.record import Facts, Patch, ServerRecord
 from uemfs.model.resources import GrantSummary, want_of
 from uemfs.model.systems import joint_configuration
 from uemfs.policies import ranking
+from uemfs.policies.app_history import AppHistory
 from uemfs.policies.decision import HOW_TO_START, decide
-from uemfs.policies.experience import Experience
 from uemfs.policies.history import History
+from uemfs.policies.live_machine import Demand, LiveMachine, Step
 from uemfs.policies.modelled.model import App, Model, Submission
-from uemfs.policies.nodes import Demand, LiveMachine, Step
 from uemfs.policies.placement import Cluster, Run
 from uemfs.policies.settings import PolicySettings
 from uemfs.policies.waiting import Job, Waiting
@@ -52,7 +52,7 @@ def by_policy(name: str, settings: PolicySettings) -> Choose:
 
 
 def replay(
-    model: Model, settings: PolicySettings, choose: Choose, app_history: Experience
+    model: Model, settings: PolicySettings, choose: Choose, app_history: AppHistory
 ) -> list[ModelPlacement]:
     """The jobs in the order that they start, less those that no nodes of the model could run."""
     return _Replay(model, settings, choose, app_history).run()
@@ -60,7 +60,7 @@ def replay(
 
 class _Replay:
     def __init__(
-        self, model: Model, settings: PolicySettings, choose: Choose, app_history: Experience
+        self, model: Model, settings: PolicySettings, choose: Choose, app_history: AppHistory
     ):
         self._model, self._settings, self._choose, self._app_history = (
             model,
@@ -115,7 +115,7 @@ class _Replay:
             has_begun = False
             for step in steps:
                 if isinstance(step, dict):
-                    room.honour(step)
+                    room.apply_holds(step)
                     continue
                 job, submission = self._waiting[step if isinstance(step, str) else step.job]
                 names = sorted(room.room_for(job))

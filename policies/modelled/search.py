@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations, islice
 from math import comb, prod
 
-from uemfs.policies.experience import Experience
+from uemfs.policies.app_history import AppHistory
 from uemfs.policies.modelled.model import Model, Submission
 from uemfs.policies.modelled.replay import ModelPlacement, replay
 from uemfs.policies.placement import Cluster
@@ -21,12 +21,12 @@ def turnaround(schedule: Sequence[ModelPlacement]) -> float:
 def best(model: Model, settings: PolicySettings) -> list[ModelPlacement]:
     """The schedule with the least turnaround. The discipline still says when each job starts."""
     choices = _Choices()
-    winner = replay(model, settings, choices.choose, Experience({}))
+    winner = replay(model, settings, choices.choose, AppHistory({}))
     tried = 1
     while choices.advance():
         if (tried := tried + 1) > MAX_PLACEMENTS or prod(choices.counts) > MAX_PLACEMENTS:
             raise ValueError(f"there are over {MAX_PLACEMENTS:,} placements; use fewer jobs")
-        schedule = replay(model, settings, choices.choose, Experience({}))
+        schedule = replay(model, settings, choices.choose, AppHistory({}))
         winner = min(winner, schedule, key=turnaround)
     return winner
 

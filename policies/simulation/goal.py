@@ -9,8 +9,8 @@ from uemfs.model.units import parse_duration
 from uemfs.policies import plugins
 from uemfs.policies.settings import GROUP, PolicySettings
 from uemfs.policies.simulation.metrics import SIGNS, ScheduleMetrics, measure
+from uemfs.policies.simulation.replay_log import ReplayLog
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import ReplayLog
 
 _DURATIONS = ("mean_wait", "max_wait")
 _FRACTIONS = ("utilisation", "period_utilisation")

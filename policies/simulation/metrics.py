@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from uemfs.policies.simulation.trace import ReplayLog
+from uemfs.policies.simulation.replay_log import ReplayLog
 
 SLOWDOWN_BOUND_S = 10  # shorter jobs count as this long, or they would swamp the mean
 

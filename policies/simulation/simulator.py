@@ -10,7 +10,7 @@ from uemfs.policies.disciplines import Decide
 from uemfs.policies.history import History
 from uemfs.policies.settings import PolicySettings
 from uemfs.policies.simulation.processors import Processors
-from uemfs.policies.simulation.trace import ReplayLog
+from uemfs.policies.simulation.replay_log import ReplayLog
 from uemfs.policies.waiting import Job, Waiting
 
 _WEEK_S = 7 * 86400

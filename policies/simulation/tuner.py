@@ -14,8 +14,8 @@ from uemfs.policies.settings import PolicySettings
 from uemfs.policies.simulation.genetic import Cost, Genes, evolve
 from uemfs.policies.simulation.goal import Goal, metric_name
 from uemfs.policies.simulation.metrics import ScheduleMetrics, measure
+from uemfs.policies.simulation.replay_log import ReplayLog
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import ReplayLog
 
 POPULATION = 32
 GENERATIONS = 12

@@ -1,4 +1,4 @@
-"""Keeping the experience of applications up to date with this server's history."""
+"""Keeping what is known of each application up to date with this server's history."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ import msgspec
 from uemfs.model.describe import HISTORY_FORMAT
 from uemfs.model.query import Query, parse
 from uemfs.model.record import ServerRecord
-from uemfs.policies.experience import Experience, Rules
+from uemfs.policies.app_history import AppHistory, Rules
 from uemfs.policies.placement import Cluster, Run
 from uemfs.policies.traits import Traits
 from uemfs.registry.event_log import EventLog
@@ -38,7 +38,7 @@ class _AppRun(msgspec.Struct):
 class Apps:
     def __init__(self, index: Index, event_log: EventLog, rules: Rules) -> None:
         self._index, self._event_log = index, event_log
-        self._experience = Experience(rules)
+        self._app_history = AppHistory(rules)
         self._loading: asyncio.Future[None] | None = None
         self._held_back: list[bytes] | None = []  # until the file has been read
 
@@ -49,7 +49,7 @@ class Apps:
         self._loading = self._loading or asyncio.ensure_future(self._load())
         await asyncio.shield(self._loading)
         everyone = self._index.records | {node.name: node for node in nodes}
-        return self._experience.cluster(query, nodes, everyone.values())
+        return self._app_history.cluster(query, nodes, everyone.values())
 
     async def _load(self) -> None:
         self._event_log.on_history.append(self._hear)
@@ -85,6 +85,6 @@ class Apps:
                 traits = Traits(
                     job.parallelism, job.syscall_rate, job.switch_rate, job.kernel_share
                 )
-                self._experience.add(query, Run(job.os_config, job.run_seconds), traits)
+                self._app_history.add(query, Run(job.os_config, job.run_seconds), traits)
             else:
-                self._experience.add(query, Run(job.os_config, inf), None)
+                self._app_history.add(query, Run(job.os_config, inf), None)

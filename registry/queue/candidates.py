@@ -8,7 +8,7 @@ from uemfs.model import live
 from uemfs.model.record import Patch, ServerRecord
 from uemfs.model.resources import NEVER, Hold
 from uemfs.model.systems import MEASURED
-from uemfs.policies.nodes import Demand
+from uemfs.policies.live_machine import Demand
 from uemfs.policies.settings import PolicySettings
 from uemfs.registry.index import Index
 from uemfs.registry.matching import lack

@@ -12,7 +12,7 @@ import msgspec
 
 from uemfs.model.units import format_number
 from uemfs.policies import decision, plugins
-from uemfs.policies.nodes import LiveMachine
+from uemfs.policies.live_machine import LiveMachine
 from uemfs.policies.settings import GROUP, PRIORITY_PREFIX, PolicySettings
 from uemfs.registry.event_log import EventLog
 from uemfs.registry.policy_process import START_TIMEOUT_S, PolicyFault, PolicyProcess

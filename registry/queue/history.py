@@ -7,7 +7,7 @@ from math import inf
 
 from uemfs.peer.pacing import in_slices
 from uemfs.policies.history import History
-from uemfs.policies.logs import own
+from uemfs.policies.logs import history_file
 from uemfs.policies.waiting import Job
 from uemfs.registry.event_log import EventLog
 
@@ -50,10 +50,10 @@ class QueueHistory:
             self.history.digest()
 
 
-def queued_job(line: bytes) -> own.HistoryLine | None:
+def queued_job(line: bytes) -> history_file.HistoryLine | None:
     """None unless the line is that of a job that ran, and that a discipline would order."""
     with suppress(ValueError):
-        job = own.decode(line.decode())
+        job = history_file.decode(line.decode())
         if job and job.started is not None and not job.went_round_the_queue:
             return job
     return None

@@ -13,7 +13,7 @@ from uemfs.model.resources import Hold
 from uemfs.model.units import format_number
 from uemfs.peer.pacing import Slices, in_slices
 from uemfs.policies.decision import estimate
-from uemfs.policies.nodes import Addition, LiveMachine, Step
+from uemfs.policies.live_machine import Addition, LiveMachine, Step
 from uemfs.policies.waiting import Job
 from uemfs.registry.index import Index
 from uemfs.registry.placing.reserver import PendingJob, Reserver
@@ -116,7 +116,7 @@ class RegularLine(WaitingLine):
         """False if it is to be decided anew, as when the placement policy leaves a job no room."""
         async for step in in_slices(steps):
             if isinstance(step, dict):
-                machine.honour(step)
+                machine.apply_holds(step)
                 continue
             job_id = step if isinstance(step, str) else step.job
             waiter, job = self._by_job.get(job_id), self._jobs.get(job_id)

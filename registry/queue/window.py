@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from heapq import heapify, heappop, heappush
 
 from uemfs.peer.pacing import Slices
-from uemfs.policies.nodes import Demand, LiveMachine
+from uemfs.policies.live_machine import Demand, LiveMachine
 from uemfs.policies.waiting import Job, Waiting
 from uemfs.registry.index import Index
 from uemfs.registry.queue.candidates import Candidates

@@ -11,8 +11,8 @@ import pytest
 from harness.workloads import swf
 from uemfs.policies import logs
 from uemfs.policies.settings import check
+from uemfs.policies.simulation.replay_log import prepare
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import prepare
 
 SWF = swf([(0, 2, 4, 3), (5, 1, 7, 60)], header="; Note: a | b")
 SACCT = """\

@@ -10,8 +10,8 @@ from uemfs.model.record import Facts, ServerRecord
 from uemfs.model.resources import GrantSummary, Hold, Want
 from uemfs.policies.decision import decide, estimate
 from uemfs.policies.history import History
+from uemfs.policies.live_machine import Demand, LiveMachine
 from uemfs.policies.machine import SOME_DAY
-from uemfs.policies.nodes import Demand, LiveMachine
 from uemfs.policies.settings import check
 from uemfs.policies.simulation.processors import Processors
 from uemfs.policies.waiting import Job, Waiting

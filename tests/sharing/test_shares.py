@@ -10,7 +10,7 @@ from uemfs.model.resources import GrantSummary, Hold, Want
 from uemfs.node.activity.shares import Bid, CpuShare, divide
 from uemfs.policies.decision import decide, estimate
 from uemfs.policies.history import History
-from uemfs.policies.nodes import Addition
+from uemfs.policies.live_machine import Addition
 from uemfs.policies.settings import check
 from uemfs.policies.simulation.processors import Processors
 from uemfs.policies.waiting import Job, Waiting

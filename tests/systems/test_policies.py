@@ -10,7 +10,7 @@ from uemfs.model.record import ServerRecord
 from uemfs.model.resources import GrantSummary
 from uemfs.model.systems import configuration
 from uemfs.policies import ranking, settings
-from uemfs.policies.experience import Experience
+from uemfs.policies.app_history import AppHistory
 from uemfs.policies.placement import Run, Traits
 
 COMPUTING = {"parallelism": 12, "syscall_rate": 20, "switch_rate": 3, "kernel_share": 0.01}
@@ -25,9 +25,9 @@ def node(name, cpus=32, apps=(), **info):
     return ServerRecord(name, {key: str(value) for key, value in info.items()}, claims)
 
 
-def rank(policy, terms, nodes, experience):
+def rank(policy, terms, nodes, app_history):
     query = parse(tuple(terms.split("/")))
-    cluster = experience.cluster(query, nodes, nodes)
+    cluster = app_history.cluster(query, nodes, nodes)
     return ranking.rank(policy, {}, ranking.request_of(query, "u"), cluster, 0)
 
 
@@ -36,20 +36,20 @@ class Series:
 
     def __init__(self, *names):
         self.nodes = [node(name, os=name) for name in names]
-        self.experience, self.random = Experience({}), random.Random(1)
+        self.app_history, self.random = AppHistory({}), random.Random(1)
 
     def run(self, count, jitter=0.03, terms="app=x", **seconds):
         picks = ""
         for _ in range(count):
-            picks += (name := rank("learn", terms, self.nodes, self.experience).names[0])
+            picks += (name := rank("learn", terms, self.nodes, self.app_history).names[0])
             run = Run(f"os={name}", seconds[name] * self.random.lognormvariate(0, jitter))
-            self.experience.add(parse(tuple(terms.split("/"))), run, None)
+            self.app_history.add(parse(tuple(terms.split("/"))), run, None)
         return picks
 
 
 def test_match_sends_computing_to_the_partition_of_its_size_and_talking_to_linux():
     nodes = [node("l"), *(node(f"m{size}", lwkcpus=size) for size in (8, 12, 16))]
-    rules = Experience({"hpcg": COMPUTING, "minife": TALKING})
+    rules = AppHistory({"hpcg": COMPUTING, "minife": TALKING})
     assert rank("match", "app=hpcg", nodes, rules).names[::3] == ["m12", "l"]
     assert rank("match", "app=minife/cpus=8", nodes, rules).names[0] == "l"
     assert rank("match", "app=new/cpus=8", nodes, rules).names[0] == "l"
@@ -57,19 +57,19 @@ def test_match_sends_computing_to_the_partition_of_its_size_and_talking_to_linux
 
 def test_match_breaks_ties_by_load_though_the_noise_jitters():
     nodes = [node("a", load=9, noise=0.011), node("b", load=1, noise=0.019), node("c", noise=0.3)]
-    assert rank("match", "app=x/cpus=4", nodes, Experience({"x": COMPUTING})).names == list("bac")
+    assert rank("match", "app=x/cpus=4", nodes, AppHistory({"x": COMPUTING})).names == list("bac")
 
 
 def test_match_learns_from_runs_and_a_rule_overrides_only_what_it_states():
-    experience = Experience({"x": {"kernel_share": 0.5}})
+    app_history = AppHistory({"x": {"kernel_share": 0.5}})
     for rate, parallelism in (10, 12), (90_000, 8), (20, 8):
-        experience.add(parse(("app=x",)), Run("", 1), Traits(parallelism, rate, 3, 0.01))
-    assert experience.traits("x") == Traits(12, 20, 3, 0.5)
+        app_history.add(parse(("app=x",)), Run("", 1), Traits(parallelism, rate, 3, 0.01))
+    assert app_history.traits("x") == Traits(12, 20, 3, 0.5)
 
 
 def test_match_gives_an_unknown_job_room_to_show_its_parallelism():
     nodes = [node("m16", lwkcpus=16), node("m8", lwkcpus=8)]
-    assert rank("match", "app=new", nodes, Experience({})).names[0] == "m16"
+    assert rank("match", "app=new", nodes, AppHistory({})).names[0] == "m16"
 
 
 def test_learn_tries_each_twice_and_then_the_slower_seldom():
@@ -123,13 +123,13 @@ def test_learn_counts_running_jobs_as_tries():
     series = Series("a")
     series.run(3, a=10)
     nodes = [*series.nodes, node("b", os="b", apps=["x", "x"])]
-    assert rank("learn", "app=x", nodes, series.experience).names[0] == "a"
+    assert rank("learn", "app=x", nodes, series.app_history).names[0] == "a"
 
 
 def test_learn_keeps_a_job_on_nodes_of_one_kind_if_it_can():
     nodes = [node("a", os="a"), node("b1", os="b"), node("b2", os="b")]
-    assert rank("learn", "app=x/num=2", nodes, Experience({})).names == ["b1", "b2", "a"]
-    assert len(rank("learn", "app=x/num=3", nodes, Experience({})).names) == 3
+    assert rank("learn", "app=x/num=2", nodes, AppHistory({})).names == ["b1", "b2", "a"]
+    assert len(rank("learn", "app=x/num=3", nodes, AppHistory({})).names) == 3
 
 
 def test_a_configuration_is_the_system_and_its_parameters_alone():
@@ -139,7 +139,7 @@ def test_a_configuration_is_the_system_and_its_parameters_alone():
 
 @pytest.mark.parametrize("policy", ["pack", "first-fit", "learn"])
 def test_sensitive_and_noisy_jobs_are_kept_apart_while_there_is_room(policy):
-    rules = Experience(
+    rules = AppHistory(
         {"calm": COMPUTING, "loud": TALKING, "meek": COMPUTING | {"sensitive": False}}
     )
     for app, other in ("calm", "loud"), ("loud", "calm"):

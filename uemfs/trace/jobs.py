@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from uemfs.model import trace
-from uemfs.policies.logs.own import is_inside_another
+from uemfs.policies.logs.history_file import is_inside_another
 from uemfs.policies.simulation.metrics import SLOWDOWN_BOUND_S
 from uemfs.trace.intervals import Ranges, Steps, smoothed, summed
 from uemfs.trace.lines import UNFINISHED

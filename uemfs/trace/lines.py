@@ -12,7 +12,7 @@ from uemfs.client.cluster import Cluster
 from uemfs.client.search import partly
 from uemfs.model import trace
 from uemfs.policies import logs
-from uemfs.policies.logs.own import LineHead
+from uemfs.policies.logs.history_file import LineHead
 
 UNFINISHED = ("new", "queued", "running", "stopped")
 

@@ -9,7 +9,7 @@ from uemfs.model.resources import want_of
 from uemfs.model.tags import escape
 from uemfs.policies.modelled.model import Model
 from uemfs.policies.modelled.replay import ModelPlacement
-from uemfs.policies.simulation.trace import ReplayLog
+from uemfs.policies.simulation.replay_log import ReplayLog
 from uemfs.trace.lines import Lines
 
 MACHINE = "machine"  # a replay of a log knows processors, and no boundaries between nodes

@@ -10,7 +10,7 @@ from uemfs.cli.analysis import runs
 from uemfs.cli.analysis.replays import configuration_of
 from uemfs.model.tags import escape
 from uemfs.policies import logs
-from uemfs.policies.experience import Experience
+from uemfs.policies.app_history import AppHistory
 from uemfs.policies.modelled import model, search
 from uemfs.policies.modelled.replay import ModelPlacement, by_policy, replay
 from uemfs.trace.simulated import of_model
@@ -31,7 +31,7 @@ def simulate(options: argparse.Namespace) -> int:
     if policy == EXHAUSTIVE:
         schedule = search.best(cluster, settings)
     else:
-        choose, learnt = by_policy(policy, settings), Experience(settings.apps)
+        choose, learnt = by_policy(policy, settings), AppHistory(settings.apps)
         for _ in range(options.rounds or 1):
             schedule = replay(cluster, settings, choose, learnt)
     if not schedule:

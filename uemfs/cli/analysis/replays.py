@@ -9,7 +9,7 @@ from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.logs.workload import LATEST_S
 from uemfs.policies.settings import PolicySettings
-from uemfs.policies.simulation.trace import ReplayLog, prepare
+from uemfs.policies.simulation.replay_log import ReplayLog, prepare
 
 
 def log_parser(command: str, about_it: str, example: str, needs_log: bool = True) -> Parser:

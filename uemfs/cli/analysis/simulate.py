@@ -7,8 +7,8 @@ from uemfs.cli.analysis import modelled, runs
 from uemfs.cli.analysis.replays import about, load, log_parser, shown, summary
 from uemfs.cli.parser import refusals, whole
 from uemfs.policies.simulation.metrics import SIGNS, measure
+from uemfs.policies.simulation.replay_log import ReplayLog
 from uemfs.policies.simulation.simulator import replay
-from uemfs.policies.simulation.trace import ReplayLog
 from uemfs.trace.simulated import of_replay
 
 _EXAMPLE = """\

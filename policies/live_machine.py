@@ -152,7 +152,7 @@ class LiveMachine(Machine):
             self._taken.setdefault(name, Counter()).update(share)
         self._slots.clear()
 
-    def honour(self, holds: Holds) -> None:
+    def apply_holds(self, holds: Holds) -> None:
         for name, on_node in holds.items():
             for hold in on_node if name in self._records else ():
                 self._timeline(name).take(hold.amounts, max(hold.start, self.now), hold.end)
@@ -174,7 +174,7 @@ class LiveMachine(Machine):
         shares = {name: self._records[name].share(want) for name in names}
         holds = {name: [Hold(*span, job.id, job.user, it)] for name, it in shares.items()}
         self.steps.append(holds)
-        self.honour(holds)
+        self.apply_holds(holds)
         return start
 
     def _slot(self, job: Job, not_before: float) -> tuple[float, list[str]]:

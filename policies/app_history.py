@@ -21,7 +21,7 @@ _K = TypeVar("_K")
 _V = TypeVar("_V")
 
 
-class Experience:
+class AppHistory:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._runs: dict[object, deque[Run]] = {}
