@@ -52,9 +52,9 @@ class Scene:
         self.changes.notify()
 
     def run_on(self, *nodes):
-        if self.state.run:
+        if self.state.attempt:
             self.record(events.Retried("it was lost"))
-        ticket = Ticket("root.1", "0", len(self.state.runs) + 1)
+        ticket = Ticket("root.1", "0", len(self.state.attempts) + 1)
         self.record(events.Placed(ticket, nodes, {"cpus": 1}), events.Started())
 
     def read(self, order, offset=0):

@@ -66,16 +66,16 @@ class LiveFigures:
 
     def info(self, state: JobState, rank: int | None, counts: Mapping[str, int]) -> dict[str, str]:
         """Of a job that runs. `counts` are those of its task list, if it has one."""
-        assert state.run and state.run.started_at
-        info, run = dict.fromkeys(JOB_KEYS, ""), state.run
+        assert state.attempt and state.attempt.started_at
+        info, attempt = dict.fromkeys(JOB_KEYS, ""), state.attempt
         ranks = self._readings.keys() if rank is None else self._readings.keys() & {rank}
-        info |= summed(self._readings[it] for it in ranks if it not in run.outcomes)
+        info |= summed(self._readings[it] for it in ranks if it not in attempt.outcomes)
         now, last = time.time(), self._last
         if not last and counts.get("tasks"):
             last = _Mark(now, (counts["tasks_done"] + counts["tasks_failed"]) / counts["tasks"])
             info["progress"] = _rounded_down(last.fraction)
-        start = _Mark(state.run.started_at, 0)
-        end = min(self._projected_end(start, last), start.at + (run.placed.time_s or math.inf))
+        start = _Mark(state.attempt.started_at, 0)
+        end = min(self._projected_end(start, last), start.at + (attempt.placed.time_s or math.inf))
         if end < now + _FARTHEST_S:
             info["estimated_end"] = format_number(max(end, now))
         return info | state.tags | self.reported()

@@ -32,8 +32,8 @@ MAX_JOBS_PER_USER = 100_000  # that have not ended
 MAX_IDLE_PER_USER = 4096  # of those, with no command yet
 RECENT_JOBS = 256  # ended ones that are kept in memory for their readers
 RELEASE_WAIT_S = 1.0
-COLLECT_INTERVAL_S = 60.0
-COLLECT_BATCH = 100
+ERASE_INTERVAL_S = 60.0
+ERASE_BATCH = 100
 RECOVERY_RETRY_S = 1.0
 
 log = logging.getLogger(__name__)
@@ -171,11 +171,13 @@ class Home:
                 store.release(number)
                 return True
             state = job.state
-            if state.submission.mode != "queue" and not state.runs:
+            if state.submission.mode != "queue" and not state.attempts:
                 self._erase(job, is_released=False)  # if the state is a copy, it may have run
             elif state.outcome and state.released:
                 self._erase(job)
-            elif number in store.placement_sync.in_doubt and state.has_command and not state.run:
+            elif (
+                number in store.placement_sync.in_doubt and state.has_command and not state.attempt
+            ):
                 job.abort("lost", "its home lost power as it may have been starting")
         except OSError as error:
             log.debug("job %d cannot be recovered yet: %s", number, error.strerror)
@@ -184,7 +186,7 @@ class Home:
             self._activate(job)
             self.reconciler.doubt(job)
             # Those that have nodes do not wait behind a long queue.
-            pacer_for("placed jobs" if state.run else "waiting jobs").call(self._resume, job)
+            pacer_for("placed jobs" if state.attempt else "waiting jobs").call(self._resume, job)
         if not job.is_erased and state.held:
             self._tasks.start(self._await_client(job))
         return True
@@ -214,7 +216,9 @@ class Home:
                 driver.cancel()
             if status.is_kept:
                 self.note_unknown(ticket, node, job.state.user, status.is_settled)
-        elif not job.state.has_run(ticket) or (self.reconciler.is_outdated and not status.is_kept):
+        elif not job.state.has_attempt(ticket) or (
+            self.reconciler.is_outdated and not status.is_kept
+        ):
             add_unrecorded(job, node, status)
 
     def _check_limits(self, user: str) -> None:
@@ -302,7 +306,7 @@ class Home:
         if job.state.is_list:
             job.part(TaskList).delete()
         job.on_erased()
-        for placed in (run.placed for run in job.state.runs if is_released):
+        for placed in (attempt.placed for attempt in job.state.attempts if is_released):
             self._tasks.start(
                 self.context.mesh.scatter(placed.nodes, Discard(placed.ticket), job.owner)
             )
@@ -312,7 +316,7 @@ class Home:
         retention = Retention(retention_s)
         while True:
             with suppress(OSError):  # a full disk; the next round may do better
-                while numbers := store.ended_before(retention.cutoff(), COLLECT_BATCH):
+                while numbers := store.ended_before(retention.cutoff(), ERASE_BATCH):
                     for number in numbers:
                         if job := self._get(number):
                             self._erase(job)
@@ -323,4 +327,4 @@ class Home:
                 await self.unknown.expire(retention.cutoff())
                 self._hints.update()
                 store.database.restore_ballast()
-            await asyncio.sleep(max(0.1, min(COLLECT_INTERVAL_S, retention_s / 2)))
+            await asyncio.sleep(max(0.1, min(ERASE_INTERVAL_S, retention_s / 2)))

@@ -163,9 +163,9 @@ class HomeJob:
 
     async def until_launched(self) -> None:
         """Wait until the nodes have been asked to start this attempt, or it is over."""
-        state, run = self.state, self.state.run
+        state, attempt = self.state, self.state.attempt
         await self.changes.until(
-            lambda: self.watch.is_launched or state.outcome or state.run is not run
+            lambda: self.watch.is_launched or state.outcome or state.attempt is not attempt
         )
 
     async def next_changes(self, timeout_s: float = math.inf) -> None:

@@ -36,7 +36,7 @@ class ReportReceiver:
 
     def _action(self, job: HomeJob | None, status: GrantStatus, origin: Origin) -> Ruling:
         ticket = status.ticket
-        if job and (ticket == job.watch.requested or job.state.has_run(ticket)):
+        if job and (ticket == job.watch.requested or job.state.has_attempt(ticket)):
             origin.caller.require_owner(job.id, job.state.user, or_admin=False)
             return apply_status(job, origin.server, status)
         if status.unstarted:  # nobody will give it a command, but jobs may run inside it

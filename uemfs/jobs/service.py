@@ -87,12 +87,12 @@ class JobService:
             await job.changes.until(
                 lambda: (is_enough and state.started) or _outcome(state, rank) or job.is_erased
             )
-        run, source, outcome = state.run, None, _outcome(state, rank)
-        node = run.node_of(rank or 0) if run else ""
+        attempt, source, outcome = state.attempt, None, _outcome(state, rank)
+        node = attempt.node_of(rank or 0) if attempt else ""
         is_one = rank is not None or state.size == 1
-        if run and state.started and is_one and (rank is not None or not _is_merged(state)):
-            source = Member(node, run.placed.ticket, rank or 0)
-            if outcome and (own := run.outcomes.get(source.rank)):  # readers check its sizes
+        if attempt and state.started and is_one and (rank is not None or not _is_merged(state)):
+            source = Member(node, attempt.ticket, rank or 0)
+            if outcome and (own := attempt.outcomes.get(source.rank)):  # readers check its sizes
                 outcome = replace(outcome, stdout_size=own.stdout_size, stderr_size=own.stderr_size)
         return JobBrief(state.user, (0, state.size), node, outcome, source)
 
@@ -172,10 +172,12 @@ class JobService:
 
 def _outcome(state: JobState, rank: int | None) -> Outcome | None:
     """A member that never ran has its job's."""
-    own = state.run.outcomes.get(rank) if state.run and rank is not None else None
+    own = state.attempt.outcomes.get(rank) if state.attempt and rank is not None else None
     return own or state.outcome
 
 
 def _is_merged(state: JobState) -> bool:
     """Whether the output of a job with one member differs from that member's."""
-    return state.is_list or state.settings.label or state.may_run_again or bool(state.earlier_runs)
+    return (
+        state.is_list or state.settings.label or state.may_run_again or bool(state.earlier_attempts)
+    )

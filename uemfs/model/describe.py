@@ -35,7 +35,7 @@ def command_line(argv: Iterable[bytes]) -> str:
 
 def job_info(job: JobState) -> Info:
     """Keys that have no value yet are present and empty."""
-    query, run = job.query, job.run
+    query, attempt = job.query, job.attempt
     start = job.inherited.dir or b"~"  # where the user's home lies, only each node knows
     directory = start if job.settings.dir is None else os.path.join(start, job.settings.dir)
     info = {
@@ -45,7 +45,7 @@ def job_info(job: JobState) -> Info:
         "user": job.user,
         "state": job.state,
         "reason": _reason(job),
-        "nodes": ",".join(run.placed.nodes) if run else "",
+        "nodes": ",".join(attempt.nodes) if attempt else "",
         "command": "tasks" if job.is_list else "boot " * job.is_boot + command_line(job.argv),
         "dir": text_of(directory),
         "terms": "/".join(query.terms),
@@ -53,19 +53,19 @@ def job_info(job: JobState) -> Info:
         **{counter: str(amount) for counter, amount in _amounts(job).items()},
         "time": _number(_time_limit(job)),
         "submitted": _number(job.submitted_at),
-        "started": _number(run.started_at if run else None),
+        "started": _number(attempt.started_at if attempt else None),
         "ended": _number(job.ended_at),
         **outcome_info(job.outcome, query.num),
-        "attempt": str(len(job.earlier_runs) + 1),
-        "placement": run.placed.reason if run else "",
+        "attempt": str(len(job.earlier_attempts) + 1),
+        "placement": attempt.placed.reason if attempt else "",
     }
     info |= {key: _term_text(it) for key, it in query.requests.items() if key not in info}
-    if run and run.placed.queue:
-        info["queue"] = run.placed.queue
+    if attempt and attempt.placed.queue:
+        info["queue"] = attempt.placed.queue
     if job.tally:
         info |= {key: str(count) for key, count in job.tally.counts.items()}
-    if run and run.placed.os_config:
-        info["os_config"] = run.placed.os_config
+    if attempt and attempt.placed.os_config:
+        info["os_config"] = attempt.placed.os_config
     if job.unenforced:
         info["unenforced"] = ",".join(sorted(job.unenforced))
     if job.settings.malleable:
@@ -74,9 +74,9 @@ def job_info(job: JobState) -> Info:
 
 
 def member_info(job: JobState, rank: int) -> Info:
-    assert job.run
-    info = job_info(job) | {"rank": str(rank), "nodes": job.run.node_of(rank)}
-    if outcome := job.run.outcomes.get(rank):
+    assert job.attempt
+    info = job_info(job) | {"rank": str(rank), "nodes": job.attempt.node_of(rank)}
+    if outcome := job.attempt.outcomes.get(rank):
         info |= {"state": outcome.state, "reason": outcome.reason, **outcome_info(outcome)}
     return info
 
@@ -137,7 +137,7 @@ def event_line(job: JobState, event: events.Event, at: float, state: str) -> dic
 
 def history_line(job: JobState) -> dict[str, Any]:
     assert job.outcome
-    query, run, amounts = job.query, job.run, _amounts(job)
+    query, attempt, amounts = job.query, job.attempt, _amounts(job)
     return {
         "format": HISTORY_FORMAT,
         "id": job.id,
@@ -146,7 +146,7 @@ def history_line(job: JobState) -> dict[str, Any]:
         "state": job.state,
         "exit": job.outcome.exit,
         "reason": job.outcome.reason,
-        "queue": run.placed.queue if run else query.requests.get("queue", ""),
+        "queue": attempt.placed.queue if attempt else query.requests.get("queue", ""),
         "app": query.app,
         "terms": "/".join(query.terms),
         "num": query.num,
@@ -154,9 +154,9 @@ def history_line(job: JobState) -> dict[str, Any]:
         "spot": query.spot,
         "time": _time_limit(job),
         "submitted": job.submitted_at,
-        "started": run.started_at if run else None,
+        "started": attempt.started_at if attempt else None,
         "ended": job.ended_at,
-        "nodes": run.placed.nodes if run else (),
+        "nodes": attempt.nodes if attempt else (),
         "cpu_seconds": job.outcome.cpu_seconds,
         "max_rss": job.outcome.max_rss,
         **_for_learning(job, job.outcome),
@@ -164,19 +164,23 @@ def history_line(job: JobState) -> dict[str, Any]:
 
 
 def _for_learning(job: JobState, outcome: Outcome) -> dict[str, object]:
-    if not (job.run and job.run.placed.os_config and outcome.usage.run_s):
+    if not (job.attempt and job.attempt.placed.os_config and outcome.usage.run_s):
         return {}
     figures = usage.figures(outcome.usage, job.query.num)
-    return {"os_config": job.run.placed.os_config, "run_seconds": outcome.usage.run_s, **figures}
+    return {
+        "os_config": job.attempt.placed.os_config,
+        "run_seconds": outcome.usage.run_s,
+        **figures,
+    }
 
 
 def _amounts(job: JobState) -> Amounts:
-    granted = job.run.placed.amounts if job.run else job.query.amounts
+    granted = job.attempt.placed.amounts if job.attempt else job.query.amounts
     return {"cpus": 1, "mem": 0, "gpus": 0} | granted
 
 
 def _time_limit(job: JobState) -> float | None:
-    return job.run.placed.time_s if job.run else job.query.time_s
+    return job.attempt.placed.time_s if job.attempt else job.query.time_s
 
 
 def _name(job: JobState) -> str:

@@ -32,6 +32,14 @@ class Attempt:
     keys: dict[bytes, bytes] = field(default_factory=dict)  # that they put before those
 
     @property
+    def ticket(self) -> Ticket:
+        return self.placed.ticket
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.placed.nodes
+
+    @property
     def size(self) -> int:
         return len(self.placed.nodes) * self.procs
 
@@ -85,10 +93,10 @@ class JobState:
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
     preceded_by: frozenset[str] = frozenset()  # those of `after=` that have succeeded
-    run: Attempt | None = None
-    earlier_runs: list[Attempt] = field(default_factory=list)
+    attempt: Attempt | None = None
+    earlier_attempts: list[Attempt] = field(default_factory=list)
     retried: str = ""  # why, the last time
-    preemptions: int = 0  # earlier runs that do not count against `retry`
+    preemptions: int = 0  # earlier attempts that do not count against `retry`
     stopped: bool = False
     unenforced: frozenset[str] = frozenset()
     ended_inputs: set[int | None] = field(default_factory=set)  # ranks; None is all of them
@@ -112,7 +120,7 @@ class JobState:
 
     @property
     def started(self) -> bool:
-        return self.run is not None and self.run.started_at is not None
+        return self.attempt is not None and self.attempt.started_at is not None
 
     @property
     def has_command(self) -> bool:
@@ -124,25 +132,27 @@ class JobState:
 
     @property
     def lost_nodes(self) -> list[str]:
-        """Those that are not expected back. One that has been given a later run is back."""
+        """Those that are not expected back. One that has been given a later attempt is back."""
         lost: list[str] = []
-        for run in self.runs:
-            lost = [node for node in lost if not run.ranks_on(node)]
-            lost += (run.node_of(rank) for rank, it in run.outcomes.items() if it.state == "lost")
+        for attempt in self.attempts:
+            lost = [node for node in lost if not attempt.ranks_on(node)]
+            lost += (
+                attempt.node_of(rank) for rank, it in attempt.outcomes.items() if it.state == "lost"
+            )
         return lost
 
     @property
     def size(self) -> int:
         """How many members it has; none until it is placed."""
-        return self.run.size if self.run else 0
+        return self.attempt.size if self.attempt else 0
 
     @property
     def may_run_again(self) -> bool:
         return self.settings.retry > 0 or self.query.spot
 
     @property
-    def runs(self) -> list[Attempt]:
-        return [*self.earlier_runs, self.run] if self.run else self.earlier_runs
+    def attempts(self) -> list[Attempt]:
+        return [*self.earlier_attempts, self.attempt] if self.attempt else self.earlier_attempts
 
     @property
     def state(self) -> str:
@@ -150,10 +160,10 @@ class JobState:
             return self.outcome.state
         if self.started:
             return "stopped" if self.stopped else "running"
-        return "queued" if self.queued and not self.run else "new"
+        return "queued" if self.queued and not self.attempt else "new"
 
-    def has_run(self, ticket: Ticket) -> bool:
-        return any(run.placed.ticket == ticket for run in self.runs)
+    def has_attempt(self, ticket: Ticket) -> bool:
+        return any(attempt.ticket == ticket for attempt in self.attempts)
 
     def input_has_ended(self, rank: int | None) -> bool:
         return None in self.ended_inputs or rank in self.ended_inputs
@@ -164,8 +174,8 @@ class JobState:
                 self.inherited = event
             case events.Configured(settings):
                 self.settings = settings
-                if self.run:
-                    self.run.procs = self.members_per_node
+                if self.attempt:
+                    self.attempt.procs = self.members_per_node
             case events.EnvSet(variables):
                 self.variables.update(variables)
             case events.Tagged(tags):
@@ -175,13 +185,13 @@ class JobState:
                 self.argv, self.is_boot = argv, is_boot
             case events.Spliced(splice):
                 self.splices.append(splice)
-            case events.Fenced(keys) if self.run:
-                self.run.fences += 1
-                self.run.keys |= keys
+            case events.Fenced(keys) if self.attempt:
+                self.attempt.fences += 1
+                self.attempt.keys |= keys
             case events.TaskListOpened():
                 self.is_list = True
-                if self.run:
-                    self.run.procs = self.members_per_node
+                if self.attempt:
+                    self.attempt.procs = self.members_per_node
             case events.Tallied():
                 self.tally = event
             case events.Queued():
@@ -189,14 +199,14 @@ class JobState:
             case events.Preceded(other):
                 self.preceded_by |= {other}
             case events.Placed():
-                self.run = Attempt(event, at, procs=self.members_per_node)
-            case events.Started() | events.Delayed() if self.run:
-                self.run.started_at = at
-            case events.Outdated() if self.run:
-                self.run.is_outdated = True
-            case events.Exited(rank, outcome) if self.run:
-                self.run.outcomes[rank] = outcome
-                self.run.exited_at = max(self.run.exited_at or at, at)
+                self.attempt = Attempt(event, at, procs=self.members_per_node)
+            case events.Started() | events.Delayed() if self.attempt:
+                self.attempt.started_at = at
+            case events.Outdated() if self.attempt:
+                self.attempt.is_outdated = True
+            case events.Exited(rank, outcome) if self.attempt:
+                self.attempt.outcomes[rank] = outcome
+                self.attempt.exited_at = max(self.attempt.exited_at or at, at)
             case events.Unenforced(limits):
                 self.unenforced = self.unenforced.union(limits)
             case events.Stopped() | events.Continued():
@@ -208,9 +218,9 @@ class JobState:
             case events.Aborted():
                 self.abort = event
             case events.Retried(reason):
-                self.earlier_runs = self.runs
+                self.earlier_attempts = self.attempts
                 self.preemptions += bool(self.abort and self.abort.preempted)
-                self.run, self.abort, self.stopped = None, None, False
+                self.attempt, self.abort, self.stopped = None, None, False
                 self.queued, self.retried = events.Queued(), reason
             case events.Ended(outcome):
                 self.outcome, self.ended_at = outcome, at
@@ -219,8 +229,8 @@ class JobState:
 
     def verdict(self) -> Outcome:
         """The job's outcome, once nothing of it runs."""
-        outcomes = self.run.outcomes if self.run else {}
-        everything = [it for run in self.runs for it in run.outcomes.values()]
+        outcomes = self.attempt.outcomes if self.attempt else {}
+        everything = [it for attempt in self.attempts for it in attempt.outcomes.values()]
         state, reason = (self.abort.state, self.abort.reason) if self.abort else self._gravest()
         # Members that were killed for another's fault do not hide that one's status.
         telling = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
@@ -246,20 +256,24 @@ class JobState:
     def may_retry(self, outcome: Outcome) -> bool:
         if not self.has_command or (self.abort and self.abort.final):
             return False
-        has_tries = len(self.earlier_runs) - self.preemptions < self.settings.retry
+        has_tries = len(self.earlier_attempts) - self.preemptions < self.settings.retry
         has_failed = outcome.state in ("failed", "lost") and not (self.tally and self.tally.settled)
         return (has_failed and has_tries) or bool(self.abort and self.abort.preempted)
 
     def blame(self, rank: int) -> str:
-        """Why that member ended, with its place if it has fellows."""
-        assert self.run
-        outcome = self.run.outcomes[rank]
+        """Why that member ended, with its place if the job has several."""
+        assert self.attempt
+        outcome = self.attempt.outcomes[rank]
         reason = outcome.reason or f"exited with status {outcome.exit}"
-        return f"rank {rank} on {self.run.node_of(rank)}: {reason}" if self.run.size > 1 else reason
+        return (
+            f"rank {rank} on {self.attempt.node_of(rank)}: {reason}"
+            if self.attempt.size > 1
+            else reason
+        )
 
     def _gravest(self) -> tuple[Ending, str]:
-        assert self.run
-        outcomes = self.run.outcomes
+        assert self.attempt
+        outcomes = self.attempt.outcomes
 
         def gravity(rank: int) -> tuple[int, int, bool]:
             outcome = outcomes[rank]

@@ -129,5 +129,5 @@ def job_line(job: JobState, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
         **history_line(job),
         "format": FORMAT,
         "events": [{key: it for key, it in event.items() if key != "job"} for event in events],
-        "tickets": [str(run.placed.ticket) for run in job.runs],
+        "tickets": [str(attempt.ticket) for attempt in job.attempts],
     }

@@ -29,25 +29,25 @@ class Barriers:
         return self._attempt(request.ticket, origin)[1].keys
 
     async def _fence(self, request: Fence, origin: Origin) -> None:
-        job, run = self._attempt(request.ticket, origin)
-        if request.serial < run.fences:
+        job, attempt = self._attempt(request.ticket, origin)
+        if request.serial < attempt.fences:
             return
         which, arrived = self._arrived.get(job, (None, {}))
-        if which != (request.ticket, run.fences):
-            self._arrived[job] = (request.ticket, run.fences), (arrived := {})
+        if which != (request.ticket, attempt.fences):
+            self._arrived[job] = (request.ticket, attempt.fences), (arrived := {})
         arrived[request.rank] = request.keys
-        if len(arrived) == run.size:
-            self._pass(job, run, {key: it[key] for it in arrived.values() for key in it})
-        await job.changes.until(lambda: run.fences > request.serial or run.outcomes)
-        if run.fences <= request.serial:
-            gone = min(run.outcomes)
-            if run.outcomes[gone].state == "done":  # else its failure aborts the job
+        if len(arrived) == attempt.size:
+            self._pass(job, attempt, {key: it[key] for it in arrived.values() for key in it})
+        await job.changes.until(lambda: attempt.fences > request.serial or attempt.outcomes)
+        if attempt.fences <= request.serial:
+            gone = min(attempt.outcomes)
+            if attempt.outcomes[gone].state == "done":  # else its failure aborts the job
                 job.abort("failed", f"rank {gone} exited while the others waited for it to join")
-            await job.changes.until(lambda: run.is_over)
+            await job.changes.until(lambda: attempt.is_over)
 
-    def _pass(self, job: HomeJob, run: Attempt, keys: Keys) -> None:
-        size = sum(len(key) + len(value) for key, value in (run.keys | keys).items())
-        if size > MAX_KEYS_BYTES or run.fences >= MAX_BARRIERS:
+    def _pass(self, job: HomeJob, attempt: Attempt, keys: Keys) -> None:
+        size = sum(len(key) + len(value) for key, value in (attempt.keys | keys).items())
+        if size > MAX_KEYS_BYTES or attempt.fences >= MAX_BARRIERS:
             limits = f"{MAX_KEYS_BYTES >> 20} MiB of keys and {MAX_BARRIERS} barriers"
             raise OSError(errno.E2BIG, f"PMI takes {limits} from a job")
         job.record(events.Fenced(keys))
@@ -55,7 +55,7 @@ class Barriers:
     def _attempt(self, ticket: Ticket, origin: Origin) -> tuple[HomeJob, Attempt]:
         job = self._home.find(ticket.job, or_released=True)
         origin.caller.require_owner(job.id, job.state.user, or_admin=False)
-        run = job.state.run
-        if not run or run.placed.ticket != ticket:
+        attempt = job.state.attempt
+        if not attempt or attempt.ticket != ticket:
             raise OSError(errno.ESTALE, f"this run of {job.id} has been given up")
-        return job, run
+        return job, attempt

@@ -9,9 +9,9 @@ from uemfs.terminal.messages import Resize
 
 async def resize(job: HomeJob, rows: int, columns: int) -> None:
     state = job.state
-    if (run := state.run) and state.started:
+    if (attempt := state.attempt) and state.started:
         await job.until_launched()
-        request = Resize(run.placed.ticket, rows, columns)
-        await job.context.mesh.scatter(run.unfinished(), request, job.owner)
+        request = Resize(attempt.ticket, rows, columns)
+        await job.context.mesh.scatter(attempt.unfinished(), request, job.owner)
     elif not state.outcome:
         job.record(events.Configured(replace(state.settings, pty=(rows, columns))))

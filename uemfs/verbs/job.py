@@ -69,12 +69,12 @@ async def _exec(target: JobTarget, command: Command) -> None:
         raise ValueError("the program's name is empty")
     if state.settings.tasktime:
         raise ValueError("`tasktime` limits the tasks of a list; limit a command with time=")
-    is_placed = state.run is not None
+    is_placed = state.attempt is not None
     job.record(events.CommandSet(argv, is_boot=command.verb == "boot"))
     if is_placed:
         await job.until_launched()
         if fault := job.watch.start_fault:
-            await job.changes.until(lambda: state.outcome or state.earlier_runs, 1.0)
+            await job.changes.until(lambda: state.outcome or state.earlier_attempts, 1.0)
             raise OSError(fault.errno, fault.reason)
 
 
@@ -90,8 +90,14 @@ def _setting(usage: str = "", parse: Callable[[Command], object] | None = None) 
 def _configure(job: HomeJob, field: str, value: object) -> None:
     settings.require_edit_left(job)
     changed = replace(job.state.settings, **{field: value})
-    run, query = job.state.run, job.state.query
-    cpus = run.placed.amounts["cpus"] if run else None if query.whole else query.amounts["cpus"]
+    attempt, query = job.state.attempt, job.state.query
+    cpus = (
+        attempt.placed.amounts["cpus"]
+        if attempt
+        else None
+        if query.whole
+        else query.amounts["cpus"]
+    )
     if cpus and (shortage := changed.shortage(cpus)):
         raise ValueError(shortage)
     check_settings(job.state, changed)
@@ -140,14 +146,14 @@ def _figure(target: JobTarget, command: Command) -> None:
 
 async def _signal(target: JobTarget, command: Command) -> None:
     job, rank, number = target.job, target.rank, arguments.signal_number(command)
-    state, run = job.state, job.state.run
-    assert run
+    state, attempt = job.state, job.state.attempt
+    assert attempt
     await job.until_launched()
-    nodes = list(run.unfinished()) if rank is None else [run.node_of(rank)]
-    answers = await job.context.mesh.scatter(
-        nodes, Signal(run.placed.ticket, number, rank), job.owner
+    nodes = list(attempt.unfinished()) if rank is None else [attempt.node_of(rank)]
+    answers = await job.context.mesh.scatter(nodes, Signal(attempt.ticket, number, rank), job.owner)
+    is_whole = (
+        (rank is None or attempt.size == 1) and state.attempt is attempt and not state.outcome
     )
-    is_whole = (rank is None or run.size == 1) and state.run is run and not state.outcome
     if is_whole and number == (signal.SIGCONT if state.stopped else signal.SIGSTOP):
         job.record(events.Continued() if state.stopped else events.Stopped())
     for answer in answers.values():
@@ -175,11 +181,11 @@ def _signalling(usage: str = "") -> Verb[JobTarget]:
 
 
 async def _kill(target: JobTarget, command: Command) -> None:
-    job, rank, run = target.job, target.rank, target.job.state.run
-    if rank is None or (run and run.size == 1):
+    job, rank, attempt = target.job, target.rank, target.job.state.attempt
+    if rank is None or (attempt and attempt.size == 1):
         job.abort("killed", f"killed by {target.by}", final=True)
-    elif run and rank not in run.outcomes:
-        await job.context.mesh.call(run.node_of(rank), Kill(run.placed.ticket, rank), job.owner)
+    elif attempt and rank not in attempt.outcomes:
+        await job.context.mesh.call(attempt.node_of(rank), Kill(attempt.ticket, rank), job.owner)
 
 
 def _kill_on_node(target: GrantTarget, command: Command) -> None:
@@ -221,7 +227,7 @@ def _release(target: JobTarget, command: Command) -> Awaitable[None]:
 def _tag(target: JobTarget, command: Command) -> None:
     job, state = target.job, target.job.state
     settings.require_edit_left(job)
-    owned = tags.JOB_KEYS | (state.run.placed.amounts if state.run else {}).keys()
+    owned = tags.JOB_KEYS | (state.attempt.placed.amounts if state.attempt else {}).keys()
     job.record(events.Tagged(tags.changes(command.verb, command.words, state.tags, owned)))
 
 

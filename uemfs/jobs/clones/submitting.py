@@ -10,7 +10,7 @@ import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -21,6 +21,8 @@ from uemfs.peer.concurrency import PATIENCE_S, Changes, TaskSet, patiently, quie
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.submitting import CloneJob, HoldJob, LetGo
 from uemfs.peer.requests import Caller, Request
+
+T = TypeVar("T")
 
 NEWS_S = 1.0  # how long to wait for the news that a registry above has gone
 
@@ -91,7 +93,7 @@ class Submitter:
 
     async def hold(self, job: str, caller: Caller) -> RemoteClone:
         handle = RemoteClone(caller, next(self._tokens), home_of(job))
-        await patiently(lambda: self._mesh.call(handle.home, HoldJob(job, handle.token), caller))
+        await patiently(lambda: self._call(handle, HoldJob(job, handle.token)))
         self._keep(job, handle)
         return handle
 
@@ -102,7 +104,7 @@ class Submitter:
         if self._is_stopping:
             return
         try:
-            await self._mesh.call(handle.home, request, handle.caller)
+            await self._call(handle, request)
         except OSError as error:
             if error.errno == errno.EHOSTDOWN:
                 self._let_go_later(handle, request)
@@ -128,9 +130,7 @@ class Submitter:
         self, submission: Submitted, handle: RemoteClone
     ) -> tuple[str, RemoteClone | None]:
         try:
-            job = await self._mesh.call(
-                handle.home, CloneJob(submission, handle.token), handle.caller
-            )
+            job = await self._call(handle, CloneJob(submission, handle.token))
         except BaseException as error:
             if submission.held and not isinstance(error, OSError):  # the job may have been made
                 self._let_go_later(handle, LetGo(handle.token))
@@ -155,9 +155,10 @@ class Submitter:
             self._tasks.start(self._call_until_answered(handle, request))
 
     async def _call_until_answered(self, handle: RemoteClone, request: Request[None]) -> None:
-        await quietly(
-            patiently(lambda: self._mesh.call(handle.home, request, handle.caller), math.inf)
-        )
+        await quietly(patiently(lambda: self._call(handle, request), math.inf))
+
+    async def _call(self, handle: RemoteClone, request: Request[T]) -> T:
+        return await self._mesh.call(handle.home, request, handle.caller)
 
     async def _has_moved(self, moves: int) -> bool:
         return await self._changes.until(lambda: self._moves != moves, NEWS_S)

@@ -43,11 +43,8 @@ log = logging.getLogger(__name__)
 class Driver:
     def __init__(self, job: HomeJob, silent_nodes: SilentNodes, reconciler: Reconciler) -> None:
         self._job, self._state, self._watch = job, job.state, job.watch
-        self._mesh, self._silent_nodes, self._reconciler = (
-            job.context.mesh,
-            silent_nodes,
-            reconciler,
-        )
+        self._mesh = job.context.mesh
+        self._silent_nodes, self._reconciler = silent_nodes, reconciler
         self._was_list = job.state.is_list  # already when it was read from the store
         self._dispatched: Attempt | None = None  # the last in which this daemon assigned tasks
 
@@ -69,24 +66,24 @@ class Driver:
         job, state = self._job, self._state
         self._watch_nodes()
         await self._await_command()
-        while not state.run and not state.abort:
+        while not state.attempt and not state.abort:
             await self._reconciler.await_nodes(job, lambda: unrecorded(job))
             if unrecorded(job) and not state.abort:
                 adopt_next(job)
                 self._watch_nodes()
             elif not state.abort:
                 await self._place()
-        if run := state.run:
+        if attempt := state.attempt:
             if not state.abort and not state.started:
                 job.record(events.Started())
             if state.started:
                 start_feeding(job)
-                await (self._supervise_list if state.is_list else self._supervise)(run)
+                await (self._supervise_list if state.is_list else self._supervise)(attempt)
             else:
-                await self._mesh.scatter(run.placed.nodes, Kill(run.placed.ticket), job.owner)
+                await self._mesh.scatter(attempt.nodes, Kill(attempt.ticket), job.owner)
 
     def _watch_nodes(self) -> None:
-        self._watch.begin(self._state.run.placed.nodes if self._state.run else ())
+        self._watch.begin(self._state.attempt.nodes if self._state.attempt else ())
 
     async def _place(self) -> None:
         try:
@@ -95,21 +92,21 @@ class Driver:
             if error.errno in _STORE_FAULTS:
                 raise
             self._job.abort("failed", f"it cannot be placed: {error.strerror}", final=True)
-        if run := self._state.run:
+        if attempt := self._state.attempt:
             self._reconciler.clear_doubt(self._job)
-            self._watch_nodes()
             await self._job.context.store.placement_sync.sync(self._job.number)
-            for node in run.placed.nodes:  # the sync may have been slow
-                self._watch.on_heard(node)
+            self._watch_nodes()
             # How many `cpus=all` is was unknown when the settings were made.
-            if shortage := self._state.settings.shortage(run.placed.amounts["cpus"]):
+            if shortage := self._state.settings.shortage(attempt.placed.amounts["cpus"]):
                 self._job.abort("failed", f"procs and threads: {shortage}", final=True)
 
     async def _await_command(self) -> None:
-        job, state, run = self._job, self._state, self._state.run
-        idle_s = job.context.times.idle_release_s * (1 if run else QUEUE_IDLE_FACTOR)
-        limit_s = (run.placed.time_s if run else None) or math.inf
-        ends = time.monotonic() + limit_s - (time.time() - run.placed_at) if run else math.inf
+        job, state, attempt = self._job, self._state, self._state.attempt
+        idle_s = job.context.times.idle_release_s * (1 if attempt else QUEUE_IDLE_FACTOR)
+        limit_s = (attempt.placed.time_s if attempt else None) or math.inf
+        ends = (
+            time.monotonic() + limit_s - (time.time() - attempt.placed_at) if attempt else math.inf
+        )
         in_use_at, in_use = uptime.now(), False
         while not state.has_command and not state.abort:
             if lost := await self._silent_nodes.lost(job):
@@ -128,57 +125,62 @@ class Driver:
                 job.abort("killed", f"it had no command for {format_number(idle_s)} s", final=True)
                 job.record(events.Released())
             else:
-                await job.next_changes(
-                    min(time_left_s, idle_left_s, self._silent_nodes.next_check_s(job))
-                )
+                check_s = self._silent_nodes.next_check_s(job)
+                await job.next_changes(min(time_left_s, idle_left_s, check_s))
         return None
 
-    async def _supervise_list(self, run: Attempt) -> None:
+    async def _supervise_list(self, attempt: Attempt) -> None:
         job, reconciler = self._job, self._reconciler
         if self._was_list and reconciler.doubts(job):
             await reconciler.await_nodes(job, lambda: reconciler.is_outdated)
-            if reconciler.is_outdated and not run.is_outdated and self._dispatched is not run:
+            if (
+                reconciler.is_outdated
+                and not attempt.is_outdated
+                and self._dispatched is not attempt
+            ):
                 job.record(events.Outdated())
-        if not run.is_outdated:
-            self._dispatched = run
+        if not attempt.is_outdated:
+            self._dispatched = attempt
             job.part(TaskList).begin_attempt()
-            return await self._supervise(run)
-        collecting = job.tasks.start(DatabaseRetry(job).repeat(lambda: collect_results(job, run)))
+            return await self._supervise(attempt)
+        collecting = job.tasks.start(
+            DatabaseRetry(job).repeat(lambda: collect_results(job, attempt))
+        )
         try:
-            await self._supervise(run)
+            await self._supervise(attempt)
             await collecting
         finally:
             collecting.cancel()
 
-    async def _supervise(self, run: Attempt) -> None:
+    async def _supervise(self, attempt: Attempt) -> None:
         job, state = self._job, self._state
-        unstarted = set(run.unfinished())  # a start is safe to repeat, so all are asked
+        unstarted = set(attempt.unfinished())  # a start is safe to repeat, so all are asked
         unkilled = set(unstarted)
-        while not run.is_over:
-            self._watch.expect_only(run.unfinished())
+        while not attempt.is_over:
+            self._watch.expect_only(attempt.unfinished())
             for node, why in (await self._silent_nodes.lost(job)).items():
-                self._record_exits(run, node, Outcome("lost", LOST, why))
-            self._abort_broken_group(run)
+                self._record_exits(attempt, node, Outcome("lost", LOST, why))
+            self._abort_broken_group(attempt)
             for node in self._watch.take_unstarted():  # its restart may have undone our request
                 unstarted.add(node)
                 unkilled.add(node)
             todo, order = (unkilled, self._kill) if state.abort else (unstarted, self._start)
-            todo.intersection_update(run.unfinished())
+            todo.intersection_update(attempt.unfinished())
             if todo:
-                todo -= await order(run, todo)
+                todo -= await order(attempt, todo)
                 self._watch.on_launched()
                 if todo:
                     await job.next_changes(RETRY_S)
-            elif not run.is_over:
+            elif not attempt.is_over:
                 await job.next_changes(self._silent_nodes.next_check_s(job))
-        self._abort_broken_group(run)
+        self._abort_broken_group(attempt)
 
-    async def _start(self, run: Attempt, nodes: set[str]) -> set[str]:
+    async def _start(self, attempt: Attempt, nodes: set[str]) -> set[str]:
         """The result, here and in `_kill`, is the nodes that need not be asked again."""
         job, state = self._job, self._state
         request = Start(
-            run.placed.ticket,
-            run.placed.nodes,
+            attempt.ticket,
+            attempt.nodes,
             state.argv,
             state.settings,
             state.inherited,
@@ -196,10 +198,10 @@ class Driver:
                 if answer:
                     self._watch.on_start_fault(next(iter(answer.values())))
             elif answer.errno == errno.ENOENT:
-                self._record_exits(run, node, Outcome("lost", LOST, str(answer.strerror)))
+                self._record_exits(attempt, node, Outcome("lost", LOST, str(answer.strerror)))
             elif not _is_away(answer):
                 reason, number = f"{node} cannot start it: {answer.strerror}", answer.errno or 0
-                self._record_exits(run, node, Outcome("failed", NOT_RUNNABLE, reason, number))
+                self._record_exits(attempt, node, Outcome("failed", NOT_RUNNABLE, reason, number))
         return {node for node, answer in answers.items() if not _is_away(answer)}
 
     async def _not_rejoined(self, answers: Mapping[str, object]) -> set[str]:
@@ -210,24 +212,24 @@ class Driver:
                 names -= {it.name for it in await self._mesh.call(TOP, Fetch(list(names)))}
         return names
 
-    async def _kill(self, run: Attempt, nodes: set[str]) -> set[str]:
-        answers = await self._mesh.scatter(nodes, Kill(run.placed.ticket), self._job.owner)
+    async def _kill(self, attempt: Attempt, nodes: set[str]) -> set[str]:
+        answers = await self._mesh.scatter(nodes, Kill(attempt.ticket), self._job.owner)
         for node, had_started in answers.items():
             if had_started is False:
                 outcome = Outcome("killed", SIGNALLED + signal.SIGTERM, "killed before it started")
-                self._record_exits(run, node, outcome)
+                self._record_exits(attempt, node, outcome)
         return {node for node, answer in answers.items() if not _is_away(answer)}
 
-    def _record_exits(self, run: Attempt, node: str, outcome: Outcome) -> None:
+    def _record_exits(self, attempt: Attempt, node: str, outcome: Outcome) -> None:
         if outcome.errno:
             self._watch.on_start_fault(outcome)
-        for rank in run.unfinished_on(node):
+        for rank in attempt.unfinished_on(node):
             self._job.record(events.Exited(rank, outcome))
 
-    def _abort_broken_group(self, run: Attempt) -> None:
+    def _abort_broken_group(self, attempt: Attempt) -> None:
         """Abort a group that cannot do without a member that has ended."""
         state = self._state
-        for rank, outcome in () if state.abort or run.size == 1 else run.outcomes.items():
+        for rank, outcome in () if state.abort or attempt.size == 1 else attempt.outcomes.items():
             has_failed = (state.settings.failfast or state.settings.mpi) and outcome.state != "done"
             # The other nodes of a list take over from one whose disk is full.
             is_fatal = outcome.errno and not (state.is_list and outcome.errno in _NO_ROOM)
@@ -249,7 +251,10 @@ class Driver:
             log.info("%s will run again: %s", job.id, outcome.reason)
             job.record(events.Retried(outcome.reason))
         else:
-            job.record(events.Ended(outcome), run.ended_at if (run := self._state.run) else None)
+            job.record(
+                events.Ended(outcome),
+                attempt.ended_at if (attempt := self._state.attempt) else None,
+            )
             level = logging.DEBUG if outcome.state == "done" else logging.INFO
             log.log(
                 level, "%s of %s is %s: %s", job.id, job.owner.user, outcome.state, outcome.reason

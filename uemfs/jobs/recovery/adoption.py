@@ -31,10 +31,10 @@ def add_unrecorded(job: HomeJob, node: str, status: StartStatus) -> None:
 def node_knows_more(job: HomeJob, node: str, status: StartStatus) -> bool:
     """Whether the node knows more of the job than its home can have lost to a mere restart."""
     state, ticket = job.state, status.start.ticket
-    run = next((it for it in state.runs if it.placed.ticket == ticket), None)
-    if run is None or not state.has_command:
+    attempt = next((it for it in state.attempts if it.ticket == ticket), None)
+    if attempt is None or not state.has_command:
         return True
-    if run is not state.run or not state.is_list or not run.unfinished_on(node):
+    if attempt is not state.attempt or not state.is_list or not attempt.unfinished_on(node):
         return False
     workers = job.part(TaskList).ledger.workers
     on_node = (it for it in workers if (it.member.node, it.member.ticket) == (node, ticket))

@@ -22,29 +22,29 @@ READ_BYTES = 32 << 10
 _CAUSE = "its home was started from an older copy of its state"
 
 
-async def collect_results(job: HomeJob, run: Attempt) -> None:
+async def collect_results(job: HomeJob, attempt: Attempt) -> None:
     tasks = job.part(TaskList)
     ledger = tasks.ledger
-    members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
+    members = [Member(node, attempt.ticket, n) for n, node in enumerate(attempt.nodes)]
     numbers = [it for it in map(ledger.register, members) if not ledger.workers[it].closed]
     for worker in ledger.workers:
         ledger.progress.again |= worker.assigned
         worker.assigned, worker.unfed = {}, b""
     with ledger.store.transaction():
         ledger.store.save(ledger.progress, ledger.workers)
-    readers = [job.tasks.start(_read_reports(job, run, tasks, it)) for it in numbers]
+    readers = [job.tasks.start(_read_reports(job, attempt, tasks, it)) for it in numbers]
     try:
         await asyncio.gather(*readers)
     finally:
         for reader in readers:
             reader.cancel()
-    await job.changes.until(lambda: run.is_over)
-    was_killed = any(it.state in ("killed", "timeout") for it in run.outcomes.values())
+    await job.changes.until(lambda: attempt.is_over)
+    was_killed = any(it.state in ("killed", "timeout") for it in attempt.outcomes.values())
     if not ledger.progress.is_settled and not was_killed:
         job.abort("lost", _CAUSE, preempted=True)
 
 
-async def _read_reports(job: HomeJob, run: Attempt, tasks: TaskList, number: int) -> None:
+async def _read_reports(job: HomeJob, attempt: Attempt, tasks: TaskList, number: int) -> None:
     mesh, member = job.context.mesh, tasks.ledger.workers[number].member
     rest, has_input = b"", True
     while True:
@@ -58,7 +58,7 @@ async def _read_reports(job: HomeJob, run: Attempt, tasks: TaskList, number: int
             request = ReadOutput(member, "reports", offset, READ_BYTES, follow=True)
             data = (await mesh.call(member.node, request, job.owner)).data
         except OSError as error:
-            outcome = run.outcomes.get(member.rank)
+            outcome = attempt.outcomes.get(member.rank)
             if outcome and (outcome.state == "lost" or error.errno != errno.EHOSTDOWN):
                 has_read_all = False
                 break
@@ -68,8 +68,8 @@ async def _read_reports(job: HomeJob, run: Attempt, tasks: TaskList, number: int
             break
         rest = _record(tasks.ledger, number, rest + data, job.state.settings.retry)
         tasks.changes.notify()
-    await job.changes.until(lambda: member.rank in run.outcomes)
-    if not has_read_all or run.outcomes[member.rank].state in ("lost", "failed"):
+    await job.changes.until(lambda: member.rank in attempt.outcomes)
+    if not has_read_all or attempt.outcomes[member.rank].state in ("lost", "failed"):
         job.abort("lost", f"{_CAUSE}, and which tasks have run on {member.node} is unknown", True)
     tasks.ledger.retire(number, False, 0)
 

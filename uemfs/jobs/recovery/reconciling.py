@@ -240,9 +240,8 @@ class Reconciler:
     def _awaited(self) -> str:
         if not self.is_outdated or not self._unheard:
             return "waiting for the nodes to rejoin its home"
-        names = ", ".join(self._unheard[:NAMED_NODES]) + ", ..." * (
-            len(self._unheard) > NAMED_NODES
-        )
+        names = ", ".join(self._unheard[:NAMED_NODES])
+        names += ", ..." if self._unheard[NAMED_NODES:] else ""
         return (
             f"its home was started from a copy, and it may since have run on {names};"
             " start those nodes, or have an admin `forget` them"

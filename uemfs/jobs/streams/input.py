@@ -112,9 +112,9 @@ class JobInput:
             self._job.changes.notify()
 
     def start_feeding(self) -> None:
-        assert self._state.run
+        assert self._state.attempt
         self._stop_feeding()
-        self._feeding = self._job.tasks.start(self._feed_all(self._state.run))
+        self._feeding = self._job.tasks.start(self._feed_all(self._state.attempt))
 
     def delete(self) -> None:
         self._stop_feeding()
@@ -129,8 +129,8 @@ class JobInput:
             self._feeding.cancel()
 
     def _key(self, rank: int | None) -> int | None:
-        run = self._state.run
-        return rank if run and run.size > 1 else None
+        attempt = self._state.attempt
+        return rank if attempt and attempt.size > 1 else None
 
     def _check(self, rank: int | None) -> None:
         state, job = self._state, self._job.id
@@ -148,15 +148,17 @@ class JobInput:
             )
 
     def _slowest(self, rank: int | None) -> float:
-        run = self._state.run
+        attempt = self._state.attempt
         if rank is not None:
             return self._taken.get(rank, 0)
-        return min(self._taken.values()) if run and len(self._taken) == run.size else 0
+        return min(self._taken.values()) if attempt and len(self._taken) == attempt.size else 0
 
-    async def _feed_all(self, run: Attempt) -> None:
+    async def _feed_all(self, attempt: Attempt) -> None:
         state = self._state
         await self._job.changes.until(lambda: self._spools or state.ended_inputs)
-        members = (Member(run.node_of(rank), run.placed.ticket, rank) for rank in range(run.size))
+        members = (
+            Member(attempt.node_of(rank), attempt.ticket, rank) for rank in range(attempt.size)
+        )
         arrivals = Changes()
         feeders = (self._feed(member, arrivals) for member in members)
         await asyncio.gather(self._announce(arrivals), *feeders)

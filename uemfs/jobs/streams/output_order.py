@@ -21,7 +21,7 @@ BATCH_BYTES = 256 << 10  # members with less than this between them are asked to
 
 class _MemberStream(NamedTuple):
     member: Member
-    run: Attempt
+    attempt: Attempt
     start: int  # a reader has had all before this, so the node may drop that much
     left: int | None  # how much is unmerged, if the member has ended
 
@@ -54,22 +54,24 @@ class OutputOrder:
 
     def _sources(self) -> list[_MemberStream]:
         """The members that have, or may yet have, output to merge."""
-        ranks = ((run, rank) for run in self._open_attempts() for rank in range(run.size))
-        return [source for run, rank in ranks if (source := self._source(run, rank))]
+        ranks = (
+            (attempt, rank) for attempt in self._open_attempts() for rank in range(attempt.size)
+        )
+        return [source for attempt, rank in ranks if (source := self._source(attempt, rank))]
 
     def _open_attempts(self) -> list[Attempt]:
-        runs = [run for run in self._state.runs if run.started_at]
-        tickets = [run.placed.ticket for run in runs]
-        return runs[tickets.index(self._latest) :] if self._latest in tickets else runs
+        attempts = [attempt for attempt in self._state.attempts if attempt.started_at]
+        tickets = [attempt.ticket for attempt in attempts]
+        return attempts[tickets.index(self._latest) :] if self._latest in tickets else attempts
 
-    def _source(self, run: Attempt, rank: int) -> _MemberStream | None:
-        member = Member(run.node_of(rank), run.placed.ticket, rank)
+    def _source(self, attempt: Attempt, rank: int) -> _MemberStream | None:
+        member = Member(attempt.node_of(rank), attempt.ticket, rank)
         start, left = self._offsets.get(member, 0), None
-        if outcome := run.outcomes.get(rank):
+        if outcome := attempt.outcomes.get(rank):
             size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
             left = max(0, size - start)
         is_open = left != 0 and member not in self._finished
-        return _MemberStream(member, run, start, left) if is_open else None
+        return _MemberStream(member, attempt, start, left) if is_open else None
 
     async def _advance(self) -> bool:
         """Wait for progress. False if there can be no more."""
@@ -79,7 +81,7 @@ class OutputOrder:
             raise fault
         if not sources and (state.outcome or (state.started and not state.may_run_again)):
             return False
-        if sources and sources[0].run.is_over:
+        if sources and sources[0].attempt.is_over:
             await self._merge_in_order(sources, follow=True)
             return True
         for source in sources:
@@ -95,13 +97,13 @@ class OutputOrder:
         total = 0
         for source in sources:
             total += source.left or 0
-            if batch and (total > BATCH_BYTES or source.run is not batch[0].run):
+            if batch and (total > BATCH_BYTES or source.attempt is not batch[0].attempt):
                 break
             batch.append(source)
         await self._merge(batch, follow)
 
     async def _merge_available(self) -> None:
-        while (sources := self._sources()) and sources[0].run.is_over:
+        while (sources := self._sources()) and sources[0].attempt.is_over:
             await self._merge_in_order(sources, follow=False)
         goals: dict[
             Member, int
@@ -112,7 +114,7 @@ class OutputOrder:
                 rest
                 for source, span in zip(sources, spans, strict=True)
                 if source.start < span.end < goals.setdefault(source.member, span.size)
-                and (rest := self._source(source.run, source.member.rank))
+                and (rest := self._source(source.attempt, source.member.rank))
                 and rest.start > source.start
             ]
 
@@ -133,12 +135,12 @@ class OutputOrder:
     async def _merge(self, sources: list[_MemberStream], follow: bool) -> list[OutputSpan]:
         cuts = await asyncio.gather(*(self._cut(source, follow) for source in sources))
         # Meanwhile another reader may have merged some of it, or the member been given up.
-        open_attempts = {run.placed.ticket for run in self._open_attempts()}
+        open_attempts = {attempt.ticket for attempt in self._open_attempts()}
         fresh = [
             (source, span)
             for source, span in zip(sources, cuts, strict=True)
             if source.member.ticket in open_attempts
-            and (now := self._source(source.run, source.member.rank))
+            and (now := self._source(source.attempt, source.member.rank))
             and now.start == source.start
         ]
         pieces, position = [], self._size
@@ -158,7 +160,7 @@ class OutputOrder:
         job, member, start = self._job, source.member, source.start
         if size := self._whole_lines_size(source):
             return OutputSpan(size, 0, False, True, size)
-        request = CutOutput(member, self._stream, start, self._in_lines(source.run), follow)
+        request = CutOutput(member, self._stream, start, self._in_lines(source.attempt), follow)
         try:
             return await job.context.mesh.call(member.node, request, job.owner)
         except OSError as error:
@@ -172,17 +174,17 @@ class OutputOrder:
 
     def _whole_lines_size(self, source: _MemberStream) -> int:
         """The size of an ended stream whose rest is one piece as it stands; else 0."""
-        outcome = source.run.outcomes.get(source.member.rank)
+        outcome = source.attempt.outcomes.get(source.member.rank)
         if not outcome or self._stream not in outcome.ends_line or self._state.settings.label:
             return 0
         size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
         return size if size - source.start <= PIECE_BYTES else 0
 
-    def _in_lines(self, run: Attempt) -> bool:
-        return run.size > 1 or self._state.settings.label
+    def _in_lines(self, attempt: Attempt) -> bool:
+        return attempt.size > 1 or self._state.settings.label
 
     def _piece(self, source: _MemberStream, span: OutputSpan, position: int) -> Piece:
         label = f"{source.member.rank}: ".encode() if self._state.settings.label else b""
-        add_newline = span.unterminated and self._in_lines(source.run)
+        add_newline = span.unterminated and self._in_lines(source.attempt)
         size = span.end - source.start + span.lines * len(label) + add_newline
         return Piece(source.member, source.start, span.end, position, size, label, add_newline)

@@ -25,10 +25,10 @@ class TaskDispatcher:
     """Every step looks only at the ledger, so it can be taken again after a fault or a restart."""
 
     def __init__(
-        self, job: HomeJob, run: Attempt, ledger: TaskLedger, on_change: Callable[[], None]
+        self, job: HomeJob, attempt: Attempt, ledger: TaskLedger, on_change: Callable[[], None]
     ) -> None:
         self._job, self._state, self._mesh = job, job.state, job.context.mesh
-        self._run, self._ledger, self._on_change = run, ledger, on_change
+        self._attempt, self._ledger, self._on_change = attempt, ledger, on_change
         self._checkpoints = ledger.store.checkpoints
         self._has_input: dict[int, asyncio.Event] = {}
         self._is_due = asyncio.Event()
@@ -36,8 +36,8 @@ class TaskDispatcher:
 
     async def work(self) -> None:
         """Return when every worker has ended and all its reports are recorded."""
-        run = self._run
-        members = [Member(node, run.placed.ticket, n) for n, node in enumerate(run.placed.nodes)]
+        attempt = self._attempt
+        members = [Member(node, attempt.ticket, n) for n, node in enumerate(attempt.nodes)]
         assigning = self._job.tasks.start(self._keep_assigning())
         try:
             async with asyncio.TaskGroup() as group:
@@ -84,8 +84,8 @@ class TaskDispatcher:
             has_read_all = await self._read_reports(number, member)
         finally:
             feeding.cancel()
-        await self._job.changes.until(lambda: member.rank in self._run.outcomes)
-        outcome = self._run.outcomes[member.rank]
+        await self._job.changes.until(lambda: member.rank in self._attempt.outcomes)
+        outcome = self._attempt.outcomes[member.rank]
         broke = outcome.state == "failed" and outcome.exit != SIGNALLED + signal.SIGTERM
         is_lost = broke or outcome.state == "lost" or not has_read_all
         is_lost = is_lost and not self._is_preempted
@@ -101,7 +101,7 @@ class TaskDispatcher:
             try:
                 data = (await self._mesh.call(member.node, request, self._job.owner)).data
             except OSError as error:
-                outcome = self._run.outcomes.get(member.rank)
+                outcome = self._attempt.outcomes.get(member.rank)
                 is_late = uptime.now() - heard_at > self._job.context.times.lost_after_s
                 is_gone = error.errno != errno.EHOSTDOWN
                 if outcome and (is_gone or is_late or outcome.state == "lost"):
@@ -119,7 +119,7 @@ class TaskDispatcher:
         if any(isinstance(it, Ran) and it.interrupted for it in reports):
             # Whether those count depends on why the worker is being ended.
             await self._job.changes.until(
-                lambda: self._state.abort or member.rank in self._run.outcomes
+                lambda: self._state.abort or member.rank in self._attempt.outcomes
             )
         await self._checkpoints.outwait()
         self._ledger.record_reports(
@@ -137,7 +137,7 @@ class TaskDispatcher:
 
     def _retries(self, member: Member) -> int:
         """Zero once the job is ending, so that the last try of each task counts as its result."""
-        outcome = self._run.outcomes.get(member.rank)
+        outcome = self._attempt.outcomes.get(member.rank)
         is_ending = self._state.abort or (outcome and outcome.state == "timeout")
         return 0 if is_ending else self._state.settings.retry
 

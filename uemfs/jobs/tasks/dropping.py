@@ -51,5 +51,7 @@ class Dropper:
         self._telling.discard(member)
 
     def _is_running(self, member: Member) -> bool:
-        run = self._job.state.run
-        return bool(run and run.placed.ticket == member.ticket and member.rank not in run.outcomes)
+        attempt = self._job.state.attempt
+        return bool(
+            attempt and attempt.ticket == member.ticket and member.rank not in attempt.outcomes
+        )

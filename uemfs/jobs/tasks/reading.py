@@ -46,10 +46,8 @@ def task_info(tasks: TaskList, task: int) -> dict[str, str]:
     info |= dict.fromkeys(("nodes", "attempt", "started", "ended", "exit", "reason"), "")
     if result := ledger.store.result(task):
         info["state"], info["exit"] = "failed" if result.status else "done", str(result.status)
-        info["nodes"], info["attempt"] = (
-            ledger.workers[result.worker].member.node,
-            str(result.tries),
-        )
+        info["nodes"] = ledger.workers[result.worker].member.node
+        info["attempt"] = str(result.tries)
         info["reason"] = ledger.store.reason(task)
         if result.started:
             info["started"] = format_number(result.started)

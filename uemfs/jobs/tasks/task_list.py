@@ -159,8 +159,10 @@ class TaskList:
             self.close()
 
     async def _dispatch(self) -> None:
-        assert self._state.run
-        self._dispatcher = TaskDispatcher(self.job, self._state.run, self.ledger, self._on_recorded)
+        assert self._state.attempt
+        self._dispatcher = TaskDispatcher(
+            self.job, self._state.attempt, self.ledger, self._on_recorded
+        )
         await self._dispatcher.work()
 
     async def _retrying(self, step: Callable[[], None]) -> None:
