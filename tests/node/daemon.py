@@ -1,11 +1,12 @@
 """The least that can be called a node daemon, for tests that kill one or change its surroundings.
 
-It takes a directory, and as JSON the Launch of each key. With `run` it runs them in turn and
+It takes a directory, and as JSON the Order of each key. With `run` it runs them in turn and
 prints what came of them; with `hold` it starts them all, prints a line and waits to be killed.
 """
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,6 @@ from pathlib import Path
 import msgspec
 
 from tests.node.members import Node
-from uemfs.model.splice import Splice
-from uemfs.node.running.launch import Outer
 
 PROJECT = Path(__file__).parents[2]
 
@@ -29,13 +28,17 @@ def run_under(wrapper, directory, launches):
     return json.loads(subprocess.run(argv, cwd=PROJECT, stdout=subprocess.PIPE, check=True).stdout)
 
 
+async def open_splice(order, process):
+    """A pipe to descriptor 4, which stays open as long as this daemon."""
+    order.splices[4] = f"/proc/{os.getpid()}/fd/{os.pipe()[1]}", True
+
+
 async def main(mode, directory, launches):
     async with Node(directory) as node:
         report = {"unenforced": node.runner.unenforced}
         for key, options in json.loads(launches).items():
             options["cpus"] = tuple(options.get("cpus", ()))
-            options["splices"] = msgspec.convert(options.get("splices", ()), tuple[Splice, ...])
-            options["outers"] = tuple(Outer(*it) for it in options.get("outers", ()))
+            options["hooks"] = [open_splice] if options.pop("is_spliced", False) else []
             tasks = options.pop("tasks", ())
             member = await (node.tasks if tasks else node.sh)(*tasks, key=key, **options)
             if mode == "run":

@@ -7,8 +7,8 @@ import os
 import pwd
 from pathlib import Path
 
-from uemfs.node.running.launch import Launch
 from uemfs.node.running.runner import Runner
+from uemfs.node.shepherd.order import Order
 
 ME = pwd.getpwuid(os.geteuid()).pw_name
 
@@ -49,6 +49,15 @@ class Member:
         return [int(line) for line in await self.lines(count)]
 
 
+def order_of(*argv, **fields):
+    assert fields.keys() <= {*Order.__annotations__, *vars(Order())}
+    order = Order()
+    order.user, order.argv, order.directory = ME, argv, "/"
+    order.is_login = "environment" not in fields
+    vars(order).update(fields)
+    return order
+
+
 class Node:
     def __init__(self, directory):
         self.directory = Path(directory)
@@ -56,10 +65,10 @@ class Node:
         self.members = []
         self._numbers = itertools.count()
 
-    async def start(self, *argv, key=None, **options):
-        launch = Launch(**{"user": ME, "directory": "/", "argv": argv, **options})
+    async def start(self, *argv, key=None, hooks=(), **options):
+        order = order_of(*argv, **options)
         member = Member(key or f"m{next(self._numbers)}")
-        member.process = await self.runner.spawn(member.key, launch, member.changed.set)
+        member.process = await self.runner.spawn(member.key, order, member.changed.set, hooks)
         self.members.append(member)
         return member
 

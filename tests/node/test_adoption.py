@@ -11,9 +11,8 @@ import pytest
 
 from harness.waiting import eventually
 from tests.node import daemon
-from tests.node.members import ME, Node, state_of
+from tests.node.members import Node, order_of, state_of
 from uemfs.node.running import shepherds
-from uemfs.node.running.launch import Launch
 
 SAYS_WHO = "echo $PPID; echo $$; "
 
@@ -124,7 +123,7 @@ async def test_a_damaged_record_loses_one_member_and_runs_nothing(node, damage, 
     await member.ended()
     path = node.directory / f"{member.key}.member"
     path.write_bytes(damage(path.read_bytes()))
-    again = Launch(user=ME, argv=("echo", "twice"))
+    again = order_of("echo", "twice")
     process = await node.runner.spawn(member.key, again, lambda: None)
     assert process.outcome.state == "lost" and cause in process.outcome.reason
     assert process.spool("stdout").read(0, 100) == b"once\n"

@@ -37,10 +37,9 @@ TASKS = [
 ]
 CROWDED = (sys.executable, "-m", "tests.node.crowded")
 FITTED = "echo cmd=get_universe_size >&3; head -n 1 <&3; stat -L -c %F:%U /dev/fd/4"
-END = {"job": "a.1", "descriptor": 4}
 FITTINGS = {
     "mpi": [3, "name", 7, ""],
-    "splices": [{"near": END, "far": END, "is_input": True, "reader": "nobody"}],
+    "is_spliced": True,
 }
 
 

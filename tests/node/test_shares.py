@@ -10,6 +10,7 @@ from harness.needs import need, need_root
 from harness.waiting import eventually
 from tests.node.members import Node, state_of
 from tests.node.test_streams import follow
+from uemfs.node.shepherd.order import NO_QUOTA
 from uemfs.store.database import LEAST_FREE_BYTES
 
 MIB = 1 << 20
@@ -101,7 +102,7 @@ async def test_a_task_that_floods_fails_alone(disk):
         assert member.output() == b"y\n" * (MIB // 8) + bytes(4 * MIB)
 
 
-@pytest.mark.parametrize(("quota", "cause"), [(0, FULL), (MIB, "spool_quota")])
+@pytest.mark.parametrize(("quota", "cause"), [(NO_QUOTA, FULL), (MIB, "spool_quota")])
 async def test_a_task_list_fails_once_it_can_keep_no_more(disk, quota, cause):
     async with Node(disk) as node:
         member = await node.tasks(*[prints(200_000)] * 400, slots=2, quota=quota)
@@ -117,5 +118,5 @@ async def test_a_transient_task_list_waits_for_its_reader_at_the_share(disk):
         member = await node.tasks(*[prints(2 * MIB)] * 30, slots=2, transient=True)
         await member.until(lambda: member.process.blocked == "stdout")
         reader = asyncio.create_task(follow(member.process.spool("stdout"), drop=True))
-        assert await member.results() == [(0, "")] * 30
+        assert await member.results() == [(NO_QUOTA, "")] * 30
         await reader

@@ -12,7 +12,7 @@ import pytest
 from harness.needs import need, need_root
 from harness.waiting import eventually
 from tests.node.members import Node
-from uemfs.node.running.orders import QUOTA_SLACK_BYTES
+from uemfs.node.shepherd.order import QUOTA_SLACK_BYTES
 
 MIB = 1 << 20
 NOISE = random.Random(1).randbytes(30 * MIB)

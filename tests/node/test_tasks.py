@@ -37,7 +37,7 @@ async def test_what_outlasts_the_grace_is_killed_before_the_next_task(node, tmp_
 async def test_a_late_task_goes_with_all_that_it_started(node, tmp_path):
     lines = DAEMON.format("pid") + "; sleep 1000", "! kill -0 $(cat pid) 2>&-"
     options = {"kill_grace_s": 0.1, "directory": str(tmp_path)}
-    member = await node.tasks(*lines, task_time_s=1.5, **options)
+    member = await node.tasks(*lines, tasktime=1.5, **options)
     assert await member.results() == [(124, "the task ran past its limit of 1.5 s"), (0, "")]
     assert (tmp_path / "pid").read_text()
 
@@ -72,7 +72,7 @@ async def test_what_cannot_be_killed_does_not_hold_up_later_tasks(node, public):
 
 async def test_time_in_which_the_job_is_stopped_does_not_make_a_task_late(node, tmp_path):
     line = "touch begun; until [ -e go ]; do sleep 0.01; done"
-    member = await node.tasks(line, task_time_s=1.5, directory=str(tmp_path))
+    member = await node.tasks(line, tasktime=1.5, directory=str(tmp_path))
     eventually((tmp_path / "begun").exists)
     member.process.signal(signal.SIGSTOP)
     time.sleep(1.6)

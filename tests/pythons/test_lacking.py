@@ -48,7 +48,7 @@ asyncio.run(main())
     [
         ("process_tree", "make_cgroups", "job", "cannot set up the job"),
         ("program", "Program._spawn", "job", "cannot run 'true'"),
-        ("supervisor", "_Supervisor._reap", "job", "its shepherd process broke"),
+        ("time_limit", "Terminator.reap", "job", "its shepherd process broke"),
         ("engine.slot", "Slot.start", "tasks", "its task engine broke"),
     ],
 )

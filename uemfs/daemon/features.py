@@ -1,18 +1,16 @@
 """Wiring in the features that only some jobs use: splices, PMI and terminals."""
 
-from functools import partial
-
 from uemfs.jobs.home import Home
 from uemfs.model.splice import End
-from uemfs.node.grants.lifecycle import Grants
+from uemfs.node.grants.lifecycle import Grants, StartHook
 from uemfs.peer.mesh import Handlers, Mesh, Origin
+from uemfs.peer.messages.node import Start
 from uemfs.pmi.home import Barriers
-from uemfs.pmi.node import PmiRelay
+from uemfs.pmi.node import PmiRelay, add_pmi
 from uemfs.splice.home import tap
 from uemfs.splice.messages import Tap
-from uemfs.splice.node import Splices
-from uemfs.terminal.messages import Resize
-from uemfs.terminal.node import resize
+from uemfs.splice.node import Splices, add_splices
+from uemfs.terminal.node import add_terminal
 
 
 def home_handlers(home: Home) -> Handlers:
@@ -26,11 +24,19 @@ class NodeFeatures:
     """Make it before the node starts, so that it hears of the members that are adopted."""
 
     def __init__(self, mesh: Mesh, grants: Grants) -> None:
-        self._grants = grants
         self.splices, self._pmi = Splices(mesh, grants), PmiRelay(mesh, grants)
 
     def handlers(self) -> Handlers:
-        return {Resize: partial(resize, self._grants), **self.splices.handlers()}
+        return self.splices.handlers()
+
+    def start_hooks(self, start: Start) -> list[StartHook]:
+        """Those of the features that this job uses, in the order in which they run."""
+        hooks = (
+            (start.splices, add_splices),
+            (start.settings.pty, add_terminal),
+            (start.settings.mpi, add_pmi),
+        )
+        return [hook for is_used, hook in hooks if is_used]
 
     async def close(self) -> None:
         await self.splices.close()

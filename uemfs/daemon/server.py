@@ -252,7 +252,7 @@ class Daemon:
         self._labels.find(node.probed_tags | {"subnet": _subnet(self._mesh.addresses)})
         self._features = NodeFeatures(self._mesh, node.members)
         self._mesh.add_handlers(self._features.handlers())
-        await node.start()
+        await node.start(self._features.start_hooks)
         self._stack.push_async_callback(node.close)
         self._stack.push_async_callback(self._features.close)
         registry.known_servers.on_forget.append(lambda note: node.forget_home(note.name))

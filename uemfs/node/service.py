@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from uemfs.export.node.stager import Stager
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts
@@ -19,9 +21,9 @@ from uemfs.node.activity.sampler import Sampler
 from uemfs.node.gpus import Gpus
 from uemfs.node.grants.availability import Availability
 from uemfs.node.grants.grant import Grant, GrantStore
-from uemfs.node.grants.launcher import Launcher
-from uemfs.node.grants.lifecycle import Grants
+from uemfs.node.grants.lifecycle import Grants, StartHook
 from uemfs.node.grants.local_jobs import LocalJobs
+from uemfs.node.grants.orders import OrderBuilder
 from uemfs.node.grants.preemption import Preemption
 from uemfs.node.grants.reports import Reports
 from uemfs.node.grants.resources import NodeResources
@@ -29,6 +31,7 @@ from uemfs.node.grants.sweeper import Sweeper
 from uemfs.node.running.output import OutputService
 from uemfs.node.running.python import provide_python
 from uemfs.node.running.runner import Runner
+from uemfs.node.shepherd import wire
 from uemfs.node.systems import profiles
 from uemfs.node.systems.loads import Loads
 from uemfs.node.systems.sysroot import Sysroot
@@ -36,7 +39,16 @@ from uemfs.node.systems.system import System
 from uemfs.node.systems.tuner import OsTuner
 from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Mesh, Origin
-from uemfs.peer.messages.node import Discard, Kill, Reserve, Reserved, Retune, Signal, Start
+from uemfs.peer.messages.node import (
+    Discard,
+    Kill,
+    Reserve,
+    Reserved,
+    Retune,
+    ShepherdRequest,
+    Signal,
+    Start,
+)
 from uemfs.peer.own_record import OwnRecord
 from uemfs.store.database import Database
 
@@ -87,7 +99,7 @@ class NodeService:
             machine.cpus[first:] + machine.cpus[:first],
         )
         ledger = NodeResources(profile, totals | options.declared)
-        launcher = Launcher(
+        orders = OrderBuilder(
             mesh.name,
             os.fspath(options.socket),
             system,
@@ -97,15 +109,12 @@ class NodeService:
             ledger.grants,
             python,
         )
-        self._members = Grants(
-            ledger, GrantStore(database), self._runner, launcher, options.lease_s
-        )
+        self._members = Grants(ledger, GrantStore(database), self._runner, orders, options.lease_s)
         self._sampler = Sampler(self._members, options.state / "members")
         self._recorder = Recorder(mesh.name, self._members, self._sampler, system, archive)
         Figures(profile, self._members, self._sampler)
         self._manager = CpuManager(profile, self._members, self._runner, system, self._sampler)
         self._stager = Stager(mesh, self._members, options.state / "borrowed", options.stage_cache)
-        self._runner.furnish = self._stager.furnish
         self._preemption = Preemption(self._members, mesh.name)
         self.sweeper = Sweeper(mesh, self._members, self._runner)
         self._availability = Availability(profile, database)
@@ -114,9 +123,10 @@ class NodeService:
         self._keeper = OsTuner(profile, system, ledger, self._availability, show_system)
         self._loads = Loads(system, ledger)
 
-    async def start(self) -> None:
+    async def start(self, hooks_for: Callable[[Start], list[StartHook]]) -> None:
         """Adopt the jobs of an earlier daemon, and then serve."""
         mesh, members = self._mesh, self._members
+        self._hooks_for = hooks_for
         await self._runner.start()
         self._profile.show({"unenforced": ",".join(self._runner.unenforced) or None})
         self._reports = Reports(mesh, members, self._runner.unenforced)
@@ -128,6 +138,7 @@ class NodeService:
         mesh.serve(Reserve, self._reserve)
         mesh.serve(Start, self._start)
         mesh.serve(Signal, self._signal)
+        mesh.add_handlers(dict.fromkeys(ShepherdRequest.__subclasses__(), self._tell_shepherds))
         mesh.serve(Kill, self._kill)
         mesh.serve(Discard, self._discard)
         mesh.serve(Retune, self._keeper.retune)
@@ -195,13 +206,21 @@ class NodeService:
 
     async def _start(self, request: Start, origin: Origin) -> dict[int, Outcome]:
         await self._manager.settled()
-        return await self._members.start(request, origin.caller)
+        hooks = self._hooks_for(request)
+        if request.settings.loans:
+            hooks.append(self._stager.add_to_start)
+        return await self._members.start(request, origin.caller, hooks)
 
     async def _signal(self, request: Signal, origin: Origin) -> None:
         if grant := await self._spawned(request, origin):
             for rank, process in grant.processes.items():
                 if request.rank in (None, rank):
                     process.signal(request.number)
+
+    async def _tell_shepherds(self, request: ShepherdRequest, origin: Origin) -> None:
+        if grant := await self._spawned(request, origin):
+            for process in grant.processes.values():
+                process.tell(wire.NUMBERS.get(request.tag, request.tag), *astuple(request)[1:])
 
     async def _kill(self, request: Kill, origin: Origin) -> bool:
         grant = await self._spawned(request, origin)
@@ -217,7 +236,9 @@ class NodeService:
         if grant := await self._members.find(request.ticket, origin.caller):
             self._members.discard(grant)
 
-    async def _spawned(self, request: Signal | Kill, origin: Origin) -> Grant | None:
+    async def _spawned(
+        self, request: Signal | Kill | ShepherdRequest, origin: Origin
+    ) -> Grant | None:
         grant = await self._members.find(request.ticket, origin.caller)
         if grant:
             await self._members.changes.until(lambda: not grant.starting)

@@ -7,10 +7,13 @@ from weakref import WeakKeyDictionary
 
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
+from uemfs.node.grants.orders import free_descriptor
 from uemfs.node.running.process import Process
 from uemfs.node.shepherd import wire
+from uemfs.node.shepherd.order import Order
 from uemfs.peer.concurrency import RETRY_S, TaskSet
 from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.node import Start
 from uemfs.peer.requests import Caller, Request
 from uemfs.pmi.messages import Fence, GetKeys, Keys
 
@@ -58,3 +61,17 @@ class PmiRelay:
                 if error.errno not in (errno.EHOSTDOWN, errno.ENOENT) or grant.is_spent:
                     raise
             await asyncio.sleep(RETRY_S)
+
+
+async def add_pmi(start: Start, grant: Grant, rank: int, order: Order, process: Process) -> None:
+    nodes, procs = len(start.nodes), start.settings.procs or 1
+    descriptor = free_descriptor(start, rank, taken=order.start_descriptor)
+    variables = {
+        "PMI_FD": descriptor,
+        "PMI_RANK": rank,
+        "PMI_SIZE": nodes * procs,
+        "MPI_LOCALNRANKS": procs,
+        "MPI_LOCALRANKID": rank % procs,
+    }
+    order.overrides |= {key: str(value) for key, value in variables.items()}
+    order.mpi = descriptor, str(start.ticket), nodes * procs, f"(vector,(0,{nodes},{procs}))"

@@ -55,7 +55,7 @@ class PmiServer(Extension):
             self._asked_of = self.link.connection
             self.link.send(wire.encode(wire.ASK, self._barriers, self._question))
 
-    def obey(self, kind: int, *words: "Any") -> None:
+    def handle(self, kind: int | str, *words: "Any") -> None:
         if kind != wire.ANSWER or self._question is None:
             return
         if isinstance(self._question, dict):

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import itertools
 import math
+import os
 from collections import deque
 from contextlib import suppress
 
@@ -12,10 +13,11 @@ from uemfs.model.splice import Splice
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.process import Process
+from uemfs.node.shepherd.order import Order
 from uemfs.peer.concurrency import TaskSet, patiently
 from uemfs.peer.mesh import Handlers, Mesh, Origin
 from uemfs.peer.messages.home import Describe, JobBrief, JobPart, Until
-from uemfs.peer.messages.node import Member
+from uemfs.peer.messages.node import Member, Start
 from uemfs.peer.renewal import call_despite_expiry
 from uemfs.peer.requests import Caller
 from uemfs.splice.messages import HangUp, Pull
@@ -144,3 +146,16 @@ class Splices:
 
     async def _hang_up(self, request: HangUp, origin: Origin) -> None:
         (await self._sender(request, origin.caller)).give_up()
+
+
+async def add_splices(
+    start: Start, grant: Grant, rank: int, order: Order, process: Process
+) -> None:
+    """Make the member's pipes. As the first hook, it has done so before `Splices` looks."""
+    for splice in (it.of(rank) for it in start.splices if it.near.rank in (None, rank)):
+        reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        os.close(reading if splice.is_input else writing)  # the shepherd opens it through /proc
+        pipe = process.pipes[splice] = writing if splice.is_input else reading
+        order.splices[splice.near.descriptor] = f"/proc/{os.getpid()}/fd/{pipe}", splice.is_input
+    if 0 in order.splices:
+        order.stdin = None

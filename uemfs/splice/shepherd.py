@@ -34,6 +34,6 @@ class HeldPipes(Extension):
         if self._held and not self.link.connection:
             self.fail(None, "its splices broke, since its node's daemon stopped")
 
-    def obey(self, kind: int, *words: "Any") -> None:
+    def handle(self, kind: int | str, *words: "Any") -> None:
         if kind == wire.LET_GO and words[0] in self._held:
             os.close(self._held.pop(words[0]))

@@ -1,11 +1,9 @@
 """What a job's home tells its nodes about terminals."""
 
-from uemfs.model.resources import Ticket
-from uemfs.peer.requests import Request
+from uemfs.peer.messages.node import ShepherdRequest
 
 
-class Resize(Request[None]):
+class Resize(ShepherdRequest):
     tag = "Resize"
-    ticket: Ticket
     rows: int
     columns: int

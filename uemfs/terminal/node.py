@@ -1,13 +1,12 @@
-"""Passing a window's new size on to the shepherds of a job."""
+"""Asking a member's shepherd for a terminal."""
 
-from uemfs.node.grants.lifecycle import Grants
-from uemfs.node.shepherd import wire
-from uemfs.peer.mesh import Origin
-from uemfs.terminal.messages import Resize
+from uemfs.node.grants.grant import Grant
+from uemfs.node.running.process import Process
+from uemfs.node.shepherd.order import Order
+from uemfs.peer.messages.node import Start
 
 
-async def resize(grants: Grants, request: Resize, origin: Origin) -> None:
-    if grant := await grants.find(request.ticket, origin.caller):
-        await grants.changes.until(lambda: not grant.starting)
-        for process in grant.processes.values():
-            process.tell(wire.RESIZE, request.rows, request.columns)
+async def add_terminal(
+    start: Start, grant: Grant, rank: int, order: Order, process: Process
+) -> None:
+    order.terminal = start.settings.pty

@@ -30,7 +30,7 @@ class Terminal(Extension):
         outputs.open(0, self._master, _Screen)
         return _Keyboard(fcntl.fcntl(self._master, fcntl.F_DUPFD_CLOEXEC)) if 0 in numbers else None
 
-    def obey(self, kind: int, *words: "Any") -> None:
+    def handle(self, kind: int | str, *words: "Any") -> None:
         if kind == wire.RESIZE:
             termios.tcsetwinsize(self._master, words)
 

@@ -17,7 +17,6 @@ from urllib.parse import quote, unquote
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket
 from uemfs.node.grants.reports import consult
-from uemfs.node.running import endings
 from uemfs.node.running.files import MemberFiles, keys_in
 from uemfs.node.running.output import OutputService
 from uemfs.node.running.process import Process
@@ -131,9 +130,9 @@ class OutputArchive:
         for user in filter(None, users):
             files = MemberFiles(self._place(user, member.node), f"{member.ticket}-{member.rank}")
             with suppress(OSError):
-                if (record := files.load()).ending:
+                if (record := files.load()).exit:
                     process = Process(files, record)
-                    process.end(endings.outcome(record.ending))
+                    process.end(record.exit)
                     return process
         return None
 

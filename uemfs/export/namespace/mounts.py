@@ -11,12 +11,18 @@ import stat
 import sys
 
 from uemfs.export.namespace import ANCHOR, TREE, helpers, syscalls
+from uemfs.node.shepherd.extension import Extension
 from uemfs.node.shepherd.order import Order
 from uemfs.node.shepherd.system import O_PATH, write_file
 
 _KNOWN_PLACES = "HOME", "UEM_ADDR"
 
 _held: list[object] = []  # what must stay open for as long as the shepherd lives
+
+
+class OwnNamespace(Extension):
+    def before_user(self) -> None:
+        enter(self.order)
 
 
 def enter(order: Order) -> None:

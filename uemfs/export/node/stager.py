@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from uemfs.export import manifest, wire
 from uemfs.export.manifest import BLOCK_BYTES, MAX_MANIFEST_BYTES, ManifestEntry
 from uemfs.export.messages import FetchBlock
@@ -20,9 +18,11 @@ from uemfs.model.loan import is_plain
 from uemfs.model.resources import Ticket
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
-from uemfs.node.running.accounts import Account
-from uemfs.node.running.launch import Borrowing, Launch
+from uemfs.node.running.accounts import Account, Accounts
+from uemfs.node.running.process import Process
+from uemfs.node.shepherd.order import Order
 from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.node import Start
 
 BLOCKS_IN_FLIGHT = 8
 PAUSE_S = 0.02, 1.0  # the first and the longest, while the lender still reads its files
@@ -34,6 +34,7 @@ _Piece = tuple[str, ManifestEntry, int, bytes]  # its loan, file, offset and dig
 
 class Stager:
     def __init__(self, mesh: Mesh, members: Grants, directory: Path, cache_limit: int) -> None:
+        self._accounts = Accounts()
         self._node, self._members, self._directory = mesh.name, members, directory
         self._blocks = BlockFetcher(mesh, members, directory / _CACHE, cache_limit)
         self._tasks = self._blocks.tasks
@@ -49,17 +50,21 @@ class Stager:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def furnish(self, launch: Launch, account: Account) -> Launch:
-        """The launch with its scratch directory, once all that is staged is there."""
-        assert launch.borrowing
-        ticket = launch.borrowing.ticket
+    async def add_to_start(
+        self, start: Start, grant: Grant, rank: int, order: Order, process: Process
+    ) -> None:
+        """Give the order its scratch directory, once all that is staged is there."""
+        ticket, loans = start.ticket, start.settings.loans
+        account = await self._accounts.find(order.user)
+        if any(loan.verb == "stage" for loan in loans):
+            process.begin_staging()
         if ticket not in self._fillings:
             scratch = Scratch(self._directory / f"{ticket}~{secrets.token_hex(4)}")
-            filling = self._tasks.start(self._fill(scratch, launch, account))
+            filling = self._tasks.start(self._fill(scratch, start, order, account))
             self._fillings[ticket] = scratch, filling
-            self._tasks.start(self._clear_after(self._members.grants.get(ticket), scratch))
+            self._tasks.start(self._clear_after(grant, scratch))
         scratch, filling = self._fillings[ticket]
-        began, limit_s = time.monotonic(), launch.time_limit_s
+        began, limit_s = time.monotonic(), order.time_limit_s
         await asyncio.wait([filling], timeout=limit_s)
         if not filling.done():
             late = f"its files did not arrive within its time limit of {limit_s:g} s"
@@ -67,8 +72,10 @@ class Stager:
         if error := filling.result():
             number = errno.EIO if isinstance(error, TimeoutError) else error.errno
             raise OSError(number, f"its files did not arrive: {error.strerror}")
-        left_s = limit_s and limit_s - int(time.monotonic() - began)
-        return replace(launch, scratch=str(scratch.directory), time_limit_s=left_s)
+        order.time_limit_s = limit_s and limit_s - int(time.monotonic() - began)
+        shown = {os.fsdecode(path): it for it in loans for path in it.paths}
+        order.loans = tuple((path, it.name * (it.verb == "export")) for path, it in shown.items())
+        order.scratch = str(scratch.directory)
 
     async def _clear_after(self, grant: Grant | None, scratch: Scratch) -> None:
         if grant:
@@ -78,26 +85,27 @@ class Stager:
                 await asyncio.wait([pair[1]])
         await asyncio.to_thread(scratch.delete)
 
-    async def _fill(self, scratch: Scratch, launch: Launch, account: Account) -> OSError | None:
-        borrowing, user = launch.borrowing, launch.user
-        assert borrowing
-        loans = [it.name for it in borrowing.loans if it.verb == "stage"]
+    async def _fill(
+        self, scratch: Scratch, start: Start, order: Order, account: Account
+    ) -> OSError | None:
+        user = order.user
+        loans = [it.name for it in start.settings.loans if it.verb == "stage"]
         try:
-            lists = {loan: await self._manifest(borrowing, loan, user) for loan in loans}
-            entries = await asyncio.to_thread(_merged, _directories(launch, account), lists)
+            lists = {loan: await self._manifest(start, loan, user) for loan in loans}
+            entries = await asyncio.to_thread(_merged, _directories(start, order, account), lists)
             await asyncio.to_thread(scratch.lay_out, entries)
-            await self._copy(scratch, borrowing, user, _pieces(entries, lists))
+            await self._copy(scratch, start, user, _pieces(entries, lists))
             owner = account.credentials[:2] if account.credentials else None
             await asyncio.to_thread(scratch.finish, entries, owner)
         except OSError as error:
             return error
         return None
 
-    async def _block(self, borrowing: Borrowing, loan: str, user: str, digest: bytes) -> bytes:
-        upstream = upstream_of(self._node, borrowing.nodes)
-        return await self._blocks.get(FetchBlock(borrowing.ticket, loan, digest, upstream), user)
+    async def _block(self, start: Start, loan: str, user: str, digest: bytes) -> bytes:
+        upstream = upstream_of(self._node, start.nodes)
+        return await self._blocks.get(FetchBlock(start.ticket, loan, digest, upstream), user)
 
-    async def _manifest(self, borrowing: Borrowing, loan: str, user: str) -> list[ManifestEntry]:
+    async def _manifest(self, start: Start, loan: str, user: str) -> list[ManifestEntry]:
         pause_s = PAUSE_S[0]
         while not (contents := await self._blocks.ask_server(loan, user, wire.CONTENTS)):
             await asyncio.sleep(pause_s)
@@ -105,15 +113,15 @@ class Stager:
         digests = manifest.split(contents)
         if len(digests) > MAX_MANIFEST_BYTES // BLOCK_BYTES:
             raise OSError(errno.E2BIG, f"the list of files is over {MAX_MANIFEST_BYTES} bytes")
-        blocks = [await self._block(borrowing, loan, user, digest) for digest in digests]
+        blocks = [await self._block(start, loan, user, digest) for digest in digests]
         return await asyncio.to_thread(manifest.decode, b"".join(blocks))
 
     async def _copy(
-        self, scratch: Scratch, borrowing: Borrowing, user: str, pieces: Iterator[_Piece]
+        self, scratch: Scratch, start: Start, user: str, pieces: Iterator[_Piece]
     ) -> None:
         async def work() -> None:
             for loan, entry, offset, digest in pieces:
-                block = await self._block(borrowing, loan, user, digest)
+                block = await self._block(start, loan, user, digest)
                 if len(block) != min(BLOCK_BYTES, entry.size - offset):
                     raise OSError(errno.EPROTO, "a block does not have the size of its place")
                 await asyncio.to_thread(scratch.write, entry, offset, block)
@@ -126,11 +134,10 @@ class Stager:
             raise failures.exceptions[0] from None
 
 
-def _directories(launch: Launch, account: Account) -> list[ManifestEntry]:
+def _directories(start: Start, order: Order, account: Account) -> list[ManifestEntry]:
     """What the node may lack: the places of exports, and the job's own directory."""
-    assert launch.borrowing
-    paths = [path for it in launch.borrowing.loans if it.verb == "export" for path in it.paths]
-    paths.append(os.fsencode(os.path.normpath(os.path.join(account.home, launch.directory))))
+    paths = [path for it in start.settings.loans if it.verb == "export" for path in it.paths]
+    paths.append(os.fsencode(os.path.normpath(os.path.join(account.home, order.directory))))
     return [ManifestEntry(it, stat.S_IFDIR | 0o755, time.time_ns()) for it in paths if is_plain(it)]
 
 

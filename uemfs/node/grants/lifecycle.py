@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,16 +13,22 @@ import msgspec
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import NEVER, Ticket
 from uemfs.node.grants.grant import Grant, GrantStore
-from uemfs.node.grants.launcher import Launcher
+from uemfs.node.grants.orders import OrderBuilder
 from uemfs.node.grants.resources import NodeResources
 from uemfs.node.running.process import Process
 from uemfs.node.running.runner import Runner
+from uemfs.node.shepherd.order import Order
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes, TaskSet, quietly
 from uemfs.peer.messages.node import Member, Reserve, Reserved, Start
 from uemfs.peer.requests import Caller
 
 RECENT_GRANTS = 32  # settled ones that are kept in memory, as their output is about to be read
+
+# How a feature adds itself to the start of the member with that rank. A hook runs before the
+# shepherd is given the order, and may change it, but for its CPUs and memory. If it raises OSError
+# the member fails, and a kill cancels it.
+StartHook = Callable[[Start, Grant, int, Order, Process], Awaitable[None]]
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +39,7 @@ class Grants:
         ledger: NodeResources,
         records: GrantStore,
         runner: Runner,
-        launcher: Launcher,
+        orders: OrderBuilder,
         lease_s: float,
     ) -> None:
         self.grants: dict[Ticket, Grant] = {}  # until they are settled
@@ -43,7 +49,7 @@ class Grants:
         self.on_process: list[Callable[[Grant, int, Process], None]] = []  # spawned or adopted
         self.on_freed: list[Callable[[Grant], None]] = []
         self.ledger, self.records = ledger, records
-        self._runner, self._launcher, self._lease_s = runner, launcher, lease_s
+        self._runner, self._orders, self._lease_s = runner, orders, lease_s
         self._recent: dict[Ticket, Grant] = {}
         self._tasks = TaskSet()
 
@@ -51,7 +57,7 @@ class Grants:
         grants = [Grant(record) for record in self.records.unsettled()]
         for grant in grants:
             # A power cut may have erased the record of a start, and a copy may be older than one.
-            may_lack_start = grant.record.era != self._runner.era or self.records.is_copy
+            may_lack_start = grant.record.era != self._runner.epoch or self.records.is_copy
             is_in_doubt = not grant.started and may_lack_start
             grant.closing = is_in_doubt or bool(grant.record.revoked)
         await asyncio.gather(*map(self._adopt, grants))
@@ -88,7 +94,7 @@ class Grants:
             rivals = (it for it in self.ledger.grants.values() if it.in_group and not it.started)
             return Reserved(contended=any(rival.submitted > submitted for rival in rivals))
         grant = Grant(self.ledger.draft(ticket, want), submitted, request.in_group)
-        grant.record.era = self._runner.era
+        grant.record.era = self._runner.epoch
         self.records.save(grant.record)
         self.renew(grant)
         self.grants[ticket] = grant
@@ -108,16 +114,18 @@ class Grants:
             grant.record.lapsed = True
             self.revoke(grant, "its home was away for too long before it started")
 
-    async def start(self, request: Start, caller: Caller) -> dict[int, Outcome]:
+    async def start(
+        self, request: Start, caller: Caller, hooks: Sequence[StartHook]
+    ) -> dict[int, Outcome]:
         grant = await self.find(request.ticket, caller, or_admin=False)
         if grant and grant.record.revoked and not grant.started:
             return {}  # the report that is on its way says why, and that nothing ran
         if not grant or (grant.closing and not grant.started):
-            raise OSError(errno.ENOENT, f"its reservation on {self._launcher.node} is gone")
+            raise OSError(errno.ENOENT, f"its reservation on {self._orders.node} is gone")
         if not grant.started:
             self._record_start(grant, request)
             # In a task of its own: what has begun must finish, though the caller hang up.
-            self._tasks.start(self._spawn(grant, request))
+            self._tasks.start(self._spawn(grant, request, hooks))
         self.report_again(grant)
         await self.changes.until(lambda: not grant.starting)
         return {rank: outcome for rank, outcome in grant.outcomes.items() if outcome.errno}
@@ -190,7 +198,7 @@ class Grants:
         self, member: Member, caller: Caller, or_admin: bool = True
     ) -> Process | None:
         """Once it has been spawned. None if it never will be here, or has been discarded."""
-        if member.node != self._launcher.node:  # a node that is the top is asked for absent ones
+        if member.node != self._orders.node:  # a node that is the top is asked for absent ones
             return None
         grant = await self.find(member.ticket, caller, or_admin)
         if grant is None:
@@ -200,7 +208,7 @@ class Grants:
 
     def _record_start(self, grant: Grant, request: Start) -> None:
         record = grant.record
-        record.ranks, record.started_at = self._launcher.ranks(request), time.time()
+        record.ranks, record.started_at = self._orders.ranks(request), time.time()
         record.ends_at = record.started_at + record.want.time_s
         record.malleable |= request.settings.malleable and self.ledger.may_lend(record.want)
         try:
@@ -212,13 +220,14 @@ class Grants:
         if record.ends_at < NEVER or record.malleable:
             self.ledger.publish(grant)
 
-    async def _spawn(self, grant: Grant, request: Start) -> None:
+    async def _spawn(self, grant: Grant, request: Start, hooks: Sequence[StartHook]) -> None:
         async def spawn(rank: int) -> None:
-            launch = self._launcher.launch(grant.record, request, rank)
-            grant.pinned[rank] = launch.cpus
-            changed = partial(self._changed, grant)
-            process = await self._runner.spawn(grant.key(rank), launch, changed)
-            self._enrol(grant, rank, process)
+            order = self._orders.build(grant.record, request, rank)
+            grant.pinned[rank] = order.cpus
+            changed = partial(self._member_changed, grant)
+            own_hooks = [partial(hook, request, grant, rank) for hook in hooks]
+            process = await self._runner.spawn(grant.key(rank), order, changed, own_hooks)
+            self._add_process(grant, rank, process)
             if grant.closing:
                 process.kill()
 
@@ -233,14 +242,11 @@ class Grants:
             self._changed(grant)
 
     async def _adopt(self, grant: Grant) -> None:
-        def changed() -> None:
-            if self.grants.get(grant.ticket) is grant:
-                self._changed(grant)
-
+        changed = partial(self._member_changed, grant)
         for rank in grant.record.ranks:
-            self._enrol(grant, rank, await self._runner.adopt(grant.key(rank), changed))
+            self._add_process(grant, rank, await self._runner.adopt(grant.key(rank), changed))
 
-    def _enrol(self, grant: Grant, rank: int, process: Process) -> None:
+    def _add_process(self, grant: Grant, rank: int, process: Process) -> None:
         grant.processes[rank] = process
         for listener in self.on_process:
             listener(grant, rank, process)
@@ -254,6 +260,10 @@ class Grants:
                     await self._runner.discard(key)
                 self.records.save(msgspec.structs.replace(grant.record, ranks=()))
                 grant.record.ranks, grant.processes = (), {}
+
+    def _member_changed(self, grant: Grant) -> None:
+        if self.grants.get(grant.ticket) is grant:  # else it is still being recovered, or gone
+            self._changed(grant)
 
     def _changed(self, grant: Grant) -> None:
         if grant.is_spent and not grant.freed:

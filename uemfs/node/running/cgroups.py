@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from uemfs.node.running.hierarchy import CgroupLocation, members_place
-from uemfs.node.running.launch import Launch, Outer
-from uemfs.node.shepherd.order import Cgroup, Limit
+from uemfs.node.shepherd.order import Cgroup, Limit, Order
 from uemfs.node.shepherd.system import write_file
 
 _CONTROLLERS = {"cpus": "cpuset", "mem": "memory"}
@@ -23,8 +22,6 @@ _CLOSE_RETRY_S = 0.02
 
 @dataclass
 class CgroupPlan:
-    """But for the last two, the fields are those of an `Order`."""
-
     cgroups: list[Cgroup] = field(default_factory=list)
     entrances: list[str] = field(default_factory=list)
     memory_cgroup: str = ""
@@ -32,6 +29,11 @@ class CgroupPlan:
     limits: list[Limit] = field(default_factory=list)
     directories: list[str] = field(default_factory=list)  # the member's own, one in each hierarchy
     reusable_for: tuple[int, ...] = ()  # CPUs
+
+    def add_to(self, order: Order) -> None:
+        order.cgroups, order.entrances, order.limits = self.cgroups, self.entrances, self.limits
+        order.memory_cgroup, order.unified = self.memory_cgroup, self.unified
+        order.cgroup = self.directories[0] if self.directories else ""
 
 
 class Cgroups:
@@ -42,7 +44,7 @@ class Cgroups:
         self._memory_nodes = ""
         self._vacated: tuple[Path, list[str]] | None = None  # a v2 cgroup, and what we enabled
         self._idle: dict[tuple[int, ...], list[CgroupPlan]] = {}
-        self._spent: list[str] = []
+        self._to_remove: list[str] = []
         self._repinned: set[str] = set()
         self._remover: asyncio.Task[None] | None = None
 
@@ -58,32 +60,30 @@ class Cgroups:
         for controller in _CONTROLLERS.values():
             if place := members_place(controller):
                 with suppress(OSError):
-                    self._places[controller] = self._claim(place, controller)
+                    self._places[controller] = self._prepare(place, controller)
         self._remove(self._all(), in_use)
 
-    def plan(self, name: str, launch: Launch) -> CgroupPlan:
-        """Also a member with no limit has a memory cgroup, which counts its processes killed."""
+    def plan(self, name: str, order: Order) -> CgroupPlan:
+        """Even a member with no limit gets a memory cgroup, which counts out-of-memory kills."""
         memory = self._places.get("memory")
-        cpuset = self._places.get("cpuset") if launch.cpus else None
-        is_plain = not (memory and (launch.mem or launch.outers or launch.slots))
-        if is_plain and self._idle.get(launch.cpus):
-            return replace(self._idle[launch.cpus].pop(), cgroups=[])
-        plan = CgroupPlan(reusable_for=launch.cpus if is_plain and (memory or cpuset) else ())
+        cpuset = self._places.get("cpuset") if order.cpus else None
+        is_plain = not (memory and (order.mem or order.outers or order.slots))
+        if is_plain and self._idle.get(order.cpus):
+            return replace(self._idle[order.cpus].pop(), cgroups=[])
+        plan = CgroupPlan(reusable_for=order.cpus if is_plain and (memory or cpuset) else ())
         own: dict[CgroupLocation, str] = {}
         if memory:
-            own[memory] = self._plan_memory(plan, memory, name, launch)
+            own[memory] = self._plan_memory(plan, memory, name, order)
         if cpuset:
             directory = own.setdefault(cpuset, f"{cpuset.directory}/{self._prefix}{name}")
-            plan.cgroups.append((directory, self._pinning(cpuset, launch.cpus)))
+            plan.cgroups.append((directory, self._pinning(cpuset, order.cpus)))
         for place, directory in own.items():
             plan.directories.append(directory)
-            leaf = f"{directory}/{_ENGINE_LEAF}" if launch.slots and place == memory else directory
+            leaf = f"{directory}/{_ENGINE_LEAF}" if order.slots and place == memory else directory
             plan.entrances.append(f"{leaf}/{'cgroup.procs' if place.unified else 'tasks'}")
         return plan
 
-    def _plan_memory(
-        self, plan: CgroupPlan, place: CgroupLocation, name: str, launch: Launch
-    ) -> str:
+    def _plan_memory(self, plan: CgroupPlan, place: CgroupLocation, name: str, order: Order) -> str:
         """A job's limit is on a group, in which lie its members and the jobs that run in it."""
 
         def divided(controllers: Iterable[str]) -> tuple[str, str, bool]:
@@ -92,18 +92,18 @@ class Cgroups:
             return "memory.use_hierarchy", "1", False
 
         shared = [each for each, where in self._places.items() if where == place]
-        own = [Outer("", launch.group or name, launch.mem)] if launch.mem else []
+        own = [("", order.group or name, order.mem)] if order.mem else []
         directory = str(place.directory)
-        for each in (*launch.outers, *own):
-            directory += f"/{self._prefix}group-{_digest(each.group)}"
-            limits = _memory_limits(place.unified, str(each.mem))
+        for job, group, mem in (*order.outers, *own):
+            directory += f"/{self._prefix}group-{_digest(group)}"
+            limits = _memory_limits(place.unified, str(mem))
             plan.cgroups.append((directory, (*limits, divided(shared))))
-            plan.limits.insert(0, (directory, each.mem, each.job))
+            plan.limits.insert(0, (directory, mem, job))
         directory += f"/{self._prefix}{name}"
         plan.memory_cgroup, plan.unified = directory, place.unified
-        plan.cgroups.append((directory, (divided(["memory"]),) if launch.slots else ()))
-        if launch.slots:
-            leaves = (_ENGINE_LEAF, *range(len(launch.slots)))
+        plan.cgroups.append((directory, (divided(["memory"]),) if order.slots else ()))
+        if order.slots:
+            leaves = (_ENGINE_LEAF, *range(len(order.slots)))
             plan.cgroups += [(f"{directory}/{leaf}", ()) for leaf in leaves]
         return directory
 
@@ -115,14 +115,14 @@ class Cgroups:
                 return path
         return ""
 
-    def release(self, directories: list[str], proven: CgroupPlan | None = None) -> None:
-        """Give up a member's emptied cgroups. A plan that was carried out may serve again."""
+    def release(self, directories: list[str], reusable: CgroupPlan | None = None) -> None:
+        """Give up a member's emptied cgroups. Those of a `reusable` plan may serve the next."""
         is_as_planned = self._repinned.isdisjoint(directories)
         self._repinned.difference_update(directories)
-        if proven and proven.reusable_for and is_as_planned:
-            self._idle.setdefault(proven.reusable_for, []).append(proven)
+        if reusable and reusable.reusable_for and is_as_planned:
+            self._idle.setdefault(reusable.reusable_for, []).append(reusable)
         else:
-            self._spent += directories
+            self._to_remove += directories
         if directories and not self._remover:
             self._remover = asyncio.create_task(self._remove_later())
 
@@ -131,8 +131,8 @@ class Cgroups:
         if self._remover:
             self._remover.cancel()
         for _ in range(_CLOSE_ATTEMPTS):  # a process leaves its cgroup a moment after it ends
-            self._spent = await asyncio.to_thread(self._remove, self._take_unused())
-            if not self._spent:
+            self._to_remove = await asyncio.to_thread(self._remove, self._take_unused())
+            if not self._to_remove:
                 break
             await asyncio.sleep(_CLOSE_RETRY_S)
         await asyncio.to_thread(self._move_back)
@@ -143,7 +143,7 @@ class Cgroups:
         pinning = (("cpuset.cpus", ",".join(map(str, cpus)), True),)
         return pinning if place.unified else (("cpuset.mems", self._memory_nodes, True), *pinning)
 
-    def _claim(self, place: CgroupLocation, controller: str) -> CgroupLocation:
+    def _prepare(self, place: CgroupLocation, controller: str) -> CgroupLocation:
         """Raise OSError unless cgroups with this controller can be made at the place returned."""
         if place.unified:
             if place.directory.name == _DAEMON_LEAF:
@@ -163,12 +163,12 @@ class Cgroups:
         if controller in control.read_text().split():
             return
         available = controller in (directory / "cgroup.controllers").read_text().split()
-        inhabitants = (directory / "cgroup.procs").read_text().split()
-        if inhabitants and (directory / "cgroup.type").exists():
-            if not available or (place.is_own and inhabitants != [str(os.getpid())]):
+        pids = (directory / "cgroup.procs").read_text().split()
+        if pids and (directory / "cgroup.type").exists():
+            if not available or (place.is_own and pids != [str(os.getpid())]):
                 raise OSError(f"{directory} is not this daemon's alone, or lacks {controller}")
             (directory / _DAEMON_LEAF).mkdir(exist_ok=True)
-            _move(inhabitants, directory / _DAEMON_LEAF)
+            _move(pids, directory / _DAEMON_LEAF)
             self._vacated = directory, []
         write_file(str(control), f"+{controller}")
         if self._vacated:
@@ -179,11 +179,11 @@ class Cgroups:
             directory, enabled = self._vacated
             with suppress(OSError):
                 children = [each.name for each in directory.iterdir() if each.is_dir()]
-                inhabitants = (directory / _DAEMON_LEAF / "cgroup.procs").read_text().split()
+                pids = (directory / _DAEMON_LEAF / "cgroup.procs").read_text().split()
                 if children == [_DAEMON_LEAF]:
                     for controller in enabled:
                         write_file(f"{directory}/cgroup.subtree_control", f"-{controller}")
-                    _move(inhabitants, directory)
+                    _move(pids, directory)
                     (directory / _DAEMON_LEAF).rmdir()
 
     def _all(self) -> list[str]:
@@ -194,16 +194,16 @@ class Cgroups:
         idle = [
             each for plans in self._idle.values() for plan in plans for each in plan.directories
         ]
-        unused, self._spent, self._idle = self._spent + idle, [], {}
+        unused, self._to_remove, self._idle = self._to_remove + idle, [], {}
         return unused
 
     async def _remove_later(self) -> None:
-        while self._spent or self._idle:
+        while self._to_remove or self._idle:
             await asyncio.sleep(_LINGER_S)
             unused = self._take_unused()
-            self._spent += unused  # still listed, should close() come now
+            self._to_remove += unused  # still listed, should close() come now
             busy = await asyncio.to_thread(self._remove, unused)
-            self._spent[: len(unused)] = busy
+            self._to_remove[: len(unused)] = busy
         self._remover = None
 
     def _remove(self, directories: list[str], spared: Container[str] = ()) -> list[str]:

@@ -11,9 +11,10 @@ _RECEIVE_BYTES = 1 << 14
 
 
 class ShepherdConnection:
-    """Takes messages before it has a connection. What it knows is the shepherd's last status."""
+    """It queues messages until it is connected. Its attributes are the shepherd's last status."""
 
-    def __init__(self, on_status: Callable[[], None]) -> None:
+    def __init__(self) -> None:
+        self.on_change: Callable[[], None] = lambda: None  # of `blocked`; and after the exit
         self.answered = False
         self.started = False
         self.blocked = ""
@@ -22,12 +23,11 @@ class ShepherdConnection:
         self.ended = [False] * len(wire.STREAMS)
         self.killed = False
         self.feeding = asyncio.Lock()
-        self._on_status = on_status
-        self._question: list[Any] | None = None  # until somebody hears it
+        self._question: list[Any] | None = None  # kept for a listener that comes later
         self._on_question: Callable[[list[Any]], object] | None = None
         self._loop = asyncio.get_running_loop()
         self._connection: socket.socket | None = None
-        self._early = bytearray()  # sent before the shepherd answered; a successor gets it too
+        self._early = bytearray()  # sent before the shepherd answered; resent if it is replaced
         self._unsent = bytearray()
         self._received = bytearray()
         self._waiters: list[asyncio.Future[None]] = []
@@ -62,8 +62,8 @@ class ShepherdConnection:
             if not waiter.done():
                 waiter.set_result(None)
 
-    async def converse(self, connection: socket.socket, opening: bytes = b"") -> bytes | None:
-        """Return the packed ending, or None if the shepherd went without sending one."""
+    async def run(self, connection: socket.socket, opening: bytes = b"") -> bytes | None:
+        """Return the packed exit record, or None if the shepherd went without sending one."""
         over: asyncio.Future[bytes | None] = self._loop.create_future()
         descriptor = connection.fileno()
         self._connection = connection
@@ -119,4 +119,4 @@ class ShepherdConnection:
             self._early.clear()
             self.wake()
             if self.blocked != was_blocked:
-                self._on_status()
+                self.on_change()

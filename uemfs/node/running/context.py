@@ -1,4 +1,4 @@
-"""What of its caller's context a member gets on this node."""
+"""Adapting the caller's directory, environment, group and resource limits to this node."""
 
 import errno
 import os
@@ -7,7 +7,6 @@ from functools import lru_cache
 
 from uemfs.model import limits
 from uemfs.node.running.accounts import Account
-from uemfs.node.running.launch import Launch
 from uemfs.node.shepherd.order import Order
 
 # A Python that was built against glibc 2.12 refuses `rttime`, even by its number.
@@ -20,15 +19,14 @@ _RESOURCES = {
 _OWN = {name: resource.getrlimit(number) for name, number in _RESOURCES.items()}
 
 
-def add_context(order: Order, launch: Launch, account: Account) -> None:
-    """Its directory, variables, group and limits."""
-    home, overrides = account.home, launch.overrides
-    order.directory = os.path.join(home, launch.directory) if launch.directory else home
-    given = account.login_environment if launch.environment is None else launch.environment
+def add_context(order: Order, account: Account) -> None:
+    """Set its directory, variables, group and resource limits."""
+    overrides, chosen = order.overrides, order.directory
+    order.directory = os.path.join(account.home, chosen) if chosen else account.home
+    given = account.login_environment if order.is_login else order.environment
     variables = dict(given)
-    order.logical_directory = ""
     if variables.get("PWD", order.directory) != order.directory:  # make, among others, believes it
-        if launch.directory and "PWD" not in overrides:
+        if chosen and "PWD" not in overrides:
             order.logical_directory = variables["PWD"]
         variables["PWD"] = order.directory
     _name_this_host(variables)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from uemfs.node.shepherd import record
-from uemfs.node.shepherd.record import Ending
+from uemfs.node.shepherd.record import ExitRecord
 from uemfs.node.shepherd.system import read_file
 from uemfs.node.shepherd.wire import STREAMS
 
@@ -35,7 +35,7 @@ class MemberRecord(NamedTuple):
     kill_grace_s: float = 0.0
     dropped: tuple[int, ...] = (0, 0)
     cgroups: tuple[str, ...] = ()
-    ending: Ending | None = None
+    exit: ExitRecord | None = None
 
 
 def keys_in(directory: str) -> list[str]:
@@ -93,7 +93,7 @@ class MemberFiles:
             header, cgroups = content[: record.HEADER.size], content[record.CGROUPS_AT :]
             (checksum,) = record.CHECKSUM.unpack_from(content, len(header))
             if magic == record.MAGIC and checksum == zlib.crc32(header + cgroups):
-                ending = record.ending_in(content)
+                ended = ExitRecord.unpack(content[record.EXIT_AT : record.CGROUPS_AT])
                 return MemberRecord(
                     mark,
                     transient,
@@ -101,7 +101,7 @@ class MemberFiles:
                     grace_s,
                     record.DROPPED.unpack_from(content, record.DROPPED_AT),
                     tuple(filter(None, os.fsdecode(cgroups).split("\0"))),
-                    ending if ending[0] else None,
+                    ended if ended.state else None,
                 )
         raise OSError(errno.EBADMSG, "it is damaged")
 
@@ -113,12 +113,12 @@ class MemberFiles:
         is_unmarked = not content or content[record.BEGUN_AT : record.BEGUN_AT + 1] == b"\0"
         return is_unmarked and not any(os.path.exists(self.spool(it)) for it in (0, 1))
 
-    def save_ending(self, ending: Ending) -> None:
+    def save_exit(self, ended: ExitRecord) -> None:
         with suppress(OSError), _opened(self.record, os.O_WRONLY) as descriptor:
-            record.write_ending(descriptor, record.pack_ending(ending))
+            ended.write(descriptor)
 
     def ended_at(self) -> float:
-        """Unix time. It is when the record was last changed, which is by its ending."""
+        """Unix time. It is when the record was last changed, which the exit does."""
         with suppress(OSError):
             return min(os.stat(self.record).st_mtime, time.time())
         return time.time()

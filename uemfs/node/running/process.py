@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from uemfs.model.outcome import Outcome
 from uemfs.model.splice import Splice
+from uemfs.node.running import exits
 from uemfs.node.running.connection import ShepherdConnection
 from uemfs.node.running.files import MemberFiles, MemberRecord
 from uemfs.node.shepherd import wire
+from uemfs.node.shepherd.record import ExitRecord
 
 _MAX_SIGNAL = 64
 _PIPE_BYTES = 1 << 20
@@ -21,35 +23,29 @@ _PIPE_BYTES = 1 << 20
 class Process:
     """Made by a Runner, which alone uses `channel`, `abort`, `recount` and `end`."""
 
-    __slots__ = (
-        "_dropped",
-        "_files",
-        "_transient",
-        "abort",
-        "channel",
-        "ended_at",
-        "outcome",
-        "pipes",
-        "recount",
-        "staging",
-    )
-
-    def __init__(self, files: MemberFiles, record: MemberRecord) -> None:
+    def __init__(
+        self, files: MemberFiles, record: MemberRecord, recount: Callable[[], None] = lambda: None
+    ) -> None:
+        self.files, self.record = files, record
+        self.recount = recount  # its output, in its user's share of the disk, once it has ended
         self.outcome: Outcome | None = None  # set once all its processes are gone
-        self.ended_at = 0.0  # and when that was, in Unix time, though no daemon ran then
+        self.ended_at = 0.0  # when that was, in Unix time, even if no daemon ran then
         self.channel: ShepherdConnection | None = None  # until it has ended
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
-        self.recount: Callable[[], object] = lambda: None  # its output, once it has ended
         self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
         self.staging = False  # it waits for its files
-        self._files = files
-        self._transient = record.transient
         self._dropped = (*record.dropped, 0)  # reports are never dropped
 
     @property
     def blocked(self) -> str:
         """The stream for whose reader it waits, or ""."""
         return self.channel.blocked if self.channel else ""
+
+    def begin_staging(self) -> None:
+        """For a start hook that will wait long. The member counts as running meanwhile."""
+        assert self.channel
+        self.staging = True
+        self.channel.wake()
 
     def signal(self, number: int) -> None:
         """Signal all its processes."""
@@ -110,18 +106,16 @@ class Process:
         return Spool(self, wire.STREAMS.index(stream))
 
     def with_line_ends(self, outcome: Outcome) -> Outcome:
-        """Which spares the home asking where to cut a short output."""
+        """Note which streams end in a newline, so the home need not ask where to cut them."""
         sizes = enumerate((outcome.stdout_size, outcome.stderr_size))
         with suppress(OSError):
-            ended = [
-                it for it, size in sizes if size and self._files.read(it, size - 1, 1) == b"\n"
-            ]
+            ended = [it for it, size in sizes if size and self.files.read(it, size - 1, 1) == b"\n"]
             return replace(outcome, ends_line=tuple(wire.STREAMS[it] for it in ended))
         return outcome
 
-    def end(self, outcome: Outcome) -> None:
-        channel, self.channel, self.abort, self.outcome = self.channel, None, None, outcome
-        self.ended_at = self._files.ended_at()
+    def end(self, ended: ExitRecord) -> None:
+        channel, self.channel, self.abort = self.channel, None, None
+        self.outcome, self.ended_at = exits.outcome(ended), self.files.ended_at()
         if channel:
             channel.wake()
 
@@ -139,7 +133,7 @@ class Spool:
     def size(self) -> int:
         if (outcome := self._process.outcome) and self._stream != wire.REPORTS:
             return (outcome.stdout_size, outcome.stderr_size)[self._stream]
-        return self._process._files.size(self._stream)
+        return self._process.files.size(self._stream)
 
     @property
     def ended(self) -> bool:
@@ -157,7 +151,7 @@ class Spool:
                 " `uem submit` keeps a job's output",
             )
         count = min(count, self.size - offset)
-        return self._process._files.read(self._stream, offset, count) if count > 0 else b""
+        return self._process.files.read(self._stream, offset, count) if count > 0 else b""
 
     async def wait(self, beyond: int) -> None:
         """Wait until `size` exceeds `beyond`, the stream ends, or `Process.blocked` changes."""
@@ -173,12 +167,12 @@ class Spool:
         """If the job is transient, free the output before this offset and let it write on."""
         process, stream = self._process, self._stream
         start = process._dropped[stream]
-        if not process._transient or stream == wire.REPORTS or before <= start:
+        if not process.record.transient or stream == wire.REPORTS or before <= start:
             return
         size, dropped = self.size, process._dropped
         if (end := min(before, size)) > start:
             process._dropped = (*dropped[:stream], end, *dropped[stream + 1 :])
-            process._files.drop(stream, start, process._dropped[: wire.REPORTS], process.ended_at)
+            process.files.drop(stream, start, process._dropped[: wire.REPORTS], process.ended_at)
         # A task is reported while the end of its output may still be in the pipe.
         process.tell(wire.DROP, stream, min(before, size + _PIPE_BYTES))
         if process.outcome:

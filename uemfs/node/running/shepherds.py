@@ -1,4 +1,4 @@
-"""Reaching shepherds, new or of an earlier daemon, each through a socket in one directory."""
+"""Connecting to shepherds, new or of an earlier daemon, each through a socket in one directory."""
 
 import asyncio
 import math
@@ -7,11 +7,11 @@ import socket
 import time
 from contextlib import suppress
 
-from uemfs.node.running import endings
-from uemfs.node.running.files import MemberFiles, MemberRecord
+from uemfs.node.running import exits
+from uemfs.node.running.files import MemberFiles
 from uemfs.node.running.process import Process
 from uemfs.node.running.zygote import Zygote
-from uemfs.node.shepherd.record import Ending, unpack_ending
+from uemfs.node.shepherd.record import ExitRecord
 from uemfs.node.shepherd.system import O_PATH
 
 OVERDUE_S = 10.0  # past the grace time, until a silent shepherd is killed with its member
@@ -27,7 +27,7 @@ class Shepherds:
         await self._zygote.close()
         os.close(self._sockets)
 
-    async def summon(self, files: MemberFiles) -> socket.socket:
+    async def spawn(self, files: MemberFiles) -> socket.socket:
         """Return a connection to a new shepherd.
 
         From here on its socket takes connections exactly as long as the shepherd lives or is
@@ -67,32 +67,29 @@ class Shepherds:
         return f"/proc/self/fd/{self._sockets}/{files.socket_name}"
 
 
-async def heed(
-    process: Process,
-    files: MemberFiles,
-    record: MemberRecord,
-    connection: socket.socket,
-    opening: bytes = b"",
-) -> Ending | None:
-    """Wait for a shepherd's last word; None if it went without one.
+async def await_exit(
+    process: Process, connection: socket.socket, opening: bytes = b""
+) -> ExitRecord | None:
+    """Wait for a shepherd to report its member's exit. None if it went without doing so.
 
-    It runs as the job's user, who could stop it, so it gets only so long to end its member.
+    The shepherd runs as the job's user, who could stop it. So after a kill or the time limit, it
+    gets only the grace time and `OVERDUE_S`.
     """
-    channel, loop = process.channel, asyncio.get_running_loop()
+    channel, record, loop = process.channel, process.record, asyncio.get_running_loop()
     assert channel
     allowance_s = record.kill_grace_s + OVERDUE_S
     left_s = 0 if channel.killed else max(record.deadline - time.monotonic(), 0)
 
     def hurry() -> None:
-        if not patience.expired():
-            patience.reschedule(min(loop.time() + allowance_s, patience.when() or math.inf))
+        if not timeout.expired():
+            timeout.reschedule(min(loop.time() + allowance_s, timeout.when() or math.inf))
 
     try:
-        async with asyncio.timeout(left_s + allowance_s) as patience:
+        async with asyncio.timeout(left_s + allowance_s) as timeout:
             process.abort = hurry
-            packed = await channel.converse(connection, opening)
+            packed = await channel.run(connection, opening)
     except TimeoutError:
-        return endings.overdue(files, channel.killed)
+        return exits.overdue(process.files, channel.killed)
     finally:
         process.abort = None
-    return unpack_ending(packed) if packed else None
+    return ExitRecord.unpack(packed) if packed else None

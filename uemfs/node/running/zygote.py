@@ -1,4 +1,4 @@
-"""The daemon's hold on its zygote."""
+"""Starting the zygote, the process that forks shepherds, and handing members to it."""
 
 import asyncio
 import os

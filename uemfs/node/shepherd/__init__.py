@@ -1,6 +1,7 @@
-"""The zygote, and the shepherds that it forks: one for each member, outliving the daemon.
+"""The shepherd: the process that supervises one member, and outlives the daemon.
 
-Every module loaded here makes each fork dearer, so this package imports nothing from the rest
-of uemfs, and of the standard library little but what is written in C. The same holds for each
-feature's `shepherd.py`, which `extension.py` loads on demand.
+Shepherds are forked from a small process, the zygote. Every module that it loads makes each
+fork slower, so this package imports nothing from the rest of uemfs, and from the standard
+library almost only modules that are written in C. The same holds for each feature's
+`shepherd.py`, which `extension.py` loads on demand.
 """

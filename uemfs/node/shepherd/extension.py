@@ -17,6 +17,7 @@ _EXTENSIONS = {
     "splices": ("uemfs.splice.shepherd", "HeldPipes"),
     "terminal": ("uemfs.terminal.shepherd", "Terminal"),
     "mpi": ("uemfs.pmi.shepherd", "PmiServer"),
+    "scratch": ("uemfs.export.namespace.mounts", "OwnNamespace"),
     "slots": ("uemfs.node.shepherd.engine.notices", "Notices"),
 }
 
@@ -30,6 +31,9 @@ class Extension:
     def open(self, theirs: dict[int, int]) -> None:
         """Add the program's descriptors, with the daemon's rights."""
 
+    def before_user(self) -> None:
+        """The last step with the daemon's rights. The cgroups have been made."""
+
     def take_streams(self, theirs: dict[int, int], outputs: OutputPipes) -> InputPipe | None:
         """Stand in for the pipes of the standard streams, with the user's rights."""
 
@@ -39,7 +43,7 @@ class Extension:
     def on_turn(self, ready: dict[int, int]) -> None:
         """After each wait, whatever ended it."""
 
-    def obey(self, kind: int, *words: "Any") -> None:
+    def handle(self, kind: int | str, *words: "Any") -> None:
         """A message from the daemon, which may be for another extension."""
 
     def fault_at_exit(self) -> str:

@@ -18,7 +18,7 @@ def give_up_protection() -> None:
         write_file(_SCORE, "0")
 
 
-class Score:
+class OomScore:
     """A process inherits its score, so a shepherd takes the program's while it starts that."""
 
     def __init__(self) -> None:

@@ -1,10 +1,19 @@
-"""What a daemon tells a new shepherd. Everything is resolved: a shepherd looks nothing up."""
+"""The one record of what to start: everything that a new shepherd is told about its member.
+
+`grants/orders.py` makes it from the `Start` message, start hooks add what their features need,
+and the runner fills in what depends on the machine. A shepherd looks nothing up. It is always
+of the same release as the daemon that starts it, so fields can change freely. They travel by
+`marshal`, so they hold only built-in types.
+"""
 
 # A cgroup's directory, and the (file, value, whether it must exist) to write in it
 Cgroup = tuple[str, tuple[tuple[str, str, bool], ...]]
 
-# A cgroup with a memory limit, its bytes, and the job whose it is unless it is the member's own
+# A cgroup with a memory limit, its bytes, and the outer job that it belongs to, if any
 Limit = tuple[str, int, str]
+
+# A job in which this one runs, the key of its memory group, and its limit in bytes
+Outer = tuple[str, str, int]
 
 # For PMI: its descriptor, the job's name and size, and how the ranks lie on the nodes
 Rank = tuple[int, str, int, str]
@@ -12,42 +21,77 @@ Rank = tuple[int, str, int, str]
 # Soft resource limits, by the resource's number
 Rlimits = tuple[tuple[int, int], ...]
 
+NO_QUOTA = 1 << 62
+TRANSIENT_WINDOW_BYTES = 32 << 20
+QUOTA_SLACK_BYTES = 64 << 10  # as in a pipe, so a program that ends just past its quota succeeds
+
 
 class Order:
-    record: str  # paths, like the next
-    spools: tuple[str, ...]
-    mark: int
-    credentials: tuple[int, int, list[int]] | None  # uid, gid, groups; None: stay as we are
-    argv: tuple[str, ...]
-    environment: dict[str, str]
-    directory: str
-    logical_directory: str  # the caller's PWD, which may lead there through symlinks
-    umask: int
+    """Strings may hold lone surrogates, which stand for bytes that are not UTF-8."""
+
+    # From the job and its grant
+    user: str
+    argv: tuple[str, ...] = ()  # none for a task list
+    is_login: bool = False  # the job inherits no environment, and gets that of a login
+    directory: str = ""  # the runner makes it absolute, from the user's home
+    umask: int = 0o022
+    stdin: str | None = "/dev/null"  # None: a pipe that the daemon feeds
+    stdout: str | None = None  # None: the spool
+    stderr: str | None = None
+    cpus: tuple[int, ...] = ()  # the machine's own ids; none: not pinned
+    mem: int = 0  # bytes; 0: no limit
+    group: str = ""  # members with the same key share one memory limit
+    outers: tuple[Outer, ...] = ()  # their limits hold too; the outermost first
+    time_limit_s: float | None = None
+    kill_grace_s: float = 5.0  # from TERM to KILL
+    quota: int = NO_QUOTA  # the most bytes of each stream that the spool holds
+    transient: bool = False  # output is dropped once it has been read
+    slots: tuple[tuple[int, ...], ...] = ()  # for a task list, the CPUs of each slot
+    wrappers: tuple[tuple[str, ...], ...] = ()  # the OS profile's launcher for each slot, if any
+    tasktime: float | None = None
+    failfast: bool = False  # start no task after one has failed
+    start_descriptor: int = 0  # if set, the program has started only once it closes this
+
+    # From start hooks. `extension.py` says which code each of them brings in.
+    terminal: tuple[int, int] | None = None  # its rows and columns
+    mpi: Rank | None = None
+    scratch: str = ""  # the job's directory for its own view of the files, if it has one
+    loans: tuple[tuple[str, str], ...] = ()  # each path in the view, and the name of its export
+
+    # From the runner
+    mark: int  # a random number that all the member's processes carry; see `system.RLIMIT_LOCKS`
+    record: str  # the path of the member's record
+    spools: tuple[str, ...]  # the path of each stream's spool
+    credentials: tuple[int, int, list[int]] | None  # uid, gid, groups; None: those of the daemon
+    logical_directory: str = ""  # the caller's PWD, which may lead to `directory` by symlinks
     rlimits: Rlimits  # those that differ from the shepherd's
-    paths: tuple[str | None, str | None, str | None]  # of descriptors 0 to 2; None: a pipe
-    cpus: tuple[int, ...]
-    is_unlimited: bool  # no `mem=` holds it
     cgroups: list[Cgroup]  # to make, parents first
     entrances: list[str]  # the `tasks` (v1) and `cgroup.procs` (v2) files to write to
     cgroup: str  # one that has all its processes in or beneath it, if there is any
-    memory_cgroup: str  # likewise. A task engine's has one beneath it for each slot, by number
-    unified: bool  # that one is of v2
+    memory_cgroup: str  # likewise; that of a task list has one beneath it for each slot
+    unified: bool  # the memory cgroup is of v2
     limits: list[Limit]  # the innermost first
-    time_limit_s: float | None
-    kill_grace_s: float
-    quota: int  # the most bytes of each stream, or if it is transient those not yet dropped
-    window: int  # so many bytes ahead of those dropped, the shepherd takes no more
-    transient: bool
-    share: str  # the user's directory for `Share`
-    share_name: str  # the member's file in that
+    share: str  # the user's directory for `DiskShare`
+    share_name: str  # the member's file in that directory
     reserve: int  # bytes of the disk that are in nobody's share
-    slots: tuple[tuple[int, ...], ...]  # the CPUs of each, if the program is the task engine
-    wrappers: tuple[tuple[str, ...], ...]  # the launcher of each slot, if the system has one
-    task_time_s: float | None
-    failfast: bool
-    splices: dict[int, tuple[str, bool]]  # by descriptor: the daemon's pipe, and if it is read
-    terminal: tuple[int, int] | None  # its rows and columns
-    mpi: Rank | None
-    scratch: str  # if any, it has a view of its own, and this is the job's directory for that
-    loans: list[tuple[str, str]]  # each path in the view, and if it is exported the loan's name
-    start_descriptor: int  # if any, the program has started only once it closes this
+
+    def __init__(self) -> None:
+        self.environment: dict[str, str] = {}
+        self.overrides: dict[str, str] = {}  # the runner lays them over `environment`
+        self.splices: dict[int, tuple[str, bool]] = {}  # by descriptor: a pipe, and if it is read
+
+    @property
+    def paths(self) -> tuple[str | None, str | None, str | None]:
+        return self.stdin, self.stdout, self.stderr
+
+    @property
+    def has_memory_limit(self) -> bool:
+        return bool(self.mem or self.outers)
+
+    @property
+    def window(self) -> int:
+        """How many bytes a stream may get ahead of what has been dropped."""
+        if not self.transient:
+            return self.quota + QUOTA_SLACK_BYTES
+        # A task's output can be read only once all of it is in the spool.
+        return self.quota if self.slots else min(self.quota, TRANSIENT_WINDOW_BYTES)

@@ -1,4 +1,4 @@
-"""What a shepherd runs: one program.
+"""Starting the one program that a shepherd runs.
 
 Any path that a job names may block for ever, so the start is made off the shepherd's own
 thread. A thread does it where it can, since `posix_spawn` is far cheaper than a fork, and a
@@ -11,7 +11,7 @@ import errno
 import fcntl
 import os
 
-from . import limits
+from . import rlimits
 from .environment import fit_to_node
 from .order import Order
 from .programs import (
@@ -24,8 +24,9 @@ from .programs import (
     why_failed,
     why_refused,
 )
+from .record import ExitRecord
 from .spawn import spawn
-from .system import signal, unexpected
+from .system import NOT_FOUND, NOT_RUNNABLE, signal, unexpected
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,20 +34,15 @@ if TYPE_CHECKING:
 
     Engine = Callable[[Order, dict[int, int]], None]
 
-NOT_RUNNABLE = 126
-NOT_FOUND = 127
-
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _OPENING = (("stdin", os.O_RDONLY), ("stdout", _APPEND), ("stderr", _APPEND))
 _STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 _TIOCSCTTY = 0x540E
 _LOOK_S = 1.0  # for the scripts of a program that has failed
 
-Failure = tuple[int, str, int]  # exit status, reason, errno
-
 
 def load_engine() -> "Engine":
-    """Only for a task list, so that other members fork less; and while our files can be read."""
+    """Imported late, so that other members fork less, but before the daemon's rights are gone."""
     from .engine.dispatcher import run
 
     return run
@@ -68,10 +64,10 @@ class Program:
         self.report, self._reporter = os.pipe()
         if order.start_descriptor:
             self._standard[order.start_descriptor] = os.dup(self._reporter)
-        is_whole = any(path.endswith("cgroup.procs") for path in order.entrances)
+        needs_process = any(path.endswith("cgroup.procs") for path in order.entrances)
         if order.rlimits:
-            limits.take_on_harmless(order)
-        if not (engine or is_whole or order.terminal or order.rlimits):
+            rlimits.take_on_harmless(order)
+        if not (engine or needs_process or order.terminal or order.rlimits):
             try:
                 _thread.start_new_thread(self._start, (False,))
             except RuntimeError:  # at a limit on processes, as a fork would be
@@ -85,16 +81,18 @@ class Program:
             finally:
                 os._exit(NOT_RUNNABLE)
 
-    def collect(self) -> Failure | None:
+    def collect(self) -> ExitRecord | None:
+        """Why it could not start, if it could not."""
         report = os.read(self.report, 1 << 16)
         os.close(self.report)
         if report:
             status, number, reason = report.decode(errors="replace").split(" ", 2)
-            return int(status), reason, int(number)
+            return ExitRecord("failed", int(status), reason, int(number))
         if self.pid:
             return None
         # Under a limit of a few pages, the kernel refuses the starter even a pipe's buffer.
-        return NOT_RUNNABLE, "out of memory before the program could start", errno.ENOMEM
+        reason = "out of memory before the program could start"
+        return ExitRecord("failed", NOT_RUNNABLE, reason, errno.ENOMEM)
 
     def explain(self, status: int) -> str:
         """A reason for the program's own status, if a script that it names cannot have worked."""
@@ -167,11 +165,11 @@ class Program:
             elif status == NOT_FOUND and "/" not in order.argv[0]:
                 cause = "no such program in the job's PATH"
                 cause += "; a shell line needs `sh -c` before it" * (" " in order.argv[0])
-            self._fail((status, f"cannot {doing}: {cause}", number))
+            self._fail(status, f"cannot {doing}: {cause}", number)
         except ValueError as error:  # a NUL, or "=" in a variable's name
-            self._fail((NOT_RUNNABLE, f"cannot {doing}: {error}", errno.EINVAL))
+            self._fail(NOT_RUNNABLE, f"cannot {doing}: {error}", errno.EINVAL)
         except Exception as error:
-            self._fail((NOT_RUNNABLE, f"cannot {doing}: {unexpected(error)}", errno.EIO))
+            self._fail(NOT_RUNNABLE, f"cannot {doing}: {unexpected(error)}", errno.EIO)
         finally:
             self._close()
 
@@ -196,10 +194,9 @@ class Program:
             if self._order.paths[number] is None and os.isatty(number):
                 fcntl.ioctl(number, _TIOCSCTTY, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        limits.impose(self._order.rlimits)
+        rlimits.impose(self._order.rlimits)
 
-    def _fail(self, failure: Failure) -> None:
-        status, reason, number = failure
+    def _fail(self, status: int, reason: str, number: int) -> None:
         os.write(self._reporter, f"{status} {number} {reason}".encode(errors="backslashreplace"))
 
     def _close(self) -> None:

@@ -6,13 +6,12 @@ import os
 import select
 
 from . import wire
-from .order import Order
+from .order import NO_QUOTA, Order
 from .share import DiskShare
 from .system import F_GETPIPE_SZ, F_SETPIPE_SZ
 
 _SMALL_PIPE_BYTES = 1 << 16
 _LARGE_PIPE_BYTES = 1 << 20
-_ENDLESS = 1 << 62
 
 
 class OutputPipes:
@@ -26,7 +25,7 @@ class OutputPipes:
         self._share = share
 
     def open(self, stream: int, pipe: int, kind: "type[OutputPipe] | None" = None) -> None:
-        window = _ENDLESS if stream == wire.REPORTS else self._order.window
+        window = NO_QUOTA if stream == wire.REPORTS else self._order.window
         self.streams[stream] = (kind or OutputPipe)(pipe, self._spools[stream], window)
 
     def on_ready(self, stream: int, events: int) -> None:
@@ -37,6 +36,13 @@ class OutputPipes:
             os.read(output.pipe, _LARGE_PIPE_BYTES)
         else:
             self._take(stream, output.limit - output.size)
+
+    def size(self, stream: int) -> int:
+        return self.streams[stream].size if stream in self.streams else 0
+
+    def watch(self, stream: int, beyond: int) -> None:
+        if output := self.streams.get(stream):
+            output.watched = beyond if output.watched is None else min(output.watched, beyond)
 
     def drop(self, stream: int, before: int) -> None:
         if output := self.streams.get(stream):

@@ -5,26 +5,9 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import signal
+    import signal as signal
 else:
-    import _signal as signal  # the same, without enum
-
-__all__ = [
-    "F_GETPIPE_SZ",
-    "F_SETPIPE_SZ",
-    "KILLED",
-    "O_PATH",
-    "RLIMIT_LOCKS",
-    "SEEK_DATA",
-    "SIGNALLED",
-    "become_subreaper",
-    "close_all_but",
-    "mark_of",
-    "read_file",
-    "signal",
-    "unexpected",
-    "write_file",
-]
+    import _signal as signal
 
 # Linux has not enforced this limit since 2.4.25, yet every child inherits it, whatever it does
 # to its session or environment. So its soft value serves to mark a member's processes.
@@ -34,7 +17,11 @@ RLIMIT_LOCKS = 10
 O_PATH, SEEK_DATA = 0o10000000, 3
 F_SETPIPE_SZ, F_GETPIPE_SZ = 1031, 1032
 
-SIGNALLED = 128  # plus the signal's number, as an exit status
+NEVER = float("inf")
+
+# Exit statuses, as in model/outcome.py
+TIMED_OUT, NOT_RUNNABLE, NOT_FOUND = 124, 126, 127
+SIGNALLED = 128  # plus the signal's number
 KILLED = SIGNALLED + signal.SIGKILL
 
 _READ_BYTES = 1 << 16
@@ -51,7 +38,7 @@ def become_subreaper() -> None:
 
 
 def close_all_but(kept: "list[int]") -> None:
-    """And but the first three. Without close_range(2), a range would be closed one by one."""
+    """The first three stay open too. Without close_range(2), a range would be closed one by one."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2 and descriptor not in kept:
             os.closerange(descriptor, descriptor + 1)  # silent about the listing's own

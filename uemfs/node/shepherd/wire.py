@@ -6,8 +6,9 @@ A daemon may adopt the shepherds of an earlier release, so a change to a message
 To the shepherd:  (START, order)  (SIGNAL, number)  (KILL,)  (FEED, offset, data, end)
                   (WATCH, stream, beyond)  (DROP, stream, before)
                   (RESIZE, rows, columns)  (LET_GO, descriptor)  (FAIL, reason)  (ANSWER, value)
+                  (tag, field...) for a `ShepherdRequest` that has no number here
 To the daemon:    (STATUS, started, blocked, bytes fed, input state, which streams have ended)
-                  (ENDED, ending)  (ASK, fences passed, keys to put or the key to get)
+                  (ENDED, packed ExitRecord)  (ASK, fences passed, keys to put or the key to get)
 """
 
 import marshal
@@ -18,13 +19,14 @@ if TYPE_CHECKING:
 
 START, SIGNAL, KILL, FEED, WATCH, DROP, STATUS, ENDED = range(8)
 RESIZE, LET_GO, FAIL, ANSWER, ASK = range(8, 13)
+NUMBERS = {"Resize": RESIZE}  # by the tag of a request, since shepherds of 0.1.0 know no tags
 INPUT_READY, INPUT_FULL, INPUT_ENDED, INPUT_CLOSED = range(4)
 STREAMS = ("stdout", "stderr", "reports")  # only a task engine has the last
 REPORTS = STREAMS.index("reports")
 PAST_QUOTA = "it is past the node's spool_quota of %d bytes; write it to a file"
 
 # A task engine's descriptors, after those of its streams: a pipe to its shepherd for the lines
-# `wait STREAM`, `go STREAM` and `fail REASON`, and its user's directory for `Share`.
+# `wait STREAM`, `go STREAM` and `fail REASON`, and its user's directory for `DiskShare`.
 NOTICES, SHARE = 4, 5
 
 _LENGTH_BYTES = 4

@@ -11,9 +11,9 @@ import resource
 import select
 import sys
 
-from .memory import Score, give_up_protection
+from .memory import OomScore, give_up_protection
 from .meter import Meter
-from .supervisor import tend
+from .supervisor import run_member
 from .system import become_subreaper, signal
 
 _DESCRIPTOR_BYTES = 4
@@ -64,7 +64,7 @@ def _reset_inheritance(open_files: int) -> None:
 
 
 def _be_spare(daemon: _socket.socket, tell_taken: int) -> None:
-    meter, score = Meter(), Score()
+    meter, score = Meter(), OomScore()
     os.dup2(1, 2)  # the daemon's log must not be held open
     _, rights, _, _ = daemon.recvmsg(
         1, _socket.CMSG_SPACE(_DESCRIPTOR_BYTES), _socket.MSG_CMSG_CLOEXEC
@@ -75,4 +75,4 @@ def _be_spare(daemon: _socket.socket, tell_taken: int) -> None:
     daemon.close()
     os.close(tell_taken)
     descriptor = int.from_bytes(rights[0][2], sys.byteorder)
-    tend(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor), meter, score)
+    run_member(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor), meter, score)

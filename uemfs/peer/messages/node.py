@@ -71,6 +71,15 @@ class Start(Request[dict[int, Outcome]], forbid_unknown_fields=True):
     splices: tuple[Splice, ...] = ()
 
 
+class ShepherdRequest(Request[None]):
+    """A node passes each subclass on to the job's shepherds, as its tag and its other fields.
+
+    A shepherd that an earlier release has started ignores a tag that it does not know.
+    """
+
+    ticket: Ticket
+
+
 class Signal(Request[None]):
     tag = "Signal"
     ticket: Ticket

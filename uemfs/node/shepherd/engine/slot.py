@@ -1,25 +1,21 @@
-"""One place for a task to run: starting it, keeping its output, and ending it."""
+"""One slot's current task: starting it, keeping its output, and enforcing its `tasktime`."""
 
 import errno
 import os
 import time
 
 from .. import process_tree, wire
-from ..limits import spawn_limited
+from ..exit_status import INTERRUPTED, status_of
 from ..memory import OomKills
 from ..order import Order
 from ..programs import DEFAULT_PATH, SUSPECT_STATUSES, find, why_failed
-from ..system import KILLED, SIGNALLED, signal
-from ..verdict import INTERRUPTED, status_of
+from ..rlimits import spawn_limited
+from ..system import KILLED, NEVER, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, signal
 from .capture import HELD_BYTES, Capture
 from .outlet import FinishedTask, SharedOutput
 from .shell import Shell
 from .words import numbered
 
-NEVER = float("inf")
-
-_TIMED_OUT = 124
-_NOT_RUNNABLE = 126
 _READ_BYTES = 1 << 16
 _STDERR = 1
 _DUP2 = os.POSIX_SPAWN_DUP2
@@ -43,7 +39,7 @@ class Slot:
         self._shell = Shell(self._environment)
         self._search_path = order.environment.get("PATH", DEFAULT_PATH)
         self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
-        self._limit_s = order.task_time_s or NEVER
+        self._limit_s = order.tasktime or NEVER
         self._cgroup = process_tree.enter_slot(order, number)
         self._oom_kills = OomKills(order, self._cgroup)
         self._last_moment = NEVER
@@ -55,7 +51,7 @@ class Slot:
         self._captures: list[Capture | None] = [None, None]
         self._cut = [False, False]
         self._code: int | None = None  # of its first process, once that has ended
-        self._verdict: int | None = None
+        self._forced_status: int | None = None  # in place of its own
         self._reasons: list[str] = []
         self._kills = 0
         self._was_told_to_end = False
@@ -68,7 +64,7 @@ class Slot:
         try:
             self._pid = self._spawn(self._line)
         except OSError as error:
-            self._overrule(_NOT_RUNNABLE, f"cannot start the task: {error.strerror}")
+            self._force_status(NOT_RUNNABLE, f"cannot start the task: {error.strerror}")
             return False
         self.is_running = True
         if self.is_interrupted:
@@ -122,7 +118,7 @@ class Slot:
         except ChildProcessError:
             self.is_running = False
             return
-        if not had_ended and self._code is not None and self._verdict is None:
+        if not had_ended and self._code is not None and self._forced_status is None:
             self.deadline = min(time.monotonic() + self._order.kill_grace_s, self._last_moment)
 
     def postpone(self, seconds: float) -> None:
@@ -132,13 +128,13 @@ class Slot:
 
     def on_deadline(self, now: float) -> None:
         grace_s = self._order.kill_grace_s
-        if self._verdict is None and self._code is None:
-            self._overrule(_TIMED_OUT, f"the task ran past its limit of {self._limit_s:g} s")
+        if self._forced_status is None and self._code is None:
+            self._force_status(TIMED_OUT, f"the task ran past its limit of {self._limit_s:g} s")
             self._signal(signal.SIGTERM)
             self._signal(signal.SIGCONT)
             self.deadline = min(now + grace_s, self._last_moment)
             return
-        if self._verdict is None and not (self._kills or self.is_interrupted):
+        if self._forced_status is None and not (self._kills or self.is_interrupted):
             self._reasons.append(process_tree.name_leftovers(self._cgroup, grace_s))
         self._kills, self.deadline = self._kills + 1, now + _KILL_AGAIN_S
         if not self._signal(signal.SIGKILL) or self._kills > _MAX_KILLS:
@@ -153,7 +149,7 @@ class Slot:
         self._last_moment = now + self._order.kill_grace_s * _GRACE_BEFORE_SHEPHERD
         self._was_told_to_end = self.is_running
         if self.is_running and self._code is not None:
-            self._overrule(SIGNALLED + signal.SIGTERM, INTERRUPTED)
+            self._force_status(SIGNALLED + signal.SIGTERM, INTERRUPTED)
             self.deadline = min(self.deadline, self._last_moment)
         if self.is_running and now - self._started < _JUST_STARTED_S:
             self._signal(signal.SIGTERM)
@@ -170,17 +166,17 @@ class Slot:
                 pass
             os.close(pipe)
         status = status_of(self._code or 0)
-        if reason := self._oom_kills.since_last(status == KILLED and self._verdict is None):
+        if reason := self._oom_kills.since_last(status == KILLED and self._forced_status is None):
             status = status or KILLED
             self._reasons.insert(0, reason)
-        elif status in SUSPECT_STATUSES and self._verdict is None:
+        elif status in SUSPECT_STATUSES and self._forced_status is None:
             argv = "sh", "-c", os.fsdecode(self._line)
             self._reasons.insert(0, why_failed(argv, self._search_path))
         if self._was_told_to_end and not status:  # as programs do that save their state
-            self._overrule(SIGNALLED + signal.SIGTERM, "it was told to end, and exited with 0")
+            self._force_status(SIGNALLED + signal.SIGTERM, "it was told to end, and exited with 0")
         result = FinishedTask()
         result.task, result.captures = self._task, self._captures
-        result.status = status if self._verdict is None else self._verdict
+        result.status = status if self._forced_status is None else self._forced_status
         result.reason, result.interrupted = "", self.is_interrupted
         result.seconds = time.monotonic() - self._started
         result.started = time.time() - result.seconds
@@ -206,11 +202,11 @@ class Slot:
         """Most of what it wrote goes too, or the tasks after it would find no room."""
         self._cut[stream] = True
         self._capture(stream).shorten(min(HELD_BYTES, self._order.quota // 4))
-        self._overrule(KILLED, f"cannot keep the task's output: {cause}")
+        self._force_status(KILLED, f"cannot keep the task's output: {cause}")
         self.deadline = 0.0
         return False
 
-    def _overrule(self, status: int, reason: str) -> None:
-        if self._verdict is None:
-            self._verdict = status
+    def _force_status(self, status: int, reason: str) -> None:
+        if self._forced_status is None:
+            self._forced_status = status
             self._reasons.append(reason)

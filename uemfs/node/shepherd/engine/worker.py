@@ -8,9 +8,9 @@ import select
 import time
 
 from ..order import Order
-from ..system import become_subreaper, signal
+from ..system import NEVER, become_subreaper, signal
 from .outlet import FinishedTask, SharedOutput
-from .slot import NEVER, Slot
+from .slot import Slot
 
 MAX_MESSAGE_BYTES = (1 << 17) + 32  # the longest argument that Linux takes, and an index
 
@@ -28,7 +28,7 @@ class SlotWorker:
         self._outlet = outlet
         self._slot = Slot(order, number, outlet)
         self._message = memoryview(bytearray(MAX_MESSAGE_BYTES))
-        self._drawing = True
+        self._takes_tasks = True
         self._continued = False
         self._results: list[FinishedTask] = []
         self._saved_bytes = 0
@@ -45,18 +45,18 @@ class SlotWorker:
         """Whether it was told to end."""
         slot = self._slot
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT))
-        while message := self._draw():
+        while message := self._next_task():
             if slot.start(message):
-                self._attend(slot)
+                self._wait_for_task(slot)
             self._save(slot.finish())
             if slot.has_survivors:
                 self._leave_survivors()
         self._report()
         return slot.is_interrupted
 
-    def _draw(self) -> bytes:
+    def _next_task(self) -> bytes:
         """The next task, or nothing if there will be none."""
-        while self._drawing and not self._outlet.has_failed:
+        while self._takes_tasks and not self._outlet.has_failed:
             try:
                 return bytes(self._message[: os.readv(self._queue, (self._message,))])
             except BlockingIOError:
@@ -65,7 +65,7 @@ class SlotWorker:
                     os.read(self._woken, 256)
         return b""
 
-    def _attend(self, slot: Slot) -> None:
+    def _wait_for_task(self, slot: Slot) -> None:
         poll, now = self._poll(*slot.pipes), time.monotonic()
         while slot.is_running:
             if self._results and now >= self._report_at:
@@ -102,7 +102,7 @@ class SlotWorker:
         self._results.append(result)
         self._saved_bytes += size
         if result.status and self._order.failfast:
-            self._drawing = False
+            self._takes_tasks = False
         if size > self._most_bytes:
             self._report()
 
@@ -120,7 +120,7 @@ class SlotWorker:
         become_subreaper()
 
     def _on_term(self, number: int, frame: object) -> None:
-        self._drawing = False
+        self._takes_tasks = False
         self._slot.interrupt()
 
     def _on_continue(self, number: int, frame: object) -> None:

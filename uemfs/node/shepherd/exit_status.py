@@ -1,9 +1,9 @@
-"""From all that a shepherd has seen to the state, status and reason of its member."""
+"""Working out a member's state, exit status and reason from all that its shepherd has seen."""
 
+from .record import ExitRecord
 from .system import KILLED, SIGNALLED, signal
 
-Verdict = tuple[str, int | None, str, int]  # state, exit (None: the program's), reason, errno
-
+OWN_STATUS = -1  # in a cause of ending: the member gets its program's exit status
 INTERRUPTED = "what it left running was interrupted"
 
 
@@ -13,11 +13,11 @@ def status_of(code: int) -> int:
 
 
 def conclude(
-    code: int, verdict: Verdict | None, out_of_memory: str, fault: str, leftovers: str
-) -> tuple[str, int, str, int]:
-    """`verdict` is why it ended, if not by itself. The last three are reasons, or empty."""
-    status = status_of(code)
-    state, given, reason, number = verdict or ("failed" if code else "done", None, "", 0)
+    code: int, cause: ExitRecord | None, out_of_memory: str, fault: str, leftovers: str
+) -> ExitRecord:
+    """`cause` is why it ended, if not by itself. The last three are reasons, or empty."""
+    cause = cause or ExitRecord("failed" if code else "done", OWN_STATUS)
+    state, status, reason = cause.state, status_of(code), cause.reason
     if out_of_memory and state in ("done", "failed"):
         state, status, reason = "failed", status or KILLED, out_of_memory
     elif out_of_memory:
@@ -30,4 +30,5 @@ def conclude(
         status = 1  # its input or output was cut short
     if leftovers and status:
         reason = f"{reason or f'exited with status {status}'}; {leftovers}"
-    return state, status if given is None else given, reason or leftovers, number
+    status = status if cause.status == OWN_STATUS else cause.status
+    return ExitRecord(state, status, reason or leftovers, cause.errno)

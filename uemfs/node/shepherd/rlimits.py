@@ -8,7 +8,7 @@ import os
 import resource
 
 from .order import Order, Rlimits
-from .system import signal
+from .system import NOT_RUNNABLE, signal
 
 RLIMIT_RTTIME = 15  # a Python that was built against an old glibc has no name for it
 
@@ -25,11 +25,10 @@ _ENOUGH = {
     resource.RLIMIT_NOFILE: 128,
     resource.RLIMIT_STACK: 1 << 20,
 }
-_NOT_RUNNABLE = 126
 
 
 def take_on_harmless(order: Order) -> None:
-    """The others are left in the order."""
+    """Apply the limits that cannot hinder a shepherd. The others stay in the order."""
     left = []
     for number, soft in order.rlimits:
         present = resource.getrlimit(number)[0] & _ALL_BITS
@@ -73,7 +72,7 @@ def spawn_limited(
             except MemoryError:
                 os.write(2, b"uemfs: cannot start the task within its limits of memory\n")
             finally:
-                os._exit(_NOT_RUNNABLE)
+                os._exit(NOT_RUNNABLE)
     finally:
         os.close(reporter)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

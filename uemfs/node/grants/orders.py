@@ -1,0 +1,153 @@
+"""Making each member's `Order` from the job's `Start` message and its grant."""
+
+import hashlib
+import itertools
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from uemfs.model import placeholders
+from uemfs.model.resources import NEVER
+from uemfs.node.gpus import GPU_VARIABLES, Gpus
+from uemfs.node.grants.grant import Grant, GrantRecord
+from uemfs.node.shepherd.order import NO_QUOTA, Order, Outer
+from uemfs.node.systems.system import System
+from uemfs.peer.messages.node import Start
+
+THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
+    *("BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "JULIA_NUM_THREADS"),
+)
+
+MAX_NODES_BYTES = 128_000  # Linux starts no program with a variable of 128 KiB
+
+
+@dataclass(frozen=True)
+class OrderBuilder:
+    node: str
+    socket: str
+    system: System
+    gpus: Gpus
+    kill_grace_s: float
+    spool_quota: int  # 0: none
+    grants: Mapping[str, Grant] = field(default_factory=dict)  # by job
+    python: str = sys.executable
+
+    def ranks(self, start: Start) -> tuple[int, ...]:
+        procs = _members_per_node(start)
+        first = start.nodes.index(self.node) * procs
+        return tuple(range(first, first + procs))
+
+    def build(self, record: GrantRecord, start: Start, rank: int) -> Order:
+        settings, inherited = start.settings, start.inherited
+        procs, is_list = _members_per_node(start), not start.argv
+        threads, cpu_sets = self._divide_cpus(record, start)
+        own_sets = cpu_sets if is_list else [cpu_sets[rank % procs]]
+        facts = {"rank": str(rank), "size": str(len(start.nodes) * procs), "node": self.node}
+        facts |= {"job": record.ticket.job, "mac": _mac(record.ticket.job, rank)}
+        facts["python"] = self.python
+
+        def filled(word: bytes) -> str:
+            return placeholders.filled(os.fsdecode(word), facts)
+
+        order = Order()
+        order.user, order.argv = record.want.user, tuple(map(filled, start.argv))
+        order.is_login = inherited.environment is None
+        order.environment = _decoded(inherited.environment or {})
+        nodes = ",".join(start.nodes)
+        chosen_threads = THREAD_VARIABLES if settings.procs or settings.threads or is_list else ()
+        order.overrides = {
+            **dict.fromkeys(chosen_threads, str(threads)),
+            **{os.fsdecode(key): filled(value) for key, value in start.variables.items()},
+            **{f"UEM_{key.upper()}": facts[key] for key in ("job", "rank", "size", "node")},
+            "UEM_NODES": nodes if len(nodes) <= MAX_NODES_BYTES else "",
+            "UEM_TASK": "",
+            "UEM_ADDR": self.socket,
+            **self.gpus.variables(record.gpus),
+        }
+        order.directory, order.umask = os.fsdecode(inherited.dir), inherited.umask & 0o777
+        if settings.dir:
+            order.directory = os.path.join(order.directory, filled(settings.dir))
+        paths = settings.stdin, settings.stdout, settings.stderr
+        stdin, order.stdout, order.stderr = (None if it is None else filled(it) for it in paths)
+        if is_list or start.has_input or stdin is not None:
+            order.stdin = None if is_list else stdin
+        order.quota, order.transient = self.spool_quota or NO_QUOTA, settings.transient
+
+        order.cpus = tuple(dict.fromkeys(cpu for cpus in own_sets for cpu in cpus))
+        order.mem, order.group = record.amounts.get("mem", 0), str(record.ticket)
+        order.outers = self._outers(record)
+        order.time_limit_s = record.want.time_s if record.want.time_s < NEVER else None
+        order.kill_grace_s = self.kill_grace_s
+        if is_list:
+            order.slots, order.tasktime = tuple(cpu_sets), settings.tasktime
+            order.failfast = settings.failfast and not settings.retry
+        if start.is_boot:
+            self._run_in_vm(order, start, rank, threads)
+        if self.system.setup.launcher:
+            self._wrap_in_launcher(order, own_sets, len(cpu_sets))
+        return order
+
+    def _outers(self, record: GrantRecord) -> tuple[Outer, ...]:
+        outers: list[Outer] = []
+        while outer := self.grants.get(record.want.inside):
+            record = outer.record
+            if mem := record.amounts.get("mem"):
+                outers.insert(0, (outer.job, str(record.ticket), mem))
+        return tuple(outers)
+
+    def _run_in_vm(self, order: Order, start: Start, rank: int, cpus: int) -> None:
+        order.argv = (self.python, "-I", "-m", "uemfs.vm", *order.argv)
+        order.start_descriptor = free_descriptor(start, rank)
+        order.overrides |= {
+            "UEM_MAC": _mac(start.ticket.job, rank),
+            "UEM_CPUS": str(cpus),
+            "UEM_MEM": str(order.mem // (start.settings.procs or 1)),
+            "UEM_START_FD": str(order.start_descriptor),
+        }
+
+    def _wrap_in_launcher(self, order: Order, cpu_sets: list[tuple[int, ...]], procs: int) -> None:
+        setup, total = self.system.setup, len(self.system.cpus)
+        wrappers = tuple(setup.wrapper(it, total, order.mem // procs, procs) for it in cpu_sets)
+        if order.slots:
+            order.wrappers = wrappers
+        else:
+            order.argv = (*wrappers[0], *order.argv)
+        if setup.partition:  # the launcher starts on Linux; the other kernel enforces the limits
+            order.cpus, order.mem, order.outers = (), 0, ()
+            order.slots = (tuple(os.sched_getaffinity(0)),) * len(order.slots)
+
+    def _divide_cpus(self, record: GrantRecord, start: Start) -> tuple[int, list[tuple[int, ...]]]:
+        """The number of threads of each member or task slot, and the real CPUs of each."""
+        settings, granted = start.settings, len(record.cpus)
+        default = 1 if start.argv else granted // (settings.threads or 1)
+        count = settings.procs or default or 1
+        threads = settings.threads or granted // count
+        cpus = self.system.cpus  # a node that declares more than it has uses them again
+        real = [cpus[it % len(cpus)] for it in record.cpus]
+        parts = (real[number * threads :][:threads] for number in range(count))
+        return threads, [tuple(dict.fromkeys(part)) for part in parts]
+
+
+def free_descriptor(start: Start, rank: int, taken: int = 0) -> int:
+    """The lowest above stderr that none of the member's splices uses."""
+    used = {taken, *(it.near.descriptor for it in start.splices if it.near.rank in (None, rank))}
+    return next(number for number in itertools.count(3) if number not in used)
+
+
+def _members_per_node(start: Start) -> int:
+    return (start.settings.procs or 1) if start.argv else 1
+
+
+def _decoded(variables: dict[bytes, bytes]) -> dict[str, str]:
+    decoded = {os.fsdecode(key): os.fsdecode(value) for key, value in variables.items()}
+    for name in GPU_VARIABLES:
+        decoded.pop(name, None)
+    return decoded
+
+
+def _mac(job: str, rank: int) -> str:
+    """Locally administered. Members of one job never share one."""
+    digest = hashlib.blake2b(job.encode(), digest_size=3).digest()
+    return (b"\x52" + digest + (rank % 65536).to_bytes(2)).hex(":")
