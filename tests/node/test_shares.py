@@ -118,5 +118,5 @@ async def test_a_transient_task_list_waits_for_its_reader_at_the_share(disk):
         member = await node.tasks(*[prints(2 * MIB)] * 30, slots=2, transient=True)
         await member.until(lambda: member.process.blocked == "stdout")
         reader = asyncio.create_task(follow(member.process.spool("stdout"), drop=True))
-        assert await member.results() == [(NO_QUOTA, "")] * 30
+        assert await member.results() == [(0, "")] * 30
         await reader
