@@ -10,7 +10,7 @@ from harness.cluster import Cluster
 from harness.gates import Gated
 from harness.waiting import eventually
 from uemfs.jobs import search_hints
-from uemfs.tree.answers import Gaps
+from uemfs.tree.gathering import Gaps
 
 
 def test_jobs_that_together_outgrow_a_frame_are_all_listed(small):

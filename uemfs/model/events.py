@@ -17,7 +17,7 @@ Variables = dict[bytes, bytes]
 
 
 class JobSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """What the verbs before the start have chosen. An older release must not ignore any of it."""
+    """What the verbs before the start have set. An older release refuses a field it lacks."""
 
     dir: bytes | None = None
     stdin: bytes | None = None
@@ -146,7 +146,7 @@ class Exited(_Event, frozen=True):
 
 
 class Unenforced(_Event, frozen=True):
-    """Limits to which one of its nodes cannot hold it."""
+    """Limits that one of its nodes cannot enforce."""
 
     limits: tuple[str, ...]
 

@@ -12,7 +12,7 @@ from uemfs.model.resources import Ticket
 from uemfs.model.splice import Splice
 from uemfs.model.usage import together
 
-_GRAVITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
+_SEVERITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
 _EXIT_IF_NEVER_RUN = {"failed": NOT_RUNNABLE, "lost": LOST, "timeout": TIMED_OUT}
 _LEAST_EXIT = _EXIT_IF_NEVER_RUN | {"failed": 1}
 
@@ -231,11 +231,11 @@ class JobState:
         """The job's outcome, once nothing of it runs."""
         outcomes = self.attempt.outcomes if self.attempt else {}
         everything = [it for attempt in self.attempts for it in attempt.outcomes.values()]
-        state, reason = (self.abort.state, self.abort.reason) if self.abort else self._gravest()
+        state, reason = (self.abort.state, self.abort.reason) if self.abort else self._worst()
         # Members that were killed for another's fault do not hide that one's status.
-        telling = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
+        relevant = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
         never_run = _EXIT_IF_NEVER_RUN.get(state, SIGNALLED + signal.SIGTERM)
-        status = max((it.exit for it in telling), default=never_run)
+        status = max((it.exit for it in relevant), default=never_run)
         status = status or _LEAST_EXIT.get(state, 0)  # those that had ended may have succeeded
         if tally := self.tally:  # a list is judged by its tasks, unless something cut it short
             if tally.settled and not self.abort and not (state == "timeout" and tally.failure):
@@ -247,7 +247,7 @@ class JobState:
             state,
             status,
             reason,
-            errno=max((it.errno for it in telling), default=0),
+            errno=max((it.errno for it in relevant), default=0),
             cpu_seconds=sum(it.cpu_seconds for it in everything),
             max_rss=max((it.max_rss for it in everything), default=0),
             usage=together([it.usage for it in outcomes.values()]),
@@ -271,14 +271,14 @@ class JobState:
             else reason
         )
 
-    def _gravest(self) -> tuple[Ending, str]:
+    def _worst(self) -> tuple[Ending, str]:
         assert self.attempt
         outcomes = self.attempt.outcomes
 
-        def gravity(rank: int) -> tuple[int, int, bool]:
+        def severity(rank: int) -> tuple[int, int, bool]:
             outcome = outcomes[rank]
-            return _GRAVITY.index(outcome.state), outcome.exit, bool(outcome.reason)
+            return _SEVERITY.index(outcome.state), outcome.exit, bool(outcome.reason)
 
-        rank = max(sorted(outcomes), key=gravity)
+        rank = max(sorted(outcomes), key=severity)
         state = outcomes[rank].state
         return state, "" if state == "done" and not outcomes[rank].reason else self.blame(rank)

@@ -8,7 +8,7 @@ from uemfs.model.units import format_number
 FIGURE_PREFIX = "figure."
 JOB_KEYS = ("cpus_used", "share", "threads", "mem_used", "progress", "estimated_end")
 
-# Of a node. They change by themselves, and those for room say when a job may be added.
+# Of a node. They are measured, and those in ROOM say whether it can take another job.
 OVER = {"cpus": "cpus_over", "maxjobs": "maxjobs_over"}  # how far a counter is overbooked
 ROOM = frozenset({"cpus_idle", "mem_excess", *OVER.values()})
 NODE_KEYS = ROOM | {"cpus_used", "accepting"}

@@ -1,4 +1,4 @@
-"""`%{rank}` and its kin. With a further pair of braces, as in `%{{size}}`, one is plain text."""
+"""Placeholders such as `%{rank}`. Doubled braces, as in `%{{size}}`, make one plain text."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ _ESCAPABLE = re.compile(rf"%(\{{+{_NAME}\}}+)")
 
 
 def filled(text: str, facts: Mapping[str, str]) -> str:
-    """A placeholder that has no fact stays as it is."""
+    """A placeholder that has no value stays as it is."""
     return _PLACEHOLDER.sub(lambda it: f"%{it[2]}" if it[2] else facts.get(it[1], it[0]), text)
 
 

@@ -20,14 +20,14 @@ _NOTHING: Amounts = {}
 
 
 class Facts(msgspec.Struct, frozen=True):
-    """What only other daemons need to know of a server."""
+    """What other daemons need to know of a server, and `info` does not show."""
 
     incarnation: str = ""
     users: tuple[str, ...] = ()  # whose jobs it runs; `*` is everyone but root
     has_jobs: bool = False  # it is the home of some
-    ends: float = NEVER  # when a provided node must go, on the holder's monotonic clock
+    ends: float = NEVER  # when a provided node must go, on this daemon's monotonic clock
     last_end: float = math.inf  # the latest `ended` of those jobs, once all of them have one
-    job_users: tuple[str, ...] | None = None  # all of theirs, and maybe more; None is anyone
+    job_users: tuple[str, ...] | None = None  # the users of those jobs, or more; None is anyone
 
 
 class Patch(msgspec.Struct, omit_defaults=True):
@@ -44,7 +44,7 @@ class Patch(msgspec.Struct, omit_defaults=True):
 class ServerRecord(msgspec.Struct, omit_defaults=True):
     name: str
     info: dict[str, str] = {}
-    claims: dict[str, GrantSummary] = {}  # by job id
+    claims: dict[str, GrantSummary] = {}  # its grants by job id; 0.1.0 sends this name
     holds: tuple[Hold, ...] = ()
     facts: Facts = Facts()
 
@@ -66,7 +66,7 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
 
     @property
     def apps(self) -> list[str]:
-        return [claim.app for claim in self.claims.values() if claim.app]
+        return [grant.app for grant in self.claims.values() if grant.app]
 
     @property
     def counters(self) -> frozenset[str]:
@@ -94,11 +94,11 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
                 self.info.pop(key, None)
             else:
                 self.info[key] = value
-        for job, claim in patch.claims.items():
-            if claim is None:
+        for job, grant in patch.claims.items():
+            if grant is None:
                 self.claims.pop(job, None)
             else:
-                self.claims[job] = claim
+                self.claims[job] = grant
         if patch.holds is not None:
             self.holds = patch.holds
         if patch.facts is not None:
@@ -108,11 +108,11 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
         return user in self.facts.users or ("*" in self.facts.users and user != "root")
 
     def outlasts(self, want: Want, start: float) -> bool:
-        """A job with no limit takes its chance, and is lost if the node must go first."""
+        """Whether the node stays until the time limit. A job with no limit may run anywhere."""
         return want.time_s == NEVER or start + want.time_s <= self.facts.ends
 
     def capacity(self, counter: str, inside: str) -> int:
-        """The most that a job could get: of the node, or of the claim that it goes inside."""
+        """The most that a job could get: of the node, or of the grant that it goes inside."""
         if not inside:
             return self.total(counter)
         outer = self.claims.get(inside)
@@ -121,17 +121,17 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
     def room(self, counter: str, inside: str) -> int:
         if not inside:
             return self.free(counter)
-        inner = (claim for claim in self.claims.values() if claim.inside == inside)
+        inner = (grant for grant in self.claims.values() if grant.inside == inside)
         return self.capacity(counter, inside) - sum(it.amounts.get(counter, 0) for it in inner)
 
     def part(self, job: str) -> "ServerRecord":
-        """That job's share of the node, as if it were all of it."""
+        """The record of a node that has only what is granted to that job."""
         totals = {counter: str(self.capacity(counter, job)) for counter in self.counters}
         free = {f"{counter}_free": str(self.room(counter, job)) for counter in self.counters}
         return ServerRecord(self.name, self.info | totals | free, facts=self.facts)
 
     def share(self, want: Want) -> Amounts:
-        """What granting `want` takes here."""
+        """The amounts that a grant for `want` would have on this node."""
         is_partitioned = "os_partition" in self.info
         is_counted = MAXJOBS in self.info and not want.inside
         share = want.amounts | {MAXJOBS: 1} if is_counted else want.amounts
@@ -156,13 +156,13 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
         if want.inside and self._owner(want.inside) != want.user:
             return f"outside {want.inside}"
         share = self.share(want)
-        if want.borrows and (lack := self._lack_to_add(want, share, taken)):
+        if want.borrows and (lack := self._why_cannot_borrow(want, share, taken)):
             return lack
         for counter, amount in share.items():
             short = amount - self.room(counter, want.inside) + taken.get(counter, 0)
             if short <= 0 or (want.borrows and counter == "cpus"):
                 continue
-            if want.spot or want.inside or want.borrows or short > self._lent(counter):
+            if want.spot or want.inside or want.borrows or short > self._preemptible(counter):
                 return "at its maxjobs" if counter == MAXJOBS else f"short of free {counter}"
         for hold in () if want.inside else self.holds:
             if self._would_delay(hold, want, share, now):
@@ -170,13 +170,13 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
         return ""
 
     def must_preempt(self, want: Want) -> bool:
-        """Whether, given no obstacle, spot jobs would have to make room for it."""
+        """Whether spot jobs would have to make room for a request that has no obstacle."""
         if not self.claims or want.spot or want.inside or want.borrows:
             return False
         return any(amount > self.free(counter) for counter, amount in self.share(want).items())
 
-    def _lack_to_add(self, want: Want, share: Amounts, taken: Amounts) -> str:
-        """What keeps it from running on CPUs that others have reserved and leave idle."""
+    def _why_cannot_borrow(self, want: Want, share: Amounts, taken: Amounts) -> str:
+        """Why it cannot run on CPUs that other jobs leave idle; empty if it can."""
         if not want.malleable or want.spot or want.inside:
             return "lending only to malleable jobs"
         rigid = (it for it in self.claims.values() if not (it.malleable or it.inside))
@@ -189,12 +189,12 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
             return "short of unused mem"
         return ""
 
-    def _lent(self, counter: str) -> int:
+    def _preemptible(self, counter: str) -> int:
         return sum(it.amounts.get(counter, 0) for it in self.claims.values() if it.gives_way)
 
     def _owner(self, job: str) -> str | None:
-        claim = self.claims.get(job)
-        return claim.user if claim else None
+        grant = self.claims.get(job)
+        return grant.user if grant else None
 
     def _would_delay(self, hold: Hold, want: Want, share: Amounts, now: float) -> bool:
         if not hold.binds(want) or hold.end <= now or now + want.time_s <= hold.start:

@@ -1,6 +1,6 @@
 """What a job asks of a node, what it has been granted, and what is promised for later.
 
-Times are on the monotonic clock of the daemon that holds the value. Links shift them.
+Times are on the monotonic clock of the daemon that has the value, and converted when sent.
 """
 
 import math
@@ -34,13 +34,13 @@ class Want(msgspec.Struct, frozen=True, omit_defaults=True):
     amounts: Amounts
     whole: bool = False  # every CPU, however many there are
     time_s: float = NEVER
-    inside: str = ""  # the job whose claim it is carved from
+    inside: str = ""  # the job whose grant it is a part of (in=)
     spot: bool = False
     epoch: int = 0  # of the queue that starts it, if one does
     has_cpus: bool = False  # a term says how many; else it takes all of a partition
     app: str = ""
     malleable: bool = False
-    borrows: float = 0.0  # above 0, it is added to others if this part of its CPUs is idle
+    borrows: float = 0.0  # above 0, it may use granted CPUs if this fraction of them is idle
 
 
 def want_of(query: Query, user: str, job: str = "") -> Want:
@@ -56,7 +56,7 @@ def want_of(query: Query, user: str, job: str = "") -> Want:
 
 
 class GrantSummary(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A job's share of one node."""
+    """A grant, which is a job's share of one node, as other daemons see it."""
 
     user: str
     amounts: Amounts
@@ -91,6 +91,6 @@ class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.job == want.job if self.job else self.user == want.user
 
     def binds(self, want: Want) -> bool:
-        """Spot jobs will give way, and a queue has allowed for its own holds."""
+        """Whether it limits that request. Spot jobs and those of its own queue are exempt."""
         is_own = self.epoch and self.epoch == want.epoch
         return not self.serves(want) and not (self.job and (want.spot or is_own))

@@ -20,7 +20,7 @@ class End(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
-    """As the job at one end knows it."""
+    """A splice, seen from the job at its `near` end."""
 
     near: End
     far: End
@@ -28,7 +28,7 @@ class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
     reader: str  # the user whose job receives
 
     def of(self, rank: int) -> "Splice":
-        """As that member knows it."""
+        """The same splice, seen from one member."""
         if self.near.rank is not None:
             return self
         near, far = (msgspec.structs.replace(end, rank=rank) for end in (self.near, self.far))

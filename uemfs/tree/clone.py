@@ -41,37 +41,37 @@ class JobCtl(File):
     mode = READ_WRITE
     waits_for = "the command to finish"
 
-    def __init__(self, subject: JobRef, owner: str) -> None:
-        self._subject, self._owner = subject, owner
+    def __init__(self, ref: JobRef, owner: str) -> None:
+        self._ref, self._owner = ref, owner
 
     async def measure(self) -> int | None:
-        return len(f"{self._subject.part.job}\n")
+        return len(f"{self._ref.part.job}\n")
 
     async def open(self, access: Access) -> Handle:
         if access.write:
-            self._subject.session.caller.require_owner(self._subject.part.job, self._owner)
-        return _JobHandle(self._subject, may_hold=access.read)
+            self._ref.session.caller.require_owner(self._ref.part.job, self._owner)
+        return _JobHandle(self._ref, may_hold=access.read)
 
 
 class _JobHandle(CtlHandle):
-    def __init__(self, subject: JobRef, may_hold: bool, hold: RemoteClone | None = None) -> None:
-        super().__init__(self._command, f"{subject.part.job}\n")
-        self._subject, self._submitter = subject, subject.session.host.submitter
-        self._may_hold, self._hold = may_hold and not subject.node, hold
+    def __init__(self, ref: JobRef, may_hold: bool, hold: RemoteClone | None = None) -> None:
+        super().__init__(self._command, f"{ref.part.job}\n")
+        self._ref, self._submitter = ref, ref.session.host.submitter
+        self._may_hold, self._hold = may_hold and not ref.node, hold
 
     async def close(self, orderly: bool) -> None:
         try:
             await super().close(orderly)
         finally:
             if self._hold:
-                await self._submitter.let_go(self._hold, self._subject.session.has_expired())
+                await self._submitter.let_go(self._hold, self._ref.session.has_expired())
 
     async def _command(self, command: Command) -> None:
-        subject = self._subject
+        ref = self._ref
         if command.verb != "hold" or not self._may_hold:
-            await subject.command(command)
+            await ref.command(command)
         elif not self._hold:
-            self._hold = await self._submitter.hold(subject.part.job, subject.session.caller)
+            self._hold = await self._submitter.hold(ref.part.job, ref.session.caller)
 
 
 class _CloneHandle(_JobHandle):
@@ -84,9 +84,9 @@ class _CloneHandle(_JobHandle):
         return await super().read(offset, count)
 
     async def close(self, orderly: bool) -> None:
-        subject = self._subject
+        ref = self._ref
         try:
             await super().close(orderly)
         finally:
             if not self._is_known:
-                await quietly(subject.session.tell(subject.home, DropUnused(subject.part.job)))
+                await quietly(ref.session.tell(ref.home, DropUnused(ref.part.job)))

@@ -10,23 +10,23 @@ from uemfs.ninep.files import READ_WRITE, Access, File, Handle
 MAX_UNTERMINATED_BYTES = 1024  # shells write longer lines in pieces
 LINES_PER_TURN = 16  # then other clients have theirs
 
-Obey = Callable[[Command], Awaitable[None]]
+RunCommand = Callable[[Command], Awaitable[None]]
 
 
 class Ctl(File):
     mode = READ_WRITE
     waits_for = "the command to finish"
 
-    def __init__(self, obey: Obey) -> None:
-        self._obey = obey
+    def __init__(self, run: RunCommand) -> None:
+        self._run = run
 
     async def open(self, access: Access) -> Handle:
-        return CtlHandle(self._obey)
+        return CtlHandle(self._run)
 
 
 class CtlHandle(Handle):
-    def __init__(self, obey: Obey, text: str = "") -> None:
-        self._obey = obey
+    def __init__(self, run: RunCommand, text: str = "") -> None:
+        self._run = run
         self._text = text.encode()
         self._line = bytearray()
         self._writes = 0
@@ -49,13 +49,13 @@ class CtlHandle(Handle):
                 self._line, self._is_skipping = bytearray(), False
                 if command := parse_line(bytes(line)):
                     verbs.append(command.verb)
-                    await self._obey(command)
+                    await self._run(command)
             self._take(rest)
         except BaseException:
             self._line, self._is_skipping = bytearray(), bool(rest)
             raise
         finally:
-            self._writes += bool(rest) or verbs != ["caller"]  # a mount adds that one unasked
+            self._writes += bool(rest) or verbs != ["caller"]  # a mount inserts `caller` by itself
 
     async def close(self, orderly: bool) -> None:
         line = bytes(self._line)
@@ -68,7 +68,7 @@ class CtlHandle(Handle):
                 " end each with a newline",
             )
         if command := parse_line(line):
-            await self._obey(command)
+            await self._run(command)
 
     def _take(self, piece: bytes) -> bytearray:
         if not self._is_skipping:

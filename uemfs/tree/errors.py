@@ -23,7 +23,7 @@ class Errors:
         self._lines: dict[str, deque[tuple[float, str]]] = {}
 
     def note(self, user: str, action: str, path: Sequence[str], error: OSError) -> None:
-        if action == "walk" and path and _is_stray(path[-1], error):
+        if action == "walk" and path and _is_routine_lookup(path[-1], error):
             return
         sentence = (error.strerror or os.strerror(error.errno or errno.EIO))[:MAX_SENTENCE_CHARS]
         place = f" /{'/'.join(path)}"[:MAX_PATH_CHARS] if path else ""
@@ -39,7 +39,7 @@ class Errors:
         )
 
 
-def _is_stray(name: str, error: OSError) -> bool:
+def _is_routine_lookup(name: str, error: OSError) -> bool:
     """Shells and editors look for such names in every directory."""
     is_word = _BARE_WORD.fullmatch(name) and not is_job_id(name)
     return error.errno == errno.ENOENT and bool(name.startswith(".") or is_word)

@@ -5,7 +5,7 @@ import errno
 from uemfs.ninep.files import Access, File, Handle
 from uemfs.peer.messages.registry import ReadHistory
 from uemfs.peer.messages.server import HistorySize, ReadTrace, TraceExtent
-from uemfs.tree.kinds import Reader
+from uemfs.tree.base import Reader
 from uemfs.tree.user_session import UserSession
 
 

@@ -1,4 +1,4 @@
-"""`stdin`."""
+"""A job's `stdin` file."""
 
 import contextlib
 
@@ -12,32 +12,32 @@ class StdinFile(File):
     mode = WRITABLE
     waits_for = "the job to read"
 
-    def __init__(self, subject: JobRef) -> None:
-        self._subject = subject
+    def __init__(self, ref: JobRef) -> None:
+        self._ref = ref
 
     async def size(self) -> int:
-        subject = self._subject
-        return await subject.session.ask(subject.home, InputSize(subject.part))
+        ref = self._ref
+        return await ref.session.ask(ref.home, InputSize(ref.part))
 
     async def open(self, access: Access) -> Handle:
-        subject = self._subject
-        await subject.session.ask(subject.home, WriteInput(subject.part, b""))
-        return _StdinWriter(subject, ends_at_close=not access.append)
+        ref = self._ref
+        await ref.session.ask(ref.home, WriteInput(ref.part, b""))
+        return _StdinWriter(ref, ends_at_close=not access.append)
 
 
 class _StdinWriter(Handle):
-    def __init__(self, subject: JobRef, ends_at_close: bool) -> None:
-        self._subject, self._session, self._ends_at_close = subject, subject.session, ends_at_close
+    def __init__(self, ref: JobRef, ends_at_close: bool) -> None:
+        self._ref, self._session, self._ends_at_close = ref, ref.session, ends_at_close
 
     async def write(self, data: bytes) -> None:
-        request = WriteInput(self._subject.part, bytes(data))
+        request = WriteInput(self._ref.part, bytes(data))
         await self._session.host.mesh.call_directly(
-            self._subject.home, request, self._session.caller
+            self._ref.home, request, self._session.caller
         )
 
     async def close(self, orderly: bool) -> None:
-        """A client that vanished may have had more to say, and may come back to say it."""
+        """A client that was disconnected may return to write more, so the input stays open."""
         if orderly and self._ends_at_close:
-            end = CommandJob(self._subject.part, Command("eof"))
+            end = CommandJob(self._ref.part, Command("eof"))
             with contextlib.suppress(FileNotFoundError):
-                await self._session.ask(self._subject.home, end)
+                await self._session.ask(self._ref.home, end)

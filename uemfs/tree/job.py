@@ -11,74 +11,74 @@ from uemfs.peer.messages.home import GetEvents, JobBrief, JobPart
 from uemfs.tree.clone import JobCtl
 from uemfs.tree.input import StdinFile
 from uemfs.tree.job_ref import JobRef
-from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories, is_number
+from uemfs.tree.base import Directory, FixedDirectory, FileMakers, Reader, Text, directories, is_number
 from uemfs.tree.output import OutputFile
 from uemfs.tree.tasks import task_files, task_logs
 from uemfs.tree.user_session import UserSession
 
 
 async def job_directory(session: UserSession, job_id: str, node: str = "") -> "JobDirectory":
-    subject = JobRef(session, JobPart(job_id.lower()), node)
-    return JobDirectory(subject, await subject.describe())
+    ref = JobRef(session, JobPart(job_id.lower()), node)
+    return JobDirectory(ref, await ref.describe())
 
 
 class JobDirectory(Directory):
     hidden = frozenset({"..."})
 
-    def __init__(self, subject: JobRef, brief: JobBrief) -> None:
-        self.subject = replace(subject, has_ended=brief.outcome is not None)
+    def __init__(self, ref: JobRef, brief: JobBrief) -> None:
+        self.ref = replace(ref, has_ended=brief.outcome is not None)
         self._owner = brief.user
 
-    def files(self) -> Makers:
-        subject = self.subject
-        files: Makers = {
-            "ctl": partial(JobCtl, subject, self._owner),
+    def files(self) -> FileMakers:
+        ref = self.ref
+        files: FileMakers = {
+            "ctl": partial(JobCtl, ref, self._owner),
             "info": partial(Text, self._info),
             "status": partial(Text, self._status),
             **self._outputs(follow=True),
-            "log": partial(Folder, self._outputs(follow=False)),
-            "wait": partial(_WaitFile, subject),
+            "log": partial(FixedDirectory, self._outputs(follow=False)),
+            "wait": partial(_WaitFile, ref),
         }
-        if not subject.node:
-            files["stdin"] = partial(StdinFile, subject)
-        if not subject.node and subject.part.rank is None:
-            files["events"] = partial(_JobEventsFile, subject)
-            files |= task_files(subject, self._owner)
-            logs = self._outputs(follow=False) | task_logs(subject, self._owner)
-            files["log"] = partial(Folder, logs)
-            files["..."] = partial(subject.session.host.elsewhere, self)
+        if not ref.node:
+            files["stdin"] = partial(StdinFile, ref)
+        if not ref.node and ref.part.rank is None:
+            files["events"] = partial(_JobEventsFile, ref)
+            files |= task_files(ref, self._owner)
+            logs = self._outputs(follow=False) | task_logs(ref, self._owner)
+            files["log"] = partial(FixedDirectory, logs)
+            files["..."] = partial(ref.session.host.other_views, self)
         return files
 
     async def find(self, name: str) -> File:
-        if not is_number(name) or self.subject.part.rank is not None:
+        if not is_number(name) or self.ref.part.rank is not None:
             return await super().find(name)
-        member = self.subject.member(int(name))
+        member = self.ref.member(int(name))
         return JobDirectory(member, await member.describe())
 
     async def others(self) -> Iterable[Entry]:
-        if self.subject.part.rank is not None:
+        if self.ref.part.rank is not None:
             return ()
-        return directories(map(str, range(*(await self.subject.describe()).ranks)))
+        return directories(map(str, range(*(await self.ref.describe()).ranks)))
 
-    def _outputs(self, follow: bool) -> Makers:
-        output = partial(OutputFile, self.subject, self._owner, follow=follow)
+    def _outputs(self, follow: bool) -> FileMakers:
+        output = partial(OutputFile, self.ref, self._owner, follow=follow)
         return {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
 
     async def _info(self) -> str:
-        return tags.render(await self.subject.info())
+        return tags.render(await self.ref.info())
 
     async def _status(self) -> str:
-        return describe.job_status(await self.subject.info())
+        return describe.job_status(await self.ref.info())
 
 
 class _WaitFile(File):
     waits_for = "the job to end"
 
-    def __init__(self, subject: JobRef) -> None:
-        self._subject = subject
+    def __init__(self, ref: JobRef) -> None:
+        self._ref = ref
 
     async def measure(self) -> int | None:
-        outcome = (await self._subject.describe()).outcome
+        outcome = (await self._ref.describe()).outcome
         return len(b"%d\n" % outcome.exit) if outcome else None
 
     async def open(self, access: Access) -> Handle:
@@ -87,9 +87,9 @@ class _WaitFile(File):
         async def read(offset: int, count: int) -> bytes:
             nonlocal text
             if not text:
-                outcome = (await self._subject.describe("ended")).outcome
+                outcome = (await self._ref.describe("ended")).outcome
                 # With no outcome it was erased while it waited for nodes; asking again says so.
-                outcome = outcome or (await self._subject.describe("ended")).outcome
+                outcome = outcome or (await self._ref.describe("ended")).outcome
                 text = b"%d\n" % outcome.exit if outcome else b""
             return text[offset : offset + count]
 
@@ -99,11 +99,11 @@ class _WaitFile(File):
 class _JobEventsFile(File):
     waits_for = "the next event"
 
-    def __init__(self, subject: JobRef) -> None:
-        self._subject = subject
+    def __init__(self, ref: JobRef) -> None:
+        self._ref = ref
 
     async def measure(self) -> int | None:
-        if not await self._subject.is_over():
+        if not await self._ref.is_over():
             return None
         reader, size = await self.open(Access(read=True)), 0
         while data := await reader.read(size, MAX_IO_BYTES):
@@ -111,13 +111,13 @@ class _JobEventsFile(File):
         return size
 
     async def open(self, access: Access) -> Handle:
-        subject, text, known = self._subject, bytearray(), 0
+        ref, text, known = self._ref, bytearray(), 0
 
         async def read(offset: int, count: int) -> bytes:
             nonlocal known
             while len(text) <= offset:
                 first = known
-                lines = await subject.session.ask(subject.home, GetEvents(subject.part.job, first))
+                lines = await ref.session.ask(ref.home, GetEvents(ref.part.job, first))
                 if not lines:
                     break
                 text.extend(b"".join(lines[known - first :]))  # another read may have overtaken

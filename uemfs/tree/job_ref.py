@@ -14,7 +14,7 @@ from uemfs.tree.user_session import UserSession
 class JobRef:
     session: UserSession
     part: JobPart
-    node: str = ""  # if the node is to answer for its own members, and not the home
+    node: str = ""  # set under nodes/NAME/proc, where the node answers in place of the home
     has_ended: bool = False  # by the time that its directory was walked to
 
     @property
@@ -25,7 +25,7 @@ class JobRef:
         return replace(self, part=JobPart(self.part.job, rank))
 
     def shows_size(self, owner: str, follow: bool) -> bool:
-        """A stream has none while it can grow, or `tail` and `wc` would not wait for its end."""
+        """A growing stream shows no size, or else `tail` and `wc` would not wait for its end."""
         return (self.has_ended or not follow) and self._may_read(owner)
 
     async def is_over(self) -> bool:
@@ -34,7 +34,7 @@ class JobRef:
     async def measure(
         self, owner: str, follow: bool, size: Callable[[], Awaitable[int]]
     ) -> int | None:
-        """Of a file that only the owner may read. With `follow`, it is known only at the end."""
+        """The size of a file that is private to the owner. With `follow`, None until the end."""
         if not self._may_read(owner):
             return None
         if not follow:

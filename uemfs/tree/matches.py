@@ -1,4 +1,4 @@
-"""The nodes and jobs that a query matches, and the files that speak for all of them at once."""
+"""The nodes and jobs that a query matches, and the files that cover all of them at once."""
 
 import errno
 import time
@@ -21,9 +21,9 @@ from uemfs.peer.messages.registry import Explain, Fetch, Select, Sense
 from uemfs.peer.messages.search import FindJobs
 from uemfs.peer.messages.server import CommandServer
 from uemfs.peer.pacing import in_slices
-from uemfs.tree.answers import Gaps, Gathered, listing
+from uemfs.tree.gathering import Gaps, GatheredText, listing
 from uemfs.tree.ctl import Ctl
-from uemfs.tree.kinds import Makers
+from uemfs.tree.base import FileMakers
 from uemfs.tree.search import for_each, note_if_cut_off, search
 from uemfs.tree.user_session import UserSession
 from uemfs.verbs.job import JOB_VERBS
@@ -36,7 +36,7 @@ RECORDS_AT_ONCE = 100
 
 _UNENDED = "state=new,queued,running,stopped"
 _PLACED = "state=new,running,stopped"
-_SHARES = ("cpus", "mem", "gpus")
+_AMOUNTS = ("cpus", "mem", "gpus")
 
 T = TypeVar("T")
 
@@ -80,16 +80,16 @@ class Matches:
         return await listing(await self._all_nodes(gaps := Gaps()) + await self.ids(gaps), gaps)
 
     async def exist(self, gaps: Gaps) -> bool:
-        """If not, see the gaps."""
+        """If it is False, `gaps` may show that a server did not answer."""
         return bool(await self._all_nodes(gaps, limit=1) or await self.ids(gaps, limit=1))
 
-    def files(self) -> Makers:
-        texts = {"info": self._info, "status": self._status, "jobs": self._shares, "why": self._why}
-        files: Makers = {name: partial(Gathered, make) for name, make in texts.items()}
+    def files(self) -> FileMakers:
+        texts = {"info": self._info, "status": self._status, "jobs": self._grants, "why": self._why}
+        files: FileMakers = {name: partial(GatheredText, make) for name, make in texts.items()}
         return {"ctl": partial(Ctl, self._command), **files}
 
     async def _all_nodes(self, gaps: Gaps, limit: int | None = None) -> list[str]:
-        """A search is of the whole cluster; what can be allocated is what is in reach."""
+        """A search fails if this server is cut off. An allocation uses the nodes in reach."""
         names = await self.nodes(limit)
         if self.sense == "search" and self.admits("node", "registry") and len(names) != limit:
             await note_if_cut_off(self.session, gaps)
@@ -117,20 +117,20 @@ class Matches:
         keys = "state", "nodes", "exit", "reason"
         return chain(nodes, await self.jobs(gaps, describe.job_status, *keys))
 
-    async def _shares(self, gaps: Gaps) -> Iterable[str]:
-        """A node that is full matches a request no longer, yet what fills it is what is asked."""
+    async def _grants(self, gaps: Gaps) -> Iterable[str]:
+        """The `jobs` file. It includes full nodes, although they no longer match a request."""
         nodes = self if self.sense == "search" else replace(self, sense="could")
         rows: dict[tuple[str, str], list[str]] = {}
         async for record in in_slices(await nodes._records(gaps)):
-            for job_id, claim in record.claims.items():
-                amounts = (str(claim.amounts.get(it, 0)) for it in _SHARES)
-                rows[job_id, record.name] = [claim.user, *amounts]
+            for job_id, grant in record.claims.items():
+                amounts = (str(grant.amounts.get(it, 0)) for it in _AMOUNTS)
+                rows[job_id, record.name] = [grant.user, *amounts]
 
         def add(job: Info) -> None:
             for node in filter(None, job["nodes"].split(",")):
-                rows.setdefault((job["id"], node), [job[key] for key in ("user", *_SHARES)])
+                rows.setdefault((job["id"], node), [job[key] for key in ("user", *_AMOUNTS)])
 
-        await self.narrowed(_PLACED).jobs(gaps, add, "user", "nodes", *_SHARES)
+        await self.narrowed(_PLACED).jobs(gaps, add, "user", "nodes", *_AMOUNTS)
         return (
             f"{job} {tags.escape(user)} {node} {' '.join(shares)}\n"
             for (job, node), (user, *shares) in rows.items()
@@ -184,8 +184,8 @@ class Matches:
                 # It has been released since the search, unless its program is what is missing.
                 is_too_late = error.errno == errno.ENOENT and when is not When.BEFORE_COMMAND
                 if not is_too_late and error.errno != errno.ESRCH:
-                    answers[job] = OSError(error.errno, error.strerror)  # without its frames
+                    answers[job] = OSError(error.errno, error.strerror)  # drop the traceback
 
-        # The youngest first, lest a kill make room for one to start.
+        # The newest first, so that a kill does not make room for a waiting match to start.
         await for_each(tell, reversed(ids), COMMANDS_AT_ONCE)
         return answers

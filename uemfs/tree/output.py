@@ -7,9 +7,9 @@ from uemfs.ninep.files import Access, File, Handle
 from uemfs.peer.concurrency import quietly
 from uemfs.peer.messages.home import GetPieces, Piece
 from uemfs.peer.messages.node import Chunk, DropOutput, Member, ReadOutput, Stream
-from uemfs.tree.ahead import PIECE_BYTES, ReadAhead
+from uemfs.tree.read_ahead import PIECE_BYTES, ReadAhead
 from uemfs.tree.job_ref import JobRef
-from uemfs.tree.kinds import MAX_OFFSET
+from uemfs.tree.base import MAX_OFFSET
 
 FETCH_BYTES = 1 << 20
 DROP_EVERY_BYTES = 8 << 20
@@ -20,22 +20,22 @@ class OutputFile(File):
 
     waits_for = "more output"
 
-    def __init__(self, subject: JobRef, owner: str, stream: Stream, follow: bool) -> None:
-        self._subject, self._owner, self._stream, self._follow = subject, owner, stream, follow
+    def __init__(self, ref: JobRef, owner: str, stream: Stream, follow: bool) -> None:
+        self._ref, self._owner, self._stream, self._follow = ref, owner, stream, follow
 
     async def open(self, access: Access) -> Handle:
-        self._subject.session.caller.require_owner(self._subject.part.job, self._owner)
-        return _OutputReader(self._subject, self._stream, self._follow and not access.passive)
+        self._ref.session.caller.require_owner(self._ref.part.job, self._owner)
+        return _OutputReader(self._ref, self._stream, self._follow and not access.passive)
 
     async def measure(self) -> int | None:
-        size = _OutputReader(self._subject, self._stream, False).size
-        return await self._subject.measure(self._owner, self._follow, size)
+        size = _OutputReader(self._ref, self._stream, False).size
+        return await self._ref.measure(self._owner, self._follow, size)
 
     async def size(self) -> int:
-        if not self._subject.shows_size(self._owner, self._follow):
+        if not self._ref.shows_size(self._owner, self._follow):
             return 0
         try:
-            return await _OutputReader(self._subject, self._stream, False).size()
+            return await _OutputReader(self._ref, self._stream, False).size()
         except OSError:
             if not self._follow:
                 raise
@@ -43,15 +43,15 @@ class OutputFile(File):
 
 
 class _OutputReader(Handle):
-    def __init__(self, subject: JobRef, stream: Stream, follow: bool) -> None:
-        self._subject, self._session = subject, subject.session
+    def __init__(self, ref: JobRef, stream: Stream, follow: bool) -> None:
+        self._ref, self._session = ref, ref.session
         self._stream, self._follow = stream, follow
         self._source: Member | None = None
-        self._final_size = 0  # of that, if its home has recorded it
+        self._final_size = 0  # of the source's stream, if the home has recorded it
         self._is_merged = False
         self._fetched = 0, b""  # the position and bytes of the last pieces
         self._ahead = ReadAhead(self._peek)
-        self._reported = 0  # how far the node knows the reader to have come
+        self._reported = 0  # the offset up to which the node may drop a transient output
 
     async def read(self, offset: int, count: int) -> bytes:
         if not count:
@@ -69,7 +69,7 @@ class _OutputReader(Handle):
         elif self._follow and offset - self._reported >= DROP_EVERY_BYTES:
             await self._report(offset)
         if count >= PIECE_BYTES and self._source and self._source.node != self._session.server:
-            self._ahead.go_on(offset + len(chunk.data), chunk.size)
+            self._ahead.prefetch(offset + len(chunk.data), chunk.size)
         return chunk.data
 
     async def close(self, orderly: bool) -> None:
@@ -78,25 +78,25 @@ class _OutputReader(Handle):
     async def size(self) -> int:
         await self._locate()
         if self._is_merged:
-            request = GetPieces(self._subject.part, self._stream, None, False)
-            return (await self._session.ask(self._subject.home, request)).size
+            request = GetPieces(self._ref.part, self._stream, None, False)
+            return (await self._session.ask(self._ref.home, request)).size
         return max((await self._read_source(1 << 62, 0)).size, self._final_size)
 
     async def _locate(self) -> None:
         if self._source or self._is_merged:
             return
-        subject = self._subject
-        brief = await subject.describe("started" if self._follow else "now")
+        ref = self._ref
+        brief = await ref.describe("started" if self._follow else "now")
         self._source = brief.source
         if brief.source and (outcome := brief.outcome) and outcome.state in ("done", "failed"):
             is_stdout = self._stream == "stdout"
             self._final_size = outcome.stdout_size if is_stdout else outcome.stderr_size
-        if subject.node and not brief.source and brief.ranks[1]:
+        if ref.node and not brief.source and brief.ranks[1]:
             raise OSError(errno.EINVAL, "only its home merges a job's output; read each member's")
-        self._is_merged = not brief.source and not subject.node and subject.part.rank is None
+        self._is_merged = not brief.source and not ref.node and ref.part.rank is None
 
     async def _peek(self, offset: int, count: int) -> Chunk:
-        """Unlike a read that follows, it lets a transient job drop nothing."""
+        """Read without letting a transient job's node drop anything."""
         assert self._source
         request = ReadOutput(self._source, self._stream, offset, count)
         mesh, caller = self._session.host.mesh, self._session.caller
@@ -118,14 +118,14 @@ class _OutputReader(Handle):
         except OSError as error:
             if error.errno not in (errno.EHOSTDOWN, errno.ENOENT):
                 raise
-            outcome = (await self._subject.describe()).outcome
+            outcome = (await self._ref.describe()).outcome
             if outcome and outcome.state == "lost":
                 return Chunk(b"", 0)  # the rest has gone with its node
         ask = self._session.ask_directly if count else self._session.ask_briefly
         try:
             return await ask(self._source.node, request)
         except FileNotFoundError as error:
-            outcome = (await self._subject.describe("ended")).outcome
+            outcome = (await self._ref.describe("ended")).outcome
             if outcome and outcome.state in ("done", "failed") and not outcome.errno:
                 raise OSError(errno.EIO, f"{error.strerror} any more") from None
             return Chunk(b"", 0)  # it never started
@@ -133,8 +133,8 @@ class _OutputReader(Handle):
     async def _read_merged(self, offset: int, count: int) -> bytes:
         start, data = self._fetched
         if not start <= offset < start + len(data):
-            request = GetPieces(self._subject.part, self._stream, offset, self._follow)
-            answer = await self._session.ask(self._subject.home, request)
+            request = GetPieces(self._ref.part, self._stream, offset, self._follow)
+            answer = await self._session.ask(self._ref.home, request)
             if not answer.pieces:
                 return b""
             start = answer.pieces[0].position
@@ -144,7 +144,7 @@ class _OutputReader(Handle):
         return data[offset - start : offset - start + count]
 
     async def _fetch_all(self, pieces: list[Piece], lost: list[str]) -> bytes:
-        """As much as can be had from the start. Only a failure of the first piece is raised."""
+        """The pieces up to the first that fails. Only a failure of the very first is raised."""
         due = pieces[0] if self._follow else None
         fetches = (self._fetch(it, it.member.node in lost, it is due) for it in pieces)
         parts: list[bytes] = []

@@ -10,10 +10,10 @@ from uemfs.model.names import is_job_id
 from uemfs.model.query import parse
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import Feasible
-from uemfs.tree.answers import Gaps
+from uemfs.tree.gathering import Gaps
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.job import job_directory
-from uemfs.tree.kinds import Directory, Makers, no_such_file
+from uemfs.tree.base import Directory, FileMakers, no_such_file
 from uemfs.tree.matches import Matches
 from uemfs.tree.server import ServerDirectory, record_of
 
@@ -24,7 +24,7 @@ class QueryDirectory(Directory):
     def __init__(self, matches: Matches) -> None:
         self.matches, self.session = matches, matches.session
 
-    def files(self) -> Makers:
+    def files(self) -> FileMakers:
         return self.matches.files()
 
     async def others(self) -> Iterable[Entry]:
@@ -55,7 +55,7 @@ class QueryDirectory(Directory):
 class SearchDirectory(QueryDirectory):
     async def job(self, job_id: str) -> File:
         directory = await job_directory(self.session, job_id)
-        info = await directory.subject.info()
+        info = await directory.ref.info()
         if not all(term.holds(info) for term in parse(self.matches.terms).searches):
             raise OSError(errno.ENOENT, f"{job_id} does not satisfy the terms; see proc/{job_id}")
         return directory
@@ -80,7 +80,7 @@ class AllocationDirectory(QueryDirectory):
         super().__init__(matches)
         self._allocation = allocation
 
-    def files(self) -> Makers:
+    def files(self) -> FileMakers:
         clone = partial(CloneFile, self.session, self.matches.terms, self._allocation)
         return {"clone": clone, **super().files()}
 

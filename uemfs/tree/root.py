@@ -8,11 +8,11 @@ from uemfs.model.events import Mode
 from uemfs.model.names import is_job_id
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
 from uemfs.peer.link import AcceptedLink
-from uemfs.tree import reports
+from uemfs.tree import watching
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.history import HistoryFile, TraceFile
 from uemfs.tree.job import job_directory
-from uemfs.tree.kinds import Directory, Folder, Makers, Text
+from uemfs.tree.base import Directory, FixedDirectory, FileMakers, Text
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
 from uemfs.tree.server import NodesDirectory, ServerDirectory
@@ -23,7 +23,7 @@ _ALLOCATIONS: tuple[Mode, ...] = "cloud", "wait", "queue"
 
 
 class Tree:
-    """What one attach sees."""
+    """The tree as one client sees it."""
 
     def __init__(self, session: UserSession, ids: tuple[int, int]) -> None:
         self.user, self.ids = session.caller.user, ids
@@ -40,35 +40,35 @@ class RootDirectory(ServerDirectory):
     def __init__(self, session: UserSession) -> None:
         super().__init__(session, session.server, is_node=False)
         everything = Matches(session, (), "can")
-        self._files: Makers = {
+        self._files: FileMakers = {
             **super().files(),
-            "events": partial(reports.EventsFile, session),
+            "events": partial(watching.EventsFile, session),
             "history": partial(HistoryFile, session),
             "trace": partial(TraceFile, session),
-            "blocked": partial(Text, partial(reports.blocked, session)),
+            "blocked": partial(Text, partial(watching.blocked, session)),
             "errors": partial(Text, self._errors),
             "nodes": partial(NodesDirectory, session),
-            "proc": partial(Proc, session),
+            "proc": partial(ProcDirectory, session),
             **{mode: partial(AllocationDirectory, everything, mode) for mode in _ALLOCATIONS},
             "views": partial(ViewList, session),
             "loans": partial(session.host.loans, session),
-            "peer": partial(Folder, {"link": partial(_LinkFile, session)}),
+            "peer": partial(FixedDirectory, {"link": partial(_LinkFile, session)}),
         }
 
-    def files(self) -> Makers:
+    def files(self) -> FileMakers:
         return self._files
 
     async def _errors(self) -> str:
         return self.session.host.errors.text(self.session.caller.user)
 
 
-class Proc(Directory):
+class ProcDirectory(Directory):
     hidden = frozenset({".query"})
 
     def __init__(self, session: UserSession) -> None:
         self._session = session
 
-    def files(self) -> Makers:
+    def files(self) -> FileMakers:
         return {
             "clone": partial(CloneFile, self._session, beneath=self._session.server),
             "query": lambda: SearchDirectory(Matches(self._session, (), "search")),

@@ -12,7 +12,7 @@ from uemfs.model.terms import OneOf
 from uemfs.peer.messages.registry import CutOff, Homes
 from uemfs.peer.messages.search import FindJobs, Page, Position
 from uemfs.peer.pacing import Pacer, in_slices
-from uemfs.tree.answers import Gaps
+from uemfs.tree.gathering import Gaps
 from uemfs.tree.user_session import UserSession
 
 HOMES_AT_ONCE = 16
@@ -52,7 +52,7 @@ async def note_if_cut_off(session: UserSession, gaps: Gaps) -> None:
 
 
 async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T], at_once: int) -> None:
-    """Begin them in order, a few in each turn of the loop."""
+    """Start the work on the items in order, a few in each turn of the event loop."""
     waiting, pacer = list(items)[::-1], Pacer()
 
     async def worker() -> None:
@@ -64,7 +64,7 @@ async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T], at_
 
 
 async def _homes(session: UserSession, request: FindJobs, gaps: Gaps) -> list[str]:
-    """Only those that could have a match, so that no other is missed."""
+    """The homes that could have a match, so that the search survives the loss of any other."""
     terms = parse(request.terms).searches
     if not admitted_states(terms):
         return []

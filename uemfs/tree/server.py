@@ -17,11 +17,11 @@ from uemfs.peer.messages.local_jobs import ListLocalJobs
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.messages.registry import Fetch, Select
 from uemfs.peer.messages.server import CommandPolicy, CommandServer, PolicyInfo
-from uemfs.tree.answers import Gaps, listing
+from uemfs.tree.gathering import Gaps, listing
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.ctl import Ctl
 from uemfs.tree.job import job_directory
-from uemfs.tree.kinds import Directory, Folder, Makers, Text, directories
+from uemfs.tree.base import Directory, FixedDirectory, FileMakers, Text, directories
 from uemfs.tree.user_session import UserSession
 
 REVIEW_S = 1.0
@@ -57,8 +57,8 @@ class ServerDirectory(Directory):
     def __init__(self, session: UserSession, name: str, is_node: bool) -> None:
         self.session, self.name, self._is_node = session, name, is_node
 
-    def files(self) -> Makers:
-        files: Makers = {
+    def files(self) -> FileMakers:
+        files: FileMakers = {
             "ctl": partial(Ctl, self._command),
             "info": partial(Text, self._info),
             "status": partial(Text, self._status),
@@ -69,7 +69,7 @@ class ServerDirectory(Directory):
         if not self._is_node:
             return files
         proc = partial(_LocalJobsDirectory, self.session, self.name)
-        return files | {"proc": proc, "...": partial(self.session.host.elsewhere, self)}
+        return files | {"proc": proc, "...": partial(self.session.host.other_views, self)}
 
     async def find(self, name: str) -> File:
         return await (job_directory(self.session, name) if is_job_id(name) else super().find(name))
@@ -81,7 +81,7 @@ class ServerDirectory(Directory):
         async def info() -> str:
             return tags.render(await self.session.ask(self.name, PolicyInfo()))
 
-        return Folder({"ctl": partial(Ctl, command), "info": partial(Text, info)})
+        return FixedDirectory({"ctl": partial(Ctl, command), "info": partial(Text, info)})
 
     async def _record(self) -> ServerRecord:
         record = await record_of(self.session, self.name)

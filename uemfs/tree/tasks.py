@@ -14,7 +14,7 @@ from uemfs.peer.messages.node import Chunk
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, TaskText, WriteTasks
 from uemfs.peer.pacing import in_slices
 from uemfs.tree.job_ref import JobRef
-from uemfs.tree.kinds import Directory, Folder, Makers, Reader, Text, directories, is_number
+from uemfs.tree.base import Directory, FixedDirectory, FileMakers, Reader, Text, directories, is_number
 from uemfs.tree.output import OutputFile
 
 MAX_LISTED_TASKS = 1000  # the rest are there too, but would make `find` take hours
@@ -22,67 +22,67 @@ MAX_LISTED_TASKS = 1000  # the rest are there too, but would make `find` take ho
 _PARSED_AT_ONCE_BYTES = 1 << 17
 
 
-def task_files(subject: JobRef, owner: str) -> Makers:
-    text: Callable[..., File] = partial(_TaskText, subject, owner)
+def task_files(ref: JobRef, owner: str) -> FileMakers:
+    text: Callable[..., File] = partial(_TaskText, ref, owner)
     return {
-        "tasks": partial(_TaskListFile, subject, owner, "tasks", follow=False),
+        "tasks": partial(_TaskListFile, ref, owner, "tasks", follow=False),
         **{name: partial(text, name, follow=True) for name in ("results", "details", "failed")},
-        "task": partial(_TasksDirectory, subject, owner),
+        "task": partial(_TasksDirectory, ref, owner),
     }
 
 
-def task_logs(subject: JobRef, owner: str) -> Makers:
-    text: Callable[..., File] = partial(_TaskText, subject, owner)
+def task_logs(ref: JobRef, owner: str) -> FileMakers:
+    text: Callable[..., File] = partial(_TaskText, ref, owner)
     return {name: partial(text, name, follow=False) for name in ("results", "details")}
 
 
 class _TaskText(File):
     waits_for = "tasks to end"
 
-    def __init__(self, subject: JobRef, owner: str, name: TaskText, follow: bool) -> None:
-        self._subject, self._owner, self._name, self._follow = subject, owner, name, follow
+    def __init__(self, ref: JobRef, owner: str, name: TaskText, follow: bool) -> None:
+        self._ref, self._owner, self._name, self._follow = ref, owner, name, follow
 
     async def size(self) -> int:
-        if not self._subject.shows_size(self._owner, self._follow):
+        if not self._ref.shows_size(self._owner, self._follow):
             return 0
         return (await self._fetch(0, 0)).size
 
     async def measure(self) -> int | None:
-        so_far = _TaskText(self._subject, self._owner, self._name, follow=False)
-        return await self._subject.measure(self._owner, self._follow, so_far.size)
+        so_far = _TaskText(self._ref, self._owner, self._name, follow=False)
+        return await self._ref.measure(self._owner, self._follow, so_far.size)
 
     async def open(self, access: Access) -> Handle:
-        self._subject.session.caller.require_owner(self._subject.part.job, self._owner)
+        self._ref.session.caller.require_owner(self._ref.part.job, self._owner)
         return Reader(self.read)
 
     async def read(self, offset: int, count: int) -> bytes:
         return (await self._fetch(offset, count)).data
 
     async def _fetch(self, offset: int, count: int) -> Chunk:
-        subject = self._subject
-        request = ReadTasks(subject.part.job, self._name, offset, count, self._follow)
-        return await subject.session.ask_directly(subject.home, request)
+        ref = self._ref
+        request = ReadTasks(ref.part.job, self._name, offset, count, self._follow)
+        return await ref.session.ask_directly(ref.home, request)
 
 
 class _TaskListFile(_TaskText):
     mode = READ_WRITE
 
     async def open(self, access: Access) -> Handle:
-        subject = self._subject
+        ref = self._ref
         if not access.write:
             return await super().open(access)
-        size = await subject.session.ask(subject.home, WriteTasks(subject.part.job, b""))
-        return _TaskWriter(self, subject, access.append, size)
+        size = await ref.session.ask(ref.home, WriteTasks(ref.part.job, b""))
+        return _TaskWriter(self, ref, access.append, size)
 
 
 class _TaskWriter(Reader):
-    """One that appends passes on only whole commands, since others may be appending too."""
+    """In append mode it sends only whole commands, since others may be appending too."""
 
-    def __init__(self, file: _TaskListFile, subject: JobRef, appends: bool, size: int) -> None:
+    def __init__(self, file: _TaskListFile, ref: JobRef, appends: bool, size: int) -> None:
         super().__init__(file.read)
-        self._subject, self._appends = subject, appends
+        self._ref, self._appends = ref, appends
         self._unfinished = b""
-        self._size = self._meant = size  # of the list: as last heard, and if no write has failed
+        self._size = self._expected = size  # of the list; they differ after a failed write
         self._refusal: OSError | None = None
 
     async def write(self, data: bytes) -> None:
@@ -107,40 +107,40 @@ class _TaskWriter(Reader):
         self._unfinished = text[end:]
 
     async def close(self, orderly: bool) -> None:
-        """A client that vanished may have had more to say, and may come back to say it."""
-        subject = self._subject
+        """A client that was disconnected may return to write more, so the list stays open."""
+        ref = self._ref
         with contextlib.suppress(FileNotFoundError):
             await self._send(self._unfinished)
             if orderly and not self._appends:
-                await subject.session.ask(subject.home, EndTasks(subject.part.job, self._meant))
+                await ref.session.ask(ref.home, EndTasks(ref.part.job, self._expected))
 
     async def _send(self, data: bytes) -> None:
-        subject, session = self._subject, self._subject.session
+        ref, session = self._ref, self._ref.session
         if data:
-            request = WriteTasks(subject.part.job, data, apart=self._appends)
-            self._meant = max(self._meant, self._size + len(data))
+            request = WriteTasks(ref.part.job, data, apart=self._appends)
+            self._expected = max(self._expected, self._size + len(data))
             self._size = await session.host.mesh.call_directly(
-                subject.home, request, session.caller
+                ref.home, request, session.caller
             )
 
 
 class _TasksDirectory(Directory):
-    def __init__(self, subject: JobRef, owner: str) -> None:
-        self._subject, self._owner = subject, owner
+    def __init__(self, ref: JobRef, owner: str) -> None:
+        self._ref, self._owner = ref, owner
 
     async def find(self, name: str) -> File:
         if not is_number(name):
             return await super().find(name)
-        task = replace(self._subject, part=JobPart(self._subject.part.job, task=int(name)))
+        task = replace(self._ref, part=JobPart(self._ref.part.job, task=int(name)))
         await task.describe()
 
         async def info() -> str:
             return tags.render(await task.info())
 
         output = partial(OutputFile, task, self._owner, follow=True)
-        streams: Makers = {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
-        return Folder({"info": partial(Text, info), **streams})
+        streams: FileMakers = {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
+        return FixedDirectory({"info": partial(Text, info), **streams})
 
     async def others(self) -> Iterable[Entry]:
-        count = int((await self._subject.info()).get("tasks", 0))
+        count = int((await self._ref.info()).get("tasks", 0))
         return directories(map(str, range(min(count, MAX_LISTED_TASKS))))

@@ -34,7 +34,7 @@ class LocalServer:
     index: Index
     errors: Errors
     blocked: Callable[[], Sequence[Blocked]]
-    elsewhere: Callable[[Any], File]  # `...`, which leads from a node or job back into the views
+    other_views: Callable[[Any], File]  # `...`, which leads from a node or job back into the views
     loans: Callable[["UserSession"], File]  # `loans/`, which serves `export` and `stage`
     given_up: dict[str, float] = field(
         default_factory=dict
@@ -53,15 +53,15 @@ class UserSession:
         return self.host.mesh.name
 
     async def ask(self, server: str, request: Request[R], may_block: bool = True) -> R:
-        """For what is safe to repeat, while that server may be restarting."""
+        """Send a request that is safe to repeat, and retry while the server may be restarting."""
         return await patiently(lambda: self.tell(server, request), may_block=may_block)
 
     async def ask_directly(self, server: str, request: Request[R]) -> R:
-        """Likewise, for bulk data."""
+        """Like `ask`, but over a direct link, for bulk data."""
         return await patiently(lambda: self.host.mesh.call_directly(server, request, self.caller))
 
     async def ask_briefly(self, server: str, request: Request[R]) -> R:
-        """Likewise, for what `ls -l` asks of file after file: it waits for a dead server once."""
+        """Like `ask_directly`, but `ls -l` waits for a dead server once, not for each file."""
         mesh, given_up = self.host.mesh, self.host.given_up
         is_dead = time.monotonic() - given_up.get(server, -math.inf) < PATIENCE_S
         try:
@@ -83,7 +83,7 @@ class UserSession:
         return await self.ask(TOP, request)
 
     async def ask_here_first(self, request: Request[R]) -> R:
-        """For a question whose only bad answer is ENOENT, which a higher server may overrule."""
+        """Ask this server, and if it answers ENOENT, the top, which knows more nodes."""
         try:
             return await self.host.mesh.call(self.server, request, self.caller)
         except OSError as error:
@@ -92,5 +92,5 @@ class UserSession:
         return await self.ask_top(request)
 
     async def tell(self, server: str, request: Request[R]) -> R:
-        """For what must not be done twice."""
+        """Send a request once, with no retry."""
         return await self.host.mesh.call(server, request, self.caller)

@@ -8,10 +8,10 @@ from uemfs.model.query import path_element
 from uemfs.model.units import quantity
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import BUILT_IN_VIEWS, Values, Views
-from uemfs.tree.answers import Gaps, listing
+from uemfs.tree.gathering import Gaps, listing
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.job import JobDirectory
-from uemfs.tree.kinds import Directory, Makers, directories, no_such_file
+from uemfs.tree.base import Directory, FileMakers, directories, no_such_file
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import QueryDirectory, require_any
 from uemfs.tree.server import ServerDirectory, record_of
@@ -19,7 +19,7 @@ from uemfs.tree.user_session import UserSession
 
 MAX_NAME_BYTES = 255
 
-_SUBJECTS = {"phys": ("kind=node",), "net": ("kind=node",), "user": ("kind=job",)}
+_VIEW_TERMS = {"phys": ("kind=node",), "net": ("kind=node",), "user": ("kind=job",)}
 
 Keys = tuple[str, ...]
 
@@ -38,10 +38,10 @@ class ViewList(Directory):
         return directories(await _views(self._session))
 
     async def enter(self, view: str, keys: Keys) -> File:
-        return Level(Matches(self._session, _SUBJECTS.get(view, ()), "search"), keys)
+        return ViewLevel(Matches(self._session, _VIEW_TERMS.get(view, ()), "search"), keys)
 
 
-class Level(QueryDirectory):
+class ViewLevel(QueryDirectory):
     """It lists the values of its first key; with no key left, the nodes and jobs themselves."""
 
     hidden = frozenset({"clone"})
@@ -50,7 +50,7 @@ class Level(QueryDirectory):
         super().__init__(matches)
         self._keys = keys
 
-    def files(self) -> Makers:
+    def files(self) -> FileMakers:
         terms = self.matches.terms if self.matches.admits("node") else ()
         tests = tuple(term for term in terms if term != "kind=node")
         return {"clone": partial(CloneFile, self.session, tests), **super().files()}
@@ -69,12 +69,12 @@ class Level(QueryDirectory):
         if self._keys and _can_be_listed(name):
             matches = self.matches.narrowed(_exactly(self._keys[0], name))
             if await matches.exist(Gaps()):
-                return Level(matches, self._keys[1:])
+                return ViewLevel(matches, self._keys[1:])
         return await super().find(name)
 
     async def narrowed(self, matches: Matches) -> File:
         await require_any(matches)
-        return Level(matches, self._keys)
+        return ViewLevel(matches, self._keys)
 
 
 class OtherViews(ViewList):
@@ -82,7 +82,7 @@ class OtherViews(ViewList):
 
     def __init__(self, place: JobDirectory | ServerDirectory) -> None:
         super().__init__(
-            place.subject.session if isinstance(place, JobDirectory) else place.session
+            place.ref.session if isinstance(place, JobDirectory) else place.session
         )
         self._place = place
 
@@ -98,14 +98,14 @@ class OtherViews(ViewList):
     async def _seen_in(self, view: str, keys: Keys) -> File | None:
         place, session = self._place, self._session
         if isinstance(place, JobDirectory):
-            info = await place.subject.info()
-            if _SUBJECTS.get(view) != ("kind=node",) and all(map(info.get, keys)):
+            info = await place.ref.info()
+            if _VIEW_TERMS.get(view) != ("kind=node",) and all(map(info.get, keys)):
                 return place
             node = info["nodes"].partition(",")[0]
         else:
             node = place.name
         if view == "user":
-            return Level(Matches(session, ("kind=job", _exactly("nodes", node)), "search"), keys)
+            return ViewLevel(Matches(session, ("kind=job", _exactly("nodes", node)), "search"), keys)
         record = await record_of(session, node)
         is_in_view = record and all(map(record.info.get, keys))
         return ServerDirectory(session, node, is_node=True) if is_in_view else None

@@ -7,7 +7,7 @@ from uemfs.export.messages import AskExportServer
 from uemfs.export.relay.service import ExportRelay
 from uemfs.ninep.files import READ_WRITE, Access, File, Handle
 from uemfs.peer.renewal import call_despite_expiry
-from uemfs.tree.kinds import Directory
+from uemfs.tree.base import Directory
 from uemfs.tree.user_session import UserSession
 
 _NAME = re.compile("([0-9a-f]{32})(?:@(.+))?")

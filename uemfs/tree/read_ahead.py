@@ -8,7 +8,7 @@ from uemfs.peer.messages.node import Chunk
 
 PIECE_BYTES = 512 << 10  # with its envelope, it crosses a link in one message
 DEPTH = 3
-MAX_PIECES = 64  # of all readers together; further ones go without
+MAX_PIECES = 64  # of all readers together; beyond that, nothing is prefetched
 
 _Piece = asyncio.Task[Chunk | None]
 _all: WeakSet[_Piece] = WeakSet()
@@ -20,15 +20,15 @@ class ReadAhead:
         self._pieces: dict[int, _Piece] = {}  # by offset
 
     async def take(self, offset: int, count: int) -> Chunk | None:
-        """None if it was not foreseen or could not be had, and a plain read is to find out why."""
+        """None if it was not prefetched, or that failed. An ordinary read then finds the error."""
         if count < PIECE_BYTES or not (piece := self._pieces.pop(offset, None)):
             self.cancel()
             return None
         chunk = await piece
         return chunk if chunk and chunk.data else None
 
-    def go_on(self, offset: int, size: int) -> None:
-        """From where the reader now is, but only with bytes that are known to exist."""
+    def prefetch(self, offset: int, size: int) -> None:
+        """Fetch from that offset on, but only bytes that are known to exist."""
         for start in range(offset, size - PIECE_BYTES + 1, PIECE_BYTES)[:DEPTH]:
             if start not in self._pieces and len(_all) < MAX_PIECES:
                 self._pieces[start] = asyncio.create_task(self._try(start))

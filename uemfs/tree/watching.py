@@ -1,4 +1,4 @@
-"""The root's files for those who watch: `events` and `blocked`."""
+"""The root's files for monitoring: `events` and `blocked`."""
 
 from uemfs.model.tags import escape
 from uemfs.ninep.files import Access, File, Handle
@@ -17,10 +17,10 @@ class EventsFile(File):
         return None
 
     async def open(self, access: Access) -> Handle:
-        return _Listener(self._session, (await self._session.ask_top(GetClusterEvents())).cursor)
+        return _EventsReader(self._session, (await self._session.ask_top(GetClusterEvents())).cursor)
 
 
-class _Listener(Handle):
+class _EventsReader(Handle):
     """Like a pipe, it has no offsets."""
 
     def __init__(self, session: UserSession, cursor: Cursor) -> None:

@@ -1,4 +1,4 @@
-"""Answers that are gathered from many servers. One that lacks a part gives the rest, then fails."""
+"""Reads that gather from many servers. If one is down, they give the rest and then fail."""
 
 import errno
 from collections.abc import Awaitable, Callable, Iterable
@@ -11,7 +11,7 @@ MOST_NAMED = 5
 
 
 class Gaps:
-    """What an answer lacks."""
+    """The servers that did not answer."""
 
     def __init__(self) -> None:
         self.homes: dict[str, OSError] = {}
@@ -51,7 +51,7 @@ async def listing(names: Iterable[str], gaps: Gaps) -> list[Entry]:
     return entries
 
 
-class Gathered(File):
+class GatheredText(File):
     """Text that is made when it is opened, from any number of pieces."""
 
     def __init__(self, make: Callable[[Gaps], Awaitable[Iterable[str]]]) -> None:
@@ -61,7 +61,7 @@ class Gathered(File):
         data, gaps = bytearray(), Gaps()
         async for piece in in_slices(await self._make(gaps)):
             data += piece.encode(errors="backslashreplace")
-        return _Answer(data, gaps)
+        return _GatheredHandle(data, gaps)
 
     async def measure(self) -> int | None:
         try:
@@ -70,7 +70,7 @@ class Gathered(File):
             return None  # it is there all the same, and a read will say what is wrong
 
 
-class _Answer(Handle):
+class _GatheredHandle(Handle):
     def __init__(self, data: bytearray, gaps: Gaps) -> None:
         self._data, self._gaps = data, gaps
 
@@ -80,7 +80,7 @@ class _Answer(Handle):
         return bytes(self._data[offset : offset + count])
 
     async def own_size(self) -> int:
-        self._gaps.check()  # a program that copies so many bytes would not read on to the error
+        self._gaps.check()  # a program that trusts the size would stop before the error
         return len(self._data)
 
 

@@ -1,4 +1,4 @@
-"""The plain kinds of file of which the tree is made."""
+"""The base classes of the tree's directories and files."""
 
 import errno
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -8,16 +8,16 @@ from uemfs.ninep.incomplete import Incomplete
 
 MAX_OFFSET = 1 << 62  # past any real file, and within what the kernel and SQLite take
 
-Makers = dict[str, Callable[[], File]]
+FileMakers = dict[str, Callable[[], File]]
 
 
 class Directory(File):
-    """Fixed files, which `hidden` leaves out of the listing, and others that come and go."""
+    """It has fixed `files`, and `others` that come and go. Those in `hidden` are not listed."""
 
     mode = DIRECTORY
     hidden: frozenset[str] = frozenset()
 
-    def files(self) -> Makers:
+    def files(self) -> FileMakers:
         return {}
 
     async def find(self, name: str) -> File:
@@ -45,11 +45,11 @@ class Directory(File):
             raise Incomplete(error.errno, error.strerror, with_fixed(error.found)) from None
 
 
-class Folder(Directory):
-    def __init__(self, files: Makers) -> None:
+class FixedDirectory(Directory):
+    def __init__(self, files: FileMakers) -> None:
         self._files = files
 
-    def files(self) -> Makers:
+    def files(self) -> FileMakers:
         return self._files
 
 
