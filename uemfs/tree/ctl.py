@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from uemfs.model.commands import MAX_LINE_BYTES, Command, parse_line
 from uemfs.ninep.files import READ_WRITE, Access, File, Handle
+from uemfs.tree.base import Snapshot
 
 MAX_UNTERMINATED_BYTES = 1024  # shells write longer lines in pieces
 LINES_PER_TURN = 16  # then other clients have theirs
@@ -24,19 +25,13 @@ class Ctl(File):
         return CtlHandle(self._run)
 
 
-class CtlHandle(Handle):
+class CtlHandle(Snapshot):
     def __init__(self, run: RunCommand, text: str = "") -> None:
+        super().__init__(text.encode())
         self._run = run
-        self._text = text.encode()
         self._line = bytearray()
         self._writes = 0
         self._is_skipping = False  # the rest of a line whose start was in a write that failed
-
-    async def read(self, offset: int, count: int) -> bytes:
-        return self._text[offset : offset + count]
-
-    async def own_size(self) -> int:
-        return len(self._text)
 
     async def write(self, data: bytes) -> None:
         *ends, rest = bytes(data).split(b"\n")

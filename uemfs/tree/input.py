@@ -16,13 +16,11 @@ class StdinFile(File):
         self._ref = ref
 
     async def size(self) -> int:
-        ref = self._ref
-        return await ref.session.ask(ref.home, InputSize(ref.part))
+        return await self._ref.ask_home(InputSize(self._ref.part))
 
     async def open(self, access: Access) -> Handle:
-        ref = self._ref
-        await ref.session.ask(ref.home, WriteInput(ref.part, b""))
-        return _StdinWriter(ref, ends_at_close=not access.append)
+        await self._ref.ask_home(WriteInput(self._ref.part, b""))
+        return _StdinWriter(self._ref, ends_at_close=not access.append)
 
 
 class _StdinWriter(Handle):
@@ -31,13 +29,11 @@ class _StdinWriter(Handle):
 
     async def write(self, data: bytes) -> None:
         request = WriteInput(self._ref.part, bytes(data))
-        await self._session.host.mesh.call_directly(
-            self._ref.home, request, self._session.caller
-        )
+        await self._session.host.mesh.call_directly(self._ref.home, request, self._session.caller)
 
     async def close(self, orderly: bool) -> None:
         """A client that was disconnected may return to write more, so the input stays open."""
         if orderly and self._ends_at_close:
             end = CommandJob(self._ref.part, Command("eof"))
             with contextlib.suppress(FileNotFoundError):
-                await self._session.ask(self._ref.home, end)
+                await self._ref.ask_home(end)

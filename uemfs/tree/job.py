@@ -8,10 +8,18 @@ from uemfs.model import describe, tags
 from uemfs.ninep.codec import MAX_IO_BYTES
 from uemfs.ninep.files import Access, Entry, File, Handle
 from uemfs.peer.messages.home import GetEvents, JobBrief, JobPart
+from uemfs.tree.base import (
+    Directory,
+    FileMakers,
+    FixedDirectory,
+    Reader,
+    Text,
+    directories,
+    is_number,
+)
 from uemfs.tree.clone import JobCtl
 from uemfs.tree.input import StdinFile
 from uemfs.tree.job_ref import JobRef
-from uemfs.tree.base import Directory, FixedDirectory, FileMakers, Reader, Text, directories, is_number
 from uemfs.tree.output import OutputFile
 from uemfs.tree.tasks import task_files, task_logs
 from uemfs.tree.user_session import UserSession
@@ -117,7 +125,7 @@ class _JobEventsFile(File):
             nonlocal known
             while len(text) <= offset:
                 first = known
-                lines = await ref.session.ask(ref.home, GetEvents(ref.part.job, first))
+                lines = await ref.ask_home(GetEvents(ref.part.job, first))
                 if not lines:
                     break
                 text.extend(b"".join(lines[known - first :]))  # another read may have overtaken

@@ -2,12 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from uemfs.model.commands import Command
 from uemfs.model.names import home_of
 from uemfs.peer.messages.home import CommandJob, Describe, GetInfo, JobBrief, JobPart, Until
 from uemfs.peer.messages.local_jobs import CommandLocalJob, DescribeLocalJob, GetLocalInfo
+from uemfs.peer.requests import Request
 from uemfs.tree.user_session import UserSession
+
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class JobRef:
 
     def member(self, rank: int) -> "JobRef":
         return replace(self, part=JobPart(self.part.job, rank))
+
+    async def ask_home(self, request: Request[R]) -> R:
+        return await self.session.ask(self.home, request)
 
     def shows_size(self, owner: str, follow: bool) -> bool:
         """A growing stream shows no size, or else `tail` and `wc` would not wait for its end."""

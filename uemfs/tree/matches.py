@@ -21,9 +21,9 @@ from uemfs.peer.messages.registry import Explain, Fetch, Select, Sense
 from uemfs.peer.messages.search import FindJobs
 from uemfs.peer.messages.server import CommandServer
 from uemfs.peer.pacing import in_slices
-from uemfs.tree.gathering import Gaps, GatheredText, listing
-from uemfs.tree.ctl import Ctl
 from uemfs.tree.base import FileMakers
+from uemfs.tree.ctl import Ctl
+from uemfs.tree.gathering import Gaps, GatheredText, listing
 from uemfs.tree.search import for_each, note_if_cut_off, search
 from uemfs.tree.user_session import UserSession
 from uemfs.verbs.job import JOB_VERBS

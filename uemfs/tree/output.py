@@ -7,9 +7,9 @@ from uemfs.ninep.files import Access, File, Handle
 from uemfs.peer.concurrency import quietly
 from uemfs.peer.messages.home import GetPieces, Piece
 from uemfs.peer.messages.node import Chunk, DropOutput, Member, ReadOutput, Stream
-from uemfs.tree.read_ahead import PIECE_BYTES, ReadAhead
-from uemfs.tree.job_ref import JobRef
 from uemfs.tree.base import MAX_OFFSET
+from uemfs.tree.job_ref import JobRef
+from uemfs.tree.read_ahead import PIECE_BYTES, ReadAhead
 
 FETCH_BYTES = 1 << 20
 DROP_EVERY_BYTES = 8 << 20
@@ -79,7 +79,7 @@ class _OutputReader(Handle):
         await self._locate()
         if self._is_merged:
             request = GetPieces(self._ref.part, self._stream, None, False)
-            return (await self._session.ask(self._ref.home, request)).size
+            return (await self._ref.ask_home(request)).size
         return max((await self._read_source(1 << 62, 0)).size, self._final_size)
 
     async def _locate(self) -> None:
@@ -134,7 +134,7 @@ class _OutputReader(Handle):
         start, data = self._fetched
         if not start <= offset < start + len(data):
             request = GetPieces(self._ref.part, self._stream, offset, self._follow)
-            answer = await self._session.ask(self._ref.home, request)
+            answer = await self._ref.ask_home(request)
             if not answer.pieces:
                 return b""
             start = answer.pieces[0].position

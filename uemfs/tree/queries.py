@@ -10,10 +10,10 @@ from uemfs.model.names import is_job_id
 from uemfs.model.query import parse
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import Feasible
-from uemfs.tree.gathering import Gaps
-from uemfs.tree.clone import CloneFile
-from uemfs.tree.job import job_directory
 from uemfs.tree.base import Directory, FileMakers, no_such_file
+from uemfs.tree.clone import CloneFile
+from uemfs.tree.gathering import Gaps
+from uemfs.tree.job import job_directory
 from uemfs.tree.matches import Matches
 from uemfs.tree.server import ServerDirectory, record_of
 

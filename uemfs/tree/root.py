@@ -9,10 +9,10 @@ from uemfs.model.names import is_job_id
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
 from uemfs.peer.link import AcceptedLink
 from uemfs.tree import watching
+from uemfs.tree.base import Directory, FileMakers, FixedDirectory, Text
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.history import HistoryFile, TraceFile
 from uemfs.tree.job import job_directory
-from uemfs.tree.base import Directory, FixedDirectory, FileMakers, Text
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
 from uemfs.tree.server import NodesDirectory, ServerDirectory

@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import partial
 
 from uemfs.model import describe, tags
-from uemfs.model.commands import Command
 from uemfs.model.names import could_be_name, is_job_id
 from uemfs.model.record import ServerRecord
 from uemfs.ninep.files import Entry, File
@@ -17,11 +16,11 @@ from uemfs.peer.messages.local_jobs import ListLocalJobs
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.messages.registry import Fetch, Select
 from uemfs.peer.messages.server import CommandPolicy, CommandServer, PolicyInfo
-from uemfs.tree.gathering import Gaps, listing
+from uemfs.tree.base import Directory, FileMakers, FixedDirectory, Text, directories
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.ctl import Ctl
+from uemfs.tree.gathering import Gaps, listing
 from uemfs.tree.job import job_directory
-from uemfs.tree.base import Directory, FixedDirectory, FileMakers, Text, directories
 from uemfs.tree.user_session import UserSession
 
 REVIEW_S = 1.0
@@ -59,7 +58,7 @@ class ServerDirectory(Directory):
 
     def files(self) -> FileMakers:
         files: FileMakers = {
-            "ctl": partial(Ctl, self._command),
+            "ctl": partial(self._ctl, CommandServer),
             "info": partial(Text, self._info),
             "status": partial(Text, self._status),
             "metrics": partial(Text, partial(self.session.ask, self.name, GetMetrics())),
@@ -75,13 +74,11 @@ class ServerDirectory(Directory):
         return await (job_directory(self.session, name) if is_job_id(name) else super().find(name))
 
     def _policy(self) -> File:
-        async def command(command: Command) -> None:
-            await self.session.tell(self.name, CommandPolicy(command))
-
         async def info() -> str:
             return tags.render(await self.session.ask(self.name, PolicyInfo()))
 
-        return FixedDirectory({"ctl": partial(Ctl, command), "info": partial(Text, info)})
+        ctl = partial(self._ctl, CommandPolicy)
+        return FixedDirectory({"ctl": ctl, "info": partial(Text, info)})
 
     async def _record(self) -> ServerRecord:
         record = await record_of(self.session, self.name)
@@ -94,8 +91,8 @@ class ServerDirectory(Directory):
             return record
         raise _unknown(self.name)
 
-    async def _command(self, command: Command) -> None:
-        await self.session.tell(self.name, CommandServer(command))
+    def _ctl(self, request: type[CommandServer | CommandPolicy]) -> File:
+        return Ctl(lambda command: self.session.tell(self.name, request(command)))
 
     async def _info(self) -> str:
         return tags.render((await self._record()).info)

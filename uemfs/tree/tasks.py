@@ -13,8 +13,16 @@ from uemfs.peer.messages.home import JobPart
 from uemfs.peer.messages.node import Chunk
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, TaskText, WriteTasks
 from uemfs.peer.pacing import in_slices
+from uemfs.tree.base import (
+    Directory,
+    FileMakers,
+    FixedDirectory,
+    Reader,
+    Text,
+    directories,
+    is_number,
+)
 from uemfs.tree.job_ref import JobRef
-from uemfs.tree.base import Directory, FixedDirectory, FileMakers, Reader, Text, directories, is_number
 from uemfs.tree.output import OutputFile
 
 MAX_LISTED_TASKS = 1000  # the rest are there too, but would make `find` take hours
@@ -71,7 +79,7 @@ class _TaskListFile(_TaskText):
         ref = self._ref
         if not access.write:
             return await super().open(access)
-        size = await ref.session.ask(ref.home, WriteTasks(ref.part.job, b""))
+        size = await ref.ask_home(WriteTasks(ref.part.job, b""))
         return _TaskWriter(self, ref, access.append, size)
 
 
@@ -112,16 +120,14 @@ class _TaskWriter(Reader):
         with contextlib.suppress(FileNotFoundError):
             await self._send(self._unfinished)
             if orderly and not self._appends:
-                await ref.session.ask(ref.home, EndTasks(ref.part.job, self._expected))
+                await ref.ask_home(EndTasks(ref.part.job, self._expected))
 
     async def _send(self, data: bytes) -> None:
         ref, session = self._ref, self._ref.session
         if data:
             request = WriteTasks(ref.part.job, data, apart=self._appends)
             self._expected = max(self._expected, self._size + len(data))
-            self._size = await session.host.mesh.call_directly(
-                ref.home, request, session.caller
-            )
+            self._size = await session.host.mesh.call_directly(ref.home, request, session.caller)
 
 
 class _TasksDirectory(Directory):
@@ -138,7 +144,10 @@ class _TasksDirectory(Directory):
             return tags.render(await task.info())
 
         output = partial(OutputFile, task, self._owner, follow=True)
-        streams: FileMakers = {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
+        streams: FileMakers = {
+            "stdout": partial(output, "stdout"),
+            "stderr": partial(output, "stderr"),
+        }
         return FixedDirectory({"info": partial(Text, info), **streams})
 
     async def others(self) -> Iterable[Entry]:

@@ -8,10 +8,10 @@ from uemfs.model.query import path_element
 from uemfs.model.units import quantity
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import BUILT_IN_VIEWS, Values, Views
-from uemfs.tree.gathering import Gaps, listing
-from uemfs.tree.clone import CloneFile
-from uemfs.tree.job import JobDirectory
 from uemfs.tree.base import Directory, FileMakers, directories, no_such_file
+from uemfs.tree.clone import CloneFile
+from uemfs.tree.gathering import Gaps, listing
+from uemfs.tree.job import JobDirectory
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import QueryDirectory, require_any
 from uemfs.tree.server import ServerDirectory, record_of
@@ -81,9 +81,7 @@ class OtherViews(ViewList):
     """`...`: a node or job, as each view has it. Where a view has no jobs, a job is its node."""
 
     def __init__(self, place: JobDirectory | ServerDirectory) -> None:
-        super().__init__(
-            place.ref.session if isinstance(place, JobDirectory) else place.session
-        )
+        super().__init__(place.ref.session if isinstance(place, JobDirectory) else place.session)
         self._place = place
 
     async def others(self) -> Iterable[Entry]:
@@ -105,7 +103,9 @@ class OtherViews(ViewList):
         else:
             node = place.name
         if view == "user":
-            return ViewLevel(Matches(session, ("kind=job", _exactly("nodes", node)), "search"), keys)
+            return ViewLevel(
+                Matches(session, ("kind=job", _exactly("nodes", node)), "search"), keys
+            )
         record = await record_of(session, node)
         is_in_view = record and all(map(record.info.get, keys))
         return ServerDirectory(session, node, is_node=True) if is_in_view else None

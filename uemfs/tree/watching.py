@@ -17,7 +17,9 @@ class EventsFile(File):
         return None
 
     async def open(self, access: Access) -> Handle:
-        return _EventsReader(self._session, (await self._session.ask_top(GetClusterEvents())).cursor)
+        return _EventsReader(
+            self._session, (await self._session.ask_top(GetClusterEvents())).cursor
+        )
 
 
 class _EventsReader(Handle):
