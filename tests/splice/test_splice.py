@@ -160,7 +160,7 @@ def test_no_descriptor_is_left_in_a_daemon(cluster):
         ("", "splice {a} 1 0\nstdin /etc/passwd", errno.EINVAL, "both a file and a splice"),
         ("", "splice {a} 1 0\nprocs 2", errno.EINVAL, "must come before"),
         ("", "procs 2\nsplice {a} 1 0", errno.EINVAL, "rank to rank"),
-        ("", "exec sleep 1d\nsplice {a} 1 0", errno.EBUSY, "before either job starts"),
+        ("", "exec sleep 1d\nsplice {a} 1 0", errno.EBUSY, "`splice` must come before it"),
         ("exec sleep 1d", "splice {a} 1 0", errno.EBUSY, "before either job starts"),
         ("stdout /dev/null", "splice {a} 1 0", errno.EINVAL, "both a file and a splice"),
         ("retry 2", "splice {a} 1 0", errno.EINVAL, "cannot be replayed"),
