@@ -10,8 +10,8 @@ from harness.cluster import UEM, Cluster
 from harness.needs import need_program
 from harness.tmux import Tmux
 from harness.waiting import eventually
-from uemfs.cli.live.poller import ClusterPoller
-from uemfs.cli.live.widgets import Pager
+from uemfs.cli.top.poller import ClusterPoller
+from uemfs.cli.top.widgets import Pager
 from uemfs.daemon.local.plan import ROOT
 
 HOSTILE = "[red]x\x1b]2;owned\x07"

@@ -1,16 +1,18 @@
 """What the command does before it has reached a server."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
-from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
 from uemfs.cli.dispatch import COMMANDS
-from uemfs.cli.syntax import Misuse, Syntax
+from uemfs.cli.dispatch import uem as UEM
+from uemfs.cli.parser import Misuse
 
 CERT_ACTIONS = ["init", "registry", "node", "admin", "user", "list", "revoke", "show"]
 
@@ -26,6 +28,13 @@ def uem(tmp_path):
     return run
 
 
+def command_of(words):
+    command = UEM
+    for word in words.split():
+        command = command.load(word)
+    return command
+
+
 def test_alone_it_lists_the_commands(uem):
     alone = uem()
     assert (alone.returncode, alone.stdout) == (0, uem("--help").stdout)
@@ -38,10 +47,7 @@ def test_version(uem):
 
 @pytest.mark.parametrize("words", [*COMMANDS, *(f"cert {it}" for it in CERT_ACTIONS)])
 def test_every_command_has_help_with_an_example(words, capfd):
-    name, *action = words.split()
-    command = getattr(import_module(f"uemfs.cli.{COMMANDS[name][0]}"), name)
-    with pytest.raises(SystemExit, match="0"):
-        command([*action, "--help"])
+    assert command_of(words)(["--help"]) == 0
     usage, about, *_, options, example = capfd.readouterr().out.split("\n\n")
     assert usage.startswith(f"usage: uem {words} [OPTION...]") and about[0].isupper()
     assert options.startswith("options:\n") and options.endswith("  print this")
@@ -67,6 +73,9 @@ def test_every_command_has_help_with_an_example(words, capfd):
         (["run", "--now=yes", "true"], "--now takes no value"),
         (["status", "a.1", "a.2"], "'a.2' is one word too many"),
         (["submit", "--retry", "often", "true"], "whole number"),
+        (["tune", "log"], "--metric KEY is missing"),
+        (["node", "--confg", "x"], "did you mean --config?"),
+        (["map", "-kj"], "-j/--procs: expected one argument"),
         (["ps", "--\x1b[2J"], "--\\x1b[2J"),
     ],
 )
@@ -99,22 +108,63 @@ def test_a_full_disk_is_reported(uem):
     assert (done.returncode, done.stderr) == (1, "uem: standard output: No space left on device\n")
 
 
-def test_options_end_at_the_first_word_of_a_command():
-    syntax = Syntax("run COMMAND [ARG...]", "", {"--on TERMS": "", "--now": ""}, "", 1)
-    line = ["--on", "a", "--on=b=c", "ls", "--now", "--", "--help"]
-    assert syntax.parse(line) == ({"on": "a/b=c"}, ["ls", "--now", "--", "--help"])
-    assert syntax.parse(["--now", "--", "-x"]) == ({"now": ""}, ["-x"])
+@pytest.mark.parametrize(
+    ("line", "expected", "operands"),
+    [
+        ("run --on a --on=b=c ls --now -- -h", {"on": "a/b=c", "now": False}, "ls --now -- -h"),
+        ("run --now --with a --with b -- -x", {"now": True, "with": "a:b"}, "-x"),
+        ("map -j8 -0k -n=2 --retry 0", {"procs": 8, "null": True, "batch": 2, "retry": 0}, ""),
+        ("map --colsep -+ --reduce=-- x", {"colsep": b"-+", "reduce": "--"}, "x"),
+        (
+            "push -t, -k0 script -d -- -t=",
+            {"delimiter": ",", "key": 0, "detach": True},
+            "script -t=",
+        ),
+        ("push -t=", {"delimiter": "="}, ""),
+        ("kill a.1 -HUP a.2", {"signal": "HUP"}, "a.1 a.2"),
+        ("kill -9 a.1", {"signal": "9"}, "a.1"),
+        ("write ctl -a exec ls -a", {"append": True}, "ctl exec ls -a"),
+        ("trace - -o - --format SWF", {"output": "-", "format": "swf"}, "-"),
+        ("up --slurm --nodes 2 --racks 1 ls --ssh", {"slurm": ["", "--nodes", "2"]}, "ls --ssh"),
+        ("up --ssh=a -p 22 --nodes 2 -- ls", {"ssh": ["a", "-p", "22"], "nodes": 2}, "ls"),
+    ],
+)
+def test_forms(line, expected, operands):
+    name, *words = line.split()
+    options, found = command_of(name).parse(words)
+    assert ({key: getattr(options, key) for key in expected}, found) == (expected, operands.split())
+
+
+def test_options_go_on_top_of_earlier_ones():
+    submit = command_of("submit")
+    earlier, _ = submit.parse(["--on", "a", "--name", "x", "--retry", "1", "true"])
+    options, _ = submit.parse(["--on", "b", "--name", "y", "true"], earlier)
+    assert (options.on, options.name, options.retry) == ("a/b", "y", 1)
     with pytest.raises(Misuse):
-        syntax.parse(["--now", "--"])
+        submit.parse(["--help"])
+
+
+def test_the_reference_agrees_with_the_parsers():
+    page = (Path(__file__).parents[2] / "docs/reference/command.md").read_text()
+    rows = dict(re.findall(r"^\| `uem (\w+)(.*?)`", page, re.MULTILINE))
+    assert set(rows) == set(COMMANDS)
+    of_run = re.findall(r"^\| (`--.*?) \|", page, re.MULTILINE)
+    rows["run"] = rows["run"].replace("[OPTION…]", " ".join(of_run))
+    for name, usage in rows.items():
+        command = command_of(name)
+        named = {command.by_spelling[it].name for it in re.findall(r"(?<![\w-])--?\w[\w-]*", usage)}
+        if "[OPTION…]" not in usage:
+            assert named | {"--addr", "--help"} == {"--addr", *(it.name for it in command.options)}
 
 
 def test_run_imports_nothing_slow():
     program = (
-        "import sys; before = set(sys.modules); import uemfs.cli.run;"
+        "import sys; before = set(sys.modules); import uemfs.cli.dispatch, uemfs.cli.run;"
+        "uemfs.cli.run.run.parse(['--on', 'num=2', 'true']);"
         "print(*set(sys.modules) - before)"
     )
     root = os.path.dirname(os.path.dirname(sys.modules["uemfs"].__file__))
     loaded = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=root, text=True)
     assert "uemfs.client.session" in loaded.split()
-    slow = {"argparse", "asyncio", "dataclasses", "json", "re", "socket", "ssl", "typing"}
+    slow = {"asyncio", "dataclasses", "json", "locale", "shutil", "socket", "ssl", "typing"}
     assert not slow & set(loaded.split())

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from uemfs.cli.admin.cluster import up
+from uemfs.cli.admin.up_down import up
 from uemfs.daemon import config
 from uemfs.daemon.local.directory import ClusterDirectory
 from uemfs.daemon.local.plan import plan
@@ -72,7 +72,7 @@ def test_nodes_are_dealt_to_racks(tmp_path):
     ],
 )
 def test_bad_options_are_refused_before_anything_is_made(tmp_path_factory, arguments, message):
-    path = tmp_path_factory.mktemp("up") / "cluster"
+    path = tmp_path_factory.mktemp("up") / "a-cluster-with-a-long-name"
     with pytest.raises(OSError, match=re.escape(message)):
         up([*arguments, "--dir", str(path)])
     assert not path.exists()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from uemfs.cli.admin.cluster import up
+from uemfs.cli.admin.up_down import up
 from uemfs.daemon import config
 from uemfs.daemon.local import providing
 from uemfs.daemon.provided.bootstrap import dismiss, read_bundle

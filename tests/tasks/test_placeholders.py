@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from uemfs.cli.mapping.template import Template
-from uemfs.cli.syntax import Misuse
+from uemfs.cli.map.template import Template
+from uemfs.cli.parser import Misuse
 
 ATTACK = "a[$(touch hit)]"
 PIECES = [*" \t\n'\"\\$`*?&;|#(){}<>~!é", "$(touch hit)", "`touch hit`", ATTACK, "{}", "EOF", "-n"]

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from uemfs.cli.mapping.inputs import inputs_in
-from uemfs.cli.mapping.progress import describe
-from uemfs.cli.mapping.template import Template
+from uemfs.cli.map.inputs import inputs_in
+from uemfs.cli.map.progress import describe
+from uemfs.cli.map.template import Template
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
 
 NAMES = [b"a  b", b"it's", b'"q"', b"$(touch x)", b"`touch x`", b"n\nl\n", b"\\n*", b"\xff{}\r"]

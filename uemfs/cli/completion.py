@@ -1,30 +1,23 @@
-"""`uem completion`. Options are read from each command's own help, so they are never stale."""
+"""`uem completion`. What it offers comes from the commands' declarations and from the tree."""
 
 import os
 import re
 import shlex
-import subprocess
+from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib import import_module
 from stat import S_ISDIR
 
-from uemfs import interpreter
-from uemfs.cli.dispatch import COMMANDS
+from uemfs.cli.dispatch import uem
+from uemfs.cli.options import ADDR
+from uemfs.cli.parser import Command, Misuse, Option, one_of
 from uemfs.cli.streams import show
-from uemfs.cli.syntax import Misuse, Syntax
 from uemfs.client.address import find
 from uemfs.client.search import infos, partly
 from uemfs.client.session import Session
 from uemfs.client.text import join
+from uemfs.model.term_table import TERMS
 
-_SYNTAX = Syntax(
-    "completion SHELL [WORD...]",
-    "Print what makes bash, zsh or fish complete commands, options, terms, job ids and paths.",
-    {"--line": "print the ways to go on from COMP_LINE instead; the shell calls this"},
-    'eval "$(uem completion bash)"    # in ~/.bashrc; for fish: uem completion fish | source',
-    verbatim_from=1,
-)
 _SCRIPTS = {
     "bash": "complete -o default -o nospace -C 'uem completion --line bash' uem",
     "zsh": """\
@@ -38,81 +31,83 @@ _uem() {
 compdef _uem uem""",
     "fish": "complete -c uem -a '(COMP_LINE=(commandline -cp) uem completion --line fish)'",
 }
-_TAKE_IDS = ("status", "wait", "logs", "kill")
-_TAKE_PATHS = ("ls", "cat", "write")
-_TAKE_TERMS = ("ps", "nodes")
-_REQUESTS = ("num=", "time=", "in=", "after=", "queue=", "app=", "policy=", "spot", "malleable")
 _PLAIN = re.compile(r"[\w.,/=+:@%-]+")  # others' names and tags must not become shell syntax
+_CURSOR = "-\0"  # stands for the word being typed, to see what the parser takes it for
 
 
-def completion(arguments: list[str]) -> int:
-    options, (shell, *words) = _SYNTAX.parse(arguments)
-    if shell not in _SCRIPTS:
-        raise Misuse(f"SHELL is one of {', '.join(_SCRIPTS)}, not {shell!r}")
-    if "line" not in options:
+@Command(
+    "completion SHELL [WORD...]",
+    "Print what makes bash, zsh or fish complete commands, options, terms, job ids and paths.",
+    [Option("--line", "print the completions of COMP_LINE instead; the shell calls this"), ADDR],
+    'eval "$(uem completion bash)"    # in ~/.bashrc; for fish: uem completion fish | source',
+    verbatim_from=1,
+).does
+def completion(options: Namespace, shell: str, *words: str) -> int:
+    shell = one_of("SHELL", shell, _SCRIPTS)
+    if not options.line:
         show(_SCRIPTS[shell])
         return 0
     line = os.environ.get("COMP_LINE", "")
-    with suppress(OSError, ValueError):  # no server, or an open quote
+    with suppress(OSError, ValueError, Misuse):  # no server, an open quote, or a wrong option
         if shell == "bash":
             line = line[: int(os.environ.get("COMP_POINT", len(line)))]
         _, *before, typed = shlex.split(line + "\0")
         typed = typed[:-1]
-        ways = {it for it in _ways(before, typed) if it.startswith(typed) and _PLAIN.fullmatch(it)}
-        for way in sorted(ways):
+        found = _candidates(uem, before, typed, None)
+        for word in sorted({it for it in found if it.startswith(typed) and _PLAIN.fullmatch(it)}):
             if shell == "bash" and words[1:]:  # it replaces only what follows the last = or :
-                way = way[len(typed) - len(words[1]) :] + " " * (way[-1] not in "/=")
-            show(way)
+                word = word[len(typed) - len(words[1]) :] + " " * (word[-1] not in "/=")
+            show(word)
     return 0
 
 
-def _ways(before: list[str], typed: str) -> Iterable[str]:
-    address = None
-    if "--addr" in before[:-1]:
-        position = before.index("--addr")
-        address, before = before[position + 1], before[:position] + before[position + 2 :]
-    if not before or before == ["help"]:
-        return ("--addr", "--help", "--version") if typed.startswith("-") else COMMANDS
-    command = before[0]
-    if command not in COMMANDS or "--" in before:
-        return ()
-    if typed.startswith("-"):
-        words = before[:2] if command == "cert" else [command]
-        return re.findall(r"(?:^  |, )(--[a-z][a-z-]*)", _help(words), re.MULTILINE)
-    if values := _values(command, before[-1]):
-        return values
-    if before[-1] == "--on" or command in _TAKE_TERMS:
-        return _terms(Session(find(address), patience_s=0), typed)
-    if command in _TAKE_IDS:
-        entries = _entries(address, "proc")
-        return (name for name, _ in entries if "." in name)
-    if command in _TAKE_PATHS:
-        directory = typed[: typed.rfind("/") + 1]
-        entries = _entries(address, join(directory))
-        return (directory + name + "/" * S_ISDIR(mode) for name, mode in entries)
-    if before == ["cert"]:
-        return re.findall(r"^ {2,4}([a-z]+)  ", _help(before), re.MULTILINE)
-    return _SCRIPTS if before == ["completion"] else ()
+def _candidates(
+    command: Command, before: list[str], typed: str, address: str | None
+) -> Iterable[str]:
+    given, operands = command.split([*before, _CURSOR])
+    values = dict(word.partition("=")[::2] for word in given)
+    address = values.get("--addr", address)
+    if command.load and operands and operands[0] in command.subcommands:
+        return _candidates(command.load(operands[0]), operands[1:-1], typed, address)
+    if _CURSOR in values and typed.startswith("-"):
+        return (option.name for option in command.options)
+    for option in command.options:
+        if values.get(option.name) == _CURSOR:
+            if option.placeholder == "TERMS":
+                return _terms(address, typed)
+            return option.choices or option.hints()
+    operands = [word for word in operands if word != _CURSOR]
+    if command.subcommands:
+        return command.subcommands if operands in ([], ["help"]) else ()
+    names = command.operands or [""]
+    match names[min(len(operands), len(names) - 1)].strip("[.]"):
+        case "TERMS":
+            return _terms(address, typed)
+        case "ID":
+            return (name for name, _ in _entries(address, "proc") if "." in name)
+        case "PATH":
+            directory = typed[: typed.rfind("/") + 1]
+            entries = _entries(address, join(directory))
+            return (directory + name + "/" * S_ISDIR(mode) for name, mode in entries)
+        case "WORD" if len(operands) == 1:
+            return _verbs(join(operands[0]))
+        case "SHELL":
+            return _SCRIPTS
+    return ()
 
 
-def _values(command: str, option: str) -> Iterable[str]:
-    """Those of an option that takes one of a few names. Each import is slow, and rarely needed."""
-    match command, option:
-        case "simulate" | "tune", "--discipline":
-            from uemfs.policies.plugins import names
+def _verbs(path: str) -> Iterable[str]:
+    from uemfs.verbs.tables import TABLES  # slow to import
 
-            return names("uemfs.disciplines", {})
-        case "simulate", "--policy":
-            from uemfs.policies.plugins import names
-
-            return [*names("uemfs.placement", {}), "exhaustive"]
-        case "tune", "--metric" | "--bound":
-            from uemfs.policies.simulation.metrics import SIGNS
-
-            return SIGNS
-        case "trace" | "report", _:
-            module = import_module(f"uemfs.cli.{COMMANDS[command][0]}")
-            return list(module.VALUES.get(option, ()))
+    match path.split("/"):
+        case ["ctl"]:
+            return [*TABLES["server"], *TABLES["node"]]
+        case ["policy", "ctl"]:
+            return TABLES["policy"]
+        case ["proc", *_, "ctl"] | [*_, "clone"]:
+            return TABLES["job"]
+        case [*_, "ctl"]:
+            return TABLES["node"]
     return ()
 
 
@@ -120,17 +115,13 @@ def _entries(address: str | None, path: str) -> list[tuple[str, int]]:
     return partly(lambda: Session(find(address), patience_s=0).listdir(path))[0]
 
 
-def _terms(session: Session, typed: str) -> Iterable[str]:
+def _terms(address: str | None, typed: str) -> Iterable[str]:
     earlier, slash, last = typed.rpartition("/")
     key, equals, _ = last.partition("=")
-    nodes, _ = partly(lambda: infos(session, "kind=node"))
+    nodes, _ = partly(lambda: infos(Session(find(address), patience_s=0), "kind=node"))
     if equals:
         terms = [f"{key}={node[key]}" for node in nodes if key in node]
     else:
-        terms = [*_REQUESTS, *(it + "=" * bool(node[it]) for node in nodes for it in node)]
+        terms = [name + "=" * bool(spec.value) for name, spec in TERMS.items()]
+        terms += [tag + "=" * bool(node[tag]) for node in nodes for tag in node]
     return (earlier + slash + term for term in terms)
-
-
-def _help(words: list[str]) -> str:
-    command = [*interpreter.command("uemfs"), *words, "--help"]
-    return subprocess.run(command, capture_output=True, text=True).stdout

@@ -1,76 +1,237 @@
-"""argparse, for the commands that need its types and lists, with the manners of `Syntax`."""
+"""Declaring a command. Its parsing, its help and its completion all come from that."""
+
+from __future__ import annotations
 
 import argparse
-import errno
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from argparse import Namespace
 
-from uemfs.cli.streams import complain
-from uemfs.cli.syntax import MISUSED, help_text, suggestion
+from uemfs.cli.streams import complain, show
+
+TYPE_CHECKING = False  # spares `uem run` the import of typing
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Iterable, Sequence
+    from typing import Any, NoReturn
+
+MISUSED = 2  # the exit status
+
+_HELP_COLUMNS = 88
+
+vars(argparse)["_"] = str  # we do not translate, and gettext would import locale: 1 ms
 
 
-class Parser(argparse.ArgumentParser):
-    """`prog` is like "uem down", and `operands` like "[-- COMMAND...]"."""
+class Misuse(Exception):
+    """The command line makes no sense."""
+
+
+class _HelpAsked(Misuse):
+    """Only a command line gets help. In other text, such as a script's, the option is an error."""
+
+
+class Option:
+    """`usage` is like "-f, --follow" or "--on TERMS". `settings` go to argparse's `add_argument`.
+
+    `convert` raises ValueError with a message. A value must be one of `choices`, in any letter
+    case; `hints` only gives values to complete. Repeated values add up if there is a `separator`.
+    """
 
     def __init__(
-        self, prog: str, about: str, example: str, operands: str = "", **inherited: Any
+        self,
+        usage: str,
+        meaning: str,
+        convert: Callable[[str], object] = str,
+        *,
+        choices: Collection[str] = (),
+        hints: Callable[[], Iterable[str]] = tuple,
+        separator: str = "",
+        required: bool = False,
+        **settings: Any,
     ) -> None:
-        """From Python 3.14 on, argparse hands a subcommand some of its parent's settings."""
-        super().__init__(prog, **inherited)
-        self._about, self._example, self._operands = about, example, operands
+        words = usage.replace(", ", " ").split()
+        self.spellings = [word for word in words if word.startswith("-")]
+        self.placeholder = " ".join(words[len(self.spellings) :])
+        self.name = self.spellings[-1]
+        self.key = self.name.removeprefix("--").replace("-", "_")
+        self.usage, self.meaning, self.required = usage, meaning, required
+        self.choices, self.hints, self._convert = choices, hints, convert
+        self.settings: dict[str, Any] = {"action": "store_true"}
+        if separator:
+            self.settings = {"action": _AddUp, "const": separator, "default": ""}
+        elif self.placeholder:
+            self.settings = {"type": self._converted, **settings}
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Nothing unknown is let through, so that a subcommand names its own options."""
-        options, unknown = super().parse_known_args(args, namespace)
-        for word in unknown:
-            if not word.startswith("-"):
-                self.error(f"{word!r} is one word too many")
-            known = [it for action in self._actions for it in action.option_strings]
-            spelling = word.partition("=")[0]
-            self.error(f"there is no option {spelling}{suggestion(spelling, known)}")
-        return options, unknown
+    def _converted(self, text: str) -> object:
+        try:
+            return one_of(self.name, text, self.choices) if self.choices else self._convert(text)
+        except ValueError as error:
+            raise Misuse(f"{self.name}: {error}") from None
 
+
+HELP = Option("-h, --help", "print this")
+
+
+class Command:
+    """A decorator for a function that takes the options and then the operands, and returns the
+    exit status or minus the signal to die by. The result takes the command line's words.
+
+    `usage` is like "wait ID...". After the `verbatim_from`th operand nothing counts as an option.
+    `rewrite` turns other programs' forms of options into ours. With `subcommands`, which has
+    their summaries, the first operand is one of those, and `load` gives its Command.
+    """
+
+    def __init__(
+        self,
+        usage: str,
+        about: str,
+        options: Sequence[Option],
+        example: str,
+        *,
+        verbatim_from: int | None = None,
+        rewrite: Callable[[list[str]], list[str]] = list,
+        operand_help: dict[str, str] | None = None,
+        subcommands: dict[str, str] | None = None,
+        load: Callable[[str], Command] | None = None,
+    ) -> None:
+        words = usage.split()
+        self.name = " ".join(["uem", *filter(str.islower, words)])
+        self.operands = [word for word in words if not word.islower()]
+        self.options = [*options, HELP]
+        self.by_spelling = {it: option for option in self.options for it in option.spellings}
+        self.about, self.subcommands, self.load = about, subcommands or {}, load
+        self._example, self._operand_help = example, operand_help or {}
+        self._verbatim_from = 1 if subcommands else verbatim_from
+        self._rewrite = rewrite
+
+    def does(self, function: Callable[..., int]) -> Command:
+        self._function = function
+        return self
+
+    def __call__(self, words: list[str]) -> int:
+        try:
+            options, operands = self.parse(words)
+            return self._function(options, *operands)
+        except _HelpAsked:
+            show(self.help())
+            return 0
+        except Misuse as misuse:
+            complain(self.name, f"{misuse}; see `{self.name} --help`")
+            return MISUSED
+
+    def parse(
+        self, words: list[str], earlier: Namespace | None = None
+    ) -> tuple[Namespace, list[str]]:
+        """The options, on top of `earlier` ones, and the operands. Raises Misuse."""
+        given, operands = self.split(self._rewrite(words))
+        if any(word in HELP.spellings for word in given):
+            raise _HelpAsked("--help works only on the command line")
+        parser = _ArgumentParser(self.name, add_help=False, allow_abbrev=False)
+        group = parser.add_argument_group()  # the parser's own `add_argument` imports shutil: 3 ms
+        for option in self.options:
+            group.add_argument(*option.spellings, **option.settings)
+        options, unknown = parser.parse_known_args(given, earlier)
+        if unknown:
+            self._refuse_option(unknown[0].partition("=")[0])
+        self._check_count(operands)
+        for option in self.options:
+            if option.required and not getattr(options, option.key):
+                raise Misuse(f"{option.spellings[0]} {option.placeholder} is missing")
+        return options, operands
+
+    def split(self, words: list[str]) -> tuple[list[str], list[str]]:
+        """The options, each joined to its value, and the operands.
+
+        argparse would take neither a value that starts with a dash nor options among operands.
+        """
+        given: list[str] = []
+        operands: list[str] = []
+        rest = iter(words)
+        while len(operands) != self._verbatim_from and (word := next(rest, "--")) != "--":
+            spelling, equals, value = word.partition("=")
+            if not word.startswith("-") or word == "-":
+                operands.append(word)
+            elif not (option := self.by_spelling.get(spelling)):
+                given.append(word)  # such as -j8, which argparse takes apart
+            elif not option.placeholder:
+                if equals:
+                    raise Misuse(f"{spelling} takes no value")
+                given.append(word)
+            else:
+                if not equals and (value := next(rest, "--")).startswith("--"):
+                    raise Misuse(f"{spelling} needs a value: {option.placeholder}")
+                given.append(f"{option.name}={value}")
+        return given, [*operands, *rest]
+
+    def help(self) -> str:
+        from textwrap import TextWrapper
+
+        def filled(text: str, lead: str = "") -> str:
+            return TextWrapper(_HELP_COLUMNS, lead, " " * len(lead), break_on_hyphens=False).fill(
+                text
+            )
+
+        usage = " ".join(["usage:", self.name, "[OPTION...]", *self.operands])
+        parts = [usage, "\n".join(map(filled, self.about.split("\n")))]
+        for title, entries in (
+            ("commands", self.subcommands),
+            ("operands", self._operand_help),
+            ("options", {option.usage: option.meaning for option in self.options}),
+        ):
+            if entries:
+                width = max(map(len, entries))
+                lines = (filled(text, f"  {entry:<{width}}  ") for entry, text in entries.items())
+                parts.append("\n".join([f"{title}:", *lines]))
+        return "\n\n".join([*parts, "example:\n  " + self._example.replace("\n", "\n  ")])
+
+    def _refuse_option(self, spelling: str) -> NoReturn:
+        from uemfs.model.term_table import term_for
+
+        if spelling[1].isalpha() and spelling[2:].isdigit():  # as in -N2
+            spelling = spelling[:2]
+        if "--on" in self.by_spelling and (term := term_for(spelling)):
+            raise Misuse(f"there is no option {spelling} (did you mean --on {term}?)")
+        raise Misuse(f"there is no option {spelling}{suggestion(spelling, self.by_spelling)}")
+
+    def _check_count(self, operands: list[str]) -> None:
+        required = [name for name in self.operands if name[0] != "[" and name[-1] != "]"]
+        if len(operands) < len(required):
+            raise Misuse(f"{required[len(operands)].removesuffix('...')} is missing")
+        if len(operands) > len(self.operands) and "..." not in "".join(self.operands):
+            raise Misuse(f"{operands[len(self.operands)]!r} is one word too many")
+
+
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        complain(self.prog, f"{message.removeprefix('argument ')}; see `{self.prog} --help`")
-        raise SystemExit(MISUSED)
+        raise Misuse(message.removeprefix("argument "))
 
-    def format_help(self) -> str:
-        sections: dict[str, dict[str, str]] = {"actions": {}, "operands": {}, "options": {}}
-        for action in self._actions[1:]:  # the first is --help
-            meaning = (action.help or "") % vars(action)
-            if isinstance(action.choices, dict):
-                sections["actions"] = {name: it._about for name, it in action.choices.items()}
-            elif action.option_strings:
-                entry = f"{', '.join(action.option_strings)} {_placeholder(action)}"
-                sections["options"][entry.rstrip()] = meaning
-            elif meaning:
-                sections["operands"][str(action.metavar)] = meaning
-        usage = f"{self.prog} [OPTION...] {self._operands}".rstrip()
-        return help_text(usage, self._about, sections, self._example) + "\n"
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        if arg_strings == ["--"]:  # as in --colsep=--, where Python 3.11 would drop the value
+            return self._get_value(action, "--")
+        return super()._get_values(action, arg_strings)
 
 
-def whole(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} to {most}")
+class _AddUp(argparse.Action):
+    def __call__(self, _: object, options: Namespace, value: Any, __: object = None) -> None:
+        earlier = getattr(options, self.dest)
+        setattr(options, self.dest, earlier + self.const + value if earlier else value)
+
+
+def whole(least: int, most: int | None = None) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= (most or int(text))):
+            limit = f" to {most}" if most else ""
+            raise ValueError(f"{text!r} is not a whole number from {least}{limit}")
         return int(text)
 
-    return parse
+    return convert
 
 
-@contextmanager
-def refusals() -> Iterator[None]:
-    """A ValueError over a file or an option becomes the command's error."""
-    try:
-        yield
-    except ValueError as error:
-        raise OSError(errno.EINVAL, str(error)) from None
+def one_of(what: str, word: str, known: Collection[str]) -> str:
+    if word.lower() not in known:
+        raise Misuse(f"{what} takes {', '.join(known)}; not {word!r}{suggestion(word, known)}")
+    return word.lower()
 
 
-def _placeholder(action: argparse.Action) -> str:
-    if action.nargs == 0:
-        return ""
-    name = action.metavar or action.dest.upper()
-    words = " ".join(name) if isinstance(name, tuple) else name
-    return words + "..." * (action.nargs in ("*", "+"))
+def suggestion(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word.lower(), known, n=1)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""

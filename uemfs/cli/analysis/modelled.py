@@ -1,7 +1,7 @@
 """`uem simulate --cluster`."""
 
-import argparse
 import json
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +18,7 @@ from uemfs.trace.simulated import of_model
 EXHAUSTIVE = "exhaustive"
 
 
-def simulate(options: argparse.Namespace) -> int:
+def simulate(options: Namespace) -> int:
     """Raises ValueError for a bad file or option."""
     settings = configuration_of(options).under(options.discipline)
     cluster = model.read(options.cluster, not options.no_launchers)

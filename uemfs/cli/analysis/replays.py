@@ -1,56 +1,49 @@
 """What `uem simulate` and `uem tune` share: a log's options, and words for its replay."""
 
-import argparse
+from argparse import Namespace
 from pathlib import Path
 
-from uemfs.cli.parser import Parser, whole
+from uemfs.cli.parser import Option, whole
 from uemfs.daemon.settings import READERS, TABLES
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
 from uemfs.policies.logs.workload import LATEST_S
+from uemfs.policies.plugins import names
 from uemfs.policies.settings import PolicySettings
 from uemfs.policies.simulation.replay_log import ReplayLog, prepare
 
-
-def log_parser(command: str, about_it: str, example: str, needs_log: bool = True) -> Parser:
-    parser = Parser(f"uem {command}", about_it, example, "LOG" if needs_log else "[LOG]")
-    add = parser.add_argument
-    add(
-        "log",
-        metavar="LOG",
-        nargs=None if needs_log else "?",
-        help="Standard Workload Format, `sacct -P` output or a history file, plain or gzip; "
-        "- is standard input",
-    )
-    add(
-        "--discipline",
-        metavar="NAME",
-        help="fcfs, easy, leveling, weighted, coallocate, or your own FILE.py"
+LOG_HELP = {
+    "LOG": "Standard Workload Format, `sacct -P` output or a history file, plain or gzip;"
+    " - is standard input"
+}
+LOG_OPTIONS = [
+    Option(
+        "--discipline NAME",
+        "fcfs, easy, leveling, weighted, coallocate, or your own FILE.py"
         " (default: the configuration's, else easy)",
-    )
-    add("--config", metavar="FILE", type=Path, help="TOML with [policy] and [queues.NAME] tables")
-    add(
-        "--procs",
-        metavar="N",
-        type=whole(1, int(LATEST_S)),
-        help="the machine's processors (default: as the log says, else the most seen in use)",
-    )
-    add(
-        "--columns",
-        metavar="NAME,...",
-        type=lambda text: text.split(","),
+        hints=lambda: names("uemfs.disciplines", {}),
+    ),
+    Option("--config FILE", "TOML with [policy] and [queues.NAME] tables", Path),
+    Option(
+        "--procs N",
+        "the machine's processors (default: as the log says, else the most seen in use)",
+        whole(1, int(LATEST_S)),
+    ),
+    Option(
+        "--columns NAME,...",
+        "the columns of sacct output that has no header (default: Open XDMoD's)",
+        lambda text: text.split(","),
         default=[],
-        help="the columns of sacct output that has no header (default: Open XDMoD's)",
-    )
-    add("--json", action="store_true", help="print one JSON object")
-    return parser
+    ),
+    Option("--json", "print one JSON object"),
+]
 
 
-def configuration_of(options: argparse.Namespace) -> Configuration:
+def configuration_of(options: Namespace) -> Configuration:
     return Configuration.read(options.config, other_keys=[*READERS, *TABLES])
 
 
-def load(options: argparse.Namespace) -> tuple[Configuration, PolicySettings, ReplayLog]:
+def load(options: Namespace) -> tuple[Configuration, PolicySettings, ReplayLog]:
     configuration = configuration_of(options)
     settings = configuration.under(options.discipline)
     workload = logs.read(Path(options.log), options.columns)

@@ -1,34 +1,39 @@
 """`uem report`."""
 
+from argparse import Namespace
+
 from uemfs.cli.analysis import runs
-from uemfs.cli.parser import refusals
-from uemfs.cli.syntax import Misuse, Syntax
+from uemfs.cli.options import ADDR
+from uemfs.cli.parser import Command, Misuse, Option
+from uemfs.cli.refusals import refusals
 from uemfs.trace.page import as_html
 from uemfs.trace.run import TracedRun
 from uemfs.trace.tables import TABLES, as_csv
 
 _SUFFIXES = {"html": ".html", "csv": ".csv"}
-VALUES = {"--format": list(_SUFFIXES), "--by": list(TABLES)}  # for completion
 
-_SYNTAX = Syntax(
+
+@Command(
     "report [RUN] [RUN]",
     "Sum up the jobs of the cluster, or of RUN: a saved `trace` or `history` file, or one\n"
     "from `uem simulate --trace`. Two are set side by side.",
-    {
-        "-o, --output FILE": "where to write; - is standard output",
-        "--format NAME": "html or csv (default: by suffix)",
-        "--by NAME": f"the rows of a CSV file: {', '.join(TABLES)} (default: job)",
-        **runs.CHOICES,
-    },
+    [
+        Option("-o, --output FILE", "where to write; - is standard output", required=True),
+        Option("--format NAME", "html or csv (default: by suffix)", choices=_SUFFIXES),
+        Option(
+            "--by NAME",
+            f"the rows of a CSV file: {', '.join(TABLES)} (default: job)",
+            choices=TABLES,
+        ),
+        *runs.FILTERS,
+        ADDR,
+    ],
     "uem report fcfs.jsonl easy.jsonl -o both.html",
-)
-
-
-def report(arguments: list[str]) -> int:
-    options, sources = _SYNTAX.parse(arguments)
+).does
+def report(options: Namespace, *sources: str) -> int:
     path, kind = runs.destination(options, _SUFFIXES)
-    table = runs.one_of("by", options.get("by", "job"), list(TABLES))
-    if kind == "html" and "by" in options:
+    table = options.by or "job"
+    if kind == "html" and options.by:
         raise Misuse("the page has every table, and --by is for CSV; drop it")
     with refusals():
         chosen = [runs.chosen(it, options) for it in sources] or [runs.chosen(None, options)]

@@ -1,6 +1,5 @@
 """What `uem trace` and `uem report` share: choosing the jobs of a run, and writing files."""
 
-import argparse
 import gc
 import gzip
 import io
@@ -8,15 +7,17 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from argparse import Namespace
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from math import inf
 from pathlib import Path
 
-from uemfs.cli.outputs import refuse_in_tree
+from uemfs.cli.options import verb_lines
+from uemfs.cli.parser import Misuse, Option
+from uemfs.cli.refusals import refuse_in_tree
 from uemfs.cli.streams import STDOUT, complain
-from uemfs.cli.syntax import Misuse, suggestion
 from uemfs.client.cluster import connect
 from uemfs.model import trace
 from uemfs.model.units import parse_duration
@@ -25,28 +26,30 @@ from uemfs.trace.run import TracedRun
 
 GC_THRESHOLD = 500_000  # nearly all that is made stays until the end
 
-CHOICES = {
-    "--since WHEN": "jobs submitted since then: 2h (ago), 2025-03-01, 2025-03-01T14:30 or @UNIX",
-    "--until WHEN": "jobs submitted before then",
-    "--user NAME,...": "the jobs of these users",
-    "--job ID,...": "these jobs",
-}
+FILTERS = [
+    Option(
+        "--since WHEN", "jobs submitted since then: 2h (ago), 2025-03-01, 2025-03-01T14:30 or @UNIX"
+    ),
+    Option("--until WHEN", "jobs submitted before then"),
+    Option("--user NAME,...", "the jobs of these users"),
+    Option("--job ID,...", "these jobs"),
+]
 
 
-def chosen(path: str | None, options: dict[str, str]) -> Lines:
+def chosen(path: str | None, options: Namespace) -> Lines:
     """From that file, or else from the cluster. Raises ValueError if no job is left."""
     gc.set_threshold(GC_THRESHOLD)
     if path is None:
-        with connect(options.get("addr")) as cluster:
+        with connect(options.addr) as cluster:
             lines = from_cluster(cluster)
     else:
         lines = from_file(Path(path))
     if not lines.jobs:
         raise ValueError(f"{lines.title} has no job to show")
     now = time.time() if path is None else max(job.ended for job in lines.jobs.values())
-    since = _moment("since", options["since"], now) if "since" in options else -inf
-    until = _moment("until", options["until"], now) if "until" in options else inf
-    users, ids = _listed(options.get("user")), _listed(options.get("job", "").lower())
+    since = _moment("since", options.since, now) if options.since is not None else -inf
+    until = _moment("until", options.until, now) if options.until is not None else inf
+    users, ids = _listed(options.user), _listed((options.job or "").lower())
     if unknown := ids - {job.id.lower() for job in lines.jobs.values()}:
         advice = "`uem report --format csv -o -` lists them"
         raise ValueError(f"{lines.title} has no job {', '.join(sorted(unknown))}; {advice}")
@@ -56,9 +59,7 @@ def chosen(path: str | None, options: dict[str, str]) -> Lines:
         return is_named and since <= job.submitted < until
 
     if not (wanted := lines.only(is_wanted)).jobs:
-        given = " ".join(
-            f"--{it} {options[it]}" for it in options if f"--{it} " in "".join(CHOICES)
-        )
+        given = " ".join("--" + " ".join(it) for it in verb_lines(options, FILTERS))
         raise ValueError(f"none of the {len(lines.jobs):,} jobs of {lines.title} fits {given}")
     return wanted
 
@@ -70,19 +71,11 @@ def status(lines: Lines) -> int:
     return 0
 
 
-def one_of(option: str, word: str, known: Sequence[str]) -> str:
-    if word.lower() not in known:
-        hint = suggestion(word, list(known))
-        raise Misuse(f"--{option} takes {', '.join(known)}; not {word!r}{hint}")
-    return word.lower()
-
-
-def destination(options: dict[str, str], suffixes: dict[str, str]) -> tuple[str, str]:
+def destination(options: Namespace, suffixes: dict[str, str]) -> tuple[str, str]:
     """The file to write, and its format: as given, or else the one with that file's suffix."""
-    if not (path := options.get("output")):
-        raise Misuse("-o FILE is missing")
-    if "format" in options:
-        return path, one_of("format", options["format"], list(suffixes))
+    path = options.output
+    if options.format:
+        return path, options.format
     for name, suffix in suffixes.items():
         if path.lower().removesuffix(".gz").endswith(suffix):
             return path, name
@@ -103,7 +96,7 @@ def write(path: str, text: Iterable[str], spare: Iterable[str] = ()) -> None:
             writer.writelines(text)
 
 
-def save(lines: Lines, options: argparse.Namespace) -> None:
+def save(lines: Lines, options: Namespace) -> None:
     """For `uem simulate --trace`."""
     read = filter(None, (options.log, options.config, options.cluster))
     write(str(options.trace), lines.text(), map(str, read))

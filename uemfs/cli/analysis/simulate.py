@@ -1,47 +1,51 @@
 """`uem simulate`."""
 
 import json
+from argparse import Namespace
 from pathlib import Path
 
 from uemfs.cli.analysis import modelled, runs
-from uemfs.cli.analysis.replays import about, load, log_parser, shown, summary
-from uemfs.cli.parser import refusals, whole
+from uemfs.cli.analysis.replays import LOG_HELP, LOG_OPTIONS, about, load, shown, summary
+from uemfs.cli.parser import Command, Misuse, Option, whole
+from uemfs.cli.refusals import refusals
+from uemfs.policies.plugins import names
 from uemfs.policies.simulation.metrics import SIGNS, measure
 from uemfs.policies.simulation.replay_log import ReplayLog
 from uemfs.policies.simulation.simulator import replay
 from uemfs.trace.simulated import of_replay
 
-_EXAMPLE = """\
-uem simulate KTH-SP2-1996-2.1-cln.swf.gz --discipline easy
-uem cat history | uem simulate - --config registry.toml --json
-uem simulate --cluster examples/mos_study.toml --policy match --rounds 2"""
 
-
-def simulate(arguments: list[str]) -> int:
-    about_it = (
-        "Replay a workload log under a queue discipline, or place jobs on a modelled cluster."
-    )
-    parser = log_parser("simulate", about_it, _EXAMPLE, needs_log=False)
-    parser.add_argument(
-        "--schedule", action="store_true", help="also list the jobs, in the order that they start"
-    )
-    parser.add_argument(
-        "--trace", metavar="FILE", type=Path, help="save the run, for `uem trace` and `uem report`"
-    )
-    add = parser.add_argument
-    add("--cluster", metavar="FILE", type=Path, help="model unlike nodes: TOML with them and jobs")
-    add("--policy", metavar="NAME", help="with it, a placement policy, FILE.py or exhaustive")
-    add("--rounds", metavar="N", type=whole(1, 10_000), help="play it N times; report the last")
-    add("--no-launchers", action="store_true", help="run every job on its node's Linux CPUs")
-    options = parser.parse_args(arguments)
+@Command(
+    "simulate [LOG]",
+    "Replay a workload log under a queue discipline, or place jobs on a modelled cluster.",
+    [
+        *LOG_OPTIONS,
+        Option("--schedule", "also list the jobs, in the order that they start"),
+        Option("--trace FILE", "save the run, for `uem trace` and `uem report`", Path),
+        Option("--cluster FILE", "model nodes that differ: TOML with them and jobs", Path),
+        Option(
+            "--policy NAME",
+            "with it, a placement policy, FILE.py or exhaustive",
+            hints=lambda: [*names("uemfs.placement", {}), "exhaustive"],
+        ),
+        Option("--rounds N", "play it N times; report the last", whole(1, 10_000)),
+        Option("--no-launchers", "run every job on its node's Linux CPUs"),
+    ],
+    "uem simulate KTH-SP2-1996-2.1-cln.swf.gz --discipline easy\n"
+    "uem cat history | uem simulate - --config registry.toml --json\n"
+    "uem simulate --cluster examples/mos_study.toml --policy match --rounds 2",
+    operand_help=LOG_HELP,
+).does
+def simulate(options: Namespace, log: str | None = None) -> int:
+    options.log = log
     if not options.cluster and (options.policy or options.rounds or options.no_launchers):
-        parser.error("--policy, --rounds and --no-launchers need --cluster FILE")
+        raise Misuse("--policy, --rounds and --no-launchers need --cluster FILE")
     if options.cluster and options.procs:
-        parser.error("with --cluster, its file says how many processors there are; drop --procs")
+        raise Misuse("with --cluster, its file says how many processors there are; drop --procs")
     if not options.cluster and not options.log:
-        parser.error("give a LOG, or --cluster FILE")
+        raise Misuse("give a LOG, or --cluster FILE")
     if str(options.trace) == "-":
-        parser.error("standard output is for the figures, so --trace needs a file's name")
+        raise Misuse("standard output is for the figures, so --trace needs a file's name")
     with refusals():
         if options.cluster:
             return modelled.simulate(options)

@@ -1,39 +1,55 @@
 """`uem trace`."""
 
+from argparse import Namespace
+
 from uemfs.cli.analysis import runs
-from uemfs.cli.parser import refusals
-from uemfs.cli.syntax import Misuse, Syntax
+from uemfs.cli.options import ADDR
+from uemfs.cli.parser import Command, Misuse, Option, one_of
+from uemfs.cli.refusals import refusals
 from uemfs.trace import paraver, perfetto, swf
 from uemfs.trace.run import TracedRun
 from uemfs.trace.views import VIEWS
 
 _SUFFIXES = {"paraver": ".prv", "perfetto": ".json", "swf": ".swf", "uemfs": ".jsonl"}
-VALUES = {"--format": list(_SUFFIXES), "--view": list(VIEWS)}  # for completion
 
-_SYNTAX = Syntax(
+
+def _views(text: str) -> set[str]:
+    return {one_of("--view", word, VIEWS) for word in text.replace(",", " ").split()}
+
+
+@Command(
     "trace [RUN]",
     "Export the jobs of the cluster, or of RUN: a saved `trace` or `history` file, or one\n"
     "from `uem simulate --trace`. Paraver gets FILE.prv, FILE.pcf and FILE.row.",
-    {
-        "-o, --output FILE": "where to write; - is standard output, and FILE.gz is compressed",
-        "--format NAME": "paraver, perfetto, swf, or uemfs to save the run (default: by suffix)",
-        "--view NAME,...": "for Paraver and Perfetto, some of job, node and cpu (default: all)",
-        **runs.CHOICES,
-    },
+    [
+        Option(
+            "-o, --output FILE",
+            "where to write; - is standard output, and FILE.gz is compressed",
+            required=True,
+        ),
+        Option(
+            "--format NAME",
+            "paraver, perfetto, swf, or uemfs to save the run (default: by suffix)",
+            choices=_SUFFIXES,
+        ),
+        Option(
+            "--view NAME,...",
+            "for Paraver and Perfetto, some of job, node and cpu (default: all)",
+            _views,
+            hints=lambda: VIEWS,
+        ),
+        *runs.FILTERS,
+        ADDR,
+    ],
     "uem trace --since 1h --format paraver -o today",
-)
-
-
-def trace(arguments: list[str]) -> int:
-    options, sources = _SYNTAX.parse(arguments)
+).does
+def trace(options: Namespace, *sources: str) -> int:
     path, kind = runs.destination(options, _SUFFIXES)
-    words = options.get("view", "").replace(",", " ").split()
-    asked = {runs.one_of("view", word, list(VIEWS)) for word in words}
-    if asked and kind not in ("paraver", "perfetto"):
+    if options.view and kind not in ("paraver", "perfetto"):
         raise Misuse(f"the format {kind} has no views; drop --view")
     if path == "-" and kind == "paraver":
         raise Misuse("Paraver needs three files, so -o needs a name")
-    views = [view for view in VIEWS if view in asked or not asked]
+    views = [view for view in VIEWS if view in (options.view or VIEWS)]
     with refusals():
         lines = runs.chosen(sources[0] if sources else None, options)
         if kind == "uemfs":

@@ -1,18 +1,18 @@
 """`uem tune`."""
 
-import argparse
 import errno
 import json
 import os
 import shutil
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from uemfs.cli.analysis.replays import about, load, log_parser, shown, summary
-from uemfs.cli.outputs import refuse_in_tree
-from uemfs.cli.parser import refusals, whole
+from uemfs.cli.analysis.replays import LOG_HELP, LOG_OPTIONS, about, load, shown, summary
+from uemfs.cli.parser import Command, Option, whole
+from uemfs.cli.refusals import refusals, refuse_in_tree
 from uemfs.policies.simulation import tuner
 from uemfs.policies.simulation.goal import metric_name
 from uemfs.policies.simulation.metrics import SIGNS, ScheduleMetrics
@@ -20,16 +20,64 @@ from uemfs.policies.simulation.metrics import SIGNS, ScheduleMetrics
 MAX_POPULATION = 10_000
 MAX_GENERATIONS = 100_000
 
-_DESCRIPTION = """\
-Search for a discipline's best parameters on the first part of a workload log, and try
-them on the last. It prints a configuration, with the report as its opening comment."""
-_EXAMPLE = """\
-uem tune site.swf --discipline weighted --metric mean_bounded_slowdown -o tuned.toml
-uem tune site.swf --config ipsc860.toml --metric period_utilisation --bound max_wait=12h"""
+
+def _fraction(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (value := float(text[:-1]) / 100 if text.endswith("%") else float(text)) < 1:
+            return value
+    raise ValueError(f"{text!r} is not a fraction from 0 to below 1, like 0.3")
 
 
-def tune(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
+def _seed(text: str) -> int:
+    if not text.removeprefix("-").isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+@Command(
+    "tune LOG",
+    "Search for a discipline's best parameters on the first part of a workload log, and try\n"
+    "them on the last. It prints a configuration, with the report as its opening comment.",
+    [
+        *LOG_OPTIONS,
+        Option(
+            "--metric KEY", f"what to improve: {', '.join(SIGNS)}", hints=SIGNS.keys, required=True
+        ),
+        Option(
+            "--bound KEY[=WORST]",
+            "keep another metric no worse than before, than a value (max_wait=2d) or than a "
+            "discipline (max_wait=easy); may be repeated (default: the discipline's own bounds, "
+            "which `none` lifts)",
+            hints=SIGNS.keys,
+            action="append",
+        ),
+        Option("--seed N", "the same seed gives the same result", _seed, default=0),
+        Option(
+            "--population N",
+            f"settings in each generation (default: {tuner.POPULATION})",
+            whole(2, MAX_POPULATION),
+            default=tuner.POPULATION,
+        ),
+        Option(
+            "--generations N",
+            f"how long the search goes on (default: {tuner.GENERATIONS})",
+            whole(0, MAX_GENERATIONS),
+            default=tuner.GENERATIONS,
+        ),
+        Option(
+            "--holdout FRACTION",
+            f"the last part of the jobs, which the search never sees (default: {tuner.HOLDOUT})",
+            _fraction,
+            default=tuner.HOLDOUT,
+        ),
+        Option("-o, --output FILE", "write the configuration there"),
+    ],
+    "uem tune site.swf --discipline weighted --metric mean_bounded_slowdown -o tuned.toml\n"
+    "uem tune site.swf --config ipsc860.toml --metric period_utilisation --bound max_wait=12h",
+    operand_help=LOG_HELP,
+).does
+def tune(options: Namespace, log: str) -> int:
+    options.log = log
     output = options.output and Path(os.path.realpath(options.output))
     if output:
         _check_output(output, options.log)
@@ -62,54 +110,6 @@ def tune(arguments: list[str]) -> int:
     if output:
         _save(output, text)
     return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = log_parser("tune", _DESCRIPTION, _EXAMPLE)
-    add = parser.add_argument
-    add("--metric", metavar="KEY", required=True, help=f"what to improve: {', '.join(SIGNS)}")
-    add(
-        "--bound",
-        metavar="KEY[=WORST]",
-        action="append",
-        help="keep another metric no worse than before, than a value (max_wait=2d) or than a "
-        "discipline (max_wait=easy); may be repeated (default: the discipline's own bounds, "
-        "which `none` lifts)",
-    )
-    add("--seed", metavar="N", type=int, default=0, help="the same seed gives the same result")
-    add(
-        "--population",
-        metavar="N",
-        type=whole(2, MAX_POPULATION),
-        default=tuner.POPULATION,
-        help="settings in each generation (default: %(default)s)",
-    )
-    add(
-        "--generations",
-        metavar="N",
-        type=whole(0, MAX_GENERATIONS),
-        default=tuner.GENERATIONS,
-        help="how long the search goes on (default: %(default)s)",
-    )
-    add(
-        "--holdout",
-        metavar="FRACTION",
-        type=_fraction,
-        default=tuner.HOLDOUT,
-        help="the last part of the jobs, which the search never sees (default: %(default)s)",
-    )
-    add("-o", "--output", metavar="FILE", help="write the configuration there")
-    return parser
-
-
-def _fraction(text: str) -> float:
-    try:
-        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        value = -1
-    if not 0 <= value < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a fraction from 0 to below 1, like 0.3")
-    return value
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from uemfs.cli.mapping.plan import with_number
+from uemfs.cli.map.plan import with_number
 from uemfs.cli.streams import copy, printable
 from uemfs.model.outcome import SIGNALLED
 

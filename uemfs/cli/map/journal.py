@@ -21,8 +21,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import IO, NamedTuple
 
-from uemfs.cli.mapping import journal_v1
-from uemfs.cli.mapping.spill_file import Extent, SpillFile
+from uemfs.cli.map import journal_v1
+from uemfs.cli.map.spill_file import Extent, SpillFile
 from uemfs.cli.streams import complain
 from uemfs.client.caller import own_directory
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from uemfs.cli.mapping.failures import Failures
-from uemfs.cli.mapping.fetching import Fetcher
-from uemfs.cli.mapping.journal import Journal
-from uemfs.cli.mapping.plan import MapPlan
-from uemfs.cli.mapping.progress import Bar
-from uemfs.cli.mapping.spill_file import Extent, SpillFile
+from uemfs.cli.map.failures import Failures
+from uemfs.cli.map.fetching import Fetcher
+from uemfs.cli.map.journal import Journal
+from uemfs.cli.map.plan import MapPlan
+from uemfs.cli.map.progress import Bar
+from uemfs.cli.map.spill_file import Extent, SpillFile
 from uemfs.cli.streams import STDERR, STDOUT, copy
 from uemfs.client.job import Job
 from uemfs.client.session import Session

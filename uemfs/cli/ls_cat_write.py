@@ -3,11 +3,13 @@
 import json
 import os
 import stat
+from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import closing
 
+from uemfs.cli.options import ADDR
+from uemfs.cli.parser import Command, Option
 from uemfs.cli.streams import copy, printable, read_input, show
-from uemfs.cli.syntax import Syntax
 from uemfs.client.address import find
 from uemfs.client.cluster import Cluster, connect
 from uemfs.client.ctl_filter import in_own_process
@@ -15,38 +17,20 @@ from uemfs.client.search import partly
 from uemfs.client.session import Session
 from uemfs.client.text import command, join
 
-_LS = Syntax(
+
+@Command(
     "ls [PATH]",
     "List a directory of the tree, one name a line.",
-    {"--json": "print a JSON array with the name and type of each"},
+    [Option("--json", "print a JSON array with the name and type of each"), ADDR],
     "uem ls cloud/os=mos",
-)
-_CAT = Syntax(
-    "cat PATH...",
-    "Print files of the tree. The job of a clone will start in this directory, with\n"
-    "this environment.",
-    {},
-    "id=$(uem cat cloud/num=2/clone)",
-)
-_WRITE = Syntax(
-    "write PATH [WORD...]",
-    "Write the words as one line, or else our standard input, to a file of the tree.\n"
-    "To a ctl or a clone, several words arrive as they are, with no need to quote twice.\n"
-    "After `export` or `stage`, a process stays to serve the files until the job ends.",
-    {"-a, --append": "like >> and not >: a job's stdin stays open for more"},
-    "uem write proc/$id/ctl exec uname -n",
-    verbatim_from=2,
-)
-
-
-def ls(arguments: list[str]) -> int:
-    options, paths = _LS.parse(arguments)
-    path = _in_tree(paths[0] if paths else "")
-    with closing(Session(find(options.get("addr")))) as session:
+).does
+def ls(options: Namespace, path: str = "") -> int:
+    path = _in_tree(path)
+    with closing(Session(find(options.addr))) as session:
         mode, _ = session.stat(path)
         is_directory = stat.S_ISDIR(mode)
         entries, missing = partly(lambda: session.listdir(path) if is_directory else [(path, mode)])
-    if "json" in options:
+    if options.json:
         listed = [
             {"name": name, "type": "directory" if stat.S_ISDIR(mode) else "file"}
             for name, mode in entries
@@ -59,23 +43,37 @@ def ls(arguments: list[str]) -> int:
     return 0
 
 
-def cat(arguments: list[str]) -> int:
-    options, paths = _CAT.parse(arguments)
-    with connect(options.get("addr")) as cluster:
+@Command(
+    "cat PATH...",
+    "Print files of the tree. The job of a clone will start in this directory, with\n"
+    "this environment.",
+    [ADDR],
+    "id=$(uem cat cloud/num=2/clone)",
+).does
+def cat(options: Namespace, *paths: str) -> int:
+    with connect(options.addr) as cluster:
         for path in paths:
             copy(cluster.stream(_in_tree(path)))
     return 0
 
 
-def write(arguments: list[str]) -> int:
-    options, (path, *words) = _WRITE.parse(arguments)
+@Command(
+    "write PATH [WORD...]",
+    "Write the words as one line, or else our standard input, to a file of the tree.\n"
+    "To a ctl or a clone, several words arrive as they are, with no need to quote twice.\n"
+    "After `export` or `stage`, a process stays to serve the files until the job ends.",
+    [Option("-a, --append", "like >> and not >: a job's stdin stays open for more"), ADDR],
+    "uem write proc/$id/ctl exec uname -n",
+    verbatim_from=2,
+).does
+def write(options: Namespace, path: str, *words: str) -> int:
     path = _in_tree(path)
-    with Cluster(Session(find(options.get("addr"))), in_own_process) as cluster:
-        cluster.write(path, _content(path, words), append="append" in options)
+    with Cluster(Session(find(options.addr)), in_own_process) as cluster:
+        cluster.write(path, _content(path, words), append=options.append)
     return 0
 
 
-def _content(path: str, words: list[str]) -> Iterable[bytes]:
+def _content(path: str, words: tuple[str, ...]) -> Iterable[bytes]:
     if not words:
         return read_input()
     if len(words) > 1 and os.path.basename(path) in ("ctl", "clone"):

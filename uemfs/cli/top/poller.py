@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from uemfs.cli.listings import Info, natural
-from uemfs.cli.live.job_ids import STATES, Group, JobIds, Paced
+from uemfs.cli.ps_nodes import Info, natural
+from uemfs.cli.top.job_ids import STATES, Group, JobIds, Paced
 from uemfs.client.cluster import Cluster
 from uemfs.client.search import partly
 from uemfs.model.names import home_of

@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import ModalScreen
 from textual.widgets import Footer, Label
 
-from uemfs.cli.live.widgets import Pager
+from uemfs.cli.top.widgets import Pager
 from uemfs.client.background import in_background
 from uemfs.client.session import Session
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from functools import cache, partial
 
-from uemfs.cli.mapping.spill_file import Extent, SpillFile
+from uemfs.cli.map.spill_file import Extent, SpillFile
 from uemfs.client.background import in_background
 from uemfs.client.session import Session
 

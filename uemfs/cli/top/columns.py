@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from uemfs.cli.listings import RECENT_S, Columns, Info, clock, run_time, share, tags, value
-from uemfs.cli.live.job_ids import Group
-from uemfs.cli.live.poller import ClusterState
+from uemfs.cli.ps_nodes import RECENT_S, Columns, Info, clock, run_time, share, tags, value
+from uemfs.cli.top.job_ids import Group
+from uemfs.cli.top.poller import ClusterState
 from uemfs.model.live import FIGURE_PREFIX
 from uemfs.model.units import format_size, quantity
 

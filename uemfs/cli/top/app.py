@@ -12,12 +12,12 @@ from textual.message import Message
 from textual.widgets import Footer, Input, Label
 
 from uemfs.cli import signals
-from uemfs.cli.live import columns
-from uemfs.cli.live.job_ids import JobIds
-from uemfs.cli.live.poller import ClusterPoller, ClusterState
-from uemfs.cli.live.screens import JobFiles, Question
-from uemfs.cli.live.widgets import RowTable
 from uemfs.cli.streams import printable
+from uemfs.cli.top import columns
+from uemfs.cli.top.job_ids import JobIds
+from uemfs.cli.top.poller import ClusterPoller, ClusterState
+from uemfs.cli.top.screens import JobFiles, Question
+from uemfs.cli.top.widgets import RowTable
 from uemfs.client.background import in_background
 from uemfs.client.cluster import Cluster
 from uemfs.client.session import Session

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import accumulate
 from queue import SimpleQueue
 
-from uemfs.cli.mapping.journal import Journal
-from uemfs.cli.mapping.spill_file import Extent, SpillFile
-from uemfs.cli.mapping.template import Task, Template
+from uemfs.cli.map.journal import Journal
+from uemfs.cli.map.spill_file import Extent, SpillFile
+from uemfs.cli.map.template import Task, Template
 from uemfs.client.background import in_background
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from uemfs.cli.syntax import Misuse
+from uemfs.cli.parser import Misuse
 from uemfs.model.placeholders import filled
 
 SYMBOL = re.compile("([\ue000-\ue7ff])")

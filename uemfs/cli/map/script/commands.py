@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from uemfs.cli.mapping.placeholders import SYMBOL
-from uemfs.cli.mapping.script.bindings import EXPANDED_AGAIN, READ_AS_CODE, Bindings
+from uemfs.cli.map.placeholders import SYMBOL
+from uemfs.cli.map.script.bindings import EXPANDED_AGAIN, READ_AS_CODE, Bindings
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?\+?=", re.ASCII | re.DOTALL)
 

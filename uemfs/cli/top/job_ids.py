@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, Literal, TypeVar
 
-from uemfs.cli.listings import RECENT_S
+from uemfs.cli.ps_nodes import RECENT_S
 from uemfs.client.cluster import Cluster
 from uemfs.client.search import partly, search
 from uemfs.model.names import is_job_id

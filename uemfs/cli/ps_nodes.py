@@ -3,11 +3,13 @@
 import json
 import re
 import time
+from argparse import Namespace
 from collections.abc import Callable
 
 from uemfs.cli.expiry import expiry_tag, warn_of_expiry
+from uemfs.cli.options import ADDR
+from uemfs.cli.parser import Command, Option
 from uemfs.cli.streams import printable, show
-from uemfs.cli.syntax import Syntax
 from uemfs.client.cluster import Cluster, connect
 from uemfs.client.search import partly
 from uemfs.model.tags import NODE_KEYS
@@ -20,27 +22,20 @@ MAX_CELL_CHARS = 40  # the last column is never cut
 Info = dict[str, str]
 Columns = dict[str, Callable[[Info], str]]
 
-_JSON = {"--json": "print a JSON array with all of the info of each"}
-_PS = Syntax(
-    "ps [TERMS...]",
-    f"List the jobs that wait or run, and those that ended in the last {RECENT_S // 60} minutes.\n"
-    "With terms, list every job that satisfies them.",
-    {"-a, --all": "also list jobs that ended earlier", **_JSON},
-    "uem ps state=failed/name=sweep",
-)
-_NODES = Syntax(
-    "nodes [TERMS...]",
-    "List the nodes, or those that satisfy the terms. Resources show as free/total.",
-    _JSON,
-    "uem nodes os=mos/state=up",
-)
+_JSON = Option("--json", "print a JSON array with all of the info of each")
 _PROBED = {"arch", "kernel", "x86", "subnet", "thp"}  # alike on most nodes, and long
 
 
-def ps(arguments: list[str]) -> int:
-    options, terms = _PS.parse(arguments)
-    with connect(options.get("addr")) as cluster:
-        if terms or "all" in options:
+@Command(
+    "ps [TERMS...]",
+    f"List the jobs that wait or run, and those that ended in the last {RECENT_S // 60} minutes.\n"
+    "With terms, list every job that satisfies them.",
+    [Option("-a, --all", "also list jobs that ended earlier"), _JSON, ADDR],
+    "uem ps state=failed/name=sweep",
+).does
+def ps(options: Namespace, *terms: str) -> int:
+    with connect(options.addr) as cluster:
+        if terms or options.all:
             jobs, missing = partly(lambda: cluster.jobs("/".join(terms)))
         else:
             jobs, missing = _current(cluster)
@@ -51,15 +46,20 @@ def ps(arguments: list[str]) -> int:
         "NODES": value("nodes"),
         "COMMAND": value("command"),
     }
-    show(json.dumps(jobs, indent=2) if "json" in options else table(columns, jobs))
+    show(json.dumps(jobs, indent=2) if options.json else table(columns, jobs))
     if missing:
         raise missing
     return 0
 
 
-def nodes(arguments: list[str]) -> int:
-    options, terms = _NODES.parse(arguments)
-    with connect(options.get("addr")) as cluster:
+@Command(
+    "nodes [TERMS...]",
+    "List the nodes, or those that satisfy the terms. Resources show as free/total.",
+    [_JSON, ADDR],
+    "uem nodes os=mos/state=up",
+).does
+def nodes(options: Namespace, *terms: str) -> int:
+    with connect(options.addr) as cluster:
         found, missing = partly(lambda: cluster.nodes("/".join(terms)))
         warn_of_expiry(cluster, found)
     found.sort(key=lambda node: natural(node["name"]))
@@ -72,7 +72,7 @@ def nodes(arguments: list[str]) -> int:
         "LOAD": value("load"),
         "TAGS": tags,
     }
-    show(json.dumps(found, indent=2) if "json" in options else table(columns, found))
+    show(json.dumps(found, indent=2) if options.json else table(columns, found))
     if missing:
         raise missing
     return 0

@@ -13,7 +13,7 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from uemfs.cli.listings import Columns, Info
+from uemfs.cli.ps_nodes import Columns, Info
 from uemfs.cli.streams import printable
 
 MAX_LINE_CHARS = 2000

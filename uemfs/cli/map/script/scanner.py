@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from uemfs.cli.mapping.placeholders import SYMBOL
-from uemfs.cli.mapping.script.bindings import EXPANDED_AGAIN, READ_AS_CODE, Bindings
-from uemfs.cli.mapping.script.commands import (
+from uemfs.cli.map.placeholders import SYMBOL
+from uemfs.cli.map.script.bindings import EXPANDED_AGAIN, READ_AS_CODE, Bindings
+from uemfs.cli.map.script.commands import (
     ASSIGNMENT,
     ShellWord,
     assign,

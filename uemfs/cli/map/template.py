@@ -6,12 +6,12 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from uemfs.cli.mapping.inputs import COLUMN_END, column_splitter
-from uemfs.cli.mapping.placeholders import SYMBOL, Placeholders
-from uemfs.cli.mapping.script.bindings import Bindings, quoted
-from uemfs.cli.mapping.script.commands import ASSIGNMENT, ShellWord, bind_operands, shell_operands
-from uemfs.cli.mapping.script.scanner import rewrite
-from uemfs.cli.syntax import Misuse
+from uemfs.cli.map.inputs import COLUMN_END, column_splitter
+from uemfs.cli.map.placeholders import SYMBOL, Placeholders
+from uemfs.cli.map.script.bindings import Bindings, quoted
+from uemfs.cli.map.script.commands import ASSIGNMENT, ShellWord, bind_operands, shell_operands
+from uemfs.cli.map.script.scanner import rewrite
+from uemfs.cli.parser import Misuse
 from uemfs.model import tasklist
 from uemfs.model.tasklist import MAX_COMMAND_BYTES
 from uemfs.node.shepherd.engine.shell import Shell

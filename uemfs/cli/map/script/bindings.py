@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from uemfs.cli.mapping.placeholders import SYMBOL, Placeholders
-from uemfs.cli.syntax import Misuse
+from uemfs.cli.map.placeholders import SYMBOL, Placeholders
+from uemfs.cli.parser import Misuse
 
 # A reference `${X}` is *open* until its place is known, and X is then its symbol, shifted.
 _SHIFT = 0x800

@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 
 from uemfs.cli import signals
 from uemfs.cli.attached import suspend
-from uemfs.cli.mapping.collector import OutputCollector
-from uemfs.cli.mapping.plan import MapPlan
+from uemfs.cli.map.collector import OutputCollector
+from uemfs.cli.map.plan import MapPlan
 from uemfs.cli.run import await_turn
 from uemfs.cli.streams import complain
 from uemfs.client.background import in_background

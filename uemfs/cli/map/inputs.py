@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, product
 
-from uemfs.cli.syntax import Misuse
+from uemfs.cli.parser import Misuse
 from uemfs.model import tasklist
 from uemfs.model.tasklist import BYTE_ORDER_MARK, MAX_COMMAND_BYTES
 
