@@ -22,11 +22,10 @@ _held: list[object] = []  # what must stay open for as long as the shepherd live
 
 class OwnNamespace(Extension):
     def before_user(self) -> None:
-        enter(self.order)
+        _enter(self.order)
 
 
-def enter(order: Order) -> None:
-    """The last thing that a shepherd does with the daemon's rights."""
+def _enter(order: Order) -> None:
     paths = sorted(order.loans)  # parents first
     fuses = {path: helpers.start_fuse(order, name) for path, name in paths if name}
     cleaner = helpers.start_cleaner(order)
