@@ -6,21 +6,25 @@ WORKERS ?= 3
 # The default mode of an editable install adds an import hook, and with it 10 ms to each `uem`.
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check \
 	--config-settings editable_mode=compat --editable
+# In the order of their paths. By default, files with few tests go last, and they are the slowest.
+PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 
-TEST_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl \
-	dash zsh fish tmux vim less rsync chromium \
+QUICK_PACKAGES := fuse3 diod iproute2 util-linux procps git openssl \
+	dash zsh fish tmux vim less rsync \
 	gcc make mpich libmpich-dev openmpi-bin libopenmpi-dev \
-	slurm-wlm munge tini openssh-server openssh-client \
+	tini openssh-server openssh-client
+TEST_PACKAGES := $(QUICK_PACKAGES) chromium slurm-wlm munge \
 	qemu-system-x86 qemu-utils ovmf syslinux mtools busybox-static cpio kmod xz-utils systemd
 BENCHMARK_PACKAGES := fuse3 diod iproute2 util-linux zstd xz-utils socat parallel tmux \
 	gcc mpich libmpich-dev slurm-wlm munge tini
 
-.PHONY: help install demo test test-pythons lint format benchmark clean
+.PHONY: help install demo quick test test-pythons lint format benchmark clean
 
 help:
 	@echo 'make demo       count words on a four-node cluster, with cat and echo'
 	@echo 'make install    put the uem command in $(BIN)'
-	@echo 'make test       run the tests; ARGS goes to pytest'
+	@echo 'make quick      lint, and the tests that need no QEMU, Slurm, browser or package index'
+	@echo 'make test       run all the tests; ARGS goes to pytest'
 	@echo 'make test-pythons  a session under other Pythons and installs; it needs micromamba or conda'
 	@echo 'make lint       check style, types and imports; make format mends the style'
 	@echo 'make benchmark  measure beside peers, as root, for hours; ARGS=launch picks one'
@@ -35,10 +39,15 @@ demo: .venv/installed
 		--node 'name=c os=mos lwkcpus=8' --node 'name=d' -- examples/wordcount.sh \
 		"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 
+quick: lint
+	@scripts/install-packages $(QUICK_PACKAGES) \
+		|| echo 'Until then, the tests that need them cannot run.'
+	$(PYTEST) -m 'not (qemu or slurm or browser or package_index)' $(ARGS)
+
 test: .venv/installed-with-tools
 	@scripts/install-packages --with-index $(TEST_PACKAGES) \
 		|| echo 'Until then, the tests that need them cannot run.'
-	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-pythons: .venv/installed-with-tools
 	@scripts/install-packages fuse3 procps util-linux qemu-system-x86 qemu-utils

@@ -8,10 +8,10 @@ import platform
 import subprocess
 from pathlib import Path
 
-from harness.needs import need, need_program
+from harness.needs import need, need_program, need_qemu
 
 RUNNER = Path(__file__).with_name("guest.sh")
-PROGRAMS = ("qemu-system-x86_64", "busybox", "cpio", "modprobe", "depmod", "xz")
+PROGRAMS = ("busybox", "cpio", "modprobe", "depmod", "xz")
 GUEST_FAILED = (124, 125)
 HUNG_AFTER_S = 480  # without KVM, on a busy machine, a sound run can take three minutes
 
@@ -45,6 +45,7 @@ def kernel():
 
 def _run(script, arguments):
     need(platform.machine() == "x86_64", "an x86_64 machine")
+    need_qemu()
     for program in PROGRAMS:
         need_program(program)
     command = [RUNNER, *arguments, "-t", str(HUNG_AFTER_S), "-"]

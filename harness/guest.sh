@@ -174,10 +174,11 @@ if [ -n "$host_root" ]; then
     qemu+=(-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap)
 fi
 command_line='console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check'
+# These save time under emulation. At fixed addresses, QEMU translates a program's code once and
+# not for each process. Without the TSC, each look at the clock would go to an emulated device.
+command_line+=' norandmaps nokaslr tsc=reliable mitigations=off init_on_alloc=0 nowatchdog'
 if [ -n "$systemd" ]; then
     command_line+=" systemd.unified_cgroup_hierarchy=$((${systemd#v} - 1))"
-    # At fixed addresses, QEMU translates a program's code once and not for each process.
-    command_line+=' norandmaps mitigations=off'
     mkdir "$tree/units"
     cp /lib/systemd/system/systemd-journald.socket "$tree/units"
     printf '%s\n' [Unit] DefaultDependencies=no [Service] Type=notify TimeoutSec=infinity \

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from harness import guest
-from harness.needs import need_program
+from harness.needs import need_program, need_qemu
 
 PROMPT = "guest# "
 SPARE_SECTOR = 60_000  # of the Linux image, past its file system
@@ -19,7 +19,8 @@ for module in /modules/*; do insmod $module; done
 stty -echo
 PS1='{PROMPT}' exec sh
 """
-KERNEL_ARGUMENTS = "console=ttyS0 quiet cryptomgr.notests no_timer_check"
+# Those after `quiet` save time under emulation.
+KERNEL_ARGUMENTS = "console=ttyS0 quiet cryptomgr.notests no_timer_check nokaslr init_on_alloc=0"
 
 # Prints ">" and awaits a key: p for a panic, r for a reset, any other to power off.
 _BOOT_SECTOR = (
@@ -34,6 +35,7 @@ _BOOT_SECTOR = (
 
 def tiny(path):
     """A guest that boots in no time."""
+    need_qemu()
     path.write_bytes(bytes.fromhex(_BOOT_SECTOR).ljust(510, b"\0") + b"\x55\xaa" + bytes(1 << 20))
     return path
 

@@ -5,6 +5,10 @@ import shutil
 
 import pytest
 
+# The markers of the tests that `make quick` leaves out. See tests/conftest.py.
+SLOW_TOOLS = ("qemu", "slurm", "browser", "package_index")
+undeclared: set[str] = set()  # those that the running test does not have
+
 
 def need(condition, why):
     """Skip without it; in CI, where nothing may go untested, fail."""
@@ -25,3 +29,13 @@ def need_program(name):
     path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     need(path, f"the program {name}")
     return path
+
+
+def require_marker(tool):
+    """For a helper that uses one of `SLOW_TOOLS`, so that no test can do so unmarked."""
+    assert tool not in undeclared, f"this test must take the fixture needs_{tool}"
+
+
+def need_qemu():
+    require_marker("qemu")
+    need_program("qemu-system-x86_64")

@@ -23,6 +23,7 @@ from typing import Self
 import psutil
 
 from harness import unprivileged
+from harness.needs import require_marker
 
 PACKAGES = "slurm-wlm munge iproute2 util-linux tini"
 
@@ -110,6 +111,7 @@ class PrivateSlurm:
         self._hardware, self._partitions, self._gpus = hardware or {}, partitions or {}, gpus
 
     def __enter__(self) -> Self:
+        require_marker("slurm")
         if why := lack():
             raise SystemExit(why)
         with ExitStack() as stack:

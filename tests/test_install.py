@@ -39,7 +39,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
+def python(needs_package_index, tmp_path_factory):
     """A new environment's. Both ways share it, since the dependencies take longest."""
     home = tmp_path_factory.mktemp("environment")
     probe = [sys.executable, *PIP, "download", "--retries=1", "--no-deps", "-d", home, "setuptools"]
@@ -70,7 +70,9 @@ def test_it_runs_a_job_on_two_nodes(repository, python, source, tmp_path):
 
     [package] = python.parent.parent.glob("lib/*/site-packages/uemfs")
     assert (package / "py.typed").exists()
-    assert not {"registry", "policies", "tests", "benchmarks"} & set(os.listdir(package.parent))
+    assert not {"registry", "policies", "harness", "tests", "benchmarks"} & set(
+        os.listdir(package.parent)
+    )
     assert modules_in(package) == modules_in(repository / "uemfs")
 
 

@@ -11,7 +11,7 @@ give_up() { echo "$1"; journalctl --no-pager --lines 60; exit 1; }
 await() {
     for _ in $(seq 150); do
         "$@" 2>/dev/null && return
-        sleep 1
+        sleep 2  # under emulation, asking systemd takes much of a second
     done
     give_up "waited in vain for: $*"
 }

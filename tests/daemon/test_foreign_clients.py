@@ -83,7 +83,7 @@ def test_diod_lists_and_reads(cluster, server):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("version", ["9p2000.L", "9p2000"])
-def test_the_linux_kernel_runs_a_job(cluster, version):
+def test_the_linux_kernel_runs_a_job(needs_qemu, cluster, version):
     script = KERNEL_SESSION + KERNEL_WALK * (version == "9p2000.L")
     done = run_on_kernel_mount(script, cluster.socket(), version, "aname=v9fs", ["cat", "grep"])
     assert done.returncode == 0, done.stdout

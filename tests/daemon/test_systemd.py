@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
-def seen():
+def seen(needs_qemu):
     earlier = os.environ.get("UEM_TEST_EARLIER", sys.prefix)
     script = f"""
         cd {shlex.quote(str(SCRIPT.parents[2]))}

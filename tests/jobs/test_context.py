@@ -12,7 +12,7 @@ import pytest
 
 from harness import slurm
 from harness.cluster import finish
-from harness.needs import need, need_root
+from harness.needs import need_root
 from uemfs.node.running import context
 from uemfs.node.running.accounts import Account
 
@@ -85,8 +85,7 @@ def test_the_whole_context_is_the_callers(place, way, limits):
     assert differences(here, there) == {}
 
 
-def test_it_differs_from_the_callers_in_nothing_that_srun_keeps(place):
-    need(not slurm.lack(), slurm.lack())
+def test_it_differs_from_the_callers_in_nothing_that_srun_keeps(needs_slurm, place):
     with slurm.PrivateSlurm(nodes=1, cpus=1) as peer:
         [host] = {it.pid for it in peer.daemons() if it.name() == "slurmctld"}
         srun = f"SLURM_CONF={peer.dir}/slurm.conf nsenter -t {host} --net --uts srun -Q probe"

@@ -11,7 +11,7 @@ from uemfs.ninep.errors import plain_text
 
 
 @pytest.mark.timeout(600)
-def test_linux_knows_every_text():
+def test_linux_knows_every_text(needs_qemu):
     (module,) = (kernel().parents[1] / "lib/modules").rglob("9pnet.ko*")
     code = lzma.decompress(module.read_bytes()) if module.suffix == ".xz" else module.read_bytes()
     for number in errno.errorcode:

@@ -60,7 +60,7 @@ def test_diod(served):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("version", ["9p2000.L", "9p2000"])
-def test_the_linux_kernel(served, version):
+def test_the_linux_kernel(needs_qemu, served, version):
     done = run_on_kernel_mount(KERNEL_SCRIPT, served.path, version, "aname=v9fs", ["cat"])
     assert [line for line in done.stdout.splitlines() if line != "Terminated"] == [
         " ".join(sorted(served.root.children)),

@@ -71,7 +71,7 @@ def scenarios(cpu, scratch):
 
 
 @pytest.fixture(scope="module")
-def guest():
+def guest(needs_qemu):
     """As under systemd with Delegate=yes: a daemon starts alone in a cgroup of its own.
 
     The first runs the scenarios. The second is killed, and the third adopts its member.
@@ -129,7 +129,11 @@ def host(tmp_path_factory):
     return report | {"cpu": LAST_CPU, "left": cgroups_of(directory)}
 
 
-@pytest.fixture(params=["host", pytest.param("guest", marks=pytest.mark.timeout(600))])
+# Marked here, since a fixture that is chosen as the test runs cannot mark it.
+GUEST = pytest.param("guest", marks=[pytest.mark.qemu, pytest.mark.timeout(600)])
+
+
+@pytest.fixture(params=["host", GUEST])
 def report(request):
     return request.getfixturevalue(request.param)
 
@@ -255,7 +259,7 @@ def privately(setup):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("cgroups", ["host", "guest", "none"])
+@pytest.mark.parametrize("cgroups", ["host", GUEST, "none"])
 def test_every_thread_of_a_member_can_be_moved(cgroups, request, tmp_path):
     if cgroups == "guest":
         report = request.getfixturevalue("guest")["repinned"]

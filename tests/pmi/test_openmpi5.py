@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(900)  # for the first run
 
 
 @pytest.fixture
-def installed():
+def installed(needs_package_index):
     if not (PREFIX / "installed").exists():
         create = need_program("micromamba"), "create", "--yes", "--quiet", f"--prefix={PREFIX}"
         shutil.rmtree(PREFIX, ignore_errors=True)  # of a run that was cut short

@@ -5,9 +5,8 @@ import time
 
 import pytest
 
-from harness import slurm as peer
 from harness.cluster import UEM
-from harness.needs import need
+from harness.slurm import PrivateSlurm
 from harness.unprivileged import USER
 from harness.unprivileged_cluster import UnprivilegedCluster, assert_keys_are_private
 from harness.waiting import eventually
@@ -16,9 +15,8 @@ BEGIN = "echo begun; exec sleep 600"
 
 
 @pytest.fixture(scope="module")
-def slurm():
-    need(not peer.lack(), f"a private Slurm ({peer.lack()})")
-    with peer.PrivateSlurm(3, 4, features={"n2": "mos,ib", "n3": "mos"}) as slurm:
+def slurm(needs_slurm):
+    with PrivateSlurm(3, 4, features={"n2": "mos,ib", "n3": "mos"}) as slurm:
         yield slurm
 
 

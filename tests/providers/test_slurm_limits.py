@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import slurm as peer
 from harness.cluster import UEM
-from harness.needs import need
+from harness.slurm import PrivateSlurm
 from harness.unprivileged_cluster import UnprivilegedCluster
 from harness.waiting import eventually
 from uemfs.model.query import parse
@@ -33,10 +32,9 @@ PARTITIONS = {
 
 
 @pytest.fixture(scope="module")
-def slurm():
-    need(not peer.lack(), f"a private Slurm ({peer.lack()})")
+def slurm(needs_slurm):
     gpus = "/dev/null", "/dev/zero", "/dev/full"
-    with peer.PrivateSlurm(
+    with PrivateSlurm(
         2, 8, settings=SETTINGS, hardware=HARDWARE, partitions=PARTITIONS, gpus=gpus
     ) as slurm:
         yield slurm

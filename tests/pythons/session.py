@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import images
 from harness.cluster import README_OPTIONS
-from harness.needs import need_fuse, need_program
+from harness.needs import need_fuse
 
 TOP = Path(__file__).parents[2]
 TIMEOUT_S = 300
@@ -81,7 +81,6 @@ def readme_steps():
 def check(uem, python, variables, steps=None):
     """`uem` is the words of that command. It has no environment but PATH and `variables`."""
     need_fuse()
-    need_program("qemu-system-x86_64")
     steps = steps or readme_steps() | STEPS
     with tempfile.TemporaryDirectory() as name:
         work, notes = Path(name, "work"), Path(name, "notes")

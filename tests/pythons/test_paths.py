@@ -24,7 +24,7 @@ PATHS = [str(session.TOP), *site.getsitepackages()]
 
 
 @pytest.mark.timeout(session.TIMEOUT_S + 30)
-def test_every_helper_finds_the_install(bare):
+def test_every_helper_finds_the_install(needs_qemu, bare):
     names = "Executor", "push astray", "export by the mount", "stage", "boot", "%{python}"
     steps = {name: session.STEPS[name] for name in names}
     session.check([bare, "-m", "uemfs"], bare, {"PYTHONPATH": os.pathsep.join(PATHS)}, steps)

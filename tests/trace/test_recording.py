@@ -111,7 +111,9 @@ def test_jobs_that_have_not_ended_are_cut_off_now(site):
 
 
 @pytest.mark.timeout(600)
-def test_pypop_reads_the_paraver_trace_and_its_states_add_up_to_the_history(site):
+def test_pypop_reads_the_paraver_trace_and_its_states_add_up_to_the_history(
+    needs_package_index, site
+):
     terms = "num=2/cpus=2", "cpus=2", "num=2", "cpus=1"
     jobs = [site.start("sh sleep 0.2", on=it, directory="queue") for it in terms]
     for job in jobs:

@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from harness.needs import need_program
 from tests.trace.readers import Paraver, table
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--$title"
@@ -69,15 +68,14 @@ def test_two_runs_share_a_csv_file(uem):
     ]
 
 
-def test_a_browser_draws_two_runs_and_names_stay_text(uem, tmp_path):
-    browser = need_program("chromium")
+def test_a_browser_draws_two_runs_and_names_stay_text(needs_browser, uem, tmp_path):
     rename(tmp_path, HOSTILE)
     uem("trace story.jsonl --user ann -o <b>.jsonl")
     uem("report story.jsonl <b>.jsonl -o page.html")
     assert not re.search(r"https?:|url\(|@import", (tmp_path / "page.html").read_text())
     options = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom"
     private = [f"--user-data-dir={tmp_path}/profile", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    command = [browser, *options.split(), *private, (tmp_path / "page.html").as_uri()]
+    command = [needs_browser, *options.split(), *private, (tmp_path / "page.html").as_uri()]
     dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     page = dump.partition("<script id=")[0]
     assert len(re.findall(r'<canvas width="\d+"', page)) == 6  # the script sizes them last of all
