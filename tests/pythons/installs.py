@@ -12,7 +12,10 @@ import pytest
 from harness.needs import need, need_root
 from tests.pythons import old_kernel, session
 
-pytestmark = pytest.mark.timeout(1200), pytest.mark.usefixtures("needs_qemu", "needs_package_index")
+pytestmark = [
+    pytest.mark.timeout(1200),
+    pytest.mark.usefixtures("needs_qemu", "needs_package_index"),
+]
 
 
 def run(*argv, **options):
