@@ -1,4 +1,4 @@
-"""The manual says of verbs and terms what their tables say."""
+"""The manual and the help say of verbs and terms what their tables say."""
 
 import re
 from pathlib import Path
@@ -86,3 +86,12 @@ def test_a_row_is_all_that_a_term_needs(name):
     assert (name in query.requests) == bool(term.parse)
     assert (name in JOB_KEYS & NODE_KEYS) == term.reserved
     assert all(term_for(word) == f"{name}=" for word in term.habits.split())
+
+
+def test_the_examples_in_the_help_use_real_terms_and_verbs():
+    text = "".join(it.read_text() for it in (DOCS.parent / "uemfs/cli").rglob("*.py"))
+    paths = re.findall(r"(?:--on|such as) ([a-z]+=[\w=/]+)", text)
+    verbs = re.findall(r"uem write proc/\S+/ctl (\w+)", text)
+    assert paths and verbs and set(verbs) <= JOB_VERBS.keys()
+    tests = [term for path in paths for term in parse(tuple(path.split("/"))).filters]
+    assert {term.key for term in tests} <= {"os", "user", "name"}  # the rest are in the table

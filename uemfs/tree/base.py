@@ -8,7 +8,7 @@ from uemfs.ninep.incomplete import Incomplete
 
 MAX_OFFSET = 1 << 62  # past any real file, and within what the kernel and SQLite take
 
-FileMakers = dict[str, Callable[[], File]]
+Files = dict[str, Callable[[], File]]  # by name; each is made only when it is walked to
 
 
 class Directory(File):
@@ -17,7 +17,7 @@ class Directory(File):
     mode = DIRECTORY
     hidden: frozenset[str] = frozenset()
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         return {}
 
     async def find(self, name: str) -> File:
@@ -46,10 +46,10 @@ class Directory(File):
 
 
 class FixedDirectory(Directory):
-    def __init__(self, files: FileMakers) -> None:
+    def __init__(self, files: Files) -> None:
         self._files = files
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         return self._files
 
 

@@ -8,15 +8,7 @@ from uemfs.model import describe, tags
 from uemfs.ninep.codec import MAX_IO_BYTES
 from uemfs.ninep.files import Access, Entry, File, Handle
 from uemfs.peer.messages.home import GetEvents, JobBrief, JobPart
-from uemfs.tree.base import (
-    Directory,
-    FileMakers,
-    FixedDirectory,
-    Reader,
-    Text,
-    directories,
-    is_number,
-)
+from uemfs.tree.base import Directory, Files, FixedDirectory, Reader, Text, directories, is_number
 from uemfs.tree.clone import JobCtl
 from uemfs.tree.input import StdinFile
 from uemfs.tree.job_ref import JobRef
@@ -37,9 +29,9 @@ class JobDirectory(Directory):
         self.ref = replace(ref, has_ended=brief.outcome is not None)
         self._owner = brief.user
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         ref = self.ref
-        files: FileMakers = {
+        files: Files = {
             "ctl": partial(JobCtl, ref, self._owner),
             "info": partial(Text, self._info),
             "status": partial(Text, self._status),
@@ -68,7 +60,7 @@ class JobDirectory(Directory):
             return ()
         return directories(map(str, range(*(await self.ref.describe()).ranks)))
 
-    def _outputs(self, follow: bool) -> FileMakers:
+    def _outputs(self, follow: bool) -> Files:
         output = partial(OutputFile, self.ref, self._owner, follow=follow)
         return {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
 

@@ -21,7 +21,7 @@ from uemfs.peer.messages.registry import Explain, Fetch, Select, Sense
 from uemfs.peer.messages.search import FindJobs
 from uemfs.peer.messages.server import CommandServer
 from uemfs.peer.pacing import in_slices
-from uemfs.tree.base import FileMakers
+from uemfs.tree.base import Files
 from uemfs.tree.ctl import Ctl
 from uemfs.tree.gathering import Gaps, GatheredText, listing
 from uemfs.tree.search import for_each, note_if_cut_off, search
@@ -83,9 +83,9 @@ class Matches:
         """If it is False, `gaps` may show that a server did not answer."""
         return bool(await self._all_nodes(gaps, limit=1) or await self.ids(gaps, limit=1))
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         texts = {"info": self._info, "status": self._status, "jobs": self._grants, "why": self._why}
-        files: FileMakers = {name: partial(GatheredText, make) for name, make in texts.items()}
+        files: Files = {name: partial(GatheredText, make) for name, make in texts.items()}
         return {"ctl": partial(Ctl, self._command), **files}
 
     async def _all_nodes(self, gaps: Gaps, limit: int | None = None) -> list[str]:

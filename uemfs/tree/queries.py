@@ -10,7 +10,7 @@ from uemfs.model.names import is_job_id
 from uemfs.model.query import parse
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import Feasible
-from uemfs.tree.base import Directory, FileMakers, no_such_file
+from uemfs.tree.base import Directory, Files, no_such_file
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.gathering import Gaps
 from uemfs.tree.job import job_directory
@@ -24,7 +24,7 @@ class QueryDirectory(Directory):
     def __init__(self, matches: Matches) -> None:
         self.matches, self.session = matches, matches.session
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         return self.matches.files()
 
     async def others(self) -> Iterable[Entry]:
@@ -80,7 +80,7 @@ class AllocationDirectory(QueryDirectory):
         super().__init__(matches)
         self._allocation = allocation
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         clone = partial(CloneFile, self.session, self.matches.terms, self._allocation)
         return {"clone": clone, **super().files()}
 

@@ -9,7 +9,7 @@ from uemfs.model.names import is_job_id
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
 from uemfs.peer.link import AcceptedLink
 from uemfs.tree import watching
-from uemfs.tree.base import Directory, FileMakers, FixedDirectory, Text
+from uemfs.tree.base import Directory, Files, FixedDirectory, Text
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.history import HistoryFile, TraceFile
 from uemfs.tree.job import job_directory
@@ -40,7 +40,7 @@ class RootDirectory(ServerDirectory):
     def __init__(self, session: UserSession) -> None:
         super().__init__(session, session.server, is_node=False)
         everything = Matches(session, (), "can")
-        self._files: FileMakers = {
+        self._files: Files = {
             **super().files(),
             "events": partial(watching.EventsFile, session),
             "history": partial(HistoryFile, session),
@@ -55,7 +55,7 @@ class RootDirectory(ServerDirectory):
             "peer": partial(FixedDirectory, {"link": partial(_LinkFile, session)}),
         }
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         return self._files
 
     async def _errors(self) -> str:
@@ -68,7 +68,7 @@ class ProcDirectory(Directory):
     def __init__(self, session: UserSession) -> None:
         self._session = session
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         return {
             "clone": partial(CloneFile, self._session, beneath=self._session.server),
             "query": lambda: SearchDirectory(Matches(self._session, (), "search")),

@@ -16,7 +16,7 @@ from uemfs.peer.messages.local_jobs import ListLocalJobs
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.messages.registry import Fetch, Select
 from uemfs.peer.messages.server import CommandPolicy, CommandServer, PolicyInfo
-from uemfs.tree.base import Directory, FileMakers, FixedDirectory, Text, directories
+from uemfs.tree.base import Directory, Files, FixedDirectory, Text, directories
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.ctl import Ctl
 from uemfs.tree.gathering import Gaps, listing
@@ -56,8 +56,8 @@ class ServerDirectory(Directory):
     def __init__(self, session: UserSession, name: str, is_node: bool) -> None:
         self.session, self.name, self._is_node = session, name, is_node
 
-    def files(self) -> FileMakers:
-        files: FileMakers = {
+    def files(self) -> Files:
+        files: Files = {
             "ctl": partial(self._ctl, CommandServer),
             "info": partial(Text, self._info),
             "status": partial(Text, self._status),

@@ -13,15 +13,7 @@ from uemfs.peer.messages.home import JobPart
 from uemfs.peer.messages.node import Chunk
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, TaskText, WriteTasks
 from uemfs.peer.pacing import in_slices
-from uemfs.tree.base import (
-    Directory,
-    FileMakers,
-    FixedDirectory,
-    Reader,
-    Text,
-    directories,
-    is_number,
-)
+from uemfs.tree.base import Directory, Files, FixedDirectory, Reader, Text, directories, is_number
 from uemfs.tree.job_ref import JobRef
 from uemfs.tree.output import OutputFile
 
@@ -30,7 +22,7 @@ MAX_LISTED_TASKS = 1000  # the rest are there too, but would make `find` take ho
 _PARSED_AT_ONCE_BYTES = 1 << 17
 
 
-def task_files(ref: JobRef, owner: str) -> FileMakers:
+def task_files(ref: JobRef, owner: str) -> Files:
     text: Callable[..., File] = partial(_TaskText, ref, owner)
     return {
         "tasks": partial(_TaskListFile, ref, owner, "tasks", follow=False),
@@ -39,7 +31,7 @@ def task_files(ref: JobRef, owner: str) -> FileMakers:
     }
 
 
-def task_logs(ref: JobRef, owner: str) -> FileMakers:
+def task_logs(ref: JobRef, owner: str) -> Files:
     text: Callable[..., File] = partial(_TaskText, ref, owner)
     return {name: partial(text, name, follow=False) for name in ("results", "details")}
 
@@ -144,7 +136,7 @@ class _TasksDirectory(Directory):
             return tags.render(await task.info())
 
         output = partial(OutputFile, task, self._owner, follow=True)
-        streams: FileMakers = {
+        streams: Files = {
             "stdout": partial(output, "stdout"),
             "stderr": partial(output, "stderr"),
         }

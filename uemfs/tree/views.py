@@ -8,7 +8,7 @@ from uemfs.model.query import path_element
 from uemfs.model.units import quantity
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import BUILT_IN_VIEWS, Values, Views
-from uemfs.tree.base import Directory, FileMakers, directories, no_such_file
+from uemfs.tree.base import Directory, Files, directories, no_such_file
 from uemfs.tree.clone import CloneFile
 from uemfs.tree.gathering import Gaps, listing
 from uemfs.tree.job import JobDirectory
@@ -50,7 +50,7 @@ class ViewLevel(QueryDirectory):
         super().__init__(matches)
         self._keys = keys
 
-    def files(self) -> FileMakers:
+    def files(self) -> Files:
         terms = self.matches.terms if self.matches.admits("node") else ()
         tests = tuple(term for term in terms if term != "kind=node")
         return {"clone": partial(CloneFile, self.session, tests), **super().files()}

@@ -1,4 +1,4 @@
-"""The verbs of a job's `ctl`: their handlers, and at the end their table."""
+"""The verbs of a job's `ctl`: their handlers, and at the end their table, `JOB_VERBS`."""
 
 import errno
 import signal
