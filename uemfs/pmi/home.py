@@ -18,7 +18,7 @@ MAX_KEYS_BYTES = 64 << 20
 class Barriers:
     def __init__(self, home: Home) -> None:
         self._home = home
-        # The ranks that have reached a job's next barrier, after its ticket and serial.
+        # For each job: the ticket and serial of its next barrier, and the ranks that are there.
         self._arrived: WeakKeyDictionary[HomeJob, tuple[tuple[Ticket, int], dict[int, Keys]]]
         self._arrived = WeakKeyDictionary()
 

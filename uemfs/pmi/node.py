@@ -26,7 +26,7 @@ class PmiRelay:
         self._known: WeakKeyDictionary[Grant, tuple[int, Keys]] = WeakKeyDictionary()
         self._fetching: WeakKeyDictionary[Grant, asyncio.Lock] = WeakKeyDictionary()
         self._tasks = TaskSet()
-        grants.on_process.append(self._listen)
+        grants.on_process.append(self._listen)  # not a start hook: adopted ranks ask too
 
     async def close(self) -> None:
         await self._tasks.close()

@@ -82,7 +82,7 @@ class Sender:
 
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
-        self.is_unwanted = False
+        self.is_unwanted = False  # its receiver has hung up or ended
         self.is_cut_short = False  # its member fails for a broken splice, so it has no clean end
         self.changes = Changes()
         self._pieces: dict[int, bytes] = {}

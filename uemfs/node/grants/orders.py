@@ -14,6 +14,7 @@ from uemfs.node.grants.grant import Grant, GrantRecord
 from uemfs.node.shepherd.order import NO_QUOTA, Order, Outer
 from uemfs.node.systems.system import System
 from uemfs.peer.messages.node import Start
+from uemfs.vm.node import run_in_vm
 
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
@@ -83,8 +84,8 @@ class OrderBuilder:
         if is_list:
             order.slots, order.tasktime = tuple(cpu_sets), settings.tasktime
             order.failfast = settings.failfast and not settings.retry
-        if start.is_boot:
-            self._run_in_vm(order, start, rank, threads)
+        if start.is_boot:  # not a start hook, since an OS's launcher must wrap it
+            run_in_vm(order, facts, threads, order.mem // procs, free_descriptor(start, rank))
         if self.system.setup.launcher:
             self._wrap_in_launcher(order, own_sets, len(cpu_sets))
         return order
@@ -96,16 +97,6 @@ class OrderBuilder:
             if mem := record.amounts.get("mem"):
                 outers.insert(0, (outer.job, str(record.ticket), mem))
         return tuple(outers)
-
-    def _run_in_vm(self, order: Order, start: Start, rank: int, cpus: int) -> None:
-        order.argv = (self.python, "-I", "-m", "uemfs.vm", *order.argv)
-        order.start_descriptor = free_descriptor(start, rank)
-        order.overrides |= {
-            "UEM_MAC": _mac(start.ticket.job, rank),
-            "UEM_CPUS": str(cpus),
-            "UEM_MEM": str(order.mem // (start.settings.procs or 1)),
-            "UEM_START_FD": str(order.start_descriptor),
-        }
 
     def _wrap_in_launcher(self, order: Order, cpu_sets: list[tuple[int, ...]], procs: int) -> None:
         setup, total = self.system.setup, len(self.system.cpus)
