@@ -11,19 +11,15 @@ from uemfs.node.running.files import MemberFiles
 
 
 class Link:
-    def __init__(self):
-        self._handlers = {}
-
-    def serve(self, kind, handler):
-        self._handlers[kind] = handler
+    def __init__(self, directory):
+        self._handlers = OutputArchive(self, directory, 1 << 60, check=lambda node: None).handlers()
 
     async def call(self, server, request):
         await self._handlers[type(request)](request, SimpleNamespace(server="n1"))
 
 
 async def test_one_users_output_leaves_room_and_holds_up_no_other(disk, tmp_path_factory):  # noqa: F811
-    spools, link = tmp_path_factory.mktemp("members"), Link()
-    OutputArchive(link, disk, 1 << 60, check=lambda node: None)
+    spools, link = tmp_path_factory.mktemp("members"), Link(disk)
     for key, size in {"flood": 34 * MIB, "small": MIB, "other": 20 * MIB}.items():
         files = MemberFiles(str(spools), key)
         for path, data in (files.spool(0), b"x" * size), (files.record, b"record"):

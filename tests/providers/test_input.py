@@ -173,7 +173,7 @@ def test_uem_up_refuses_before_it_writes(monkeypatch, tmp_path, arguments, words
 def test_a_node_itself_refuses_a_job_that_would_outlast_it():
     profile = OwnRecord("n", Facts(users=("me",), ends=time.monotonic() + 1800), lambda patch: None)
     profile.show({"state": "up"})
-    node = NodeResources(profile, {"cpus": 1})
+    node = NodeResources(profile, {"cpus": 1}, lambda: None, may_lend=lambda want: False)
     wants = (Want("r.1", "me", {"cpus": 1}, time_s=it) for it in (3600, 60, math.inf))
     assert list(map(node.obstacle, wants)) == ["ending before its limit", "", ""]
 

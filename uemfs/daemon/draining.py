@@ -5,9 +5,8 @@ import errno
 import heapq
 
 from uemfs.export.relay.service import ExportRelay
-from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.clones.submitting import Submitter
-from uemfs.jobs.home import Home
+from uemfs.jobs.service import JobService
 from uemfs.model.names import home_of
 from uemfs.node.service import NodeService
 from uemfs.peer.mesh import Mesh, Origin
@@ -27,25 +26,22 @@ class Draining:
         mesh: Mesh,
         hierarchy: Hierarchy,
         node: NodeService,
-        home: Home,
-        holds: OpenClones,
+        jobs: JobService,
         submitter: Submitter,
         splices: Splices,
         exports: ExportRelay,
     ) -> None:
         self._mesh, self._hierarchy, self._node = mesh, hierarchy, node
-        self._home, self._holds, self._submitter = home, holds, submitter
+        self._home, self._clones, self._submitter = jobs.home, jobs.clones, submitter
         self._availability, self._splices, self._exports = node.availability, splices, exports
         self._in_use: set[str] = set()  # of the jobs that have, or have had, members here
         self._unasked: set[str] | None = None  # of those; None: all
         self._reviewing = asyncio.Lock()
-        self._availability.waits_for = self._waits_for
+        node.availability.needs.append(self._waits_for)
         node.members.on_freed.append(lambda grant: self._note(grant.job))
-        self._availability.before_drain = self.survey
-        mesh.serve(ReviewDrain, self._review)
 
     def is_needed(self) -> bool:
-        """Whether jobs would suffer even if it first handed its output over."""
+        """Whether jobs would suffer even if it first uploaded its output."""
         return any(self._own_needs().values())
 
     def recover(self) -> None:
@@ -65,7 +61,7 @@ class Draining:
     def _own_needs(self) -> dict[str, set[str]]:
         members = self._node.members
         running = set(members.ledger.grants)
-        own = {it.id for it in self._home.active.values()} | self._holds.jobs
+        own = {it.id for it in self._home.active.values()} | self._clones.jobs
         return {
             "running": running,
             "unreported": {grant.job for grant in members.grants.values()} - running,
@@ -87,7 +83,7 @@ class Draining:
         else:  # it is not worth following while the node takes jobs
             self._in_use, self._unasked = set(), None
 
-    async def _review(self, request: ReviewDrain, origin: Origin) -> None:
+    async def review(self, request: ReviewDrain, origin: Origin) -> None:
         if self._availability.reason:
             await self.survey()
             self._availability.show_state()

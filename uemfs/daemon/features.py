@@ -1,5 +1,7 @@
-"""Wiring in the features that only some jobs use: splices, PMI and terminals."""
+"""Wiring in the features that only some jobs use: splices, PMI, terminals and staging."""
 
+from uemfs.daemon.config import Config
+from uemfs.export.node.stager import Stager
 from uemfs.jobs.home import Home
 from uemfs.model.splice import End
 from uemfs.node.grants.lifecycle import Grants, StartHook
@@ -21,13 +23,14 @@ def home_handlers(home: Home) -> Handlers:
 
 
 class NodeFeatures:
-    """Make it before the node starts, so that it hears of the members that are adopted."""
+    """Make it before the node recovers, so that it hears of the members that are adopted."""
 
-    def __init__(self, mesh: Mesh, grants: Grants) -> None:
+    def __init__(self, mesh: Mesh, grants: Grants, config: Config) -> None:
         self.splices, self._pmi = Splices(mesh, grants), PmiRelay(mesh, grants)
+        self.stager = Stager(mesh, grants, config.state / "borrowed", config.stage_cache)
 
     def handlers(self) -> Handlers:
-        return self.splices.handlers()
+        return {**self.splices.handlers(), **self.stager.handlers()}
 
     def start_hooks(self, start: Start) -> list[StartHook]:
         """Those of the features that this job uses, in the order in which they run."""
@@ -35,6 +38,7 @@ class NodeFeatures:
             (start.splices, add_splices),
             (start.settings.pty, add_terminal),
             (start.settings.mpi, add_pmi),
+            (start.settings.loans, self.stager.add_to_start),
         )
         return [hook for is_used, hook in hooks if is_used]
 

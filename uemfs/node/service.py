@@ -1,21 +1,22 @@
-"""What a node does that a registry does not, put together."""
+"""The parts that only a node has, and the messages that they answer."""
 
 import asyncio
 import errno
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import astuple
 
-from uemfs.export.node.stager import Stager
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts
 from uemfs.model.trace import Activity
 from uemfs.node import probe
 from uemfs.node.activity.figures import Figures
-from uemfs.node.activity.manager import CpuManager
+from uemfs.node.activity.manager import CpuManager, may_lend
+from uemfs.node.activity.pinning import Pinner
 from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Sampler
 from uemfs.node.gpus import Gpus
@@ -38,7 +39,8 @@ from uemfs.node.systems.sysroot import Sysroot
 from uemfs.node.systems.system import System
 from uemfs.node.systems.tuner import OsTuner
 from uemfs.peer.concurrency import TaskSet
-from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.mesh import Handlers, Mesh, Origin
+from uemfs.peer.messages.local_jobs import DescribeLocalJob, GetLocalInfo, ListLocalJobs
 from uemfs.peer.messages.node import (
     Discard,
     Kill,
@@ -49,11 +51,14 @@ from uemfs.peer.messages.node import (
     Signal,
     Start,
 )
+from uemfs.peer.messages.recovery import ListStarts, ReportKept
 from uemfs.peer.own_record import OwnRecord
 from uemfs.store.database import Database
 
 LOAD_INTERVAL_S = 5.0  # as often as Linux computes it
 LAST_REPORT_S = 1.0
+
+HooksFor = Callable[[Start], list[StartHook]]  # those of the features that the job uses
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,6 @@ class NodeOptions:
     declared: Amounts  # counters; and CPUs, memory and GPUs if they are not to be probed
     first_cpu: int
     spool_quota: int  # 0: none
-    stage_cache: int
     kill_grace_s: float
     lease_s: float
     sysroot: Path
@@ -98,7 +102,14 @@ class NodeService:
             Sysroot(options.sysroot, mesh.name),
             machine.cpus[first:] + machine.cpus[:first],
         )
-        ledger = NodeResources(profile, totals | options.declared)
+        self.availability, pinner = Availability(profile, database), Pinner()
+        ledger = NodeResources(
+            profile,
+            totals | options.declared,
+            on_change=self.availability.show_state,
+            may_lend=partial(may_lend, pinner, self._runner, system),
+        )
+        ledger.limit_jobs(self.availability.maxjobs)
         orders = OrderBuilder(
             mesh.name,
             os.fspath(options.socket),
@@ -109,41 +120,49 @@ class NodeService:
             ledger.grants,
             python,
         )
-        self._members = Grants(ledger, GrantStore(database), self._runner, orders, options.lease_s)
-        self._sampler = Sampler(self._members, options.state / "members")
-        self._recorder = Recorder(mesh.name, self._members, self._sampler, system, archive)
-        Figures(profile, self._members, self._sampler)
-        self._manager = CpuManager(profile, self._members, self._runner, system, self._sampler)
-        self._stager = Stager(mesh, self._members, options.state / "borrowed", options.stage_cache)
-        self._preemption = Preemption(self._members, mesh.name)
-        self.sweeper = Sweeper(mesh, self._members, self._runner)
-        self._availability = Availability(profile, database)
-        ledger.on_change = self._availability.show_state
-        ledger.limit_jobs(self._availability.maxjobs)
-        self._keeper = OsTuner(profile, system, ledger, self._availability, show_system)
+        grants = Grants(ledger, GrantStore(database), self._runner, orders, options.lease_s)
+        self.members = grants
+        self.local_jobs = LocalJobs(mesh.name, grants)
+        self.output = OutputService(grants, options.spool_quota)
+        self.sweeper = Sweeper(mesh, grants, self._runner)
+        self._reports = Reports(mesh, grants, self._runner)
+        self._preemption = Preemption(grants, mesh.name)
+        self._sampler = Sampler(grants, options.state / "members")
+        self._recorder = Recorder(mesh.name, grants, self._sampler, system, archive)
+        figures = Figures(profile, grants)
+        self._sampler.on_samples.append(figures.sampled)
+        self._sampler.on_assignment.append(figures.assigned)
+        self._manager = CpuManager(profile, grants, self._runner, pinner, system, self._sampler)
+        self._tuner = OsTuner(profile, system, ledger, self.availability, show_system)
         self._loads = Loads(system, ledger)
 
-    async def start(self, hooks_for: Callable[[Start], list[StartHook]]) -> None:
-        """Adopt the jobs of an earlier daemon, and then serve."""
-        mesh, members = self._mesh, self._members
-        self._hooks_for = hooks_for
+    def handlers(self, hooks_for: HooksFor) -> Handlers:
+        return {
+            Reserve: self._reserve,
+            Start: partial(self._start, hooks_for),
+            Signal: self._signal,
+            **dict.fromkeys(ShepherdRequest.__subclasses__(), self._tell_shepherds),
+            Kill: self._kill,
+            Discard: self._discard,
+            Retune: self._tuner.retune,
+            **self.output.handlers(),
+            ReportKept: self.sweeper.report_kept,
+            ListStarts: self.local_jobs.list_starts,
+            ListLocalJobs: self.local_jobs.list_jobs,
+            DescribeLocalJob: self.local_jobs.describe,
+            GetLocalInfo: self.local_jobs.info,
+        }
+
+    async def recover(self) -> None:
+        """Adopt the jobs of an earlier daemon."""
         await self._runner.start()
         self._profile.show({"unenforced": ",".join(self._runner.unenforced) or None})
-        self._reports = Reports(mesh, members, self._runner.unenforced)
-        await members.recover()
-        await self._stager.start()
+        await self.members.recover()
+
+    def start(self) -> None:
         self._manager.start()
-        self.output = OutputService(mesh, members, self._options.spool_quota)
-        self.local_jobs = LocalJobs(mesh, members)
-        mesh.serve(Reserve, self._reserve)
-        mesh.serve(Start, self._start)
-        mesh.serve(Signal, self._signal)
-        mesh.add_handlers(dict.fromkeys(ShepherdRequest.__subclasses__(), self._tell_shepherds))
-        mesh.serve(Kill, self._kill)
-        mesh.serve(Discard, self._discard)
-        mesh.serve(Retune, self._keeper.retune)
         self._show_load()
-        self._tasks.start(self._keeper.noise.watch(self._options.noise_interval_s))
+        self._tasks.start(self._tuner.noise.watch(self._options.noise_interval_s))
         self._tasks.start(self._watch_load())
         self._tasks.start(self.sweeper.run())
         self._tasks.start(self._sampler.run())
@@ -153,32 +172,23 @@ class NodeService:
         await self._tasks.close()
         self._recorder.close()
         await self._manager.close()
-        await self._keeper.close()
+        await self._tuner.close()
         await self._reports.close()
-        await self._members.close()
+        await self.members.close()
         await self._runner.close()
-        await self._stager.close()
 
     def limit_jobs(self, most: int) -> None:
-        self._availability.set_maxjobs(most)
-        self._members.ledger.limit_jobs(most)
+        self.availability.set_maxjobs(most)
+        self.members.ledger.limit_jobs(most)
 
     def resume(self) -> None:
-        self._availability.set_drain("")
-        self._keeper.look_again()
-
-    @property
-    def members(self) -> Grants:
-        return self._members
-
-    @property
-    def availability(self) -> Availability:
-        return self._availability
+        self.availability.set_drain("")
+        self._tuner.look_again()
 
     async def halt(self, eviction: str = "") -> None:
         """End every job here, and tell their homes if they listen. The evicted may run again."""
-        members = self._members
-        self._availability.refuse_all("halting")
+        members = self.members
+        self.availability.refuse_all("halting")
         for grant in list(members.ledger.grants.values()):
             grant.record.evicted = bool(eviction) and not (grant.closing or grant.is_spent)
             why = eviction or f"the node {self._mesh.name} was halted"
@@ -189,27 +199,26 @@ class NodeService:
         await members.changes.until(lambda: not members.grants, LAST_REPORT_S)
 
     def forget_home(self, name: str) -> None:
-        for grant in list(self._members.grants.values()):
+        for grant in list(self.members.grants.values()):
             if grant.home == name:
-                self._members.discard(grant)
+                self.members.discard(grant)
         self.sweeper.hurry()
 
     async def _reserve(self, request: Reserve, origin: Origin) -> Reserved:
         want = request.want
         origin.caller.require_owner(request.ticket.job, want.user, or_admin=False)
         if want.amounts.get("cpus", 0) < 1 or min(want.amounts.values()) < 0:
-            raise OSError(errno.EINVAL, "a reservation needs a CPU, and no amount below zero")
-        await self._keeper.settled()
+            raise OSError(errno.EINVAL, "a grant needs a CPU, and no amount below zero")
+        await self._tuner.settled()
         offer = await self._preemption.reserve(request)
-        await self._keeper.noise.give_way()
+        await self._tuner.noise.give_way()
         return offer
 
-    async def _start(self, request: Start, origin: Origin) -> dict[int, Outcome]:
+    async def _start(
+        self, hooks_for: HooksFor, request: Start, origin: Origin
+    ) -> dict[int, Outcome]:
         await self._manager.settled()
-        hooks = self._hooks_for(request)
-        if request.settings.loans:
-            hooks.append(self._stager.add_to_start)
-        return await self._members.start(request, origin.caller, hooks)
+        return await self.members.start(request, origin.caller, hooks_for(request))
 
     async def _signal(self, request: Signal, origin: Origin) -> None:
         if grant := await self._spawned(request, origin):
@@ -226,22 +235,22 @@ class NodeService:
         grant = await self._spawned(request, origin)
         if grant is None:
             return False
-        self._members.report_again(grant)
-        self._members.kill(grant, request.rank)
+        self.members.report_again(grant)
+        self.members.kill(grant, request.rank)
         if grant.is_spent and not grant.started:  # jobs inside it may have to end first
-            await self._members.changes.until(lambda: grant.freed)
+            await self.members.changes.until(lambda: grant.freed)
         return grant.started
 
     async def _discard(self, request: Discard, origin: Origin) -> None:
-        if grant := await self._members.find(request.ticket, origin.caller):
-            self._members.discard(grant)
+        if grant := await self.members.find(request.ticket, origin.caller):
+            self.members.discard(grant)
 
     async def _spawned(
         self, request: Signal | Kill | ShepherdRequest, origin: Origin
     ) -> Grant | None:
-        grant = await self._members.find(request.ticket, origin.caller)
+        grant = await self.members.find(request.ticket, origin.caller)
         if grant:
-            await self._members.changes.until(lambda: not grant.starting)
+            await self.members.changes.until(lambda: not grant.starting)
         return grant
 
     def _show_load(self) -> None:
@@ -252,4 +261,4 @@ class NodeService:
         while True:
             await asyncio.sleep(LOAD_INTERVAL_S)
             self._show_load()
-            self._availability.show_state()  # the disk may have filled, or been cleared
+            self.availability.show_state()  # the disk may have filled, or been cleared

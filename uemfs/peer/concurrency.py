@@ -5,7 +5,7 @@ import contextlib
 import errno
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from uemfs.peer import uptime
@@ -89,6 +89,12 @@ class Changes:
                 return False
             await self.next(max(left_s, 0.001))
         return True
+
+
+def notify(listeners: Iterable[Callable[..., object]], *arguments: object) -> None:
+    """For a list `on_SOMETHING`, to which parts that were made later have added themselves."""
+    for listener in listeners:
+        listener(*arguments)
 
 
 async def patiently(

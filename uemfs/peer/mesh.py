@@ -23,8 +23,6 @@ DIRECT_IDLE_S = 60
 _ABSENT = (errno.ENOENT, errno.EHOSTDOWN)
 
 R = TypeVar("R")
-Q = TypeVar("Q", bound=Request[Any])
-N = TypeVar("N", bound=Message)
 
 log = logging.getLogger(__name__)
 
@@ -77,13 +75,8 @@ class Mesh:
     def add_handlers(self, handlers: Handlers) -> None:
         for kind, handler in handlers.items():
             table = self._handlers if issubclass(kind, Request) else self._listeners
+            assert kind.tag not in table, f"{kind.tag} has two handlers"
             table[kind.tag] = (kind, handler)
-
-    def serve(self, kind: type[Q], handler: Callable[[Q, Origin], Awaitable[Any]]) -> None:
-        self._handlers[kind.tag] = (kind, handler)
-
-    def hear(self, kind: type[N], listener: Callable[[N, Channel], None]) -> None:
-        self._listeners[kind.tag] = (kind, listener)
 
     def adopt(self, link: Link) -> Channel:
         channel = Channel(link, self._on_call, self._on_note)

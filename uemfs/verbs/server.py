@@ -25,6 +25,7 @@ class ServerTarget(Target):
 @dataclass
 class NodeTarget(Target):
     node: NodeService
+    before_drain: Callable[[], Awaitable[None]]  # finds out what the node must wait for
 
 
 def _tag(server: ServerTarget, command: Command) -> None:
@@ -45,7 +46,7 @@ def _halt(server: ServerTarget, command: Command) -> None:
 
 
 async def _drain(target: NodeTarget, command: Command) -> None:
-    await target.node.availability.before_drain()
+    await target.before_drain()
     target.node.availability.set_drain(" ".join(command.words)[:1000] or "drained by an admin")
 
 

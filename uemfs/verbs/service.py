@@ -1,7 +1,7 @@
 """Where commands arrive: each is looked up in its table, and run on what its ctl controls."""
 
 import errno
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from uemfs.jobs.recovery.unknown_jobs import REASON
@@ -31,6 +31,7 @@ class VerbService:
     controls: Controls
     node: NodeService | None
     change_tags: Callable[[Command], None]
+    before_drain: Callable[[], Awaitable[None]] | None  # at a node
     halt: Callable[[], None]
 
     def handlers(self) -> Handlers:
@@ -77,8 +78,9 @@ class VerbService:
 
     async def _command_server(self, request: CommandServer, origin: Origin) -> None:
         command, caller = request.command, origin.caller
-        if self.node and command.verb in NODE_VERBS:
-            await find_verb(command, "node").run(NodeTarget(caller, self.node), command)
+        if self.node and self.before_drain and command.verb in NODE_VERBS:
+            target = NodeTarget(caller, self.node, self.before_drain)
+            await find_verb(command, "node").run(target, command)
         else:
             verb = find_verb(command, "server", *(["node"] if self.node else []))
             await verb.run(ServerTarget(caller, self.mesh, self.change_tags, self.halt), command)

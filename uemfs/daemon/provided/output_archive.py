@@ -23,13 +23,13 @@ from uemfs.node.running.process import Process
 from uemfs.node.service import NodeService
 from uemfs.node.shepherd.system import SEEK_DATA
 from uemfs.node.shepherd.wire import STREAMS
-from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.mesh import Handlers, Mesh, Origin
 from uemfs.peer.messages.home import Report
 from uemfs.peer.messages.node import Member
 from uemfs.peer.messages.provided import FilePart, UploadOutput
 from uemfs.peer.requests import Caller
 
-DIRECTORY = "estate"
+ARCHIVE_DIRECTORY = "estate"  # as release 0.1.0 named it
 BATCH_BYTES = 1 << 20
 FIRST_SWEEP_S = 0.5
 SWEEP_S = 900.0
@@ -117,11 +117,12 @@ class OutputArchive:
         self, mesh: Mesh, state: Path, quota: int, check: Callable[[str], object] | None
     ) -> None:
         """`check` raises OSError for a node that may leave nothing here; without it, none may."""
-        self._mesh, self._directory, self._check = mesh, state / DIRECTORY, check
+        self._mesh, self._directory, self._check = mesh, state / ARCHIVE_DIRECTORY, check
         self._used: dict[str, int] = {}  # by user; releases and repeats make it too high
-        OutputService(mesh, self, quota)
-        if check:
-            mesh.serve(UploadOutput, self._receive)
+        self._output = OutputService(self, quota)
+
+    def handlers(self) -> Handlers:
+        return {UploadOutput: self._receive, **self._output.handlers()}
 
     async def process(
         self, member: Member, caller: Caller, or_admin: bool = True
@@ -155,12 +156,13 @@ class OutputArchive:
                 by_home.setdefault(home_of(job), {})[key] = Ticket(job, incarnation, int(serial))
         for home, tickets in by_home.items():
             with suppress(OSError):  # it is away
-                rulings = await consult(self._mesh, home, user, Report([], list(tickets.values())))
-                for key in (key for key, it in tickets.items() if it in rulings.unwanted):
+                actions = await consult(self._mesh, home, user, Report([], list(tickets.values())))
+                for key in (key for key, it in tickets.items() if it in actions.unwanted):
                     await asyncio.to_thread(MemberFiles(place, key).delete)
 
     async def _receive(self, request: UploadOutput, origin: Origin) -> None:
-        assert self._check
+        if not self._check:
+            raise OSError(errno.EPERM, f"{self._mesh.name} has no providers now")
         self._check(origin.server)
         await asyncio.to_thread(self._write, origin.server, request.parts)
 

@@ -33,7 +33,6 @@ class BlockFetcher:
         # By job as well: two jobs whose trees run opposite ways would wait for each other.
         self._fetching: dict[tuple[Ticket, bytes], asyncio.Task[bytes | OSError]] = {}
         self.tasks = TaskSet()
-        mesh.serve(FetchBlock, self._pass_on)
 
     async def get(self, request: FetchBlock, user: str) -> bytes:
         """A verified block. It comes here once, however many ask."""
@@ -51,7 +50,7 @@ class BlockFetcher:
         request = AskExportServer(token, body)
         return await call_despite_expiry(self._mesh, server, request, Caller(user))
 
-    async def _pass_on(self, request: FetchBlock, origin: Origin) -> bytes:
+    async def pass_on(self, request: FetchBlock, origin: Origin) -> bytes:
         grant = await self._grants.find(request.ticket, origin.caller, or_admin=False)
         if grant is None or len(request.digest) != manifest.DIGEST_BYTES:
             raise OSError(errno.ENOENT, f"{self._mesh.name} has no such block of that job")

@@ -21,7 +21,7 @@ from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.accounts import Account, Accounts
 from uemfs.node.running.process import Process
 from uemfs.node.shepherd.order import Order
-from uemfs.peer.mesh import Mesh
+from uemfs.peer.mesh import Handlers, Mesh
 from uemfs.peer.messages.node import Start
 
 BLOCKS_IN_FLIGHT = 8
@@ -39,6 +39,9 @@ class Stager:
         self._blocks = BlockFetcher(mesh, members, directory / _CACHE, cache_limit)
         self._tasks = self._blocks.tasks
         self._fillings: dict[Ticket, tuple[Scratch, asyncio.Task[OSError | None]]] = {}
+
+    def handlers(self) -> Handlers:
+        return {FetchBlock: self._blocks.pass_on}
 
     async def start(self) -> None:
         """Once the members of an earlier daemon have been adopted."""

@@ -4,10 +4,10 @@ import time
 
 from uemfs.model.live import MemberReading
 from uemfs.model.units import format_number
-from uemfs.node.activity.sampler import Sampler
 from uemfs.node.activity.samples import Assignment, Sample
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
+from uemfs.peer.concurrency import notify
 from uemfs.peer.own_record import OwnRecord
 
 # A smaller change waits for the next regular report to the job's home.
@@ -17,15 +17,13 @@ NODE_INTERVAL_S = 10.0  # and so long, to show in the node's sum, of which every
 
 
 class Figures:
-    def __init__(self, profile: OwnRecord, members: Grants, sampler: Sampler) -> None:
+    def __init__(self, profile: OwnRecord, members: Grants) -> None:
         self._profile, self._members = profile, members
         self._told: dict[tuple[Grant, int], MemberReading] = {}
         self._shown_at = 0.0
         profile.show({"cpus_used": "0"})
-        sampler.on_samples.append(self._sampled)
-        sampler.on_assignment.append(self._assigned)
 
-    def _sampled(self, samples: list[Sample]) -> None:
+    def sampled(self, samples: list[Sample]) -> None:
         before = self._told
         self._told = {(it, rank): before[it, rank] for it, rank in before if it.runs(rank)}
         is_news = len(self._told) < len(before)
@@ -36,17 +34,17 @@ class Figures:
             reading = grant.readings[it.rank] = MemberReading(used, share, len(it.threads), it.mem)
             if not told or _differ(told, reading):
                 self._told[grant, it.rank], is_news = reading, True
-                self._members.on_news(grant)
+                notify(self._members.on_news, grant)
         if is_news or time.monotonic() >= self._shown_at + NODE_INTERVAL_S:
             self._shown_at = time.monotonic()
             used = sum(grant.readings[rank].cpus_used for grant, rank in self._told)
             self._profile.show({"cpus_used": format_number(round(used, 2))})
 
-    def _assigned(self, change: Assignment) -> None:
+    def assigned(self, change: Assignment) -> None:
         grant, rank = change.grant, change.rank
         if rank in grant.readings:
             grant.readings[rank] = grant.readings[rank]._replace(share=len(change.cpus))
-            self._members.on_news(grant)
+            notify(self._members.on_news, grant)
 
 
 def _differ(told: MemberReading, now: MemberReading) -> bool:

@@ -50,16 +50,28 @@ class _MalleableMember:
         self.mean += weight * (self.latest - self.mean)
 
 
+def may_lend(pinner: Pinner, runner: Runner, system: System, want: Want) -> bool:
+    """A launcher does its own pinning, and root needs a privilege to move another's threads."""
+    can_move = os.geteuid() or pinner.is_privileged or "cpus" not in runner.unenforced
+    return bool(can_move) and not (want.inside or want.spot or system.setup.launcher)
+
+
 class CpuManager:
     def __init__(
-        self, profile: OwnRecord, members: Grants, runner: Runner, system: System, sampler: Sampler
+        self,
+        profile: OwnRecord,
+        members: Grants,
+        runner: Runner,
+        pinner: Pinner,
+        system: System,
+        sampler: Sampler,
     ) -> None:
         self._profile, self._runner, self._system, self._history = profile, runner, system, sampler
+        self._pinner = pinner
         self._members, self._ledger = members, members.ledger
         self._sampler = sampler.of_some(members.ledger.malleable, PACE)
         self._sampler.on_samples.append(self._sampled)
         self._known: dict[_Key, _MalleableMember] = {}
-        self._pinner = Pinner()
         self._tasks = TaskSet()
         self._watching: asyncio.Task[None] | None = None
         self._pinning: asyncio.Task[None] | None = None
@@ -67,25 +79,19 @@ class CpuManager:
 
     def start(self) -> None:
         """Once the ledger has all that an earlier daemon left."""
-        self._ledger.may_lend, self._ledger.on_malleable = self._may_lend, self._reconsider
+        self._ledger.on_malleable.append(self._reconsider)
         self._members.on_process.append(self._spawned)
         if self._ledger.malleable:
             self._reconsider()
 
     async def close(self) -> None:
-        self._ledger.on_malleable = lambda: None
+        self._ledger.on_malleable.remove(self._reconsider)
         await self._tasks.close()
 
     async def settled(self) -> None:
         """Borrowers must have left the CPUs of a job that has ended before another starts there."""
         if self._pinning and not self._pinning.done():
             await asyncio.wait([self._pinning], timeout=SETTLE_S)
-
-    def _may_lend(self, want: Want) -> bool:
-        """A launcher does its own pinning, and root needs leave to move another's threads."""
-        has_right = os.geteuid() or self._pinner.is_privileged
-        can_move = has_right or "cpus" not in self._runner.unenforced
-        return bool(can_move) and not (want.inside or want.spot or self._system.setup.launcher)
 
     def _spawned(self, grant: Grant, rank: int, process: Process) -> None:
         if grant.record.malleable and not grant.freed:

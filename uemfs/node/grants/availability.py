@@ -6,7 +6,7 @@ All outlast a restart.
 import asyncio
 import errno
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
@@ -35,8 +35,7 @@ class Availability:
         self.maxjobs = database.setting(MAXJOBS, int, 0)  # 0: no limit
         self.reason = ""  # why it takes no new jobs, whatever the cause
         self.changes = Changes()  # of that
-        self.waits_for: Callable[[], str] = lambda: ""  # before its host may be switched off
-        self.before_drain: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)  # to learn that
+        self.needs: list[Callable[[], str]] = []  # each says why the host must stay on, if it must
         self._fault = ""  # of the system
         self._reservations = database.setting("reservations", list[Reservation], [])
         self._expiry: asyncio.TimerHandle | None = None
@@ -62,7 +61,7 @@ class Availability:
         if reason != self.reason:
             self.reason = reason
             self.changes.notify()
-        waits_for = self.waits_for() if reason else ""
+        waits_for = "; ".join(filter(None, (it() for it in self.needs))) if reason else ""
         state = "up" if not reason else "draining" if record.claims or waits_for else "drained"
         has_place = MAXJOBS not in record.info or record.free(MAXJOBS) > 0
         has_room = record.spare_cpus >= LEAST_SPARE_CPUS

@@ -19,7 +19,7 @@ from uemfs.node.running.process import Process
 from uemfs.node.running.runner import Runner
 from uemfs.node.shepherd.order import Order
 from uemfs.peer import uptime
-from uemfs.peer.concurrency import Changes, TaskSet, quietly
+from uemfs.peer.concurrency import Changes, TaskSet, notify, quietly
 from uemfs.peer.messages.node import Member, Reserve, Reserved, Start
 from uemfs.peer.requests import Caller
 
@@ -44,8 +44,8 @@ class Grants:
     ) -> None:
         self.grants: dict[Ticket, Grant] = {}  # until they are settled
         self.changes = Changes()
-        self.on_grant: Callable[[Grant], None] = lambda grant: None
-        self.on_news: Callable[[Grant], None] = lambda grant: None  # its home should hear
+        self.on_grant: list[Callable[[Grant], None]] = []
+        self.on_news: list[Callable[[Grant], None]] = []  # its home should hear
         self.on_process: list[Callable[[Grant, int, Process], None]] = []  # spawned or adopted
         self.on_freed: list[Callable[[Grant], None]] = []
         self.ledger, self.records = ledger, records
@@ -70,7 +70,7 @@ class Grants:
                 self.ledger.free(earlier)
             self.ledger.enter(grant)
         for grant in grants:
-            self.on_grant(grant)
+            notify(self.on_grant, grant)
             if grant.closing:
                 self.kill(grant)
             self._changed(grant)
@@ -99,9 +99,9 @@ class Grants:
         self.renew(grant)
         self.grants[ticket] = grant
         self.ledger.enter(grant)
-        self.on_grant(grant)
+        notify(self.on_grant, grant)
         if outer := self.ledger.around(grant):
-            self.on_news(outer)
+            notify(self.on_news, outer)
         return Reserved(grant.record.amounts)
 
     def renew(self, grant: Grant) -> None:
@@ -178,11 +178,11 @@ class Grants:
         """A home that gives orders for a settled grant has lost its outcomes to a power cut."""
         if grant.started and not grant.discarded and grant.ticket not in self.grants:
             self.grants[grant.ticket] = grant
-            self.on_grant(grant)
+            notify(self.on_grant, grant)
 
     def report_all(self) -> None:
         for grant in self.grants.values():
-            self.on_news(grant)
+            notify(self.on_news, grant)
 
     async def find(self, ticket: Ticket, caller: Caller, or_admin: bool = True) -> Grant | None:
         """Also one that is settled."""
@@ -280,7 +280,7 @@ class Grants:
         if grant.freed and is_unwanted:
             self._forget(grant)
         else:
-            self.on_news(grant)
+            notify(self.on_news, grant)
         self.changes.notify()
 
     def _forget(self, grant: Grant) -> None:

@@ -7,7 +7,7 @@ from uemfs.model import describe, live
 from uemfs.model.outcome import Outcome
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
-from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.home import JobBrief, JobPart
 from uemfs.peer.messages.local_jobs import (
     DescribeLocalJob,
@@ -23,14 +23,10 @@ STARTS_AT_ONCE = 200
 
 
 class LocalJobs:
-    def __init__(self, mesh: Mesh, members: Grants) -> None:
-        self._node, self._members = mesh.name, members
-        mesh.serve(ListLocalJobs, self._list)
-        mesh.serve(DescribeLocalJob, self._describe)
-        mesh.serve(GetLocalInfo, self._info)
-        mesh.serve(ListStarts, self._list_starts)
+    def __init__(self, node: str, members: Grants) -> None:
+        self._node, self._members = node, members
 
-    async def _list_starts(self, request: ListStarts, origin: Origin) -> Starts:
+    async def list_starts(self, request: ListStarts, origin: Origin) -> Starts:
         log, statuses = self._members.records.starts, list[StartStatus]()
         steps = (
             (first, min(first + STARTS_AT_ONCE, stop))
@@ -48,7 +44,7 @@ class LocalJobs:
         fed = max((it.fed for it in channels if it), default=0)
         return StartStatus(start, time.time() - at, is_settled is not None, bool(is_settled), fed)
 
-    async def _list(self, request: ListLocalJobs, origin: Origin) -> list[str]:
+    async def list_jobs(self, request: ListLocalJobs, origin: Origin) -> list[str]:
         return self._members.records.jobs()
 
     async def find(self, part: JobPart) -> tuple[Grant, tuple[int, ...]]:
@@ -59,7 +55,7 @@ class LocalJobs:
             raise OSError(errno.ENOENT, f"no such member of {part.job} is on {self._node}")
         return grant, grant.record.ranks if part.rank is None else (part.rank,)
 
-    async def _describe(self, request: DescribeLocalJob, origin: Origin) -> JobBrief:
+    async def describe(self, request: DescribeLocalJob, origin: Origin) -> JobBrief:
         grant, ranks = await self.find(request.part)
         while request.until != "now" and not (ranks or grant.freed):
             await self._members.changes.next()
@@ -70,7 +66,7 @@ class LocalJobs:
         source = Member(self._node, grant.ticket, ranks[0]) if len(ranks) == 1 else None
         return JobBrief(grant.user, span, self._node, _outcome(grant, ranks), source)
 
-    async def _info(self, request: GetLocalInfo, origin: Origin) -> dict[str, str]:
+    async def info(self, request: GetLocalInfo, origin: Origin) -> dict[str, str]:
         grant, ranks = await self.find(request.part)
         outcome = _outcome(grant, ranks)
         running = {*ranks} - grant.outcomes.keys()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
+from uemfs.node.running.runner import Runner
 from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.home import GrantStatus, Report, ReportActions, Ruling
@@ -43,11 +44,12 @@ class _HomeReports:
 
 
 class Reports:
-    def __init__(self, mesh: Mesh, members: Grants, unenforced: tuple[str, ...]) -> None:
-        self._mesh, self._members, self._unenforced = mesh, members, unenforced
+    def __init__(self, mesh: Mesh, members: Grants, runner: Runner) -> None:
+        self._mesh, self._members, self._runner = mesh, members, runner
         self._homes: dict[tuple[str, str], _HomeReports] = {}
         self._tasks = TaskSet()
-        members.on_grant, members.on_news = self._granted, self._changed
+        members.on_grant.append(self._granted)
+        members.on_news.append(self._changed)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -128,7 +130,7 @@ class Reports:
             outcomes,
             blocked={rank: it.blocked for rank, it in grant.processes.items() if it.blocked},
             has_inner=bool(self._members.ledger.inside(grant)),
-            unenforced=self._unenforced,
+            unenforced=self._runner.unenforced,
             revoked=record.revoked,
             preempted=record.preempted,
             unstarted=not grant.started,

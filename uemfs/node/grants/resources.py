@@ -9,17 +9,23 @@ from uemfs.model.live import OVER
 from uemfs.model.record import MAXJOBS, Patch
 from uemfs.model.resources import Amounts, GrantSummary, Ticket, Want
 from uemfs.node.grants.grant import Grant, GrantRecord
+from uemfs.peer.concurrency import notify
 from uemfs.peer.own_record import OwnRecord
 
 
 class NodeResources:
-    def __init__(self, profile: OwnRecord, totals: Amounts) -> None:
+    def __init__(
+        self,
+        profile: OwnRecord,
+        totals: Amounts,
+        on_change: Callable[[], None],
+        may_lend: Callable[[Want], bool],
+    ) -> None:
         self.grants: dict[str, Grant] = {}  # by job; those that hold resources
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change, self.may_lend = on_change, may_lend
         # What the CPU manager needs to know, and what it has to say.
         self.malleable: dict[str, Grant] = {}  # some of `grants`, in the same order
-        self.on_malleable: Callable[[], None] = lambda: None  # they, or their room, have changed
-        self.may_lend: Callable[[Want], bool] = lambda want: False
+        self.on_malleable: list[Callable[[], None]] = []  # they, or their room, have changed
         self.idlest: list[int] = []  # their CPUs, the least loaded first
         self._profile, self._totals = profile, totals
         self._used: Counter[str] = Counter()
@@ -101,7 +107,7 @@ class NodeResources:
             self.malleable[grant.job] = grant
         self._publish(grant.job, claim)
         if record.malleable:
-            self.on_malleable()
+            notify(self.on_malleable)
 
     def free(self, grant: Grant) -> None:
         record, inside = grant.record, grant.record.want.inside
@@ -121,7 +127,7 @@ class NodeResources:
             self._used[MAXJOBS] -= 1
         self._publish(grant.job, None)
         if record.malleable or any(it.is_added for it in self.malleable.values()):
-            self.on_malleable()
+            notify(self.on_malleable)
 
     def spread_out(self) -> list[Grant]:
         """Give the CPUs that have come free to added jobs, for those that they share."""

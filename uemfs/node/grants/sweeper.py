@@ -26,7 +26,6 @@ class Sweeper:
         self._mesh, self._members, self._runner = mesh, members, runner
         self._is_due = False
         self._changes = Changes()
-        mesh.serve(ReportKept, self._report_kept)
 
     def hurry(self) -> None:
         self._is_due = True
@@ -42,7 +41,7 @@ class Sweeper:
             if await self._changes.until(lambda: self._is_due, pause_s) or pause_s == PAUSE_S[1]:
                 pause_s = PAUSE_S[0]
 
-    async def _report_kept(self, request: ReportKept, origin: Origin) -> None:
+    async def report_kept(self, request: ReportKept, origin: Origin) -> None:
         self._members.report_all()
         self.hurry()
 

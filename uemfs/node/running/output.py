@@ -5,7 +5,7 @@ import time
 from typing import Protocol
 
 from uemfs.node.running.process import Process
-from uemfs.peer.mesh import Mesh, Origin
+from uemfs.peer.mesh import Handlers, Origin
 from uemfs.peer.messages.node import (
     PIECE_BYTES,
     Chunk,
@@ -30,15 +30,19 @@ class MemberLookup(Protocol):
 
 
 class OutputService:
-    def __init__(self, mesh: Mesh, members: MemberLookup, quota: int) -> None:
+    def __init__(self, members: MemberLookup, quota: int) -> None:
         self._members = members
         # Past a quota, its end could never come.
         self._longest_line = min(MAX_LINE_BYTES, quota or MAX_LINE_BYTES)
         self._readers: dict[tuple[Member, str], float] = {}  # when each last read, oldest first
-        mesh.serve(ReadOutput, self._read)
-        mesh.serve(CutOutput, self._cut)
-        mesh.serve(DropOutput, self._drop)
-        mesh.serve(FeedInput, self._feed)
+
+    def handlers(self) -> Handlers:
+        return {
+            ReadOutput: self._read,
+            CutOutput: self._cut,
+            DropOutput: self._drop,
+            FeedInput: self._feed,
+        }
 
     def jobs_being_read(self) -> set[str]:
         since = time.monotonic() - READER_PAUSE_S
