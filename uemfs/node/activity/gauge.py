@@ -1,4 +1,4 @@
-"""Measuring one member, from one look to the next."""
+"""Measuring one member, from one sample to the next."""
 
 import os
 from contextlib import suppress
@@ -21,23 +21,25 @@ class _Seen(NamedTuple):
 class Gauge:
     def __init__(self, grant: Grant, rank: int) -> None:
         self.grant, self.rank = grant, rank
-        self._at = grant.started_at  # None for an adopted member, whose first look is its zero
+        self._at = (
+            grant.started_at
+        )  # None for an adopted member, whose first sample is the baseline
         self._total_s = 0.0
         self._processes: dict[int, tuple[ProcStat, dict[int, _Seen]]] = {}
 
-    def read(self, family: list[int], now: float) -> Sample | None:
-        """Blocks. `family` is the shepherd and then the member's processes."""
-        shepherd = procfs.stat(f"/proc/{family[0]}")
+    def read(self, tree: list[int], now: float) -> Sample | None:
+        """Blocks. `tree` is the shepherd and then the member's processes."""
+        shepherd = procfs.stat(f"/proc/{tree[0]}")
         if not shepherd:
             return None
         before, self._processes = self._processes, {}
         total_s, mem, span_s = shepherd.reaped_s, 0, now - (self._at or now)
         threads: list[ThreadSample] = []
-        for pid in family[1:]:
+        for pid in tree[1:]:
             if stat := procfs.stat(f"/proc/{pid}"):
                 total_s, mem = total_s + stat.own_s + stat.reaped_s, mem + stat.rss
                 was, seen = before.get(pid, (None, {}))
-                if stat != was or stat.state == _RUNNABLE:  # else none of its threads has stirred
+                if stat != was or stat.state == _RUNNABLE:  # else none of its threads has run
                     self._processes[pid] = stat, _look_at_threads(pid, stat, seen)
                 else:
                     self._processes[pid] = stat, seen
@@ -48,7 +50,7 @@ class Gauge:
         self._total_s, self._at = self._total_s + used_s, now
         if since is None:
             with suppress(OSError, IndexError):
-                found = tuple(sorted(os.sched_getaffinity(family[1])))
+                found = tuple(sorted(os.sched_getaffinity(tree[1])))
                 self.grant.pinned.setdefault(self.rank, found)
             return None
         cpus = self.grant.pinned.get(self.rank, ())

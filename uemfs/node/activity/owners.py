@@ -1,6 +1,6 @@
-"""Which processes are whose, with cgroups or without.
+"""Finding the processes of each member, with cgroups or without.
 
-A shepherd bears its member's mark and is a subreaper, so a member is all that descends from it.
+A shepherd carries its member's mark and is a subreaper, so a member is all that descends from it.
 """
 
 import os
@@ -30,7 +30,7 @@ class ProcessOwners:
             children.setdefault(parent, []).append(pid)
         if len(self._shepherds) < len(marks):
             self._find_shepherds(marks, children)
-        return {mark: _family(pid, children) for mark, pid in self._shepherds.items()}
+        return {mark: _tree(pid, children) for mark, pid in self._shepherds.items()}
 
     def _refresh(self) -> None:
         with os.scandir("/proc") as entries:
@@ -44,7 +44,7 @@ class ProcessOwners:
         self._inodes, self._parents = inodes, kept
 
     def _find_shepherds(self, marks: Collection[int], children: dict[int, list[int]]) -> None:
-        """From the top, where the first to bear a mark is the one that took it."""
+        """Search from the top: the highest process that carries a mark is the shepherd."""
         known = set(self._shepherds.values())
         open_ = [pid for pid, parent in self._parents.items() if parent not in self._parents]
         for pid in open_:
@@ -56,7 +56,7 @@ class ProcessOwners:
                 open_ += children.get(pid, ())
 
 
-def _family(pid: int, children: dict[int, list[int]]) -> list[int]:
+def _tree(pid: int, children: dict[int, list[int]]) -> list[int]:
     found = [pid]
     for each in found:
         found += children.pop(each, ())

@@ -23,7 +23,7 @@ class Move(NamedTuple):
 
 class Pinner:
     def __init__(self) -> None:
-        self._census = ProcessOwners()
+        self._owners = ProcessOwners()
         capabilities = read_file("/proc/self/status").split(b"CapEff:")[1].split()[0]
         self.is_privileged = bool(int(capabilities, 16) >> _CAP_SYS_NICE & 1)
 
@@ -35,9 +35,9 @@ class Pinner:
                     write_file(move.cpuset, ",".join(map(str, move.cpus)))
         by_mark, found = {move.mark: move for move in moves}, set[int]()
         for _ in range(_ROUNDS):
-            families = self._census.take(by_mark.keys() - {0})
-            found |= {mark for mark, family in families.items() if family[1:]}
-            pairs = [(pid, by_mark[mark]) for mark, it in families.items() for pid in it[1:]]
+            trees = self._owners.take(by_mark.keys() - {0})
+            found |= {mark for mark, tree in trees.items() if tree[1:]}
+            pairs = [(pid, by_mark[mark]) for mark, it in trees.items() for pid in it[1:]]
             if not sum(self._move_process(pid, move) for pid, move in pairs):
                 break
         return found

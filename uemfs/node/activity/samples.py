@@ -1,4 +1,4 @@
-"""What the sampler tells. Times are on the monotonic clock, and CPUs are the machine's own ids."""
+"""The sampler's results. Times are on the monotonic clock, and CPUs are the machine's own ids."""
 
 from typing import NamedTuple
 

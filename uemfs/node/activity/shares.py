@@ -21,7 +21,7 @@ class Bid(NamedTuple):
 
     @property
     def idle(self) -> float:
-        """Slivers count for nothing, or those of many busy members would add up to room."""
+        """Small fractions count as none, or those of many busy members would add up to a CPU."""
         idle = len(self.reserved) - self.demand
         return idle if idle > 1 - BUSY else 0
 
@@ -37,10 +37,10 @@ class Division(NamedTuple):
 
 
 def divide(pool: Sequence[int], bids: Sequence[Bid]) -> Division:
-    """In turn, each gets to itself what it needs, up to what it reserved.
+    """Each member first gets the CPUs that it is using, up to its grant, in the order given.
 
-    What is left goes to those who need more, and then back to those who reserved it. One that
-    comes too late to get its due shares the least loaded CPUs.
+    What is left goes to members that need more, and then back to those that reserved it. A member
+    for which too few are left shares the least loaded CPUs.
     """
     counts = _counts(len(pool), bids)
     free = dict.fromkeys(pool)
@@ -80,10 +80,10 @@ def _topped_up(bid: Bid, own: list[int], loads: dict[int, float]) -> CpuShare:
     """It adds to the loads of the CPUs that it shares."""
     shared: list[int] = []
     if (short := min(bid.need, len(bid.reserved)) - len(own)) > 0:
-        # Where it is counts for a little, so that noise does not move it.
-        felt = {cpu: it - TOLERANCE_CPUS * (cpu in bid.held) for cpu, it in loads.items()}
-        others = sorted(felt.keys() - own, key=lambda cpu: (felt[cpu], cpu))[:short]
-        shared = [cpu for cpu in others if felt[cpu] < BUSY] or ([] if own else others[:1])
+        # Its present CPUs are slightly preferred, so that noise does not move it.
+        biased = {cpu: it - TOLERANCE_CPUS * (cpu in bid.held) for cpu, it in loads.items()}
+        others = sorted(biased.keys() - own, key=lambda cpu: (biased[cpu], cpu))[:short]
+        shared = [cpu for cpu in others if biased[cpu] < BUSY] or ([] if own else others[:1])
     for cpu in shared:
         loads[cpu] += min((bid.demand - len(own)) / len(shared), 1)
     return CpuShare(tuple(sorted(own + shared)), bool(shared))

@@ -1,1 +1,1 @@
-"""What the node has promised to whom: reservations, from their lease to their settling."""
+"""Grants: each job's share of this node's resources, from its reservation to its release."""

@@ -1,4 +1,4 @@
-"""Users, looked up by name without holding up the daemon or each other."""
+"""Looking up users' accounts, without blocking the daemon or other lookups."""
 
 import errno
 import os
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from uemfs.peer.lookups import Lookups
 
-_FRESH_S = 2.0  # so long may a change to a user's groups go unnoticed
+_FRESH_S = 2.0  # a change to a user's groups may go unnoticed for this long
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 _ROOT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

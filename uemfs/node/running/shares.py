@@ -27,10 +27,10 @@ class DiskShares:
         """Blocks. `running` has the socket names of those whose shepherds may still count."""
         for key, files in members:
             if files.socket_name not in running:
-                self._enter(key, _measure(files))
+                self._set(key, _measure(files))
         with suppress(OSError):
             for uid in map(int, filter(str.isdigit, os.listdir(self._directory))):
-                self._show(uid)
+                self._publish(uid)
                 for name in os.listdir(f"{self._directory}/{uid}"):
                     if name != _ENDED and name.partition(".")[0] not in running:
                         os.unlink(f"{self._directory}/{uid}/{name}")
@@ -43,14 +43,14 @@ class DiskShares:
             if uid != os.geteuid():
                 os.chown(path, uid, -1)
             self._made.add(uid)
-            self._show(uid)
+            self._publish(uid)
         return path
 
     def count(self, key: str, files: MemberFiles) -> None:
         """A member has ended, or has less output since."""
         if found := _measure(files):
-            self._enter(key, found)
-            self._show(found[0])
+            self._set(key, found)
+            self._publish(found[0])
             with suppress(OSError):
                 directory, own = f"{self._directory}/{found[0]}", files.socket_name
                 for name in os.listdir(directory):
@@ -59,18 +59,18 @@ class DiskShares:
 
     def forget(self, key: str) -> None:
         if known := self._members.get(key):
-            self._enter(key, None)
-            self._show(known[0])
+            self._set(key, None)
+            self._publish(known[0])
 
-    def _enter(self, key: str, found: tuple[int, int] | None) -> None:
+    def _set(self, key: str, found: tuple[int, int] | None) -> None:
         if known := self._members.pop(key, None):
             self._totals[known[0]] -= known[1]
         if found:
             self._members[key] = found
             self._totals[found[0]] += found[1]
 
-    def _show(self, uid: int) -> None:
-        with suppress(OSError):  # the next change mends it
+    def _publish(self, uid: int) -> None:
+        with suppress(OSError):  # the next change corrects it
             set_size(f"{self._directory}/{uid}/{_ENDED}", self._totals[uid])
 
 

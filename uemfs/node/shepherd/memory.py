@@ -13,7 +13,7 @@ _V1_HITS = ("memory.failcnt", "memory.memsw.failcnt")
 
 
 def give_up_protection() -> None:
-    """A job that is spared would hang at its limit."""
+    """Drop a negative score. A job that the kernel may not kill would hang at its limit."""
     if read_file(_SCORE).startswith(b"-"):
         write_file(_SCORE, "0")
 
@@ -22,7 +22,7 @@ class OomScore:
     """A process inherits its score, so a shepherd takes the program's while it starts that."""
 
     def __init__(self) -> None:
-        """While the shepherd waits for a member; as its user, it could not open this."""
+        """Made before the shepherd becomes the job's user, who could not open this."""
         self._file = os.open(_SCORE, os.O_RDWR)
         self._own = os.read(self._file, _READ_BYTES)
 
@@ -40,7 +40,7 @@ class OomScore:
 
 
 class OomKills:
-    """Those of one memory cgroup. Without one, there is only the whole machine's count."""
+    """Counts out-of-memory kills in one cgroup or, without one, on the whole machine."""
 
     def __init__(self, order: Order, cgroup: str) -> None:
         self._order = order

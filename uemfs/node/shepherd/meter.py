@@ -14,7 +14,7 @@ _READ_BYTES = 512
 
 class Meter:
     def __init__(self) -> None:
-        """While the shepherd waits for a member; as its user, it could not open these."""
+        """Made before the shepherd becomes the job's user, who could not open these."""
         self._began = 0.0
         try:
             self._files = [os.open(f"/proc/{it}/io", os.O_RDONLY) for it in ("self", "thread-self")]

@@ -11,7 +11,7 @@ _SIGNAL_ROUNDS = 8  # against processes that fork while they are being stopped
 
 
 def make_cgroups(order: Order) -> list[int]:
-    """Return descriptors of the entrances, which still admit once privileges are dropped."""
+    """Returns descriptors of `order.entrances`, which still work once privileges are dropped."""
     for attempts_left in reversed(range(_MAKE_ATTEMPTS)):
         try:
             for directory, settings in order.cgroups:
@@ -94,7 +94,7 @@ def descendants() -> set[int]:
 def name_leftovers(cgroup: str, grace_s: float) -> str:
     """The reason to give for killing what is there now, if there is anything."""
     names = set()
-    for pid in _members(cgroup):
+    for pid in _pids(cgroup):
         try:
             name = read_file(f"/proc/{pid}/comm").removesuffix(b"\n").decode(errors="replace")
         except OSError:
@@ -105,7 +105,7 @@ def name_leftovers(cgroup: str, grace_s: float) -> str:
 
 
 def all_ignore(cgroup: str, number: int) -> bool:
-    for pid in _members(cgroup):
+    for pid in _pids(cgroup):
         try:
             ignored = read_file(f"/proc/{pid}/status").partition(b"\nSigIgn:")[2].split()[0]
         except (OSError, IndexError):
@@ -120,7 +120,7 @@ def signal_all(cgroup: str, number: int) -> bool:
     seen: set[int] = set()
     refused = 0
     for _ in range(_SIGNAL_ROUNDS if number in (signal.SIGSTOP, signal.SIGKILL) else 1):
-        fresh = _members(cgroup) - seen
+        fresh = _pids(cgroup) - seen
         if not fresh:
             break
         seen |= fresh
@@ -134,5 +134,5 @@ def signal_all(cgroup: str, number: int) -> bool:
     return not seen or refused < len(seen)
 
 
-def _members(cgroup: str) -> set[int]:
+def _pids(cgroup: str) -> set[int]:
     return (in_cgroup(cgroup) if cgroup else None) or descendants()

@@ -13,7 +13,7 @@ from .system import NOT_RUNNABLE, signal
 RLIMIT_RTTIME = 15  # a Python that was built against an old glibc has no name for it
 
 _ALL_BITS = (1 << 64) - 1  # infinity, as the kernel has it
-# What a shepherd or a task engine can do with. Of any other resource it needs all that it has.
+# The least that a shepherd or a task engine needs. No other limit of theirs may be lowered.
 _ENOUGH = {
     resource.RLIMIT_CORE: 0,
     resource.RLIMIT_MEMLOCK: 0,

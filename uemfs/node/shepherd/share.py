@@ -30,7 +30,7 @@ def set_size(name: str, size: int, directory: int | None = None) -> None:
 
 
 class DiskShare:
-    """As one process of a member uses it: the shepherd, or the worker of one slot."""
+    """One writer's use of the share. A writer is a shepherd, or the worker of one task slot."""
 
     def __init__(self, order: Order, directory: int, slot: int | None = None) -> None:
         self.held = 0  # bytes, by this process
@@ -38,13 +38,13 @@ class DiskShare:
         self._directory = directory
         self._name = order.share_name if slot is None else f"{order.share_name}.{slot}"
         self._copies = 0 if slot is None else 1  # what a worker holds has yet to go to the spool
-        self._step = 0  # what is left of it
-        self._shown = 0
+        self._step = 0  # bytes that may be written before the disk is looked at again
+        self._published = 0
 
     def room(self) -> int:
         """How many bytes may be written before asking again; 0 if the share is used up."""
         if self._step <= 0:
-            self._show()
+            self._publish()
             room = self._measure()
             self._step = min(room, max(room // _STEPS, _LEAST_STEP_BYTES), _MOST_STEP_BYTES)
         return max(self._step, 0)
@@ -54,11 +54,11 @@ class DiskShare:
         self.held += count
         if count > 0:
             self._step -= count
-        elif count and self._shown > self.held:
-            self._show()
+        elif count and self._published > self.held:
+            self._publish()
 
     def spooled(self) -> int:
-        """How much the member's shepherd has shown that it holds."""
+        """How much the member's shepherd has published that it holds."""
         return self._sizes().get(self._order.share_name, 0)
 
     def refusal(self) -> str:
@@ -69,10 +69,10 @@ class DiskShare:
             f" {sum(self._sizes().values())} bytes; release ended jobs, or write output to a file"
         )
 
-    def _show(self) -> None:
-        if self.held != self._shown:
+    def _publish(self) -> None:
+        if self.held != self._published:
             set_size(self._name, self.held, self._directory)
-            self._shown = self.held
+            self._published = self.held
 
     def _measure(self) -> int:
         sizes = self._sizes()

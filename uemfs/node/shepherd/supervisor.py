@@ -7,7 +7,7 @@ import resource
 import select
 import time
 
-from . import process_tree, record, wire
+from . import process_tree, record, system, wire
 from .exit_status import OWN_STATUS, conclude, status_of
 from .extension import load_extensions
 from .link import DaemonConnection
@@ -88,8 +88,7 @@ class _Supervisor:
             wire.DROP: self._outputs.drop,
         }
 
-        self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._child_ended = system.wakeup_pipe()
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
         self._send_status()  # first: a daemon that has heard nothing may try another shepherd
         terminator.start_clock()

@@ -25,7 +25,7 @@ SIGNALLED = 128  # plus the signal's number
 KILLED = SIGNALLED + signal.SIGKILL
 
 _READ_BYTES = 1 << 16
-_MAX_SAID_CHARS = 400
+_MAX_ERROR_CHARS = 400
 _PR_SET_CHILD_SUBREAPER = 36
 
 _prctl = ctypes.CDLL(None).prctl
@@ -35,6 +35,13 @@ _prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 def become_subreaper() -> None:
     """From now on, an orphan among this process's descendants becomes its child."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def wakeup_pipe() -> int:
+    """A descriptor that becomes readable whenever this process handles a signal."""
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    return woken
 
 
 def close_all_but(kept: "list[int]") -> None:
@@ -62,8 +69,8 @@ def unexpected(error: BaseException) -> str:
         if name.startswith(__file__.removesuffix("node/shepherd/system.py")):
             place = f" at line {trace.tb_lineno} of {os.path.basename(name)}"
         trace = trace.tb_next
-    said = " ".join(str(error).split())[:_MAX_SAID_CHARS]
-    return f"uemfs met an unexpected {type(error).__name__}{place}: {said}"
+    text = " ".join(str(error).split())[:_MAX_ERROR_CHARS]
+    return f"uemfs met an unexpected {type(error).__name__}{place}: {text}"
 
 
 def read_file(path: str) -> bytes:

@@ -35,7 +35,7 @@ def main(open_files: int) -> None:
                     os.close(taken)
                     os.setsid()
                     become_subreaper()
-                    _be_spare(daemon, tell_taken)
+                    _wait_as_spare(daemon, tell_taken)
                 except Exception:
                     sys.excepthook(*sys.exc_info())
                 finally:
@@ -63,7 +63,7 @@ def _reset_inheritance(open_files: int) -> None:
     sys.setswitchinterval(1.0)  # a shepherd's threads take turns at system calls
 
 
-def _be_spare(daemon: _socket.socket, tell_taken: int) -> None:
+def _wait_as_spare(daemon: _socket.socket, tell_taken: int) -> None:
     meter, score = Meter(), OomScore()
     os.dup2(1, 2)  # the daemon's log must not be held open
     _, rights, _, _ = daemon.recvmsg(

@@ -1,8 +1,8 @@
-"""The program of a member that runs a task list. Its shepherd forks it, already as the user.
+"""The task engine: the program of a member that runs a task list.
 
-A dispatcher takes lines from the job's home on standard input, and one worker for each
-slot starts the tasks. Each task's output goes whole to standard output and standard error, and
-then a report of it to a third stream, so the sizes in the reports locate all output.
+Its shepherd forks it, already as the user. A dispatcher reads lines from the job's home on standard
+input, and one worker for each slot starts the tasks. A task's output is written in one piece, and
+then a report of it goes to a third stream, so the sizes in the reports locate all output.
 
 From the home:  `TASK COMMAND`, or `recall COUNT` for tasks that have not started
 Reports, one JSON array a line:

@@ -1,4 +1,4 @@
-"""An engine's first process: it forks the workers, and queues for them what the home sends."""
+"""The engine's first process: it forks the workers, and queues the tasks that the home sends."""
 
 import _socket
 import os
@@ -7,8 +7,8 @@ from _collections import deque  # type: ignore[import-not-found]
 
 from .. import wire
 from ..order import Order
-from ..system import close_all_but, signal, unexpected
-from .outlet import SharedOutput
+from ..system import close_all_but, signal, unexpected, wakeup_pipe
+from .output import SharedOutput
 from .worker import MAX_MESSAGE_BYTES, SlotWorker
 
 TYPE_CHECKING = False
@@ -35,28 +35,28 @@ class _Dispatcher:
         self._unfinished = b""
         self._backlog = deque()
         self._status = 0
-        self._outlet = SharedOutput(order, descriptors)
-        self._outlet.send([b'["ready",%d]\n' % len(order.slots)])
+        self._output = SharedOutput(order, descriptors)
+        self._output.send([b'["ready",%d]\n' % len(order.slots)])
         kind = _socket.SOCK_SEQPACKET | _socket.SOCK_NONBLOCK
         self._sender, self._queue = _socket.socketpair(_socket.AF_UNIX, kind)
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGCHLD, signal.SIGTERM))
         for number in range(len(order.slots)):
             self._fork(order, number)
 
-    def _fork(self, order: Order, number: int) -> int:
+    def _fork(self, order: Order, number: int) -> None:
         def be_worker() -> None:
             self._sender.close()
             if cpus := order.slots[number]:
                 os.sched_setaffinity(0, cpus)
-            if SlotWorker(order, number, self._queue.fileno(), self._outlet).run():
+            if SlotWorker(order, number, self._queue.fileno(), self._output).run():
                 os._exit(_TERMINATED)
 
-        return os.fork() or _exit_after(be_worker, self._notices)
+        if not os.fork():
+            _exit_after(be_worker, self._notices)
 
     def serve(self) -> None:
-        """It is `_on_child` that ends this."""
-        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        """Never returns: `_on_child` exits once the last worker has."""
+        woken = wakeup_pipe()
         signal.signal(signal.SIGCHLD, self._on_child)
         signal.signal(signal.SIGTERM, self._on_term)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD, signal.SIGTERM))
@@ -72,7 +72,7 @@ class _Dispatcher:
                     os.read(woken, 256)
                 elif descriptor == self._input:
                     self._take(os.read(descriptor, _READ_BYTES))
-            self._offer()
+            self._send_backlog()
 
     def _take(self, data: bytes) -> None:
         if not data:
@@ -84,7 +84,7 @@ class _Dispatcher:
             else:
                 self._backlog.append(line)
 
-    def _offer(self) -> None:
+    def _send_backlog(self) -> None:
         try:
             while self._backlog:
                 self._sender.send(self._backlog[0])
@@ -102,7 +102,7 @@ class _Dispatcher:
             except BlockingIOError:
                 break
             returned.append(b'["returned",%s]\n' % line.partition(b" ")[0])
-        self._outlet.send([*returned, b'["recalled"]\n'])
+        self._output.send([*returned, b'["recalled"]\n'])
 
     def _on_term(self, number: int, frame: object) -> None:
         first, self._status = not self._status, _TERMINATED

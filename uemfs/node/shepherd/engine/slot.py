@@ -12,7 +12,7 @@ from ..programs import DEFAULT_PATH, SUSPECT_STATUSES, find, why_failed
 from ..rlimits import spawn_limited
 from ..system import KILLED, NEVER, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, signal
 from .capture import HELD_BYTES, Capture
-from .outlet import FinishedTask, SharedOutput
+from .output import FinishedTask, SharedOutput
 from .shell import Shell
 from .words import numbered
 
@@ -28,12 +28,12 @@ _GRACE_BEFORE_SHEPHERD = 0.9  # a task must be reported before its shepherd kill
 class Slot:
     """A task runs until all its processes have ended. Its status is that of the first."""
 
-    def __init__(self, order: Order, number: int, outlet: SharedOutput) -> None:
+    def __init__(self, order: Order, number: int, output: SharedOutput) -> None:
         self.is_running = False
         self.is_interrupted = False
         self.has_survivors = False
         self._order = order
-        self._outlet = outlet
+        self._output = output
         self._environment = {os.fsencode(k): os.fsencode(v) for k, v in order.environment.items()}
         self._environment[b"UEM_SLOT"] = b"%d" % number
         self._shell = Shell(self._environment)
@@ -42,10 +42,10 @@ class Slot:
         self._limit_s = order.tasktime or NEVER
         self._cgroup = process_tree.enter_slot(order, number)
         self._oom_kills = OomKills(order, self._cgroup)
-        self._last_moment = NEVER
+        self._latest_deadline = NEVER
 
     def start(self, message: bytes) -> bool:
-        """Whether a process runs. Either way, `finish` must follow."""
+        """Returns whether a process has started. Either way, `finish` must follow."""
         self._task, _, line = message.partition(b" ")
         self._environment[b"UEM_TASK"], self._line = numbered(line, self._task)
         self._captures: list[Capture | None] = [None, None]
@@ -94,12 +94,12 @@ class Slot:
         """Take what there is of one stream. Returns whether more should be taken."""
         if self._cut[stream] or not (data := os.read(self.pipes[stream], _READ_BYTES)):
             return False
-        capture, outlet = self._capture(stream), self._outlet
+        capture, output = self._capture(stream), self._output
         try:
-            if capture.needs_disk(len(data)) and not outlet.await_room(stream):
-                cause = outlet.share.refusal()
+            if capture.needs_disk(len(data)) and not output.await_room(stream):
+                cause = output.share.refusal()
                 if capture.size <= HELD_BYTES:  # so it is the list's output, and not this task's
-                    outlet.fail(cause)
+                    output.fail(cause)
                 return self._cut_off(stream, cause)
             capture.add(data)
         except OSError as error:
@@ -119,7 +119,7 @@ class Slot:
             self.is_running = False
             return
         if not had_ended and self._code is not None and self._forced_status is None:
-            self.deadline = min(time.monotonic() + self._order.kill_grace_s, self._last_moment)
+            self.deadline = min(time.monotonic() + self._order.kill_grace_s, self._latest_deadline)
 
     def postpone(self, seconds: float) -> None:
         """Time in which the job was stopped does not count."""
@@ -132,7 +132,7 @@ class Slot:
             self._force_status(TIMED_OUT, f"the task ran past its limit of {self._limit_s:g} s")
             self._signal(signal.SIGTERM)
             self._signal(signal.SIGCONT)
-            self.deadline = min(now + grace_s, self._last_moment)
+            self.deadline = min(now + grace_s, self._latest_deadline)
             return
         if self._forced_status is None and not (self._kills or self.is_interrupted):
             self._reasons.append(process_tree.name_leftovers(self._cgroup, grace_s))
@@ -146,11 +146,11 @@ class Slot:
         if self.is_interrupted:
             return
         now, self.is_interrupted = time.monotonic(), True
-        self._last_moment = now + self._order.kill_grace_s * _GRACE_BEFORE_SHEPHERD
+        self._latest_deadline = now + self._order.kill_grace_s * _GRACE_BEFORE_SHEPHERD
         self._was_told_to_end = self.is_running
         if self.is_running and self._code is not None:
             self._force_status(SIGNALLED + signal.SIGTERM, INTERRUPTED)
-            self.deadline = min(self.deadline, self._last_moment)
+            self.deadline = min(self.deadline, self._latest_deadline)
         if self.is_running and now - self._started < _JUST_STARTED_S:
             self._signal(signal.SIGTERM)
 
@@ -192,9 +192,9 @@ class Slot:
         return process_tree.signal_all(self._cgroup, number)
 
     def _capture(self, stream: int) -> Capture:
-        capture, outlet = self._captures[stream], self._outlet
+        capture, output = self._captures[stream], self._output
         if capture is None:
-            capture = Capture(outlet.directory, outlet.share, outlet.spooled[stream])
+            capture = Capture(output.directory, output.share, output.spooled[stream])
             self._captures[stream] = capture
         return capture
 

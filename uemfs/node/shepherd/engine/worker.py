@@ -8,25 +8,25 @@ import select
 import time
 
 from ..order import Order
-from ..system import NEVER, become_subreaper, signal
-from .outlet import FinishedTask, SharedOutput
+from ..system import NEVER, become_subreaper, signal, wakeup_pipe
+from .output import FinishedTask, SharedOutput
 from .slot import Slot
 
 MAX_MESSAGE_BYTES = (1 << 17) + 32  # the longest argument that Linux takes, and an index
 
-_REPORT_EVERY_S = 0.1  # a report wakes the shepherd and two daemons, so busy workers save them up
+_REPORT_EVERY_S = 0.1  # a report wakes the shepherd and two daemons, so workers batch them
 _SAVED_BYTES = 1 << 18
 _TICK_S = 0.5  # the length of a stop is known to within this
 
 
 class SlotWorker:
-    def __init__(self, order: Order, number: int, queue: int, outlet: SharedOutput) -> None:
+    def __init__(self, order: Order, number: int, queue: int, output: SharedOutput) -> None:
         become_subreaper()
-        outlet.begin(number)
+        output.begin(number)
         self._order = order
         self._queue = queue  # shared by all workers; each message is a task
-        self._outlet = outlet
-        self._slot = Slot(order, number, outlet)
+        self._output = output
+        self._slot = Slot(order, number, output)
         self._message = memoryview(bytearray(MAX_MESSAGE_BYTES))
         self._takes_tasks = True
         self._continued = False
@@ -35,14 +35,13 @@ class SlotWorker:
         # What is saved must fit in the spool at once, since none of it is read before its report.
         self._most_bytes = min(_SAVED_BYTES, order.quota)
         self._report_at = 0.0
-        self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._woken = wakeup_pipe()
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
         signal.signal(signal.SIGTERM, self._on_term)
         signal.signal(signal.SIGCONT, self._on_continue)
 
     def run(self) -> bool:
-        """Whether it was told to end."""
+        """Run tasks until there are no more. Returns whether it was told to end."""
         slot = self._slot
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT))
         while message := self._next_task():
@@ -56,7 +55,7 @@ class SlotWorker:
 
     def _next_task(self) -> bytes:
         """The next task, or nothing if there will be none."""
-        while self._takes_tasks and not self._outlet.has_failed:
+        while self._takes_tasks and not self._output.has_failed:
             try:
                 return bytes(self._message[: os.readv(self._queue, (self._message,))])
             except BlockingIOError:
@@ -108,12 +107,12 @@ class SlotWorker:
 
     def _report(self) -> None:
         if self._results:
-            self._outlet.send_results(self._results)
+            self._output.send_results(self._results)
             self._results, self._saved_bytes = [], 0
             self._report_at = time.monotonic() + _REPORT_EVERY_S
 
     def _leave_survivors(self) -> None:
-        """Go on in a child, so that what could not be killed is not taken for the next task's."""
+        """Continue in a child, so that unkillable processes are not counted to the next task."""
         if pid := os.fork():
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             os._exit(code if code >= 0 else 1)

@@ -1,4 +1,4 @@
-"""Where an engine's processes put output and reports, one process at a time."""
+"""The task engine's output streams and reports, which its processes write one at a time."""
 
 import fcntl
 import os
@@ -13,7 +13,7 @@ from ..system import KILLED
 from .capture import Capture, write_all
 
 _RAN = b'["ran",%s,%d,%.6f,%.6f,%d,%d,%s%s]\n'
-_TURN = Struct("2Q")  # how much has gone to each spool
+_TOKEN = Struct("2Q")  # how much has gone to each spool
 _UNREAD_BYTES = 3 << 20  # more than stays undropped behind readers that have read everything
 _WAIT_S = 0.05
 
@@ -36,25 +36,25 @@ class FinishedTask:
 
 
 class SharedOutput:
-    """The turn to write is a message in a pipe.
+    """The lock for writing is a token in a pipe.
 
-    A process that dies while writing takes the turn with it, so no report can ever follow
+    A process that dies while writing takes the token with it, so no report can ever follow
     output that the reports do not account for.
     """
 
     def __init__(self, order: Order, descriptors: dict[int, int]) -> None:
-        # Or else the stream goes to a file of the job's.
+        # A stream that is not spooled goes to a file of the job's.
         self.spooled = order.paths[1] is None, order.paths[2] is None
         self.directory = descriptors[wire.SHARE]
         self.has_failed = False
         self._order = order
         self._outputs = descriptors[1], descriptors[2]
         self._reports, self._notices = descriptors[3], descriptors[wire.NOTICES]
-        self._take_turn, self._pass_turn = os.pipe()
-        os.write(self._pass_turn, _TURN.pack(0, 0))
+        self._take_token, self._pass_token = os.pipe()
+        os.write(self._pass_token, _TOKEN.pack(0, 0))
 
     def begin(self, slot: int) -> None:
-        """In the process of that slot."""
+        """Call it in that slot's worker."""
         self.share = DiskShare(self._order, self.directory, slot)
 
     def await_room(self, stream: int) -> bool:
@@ -73,12 +73,12 @@ class SharedOutput:
             self._notify("fail", f"cannot keep the job's output: {cause}")
 
     def send(self, reports: list[bytes]) -> None:
-        turn = os.read(self._take_turn, _TURN.size)
+        token = os.read(self._take_token, _TOKEN.size)
         write_all(self._reports, b"".join(reports))
-        os.write(self._pass_turn, turn)
+        os.write(self._pass_token, token)
 
     def send_results(self, results: list[FinishedTask]) -> None:
-        totals = list(_TURN.unpack(os.read(self._take_turn, _TURN.size)))
+        totals = list(_TOKEN.unpack(os.read(self._take_token, _TOKEN.size)))
         for result in results:
             self._admit(result, totals)
         for stream in range(len(self._outputs)):
@@ -88,7 +88,7 @@ class SharedOutput:
                     self._write(result, stream)
                 self._lock(stream, fcntl.LOCK_UN)
         write_all(self._reports, b"".join(map(self._report, results)))
-        os.write(self._pass_turn, _TURN.pack(*totals))
+        os.write(self._pass_token, _TOKEN.pack(*totals))
 
     def _admit(self, result: FinishedTask, totals: list[int]) -> None:
         """Count its output towards the quota, or else discard that."""
