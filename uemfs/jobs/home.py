@@ -170,14 +170,12 @@ class Home:
             if job is None:
                 store.release(number)
                 return True
-            state = job.state
+            state, may_have_started = job.state, number in store.placement_sync.in_doubt
             if state.submission.mode != "queue" and not state.attempts:
                 self._erase(job, is_released=False)  # if the state is a copy, it may have run
             elif state.outcome and state.released:
                 self._erase(job)
-            elif (
-                number in store.placement_sync.in_doubt and state.has_command and not state.attempt
-            ):
+            elif may_have_started and state.has_command and not state.attempt:
                 job.abort("lost", "its home lost power as it may have been starting")
         except OSError as error:
             log.debug("job %d cannot be recovered yet: %s", number, error.strerror)
@@ -209,6 +207,7 @@ class Home:
             return  # it will get no other attempt, and its record may be damaged
         if node_knows_more(job, node, status):
             self.reconciler.find_outdated(f"{job.id} has run on {node}")
+        was_released = self.reconciler.is_outdated and not status.is_kept
         if not job.state.has_command:  # what it runs is not in the copy
             self._erase(job, is_released=False)
             self._deactivate(job)
@@ -216,17 +215,13 @@ class Home:
                 driver.cancel()
             if status.is_kept:
                 self.note_unknown(ticket, node, job.state.user, status.is_settled)
-        elif not job.state.has_attempt(ticket) or (
-            self.reconciler.is_outdated and not status.is_kept
-        ):
+        elif was_released or not job.state.has_attempt(ticket):
             add_unrecorded(job, node, status)
 
     def _check_limits(self, user: str) -> None:
         if self.context.store.database.is_short_of_room():  # what is left is for the ends of jobs
-            name = self.context.mesh.name
-            raise OSError(
-                errno.ENOSPC, f"the disk of {name} is full; release old jobs, or use another server"
-            )
+            fault = f"the disk of {self.context.mesh.name} is full"
+            raise OSError(errno.ENOSPC, f"{fault}; release old jobs, or use another server")
         idle = self._idle.get(user, set())
         if len(idle) >= MAX_IDLE_PER_USER:
             idle -= {job for job in idle if job.state.has_command}

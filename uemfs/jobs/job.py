@@ -61,7 +61,7 @@ class HomeContext:
 
 
 class HomeJob:
-    """`state` changes only by `record`, and `watch` only by its own methods."""
+    """Change `state` only through `record`, and `watch` only through its methods."""
 
     def __init__(
         self, context: HomeContext, job_id: str, submission: events.Submitted, at: float

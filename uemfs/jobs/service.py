@@ -178,6 +178,5 @@ def _outcome(state: JobState, rank: int | None) -> Outcome | None:
 
 def _is_merged(state: JobState) -> bool:
     """Whether the output of a job with one member differs from that member's."""
-    return (
-        state.is_list or state.settings.label or state.may_run_again or bool(state.earlier_attempts)
-    )
+    has_several_attempts = state.may_run_again or bool(state.earlier_attempts)
+    return state.is_list or state.settings.label or has_several_attempts

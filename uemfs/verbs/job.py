@@ -91,13 +91,8 @@ def _configure(job: HomeJob, field: str, value: object) -> None:
     settings.require_edit_left(job)
     changed = replace(job.state.settings, **{field: value})
     attempt, query = job.state.attempt, job.state.query
-    cpus = (
-        attempt.placed.amounts["cpus"]
-        if attempt
-        else None
-        if query.whole
-        else query.amounts["cpus"]
-    )
+    asked = None if query.whole else query.amounts["cpus"]
+    cpus = attempt.placed.amounts["cpus"] if attempt else asked
     if cpus and (shortage := changed.shortage(cpus)):
         raise ValueError(shortage)
     check_settings(job.state, changed)

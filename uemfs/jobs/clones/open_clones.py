@@ -24,7 +24,7 @@ _Key = tuple[str, str, str]  # the client's server, its user, and the handle's t
 
 
 @dataclass
-class _Handle:
+class _ClientHandle:
     job: HomeJob
     calls: int = 0  # open `HoldJob` calls, by which another server keeps it open
     awaits_renewal: bool = False  # of its client's certificate
@@ -37,7 +37,7 @@ class _Handle:
 class OpenClones:
     def __init__(self, home: Home, own_record: OwnRecord) -> None:
         self._home, self._own_record, self._mesh = home, own_record, home.context.mesh
-        self._handles: dict[_Key, _Handle] = {}
+        self._handles: dict[_Key, _ClientHandle] = {}
         self._tasks = TaskSet()
 
     @property
@@ -85,7 +85,7 @@ class OpenClones:
         else:
             await self._remove(key)
 
-    async def _await_renewal(self, key: _Key, handle: _Handle) -> None:
+    async def _await_renewal(self, key: _Key, handle: _ClientHandle) -> None:
         """The job is kept until another handle holds it, or for as long as an ended one is."""
         job, times = handle.job, self._home.context.times
         is_in_use = job.state.has_command or job.watch.has_inner_jobs
@@ -109,7 +109,7 @@ class OpenClones:
         return [job for job in request.jobs if job in held or number_of(job) in active]
 
     def _add(self, key: _Key, job: HomeJob) -> None:
-        self._handles[key] = _Handle(job)
+        self._handles[key] = _ClientHandle(job)
         if key[0] != self._mesh.name:
             self._tasks.start(self._watch(key, self._handles[key]))
 
@@ -118,7 +118,7 @@ class OpenClones:
             handle.job.changes.notify()
             await self._home.close_handle(handle.job)
 
-    async def _watch(self, key: _Key, handle: _Handle) -> None:
+    async def _watch(self, key: _Key, handle: _ClientHandle) -> None:
         """A client cannot come back before its server has, so its grace begins only then."""
         job, times = handle.job, self._home.context.times
         away_s = back_s = 0.0  # counted, not timed, so that our own stall is not blamed on it

@@ -10,11 +10,17 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from uemfs.model.job import Attempt
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Ticket
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.messages.home import GrantStatus
+from uemfs.peer.messages.node import Member
+
+
+def members_of(attempt: Attempt) -> list[Member]:
+    return [Member(attempt.node_of(rank), attempt.ticket, rank) for rank in range(attempt.size)]
 
 
 class AttemptWatch:

@@ -104,9 +104,8 @@ class Driver:
         job, state, attempt = self._job, self._state, self._state.attempt
         idle_s = job.context.times.idle_release_s * (1 if attempt else QUEUE_IDLE_FACTOR)
         limit_s = (attempt.placed.time_s if attempt else None) or math.inf
-        ends = (
-            time.monotonic() + limit_s - (time.time() - attempt.placed_at) if attempt else math.inf
-        )
+        placed_ago_s = time.time() - attempt.placed_at if attempt else 0
+        ends = time.monotonic() + limit_s - placed_ago_s
         in_use_at, in_use = uptime.now(), False
         while not state.has_command and not state.abort:
             if lost := await self._silent_nodes.lost(job):
@@ -133,19 +132,15 @@ class Driver:
         job, reconciler = self._job, self._reconciler
         if self._was_list and reconciler.doubts(job):
             await reconciler.await_nodes(job, lambda: reconciler.is_outdated)
-            if (
-                reconciler.is_outdated
-                and not attempt.is_outdated
-                and self._dispatched is not attempt
-            ):
+            is_ours = self._dispatched is attempt
+            if reconciler.is_outdated and not attempt.is_outdated and not is_ours:
                 job.record(events.Outdated())
         if not attempt.is_outdated:
             self._dispatched = attempt
             job.part(TaskList).begin_attempt()
             return await self._supervise(attempt)
-        collecting = job.tasks.start(
-            DatabaseRetry(job).repeat(lambda: collect_results(job, attempt))
-        )
+        retry = DatabaseRetry(job)
+        collecting = job.tasks.start(retry.repeat(lambda: collect_results(job, attempt)))
         try:
             await self._supervise(attempt)
             await collecting
@@ -251,14 +246,9 @@ class Driver:
             log.info("%s will run again: %s", job.id, outcome.reason)
             job.record(events.Retried(outcome.reason))
         else:
-            job.record(
-                events.Ended(outcome),
-                attempt.ended_at if (attempt := self._state.attempt) else None,
-            )
-            level = logging.DEBUG if outcome.state == "done" else logging.INFO
-            log.log(
-                level, "%s of %s is %s: %s", job.id, job.owner.user, outcome.state, outcome.reason
-            )
+            job.record(events.Ended(outcome), state.attempt.ended_at if state.attempt else None)
+            say = log.debug if outcome.state == "done" else log.info
+            say("%s of %s is %s: %s", job.id, state.user, outcome.state, outcome.reason)
 
 
 def _is_away(answer: object) -> bool:

@@ -47,10 +47,8 @@ async def place(job: HomeJob, wait: bool) -> None:
 async def _ask(job: HomeJob, wait: bool) -> events.Placed:
     """Each try has a new ticket, so that nodes give up whatever an earlier one reserved."""
     context, state = job.context, job.state
-    earlier = [
-        *(attempt.ticket for attempt in state.attempts),
-        *filter(None, [job.watch.requested]),
-    ]
+    earlier = [it.ticket for it in state.attempts]
+    earlier += filter(None, [job.watch.requested])
     age_s = max(0.0, time.time() - state.submitted_at)
     # From the clock, so that no copy of this home's state can make the same ticket again.
     serial = max([int(time.time() * 10), *(ticket.serial + 1 for ticket in earlier)])

@@ -34,9 +34,8 @@ def apply_status(job: HomeJob, node: str, status: GrantStatus) -> Ruling:
     _note_start(job, attempt, status)
     for rank, outcome in status.outcomes.items():
         if rank in own_ranks and rank not in attempt.outcomes:
-            job.record(
-                events.Exited(rank, outcome), _dated(attempt, status.ended_ago_s.get(rank, 0))
-            )
+            ended_at = _dated(attempt, status.ended_ago_s.get(rank, 0))
+            job.record(events.Exited(rank, outcome), ended_at)
     was_given_up = state.is_list and not attempt.unfinished_on(node) and node in state.lost_nodes
     return "kill" if state.abort or was_given_up else "keep"
 

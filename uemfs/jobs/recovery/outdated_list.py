@@ -10,12 +10,13 @@ from contextlib import suppress
 from itertools import groupby
 
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.lifecycle.attempt import members_of
 from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.reports import Ran, whole_reports
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model.job import Attempt
 from uemfs.peer.concurrency import RETRY_S
-from uemfs.peer.messages.node import FeedInput, Member, ReadOutput
+from uemfs.peer.messages.node import FeedInput, ReadOutput
 
 READ_BYTES = 32 << 10
 
@@ -25,14 +26,14 @@ _CAUSE = "its home was started from an older copy of its state"
 async def collect_results(job: HomeJob, attempt: Attempt) -> None:
     tasks = job.part(TaskList)
     ledger = tasks.ledger
-    members = [Member(node, attempt.ticket, n) for n, node in enumerate(attempt.nodes)]
-    numbers = [it for it in map(ledger.register, members) if not ledger.workers[it].closed]
+    numbers = map(ledger.register, members_of(attempt))
+    running = [it for it in numbers if not ledger.workers[it].closed]
     for worker in ledger.workers:
         ledger.progress.again |= worker.assigned
         worker.assigned, worker.unfed = {}, b""
     with ledger.store.transaction():
         ledger.store.save(ledger.progress, ledger.workers)
-    readers = [job.tasks.start(_read_reports(job, attempt, tasks, it)) for it in numbers]
+    readers = [job.tasks.start(_read_reports(job, attempt, tasks, it)) for it in running]
     try:
         await asyncio.gather(*readers)
     finally:

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 from uemfs.jobs.job import SHORTAGES, HomeJob
+from uemfs.jobs.lifecycle.attempt import members_of
 from uemfs.model.job import Attempt, JobState
 from uemfs.peer.concurrency import RETRY_S, Changes, patiently
 from uemfs.peer.messages.node import FeedInput, Member
@@ -156,11 +157,8 @@ class JobInput:
     async def _feed_all(self, attempt: Attempt) -> None:
         state = self._state
         await self._job.changes.until(lambda: self._spools or state.ended_inputs)
-        members = (
-            Member(attempt.node_of(rank), attempt.ticket, rank) for rank in range(attempt.size)
-        )
         arrivals = Changes()
-        feeders = (self._feed(member, arrivals) for member in members)
+        feeders = (self._feed(member, arrivals) for member in members_of(attempt))
         await asyncio.gather(self._announce(arrivals), *feeders)
 
     async def _announce(self, arrivals: Changes) -> None:

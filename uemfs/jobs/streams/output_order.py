@@ -9,6 +9,7 @@ import errno
 from typing import NamedTuple
 
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.lifecycle.attempt import members_of
 from uemfs.model.job import Attempt
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import RETRY_S
@@ -54,20 +55,17 @@ class OutputOrder:
 
     def _sources(self) -> list[_MemberStream]:
         """The members that have, or may yet have, output to merge."""
-        ranks = (
-            (attempt, rank) for attempt in self._open_attempts() for rank in range(attempt.size)
-        )
-        return [source for attempt, rank in ranks if (source := self._source(attempt, rank))]
+        members = ((it, member) for it in self._open_attempts() for member in members_of(it))
+        return [source for attempt, member in members if (source := self._source(attempt, member))]
 
     def _open_attempts(self) -> list[Attempt]:
         attempts = [attempt for attempt in self._state.attempts if attempt.started_at]
         tickets = [attempt.ticket for attempt in attempts]
         return attempts[tickets.index(self._latest) :] if self._latest in tickets else attempts
 
-    def _source(self, attempt: Attempt, rank: int) -> _MemberStream | None:
-        member = Member(attempt.node_of(rank), attempt.ticket, rank)
+    def _source(self, attempt: Attempt, member: Member) -> _MemberStream | None:
         start, left = self._offsets.get(member, 0), None
-        if outcome := attempt.outcomes.get(rank):
+        if outcome := attempt.outcomes.get(member.rank):
             size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
             left = max(0, size - start)
         is_open = left != 0 and member not in self._finished
@@ -114,7 +112,7 @@ class OutputOrder:
                 rest
                 for source, span in zip(sources, spans, strict=True)
                 if source.start < span.end < goals.setdefault(source.member, span.size)
-                and (rest := self._source(source.attempt, source.member.rank))
+                and (rest := self._source(source.attempt, source.member))
                 and rest.start > source.start
             ]
 
@@ -140,7 +138,7 @@ class OutputOrder:
             (source, span)
             for source, span in zip(sources, cuts, strict=True)
             if source.member.ticket in open_attempts
-            and (now := self._source(source.attempt, source.member.rank))
+            and (now := self._source(source.attempt, source.member))
             and now.start == source.start
         ]
         pieces, position = [], self._size

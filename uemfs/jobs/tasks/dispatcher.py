@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.lifecycle.attempt import members_of
 from uemfs.jobs.streams.input import SMALL_BYTES
 from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
 from uemfs.jobs.tasks.retry import DatabaseRetry
-from uemfs.model.job import Attempt
 from uemfs.model.outcome import LOST, SIGNALLED, Outcome
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import RETRY_S
@@ -24,11 +24,10 @@ _READ_BYTES = 128 << 10
 class TaskDispatcher:
     """Every step looks only at the ledger, so it can be taken again after a fault or a restart."""
 
-    def __init__(
-        self, job: HomeJob, attempt: Attempt, ledger: TaskLedger, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, job: HomeJob, ledger: TaskLedger, on_change: Callable[[], None]) -> None:
+        assert job.state.attempt
         self._job, self._state, self._mesh = job, job.state, job.context.mesh
-        self._attempt, self._ledger, self._on_change = attempt, ledger, on_change
+        self._attempt, self._ledger, self._on_change = job.state.attempt, ledger, on_change
         self._checkpoints = ledger.store.checkpoints
         self._has_input: dict[int, asyncio.Event] = {}
         self._is_due = asyncio.Event()
@@ -36,12 +35,10 @@ class TaskDispatcher:
 
     async def work(self) -> None:
         """Return when every worker has ended and all its reports are recorded."""
-        attempt = self._attempt
-        members = [Member(node, attempt.ticket, n) for n, node in enumerate(attempt.nodes)]
         assigning = self._job.tasks.start(self._keep_assigning())
         try:
             async with asyncio.TaskGroup() as group:
-                for member in members:
+                for member in members_of(self._attempt):
                     group.create_task(self._retry.repeat(partial(self._serve_worker, member)))
                     await asyncio.sleep(0)  # each begins with a transaction
         finally:

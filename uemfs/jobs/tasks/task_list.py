@@ -159,10 +159,7 @@ class TaskList:
             self.close()
 
     async def _dispatch(self) -> None:
-        assert self._state.attempt
-        self._dispatcher = TaskDispatcher(
-            self.job, self._state.attempt, self.ledger, self._on_recorded
-        )
+        self._dispatcher = TaskDispatcher(self.job, self.ledger, self._on_recorded)
         await self._dispatcher.work()
 
     async def _retrying(self, step: Callable[[], None]) -> None:
