@@ -55,10 +55,10 @@ class SimulatedNode:
         )
         channel.tell(Update(time.monotonic(), [whole(self._record)]))
 
-    def show(self, info: dict[str, str | None], claims: dict | None = None) -> None:
+    def show(self, info: dict[str, str | None], grants: dict | None = None) -> None:
         known = self._record.info
         changed = {key: value for key, value in info.items() if known.get(key) != value}
-        patch = Patch(self.name, changed, claims or {})
+        patch = Patch(self.name, changed, grants or {})
         self._record.apply(patch)
         self.channel.tell(Update(time.monotonic(), [patch]))
 
@@ -102,17 +102,17 @@ class SimulatedNode:
 
     def _reserve(self, request: Reserve) -> Reserved:
         want, now = request.want, time.monotonic()
-        if want.job in self._record.claims or self._record.obstacle(want, now):
+        if want.job in self._record.grants or self._record.obstacle(want, now):
             return Reserved()
-        claim = GrantSummary(want.user, self._record.share(want), now + want.time_s)
-        self.show(self._free(self._record.claims | {want.job: claim}), {want.job: claim})
+        summary = GrantSummary(want.user, self._record.share(want), now + want.time_s)
+        self.show(self._free(self._record.grants | {want.job: summary}), {want.job: summary})
         grant = self._grants[request.ticket] = _Grant(GrantStatus(request.ticket), want.user)
         self._tasks.start(self._report(request.ticket, grant))
-        return Reserved(claim.amounts)
+        return Reserved(summary.amounts)
 
     def _give_back(self, ticket: Ticket) -> None:
-        if ticket.job in self._record.claims:
-            others = {job: it for job, it in self._record.claims.items() if job != ticket.job}
+        if ticket.job in self._record.grants:
+            others = {job: it for job, it in self._record.grants.items() if job != ticket.job}
             self.show(self._free(others), {ticket.job: None})
 
     def _forget(self, ticket: Ticket) -> None:
@@ -120,9 +120,9 @@ class SimulatedNode:
             self._give_back(ticket)
             grant.changes.notify()
 
-    def _free(self, claims: dict[str, GrantSummary]) -> dict[str, str]:
+    def _free(self, grants: dict[str, GrantSummary]) -> dict[str, str]:
         def left(counter: str) -> int:
-            used = sum(claim.amounts.get(counter, 0) for claim in claims.values())
+            used = sum(summary.amounts.get(counter, 0) for summary in grants.values())
             return self._record.total(counter) - used
 
         return {f"{counter}_free": str(left(counter)) for counter in self._record.counters}

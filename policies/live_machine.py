@@ -57,7 +57,7 @@ class LiveMachine(Machine):
         self._not_full = [
             name
             for name, record in records.items()
-            if record.free("cpus") > 0 or any(grant.gives_way for grant in record.claims.values())
+            if record.free("cpus") > 0 or any(grant.gives_way for grant in record.grants.values())
         ]
         self._timelines: dict[str, Timeline] = {}
         self._taken: dict[str, Counter[str]] = {}  # by the starts of this decision

@@ -17,7 +17,7 @@ class Timeline:
         self._times = [now]
         self._free = [{counter: record.free(counter) for counter in record.counters}]
         self._closed = sorted((it.start, it.end, it.user) for it in record.holds if not it.job)
-        for grant in record.claims.values():
+        for grant in record.grants.values():
             if not grant.inside:
                 ends = now if grant.spot else max(grant.ends, now + OVERRUN_S)
                 self._add(grant.amounts, ends, inf, 1)

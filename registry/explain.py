@@ -106,7 +106,7 @@ def _amount_test(query: Query, counter: str) -> _Test:
 
 
 def _owns(node: ServerRecord, job: str, user: str) -> bool:
-    return job in node.claims and node.claims[job].user == user
+    return job in node.grants and node.grants[job].user == user
 
 
 def _nodes(index: Index) -> list[ServerRecord]:

@@ -101,6 +101,6 @@ class UpdateFeed:
 def _merge(pending: Patch, patch: Patch) -> None:
     if not pending.whole:
         pending.info.update(patch.info)
-        pending.claims.update(patch.claims)
+        pending.grants.update(patch.grants)
         pending.holds = pending.holds if patch.holds is None else patch.holds
         pending.facts = patch.facts or pending.facts

@@ -145,5 +145,5 @@ class Index:
 
 def whole(record: ServerRecord) -> Patch:
     return Patch(
-        record.name, dict(record.info), dict(record.claims), record.holds, record.facts, whole=True
+        record.name, dict(record.info), dict(record.grants), record.holds, record.facts, whole=True
     )

@@ -89,8 +89,8 @@ class NeighbourService:
 
 def _received(patch: Patch, sender: Identity, shift_s: float) -> Patch:
     """On our clock, and serving no user that the sender's certificate does not cover."""
-    if patch.claims:
-        patch.claims = {job: it and it.shifted(shift_s) for job, it in patch.claims.items()}
+    if patch.grants:
+        patch.grants = {job: it and it.shifted(shift_s) for job, it in patch.grants.items()}
     if patch.holds:
         patch.holds = tuple(hold.shifted(shift_s) for hold in patch.holds)
     if patch.facts:

@@ -162,7 +162,7 @@ class _Replay:
     def _end(self, now: float, order: int, job: Job) -> None:
         placed = self._placed[order]
         query, nodes = placed.job.query, [self._records[name] for name in placed.nodes]
-        cpus = min(node.claims[job.id].amounts["cpus"] for node in nodes)
+        cpus = min(node.grants[job.id].amounts["cpus"] for node in nodes)
         for node in nodes:
             _set_grant(node, job.id, None)
         self._history.add(job, placed.seconds, now)
@@ -175,8 +175,8 @@ class _Replay:
 
 
 def _set_grant(node: ServerRecord, job: str, grant: GrantSummary | None) -> None:
-    node.apply(Patch(node.name, claims={job: grant}))
+    node.apply(Patch(node.name, grants={job: grant}))
     for counter in node.counters:
-        used = sum(it.amounts.get(counter, 0) for it in node.claims.values())
+        used = sum(it.amounts.get(counter, 0) for it in node.grants.values())
         node.info[f"{counter}_free"] = str(node.total(counter) - used)
     node.info["load"] = str(node.total("cpus") - node.free("cpus"))

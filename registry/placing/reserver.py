@@ -69,9 +69,9 @@ class Reserver:
         if not asked:
             return {}
         taken: Counter[str] = Counter()
-        for job, claim in asked.items():
-            if job not in node.claims and claim.inside == inside:
-                taken.update(claim.amounts)
+        for job, grant in asked.items():
+            if job not in node.grants and grant.inside == inside:
+                taken.update(grant.amounts)
         return taken
 
     async def choose(
@@ -158,10 +158,10 @@ class Reserver:
         for node in filter(None, map(self._index.records.get, names)):
             want = pending.want
             ends = time.monotonic() + want.time_s
-            claim = GrantSummary(
+            grant = GrantSummary(
                 want.user, node.share(want), ends, want.inside, want.spot, want.app
             )
-            self._asked.setdefault(node.name, {})[want.job] = claim
+            self._asked.setdefault(node.name, {})[want.job] = grant
 
     def _stop_counting_on(self, pending: PendingJob, names: Iterable[str]) -> None:
         for name in names:
@@ -176,8 +176,8 @@ class Reserver:
             return node
         taken = self.taken(node)
         free = {f"{counter}_free": str(node.free(counter) - it) for counter, it in taken.items()}
-        claims = self._asked[node.name] | node.claims
-        return ServerRecord(node.name, node.info | free, claims, node.holds, node.facts)
+        grants = self._asked[node.name] | node.grants
+        return ServerRecord(node.name, node.info | free, grants, node.holds, node.facts)
 
 
 def _placed(choice: NodeChoice, granted: dict[str, Amounts], index: Index) -> Placed:

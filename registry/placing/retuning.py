@@ -77,8 +77,8 @@ class Retuner:
         ]
         if len(suited) + len(coming) + len(possible) < pending.query.num:
             return nodes
-        missing = len(alike) * pending.query.num - len(coming) - sum(not it.claims for it in suited)
-        idle = [(node, change) for node, change in possible if not (node.claims or node.holds)]
+        missing = len(alike) * pending.query.num - len(coming) - sum(not it.grants for it in suited)
+        idle = [(node, change) for node, change in possible if not (node.grants or node.holds)]
         for node, change in idle[: max(missing, 0)]:
             self._asked[node.name] = change
             self._tasks.start(self._ask(node.name, change))

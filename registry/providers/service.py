@@ -132,7 +132,7 @@ class Providers:
 
     def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
         if allocation := self._owner(record):
-            if patch.claims:
+            if patch.grants:
                 allocation.used_at, allocation.has_served = uptime.now(), True
                 self._pools[allocation.entry.provider].served(allocation)
                 self._reconsider()
@@ -245,7 +245,7 @@ class Providers:
         if is_full:
             idle_s, why = 0, "it was idle, and other jobs need nodes of another kind"
         for allocation in sorted(pool.allocations.values(), key=lambda it: it.used_at):
-            is_busy = any(self._reserver.with_requests(it).claims for it in allocation.records)
+            is_busy = any(self._reserver.with_requests(it).grants for it in allocation.records)
             if is_busy or allocation in needed or allocation.has_absent_node:
                 allocation.used_at = now
             elif allocation.staying and staying - len(allocation.staying) >= pool.settings.keep:

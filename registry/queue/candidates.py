@@ -48,7 +48,7 @@ class Candidates:
             self.version += 1
             return True
         matters = not patch.info.keys() <= _IRRELEVANT
-        return matters or bool(patch.claims) or patch.holds is not None
+        return matters or bool(patch.grants) or patch.holds is not None
 
     def demand(self, pending: PendingJob) -> Demand | None:
         """None if too few of the nodes that are up could serve it, even when idle."""

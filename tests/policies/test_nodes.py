@@ -17,13 +17,13 @@ from uemfs.policies.simulation.processors import Processors
 from uemfs.policies.waiting import Job, Waiting
 
 
-def node(name, *claims, cpus=4, mem=8, holds=()):
+def node(name, *grants, cpus=4, mem=8, holds=()):
     info = {"kind": "node", "state": "up"}
     for counter, total in {"cpus": cpus, "mem": mem}.items():
-        used = sum(claim.amounts.get(counter, 0) for claim in claims if not claim.inside)
+        used = sum(grant.amounts.get(counter, 0) for grant in grants if not grant.inside)
         info |= {counter: str(total), f"{counter}_free": str(total - used)}
-    claims = {f"{name}.{number}": claim for number, claim in enumerate(claims)}
-    return ServerRecord(name, info, claims, tuple(holds), Facts(users=("*",)))
+    grants = {f"{name}.{number}": grant for number, grant in enumerate(grants)}
+    return ServerRecord(name, info, grants, tuple(holds), Facts(users=("*",)))
 
 
 def running(ends, inside="", spot=False, **amounts):
@@ -73,8 +73,8 @@ def test_a_job_that_waits_for_unlimited_ones_drains_the_nearest_node():
 
 
 def test_spot_jobs_and_jobs_inside_others_take_no_room():
-    claims = running(9, cpus=2), running(99, cpus=2, inside="a.0"), running(inf, cpus=2, spot=True)
-    assert decided([node("a", *claims)], ask(5, cpus=2), ask(5, cpus=4)) == (
+    grants = running(9, cpus=2), running(99, cpus=2, inside="a.0"), running(inf, cpus=2, spot=True)
+    assert decided([node("a", *grants)], ask(5, cpus=2), ask(5, cpus=4)) == (
         ["j0"],
         {"a": [("j1", 9)]},
     )
@@ -102,12 +102,12 @@ def test_estimates_stack_up_behind_the_holds_and_cross_a_process_boundary():
 @pytest.mark.parametrize("discipline", ["fcfs", "easy", "leveling", "weighted", "coallocate"])
 def test_one_node_is_judged_like_the_simulators_processors(discipline, seed):
     dice = random.Random(seed)
-    claims = [running(dice.randint(1, 20), cpus=dice.randint(1, 3)) for _ in range(3)]
+    grants = [running(dice.randint(1, 20), cpus=dice.randint(1, 3)) for _ in range(3)]
     asked = [ask(dice.choice((3, 9, 30, inf)), cpus=dice.randint(1, 8)) for _ in range(8)]
-    live = machine([node("a", *claims, cpus=12)], *asked)
+    live = machine([node("a", *grants, cpus=12)], *asked)
     simulated = Processors(Waiting(live.waiting), 12, per_node=12)
-    for claim in claims:
-        simulated.take(claim.amounts["cpus"], claim.ends)
+    for grant in grants:
+        simulated.take(grant.amounts["cpus"], grant.ends)
     values = {"leveling": {"A_HOLE_SIZE": 0.001}, "weighted": {"PATIENCE": 0.01, "BRIEF": 0.1}}
     settings = check({"discipline": discipline, "parameters": values.get(discipline, {})}, {})
     for one in live, simulated:

@@ -64,8 +64,8 @@ def test_any_division_is_fair_and_steady(seed):
 
 
 def lending(idle=2, rigid=0, mem=2, **info):
-    claims = [GrantSummary("u", {"cpus": 4 - rigid, "mem": mem}, 100, malleable=True)]
-    record = node("a", *claims, *[GrantSummary("u", {"cpus": rigid}, 100)] * bool(rigid))
+    grants = [GrantSummary("u", {"cpus": 4 - rigid, "mem": mem}, 100, malleable=True)]
+    record = node("a", *grants, *[GrantSummary("u", {"cpus": rigid}, 100)] * bool(rigid))
     record.info |= {"cpus_idle": str(idle), **info}
     return record
 
@@ -110,11 +110,11 @@ def test_a_node_judges_an_addition_by_its_own_record():
 
 
 def test_an_estimate_allows_for_added_jobs():
-    claims = (
+    grants = (
         GrantSummary("u", {"cpus": 4}, 10, malleable=True),
         GrantSummary("u", {"cpus": 2}, 30),
     )
-    assert estimate(machine([node("a", *claims)], ask(5, cpus=3)), {}, 1) == {"j0": 30}
+    assert estimate(machine([node("a", *grants)], ask(5, cpus=3)), {}, 1) == {"j0": 30}
 
 
 def test_in_the_simulator_it_is_fcfs():

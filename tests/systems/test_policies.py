@@ -21,8 +21,8 @@ def node(name, cpus=32, apps=(), **info):
     if lwkcpus := info.get("lwkcpus"):
         cpus, info = lwkcpus, info | {"os": "mos", "os_partition": "lwkcpus", "launcher": "yod"}
     info = {"os": "linux", "cpus": cpus, "cpus_free": cpus - len(apps)} | info
-    claims = {f"j.{n}": GrantSummary("u", {"cpus": 1}, app=app) for n, app in enumerate(apps)}
-    return ServerRecord(name, {key: str(value) for key, value in info.items()}, claims)
+    grants = {f"j.{n}": GrantSummary("u", {"cpus": 1}, app=app) for n, app in enumerate(apps)}
+    return ServerRecord(name, {key: str(value) for key, value in info.items()}, grants)
 
 
 def rank(policy, terms, nodes, app_history):

@@ -108,7 +108,7 @@ def server_status(record: ServerRecord, now: float) -> str:
     hours, minutes = divmod(max(0, int(now - float(record.info["booted"]))) // 60, 60)
     line = f"{record.name} {record.state} {hours}:{minutes:02}"
     if record.is_node:
-        users = len({claim.user for claim in record.claims.values()})
+        users = len({grant.user for grant in record.grants.values()})
         line += f", {format_count(users, 'user')}, load average: {record.load:.2f}"
     return line + "\n"
 

@@ -17,6 +17,7 @@ MAXJOBS = "maxjobs"  # where it is set, a counter of which every job takes one
 UNSAID_MEM = 0.5  # the part of a node's memory that an added job with no `mem=` is taken to need
 
 _NOTHING: Amounts = {}
+_GRANTS = "claims"  # the name under which daemons send and store them, since 0.1.0
 
 
 class Facts(msgspec.Struct, frozen=True):
@@ -35,7 +36,7 @@ class Patch(msgspec.Struct, omit_defaults=True):
 
     name: str
     info: dict[str, str | None] = {}
-    claims: dict[str, GrantSummary | None] = {}
+    grants: dict[str, GrantSummary | None] = msgspec.field(default={}, name=_GRANTS)
     holds: tuple[Hold, ...] | None = None
     facts: Facts | None = None
     whole: bool = False  # it replaces the record
@@ -44,7 +45,7 @@ class Patch(msgspec.Struct, omit_defaults=True):
 class ServerRecord(msgspec.Struct, omit_defaults=True):
     name: str
     info: dict[str, str] = {}
-    claims: dict[str, GrantSummary] = {}  # its grants by job id; 0.1.0 sends this name
+    grants: dict[str, GrantSummary] = msgspec.field(default={}, name=_GRANTS)  # by job id
     holds: tuple[Hold, ...] = ()
     facts: Facts = Facts()
 
@@ -66,7 +67,7 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
 
     @property
     def apps(self) -> list[str]:
-        return [grant.app for grant in self.claims.values() if grant.app]
+        return [grant.app for grant in self.grants.values() if grant.app]
 
     @property
     def counters(self) -> frozenset[str]:
@@ -94,11 +95,11 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
                 self.info.pop(key, None)
             else:
                 self.info[key] = value
-        for job, grant in patch.claims.items():
+        for job, grant in patch.grants.items():
             if grant is None:
-                self.claims.pop(job, None)
+                self.grants.pop(job, None)
             else:
-                self.claims[job] = grant
+                self.grants[job] = grant
         if patch.holds is not None:
             self.holds = patch.holds
         if patch.facts is not None:
@@ -115,13 +116,13 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
         """The most that a job could get: of the node, or of the grant that it goes inside."""
         if not inside:
             return self.total(counter)
-        outer = self.claims.get(inside)
+        outer = self.grants.get(inside)
         return outer.amounts.get(counter, 0) if outer else 0
 
     def room(self, counter: str, inside: str) -> int:
         if not inside:
             return self.free(counter)
-        inner = (grant for grant in self.claims.values() if grant.inside == inside)
+        inner = (grant for grant in self.grants.values() if grant.inside == inside)
         return self.capacity(counter, inside) - sum(it.amounts.get(counter, 0) for it in inner)
 
     def part(self, job: str) -> "ServerRecord":
@@ -171,7 +172,7 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
 
     def must_preempt(self, want: Want) -> bool:
         """Whether spot jobs would have to make room for a request that has no obstacle."""
-        if not self.claims or want.spot or want.inside or want.borrows:
+        if not self.grants or want.spot or want.inside or want.borrows:
             return False
         return any(amount > self.free(counter) for counter, amount in self.share(want).items())
 
@@ -179,7 +180,7 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
         """Why it cannot run on CPUs that other jobs leave idle; empty if it can."""
         if not want.malleable or want.spot or want.inside:
             return "lending only to malleable jobs"
-        rigid = (it for it in self.claims.values() if not (it.malleable or it.inside))
+        rigid = (it for it in self.grants.values() if not (it.malleable or it.inside))
         within_reach = self.total("cpus") - sum(it.amounts.get("cpus", 0) for it in rigid)
         spare = self.spare_cpus - taken.get("cpus", 0)
         if share["cpus"] > within_reach or want.borrows * share["cpus"] > spare:
@@ -190,10 +191,10 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
         return ""
 
     def _preemptible(self, counter: str) -> int:
-        return sum(it.amounts.get(counter, 0) for it in self.claims.values() if it.gives_way)
+        return sum(it.amounts.get(counter, 0) for it in self.grants.values() if it.gives_way)
 
     def _owner(self, job: str) -> str | None:
-        grant = self.claims.get(job)
+        grant = self.grants.get(job)
         return grant.user if grant else None
 
     def _would_delay(self, hold: Hold, want: Want, share: Amounts, now: float) -> bool:
@@ -202,7 +203,7 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
         if not hold.job:
             return True
         start = max(hold.start, now)
-        firm = (it for it in self.claims.values() if not it.inside and not it.spot)
+        firm = (it for it in self.grants.values() if not it.inside and not it.spot)
         staying = [it.amounts for it in firm if it.ends > start]
         promised = [
             it.amounts for it in self.holds if it.start <= start < it.end and it.binds(want)

@@ -21,7 +21,7 @@ class OwnRecord:
         """Entries of `info` that change nothing are not passed on."""
         known = self.record.info
         patch.info = {key: value for key, value in patch.info.items() if known.get(key) != value}
-        if patch.info or patch.claims or patch.holds is not None or patch.facts:
+        if patch.info or patch.grants or patch.holds is not None or patch.facts:
             self.record.apply(patch)
             self._on_change(patch)
 

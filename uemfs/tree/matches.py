@@ -122,7 +122,7 @@ class Matches:
         nodes = self if self.sense == "search" else replace(self, sense="could")
         rows: dict[tuple[str, str], list[str]] = {}
         async for record in in_slices(await nodes._records(gaps)):
-            for job_id, grant in record.claims.items():
+            for job_id, grant in record.grants.items():
                 amounts = (str(grant.amounts.get(it, 0)) for it in _AMOUNTS)
                 rows[job_id, record.name] = [grant.user, *amounts]
 

@@ -62,7 +62,7 @@ class Availability:
             self.reason = reason
             self.changes.notify()
         waits_for = "; ".join(filter(None, (it() for it in self.needs))) if reason else ""
-        state = "up" if not reason else "draining" if record.claims or waits_for else "drained"
+        state = "up" if not reason else "draining" if record.grants or waits_for else "drained"
         has_place = MAXJOBS not in record.info or record.free(MAXJOBS) > 0
         has_room = record.spare_cpus >= LEAST_SPARE_CPUS
         accepting = "yes" if has_place and has_room and not reason else "no"
