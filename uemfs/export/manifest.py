@@ -8,7 +8,7 @@ import stat
 import msgspec
 
 from uemfs.export.wire import MAX_DATA_BYTES
-from uemfs.model.loan import is_plain
+from uemfs.model.export import is_plain
 
 BLOCK_BYTES = MAX_DATA_BYTES
 DIGEST_BYTES = 32

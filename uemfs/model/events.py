@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from uemfs.model.loan import Loan
+from uemfs.model.export import Export
 from uemfs.model.outcome import Ending, Outcome
 from uemfs.model.query import Terms
 from uemfs.model.resources import Amounts, Ticket
@@ -33,7 +33,7 @@ class JobSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     pty: tuple[int, int] | None = None  # the terminal's rows and columns at the start
     mpi: bool = False
     malleable: bool = False
-    loans: tuple[Loan, ...] = ()  # from `export` and `stage`
+    loans: tuple[Export, ...] = ()  # from `export` and `stage`; stored under this older name
 
     def shortage(self, cpus: int) -> str:
         """Why that many CPUs on each node are too few; empty if they are not."""

@@ -13,7 +13,7 @@ from uemfs.export import wire
 from uemfs.export.caller.directory import ExportedDirectory
 from uemfs.export.caller.staged_files import StagedFiles
 from uemfs.export.message_file import MessageFile
-from uemfs.model.loan import MAX_PATHS
+from uemfs.model.export import MAX_PATHS
 
 THREADS = 4
 UNCLAIMED_S = 30.0

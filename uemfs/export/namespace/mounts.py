@@ -26,7 +26,7 @@ class OwnNamespace(Extension):
 
 
 def _enter(order: Order) -> None:
-    paths = sorted(order.loans)  # parents first
+    paths = sorted(order.exports)  # parents first
     fuses = {path: helpers.start_fuse(order, name) for path, name in paths if name}
     cleaner = helpers.start_cleaner(order)
     _held.append(cleaner)

@@ -17,14 +17,6 @@ from uemfs.peer.renewal import call_despite_expiry
 from uemfs.peer.requests import Caller
 
 
-def upstream_of(node: str, nodes: Sequence[str]) -> tuple[str, ...]:
-    position, above = nodes.index(node), []
-    while position:
-        position = (position - 1) // 2
-        above.append(nodes[position])
-    return tuple(above)
-
-
 class BlockFetcher:
     def __init__(self, mesh: Mesh, grants: Grants, directory: Path, limit: int) -> None:
         self._mesh, self._grants = mesh, grants
@@ -33,6 +25,14 @@ class BlockFetcher:
         # By job as well: two jobs whose trees run opposite ways would wait for each other.
         self._fetching: dict[tuple[Ticket, bytes], asyncio.Task[bytes | OSError]] = {}
         self.tasks = TaskSet()
+
+    def upstream(self, nodes: Sequence[str]) -> tuple[str, ...]:
+        """This node's ancestors in the tree of those nodes, nearest first."""
+        position, above = nodes.index(self._mesh.name), []
+        while position:
+            position = (position - 1) // 2
+            above.append(nodes[position])
+        return tuple(above)
 
     async def get(self, request: FetchBlock, user: str) -> bytes:
         """A verified block. It comes here once, however many ask."""

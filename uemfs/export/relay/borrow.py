@@ -10,7 +10,7 @@ from uemfs.jobs.job import HomeJob
 from uemfs.jobs.settings import MAX_PATH_BYTES, require_edit_left, require_no_command
 from uemfs.model import events
 from uemfs.model.commands import Command
-from uemfs.model.loan import MAX_LOANS, MAX_PATHS, Loan, is_plain
+from uemfs.model.export import MAX_EXPORTS, MAX_PATHS, Export, is_plain
 from uemfs.peer.concurrency import patiently
 
 
@@ -32,12 +32,12 @@ async def borrow(job: HomeJob, command: Command) -> None:
     if verb not in (b"export", b"stage") or not (are_paths and 0 < len(paths) <= MAX_PATHS):
         raise OSError(errno.EINVAL, f"an export has from 1 to {MAX_PATHS} plain, absolute paths")
     require_no_command(job, verb.decode())  # one may have come meanwhile
-    new = Loan("export" if verb == b"export" else "stage", name, tuple(paths))
+    new = Export("export" if verb == b"export" else "stage", name, tuple(paths))
     settings = job.state.settings
     kept = [it for it in settings.loans if (it.verb, it.paths) != (new.verb, new.paths)]
-    if len(kept) >= MAX_LOANS:
+    if len(kept) >= MAX_EXPORTS:
         raise OSError(
             errno.E2BIG,
-            f"a job takes {MAX_LOANS} `export` and `stage` commands; one `stage` takes many paths",
+            f"a job takes {MAX_EXPORTS} `export` and `stage` lines; one `stage` takes many paths",
         )
     job.record(events.Configured(msgspec.structs.replace(settings, loans=(*kept, new))))

@@ -55,8 +55,8 @@ class Order:
     # From start hooks. `extension.py` says which code each of them brings in.
     terminal: tuple[int, int] | None = None  # its rows and columns
     mpi: Rank | None = None
-    scratch: str = ""  # the job's directory for its own view of the files, if it has one
-    loans: tuple[tuple[str, str], ...] = ()  # each path in the view, and the name of its export
+    scratch: str = ""  # the job's directory on the node, if it uses `export` or `stage`
+    exports: tuple[tuple[str, str], ...] = ()  # each path, and its export's name unless staged
 
     # From the runner
     mark: int  # a random number that all the member's processes carry; see `system.RLIMIT_LOCKS`

@@ -1,16 +1,16 @@
-"""Files that a job's caller lends to it. This is stored: add fields with defaults."""
+"""One `export` or `stage` of a job. This is stored: add fields with defaults."""
 
 from typing import Literal
 
 import msgspec
 
-MAX_LOANS = 16  # of one job
-MAX_PATHS = 4096  # of one loan
+MAX_EXPORTS = 16  # of one job
+MAX_PATHS = 4096  # of one `stage`
 
 
-class Loan(msgspec.Struct, frozen=True):
+class Export(msgspec.Struct, frozen=True):
     verb: Literal["export", "stage"]
-    name: str  # TOKEN@SERVER, where SERVER is the one that the lender is attached to
+    name: str  # TOKEN@SERVER, where SERVER is the daemon that the export server is attached to
     paths: tuple[bytes, ...]  # at which the job sees the files
 
 
