@@ -56,7 +56,7 @@ def mib_in(path):
 async def test_a_thread_makes_the_checkpoint_and_writes_go_on(tmp_path, database, disk):
     for key in range(6):
         database.save(str(key), MIB)
-    waiting = asyncio.create_task(database.checkpoints.outwait())
+    waiting = asyncio.create_task(database.checkpoints.wait())
     await asyncio.sleep(0)
     assert not waiting.done() and mib_in(tmp_path / "state/state.db") == 0
     disk.set()

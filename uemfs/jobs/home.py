@@ -112,7 +112,7 @@ class Home:
     async def clone(self, submission: events.Submitted) -> HomeJob:
         """A new job. If this fails or is cancelled, nothing is left of it."""
         await self.context.store.numbers.reserve()
-        await self.context.store.database.checkpoints.outwait()
+        await self.context.store.database.checkpoints.wait()
         await self.reconciler.await_number()
         self._check_limits(submission.user)
         job = HomeJob.create(self.context, submission)
@@ -318,7 +318,7 @@ class Home:
                         else:
                             store.release(number)
                     await asyncio.sleep(0.01)
-                    await store.database.checkpoints.outwait()
+                    await store.database.checkpoints.wait()
                 await self.unknown.expire(retention.cutoff())
                 self._hints.update()
                 store.database.restore_ballast()

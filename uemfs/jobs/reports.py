@@ -18,7 +18,7 @@ class ReportReceiver:
         self._home, self._context = home, home.context
 
     async def answer(self, report: Report, origin: Origin) -> ReportActions:
-        await self._context.store.database.checkpoints.outwait()
+        await self._context.store.database.checkpoints.wait()
         self._home.reconciler.notice_report(origin.server)
         again_in_s = self._context.times.lost_after_s / REPORTS_BEFORE_LOST
         actions: list[Ruling] = []

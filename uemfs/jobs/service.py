@@ -114,7 +114,7 @@ class JobService:
         job = self.find(request.part)
         origin.caller.require_owner(job.id, job.state.user)
         if job.state.is_list:
-            await job.part(TaskList).outwait_checkpoint()
+            await job.part(TaskList).wait_for_checkpoint()
             return await reading.pieces(job.part(TaskList), request)
         return await job.part(OutputOrder, request.stream).pieces(request.offset, request.follow)
 
@@ -143,7 +143,7 @@ class JobService:
     async def _write_tasks(self, request: WriteTasks, origin: Origin) -> int:
         job = self.home.find(request.job)
         origin.caller.require_owner(request.job, job.state.user, or_admin=False)
-        await job.part(TaskList).outwait_checkpoint()
+        await job.part(TaskList).wait_for_checkpoint()
         return job.part(TaskList).write(request.data, request.apart)
 
     async def _end_tasks(self, request: EndTasks, origin: Origin) -> None:
@@ -154,11 +154,11 @@ class JobService:
     async def _read_tasks(self, request: ReadTasks, origin: Origin) -> Chunk:
         job = self.home.find(request.job)
         origin.caller.require_owner(request.job, job.state.user)
-        await job.part(TaskList).outwait_checkpoint()
+        await job.part(TaskList).wait_for_checkpoint()
         return await reading.read_text(job.part(TaskList), request)
 
     async def _find(self, request: FindJobs, origin: Origin) -> Page | list[dict[str, str]]:
-        await self._checkpoints.outwait()
+        await self._checkpoints.wait()
         return await find_jobs(self.home, request)
 
     async def is_unknown(self, job: str) -> bool:

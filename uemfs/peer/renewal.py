@@ -30,7 +30,7 @@ def is_expiry_recent() -> bool:
 
 
 async def call_despite_expiry(mesh: Mesh, server: str, request: Request[R], caller: Caller) -> R:
-    """A direct call that is safe to repeat. It outwaits a restart, and any expiry."""
+    """A direct call that is safe to repeat. It waits out a restart, and any expiry."""
     was_expired = False
     while True:
         try:

@@ -2,7 +2,7 @@
 
 Nothing may be written meanwhile, or the log could not be reset. So the thread first syncs the log,
 which is most of the bytes, and only then locks the connection. Using the database then blocks the
-event loop, so work that comes in bulk awaits `outwait` first.
+event loop, so work that comes in bulk awaits `wait` first.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from pathlib import Path
 
 LOG_BYTES = 4 << 20
 MOST_LOG_PAGES = 4000  # if the thread is that far behind, a commit makes the checkpoint itself
-OUTWAIT_S = 2.0  # then the loop blocks on the disk, which also stops the clock that times nodes
+MAX_WAIT_S = 2.0  # then the loop blocks on the disk, which also stops the clock that times nodes
 
 PRAGMAS = f"PRAGMA journal_size_limit = {LOG_BYTES}; PRAGMA wal_autocheckpoint = {MOST_LOG_PAGES}"
 
@@ -40,9 +40,9 @@ class Checkpoints:
 
     def note(self, work: Future[None]) -> None:
         """Record that a thread is making a checkpoint. Closing the database makes one too."""
-        self._work, self._deadline = work, time.monotonic() + OUTWAIT_S
+        self._work, self._deadline = work, time.monotonic() + MAX_WAIT_S
 
-    async def outwait(self, line: str = "requests") -> None:
+    async def wait(self, line: str = "requests") -> None:
         """Wait for the checkpoint. Then each line of waiters resumes, one per turn of the loop."""
         if self._is_busy():
             async with self._lines[line]:

@@ -47,7 +47,7 @@ class VerbService:
         verb = find_verb(command, "job")
         if part.rank is not None and not verb.member:
             raise OSError(errno.EINVAL, f"a member knows only {_FOR_MEMBERS}")
-        await home.context.store.database.checkpoints.outwait()
+        await home.context.store.database.checkpoints.wait()
         if await self.jobs.is_unknown(part.job):
             await self._command_unknown_job(request, origin.caller)
         else:

@@ -29,7 +29,7 @@ async def await_predecessors(job: HomeJob, wait: bool) -> None:
             range(len(watches), 0, -1), asyncio.as_completed(watches), strict=True
         ):
             other, fault = await watch
-            await job.context.store.database.checkpoints.outwait("after")
+            await job.context.store.database.checkpoints.wait("after")
             if fault and not wait:
                 raise OSError(errno.ENOENT, fault)
             if fault:

@@ -73,7 +73,7 @@ async def _end_with_outer(job: HomeJob, outer: str) -> None:
     """A job that waits for room in another waits in vain once that has ended."""
     question = job.context.mesh, outer, job.owner
     if await _endings.result(question, lambda: _ends(*question)):
-        await job.context.store.database.checkpoints.outwait("in")
+        await job.context.store.database.checkpoints.wait("in")
         job.abort("killed", f"{outer}, in which it was to run, has ended", final=True)
 
 

@@ -55,7 +55,7 @@ class TaskDispatcher:
             await self._retry.repeat(self._assign)
 
     async def _assign(self) -> None:
-        await self._checkpoints.outwait()
+        await self._checkpoints.wait()
         self._ledger.refresh()
         progress = self._ledger.progress
         self._on_change()
@@ -118,7 +118,7 @@ class TaskDispatcher:
             await self._job.changes.until(
                 lambda: self._state.abort or member.rank in self._attempt.outcomes
             )
-        await self._checkpoints.outwait()
+        await self._checkpoints.wait()
         self._ledger.record_reports(
             number, reports, size, self._retries(member), self._is_preempted
         )

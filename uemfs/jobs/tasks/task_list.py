@@ -90,9 +90,9 @@ class TaskList:
         if self._state.settings.transient:
             self._droppers[stream].drop(self.ledger, read)
 
-    async def outwait_checkpoint(self) -> None:
+    async def wait_for_checkpoint(self) -> None:
         if self._state.is_list:
-            await self._store.checkpoints.outwait()
+            await self._store.checkpoints.wait()
 
     def recover(self) -> None:
         if not self._ledger:
@@ -141,7 +141,7 @@ class TaskList:
         """Thousands of lists may be about to read their databases, so they take turns."""
         if not self._ledger:
             await _loading.turn()
-        await self.outwait_checkpoint()
+        await self.wait_for_checkpoint()
 
     def _record_counts(self) -> None:
         ledger = self.ledger
