@@ -20,7 +20,7 @@ MAX_AGE = 100  # runs, after which even the slowest is tried again
 
 
 @dataclass(frozen=True)
-class _Option:
+class _ConfigRuns:
     config: str
     seconds: Sequence[float]  # of its recent runs; infinite for one that failed
     tries: int  # ever, those that are running included
@@ -36,7 +36,7 @@ class _Option:
         logs = [log(each) for each in self.seconds if each < inf]
         return self.usual * exp(-pstdev(logs) / sqrt(len(logs))) if logs else inf
 
-    def is_due(self, best: "_Option") -> bool:
+    def is_due(self, best: "_ConfigRuns") -> bool:
         loss = self.usual / best.usual - 1 if self.usual < inf else inf
         return self.age >= min(max(HORIZON, loss / RETRY_COST), MAX_AGE)
 
@@ -63,7 +63,7 @@ def place(request: Request, cluster: Cluster, now: float) -> Proposal:
     return Proposal(ranked, f"{reason} {first.config}", list(map(str, options)))
 
 
-def _choose(options: list[_Option]) -> tuple[_Option, str]:
+def _choose(options: list[_ConfigRuns]) -> tuple[_ConfigRuns, str]:
     best, newest = options[0], min(options, key=lambda option: option.tries)
     if len(options) == 1:
         return best, "the only choice is"
@@ -76,10 +76,10 @@ def _choose(options: list[_Option]) -> tuple[_Option, str]:
     return best, f"fastest, at {best.usual:.4g} s, is"
 
 
-def _option(config: str, cluster: Cluster) -> _Option:
+def _option(config: str, cluster: Cluster) -> _ConfigRuns:
     runs: Sequence[Run] = cluster.runs
     ages = [age for age, run in enumerate(reversed(runs)) if run.os_config == config]
     recent = [age for age in ages[:WINDOW] if age - ages[0] < HORIZON]
     running = cluster.running.get(config, 0)
     seconds = [runs[-1 - age].seconds for age in recent]
-    return _Option(config, seconds, len(ages) + running, 0 if running or not ages else ages[0])
+    return _ConfigRuns(config, seconds, len(ages) + running, 0 if running or not ages else ages[0])

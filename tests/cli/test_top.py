@@ -99,10 +99,10 @@ def test_a_long_queue_a_filter_and_a_restart(cluster, api, top):
 def test_a_job_that_vanishes_without_an_event_is_dropped(api):
     job = api.submit(["true"])
     job.wait()
-    survey = ClusterPoller(api, f"id={job.id}")
-    assert list(survey.look())[-1].started == [job.id]
+    poller = ClusterPoller(api, f"id={job.id}")
+    assert list(poller.poll())[-1].started == [job.id]
     job.release()
-    assert survey.examine([job.id], afresh=True).started == []
+    assert poller.read_jobs([job.id], afresh=True).started == []
 
 
 def test_without_a_terminal_it_prints_once(cluster, api):

@@ -166,5 +166,5 @@ def test_run_imports_nothing_slow():
     root = os.path.dirname(os.path.dirname(sys.modules["uemfs"].__file__))
     loaded = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=root, text=True)
     assert "uemfs.client.session" in loaded.split()
-    slow = {"asyncio", "dataclasses", "json", "locale", "shutil", "socket", "ssl", "typing"}
+    slow = set("asyncio dataclasses gettext json shutil signal socket ssl typing".split())  # noqa: SIM905
     assert not slow & set(loaded.split())

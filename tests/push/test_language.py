@@ -12,7 +12,10 @@ def read(text):
     """Each pipeline, as joint, width and command in turn."""
     script = Script(text)
     return [
-        [f"{stage.joint}{stage.width or ''} {stage.command}" for stage in script.stages(pipeline)]
+        [
+            f"{stage.operator}{stage.width or ''} {stage.command}"
+            for stage in script.stages(pipeline)
+        ]
         for pipeline in script.pipelines
     ]
 
@@ -125,7 +128,7 @@ def test_members_are_dealt_over_the_ranks_and_stay_with_their_feeders():
         [1, 2],
         [0],
     ]
-    assert len(plan.links) == 3 + 3 + 6 + 2 + 3  # the last are lifelines
+    assert len(plan.links) == 3 + 3 + 6 + 2 + 3  # the last are back links
     ends = [
         (plan.rank_of[member], descriptor)
         for link in plan.links

@@ -7,6 +7,9 @@ def main() -> int:
 
     if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    import gc
+
+    gc.disable()  # until the command is loaded: importing makes many objects, and little garbage
     from uemfs.cli.dispatch import run_command
 
     return run_command()

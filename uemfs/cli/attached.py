@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
 import threading
 import time
 from _queue import Empty, SimpleQueue  # queue is slow to import
 from functools import partial
 
 from uemfs.cli import signals
-from uemfs.cli.signals import ENDING, TICK_S
+from uemfs.cli.signals import ENDING, TICK_S, signal
 from uemfs.cli.streams import NAMES, STDERR, STDIN, STDOUT, complain, copy, read_input
-from uemfs.client.job import Job, after, offer, send
+from uemfs.client.job import Job, after, feed_until_closed, send
 from uemfs.client.text import command
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 STALL_S = 8.0  # without any of it being taken
 LAST_OUTPUT_S = 1.0  # on a terminal, or when the signal is repeated
 
-_TELL_S = 2.0
+_SEND_S = 2.0
 _PASS_ON_S = 10.0  # enough for a daemon to restart
 _REPEAT_S = 0.5  # `timeout` and a closing terminal each send their signal twice
 _SLICE_BYTES = 1 << 16  # so that a slow reader is seen to make progress
@@ -43,49 +42,49 @@ def input_is_empty() -> bool:
     return os.path.samestat(os.fstat(STDIN), os.stat(os.devnull))
 
 
-def suspend(job: Job, speaker: str) -> None:
+def suspend(job: Job, program: str) -> None:
     """Stop the job and then this process, and start the job when this process goes on."""
-    _tell(job, speaker, ["stop"], after(_TELL_S))
+    _send_verb(job, program, ["stop"], after(_SEND_S))
     signals.stop_self()
-    _tell(job, speaker, ["start"], after(_PASS_ON_S))
+    _send_verb(job, program, ["start"], after(_PASS_ON_S))
 
 
 class AttachedJob:
     """Threads move the data; all that they or a signal bring about is handled in one loop."""
 
-    def __init__(self, job: Job, speaker: str = "uem run") -> None:
+    def __init__(self, job: Job, program: str = "uem run") -> None:
         self.info: dict[str, str] = {}  # of the ended job, if its reason is news to the user
-        self._job, self._speaker = job, speaker
+        self._job, self._program = job, program
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()  # safe in a signal handler
-        self._suspend: Callable[[], None] = partial(suspend, job, speaker)
+        self._suspend: Callable[[], None] = partial(suspend, job, program)
         self._interrupts = 0
         self._open_streams = {STDOUT, STDERR}
         self._written = dict.fromkeys(self._open_streams, 0)
         self._received: dict[int, float] = {}  # the signals that came, and when each first did
         self._has_ended = False
-        self._unpassed = 0  # an ending signal that the job has not been given
+        self._undelivered = 0  # an ending signal that the job has not been given
         self._status: int | None = None
         self._deadline = self._patience_s = _NEVER
         self._progress_at = 0.0
 
-    def attend_with_terminal(self, has_input: bool) -> int:
+    def run_with_terminal(self, has_input: bool) -> int:
         from uemfs.cli import terminal
 
         def resize() -> None:
-            _tell(self._job, self._speaker, terminal.pty_command(), after(_TELL_S))
+            _send_verb(self._job, self._program, terminal.pty_command(), after(_SEND_S))
 
         def suspend_cooked() -> None:
             with cooked():
-                suspend(self._job, self._speaker)
+                suspend(self._job, self._program)
             resize()
 
         signal.signal(signal.SIGWINCH, lambda *_: self._events.put(resize))
         self._events.put(resize)  # the window may have changed while the job waited
         with terminal.raw() as cooked:
             self._suspend = suspend_cooked
-            return self.attend(has_input)
+            return self.run(has_input)
 
-    def attend(self, has_input: bool) -> int:
+    def run(self, has_input: bool) -> int:
         """Once its output is written: the job's exit status, or minus the signal to die by."""
         signals.handle(_HANDLED, self._signalled)
         self._spawn(partial(self._copy, "stdout", STDOUT), self._open_streams.discard)
@@ -102,12 +101,12 @@ class AttachedJob:
                 handle()
         finally:
             signals.restore(_HANDLED)
-        if self._unpassed and self._status >= 0:  # it came too late for the job
-            self._status = -self._unpassed
+        if self._undelivered and self._status >= 0:  # it came too late for the job
+            self._status = -self._undelivered
         if self._status < 0:
             signals.die_soon(-self._status)
         if self._open_streams:
-            self._own_up()
+            self._report_dropped_output()
         return self._status
 
     def _spawn(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
@@ -124,7 +123,7 @@ class AttachedJob:
     def _feed(self) -> None:
         # With SIGTTIN blocked, a background read of the terminal fails instead of stopping us.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-        offer(self._job, _input_when_in_foreground())
+        feed_until_closed(self._job, _input_when_in_foreground())
 
     def _copy(self, stream: Stream, descriptor: int) -> int:
         for chunk in self._job.stream(stream):
@@ -151,8 +150,8 @@ class AttachedJob:
             plain = f"({signal.strsignal(number)})", f"status {status}"
             if info.get("reason", "").endswith(plain):
                 self.info = {}
-        elif self._unpassed:
-            self._end_by(self._unpassed)
+        elif self._undelivered:
+            self._end_by(self._undelivered)
 
     def _end_by(self, number: int, soon: bool = False) -> None:
         """Only the job's backlog is left."""
@@ -163,45 +162,47 @@ class AttachedJob:
     def _is_late(self) -> bool:
         return time.monotonic() >= min(self._deadline, self._progress_at + self._patience_s)
 
-    def _own_up(self) -> None:
+    def _report_dropped_output(self) -> None:
         cuts = (f"{NAMES[it]} after {self._written[it]} bytes" for it in sorted(self._open_streams))
         verb = "is" if self._has_ended else "may be"
-        complain(self._speaker, f"the job's output {verb} cut short: dropped {' and '.join(cuts)}")
+        complain(self._program, f"the job's output {verb} cut short: dropped {' and '.join(cuts)}")
 
     def _signalled(self, number: int) -> None:
         self._interrupts += number == signal.SIGINT
-        self._unpassed = number if number in ENDING else self._unpassed
-        self._events.put(partial(self._pass_on, signal.Signals(number), self._interrupts))
+        self._undelivered = number if number in ENDING else self._undelivered
+        self._events.put(partial(self._pass_on, number, self._interrupts))
 
-    def _pass_on(self, number: signal.Signals, interrupts: int) -> None:
+    def _pass_on(self, number: int, interrupts: int) -> None:
+        from signal import Signals  # slow to import
+
         if number == signal.SIGTSTP:
             self._suspend()
             self._progress_at = time.monotonic()
             return
         now = time.monotonic()
-        is_insistent = number == signal.SIGINT and interrupts > 1
-        is_repeat = is_insistent or now - self._received.setdefault(number, now) > _REPEAT_S
+        is_second_ctrl_c = number == signal.SIGINT and interrupts > 1
+        is_repeat = is_second_ctrl_c or now - self._received.setdefault(number, now) > _REPEAT_S
         if self._status is not None:
             if number in ENDING:
                 self._end_by(number, soon=is_repeat)
-        elif is_insistent:
-            _tell(self._job, self._speaker, ["signal", "KILL"], after(_TELL_S))
+        elif is_second_ctrl_c:
+            _send_verb(self._job, self._program, ["signal", "KILL"], after(_SEND_S))
             self._end_by(number, soon=True)
         else:
-            words, late = ["signal", number.name.removeprefix("SIG")], after(_PASS_ON_S)
-            refusal = _tell(
+            words, late = ["signal", Signals(number).name.removeprefix("SIG")], after(_PASS_ON_S)
+            refusal = _send_verb(
                 self._job,
-                self._speaker,
+                self._program,
                 words,
                 lambda: self._interrupts > max(interrupts, 1) or bool(late and late()),
             )
-            if not refusal and number == self._unpassed:
-                self._unpassed = 0
+            if not refusal and number == self._undelivered:
+                self._undelivered = 0
             elif refusal in _OUT_OF_REACH and number in ENDING:  # it ends with its handle
                 self._end_by(number, soon=True)
 
 
-def _tell(job: Job, speaker: str, words: list[str], interrupted: Interrupted) -> int:
+def _send_verb(job: Job, program: str, words: list[str], interrupted: Interrupted) -> int:
     """The error's number, or 0. A server that hangs answers no interruption, hence the thread."""
     answers: SimpleQueue[OSError | None] = SimpleQueue()
 
@@ -224,7 +225,7 @@ def _tell(job: Job, speaker: str, words: list[str], interrupted: Interrupted) ->
     # Any other refusal means that the job has just ended, which `wait` will report.
     if error and error.errno in _OUT_OF_REACH:
         cause = error.strerror if error.errno == errno.EHOSTDOWN else "no answer came"
-        complain(speaker, f"could not pass on `{' '.join(words)}`: {cause}")
+        complain(program, f"could not pass on `{' '.join(words)}`: {cause}")
     return (error.errno or errno.EIO) if error else 0
 
 

@@ -3,14 +3,13 @@
 import os
 import re
 import shlex
-from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import suppress
 from stat import S_ISDIR
 
 from uemfs.cli.dispatch import uem
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Command, Misuse, Option, one_of
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand, one_of
 from uemfs.cli.streams import show
 from uemfs.client.address import find
 from uemfs.client.search import infos, partly
@@ -35,14 +34,14 @@ _PLAIN = re.compile(r"[\w.,/=+:@%-]+")  # others' names and tags must not become
 _CURSOR = "-\0"  # stands for the word being typed, to see what the parser takes it for
 
 
-@Command(
+@UemCommand(
     "completion SHELL [WORD...]",
     "Print what makes bash, zsh or fish complete commands, options, terms, job ids and paths.",
     [Option("--line", "print the completions of COMP_LINE instead; the shell calls this"), ADDR],
     'eval "$(uem completion bash)"    # in ~/.bashrc; for fish: uem completion fish | source',
     verbatim_from=1,
 ).does
-def completion(options: Namespace, shell: str, *words: str) -> int:
+def completion(options: Options, shell: str, *words: str) -> int:
     shell = one_of("SHELL", shell, _SCRIPTS)
     if not options.line:
         show(_SCRIPTS[shell])
@@ -62,7 +61,7 @@ def completion(options: Namespace, shell: str, *words: str) -> int:
 
 
 def _candidates(
-    command: Command, before: list[str], typed: str, address: str | None
+    command: UemCommand, before: list[str], typed: str, address: str | None
 ) -> Iterable[str]:
     given, operands = command.split([*before, _CURSOR])
     values = dict(word.partition("=")[::2] for word in given)

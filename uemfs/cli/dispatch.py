@@ -4,17 +4,19 @@ import errno
 import gc
 import os
 import sys
-from argparse import Namespace
-from collections.abc import Callable
-from signal import SIGINT, SIGPIPE
 
 from uemfs.cli import signals
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Command, Misuse, Option, suggestion
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand, suggestion
+from uemfs.cli.signals import signal
 from uemfs.cli.streams import STDOUT, complain, confirm, ensure_open, show, write_error
 from uemfs.client.caller import undo_locale_coercion
 
-# name: (module, summary). The module has a Command of that name.
+TYPE_CHECKING = False  # spares `uem run` the import of typing
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# name: (module, summary). The module has a UemCommand of that name.
 COMMANDS = {
     "up": ("admin.up_down", "start a cluster on this machine"),
     "down": ("admin.up_down", "stop that cluster"),
@@ -56,25 +58,25 @@ def run_command() -> int:
         status = _report_errors("uem", lambda: uem(sys.argv[1:]))
         signals.restore()  # or Ctrl-C during Python's exit would give a traceback
     except KeyboardInterrupt as interrupt:
-        status = -(interrupt.number if isinstance(interrupt, signals.Signalled) else SIGINT)
+        status = -(interrupt.number if isinstance(interrupt, signals.Signalled) else signal.SIGINT)
+    gc.enable()
     if status < 0:
         signals.die(-status)
     gc.freeze()  # or Python's exit would spend 5 ms looking for garbage
     return status
 
 
-def _load(name: str) -> Command:
-    gc.disable()  # importing makes many objects, and next to no garbage
+def _load(name: str) -> UemCommand:
     try:
         module = __import__(f"uemfs.cli.{COMMANDS[name][0]}", fromlist=[name])  # importlib is slow
     finally:
         gc.freeze()
         gc.enable()
-    command: Command = getattr(module, name)
+    command: UemCommand = getattr(module, name)
     return command
 
 
-@Command(
+@UemCommand(
     "[COMMAND [ARG...]]",
     "Run jobs on a cluster that looks like a file tree.\n`uem COMMAND --help` describes a command.",
     [
@@ -89,7 +91,7 @@ def _load(name: str) -> Command:
     subcommands={name: summary for name, (_, summary) in COMMANDS.items()},
     load=_load,
 ).does
-def uem(options: Namespace, name: str = "help", *words: str) -> int:
+def uem(options: Options, name: str = "help", *words: str) -> int:
     if options.addr == "":
         raise Misuse("--addr needs a value: ADDRESS")
     if options.addr:
@@ -109,15 +111,15 @@ def uem(options: Namespace, name: str = "help", *words: str) -> int:
     return status
 
 
-def _report_errors(speaker: str, work: Callable[[], int]) -> int:
+def _report_errors(program: str, work: "Callable[[], int]") -> int:
     try:
         status = work()
         _flush()
         return status
     except OSError as error:
         if error.strerror == os.strerror(errno.EPIPE):  # our own output: a server gives a sentence
-            return -SIGPIPE
-        complain(speaker, error)
+            return -signal.SIGPIPE
+        complain(program, error)
         return 1
 
 

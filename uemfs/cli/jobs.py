@@ -4,24 +4,23 @@ import errno
 import json
 import re
 import time
-from argparse import Namespace
 from concurrent.futures import as_completed
 from contextlib import suppress
 from functools import partial
 
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Command, Misuse, Option
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand
 from uemfs.cli.streams import STDERR, STDOUT, complain, copy, printable, show
 from uemfs.client.background import in_background
 from uemfs.client.cluster import Cluster, connect
-from uemfs.client.job import Job, remark
+from uemfs.client.job import Job, notable_reason
 
 YOUNG_JOB_S = 3.0
 
 _AWAY = (errno.EHOSTDOWN, errno.ECONNREFUSED, errno.ENOENT, errno.ETIMEDOUT)
 
 
-@Command(
+@UemCommand(
     "status ID",
     "Print a job's state, then exit=STATUS if it has ended, then the reason if there is one.",
     [
@@ -31,7 +30,7 @@ _AWAY = (errno.EHOSTDOWN, errno.ECONNREFUSED, errno.ENOENT, errno.ETIMEDOUT)
     ],
     "uem status head.12",
 ).does
-def status(options: Namespace, job_id: str) -> int:
+def status(options: Options, job_id: str) -> int:
     if options.verdict:
         if options.json:
             raise Misuse("give --json or --verdict, not both")
@@ -43,13 +42,13 @@ def status(options: Namespace, job_id: str) -> int:
     return 0
 
 
-@Command(
+@UemCommand(
     "wait ID...",
     "Wait for jobs to end, and exit with the highest of their exit statuses.",
     [ADDR],
     "uem wait head.12 head.13 && echo both succeeded",
 ).does
-def wait(options: Namespace, *ids: str) -> int:
+def wait(options: Options, *ids: str) -> int:
     with connect(options.addr) as cluster:
         jobs = [cluster.job(job_id) for job_id in ids]
         for job in jobs[1:]:
@@ -58,7 +57,7 @@ def wait(options: Namespace, *ids: str) -> int:
         return max(map(_wait_for, jobs))
 
 
-@Command(
+@UemCommand(
     "logs ID",
     "Print what a job has written so far, its standard error on ours. A job that was\n"
     f"just submitted gets {YOUNG_JOB_S:g} s to end first.",
@@ -69,7 +68,7 @@ def wait(options: Namespace, *ids: str) -> int:
     ],
     "uem logs -f head.12",
 ).does
-def logs(options: Namespace, job_id: str) -> int:
+def logs(options: Options, job_id: str) -> int:
     with connect(options.addr) as cluster:
         job = cluster.job(job_id)
         whole = options.follow or _ends_soon(job)
@@ -89,14 +88,14 @@ def logs(options: Namespace, job_id: str) -> int:
     return 0
 
 
-@Command(
+@UemCommand(
     "kill ID...",
     "End jobs with TERM, then KILL after a grace time. Their output and status stay.",
     [Option("-s, --signal NAME", "only send this signal; -HUP and -9 work too"), ADDR],
     "uem kill head.12",
     rewrite=lambda words: [re.sub(r"^-(?=[0-9A-Z])", "--signal=", word) for word in words],
 ).does
-def kill(options: Namespace, *ids: str) -> int:
+def kill(options: Options, *ids: str) -> int:
     words = ["kill"] if options.signal is None else ["signal", options.signal]
     failed = False
     with connect(options.addr) as cluster:
@@ -111,7 +110,7 @@ def kill(options: Namespace, *ids: str) -> int:
 
 def _summary(info: dict[str, str]) -> str:
     exit_status = info.get("exit") and f"exit={info['exit']}"
-    return printable(" ".join(filter(None, [info["state"], exit_status, remark(info)])))
+    return printable(" ".join(filter(None, [info["state"], exit_status, notable_reason(info)])))
 
 
 def _verdict(address: str | None, job_id: str) -> str:
@@ -128,20 +127,20 @@ def _verdict(address: str | None, job_id: str) -> str:
         return "failed" if is_gone else "running"
     if not info["exit"]:
         return "running"
-    _tell_of_end("uem status", job_id, info)
+    _report_end("uem status", job_id, info)
     return "success" if info["state"] == "done" else "failed"
 
 
-def _tell_of_end(speaker: str, job_id: str, info: dict[str, str]) -> None:
+def _report_end(program: str, job_id: str, info: dict[str, str]) -> None:
     """Status 0 can hide that a job was killed, or that what it left running was."""
-    if info["state"] != "done" or remark(info):
-        complain(speaker, f"{job_id} {_summary(info)}")
+    if info["state"] != "done" or notable_reason(info):
+        complain(program, f"{job_id} {_summary(info)}")
 
 
 def _wait_for(job: Job) -> int:
     exit_status = job.wait()
     with suppress(OSError):  # a held job is gone as soon as it ends
-        _tell_of_end("uem wait", job.id, job.info())
+        _report_end("uem wait", job.id, job.info())
     return exit_status
 
 

@@ -3,12 +3,11 @@
 import json
 import os
 import stat
-from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import closing
 
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Command, Option
+from uemfs.cli.parser import Option, Options, UemCommand
 from uemfs.cli.streams import copy, printable, read_input, show
 from uemfs.client.address import find
 from uemfs.client.cluster import Cluster, connect
@@ -18,13 +17,13 @@ from uemfs.client.session import Session
 from uemfs.client.text import command, join
 
 
-@Command(
+@UemCommand(
     "ls [PATH]",
     "List a directory of the tree, one name a line.",
     [Option("--json", "print a JSON array with the name and type of each"), ADDR],
     "uem ls cloud/os=mos",
 ).does
-def ls(options: Namespace, path: str = "") -> int:
+def ls(options: Options, path: str = "") -> int:
     path = _in_tree(path)
     with closing(Session(find(options.addr))) as session:
         mode, _ = session.stat(path)
@@ -43,21 +42,21 @@ def ls(options: Namespace, path: str = "") -> int:
     return 0
 
 
-@Command(
+@UemCommand(
     "cat PATH...",
     "Print files of the tree. The job of a clone will start in this directory, with\n"
     "this environment.",
     [ADDR],
     "id=$(uem cat cloud/num=2/clone)",
 ).does
-def cat(options: Namespace, *paths: str) -> int:
+def cat(options: Options, *paths: str) -> int:
     with connect(options.addr) as cluster:
         for path in paths:
             copy(cluster.stream(_in_tree(path)))
     return 0
 
 
-@Command(
+@UemCommand(
     "write PATH [WORD...]",
     "Write the words as one line, or else our standard input, to a file of the tree.\n"
     "To a ctl or a clone, several words arrive as they are, with no need to quote twice.\n"
@@ -66,7 +65,7 @@ def cat(options: Namespace, *paths: str) -> int:
     "uem write proc/$id/ctl exec uname -n",
     verbatim_from=2,
 ).does
-def write(options: Namespace, path: str, *words: str) -> int:
+def write(options: Options, path: str, *words: str) -> int:
     path = _in_tree(path)
     with Cluster(Session(find(options.addr)), in_own_process) as cluster:
         cluster.write(path, _content(path, words), append=options.append)

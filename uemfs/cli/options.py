@@ -1,8 +1,6 @@
 """The options that several commands share."""
 
-from argparse import Namespace
-
-from uemfs.cli.parser import Option, whole
+from uemfs.cli.parser import Option, Options, whole
 
 _COUNT = whole(1, 999_999)
 
@@ -27,7 +25,7 @@ def on(meaning: str) -> Option:
     return Option("--on TERMS", meaning, separator="/")
 
 
-def verb_lines(options: Namespace, declared: list[Option]) -> list[list[str]]:
+def verb_lines(options: Options, declared: list[Option]) -> list[list[str]]:
     """The ctl lines for those of the declared options that were given."""
     values = ((option.key, getattr(options, option.key)) for option in declared)
     return [
@@ -41,6 +39,6 @@ def has_cpus(terms: str) -> bool:
     return "/cpus=" in f"/{terms.lower()}"
 
 
-def cpus_needed(options: Namespace) -> int:
+def cpus_needed(options: Options) -> int:
     """On each node, for --procs and --threads."""
     return int((options.procs or 1) * (options.threads or 1))

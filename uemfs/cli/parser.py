@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-import argparse
-from argparse import Namespace
+import sys
+from types import SimpleNamespace
 
 from uemfs.cli.streams import complain, show
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
+    import argparse
     from collections.abc import Callable, Collection, Iterable, Sequence
     from typing import Any, NoReturn
+else:
+    # We translate nothing, so argparse gets a stand-in for gettext. The real one and the locale
+    # module that it loads would add 2 ms to `uem run`.
+    _plain = SimpleNamespace(gettext=str, ngettext=lambda one, many, n: one if n == 1 else many)
+    sys.modules.setdefault("gettext", _plain)
+    import argparse
+
+    if sys.modules["gettext"] is _plain:
+        del sys.modules["gettext"]
+
+Options = argparse.Namespace
 
 MISUSED = 2  # the exit status
 
 _HELP_COLUMNS = 88
-
-vars(argparse)["_"] = str  # we do not translate, and gettext would import locale: 1 ms
 
 
 class Misuse(Exception):
@@ -69,13 +79,13 @@ class Option:
 HELP = Option("-h, --help", "print this")
 
 
-class Command:
+class UemCommand:
     """A decorator for a function that takes the options and then the operands, and returns the
     exit status or minus the signal to die by. The result takes the command line's words.
 
     `usage` is like "wait ID...". After the `verbatim_from`th operand nothing counts as an option.
     `rewrite` turns other programs' forms of options into ours. With `subcommands`, which has
-    their summaries, the first operand is one of those, and `load` gives its Command.
+    their summaries, the first operand is one of those, and `load` gives its UemCommand.
     """
 
     def __init__(
@@ -89,7 +99,7 @@ class Command:
         rewrite: Callable[[list[str]], list[str]] = list,
         operand_help: dict[str, str] | None = None,
         subcommands: dict[str, str] | None = None,
-        load: Callable[[str], Command] | None = None,
+        load: Callable[[str], UemCommand] | None = None,
     ) -> None:
         words = usage.split()
         self.name = " ".join(["uem", *filter(str.islower, words)])
@@ -101,7 +111,7 @@ class Command:
         self._verbatim_from = 1 if subcommands else verbatim_from
         self._rewrite = rewrite
 
-    def does(self, function: Callable[..., int]) -> Command:
+    def does(self, function: Callable[..., int]) -> UemCommand:
         self._function = function
         return self
 
@@ -116,9 +126,7 @@ class Command:
             complain(self.name, f"{misuse}; see `{self.name} --help`")
             return MISUSED
 
-    def parse(
-        self, words: list[str], earlier: Namespace | None = None
-    ) -> tuple[Namespace, list[str]]:
+    def parse(self, words: list[str], earlier: Options | None = None) -> tuple[Options, list[str]]:
         """The options, on top of `earlier` ones, and the operands. Raises Misuse."""
         given, operands = self.split(self._rewrite(words))
         if any(word in HELP.spellings for word in given):
@@ -209,7 +217,7 @@ class _ArgumentParser(argparse.ArgumentParser):
 
 
 class _AddUp(argparse.Action):
-    def __call__(self, _: object, options: Namespace, value: Any, __: object = None) -> None:
+    def __call__(self, _: object, options: Options, value: Any, __: object = None) -> None:
         earlier = getattr(options, self.dest)
         setattr(options, self.dest, earlier + self.const + value if earlier else value)
 

@@ -3,15 +3,14 @@
 import json
 import re
 import time
-from argparse import Namespace
 from collections.abc import Callable
 
-from uemfs.cli.expiry import expiry_tag, warn_of_expiry
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Command, Option
-from uemfs.cli.streams import printable, show
+from uemfs.cli.parser import Option, Options, UemCommand
+from uemfs.cli.streams import complain, printable, show
 from uemfs.client.cluster import Cluster, connect
-from uemfs.client.search import partly
+from uemfs.client.search import infos, partly
+from uemfs.model.expiry import EXPIRES, WARNING_S
 from uemfs.model.tags import NODE_KEYS
 from uemfs.model.units import format_size
 from uemfs.ninep.incomplete import Incomplete
@@ -26,14 +25,14 @@ _JSON = Option("--json", "print a JSON array with all of the info of each")
 _PROBED = {"arch", "kernel", "x86", "subnet", "thp"}  # alike on most nodes, and long
 
 
-@Command(
+@UemCommand(
     "ps [TERMS...]",
     f"List the jobs that wait or run, and those that ended in the last {RECENT_S // 60} minutes.\n"
     "With terms, list every job that satisfies them.",
     [Option("-a, --all", "also list jobs that ended earlier"), _JSON, ADDR],
     "uem ps state=failed/name=sweep",
 ).does
-def ps(options: Namespace, *terms: str) -> int:
+def ps(options: Options, *terms: str) -> int:
     with connect(options.addr) as cluster:
         if terms or options.all:
             jobs, missing = partly(lambda: cluster.jobs("/".join(terms)))
@@ -52,16 +51,16 @@ def ps(options: Namespace, *terms: str) -> int:
     return 0
 
 
-@Command(
+@UemCommand(
     "nodes [TERMS...]",
     "List the nodes, or those that satisfy the terms. Resources show as free/total.",
     [_JSON, ADDR],
     "uem nodes os=mos/state=up",
 ).does
-def nodes(options: Namespace, *terms: str) -> int:
+def nodes(options: Options, *terms: str) -> int:
     with connect(options.addr) as cluster:
         found, missing = partly(lambda: cluster.nodes("/".join(terms)))
-        warn_of_expiry(cluster, found)
+        _warn_of_expiry(cluster, found)
     found.sort(key=lambda node: natural(node["name"]))
     columns: Columns = {
         "NAME": value("name"),
@@ -115,9 +114,32 @@ def tags(node: Info) -> str:
     return " ".join(filter(None, words))
 
 
-def table(columns: Columns, infos: list[Info]) -> str:
+def expiry_tag(server: Info) -> str:
+    """Empty if there is time. The certificates of provided nodes are renewed for them."""
+    left_s = float(server.get(EXPIRES) or "inf") - time.time()
+    if left_s > WARNING_S or {"provider", "allocation"} <= server.keys():
+        return ""
+    day = time.strftime("%Y-%m-%d", time.gmtime(float(server[EXPIRES])))
+    return f"certificate_{'expires' if left_s > 0 else 'expired'}={day}"
+
+
+def _warn_of_expiry(cluster: Cluster, nodes: list[Info]) -> None:
+    """Registries have no rows, so each gets a line."""
+    for registry in partly(lambda: infos(cluster._session, "kind=registry"))[0]:
+        if tag := expiry_tag(registry):
+            name, when = printable(registry["name"]), tag.partition("_")[2].replace("=", " on ")
+            _warn(f"the certificate of the registry {name} {when}", f"registry {name}")
+    if count := sum(bool(expiry_tag(node)) for node in nodes):
+        _warn(f"the certificates of {count} of the nodes have expired or soon will", "node NAME")
+
+
+def _warn(fact: str, holder: str) -> None:
+    complain("uem nodes", f"{fact}; renew with `uem cert {holder} --renew`")
+
+
+def table(columns: Columns, entries: list[Info]) -> str:
     rows = [list(columns)]
-    for info in infos:
+    for info in entries:
         name, *middle, last = (printable(cell(info)) or "-" for cell in columns.values())
         rows.append([name, *map(_cut, middle), last])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -4,13 +4,12 @@ import os
 import re
 import shlex
 import signal
-from argparse import Namespace
 
 from uemfs import interpreter
 from uemfs.cli.attached import AttachedJob, input_is_empty
 from uemfs.cli.options import ADDR, EXPORT, NOW, on, verb_lines
-from uemfs.cli.parser import MISUSED, Command, Misuse, Option, whole
-from uemfs.cli.run import await_turn
+from uemfs.cli.parser import MISUSED, Misuse, Option, Options, UemCommand, whole
+from uemfs.cli.run import wait_for_nodes
 from uemfs.cli.streams import complain, printable, show
 from uemfs.client.address import find
 from uemfs.client.caller import own_directory
@@ -18,13 +17,13 @@ from uemfs.client.job import hold
 from uemfs.client.session import Session
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.push.explain import graph
-from uemfs.push.launch import Ends, check_records, check_syntax, launch, record_module
-from uemfs.push.order import PipelineSpec, bytes_of, text_of
+from uemfs.push.launch import PipelineJob, check_records, check_syntax, launch, record_module
 from uemfs.push.plan import PipelinePlan
 from uemfs.push.records import Records
-from uemfs.push.room import fit
 from uemfs.push.script import MAX_SCRIPT_BYTES, Pipeline, Script, decoded
 from uemfs.push.shell import ScriptError
+from uemfs.push.sizing import fit
+from uemfs.push.spec import PipelineSpec, bytes_of, text_of
 
 _NAME = "uem push"
 _STATE = "UEM_PUSH_STATE"  # commands that give a stage what bash cannot export
@@ -39,7 +38,7 @@ def _delimiter_as_for_sort(words: list[str]) -> list[str]:
     return ["-t==" if word == "-t=" else word for word in words[:count]] + words[count:]
 
 
-@Command(
+@UemCommand(
     "push [SCRIPT] [ARG...]",
     "Run a pipeline on the cluster, its data going from node to node. Stages are shell\n"
     "commands, joined by\n"
@@ -73,7 +72,7 @@ def _delimiter_as_for_sort(words: list[str]) -> list[str]:
     """uem push -c 'cat *.txt |< tr -cs A-Za-z "\\n" >|< sort | uniq -c >| sort -rn | head'""",
     rewrite=_delimiter_as_for_sort,
 ).does
-def push(options: Namespace, *operands: str) -> int:
+def push(options: Options, *operands: str) -> int:
     if options.command is None and not operands:
         raise Misuse("give -c 'PIPELINE', or a script file")
     if options.export and options.detach:
@@ -105,7 +104,7 @@ def _read(path: str) -> bytes:
         raise
 
 
-def _records(options: Namespace) -> Records:
+def _records(options: Options) -> Records:
     delimiter = options.delimiter
     if delimiter == "":
         raise Misuse("--delimiter must not be empty")
@@ -128,7 +127,7 @@ def _chosen(script: Script, number: int | None) -> list[Pipeline]:
     return [script.pipelines[number - 1]]
 
 
-def _interpret(script: Script, options: Namespace, words: list[str]) -> int:
+def _interpret(script: Script, options: Options, words: list[str]) -> int:
     """Become a shell that runs the script, and calls us for each of its pipelines."""
     options.command = os.fsdecode(bytes_of(script.text))
     if options.records and os.path.exists(options.records):
@@ -153,7 +152,7 @@ def _interpret(script: Script, options: Namespace, words: list[str]) -> int:
 
 
 def _push(
-    script: Script, pipeline: Pipeline, records: Records, options: Namespace, words: list[str]
+    script: Script, pipeline: Pipeline, records: Records, options: Options, words: list[str]
 ) -> int:
     stages = script.stages(pipeline)
     check_syntax(stages)
@@ -163,36 +162,36 @@ def _push(
     state = text_of(os.environ.pop(_STATE, "")).replace("set +o pipefail", "", 1).strip()
     functions = f"{state}\n" * bool(state) + script.functions(pipeline)
     arguments = list(map(text_of, words))
-    order = PipelineSpec(stages, records, functions, arguments, text_of(own_directory()))
+    spec = PipelineSpec(stages, records, functions, arguments, text_of(own_directory()))
     if options.explain:
         heading = f"line {stages[0].line}: one job on {terms}, with a rank on each node"
         show("\n".join(map(printable, [heading, *graph(plan, records)])))
         return 0
 
-    if options.export and not order.directory:
+    if options.export and not spec.directory:
         raise Misuse("--export shows the current directory, and this one is in the cluster's tree")
-    order.packed()  # one that is too large is refused before the wait
+    spec.packed()  # one that is too large is refused before the wait
     detach = options.detach
-    fed = not detach and not input_is_empty()
+    has_input = not detach and not input_is_empty()
     waits = not options.now
-    with await_turn(session, terms, _NAME) if waits else hold(session, "cloud", terms) as job:
+    with wait_for_nodes(session, terms, _NAME) if waits else hold(session, "cloud", terms) as job:
         if not detach:
             job.ctl("transient")
         if options.export:
             job.ctl("export", own_directory())
-        launch(session, job, plan, order, options.python, fed)
+        launch(session, job, plan, spec, options.python, has_input)
         if detach:
             show(job.id)  # first, so that no job is left whose id nobody has
             job.detach()
             return 0
-        attendant = AttachedJob(Ends(session, job, plan), _NAME)
-        status = attendant.attend(fed)
-        if attendant.info:
-            _tell_why(attendant.info, plan)
+        attached = AttachedJob(PipelineJob(session, job, plan), _NAME)
+        status = attached.run(has_input)
+        if attached.info:
+            _report_reason(attached.info, plan)
         return status
 
 
-def _tell_why(info: dict[str, str], plan: PipelinePlan) -> None:
+def _report_reason(info: dict[str, str], plan: PipelinePlan) -> None:
     reason = info["reason"]
     if not reason or _OWN_FAILURE.fullmatch(reason):
         return

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from argparse import Namespace
 
 from uemfs.cli.attached import AttachedJob, input_is_empty
 from uemfs.cli.options import (
@@ -16,11 +15,20 @@ from uemfs.cli.options import (
     on,
     verb_lines,
 )
-from uemfs.cli.parser import Command, Misuse, Option
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand
 from uemfs.cli.streams import complain
 from uemfs.client.address import find
 from uemfs.client.caller import own_directory
-from uemfs.client.job import Job, hold, let_go, remark, shortfall, start, verdict, with_files
+from uemfs.client.job import (
+    Job,
+    close_ended,
+    hold,
+    notable_reason,
+    shortfall,
+    start,
+    why_waiting,
+    with_files,
+)
 from uemfs.client.session import Session
 
 QUIET_WAIT_S = 1.0
@@ -28,7 +36,7 @@ QUIET_WAIT_S = 1.0
 _NAME = "uem run"
 
 
-@Command(
+@UemCommand(
     "run COMMAND [ARG...]",
     "Run a command on the cluster as if it ran here: in this directory, with this\n"
     "environment and these standard streams. Signals are passed on, a second Ctrl-C\n"
@@ -51,7 +59,7 @@ _NAME = "uem run"
     "uem run --on num=2 -- uname -n",
     verbatim_from=1,
 ).does
-def run(options: Namespace, *words: str) -> int:
+def run(options: Options, *words: str) -> int:
     argv, terms = list(words), options.on
     if cpus_needed(options) > 1 and not has_cpus(terms):
         terms += f"/cpus={cpus_needed(options)}"
@@ -74,18 +82,18 @@ def run(options: Namespace, *words: str) -> int:
     terms, files = with_files(argv, terms, [_here()] if options.export else [], staged)
 
     session = Session(find(options.addr))
-    with hold(session, "cloud", terms) if options.now else await_turn(session, terms) as job:
+    with hold(session, "cloud", terms) if options.now else wait_for_nodes(session, terms) as job:
         try:
             start(job, argv, [*settings, *files])
         except OSError as error:
             return _failure_to_start(job, error)
-        attendant = AttachedJob(job)
-        attend = attendant.attend_with_terminal if options.pty else attendant.attend
-        status = attend(has_input)
-        if reason := remark(attendant.info):
+        attached = AttachedJob(job)
+        run_attached = attached.run_with_terminal if options.pty else attached.run
+        status = run_attached(has_input)
+        if reason := notable_reason(attached.info):
             complain(_NAME, reason)
         if status >= 0:  # or it may still be running
-            let_go(job)
+            close_ended(job)
         return status
 
 
@@ -95,14 +103,14 @@ def _here() -> str:
     raise Misuse("--export shows the current directory, and this one is in the cluster's own tree")
 
 
-def await_turn(session: Session, terms: str, speaker: str = _NAME) -> Job:
+def wait_for_nodes(session: Session, terms: str, program: str = _NAME) -> Job:
     def explain() -> None:
         try:
             cause = _cause_of_wait(session, terms)
         except OSError:
             return  # whatever it is, the waiting thread hears of it too
         if not notice.finished.is_set():  # or the server was only slow
-            complain(speaker, cause)
+            complain(program, cause)
 
     notice = threading.Timer(QUIET_WAIT_S, explain)
     notice.daemon = True
@@ -116,7 +124,7 @@ def await_turn(session: Session, terms: str, speaker: str = _NAME) -> Job:
 def _cause_of_wait(session: Session, terms: str) -> str:
     if short := shortfall(session, terms):
         return f"waiting for a node to join, since {short}"
-    return f"waiting for nodes ({verdict(session, terms)})"
+    return f"waiting for nodes ({why_waiting(session, terms)})"
 
 
 def _failure_to_start(job: Job, error: OSError) -> int:

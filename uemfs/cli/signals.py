@@ -7,13 +7,15 @@ do: a shell leaves a loop only if the program that it waited for was killed by C
 from __future__ import annotations
 
 import os
-import signal
 import threading
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
+    import signal as signal
     from collections.abc import Callable, Iterable
     from typing import NoReturn
+else:
+    import _signal as signal  # the same without enums, which would add 1 ms to `uem run`
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER = (signal.SIGUSR1, signal.SIGUSR2)
@@ -28,37 +30,37 @@ class Signalled(KeyboardInterrupt):
         self.number = number
 
 
-def heeded(numbers: Iterable[signal.Signals]) -> list[signal.Signals]:
+def not_ignored(numbers: Iterable[signal.Signals]) -> list[signal.Signals]:
     """What was ignored at the start, as under nohup or `&`, stays ignored."""
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def handle(numbers: Iterable[signal.Signals], handler: Callable[[int], object]) -> None:
-    for number in heeded(numbers):
+    for number in not_ignored(numbers):
         signal.signal(number, lambda number, _: handler(number))
 
 
 def restore(numbers: Iterable[signal.Signals] = FATAL) -> None:
-    for number in heeded(numbers):
+    for number in not_ignored(numbers):
         signal.signal(number, signal.SIG_DFL)
 
 
 def raise_on_ctrl_c() -> None:
-    for number in heeded([signal.SIGINT]):
+    for number in not_ignored([signal.SIGINT]):
         signal.signal(number, signal.default_int_handler)
 
 
-def raise_first() -> None:
+def raise_on_first() -> None:
     """The first fatal signal raises Signalled. Later ones pass, so that cleaning up ends."""
 
     def leave(number: int) -> None:
-        disregard()
+        ignore_fatal()
         raise Signalled(number)
 
     handle(FATAL, leave)
 
 
-def disregard() -> None:
+def ignore_fatal() -> None:
     handle(FATAL, lambda _: None)  # children would inherit SIG_IGN
 
 

@@ -75,12 +75,12 @@ def show(text: str, descriptor: int = STDOUT) -> None:
     copy([f"{text}\n".encode()], descriptor)
 
 
-def complain(speaker: str, matter: str | OSError) -> None:
-    if isinstance(matter, OSError):
-        culprit = "" if matter.filename is None else f"{matter.filename}: "
-        matter = culprit + (matter.strerror or str(matter))
+def complain(program: str, message: str | OSError) -> None:
+    if isinstance(message, OSError):
+        prefix = "" if message.filename is None else f"{message.filename}: "
+        message = prefix + (message.strerror or str(message))
     try:
-        show(f"{speaker}: " + "\n".join(map(printable, matter.split("\n"))), STDERR)
+        show(f"{program}: " + "\n".join(map(printable, message.split("\n"))), STDERR)
     except OSError:
         return  # there is nobody left to tell
 

@@ -1,16 +1,15 @@
 """`uem submit`."""
 
-from argparse import Namespace
 from contextlib import suppress
 
 from uemfs.cli import signals
 from uemfs.cli.options import ADDR, NAME, on
-from uemfs.cli.parser import Command, Option, whole
+from uemfs.cli.parser import Option, Options, UemCommand, whole
 from uemfs.cli.streams import complain, show
 from uemfs.client.cluster import connect
 
 
-@Command(
+@UemCommand(
     "submit COMMAND [ARG...]",
     "Queue a command and print its job id. It will start in this directory, with this\n"
     "environment and no input.",
@@ -25,7 +24,7 @@ from uemfs.client.cluster import connect
     "id=$(uem submit --on cpus=4/time=2h -- ./simulate --steps 1000)",
     verbatim_from=1,
 ).does
-def submit(options: Namespace, *argv: str) -> int:
+def submit(options: Options, *argv: str) -> int:
     settings = {key: getattr(options, key) for key in ("on", "name", "retry", "stdout", "stderr")}
     with connect(options.addr) as cluster:
         job = None

@@ -1,4 +1,4 @@
-"""Lending this process's terminal to a job that has one."""
+"""Connecting this process's terminal to a job's pseudo-terminal."""
 
 import os
 import termios

@@ -10,7 +10,16 @@ from uemfs.client.background import in_background
 from uemfs.client.caller import own_caller_command
 from uemfs.client.ctl_filter import CtlFilter, in_threads, takes_commands
 from uemfs.client.files import OpenClone
-from uemfs.client.job import Job, hold, let_go, offer, send, shortfall, start, with_files
+from uemfs.client.job import (
+    Job,
+    close_ended,
+    feed_until_closed,
+    hold,
+    send,
+    shortfall,
+    start,
+    with_files,
+)
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
 from uemfs.client.text import Word, command, join
@@ -72,13 +81,13 @@ class Cluster:
         with hold(self._session, "wait", on) as job:
             no_input = [] if input else [["stdin", os.devnull]]
             start(job, argv, [["transient"], *no_input, *files])
-            feeding = in_background(lambda: offer(job, input)) if input else None
+            feeding = in_background(lambda: feed_until_closed(job, input)) if input else None
             stderr = in_background(job.stderr)
             stdout = job.stdout()
             if feeding:
                 feeding.result()
             result = Result(job.wait(), stdout, stderr.result())
-            let_go(job)
+            close_ended(job)
             return result
 
     def submit(
@@ -140,7 +149,7 @@ class Cluster:
 
     def stream(self, path: str) -> Iterator[bytes]:
         """A file, piece by piece as it comes. A clone's job will start as this process would."""
-        context = _context_for(path)
+        context = _caller_line_for(path)
         with self._session.open(join(path), os.O_RDONLY) as file:
             if isinstance(file, OpenClone):
                 send(Job(self._session, file.job_id), context)
@@ -152,7 +161,7 @@ class Cluster:
         """Like a shell's `>`, or with `append` its `>>`."""
         if isinstance(data, str):
             data = data.encode(errors="surrogateescape")
-        context = _context_for(path)
+        context = _caller_line_for(path)
         with self._session.open(join(path), os.O_WRONLY | (os.O_APPEND if append else 0)) as file:
             file.write_all(context)
             commands = CtlFilter(self._session, file.write_all, self._start_export)
@@ -162,5 +171,5 @@ class Cluster:
             commands.finish()
 
 
-def _context_for(path: str) -> bytes:
+def _caller_line_for(path: str) -> bytes:
     return own_caller_command() if join(path).rpartition("/")[2] == "clone" else b""

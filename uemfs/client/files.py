@@ -12,13 +12,27 @@ from uemfs.client.text import command
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
-    from typing import Self, TypeAlias, TypeVar
+    from typing import Protocol, Self, TypeAlias, TypeVar
 
-    from uemfs.client.session import Session
     from uemfs.ninep.blocking import AttachedTree, BlockingFile
 
     Interrupted: TypeAlias = Callable[[], bool] | None
     T = TypeVar("T")
+
+    class Reconnecting(Protocol):
+        """What a file needs of its Session."""
+
+        address: str
+
+        def repeat(
+            self,
+            action: Callable[[AttachedTree], T],
+            interrupted: Interrupted = None,
+            insist: bool = False,
+        ) -> T: ...
+        def watch(self, on_return: Callable[[], None] | None = None) -> None: ...
+        def unwatch(self, on_return: Callable[[], None]) -> None: ...
+
 
 # Files whose bytes are the same at each offset however often they are opened.
 _STREAMS = frozenset(
@@ -31,7 +45,7 @@ class UnknownFate(OSError):
 
 
 def open_file(
-    session: Session, path: str, flags: int, interrupted: Interrupted, insist: bool
+    session: Reconnecting, path: str, flags: int, interrupted: Interrupted, insist: bool
 ) -> SessionFile:
     kinds = {
         "clone": OpenClone,
@@ -49,7 +63,7 @@ class SessionFile:
 
     def __init__(
         self,
-        session: Session,
+        session: Reconnecting,
         path: str,
         flags: int,
         interrupted: Interrupted = None,

@@ -100,7 +100,7 @@ class Job:
         self.close()
 
     def close(self) -> None:
-        """Let go of it, which kills and releases a held job and leaves any other alone."""
+        """Close its handle, which kills and releases a held job and leaves any other alone."""
         handle, self._handle = self._handle, None
         if handle:
             handle.close()
@@ -127,7 +127,7 @@ def hold(session: Session, directory: str, terms: str, lasting: bool = False) ->
     return job
 
 
-def let_go(job: Job) -> None:
+def close_ended(job: Job) -> None:
     """Close an ended job at once. Its home is our server, which releases it before later calls."""
     if job._handle:
         job._handle.abandon()
@@ -181,7 +181,7 @@ def with_files(
     return terms, settings
 
 
-def offer(job: Job, data: bytes | Iterable[bytes]) -> None:
+def feed_until_closed(job: Job, data: bytes | Iterable[bytes]) -> None:
     """Feed it to a program that need not read it all."""
     try:
         job.feed(data)
@@ -190,7 +190,7 @@ def offer(job: Job, data: bytes | Iterable[bytes]) -> None:
             raise
 
 
-def remark(info: dict[str, str]) -> str:
+def notable_reason(info: dict[str, str]) -> str:
     """A job's reason, unless that only repeats its exit status."""
     reason = info.get("reason", "")
     return "" if reason == f"exited with status {info.get('exit')}" else reason
@@ -207,11 +207,11 @@ def shortfall(session: Session, terms: str) -> str:
     try:
         session.stat(join("cloud", terms))
     except FileNotFoundError:
-        return verdict(session, terms)
+        return why_waiting(session, terms)
     return ""
 
 
-def verdict(session: Session, terms: str) -> str:
-    """How the terms stand with the nodes: the last line of `why`."""
+def why_waiting(session: Session, terms: str) -> str:
+    """The last line of `why`, which says how many nodes satisfy the terms."""
     why = session.read_file(join("wait", terms, "why")).decode(errors="replace")
     return why.strip().rpartition("\n")[2]

@@ -30,8 +30,8 @@ _known: dict[tuple[bytes, int], str] = {}  # looking for the login costs more th
 def passed_on(pid: int | str, uid: int) -> str:
     """Its soft limits, as a value for `UEM_ULIMIT`.
 
-    One that is as high as its host has allowed since the login is left out. It is there to
-    protect that host, as a login node's CPU time is, and says nothing of what a job needs.
+    A limit that has been at its maximum since the login is left out. It is there to
+    protect this host, as a login node's CPU time is, and says nothing of what a job needs.
     """
     table = _read(pid, "limits")
     if (text := _known.get((table, uid))) is None:

@@ -15,7 +15,7 @@ _MALFORMED = (errno.EINVAL, errno.E2BIG)
 _REST_FACTOR = 30  # a server that is away takes seconds to fail, which must not add up
 
 _sessions: dict[int, Session] = {}  # by process id, since a forked child needs its own
-_resting_until = 0.0
+_paused_until = 0.0
 
 
 def progress(done: float, total: float = 1) -> None:
@@ -41,9 +41,9 @@ def _text(value: object) -> str:
 
 
 def _report(line: bytes) -> None:
-    global _resting_until
+    global _paused_until
     job, address, pid = os.environ.get("UEM_JOB"), os.environ.get("UEM_ADDR"), os.getpid()
-    if not job or not address or (began := time.monotonic()) < _resting_until:
+    if not job or not address or (began := time.monotonic()) < _paused_until:
         return
     try:
         if pid not in _sessions:
@@ -52,4 +52,4 @@ def _report(line: bytes) -> None:
     except OSError as error:
         if error.errno in _MALFORMED:
             raise ValueError(error.strerror) from None
-        _resting_until = began + _REST_FACTOR * (time.monotonic() - began)
+        _paused_until = began + _REST_FACTOR * (time.monotonic() - began)

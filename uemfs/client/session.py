@@ -103,7 +103,7 @@ class Session:
                 if error.errno != errno.EHOSTDOWN or not patient:
                     raise
             time.sleep(_POLL_S)
-            _heed(interrupted)
+            _raise_if(interrupted)
 
     def watch(self, on_return: Callable[[], None] | None = None) -> None:
         """Notice a loss even when idle, and call `on_return` whenever the server is back."""
@@ -137,7 +137,7 @@ class Session:
                             f" in {self._patience_s:g} s; start it again",
                         )
                     self._hurry.set()  # it may have come back since the last attempt
-                _heed(interrupted)
+                _raise_if(interrupted)
                 self._changed.wait(_POLL_S)
             return self._link[1]
 
@@ -205,6 +205,6 @@ _sessions: WeakSet[Session] = WeakSet()
 os.register_at_fork(after_in_child=_disown_all)
 
 
-def _heed(interrupted: Interrupted) -> None:
+def _raise_if(interrupted: Interrupted) -> None:
     if interrupted and interrupted():
         raise InterruptedError(errno.EINTR, "interrupted while waiting for a server")

@@ -11,11 +11,13 @@ def graph(plan: PipelinePlan, records: Records) -> list[str]:
     lines = []
     for index, stage in enumerate(plan.stages):
         if index:
-            links = [it for it in plan.links if it.receiver.stage == index and not it.is_lifeline]
+            links = [it for it in plan.links if it.receiver.stage == index and not it.is_back_link]
             splices = sum(1 for it in links if it.to_fd)
             kinds = {"splice": splices, "local pipe": len(links) - splices}
             counts = " and ".join(format_count(n, kind) for kind, n in kinds.items() if n)
-            lines.append(f"  {stage.joint:<3}  {_doing(stage.joint, records, format)}: {counts}")
+            lines.append(
+                f"  {stage.operator:<3}  {_doing(stage.operator, records, format)}: {counts}"
+            )
         ranks = sorted({plan.rank_of[it] for it in plan.members(index)})
         place = f"rank{'s' * (len(ranks) > 1)} {','.join(map(str, ranks))}"
         lines.append(
@@ -24,11 +26,11 @@ def graph(plan: PipelinePlan, records: Records) -> list[str]:
     return lines
 
 
-def _doing(joint: str, records: Records, format: Format) -> str:
+def _doing(operator: str, records: Records, format: Format) -> str:
     key = f"field {records.field}" if records.field else "the whole record"
     return {
         PIPE: "pipe",
         FAN_OUT: "fan-out",
         FAN_IN: f"fan-in, merged by {records.module}" if format.merge else "fan-in",
         HASH: f"hash pipe on {f'the key of {records.module}' if format.key else key}",
-    }[joint]
+    }[operator]

@@ -11,45 +11,45 @@ from uemfs.push.sending import READ_BYTES
 STARVED_MS = 10  # how long a merge waits for one member before it lets the others go on
 
 
-def gather(inlets: list[int], sink: BufferedWriter, format: Format) -> None:
+def gather(sources: list[int], sink: BufferedWriter, format: Format) -> None:
     """Whole records, as they come. One that lacks its end comes last, as in a single stream."""
-    cutters = {inlet: Cutter(format) for inlet in inlets}
+    cutters = {source: Cutter(format) for source in sources}
     unterminated = []
     waiting = select.poll()
-    for inlet in inlets:
-        waiting.register(inlet, select.POLLIN)
+    for source in sources:
+        waiting.register(source, select.POLLIN)
     while cutters:
-        for inlet, _ in waiting.poll():
-            chunk = os.read(inlet, READ_BYTES)
-            batch = cutters[inlet].feed(chunk)
+        for source, _ in waiting.poll():
+            chunk = os.read(source, READ_BYTES)
+            batch = cutters[source].feed(chunk)
             if batch and batch.is_terminated:
                 sink.write(batch.data)
             elif batch:
                 unterminated.append(batch.data)
             if not chunk:
-                waiting.unregister(inlet)
-                del cutters[inlet]
+                waiting.unregister(source)
+                del cutters[source]
         sink.flush()
     sink.write(format.end.join(unterminated))
     sink.flush()
 
 
-def merge(inlets: list[int], sink: BufferedWriter, format: Format) -> None:
+def merge(sources: list[int], sink: BufferedWriter, format: Format) -> None:
     """As the record module sees fit.
 
     While it waits for one member, the others' output is kept on disk. Were they left to block,
     a hash pipe before them would block too, and the awaited member would wait for it.
     """
     assert format.merge
-    everyone = [_Inlet(it) for it in inlets]
+    everyone = [_Source(it) for it in sources]
 
-    def records_of(inlet: _Inlet) -> Iterator[bytes]:
+    def records_of(source: _Source) -> Iterator[bytes]:
         cutter = Cutter(format)
         while True:
-            if not inlet.is_ready(0):
+            if not source.is_ready(0):
                 sink.flush()
-                _await(inlet, everyone)
-            chunk = inlet.read()
+                _await(source, everyone)
+            chunk = source.read()
             if batch := cutter.feed(chunk):
                 yield from batch.records() if batch.is_terminated else [batch.data + format.end]
             if not chunk:
@@ -59,7 +59,7 @@ def merge(inlets: list[int], sink: BufferedWriter, format: Format) -> None:
     sink.flush()
 
 
-class _Inlet:
+class _Source:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.has_ended = False
@@ -94,7 +94,7 @@ class _Inlet:
             chunk, self._end = chunk[written:], self._end + written
 
 
-def _await(awaited: _Inlet, everyone: list[_Inlet]) -> None:
+def _await(awaited: _Source, everyone: list[_Source]) -> None:
     if awaited.is_ready(STARVED_MS):
         return
     flowing = {it.descriptor: it for it in everyone if not it.has_ended}

@@ -12,10 +12,10 @@ from uemfs.interpreter import BLOCK_SIGINT, UNBLOCK_SIGINT
 from uemfs.model.placeholders import escaped
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.push.member import described
-from uemfs.push.order import VARIABLE, PipelineSpec, bytes_of
 from uemfs.push.plan import PipelinePlan, Stage, StageMember
 from uemfs.push.records import GROUP, Format, Records
 from uemfs.push.shell import ScriptError
+from uemfs.push.spec import VARIABLE, PipelineSpec, bytes_of
 
 if TYPE_CHECKING:
     from uemfs.client.job import Stream
@@ -66,11 +66,11 @@ def launch(
     session: Session,
     job: Job,
     plan: PipelinePlan,
-    order: PipelineSpec,
+    spec: PipelineSpec,
     python: str | None,
-    fed: bool,
+    has_input: bool,
 ) -> None:
-    """Splice its ranks and start it. Unless it is `fed`, its input is empty."""
+    """Splice its ranks and start it."""
     for rank in range(plan.ranks):
         splices = [
             command("splice", f"{job.id}/{plan.rank_of[sender]}", str(from_fd), str(to_fd))
@@ -79,11 +79,11 @@ def launch(
         ]
         if splices:
             send(Job(session, f"{job.id}/{rank}"), b"".join(splices))
-    settings = [["tag", "name=push"], ["failfast"], ["env", f"{VARIABLE}={order.packed()}"]]
-    settings += [["dir", "/"]] if order.directory else []  # which every node has
+    settings = [["tag", "name=push"], ["failfast"], ["env", f"{VARIABLE}={spec.packed()}"]]
+    settings += [["dir", "/"]] if spec.directory else []  # which every node has
     # A stage's shell keeps it, symlinks and all, if it leads to where the stage runs.
     settings += [["env", f"PWD={escaped(os.environ['PWD'])}"]] if "PWD" in os.environ else []
-    settings += [] if fed else [["stdin", os.devnull]]
+    settings += [] if has_input else [["stdin", os.devnull]]
     try:
         # The last word is only for those who look at the job's `command`.
         start(job, [*_rank_command(python), _outline(plan)], settings)
@@ -104,11 +104,11 @@ def _rank_command(python: str | None) -> list[str]:
 
 
 def _outline(plan: PipelinePlan) -> str:
-    return " ".join(f"{it.joint} {it.title}" for it in plan.stages).removeprefix("| ")
+    return " ".join(f"{it.operator} {it.title}" for it in plan.stages).removeprefix("| ")
 
 
-class Ends(Job):
-    """The job with the first stage's input and the last one's output, to the byte, as its own."""
+class PipelineJob(Job):
+    """Its input is the first stage's, and its output is the last stage's, byte for byte."""
 
     def __init__(self, session: Session, job: Job, plan: PipelinePlan) -> None:
         super().__init__(session, job.id)

@@ -11,14 +11,14 @@ from typing import NamedTuple
 from uemfs.model.placeholders import filled
 from uemfs.node.shepherd.engine.shell import Shell
 from uemfs.node.shepherd.programs import DEFAULT_PATH, SUSPECT_STATUSES, why_failed
+from uemfs.node.shepherd.system import SIGNALLED
 from uemfs.push import joining, sending
-from uemfs.push.order import PipelineSpec, bytes_of
 from uemfs.push.plan import FAN_IN, HASH, PipelinePlan, StageMember
 from uemfs.push.records import Format, RecordError
+from uemfs.push.spec import PipelineSpec, bytes_of
 
 LAST_OUTPUT_S = 2.0  # for what a failed member wrote to pass through the stages after it
 NOT_RUNNABLE = 126
-SIGNALLED = 128
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -33,57 +33,57 @@ def catch_signals(numbers: tuple[int, ...]) -> list[int]:
     return caught
 
 
-def complain(matter: str) -> None:
-    shown = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in matter)
+def complain(message: str) -> None:
+    shown = "".join(it if it.isprintable() else ascii(it)[1:-1] for it in message)
     os.write(2, f"uem push: {shown}\n".encode())
 
 
 class Descriptors(NamedTuple):
     """A member's ends of its links."""
 
-    inlets: list[int]
-    outlets: list[int]
-    lifelines: list[int]
+    sources: list[int]
+    targets: list[int]
+    back_links: list[int]
 
 
 class StageRunner:
-    """It has a process to itself, which ends when `run` returns or the plumbing fails."""
+    """It has a process to itself, which ends when `run` returns or passing its records on fails."""
 
     def __init__(
         self,
-        order: PipelineSpec,
+        spec: PipelineSpec,
         plan: PipelinePlan,
         format: Format,
         member: StageMember,
         ends: Descriptors,
     ) -> None:
-        self._order, self._plan, self._format, self._member = order, plan, format, member
+        self._spec, self._plan, self._format, self._member = spec, plan, format, member
         self._stage = plan.stages[member.stage]
         self._ends = ends
         self._is_cut_off = False
 
     def run(self) -> int:
         """The status that the pipeline should have on this member's account."""
-        inlets, outlets, _ = self._ends
-        merges = bool(self._format.merge) and self._stage.joint == FAN_IN
-        joins = merges or len(inlets) > 1
-        stdin, sink = os.pipe() if joins else (inlets[0] if inlets else os.dup(0), -1)
-        source, stdout = os.pipe() if outlets else (-1, os.dup(1))
+        sources, targets, _ = self._ends
+        merges = bool(self._format.merge) and self._stage.operator == FAN_IN
+        joins = merges or len(sources) > 1
+        stdin, sink = os.pipe() if joins else (sources[0] if sources else os.dup(0), -1)
+        source, stdout = os.pipe() if targets else (-1, os.dup(1))
         caught = catch_signals(PASSED_ON)
         try:
             shell = self._spawn(stdin, stdout)
         except OSError as error:
-            self._blame(f"cannot start: {error.strerror}")
+            self._report(f"cannot start: {error.strerror}")
             return NOT_RUNNABLE
         for number in caught:  # which it was too late to get
             os.kill(shell, number)
         if joins:
-            self._in_thread(lambda: self._join(inlets, sink, merges))
-        sender = self._in_thread(lambda: self._send(source, outlets)) if outlets else None
+            self._in_thread(lambda: self._join(sources, sink, merges))
+        sender = self._in_thread(lambda: self._send(source, targets)) if targets else None
         code = os.waitstatus_to_exitcode(os.waitpid(shell, 0)[1])
         status = 0 if self._is_cut_off and not caught else code if code >= 0 else SIGNALLED - code
         if status and not caught:
-            self._blame(_ending(status, self._stage.command))
+            self._report(_ending(status, self._stage.command))
         if sender:
             sender.join(LAST_OUTPUT_S if status else None)
         return status
@@ -92,14 +92,14 @@ class StageRunner:
         own = {"rank": str(self._member.number), "size": str(self._stage.width)}
         environment = dict(os.environ) | {f"UEM_{key.upper()}": it for key, it in own.items()}
         facts = {key: environment[f"UEM_{key.upper()}"] for key in ("rank", "size", "node", "job")}
-        text = filled(self._order.functions + self._stage.command, facts)
+        text = filled(self._spec.functions + self._stage.command, facts)
         command = Shell(dict(os.environb)).command(bytes_of(text))
         raised = resource.getrlimit(resource.RLIMIT_NOFILE)
         open_files = max(_OPEN_FILES, stdin + 1, stdout + 1)  # or `posix_spawn` refuses those
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, raised[1]))
         shell = os.posix_spawn(
             command[0],
-            [*command, *map(bytes_of, self._order.arguments)],
+            [*command, *map(bytes_of, self._spec.arguments)],
             environment,
             file_actions=[(os.POSIX_SPAWN_DUP2, stdin, 0), (os.POSIX_SPAWN_DUP2, stdout, 1)],
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
@@ -109,36 +109,36 @@ class StageRunner:
         os.close(stdout)
         return shell
 
-    def _join(self, inlets: list[int], sink: int, merges: bool) -> None:
+    def _join(self, sources: list[int], sink: int, merges: bool) -> None:
         # Only after a clean end is the sink closed, so that a fault never looks like one.
         with suppress(BrokenPipeError), open(sink, "wb", closefd=False) as stream:
-            (joining.merge if merges else joining.gather)(inlets, stream, self._format)
-        for descriptor in (sink, *inlets):
+            (joining.merge if merges else joining.gather)(sources, stream, self._format)
+        for descriptor in (sink, *sources):
             os.close(descriptor)
 
-    def _send(self, source: int, outlets: list[int]) -> None:
-        if len(outlets) == 1:
-            is_whole = sending.relay(source, outlets[0])
-        elif self._plan.stages[self._member.stage + 1].joint == HASH:
-            is_whole = sending.hash_out(source, outlets, self._format, *self._ends.lifelines)
+    def _send(self, source: int, targets: list[int]) -> None:
+        if len(targets) == 1:
+            is_whole = sending.relay(source, targets[0])
+        elif self._plan.stages[self._member.stage + 1].operator == HASH:
+            is_whole = sending.hash_out(source, targets, self._format, *self._ends.back_links)
         else:
-            is_whole = sending.deal(source, outlets, self._format)
+            is_whole = sending.deal(source, targets, self._format)
         self._is_cut_off = not is_whole  # before the shell can notice
         os.close(source)
 
-    def _in_thread(self, plumb: Callable[[], None]) -> threading.Thread:
+    def _in_thread(self, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
             try:
-                plumb()
+                work()
             except BaseException as error:  # a record module may raise anything
-                self._blame(described(error, self._order.records.module))
+                self._report(described(error, self._spec.records.module))
                 os._exit(1)
 
         thread = threading.Thread(target=guarded, daemon=True)
         thread.start()
         return thread
 
-    def _blame(self, fault: str) -> None:
+    def _report(self, fault: str) -> None:
         complain(f"{self._plan.name_of(self._member)}, on {os.environ['UEM_NODE']}: {fault}")
 
 

@@ -19,7 +19,7 @@ _SHOWN_CHARS = 60
 
 
 class Stage(NamedTuple):
-    joint: str  # how it is joined to the one before
+    operator: str  # how it is joined to the one before
     width: int  # its number of members; 0 until `widened`, if the script does not say
     command: str
     line: int
@@ -38,8 +38,8 @@ class StageMember(NamedTuple):
 class StageLink(NamedTuple):
     """Between ranks it is a splice of these descriptors. Within one, they are 0.
 
-    A lifeline carries nothing. It goes back from the last stage to a member that feeds a hash
-    pipe, which so learns when the pipeline's output is complete.
+    A back link carries nothing. It goes from the last stage to a member that feeds a hash
+    pipe, and closes when the pipeline's output is complete.
     """
 
     sender: StageMember
@@ -48,7 +48,7 @@ class StageLink(NamedTuple):
     to_fd: int = 0
 
     @property
-    def is_lifeline(self) -> bool:
+    def is_back_link(self) -> bool:
         return self.receiver.stage < self.sender.stage
 
 
@@ -56,10 +56,10 @@ def widened(stages: Sequence[Stage], default: int) -> list[Stage]:
     """Give each stage its width, and gather the output of a last one that is fanned out."""
     result: list[Stage] = []
     for stage in stages:
-        if stage.joint in (FAN_OUT, HASH):
+        if stage.operator in (FAN_OUT, HASH):
             result.append(stage._replace(width=stage.width or default))
         else:
-            goes_on = result and stage.joint == PIPE
+            goes_on = result and stage.operator == PIPE
             result.append(stage._replace(width=result[-1].width if goes_on else 1))
     if result[-1].width > 1:
         result.append(Stage(FAN_IN, 1, "cat", result[-1].line))
@@ -75,7 +75,7 @@ class PipelinePlan:
         first = 0
         for index, stage in reversed(list(enumerate(stages))):
             self.rank_of |= {it: (first + it.number) % ranks for it in self.members(index)}
-            if stage.width == 1 or stage.joint != PIPE:  # or each member stays with its feeder
+            if stage.width == 1 or stage.operator != PIPE:  # or each member stays with its feeder
                 first += stage.width
         self.links: list[StageLink] = []
         taken: Counter[int] = Counter()
@@ -106,7 +106,7 @@ class PipelinePlan:
         for index, stage in list(enumerate(self.stages))[1:]:
             for sender in self.members(index - 1):
                 alone = [StageMember(index, sender.number)]
-                for receiver in alone if stage.joint == PIPE else self.members(index):
+                for receiver in alone if stage.operator == PIPE else self.members(index):
                     yield StageLink(sender, receiver)
-                if stage.joint == HASH and stage.width > 1:
+                if stage.operator == HASH and stage.width > 1:
                     yield StageLink(StageMember(len(self.stages) - 1, 0), sender)

@@ -10,12 +10,12 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 
 from uemfs.client.caller import undo_locale_coercion
-from uemfs.push import order as orders
+from uemfs.node.shepherd.system import SIGNALLED
 from uemfs.push.directory import working_in
 from uemfs.push.member import (
     LAST_OUTPUT_S,
+    NOT_RUNNABLE,
     PASSED_ON,
-    SIGNALLED,
     USER_SIGNALS,
     Descriptors,
     StageRunner,
@@ -25,8 +25,8 @@ from uemfs.push.member import (
 )
 from uemfs.push.plan import PipelinePlan, StageMember
 from uemfs.push.records import Format
+from uemfs.push.spec import VARIABLE, PipelineSpec
 
-_NOT_RUNNABLE = 126
 _LOOK_AGAIN_S = 0.01
 
 
@@ -39,16 +39,16 @@ def main() -> int:
     rank, module = int(os.environ["UEM_RANK"]), ""
     with ExitStack() as stack:
         try:
-            order = orders.PipelineSpec.unpack(os.environ.pop(orders.VARIABLE))
-            module = order.records.module
-            plan = PipelinePlan(order.stages, int(os.environ["UEM_SIZE"]))
-            lack = stack.enter_context(working_in(order.directory))
+            spec = PipelineSpec.unpack(os.environ.pop(VARIABLE))
+            module = spec.records.module
+            plan = PipelinePlan(spec.stages, int(os.environ["UEM_SIZE"]))
+            fallback_reason = stack.enter_context(working_in(spec.directory))
             _add_callers_paths()
-            members = _fork_members(order, plan, Format(order.records), rank)
+            members = _fork_members(spec, plan, Format(spec.records), rank)
         except Exception as error:
             complain(f"cannot start on {os.environ['UEM_NODE']}: {described(error, module)}")
-            return _NOT_RUNNABLE
-        return _supervise(members, plan, rank, lack)
+            return NOT_RUNNABLE
+        return _supervise(members, plan, rank, fallback_reason)
 
 
 def _add_callers_paths() -> None:
@@ -58,7 +58,9 @@ def _add_callers_paths() -> None:
         sys.path += [*map(os.path.abspath, filter(None, given)), site.getusersitepackages()]
 
 
-def _supervise(members: dict[int, StageMember], plan: PipelinePlan, rank: int, lack: str) -> int:
+def _supervise(
+    members: dict[int, StageMember], plan: PipelinePlan, rank: int, fallback_reason: str
+) -> int:
     caught = catch_signals(PASSED_ON)
     status = 0
     while members and not status:
@@ -66,15 +68,15 @@ def _supervise(members: dict[int, StageMember], plan: PipelinePlan, rank: int, l
         member, status = members.pop(pid, None), os.waitstatus_to_exitcode(ending)
         if member and status < 0 and not caught:
             complain(f"{plan.name_of(member)}: its records' handler ended by signal {-status}")
-    if status and lack and not caught:
-        complain(f"it ran in an empty directory, since {lack}")
+    if status and fallback_reason and not caught:
+        complain(f"it ran in an empty directory, since {fallback_reason}")
     if status:
         _await_last_output(members, rank)
     return status if status >= 0 else SIGNALLED - status
 
 
 def _fork_members(
-    order: orders.PipelineSpec, plan: PipelinePlan, format: Format, rank: int
+    spec: PipelineSpec, plan: PipelinePlan, format: Format, rank: int
 ) -> dict[int, StageMember]:
     """By process id. Each keeps only its own descriptors, or none would see the end of input."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -84,9 +86,9 @@ def _fork_members(
         sender, receiver = ends.get(link.sender), ends.get(link.receiver)
         reading, writing = os.pipe() if sender and receiver else (link.to_fd, link.from_fd)
         if sender:
-            (sender.lifelines if link.is_lifeline else sender.outlets).append(writing)
+            (sender.back_links if link.is_back_link else sender.targets).append(writing)
         if receiver:
-            (receiver.lifelines if link.is_lifeline else receiver.inlets).append(reading)
+            (receiver.back_links if link.is_back_link else receiver.sources).append(reading)
     ours = {descriptor for its in ends.values() for descriptor in chain(*its)}
     for descriptor in ours:
         os.set_inheritable(descriptor, False)
@@ -95,15 +97,15 @@ def _fork_members(
         if pid := os.fork():
             members[pid] = member
             continue
-        status = _NOT_RUNNABLE
+        status = NOT_RUNNABLE
         try:
             for descriptor in ours.difference(*its):
                 os.close(descriptor)
-            status = StageRunner(order, plan, format, member, its).run()
+            status = StageRunner(spec, plan, format, member, its).run()
         except OSError as error:
             complain(f"{plan.name_of(member)} cannot start: {error.strerror}")
         except Exception as error:
-            complain(f"{plan.name_of(member)} failed: {described(error, order.records.module)}")
+            complain(f"{plan.name_of(member)} failed: {described(error, spec.records.module)}")
         finally:
             os._exit(status)
     for descriptor in ours:

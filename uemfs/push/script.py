@@ -21,9 +21,7 @@ _PIPE_ALL = "|&"
 class Pipeline(NamedTuple):
     start: int
     end: int
-    stages: list[
-        tuple[ShellPiece | None, ShellPiece | None]
-    ]  # the joint before it, and its command
+    stages: list[tuple[ShellPiece | None, ShellPiece | None]]  # each one's operator and command
 
 
 def decoded(data: bytes) -> str:
@@ -65,16 +63,16 @@ class Script:
 
     def stages(self, pipeline: Pipeline) -> list[Stage]:
         """A width that is a variable is taken from our environment."""
-        joints = [self._text(joint) if joint else PIPE for joint, _ in pipeline.stages]
+        operators = [self._text(operator) if operator else PIPE for operator, _ in pipeline.stages]
         return [
             Stage(
                 before.partition("[")[0].strip(" \t&"),
-                self._width(joint) if joint else 0,
+                self._width(operator) if operator else 0,
                 self._source(command, " 2>&1" * (after == _PIPE_ALL)) if command else "cat",
                 self._outline.line_of(command.start if command else pipeline.start),
             )
-            for (joint, command), (before, after) in zip(
-                pipeline.stages, pairwise([*joints, ""]), strict=True
+            for (operator, command), (before, after) in zip(
+                pipeline.stages, pairwise([*operators, ""]), strict=True
             )
         ]
 
@@ -98,8 +96,8 @@ class Script:
         pieces = self._bracketed(list(self._continued(pieces)))
         for is_gap, group in groupby(pieces, lambda it: it.kind in ("break", "boundary")):
             run = list(group)
-            joints = [self._text(it) for it in run if it.kind == "joint"]
-            if not is_gap and any(is_outermost or "<" in joint for joint in joints):
+            operators = [self._text(it) for it in run if it.kind == "operator"]
+            if not is_gap and any(is_outermost or "<" in operator for operator in operators):
                 self._add(run)
 
     def _continued(self, pieces: list[ShellPiece]) -> Iterator[ShellPiece]:
@@ -107,9 +105,9 @@ class Script:
         runs = [list(group) for _, group in groupby(pieces, self._is_newline)]
         for index, run in enumerate(runs):
             before, after = runs[index - 1][-1], runs[(index + 1) % len(runs)][0]
-            is_open = before.kind == "joint" or self._text(before) in ("&&", "||")
+            is_open = before.kind == "operator" or self._text(before) in ("&&", "||")
             is_inside = self._is_newline(run[0]) and 0 < index < len(runs) - 1
-            if not (is_inside and (is_open or after.kind == "joint")):
+            if not (is_inside and (is_open or after.kind == "operator")):
                 yield from run
 
     def _bracketed(self, pieces: list[ShellPiece]) -> list[ShellPiece]:
@@ -117,7 +115,7 @@ class Script:
         result: list[ShellPiece] = []
         opened = None
         for piece in pieces:
-            text = self._text(piece) if piece.kind == "joint" else ""
+            text = self._text(piece) if piece.kind == "operator" else ""
             if opened and text.startswith(FAN_IN):
                 inner = result[opened:]
                 if any(it.kind == "break" for it in inner):
@@ -134,29 +132,33 @@ class Script:
         if inner := self._within(pipeline):
             fault = "a stage cannot hold a fan-out of its own; take it out of the brackets"
             raise self._outline.fault(inner[0].start, fault)
-        if rest[0].kind == "joint":
+        if rest[0].kind == "operator":
             if "<" not in self._text(rest[0]):
                 raise self._outline.fault(run[0].start, f"no command before `{self._text(run[0])}`")
             pipeline.stages.append((None, None))
         while rest:
-            joint = rest.pop(0) if rest[0].kind == "joint" else None
-            command = rest.pop(0) if rest and rest[0].kind != "joint" else None
-            if joint and not command and (rest or self._text(joint) != FAN_IN):
-                raise self._outline.fault(joint.start, f"no command after `{self._text(joint)}`")
-            if joint and not _VARIABLE.search(self._text(joint)):
-                self._width(joint)
-            pipeline.stages.append((joint, command))
+            operator = rest.pop(0) if rest[0].kind == "operator" else None
+            command = rest.pop(0) if rest and rest[0].kind != "operator" else None
+            if operator and not command and (rest or self._text(operator) != FAN_IN):
+                raise self._outline.fault(
+                    operator.start, f"no command after `{self._text(operator)}`"
+                )
+            if operator and not _VARIABLE.search(self._text(operator)):
+                self._width(operator)
+            pipeline.stages.append((operator, command))
         self.pipelines.append(pipeline)
 
-    def _width(self, joint: ShellPiece) -> int:
-        _, bracket, written = self._text(joint).partition("[")
+    def _width(self, operator: ShellPiece) -> int:
+        _, bracket, written = self._text(operator).partition("[")
         if bracket and not written.endswith("]"):
-            raise self._outline.fault(joint.start, f"`{self._text(joint)}` has no `]`")
+            raise self._outline.fault(operator.start, f"`{self._text(operator)}` has no `]`")
         count = _VARIABLE.sub(lambda it: os.environ.get(it[1] or it[2], ""), written[:-1]).strip()
         if bracket and not (re.fullmatch("[0-9]{1,9}", count) and 1 <= int(count) <= MAX_WIDTH):
             value = f" (it is {count!r} here)" if "$" in written else ""
-            fault = f"`{self._text(joint)}`{value}: a stage may have from 1 to {MAX_WIDTH} members"
-            raise self._outline.fault(joint.start, fault)
+            fault = (
+                f"`{self._text(operator)}`{value}: a stage may have from 1 to {MAX_WIDTH} members"
+            )
+            raise self._outline.fault(operator.start, fault)
         return int(count or 0)
 
     def _within(self, span: ShellPiece | Pipeline) -> list[Pipeline]:

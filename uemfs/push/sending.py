@@ -1,4 +1,4 @@
-"""From a member's output to the next stage. The sender closes its outlets when it is done.
+"""From a member's output to the next stage. The sender closes its targets when it is done.
 
 Each function returns False if it was cut off: there was output, and nobody left to read it.
 """
@@ -19,25 +19,25 @@ MAX_BACKLOG_BYTES = 8 << 20  # that a hash pipe keeps for slow members before it
 _WARM_UP = 16  # shares for each member before they are as large as a whole read
 
 
-def relay(source: int, outlet: int) -> bool:
+def relay(source: int, target: int) -> bool:
     """Pass the bytes on uncopied. Unlike a plain pipe, it can tell that the reader left."""
     waiting = select.poll()
     waiting.register(source, select.POLLIN)
     try:
         while waiting.poll()[0][1] & select.POLLIN:
-            os.splice(source, outlet, READ_BYTES)
+            os.splice(source, target, READ_BYTES)
     except BrokenPipeError:
         return False
-    os.close(outlet)
+    os.close(target)
     return True
 
 
-def deal(source: int, outlets: list[int], format: Format) -> bool:
+def deal(source: int, targets: list[int], format: Format) -> bool:
     """Each record goes to a member that is ready for more, and these take turns."""
-    everyone = [_Destination(it) for it in outlets]
+    everyone = [_Destination(it) for it in targets]
     turns, dealt = deque(everyone), 0
-    for outlet in outlets:
-        _enlarge(outlet)
+    for target in targets:
+        _enlarge(target)
 
     def share_out(batch: RecordBatch) -> None:
         nonlocal dealt
@@ -45,30 +45,30 @@ def deal(source: int, outlets: list[int], format: Format) -> bool:
         # Even a few records are spread over all; a long stream goes in few large writes.
         size = max(-(-len(batch.data) // len(ready)), dealt // (_WARM_UP * len(everyone)))
         dealt += len(batch.data)
-        for outlet, share in zip(ready, batch.shares(size), strict=False):
-            outlet.send(share)
-            turns.remove(outlet)
-            turns.append(outlet)
+        for target, share in zip(ready, batch.shares(size), strict=False):
+            target.send(share)
+            turns.remove(target)
+            turns.append(target)
 
     return _pump(source, everyone, format, share_out, lambda: any(it.is_idle for it in everyone))
 
 
-def hash_out(source: int, outlets: list[int], format: Format, lifeline: int | None = None) -> bool:
+def hash_out(source: int, targets: list[int], format: Format, back_link: int | None = None) -> bool:
     """Each record goes to the member that its key picks.
 
     A member that gets no records never learns that its reader has left. So it also counts as
-    being cut off if one member has left, and the `lifeline` has ended.
+    being cut off if one member has left, and the `back_link` has ended.
     """
-    everyone = [_Destination(it) for it in outlets]
+    everyone = [_Destination(it) for it in targets]
 
     def share_out(batch: RecordBatch) -> None:
-        for outlet, share in zip(everyone, format.sorted_out(batch, len(everyone)), strict=True):
-            outlet.send(share)
+        for target, share in zip(everyone, format.sorted_out(batch, len(everyone)), strict=True):
+            target.send(share)
 
     def has_room() -> bool:
         return sum(len(it.backlog) for it in everyone) < MAX_BACKLOG_BYTES
 
-    return _pump(source, everyone, format, share_out, has_room, lifeline)
+    return _pump(source, everyone, format, share_out, has_room, back_link)
 
 
 class _Destination:
@@ -114,25 +114,25 @@ def _enlarge(pipe: int) -> None:
 
 def _pump(
     source: int,
-    outlets: list[_Destination],
+    targets: list[_Destination],
     format: Format,
     share_out: Callable[[RecordBatch], None],
     has_room: Callable[[], bool],
-    lifeline: int | None = None,
+    back_link: int | None = None,
 ) -> bool:
     cutter, has_ended = Cutter(format), False
     _enlarge(source)
-    while any(it.is_open for it in outlets):
+    while any(it.is_open for it in targets):
         waiting = select.poll()
-        behind = {it.descriptor: it for it in outlets if it.backlog}
+        behind = {it.descriptor: it for it in targets if it.backlog}
         for descriptor in behind:
             waiting.register(descriptor, select.POLLOUT)
         if not has_ended and has_room():
             waiting.register(source, select.POLLIN)
-        if not has_ended and lifeline is not None and not all(it.is_open for it in outlets):
-            waiting.register(lifeline, select.POLLIN)
+        if not has_ended and back_link is not None and not all(it.is_open for it in targets):
+            waiting.register(back_link, select.POLLIN)
         for descriptor, _ in waiting.poll():
-            if descriptor == lifeline:
+            if descriptor == back_link:
                 return False
             if descriptor != source:
                 behind[descriptor].flush()
@@ -141,7 +141,7 @@ def _pump(
             has_ended = not chunk
             if batch := cutter.feed(chunk):
                 share_out(batch)
-        for outlet in outlets if has_ended else ():
-            if outlet.is_idle:  # at once, so that a slow member holds back no other's end
-                outlet.close()
+        for target in targets if has_ended else ():
+            if target.is_idle:  # at once, so that a slow member holds back no other's end
+                target.close()
     return has_ended

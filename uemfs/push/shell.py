@@ -10,7 +10,7 @@ MAX_DEPTH = 64
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")
 _WIDTH = r"(?:[ \t]*\[[ \t]*(?:\d+|\$\w+|\$\{\w+\})[ \t]*\]|\[(?![ \t])[^]\s]*\]?)?"
-_JOINT = re.compile(rf">?\|<{_WIDTH}|>\||\|&|\|(?!\|)")
+_OPERATOR = re.compile(rf">?\|<{_WIDTH}|>\||\|&|\|(?!\|)")
 _BREAK = re.compile(r"&&|\|\||&(?!>)|;(?![;&])")
 _RESERVED = re.compile(
     r"(?:[{}!]|if|then|elif|else|fi|for|select|while|until|do|done|case|in|esac)(?=[\s;&|()<>]|\Z)"
@@ -34,7 +34,7 @@ class ScriptError(ValueError):
 
 
 class ShellPiece(NamedTuple):
-    """`kind` is "command", "function", "joint", "break" (`;`, `&&`, `||`, `&`) or "boundary"."""
+    """`kind` is "command", "function", "operator", "break" (`;`, `&&`, `||`, `&`) or "boundary"."""
 
     kind: str
     start: int
@@ -72,8 +72,8 @@ class Outline:
             start, reserved = self._at, self._reserved()
             if self._newline():
                 kind = "boundary"
-            elif self._take(_JOINT):
-                kind = "joint"
+            elif self._take(_OPERATOR):
+                kind = "operator"
             elif self._take(_BREAK):
                 kind = "break"
             elif reserved in _WITHIN:

@@ -3,13 +3,12 @@
 import errno
 import json
 import sys
-from argparse import Namespace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from uemfs.cli.parser import Command, Option, one_of, whole
+from uemfs.cli.parser import Option, Options, UemCommand, one_of, whole
 from uemfs.cli.refusals import refuse_in_tree
 from uemfs.peer.authority import AUTHORITY_DAYS, HOLDER_DAYS, Authority, Issued, holder
 from uemfs.peer.identity import Role
@@ -30,13 +29,13 @@ def _days(default: int) -> Option:
     return Option("--days DAYS", meaning, whole(1, MAX_DAYS), default=default)
 
 
-@Command(
+@UemCommand(
     "cert init",
     "Make the authority.",
     [_DIR, _days(AUTHORITY_DAYS), Option("--renew", "make the one that exists last longer")],
     "uem cert init --dir certs",
 ).does
-def _init(options: Namespace) -> int:
+def _init(options: Options) -> int:
     refuse_in_tree(options.dir)
     if options.renew:
         print(Authority(options.dir).renew(options.days).path)
@@ -46,7 +45,7 @@ def _init(options: Namespace) -> int:
     return 0
 
 
-def _issuing(role: Role) -> Command:
+def _issuing(role: Role) -> UemCommand:
     options = [
         _DIR,
         _days(HOLDER_DAYS),
@@ -58,10 +57,10 @@ def _issuing(role: Role) -> Command:
     if role in _USUAL_SCOPE:
         options.append(Option("--users USER,...", f"whom it may act for ({_USUAL_SCOPE[role]})"))
     about, example = f"Issue {role} certificates.", f"uem cert {role} NAME --days 90"
-    return Command(f"cert {role} NAME...", about, options, example).does(partial(_issue, role))
+    return UemCommand(f"cert {role} NAME...", about, options, example).does(partial(_issue, role))
 
 
-def _issue(role: Role, options: Namespace, *names: str) -> int:
+def _issue(role: Role, options: Options, *names: str) -> int:
     if options.out and len(names) > 1:
         raise OSError(errno.EINVAL, "--out names one file, so it takes one NAME")
     refuse_in_tree(options.out)
@@ -85,13 +84,13 @@ def _warn(text: str) -> None:
         print(f"uem cert: {text}", file=sys.stderr)
 
 
-@Command(
+@UemCommand(
     "cert list",
     "List all that the authority has issued.",
     [_DIR, Option("--json", "print JSON")],
     "uem cert list --json",
 ).does
-def _list(options: Namespace) -> int:
+def _list(options: Options) -> int:
     authority = Authority(options.dir)
     _warn(authority.warning())
     records = [_describe(record) for record in authority.issued()]
@@ -119,14 +118,14 @@ def _describe(record: Issued) -> dict[str, str]:
     }
 
 
-@Command(
+@UemCommand(
     "cert revoke WHICH...",
     "Add certificates to the revocation list.",
     [_DIR],
     "uem cert revoke user:alice",
     operand_help={"WHICH": "NAME, ROLE:NAME or a serial"},
 ).does
-def _revoke(options: Namespace, *names: str) -> int:
+def _revoke(options: Options, *names: str) -> int:
     authority = Authority(options.dir)
     issued = authority.issued()
     authority.revoke([record.serial for text in names for record in _named(text, issued)])
@@ -150,13 +149,13 @@ def _named(text: str, issued: list[Issued]) -> list[Issued]:
     return found
 
 
-@Command(
+@UemCommand(
     "cert show FILE",
     "Check a holder's file, and say whose it is.",
     [],
     "uem cert show certs/node-n1.pem",
 ).does
-def _show(_: Namespace, file: str) -> int:
+def _show(_: Options, file: str) -> int:
     credentials = Credentials(file)
     name, role, users = credentials.identity
     print(f"name={name}\nrole={role}\nusers={','.join(users)}\ncluster={credentials.cluster}")
@@ -171,7 +170,7 @@ _ACTIONS = {
 }
 
 
-@Command(
+@UemCommand(
     "cert COMMAND [ARG...]",
     "Keep a cluster's certificate authority. Each holder gets one file, which is"
     " all that it needs to join the cluster.",
@@ -180,5 +179,5 @@ _ACTIONS = {
     subcommands={name: action.about for name, action in _ACTIONS.items()},
     load=_ACTIONS.__getitem__,
 ).does
-def cert(_: Namespace, action: str, *words: str) -> int:
+def cert(_: Options, action: str, *words: str) -> int:
     return _ACTIONS[one_of("COMMAND", action, _ACTIONS)](list(words))

@@ -42,9 +42,9 @@ def run(command: list[str], variables: Mapping[str, str]) -> int:
     os.environ.pop("UEM_ROOT", None)  # it may be an outer cluster's
     os.environ.update(variables)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    awaited = {signal.SIGCHLD, *signals.heeded([*signals.FATAL, signal.SIGTSTP])}
+    awaited = {signal.SIGCHLD, *signals.not_ignored([*signals.FATAL, signal.SIGTSTP])}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    signals.disregard()
+    signals.ignore_fatal()
     program, argv, search_path = "", tuple(command), os.environ.get("PATH", os.defpath)
     try:
         program = programs.find(command[0], search_path)
@@ -54,7 +54,7 @@ def run(command: list[str], variables: Mapping[str, str]) -> int:
         print(f"uem up: cannot run {command[0]!r}: {cause or error.strerror}", file=sys.stderr)
         return 127 if error.errno == errno.ENOENT and not program else 126
     else:
-        status = _attend(pid, awaited)
+        status = _wait_passing_signals(pid, awaited)
         if status in programs.SUSPECT_STATUSES and (why := programs.why_failed(argv, search_path)):
             print(f"uem up: {why}", file=sys.stderr)
         return status
@@ -70,7 +70,7 @@ def _spawn(program: str, argv: tuple[str, ...], search_path: str, mask: Iterable
     return programs.start(program, argv, search_path, spawn)
 
 
-def _attend(pid: int, awaited: set[signal.Signals]) -> int:
+def _wait_passing_signals(pid: int, awaited: set[signal.Signals]) -> int:
     escalation: list[int] = []  # an interactive shell ignores TERM, but not HUP
     while True:
         ended, status = os.waitpid(pid, os.WNOHANG)

@@ -2,10 +2,9 @@
 
 import logging
 import sys
-from argparse import Namespace
 from pathlib import Path
 
-from uemfs.cli.parser import Command, Misuse, Option
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand
 from uemfs.daemon.config import Kind, credentials_of, load
 
 _FOREGROUND = (
@@ -19,7 +18,7 @@ _OPTIONS = [
 ]
 
 
-@Command(
+@UemCommand(
     "node",
     "Run this host's node daemon, which runs jobs." + _FOREGROUND,
     [
@@ -33,7 +32,7 @@ _OPTIONS = [
     ],
     "uem node --config /etc/uemfs/node.toml",
 ).does
-def node(options: Namespace) -> int:
+def node(options: Options) -> int:
     if (options.config is not None) + options.provided + (options.dismiss is not None) != 1:
         raise Misuse("give one of --config FILE, --provided and --dismiss DIR")
     if (options.detach and not options.provided) or (options.check and options.config is None):
@@ -47,19 +46,19 @@ def node(options: Namespace) -> int:
     return _run("node", options)
 
 
-@Command(
+@UemCommand(
     "registry",
     "Run a registry daemon, which joins nodes into a cluster." + _FOREGROUND,
     _OPTIONS,
     "uem registry --config /etc/uemfs/registry.toml",
 ).does
-def registry(options: Namespace) -> int:
+def registry(options: Options) -> int:
     if options.config is None:
         raise Misuse("--config FILE is missing")
     return _run("registry", options)
 
 
-def _run(kind: Kind, options: Namespace) -> int:
+def _run(kind: Kind, options: Options) -> int:
     config = load(options.config, kind)
     if options.check:
         if (credentials := credentials_of(config)) and (warning := credentials.warning()):

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import sys
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ from pathlib import Path
 from uemfs.cli import signals
 from uemfs.cli.admin import foreground
 from uemfs.cli.options import ALLOW_OTHER
-from uemfs.cli.parser import Command, Option, whole
+from uemfs.cli.parser import Option, Options, UemCommand, whole
 from uemfs.cli.refusals import refusals, refuse_in_tree
 from uemfs.daemon.local import mounting, plan, providing
 from uemfs.daemon.local.cluster import LocalCluster
@@ -46,7 +45,7 @@ def _join_provider_words(words: list[str]) -> list[str]:
     return joined
 
 
-@Command(
+@UemCommand(
     "up [-- COMMAND...]",
     "Start a cluster of real daemons on this machine, and mount its tree. With"
     " COMMAND, run that with UEM_ADDR and UEM_ROOT set, take everything down and exit with its"
@@ -83,14 +82,14 @@ def _join_provider_words(words: list[str]) -> list[str]:
     verbatim_from=1,
     rewrite=_join_provider_words,
 ).does
-def up(options: Namespace, *command: str) -> int:
+def up(options: Options, *command: str) -> int:
     with refusals():
         providers = _providers(options)
         plain = int(not (options.node or providers)) if options.nodes is None else options.nodes
         described = options.node, options.racks, options.counter, options.set
         daemons = plan.plan(plain, *described, providers, options.listen)
     refuse_in_tree(options.dir)
-    signals.raise_first()
+    signals.raise_on_first()
     with ExitStack() as stack:
         is_temporary = command and not options.dir
         path = stack.enter_context(_temporary()) if is_temporary else options.dir
@@ -104,7 +103,7 @@ def up(options: Namespace, *command: str) -> int:
         variables = _start(cluster, daemons, options)
         if command:
             stack.callback(cluster.stop)
-            stack.callback(signals.disregard)
+            stack.callback(signals.ignore_fatal)
             return foreground.run(
                 list(command), variables | {"PATH": foreground.path_with_uem(directory)}
             )
@@ -113,14 +112,14 @@ def up(options: Namespace, *command: str) -> int:
     return 0
 
 
-@Command(
+@UemCommand(
     "down",
     "Stop the cluster that `uem up` started, and all its jobs. The records of the"
     " jobs stay, for the next `uem up` in that directory.",
     [Option("--dir DIR", "the directory that `uem up` was given")],
     "uem down --dir ./cluster",
 ).does
-def down(options: Namespace) -> int:
+def down(options: Options) -> int:
     directory = ClusterDirectory(options.dir or places.default_state_dir())
     if not directory.is_ours():
         raise OSError(
@@ -130,7 +129,7 @@ def down(options: Namespace) -> int:
     return 0
 
 
-def _providers(options: Namespace) -> providing.Table:
+def _providers(options: Options) -> providing.Table:
     providers = providing.from_file(options.providers) if options.providers else {}
     if options.ssh:
         providers |= providing.for_ssh([word for word in options.ssh if word])
@@ -142,7 +141,7 @@ def _providers(options: Namespace) -> providing.Table:
 
 
 def _start(
-    cluster: LocalCluster, daemons: list[plan.PlannedDaemon], options: Namespace
+    cluster: LocalCluster, daemons: list[plan.PlannedDaemon], options: Options
 ) -> dict[str, str]:
     """Returns the environment variables that lead to it."""
     point = Path(os.path.realpath(options.mount)) if options.mount else None

@@ -1,13 +1,13 @@
 """`uem simulate --cluster`."""
 
 import json
-from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from uemfs.cli.analysis import runs
 from uemfs.cli.analysis.replays import configuration_of
+from uemfs.cli.parser import Options
 from uemfs.model.tags import escape
 from uemfs.policies import logs
 from uemfs.policies.app_history import AppHistory
@@ -18,7 +18,7 @@ from uemfs.trace.simulated import of_model
 EXHAUSTIVE = "exhaustive"
 
 
-def simulate(options: Namespace) -> int:
+def simulate(options: Options) -> int:
     """Raises ValueError for a bad file or option."""
     settings = configuration_of(options).under(options.discipline)
     cluster = model.read(options.cluster, not options.no_launchers)

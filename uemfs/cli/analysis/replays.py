@@ -1,9 +1,8 @@
 """What `uem simulate` and `uem tune` share: a log's options, and words for its replay."""
 
-from argparse import Namespace
 from pathlib import Path
 
-from uemfs.cli.parser import Option, whole
+from uemfs.cli.parser import Option, Options, whole
 from uemfs.daemon.settings import READERS, TABLES
 from uemfs.policies import logs
 from uemfs.policies.configuration import Configuration
@@ -39,11 +38,11 @@ LOG_OPTIONS = [
 ]
 
 
-def configuration_of(options: Namespace) -> Configuration:
+def configuration_of(options: Options) -> Configuration:
     return Configuration.read(options.config, other_keys=[*READERS, *TABLES])
 
 
-def load(options: Namespace) -> tuple[Configuration, PolicySettings, ReplayLog]:
+def load(options: Options) -> tuple[Configuration, PolicySettings, ReplayLog]:
     configuration = configuration_of(options)
     settings = configuration.under(options.discipline)
     workload = logs.read(Path(options.log), options.columns)

@@ -1,10 +1,8 @@
 """`uem report`."""
 
-from argparse import Namespace
-
 from uemfs.cli.analysis import runs
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Command, Misuse, Option
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand
 from uemfs.cli.refusals import refusals
 from uemfs.trace.page import as_html
 from uemfs.trace.run import TracedRun
@@ -13,7 +11,7 @@ from uemfs.trace.tables import TABLES, as_csv
 _SUFFIXES = {"html": ".html", "csv": ".csv"}
 
 
-@Command(
+@UemCommand(
     "report [RUN] [RUN]",
     "Sum up the jobs of the cluster, or of RUN: a saved `trace` or `history` file, or one\n"
     "from `uem simulate --trace`. Two are set side by side.",
@@ -30,7 +28,7 @@ _SUFFIXES = {"html": ".html", "csv": ".csv"}
     ],
     "uem report fcfs.jsonl easy.jsonl -o both.html",
 ).does
-def report(options: Namespace, *sources: str) -> int:
+def report(options: Options, *sources: str) -> int:
     path, kind = runs.destination(options, _SUFFIXES)
     table = options.by or "job"
     if kind == "html" and options.by:
@@ -40,5 +38,5 @@ def report(options: Namespace, *sources: str) -> int:
         read = list(map(TracedRun, chosen))
         runs.write(path, [as_html(read) if kind == "html" else as_csv(read, table)], sources)
     for run in read if kind == "csv" else ():
-        runs.tell_notes("report", run)
+        runs.print_notes("report", run)
     return max(map(runs.status, chosen))

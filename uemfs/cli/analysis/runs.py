@@ -7,7 +7,6 @@ import math
 import os
 import re
 import time
-from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
@@ -15,7 +14,7 @@ from math import inf
 from pathlib import Path
 
 from uemfs.cli.options import verb_lines
-from uemfs.cli.parser import Misuse, Option
+from uemfs.cli.parser import Misuse, Option, Options
 from uemfs.cli.refusals import refuse_in_tree
 from uemfs.cli.streams import STDOUT, complain
 from uemfs.client.cluster import connect
@@ -36,7 +35,7 @@ FILTERS = [
 ]
 
 
-def chosen(path: str | None, options: Namespace) -> Lines:
+def chosen(path: str | None, options: Options) -> Lines:
     """From that file, or else from the cluster. Raises ValueError if no job is left."""
     gc.set_threshold(GC_THRESHOLD)
     if path is None:
@@ -71,7 +70,7 @@ def status(lines: Lines) -> int:
     return 0
 
 
-def destination(options: Namespace, suffixes: dict[str, str]) -> tuple[str, str]:
+def destination(options: Options, suffixes: dict[str, str]) -> tuple[str, str]:
     """The file to write, and its format: as given, or else the one with that file's suffix."""
     path = options.output
     if options.format:
@@ -96,13 +95,13 @@ def write(path: str, text: Iterable[str], spare: Iterable[str] = ()) -> None:
             writer.writelines(text)
 
 
-def save(lines: Lines, options: Namespace) -> None:
+def save(lines: Lines, options: Options) -> None:
     """For `uem simulate --trace`."""
     read = filter(None, (options.log, options.config, options.cluster))
     write(str(options.trace), lines.text(), map(str, read))
 
 
-def tell_notes(command: str, run: TracedRun) -> None:
+def print_notes(command: str, run: TracedRun) -> None:
     for note in run.notes():
         complain(f"uem {command}", f"note: {run.title}: {note}")
 

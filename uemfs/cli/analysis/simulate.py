@@ -1,12 +1,11 @@
 """`uem simulate`."""
 
 import json
-from argparse import Namespace
 from pathlib import Path
 
 from uemfs.cli.analysis import modelled, runs
 from uemfs.cli.analysis.replays import LOG_HELP, LOG_OPTIONS, about, load, shown, summary
-from uemfs.cli.parser import Command, Misuse, Option, whole
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand, whole
 from uemfs.cli.refusals import refusals
 from uemfs.policies.plugins import names
 from uemfs.policies.simulation.metrics import SIGNS, measure
@@ -15,7 +14,7 @@ from uemfs.policies.simulation.simulator import replay
 from uemfs.trace.simulated import of_replay
 
 
-@Command(
+@UemCommand(
     "simulate [LOG]",
     "Replay a workload log under a queue discipline, or place jobs on a modelled cluster.",
     [
@@ -36,7 +35,7 @@ from uemfs.trace.simulated import of_replay
     "uem simulate --cluster examples/mos_study.toml --policy match --rounds 2",
     operand_help=LOG_HELP,
 ).does
-def simulate(options: Namespace, log: str | None = None) -> int:
+def simulate(options: Options, log: str | None = None) -> int:
     options.log = log
     if not options.cluster and (options.policy or options.rounds or options.no_launchers):
         raise Misuse("--policy, --rounds and --no-launchers need --cluster FILE")

@@ -1,10 +1,8 @@
 """`uem trace`."""
 
-from argparse import Namespace
-
 from uemfs.cli.analysis import runs
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Command, Misuse, Option, one_of
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand, one_of
 from uemfs.cli.refusals import refusals
 from uemfs.trace import paraver, perfetto, swf
 from uemfs.trace.run import TracedRun
@@ -17,7 +15,7 @@ def _views(text: str) -> set[str]:
     return {one_of("--view", word, VIEWS) for word in text.replace(",", " ").split()}
 
 
-@Command(
+@UemCommand(
     "trace [RUN]",
     "Export the jobs of the cluster, or of RUN: a saved `trace` or `history` file, or one\n"
     "from `uem simulate --trace`. Paraver gets FILE.prv, FILE.pcf and FILE.row.",
@@ -43,7 +41,7 @@ def _views(text: str) -> set[str]:
     ],
     "uem trace --since 1h --format paraver -o today",
 ).does
-def trace(options: Namespace, *sources: str) -> int:
+def trace(options: Options, *sources: str) -> int:
     path, kind = runs.destination(options, _SUFFIXES)
     if options.view and kind not in ("paraver", "perfetto"):
         raise Misuse(f"the format {kind} has no views; drop --view")
@@ -64,5 +62,5 @@ def trace(options: Namespace, *sources: str) -> int:
         else:
             text = swf.export(run) if kind == "swf" else perfetto.export(run, views)
             runs.write(path, text, sources)
-    runs.tell_notes("trace", run)
+    runs.print_notes("trace", run)
     return runs.status(lines)

@@ -5,13 +5,12 @@ import json
 import os
 import shutil
 import sys
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from uemfs.cli.analysis.replays import LOG_HELP, LOG_OPTIONS, about, load, shown, summary
-from uemfs.cli.parser import Command, Option, whole
+from uemfs.cli.parser import Option, Options, UemCommand, whole
 from uemfs.cli.refusals import refusals, refuse_in_tree
 from uemfs.policies.simulation import tuner
 from uemfs.policies.simulation.goal import metric_name
@@ -34,7 +33,7 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-@Command(
+@UemCommand(
     "tune LOG",
     "Search for a discipline's best parameters on the first part of a workload log, and try\n"
     "them on the last. It prints a configuration, with the report as its opening comment.",
@@ -76,7 +75,7 @@ def _seed(text: str) -> int:
     "uem tune site.swf --config ipsc860.toml --metric period_utilisation --bound max_wait=12h",
     operand_help=LOG_HELP,
 ).does
-def tune(options: Namespace, log: str) -> int:
+def tune(options: Options, log: str) -> int:
     options.log = log
     output = options.output and Path(os.path.realpath(options.output))
     if output:

@@ -72,10 +72,10 @@ class OutputCollector:
     def unfinished(self) -> int:
         return len(self._plan) - self.ended
 
-    def summary(self, fate: str) -> str:
+    def summary(self, verb_for_unfinished: str) -> str:
         counts = f"{self.failures.count} of {len(self._plan)} tasks failed"
         if self.unfinished:
-            counts += f", and {self.unfinished} {fate}"
+            counts += f", and {self.unfinished} {verb_for_unfinished}"
         if self._unprinted:
             counts += f"; the output of {self._unprinted} that had ended is missing or cut short"
         return "\n".join([counts, *self.failures.summary()])

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from argparse import Namespace
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -17,7 +16,7 @@ from uemfs.cli.map.progress import Bar
 from uemfs.cli.map.run import NAME, MapRun
 from uemfs.cli.map.template import Template
 from uemfs.cli.options import ADDR, cpus_needed, has_cpus, on, verb_lines
-from uemfs.cli.parser import Command, Misuse, Option
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand
 from uemfs.cli.refusals import refuse_in_tree
 from uemfs.cli.streams import STDERR, STDIN, complain, read_input
 from uemfs.client.address import find
@@ -47,7 +46,7 @@ _VERB_OPTIONS = [
 ]
 
 
-@Command(
+@UemCommand(
     "map [COMMAND...]",
     "Run one task for each line of standard input. In COMMAND, {} stands for the line,\n"
     "which otherwise comes last; {.} {/} {//} {/.} are it without its extension, its\n"
@@ -82,7 +81,7 @@ _VERB_OPTIONS = [
     "nohup uem map --resume journal -o results --failures failed ./solve <inputs &",
     verbatim_from=1,
 ).does
-def map(options: Namespace, *operands: str) -> int:
+def map(options: Options, *operands: str) -> int:
     words, sources = split_sources([os.fsencode(word) for word in operands])
     _check(options, words)
     template = Template(words, options.batch or 1, colsep=options.colsep, sources=len(sources))
@@ -97,11 +96,11 @@ def map(options: Namespace, *operands: str) -> int:
             complain(NAME, "type the inputs, one a line, and then Ctrl-D")
         run = MapRun(session, plan, collector)
         stack.callback(run.await_release)
-        signals.raise_first()
+        signals.raise_on_first()
         try:
             try:
                 text = plan.text(template, inputs)
-                status = run.see_through(_terms(options), _settings(options), text)
+                status = run.run(_terms(options), _settings(options), text)
             finally:
                 _save(options, journal, plan)
         except signals.Signalled as signalled:
@@ -123,7 +122,7 @@ def map(options: Namespace, *operands: str) -> int:
 
 
 def _open_files(
-    options: Namespace, words: list[bytes], stack: ExitStack
+    options: Options, words: list[bytes], stack: ExitStack
 ) -> tuple[Journal | None, Failures]:
     refuse_in_tree(*(getattr(options, name) for name in _FILES))
     journal = None
@@ -139,7 +138,7 @@ def _open_files(
     return journal, Failures(None)
 
 
-def _save(options: Namespace, journal: Journal | None, plan: MapPlan) -> None:
+def _save(options: Options, journal: Journal | None, plan: MapPlan) -> None:
     """An error here must not hide the one that ended the run."""
     if journal and options.output is not None:
         cause = sys.exception()
@@ -161,7 +160,7 @@ def _sum_up_interruption(collector: OutputCollector, is_resumable: bool) -> None
         complain(NAME, "a run that was begun with --resume FILE can go on where it stopped")
 
 
-def _check(options: Namespace, words: list[bytes]) -> None:
+def _check(options: Options, words: list[bytes]) -> None:
     if options.batch and not words:
         raise Misuse("--batch needs a COMMAND to give the inputs to")
     if options.output is not None and options.reduce is not None:
@@ -175,7 +174,7 @@ def _check(options: Namespace, words: list[bytes]) -> None:
             taken[path] = f"the file of --{name}"
 
 
-def _terms(options: Namespace) -> str:
+def _terms(options: Options) -> str:
     if has_cpus(options.on):
         return str(options.on)
     return (
@@ -183,6 +182,6 @@ def _terms(options: Namespace) -> str:
     )
 
 
-def _settings(options: Namespace) -> bytes:
+def _settings(options: Options) -> bytes:
     lines = [["transient"], *verb_lines(options, _VERB_OPTIONS)]
     return b"".join(command(*words) for words in lines)

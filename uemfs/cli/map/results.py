@@ -25,7 +25,7 @@ def save(path: str, outputs: Callable[[], Iterable[bytes]], is_resumable: bool) 
     """No signal cuts a regular file short. A pipe may never be read, so there the next one does."""
     is_regular = path != "-" and _is_regular(path)
     if not is_regular:
-        signals.raise_first()
+        signals.raise_on_first()
     try:
         with (
             signals.SignalsDelayed() if is_regular else nullcontext(),

@@ -1,4 +1,4 @@
-"""One run of `uem map` on the cluster. Threads do the work, and the main one heeds signals."""
+"""One run of `uem map` on the cluster. Threads do the work, and the main one handles signals."""
 
 import errno
 import re
@@ -14,7 +14,7 @@ from uemfs.cli import signals
 from uemfs.cli.attached import suspend
 from uemfs.cli.map.collector import OutputCollector
 from uemfs.cli.map.plan import MapPlan
-from uemfs.cli.run import await_turn
+from uemfs.cli.run import wait_for_nodes
 from uemfs.cli.streams import complain
 from uemfs.client.background import in_background
 from uemfs.client.job import Job, send
@@ -38,7 +38,7 @@ class MapRun:
     def has_begun(self) -> bool:
         return self._job is not None
 
-    def see_through(self, terms: str, settings: bytes, text: Iterator[bytes]) -> int:
+    def run(self, terms: str, settings: bytes, text: Iterator[bytes]) -> int:
         """The exit status."""
         events: SimpleQueue[Callable[[], None]] = SimpleQueue()  # safe in a signal handler
         signals.handle([signal.SIGTSTP], lambda _: events.put(self._suspend))
@@ -70,12 +70,12 @@ class MapRun:
     def _work(self, terms: str, settings: bytes, text: Iterator[bytes]) -> int:
         status = 0
         if first := next(text, None):
-            self._job = job = await_turn(self._session, terms, NAME)
+            self._job = job = wait_for_nodes(self._session, terms, NAME)
             send(job, settings)
             feeding = in_background(partial(self._feed, job, chain([first], text)))
             self._collector.collect(self._session, job)
             self._collector.close()
-            status = self._conclude(job)
+            status = self._final_status(job)
             if feeding.done():
                 feeding.result()
         if refusal := self._refusal or self._plan.refusal:
@@ -91,7 +91,7 @@ class MapRun:
                 with suppress(OSError):
                     job.kill()
 
-    def _conclude(self, job: Job) -> int:
+    def _final_status(self, job: Job) -> int:
         collector, status, reason = self._collector, job.wait(), job.info()["reason"]
         if has_failed := collector.failures.count or collector.unfinished:
             complain(NAME, collector.summary("never ran"))

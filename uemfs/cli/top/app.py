@@ -27,19 +27,19 @@ SETTLE_S = 0.03  # keys that repeat faster than this cause one reading
 MAX_NOTE_CHARS = 400
 
 
-class Looked(Message):
-    def __init__(self, picture: ClusterState, trouble: str = "") -> None:
+class Polled(Message):
+    def __init__(self, snapshot: ClusterState, trouble: str = "") -> None:
         super().__init__()
-        self.picture, self.trouble = picture, trouble
+        self.snapshot, self.trouble = snapshot, trouble
 
 
 class Top(App[None]):
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "#started"
     CSS = """
-    Table, Pager { border-top: solid $primary; border-title-style: bold; scrollbar-size: 1 1; }
-    Table { overflow: hidden auto; height: 1fr; min-height: 3; }
-    Table:focus { border-top: double $primary; }
+    RowTable, Pager { border-top: solid $primary; border-title-style: bold; scrollbar-size: 1 1; }
+    RowTable { overflow: hidden auto; height: 1fr; min-height: 3; }
+    RowTable:focus { border-top: double $primary; }
     #note { height: 1; width: 1fr; }
     #note.trouble { color: ansi_red; text-style: bold; }
     JobFiles { background: $background; }
@@ -63,17 +63,17 @@ class Top(App[None]):
         super().__init__()
         self.theme = "ansi-dark"  # the terminal's own colours
         self._session, self._cluster = session, Cluster(session)
-        self._survey, self._interval_s = ClusterPoller(self._cluster, terms), interval_s
+        self._poller, self._interval_s = ClusterPoller(self._cluster, terms), interval_s
         self._nodes_table = RowTable(columns.NODES, "nodes")
         self._started_table = RowTable(columns.STARTED, "started")
         self._waiting_table = RowTable(columns.WAITING, "waiting")
         self._note = Label(id="note", markup=False)
         self._terms = Input(placeholder="terms, such as user=alice/name~^sweep", compact=True)
         self._terms.display = False
-        self._last = Looked(ClusterState())
+        self._last = Polled(ClusterState())
         self._wanted: list[str] = []
         self._wake = threading.Event()
-        self._next_look = 0.0
+        self._next_poll = 0.0
         self.signalled = 0
 
     def compose(self) -> ComposeResult:
@@ -89,41 +89,41 @@ class Top(App[None]):
             loop.call_soon_threadsafe(self.exit)
 
         signals.handle(signals.FATAL, leave)
-        for work in self._survey.follow_events, self._watch:
+        for work in self._poller.follow_events, self._watch:
             self.run_worker(asyncio.wrap_future(in_background(work)))  # a crash is then shown
 
     def _watch(self) -> NoReturn:
-        survey = self._survey
+        poller = self._poller
         while True:
             self._wake.clear()
             try:
-                if is_due := time.monotonic() >= self._next_look:
-                    self._next_look = time.monotonic() + self._interval_s
-                    for _ in survey.look():
-                        self._examine(afresh=False)
-                self._examine(afresh=is_due)
+                if is_due := time.monotonic() >= self._next_poll:
+                    self._next_poll = time.monotonic() + self._interval_s
+                    for _ in poller.poll():
+                        self._read_jobs(afresh=False)
+                self._read_jobs(afresh=is_due)
             except OSError as error:
-                self.post_message(Looked(survey.picture, error.strerror or str(error)))
-            if self._wake.wait(max(0.0, self._next_look - time.monotonic())):
+                self.post_message(Polled(poller.snapshot, error.strerror or str(error)))
+            if self._wake.wait(max(0.0, self._next_poll - time.monotonic())):
                 time.sleep(SETTLE_S)
 
-    def _examine(self, afresh: bool) -> None:
-        picture, missing = self._survey.examine(self._wanted, afresh), self._survey.missing
-        self.post_message(Looked(picture, str(missing.strerror) if missing else ""))
+    def _read_jobs(self, afresh: bool) -> None:
+        snapshot, missing = self._poller.read_jobs(self._wanted, afresh), self._poller.missing
+        self.post_message(Polled(snapshot, str(missing.strerror) if missing else ""))
 
-    def on_looked(self, looked: Looked) -> None:
-        self._last, picture = looked, looked.picture
-        self._nodes_table.show(columns.nodes_title(picture), list(picture.nodes), picture.nodes)
-        self._started_table.show(columns.started_title(picture), picture.started, picture.jobs)
-        self._waiting_table.show(columns.waiting_title(picture), picture.waiting, picture.jobs)
-        self.on_table_moved()
+    def on_polled(self, polled: Polled) -> None:
+        self._last, snapshot = polled, polled.snapshot
+        self._nodes_table.show(columns.nodes_title(snapshot), list(snapshot.nodes), snapshot.nodes)
+        self._started_table.show(columns.started_title(snapshot), snapshot.started, snapshot.jobs)
+        self._waiting_table.show(columns.waiting_title(snapshot), snapshot.waiting, snapshot.jobs)
+        self.on_row_table_moved()
 
-    def on_table_moved(self) -> None:
+    def on_row_table_moved(self) -> None:
         wanted = [*self._started_table.in_sight, *self._waiting_table.in_sight]
         if wanted != self._wanted:
             self._wanted = wanted
             self._wake.set()
-        terms, reason = self._survey.roster.terms, self._chosen_info().get("reason", "")
+        terms, reason = self._poller.job_ids.terms, self._chosen_info().get("reason", "")
         note = self._last.trouble or f"[{terms}] " * bool(terms) + reason
         if (note := printable(note[:MAX_NOTE_CHARS])) != self._note.content:
             self._note.update(note)
@@ -138,7 +138,7 @@ class Top(App[None]):
     def action_kill(self) -> None:
         if not (job := self._chosen_job()):
             return
-        info = self._last.picture.jobs.get(job, {})
+        info = self._last.snapshot.jobs.get(job, {})
         about = f" ({info['name'][:60]}, of {info['user']})" if "name" in info else ""
 
         def answered(is_sure: bool | None) -> None:
@@ -154,7 +154,7 @@ class Top(App[None]):
             self._complain(error)
 
     def action_ask_terms(self) -> None:
-        self._terms.display, self._terms.value = True, self._survey.roster.terms
+        self._terms.display, self._terms.value = True, self._poller.job_ids.terms
         self._terms.focus()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
@@ -167,14 +167,14 @@ class Top(App[None]):
             return self._complain(error)
         self._terms.display = False
         self._started_table.focus()
-        if terms != self._survey.roster.terms:
-            self._survey.roster = JobIds(self._cluster, terms)
+        if terms != self._poller.job_ids.terms:
+            self._poller.job_ids = JobIds(self._cluster, terms)
             self.action_relist()
         return None
 
     def action_relist(self) -> None:
-        self._survey.roster.doubt()
-        self._next_look = 0.0
+        self._poller.job_ids.invalidate()
+        self._next_poll = 0.0
         self._wake.set()
 
     def _chosen_job(self) -> str | None:
@@ -186,10 +186,10 @@ class Top(App[None]):
         )
 
     def _chosen_info(self) -> dict[str, str]:
-        picture = self._last.picture
+        snapshot = self._last.snapshot
         if self.focused is self._nodes_table:
-            return picture.nodes.get(self._nodes_table.chosen or "", {})
-        return picture.jobs.get(self._chosen_job() or "", {})
+            return snapshot.nodes.get(self._nodes_table.chosen or "", {})
+        return snapshot.jobs.get(self._chosen_job() or "", {})
 
     def _complain(self, error: OSError) -> None:
         self.notify(printable(error.strerror or str(error)), severity="error", markup=False)

@@ -84,8 +84,8 @@ WAITING: Columns = {
 }
 
 
-def nodes_title(picture: ClusterState) -> str:
-    nodes = picture.nodes.values()
+def nodes_title(snapshot: ClusterState) -> str:
+    nodes = snapshot.nodes.values()
     states = Counter(node["state"] for node in nodes)
     live = [node for node in nodes if node["state"] != "down"]
     total, free, busy = (
@@ -96,14 +96,14 @@ def nodes_title(picture: ClusterState) -> str:
     return f"Nodes: {counts}. CPUs: {total - free:,} of {total:,} reserved, {busy:.1f} busy"
 
 
-def started_title(picture: ClusterState) -> str:
-    running, ended = _count(picture, "running"), _count(picture, "ended")
+def started_title(snapshot: ClusterState) -> str:
+    running, ended = _count(snapshot, "running"), _count(snapshot, "ended")
     return f"Jobs: {running} running, {ended} ended in the last {RECENT_S // 60} minutes"
 
 
-def waiting_title(picture: ClusterState) -> str:
-    return f"Queue: {_count(picture, 'waiting')} waiting"
+def waiting_title(snapshot: ClusterState) -> str:
+    return f"Queue: {_count(snapshot, 'waiting')} waiting"
 
 
-def _count(picture: ClusterState, group: Group) -> str:
-    return f"{len(picture.ids[group]):,}" if group in picture.ids else "…"
+def _count(snapshot: ClusterState, group: Group) -> str:
+    return f"{len(snapshot.ids[group]):,}" if group in snapshot.ids else "…"

@@ -1,11 +1,10 @@
 """`uem top`: a live view of nodes, jobs and the queue."""
 
 import os
-from argparse import Namespace
 from collections import deque
 
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Command, Option
+from uemfs.cli.parser import Option, Options, UemCommand
 from uemfs.cli.ps_nodes import table
 from uemfs.cli.streams import STDERR, STDIN, STDOUT, show
 from uemfs.cli.top import columns
@@ -27,7 +26,7 @@ def _interval(text: str) -> float:
     return seconds
 
 
-@Command(
+@UemCommand(
     "top [TERMS...]",
     "Watch the nodes, the jobs and the queue; with terms, only the jobs that satisfy them.\n"
     "Tab and the arrows choose a job, Enter shows its output, k kills it, and q quits.",
@@ -41,7 +40,7 @@ def _interval(text: str) -> float:
     ],
     "uem top user=$USER",
 ).does
-def top(options: Namespace, *words: str) -> int:
+def top(options: Options, *words: str) -> int:
     terms = "/".join(words)
     parse(tuple(filter(None, terms.split("/"))))
     session = Session(find(options.addr), patience_s=0)
@@ -50,9 +49,9 @@ def top(options: Namespace, *words: str) -> int:
             all(map(os.isatty, (STDIN, STDOUT, STDERR))) and os.environ.get("TERM") != "dumb"
         )
         if options.once or not is_terminal:
-            show(_once(survey := ClusterPoller(cluster, terms)))
-            if survey.missing:
-                raise survey.missing
+            show(_once(poller := ClusterPoller(cluster, terms)))
+            if poller.missing:
+                raise poller.missing
             return 0
         from uemfs.cli.top.app import Top  # slow to import
 
@@ -61,16 +60,16 @@ def top(options: Namespace, *words: str) -> int:
         return -app.signalled or app.return_code or 0
 
 
-def _once(survey: ClusterPoller) -> str:
-    (listed,) = deque(survey.look(), maxlen=1)
-    picture = survey.examine(listed.started[:PRINTED_ROWS] + listed.waiting[:PRINTED_ROWS], True)
+def _once(poller: ClusterPoller) -> str:
+    (listed,) = deque(poller.poll(), maxlen=1)
+    snapshot = poller.read_jobs(listed.started[:PRINTED_ROWS] + listed.waiting[:PRINTED_ROWS], True)
     started, waiting = (
-        [picture.jobs[job] for job in ids[:PRINTED_ROWS] if job in picture.jobs]
-        for ids in (picture.started, picture.waiting)
+        [snapshot.jobs[job] for job in ids[:PRINTED_ROWS] if job in snapshot.jobs]
+        for ids in (snapshot.started, snapshot.waiting)
     )
     parts = (
-        (columns.nodes_title(picture), table(columns.NODES, list(picture.nodes.values()))),
-        (columns.started_title(picture), table(columns.STARTED, started)),
-        (columns.waiting_title(picture), table(columns.WAITING, waiting)),
+        (columns.nodes_title(snapshot), table(columns.NODES, list(snapshot.nodes.values()))),
+        (columns.started_title(snapshot), table(columns.STARTED, started)),
+        (columns.waiting_title(snapshot), table(columns.WAITING, waiting)),
     )
     return "\n\n".join(map("\n".join, parts))

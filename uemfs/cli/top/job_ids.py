@@ -1,4 +1,4 @@
-"""Which jobs there are. A listing costs a server much and an event little, so events keep it up."""
+"""Which jobs there are. Listing them is costly for a server, so events keep the list current."""
 
 import json
 import time
@@ -13,7 +13,7 @@ from uemfs.model.names import is_job_id
 
 REST_FACTOR = 100  # what took the servers a second is not asked again for 100
 MAX_REST_S = 120.0
-MAX_UNHEARD = 100_000
+MAX_EVENTS = 100_000
 
 Group = Literal["running", "waiting", "ended"]
 STATES: dict[Group, tuple[str, ...]] = {
@@ -26,8 +26,8 @@ _GROUP_OF = {state: group for group, states in STATES.items() for state in state
 T = TypeVar("T")
 
 
-class Paced(Generic[T]):
-    """A question that is asked the less often, the longer its answer takes."""
+class RateLimitedQuery(Generic[T]):
+    """The longer its answer takes, the longer it waits before it asks again."""
 
     def __init__(self, ask: Callable[[], T], rest_factor: float = REST_FACTOR) -> None:
         self._ask, self._rest_factor = ask, rest_factor
@@ -50,7 +50,7 @@ class JobIds:
         self.terms = terms
         self.groups: dict[Group, dict[str, None]] = {}  # each once it has been listed
         self._cluster = cluster
-        self._unheard: deque[bytes] = deque(maxlen=MAX_UNHEARD)
+        self._events: deque[bytes] = deque(maxlen=MAX_EVENTS)
         self._missing: dict[Group, OSError | None] = {}
         self._listings = {group: self._listing(group) for group in STATES}
 
@@ -59,10 +59,10 @@ class JobIds:
         """What the last listings lacked."""
         return next(filter(None, self._missing.values()), None)
 
-    def hear(self, lines: list[bytes]) -> None:
-        self._unheard += lines
+    def add_events(self, lines: list[bytes]) -> None:
+        self._events += lines
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Have everything listed again."""
         for listing in self._listings.values():
             listing.due = 0.0
@@ -74,16 +74,16 @@ class JobIds:
                 for job in other.keys() & listed.keys():
                     del other[job]
 
-    def catch_up(self) -> None:
+    def apply_events(self) -> None:
         """An event from before a listing does no harm: the job's later ones follow it."""
-        for _ in range(len(self._unheard)):
-            event = json.loads(self._unheard.popleft())
+        for _ in range(len(self._events)):
+            event = json.loads(self._events.popleft())
             if event["event"] == "missed":
-                self.doubt()
+                self.invalidate()
             elif "job" in event:
                 self.place(event["job"], event.get("state", ""))
             elif event["event"] == "down" or (self.missing and event["event"] != "tagged"):
-                self.doubt()  # a home may have gone, or come back
+                self.invalidate()  # a home may have gone, or come back
 
     def place(self, job: str, state: str) -> None:
         """Only a listing can tell whether a new job satisfies the terms."""
@@ -97,11 +97,11 @@ class JobIds:
             del group[job]
         return bool(holders)
 
-    def _listing(self, group: Group) -> Paced[list[str]]:
+    def _listing(self, group: Group) -> RateLimitedQuery[list[str]]:
         def ids() -> list[str]:
             recent = f"ended={int(time.time()) - RECENT_S}.." if group == "ended" else ""
             terms = "kind=job", f"state={','.join(STATES[group])}", recent, self.terms
             names, self._missing[group] = partly(lambda: search(self._cluster.ls, *terms))
             return list(filter(is_job_id, names))
 
-        return Paced(ids)
+        return RateLimitedQuery(ids)

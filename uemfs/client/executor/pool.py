@@ -30,7 +30,7 @@ from uemfs.client.text import parse_info
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_RESERVE_S = 0.05  # of quick calls that a worker is sent ahead; slow ones go one at a time
+_SENT_AHEAD_S = 0.05  # of quick calls that a worker is sent ahead; slow ones go one at a time
 _MAX_RESERVE = 1024
 _MAX_BATCH_BYTES = 1 << 20
 _PACE_WEIGHT = 0.2  # of the latest call
@@ -46,13 +46,13 @@ class _PoolWorker:
     def __init__(self, path: str) -> None:
         self.path = path
         self.sent: deque[Future[Any]] = deque()
-        self.pace_s = _RESERVE_S
+        self.pace_s = _SENT_AHEAD_S
         self.alive = True
         self.trouble = ""  # in sending to it
 
     @property
     def room(self) -> int:
-        most = min(int(_RESERVE_S / max(self.pace_s, 1e-6)) or 1, _MAX_RESERVE)
+        most = min(int(_SENT_AHEAD_S / max(self.pace_s, 1e-6)) or 1, _MAX_RESERVE)
         return most - len(self.sent) if len(self.sent) <= most // 2 else 0
 
 
@@ -84,10 +84,10 @@ class Executor(concurrent.futures.Executor):
         self._calls: deque[_PendingCall] = deque()
         self._pid = os.getpid()
         self._closing = False
-        self._has_strays = False  # workers that were given up while they may still run
+        self._has_dropped_workers = False  # workers that were given up while they may still run
         self._broken = ""
         self._workers = [_PoolWorker(f"proc/{self.job.id}/{rank}") for rank in range(size)]
-        self._over = in_background(self._attend)
+        self._over = in_background(self._serve_workers)
         atexit.register(self.shutdown)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -137,15 +137,15 @@ class Executor(concurrent.futures.Executor):
         start(job, launch.command(python), [*settings, *launch.settings()])
         return job, procs * int(info["num"])
 
-    def _attend(self) -> None:
+    def _serve_workers(self) -> None:
         printing = in_background(lambda: _print(self.job.stream("stderr")))
         for worker in self._workers:
             in_background(partial(self._send, worker))
         concurrent.futures.wait([in_background(partial(self._listen, it)) for it in self._workers])
-        if self._has_strays:
+        if self._has_dropped_workers:
             with suppress(OSError):
                 self.job.kill()
-        concurrent.futures.wait([printing], _LAST_OUTPUT_S if self._has_strays else None)
+        concurrent.futures.wait([printing], _LAST_OUTPUT_S if self._has_dropped_workers else None)
         with suppress(OSError):
             self.job.close()
         self._session.close()
@@ -199,10 +199,10 @@ class Executor(concurrent.futures.Executor):
                 reason = self.job.info()["reason"] or reason
             cause = f"the worker on {info['nodes']} has ended: {reason}"
         except Exception as error:
-            self._has_strays, cause = True, f"a worker cannot be reached: {error}"
-        self._bury(worker, cause + worker.trouble)
+            self._has_dropped_workers, cause = True, f"a worker cannot be reached: {error}"
+        self._drop_worker(worker, cause + worker.trouble)
 
-    def _bury(self, worker: _PoolWorker, cause: str) -> None:
+    def _drop_worker(self, worker: _PoolWorker, cause: str) -> None:
         with self._changed:
             worker.alive = False
             unsent = []

@@ -26,7 +26,7 @@ class PipelineSize(NamedTuple):
     cpus: int  # on each
 
     @property
-    def size(self) -> int:
+    def total(self) -> int:
         return self.nodes * self.cpus
 
 
@@ -34,7 +34,7 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
     """The stages with their widths, and how many nodes to ask for by what terms; or ENOENT.
 
     Each member gets a CPU if there are enough. Otherwise stages share them, but the members
-    of one stage never do. Room that is free now is better than more room later.
+    of one stage never do. CPUs that are free now are better than more of them later.
     """
     known = _known_nodes(session)
     # In a path, a node's bare name leads to its own directory, where no term can follow.
@@ -54,25 +54,25 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
         return sum(it in nodes for it, _ in session.listdir(join("wait", terms, f"cpus={cpus}")))
 
     @cache
-    def able(cpus: int) -> int:
+    def possible(cpus: int) -> int:
         counts = [asked.num] if "num" in asked.requests else range(1, len(nodes) + 1)
         enough = bisect_left(counts, True, key=lambda it: not _exists(session, present, it, cpus))
         return counts[enough - 1] if enough else 0
 
     least = asked.amounts["cpus"]
-    default = max(2, min(able(least), MAX_DEFAULT_WIDTH))
-    default = min(default, _best(asked, able, default).size or 1)
+    default = max(2, min(possible(least), MAX_DEFAULT_WIDTH))
+    default = min(default, _best(asked, possible, default).total or 1)
     stages = widened(stages, default)
     widest = max(stages, key=lambda stage: stage.width)
     wanted = sum(stage.width for stage in stages)
-    for count in (free, able):
-        if (room := _best(asked, count, wanted)).size >= widest.width:
-            return stages, room.nodes, _terms_for(terms, room)
+    for count in (free, possible):
+        if (size := _best(asked, count, wanted)).total >= widest.width:
+            return stages, size.nodes, _terms_for(terms, size)
     raise OSError(
         errno.ENOENT,
         f"the pipeline is too big: stage {stages.index(widest) + 1} ({widest.title}) needs a CPU"
         f" for each of its {widest.width} members, and the most that one job can get"
-        f" of {terms or 'the cluster'} is {room.size} (num={room.nodes}/cpus={room.cpus})"
+        f" of {terms or 'the cluster'} is {size.total} (num={size.nodes}/cpus={size.cpus})"
         + (f" while {', '.join(away[:5])} cannot be used" if away else ""),
     )
 
@@ -83,8 +83,8 @@ def _known_nodes(session: Session) -> dict[str, bool]:
     return {node["name"]: node["state"] == "up" for node in nodes}
 
 
-def _terms_for(terms: str, room: PipelineSize) -> str:
-    return join(terms, f"num={room.nodes}/cpus={room.cpus}")
+def _terms_for(terms: str, size: PipelineSize) -> str:
+    return join(terms, f"num={size.nodes}/cpus={size.cpus}")
 
 
 def _best(asked: query.Query, count: Callable[[int], int], wanted: int) -> PipelineSize:
@@ -98,8 +98,8 @@ def _best(asked: query.Query, count: Callable[[int], int], wanted: int) -> Pipel
         nodes = asked.num if has_num else min(count(cpus), -(-wanted // cpus))
         if not 0 < nodes <= count(cpus):
             break
-        best = max(best, PipelineSize(nodes, cpus), key=lambda room: room.size)
-        if best.size >= wanted:
+        best = max(best, PipelineSize(nodes, cpus), key=lambda size: size.total)
+        if best.total >= wanted:
             break
     return best
 
