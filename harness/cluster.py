@@ -157,7 +157,7 @@ class Cluster:
         if not processes.wait_until(lambda: child.died() or processes.answers(socket), patience_s):
             raise RuntimeError(f"{name} does not answer")
         if child.died():
-            raise RuntimeError("\n".join([f"{name} did not start:", *child.last_words(30)]))
+            raise RuntimeError("\n".join([f"{name} did not start:", *child.last_lines(30)]))
 
     def read(self, path, via=ROOT):
         with self.connect(via, patience_s=0) as api:

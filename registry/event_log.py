@@ -1,10 +1,12 @@
 """The `events`, `history` and `trace` files: all that happens at and beneath this server."""
 
+import asyncio
 import logging
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,11 @@ import msgspec
 from uemfs.model.describe import json_line
 from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer.batches import first_lines
-from uemfs.peer.concurrency import Changes
+from uemfs.peer.concurrency import Changes, notify
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.registry import Cursor, EventBatch, GetClusterEvents, ReadHistory
 from uemfs.peer.messages.server import HistorySize
+from uemfs.peer.pacing import in_slices
 from uemfs.registry.index import Index
 from uemfs.registry.lines import LineFile
 from uemfs.registry.matching import is_volatile
@@ -40,7 +43,7 @@ class EventLog:
         trace_quota: int,
         pass_on: Callable[[Lines, Lines, Lines], None],
     ) -> None:
-        self.history_path = directory / "history.jsonl"
+        self._history_path = directory / "history.jsonl"
         self._pass_on = pass_on  # to the servers above or beside this one
         self.on_history: list[Callable[[bytes], None]] = []
         self._stream = secrets.token_hex(4)
@@ -48,7 +51,7 @@ class EventLog:
         self._count = 0
         self._changes = Changes()
         self._states = {name: record.state for name, record in index.records.items()}
-        self._history = LineFile(self.history_path)
+        self._history = LineFile(self._history_path)
         self.trace = TraceArchive(index, directory / "trace", trace_quota)
         index.on_record.append(self._server_changed)
 
@@ -71,6 +74,30 @@ class EventLog:
         if pass_on:
             self._pass_on(events, history, trace)
 
+    async def recent_history(self, most_bytes: int) -> list[bytes]:
+        """The last lines of the history file, as it is when this is called."""
+        return await asyncio.to_thread(self._tail, most_bytes, self._history.measure())
+
+    async def follow_history(self, most_bytes: int, listener: Callable[[bytes], None]) -> None:
+        """Give the listener the recent lines, and from then on each new one."""
+        meanwhile: Lines = []
+        self.on_history.append(meanwhile.append)
+        try:
+            async for line in in_slices(await self.recent_history(most_bytes)):
+                listener(line)
+            async for line in in_slices(meanwhile):
+                listener(line)
+        finally:
+            self.on_history.remove(meanwhile.append)
+        self.on_history.append(listener)
+
+    def _tail(self, most_bytes: int, end: int) -> Lines:
+        with suppress(OSError), self._history_path.open("rb") as file:
+            if file.seek(max(0, end - most_bytes)):
+                file.readline()
+            return file.read(max(0, end - file.tell())).splitlines(keepends=True)
+        return []
+
     def close(self) -> None:
         self._history.close()
         self.trace.close()
@@ -86,8 +113,7 @@ class EventLog:
         except OSError as error:
             log.warning("%d lines of history are lost: %s", len(lines), error.strerror)
         for line in lines:
-            for listener in self.on_history:
-                listener(line)
+            notify(self.on_history, line)
 
     def _server_changed(self, record: ServerRecord, patch: Patch) -> None:
         """Every level sees these changes in its own index, so they are not passed on."""

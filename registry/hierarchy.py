@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from uemfs.peer.channel import Channel
-from uemfs.peer.concurrency import Changes
+from uemfs.peer.concurrency import Changes, notify
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages import PROTOCOL
 from uemfs.peer.messages.registry import CutOff
@@ -152,8 +152,7 @@ class Hierarchy:
     def _tell_lineage(self) -> None:
         self.flood(self.lineage(), None)
         self.changes.notify()
-        for listener in self.on_lineage:
-            listener()
+        notify(self.on_lineage)
 
     def start_feed(self, channel: Channel) -> UpdateFeed:
         """Keep that parent or peer up to date from now on."""

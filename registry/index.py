@@ -49,6 +49,11 @@ class Index:
     def names_of(self, kind: str) -> Set[str]:
         return self._tags.having("kind", kind)
 
+    def own_nodes(self, among: Set[str] | None = None) -> list[ServerRecord]:
+        """Those beneath this server, and not a peer's."""
+        names = self.names_of("node") if among is None else self.names_of("node") & among
+        return [self.records[name] for name in names if not self.sources[name].is_peer]
+
     def select(self, terms: Iterable[Term], among: Set[str]) -> Iterable[ServerRecord]:
         """The records that satisfy the terms, in no order. Use them before the next `await`."""
         to_test = []

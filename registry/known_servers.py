@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer.channel import Channel
+from uemfs.peer.concurrency import notify
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.registry import Forget, WasForgotten
 from uemfs.peer.messages.server import Forgotten
@@ -64,8 +65,7 @@ class KnownServers:
         self._hierarchy.flood(note, came)
         if record or not came:  # the others would never learn that it has come back
             self._remove(note.name)
-        for listener in self.on_forget:
-            listener(note)
+        notify(self.on_forget, note)
 
     def _remove(self, name: str) -> None:
         self._index.remove(name)

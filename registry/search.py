@@ -76,18 +76,15 @@ class IndexSearch:
         on_user = parse(request.on_user).searches
 
         def may_have_jobs(record: ServerRecord) -> bool:
-            if not record.is_node:  # if it is only cut off, it takes the jobs of all beneath it
-                return True
+            if record.state != "down":
+                return record.facts.has_jobs
+            # A registry that is only cut off takes the jobs of all beneath it.
+            if not request.also_down or not record.is_node:
+                return request.also_down
             facts = record.facts
             users_match = facts.job_users is None or any(
                 all(term.holds({"user": it}) for term in on_user) for it in facts.job_users
             )
             return facts.has_jobs and facts.last_end >= request.ended_since and users_match
 
-        return sorted(
-            it.name
-            for it in self._index.records.values()
-            if (
-                request.also_down and may_have_jobs(it) if it.state == "down" else it.facts.has_jobs
-            )
-        )
+        return sorted(it.name for it in self._index.records.values() if may_have_jobs(it))

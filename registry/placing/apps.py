@@ -1,7 +1,6 @@
 """Keeping what is known of each application up to date with this server's history."""
 
 import asyncio
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
@@ -40,38 +39,17 @@ class Apps:
         self._index, self._event_log = index, event_log
         self._app_history = AppHistory(rules)
         self._loading: asyncio.Future[None] | None = None
-        self._held_back: list[bytes] | None = []  # until the file has been read
 
     async def cluster(self, query: Query, nodes: Sequence[ServerRecord]) -> Cluster:
         """Until a job names an application, none of this costs anything."""
         if not query.app:
             return Cluster(nodes)
-        self._loading = self._loading or asyncio.ensure_future(self._load())
+        if not self._loading:
+            following = self._event_log.follow_history(RECENT_BYTES, self._add)
+            self._loading = asyncio.ensure_future(following)
         await asyncio.shield(self._loading)
         everyone = self._index.records | {node.name: node for node in nodes}
         return self._app_history.cluster(query, nodes, everyone.values())
-
-    async def _load(self) -> None:
-        self._event_log.on_history.append(self._hear)
-        with suppress(OSError):
-            await asyncio.to_thread(self._read, os.path.getsize(self._event_log.history_path))
-        held_back, self._held_back = self._held_back or [], None
-        for line in held_back:
-            self._add(line)
-
-    def _read(self, end: int) -> None:
-        with self._event_log.history_path.open("rb") as file:
-            position = file.seek(max(0, end - RECENT_BYTES))
-            for line in file:
-                if (position := position + len(line)) > end:
-                    break
-                self._add(line)
-
-    def _hear(self, line: bytes) -> None:
-        if self._held_back is None:
-            self._add(line)
-        else:
-            self._held_back.append(line)
 
     def _add(self, line: bytes) -> None:
         if _MARK not in line:

@@ -74,9 +74,8 @@ class Placer:
 
     def _idle_candidates(self, pending: PendingJob) -> list[ServerRecord]:
         """Only the top knows that there is no room without preempting."""
-        return [
-            it for it in self._reserver.candidates(pending) if not it.must_preempt(pending.want)
-        ]
+        nodes = self._reserver.candidates(pending)
+        return [node for node in nodes if not node.must_preempt(pending.want)]
 
     def _knows(self, query: Query) -> bool:
         try:

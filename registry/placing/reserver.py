@@ -79,9 +79,7 @@ class Reserver:
     ) -> NodeChoice | None:
         """Rank `nodes`, or else all with room. None if they, or the policy's, are too few."""
         if len(self._index.records) > MANY_SERVERS:
-            async with (
-                self._turn
-            ):  # one job per turn of the loop, or a burst would delay heartbeats
+            async with self._turn:  # one per turn of the loop, or a burst would delay heartbeats
                 await asyncio.sleep(0)
         query, nodes = pending.query, self.candidates(pending) if nodes is None else nodes
         if len(nodes) < query.num:

@@ -34,8 +34,7 @@ class Retuner:
     ) -> None:
         """`kinds` selects waiting jobs, oldest first. A node that suits one is kept for it."""
         index, self.awaited = self._index, {}
-        found = index.select((), index.names_with("retunable") & index.names_of("node"))
-        ours = (node for node in found if not index.sources[node.name].is_peer)
+        ours = index.own_nodes(among=index.names_with("retunable"))
         nodes = list(map(self._reserver.with_requests, ours))  # a job may be on its way to one
         if not nodes:
             return
@@ -46,9 +45,7 @@ class Retuner:
         keys = {key for node in nodes for key, _ in retunings(node.info)}
 
         def names_one(pending: PendingJob) -> bool:
-            return bool(pending.query.filters) and any(
-                it.key in keys for it in pending.query.filters
-            )
+            return any(term.key in keys for term in pending.query.filters)
 
         for alike in kinds(names_one):
             nodes = self._provide(alike, nodes, barred)

@@ -198,8 +198,7 @@ class Providers:
         """The cluster's own nodes first, then those provided, then those on their way."""
         index, seen = self._index, self._reserver.with_requests
         kept = kept_for_interactive_work(index, self._queue.kept_nodes())
-        names = (it for it in index.names_of("node") if it not in kept)
-        ours = (index.records[it] for it in names if not index.sources[it].is_peer)
+        ours = (node for node in index.own_nodes() if node.name not in kept)
         held = [(pool, it) for pool in self._pools.values() for it in pool.allocations.values()]
         return [
             *(Capacity(seen(it)) for it in ours if it.state == "up" and not self._owner(it)),

@@ -21,8 +21,7 @@ _IRRELEVANT = _CHANGING - live.ROOM
 
 def kept_for_interactive_work(index: Index, count: int) -> list[str]:
     """The last by name. A provider's nodes come for the waiting jobs, so they are not kept."""
-    ours = (index.records[it] for it in index.names_of("node") if not index.sources[it].is_peer)
-    up = (it.name for it in ours if it.state == "up" and "allocation" not in it.info)
+    up = (it.name for it in index.own_nodes() if it.state == "up" and "allocation" not in it.info)
     return sorted(up)[-count:] if count else []
 
 

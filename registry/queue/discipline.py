@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from uemfs.model.units import format_number
+from uemfs.peer.concurrency import notify
 from uemfs.policies import decision, plugins
 from uemfs.policies.live_machine import LiveMachine
 from uemfs.policies.settings import GROUP, PRIORITY_PREFIX, PolicySettings
@@ -169,8 +170,7 @@ class ActiveDiscipline:
         log.info("%s: %s", last.by, last.what)
         event = {"time": round(last.at, 3), "event": "policy", "by": last.by, "change": last.what}
         self._event_log.announce(event)
-        for listener in self.on_change:
-            listener()
+        notify(self.on_change)
 
 
 def _choice(settings: PolicySettings) -> Choice:

@@ -1,11 +1,9 @@
 """The cluster's history, as disciplines and the tuner take it."""
 
-import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 from math import inf
 
-from uemfs.peer.pacing import in_slices
 from uemfs.policies.history import History
 from uemfs.policies.logs import history_file
 from uemfs.policies.waiting import Job
@@ -27,20 +25,7 @@ class QueueHistory:
     async def load(self) -> None:
         """Until a job has had to wait, nobody needs the history, and it costs nothing."""
         if self._add not in self._event_log.on_history:
-            async for line in in_slices(await self.recent()):
-                self._add(line)
-            self._event_log.on_history.append(self._add)
-
-    async def recent(self) -> list[bytes]:
-        """The last lines of the history file."""
-        return await asyncio.to_thread(self._read)
-
-    def _read(self) -> list[bytes]:
-        with suppress(OSError), self._event_log.history_path.open("rb") as file:
-            if file.seek(max(0, file.seek(0, 2) - RECENT_BYTES)):
-                file.readline()
-            return file.readlines()
-        return []
+            await self._event_log.follow_history(RECENT_BYTES, self._add)
 
     def _add(self, line: bytes) -> None:
         if (job := queued_job(line)) and job.started is not None:

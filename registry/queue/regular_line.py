@@ -124,9 +124,8 @@ class RegularLine(WaitingLine):
                 return False
             pending = waiter.pending
             if isinstance(step, Addition):
-                pending = replace(
-                    pending, want=msgspec.structs.replace(pending.want, borrows=step.room)
-                )
+                want = msgspec.structs.replace(pending.want, borrows=step.room)
+                pending = replace(pending, want=want)
                 names = machine.room_to_add(job, step)
             else:
                 names = machine.room_for(job)

@@ -14,7 +14,7 @@ import msgspec
 from uemfs.model.query import Query
 from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer.batches import BATCH_ITEMS
-from uemfs.peer.concurrency import Changes, TaskSet
+from uemfs.peer.concurrency import Changes, TaskSet, notify
 from uemfs.peer.pacing import in_slices
 from uemfs.policies import queues
 from uemfs.registry.index import Index
@@ -145,9 +145,8 @@ class JobQueue:
         return self._batch.oldest_kinds(MAX_KINDS, is_wanted)
 
     def _line(self, pending: PendingJob) -> WaitingLine:
-        return (
-            self._inner if pending.want.inside else self._spot if pending.want.spot else self._batch
-        )
+        want = pending.want
+        return self._inner if want.inside else self._spot if want.spot else self._batch
 
     def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
         if self._batch.hear(patch) or self._inner or self._spot:
@@ -165,8 +164,7 @@ class JobQueue:
             asked, began = self._asked, time.thread_time()
             started = [await line.schedule() for line in self._lines]
             self._retuner.consider(self._oldest_kinds)
-            for listener in self.on_round:
-                listener()
+            notify(self.on_round)
             self._answered = asked
             self._changes.notify()
             if not any(started):

@@ -19,7 +19,7 @@ from uemfs.policies.simulation.goal import metric_name, parse_bound
 from uemfs.registry.event_log import EventLog
 from uemfs.registry.index import Index
 from uemfs.registry.queue.discipline import ActiveDiscipline
-from uemfs.registry.queue.history import queued_job
+from uemfs.registry.queue.history import RECENT_BYTES, queued_job
 from uemfs.store.database import Database
 
 MIN_JOBS = 20  # in the history for the first search, and new ones for each of the next
@@ -56,7 +56,7 @@ class Tuning:
         socket: Path,
     ) -> None:
         self._database, self._index, self._discipline = database, index, discipline
-        self._socket = str(socket)
+        self._event_log, self._socket = event_log, str(socket)
         self._goal = database.setting("tune", tuple[str, ...], ())  # a metric, and bounds
         self._state, self._result = "", ""
         self._ended = 0  # jobs, since the history was last read
@@ -110,7 +110,7 @@ class Tuning:
                 self._state = f"waiting for {needed - self._ended} more jobs to end"
                 await self._changes.next()
             self._ended = 0
-            lines = list(filter(queued_job, await self._discipline.past.recent()))
+            lines = list(filter(queued_job, await self._event_log.recent_history(RECENT_BYTES)))
             needed = MIN_JOBS - len(lines)
             if needed <= 0:
                 self._state, began = f"searching on {len(lines)} jobs", time.monotonic()
@@ -143,8 +143,7 @@ class Tuning:
         from uemfs.policies.configuration import text_of
 
         metric, *bounds = self._goal
-        ours = (name for name, source in self._index.sources.items() if not source.is_peer)
-        cpus = max(1, sum(self._index.records[name].total("cpus") for name in ours))
+        cpus = max(1, sum(node.total("cpus") for node in self._index.own_nodes()))
         options = [f"--metric={metric}", f"--procs={cpus}", *(f"--bound={it}" for it in bounds)]
         variables = {"UEM_ADDR": self._socket, "UEM_POLICY": text_of(settings)}
         pipes: dict[str, Any] = dict.fromkeys(

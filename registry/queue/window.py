@@ -113,10 +113,9 @@ class Window:
 
     def _review(self, kind: str) -> None:
         alike = self._kinds.get(kind)
-        is_open = (
-            alike and kind not in self.declined and alike[0].pending.queue not in self._basis[1]
-        )
-        if not (demand := alike and is_open and self._candidates.demand(alike[0].pending)):
+        first = alike[0].pending if alike and kind not in self.declined else None
+        demand = first and first.queue not in self._basis[1] and self._candidates.demand(first)
+        if not demand:
             self._waiting.drop(kind)
             self._shown.pop(kind, None)
             self._take_from_later(kind)

@@ -8,7 +8,7 @@ import asyncio
 import errno
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -58,7 +58,7 @@ class Mesh:
     ) -> None:
         self.name, self.addresses, self.dialler, self.route = name, addresses, dialler, route
         self._user = user
-        self._handlers: dict[str, tuple[type[Any], Callable[[Any, Origin], Awaitable[Any]]]] = {}
+        self._handlers: dict[str, tuple[type[Any], Callable[[Any, Any], Any]]] = {}
         self._listeners: dict[str, tuple[type[Any], Callable[[Any, Channel], None]]] = {}
         self._channels: set[Channel] = set()
         self._direct: dict[str, asyncio.Task[Channel | OSError]] = {}
@@ -148,16 +148,15 @@ class Mesh:
         return Envelope(to, self.name, caller, request.tag, msgspec.Raw(encode(request)))
 
     async def _handle(self, request: Request[R], origin: Origin) -> R:
-        kind = request.tag
         if origin.caller.user == self._user:
             origin = origin._replace(caller=Caller(self._user, admin=True))
-        answer: R = await self._handler(kind)[1](request, origin)
+        answer: R = await self._handler(request.tag)[1](request, origin)
         return answer
 
-    def _handler(self, kind: str) -> tuple[type[Any], Callable[[Any, Origin], Awaitable[Any]]]:
-        if kind not in self._handlers:
-            raise self._unsupported(kind)
-        return self._handlers[kind]
+    def _handler(self, tag: str) -> tuple[type[Any], Callable[[Any, Any], Any]]:
+        if tag not in self._handlers:
+            raise self._unsupported(tag)
+        return self._handlers[tag]
 
     def _decode(self, envelope: Envelope) -> Any:
         try:

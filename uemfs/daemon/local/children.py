@@ -41,7 +41,7 @@ class Children:
     def check_alive(self) -> None:
         for name, child in self._children.items():
             if child.died():
-                lines = "".join(f"\n  {line}" for line in child.last_words(_LOG_LINES))
+                lines = "".join(f"\n  {line}" for line in child.last_lines(_LOG_LINES))
                 raise OSError(errno.EIO, f"{name} did not start; its log ends:{lines}")
 
     def processes(self) -> list[psutil.Process]:

@@ -101,28 +101,28 @@ class LocalCluster:
             )
         host.disclaim(self.directory.path)
 
-    def _await(self, what: str, condition: Callable[[], object]) -> None:
+    def _holds_in_time(self, condition: Callable[[], object]) -> bool:
+        """Raises OSError if a daemon dies meanwhile."""
+
         def holds() -> object:
             self._children.check_alive()
             return condition()
 
-        if not wait_while_busy(holds, START_S, self._children.processes()):
+        return wait_while_busy(holds, START_S, self._children.processes())
+
+    def _await(self, what: str, condition: Callable[[], object]) -> None:
+        if not self._holds_in_time(condition):
             raise OSError(errno.ETIMEDOUT, f"{what} did not answer within {START_S} s")
 
     def _await_joining(self, daemons: Sequence[PlannedDaemon]) -> None:
-        def have_joined() -> bool:
-            self._children.check_alive()
-            if self._children.are_starting():
-                return False
+        def missing() -> list[str]:
             seen = self._seen_at_root()
-            missing[:] = [daemon.name for daemon in daemons if not _has_joined(daemon, seen)]
-            return not missing
+            return [daemon.name for daemon in daemons if not _has_joined(daemon, seen)]
 
-        missing = [daemon.name for daemon in daemons]
-        if not wait_while_busy(have_joined, START_S, self._children.processes()):
+        if not self._holds_in_time(lambda: not self._children.are_starting() and not missing()):
             raise OSError(
                 errno.ETIMEDOUT,
-                f"{', '.join(missing)} did not join within {START_S} s;"
+                f"{', '.join(missing())} did not join within {START_S} s;"
                 " Zeroconf needs multicast on the loopback interface",
             )
 
@@ -165,7 +165,7 @@ class LocalCluster:
     def _await_mount(self, point: Path, mount: Child) -> None:
         self._await("the mount", lambda: mount.died() or os.path.exists(point / "info"))
         if mount.died():
-            self.mount_failure = mount.last_words(1)[0].removeprefix("uem mount: ")
+            self.mount_failure = mount.last_lines(1)[0].removeprefix("uem mount: ")
 
     def _unmount(self, record: ClusterRecord) -> None:
         processes.end(processes.mounts_of(self.directory))

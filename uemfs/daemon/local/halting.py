@@ -54,9 +54,9 @@ def _halt(directory: ClusterDirectory, daemons: list[Running], patience_s: float
     wait_while_busy(
         lambda: all(map(processes.is_gone, waited_for)), grace_s + patience_s, waited_for
     )
-    stubborn = [daemon for daemon in daemons if not processes.is_gone(daemon.process)]
-    processes.end([daemon.process for daemon in stubborn])
-    return told - {daemon.name for daemon in stubborn}
+    left = [daemon for daemon in daemons if not processes.is_gone(daemon.process)]
+    processes.end([daemon.process for daemon in left])
+    return told - {daemon.name for daemon in left}
 
 
 def _tell_to_halt(directory: ClusterDirectory, daemon: Running) -> bool:

@@ -49,7 +49,7 @@ class Child:
     def died(self) -> bool:
         return self.process.poll() is not None
 
-    def last_words(self, count: int) -> list[str]:
+    def last_lines(self, count: int) -> list[str]:
         lines = self.log.read_bytes()[self._log_start :].decode(errors="replace").splitlines()
         silent = f"it said nothing, and its exit status is {self.process.poll()}"
         return [escape(line) for line in lines if line][-count:] or [silent]
