@@ -6,7 +6,7 @@ from uemfs.jobs.lifecycle.report_actions import apply_status
 from uemfs.model.names import number_of
 from uemfs.model.resources import Ticket
 from uemfs.peer.mesh import Origin
-from uemfs.peer.messages.home import GrantStatus, Report, ReportActions, Ruling
+from uemfs.peer.messages.home import GrantStatus, Report, ReportAction, ReportActions
 from uemfs.peer.pacing import in_slices
 
 MAX_REPORT_INTERVAL_S = 10.0
@@ -21,7 +21,7 @@ class ReportReceiver:
         await self._context.store.database.checkpoints.wait()
         self._home.reconciler.notice_report(origin.server)
         again_in_s = self._context.times.lost_after_s / REPORTS_BEFORE_LOST
-        actions: list[Ruling] = []
+        actions: list[ReportAction] = []
         unknown, unwanted = set[Ticket](), set[Ticket]()
         async for status in in_slices(report.statuses):
             job = self._job(status.ticket)
@@ -34,7 +34,7 @@ class ReportReceiver:
         again_in_s = min(MAX_REPORT_INTERVAL_S, again_in_s)
         return ReportActions(actions, again_in_s, frozenset(unwanted), frozenset(unknown))
 
-    def _action(self, job: HomeJob | None, status: GrantStatus, origin: Origin) -> Ruling:
+    def _action(self, job: HomeJob | None, status: GrantStatus, origin: Origin) -> ReportAction:
         ticket = status.ticket
         if job and (ticket == job.watch.requested or job.state.has_attempt(ticket)):
             origin.caller.require_owner(job.id, job.state.user, or_admin=False)

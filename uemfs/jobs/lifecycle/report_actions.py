@@ -6,12 +6,12 @@ from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.job import Attempt
 from uemfs.peer import uptime
-from uemfs.peer.messages.home import GrantStatus, Ruling
+from uemfs.peer.messages.home import GrantStatus, ReportAction
 
 PROMPT_S = 1.0  # what is reported sooner than this after it happened is not dated back
 
 
-def apply_status(job: HomeJob, node: str, status: GrantStatus) -> Ruling:
+def apply_status(job: HomeJob, node: str, status: GrantStatus) -> ReportAction:
     """For an attempt that the job has had, or is being given."""
     state, attempt, ticket = job.state, job.state.attempt, status.ticket
     if ticket == job.watch.requested:

@@ -13,7 +13,7 @@ from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.runner import Runner
 from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh
-from uemfs.peer.messages.home import GrantStatus, Report, ReportActions, Ruling
+from uemfs.peer.messages.home import GrantStatus, Report, ReportAction, ReportActions
 from uemfs.peer.messages.registry import WasForgotten
 from uemfs.peer.requests import TOP, Caller
 
@@ -108,7 +108,7 @@ class Reports:
             return FIRST_REPORT_S
         were_freed = [grant.freed for grant in grants]
         answer = await consult(self._mesh, home, user, Report(list(map(self._status, grants))))
-        for grant, was_freed, ruling in zip(grants, were_freed, answer.rulings, strict=False):
+        for grant, was_freed, action in zip(grants, were_freed, answer.rulings, strict=False):
             if grant.ticket in answer.unknown:
                 self._members.end_tasks(grant)
             if grant.ticket in answer.unknown and not grant.is_unknown:
@@ -117,7 +117,7 @@ class Reports:
                     "%s has no record of %s, which is left to run and kept", home, grant.job
                 )
             if self._is_open(grant):
-                self._obey(grant, was_freed, ruling)
+                self._obey(grant, was_freed, action)
         return FIRST_REPORT_S if "wait" in answer.rulings else answer.again_in_s
 
     def _status(self, grant: Grant) -> GrantStatus:
@@ -142,15 +142,15 @@ class Reports:
             ended_ago_s={rank: now - grant.processes[rank].ended_at for rank in outcomes},
         )
 
-    def _obey(self, grant: Grant, was_freed: bool, ruling: Ruling) -> None:
-        if ruling == "discard":
+    def _obey(self, grant: Grant, was_freed: bool, action: ReportAction) -> None:
+        if action == "discard":
             if not grant.discarded:
                 self._members.discard(grant)
-        elif ruling == "wait":
+        elif action == "wait":
             pass
         elif was_freed:
             self._members.settle(grant)
-        elif ruling == "keep":
+        elif action == "keep":
             grant.in_group = False  # it has all its nodes, and will not let go for a rival
             self._members.renew(grant)
         elif not grant.closing:

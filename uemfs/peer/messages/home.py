@@ -128,11 +128,11 @@ class GrantStatus(msgspec.Struct, omit_defaults=True):
 
 
 # What a node is to do with a grant: `wait` neither renews its lease nor ends it.
-Ruling = Literal["keep", "wait", "kill", "discard"]
+ReportAction = Literal["keep", "wait", "kill", "discard"]
 
 
 class ReportActions(msgspec.Struct):
-    rulings: list[Ruling]
+    rulings: list[ReportAction]  # one for each status; it is sent under this older name
     again_in_s: float
     unwanted: frozenset[Ticket] = frozenset()  # of those that were `kept`
     unknown: frozenset[Ticket] = frozenset()  # to be kept, though the home has no record of them
