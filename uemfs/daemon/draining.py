@@ -38,7 +38,7 @@ class Draining:
         self._unasked: set[str] | None = None  # of those; None: all
         self._reviewing = asyncio.Lock()
         node.availability.needs.append(self._waits_for)
-        node.members.on_freed.append(lambda grant: self._note(grant.job))
+        node.grants.on_freed.append(lambda grant: self._note(grant.job))
 
     def is_needed(self) -> bool:
         """Whether jobs would suffer even if it first uploaded its output."""
@@ -47,7 +47,7 @@ class Draining:
     def recover(self) -> None:
         """A node that starts with a drain is `draining` until the homes have answered."""
         if self._availability.reason:
-            self._unasked = set(self._node.members.records.jobs())
+            self._unasked = set(self._node.grants.records.jobs())
             self._in_use = {job for job in self._unasked if self._is_expected(home_of(job))}
         self._availability.show_state()
 
@@ -59,12 +59,12 @@ class Draining:
             await asyncio.sleep(REVIEW_S)
 
     def _own_needs(self) -> dict[str, set[str]]:
-        members = self._node.members
-        running = set(members.ledger.grants)
+        grants = self._node.grants
+        running = set(grants.resources.grants)
         own = {it.id for it in self._home.active.values()} | self._clones.jobs
         return {
             "running": running,
-            "unreported": {grant.job for grant in members.grants.values()} - running,
+            "unreported": {grant.job for grant in grants.unsettled.values()} - running,
             "home": own,
             "held": self._submitter.jobs,
             "splice": self._splices.jobs - running,
@@ -92,7 +92,7 @@ class Draining:
         """Ask the homes which of the jobs with output here are in use. None ever is again."""
         async with self._reviewing:
             if self._unasked is None:
-                self._unasked = set(self._node.members.records.jobs())
+                self._unasked = set(self._node.grants.records.jobs())
             by_home: dict[str, list[str]] = {}
             for job in self._unasked | self._in_use:
                 by_home.setdefault(home_of(job), []).append(job)

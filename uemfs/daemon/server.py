@@ -179,7 +179,7 @@ class Daemon:
             core.mesh, core.own_record, core.database, options, core.tags.read, trace
         )
         core.tags.find(node.probed_tags | {"subnet": _subnet(core.mesh.addresses)})
-        features = NodeFeatures(core.mesh, node.members, config)
+        features = NodeFeatures(core.mesh, node.grants, config)
         await node.recover()
         await features.stager.start()
         node.start()

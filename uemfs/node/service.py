@@ -80,7 +80,7 @@ class NodeService:
     def __init__(
         self,
         mesh: Mesh,
-        profile: OwnRecord,
+        own_record: OwnRecord,
         database: Database,
         options: NodeOptions,
         show_system: Callable[[Mapping[str, str]], None],
@@ -88,13 +88,13 @@ class NodeService:
     ) -> None:
         machine = probe.probe(options.sysroot)
         self.probed_tags = machine.tags
-        self._mesh, self._profile, self._options = mesh, profile, options
+        self._mesh, self._own_record, self._options = mesh, own_record, options
         self._tasks = TaskSet()
         python = provide_python(options.socket)
         self._runner = Runner(options.state / "members", python)
         totals = {"cpus": len(machine.cpus), "mem": machine.mem, "gpus": len(machine.gpus)}
         counters = ",".join(key for key in options.declared if key not in totals)
-        profile.show({"counters": counters or None})
+        own_record.show({"counters": counters or None})
         first = options.first_cpu % len(machine.cpus)
         system = System(
             profiles.known(options.systems),
@@ -102,14 +102,14 @@ class NodeService:
             Sysroot(options.sysroot, mesh.name),
             machine.cpus[first:] + machine.cpus[:first],
         )
-        self.availability, pinner = Availability(profile, database), Pinner()
-        ledger = NodeResources(
-            profile,
+        self.availability, pinner = Availability(own_record, database), Pinner()
+        resources = NodeResources(
+            own_record,
             totals | options.declared,
             on_change=self.availability.show_state,
             may_lend=partial(may_lend, pinner, self._runner, system),
         )
-        ledger.limit_jobs(self.availability.maxjobs)
+        resources.limit_jobs(self.availability.maxjobs)
         orders = OrderBuilder(
             mesh.name,
             os.fspath(options.socket),
@@ -117,11 +117,11 @@ class NodeService:
             Gpus(machine.gpu_vendor, machine.gpus).at_least(options.declared.get("gpus", 0)),
             options.kill_grace_s,
             options.spool_quota,
-            ledger.grants,
+            resources.grants,
             python,
         )
-        grants = Grants(ledger, GrantStore(database), self._runner, orders, options.lease_s)
-        self.members = grants
+        grants = Grants(resources, GrantStore(database), self._runner, orders, options.lease_s)
+        self.grants = grants
         self.local_jobs = LocalJobs(mesh.name, grants)
         self.output = OutputService(grants, options.spool_quota)
         self.sweeper = Sweeper(mesh, grants, self._runner)
@@ -129,12 +129,12 @@ class NodeService:
         self._preemption = Preemption(grants, mesh.name)
         self._sampler = Sampler(grants, options.state / "members")
         self._recorder = Recorder(mesh.name, grants, self._sampler, system, archive)
-        figures = Figures(profile, grants)
+        figures = Figures(own_record, grants)
         self._sampler.on_samples.append(figures.sampled)
         self._sampler.on_assignment.append(figures.assigned)
-        self._manager = CpuManager(profile, grants, self._runner, pinner, system, self._sampler)
-        self._tuner = OsTuner(profile, system, ledger, self.availability, show_system)
-        self._loads = Loads(system, ledger)
+        self._manager = CpuManager(own_record, grants, self._runner, pinner, system, self._sampler)
+        self._tuner = OsTuner(own_record, system, resources, self.availability, show_system)
+        self._loads = Loads(system, resources)
 
     def handlers(self, hooks_for: HooksFor) -> Handlers:
         return {
@@ -156,8 +156,8 @@ class NodeService:
     async def recover(self) -> None:
         """Adopt the jobs of an earlier daemon."""
         await self._runner.start()
-        self._profile.show({"unenforced": ",".join(self._runner.unenforced) or None})
-        await self.members.recover()
+        self._own_record.show({"unenforced": ",".join(self._runner.unenforced) or None})
+        await self.grants.recover()
 
     def start(self) -> None:
         self._manager.start()
@@ -174,12 +174,12 @@ class NodeService:
         await self._manager.close()
         await self._tuner.close()
         await self._reports.close()
-        await self.members.close()
+        await self.grants.close()
         await self._runner.close()
 
     def limit_jobs(self, most: int) -> None:
         self.availability.set_maxjobs(most)
-        self.members.ledger.limit_jobs(most)
+        self.grants.resources.limit_jobs(most)
 
     def resume(self) -> None:
         self.availability.set_drain("")
@@ -187,21 +187,21 @@ class NodeService:
 
     async def halt(self, eviction: str = "") -> None:
         """End every job here, and tell their homes if they listen. The evicted may run again."""
-        members = self.members
+        grants = self.grants
         self.availability.refuse_all("halting")
-        for grant in list(members.ledger.grants.values()):
-            grant.record.evicted = bool(eviction) and not (grant.closing or grant.is_spent)
+        for grant in list(grants.resources.grants.values()):
+            grant.record.evicted = bool(eviction) and not (grant.closing or grant.has_ended)
             why = eviction or f"the node {self._mesh.name} was halted"
-            members.revoke(grant, why, preempted=grant.record.evicted and grant.record.want.spot)
-        await members.changes.until(
-            lambda: not members.ledger.grants, self._options.kill_grace_s + 5
+            grants.revoke(grant, why, preempted=grant.record.evicted and grant.record.want.spot)
+        await grants.changes.until(
+            lambda: not grants.resources.grants, self._options.kill_grace_s + 5
         )
-        await members.changes.until(lambda: not members.grants, LAST_REPORT_S)
+        await grants.changes.until(lambda: not grants.unsettled, LAST_REPORT_S)
 
     def forget_home(self, name: str) -> None:
-        for grant in list(self.members.grants.values()):
+        for grant in list(self.grants.unsettled.values()):
             if grant.home == name:
-                self.members.discard(grant)
+                self.grants.discard(grant)
         self.sweeper.hurry()
 
     async def _reserve(self, request: Reserve, origin: Origin) -> Reserved:
@@ -209,7 +209,7 @@ class NodeService:
         origin.caller.require_owner(request.ticket.job, want.user, or_admin=False)
         if want.amounts.get("cpus", 0) < 1 or min(want.amounts.values()) < 0:
             raise OSError(errno.EINVAL, "a grant needs a CPU, and no amount below zero")
-        await self._tuner.settled()
+        await self._tuner.until_idle()
         offer = await self._preemption.reserve(request)
         await self._tuner.noise.give_way()
         return offer
@@ -217,8 +217,8 @@ class NodeService:
     async def _start(
         self, hooks_for: HooksFor, request: Start, origin: Origin
     ) -> dict[int, Outcome]:
-        await self._manager.settled()
-        return await self.members.start(request, origin.caller, hooks_for(request))
+        await self._manager.until_idle()
+        return await self.grants.start(request, origin.caller, hooks_for(request))
 
     async def _signal(self, request: Signal, origin: Origin) -> None:
         if grant := await self._spawned(request, origin):
@@ -235,27 +235,27 @@ class NodeService:
         grant = await self._spawned(request, origin)
         if grant is None:
             return False
-        self.members.report_again(grant)
-        self.members.kill(grant, request.rank)
-        if grant.is_spent and not grant.started:  # jobs inside it may have to end first
-            await self.members.changes.until(lambda: grant.freed)
+        self.grants.report_again(grant)
+        self.grants.kill(grant, request.rank)
+        if grant.has_ended and not grant.started:  # jobs inside it may have to end first
+            await self.grants.changes.until(lambda: grant.freed)
         return grant.started
 
     async def _discard(self, request: Discard, origin: Origin) -> None:
-        if grant := await self.members.find(request.ticket, origin.caller):
-            self.members.discard(grant)
+        if grant := await self.grants.find(request.ticket, origin.caller):
+            self.grants.discard(grant)
 
     async def _spawned(
         self, request: Signal | Kill | ShepherdRequest, origin: Origin
     ) -> Grant | None:
-        grant = await self.members.find(request.ticket, origin.caller)
+        grant = await self.grants.find(request.ticket, origin.caller)
         if grant:
-            await self.members.changes.until(lambda: not grant.starting)
+            await self.grants.changes.until(lambda: not grant.starting)
         return grant
 
     def _show_load(self) -> None:
         load = probe.load(self._options.sysroot)
-        self._profile.show({"load": f"{load:.2f}", **self._loads.measure()})
+        self._own_record.show({"load": f"{load:.2f}", **self._loads.measure()})
 
     async def _watch_load(self) -> None:
         while True:

@@ -33,7 +33,7 @@ class PmiRelay:
 
     def _listen(self, grant: Grant, rank: int, process: Process) -> None:
         if process.channel:
-            process.channel.hear(lambda it: self._tasks.start(self._answer(grant, rank, it)))
+            process.channel.listen(lambda it: self._tasks.start(self._answer(grant, rank, it)))
 
     async def _answer(self, grant: Grant, rank: int, question: list[Any]) -> None:
         process, (barriers, asked) = grant.processes[rank], question
@@ -58,7 +58,7 @@ class PmiRelay:
                 return await self._mesh.call(grant.home, request, Caller(grant.user))
             except OSError as error:
                 # A daemon that has just restarted knows no other server until it has joined.
-                if error.errno not in (errno.EHOSTDOWN, errno.ENOENT) or grant.is_spent:
+                if error.errno not in (errno.EHOSTDOWN, errno.ENOENT) or grant.has_ended:
                     raise
             await asyncio.sleep(RETRY_S)
 

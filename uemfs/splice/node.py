@@ -133,7 +133,7 @@ class Splices:
 
     async def _sender(self, request: Pull | HangUp, caller: Caller) -> Sender:
         member, key = request.member, (request.member, request.descriptor)
-        if key not in self._senders and (grant := self._grants.grants.get(member.ticket)):
+        if key not in self._senders and (grant := self._grants.unsettled.get(member.ticket)):
             await self._grants.process(member, Caller(grant.user))  # it may be about to start
         if key not in self._senders:
             raise OSError(errno.ENOENT, f"it never started, or the daemon of {member.node} stopped")

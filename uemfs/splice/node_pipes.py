@@ -28,11 +28,11 @@ class Pipe:
     async def opened(self) -> None:
         """Wait for the shepherd to open the other end, which seems closed until then."""
         while (channel := self._process.channel) and not channel.answered:
-            await channel.news()
+            await channel.next_status()
 
     async def member_ended(self) -> None:
         while channel := self._process.channel:
-            await channel.news()
+            await channel.next_status()
 
     async def read(self) -> bytes:
         while True:

@@ -73,7 +73,7 @@ class VerbService:
             fault = f"a node knows only {_ON_NODES}; write to proc/{part.job}/ctl"
             raise OSError(errno.EINVAL, fault)
         grant, _ = await self.node.local_jobs.find(part)
-        target = GrantTarget(origin.caller, self.mesh.name, self.node.members, grant, part.rank)
+        target = GrantTarget(origin.caller, self.mesh.name, self.node.grants, grant, part.rank)
         await replace(verb, handler=verb.on_node).run(target, command)
 
     async def _command_server(self, request: CommandServer, origin: Origin) -> None:

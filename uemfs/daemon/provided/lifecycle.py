@@ -116,7 +116,7 @@ class ProvidedLifecycle:
             alone_since = min(alone_since, uptime.now()) if is_alone else math.inf
             if now >= self._provided.ends:
                 self._order = Leave("its allocation's time ran out", if_idle=False)
-            elif uptime.now() >= alone_since + ALONE_S and not self._node.members.ledger.grants:
+            elif uptime.now() >= alone_since + ALONE_S and not self._node.grants.resources.grants:
                 self._order = Leave("its registry was away", if_idle=False)
             else:
                 await self._changes.next(

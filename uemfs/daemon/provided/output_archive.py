@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote
 
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket
-from uemfs.node.grants.reports import consult
+from uemfs.node.grants.reports import send_report
 from uemfs.node.running.files import MemberFiles, keys_in
 from uemfs.node.running.output import OutputService
 from uemfs.node.running.process import Process
@@ -44,8 +44,8 @@ log = logging.getLogger(__name__)
 
 
 async def upload_output(mesh: Mesh, registry: str, node: NodeService, state: Path) -> None:
-    records, after = node.members.records.unsettled(), ""
-    while more := node.members.records.settled_after(after, _GRANTS_AT_ONCE):
+    records, after = node.grants.records.unsettled(), ""
+    while more := node.grants.records.settled_after(after, _GRANTS_AT_ONCE):
         records, after = records + more, str(more[-1].ticket)
     keys: dict[str, list[str]] = {}
     for record in records:
@@ -156,7 +156,9 @@ class OutputArchive:
                 by_home.setdefault(home_of(job), {})[key] = Ticket(job, incarnation, int(serial))
         for home, tickets in by_home.items():
             with suppress(OSError):  # it is away
-                actions = await consult(self._mesh, home, user, Report([], list(tickets.values())))
+                actions = await send_report(
+                    self._mesh, home, user, Report([], list(tickets.values()))
+                )
                 for key in (key for key, it in tickets.items() if it in actions.unwanted):
                     await asyncio.to_thread(MemberFiles(place, key).delete)
 

@@ -36,7 +36,7 @@ class Stager:
 
     async def start(self) -> None:
         """Once the members of an earlier daemon have been adopted."""
-        running = {str(it.ticket): it for it in self._grants.grants.values() if it.started}
+        running = {str(it.ticket): it for it in self._grants.unsettled.values() if it.started}
         for path in await asyncio.to_thread(lambda: list(self._directory.glob("*~*"))):
             grant = running.get(path.name.rpartition("~")[0])
             self._tasks.start(self._delete_after(grant, Scratch(path)))
@@ -73,7 +73,7 @@ class Stager:
 
     async def _delete_after(self, grant: Grant | None, scratch: Scratch) -> None:
         if grant:
-            await self._grants.changes.until(lambda: grant.is_spent)
+            await self._grants.changes.until(lambda: grant.has_ended)
             if pair := self._downloads.pop(grant.ticket, None):
                 pair[1].cancel()
                 await asyncio.wait([pair[1]])

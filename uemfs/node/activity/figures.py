@@ -13,43 +13,43 @@ from uemfs.peer.own_record import OwnRecord
 # A smaller change waits for the next regular report to the job's home.
 STEP_CPUS = 0.1
 STEP_MEM = 0.05  # of what it was
-NODE_INTERVAL_S = 10.0  # and so long, to show in the node's sum, of which every registry is told
+NODE_INTERVAL_S = 10.0  # and up to this long to show in the node's sum, which goes to registries
 
 
 class Figures:
-    def __init__(self, profile: OwnRecord, members: Grants) -> None:
-        self._profile, self._members = profile, members
-        self._told: dict[tuple[Grant, int], MemberReading] = {}
+    def __init__(self, own_record: OwnRecord, grants: Grants) -> None:
+        self._own_record, self._grants = own_record, grants
+        self._reported: dict[tuple[Grant, int], MemberReading] = {}
         self._shown_at = 0.0
-        profile.show({"cpus_used": "0"})
+        own_record.show({"cpus_used": "0"})
 
     def sampled(self, samples: list[Sample]) -> None:
-        before = self._told
-        self._told = {(it, rank): before[it, rank] for it, rank in before if it.runs(rank)}
-        is_news = len(self._told) < len(before)
+        before = self._reported
+        self._reported = {(it, rank): before[it, rank] for it, rank in before if it.runs(rank)}
+        has_changed = len(self._reported) < len(before)
         for it in samples:
-            grant, told = it.grant, before.get((it.grant, it.rank))
+            grant, reported = it.grant, before.get((it.grant, it.rank))
             used = round(it.used_s / it.span_s, 2)
             share = len(grant.pinned.get(it.rank) or grant.record.cpus)
             reading = grant.readings[it.rank] = MemberReading(used, share, len(it.threads), it.mem)
-            if not told or _differ(told, reading):
-                self._told[grant, it.rank], is_news = reading, True
-                notify(self._members.on_news, grant)
-        if is_news or time.monotonic() >= self._shown_at + NODE_INTERVAL_S:
+            if not reported or _differ(reported, reading):
+                self._reported[grant, it.rank], has_changed = reading, True
+                notify(self._grants.on_change, grant)
+        if has_changed or time.monotonic() >= self._shown_at + NODE_INTERVAL_S:
             self._shown_at = time.monotonic()
-            used = sum(grant.readings[rank].cpus_used for grant, rank in self._told)
-            self._profile.show({"cpus_used": format_number(round(used, 2))})
+            used = sum(grant.readings[rank].cpus_used for grant, rank in self._reported)
+            self._own_record.show({"cpus_used": format_number(round(used, 2))})
 
     def assigned(self, change: Assignment) -> None:
         grant, rank = change.grant, change.rank
         if rank in grant.readings:
             grant.readings[rank] = grant.readings[rank]._replace(share=len(change.cpus))
-            notify(self._members.on_news, grant)
+            notify(self._grants.on_change, grant)
 
 
-def _differ(told: MemberReading, now: MemberReading) -> bool:
+def _differ(reported: MemberReading, now: MemberReading) -> bool:
     return (
-        (told.share, told.threads) != (now.share, now.threads)
-        or abs(told.cpus_used - now.cpus_used) >= STEP_CPUS
-        or abs(told.mem_used - now.mem_used) > STEP_MEM * told.mem_used
+        (reported.share, reported.threads) != (now.share, now.threads)
+        or abs(reported.cpus_used - now.cpus_used) >= STEP_CPUS
+        or abs(reported.mem_used - now.mem_used) > STEP_MEM * reported.mem_used
     )

@@ -59,17 +59,22 @@ def may_lend(pinner: Pinner, runner: Runner, system: System, want: Want) -> bool
 class CpuManager:
     def __init__(
         self,
-        profile: OwnRecord,
-        members: Grants,
+        own_record: OwnRecord,
+        grants: Grants,
         runner: Runner,
         pinner: Pinner,
         system: System,
         sampler: Sampler,
     ) -> None:
-        self._profile, self._runner, self._system, self._history = profile, runner, system, sampler
+        self._own_record, self._runner, self._system, self._history = (
+            own_record,
+            runner,
+            system,
+            sampler,
+        )
         self._pinner = pinner
-        self._members, self._ledger = members, members.ledger
-        self._sampler = sampler.of_some(members.ledger.malleable, PACE)
+        self._grants, self._resources = grants, grants.resources
+        self._sampler = sampler.of_some(grants.resources.malleable, PACE)
         self._sampler.on_samples.append(self._sampled)
         self._known: dict[_Key, _MalleableMember] = {}
         self._tasks = TaskSet()
@@ -78,17 +83,17 @@ class CpuManager:
         self._is_stale = False  # the shares have been divided anew since the pinning looked
 
     def start(self) -> None:
-        """Once the ledger has all that an earlier daemon left."""
-        self._ledger.on_malleable.append(self._reconsider)
-        self._members.on_process.append(self._spawned)
-        if self._ledger.malleable:
+        """Call it once the grants of an earlier daemon have been recovered."""
+        self._resources.on_malleable.append(self._reconsider)
+        self._grants.on_process.append(self._spawned)
+        if self._resources.malleable:
             self._reconsider()
 
     async def close(self) -> None:
-        self._ledger.on_malleable.remove(self._reconsider)
+        self._resources.on_malleable.remove(self._reconsider)
         await self._tasks.close()
 
-    async def settled(self) -> None:
+    async def until_idle(self) -> None:
         """Borrowers must have left the CPUs of a job that has ended before another starts there."""
         if self._pinning and not self._pinning.done():
             await asyncio.wait([self._pinning], timeout=SETTLE_S)
@@ -104,22 +109,22 @@ class CpuManager:
         self._divide(STEP_CPUS)
 
     def _reconsider(self) -> None:
-        for grant in self._ledger.spread_out():
+        for grant in self._resources.spread_out():
             with suppress(OSError):  # and then no other grant can be stored either
-                self._members.records.save(grant.record)
+                self._grants.records.save(grant.record)
         self._divide(0)
-        if self._ledger.malleable and (not self._watching or self._watching.done()):
+        if self._resources.malleable and (not self._watching or self._watching.done()):
             self._watching = self._tasks.start(self._sampler.watch())
 
     def _divide(self, step_cpus: float) -> None:
-        grants = sorted(self._ledger.malleable.values(), key=lambda it: it.is_added)
+        grants = sorted(self._resources.malleable.values(), key=lambda it: it.is_added)
         reserved = {key: cpus for grant in grants for key, cpus in _reserved(grant).items()}
         self._known = {key: self._known.get(key) or _MalleableMember() for key in reserved}
         bids = [self._bid(key, cpus) for key, cpus in reserved.items()]
         shares, loads = divide(sorted({cpu for it in grants for cpu in it.record.cpus}), bids)
         for member, share in zip(self._known.values(), shares, strict=True):
             member.share = share
-        self._ledger.idlest = sorted(loads, key=loads.__getitem__)
+        self._resources.idlest = sorted(loads, key=loads.__getitem__)
         in_use = sum(len(bid.reserved) - bid.idle for bid in bids)
         self._show(sum(len(it.record.cpus) for it in grants) - in_use, step_cpus)
         self._is_stale = True
@@ -130,21 +135,21 @@ class CpuManager:
     def _bid(self, key: _Key, reserved: tuple[int, ...]) -> Bid:
         """Until its first sample, a member is taken to need all that it reserved."""
         member = self._known[key]
-        is_measured = member.watched_s and not self._ledger.inside(key[0])
+        is_measured = member.watched_s and not self._resources.inside(key[0])
         demand = max(member.latest, member.mean) if is_measured else len(reserved)
         return Bid(reserved, member.share.cpus, demand)
 
     def _show(self, idle: float, step_cpus: float) -> None:
-        record = self._profile.record
-        if not self._ledger.malleable:
-            return self._profile.show({"cpus_idle": None, "mem_excess": None})
-        excess = sum(map(self._mem_excess, self._ledger.grants.values()))
+        record = self._own_record.record
+        if not self._resources.malleable:
+            return self._own_record.show({"cpus_idle": None, "mem_excess": None})
+        excess = sum(map(self._mem_excess, self._resources.grants.values()))
         step = max(1 << excess.bit_length() >> 4, STEP_MEM_BYTES)
         info = {"mem_excess": str(math.ceil(excess / step) * step)}
         if abs(idle - float(record.info.get("cpus_idle", "inf"))) >= step_cpus:
             info["cpus_idle"] = format_number(round(abs(idle), 2))
-        self._profile.show(info)
-        return self._ledger.on_change()
+        self._own_record.show(info)
+        return self._resources.on_change()
 
     def _mem_excess(self, grant: Grant) -> int:
         used = 0

@@ -22,15 +22,15 @@ class Recorder:
     def __init__(
         self,
         node: str,
-        members: Grants,
+        grants: Grants,
         sampler: Sampler,
         system: System,
         write: Callable[[trace.Activity], None],
     ) -> None:
         self._node, self._system, self._write = node, system, write
         self._logs: dict[Grant, _Log] = {}
-        members.on_process.append(self._spawned)
-        members.on_freed.append(self._freed)
+        grants.on_process.append(self._spawned)
+        grants.on_freed.append(self._freed)
         sampler.on_samples.append(self._sampled)
         sampler.on_assignment.append(self._assigned)
 

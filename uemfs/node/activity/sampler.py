@@ -1,4 +1,4 @@
-"""Samples the running members and tells whoever listens, within a budget of CPU time."""
+"""Sampling the running members for the listeners, within a budget of CPU time."""
 
 import asyncio
 import logging
@@ -25,39 +25,39 @@ _Member = tuple[Grant, int]
 class Pace(NamedTuple):
     shortest_s: float = 1.0  # of the pauses between rounds
     longest_s: float = 20.0
-    youngest_s: float = 0.5  # a member is left alone until it is so old
-    budget: float = 0.003  # of the CPU time that the members use, for looking and for listening
+    youngest_s: float = 0.5  # a member is not sampled before this age
+    budget: float = 0.003  # of the CPU time that the members use, for sampling and listeners
 
 
 class Sampler:
-    def __init__(self, members: Grants, directory: Path) -> None:
+    def __init__(self, grants: Grants, directory: Path) -> None:
         # One call for each round. One that comes early, for a start or an end, has only newcomers.
         self.on_samples: list[Callable[[list[Sample]], None]] = []
         self.on_assignment: list[Callable[[Assignment], None]] = []
-        self._members, self._directory = members, directory
-        self._grants: Mapping[str, Grant] = members.ledger.grants
+        self._grants, self._directory = grants, directory
+        self._watched: Mapping[str, Grant] = grants.resources.grants
         self._pace = Pace()
         self._credit_s, self._credited_at = _MOST_CREDIT_S, time.monotonic()
         self._due = self._cpus_used = 0.0  # the next round of all members; their use at the last
-        self._census = ProcessOwners()
+        self._owners = ProcessOwners()
         self._gauges: dict[_Member, Gauge] = {}
         self._records: dict[_Member, MemberRecord] = {}
 
-    def of_some(self, grants: Mapping[str, Grant], pace: Pace) -> "Sampler":
+    def of_some(self, watched: Mapping[str, Grant], pace: Pace) -> "Sampler":
         """Another sampler, for whichever grants that mapping has at the time."""
-        other = Sampler(self._members, self._directory)
-        other._grants, other._pace = grants, pace
+        other = Sampler(self._grants, self._directory)
+        other._watched, other._pace = watched, pace
         return other
 
     async def run(self) -> None:
         while True:
-            await self._members.changes.until(self._running)
+            await self._grants.changes.until(self._running)
             await self.watch()
 
     async def watch(self) -> None:
         """Until no member runs."""
         while self._gauges or self._running():
-            if await self._members.changes.until(self._has_changed, self._due - time.monotonic()):
+            if await self._grants.changes.until(self._has_changed, self._due - time.monotonic()):
                 await asyncio.sleep(self._pace.youngest_s)
             await self._round()
 
@@ -67,7 +67,7 @@ class Sampler:
             listener(Assignment(grant, rank, time.monotonic(), cpus))
 
     def record(self, grant: Grant, rank: int) -> MemberRecord:
-        """A damaged one has no mark, and its member is not found."""
+        """A damaged record has no mark, and its member is not found."""
         try:
             known = self._records.get((grant, rank))
             return known or MemberFiles(str(self._directory), grant.key(rank)).load()
@@ -75,7 +75,7 @@ class Sampler:
             return MemberRecord()
 
     def _running(self) -> set[_Member]:
-        grants = self._grants.values()
+        grants = self._watched.values()
         return {(it, rank) for it in grants for rank in it.processes if it.runs(rank)}
 
     def _has_changed(self) -> bool:
@@ -83,18 +83,20 @@ class Sampler:
 
     async def _round(self) -> None:
         pace, before, now = self._pace, self._gauges, time.monotonic()
-        of_age = (it for it in self._running() if (it[0].started_at or 0) <= now - pace.youngest_s)
-        self._gauges = {it: before.get(it) or Gauge(*it) for it in of_age}
+        old_enough = (
+            it for it in self._running() if (it[0].started_at or 0) <= now - pace.youngest_s
+        )
+        self._gauges = {it: before.get(it) or Gauge(*it) for it in old_enough}
         is_early = now + pace.shortest_s < self._due
         chosen = {it for it in self._gauges if not (is_early and it in before)}
         self._records = {it: known for it, known in self._records.items() if it in self._gauges}
         if not chosen:
             if before:
-                self._tell([])
+                self._notify([])
             return
-        samples, cost_s = await asyncio.to_thread(self._look, chosen)
+        samples, cost_s = await asyncio.to_thread(self._sample, chosen)
         began = time.thread_time()
-        self._tell([it for it in samples if it.grant.runs(it.rank)])
+        self._notify([it for it in samples if it.grant.runs(it.rank)])
         cost_s += time.thread_time() - began
         used = sum(it.used_s / it.span_s for it in samples)
         self._cpus_used = self._cpus_used + used if is_early else used
@@ -102,28 +104,28 @@ class Sampler:
         self._due = min(due, self._due) if is_early else due
 
     def _pay(self, cost_s: float) -> float:
-        """Returns the pause after which nothing is owed."""
+        """Charge a round to the budget. Returns the pause that brings it back into balance."""
         pace, now = self._pace, time.monotonic()
         income = pace.budget * max(self._cpus_used, _LEAST_USE_CPUS)
         saved_s = min(self._credit_s + income * (now - self._credited_at), _MOST_CREDIT_S)
         self._credit_s, self._credited_at = max(saved_s - cost_s, -income * pace.longest_s), now
         return max(-self._credit_s / income, pace.shortest_s)
 
-    def _tell(self, samples: list[Sample]) -> None:
+    def _notify(self, samples: list[Sample]) -> None:
         for listener in self.on_samples:
             try:
                 listener(samples)
             except Exception:
                 log.exception("a listener to the samples failed")
 
-    def _look(self, chosen: set[_Member]) -> tuple[list[Sample], float]:
+    def _sample(self, chosen: set[_Member]) -> tuple[list[Sample], float]:
         began = time.thread_time()
         self._records = {it: self.record(*it) for it in self._gauges}
         members = {record.mark: member for member, record in self._records.items()}
-        families = self._census.take(members.keys() - {0})
+        trees = self._owners.take(members.keys() - {0})
         samples = (
-            self._gauges[members[mark]].read(family, time.monotonic())
-            for mark, family in families.items()
+            self._gauges[members[mark]].read(tree, time.monotonic())
+            for mark, tree in trees.items()
             if members[mark] in chosen
         )
         return list(filter(None, samples)), time.thread_time() - began

@@ -1,4 +1,4 @@
-"""A job's reservation on this node, and where such are stored."""
+"""A grant is a job's share of this node. `lifecycle.py` lists its stages."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class GrantRecord(msgspec.Struct, omit_defaults=True):
     gpus: tuple[int, ...] = ()
     ends_at: float = NEVER  # Unix time
     ranks: tuple[int, ...] = ()  # written before any of them is spawned
-    era: str = ""  # the runner's, when it was granted
+    era: str = ""  # the runner's epoch when it was granted; stored under this older name
     revoked: str = ""
     preempted: bool = False
     malleable: bool = False  # then `cpus` may overlap with those of other malleable grants
@@ -41,16 +41,16 @@ class GrantRecord(msgspec.Struct, omit_defaults=True):
 @dataclass(eq=False)
 class Grant:
     record: GrantRecord
-    submitted: float = 0.0  # its job, on the monotonic clock
-    in_group: bool = False
+    submitted: float = 0.0  # when its job was, on the monotonic clock
+    in_group: bool = False  # its job is still reserving other nodes
     lease_ends: float = NEVER  # on the clock of `uptime`
     processes: dict[int, Process] = field(default_factory=dict)
     pinned: dict[int, tuple[int, ...]] = field(default_factory=dict)  # real CPUs now, by rank
     readings: dict[int, MemberReading] = field(default_factory=dict)  # by rank
     started_at: float | None = None  # on the monotonic clock; None if an earlier daemon did it
     starting: bool = False
-    closing: bool = False  # it has been told to go
-    discarded: bool = False  # and its output with it
+    closing: bool = False  # it has been killed or revoked
+    discarded: bool = False  # and its output is to be deleted
     freed: bool = False
     is_unknown: bool = False  # to its home
 
@@ -72,7 +72,7 @@ class Grant:
 
     @property
     def is_added(self) -> bool:
-        """It was granted CPUs that others leave idle."""
+        """It was added to a full node, on CPUs that malleable jobs leave idle."""
         return self.record.want.borrows > 0
 
     @property
@@ -84,7 +84,7 @@ class Grant:
         return {rank: it.outcome for rank, it in self.processes.items() if it.outcome}
 
     @property
-    def is_spent(self) -> bool:
+    def has_ended(self) -> bool:
         """Nothing of its own runs, or ever will."""
         if self.started:
             return len(self.outcomes) == len(self.record.ranks)
@@ -98,7 +98,7 @@ class Grant:
 
 
 class GrantStore:
-    """A deed is `settled` once the home has its outcomes. It then stays only for its output."""
+    """The records on disk. The column `deed` has the record, under its older name."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -119,7 +119,7 @@ class GrantStore:
         self._database.write_all([(sql, row), *(self.starts.adding(start) if start else ())])
 
     def is_settled(self, ticket: Ticket) -> bool | None:
-        """None if there is no such deed."""
+        """None if there is no such grant."""
         rows = self._database.read("SELECT settled FROM grants WHERE ticket = ?", str(ticket))
         return bool(rows[0][0]) if rows else None
 
@@ -151,6 +151,6 @@ class GrantStore:
         )
         records = {name: unpack(it, GrantRecord, f"the grant {name}") for name, it in rows}
         for name in (name for name, record in records.items() if not record):
-            with suppress(OSError):  # its members are strays from here on
+            with suppress(OSError):  # its members are orphans from here on
                 self._database.write("DELETE FROM grants WHERE ticket = ?", name)
         return list(filter(None, records.values()))

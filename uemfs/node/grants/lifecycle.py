@@ -1,4 +1,12 @@
-"""A grant's life: leased, started, spent, freed, settled with its home, and discarded."""
+"""A grant's life, from `Reserve` to the deletion of its output.
+
+reserved   it holds resources, under a lease that its home must renew until it starts
+started    its members have been spawned
+ended      nothing of it runs any more
+freed      its resources are available again, once the jobs inside it have ended too
+settled    its home has stored the outcomes; only the output remains
+discarded  the output is deleted too
+"""
 
 import asyncio
 import errno
@@ -26,8 +34,8 @@ from uemfs.peer.requests import Caller
 RECENT_GRANTS = 32  # settled ones that are kept in memory, as their output is about to be read
 
 # How a feature adds itself to the start of the member with that rank. A hook runs before the
-# shepherd is given the order, and may change it, but for its CPUs and memory. If it raises OSError
-# the member fails, and a kill cancels it.
+# shepherd is given the order, and may change all of it except CPUs and memory. If it raises
+# OSError the member fails, and a kill cancels it.
 StartHook = Callable[[Start, Grant, int, Order, Process], Awaitable[None]]
 
 log = logging.getLogger(__name__)
@@ -36,19 +44,19 @@ log = logging.getLogger(__name__)
 class Grants:
     def __init__(
         self,
-        ledger: NodeResources,
+        resources: NodeResources,
         records: GrantStore,
         runner: Runner,
         orders: OrderBuilder,
         lease_s: float,
     ) -> None:
-        self.grants: dict[Ticket, Grant] = {}  # until they are settled
+        self.unsettled: dict[Ticket, Grant] = {}
         self.changes = Changes()
         self.on_grant: list[Callable[[Grant], None]] = []
-        self.on_news: list[Callable[[Grant], None]] = []  # its home should hear
+        self.on_change: list[Callable[[Grant], None]] = []  # its home needs a report
         self.on_process: list[Callable[[Grant, int, Process], None]] = []  # spawned or adopted
         self.on_freed: list[Callable[[Grant], None]] = []
-        self.ledger, self.records = ledger, records
+        self.resources, self.records = resources, records
         self._runner, self._orders, self._lease_s = runner, orders, lease_s
         self._recent: dict[Ticket, Grant] = {}
         self._tasks = TaskSet()
@@ -64,11 +72,11 @@ class Grants:
         for grant in grants:
             await self._undo_interrupted_start(grant)
             self.renew(grant)
-        for grant in sorted(grants, key=lambda grant: (not grant.is_spent, grant.ticket.serial)):
-            self.grants[grant.ticket] = grant
-            if earlier := self.ledger.grants.get(grant.job):
-                self.ledger.free(earlier)
-            self.ledger.enter(grant)
+        for grant in sorted(grants, key=lambda grant: (not grant.has_ended, grant.ticket.serial)):
+            self.unsettled[grant.ticket] = grant
+            if earlier := self.resources.grants.get(grant.job):
+                self.resources.free(earlier)
+            self.resources.add(grant)
         for grant in grants:
             notify(self.on_grant, grant)
             if grant.closing:
@@ -82,33 +90,33 @@ class Grants:
 
     def reserve(self, request: Reserve) -> Reserved:
         ticket, want = request.ticket, request.want
-        if earlier := self.ledger.grants.get(ticket.job):
+        if earlier := self.resources.grants.get(ticket.job):
             if earlier.ticket == ticket and earlier.user == want.user and not earlier.closing:
                 return Reserved(earlier.record.amounts)
             if earlier.user == want.user and earlier.ticket.serial < ticket.serial:
                 self.kill(earlier)
         submitted = time.monotonic() - request.age_s
-        if ticket.job in self.ledger.grants or ticket in self.grants:
+        if ticket.job in self.resources.grants or ticket in self.unsettled:
             return Reserved()
-        if self.ledger.obstacle(want) or self.ledger.must_preempt(want):
-            rivals = (it for it in self.ledger.grants.values() if it.in_group and not it.started)
+        if self.resources.obstacle(want) or self.resources.must_preempt(want):
+            rivals = (it for it in self.resources.grants.values() if it.in_group and not it.started)
             return Reserved(contended=any(rival.submitted > submitted for rival in rivals))
-        grant = Grant(self.ledger.draft(ticket, want), submitted, request.in_group)
+        grant = Grant(self.resources.plan(ticket, want), submitted, request.in_group)
         grant.record.era = self._runner.epoch
         self.records.save(grant.record)
         self.renew(grant)
-        self.grants[ticket] = grant
-        self.ledger.enter(grant)
+        self.unsettled[ticket] = grant
+        self.resources.add(grant)
         notify(self.on_grant, grant)
-        if outer := self.ledger.around(grant):
-            notify(self.on_news, outer)
+        if outer := self.resources.outer_of(grant):
+            notify(self.on_change, outer)
         return Reserved(grant.record.amounts)
 
     def renew(self, grant: Grant) -> None:
         grant.lease_ends = NEVER if grant.started else uptime.now() + self._lease_s
 
     def check_lease(self, grant: Grant) -> None:
-        if self.ledger.inside(grant):  # jobs run in it
+        if self.resources.inside(grant):  # jobs run in it
             self.renew(grant)
         elif uptime.now() > grant.lease_ends and not grant.closing:
             grant.record.lapsed = True
@@ -121,10 +129,10 @@ class Grants:
         if grant and grant.record.revoked and not grant.started:
             return {}  # the report that is on its way says why, and that nothing ran
         if not grant or (grant.closing and not grant.started):
-            raise OSError(errno.ENOENT, f"its reservation on {self._orders.node} is gone")
+            raise OSError(errno.ENOENT, f"its grant on {self._orders.node} is gone")
         if not grant.started:
             self._record_start(grant, request)
-            # In a task of its own: what has begun must finish, though the caller hang up.
+            # In a task of its own: what has begun must finish, even if the caller hangs up.
             self._tasks.start(self._spawn(grant, request, hooks))
         self.report_again(grant)
         await self.changes.until(lambda: not grant.starting)
@@ -138,7 +146,7 @@ class Grants:
         self._changed(grant)
 
     def end_tasks(self, grant: Grant) -> None:
-        """A task list that will be dealt no more ends after those that it holds.
+        """A task list that will be sent no more tasks ends after those that it holds.
 
         Any other program would take the end of its input for the true one.
         """
@@ -152,7 +160,7 @@ class Grants:
 
     def revoke(self, grant: Grant, why: str, preempted: bool = False) -> None:
         """Take it back, and tell its home why."""
-        if not grant.closing and not grant.is_spent:
+        if not grant.closing and not grant.has_ended:
             log.info("%s is revoked: %s", grant.job, why)
             grant.record.revoked, grant.record.preempted = why, preempted
             with suppress(OSError):
@@ -165,9 +173,9 @@ class Grants:
 
     def settle(self, grant: Grant) -> None:
         """Its home knows how it ended."""
-        if self.grants.get(grant.ticket) is grant and grant.started and not grant.discarded:
+        if self.unsettled.get(grant.ticket) is grant and grant.started and not grant.discarded:
             self.records.save(grant.record, settled=True)
-            self._recent[grant.ticket] = self.grants.pop(grant.ticket)
+            self._recent[grant.ticket] = self.unsettled.pop(grant.ticket)
             if len(self._recent) > RECENT_GRANTS:
                 del self._recent[next(iter(self._recent))]
             self.changes.notify()
@@ -175,18 +183,18 @@ class Grants:
             self.discard(grant)
 
     def report_again(self, grant: Grant) -> None:
-        """A home that gives orders for a settled grant has lost its outcomes to a power cut."""
-        if grant.started and not grant.discarded and grant.ticket not in self.grants:
-            self.grants[grant.ticket] = grant
+        """A home that sends requests for a settled grant has lost its outcomes to a power cut."""
+        if grant.started and not grant.discarded and grant.ticket not in self.unsettled:
+            self.unsettled[grant.ticket] = grant
             notify(self.on_grant, grant)
 
     def report_all(self) -> None:
-        for grant in self.grants.values():
-            notify(self.on_news, grant)
+        for grant in self.unsettled.values():
+            notify(self.on_change, grant)
 
     async def find(self, ticket: Ticket, caller: Caller, or_admin: bool = True) -> Grant | None:
-        """Also one that is settled."""
-        grant = self.grants.get(ticket) or self._recent.get(ticket)
+        """It finds a settled grant too."""
+        grant = self.unsettled.get(ticket) or self._recent.get(ticket)
         if not grant and (record := self.records.find(ticket)):
             grant = Grant(record, freed=True)
             await self._adopt(grant)
@@ -203,14 +211,14 @@ class Grants:
         grant = await self.find(member.ticket, caller, or_admin)
         if grant is None:
             return None
-        await self.changes.until(lambda: member.rank in grant.processes or grant.is_spent)
+        await self.changes.until(lambda: member.rank in grant.processes or grant.has_ended)
         return grant.processes.get(member.rank)
 
     def _record_start(self, grant: Grant, request: Start) -> None:
         record = grant.record
         record.ranks, record.started_at = self._orders.ranks(request), time.time()
         record.ends_at = record.started_at + record.want.time_s
-        record.malleable |= request.settings.malleable and self.ledger.may_lend(record.want)
+        record.malleable |= request.settings.malleable and self.resources.may_lend(record.want)
         try:
             self.records.save(record, start=record.start(request.nodes))
         except OSError:
@@ -218,7 +226,7 @@ class Grants:
             raise
         grant.starting, grant.started_at, grant.lease_ends = True, time.monotonic(), NEVER
         if record.ends_at < NEVER or record.malleable:
-            self.ledger.publish(grant)
+            self.resources.publish(grant)
 
     async def _spawn(self, grant: Grant, request: Start, hooks: Sequence[StartHook]) -> None:
         async def spawn(rank: int) -> None:
@@ -262,16 +270,16 @@ class Grants:
                 grant.record.ranks, grant.processes = (), {}
 
     def _member_changed(self, grant: Grant) -> None:
-        if self.grants.get(grant.ticket) is grant:  # else it is still being recovered, or gone
+        if self.unsettled.get(grant.ticket) is grant:  # else it is still being recovered, or gone
             self._changed(grant)
 
     def _changed(self, grant: Grant) -> None:
-        if grant.is_spent and not grant.freed:
-            for inner in self.ledger.inside(grant):
+        if grant.has_ended and not grant.freed:
+            for inner in self.resources.inside(grant):
                 self.revoke(inner, f"{grant.job}, in which it ran, has ended")
-        if grant.is_spent and not grant.freed and not self.ledger.inside(grant):
-            outer = self.ledger.around(grant)
-            self.ledger.free(grant)
+        if grant.has_ended and not grant.freed and not self.resources.inside(grant):
+            outer = self.resources.outer_of(grant)
+            self.resources.free(grant)
             for listener in self.on_freed:
                 listener(grant)
             if outer:
@@ -280,15 +288,15 @@ class Grants:
         if grant.freed and is_unwanted:
             self._forget(grant)
         else:
-            notify(self.on_news, grant)
+            notify(self.on_change, grant)
         self.changes.notify()
 
     def _forget(self, grant: Grant) -> None:
         self._recent.pop(grant.ticket, None)
-        if self.grants.get(grant.ticket) is grant:
-            del self.grants[grant.ticket]
-        # Before its files, since a deed without them would stand for a start yet to be made.
-        with suppress(OSError):  # else it comes back at the next start, and is ruled on then
+        if self.unsettled.get(grant.ticket) is grant:
+            del self.unsettled[grant.ticket]
+        # Before its files, since a record without them would stand for a start yet to be made.
+        with suppress(OSError):  # else it comes back at the next start, and its home decides then
             self.records.delete(grant.ticket)
         if grant.started:
             self._tasks.start(self._delete(grant))
@@ -296,4 +304,4 @@ class Grants:
     async def _delete(self, grant: Grant) -> None:
         for rank in grant.record.ranks:
             await self._runner.discard(grant.key(rank))
-        self.ledger.on_change()  # the disk may have room again
+        self.resources.on_change()  # the disk may have room again

@@ -23,11 +23,11 @@ STARTS_AT_ONCE = 200
 
 
 class LocalJobs:
-    def __init__(self, node: str, members: Grants) -> None:
-        self._node, self._members = node, members
+    def __init__(self, node: str, grants: Grants) -> None:
+        self._node, self._grants = node, grants
 
     async def list_starts(self, request: ListStarts, origin: Origin) -> Starts:
-        log, statuses = self._members.records.starts, list[StartStatus]()
+        log, statuses = self._grants.records.starts, list[StartStatus]()
         steps = (
             (first, min(first + STARTS_AT_ONCE, stop))
             for start, stop in request.numbers
@@ -38,19 +38,19 @@ class LocalJobs:
         return Starts(statuses, log.highest(origin.server))
 
     def _status_of(self, at: float, start: PastStart) -> StartStatus:
-        is_settled = self._members.records.is_settled(start.ticket)
-        grant = self._members.grants.get(start.ticket)
+        is_settled = self._grants.records.is_settled(start.ticket)
+        grant = self._grants.unsettled.get(start.ticket)
         channels = (it.channel for it in grant.processes.values()) if grant else ()
         fed = max((it.fed for it in channels if it), default=0)
         return StartStatus(start, time.time() - at, is_settled is not None, bool(is_settled), fed)
 
     async def list_jobs(self, request: ListLocalJobs, origin: Origin) -> list[str]:
-        return self._members.records.jobs()
+        return self._grants.records.jobs()
 
     async def find(self, part: JobPart) -> tuple[Grant, tuple[int, ...]]:
         """The latest grant, and which of its ranks the part names."""
-        record = self._members.records.latest_of(part.job)
-        grant = record and await self._members.find(record.ticket, Caller(record.want.user))
+        record = self._grants.records.latest_of(part.job)
+        grant = record and await self._grants.find(record.ticket, Caller(record.want.user))
         if not grant or part.rank not in (None, *grant.record.ranks):
             raise OSError(errno.ENOENT, f"no such member of {part.job} is on {self._node}")
         return grant, grant.record.ranks if part.rank is None else (part.rank,)
@@ -58,10 +58,10 @@ class LocalJobs:
     async def describe(self, request: DescribeLocalJob, origin: Origin) -> JobBrief:
         grant, ranks = await self.find(request.part)
         while request.until != "now" and not (ranks or grant.freed):
-            await self._members.changes.next()
+            await self._grants.changes.next()
             grant, ranks = await self.find(request.part)
         if request.until == "ended":
-            await self._members.changes.until(lambda: grant.freed or _outcome(grant, ranks))
+            await self._grants.changes.until(lambda: grant.freed or _outcome(grant, ranks))
         span = (ranks[0], ranks[-1] + 1) if ranks else (0, 0)
         source = Member(self._node, grant.ticket, ranks[0]) if len(ranks) == 1 else None
         return JobBrief(grant.user, span, self._node, _outcome(grant, ranks), source)

@@ -7,42 +7,44 @@ from uemfs.node.grants.lifecycle import Grants
 from uemfs.peer.messages.node import Reserve, Reserved
 
 GRACE_S = 0.3  # from TERM to KILL, so that the regular job starts within a second
-PATIENCE_S = 3.0  # for processes that not even KILL ends at once
+KILL_WAIT_S = 3.0  # for processes that not even KILL ends at once
 
 
 class Preemption:
-    def __init__(self, members: Grants, node: str) -> None:
-        self._members, self._ledger, self._node = members, members.ledger, node
+    def __init__(self, grants: Grants, node: str) -> None:
+        self._grants, self._resources, self._node = grants, grants.resources, node
         self._under_way = 0
 
     async def reserve(self, request: Reserve) -> Reserved:
         want = request.want
         if want.spot and self._under_way:
             return Reserved()
-        if self._ledger.must_preempt(want) and not self._ledger.obstacle(want):
+        if self._resources.must_preempt(want) and not self._resources.obstacle(want):
             self._under_way += 1
             try:
                 await self._clear(f"preempted on {self._node} by {want.job}")
             finally:
                 self._under_way -= 1
-        return self._members.reserve(request)
+        return self._grants.reserve(request)
 
     async def _clear(self, why: str) -> None:
-        grants = self._ledger.grants.values()
+        grants = self._resources.grants.values()
         victims = [it for it in grants if it.record.want.spot and not it.record.want.inside]
         for victim in victims:
             for inner in reversed(self._within(victim)):
-                self._members.revoke(inner, f"{victim.job}, in which it ran, was {why}")
-            self._members.revoke(victim, why, preempted=True)
+                self._grants.revoke(inner, f"{victim.job}, in which it ran, was {why}")
+            self._grants.revoke(victim, why, preempted=True)
 
         def are_gone() -> bool:
             return all(victim.freed for victim in victims)
 
-        if not await self._members.changes.until(are_gone, GRACE_S):
+        if not await self._grants.changes.until(are_gone, GRACE_S):
             for grant in (it for victim in victims for it in (victim, *self._within(victim))):
                 for process in grant.processes.values():
                     process.signal(signal.SIGKILL)
-            await self._members.changes.until(are_gone, PATIENCE_S)
+            await self._grants.changes.until(are_gone, KILL_WAIT_S)
 
     def _within(self, grant: Grant) -> list[Grant]:
-        return [it for inner in self._ledger.inside(grant) for it in (inner, *self._within(inner))]
+        return [
+            it for inner in self._resources.inside(grant) for it in (inner, *self._within(inner))
+        ]

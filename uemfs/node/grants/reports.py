@@ -1,6 +1,6 @@
-"""Telling each home how its jobs stand here, and doing as it rules.
+"""Telling each home how its jobs stand here, and doing as it answers.
 
-A report states the whole truth about a grant, so one that is lost or repeated does no harm.
+A report has the whole state of a grant, so one that is lost or repeated does no harm.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ RETRY_S = (0.05, 1.0)  # the first pause and the longest
 log = logging.getLogger(__name__)
 
 
-async def consult(mesh: Mesh, home: str, user: str, report: Report) -> ReportActions:
-    """A home that an admin has given up wants nothing kept."""
+async def send_report(mesh: Mesh, home: str, user: str, report: Report) -> ReportActions:
+    """If an admin has had the home forgotten, the answer is to discard everything."""
     try:
         return await mesh.call(home, report, Caller(user))
     except FileNotFoundError:
@@ -44,12 +44,12 @@ class _HomeReports:
 
 
 class Reports:
-    def __init__(self, mesh: Mesh, members: Grants, runner: Runner) -> None:
-        self._mesh, self._members, self._runner = mesh, members, runner
+    def __init__(self, mesh: Mesh, grants: Grants, runner: Runner) -> None:
+        self._mesh, self._grants, self._runner = mesh, grants, runner
         self._homes: dict[tuple[str, str], _HomeReports] = {}
         self._tasks = TaskSet()
-        members.on_grant.append(self._granted)
-        members.on_news.append(self._changed)
+        grants.on_grant.append(self._granted)
+        grants.on_change.append(self._changed)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -58,7 +58,7 @@ class Reports:
         key = grant.home, grant.user
         if key not in self._homes:
             self._homes[key] = _HomeReports()
-            self._tasks.start(self._correspond(key))
+            self._tasks.start(self._keep_reporting(key))
         home = self._homes[key]
         home.grants.add(grant)
         if home.all_due > (due := time.monotonic() + FIRST_REPORT_S):
@@ -71,7 +71,7 @@ class Reports:
             home.changed.add(grant)
             home.changes.notify()
 
-    async def _correspond(self, key: tuple[str, str]) -> None:
+    async def _keep_reporting(self, key: tuple[str, str]) -> None:
         home, pause_s = self._homes[key], RETRY_S[0]
         while True:
             while not home.changed and (left_s := home.all_due - time.monotonic()) > 0:
@@ -96,40 +96,40 @@ class Reports:
             if is_all:
                 home.all_due = min(home.all_due, time.monotonic() + again_in_s)
             for grant in grants:
-                self._members.check_lease(grant)
+                self._grants.check_lease(grant)
                 if not self._is_open(grant):
                     home.grants.discard(grant)
 
     def _is_open(self, grant: Grant) -> bool:
-        return self._members.grants.get(grant.ticket) is grant
+        return self._grants.unsettled.get(grant.ticket) is grant
 
     async def _report(self, home: str, user: str, grants: list[Grant]) -> float:
         if not grants:
             return FIRST_REPORT_S
         were_freed = [grant.freed for grant in grants]
-        answer = await consult(self._mesh, home, user, Report(list(map(self._status, grants))))
+        answer = await send_report(self._mesh, home, user, Report(list(map(self._status, grants))))
         for grant, was_freed, action in zip(grants, were_freed, answer.rulings, strict=False):
             if grant.ticket in answer.unknown:
-                self._members.end_tasks(grant)
+                self._grants.end_tasks(grant)
             if grant.ticket in answer.unknown and not grant.is_unknown:
                 grant.is_unknown = True
                 log.warning(
                     "%s has no record of %s, which is left to run and kept", home, grant.job
                 )
             if self._is_open(grant):
-                self._obey(grant, was_freed, action)
+                self._apply(grant, was_freed, action)
         return FIRST_REPORT_S if "wait" in answer.rulings else answer.again_in_s
 
     def _status(self, grant: Grant) -> GrantStatus:
         # When a home hears that all has ended, the resources must be free already.
-        outcomes = {} if grant.is_spent and not grant.freed else grant.outcomes
+        outcomes = {} if grant.has_ended and not grant.freed else grant.outcomes
         outcomes = {rank: grant.processes[rank].with_line_ends(it) for rank, it in outcomes.items()}
         record, now = grant.record, time.time()
         return GrantStatus(
             grant.ticket,
             outcomes,
             blocked={rank: it.blocked for rank, it in grant.processes.items() if it.blocked},
-            has_inner=bool(self._members.ledger.inside(grant)),
+            has_inner=bool(self._grants.resources.inside(grant)),
             unenforced=self._runner.unenforced,
             revoked=record.revoked,
             preempted=record.preempted,
@@ -142,17 +142,17 @@ class Reports:
             ended_ago_s={rank: now - grant.processes[rank].ended_at for rank in outcomes},
         )
 
-    def _obey(self, grant: Grant, was_freed: bool, action: ReportAction) -> None:
+    def _apply(self, grant: Grant, was_freed: bool, action: ReportAction) -> None:
         if action == "discard":
             if not grant.discarded:
-                self._members.discard(grant)
+                self._grants.discard(grant)
         elif action == "wait":
             pass
         elif was_freed:
-            self._members.settle(grant)
+            self._grants.settle(grant)
         elif action == "keep":
-            grant.in_group = False  # it has all its nodes, and will not let go for a rival
-            self._members.renew(grant)
+            grant.in_group = False  # it has all its nodes, and will not yield them to another job
+            self._grants.renew(grant)
         elif not grant.closing:
             log.info("%s was given up by its home, and is killed", grant.job)
-            self._members.kill(grant)
+            self._grants.kill(grant)

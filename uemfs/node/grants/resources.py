@@ -1,4 +1,4 @@
-"""Who has which of this node's resources. It is the sole authority on them."""
+"""Which grant has which of this node's resources. Nothing else hands them out."""
 
 import time
 from collections import Counter
@@ -16,7 +16,7 @@ from uemfs.peer.own_record import OwnRecord
 class NodeResources:
     def __init__(
         self,
-        profile: OwnRecord,
+        own_record: OwnRecord,
         totals: Amounts,
         on_change: Callable[[], None],
         may_lend: Callable[[Want], bool],
@@ -27,7 +27,7 @@ class NodeResources:
         self.malleable: dict[str, Grant] = {}  # some of `grants`, in the same order
         self.on_malleable: list[Callable[[], None]] = []  # they, or their room, have changed
         self.idlest: list[int] = []  # their CPUs, the least loaded first
-        self._profile, self._totals = profile, totals
+        self._own_record, self._totals = own_record, totals
         self._used: Counter[str] = Counter()
         self._inner: dict[str, set[Grant]] = {}
         self._in_use: dict[str, tuple[set[int], set[int]]] = {}  # CPUs and GPUs, by outer job
@@ -35,14 +35,14 @@ class NodeResources:
 
     def resize(self, totals: Amounts) -> None:
         self._totals = self._totals | totals
-        self._profile.show({key: str(total) for key, total in totals.items()} | self._free())
+        self._own_record.show({key: str(total) for key, total in totals.items()} | self._free())
 
     def limit_jobs(self, most: int | None) -> None:
         self._totals = {key: it for key, it in self._totals.items() if key != MAXJOBS}
         if most:
             self.resize({MAXJOBS: most})
         else:
-            self._profile.show(dict.fromkeys((MAXJOBS, f"{MAXJOBS}_free", OVER[MAXJOBS])))
+            self._own_record.show(dict.fromkeys((MAXJOBS, f"{MAXJOBS}_free", OVER[MAXJOBS])))
         for grant in list(self.grants.values()):
             self.publish(grant)
         self.on_change()
@@ -54,17 +54,17 @@ class NodeResources:
 
     def obstacle(self, want: Want) -> str:
         outer = self.grants.get(want.inside)
-        if outer and (outer.closing or outer.is_spent):
+        if outer and (outer.closing or outer.has_ended):
             return f"{want.inside} has ended"
-        return self._profile.record.obstacle(want, time.monotonic())
+        return self._own_record.record.obstacle(want, time.monotonic())
 
     def must_preempt(self, want: Want) -> bool:
-        return self._profile.record.must_preempt(want)
+        return self._own_record.record.must_preempt(want)
 
-    def draft(self, ticket: Ticket, want: Want) -> GrantRecord:
-        """What granting it would give. There must be no obstacle."""
+    def plan(self, ticket: Ticket, want: Want) -> GrantRecord:
+        """The grant that this request would get. There must be no obstacle."""
         amounts = {
-            key: it for key, it in self._profile.record.share(want).items() if key != MAXJOBS
+            key: it for key, it in self._own_record.record.share(want).items() if key != MAXJOBS
         }
         outer = self.grants[want.inside].record if want.inside else None
         used_cpus, used_gpus = self._in_use.get(want.inside, (set(), set()))
@@ -82,7 +82,7 @@ class NodeResources:
             malleable=want.malleable and self.may_lend(want),
         )
 
-    def enter(self, grant: Grant) -> None:
+    def add(self, grant: Grant) -> None:
         record, inside = grant.record, grant.record.want.inside
         self.grants[grant.job] = grant
         cpus, gpus = self._in_use.setdefault(inside, (set(), set()))
@@ -100,12 +100,12 @@ class NodeResources:
         ends = record.ends_at - time.time() + time.monotonic()
         is_counted = MAXJOBS in self._totals and not want.inside
         amounts = record.amounts | {MAXJOBS: 1} if is_counted else record.amounts
-        claim = GrantSummary(
+        summary = GrantSummary(
             want.user, amounts, ends, want.inside, want.spot, want.app, record.malleable
         )
         if record.malleable:
             self.malleable[grant.job] = grant
-        self._publish(grant.job, claim)
+        self._publish(grant.job, summary)
         if record.malleable:
             notify(self.on_malleable)
 
@@ -130,7 +130,7 @@ class NodeResources:
             notify(self.on_malleable)
 
     def spread_out(self) -> list[Grant]:
-        """Give the CPUs that have come free to added jobs, for those that they share."""
+        """Move added jobs from CPUs that they share to free ones. Returns those that moved."""
         sharers = Counter(cpu for it in self.malleable.values() for cpu in it.record.cpus)
         idle, moved = self.idle_cpus(), []
         for grant in self.malleable.values():
@@ -147,17 +147,18 @@ class NodeResources:
     def inside(self, grant: Grant) -> list[Grant]:
         return [] if grant.freed else list(self._inner.get(grant.job, ()))
 
-    def around(self, grant: Grant) -> Grant | None:
+    def outer_of(self, grant: Grant) -> Grant | None:
         return self.grants.get(grant.record.want.inside)
 
-    def _publish(self, job: str, claim: GrantSummary | None) -> None:
-        self._profile.publish(Patch(self._profile.name, self._free(), {job: claim}))
+    def _publish(self, job: str, summary: GrantSummary | None) -> None:
+        self._own_record.publish(Patch(self._own_record.name, self._free(), {job: summary}))
         self.on_change()
 
     def _free(self) -> dict[str, str | None]:
-        """It is overbooked by what added jobs have, or by the jobs beyond a lowered `maxjobs`.
+        """The `info` keys for what is free and what is overbooked.
 
-        Not where a node has been restarted with less than its running jobs were given.
+        Only added jobs and a lowered `maxjobs` count as overbooking. A restart with fewer
+        resources than the running jobs were given does not.
         """
         added = sum(len(it.record.cpus) for it in self.malleable.values() if it.is_added)
         left = {key: it - self._used[key] for key, it in self._totals.items()}

@@ -1,4 +1,4 @@
-"""The latest starts on this node. They outlast their grants, for a home that has lost its state."""
+"""The latest starts on this node. They outlast their grants, in case a home loses its state."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Deleting what nobody will ask for: output whose release this node missed, and strays."""
+"""Deleting what nobody will ask for: output whose release this node missed, and orphans."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ import time
 from uemfs.model.names import home_of
 from uemfs.node.grants.grant import GrantRecord
 from uemfs.node.grants.lifecycle import Grants
-from uemfs.node.grants.reports import consult
+from uemfs.node.grants.reports import send_report
 from uemfs.node.running.runner import Runner
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.mesh import Mesh, Origin
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Sweeper:
-    def __init__(self, mesh: Mesh, members: Grants, runner: Runner) -> None:
-        self._mesh, self._members, self._runner = mesh, members, runner
+    def __init__(self, mesh: Mesh, grants: Grants, runner: Runner) -> None:
+        self._mesh, self._grants, self._runner = mesh, grants, runner
         self._is_due = False
         self._changes = Changes()
 
@@ -32,7 +32,7 @@ class Sweeper:
         self._changes.notify()
 
     async def run(self) -> None:
-        await self._end_strays()
+        await self._end_orphans()
         pause_s = PAUSE_S[0]
         while True:
             self._is_due, began = False, time.monotonic()
@@ -42,13 +42,13 @@ class Sweeper:
                 pause_s = PAUSE_S[0]
 
     async def report_kept(self, request: ReportKept, origin: Origin) -> None:
-        self._members.report_all()
+        self._grants.report_all()
         self.hurry()
 
     async def _sweep(self) -> bool:
-        """Whether every home answered."""
+        """Returns whether every home answered."""
         after, away = "", set()
-        while records := self._members.records.settled_after(after, BATCH):
+        while records := self._grants.records.settled_after(after, BATCH):
             after = str(records[-1].ticket)
             groups: dict[tuple[str, str], list[GrantRecord]] = {}
             for record in records:
@@ -64,17 +64,17 @@ class Sweeper:
 
     async def _discard_unwanted(self, home: str, user: str, records: list[GrantRecord]) -> None:
         report = Report([], kept=[record.ticket for record in records])
-        rulings = await consult(self._mesh, home, user, report)
-        if jobs := sorted({ticket.job for ticket in rulings.unknown}):
+        actions = await send_report(self._mesh, home, user, report)
+        if jobs := sorted({ticket.job for ticket in actions.unknown}):
             log.warning("%s has no record of %s, whose output is kept", home, ", ".join(jobs))
-        for ticket in rulings.unwanted:
-            if grant := await self._members.find(ticket, Caller(user)):
-                self._members.discard(grant)
+        for ticket in actions.unwanted:
+            if grant := await self._grants.find(ticket, Caller(user)):
+                self._grants.discard(grant)
 
-    async def _end_strays(self) -> None:
-        """Members whose deeds are damaged or gone. They hold CPUs that are counted as free."""
-        keys = await asyncio.to_thread(self._runner.keys)  # first: a deed precedes its files
-        tickets = self._members.records.tickets()
+    async def _end_orphans(self) -> None:
+        """Members whose grants are damaged or gone. They hold CPUs that are counted as free."""
+        keys = await asyncio.to_thread(self._runner.keys)  # first: a grant is stored before these
+        tickets = self._grants.records.tickets()
         for key in keys:
             if key.rpartition("-")[0] not in tickets:
                 log.warning("%s belongs to no known job, and is ended and deleted", key)

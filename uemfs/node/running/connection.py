@@ -39,13 +39,13 @@ class ShepherdConnection:
         if self._connection:
             self._write(self._connection, data)
 
-    def hear(self, on_question: Callable[[list[Any]], object]) -> None:
-        """Of each question that the shepherd asks, also of one that it has asked already."""
+    def listen(self, on_question: Callable[[list[Any]], object]) -> None:
+        """For each question that the shepherd asks, including one that it has asked already."""
         self._on_question = on_question
         if self._question:
             on_question(self._question)
 
-    async def news(self) -> None:
+    async def next_status(self) -> None:
         """Wait for the next status, or the next `wake`."""
         waiter = self._loop.create_future()
         self._waiters.append(waiter)

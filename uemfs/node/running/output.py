@@ -30,8 +30,8 @@ class MemberLookup(Protocol):
 
 
 class OutputService:
-    def __init__(self, members: MemberLookup, quota: int) -> None:
-        self._members = members
+    def __init__(self, grants: MemberLookup, quota: int) -> None:
+        self._grants = grants
         # Past a quota, its end could never come.
         self._longest_line = min(MAX_LINE_BYTES, quota or MAX_LINE_BYTES)
         self._readers: dict[tuple[Member, str], float] = {}  # when each last read, oldest first
@@ -57,7 +57,7 @@ class OutputService:
             readers[key] = now
 
     async def _read(self, request: ReadOutput, origin: Origin) -> Chunk:
-        process = await self._members.process(request.member, origin.caller)
+        process = await self._grants.process(request.member, origin.caller)
         if process is None:
             raise _gone(request.member)
         spool = process.spool(request.stream)
@@ -72,7 +72,7 @@ class OutputService:
         return Chunk(data, spool.size)
 
     async def _cut(self, request: CutOutput, origin: Origin) -> OutputSpan:
-        process = await self._members.process(request.member, origin.caller)
+        process = await self._grants.process(request.member, origin.caller)
         if process is None:
             raise _gone(request.member)
         spool, start = process.spool(request.stream), request.offset
@@ -99,11 +99,11 @@ class OutputService:
                 await spool.wait(end)
 
     async def _drop(self, request: DropOutput, origin: Origin) -> None:
-        if process := await self._members.process(request.member, origin.caller):
+        if process := await self._grants.process(request.member, origin.caller):
             process.spool(request.stream).drop(request.offset)
 
     async def _feed(self, request: FeedInput, origin: Origin) -> int:
-        process = await self._members.process(request.member, origin.caller, or_admin=False)
+        process = await self._grants.process(request.member, origin.caller, or_admin=False)
         if process is None:
             raise OSError(errno.EPIPE, "the program never started")
         return await process.feed(request.offset, request.data, request.end)

@@ -87,19 +87,19 @@ class Process:
             return channel.fed >= goal and (not end or channel.input == wire.INPUT_ENDED)
 
         while not (channel := open_channel()).answered:  # until then `fed` is not known
-            await channel.news()
+            await channel.next_status()
         if taken():
             return channel.fed
         async with channel.feeding:
             while open_channel().input == wire.INPUT_FULL and channel.fed < goal:
-                await channel.news()
+                await channel.next_status()
             if offset > channel.fed:
                 raise OSError(errno.EINVAL, f"the input has {channel.fed} bytes, not {offset}")
             channel.send(wire.FEED, offset, bytes(data), end)
             while not taken():
                 if open_channel().input == wire.INPUT_ENDED:
                     raise OSError(errno.EPIPE, "the program's input has been ended")
-                await channel.news()
+                await channel.next_status()
         return channel.fed
 
     def spool(self, stream: Literal["stdout", "stderr", "reports"]) -> "Spool":
@@ -161,7 +161,7 @@ class Spool:
             if self.size > beyond:
                 return
             process.channel.send(wire.WATCH, self._stream, beyond)
-            await process.channel.news()
+            await process.channel.next_status()
 
     def drop(self, before: int) -> None:
         """If the job is transient, free the output before this offset and let it write on."""

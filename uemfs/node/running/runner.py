@@ -165,7 +165,7 @@ class Runner:
             with suppress(TimeoutError):
                 async with asyncio.timeout(START_WAIT_S):
                     while not (process.outcome or process.staging or is_ready(channel)):
-                        await channel.news()
+                        await channel.next_status()
         finally:
             channel.on_change = on_change
         return process

@@ -13,8 +13,8 @@ _TIME_FIELDS = slice(1, 9)  # the guests' time, which follows, is also counted a
 
 
 class Loads:
-    def __init__(self, system: System, ledger: NodeResources) -> None:
-        self._system, self._ledger = system, ledger
+    def __init__(self, system: System, resources: NodeResources) -> None:
+        self._system, self._resources = system, resources
         self._ticks: dict[int, tuple[int, int]] = {}  # busy and all, by CPU
         self._shown: float | None = None
 
@@ -51,4 +51,4 @@ class Loads:
         with suppress(OSError):
             if setup.profile.busy and (count := self._system.sysroot.value(setup.profile.busy)):
                 return count
-        return str(len(setup.partition) - len(self._ledger.idle_cpus()))
+        return str(len(setup.partition) - len(self._resources.idle_cpus()))

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class Noise:
-    def __init__(self, profile: OwnRecord, system: System, ledger: NodeResources) -> None:
-        self._profile, self._system, self._ledger = profile, system, ledger
+    def __init__(self, own_record: OwnRecord, system: System, resources: NodeResources) -> None:
+        self._own_record, self._system, self._resources = own_record, system, resources
         self._process: subprocess.Popen[bytes] | None = None
         self._mean: float | None = None
         self._changes = Changes()
@@ -52,11 +52,11 @@ class Noise:
 
     def forget(self) -> None:
         self._mean = None
-        self._profile.show({"noise": None})
+        self._own_record.show({"noise": None})
 
     def _idle_cpu(self) -> int | None:
-        record, cpus = self._profile.record, self._system.cpus
-        idle = self._ledger.idle_cpus()
+        record, cpus = self._own_record.record, self._system.cpus
+        idle = self._resources.idle_cpus()
         # A node that declares more CPUs than it has gives each of them out several times.
         taken = {it % len(cpus) for it in set(range(record.total("cpus"))).difference(idle)}
         free = (cpus[it % len(cpus)] for it in idle if it % len(cpus) not in taken)
@@ -72,20 +72,22 @@ class Noise:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"UEM_NODE": self._profile.name},
+            env=os.environ | {"UEM_NODE": self._own_record.name},
             start_new_session=True,
         )
         try:
-            said, _ = await asyncio.to_thread(process.communicate, timeout=TIMEOUT_S)
+            output, _ = await asyncio.to_thread(process.communicate, timeout=TIMEOUT_S)
         finally:
             self._kill()
             self._process = None
             self._changes.notify()
         if process.returncode == -signal.SIGKILL:
             return None
-        if process.returncode or not said.strip():
-            raise ValueError(f"status {process.returncode}: {said.decode(errors='replace')[-300:]}")
-        return float(said.split()[-1])
+        if process.returncode or not output.strip():
+            raise ValueError(
+                f"status {process.returncode}: {output.decode(errors='replace')[-300:]}"
+            )
+        return float(output.split()[-1])
 
     def _kill(self) -> None:
         if self._process and self._process.returncode is None:
@@ -95,4 +97,4 @@ class Noise:
     def _show(self, share: float) -> None:
         earlier = share if self._mean is None else self._mean
         self._mean = earlier + NEWEST_WEIGHT * (share - earlier)
-        self._profile.show({"noise": f"{self._mean:.3f}"})
+        self._own_record.show({"noise": f"{self._mean:.3f}"})

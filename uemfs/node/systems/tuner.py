@@ -23,41 +23,41 @@ log = logging.getLogger(__name__)
 class OsTuner:
     def __init__(
         self,
-        profile: OwnRecord,
+        own_record: OwnRecord,
         system: System,
-        ledger: NodeResources,
+        resources: NodeResources,
         availability: Availability,
         show: Callable[[Mapping[str, str]], None],
     ) -> None:
-        self.noise = Noise(profile, system, ledger)
-        self._profile, self._system, self._ledger = profile, system, ledger
+        self.noise = Noise(own_record, system, resources)
+        self._own_record, self._system, self._resources = own_record, system, resources
         self._availability, self._show = availability, show
-        self._linux_totals: Amounts = {key: profile.record.total(key) for key in ("cpus", "mem")}
+        self._linux_totals: Amounts = {key: own_record.record.total(key) for key in ("cpus", "mem")}
         self._tasks = TaskSet()
         self._work: asyncio.Task[None] | None = None
-        self._adopt(system.setup)
+        self._apply(system.setup)
         if (earlier := retuning_in(availability.drain)) and not earlier[2]:
             availability.set_drain(retuning_reason(*earlier[:2], "the daemon ended meanwhile"))
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def settled(self) -> None:
+    async def until_idle(self) -> None:
         """No CPU may be granted while the list of them could change."""
-        while self._is_working and self._profile.record.state == "up":
+        while self._is_working and self._own_record.record.state == "up":
             assert self._work
             await asyncio.wait([self._work])
 
     def look_again(self) -> None:
         """An admin may have changed the system while the node was drained."""
-        if not self._is_working and not self._ledger.grants:
+        if not self._is_working and not self._resources.grants:
             self._work = self._tasks.start(self._examine())
 
     async def retune(self, request: Retune, origin: Origin) -> None:
-        record, name, value = self._profile.record, request.parameter, request.value
+        record, name, value = self._own_record.record, request.parameter, request.value
         if (name, value) not in retunings(record.info):
             raise OSError(errno.EACCES, f"{record.name} does not allow {name}={value}")
-        if self._is_working or self._ledger.grants or record.holds or record.state != "up":
+        if self._is_working or self._resources.grants or record.holds or record.state != "up":
             raise OSError(errno.EBUSY, f"{record.name} is not idle")
         # A real drain, so that a daemon that dies in the middle offers no half-made partition.
         reason = retuning_reason(name, value)
@@ -90,11 +90,11 @@ class OsTuner:
         setup = await asyncio.to_thread(self._system.examine)
         if setup != self._system.setup:
             self.noise.forget()
-            self._adopt(setup)
+            self._apply(setup)
 
-    def _adopt(self, setup: Setup) -> None:
+    def _apply(self, setup: Setup) -> None:
         self._system.setup = setup
-        self._ledger.resize(self._linux_totals | setup.totals)
+        self._resources.resize(self._linux_totals | setup.totals)
         self._show(setup.info)
         self._availability.set_fault(setup.fault)
         if setup.fault:
