@@ -29,8 +29,8 @@ class Reservation(NamedTuple):
 
 
 class Availability:
-    def __init__(self, profile: OwnRecord, database: Database) -> None:
-        self._profile, self._database = profile, database
+    def __init__(self, own_record: OwnRecord, database: Database) -> None:
+        self._own_record, self._database = own_record, database
         self.drain = database.setting("drain", str, "")  # the reason
         self.maxjobs = database.setting(MAXJOBS, int, 0)  # 0: no limit
         self.reason = ""  # why it takes no new jobs, whatever the cause
@@ -55,7 +55,7 @@ class Availability:
         self.show_state()
 
     def show_state(self) -> None:
-        record = self._profile.record
+        record = self._own_record.record
         reason = self.drain or self._fault
         reason = reason or ("its disk is full" if self._database.is_short_of_room() else "")
         if reason != self.reason:
@@ -67,7 +67,7 @@ class Availability:
         has_room = record.spare_cpus >= LEAST_SPARE_CPUS
         accepting = "yes" if has_place and has_room and not reason else "no"
         why = {"reason": reason or None, "waits_for": waits_for or None}
-        self._profile.show({"state": state, **why, "accepting": accepting})
+        self._own_record.show({"state": state, **why, "accepting": accepting})
 
     def set_fault(self, fault: str) -> None:
         self._fault = fault
@@ -103,10 +103,10 @@ class Availability:
         self._reservations = mine = [it for it in self._reservations if it.end > now]
         shift_s = time.monotonic() - now
         holds = [Hold(it.start, it.end, user=it.user).shifted(shift_s) for it in mine]
-        for_jobs = [hold for hold in self._profile.record.holds if hold.job]
+        for_jobs = [hold for hold in self._own_record.record.holds if hold.job]
         text = ",".join(f"{it.user}:{it.start:.0f}-{it.end:.0f}" for it in mine)
-        patch = Patch(self._profile.name, {"reserved": text or None}, holds=(*holds, *for_jobs))
-        self._profile.publish(patch)
+        patch = Patch(self._own_record.name, {"reserved": text or None}, holds=(*holds, *for_jobs))
+        self._own_record.publish(patch)
         if self._expiry:
             self._expiry.cancel()
         if mine:
