@@ -87,9 +87,9 @@ class AttachedJob:
     def run(self, has_input: bool) -> int:
         """Once its output is written: the job's exit status, or minus the signal to die by."""
         signals.handle(_HANDLED, self._signalled)
+        self._spawn(self._await_end, self._job_ended)  # first, since it takes the most requests
         self._spawn(partial(self._copy, "stdout", STDOUT), self._open_streams.discard)
         self._spawn(partial(self._copy, "stderr", STDERR), self._open_streams.discard)
-        self._spawn(self._await_end, self._job_ended)
         if has_input:
             self._spawn(self._feed, lambda _: None)
         try:
