@@ -8,21 +8,14 @@ import os
 import stat
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from uemfs.export.beneath import Beneath, Names, path_of, reopen
 from uemfs.export.wire import MAX_DATA_BYTES
-from uemfs.ninep import codec
-from uemfs.ninep.codec import (
-    ATIME_GIVEN,
-    MTIME_GIVEN,
-    SET_ATIME,
-    SET_MODE,
-    SET_MTIME,
-    SET_SIZE,
-    Fields,
-)
+from uemfs.ninep import codec, records
+from uemfs.ninep.codec import Fields
 
 MAX_FIDS = 4096
 MAX_REPLY_BYTES = MAX_DATA_BYTES + (64 << 10)  # to one batch of requests
@@ -31,14 +24,15 @@ _QID = struct.Struct("<BIQ")
 _QID_TYPES = {stat.S_IFDIR: 0x80, stat.S_IFLNK: 0x02}
 _FLAGS = {codec.LINUX_TRUNCATE: os.O_TRUNC, codec.LINUX_APPEND: os.O_APPEND}
 _PERMISSIONS = 0o1777  # a job makes nothing set-user-id on its caller's machine
+_SET_TIMES = codec.SET_ATIME | codec.SET_MTIME
 _NS = 10**9
 
 
+@dataclass(eq=False)
 class _ServedFid:
-    def __init__(self, names: Names) -> None:
-        self.names = names
-        self.descriptor = -1  # once open
-        self.listing: list[bytes] = []
+    names: Names
+    descriptor: int = -1  # once open
+    listing: Sequence[bytes] = ()
 
     def __del__(self) -> None:
         """Only now, since a request in another thread may outlast the clunk."""
@@ -104,8 +98,7 @@ class FileServer:
             return _qid(os.fstat(descriptor))
 
     def _opened(self, number: int, names: Names, descriptor: int) -> Fields:
-        fid = _ServedFid(names)
-        fid.descriptor, self._fids[number] = descriptor, fid
+        self._fids[number] = _ServedFid(names, descriptor)
         return _qid(os.fstat(descriptor)), MAX_DATA_BYTES
 
     def _version(self, size: int, version: str) -> Fields:
@@ -191,11 +184,11 @@ class FileServer:
         _uid, _gid, size, *times = rest
         fid = self._find(number)
         with self._file(number) as descriptor:
-            if valid & SET_MODE:
+            if valid & codec.SET_MODE:
                 os.chmod(path_of(descriptor), mode & _PERMISSIONS)
-            if valid & SET_SIZE:
+            if valid & codec.SET_SIZE:
                 os.truncate(descriptor if fid.descriptor >= 0 else path_of(descriptor), size)
-            if valid & (SET_ATIME | SET_MTIME):
+            if valid & _SET_TIMES:
                 self._touch(fid.names, descriptor, valid, times)
         return ()
 
@@ -206,13 +199,15 @@ class FileServer:
 
         old = os.fstat(descriptor)
         new = (
-            chosen(SET_ATIME, ATIME_GIVEN, old.st_atime_ns, *times[:2]),
-            chosen(SET_MTIME, MTIME_GIVEN, old.st_mtime_ns, *times[2:]),
+            chosen(codec.SET_ATIME, codec.ATIME_GIVEN, old.st_atime_ns, *times[:2]),
+            chosen(codec.SET_MTIME, codec.MTIME_GIVEN, old.st_mtime_ns, *times[2:]),
         )
         if stat.S_ISLNK(old.st_mode):
             with self._beneath.beside(names) as (directory, name):
                 os.utime(name, ns=new, dir_fd=directory, follow_symlinks=False)
-        elif valid & SET_ATIME and valid & SET_MTIME and not valid & (ATIME_GIVEN | MTIME_GIVEN):
+        elif valid & _SET_TIMES == _SET_TIMES and not valid & (
+            codec.ATIME_GIVEN | codec.MTIME_GIVEN
+        ):
             os.utime(path_of(descriptor))  # by the clock that stamps writes, as make expects
         else:
             os.utime(path_of(descriptor), ns=new)
@@ -279,9 +274,7 @@ def _listing(directory: int) -> Iterator[bytes]:
         with suppress(FileNotFoundError):
             status = os.lstat(name, dir_fd=directory)
             offset += 1
-            yield b"".join(
-                codec.LINUX_ENTRY.pack((_qid(status), offset, status.st_mode >> 12, name))
-            )
+            yield records.linux_entry(_qid(status), name, status.st_mode, offset)
 
 
 _HANDLERS: dict[int, Callable[..., Fields]] = {

@@ -125,7 +125,7 @@ def refuse(device: int, unique: int, number: int) -> None:
     send(device, _REPLY.pack(_REPLY.size, -number, unique))
 
 
-def init_reply(request: bytes, transfer_bytes: int = MAX_TRANSFER_BYTES) -> bytes:
+def init_reply(request: bytes, transfer_bytes: int) -> bytes:
     """libfuse would give one, but before 3.17 it never asks for lookups in parallel."""
     minor, readahead, offered = _INIT.unpack_from(request, _REQUEST.size)
     terms = _INIT_REPLY.pack(

@@ -16,8 +16,7 @@ from uemfs.mount.filesystem import Filesystem
 from uemfs.mount.handler import TreeHandler
 from uemfs.mount.users import Users
 
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_CLOSE_PATIENCE_S = 2
+_CLOSE_TIMEOUT_S = 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 
 
@@ -29,7 +28,9 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
     address = _address_outside(find(addr), path)
     _reuse_buffers()
     users = Users(address)
-    stops = {number for number in _STOP_SIGNALS if not _is_nohup(number)}
+    stops = {signal.SIGTERM, signal.SIGINT}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        stops.add(signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread, so that all inherit it
     main_thread = threading.get_ident()
     filesystem = Filesystem(users, path)
@@ -53,7 +54,7 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
         )
         signal.sigwait(stops)
         loop.stop()
-        handler.await_closes(_CLOSE_PATIENCE_S)
+        handler.await_closes(_CLOSE_TIMEOUT_S)
 
 
 def _reuse_buffers() -> None:
@@ -62,10 +63,6 @@ def _reuse_buffers() -> None:
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 8 << 20)
-
-
-def _is_nohup(number: int) -> bool:
-    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
 
 
 def _address_outside(address: str, path: str) -> str:

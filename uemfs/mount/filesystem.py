@@ -164,14 +164,10 @@ class Filesystem:
     def truncate(self, _name: str, _length: int) -> None:
         """Programs do this before they write. There is never anything to cut."""
 
-    def utimens(self, _name: str, _times: object) -> None:
-        """Accepted and ignored, like the next two, so that `cp -p` can write to a file."""
+    def utimens(self, _name: str, *_values: object) -> None:
+        """Accepted and ignored, so that `cp -p` can write to a file."""
 
-    def chmod(self, _name: str, _mode: int) -> None:
-        pass
-
-    def chown(self, _name: str, _uid: int, _gid: int) -> None:
-        pass
+    chmod = chown = utimens
 
     def statfs(self, _name: str) -> dict[str, int]:
         return {"f_bsize": _BLOCK_BYTES, "f_frsize": _BLOCK_BYTES, "f_namemax": _MAX_NAME_BYTES}

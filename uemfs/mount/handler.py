@@ -21,7 +21,7 @@ from uemfs.fuse.loop import Work
 MAX_BLOCKED_CALLS = 4096
 
 # How long after its start a slow close may hold up later calls, which are mostly unrelated.
-_CLOSE_PATIENCE_S: dict[int, float] = {Op.OPEN: 10, Op.LOOKUP: 1, Op.OPENDIR: 1, Op.WRITE: 1}
+_CLOSE_TIMEOUT_S: dict[int, float] = {Op.OPEN: 10, Op.LOOKUP: 1, Op.OPENDIR: 1, Op.WRITE: 1}
 _MAY_BLOCK = frozenset({Op.OPEN, Op.READ, Op.WRITE})
 # Refused here, since libfuse would first wait for every blocked call on the same path.
 _CHANGES_NAMES = frozenset(
@@ -82,13 +82,13 @@ class TreeHandler:
         grace_s = _CANCEL_GRACE_S if call.opcode in (Op.OPEN, Op.WRITE) else 0
         return is_exiting and time.monotonic() >= cancelled_at + grace_s
 
-    def await_closes(self, patience_s: float) -> None:
-        _await(self._closes.copy(), patience_s)
+    def await_closes(self, timeout_s: float) -> None:
+        _await(self._closes.copy(), timeout_s)
 
     def _serve(self, call: FuseCall, earlier: _Closes) -> None:
         try:
             if earlier:
-                _await(earlier, _CLOSE_PATIENCE_S.get(call.opcode, 0))
+                _await(earlier, _CLOSE_TIMEOUT_S.get(call.opcode, 0))
             serving.call = call
             self._process(call.request)
         finally:
@@ -96,6 +96,6 @@ class TreeHandler:
                 finished.set()
 
 
-def _await(closes: _Closes, patience_s: float) -> None:
+def _await(closes: _Closes, timeout_s: float) -> None:
     for call, finished in closes.items():
-        finished.wait(call.began + patience_s - time.monotonic())
+        finished.wait(call.began + timeout_s - time.monotonic())

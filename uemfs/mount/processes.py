@@ -4,6 +4,7 @@ Nothing here follows a path into the mount, so it cannot wait for the call that 
 """
 
 import os
+from pathlib import Path
 
 from uemfs.client.caller import caller_command, context_of, is_within
 from uemfs.fuse.interrupts import process_status
@@ -17,7 +18,7 @@ def caller_line(pid: int, mountpoint: str) -> bytes:
         status = process_status(pid)
         umask = int(status[b"Umask"], 8)
         directory = _directory(pid, mountpoint)
-        variables = os.fsdecode(_read(f"/proc/{pid}/environ")).split("\0")
+        variables = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
         # Of two variables with one name, getenv finds the first.
         environment = dict(it.split("=", 1) for it in reversed(variables) if "=" in it)
         uid, gid = int(status[b"Uid"].split()[0]), int(status[b"Gid"].split()[1])
@@ -43,8 +44,3 @@ def _directory(pid: int, mountpoint: str) -> str:
     if directory.endswith(_DELETED) and os.stat(link).st_nlink == 0:
         return directory.removesuffix(_DELETED)  # the job must not run somewhere else unasked
     return directory
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()

@@ -66,7 +66,10 @@ class Users:
 
     def get(self, uid: int) -> User:
         if uid not in self._known:
-            user = self._connect(_name(uid))
+            try:
+                user = User(self._address, _name(uid))
+            except (ConnectionError, FileNotFoundError) as error:
+                raise OSError(errno.EHOSTDOWN, error.strerror) from None
             with self._connecting:
                 if self._known.setdefault(uid, user) is not user:
                     user.session.close()
@@ -75,14 +78,6 @@ class Users:
     def close(self) -> None:
         for user in self._known.copy().values():
             user.session.close()
-
-    def _connect(self, name: str) -> User:
-        try:
-            return User(self._address, name)
-        except OSError as error:
-            if isinstance(error, ConnectionError | FileNotFoundError):
-                raise OSError(errno.EHOSTDOWN, error.strerror) from None
-            raise
 
 
 def _log(refusal: OSError) -> None:

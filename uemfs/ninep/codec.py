@@ -65,14 +65,13 @@ def _take_text(frame: Frame, at: int) -> tuple[str, int]:
     return str(raw, "utf-8", "surrogateescape"), end
 
 
-def _take_data(frame: Frame, at: int) -> tuple[bytes, int]:
-    raw, end = _counted(_U32, frame, at)
+def _take_data(frame: Frame, at: int, count: struct.Struct = _U32) -> tuple[bytes, int]:
+    raw, end = _counted(count, frame, at)
     return bytes(raw), end
 
 
 def _take_record(frame: Frame, at: int) -> tuple[bytes, int]:
-    raw, end = _counted(_U16, frame, at)
-    return bytes(raw), end
+    return _take_data(frame, at, _U16)
 
 
 def _take_names(frame: Frame, at: int) -> tuple[list[str], int]:

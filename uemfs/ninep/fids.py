@@ -4,7 +4,8 @@ import asyncio
 import errno
 import stat
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from uemfs.ninep import limits, records
 from uemfs.ninep.files import Access, Entry, File, Handle, Mount
@@ -97,16 +98,14 @@ class _Empty(Handle):
         return 0
 
 
+@dataclass(slots=True)
 class Listing:
     """A directory as it was when a fid read it from the start."""
 
-    __slots__ = ("entries", "error", "next_byte", "next_index")
-
-    def __init__(self, entries: Sequence[Entry], error: OSError | None = None) -> None:
-        self.error = error  # why some are missing; it takes the place of the end
-        self.entries = tuple(entries)
-        self.next_index = 0
-        self.next_byte = 0
+    entries: tuple[Entry, ...]
+    error: OSError | None = None  # why some are missing; it takes the place of the end
+    next_index: int = 0
+    next_byte: int = 0
 
     def read(self, start: int, count: int, encode: Callable[[Entry, int], bytes]) -> bytes:
         """As many whole entries as fit. `encode` also gets the index of the entry after."""
@@ -123,27 +122,16 @@ class Listing:
         return b"".join(pieces)
 
 
+@dataclass(slots=True, eq=False)
 class Fid:
-    __slots__ = (
-        "access",
-        "for_v9fs",
-        "handle",
-        "listing",
-        "lock",
-        "pause_at",
-        "requests",
-        "walked",
-    )
-
-    def __init__(self, walked: WalkedPath, for_v9fs: bool) -> None:
-        self.walked = walked
-        self.for_v9fs = for_v9fs
-        self.access: Access | None = None  # once open
-        self.handle: Handle | None = None
-        self.listing: Listing | None = None
-        self.pause_at: int | None = None  # where a short read for v9fs ended
-        self.requests: set[InFlight] = set()
-        self.lock = asyncio.Lock()  # keeps its walk, its open and its writes in order
+    walked: WalkedPath
+    for_v9fs: bool
+    access: Access | None = None  # once open
+    handle: Handle | None = None
+    listing: Listing | None = None
+    pause_at: int | None = None  # where a short read for v9fs ended
+    requests: set["InFlight"] = field(default_factory=set)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # orders its walk, open and writes
 
     async def drain(self) -> None:
         """Let its writes finish, and end whatever else is in flight on it."""

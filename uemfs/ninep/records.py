@@ -59,9 +59,8 @@ def native_entry(name: str, mode: int) -> bytes:
 def plain_change(record: bytes) -> tuple[bool, int | None]:
     """Whether a Twstat changes the name, mode or owner; and the size that it sets, if any."""
     (_, _, _, _, mode, _, _, size, name, owner, group, _), _ = _STAT.unpack(record, 0)
-    return bool(mode != _KEEP_MODE or name or owner or group), (
-        None if size == _KEEP_LENGTH else size
-    )
+    alters = bool(mode != _KEEP_MODE or name or owner or group)
+    return alters, None if size == _KEEP_LENGTH else size
 
 
 def linux_change(valid: int, size: int) -> tuple[bool, int | None]:

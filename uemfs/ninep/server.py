@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, cast
 
 from uemfs.ninep import codec, limits, records
@@ -74,9 +74,6 @@ class Server:
             for task in stuck:
                 task.cancel()
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        self._adopt(asyncio.create_task(work))
-
     def _adopt(self, task: asyncio.Task[None]) -> None:
         """Own a task that outlives its connection."""
         self._tasks.add(task)
@@ -118,7 +115,7 @@ class _ServerConnection(asyncio.Protocol):
         self._attach_timer.cancel()
         self._end_session()
         if self.client is not None:
-            _tell(self.client.disconnected)
+            _notify(self.client.disconnected)
 
     def _end_session(self) -> None:
         session, self.session = self.session, None
@@ -126,7 +123,7 @@ class _ServerConnection(asyncio.Protocol):
             for request in session.requests.values():
                 self._server._adopt(request.task)
             for fid in session.end():
-                self._server._spawn(session.abandon(fid))
+                self._server._adopt(asyncio.create_task(session.abandon(fid)))
 
     def pause_writing(self) -> None:
         self._drained = asyncio.Event()
@@ -286,7 +283,7 @@ class _ServerConnection(asyncio.Protocol):
     def _malformed(self, tag: int, error: codec.Malformed) -> None:
         self._send_error(tag, error)
         if self.client is not None:
-            _tell(self.client.malformed, error)
+            _notify(self.client.malformed, error)
 
     def _send_error(self, tag: int, error: OSError) -> None:
         dialect = self._dialect
@@ -325,8 +322,8 @@ class _ServerConnection(asyncio.Protocol):
             self._transport.write(held)
 
 
-def _tell(listener: Callable[..., None], *news: object) -> None:
+def _notify(listener: Callable[..., None], *arguments: object) -> None:
     try:
-        listener(*news)
+        listener(*arguments)
     except Exception:
         log.exception("%s failed", listener)

@@ -32,7 +32,6 @@ class ServerSession:
     ) -> None:
         """`await_drain` waits until the client takes its replies."""
         self.dialect = dialect
-        self.message_bytes = message_bytes
         self.requests: dict[int, InFlight] = {}  # by tag; a Tflush's tag leads to what it flushes
         self.fids: dict[int, Fid] = {}
         self.ended = False
@@ -224,9 +223,9 @@ class ServerSession:
         if offset == 0 or fid.listing is None:
             await self._await_drain()
             try:
-                fid.listing = Listing(await fid.walked.file.entries())
+                fid.listing = Listing(tuple(await fid.walked.file.entries()))
             except Incomplete as error:
-                fid.listing = Listing(error.found, error)
+                fid.listing = Listing(tuple(error.found), error)
         await self._await_drain()
         return fid.listing
 

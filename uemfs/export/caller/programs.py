@@ -30,7 +30,7 @@ def locate(program: str) -> str:
 
 
 def terms_for(path: str) -> str:
-    """None for a script, nor for a machine that is not known here."""
+    """An `arch=` term for an ELF program. Empty for a script or an unknown architecture."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             header = file.read(_HEADER_BYTES)

@@ -20,14 +20,9 @@ class Inode:
     fids: list[int] = field(default_factory=list)  # those that are open
 
 
-def identity_of(mode: int, qid: bytes) -> tuple[int, bytes]:
-    """A file that is replaced is another file. A directory is whichever has that name."""
-    return stat.S_IFMT(mode), b"" if stat.S_ISDIR(mode) else qid
-
-
 class Inodes:
     def __init__(self) -> None:
-        self._known = {ROOT: Inode(ROOT, identity_of(stat.S_IFDIR, b""), None)}
+        self._known = {ROOT: Inode(ROOT, (stat.S_IFDIR, b""), None)}
         self._named: dict[_Place, Inode] = {}
         self._numbers = itertools.count(ROOT + 1)
         self._lock = threading.Lock()

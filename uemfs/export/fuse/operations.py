@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from uemfs.export.fuse.client import ExportClient, with_fid
-from uemfs.export.fuse.inodes import Inodes, identity_of
+from uemfs.export.fuse.inodes import Inodes
 from uemfs.export.fuse.write_buffer import WriteBuffer
 from uemfs.fuse.kernel import Op
 from uemfs.ninep import codec
@@ -228,7 +228,9 @@ def _flags(ours: int) -> int:
 
 
 def _identity(attributes: Fields) -> tuple[int, bytes]:
-    return identity_of(attributes[2], attributes[1])
+    """A file that is replaced is another file. A directory is whichever has that name."""
+    _, qid, mode, *_ = attributes
+    return stat.S_IFMT(mode), b"" if stat.S_ISDIR(mode) else qid
 
 
 def _replaced() -> OSError:

@@ -26,8 +26,8 @@ PLACEHOLDER_MODE = stat.S_ISVTX | 0o444  # which no real file has
 _FUSE_COMMAND = (sys.executable, "-I", "-m", "uemfs.export.fuse")
 _READY = b"\0"
 _FOUND, _MADE = b"0", b"1"  # in this order, since removing the second kind may wait
-_HOLD_PATIENCE_S = 3.0  # a cleaner needs its lock for a moment; any user may take it for longer
-_REMOVE_PATIENCE_S = 0.4  # the shepherd's own lock may outlast its socket
+_HOLD_TIMEOUT_S = 3.0  # a cleaner needs its lock for a moment; any user may take it for longer
+_REMOVE_TIMEOUT_S = 0.4  # the shepherd's own lock may outlast its socket
 _LOCK_RETRY_S = 0.02
 
 
@@ -78,7 +78,7 @@ def is_placeholder(status: os.stat_result) -> bool:
 def hold_placeholder(cleaner: _socket.socket, path: str, descriptor: int, is_new: bool) -> None:
     """Removing it would undo every job's mount on it, so each holds a lock."""
     cleaner.send((_MADE if is_new else _FOUND) + os.fsencode(path))
-    if not _lock(descriptor, fcntl.LOCK_SH, _HOLD_PATIENCE_S):
+    if not _lock(descriptor, fcntl.LOCK_SH, _HOLD_TIMEOUT_S):
         raise OSError(errno.EBUSY, "another program has locked its placeholder")
 
 
@@ -91,7 +91,7 @@ def _remove(path: bytes, is_ours: bool) -> None:
     try:
         if is_ours and is_placeholder(os.fstat(descriptor)):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        elif not _lock(descriptor, fcntl.LOCK_EX, _REMOVE_PATIENCE_S):
+        elif not _lock(descriptor, fcntl.LOCK_EX, _REMOVE_TIMEOUT_S):
             return
         status = os.fstat(descriptor)
         if is_placeholder(status) and status.st_nlink:
@@ -102,8 +102,8 @@ def _remove(path: bytes, is_ours: bool) -> None:
         os.close(descriptor)
 
 
-def _lock(descriptor: int, kind: int, patience_s: float) -> bool:
-    deadline = time.monotonic() + patience_s
+def _lock(descriptor: int, kind: int, timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
     while True:
         try:
             fcntl.flock(descriptor, kind | fcntl.LOCK_NB)

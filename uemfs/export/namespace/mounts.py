@@ -22,30 +22,27 @@ _held: list[object] = []  # what must stay open for as long as the shepherd live
 
 class OwnNamespace(Extension):
     def before_user(self) -> None:
-        _enter(self.order)
-
-
-def _enter(order: Order) -> None:
-    paths = sorted(order.exports)  # parents first
-    fuses = {path: helpers.start_fuse(order, name) for path, name in paths if name}
-    cleaner = helpers.start_cleaner(order)
-    _held.append(cleaner)
-    _unshare()
-    devices = {path: _open_device() for path in fuses}
-    namespace = _Namespace(order, cleaner)
-    # Staged files need no directory of the node's to run in.
-    is_staged = any(not name for _, name in paths)
-    for path, name in [*paths, *[(os.path.normpath(order.directory), None)] * is_staged]:
+        order = self.order
+        paths = sorted(order.exports)  # parents first; a staged path has an empty name
+        fuses = {path: helpers.start_fuse(order, name) for path, name in paths if name}
+        cleaner = helpers.start_cleaner(order)
+        _held.append(cleaner)
+        _unshare()
+        devices = {path: _open_device() for path in fuses}
+        namespace = _Namespace(order, cleaner)
         try:
-            if name:
-                namespace.export(path, devices[path], fuses[path])
-            elif name is None:
+            for path, name in paths:
+                if name:
+                    namespace.export(path, devices[path], fuses[path])
+                else:
+                    namespace.stage(path)
+            # Staged files need no directory of the node's to run in.
+            if any(not name for _, name in paths):
+                path = os.path.normpath(order.directory)
                 namespace.provide(path)
-            else:
-                namespace.stage(path)
         except OSError as error:
             raise OSError(error.errno, f"cannot show it {path[:400]!r}: {error.strerror}") from None
-    namespace.close()
+        namespace.close()
 
 
 def _unshare() -> None:

@@ -85,7 +85,7 @@ class ExportRelay:
     def __init__(self) -> None:
         self._links: dict[tuple[str, str], ServerLink] = {}
         self._changes = Changes()
-        self._patient_until = time.monotonic() + RETURN_S
+        self._reattach_deadline = time.monotonic() + RETURN_S
 
     def handlers(self) -> Handlers:
         return {AskExportServer: self._ask}
@@ -105,7 +105,8 @@ class ExportRelay:
         return link
 
     async def _ask(self, request: AskExportServer, origin: Origin) -> bytes:
-        key, left_s = (origin.caller.user, request.token), self._patient_until - time.monotonic()
+        key = origin.caller.user, request.token
+        left_s = self._reattach_deadline - time.monotonic()
         if not await self._changes.until(lambda: key in self._links, left_s):
             raise OSError(errno.ENOTCONN, "the program that serves the files has disconnected")
         return await self._links[key].ask(request.question)
