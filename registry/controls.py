@@ -1,5 +1,6 @@
 """What `policy/ctl` changes, and `policy/info`."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from uemfs.peer.mesh import Mesh, Origin
@@ -14,29 +15,24 @@ if TYPE_CHECKING:
     from uemfs.registry.providers.service import Providers
 
 
+@dataclass
 class Controls:
-    def __init__(
-        self,
-        mesh: Mesh,
-        hierarchy: Hierarchy,
-        placement: ActivePolicy,
-        queue: JobQueue,
-        discipline: ActiveDiscipline,
-        tuning: Tuning,
-        providers: "Providers | None",
-    ) -> None:
-        self._providers = providers
-        self._mesh, self.hierarchy, self.placement = mesh, hierarchy, placement
-        self.queue, self.discipline, self.tuning = queue, discipline, tuning
+    mesh: Mesh
+    hierarchy: Hierarchy
+    placement: ActivePolicy
+    queue: JobQueue
+    discipline: ActiveDiscipline
+    tuning: Tuning
+    providers: "Providers | None"
 
     async def info(self, request: PolicyInfo, origin: Origin) -> dict[str, str]:
         parent = self.hierarchy.parent
-        info = await self._mesh.call_over(parent, request, origin.caller) if parent else {}
+        info = await self.mesh.call_over(parent, request, origin.caller) if parent else {}
         if parent and self.hierarchy.is_node:  # a node's policy is its parent's
             return info
-        placing = {"server": self._mesh.name, **self.placement.info()}
+        placing = {"server": self.mesh.name, **self.placement.info()}
         if parent:
             return info | placing
-        queue = {"queue_owner": self._mesh.name, "waiting": str(len(self.queue))}
-        supply = self._providers.info() if self._providers else {}
+        queue = {"queue_owner": self.mesh.name, "waiting": str(len(self.queue))}
+        supply = self.providers.info() if self.providers else {}
         return placing | queue | self.tuning.info() | self.discipline.info() | supply

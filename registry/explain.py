@@ -72,8 +72,8 @@ def _hint(index: Index, query: Query, text: str, user: str) -> str:
     term = next((it for it in query.filters if it.text == text), None)
     if term is None or any(term.key in node.info for node in nodes):
         return ""
-    if habit := term_for(term.key):
-        return f" (no node has a tag {term.key!r}; did you mean {habit}?)"
+    if meant := term_for(term.key):
+        return f" (no node has a tag {term.key!r}; did you mean {meant}?)"
     if isinstance(term, WordTerm):
         return ""
     key, known = term.key, [*nodes[0].info, "num", "time", "after", "queue"]

@@ -87,8 +87,11 @@ class Index:
         """All that it reported is down, as far as it is concerned."""
         source.channel = None
         for name in list(source.names):
-            if spare := self._spares.get(name):
-                self._prefer_spare(name, spare, source)
+            # Hand over before the loss shows, so that a server that has moved never seems down.
+            if (spares := self._spares.get(name)) and self.sources[name] is source:
+                self._install(name, *spares.popitem())
+                if not spares:
+                    del self._spares[name]
             if name in source.names:
                 self.apply(source, Patch(name, {"state": "down"}))
 
@@ -101,15 +104,6 @@ class Index:
             self.sources.pop(name).names.discard(name)
             for key, text in record.info.items():
                 self._tags.remove(name, key, text)
-
-    def _prefer_spare(
-        self, name: str, spares: dict[RecordSource, ServerRecord], leaving: RecordSource
-    ) -> None:
-        """Hand over before the loss shows, so that a server that has moved never seems down."""
-        if self.sources[name] is leaving:
-            self._install(name, *spares.popitem())
-            if not spares:
-                del self._spares[name]
 
     def _change(self, record: ServerRecord, patch: Patch) -> None:
         for key, text in patch.info.items():

@@ -6,6 +6,7 @@ A node has them too, for when it has no parent.
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Handlers, Mesh
 from uemfs.peer.messages import registry, server
 from uemfs.peer.messages.node import SetHolds
@@ -60,10 +61,11 @@ class Registry:
         placement = ActivePolicy(database, worker, apps, policy.place, policy.modules)
         reserver, holds = Reserver(mesh, index, placement), QueueHolds(mesh, index, hierarchy)
         discipline = ActiveDiscipline(database, event_log, policy)
-        retuner = Retuner(mesh, index, reserver)
-        queue = JobQueue(index, reserver, discipline, holds, retuner)
+        tasks = TaskSet()
+        retuner = Retuner(mesh, index, reserver, tasks)
+        queue = JobQueue(index, reserver, discipline, holds, retuner, tasks)
         tuning = Tuning(database, event_log, index, discipline, socket)
-        self._to_close = tuning, queue, retuner, holds, discipline, reserver, worker
+        self._to_close = tuning, tasks, holds, discipline, reserver, worker
 
         self.providers = None
         if providers:

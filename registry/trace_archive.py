@@ -102,6 +102,5 @@ class TraceArchive:
 
 
 def _node_line(name: str, cpus: int) -> bytes:
-    return (
-        msgspec.json.encode(trace.NodeLine(trace.FORMAT, name, round(time.time(), 3), cpus)) + b"\n"
-    )
+    line = trace.NodeLine(trace.FORMAT, name, round(time.time(), 3), cpus)
+    return msgspec.json.encode(line) + b"\n"

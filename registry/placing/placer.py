@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from uemfs.model.events import Placed
-from uemfs.model.query import Query, Terms, parse
+from uemfs.model.query import Query, parse
 from uemfs.model.record import ServerRecord
 from uemfs.model.resources import want_of
 from uemfs.peer.mesh import Mesh, Origin
@@ -42,6 +42,10 @@ class Placer:
         self._placement, self._reserver, self._queue = placement, reserver, queue
         hierarchy.on_lineage.append(self._lineage_changed)
 
+    def _lineage_changed(self) -> None:
+        if self._hierarchy.parent:  # jobs wait at the top, so they must ask again
+            self._queue.dismiss_all()
+
     async def place(self, request: Place, origin: Origin) -> Placed:
         user, job = origin.caller.require_user(), request.ticket.job
         submitted = time.monotonic() - request.age_s
@@ -66,7 +70,7 @@ class Placer:
         """A node leaves its parent to choose, and a preference is best met where all is known."""
         if self._hierarchy.is_node or query.preferred or self._needs_the_top(query, may_wait):
             return False
-        return not query.app and self._knows(query)  # only the top has all of its history
+        return not query.app and self._has_policy(query)  # only the top has all of its history
 
     def _needs_the_top(self, query: Query, may_wait: bool) -> bool:
         is_batch = may_wait and not query.spot and not query.inside
@@ -77,9 +81,9 @@ class Placer:
         nodes = self._reserver.candidates(pending)
         return [node for node in nodes if not node.must_preempt(pending.want)]
 
-    def _knows(self, query: Query) -> bool:
+    def _has_policy(self, query: Query) -> bool:
         try:
-            self._check(query)
+            self._check_policy(query)
         except OSError:
             return False  # a higher registry may have that policy
         return True
@@ -89,10 +93,10 @@ class Placer:
         hierarchy, query = self._hierarchy, pending.query
         if may_wait and hierarchy.is_cut_off and not pending.alone:
             lacks_rules = self._needs_the_top(query, may_wait) and not hierarchy.has_queues
-            if lacks_rules or not self._knows(query):
+            if lacks_rules or not self._has_policy(query):
                 await hierarchy.changes.next()
                 return None
-        self._check(query)
+        self._check_policy(query)
         if not may_wait:
             return await self._place_now(pending)
         pending = self._queue.admit(pending)
@@ -124,18 +128,15 @@ class Placer:
         choice = await self._reserver.choose(pending, nodes)
         return await self._reserver.reserve(choice) if choice else None
 
-    def _check(self, query: Query) -> None:
+    def _check_policy(self, query: Query) -> None:
         if policy := query.requests.get("policy"):
             self._placement.check(policy)
 
     async def check_terms(self, request: CheckTerms, origin: Origin) -> None:
-        query = self._parse(request.terms)
-        self._check(query)
+        query = parse(request.terms, self._index.counters)
+        self._check_policy(query)
         if self._hierarchy.has_queues or not self._hierarchy.is_cut_off:
             self._queue.route(query)
-
-    def _parse(self, terms: Terms) -> Query:
-        return parse(terms, self._index.counters)
 
     async def queue_info(self, request: GetQueueInfo, origin: Origin) -> dict[str, dict[str, str]]:
         if not request.is_sequel:
@@ -146,7 +147,3 @@ class Placer:
             if remark := remarks.get(job):
                 info["reason"] += f"; {remark}"
         return infos
-
-    def _lineage_changed(self) -> None:
-        if self._hierarchy.parent:
-            self._queue.dismiss_all()

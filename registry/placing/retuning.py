@@ -23,11 +23,11 @@ Change = tuple[str, str]  # a parameter and its value
 
 
 class Retuner:
-    def __init__(self, mesh: Mesh, index: Index, reserver: Reserver) -> None:
+    def __init__(self, mesh: Mesh, index: Index, reserver: Reserver, tasks: TaskSet) -> None:
         self.awaited: dict[str, str] = {}  # by job: the reason for its wait
         self._mesh, self._index, self._reserver = mesh, index, reserver
         self._asked: dict[str, Change] = {}  # by node, until it answers
-        self._tasks = TaskSet()
+        self._tasks = tasks
 
     def consider(
         self, kinds: Callable[[Callable[[PendingJob], bool]], list[list[PendingJob]]]
@@ -49,9 +49,6 @@ class Retuner:
 
         for alike in kinds(names_one):
             nodes = self._provide(alike, nodes, barred)
-
-    async def close(self) -> None:
-        await self._tasks.close()
 
     def _provide(
         self, alike: list[PendingJob], nodes: list[ServerRecord], barred: set[Change]

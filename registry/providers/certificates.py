@@ -1,7 +1,7 @@
 """Issuing the join bundles and certificates of provided nodes, and revoking them."""
 
 import errno
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,10 +53,6 @@ class CertIssuer:
         life_s = (KEY_TERM_S if time_s is None else min(time_s, KEY_TERM_S)) + KEY_MARGIN_S
         authority = Authority(self.authority.directory)  # it may have been renewed
         return authority.mint(holder("node", node, self.users), life_s / 86400)
-
-    def revoke(self, serials: Sequence[int]) -> None:
-        if serials:
-            self.authority.revoke(serials)
 
 
 def authority_for(credentials: Credentials) -> Authority:

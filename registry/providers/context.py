@@ -80,14 +80,14 @@ class ProviderContext:
                 await asyncio.to_thread(self.config.store.write, data)
                 self._saved = data
 
-    def save_soon(self) -> None:
-        async def save() -> None:
-            try:
-                await self.save()
-            except OSError as error:
-                log.warning("%s", error.strerror)
+    async def save_or_warn(self) -> None:
+        try:
+            await self.save()
+        except OSError as error:
+            log.warning("%s", error.strerror)
 
-        self.tasks.start(save())
+    def save_soon(self) -> None:
+        self.tasks.start(self.save_or_warn())
 
 
 def describe_fault(error: Exception) -> str:

@@ -239,7 +239,8 @@ class AllocationLifecycle:
     async def _revoke_certificates(self) -> None:
         context = self._context
         try:
-            await context.call(context.config.issuer.revoke, self.entry.serials)
+            if self.entry.serials:
+                await context.call(context.config.issuer.authority.revoke, self.entry.serials)
         except OSError as error:
             log.warning("the certificates of %s stay valid: %s", self.name, error.strerror)
         await self._await_nodes_down(CUT_OFF_S)

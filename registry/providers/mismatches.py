@@ -12,18 +12,18 @@ MAX_IN_A_ROW = 3
 
 
 @dataclass
-class _Tally:
+class Mismatch:
     in_a_row: int = 0
-    why: str = ""
+    why: str = ""  # of the latest
     hosts: set[str] = field(default_factory=set)
 
 
 class Mismatches:
     def __init__(self) -> None:
-        self._tallies: dict[Terms, _Tally] = {}
+        self._tallies: dict[Terms, Mismatch] = {}
 
     def add(self, terms: Terms, why: str, host: str = "") -> None:
-        tally = self._tallies.setdefault(terms, _Tally())
+        tally = self._tallies.setdefault(terms, Mismatch())
         tally.in_a_row, tally.why = tally.in_a_row + 1, why
         tally.hosts |= {host} if host else set()
 
@@ -36,19 +36,13 @@ class Mismatches:
         """So a user who has fixed the cause can submit the jobs again."""
         self._tallies = {terms: it for terms, it in self._tallies.items() if terms in waiting}
 
-    def hosts(self, terms: Terms) -> set[str]:
-        return self._tally(terms).hosts
-
-    def latest(self, terms: Terms) -> str:
-        return self._tally(terms).why
+    def of(self, terms: Terms) -> Mismatch:
+        return self._tallies.get(terms) or Mismatch()
 
     def refusal(self, terms: Terms) -> str:
-        if (tally := self._tally(terms)).in_a_row < MAX_IN_A_ROW:
+        if (tally := self.of(terms)).in_a_row < MAX_IN_A_ROW:
             return ""
         return (
             f"{tally.why}; after {tally.in_a_row} such allocations it asks for no more,"
             " until these jobs are killed and submitted again"
         )
-
-    def _tally(self, terms: Terms) -> _Tally:
-        return self._tallies.get(terms) or _Tally()

@@ -88,7 +88,7 @@ class Pool:
         now, offers = time.monotonic(), list[Offer]()
         taken = {key for key, backoff in self._backoffs.items() if backoff.until > now}
         taken |= {it.offer.host for it in self.allocations.values()}
-        taken |= self.mismatches.hosts(query.terms)
+        taken |= self.mismatches.of(query.terms).hosts
         while (lacking := nodes - sum(offer.nodes for offer in offers)) > 0:
             offers.append(self._offer(Need(query, time_s, lacking, jobs, taken)))
             taken.add(offers[-1].host)
@@ -166,7 +166,7 @@ class Pool:
             offer = self.provider.offer(need)
         except Declined as refusal:
             reason = next(filter(None, map(self._backoff_reason, self.provider.hosts)), "")
-            cause = self.mismatches.latest(need.query.terms) or reason
+            cause = self.mismatches.of(need.query.terms).why or reason
             raise Declined(f"{refusal}: {cause}" if cause else str(refusal)) from None
         except Exception as error:
             raise Declined(describe_fault(error)) from None

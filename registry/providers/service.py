@@ -5,6 +5,7 @@ import errno
 import logging
 import math
 import time
+from contextlib import suppress
 from itertools import islice
 
 from uemfs.model.query import Query, parse
@@ -108,10 +109,7 @@ class Providers:
         self._index.on_record.remove(self._node_changed)
         await self._context.tasks.close()
         self._context.threads.shutdown(wait=False, cancel_futures=True)
-        try:
-            await self._context.save()
-        except OSError as error:
-            log.warning("%s", error.strerror)
+        await self._context.save_or_warn()
 
     def _recover(self) -> None:
         entries = self._context.config.store.contents.entries
@@ -180,7 +178,7 @@ class Providers:
             if waiting or pool.staying < pool.settings.keep or not pool.is_surveyed:
                 pool.survey_if_due()
             self._keep_minimum(pool)
-        rooms, self._remarks = self._rooms() if waiting else [], {}
+        rooms, self._remarks = self._capacities() if waiting else [], {}
         for alike in waiting:
             unplaced = UnplacedJobs(alike, now)
             unplaced.fit_into(rooms)
@@ -194,7 +192,7 @@ class Providers:
         dues = [now + self._give_back(it, needed, it in full) for it in self._pools.values()]
         return min(*dues, *(pool.next_change(now) for pool in self._pools.values()))
 
-    def _rooms(self) -> list[Capacity]:
+    def _capacities(self) -> list[Capacity]:
         """The cluster's own nodes first, then those provided, then those on their way."""
         index, seen = self._index, self._reserver.with_requests
         kept = kept_for_interactive_work(index, self._queue.kept_nodes())
@@ -230,12 +228,11 @@ class Providers:
 
     def _keep_minimum(self, pool: Pool) -> None:
         anything, keep = parse(()), pool.settings.keep
-        try:
+        # A failure has been noted, and the end of its backoff brings another round.
+        with suppress(Declined):
             while pool.staying < keep:
                 for offer in pool.propose(anything, "", math.inf, 1, 1):
                     pool.open(offer, anything, math.inf, f"since it keeps {keep}")
-        except Declined:
-            pass  # a failure has been noted, and the end of its backoff brings another round
 
     def _give_back(self, pool: Pool, needed: set[AllocationLifecycle], is_full: bool) -> float:
         """Returns how long it is until the next will have been idle for long enough."""

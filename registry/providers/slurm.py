@@ -16,7 +16,6 @@ from uemfs.registry.providers.interface import (
     MARGIN_S,
     Allocation,
     Declined,
-    Granted,
     Need,
     Offer,
     Oversized,
@@ -41,7 +40,7 @@ from uemfs.registry.providers.slurm_site import (
 USUAL_TIME_S = 3600.0
 LEAST_TIME_S = 60.0  # for jobs with no limit
 SCHEDULING_S = 150.0  # by default Slurm looks at every waiting job once a minute
-CLEARING_S = (1.0, 40.0)  # for a job to end by itself; and, with KillWait, after scancel
+LEAVING_S = (1.0, 40.0)  # for a job to end by itself; and, with KillWait, after scancel
 
 _FOR_SIZE = re.compile("node configuration is not available|can not be satisfied")
 
@@ -60,6 +59,8 @@ exit 1
 
 
 class Slurm(Provider):
+    granted = staticmethod(slurm_granted.granted)
+
     def __init__(self, settings: Settings, options: Options) -> None:
         super().__init__(settings, options)
         self._options = sbatch_options(options, settings.directory)
@@ -114,9 +115,8 @@ class Slurm(Provider):
                 raise Oversized(0, words) from None
             raise
         number, _, cluster = printed.strip().rpartition("\n")[2].partition(";")
-        _require_name(
-            number, label, [f"--clusters={cluster}"] if self._clusters and cluster else []
-        )
+        sent_to = [f"--clusters={cluster}"] if self._clusters and cluster else []
+        _require_name(number, label, sent_to)
         return number
 
     def follow(self, allocations: Sequence[Allocation]) -> Mapping[str, Progress]:
@@ -130,14 +130,10 @@ class Slurm(Provider):
     def stop(self, allocation: Allocation) -> None:
         """By name, since Slurm gives out ids again once it has forgotten them."""
         self._misconfigured_since.pop(allocation.name, None)
-        if not _clears(allocation, CLEARING_S[0]):
+        if not _leaves_queue(allocation, LEAVING_S[0]):
             chosen = f"--user={os.geteuid()}", f"--name={allocation.label}"
             run("scancel", *_clusters_of(allocation), *chosen)
-            _clears(allocation, CLEARING_S[1])
-
-    @staticmethod
-    def granted() -> Granted:
-        return slurm_granted.granted()
+            _leaves_queue(allocation, LEAVING_S[1])
 
     def _choose(self, need: Need) -> tuple[list[str], dict[str, str], list[SlurmHost], list[str]]:
         """Features to ask for, the tags that they stand for, the hosts, and those to exclude."""
@@ -275,7 +271,7 @@ def _require_name(number: str, label: str, cluster: Sequence[str]) -> None:
         )
 
 
-def _clears(allocation: Allocation, timeout_s: float) -> bool:
+def _leaves_queue(allocation: Allocation, timeout_s: float) -> bool:
     """Whether it leaves Slurm's queue in time."""
     deadline, pause_s, label = time.monotonic() + timeout_s, 0.02, allocation.label
     while job := slurm_jobs.named([label], *_clusters_of(allocation)).get(label):

@@ -81,7 +81,7 @@ def sbatch_options(options: Options, directory: Path) -> SbatchOptions:
     read |= {key: options.text(key, read[key]) for key in ("partition", "constraint")}
     given = {key: options.text(key) for key in ("account", "qos", "reservation")}
     passed = [f"--{key}={value}" for key, value in given.items() if value]
-    passed += _sort_out(options.words("options"), read)
+    passed += _parse_options(options.words("options"), read)
     passed += [f"--partition={read['partition']}"] if read["partition"] else []
     # The job starts in /, where it could not write them.
     passed += [f"--{it}={directory / read[it]}" for it in ("output", "error") if read[it]]
@@ -103,7 +103,7 @@ def sbatch_options(options: Options, directory: Path) -> SbatchOptions:
     )
 
 
-def _sort_out(given: Sequence[str], read: dict[str, str]) -> list[str]:
+def _parse_options(given: Sequence[str], read: dict[str, str]) -> list[str]:
     """The words to pass on. The values of those that the provider joins go into `read`."""
     words, passed, may_be_value = list(given), [], False
     while words:

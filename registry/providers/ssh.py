@@ -24,9 +24,9 @@ class Ssh(OnHosts):
     def __init__(self, settings: Settings, options: Options) -> None:
         super().__init__(settings, options)
         self._options = options.words("options")
-        is_given = options.take("hosts", self._use_list, False)
+        options.take("hosts", self._use_list, None)
         options.refuse_the_rest()  # first, since a misspelt key explains a missing one
-        if not is_given:
+        if not self.hosts:
             raise BadOption("", 'it needs `hosts`, like "n[01-16]"')
 
     def start(self, allocation: Allocation, papers: bytes) -> str:
@@ -41,10 +41,9 @@ class Ssh(OnHosts):
         except OSError as error:
             log.warning("%s is left to end by itself: %s", allocation.name, error.strerror)
 
-    def _use_list(self, value: Any) -> bool:
+    def _use_list(self, value: Any) -> None:
         entries = value if isinstance(value, list) else [value]
         self.use(hostlist.expand(" ".join(map(text, entries))))
-        return True
 
     def _run(self, allocation: Allocation, words: list[str], data: bytes, timeout_s: float) -> str:
         host = allocation.offer.host

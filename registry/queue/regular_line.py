@@ -34,8 +34,8 @@ class RegularLine(WaitingLine):
         self._candidates = Candidates(index, reserver, holds.epoch)
         self._jobs: dict[str, Job] = {}
         self._numbers: set[int] = set()
-        self._window = Window(self._kinds, self._jobs, index, self._candidates, discipline)
-        self._declined = self._window.declined
+        self.window = Window(self._kinds, self._jobs, index, self._candidates, discipline)
+        self._declined = self.window.declined
         self._estimates: dict[str, float] | None = None
         self._has_started = False  # in this round
 
@@ -43,16 +43,13 @@ class RegularLine(WaitingLine):
         """Whether that change to a node calls for a new decision."""
         return self._candidates.hear(patch) or bool(self._declined)
 
-    def start_afresh(self) -> None:
-        self._window.start_afresh()
-
     def join(self, pending: PendingJob) -> Waiter:
         waiter = super().join(pending)
         job = self._jobs[waiter.id] = self._job(pending)
         while job.number in self._numbers:
             job.number += 1
         self._numbers.add(job.number)
-        self._window.joined(job, is_last=self._kinds[job.kind][-1] is waiter)
+        self.window.joined(job, is_last=self._kinds[job.kind][-1] is waiter)
         self._estimates = None
         return waiter
 
@@ -61,17 +58,17 @@ class RegularLine(WaitingLine):
             super().leave(waiter)
             job = self._jobs.pop(waiter.id)
             self._numbers.remove(job.number)
-            self._window.left(job)
+            self.window.left(job)
 
     async def schedule(self) -> bool:
         self._estimates, self._has_started = None, False
-        self._window.renew(self._declined)
+        self.window.renew(self._declined)
         self._declined.clear()
         if self._by_job:
             await self._discipline.past.load()
         holds, has_room = await self._decide()
         self._holds.want(holds)
-        async for page in in_slices(self._window.pages() if has_room else ()):
+        async for page in in_slices(self.window.pages() if has_room else ()):
             if has_room:
                 more_holds, has_room = await self._decide(page)
                 if more_holds and not holds:
@@ -80,7 +77,7 @@ class RegularLine(WaitingLine):
 
     async def queue_info(self, jobs: list[str]) -> dict[str, Info]:
         if self._estimates is None and not self._by_job.keys().isdisjoint(jobs):
-            machine = await self._window.machine()
+            machine = await self.window.machine()
             self._estimates = estimate(machine, self._holds.wanted, self._most_explained())
         infos = await super().queue_info(jobs)
         held = {hold.job for holds in self._holds.wanted.values() for hold in holds}
@@ -102,12 +99,12 @@ class RegularLine(WaitingLine):
         slices = Slices()
         while True:
             if not self._by_job:
-                self._window.start_afresh()
+                self.window.start_afresh()
                 return {}, False
-            machine = await self._window.machine(page)
+            machine = await self.window.machine(page)
             decision = await self._discipline.decide(machine)
             if not decision or not await self._follow(decision.steps, machine.unused()):
-                self._window.renew({job.kind for job in machine.started})
+                self.window.renew({job.kind for job in machine.started})
             elif not decision.is_cut_short:
                 return decision.holds, machine.has_room
             await slices.pause_if_due()
@@ -134,7 +131,7 @@ class RegularLine(WaitingLine):
             if not choice:
                 if len(room) >= job.nodes:
                     self._declined[job.kind] = pending.declined
-                    self._window.renew([job.kind])
+                    self.window.renew([job.kind])
                 return False
             del choice.nodes[job.nodes :]  # the others may be meant for the jobs that follow
             machine.occupy(job, choice.nodes)

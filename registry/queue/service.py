@@ -39,6 +39,7 @@ class JobQueue:
         discipline: ActiveDiscipline,
         holds: QueueHolds,
         retuner: Retuner,
+        tasks: TaskSet,
     ) -> None:
         self._retuner = retuner
         self._reserver, self._discipline, self._holds = reserver, discipline, holds
@@ -49,8 +50,7 @@ class JobQueue:
         self.on_round: list[Callable[[], None]] = []
         self._asked = self._answered = 0  # rounds
         self._changes = Changes()
-        self._tasks = TaskSet()
-        self._tasks.start(self._schedule_forever())
+        tasks.start(self._schedule_forever())
         index.on_record.append(self._node_changed)
         discipline.on_change.append(self._settings_changed)
 
@@ -138,9 +138,6 @@ class JobQueue:
         for line in self._lines:
             line.dismiss_all()
 
-    async def close(self) -> None:
-        await self._tasks.close()
-
     def _oldest_kinds(self, is_wanted: Callable[[PendingJob], bool]) -> list[list[PendingJob]]:
         return self._batch.oldest_kinds(MAX_KINDS, is_wanted)
 
@@ -153,7 +150,7 @@ class JobQueue:
             self.reconsider()
 
     def _settings_changed(self) -> None:
-        self._batch.start_afresh()
+        self._batch.window.start_afresh()
         self.reconsider()
 
     async def _schedule_forever(self) -> None:

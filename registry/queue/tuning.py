@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from subprocess import PIPE
 
 import msgspec
 
@@ -146,16 +146,15 @@ class Tuning:
         cpus = max(1, sum(node.total("cpus") for node in self._index.own_nodes()))
         options = [f"--metric={metric}", f"--procs={cpus}", *(f"--bound={it}" for it in bounds)]
         variables = {"UEM_ADDR": self._socket, "UEM_POLICY": text_of(settings)}
-        pipes: dict[str, Any] = dict.fromkeys(
-            ("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE
-        )
         command = ["run", "--on", TERMS, "--", "sh", "-c", _SCRIPT, "%{python}", *options]
         process = await asyncio.create_subprocess_exec(
             *await asyncio.to_thread(interpreter.command, "uemfs"),
             *command,
             cwd="/",
             env=os.environ | variables,
-            **pipes,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
         )
         try:
             output, errors = await process.communicate(history)

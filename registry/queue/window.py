@@ -122,7 +122,7 @@ class Window:
         elif kind in self._shown:
             self._show(kind, demand)
         else:
-            self._put_off(kind, demand)
+            self._postpone(kind, demand)
 
     def _show(self, kind: str, demand: Demand) -> None:
         self._shown[kind] = demand
@@ -130,7 +130,7 @@ class Window:
             if (job := self._jobs[waiter.id]) not in self._waiting:
                 self._waiting.add(self._prioritised(job))
 
-    def _put_off(self, kind: str, demand: Demand) -> None:
+    def _postpone(self, kind: str, demand: Demand) -> None:
         self._later[kind] = demand
         if self._places.get(kind) != (place := self._leader(kind).place):
             self._places[kind] = place
@@ -156,7 +156,7 @@ class Window:
         if len(self._waiting.leaders) > MAX_KINDS:
             last = self._waiting.leaders[-1].kind
             self._waiting.drop(last)
-            self._put_off(last, self._shown.pop(last))
+            self._postpone(last, self._shown.pop(last))
 
     def _leader(self, kind: str) -> Job:
         return self._prioritised(self._jobs[self._kinds[kind][0].id])

@@ -40,9 +40,8 @@ class Authenticator:
 
     def accept(self, transport: asyncio.Transport) -> "AuthenticatedClient":
         tls = transport.get_extra_info("ssl_object")
-        connection = AuthenticatedClient(
-            self, self._certified(tls) if tls else _peer_uid(transport), tls
-        )
+        peer = self._certified(tls) if tls else _peer_uid(transport)
+        connection = AuthenticatedClient(self, peer, tls)
         if self.connections[connection.key] >= MAX_CONNECTIONS_PER_USER:
             raise OSError(
                 errno.EDQUOT, f"you have {MAX_CONNECTIONS_PER_USER} connections here; close some"
@@ -67,9 +66,8 @@ class AuthenticatedClient:
     async def attach(self, request: Attach) -> Mount:
         auth, identity = self._auth, await self._identity()
         user = await self._user_for(request, identity)
-        caller = (
-            Caller(user, identity.role == "admin" and user == identity.name) if user else NOBODY
-        )
+        is_admin = identity.role == "admin" and user == identity.name
+        caller = Caller(user, is_admin) if user else NOBODY
         if user and not caller.admin and not auth.me.covers(user):
             served = ", ".join(auth.me.users).replace(EVERYONE, "users other than root")
             raise OSError(

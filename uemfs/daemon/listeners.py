@@ -49,14 +49,13 @@ async def serve_tls(
 def claimed(path: Path) -> Iterator[None]:
     """Seen from another host that shares the directory, a live socket looks like a dead one."""
     make_directory(path.parent)
-    with contextlib.ExitStack() as stack:
+    try:
+        descriptor = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot listen on {path}: {error.strerror}") from None
+    with open(descriptor, "rb") as lock:
         try:
-            descriptor = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise OSError(error.errno, f"cannot listen on {path}: {error.strerror}") from None
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             fault = f"{path} is in use, here or on another host; choose another `socket`"
             raise OSError(errno.EADDRINUSE, fault) from None

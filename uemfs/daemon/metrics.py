@@ -97,14 +97,11 @@ class Metrics:
         yield _family("uem_server_info", "This server and its parent.", {f"{{{labels}}}": 1})
         expires = float(info[EXPIRES]) if EXPIRES in info else None
         pages = int(Path("/proc/self/statm").read_text().split()[1])
+        resident = pages * os.sysconf("SC_PAGESIZE")
         for name, about, value in (
             ("uem_disk_free_bytes", "Room for its state.", shutil.disk_usage(self._state).free),
             ("uem_certificate_expiry_seconds", "When its certificate expires.", expires),
-            (
-                "process_resident_memory_bytes",
-                "Resident memory.",
-                pages * os.sysconf("SC_PAGESIZE"),
-            ),
+            ("process_resident_memory_bytes", "Resident memory.", resident),
             ("process_open_fds", "Open descriptors.", len(os.listdir("/proc/self/fd"))),
             ("process_max_fds", "The limit on them.", os.sysconf("SC_OPEN_MAX")),
             ("process_start_time_seconds", "When it started.", self._began),

@@ -277,6 +277,5 @@ def _has_new_certificate(config: Config) -> bool:
 
 
 def _subnet(addresses: tuple[str, ...]) -> str:
-    return network.subnet_of(
-        addresses[0].rpartition(":")[0].strip("[]") if addresses else "127.0.0.1"
-    )
+    host = addresses[0].rpartition(":")[0].strip("[]") if addresses else "127.0.0.1"
+    return network.subnet_of(host)

@@ -38,9 +38,8 @@ def is_misplaced(key: str) -> bool:
 
 
 def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(
-        map(values.text, value if isinstance(value, list) else values.text(value).split(","))
-    )
+    items = value if isinstance(value, list) else values.text(value).split(",")
+    return tuple(map(values.text, items))
 
 
 def _path(value: Any) -> str:
@@ -57,15 +56,14 @@ def _host_port(value: Any) -> str:
     return match[0]
 
 
-def _servers(value: Any) -> tuple[str, ...]:
-    def read(text: str) -> str:
-        if is_address(text):
-            return _host_port(text)
-        return (
-            _host_port(f"{text}:{DEFAULT_PORTS['registry']}") if "." in text else server_name(text)
-        )
+def _server(text: str) -> str:
+    if is_address(text):
+        return _host_port(text)
+    return _host_port(f"{text}:{DEFAULT_PORTS['registry']}") if "." in text else server_name(text)
 
-    return tuple(map(read, _texts(value)))
+
+def _servers(value: Any) -> tuple[str, ...]:
+    return tuple(map(_server, _texts(value)))
 
 
 def _interfaces(value: Any) -> tuple[str, ...]:

@@ -87,23 +87,14 @@ class Authority:
         """Make a new authority. An existing one is EEXIST."""
         key = ec.generate_private_key(ec.SECP256R1())
         name = f"uemfs authority {secrets.token_hex(4)}"
-        certificate = (
-            _draft(name, key, datetime.now(UTC) + timedelta(days), is_authority=True)
-            .issuer_name(_subject(name))
-            .sign(key, hashes.SHA256())
-        )
+        certificate = _self_signed(name, key, days)
         _write(directory / AUTHORITY_FILE, _pem(key, certificate), 0o600, replace=False)
         return cls(directory)
 
     def renew(self, days: float = AUTHORITY_DAYS) -> Self:
         """The same key and name for longer, so that old and new holders accept each other."""
         [name] = self._certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
-        expires = datetime.now(UTC) + timedelta(days)
-        certificate = (
-            _draft(str(name.value), self._key, expires, is_authority=True)
-            .issuer_name(self._certificate.subject)
-            .sign(self._key, hashes.SHA256())
-        )
+        certificate = _self_signed(str(name.value), self._key, days)
         text = _pem(self._key, certificate) + tls.CLUSTER_LINE.format(self.cluster).encode()
         _write(self.path, text, 0o600, replace=True)
         return type(self)(self.directory)
@@ -207,6 +198,11 @@ def _user_name(text: str) -> str:
 
 def _subject(name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+
+
+def _self_signed(name: str, key: ec.EllipticCurvePrivateKey, days: float) -> x509.Certificate:
+    draft = _draft(name, key, datetime.now(UTC) + timedelta(days), is_authority=True)
+    return draft.issuer_name(_subject(name)).sign(key, hashes.SHA256())
 
 
 def _draft(

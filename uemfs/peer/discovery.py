@@ -91,12 +91,10 @@ def find_registries(
     """The cluster's registries, the highest first. Blocks until some answer or time is up."""
     from uemfs.peer.mdns import ask
 
-    def get_deadline() -> float:
-        return deadline
-
     found = set()
     deadline = time.monotonic() + timeout_s
-    for text in ask(interface_addresses(interfaces), SERVICE_TYPES["registry"], get_deadline):
+    answers = ask(interface_addresses(interfaces), SERVICE_TYPES["registry"], lambda: deadline)
+    for text in answers:
         if registry := _registry_in(text, cluster):
             found.add(registry)
             deadline = min(deadline, time.monotonic() + _LATE_ANSWERS_S)

@@ -52,7 +52,11 @@ class Link:
     def send(self, frame: bytes) -> None:
         """Raises EMSGSIZE, and the link is none the worse."""
         if len(frame) > MAX_FRAME_BYTES:
-            raise too_long(len(frame))
+            raise OSError(
+                errno.EMSGSIZE,
+                f"a message between daemons may have {MAX_FRAME_BYTES >> 20} MiB,"
+                f" and this has {len(frame) >> 20}; ask for less at once",
+            )
         size = _LENGTH.size + len(frame)
         if not self.closed:
             if not self._waiting or len(self._waiting[-1]) + size > MAX_IO_BYTES:
@@ -126,11 +130,6 @@ class Link:
         self._stuck_ticks = 0
         data, self._leaving = self._leaving[:count], self._leaving[count:] or memoryview(b"")
         return data
-
-
-def too_long(size: int) -> OSError:
-    limit = f"a message between daemons may have {MAX_FRAME_BYTES >> 20} MiB"
-    return OSError(errno.EMSGSIZE, f"{limit}, and this has {size >> 20}; ask for less at once")
 
 
 class AcceptedLink(Link):

@@ -44,8 +44,8 @@ def plan(
             raise ValueError(f"{text!r} is not UTF-8, which a configuration file must be")
     rack_names = [f"rack{number}" for number in range(1, racks + 1)]
     nodes = [_described(text) for text in (*described_nodes, *[""] * plain_nodes)]
-    _name(nodes, taken=[ROOT, *rack_names, *_TAKEN])
-    _deal(nodes, rack_names)
+    _assign_names(nodes, taken=[ROOT, *rack_names, *_TAKEN])
+    _assign_racks(nodes, rack_names)
     stride = max(1, len(os.sched_getaffinity(0)) // max(1, len(nodes)))
     for number, node in enumerate(nodes):
         node["first_cpu"] = number * stride  # else each node's first job would get the same CPU
@@ -162,7 +162,7 @@ def _table(entries: Iterable[tuple[list[str], Any]]) -> dict[str, Any]:
     return root
 
 
-def _name(nodes: list[dict[str, Any]], taken: list[str]) -> None:
+def _assign_names(nodes: list[dict[str, Any]], taken: list[str]) -> None:
     for node in nodes:
         if "name" in node:
             node["name"] = server_name(node["name"])
@@ -175,7 +175,7 @@ def _name(nodes: list[dict[str, Any]], taken: list[str]) -> None:
             node["name"] = next(free)
 
 
-def _deal(nodes: list[dict[str, Any]], racks: list[str]) -> None:
+def _assign_racks(nodes: list[dict[str, Any]], racks: list[str]) -> None:
     turns = itertools.cycle(racks or [ROOT])
     for node in nodes:
         wanted = node.get("tags", {}).get("rack") if racks else None

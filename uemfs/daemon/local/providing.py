@@ -67,9 +67,8 @@ def anchored(providers: Table, directory: str) -> Table:
     tables = {}
     for name, table in providers.items():
         key = next((key for key in table if key.lower() == "dir"), "dir")
-        tables[name] = table | {
-            key: os.path.join(directory, os.path.expanduser(str(table.get(key, ""))))
-        }
+        given = os.path.expanduser(str(table.get(key, "")))
+        tables[name] = table | {key: os.path.join(directory, given)}
     return tables
 
 

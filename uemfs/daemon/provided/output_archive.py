@@ -156,9 +156,8 @@ class OutputArchive:
                 by_home.setdefault(home_of(job), {})[key] = Ticket(job, incarnation, int(serial))
         for home, tickets in by_home.items():
             with suppress(OSError):  # it is away
-                actions = await send_report(
-                    self._mesh, home, user, Report([], list(tickets.values()))
-                )
+                report = Report([], list(tickets.values()))
+                actions = await send_report(self._mesh, home, user, report)
                 for key in (key for key, it in tickets.items() if it in actions.unwanted):
                     await asyncio.to_thread(MemberFiles(place, key).delete)
 

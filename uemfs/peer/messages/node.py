@@ -25,9 +25,7 @@ class Member(msgspec.Struct, frozen=True, array_like=True):
 
 class Reserved(msgspec.Struct, omit_defaults=True):
     granted: Amounts | None = None
-    contended: bool = (
-        False  # refused because of a younger request, which may yet give its grant back
-    )
+    contended: bool = False  # refused for a younger request, which may yet give its grant back
 
 
 class Reserve(Request[Reserved]):
