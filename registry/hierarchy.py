@@ -96,18 +96,19 @@ class Hierarchy:
 
     def route(self, name: str, came: Channel | None) -> Channel | None:
         """The next hop towards that server, for a call that came by that channel. None is here."""
-        from_beside = came is not None and self._is_peer(came)
-        upward = self.parent if came is not self.parent and not from_beside else None
+        sender = self.neighbours.get(came.name) if came else None
+        from_peer = sender is not None and sender.source.is_peer
+        upward = self.parent if came is not self.parent and not from_peer else None
         if name == TOP:
             return upward
         record, source = self._index.records.get(name), self._index.sources.get(name)
         if record and source and record.state != "down":
-            turns_back = source.channel is came or (from_beside and source.is_peer)
+            turns_back = source.channel is came or (from_peer and source.is_peer)
             if source.channel and not turns_back:
                 return source.channel
         if upward:
             return upward
-        if record or from_beside or self.ancestors:
+        if record or from_peer or self.ancestors:
             raise OSError(errno.EHOSTDOWN, f"{name} is down or out of reach; try again later")
         raise OSError(errno.ENOENT, f"no server is named {name}; `ls nodes` lists the nodes")
 
@@ -117,10 +118,6 @@ class Hierarchy:
 
     async def lost_parent(self, request: CutOff, origin: Origin) -> str:
         return self.ancestors[0][0] if self.is_cut_off else ""
-
-    def _is_peer(self, channel: Channel) -> bool:
-        neighbour = self.neighbours.get(channel.name)
-        return neighbour is not None and neighbour.source.is_peer
 
     def _neighbour_left(self, neighbour: Neighbour) -> None:
         name = neighbour.channel.name

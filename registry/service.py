@@ -65,7 +65,7 @@ class Registry:
         retuner = Retuner(mesh, index, reserver, tasks)
         queue = JobQueue(index, reserver, discipline, holds, retuner, tasks)
         tuning = Tuning(database, event_log, index, discipline, socket)
-        self._to_close = tuning, tasks, holds, discipline, reserver, worker
+        self._to_close = tuning, tasks, holds, discipline.worker, reserver, worker
 
         self.providers = None
         if providers:

@@ -103,14 +103,14 @@ class Uplink:
         first_choice = -len(self._options.parents) if self._options.parents else math.inf
         parents = [it for it in better if not is_in_grace or it.rank <= first_choice]
         if parents:
-            self._once(("parent", ()), partial(self._find_parent, parents))
+            self._dial_once(("parent", ()), partial(self._find_parent, parents))
         waits_for_parent = self._hierarchy.parent or (is_in_grace and better)
         peers = [] if waits_for_parent else self._missing_peers()
         for peer in peers:
-            self._once((peer.name, peer.addresses), partial(self._join_peer, peer))
+            self._dial_once((peer.name, peer.addresses), partial(self._join_peer, peer))
         return bool(better or peers or (self._peers and not self._hierarchy.parent))
 
-    def _once(self, key: _Dial, work: Callable[[], Coroutine[None, None, None]]) -> None:
+    def _dial_once(self, key: _Dial, work: Callable[[], Coroutine[None, None, None]]) -> None:
         if key not in self._dialling:
             self._dialling[key] = self._tasks.start(work())
             self._dialling[key].add_done_callback(lambda _: self._dialling.pop(key))

@@ -54,7 +54,7 @@ class ActiveDiscipline:
         self.on_change: list[Callable[[], None]] = []
         self.fault = ""  # why it is set aside, if it is
         self._database, self._event_log, self.past = database, event_log, QueueHistory(event_log)
-        self._worker = PolicyProcess()
+        self.worker = PolicyProcess()
         self._is_slow, self._most_effort = False, float(MAX_EFFORT)
         # Choices made at `policy/ctl` last until the configuration makes another.
         fresh = DisciplineLog(_choice(configured), _choice(configured))
@@ -66,9 +66,6 @@ class ActiveDiscipline:
     def is_built_in(self) -> bool:
         return plugins.is_built_in(GROUP, self.settings.discipline, self.settings.modules)
 
-    async def close(self) -> None:
-        await self._worker.close()
-
     async def decide(self, machine: LiveMachine) -> decision.Decision | None:
         """None if it failed or took too long: `machine` is then half changed, so ask again."""
         is_set_aside, history = bool(self.fault), self.past.history
@@ -76,7 +73,7 @@ class ActiveDiscipline:
         try:
             if is_set_aside or self.is_built_in:
                 return await self._decide_built_in(settings, machine)
-            return await self._worker.call(decision.decide, settings, machine, history)
+            return await self.worker.call(decision.decide, settings, machine, history)
         except Exception as fault:
             if is_set_aside:
                 raise
@@ -92,7 +89,7 @@ class ActiveDiscipline:
         arguments = settings, machine, self.past.history
         if self._is_slow:
             try:
-                made = await self._worker.call(decision.decide, *arguments, timeout_s=SLOW_S)
+                made = await self.worker.call(decision.decide, *arguments, timeout_s=SLOW_S)
             except (PolicyFault, OSError) as fault:
                 log.warning("a long decision must be made in the daemon itself: %s", fault)
                 self._is_slow, self._most_effort = False, math.inf
@@ -109,7 +106,7 @@ class ActiveDiscipline:
             return None
 
     async def choose(self, name: str, by: str) -> None:
-        await self._worker.close()  # so that a corrected module is read anew
+        await self.worker.close()  # so that a corrected module is read anew
         settings = await self.inspect(PolicySettings.with_discipline, name.lower(), name)
         self._change(settings, by, f"discipline {settings.discipline}")
 
@@ -136,7 +133,7 @@ class ActiveDiscipline:
             plugins.check(GROUP, name, self.settings.modules)
             if plugins.is_built_in(GROUP, name, self.settings.modules):
                 return method(self.settings, *arguments)
-            call = self._worker.call(method, self.settings, *arguments, timeout_s=START_TIMEOUT_S)
+            call = self.worker.call(method, self.settings, *arguments, timeout_s=START_TIMEOUT_S)
             return await call
         except (ValueError, PolicyFault) as fault:
             raise OSError(errno.EINVAL, str(fault)) from None

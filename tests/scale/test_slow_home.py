@@ -19,7 +19,7 @@ import pytest
 
 from harness.cluster import Cluster
 from harness.gates import Gated
-from uemfs.daemon.local import patience
+from uemfs.daemon.local import processes
 from uemfs.jobs.storage.numbers import Numbers
 from uemfs.jobs.tasks.store import TaskStore
 from uemfs.peer.concurrency import CLOSED_PER_TURN, TaskSet
@@ -123,13 +123,13 @@ async def test_many_tasks_are_ended_a_few_in_each_turn_and_the_oldest_last():
 
 @pytest.mark.parametrize(("code", "is_awaited"), [("while True: pass", True), ("input()", False)])
 def test_a_daemon_is_waited_for_only_while_it_works(code, is_awaited, monkeypatch):
-    monkeypatch.setattr(patience, "BUSY_SHARE", 0.001)
+    monkeypatch.setattr(processes, "BUSY_SHARE", 0.001)
     command = sys.executable, "-c", f"print(flush=True)\n{code}"
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
         began = time.monotonic()
         try:
-            found = patience.wait_while_busy(
+            found = processes.wait_while_busy(
                 lambda: time.monotonic() > began + 2, 0.6, [psutil.Process(child.pid)]
             )
         finally:

@@ -21,8 +21,7 @@ from uemfs.daemon.config import Config
 from uemfs.daemon.core import DaemonCore
 from uemfs.daemon.draining import Draining
 from uemfs.daemon.features import NodeFeatures, home_handlers
-from uemfs.daemon.garbage import GarbageCollector
-from uemfs.daemon.heap import keep_heap_trim
+from uemfs.daemon.garbage import GarbageCollector, trim_heap_forever
 from uemfs.daemon.metrics import Metrics
 from uemfs.daemon.provided import keys
 from uemfs.daemon.provided.lifecycle import ProvidedConfig, ProvidedLifecycle
@@ -228,7 +227,7 @@ class Daemon:
             stack.callback((await listeners.serve_tls(server, core.tcp, credentials)).close)
         stack.callback((await listeners.serve_unix(server, config.socket)).close)
         stack.callback(config.socket.unlink, missing_ok=True)
-        tasks.start(keep_heap_trim())
+        tasks.start(trim_heap_forever())
         jobs, servers = home.active, core.index.records
         tasks.start(self._collector.run(lambda: len(jobs) + len(servers) + mesh.calls_served))
         if uplink:

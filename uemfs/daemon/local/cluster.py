@@ -11,9 +11,8 @@ from uemfs.daemon import config
 from uemfs.daemon.local import halting, host, mounting, processes
 from uemfs.daemon.local.children import START_S, Children
 from uemfs.daemon.local.directory import ClusterDirectory, ClusterRecord
-from uemfs.daemon.local.patience import wait_while_busy
 from uemfs.daemon.local.plan import ROOT, PlannedDaemon
-from uemfs.daemon.local.processes import Child, wait_until
+from uemfs.daemon.local.processes import Child, wait_until, wait_while_busy
 
 _LATE = "they are still on their way"
 

@@ -9,9 +9,8 @@ from uemfs.daemon import config
 from uemfs.daemon.local import processes
 from uemfs.daemon.local.children import Children
 from uemfs.daemon.local.directory import ClusterDirectory
-from uemfs.daemon.local.patience import wait_while_busy
 from uemfs.daemon.local.plan import ROOT
-from uemfs.daemon.local.processes import Running
+from uemfs.daemon.local.processes import Running, wait_while_busy
 
 HALT_S = 15  # beyond the jobs' grace time
 GIVE_BACK_S = 120  # more, for a registry to collect output and return its allocations

@@ -19,6 +19,8 @@ from uemfs.ninep.blocking import AttachedTree, BlockingConnection
 
 UEM = tuple(interpreter.command("uemfs"))
 POLL_S = 0.02
+LONGEST_S = 600  # of waiting for a daemon that is busy loading or saving many jobs
+BUSY_SHARE = 0.05  # of a CPU
 
 _ANSWER_S = 10
 _TERM_S = 5
@@ -108,6 +110,28 @@ def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
             return False
         time.sleep(POLL_S)
     return True
+
+
+def wait_while_busy(
+    condition: Callable[[], object], timeout_s: float, daemons: list[psutil.Process]
+) -> bool:
+    """As `wait_until`, but the time begins again for as long as one of them is at work."""
+    deadline = time.monotonic() + LONGEST_S
+    while True:
+        before = _cpu_s(daemons)
+        if wait_until(condition, timeout_s):
+            return True
+        most_s = max((it - before.get(pid, it) for pid, it in _cpu_s(daemons).items()), default=0)
+        if most_s < BUSY_SHARE * timeout_s or time.monotonic() > deadline:
+            return False
+
+
+def _cpu_s(daemons: Iterable[psutil.Process]) -> dict[int, float]:
+    used = {}
+    for daemon in daemons:
+        with suppress(psutil.Error):
+            used[daemon.pid] = sum(daemon.cpu_times()[:2])
+    return used
 
 
 def is_gone(process: psutil.Process) -> bool:

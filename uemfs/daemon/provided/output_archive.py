@@ -127,7 +127,9 @@ class OutputArchive:
     async def process(
         self, member: Member, caller: Caller, or_admin: bool = True
     ) -> Process | None:
-        users = self._users() if or_admin and caller.admin else [caller.user]
+        users = [caller.user]
+        if or_admin and caller.admin:
+            users = [unquote(path.name) for path in self._directory.glob("*")]
         for user in filter(None, users):
             files = MemberFiles(self._place(user, member.node), f"{member.ticket}-{member.rank}")
             with suppress(OSError):
@@ -196,9 +198,6 @@ class OutputArchive:
         if is_taken := fits():
             self._used[user] += size
         return is_taken
-
-    def _users(self) -> list[str]:
-        return [unquote(path.name) for path in self._directory.glob("*")]
 
     def _place(self, user: str, node: str) -> str:
         names = (quote(name, safe="").replace(".", "%2E") for name in (user, node))
