@@ -29,9 +29,9 @@ class AppHistory:
 
     def add(self, query: Query, run: Run, measured: Traits | None) -> None:
         """In the order in which they ended."""
-        _refreshed(self._runs, _kind(query), KEPT_RUNS).append(run)
+        _touch(self._runs, _kind(query), KEPT_RUNS).append(run)
         if measured:
-            _refreshed(self._measured, query.app, TRAIT_RUNS).append(measured)
+            _touch(self._measured, query.app, TRAIT_RUNS).append(measured)
 
     def traits(self, app: str) -> Traits | None:
         measured, rule = self._measured.get(app), self._rules.get(app)
@@ -44,12 +44,12 @@ class AppHistory:
         usual["parallelism"] = max(run.parallelism for run in measured)
         return replace(Traits(**usual), **(rule or {}))
 
-    def cluster(self, query: Query, nodes: Sequence[Node], everyone: Iterable[Node]) -> Cluster:
-        """What a policy is shown. `everyone` includes the nodes that have no room."""
+    def cluster(self, query: Query, nodes: Sequence[Node], all_nodes: Iterable[Node]) -> Cluster:
+        """What a policy is shown. `all_nodes` includes the nodes that have no room."""
         apps = {query.app, *(app for node in nodes for app in node.apps)}
         traits = {app: known for app in apps if (known := self.traits(app))}
         running: Counter[str] = Counter()
-        for node in everyone:
+        for node in all_nodes:
             if count := node.apps.count(query.app):
                 running[configuration(node.info)] += count
         jobs = {config: -(-count // query.num) for config, count in running.items()}
@@ -61,7 +61,8 @@ def _kind(query: Query) -> object:
     return query.app, query.num, query.whole, query.has_cpus, *sorted(query.amounts.items())
 
 
-def _refreshed(table: dict[_K, deque[_V]], key: _K, length: int) -> deque[_V]:
+def _touch(table: dict[_K, deque[_V]], key: _K, length: int) -> deque[_V]:
+    """The entries of a key, which becomes the most recently used."""
     entries = table[key] = table.pop(key, deque(maxlen=length))
     if len(table) > MAX_KINDS:
         del table[next(iter(table))]

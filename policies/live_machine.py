@@ -15,8 +15,8 @@ from uemfs.policies.waiting import Job, Waiting
 
 Holds = dict[str, list[Hold]]  # by node
 
-# Effort is counted in looks at a node. Going over so many jobs, or names, costs as much as one.
-_JOBS_PER_LOOK, _NAMES_PER_LOOK = 2, 32
+# A unit of effort is one check of a node. Scanning this many jobs, or names, costs as much.
+_JOBS_PER_CHECK, _NAMES_PER_CHECK = 2, 32
 
 
 class Demand(NamedTuple):
@@ -89,14 +89,14 @@ class LiveMachine(Machine):
         if not self.has_room:
             return []
         jobs = list(jobs)
-        self._count_effort(len(jobs) // _JOBS_PER_LOOK)
+        self._count_effort(len(jobs) // _JOBS_PER_CHECK)
         return super().fitting(jobs)
 
     def room_for(self, job: Job, enough: float = inf) -> list[str]:
         """The nodes on which it could start now."""
         demand = self._demands[job.kind]
         if job.kind not in self._room:
-            self._count_effort(len(self._not_full) // _NAMES_PER_LOOK)
+            self._count_effort(len(self._not_full) // _NAMES_PER_CHECK)
             self._room[job.kind] = [
                 it for it in reversed(self._not_full) if it in demand.nodes or it in demand.borrowed
             ]
@@ -196,8 +196,8 @@ class LiveMachine(Machine):
         names = [name for name, time in ready.items() if time == start]
         return start, sorted(names, key=soonest.__getitem__, reverse=True)[:count]
 
-    def _count_effort(self, looks: int) -> None:
-        self.effort += looks
+    def _count_effort(self, checks: int) -> None:
+        self.effort += checks
         if self.effort > self.most_effort:
             raise TimeoutError
 

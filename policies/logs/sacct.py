@@ -71,7 +71,7 @@ def read(lines: Iterable[str], columns: Sequence[str], delimiter: str) -> Worklo
         if not _TIME_OF_DAY.search(line) and _is_header(_names(fields)):
             names = _checked(_names(fields))
             continue
-        names = names or _checked(_names(columns) or _guess(fields))
+        names = names or _checked(_names(columns) or _xdmod_names(fields))
         row = _row(names, fields, delimiter)
         is_step, last_id = _is_step(row, last_id), _id(row)
         if is_step:
@@ -145,7 +145,7 @@ def _is_header(fields: list[str]) -> bool:
     return len({"jobid", "jobidraw", "submit", "elapsed", "start", "end", *_CPUS} & {*fields}) > 1
 
 
-def _guess(fields: list[str]) -> list[str]:
+def _xdmod_names(fields: list[str]) -> list[str]:
     names = _XDMOD.split(",")
     if len(fields) < len(names):
         raise ValueError(
@@ -179,14 +179,14 @@ def _row(names: list[str], fields: list[str], delimiter: str) -> _Row:
     elif extra > 0 and delimiter == "|" and texts:
         # sacct does not escape a bar in a job's name, so find the text that took the extra fields.
         rows = [dict(zip(names, fields[:at] + fields[at + extra :], strict=True)) for at in texts]
-        return next((row for row in rows if _reads(row)), rows[0])
+        return next((row for row in rows if _is_readable(row)), rows[0])
     if len(fields) != len(names):
         cause = f"{len(fields)} fields parted by {delimiter!r}, where {len(names)} were expected"
         raise ValueError(f"{cause}; mend or remove the line, or {EXPORT}")
     return dict(zip(names, fields, strict=True))
 
 
-def _reads(row: _Row) -> bool:
+def _is_readable(row: _Row) -> bool:
     try:
         return _record(row).submitted >= 0
     except ValueError:

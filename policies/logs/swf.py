@@ -31,7 +31,7 @@ def read(lines: Iterable[str]) -> Workload:
                 header.setdefault(match[1].lower(), match[2])
                 origin = origin if workload.records else _count(header, "unixstarttime") or 0
             continue
-        fields = _fields(line)
+        fields = line.partition(";")[0].split()
         record = _record(fields, origin)
         if fields[10] not in _PARTIAL:
             whole = record.id
@@ -46,10 +46,6 @@ def read(lines: Iterable[str]) -> Workload:
     return workload
 
 
-def _fields(line: str) -> list[str]:
-    return line.partition(";")[0].split()
-
-
 def _start(record: LoggedJob, wait: str) -> float | None:
     with suppress(ValueError):
         if 0 <= float(wait) < LATEST_S:
@@ -60,7 +56,7 @@ def _start(record: LoggedJob, wait: str) -> float | None:
 def _record(fields: list[str], origin: int) -> LoggedJob:
     if len(fields) != _FIELDS:
         raise ValueError(
-            f"Standard Workload Format has {_FIELDS} numbers a line, parted by spaces, and this "
+            f"Standard Workload Format has {_FIELDS} numbers a line, separated by spaces, and this "
             f"line has {len(fields)} fields; a comment starts with ';'"
         )
     try:

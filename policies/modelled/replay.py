@@ -62,12 +62,8 @@ class _Replay:
     def __init__(
         self, model: Model, settings: PolicySettings, choose: Choose, app_history: AppHistory
     ):
-        self._model, self._settings, self._choose, self._app_history = (
-            model,
-            settings,
-            choose,
-            app_history,
-        )
+        self._model, self._settings = model, settings
+        self._choose, self._app_history = choose, app_history
         facts = Facts(users=("*", "root"))
         self._idle = [ServerRecord(it["name"], it, facts=facts) for it in model.nodes]
         self._records = {
@@ -139,9 +135,8 @@ class _Replay:
         self, job: Job, submission: Submission, offered: list[str], room: LiveMachine
     ) -> bool:
         query, now, records = submission.query, room.now, self._records
-        cluster = self._app_history.cluster(
-            query, [records[it] for it in offered], records.values()
-        )
+        nodes = [records[name] for name in offered]
+        cluster = self._app_history.cluster(query, nodes, records.values())
         names, reason = self._choose(submission, cluster, now) if offered else ((), "")
         if len(names := names[: job.nodes]) < job.nodes:
             too_few = f"{len(names)} of the {job.nodes} nodes that job {submission.id} needs"

@@ -10,7 +10,7 @@ from math import exp, inf, log, sqrt
 from statistics import median, pstdev
 
 from uemfs.model.systems import configuration
-from uemfs.policies.placement import Cluster, Node, Proposal, Request, Run
+from uemfs.policies.placement import Cluster, Node, Proposal, Request
 
 FIRST_TRIES = 2  # a first run often meets cold caches
 WINDOW = 5  # runs of one configuration that its estimate rests on
@@ -77,7 +77,7 @@ def _choose(options: list[_ConfigRuns]) -> tuple[_ConfigRuns, str]:
 
 
 def _option(config: str, cluster: Cluster) -> _ConfigRuns:
-    runs: Sequence[Run] = cluster.runs
+    runs = cluster.runs
     ages = [age for age, run in enumerate(reversed(runs)) if run.os_config == config]
     recent = [age for age in ages[:WINDOW] if age - ages[0] < HORIZON]
     running = cluster.running.get(config, 0)

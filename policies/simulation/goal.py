@@ -26,7 +26,7 @@ class Goal:
         cls,
         metric: str,
         bounds: Iterable[str],
-        trace: ReplayLog,
+        log: ReplayLog,
         settings: PolicySettings,
         before: ScheduleMetrics,
     ) -> Self:
@@ -34,7 +34,7 @@ class Goal:
         worst = {}
         for key, bound in (parse_bound(bound, settings) for bound in bounds):
             if isinstance(bound, str):
-                rival = measure(trace, replay(trace, settings.with_discipline(bound)))
+                rival = measure(log, replay(log, settings.with_discipline(bound)))
                 bound = getattr(rival, key)
             worst[key] = getattr(before, key) if bound is None else bound
         return cls(metric_name(metric), worst)

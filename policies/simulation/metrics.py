@@ -27,12 +27,12 @@ class ScheduleMetrics(NamedTuple):
     period_utilisation: float  # the mean over unbroken periods in which a job is present
 
 
-def measure(trace: ReplayLog, starts: Sequence[float]) -> ScheduleMetrics:
+def measure(log: ReplayLog, starts: Sequence[float]) -> ScheduleMetrics:
     waits, slowdowns = [], 0.0
     periods = []  # (processor seconds, length)
-    opened = closes = first = trace.jobs[0].submitted
+    opened = closes = first = log.jobs[0].submitted
     used = 0.0
-    for job, run, start in zip(trace.jobs, trace.runs, starts, strict=True):
+    for job, run, start in zip(log.jobs, log.runs, starts, strict=True):
         if job.submitted > closes:
             periods.append((used, closes - opened))
             opened, used = job.submitted, 0.0
@@ -46,11 +46,11 @@ def measure(trace: ReplayLog, starts: Sequence[float]) -> ScheduleMetrics:
     periods.append((used, closes - opened))
 
     def utilisation(used: float, length: float) -> float:
-        return used / (trace.processors * length) if length > 0 else 0.0
+        return used / (log.processors * length) if length > 0 else 0.0
 
     return ScheduleMetrics(
         jobs=len(waits),
-        skipped=trace.skipped.total(),
+        skipped=log.skipped.total(),
         mean_wait=sum(waits) / len(waits),
         max_wait=max(waits),
         mean_bounded_slowdown=slowdowns / len(waits),

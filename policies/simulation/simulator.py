@@ -1,4 +1,4 @@
-"""Replay a trace under a discipline."""
+"""Replay a log under a discipline."""
 
 from dataclasses import replace
 from heapq import heappop, heappush
@@ -16,19 +16,19 @@ from uemfs.policies.waiting import Job, Waiting
 _WEEK_S = 7 * 86400
 
 
-def replay(trace: ReplayLog, settings: PolicySettings) -> list[float]:
-    """When each of the trace's jobs starts. ValueError if the discipline leaves some for ever.
+def replay(log: ReplayLog, settings: PolicySettings) -> list[float]:
+    """When each of the log's jobs starts. ValueError if the discipline leaves some for ever.
 
     At each instant, jobs end, then jobs arrive, then the discipline decides once.
     """
     decide: Decide = settings.load().decide
-    jobs, runs, values = trace.jobs, trace.runs, settings.parameters
+    jobs, runs, values = log.jobs, log.runs, settings.parameters
     if settings.queues:  # a search changes their priorities from one replay to the next
         for job in jobs:
             job.prioritise(settings.queues[job.queue].priority)
     waiting, history = Waiting(), History()
-    machine = Processors(waiting, trace.processors, trace.per_node)
-    shifts = _Shifts(replace(settings, zone=trace.zone or settings.zone), trace, machine)
+    machine = Processors(waiting, log.processors, log.per_node)
+    shifts = _Shifts(replace(settings, zone=log.zone or settings.zone), log, machine)
     arrivals = [*(job.submitted for job in jobs), inf]
     starts = [inf] * len(jobs)
     running: list[tuple[float, int]] = [(inf, -1)]  # a heap of (end, index)
@@ -81,10 +81,10 @@ def replay(trace: ReplayLog, settings: PolicySettings) -> list[float]:
 class _Shifts:
     """Opens and closes queues, and keeps processors back in the prime shift."""
 
-    def __init__(self, settings: PolicySettings, trace: ReplayLog, machine: Processors) -> None:
+    def __init__(self, settings: PolicySettings, log: ReplayLog, machine: Processors) -> None:
         self.closed: set[str] = set()
         self.in_closed_queues: list[Job] = []
-        self._settings, self._trace, self._machine = settings, trace, machine
+        self._settings, self._log, self._machine = settings, log, machine
         self._kept: tuple[int, float] | None = None
 
     def change(self, now: float) -> tuple[Waiting, float]:
@@ -97,7 +97,7 @@ class _Shifts:
         if self._kept:
             machine.give_back(*self._kept)
         nodes, until = settings.kept_nodes(now)
-        size = min(round(nodes * self._trace.per_node), self._trace.processors)
+        size = min(round(nodes * self._log.per_node), self._log.processors)
         self._kept = (size, until) if size else None
         if self._kept:
             machine.take(*self._kept)  # to a discipline, one more running job

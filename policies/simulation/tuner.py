@@ -1,4 +1,4 @@
-"""Search for better parameters on one part of a trace, and try them on the rest."""
+"""Search for better parameters on one part of a log, and try them on the rest."""
 
 import ctypes
 import os
@@ -44,13 +44,13 @@ class Comparison:
 @dataclass(frozen=True)
 class Tuned:
     settings: PolicySettings
-    parameters: dict[str, float]  # all that was searched, as `Settings.with_values` takes it
+    parameters: dict[str, float]  # all that was searched, as `PolicySettings.with_values` takes it
     train: Comparison
     holdout: Comparison | None
 
 
 def tune(
-    trace: ReplayLog,
+    log: ReplayLog,
     settings: PolicySettings,
     metric: str,
     *,
@@ -73,9 +73,9 @@ def tune(
             f"{settings.discipline} has no parameters to tune; try --discipline weighted"
         )
     bounds = getattr(settings.load(), "BOUNDS", ()) if bounds is None else bounds
-    training, held_out = trace.split(holdout)
+    training, held_out = log.split(holdout)
     if not training.jobs or (holdout and not held_out.jobs):
-        cause = f"{len(trace.jobs)} jobs are too few to hold out {holdout:g} of them"
+        cause = f"{len(log.jobs)} jobs are too few to hold out {holdout:g} of them"
         raise ValueError(f"{cause}; use a longer log, or --holdout 0")
     before = _simulate(training, settings)
     goal = Goal.of(metric, bounds, training, settings, before)
@@ -114,16 +114,16 @@ def tune(
     return Tuned(tuned, parameters, Comparison(goal, before, known[best]), trial)
 
 
-def _simulate(trace: ReplayLog, settings: PolicySettings) -> ScheduleMetrics:
-    return measure(trace, replay(trace, settings))
+def _simulate(log: ReplayLog, settings: PolicySettings) -> ScheduleMetrics:
+    return measure(log, replay(log, settings))
 
 
 @contextmanager
 def _workers(
-    trace: ReplayLog, settings: PolicySettings, names: list[str]
+    log: ReplayLog, settings: PolicySettings, names: list[str]
 ) -> Iterator[Callable[[list[_Values]], Iterator[ScheduleMetrics]]]:
     cores = len(os.sched_getaffinity(0))
-    pool = ProcessPoolExecutor(cores, get_context("fork"), _begin, (trace, settings, names))
+    pool = ProcessPoolExecutor(cores, get_context("fork"), _start_worker, (log, settings, names))
     try:
         yield lambda candidates: pool.map(
             _try, candidates, chunksize=max(1, len(candidates) // (cores * _CHUNKS_PER_CORE))
@@ -135,14 +135,14 @@ def _workers(
         pool.shutdown(cancel_futures=True)
 
 
-def _begin(trace: ReplayLog, settings: PolicySettings, names: list[str]) -> None:
+def _start_worker(log: ReplayLog, settings: PolicySettings, names: list[str]) -> None:
     global _work
-    _work = trace, settings, names
+    _work = log, settings, names
     # A worker ends quietly at Ctrl-C, and with its parent however that ends.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _try(values: _Values) -> ScheduleMetrics:
-    trace, settings, names = _work
-    return _simulate(trace, settings.with_values(dict(zip(names, values, strict=True))))
+    log, settings, names = _work
+    return _simulate(log, settings.with_values(dict(zip(names, values, strict=True))))

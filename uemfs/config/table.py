@@ -17,7 +17,7 @@ class BadSetting(ValueError):
     def __init__(self, key: Key, fault: str) -> None:
         """With an empty key, the fault is that of the whole table."""
         super().__init__(key, fault)
-        self.key, self.fault = key, fault
+        self.fault = fault
         self.keys = [] if key == "" else [key]  # the way to it through the file's tables
 
     @property

@@ -37,6 +37,8 @@ COUNTERS = {  # type, what to multiply by for a whole number, and name
     views.WAITING: (1015, 1, "Jobs waiting"),
 }
 
+_Events = defaultdict[int, dict[int, list[int]]]  # by time and type, the values
+
 
 def export(run: TracedRun, wanted: Sequence[str]) -> dict[str, Iterable[str]]:
     """The lines of each file, by suffix. ValueError if Paraver could not count it."""
@@ -67,7 +69,7 @@ def _groups_within_limits(run: TracedRun, wanted: Sequence[str]) -> list[Group]:
 class _ParaverWriter:
     def __init__(self, run: TracedRun, groups: list[Group]) -> None:
         self._run, self._groups = run, groups
-        cpus: dict[str, set[int]] = {group.node: set() for group in groups if group.node}
+        cpus: dict[str, set[int]] = defaultdict(set)
         for group in groups:
             if group.node:
                 cpus[group.node].update(row.cpu for row in group.rows if row.cpu is not None)
@@ -132,8 +134,8 @@ class _ParaverWriter:
         moment = min(max(moment, self._run.begin), self._run.end)
         return round((moment - self._run.begin) * 1e6) * 1000
 
-    def _events_of(self, group: Group) -> defaultdict[int, dict[int, list[int]]]:
-        events: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
+    def _events_of(self, group: Group) -> _Events:
+        events: _Events = defaultdict(dict)
         for event in group.events:
             values = events[self._ns(event.time)].setdefault(JOB_EVENT, [])
             values.append(self._event_numbers[event.event])
@@ -143,9 +145,7 @@ class _ParaverWriter:
                 events[self._ns(moment)][number] = [round(level * scale)]
         return events
 
-    def _row(
-        self, who: str, row: Row, events: defaultdict[int, dict[int, list[int]]]
-    ) -> Iterator[tuple[int, str]]:
+    def _row(self, who: str, row: Row, events: _Events) -> Iterator[tuple[int, str]]:
         """A value that a span sets falls to 0 at its end, unless the next sets it then."""
         states: list[tuple[int, int, int]] = []
         for span in row.spans:
@@ -166,9 +166,8 @@ class _ParaverWriter:
                 key: it for key, it in kinds.items() if key == JOB_EVENT or current.get(key) != it
             }
             current |= changed
-            if pairs := ":".join(
-                f"{number}:{it}" for number, each in changed.items() for it in each
-            ):
+            pairs = ":".join(f"{number}:{it}" for number, each in changed.items() for it in each)
+            if pairs:
                 yield moment, f"2:{who}:{moment}:{pairs}\n"
 
 

@@ -54,12 +54,10 @@ def by_node(run: TracedRun) -> Iterator[Group]:
     yield Group("cluster", None, [Row("cluster", [])], counters)
     for node in run.nodes:
         spans = [Span(it.begin, it.end, "held", it.job) for it in node.attempts]
-        rows = [
-            Row(f"{node.name} job {n}", it) for n, it in enumerate(_into_rows(spans) or [[]], 1)
-        ]
-        yield Group(
-            f"node {node.name}", node.name, rows, {HELD: node.reserved, IN_USE: node.in_use}
-        )
+        lanes = _into_rows(spans) or [[]]
+        rows = [Row(f"{node.name} job {number}", it) for number, it in enumerate(lanes, 1)]
+        counters = {HELD: node.reserved, IN_USE: node.in_use}
+        yield Group(f"node {node.name}", node.name, rows, counters)
 
 
 def by_cpu(run: TracedRun) -> Iterator[Group]:
@@ -127,9 +125,8 @@ def _thread_row(attempt: NodeAttempt, thread: trace.ThreadActivity) -> Row:
             begin = max(it.begin, spans[-1].end) if spans else it.begin
             spans.append(Span(begin, it.end, _thread_state(it), attempt.job, it))
     ids = thread.pid if thread.pid == thread.tid else f"{thread.pid}/{thread.tid}"
-    return Row(
-        f"{attempt.job.line.id} rank {thread.rank} on {attempt.node}: {thread.name} {ids}", spans
-    )
+    label = f"{attempt.job.line.id} rank {thread.rank} on {attempt.node}: {thread.name} {ids}"
+    return Row(label, spans)
 
 
 def _thread_state(stretch: trace.Stretch) -> str:

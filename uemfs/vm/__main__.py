@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from uemfs.vm import kvm, monitor, networks, options, processor, qemu
+from uemfs.vm import domain, kvm, monitor, options, processor, qemu
 from uemfs.vm.resources import VmResources
 
 NOT_RUNNABLE = 126
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
         resources = VmResources.of(os.environ)
         machine = options.read(arguments, resources)
         program = qemu.find()
-        machine.notes += networks.unplug_missing(machine)
+        machine.notes += domain.unplug_missing_networks(machine)
         has_kvm = kvm.is_chosen(machine.accel, program)
         machine.notes += processor.drop_missing_features(machine.cpu, program, has_kvm)
         argv = [program, *qemu.arguments(machine, resources, has_kvm)]

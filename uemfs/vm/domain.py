@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
@@ -14,7 +15,7 @@ from uemfs.vm.xml_tree import Element
 MAX_SHOWN = 100
 
 _BOARDS = r"pc|ubuntu|pc-i440fx-.+|pc-[01]\.\d+|(q35|ubuntu-q35|pc-q35-.+)"
-_NO_FEATURES = ("cmt", "mbm_total", "mbm_local", "ospke", "osxsave")  # libvirt's, but not QEMU's
+_LIBVIRT_ONLY_FEATURES = ("cmt", "mbm_total", "mbm_local", "ospke", "osxsave")
 
 
 def read(path: str, facts: Mapping[str, str]) -> VmSpec:
@@ -22,7 +23,7 @@ def read(path: str, facts: Mapping[str, str]) -> VmSpec:
     with open(path, "rb") as file:
         data = file.read(xml_tree.MAX_BYTES + 1)
     with _errors_at(repr(os.path.basename(path))):
-        root, notes = _first(list(islice(xml_tree.parse(data), 3)))
+        root, notes = _first_domain(list(islice(xml_tree.parse(data), 3)))
         for mac in root.all("devices/interface/mac") if facts["size"] != "1" else ():
             if "%{" not in mac.attributes.get("address", ""):  # or all members would have it
                 mac.attributes["address"] = ""
@@ -34,7 +35,7 @@ def read(path: str, facts: Mapping[str, str]) -> VmSpec:
     return machine
 
 
-def _first(roots: list[Element]) -> tuple[Element, list[str]]:
+def _first_domain(roots: list[Element]) -> tuple[Element, list[str]]:
     """virt-install prints a guest twice: for its first start, and for the later ones."""
     if not roots:
         raise ValueError("it holds no XML; save what `virsh dumpxml` prints")
@@ -105,7 +106,7 @@ def _apply(machine: VmSpec, element: Element, directory: str) -> None:
             is_custom = element.word("mode") in ("", "custom")
             if is_custom and element.word("match") != "minimum" and element.value("model"):
                 machine.cpu.model = spec.parse_cpu_name(element.value("model"))
-        case "feature" if element.word("name") not in _NO_FEATURES:
+        case "feature" if element.word("name") not in _LIBVIRT_ONLY_FEATURES:
             name = spec.parse_cpu_name(element.word("name"))
             machine.cpu.features[name] = element.word("policy") != "disable"
             if element.word("policy") in ("", "require", "force"):
@@ -181,3 +182,27 @@ def _card(interface: Element) -> Card:
         name = network or interface.value("source", "dev")
         card.foreign_net = f"line {interface.line}: the {kind} interface to {name[:60]!r}"
     return card
+
+
+def unplug_missing_networks(machine: VmSpec) -> list[str]:
+    """Unplugs the cards whose network is missing, and says so. Raises ValueError.
+
+    A domain file names the networks of another host. NAT does not stand in, since the network
+    may have been isolated on purpose.
+    """
+    notes = []
+    for card in machine.cards:
+        if cause := _why_missing(card):
+            if machine.is_net_chosen or not (machine.kernel or machine.disks):
+                raise ValueError(f"{cause}; net=user gives the guest NAT")
+            card.net = "none"
+            notes.append(f"{cause}, so its card is unplugged; choose net=user or net=bridge:NAME")
+    return notes
+
+
+def _why_missing(card: Card) -> str:
+    if card.foreign_net:
+        return f"{card.foreign_net} is one that only libvirt has"
+    bridge = card.net.partition(":")[2]
+    is_missing = bridge and bridge not in dict(socket.if_nameindex()).values()
+    return f"this node has no bridge {bridge!r}" if is_missing else ""

@@ -2,7 +2,7 @@
 
 import os
 
-from uemfs.vm import backing, images
+from uemfs.vm import images
 from uemfs.vm.spec import VmSpec, parse_count
 from uemfs.vm.xml_tree import Element
 
@@ -49,7 +49,7 @@ def add(machine: VmSpec, element: Element, directory: str) -> None:
     disk.serial = element.value("serial")
     machine.disks.append(disk)
     if listed := element.value("backingStore/source", "file"):
-        named = next(backing.beneath(disk.path), "") if disk.format != "raw" else ""
+        named = next(images.backing_files(disk.path), "") if disk.format != "raw" else ""
         if os.path.realpath(named) != os.path.realpath(os.path.join(directory, listed)):
             truth = f"rests on {named!r}" if named else "names no backing file"
             machine.notes.append(f"{source!r} {truth}, so the <backingStore> is not used")

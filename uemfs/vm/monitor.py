@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from uemfs.vm.qemu import option
@@ -56,19 +57,15 @@ def run(argv: list[str], unplugged: list[str], on_start: Callable[[], None]) -> 
     return watch.exit_status(qemu.returncode)
 
 
+@dataclass
 class _QemuMonitor:
-    def __init__(
-        self,
-        monitor: socket.socket,
-        qemu: "subprocess.Popen[bytes]",
-        unplugged: list[str],
-        on_start: Callable[[], None],
-    ) -> None:
-        self._monitor, self._qemu = monitor, qemu
-        self._unplugged, self._on_start = unplugged, on_start
-        self._has_started = False
-        self._early_errors: list[str] = []
-        self._status = 0
+    _monitor: socket.socket
+    _qemu: "subprocess.Popen[bytes]"
+    _unplugged: list[str]
+    _on_start: Callable[[], None]
+    _has_started: bool = False
+    _early_errors: list[str] = field(default_factory=list)
+    _status: int = 0
 
     def on_monitor(self, line: bytes) -> None:
         match json.loads(line):

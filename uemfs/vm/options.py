@@ -17,7 +17,7 @@ def read(arguments: list[str], resources: VmResources) -> VmSpec:
     if not arguments:
         raise ValueError("usage: boot IMAGE_OR_XML [K=V...]")
     pairs = [_pair(word) for word in arguments[1:]]
-    machine = _described(images.readable(arguments[0]), dict(pairs).get("format", ""), resources)
+    machine = _machine_from(images.readable(arguments[0]), dict(pairs).get("format", ""), resources)
     # A bus is for the disks that come later too.
     for key, value in sorted(pairs, key=lambda pair: pair[0] == "bus"):
         try:
@@ -45,7 +45,7 @@ def _pair(word: str) -> tuple[str, str]:
     )
 
 
-def _described(path: str, declared_format: str, resources: VmResources) -> VmSpec:
+def _machine_from(path: str, declared_format: str, resources: VmResources) -> VmSpec:
     if declared_format:
         return VmSpec([images.disk_at(path, one_of(declared_format, spec.FORMATS))])
     match images.kind_of(path):

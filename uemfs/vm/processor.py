@@ -22,7 +22,8 @@ def drop_missing_features(cpu: Processor, program: str, has_kvm: bool) -> Iterat
     if cpu.model == "max" and not cpu.features:
         return
     offered, modelled = _expand(program, has_kvm, cpu.model)
-    wanted = {name: True for name in _features(modelled) if "_" not in name and "." not in name}
+    enabled = [name for name, value in modelled.items() if value is True]
+    wanted = {name: True for name in enabled if "_" not in name and "." not in name}
     wanted = (wanted if cpu.model != "max" else {}) | cpu.features
     lacking = sorted(name for name, is_on in wanted.items() if is_on and not offered.get(name))
     where = "this node" if has_kvm else "this node's emulator"
@@ -31,10 +32,6 @@ def drop_missing_features(cpu: Processor, program: str, has_kvm: bool) -> Iterat
     cpu.features = {name: it for name, it in cpu.features.items() if name in offered}
     if lacking:
         yield f"the guest's CPU is without {', '.join(lacking)}, which {where} lacks"
-
-
-def _features(properties: dict[str, Any]) -> list[str]:
-    return [name for name, value in properties.items() if value is True]
 
 
 def _expand(program: str, has_kvm: bool, model: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -3,7 +3,6 @@
 import gc
 import gzip
 import io
-import math
 import os
 import re
 import time
@@ -95,12 +94,6 @@ def write(path: str, text: Iterable[str], spare: Iterable[str] = ()) -> None:
             writer.writelines(text)
 
 
-def save(lines: Lines, options: Options) -> None:
-    """For `uem simulate --trace`."""
-    read = filter(None, (options.log, options.config, options.cluster))
-    write(str(options.trace), lines.text(), map(str, read))
-
-
 def print_notes(command: str, run: TracedRun) -> None:
     for note in run.notes():
         complain(f"uem {command}", f"note: {run.title}: {note}")
@@ -112,7 +105,7 @@ def _listed(text: str | None) -> set[str]:
 
 def _moment(option: str, text: str, now: float) -> float:
     with suppress(ValueError):
-        return now - parse_duration(re.sub("(?i)ago$", "", text), most_months=math.inf)
+        return now - parse_duration(re.sub("(?i)ago$", "", text), most_months=inf)
     with suppress(ValueError, OverflowError):
         return float(text[1:]) if text[:1] == "@" else datetime.fromisoformat(text).timestamp()
     raise Misuse(

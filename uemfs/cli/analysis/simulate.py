@@ -1,17 +1,28 @@
 """`uem simulate`."""
 
 import json
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
-from uemfs.cli.analysis import modelled, runs
+from uemfs.cli.analysis import replays, runs
 from uemfs.cli.analysis.replays import LOG_HELP, LOG_OPTIONS, about, load, shown, summary
 from uemfs.cli.parser import Misuse, Option, Options, UemCommand, whole
 from uemfs.cli.refusals import refusals
+from uemfs.model.tags import escape
+from uemfs.policies import logs
+from uemfs.policies.app_history import AppHistory
+from uemfs.policies.modelled import model, search
+from uemfs.policies.modelled.replay import ModelPlacement, by_policy, replay
 from uemfs.policies.plugins import names
+from uemfs.policies.simulation import simulator
 from uemfs.policies.simulation.metrics import SIGNS, measure
 from uemfs.policies.simulation.replay_log import ReplayLog
-from uemfs.policies.simulation.simulator import replay
-from uemfs.trace.simulated import of_replay
+from uemfs.trace.lines import Lines
+from uemfs.trace.simulated import of_model, of_replay
+
+EXHAUSTIVE = "exhaustive"
 
 
 @UemCommand(
@@ -25,7 +36,7 @@ from uemfs.trace.simulated import of_replay
         Option(
             "--policy NAME",
             "with it, a placement policy, FILE.py or exhaustive",
-            hints=lambda: [*names("uemfs.placement", {}), "exhaustive"],
+            hints=lambda: [*names("uemfs.placement", {}), EXHAUSTIVE],
         ),
         Option("--rounds N", "play it N times; report the last", whole(1, 10_000)),
         Option("--no-launchers", "run every job on its node's Linux CPUs"),
@@ -47,12 +58,12 @@ def simulate(options: Options, log: str | None = None) -> int:
         raise Misuse("standard output is for the figures, so --trace needs a file's name")
     with refusals():
         if options.cluster:
-            return modelled.simulate(options)
+            return _simulate_cluster(options)
         _, settings, trace = load(options)
-        starts = replay(trace, settings)
+        starts = simulator.replay(trace, settings)
         if options.trace:
             about_it = f"{Path(options.log).name}, {summary(trace, settings)[0]}"
-            runs.save(of_replay(trace, starts, about_it), options)
+            _save_trace(of_replay(trace, starts, about_it), options)
     metrics = measure(trace, starts)
     schedule = _schedule(trace, starts) if options.schedule else []
     if options.json:
@@ -62,10 +73,7 @@ def simulate(options: Options, log: str | None = None) -> int:
     print(*summary(trace, settings), sep="\n")
     for key in SIGNS:
         print(f"{key:<23}{shown(key, getattr(metrics, key))}")
-    if schedule:
-        print("", "\t".join(schedule[0]).upper(), sep="\n")
-    for job in schedule:
-        print("\t".join(ascii(value).strip("'") for value in job.values()))
+    _print_table(schedule, lambda value: ascii(value).strip("'"))
     return 0
 
 
@@ -82,3 +90,85 @@ def _schedule(trace: ReplayLog, starts: list[float]) -> list[dict[str, object]]:
         }
         for job, start, run in rows
     ]
+
+
+def _simulate_cluster(options: Options) -> int:
+    """Raises ValueError for a bad file or option."""
+    settings = replays.configuration_of(options).under(options.discipline)
+    cluster = model.read(options.cluster, not options.no_launchers)
+    if options.log:
+        workload = logs.read(Path(options.log), options.columns)
+        cluster = replace(cluster, jobs=model.submissions(workload, cluster))
+    if not cluster.jobs:
+        raise ValueError(f"there are no jobs; give a LOG, or [[jobs]] tables in {options.cluster}")
+    settings, policy = settings.naming(options.policy or settings.place)
+    if policy == EXHAUSTIVE:
+        schedule = search.best(cluster, settings)
+    else:
+        choose, learnt = by_policy(policy, settings), AppHistory(settings.apps)
+        for _ in range(options.rounds or 1):
+            schedule = replay(cluster, settings, choose, learnt)
+    if not schedule:
+        cause = f"the nodes of {options.cluster} could run none of the jobs"
+        raise ValueError(f"{cause}; compare the jobs' terms with its count, cpus and tags")
+    if options.trace:
+        about_it = f"{options.cluster.name}, placed by {policy} under {settings.discipline}"
+        _save_trace(of_model(cluster, schedule, about_it), options)
+    setup = {"policy": policy, "discipline": settings.discipline, "nodes": len(cluster.nodes)}
+    counts = {"jobs": len(schedule), "skipped": len(cluster.jobs) - len(schedule)}
+    figures, apps = _figures(schedule), _mean_runs(schedule)
+    rows = list(map(_placement_row, schedule)) if options.schedule else []
+    if options.json:
+        lists = {"apps": apps, "notes": cluster.notes()} | ({"schedule": rows} if rows else {})
+        print(json.dumps({"model": True, **setup, **counts, **figures, **lists}))
+        return 0
+    print("a model: {jobs} jobs on {nodes} nodes, placed by {policy}".format(**setup, **counts))
+    if counts["skipped"]:
+        print(f"skipped {counts['skipped']}: too few nodes could run it")
+    for note in cluster.notes():
+        print(f"note: {escape(note)}")
+    for key, seconds in (figures | {f"mean_run of {app}": it for app, it in apps.items()}).items():
+        print(f"{key:<22} {seconds:.2f}s")
+    _print_table(rows, lambda value: escape(str(value)))
+    return 0
+
+
+def _figures(schedule: list[ModelPlacement]) -> dict[str, float]:
+    last_end = max(job.started + job.seconds for job in schedule)
+    return {
+        "mean_wait": fmean(job.wait for job in schedule),
+        "mean_run": fmean(job.seconds for job in schedule),
+        "mean_turnaround": search.turnaround(schedule),
+        "makespan": last_end - min(placed.job.at for placed in schedule),
+    }
+
+
+def _mean_runs(schedule: list[ModelPlacement]) -> dict[str, float]:
+    times: dict[str, list[float]] = {}
+    for placed in schedule:
+        times.setdefault(placed.job.query.app, []).append(placed.seconds)
+    return {app: fmean(seconds) for app, seconds in sorted(times.items()) if app}
+
+
+def _placement_row(placed: ModelPlacement) -> dict[str, object]:
+    return {
+        "id": placed.job.id,
+        "terms": "/".join(placed.job.query.terms),
+        "submitted": placed.job.at,
+        "started": round(placed.started, 3),
+        "ended": round(placed.started + placed.seconds, 3),
+        "nodes": ",".join(placed.nodes),
+        "placement": placed.reason,
+    }
+
+
+def _print_table(rows: list[dict[str, object]], show: Callable[[object], str]) -> None:
+    if rows:
+        print("", "\t".join(rows[0]).upper(), sep="\n")
+    for row in rows:
+        print("\t".join(map(show, row.values())))
+
+
+def _save_trace(lines: Lines, options: Options) -> None:
+    read = filter(None, (options.log, options.config, options.cluster))
+    runs.write(str(options.trace), lines.text(), map(str, read))
