@@ -181,7 +181,7 @@ def _row(names: list[str], fields: list[str], delimiter: str) -> _Row:
         rows = [dict(zip(names, fields[:at] + fields[at + extra :], strict=True)) for at in texts]
         return next((row for row in rows if _is_readable(row)), rows[0])
     if len(fields) != len(names):
-        cause = f"{len(fields)} fields parted by {delimiter!r}, where {len(names)} were expected"
+        cause = f"{len(fields)} fields separated by {delimiter!r}, where {len(names)} were expected"
         raise ValueError(f"{cause}; mend or remove the line, or {EXPORT}")
     return dict(zip(names, fields, strict=True))
 

@@ -227,7 +227,7 @@ def test_the_way_a_log_was_saved_makes_no_difference(read, text, save):
         ("Name,Size\n", "line 1: .* neither"),
         ("JobID   JobName  AllocCPUS\n-----  -----\n", "line 1: .*table.*sacct -P"),
         ('{\n  "jobs": []\n}', "line 1: JSON .*sacct -P"),
-        ("JobID,JobName,Submit,Elapsed,NCPUS\n1,a,5,6,0:07,8", "line 2: 6 fields parted by ','"),
+        ("JobID,JobName,Submit,Elapsed,NCPUS\n1,a,5,6,0:07,8", "line 2: 6 fields separated by ','"),
         (SWF.encode("utf-16"), "UTF-8"),
         (gzip.compress(SWF.encode(), mtime=0)[:-12], "damaged gzip"),
         ("1 0 0 60 4 -1 -1 4 60 -1 1 1 1 -1 -1 -1 -1\n" + SWF, "line 1: .*18 numbers"),
