@@ -12,7 +12,7 @@ import uemfs
 from harness.cluster import UEM, Cluster
 from harness.waiting import eventually
 from uemfs.client import own
-from uemfs.jobs.settings import MAX_EDITS
+from uemfs.jobs.job import MAX_EDITS
 
 MIB = 1 << 20
 HUNGRY = f"""

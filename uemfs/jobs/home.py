@@ -11,7 +11,7 @@ from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.lifecycle.driver import Driver
 from uemfs.jobs.lifecycle.placing import place
 from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
-from uemfs.jobs.recovery.adoption import add_unrecorded, node_knows_more
+from uemfs.jobs.recovery.adoption import node_knows_more
 from uemfs.jobs.recovery.reconciling import Reconciler
 from uemfs.jobs.recovery.unknown_jobs import UnknownJobs
 from uemfs.jobs.search_hints import SearchHints
@@ -216,7 +216,8 @@ class Home:
             if status.is_kept:
                 self.note_unknown(ticket, node, job.state.user, status.is_settled)
         elif was_released or not job.state.has_attempt(ticket):
-            add_unrecorded(job, node, status)
+            job.unrecorded[ticket] = node, status
+            job.watch.interrupt_placing()
 
     def _check_limits(self, user: str) -> None:
         if self.context.store.database.is_short_of_room():  # what is left is for the ends of jobs

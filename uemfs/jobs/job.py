@@ -18,10 +18,13 @@ from uemfs.model.events import Event
 from uemfs.model.job import JobState
 from uemfs.model.names import number_of
 from uemfs.model.outcome import Ending
+from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.requests import Caller
 
+MAX_EDITS = 20_000  # each is an event, and all are replayed
 PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # the daemon's own, and temporary
 
@@ -78,6 +81,8 @@ class HomeJob:
         self.is_erased = False
         self.is_recovered = False  # it was read from the store
         self.edits = 0  # of its settings and tags
+        # Attempts that are yet to be adopted, each as one of its nodes has described it.
+        self.unrecorded: dict[Ticket, tuple[str, StartStatus]] = {}
         self.parts: dict[object, Any] = {}  # see `part`
         self._live: LiveFigures | None = None
         self._last_seq = 0
@@ -154,6 +159,17 @@ class HomeJob:
             state, reason = earlier.state, earlier.reason
         self.record(events.Aborted(state, reason, final, preempted))
         self.watch.interrupt_placing()
+
+    def require_no_command(self, verb: str) -> None:
+        if self.state.outcome or self.state.abort:
+            raise OSError(errno.EBUSY, f"{self.id} has ended; open a clone for a new job")
+        if self.state.has_command:
+            advice = f"`{verb}` must come before it, or go to a new clone"
+            raise OSError(errno.EBUSY, f"{self.id} already has its command; {advice}")
+
+    def require_edit_left(self) -> None:
+        if self.edits >= MAX_EDITS:
+            raise OSError(errno.EDQUOT, f"a job's tags and settings may change {MAX_EDITS} times")
 
     def on_erased(self) -> None:
         self.is_erased = self.state.released = True

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 
 from uemfs.jobs.home import Home
+from uemfs.model.describe import Info
 from uemfs.model.names import number_of
 from uemfs.model.query import parse
 from uemfs.model.terms import Between, Term
@@ -22,8 +23,6 @@ QUEUE_INFO_TIMEOUT_S = 2.0
 
 _UNENDED = ("new", "queued", "running", "stopped")
 _ENDINGS = ("done", "failed", "killed", "timeout", "lost")
-
-Info = dict[str, str]
 
 
 async def find_jobs(home: Home, request: FindJobs) -> Page | list[Info]:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeJob
-from uemfs.jobs.recovery.last_numbers import LastNumbers
 from uemfs.jobs.reports import ReportReceiver
 from uemfs.jobs.search import add_queue_info, find_jobs
 from uemfs.jobs.streams.input import JobInput
@@ -23,7 +22,7 @@ from uemfs.peer.messages import home as messages
 from uemfs.peer.messages.draining import JobsInUse
 from uemfs.peer.messages.home import JobBrief, JobPart, Pieces
 from uemfs.peer.messages.node import Chunk, Member
-from uemfs.peer.messages.recovery import NoteNumber
+from uemfs.peer.messages.recovery import LastNumber, NoteNumber
 from uemfs.peer.messages.search import FindJobs, Page
 from uemfs.peer.messages.submitting import CloneJob, DropUnused, HoldJob, LetGo
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, WriteTasks
@@ -37,8 +36,7 @@ class JobService:
         self.home = Home(context, own_record)
         self.clones = OpenClones(self.home, own_record)
         self._reports = ReportReceiver(self.home)
-        self._last_numbers = LastNumbers(context.store.database)
-        self._checkpoints = context.store.database.checkpoints
+        self._database = context.store.database
 
     def handlers(self) -> Handlers:
         return {
@@ -62,7 +60,7 @@ class JobService:
             JobsInUse: self.clones.in_use,
             # From other homes.
             messages.HadSucceeded: self._had_succeeded,
-            NoteNumber: self._last_numbers.note,
+            NoteNumber: self._note_number,
         }
 
     async def close(self) -> None:
@@ -98,6 +96,14 @@ class JobService:
 
     async def _had_succeeded(self, request: messages.HadSucceeded, origin: Origin) -> bool:
         return self.home.context.store.releases.has_succeeded(number_of(request.job))
+
+    async def _note_number(self, request: NoteNumber, origin: Origin) -> LastNumber | None:
+        """Keep how far another home has counted its jobs, should it lose its state."""
+        key = f"last_job of {origin.server}"
+        earlier = self._database.setting(key, LastNumber, LastNumber("", -1))
+        if request.last.number > earlier.number:
+            self._database.save(key, request.last)
+        return earlier if earlier.incarnation else None
 
     async def _info(self, request: messages.GetInfo, origin: Origin) -> dict[str, str]:
         if await self.is_unknown(request.part.job):
@@ -158,7 +164,7 @@ class JobService:
         return await reading.read_text(job.part(TaskList), request)
 
     async def _find(self, request: FindJobs, origin: Origin) -> Page | list[dict[str, str]]:
-        await self._checkpoints.wait()
+        await self._database.checkpoints.wait()
         return await find_jobs(self.home, request)
 
     async def is_unknown(self, job: str) -> bool:

@@ -1,17 +1,18 @@
 """How a line of a `ctl` file becomes a command. What each verb does is in `uemfs/verbs/`."""
 
+import codecs
 import errno
 import json
 import re
 from typing import NamedTuple
 
 MAX_LINE_BYTES = 2 << 20
+MAX_PATH_BYTES = 4096
 
 _WORD = re.compile(rb"""(?>[^\s'"\\]++|'[^']*+'|"(?>[^"\\]++|\\.)*+"|\\.)++""", re.DOTALL)
 _QUOTING = re.compile(rb"""'([^']*+)'|"((?>[^"\\]++|\\.)*+)"|\\(.)""", re.DOTALL)
 _ESCAPED_IN_QUOTES = re.compile(rb"""\\([$`"\\])""")
 _BLANKS = re.compile(rb"\s*")
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class Command(NamedTuple):
@@ -27,7 +28,7 @@ class Command(NamedTuple):
 
 def parse_line(line: bytes) -> Command | None:
     """The command on one line, or None for a blank line or a comment. Raises EINVAL."""
-    line = line.removeprefix(_BYTE_ORDER_MARK).removesuffix(b"\r").lstrip()
+    line = line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r").lstrip()
     if not line or line.startswith(b"#"):
         return None
     first, *rest = line.split(None, 1)

@@ -63,13 +63,10 @@ class Attempt:
     def unfinished_on(self, node: str) -> list[int]:
         return [rank for rank in self.ranks_on(node) if rank not in self.outcomes]
 
-    def unfinished(self) -> dict[str, list[int]]:
-        """The ranks that have not ended, by node."""
-        ranks: dict[str, list[int]] = {}
-        for rank in range(self.size):
-            if rank not in self.outcomes:
-                ranks.setdefault(self.node_of(rank), []).append(rank)
-        return ranks
+    def unfinished(self) -> list[str]:
+        """The nodes that have a member that has not ended."""
+        ranks = (rank for rank in range(self.size) if rank not in self.outcomes)
+        return list(dict.fromkeys(map(self.node_of, ranks)))
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -265,11 +262,9 @@ class JobState:
         assert self.attempt
         outcome = self.attempt.outcomes[rank]
         reason = outcome.reason or f"exited with status {outcome.exit}"
-        return (
-            f"rank {rank} on {self.attempt.node_of(rank)}: {reason}"
-            if self.attempt.size > 1
-            else reason
-        )
+        if self.attempt.size == 1:
+            return reason
+        return f"rank {rank} on {self.attempt.node_of(rank)}: {reason}"
 
     def _worst(self) -> tuple[Ending, str]:
         assert self.attempt

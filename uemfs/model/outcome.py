@@ -26,3 +26,6 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     stderr_size: int = 0
     usage: Usage = UNMEASURED
     ends_line: tuple[str, ...] = ()  # the streams whose last byte is known to be a newline
+
+    def size_of(self, stream: str) -> int:
+        return self.stdout_size if stream == "stdout" else self.stderr_size

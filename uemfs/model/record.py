@@ -14,7 +14,7 @@ from uemfs.model.query import COUNTERS
 from uemfs.model.resources import NEVER, Amounts, GrantSummary, Hold, Want
 
 MAXJOBS = "maxjobs"  # where it is set, a counter of which every job takes one
-UNSAID_MEM = 0.5  # the part of a node's memory that an added job with no `mem=` is taken to need
+ASSUMED_MEM = 0.5  # the part of a node's memory that an added job with no `mem=` is taken to need
 
 _NOTHING: Amounts = {}
 _GRANTS = "claims"  # the name under which daemons send and store them, since 0.1.0
@@ -186,7 +186,7 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
         if share["cpus"] > within_reach or want.borrows * share["cpus"] > spare:
             return "short of idle cpus"
         unused = self.free("mem") - taken.get("mem", 0) - int(self.info.get("mem_excess", 0))
-        if (share.get("mem") or UNSAID_MEM * self.total("mem")) > unused:
+        if (share.get("mem") or ASSUMED_MEM * self.total("mem")) > unused:
             return "short of unused mem"
         return ""
 

@@ -3,12 +3,14 @@
 import operator
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from uemfs.model.names import is_job_id
 from uemfs.model.units import parse_count, parse_time_limit
 
 _APP = r"[\w.+-]{1,64}"
+_node_count = partial(parse_count, least=1)
 
 
 class TermSpec(NamedTuple):
@@ -35,10 +37,6 @@ def _job_id(text: str) -> str:
 
 def _job_ids(text: str) -> tuple[str, ...]:
     return tuple(map(_job_id, text.split(",")))
-
-
-def _node_count(text: str) -> int:
-    return parse_count(text, least=1)
 
 
 def _present(text: str) -> bool:

@@ -10,7 +10,7 @@ from uemfs.peer.messages.home import JobPart
 from uemfs.peer.messages.registry import CheckTerms
 from uemfs.peer.messages.submitting import DropUnused
 from uemfs.tree.ctl import CtlHandle
-from uemfs.tree.job_ref import JobRef
+from uemfs.tree.job_ref import JobFile, JobRef
 from uemfs.tree.user_session import UserSession
 
 
@@ -37,19 +37,16 @@ class CloneFile(File):
         )
 
 
-class JobCtl(File):
+class JobCtl(JobFile):
     mode = READ_WRITE
     waits_for = "the command to finish"
-
-    def __init__(self, ref: JobRef, owner: str) -> None:
-        self._ref, self._owner = ref, owner
 
     async def measure(self) -> int | None:
         return len(f"{self._ref.part.job}\n")
 
     async def open(self, access: Access) -> Handle:
         if access.write:
-            self._ref.session.caller.require_owner(self._ref.part.job, self._owner)
+            self._ref.require_owner()
         return _JobHandle(self._ref, may_hold=access.read)
 
 

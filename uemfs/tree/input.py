@@ -3,17 +3,14 @@
 import contextlib
 
 from uemfs.model.commands import Command
-from uemfs.ninep.files import WRITABLE, Access, File, Handle
+from uemfs.ninep.files import WRITABLE, Access, Handle
 from uemfs.peer.messages.home import CommandJob, InputSize, WriteInput
-from uemfs.tree.job_ref import JobRef
+from uemfs.tree.job_ref import JobFile, JobRef
 
 
-class StdinFile(File):
+class StdinFile(JobFile):
     mode = WRITABLE
     waits_for = "the job to read"
-
-    def __init__(self, ref: JobRef) -> None:
-        self._ref = ref
 
     async def size(self) -> int:
         return await self._ref.ask_home(InputSize(self._ref.part))
@@ -25,11 +22,11 @@ class StdinFile(File):
 
 class _StdinWriter(Handle):
     def __init__(self, ref: JobRef, ends_at_close: bool) -> None:
-        self._ref, self._session, self._ends_at_close = ref, ref.session, ends_at_close
+        self._ref, self._ends_at_close = ref, ends_at_close
 
     async def write(self, data: bytes) -> None:
         request = WriteInput(self._ref.part, bytes(data))
-        await self._session.host.mesh.call_directly(self._ref.home, request, self._session.caller)
+        await self._ref.session.tell_directly(self._ref.home, request)
 
     async def close(self, orderly: bool) -> None:
         """A client that was disconnected may return to write more, so the input stays open."""

@@ -11,8 +11,8 @@ from uemfs.peer.messages.home import GetEvents, JobBrief, JobPart
 from uemfs.tree.base import Directory, Files, FixedDirectory, Reader, Text, directories, is_number
 from uemfs.tree.clone import JobCtl
 from uemfs.tree.input import StdinFile
-from uemfs.tree.job_ref import JobRef
-from uemfs.tree.output import OutputFile
+from uemfs.tree.job_ref import JobFile, JobRef
+from uemfs.tree.output import output_files
 from uemfs.tree.tasks import task_files, task_logs
 from uemfs.tree.user_session import UserSession
 
@@ -26,25 +26,24 @@ class JobDirectory(Directory):
     hidden = frozenset({"..."})
 
     def __init__(self, ref: JobRef, brief: JobBrief) -> None:
-        self.ref = replace(ref, has_ended=brief.outcome is not None)
-        self._owner = brief.user
+        self.ref = replace(ref, owner=brief.user, has_ended=brief.outcome is not None)
 
     def files(self) -> Files:
         ref = self.ref
         files: Files = {
-            "ctl": partial(JobCtl, ref, self._owner),
+            "ctl": partial(JobCtl, ref),
             "info": partial(Text, self._info),
             "status": partial(Text, self._status),
-            **self._outputs(follow=True),
-            "log": partial(FixedDirectory, self._outputs(follow=False)),
+            **output_files(ref, follow=True),
+            "log": partial(FixedDirectory, output_files(ref, follow=False)),
             "wait": partial(_WaitFile, ref),
         }
         if not ref.node:
             files["stdin"] = partial(StdinFile, ref)
         if not ref.node and ref.part.rank is None:
             files["events"] = partial(_JobEventsFile, ref)
-            files |= task_files(ref, self._owner)
-            logs = self._outputs(follow=False) | task_logs(ref, self._owner)
+            files |= task_files(ref)
+            logs = output_files(ref, follow=False) | task_logs(ref)
             files["log"] = partial(FixedDirectory, logs)
             files["..."] = partial(ref.session.host.other_views, self)
         return files
@@ -60,10 +59,6 @@ class JobDirectory(Directory):
             return ()
         return directories(map(str, range(*(await self.ref.describe()).ranks)))
 
-    def _outputs(self, follow: bool) -> Files:
-        output = partial(OutputFile, self.ref, self._owner, follow=follow)
-        return {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
-
     async def _info(self) -> str:
         return tags.render(await self.ref.info())
 
@@ -71,11 +66,8 @@ class JobDirectory(Directory):
         return describe.job_status(await self.ref.info())
 
 
-class _WaitFile(File):
+class _WaitFile(JobFile):
     waits_for = "the job to end"
-
-    def __init__(self, ref: JobRef) -> None:
-        self._ref = ref
 
     async def measure(self) -> int | None:
         outcome = (await self._ref.describe()).outcome
@@ -96,11 +88,8 @@ class _WaitFile(File):
         return Reader(read)
 
 
-class _JobEventsFile(File):
+class _JobEventsFile(JobFile):
     waits_for = "the next event"
-
-    def __init__(self, ref: JobRef) -> None:
-        self._ref = ref
 
     async def measure(self) -> int | None:
         if not await self._ref.is_over():

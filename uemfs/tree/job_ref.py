@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from uemfs.model.commands import Command
 from uemfs.model.names import home_of
+from uemfs.ninep.files import File
 from uemfs.peer.messages.home import CommandJob, Describe, GetInfo, JobBrief, JobPart, Until
 from uemfs.peer.messages.local_jobs import CommandLocalJob, DescribeLocalJob, GetLocalInfo
 from uemfs.peer.requests import Request
@@ -19,6 +20,7 @@ class JobRef:
     session: UserSession
     part: JobPart
     node: str = ""  # set under nodes/NAME/proc, where the node answers in place of the home
+    owner: str = ""  # known once its directory has been walked to
     has_ended: bool = False  # by the time that its directory was walked to
 
     @property
@@ -31,18 +33,19 @@ class JobRef:
     async def ask_home(self, request: Request[R]) -> R:
         return await self.session.ask(self.home, request)
 
-    def shows_size(self, owner: str, follow: bool) -> bool:
+    def require_owner(self) -> None:
+        self.session.caller.require_owner(self.part.job, self.owner)
+
+    def shows_size(self, follow: bool) -> bool:
         """A growing stream shows no size, or else `tail` and `wc` would not wait for its end."""
-        return (self.has_ended or not follow) and self._may_read(owner)
+        return (self.has_ended or not follow) and self._may_read()
 
     async def is_over(self) -> bool:
         return self.has_ended or (await self.describe()).outcome is not None
 
-    async def measure(
-        self, owner: str, follow: bool, size: Callable[[], Awaitable[int]]
-    ) -> int | None:
+    async def measure(self, follow: bool, size: Callable[[], Awaitable[int]]) -> int | None:
         """The size of a file that is private to the owner. With `follow`, None until the end."""
-        if not self._may_read(owner):
+        if not self._may_read():
             return None
         if not follow:
             return await size()
@@ -63,5 +66,10 @@ class JobRef:
         request = (CommandLocalJob if self.node else CommandJob)(self.part, command)
         await self.session.tell(self.node or self.home, request)
 
-    def _may_read(self, owner: str) -> bool:
-        return self.session.caller.admin or self.session.caller.user == owner
+    def _may_read(self) -> bool:
+        return self.session.caller.admin or self.session.caller.user == self.owner
+
+
+class JobFile(File):
+    def __init__(self, ref: JobRef) -> None:
+        self._ref = ref

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from uemfs.model import describe, tags
 from uemfs.model.commands import Command
+from uemfs.model.describe import Info
 from uemfs.model.names import home_of
 from uemfs.model.query import Terms, parse
 from uemfs.model.record import ServerRecord
@@ -39,8 +40,6 @@ _PLACED = "state=new,running,stopped"
 _AMOUNTS = ("cpus", "mem", "gpus")
 
 T = TypeVar("T")
-
-Info = dict[str, str]
 
 
 @dataclass(frozen=True)

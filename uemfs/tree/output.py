@@ -2,12 +2,13 @@
 
 import asyncio
 import errno
+from functools import partial
 
 from uemfs.ninep.files import Access, File, Handle
 from uemfs.peer.concurrency import quietly
 from uemfs.peer.messages.home import GetPieces, Piece
 from uemfs.peer.messages.node import Chunk, DropOutput, Member, ReadOutput, Stream
-from uemfs.tree.base import MAX_OFFSET
+from uemfs.tree.base import MAX_OFFSET, Files
 from uemfs.tree.job_ref import JobRef
 from uemfs.tree.read_ahead import PIECE_BYTES, ReadAhead
 
@@ -15,24 +16,29 @@ FETCH_BYTES = 1 << 20
 DROP_EVERY_BYTES = 8 << 20
 
 
+def output_files(ref: JobRef, follow: bool) -> Files:
+    output = partial(OutputFile, ref, follow=follow)
+    return {"stdout": partial(output, "stdout"), "stderr": partial(output, "stderr")}
+
+
 class OutputFile(File):
     """With `follow` a read waits for more; without, it is a plain file of the bytes so far."""
 
     waits_for = "more output"
 
-    def __init__(self, ref: JobRef, owner: str, stream: Stream, follow: bool) -> None:
-        self._ref, self._owner, self._stream, self._follow = ref, owner, stream, follow
+    def __init__(self, ref: JobRef, stream: Stream, follow: bool) -> None:
+        self._ref, self._stream, self._follow = ref, stream, follow
 
     async def open(self, access: Access) -> Handle:
-        self._ref.session.caller.require_owner(self._ref.part.job, self._owner)
+        self._ref.require_owner()
         return _OutputReader(self._ref, self._stream, self._follow and not access.passive)
 
     async def measure(self) -> int | None:
         size = _OutputReader(self._ref, self._stream, False).size
-        return await self._ref.measure(self._owner, self._follow, size)
+        return await self._ref.measure(self._follow, size)
 
     async def size(self) -> int:
-        if not self._ref.shows_size(self._owner, self._follow):
+        if not self._ref.shows_size(self._follow):
             return 0
         try:
             return await _OutputReader(self._ref, self._stream, False).size()
@@ -80,7 +86,7 @@ class _OutputReader(Handle):
         if self._is_merged:
             request = GetPieces(self._ref.part, self._stream, None, False)
             return (await self._ref.ask_home(request)).size
-        return max((await self._read_source(1 << 62, 0)).size, self._final_size)
+        return max((await self._read_source(MAX_OFFSET, 0)).size, self._final_size)
 
     async def _locate(self) -> None:
         if self._source or self._is_merged:
@@ -89,8 +95,7 @@ class _OutputReader(Handle):
         brief = await ref.describe("started" if self._follow else "now")
         self._source = brief.source
         if brief.source and (outcome := brief.outcome) and outcome.state in ("done", "failed"):
-            is_stdout = self._stream == "stdout"
-            self._final_size = outcome.stdout_size if is_stdout else outcome.stderr_size
+            self._final_size = outcome.size_of(self._stream)
         if ref.node and not brief.source and brief.ranks[1]:
             raise OSError(errno.EINVAL, "only its home merges a job's output; read each member's")
         self._is_merged = not brief.source and not ref.node and ref.part.rank is None
@@ -99,8 +104,7 @@ class _OutputReader(Handle):
         """Read without letting a transient job's node drop anything."""
         assert self._source
         request = ReadOutput(self._source, self._stream, offset, count)
-        mesh, caller = self._session.host.mesh, self._session.caller
-        return await mesh.call_directly(self._source.node, request, caller)
+        return await self._session.tell_directly(self._source.node, request)
 
     async def _report(self, offset: int) -> None:
         assert self._source
@@ -112,9 +116,7 @@ class _OutputReader(Handle):
             return Chunk(b"", 0)
         request = ReadOutput(self._source, self._stream, offset, count, self._follow)
         try:
-            return await self._session.host.mesh.call_directly(
-                self._source.node, request, self._session.caller
-            )
+            return await self._session.tell_directly(self._source.node, request)
         except OSError as error:
             if error.errno not in (errno.EHOSTDOWN, errno.ENOENT):
                 raise
@@ -164,9 +166,7 @@ class _OutputReader(Handle):
             )
             try:
                 if is_lost:  # it has been waited for already
-                    more = (
-                        await session.host.mesh.call_directly(node, request, session.caller)
-                    ).data
+                    more = (await session.tell_directly(node, request)).data
                 else:
                     more = (await session.ask_directly(node, request)).data
             except OSError as error:

@@ -11,12 +11,11 @@ from uemfs.peer.link import AcceptedLink
 from uemfs.tree import watching
 from uemfs.tree.base import Directory, Files, FixedDirectory, Text
 from uemfs.tree.clone import CloneFile
-from uemfs.tree.history import HistoryFile, TraceFile
 from uemfs.tree.job import job_directory
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
 from uemfs.tree.server import NodesDirectory, ServerDirectory
-from uemfs.tree.user_session import UserSession
+from uemfs.tree.user_session import UserFile, UserSession
 from uemfs.tree.views import ViewList
 
 _ALLOCATIONS: tuple[Mode, ...] = "cloud", "wait", "queue"
@@ -43,8 +42,8 @@ class RootDirectory(ServerDirectory):
         self._files: Files = {
             **super().files(),
             "events": partial(watching.EventsFile, session),
-            "history": partial(HistoryFile, session),
-            "trace": partial(TraceFile, session),
+            "history": partial(watching.HistoryFile, session),
+            "trace": partial(watching.TraceFile, session),
             "blocked": partial(Text, partial(watching.blocked, session)),
             "errors": partial(Text, self._errors),
             "nodes": partial(NodesDirectory, session),
@@ -62,11 +61,8 @@ class RootDirectory(ServerDirectory):
         return self.session.host.errors.text(self.session.caller.user)
 
 
-class ProcDirectory(Directory):
+class ProcDirectory(UserFile, Directory):
     hidden = frozenset({".query"})
-
-    def __init__(self, session: UserSession) -> None:
-        self._session = session
 
     def files(self) -> Files:
         return {
@@ -82,11 +78,8 @@ class ProcDirectory(Directory):
         return await Matches(self._session, (), "search").job_entries()
 
 
-class _LinkFile(File):
+class _LinkFile(UserFile):
     mode = READ_WRITE
-
-    def __init__(self, session: UserSession) -> None:
-        self._session = session
 
     async def open(self, access: Access) -> Handle:
         identity = self._session.identity

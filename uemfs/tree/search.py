@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from uemfs.jobs.search import admitted_states, ended_since
+from uemfs.model.describe import Info
 from uemfs.model.names import home_of, number_of
 from uemfs.model.query import parse
 from uemfs.model.terms import OneOf
@@ -18,8 +19,6 @@ from uemfs.tree.user_session import UserSession
 HOMES_AT_ONCE = 16
 
 T = TypeVar("T")
-
-Info = dict[str, str]
 
 
 async def search(

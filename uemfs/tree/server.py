@@ -21,7 +21,7 @@ from uemfs.tree.clone import CloneFile
 from uemfs.tree.ctl import Ctl
 from uemfs.tree.gathering import Gaps, listing
 from uemfs.tree.job import job_directory
-from uemfs.tree.user_session import UserSession
+from uemfs.tree.user_session import UserFile, UserSession
 
 REVIEW_S = 1.0
 
@@ -35,11 +35,8 @@ async def record_of(session: UserSession, name: str) -> ServerRecord | None:
     return next(iter(await session.ask_top(Fetch([name]))), None)
 
 
-class NodesDirectory(Directory):
+class NodesDirectory(UserFile, Directory):
     """Registries can be entered by name too, but are not listed."""
-
-    def __init__(self, session: UserSession) -> None:
-        self._session = session
 
     async def find(self, name: str) -> File:
         if record := await record_of(self._session, name):

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -14,45 +14,44 @@ from uemfs.peer.messages.node import Chunk
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, TaskText, WriteTasks
 from uemfs.peer.pacing import in_slices
 from uemfs.tree.base import Directory, Files, FixedDirectory, Reader, Text, directories, is_number
-from uemfs.tree.job_ref import JobRef
-from uemfs.tree.output import OutputFile
+from uemfs.tree.job_ref import JobFile, JobRef
+from uemfs.tree.output import output_files
 
 MAX_LISTED_TASKS = 1000  # the rest are there too, but would make `find` take hours
 
 _PARSED_AT_ONCE_BYTES = 1 << 17
+_LOGS: tuple[TaskText, ...] = "results", "details"
 
 
-def task_files(ref: JobRef, owner: str) -> Files:
-    text: Callable[..., File] = partial(_TaskText, ref, owner)
+def task_files(ref: JobRef) -> Files:
     return {
-        "tasks": partial(_TaskListFile, ref, owner, "tasks", follow=False),
-        **{name: partial(text, name, follow=True) for name in ("results", "details", "failed")},
-        "task": partial(_TasksDirectory, ref, owner),
+        "tasks": partial(_TaskListFile, ref, "tasks", follow=False),
+        **{name: partial(_TaskText, ref, name, follow=True) for name in (*_LOGS, "failed")},
+        "task": partial(_TasksDirectory, ref),
     }
 
 
-def task_logs(ref: JobRef, owner: str) -> Files:
-    text: Callable[..., File] = partial(_TaskText, ref, owner)
-    return {name: partial(text, name, follow=False) for name in ("results", "details")}
+def task_logs(ref: JobRef) -> Files:
+    return {name: partial(_TaskText, ref, name, follow=False) for name in _LOGS}
 
 
 class _TaskText(File):
     waits_for = "tasks to end"
 
-    def __init__(self, ref: JobRef, owner: str, name: TaskText, follow: bool) -> None:
-        self._ref, self._owner, self._name, self._follow = ref, owner, name, follow
+    def __init__(self, ref: JobRef, name: TaskText, follow: bool) -> None:
+        self._ref, self._name, self._follow = ref, name, follow
 
     async def size(self) -> int:
-        if not self._ref.shows_size(self._owner, self._follow):
+        if not self._ref.shows_size(self._follow):
             return 0
         return (await self._fetch(0, 0)).size
 
     async def measure(self) -> int | None:
-        so_far = _TaskText(self._ref, self._owner, self._name, follow=False)
-        return await self._ref.measure(self._owner, self._follow, so_far.size)
+        so_far = _TaskText(self._ref, self._name, follow=False)
+        return await self._ref.measure(self._follow, so_far.size)
 
     async def open(self, access: Access) -> Handle:
-        self._ref.session.caller.require_owner(self._ref.part.job, self._owner)
+        self._ref.require_owner()
         return Reader(self.read)
 
     async def read(self, offset: int, count: int) -> bytes:
@@ -115,17 +114,14 @@ class _TaskWriter(Reader):
                 await ref.ask_home(EndTasks(ref.part.job, self._expected))
 
     async def _send(self, data: bytes) -> None:
-        ref, session = self._ref, self._ref.session
+        ref = self._ref
         if data:
             request = WriteTasks(ref.part.job, data, apart=self._appends)
             self._expected = max(self._expected, self._size + len(data))
-            self._size = await session.host.mesh.call_directly(ref.home, request, session.caller)
+            self._size = await ref.session.tell_directly(ref.home, request)
 
 
-class _TasksDirectory(Directory):
-    def __init__(self, ref: JobRef, owner: str) -> None:
-        self._ref, self._owner = ref, owner
-
+class _TasksDirectory(JobFile, Directory):
     async def find(self, name: str) -> File:
         if not is_number(name):
             return await super().find(name)
@@ -135,12 +131,7 @@ class _TasksDirectory(Directory):
         async def info() -> str:
             return tags.render(await task.info())
 
-        output = partial(OutputFile, task, self._owner, follow=True)
-        streams: Files = {
-            "stdout": partial(output, "stdout"),
-            "stderr": partial(output, "stderr"),
-        }
-        return FixedDirectory({"info": partial(Text, info), **streams})
+        return FixedDirectory({"info": partial(Text, info), **output_files(task, follow=True)})
 
     async def others(self) -> Iterable[Entry]:
         count = int((await self._ref.info()).get("tasks", 0))

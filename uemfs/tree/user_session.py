@@ -36,9 +36,7 @@ class LocalServer:
     blocked: Callable[[], Sequence[Blocked]]
     other_views: Callable[[Any], File]  # `...`, which leads from a node or job back into the views
     loans: Callable[["UserSession"], File]  # `loans/`, which serves `export` and `stage`
-    given_up: dict[str, float] = field(
-        default_factory=dict
-    )  # by server: when `ask_briefly` last did
+    given_up: dict[str, float] = field(default_factory=dict)  # by server: when `ask_briefly` did
 
 
 @dataclass(frozen=True)
@@ -58,16 +56,16 @@ class UserSession:
 
     async def ask_directly(self, server: str, request: Request[R]) -> R:
         """Like `ask`, but over a direct link, for bulk data."""
-        return await patiently(lambda: self.host.mesh.call_directly(server, request, self.caller))
+        return await patiently(lambda: self.tell_directly(server, request))
 
     async def ask_briefly(self, server: str, request: Request[R]) -> R:
         """Like `ask_directly`, but `ls -l` waits for a dead server once, not for each file."""
-        mesh, given_up = self.host.mesh, self.host.given_up
+        given_up = self.host.given_up
         is_dead = time.monotonic() - given_up.get(server, -math.inf) < PATIENCE_S
         try:
             if is_dead:
                 async with asyncio.timeout(_SECOND_CHANCE_S):
-                    return await mesh.call_directly(server, request, self.caller)
+                    return await self.tell_directly(server, request)
             return await self.ask_directly(server, request)
         except TimeoutError:
             raise OSError(errno.EHOSTDOWN, f"{server} does not answer") from None
@@ -85,7 +83,7 @@ class UserSession:
     async def ask_here_first(self, request: Request[R]) -> R:
         """Ask this server, and if it answers ENOENT, the top, which knows more nodes."""
         try:
-            return await self.host.mesh.call(self.server, request, self.caller)
+            return await self.tell(self.server, request)
         except OSError as error:
             if error.errno != errno.ENOENT or self.host.mesh.route(TOP, None) is None:
                 raise
@@ -94,3 +92,13 @@ class UserSession:
     async def tell(self, server: str, request: Request[R]) -> R:
         """Send a request once, with no retry."""
         return await self.host.mesh.call(server, request, self.caller)
+
+    async def tell_directly(self, server: str, request: Request[R]) -> R:
+        return await self.host.mesh.call_directly(server, request, self.caller)
+
+
+class UserFile(File):
+    """A file or directory that needs to know only whose session it is in."""
+
+    def __init__(self, session: UserSession) -> None:
+        self._session = session

@@ -15,7 +15,7 @@ from uemfs.tree.job import JobDirectory
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import QueryDirectory, require_any
 from uemfs.tree.server import ServerDirectory, record_of
-from uemfs.tree.user_session import UserSession
+from uemfs.tree.user_session import UserFile, UserSession
 
 MAX_NAME_BYTES = 255
 
@@ -24,10 +24,7 @@ _VIEW_TERMS = {"phys": ("kind=node",), "net": ("kind=node",), "user": ("kind=job
 Keys = tuple[str, ...]
 
 
-class ViewList(Directory):
-    def __init__(self, session: UserSession) -> None:
-        self._session = session
-
+class ViewList(UserFile, Directory):
     async def find(self, name: str) -> File:
         name = name.lower()
         if name.startswith(".") or not (keys := (await _views(self._session)).get(name)):

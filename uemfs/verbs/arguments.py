@@ -4,9 +4,8 @@ import errno
 import signal
 from collections.abc import Callable, Iterable
 
-from uemfs.jobs.settings import MAX_PATH_BYTES
 from uemfs.model import limits
-from uemfs.model.commands import Command
+from uemfs.model.commands import MAX_PATH_BYTES, Command
 from uemfs.model.events import Variables
 from uemfs.model.units import parse_count, parse_time_limit
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from uemfs.export.relay.borrow import borrow
-from uemfs.jobs import settings
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.tasks.task_list import TaskList
@@ -41,7 +40,7 @@ class JobTarget(Target):
     def require_state(self, when: When, verb: str) -> None:
         state = self.job.state
         if when is When.BEFORE_COMMAND:
-            settings.require_no_command(self.job, verb)
+            self.job.require_no_command(verb)
         elif when is When.RUNNING and state.outcome:
             raise OSError(errno.ESRCH, f"{state.id} has ended; `{verb}` is for a running job")
         elif when is When.RUNNING and not state.started:
@@ -88,7 +87,7 @@ def _setting(usage: str = "", parse: Callable[[Command], object] | None = None) 
 
 
 def _configure(job: HomeJob, field: str, value: object) -> None:
-    settings.require_edit_left(job)
+    job.require_edit_left()
     changed = replace(job.state.settings, **{field: value})
     attempt, query = job.state.attempt, job.state.query
     asked = None if query.whole else query.amounts["cpus"]
@@ -100,7 +99,7 @@ def _configure(job: HomeJob, field: str, value: object) -> None:
 
 
 def _env(target: JobTarget, command: Command) -> None:
-    settings.require_edit_left(target.job)
+    target.job.require_edit_left()
     variables = arguments.variables(command.arguments, target.job.state.variables)
     target.job.record(events.EnvSet(variables))
 
@@ -109,7 +108,7 @@ def _caller(target: JobTarget, command: Command) -> None:
     """A mount sends this unasked, so once it is too late it is no error."""
     job, (directory, umask, *words) = target.job, command.arguments
     if not job.state.has_command and not job.state.outcome:
-        settings.require_edit_left(job)
+        job.require_edit_left()
         job.record(events.Inherited(directory, int(umask, 8) & 0o777, arguments.variables(words)))
 
 
@@ -119,7 +118,7 @@ async def _pty(target: JobTarget, command: Command) -> None:
     if job.state.has_command and job.state.settings.pty:
         await resize(job, *window)
     else:
-        settings.require_no_command(job, "pty")
+        job.require_no_command("pty")
         _configure(job, "pty", window)
 
 
@@ -144,7 +143,7 @@ async def _signal(target: JobTarget, command: Command) -> None:
     state, attempt = job.state, job.state.attempt
     assert attempt
     await job.until_launched()
-    nodes = list(attempt.unfinished()) if rank is None else [attempt.node_of(rank)]
+    nodes = attempt.unfinished() if rank is None else [attempt.node_of(rank)]
     answers = await job.context.mesh.scatter(nodes, Signal(attempt.ticket, number, rank), job.owner)
     is_whole = (
         (rank is None or attempt.size == 1) and state.attempt is attempt and not state.outcome
@@ -221,7 +220,7 @@ def _release(target: JobTarget, command: Command) -> Awaitable[None]:
 
 def _tag(target: JobTarget, command: Command) -> None:
     job, state = target.job, target.job.state
-    settings.require_edit_left(job)
+    job.require_edit_left()
     owned = tags.JOB_KEYS | (state.attempt.placed.amounts if state.attempt else {}).keys()
     job.record(events.Tagged(tags.changes(command.verb, command.words, state.tags, owned)))
 

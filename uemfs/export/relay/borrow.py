@@ -7,9 +7,8 @@ import msgspec
 from uemfs.export import wire
 from uemfs.export.messages import AskExportServer
 from uemfs.jobs.job import HomeJob
-from uemfs.jobs.settings import MAX_PATH_BYTES, require_edit_left, require_no_command
 from uemfs.model import events
-from uemfs.model.commands import Command
+from uemfs.model.commands import MAX_PATH_BYTES, Command
 from uemfs.model.export import MAX_EXPORTS, MAX_PATHS, Export, is_plain
 from uemfs.peer.concurrency import patiently
 
@@ -21,8 +20,8 @@ async def borrow(job: HomeJob, command: Command) -> None:
             f"`{command.verb}` needs a client that serves the files: `uem mount`, `uem run`,"
             " `uem write` or the Python API",
         )
-    require_edit_left(job)
-    require_no_command(job, "export` or `stage")
+    job.require_edit_left()
+    job.require_no_command("export` or `stage")
     (name,) = command.words
     token, _, server = name.partition("@")
     claim = AskExportServer(token, wire.CLAIM + job.id.encode())
@@ -31,7 +30,7 @@ async def borrow(job: HomeJob, command: Command) -> None:
     are_paths = all(is_plain(it) and len(it) < MAX_PATH_BYTES for it in paths)
     if verb not in (b"export", b"stage") or not (are_paths and 0 < len(paths) <= MAX_PATHS):
         raise OSError(errno.EINVAL, f"an export has from 1 to {MAX_PATHS} plain, absolute paths")
-    require_no_command(job, verb.decode())  # one may have come meanwhile
+    job.require_no_command(verb.decode())  # one may have come meanwhile
     new = Export("export" if verb == b"export" else "stage", name, tuple(paths))
     settings = job.state.settings
     kept = [it for it in settings.loans if (it.verb, it.paths) != (new.verb, new.paths)]

@@ -49,6 +49,9 @@ class RemoteClone:
     home: str
 
 
+Cloned = tuple[str, RemoteClone | None]  # the id of a new job, and if that is held, the handle
+
+
 class Submitter:
     def __init__(self, mesh: Mesh, lineage: Ancestors, is_provided: bool) -> None:
         self._mesh, self._lineage = mesh, lineage
@@ -72,10 +75,7 @@ class Submitter:
         self._is_stopping = True
         await self._tasks.close()
 
-    async def clone(
-        self, submission: Submitted, caller: Caller, here: bool
-    ) -> tuple[str, RemoteClone | None]:
-        """The id of a new job, and if that is held, the handle on it."""
+    async def clone(self, submission: Submitted, caller: Caller, here: bool) -> Cloned:
         token, lineage, me = next(self._tokens), self._lineage, self._mesh.name
         while not here:
             if lineage.is_node:  # its parent may only be restarting
@@ -113,7 +113,7 @@ class Submitter:
 
     async def _clone_above(
         self, submission: Submitted, caller: Caller, token: str
-    ) -> tuple[str, RemoteClone | None] | None:
+    ) -> Cloned | None:
         lineage = self._lineage
         above = [] if lineage.is_cut_off else [name for name, _ in lineage.ancestors]
         for home in reversed(above):
@@ -126,9 +126,7 @@ class Submitter:
                     raise
         return None
 
-    async def _clone_at(
-        self, submission: Submitted, handle: RemoteClone
-    ) -> tuple[str, RemoteClone | None]:
+    async def _clone_at(self, submission: Submitted, handle: RemoteClone) -> Cloned:
         try:
             job = await self._call(handle, CloneJob(submission, handle.token))
         except BaseException as error:

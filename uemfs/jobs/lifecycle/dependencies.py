@@ -25,16 +25,15 @@ async def await_predecessors(job: HomeJob, wait: bool) -> None:
     others = set(state.query.after) - state.preceded_by
     watches = [job.tasks.start(_watch(job, other, wait)) for other in others]
     try:
-        for left, watch in zip(
-            range(len(watches), 0, -1), asyncio.as_completed(watches), strict=True
-        ):
+        for watch in asyncio.as_completed(watches):
             other, fault = await watch
+            others.remove(other)
             await job.context.store.database.checkpoints.wait("after")
             if fault and not wait:
                 raise OSError(errno.ENOENT, fault)
             if fault:
                 return job.abort("killed", fault, final=True)
-            if wait and left > 1:  # its home may be gone by the time that the others succeed
+            if wait and others:  # its home may be gone by the time that the others succeed
                 job.record(events.Preceded(other))
     finally:
         for watch in watches:

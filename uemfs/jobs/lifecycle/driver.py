@@ -15,7 +15,7 @@ from contextlib import suppress
 from uemfs.jobs.job import SHORTAGES, HomeJob
 from uemfs.jobs.lifecycle.placing import place
 from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
-from uemfs.jobs.recovery.adoption import adopt_next, unrecorded
+from uemfs.jobs.recovery.adoption import adopt_next
 from uemfs.jobs.recovery.outdated_list import collect_results
 from uemfs.jobs.recovery.reconciling import Reconciler
 from uemfs.jobs.streams.input import start_feeding
@@ -67,8 +67,8 @@ class Driver:
         self._watch_nodes()
         await self._await_command()
         while not state.attempt and not state.abort:
-            await self._reconciler.await_nodes(job, lambda: unrecorded(job))
-            if unrecorded(job) and not state.abort:
+            await self._reconciler.await_nodes(job, lambda: job.unrecorded)
+            if job.unrecorded and not state.abort:
                 adopt_next(job)
                 self._watch_nodes()
             elif not state.abort:
@@ -235,13 +235,13 @@ class Driver:
     async def _conclude(self) -> None:
         job, state = self._job, self._state
         if self._reconciler.is_outdated and state.may_run_again and state.verdict().exit:
-            await self._reconciler.await_nodes(job, lambda: unrecorded(job))
+            await self._reconciler.await_nodes(job, lambda: job.unrecorded)
         if state.tally and not state.tally.settled and state.verdict().state == "done":
             job.abort(
                 "lost", "its nodes ran no more tasks while its home lacked it", preempted=True
             )
         outcome, is_final = state.verdict(), state.abort and state.abort.final
-        has_run_again = any(it.is_kept for _, it in unrecorded(job).values()) and not is_final
+        has_run_again = any(it.is_kept for _, it in job.unrecorded.values()) and not is_final
         if state.may_retry(outcome) or has_run_again:
             log.info("%s will run again: %s", job.id, outcome.reason)
             job.record(events.Retried(outcome.reason))

@@ -2,30 +2,13 @@
 
 import logging
 import time
-from collections.abc import Mapping
 
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events
-from uemfs.model.resources import Ticket
 from uemfs.peer.messages.recovery import StartStatus
 
 log = logging.getLogger(__name__)
-
-
-class _Unrecorded:
-    def __init__(self, job: HomeJob) -> None:
-        self.starts: dict[Ticket, tuple[str, StartStatus]] = {}
-
-
-def unrecorded(job: HomeJob) -> Mapping[Ticket, tuple[str, StartStatus]]:
-    """The attempts that are yet to be adopted, each as one of its nodes has described it."""
-    return job.part(_Unrecorded).starts if _Unrecorded in job.parts else {}
-
-
-def add_unrecorded(job: HomeJob, node: str, status: StartStatus) -> None:
-    job.part(_Unrecorded).starts[status.start.ticket] = node, status
-    job.watch.interrupt_placing()
 
 
 def node_knows_more(job: HomeJob, node: str, status: StartStatus) -> bool:
@@ -44,14 +27,13 @@ def node_knows_more(job: HomeJob, node: str, status: StartStatus) -> bool:
 
 def adopt_next(job: HomeJob) -> None:
     """Record the next of its unrecorded attempts, or end the job if that cannot be adopted."""
-    pending = job.part(_Unrecorded)
     # A list needs the results of every attempt, and a command only those of its last.
-    ticket = (min if job.state.is_list else max)(pending.starts, key=lambda it: it.serial)
-    node, status = pending.starts[ticket]
+    ticket = (min if job.state.is_list else max)(job.unrecorded, key=lambda it: it.serial)
+    node, status = job.unrecorded[ticket]
     start, began = status.start, max(time.time() - status.ago_s, job.state.submitted_at)
     nodes = start.nodes or (node,) * (job.state.query.num == 1)
     ran = f"it ran on {node} after the copy from which its home was started"
-    if not all(it.is_kept for _, it in pending.starts.values()):
+    if not all(it.is_kept for _, it in job.unrecorded.values()):
         job.abort("lost", f"{ran}, and has since been released", final=True)
     elif not nodes:
         job.abort("lost", f"{ran}; see nodes/{node}/proc/{job.id}", final=True)
@@ -59,6 +41,6 @@ def adopt_next(job: HomeJob) -> None:
         log.warning("%s is not started again, since %s", job.id, ran)
         job.record(events.Placed(ticket, nodes, start.amounts, time_s=start.time_s), began)
         job.record(events.Started(), began)
-    pending.starts = {
-        other: it for other, it in pending.starts.items() if other.serial > ticket.serial
+    job.unrecorded = {
+        other: it for other, it in job.unrecorded.items() if other.serial > ticket.serial
     }

@@ -82,10 +82,8 @@ def _record(ledger: TaskLedger, number: int, data: bytes, retries: int) -> bytes
         for batch in [list(group)] if is_plain else ([line] for line in group):
             reports, size = whole_reports(b"\n".join(batch) + b"\n")
             finished = [it for it in reports if isinstance(it, Ran)]
-            if (
-                any(it.task >= ledger.progress.total for it in finished)
-                and not ledger.progress.ended
-            ):
+            has_unlisted = any(it.task >= ledger.progress.total for it in finished)
+            if has_unlisted and not ledger.progress.ended:
                 ledger.end_list(f"{_CAUSE}, which lacks the end of the list")
             for ran in finished:
                 if not _assign(ledger, number, ran.task):  # its output is passed over

@@ -14,7 +14,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from uemfs.jobs.job import HomeContext, HomeJob
-from uemfs.jobs.storage.numbers import UNTOLD
+from uemfs.jobs.storage.numbers import MAX_LAG
 from uemfs.model.names import number_of
 from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer import uptime
@@ -53,9 +53,7 @@ class Reconciler:
         self._unheard: list[str] | None = None  # None until it is known which there are
         self._told: set[str] = set()  # the servers that have noted `_told_number`
         self._told_number = 0
-        self._asked_for_kept: set[str] = (
-            set()
-        )  # the nodes that have been asked for all that they keep
+        self._asked_for_kept: set[str] = set()  # the nodes that have been sent `ReportKept`
         self._has_answer = False  # another server has said what it knows of our numbers
         self._is_known = False  # and it did know some
         self._rejoined_by = uptime.now() + REJOIN_S
@@ -123,7 +121,7 @@ class Reconciler:
         if not is_checked():
             await self._changes.until(is_checked, self._rejoined_by - uptime.now())
             self._decide()
-        if self._numbers.last - self._told_number > UNTOLD // 2:
+        if self._numbers.last - self._told_number > MAX_LAG // 2:
             self._wake()
 
     async def await_nodes(self, job: HomeJob, is_enough: Callable[[], object]) -> None:
@@ -200,7 +198,7 @@ class Reconciler:
 
     async def _tell_number(self, servers: list[str]) -> None:
         numbers, own = self._numbers, self._context.incarnation
-        if numbers.last - self._told_number > UNTOLD // 2:
+        if numbers.last - self._told_number > MAX_LAG // 2:
             self._told, self._told_number = set(), numbers.last
         # A count that is in doubt must not replace one that a server has from before.
         last = LastNumber(own, numbers.last if numbers.is_sure else 0)

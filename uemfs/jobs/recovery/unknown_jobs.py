@@ -53,7 +53,8 @@ class UnknownJobs:
 
     def note(self, ticket: Ticket, node: str, user: str, has_ended: bool) -> bool:
         """Whether the node is to keep it."""
-        key, ended = _key(ticket, node), time.time() if has_ended else None
+        key = number_of(ticket.job), ticket.incarnation, ticket.serial, node
+        ended = time.time() if has_ended else None
         rows = self._database.read(f"SELECT ended, released FROM unknown_runs WHERE {_ONE}", *key)
         if not rows:
             sql = "INSERT INTO unknown_runs VALUES (?, ?, ?, ?, ?, ?, 0)"
@@ -177,10 +178,6 @@ class UnknownJobs:
         )
         grants = [_KeptGrant(Ticket(job, *row[:2]), *row[2:]) for row in rows]
         return [it for it in grants if it.ticket == grants[0].ticket or not only_latest]
-
-
-def _key(ticket: Ticket, node: str) -> tuple[int, str, int, str]:
-    return number_of(ticket.job), ticket.incarnation, ticket.serial, node
 
 
 def _blank_info(job: str, user: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from uemfs.model.names import MAX_COUNTED
 from uemfs.store.database import Database
 
 BLOCK = 1000  # numbers reserved with one fsync, so that a power cut never reuses an id
-UNTOLD = 100_000  # others may be this far behind the count
+MAX_LAG = 100_000  # others may be this far behind the count
 ROUND = 1_000_000  # after a loss, the count goes on from a multiple of this
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Numbers:
 
     def skip_past(self, number: int) -> None:
         """That one has been used, and so may any of the next few have been."""
-        last = ((number + UNTOLD) // ROUND + 1) * ROUND
+        last = ((number + MAX_LAG) // ROUND + 1) * ROUND
         if self.last < last and number <= MAX_COUNTED // 2:
             self._database.save("skipped_jobs", last)
             self._database.save("next_job", last + 1, durably=True)

@@ -84,9 +84,7 @@ class JobInput:
         may_have_spools = job.is_recovered and job.state.submission.has_input
         paths = _files_in(_directory_of(job)) if may_have_spools else []
         self._spools = {_rank_in(path): _InputSpool(path) for path in paths}
-        self._taken: dict[
-            int, float
-        ] = {}  # by each member of this attempt; infinite once it closes
+        self._taken: dict[int, float] = {}  # by each rank of this attempt; infinite once it closes
         self._feeding: asyncio.Task[None] | None = None
 
     def size(self, rank: int | None) -> int:

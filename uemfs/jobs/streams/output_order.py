@@ -66,8 +66,7 @@ class OutputOrder:
     def _source(self, attempt: Attempt, member: Member) -> _MemberStream | None:
         start, left = self._offsets.get(member, 0), None
         if outcome := attempt.outcomes.get(member.rank):
-            size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
-            left = max(0, size - start)
+            left = max(0, outcome.size_of(self._stream) - start)
         is_open = left != 0 and member not in self._finished
         return _MemberStream(member, attempt, start, left) if is_open else None
 
@@ -103,9 +102,7 @@ class OutputOrder:
     async def _merge_available(self) -> None:
         while (sources := self._sources()) and sources[0].attempt.is_over:
             await self._merge_in_order(sources, follow=False)
-        goals: dict[
-            Member, int
-        ] = {}  # so that a member that never pauses does not keep this going for ever
+        goals: dict[Member, int] = {}  # or a member that never pauses would keep this going
         while sources:
             spans = await self._merge(sources, follow=False)
             sources = [
@@ -175,7 +172,7 @@ class OutputOrder:
         outcome = source.attempt.outcomes.get(source.member.rank)
         if not outcome or self._stream not in outcome.ends_line or self._state.settings.label:
             return 0
-        size = outcome.stdout_size if self._stream == "stdout" else outcome.stderr_size
+        size = outcome.size_of(self._stream)
         return size if size - source.start <= PIECE_BYTES else 0
 
     def _in_lines(self, attempt: Attempt) -> bool:

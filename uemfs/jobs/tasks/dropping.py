@@ -14,7 +14,7 @@ from uemfs.peer.messages.node import DropOutput, Member, Stream
 
 
 class Dropper:
-    """Of one stream."""
+    """A part of a job (see `HomeJob.part`), one for each stream."""
 
     def __init__(self, job: HomeJob, stream: Stream) -> None:
         self._job, self._stream = job, stream

@@ -126,9 +126,7 @@ class TaskLedger:
         fed = self._for_each(
             self._assign_to, workers, assignment.shares(workers, self.progress.unassigned)
         )
-        if (
-            not self.progress.unassigned
-        ):  # at once, since no report may come until the next tasks end
+        if not self.progress.unassigned:  # at once: no report may come until the next tasks end
             fed += self._for_each(self._recall, workers, assignment.recalls(workers))
         return fed
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 from uemfs.jobs.job import HomeJob
-from uemfs.jobs.settings import require_no_command
 from uemfs.jobs.tasks.connections import Connections
 from uemfs.jobs.tasks.dispatcher import TaskDispatcher
 from uemfs.jobs.tasks.dropping import Dropper
@@ -55,7 +54,7 @@ class TaskList:
     def write(self, data: bytes, apart: bool) -> int:
         job = self.job
         if not self._state.is_list:
-            require_no_command(job, "tasks")
+            job.require_no_command("tasks")
             if self._state.settings.stdin not in (None, b"/dev/null"):
                 raise OSError(errno.EINVAL, "tasks have no `stdin`; write `< PATH` in each line")
             if self._state.splices or self._state.settings.pty or self._state.settings.mpi:
@@ -88,7 +87,7 @@ class TaskList:
     def drop(self, stream: Stream, read: int = 0) -> None:
         """All before `read` has reached its reader."""
         if self._state.settings.transient:
-            self._droppers[stream].drop(self.ledger, read)
+            self.job.part(Dropper, stream).drop(self.ledger, read)
 
     async def wait_for_checkpoint(self) -> None:
         if self._state.is_list:
@@ -179,10 +178,6 @@ class TaskList:
             self.ledger.has_new_gaps = False
             for stream in _STREAMS:
                 self.drop(stream)
-
-    @cached_property
-    def _droppers(self) -> dict[Stream, Dropper]:
-        return {stream: Dropper(self.job, stream) for stream in _STREAMS}
 
     @cached_property
     def _store(self) -> TaskStore:
