@@ -84,8 +84,8 @@ def join(how, streams, sizes, format=LINES):
 @seeded
 @given(texts, cuts, st.integers(1, 4), st.integers(1, 4))
 def test_word_frequencies_equal_the_local_ones(text, sizes, mappers, reducers):
-    words = [b"\n".join(it.split()) for it in send(sending.deal, text, sizes, mappers)]
-    hashed = [send(sending.hash_out, it, sizes, reducers) for it in words]
+    words = [b"\n".join(it.split()) for it in send(sending.round_robin, text, sizes, mappers)]
+    hashed = [send(sending.by_hash, it, sizes, reducers) for it in words]
     counts = [Counter(join(joining.gather, it, sizes).split()) for it in zip(*hashed, strict=True)]
     reports = [b"".join(b"%d %s\n" % (n, word) for word, n in it.items()) for it in counts]
     expected = [b"%d %s" % (n, word) for word, n in Counter(text.split()).items()]
@@ -93,7 +93,7 @@ def test_word_frequencies_equal_the_local_ones(text, sizes, mappers, reducers):
 
 
 @seeded
-@given(texts, cuts, st.sampled_from([sending.deal, sending.hash_out]), st.booleans())
+@given(texts, cuts, st.sampled_from([sending.round_robin, sending.by_hash]), st.booleans())
 def test_records_come_through_whole_and_no_byte_is_added(text, sizes, how, null):
     end, format = b"\0" if null else b"\n", Format(Records(null=null))
     text = text.replace(b" ", end)
@@ -103,7 +103,7 @@ def test_records_come_through_whole_and_no_byte_is_added(text, sizes, how, null)
 
 
 @seeded
-@given(texts, cuts, st.sampled_from([sending.deal, sending.hash_out]))
+@given(texts, cuts, st.sampled_from([sending.round_robin, sending.by_hash]))
 def test_a_module_cuts_the_same_records(text, sizes, how):
     format = module(PARAGRAPHS)
     shares = send(how, text, sizes, 3, format)
@@ -116,7 +116,7 @@ def test_a_module_cuts_the_same_records(text, sizes, how):
 def test_the_ordered_merge_sorts(text, sizes):
     runs = [
         b"\n".join(sorted(it.splitlines())) + b"\n" * bool(it)
-        for it in send(sending.deal, text, sizes, 3)
+        for it in send(sending.round_robin, text, sizes, 3)
     ]
     merged = join(joining.merge, runs, sizes, module(ORDERED))
     assert merged.splitlines() == sorted(text.splitlines())
@@ -136,7 +136,7 @@ def test_equal_keys_go_the_same_way(asked, alike):
 
     def way(record):
         cutter = Cutter(format)
-        shares = format.sorted_out(cutter.feed(record) or cutter.feed(b""), 5)
+        shares = format.partition(cutter.feed(record) or cutter.feed(b""), 5)
         return shares.index(record)
 
     ways = [{way(form % key) for form in alike} for key in range(40)]
@@ -145,14 +145,16 @@ def test_equal_keys_go_the_same_way(asked, alike):
 
 
 def test_a_few_lines_reach_every_member():
-    assert send(sending.deal, b"1\n2\n3\n", [99], 3) == [b"1\n", b"2\n", b"3\n"]
+    assert send(sending.round_robin, b"1\n2\n3\n", [99], 3) == [b"1\n", b"2\n", b"3\n"]
 
 
 def test_a_member_that_reads_nothing_holds_up_no_other():
     data = b"%9d\n" % 1 * 2_000_000
     (stuck, to_stuck), (quick, to_quick) = os.pipe(), os.pipe()
     with source_of(data, [50_000]) as source:
-        dealing = in_background(lambda: sending.deal(source.fileno(), [to_stuck, to_quick], LINES))
+        dealing = in_background(
+            lambda: sending.round_robin(source.fileno(), [to_stuck, to_quick], LINES)
+        )
         most = drain(quick)  # to its end
         assert len(most) > 0.9 * len(data)
         assert most + drain(stuck) == data
@@ -179,7 +181,7 @@ def test_a_merge_that_waits_for_one_member_lets_the_others_go_on():
 def test_a_hash_pipe_keeps_only_so_much_for_a_slow_member(monkeypatch):
     monkeypatch.setattr(sending, "MAX_BACKLOG_BYTES", 1 << 16)
     (source, feed), *pipes = os.pipe(), os.pipe(), os.pipe()
-    hashing = in_background(lambda: sending.hash_out(source, [it for _, it in pipes], LINES))
+    hashing = in_background(lambda: sending.by_hash(source, [it for _, it in pipes], LINES))
     written = 0
     while select.select([], [feed], [], 0.2)[1]:
         written += os.write(feed, b"key\n" * 1024)

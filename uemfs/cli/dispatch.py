@@ -46,8 +46,8 @@ COMMANDS = {
 }
 
 # What Slurm's users and others may type, and our command for it.
-_HABITS = {"srun": "run", "sbatch": "submit", "squeue": "ps", "sinfo": "nodes", "sacct": "report"}
-_HABITS |= {"scancel": "kill", "cancel": "kill", "jobs": "ps", "start": "up", "stop": "down"}
+_SYNONYMS = {"srun": "run", "sbatch": "submit", "squeue": "ps", "sinfo": "nodes", "sacct": "report"}
+_SYNONYMS |= {"scancel": "kill", "cancel": "kill", "jobs": "ps", "start": "up", "stop": "down"}
 
 
 def run_command() -> int:
@@ -104,7 +104,9 @@ def uem(options: Options, name: str = "help", *words: str) -> int:
     if name == "help":
         return uem([*words[:1], "--help"])
     if name not in COMMANDS:
-        raise Misuse(f"there is no command {name!r}{suggestion(_HABITS.get(name, name), COMMANDS)}")
+        raise Misuse(
+            f"there is no command {name!r}{suggestion(_SYNONYMS.get(name, name), COMMANDS)}"
+        )
     status = _report_errors(f"uem {name}", lambda: _load(name)(list(words)))
     if name == "run" and status >= 0:
         os._exit(status)  # it has nothing left to close, and Python's exit takes 2 ms

@@ -106,7 +106,10 @@ def _here() -> str:
 def wait_for_nodes(session: Session, terms: str, program: str = _NAME) -> Job:
     def explain() -> None:
         try:
-            cause = _cause_of_wait(session, terms)
+            if short := shortfall(session, terms):
+                cause = f"waiting for a node to join, since {short}"
+            else:
+                cause = f"waiting for nodes ({why_waiting(session, terms)})"
         except OSError:
             return  # whatever it is, the waiting thread hears of it too
         if not notice.finished.is_set():  # or the server was only slow
@@ -119,12 +122,6 @@ def wait_for_nodes(session: Session, terms: str, program: str = _NAME) -> Job:
         return hold(session, "wait", terms)
     finally:
         notice.cancel()
-
-
-def _cause_of_wait(session: Session, terms: str) -> str:
-    if short := shortfall(session, terms):
-        return f"waiting for a node to join, since {short}"
-    return f"waiting for nodes ({why_waiting(session, terms)})"
 
 
 def _failure_to_start(job: Job, error: OSError) -> int:

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 else:
     import _socket as socket  # all that a local connection needs, in a tenth of the time
 
-CONNECT_TIMEOUT_S = 5
-
 _REMEDY = (
     "start this host's daemon or wait for its restart, start a cluster with `uem up`,"
     " or name a server with --addr or UEM_ADDR"
@@ -36,7 +34,7 @@ def connect(address: str, user: str = "") -> tuple[BlockingConnection, AttachedT
     if not isinstance(place, str):
         from uemfs.client import remote  # ssl is slow to import
 
-        return remote.connect(address, place, user, CONNECT_TIMEOUT_S)
+        return remote.connect(address, place, user)
     connection = BlockingConnection(_dial(place))
     try:
         return connection, connection.attach(user)

@@ -61,14 +61,10 @@ def own_directory() -> str:
         raise OSError(
             errno.ENOENT, "the current directory no longer exists; change to one that does"
         ) from None
-    return "" if _is_in_mount(directory) else directory
-
-
-def _is_in_mount(directory: str) -> bool:
     roots = mount_points()
     if root := os.environ.get("UEM_ROOT"):
         roots.append(os.path.abspath(root))
-    return is_within(directory, roots)
+    return "" if is_within(directory, roots) else directory
 
 
 def is_within(path: str, roots: Iterable[str]) -> bool:

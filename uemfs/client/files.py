@@ -40,20 +40,8 @@ _STREAMS = frozenset(
 )
 
 
-class UnknownFate(OSError):
+class UnconfirmedWrite(OSError):
     """The connection was lost during a write, which may or may not have taken effect."""
-
-
-def open_file(
-    session: Reconnecting, path: str, flags: int, interrupted: Interrupted, insist: bool
-) -> SessionFile:
-    kinds = {
-        "clone": OpenClone,
-        "stdin": InputFile,
-        "tasks": SessionFile if flags & os.O_APPEND else InputFile,
-    }
-    kind = kinds.get(path.rpartition("/")[2], SessionFile)
-    return kind(session, path, flags, interrupted, insist)
 
 
 class SessionFile:
@@ -111,7 +99,8 @@ class SessionFile:
             yield chunk
 
     def write(self, data: bytes, interrupted: Interrupted = None) -> int:
-        def attempt(file: BlockingFile) -> int:
+        def attempt(root: AttachedTree) -> int:
+            file = self._file(root, interrupted)
             if self._line_begun_in not in (None, file):
                 raise OSError(
                     errno.ESTALE,
@@ -122,14 +111,12 @@ class SessionFile:
             try:
                 count = file.write(data, interrupted)
             except ConnectionResetError:
-                raise self._unknown_fate() from None
+                raise self._unconfirmed() from None
             if not data[:count].endswith(b"\n"):
                 self._line_begun_in = file
             return count
 
-        return self._session.repeat(
-            lambda root: attempt(self._file(root, interrupted)), interrupted
-        )
+        return self._session.repeat(attempt, interrupted)
 
     def write_all(self, data: bytes, interrupted: Interrupted = None) -> None:
         while data:
@@ -151,7 +138,7 @@ class SessionFile:
                 opened[1].close()
         except ConnectionResetError:
             if self._line_begun_in:  # closing would have run it
-                raise self._unknown_fate() from None
+                raise self._unconfirmed() from None
 
     def abandon(self) -> None:
         """Close it without waiting for the answer."""
@@ -160,8 +147,8 @@ class SessionFile:
         if opened:
             opened[1].abandon()
 
-    def _unknown_fate(self) -> UnknownFate:
-        return UnknownFate(
+    def _unconfirmed(self) -> UnconfirmedWrite:
+        return UnconfirmedWrite(
             errno.EHOSTDOWN,
             f"the server at {self._session.address} went away during a write to"
             f" {self._path}; look whether it took effect before you repeat it",

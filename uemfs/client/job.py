@@ -8,7 +8,7 @@ import time
 
 from uemfs.client.caller import is_within, own_caller_command
 from uemfs.client.ctl_filter import CtlFilter, in_threads
-from uemfs.client.files import OpenClone, SessionFile, UnknownFate
+from uemfs.client.files import OpenClone, SessionFile, UnconfirmedWrite
 from uemfs.client.text import Word, command, join, parse_info
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
@@ -158,7 +158,7 @@ def start(
     while lines:
         try:
             return send(job, lines)
-        except UnknownFate:
+        except UnconfirmedWrite:
             if job.info().get("command"):
                 lines = then
     return None

@@ -1,4 +1,4 @@
-"""For a program that runs as a job: telling how it gets on, and asking what it has.
+"""For a program that runs as a job: reporting its progress, and asking how many CPUs it has.
 
 A report must never end a long computation. So it does nothing outside a job, and is dropped
 if the server is away; only one that is malformed raises.
@@ -12,7 +12,7 @@ from uemfs.client.session import Session
 from uemfs.client.text import command
 
 _MALFORMED = (errno.EINVAL, errno.E2BIG)
-_REST_FACTOR = 30  # a server that is away takes seconds to fail, which must not add up
+_BACKOFF_FACTOR = 30  # a server that is away takes seconds to fail, which must not add up
 
 _sessions: dict[int, Session] = {}  # by process id, since a forked child needs its own
 _paused_until = 0.0
@@ -52,4 +52,4 @@ def _report(line: bytes) -> None:
     except OSError as error:
         if error.errno in _MALFORMED:
             raise ValueError(error.strerror) from None
-        _paused_until = began + _REST_FACTOR * (time.monotonic() - began)
+        _paused_until = began + _BACKOFF_FACTOR * (time.monotonic() - began)

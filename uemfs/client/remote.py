@@ -10,18 +10,19 @@ from uemfs.ninep.blocking import AttachedTree, BlockingConnection
 from uemfs.peer import places
 from uemfs.peer.tls import Credentials, Expired
 
+CONNECT_TIMEOUT_S = 5
 SEARCH_S = 3
 PROBE_TIMEOUT_S = 1
 SILENCE_S = 15  # a server that answers no keepalive for this long is gone
 
 
 def connect(
-    address: str, place: tuple[str, int], user: str, timeout_s: float
+    address: str, place: tuple[str, int], user: str
 ) -> tuple[BlockingConnection, AttachedTree]:
     """Even with an expired certificate it tries, so that the server's log tells the admin."""
     credentials = _credentials(may_be_expired=True)
     try:
-        return _connect(credentials, address, place, user, timeout_s)
+        return _connect(credentials, address, place, user)
     except OSError:
         if credentials.has_expired:
             raise Expired(errno.EACCES, credentials.warning()) from None
@@ -29,9 +30,9 @@ def connect(
 
 
 def _connect(
-    credentials: Credentials, address: str, place: tuple[str, int], user: str, timeout_s: float
+    credentials: Credentials, address: str, place: tuple[str, int], user: str
 ) -> tuple[BlockingConnection, AttachedTree]:
-    sock = _dial(address, place, timeout_s)
+    sock = _dial(address, place)
     try:
         sock = credentials.client_context().wrap_socket(sock)
         credentials.identify(sock)  # the handshake checks neither dates nor revocations
@@ -77,9 +78,9 @@ def _credentials(may_be_expired: bool = False) -> Credentials:
     return Credentials(path, may_be_expired)
 
 
-def _dial(address: str, place: tuple[str, int], timeout_s: float) -> socket.socket:
+def _dial(address: str, place: tuple[str, int]) -> socket.socket:
     try:
-        sock = socket.create_connection(place, timeout_s)
+        sock = socket.create_connection(place, CONNECT_TIMEOUT_S)
     except (OSError, UnicodeError) as error:
         raise OSError(
             errno.ECONNREFUSED,

@@ -3,14 +3,12 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from uemfs.client.session import Session
 from uemfs.client.text import join, parse_infos
+from uemfs.ninep.blocking import AttachedTree
 from uemfs.ninep.incomplete import Incomplete
-
-if TYPE_CHECKING:
-    from uemfs.ninep.blocking import AttachedTree
 
 T = TypeVar("T")
 
@@ -34,7 +32,7 @@ def partly(find: Callable[[], list[T]]) -> tuple[list[T], Incomplete | None]:
         return error.found, error
 
 
-def _infos(root: "AttachedTree", path: str) -> list[dict[str, str]]:
+def _infos(root: AttachedTree, path: str) -> list[dict[str, str]]:
     file, data = root.open(path, os.O_RDONLY), bytearray()
     try:
         while piece := file.read(len(data), file.max_io):

@@ -14,7 +14,7 @@ import time
 from _weakrefset import WeakSet  # which threading has loaded
 
 from uemfs.client.address import connect
-from uemfs.client.files import SessionFile, open_file
+from uemfs.client.files import InputFile, OpenClone, SessionFile
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
@@ -73,7 +73,10 @@ class Session:
         self, path: str, flags: int, interrupted: Interrupted = None, *, insist: bool = False
     ) -> SessionFile:
         """With `insist`, the file also waits for a job's home or node that is away."""
-        return open_file(self, path, flags, interrupted, insist)
+        name = path.rpartition("/")[2]
+        is_input = name == "stdin" or (name == "tasks" and not flags & os.O_APPEND)
+        kind = OpenClone if name == "clone" else InputFile if is_input else SessionFile
+        return kind(self, path, flags, interrupted, insist)
 
     def close(self) -> None:
         with self._changed:

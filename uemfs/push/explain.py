@@ -15,18 +15,16 @@ def graph(plan: PipelinePlan, records: Records) -> list[str]:
             splices = sum(1 for it in links if it.to_fd)
             kinds = {"splice": splices, "local pipe": len(links) - splices}
             counts = " and ".join(format_count(n, kind) for kind, n in kinds.items() if n)
-            lines.append(
-                f"  {stage.operator:<3}  {_doing(stage.operator, records, format)}: {counts}"
-            )
+            meaning = _meaning(stage.operator, records, format)
+            lines.append(f"  {stage.operator:<3}  {meaning}: {counts}")
         ranks = sorted({plan.rank_of[it] for it in plan.members(index)})
         place = f"rank{'s' * (len(ranks) > 1)} {','.join(map(str, ranks))}"
-        lines.append(
-            f"stage {index + 1}: {stage.title}  [{format_count(stage.width, 'member')}, {place}]"
-        )
+        members = format_count(stage.width, "member")
+        lines.append(f"stage {index + 1}: {stage.title}  [{members}, {place}]")
     return lines
 
 
-def _doing(operator: str, records: Records, format: Format) -> str:
+def _meaning(operator: str, records: Records, format: Format) -> str:
     key = f"field {records.field}" if records.field else "the whole record"
     return {
         PIPE: "pipe",

@@ -20,8 +20,6 @@ from uemfs.push.spec import VARIABLE, PipelineSpec, bytes_of
 if TYPE_CHECKING:
     from uemfs.client.job import Stream
 
-_FIRST = StageMember(0, 0)
-
 
 def record_module(name: str) -> tuple[str, str | None]:
     """A file and its text, which goes along; or an installed module, which the nodes need too."""
@@ -51,7 +49,7 @@ def check_records(records: Records) -> None:
 
 
 def check_syntax(stages: Iterable[Stage]) -> None:
-    """Ask the shell, so that a slip in one stage is found before another has done anything."""
+    """Ask the shell, so that a syntax error in one stage is found before any stage has run."""
     if not (bash := Shell(dict(os.environb)).bash):
         return  # the nodes may have it, and /bin/sh would refuse what it can read
     for stage in stages:
@@ -84,9 +82,10 @@ def launch(
     # A stage's shell keeps it, symlinks and all, if it leads to where the stage runs.
     settings += [["env", f"PWD={escaped(os.environ['PWD'])}"]] if "PWD" in os.environ else []
     settings += [] if has_input else [["stdin", os.devnull]]
+    # This word is only for those who look at the job's `command`.
+    outline = " ".join(f"{it.operator} {it.title}" for it in plan.stages).removeprefix("| ")
     try:
-        # The last word is only for those who look at the job's `command`.
-        start(job, [*_rank_command(python), _outline(plan)], settings)
+        start(job, [*_rank_command(python), outline], settings)
     except (FileNotFoundError, PermissionError) as error:
         if "cannot run" not in str(error.strerror):
             raise
@@ -103,16 +102,12 @@ def _rank_command(python: str | None) -> list[str]:
     return [os.path.abspath(python) if "/" in python else python, BLOCK_SIGINT, "-P", "-c", code]
 
 
-def _outline(plan: PipelinePlan) -> str:
-    return " ".join(f"{it.operator} {it.title}" for it in plan.stages).removeprefix("| ")
-
-
 class PipelineJob(Job):
     """Its input is the first stage's, and its output is the last stage's, byte for byte."""
 
     def __init__(self, session: Session, job: Job, plan: PipelinePlan) -> None:
         super().__init__(session, job.id)
-        self._first = Job(session, f"{job.id}/{plan.rank_of[_FIRST]}")
+        self._first = Job(session, f"{job.id}/{plan.rank_of[StageMember(0, 0)]}")
         self._last = Job(session, f"{job.id}/0")
 
     def feed(self, data: bytes | Iterable[bytes], *, end: bool = True) -> None:

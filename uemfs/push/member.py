@@ -1,4 +1,4 @@
-"""One member of a stage: its shell, with the joining before it and the sending after it."""
+"""One member of a stage: its shell, and the threads that join its inputs and send its output."""
 
 import os
 import resource
@@ -26,7 +26,7 @@ _OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # the job's, before
 
 
 def catch_signals(numbers: tuple[int, ...]) -> list[int]:
-    """They are the stages' business, and reach every process. The list grows as they come."""
+    """They are meant for the stages, but reach every process. Returns a list that records them."""
     caught: list[int] = []
     for number in numbers:
         signal.signal(number, lambda number, _: caught.append(number))
@@ -120,9 +120,9 @@ class StageRunner:
         if len(targets) == 1:
             is_whole = sending.relay(source, targets[0])
         elif self._plan.stages[self._member.stage + 1].operator == HASH:
-            is_whole = sending.hash_out(source, targets, self._format, *self._ends.back_links)
+            is_whole = sending.by_hash(source, targets, self._format, *self._ends.back_links)
         else:
-            is_whole = sending.deal(source, targets, self._format)
+            is_whole = sending.round_robin(source, targets, self._format)
         self._is_cut_off = not is_whole  # before the shell can notice
         os.close(source)
 

@@ -11,7 +11,6 @@ from itertools import chain
 
 from uemfs.client.caller import undo_locale_coercion
 from uemfs.node.shepherd.system import SIGNALLED
-from uemfs.push.directory import working_in
 from uemfs.push.member import (
     LAST_OUTPUT_S,
     NOT_RUNNABLE,
@@ -25,7 +24,7 @@ from uemfs.push.member import (
 )
 from uemfs.push.plan import PipelinePlan, StageMember
 from uemfs.push.records import Format
-from uemfs.push.spec import VARIABLE, PipelineSpec
+from uemfs.push.spec import VARIABLE, PipelineSpec, bytes_of
 
 _LOOK_AGAIN_S = 0.01
 
@@ -42,13 +41,35 @@ def main() -> int:
             spec = PipelineSpec.unpack(os.environ.pop(VARIABLE))
             module = spec.records.module
             plan = PipelinePlan(spec.stages, int(os.environ["UEM_SIZE"]))
-            fallback_reason = stack.enter_context(working_in(spec.directory))
+            fallback_reason = _enter_directory(spec.directory, stack)
             _add_callers_paths()
             members = _fork_members(spec, plan, Format(spec.records), rank)
         except Exception as error:
             complain(f"cannot start on {os.environ['UEM_NODE']}: {described(error, module)}")
             return NOT_RUNNABLE
         return _supervise(members, plan, rank, fallback_reason)
+
+
+def _enter_directory(path: str, stack: ExitStack) -> str:
+    """Returns why an empty one is used instead, if it is. In any other, `rm *` could do harm."""
+    try:
+        os.chdir(bytes_of(path or "."))
+        return ""
+    except OSError as error:
+        node = os.environ["UEM_NODE"]
+        reason = f"{node} cannot enter {path} ({error.strerror}); --export would show it there"
+    from tempfile import mkdtemp  # slow to import
+
+    os.chdir(substitute := mkdtemp(prefix="uem-push-"))
+
+    @stack.callback
+    def remove_if_empty() -> None:
+        if os.listdir(substitute):
+            complain(f"the stages' files are in {substitute}, since {reason}")
+        else:
+            os.rmdir(substitute)
+
+    return reason
 
 
 def _add_callers_paths() -> None:

@@ -51,7 +51,7 @@ class Format:
         self._field = asked.field
         self._delimiter = asked.delimiter and asked.delimiter.encode(errors="surrogateescape")
 
-    def sorted_out(self, batch: "RecordBatch", count: int) -> list[bytes]:
+    def partition(self, batch: "RecordBatch", count: int) -> list[bytes]:
         """The records for each of `count` members. A key goes the same way on every node."""
         if self.key or self.cut:
             records, glue = batch.records(), b""

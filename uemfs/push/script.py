@@ -140,24 +140,22 @@ class Script:
             operator = rest.pop(0) if rest[0].kind == "operator" else None
             command = rest.pop(0) if rest and rest[0].kind != "operator" else None
             if operator and not command and (rest or self._text(operator) != FAN_IN):
-                raise self._outline.fault(
-                    operator.start, f"no command after `{self._text(operator)}`"
-                )
+                fault = f"no command after `{self._text(operator)}`"
+                raise self._outline.fault(operator.start, fault)
             if operator and not _VARIABLE.search(self._text(operator)):
                 self._width(operator)
             pipeline.stages.append((operator, command))
         self.pipelines.append(pipeline)
 
     def _width(self, operator: ShellPiece) -> int:
-        _, bracket, written = self._text(operator).partition("[")
+        text = self._text(operator)
+        _, bracket, written = text.partition("[")
         if bracket and not written.endswith("]"):
-            raise self._outline.fault(operator.start, f"`{self._text(operator)}` has no `]`")
+            raise self._outline.fault(operator.start, f"`{text}` has no `]`")
         count = _VARIABLE.sub(lambda it: os.environ.get(it[1] or it[2], ""), written[:-1]).strip()
         if bracket and not (re.fullmatch("[0-9]{1,9}", count) and 1 <= int(count) <= MAX_WIDTH):
             value = f" (it is {count!r} here)" if "$" in written else ""
-            fault = (
-                f"`{self._text(operator)}`{value}: a stage may have from 1 to {MAX_WIDTH} members"
-            )
+            fault = f"`{text}`{value}: a stage may have from 1 to {MAX_WIDTH} members"
             raise self._outline.fault(operator.start, fault)
         return int(count or 0)
 

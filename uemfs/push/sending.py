@@ -32,28 +32,28 @@ def relay(source: int, target: int) -> bool:
     return True
 
 
-def deal(source: int, targets: list[int], format: Format) -> bool:
+def round_robin(source: int, targets: list[int], format: Format) -> bool:
     """Each record goes to a member that is ready for more, and these take turns."""
     everyone = [_Destination(it) for it in targets]
-    turns, dealt = deque(everyone), 0
+    turns, sent = deque(everyone), 0
     for target in targets:
         _enlarge(target)
 
-    def share_out(batch: RecordBatch) -> None:
-        nonlocal dealt
+    def distribute(batch: RecordBatch) -> None:
+        nonlocal sent
         ready = [it for it in turns if it.is_idle]
         # Even a few records are spread over all; a long stream goes in few large writes.
-        size = max(-(-len(batch.data) // len(ready)), dealt // (_WARM_UP * len(everyone)))
-        dealt += len(batch.data)
+        size = max(-(-len(batch.data) // len(ready)), sent // (_WARM_UP * len(everyone)))
+        sent += len(batch.data)
         for target, share in zip(ready, batch.shares(size), strict=False):
             target.send(share)
             turns.remove(target)
             turns.append(target)
 
-    return _pump(source, everyone, format, share_out, lambda: any(it.is_idle for it in everyone))
+    return _pump(source, everyone, format, distribute, lambda: any(it.is_idle for it in everyone))
 
 
-def hash_out(source: int, targets: list[int], format: Format, back_link: int | None = None) -> bool:
+def by_hash(source: int, targets: list[int], format: Format, back_link: int | None = None) -> bool:
     """Each record goes to the member that its key picks.
 
     A member that gets no records never learns that its reader has left. So it also counts as
@@ -61,14 +61,14 @@ def hash_out(source: int, targets: list[int], format: Format, back_link: int | N
     """
     everyone = [_Destination(it) for it in targets]
 
-    def share_out(batch: RecordBatch) -> None:
-        for target, share in zip(everyone, format.sorted_out(batch, len(everyone)), strict=True):
+    def distribute(batch: RecordBatch) -> None:
+        for target, share in zip(everyone, format.partition(batch, len(everyone)), strict=True):
             target.send(share)
 
     def has_room() -> bool:
         return sum(len(it.backlog) for it in everyone) < MAX_BACKLOG_BYTES
 
-    return _pump(source, everyone, format, share_out, has_room, back_link)
+    return _pump(source, everyone, format, distribute, has_room, back_link)
 
 
 class _Destination:
@@ -116,7 +116,7 @@ def _pump(
     source: int,
     targets: list[_Destination],
     format: Format,
-    share_out: Callable[[RecordBatch], None],
+    distribute: Callable[[RecordBatch], None],
     has_room: Callable[[], bool],
     back_link: int | None = None,
 ) -> bool:
@@ -140,7 +140,7 @@ def _pump(
             chunk = os.read(source, READ_BYTES)
             has_ended = not chunk
             if batch := cutter.feed(chunk):
-                share_out(batch)
+                distribute(batch)
         for target in targets if has_ended else ():
             if target.is_idle:  # at once, so that a slow member holds back no other's end
                 target.close()

@@ -36,7 +36,8 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
     Each member gets a CPU if there are enough. Otherwise stages share them, but the members
     of one stage never do. CPUs that are free now are better than more of them later.
     """
-    known = _known_nodes(session)
+    found, _ = partly(lambda: infos(session, "kind=node"))  # cut off, it has those in reach
+    known = {node["name"]: node["state"] for node in found}
     # In a path, a node's bare name leads to its own directory, where no term can follow.
     terms = join(*(f"name={it}" if it.lower() in known else it for it in terms.split("/")))
     asked = query.parse(tuple(filter(None, terms.split("/"))))
@@ -44,7 +45,7 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
         raise OSError(errno.EINVAL, "a pipeline cannot be `spot`, since it cannot run again")
     if short := shortfall(session, terms):
         raise OSError(errno.ENOENT, f"no nodes can run it, since {short}")
-    nodes = {name for name, is_up in known.items() if is_up}
+    nodes = {name for name, state in known.items() if state == "up"}
     away = sorted(known.keys() - nodes)
     # The tree counts on nodes that are down or drained, and we might wait for those for ever.
     present = join(terms, f"name!={','.join(away[:_MAX_AWAY])}" if away else "")
@@ -75,12 +76,6 @@ def fit(session: Session, terms: str, stages: Sequence[Stage]) -> tuple[list[Sta
         f" of {terms or 'the cluster'} is {size.total} (num={size.nodes}/cpus={size.cpus})"
         + (f" while {', '.join(away[:5])} cannot be used" if away else ""),
     )
-
-
-def _known_nodes(session: Session) -> dict[str, bool]:
-    """Whether each is up."""
-    nodes, _ = partly(lambda: infos(session, "kind=node"))  # cut off, it has those in reach
-    return {node["name"]: node["state"] == "up" for node in nodes}
 
 
 def _terms_for(terms: str, size: PipelineSize) -> str:

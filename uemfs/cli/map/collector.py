@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from uemfs.cli.map.failures import Failures
 from uemfs.cli.map.fetching import Fetcher
@@ -16,23 +17,18 @@ from uemfs.client.text import parse_info
 from uemfs.model.outcome import LOST
 
 
+@dataclass
 class OutputCollector:
     """Tasks are known here by their places in the plan."""
 
-    def __init__(
-        self,
-        plan: MapPlan,
-        journal: Journal | None,
-        failures: Failures,
-        in_order: bool,
-        bar: Bar | None,
-    ) -> None:
+    plan: MapPlan
+    journal: Journal | None
+    failures: Failures
+    spill: SpillFile | None  # with --keep-order, for the output of tasks that end early
+    bar: Bar | None
+
+    def __post_init__(self) -> None:
         self.ended = 0
-        self.failures = failures
-        self._plan = plan
-        self._journal = journal
-        self._bar = bar
-        self._spill = SpillFile() if in_order else None
         self._early: dict[int, tuple[int, Extent, Extent]] = {}
         self._turn = 0
         self._unprinted = 0  # tasks that have ended, and whose output has not all been printed
@@ -52,7 +48,7 @@ class OutputCollector:
                     return
                 is_lost = int(status) == LOST and not float(started)
                 reason = _reason(session, job, int(index)) if is_lost else ""
-                place = self._plan.places[int(index)]
+                place = self.plan.places[int(index)]
                 self._on_result(place, int(status), reason, int(stdout_size), *outputs)
             self._draw()
         for task in sorted(self._early):  # some before them never ran
@@ -63,17 +59,17 @@ class OutputCollector:
         self._is_stopped = True
 
     def close(self) -> None:
-        bar, self._bar = self._bar, None
+        bar, self.bar = self.bar, None
         if bar and self._has_begun:
             with suppress(OSError):  # the terminal may have gone
                 bar.draw(*self._counts(), last=True)
 
     @property
     def unfinished(self) -> int:
-        return len(self._plan) - self.ended
+        return len(self.plan) - self.ended
 
     def summary(self, verb_for_unfinished: str) -> str:
-        counts = f"{self.failures.count} of {len(self._plan)} tasks failed"
+        counts = f"{self.failures.count} of {len(self.plan)} tasks failed"
         if self.unfinished:
             counts += f", and {self.unfinished} {verb_for_unfinished}"
         if self._unprinted:
@@ -90,50 +86,50 @@ class OutputCollector:
         stderr: Iterable[bytes] | OSError,
     ) -> None:
         if loss := next((it for it in (stdout, stderr) if isinstance(it, OSError)), None):
-            if not status and self._plan.repeat(task):
+            if not status and self.plan.repeat(task):
                 return
             status, reason = status or LOST, str(loss.strerror).removeprefix("this part of ")
         stdout = () if isinstance(stdout, OSError) else stdout
         stderr = () if isinstance(stderr, OSError) else stderr
         if status:
-            stderr = self.failures.add(*self._plan.line(task), status, reason, stderr)
-        elif self._journal and self._journal.keeps_output:
-            self._journal.add(self._plan.numbers[task], size, stdout)
+            stderr = self.failures.add(*self.plan.line(task), status, reason, stderr)
+        elif self.journal and self.journal.keeps_output:
+            self.journal.add(self.plan.numbers[task], size, stdout)
             stdout = ()
         self.ended += 1
         self._unprinted += 1
-        if self._spill and task != self._turn:
-            self._early[task] = status, self._spill.put(stdout), self._spill.put(stderr)
+        if self.spill and task != self._turn:
+            self._early[task] = status, self.spill.put(stdout), self.spill.put(stderr)
         else:
             self._print(task, status, stdout, stderr)
             while self._turn in self._early:
                 self._print_early(self._turn)
-        self._plan.note_collected()
+        self.plan.note_collected()
 
     def _print_early(self, task: int) -> None:
-        assert self._spill
+        assert self.spill
         status, stdout, stderr = self._early.pop(task)
-        self._print(task, status, self._spill.get(stdout), self._spill.get(stderr))
+        self._print(task, status, self.spill.get(stdout), self.spill.get(stderr))
 
     def _print(
         self, task: int, status: int, stdout: Iterable[bytes], stderr: Iterable[bytes]
     ) -> None:
         for chunks, descriptor in ((stdout, STDOUT), (stderr, STDERR)):
             for chunk in chunks:
-                if bar := self._bar:
+                if bar := self.bar:
                     bar.clear()
                 copy([chunk], descriptor)
         self._turn = task + 1
         self._unprinted -= 1
         # Only now, so that no interruption loses the output of a task that is then skipped.
-        if self._journal and not self._journal.keeps_output and not status:
-            self._journal.add(self._plan.numbers[task])
+        if self.journal and not self.journal.keeps_output and not status:
+            self.journal.add(self.plan.numbers[task])
 
     def _counts(self) -> tuple[int, int, int, bool]:
-        return self.ended, self.failures.count, len(self._plan), self._plan.is_complete
+        return self.ended, self.failures.count, len(self.plan), self.plan.is_complete
 
     def _draw(self) -> None:
-        if bar := self._bar:
+        if bar := self.bar:
             bar.draw(*self._counts())
 
 

@@ -14,6 +14,7 @@ from uemfs.cli.map.journal import Journal
 from uemfs.cli.map.plan import MapPlan
 from uemfs.cli.map.progress import Bar
 from uemfs.cli.map.run import NAME, MapRun
+from uemfs.cli.map.spill_file import SpillFile
 from uemfs.cli.map.template import Template
 from uemfs.cli.options import ADDR, cpus_needed, has_cpus, on, verb_lines
 from uemfs.cli.parser import Misuse, Option, Options, UemCommand
@@ -91,7 +92,8 @@ def map(options: Options, *operands: str) -> int:
         journal, failures = _open_files(options, words, stack)
         plan = stack.enter_context(closing(MapPlan(journal, options.retry or 0)))
         bar = Bar() if not options.quiet and (options.progress or os.isatty(STDERR)) else None
-        collector = OutputCollector(plan, journal, failures, options.keep_order, bar)
+        spill = SpillFile() if options.keep_order else None
+        collector = OutputCollector(plan, journal, failures, spill, bar)
         if not sources and os.isatty(STDIN):
             complain(NAME, "type the inputs, one a line, and then Ctrl-D")
         run = MapRun(session, plan, collector)
@@ -177,9 +179,9 @@ def _check(options: Options, words: list[bytes]) -> None:
 def _terms(options: Options) -> str:
     if has_cpus(options.on):
         return str(options.on)
-    return (
-        f"{options.on}/cpus={cpus_needed(options)}" if options.on or options.procs else "cpus=all"
-    )
+    if options.on or options.procs:
+        return f"{options.on}/cpus={cpus_needed(options)}"
+    return "cpus=all"
 
 
 def _settings(options: Options) -> bytes:

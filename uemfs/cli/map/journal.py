@@ -36,13 +36,11 @@ _NO_OUTPUT = "tasks that were done without -o or --reduce run again, since no ou
 
 
 class _WorkingDirectory(NamedTuple):
-    """A working directory."""
-
     path: bytes
     inode: bytes
     journal: bytes  # its path from there
 
-    def is_now(self, here: "_WorkingDirectory") -> bool:
+    def is_same(self, here: "_WorkingDirectory") -> bool:
         """A directory that was renamed, with the journal, is still the same. A copy is not."""
         return self.path == here.path or (self[1:] == here[1:] and not os.path.exists(self.path))
 
@@ -156,9 +154,8 @@ class Journal:
                 break
             match entry[1].split():
                 case [b"directory", number]:
-                    if len(parts := file.read(int(entry[2])).split(b"\0")) != len(
-                        _WorkingDirectory._fields
-                    ):
+                    parts = file.read(int(entry[2])).split(b"\0")
+                    if len(parts) != len(_WorkingDirectory._fields):
                         break
                     last = int(number)
                     sections.setdefault(last, _Section()).place = _WorkingDirectory(*parts)
@@ -179,7 +176,7 @@ class Journal:
         directory = os.fsencode(own_directory() or os.path.expanduser("~"))
         relative = os.path.relpath(os.fsencode(os.path.realpath(path)), directory)
         here = _WorkingDirectory(directory, b"%d" % os.stat(directory).st_ino, relative)
-        ours = (n for n, it in sections.items() if it.place is None or it.place.is_now(here))
+        ours = (n for n, it in sections.items() if it.place is None or it.place.is_same(here))
         number = next(ours, max(sections) + 1)
         if number not in sections and (other := sections[last].place):
             there = os.fsdecode(other.path)

@@ -28,9 +28,9 @@ MAX_NOTE_CHARS = 400
 
 
 class Polled(Message):
-    def __init__(self, snapshot: ClusterState, trouble: str = "") -> None:
+    def __init__(self, snapshot: ClusterState, error_text: str = "") -> None:
         super().__init__()
-        self.snapshot, self.trouble = snapshot, trouble
+        self.snapshot, self.error_text = snapshot, error_text
 
 
 class Top(App[None]):
@@ -41,7 +41,7 @@ class Top(App[None]):
     RowTable { overflow: hidden auto; height: 1fr; min-height: 3; }
     RowTable:focus { border-top: double $primary; }
     #note { height: 1; width: 1fr; }
-    #note.trouble { color: ansi_red; text-style: bold; }
+    #note.error { color: ansi_red; text-style: bold; }
     JobFiles { background: $background; }
     Question { align: center middle; }
     Question Label { border: round $primary; padding: 1 2; max-width: 90%; }
@@ -124,10 +124,10 @@ class Top(App[None]):
             self._wanted = wanted
             self._wake.set()
         terms, reason = self._poller.job_ids.terms, self._chosen_info().get("reason", "")
-        note = self._last.trouble or f"[{terms}] " * bool(terms) + reason
+        note = self._last.error_text or f"[{terms}] " * bool(terms) + reason
         if (note := printable(note[:MAX_NOTE_CHARS])) != self._note.content:
             self._note.update(note)
-        self._note.set_class(bool(self._last.trouble), "trouble")
+        self._note.set_class(bool(self._last.error_text), "error")
 
     def action_open(self, name: str) -> None:
         if self.focused is self._nodes_table and self._nodes_table.chosen:
@@ -181,9 +181,8 @@ class Top(App[None]):
         if isinstance(self.screen, JobFiles):
             return self.screen.job
         table = self.focused
-        return (
-            table.chosen if isinstance(table, RowTable) and table is not self._nodes_table else None
-        )
+        is_of_jobs = table is not self._nodes_table
+        return table.chosen if isinstance(table, RowTable) and is_of_jobs else None
 
     def _chosen_info(self) -> dict[str, str]:
         snapshot = self._last.snapshot

@@ -18,16 +18,13 @@ def _number(key: str, formatted: Callable[[float], str]) -> Cell:
     return lambda info: "" if (it := quantity(info.get(key, ""))) is None else formatted(it)
 
 
-def _size(size: float) -> str:
-    return format_size(int(size))
-
-
 def _from_now(when: float) -> str:
     return clock(when - time.time())
 
 
 def _memory(job: Info) -> str:
-    return _number("max_rss" if job.get("exit") else "mem_used", _size)(job)
+    key = "max_rss" if job.get("exit") else "mem_used"
+    return _number(key, lambda size: format_size(int(size)))(job)
 
 
 def _state(job: Info) -> str:
@@ -41,11 +38,11 @@ def _progress(job: Info) -> str:
 
 
 def _percent(part: float) -> str:
-    """Only a job that is through shows 100%."""
+    """Only a job that has finished shows 100%."""
     return "100%" if part == 1 else f"{min(part, 0.99):.0%}" if 0 <= part < 1 else ""
 
 
-def _doing(job: Info) -> str:
+def _figures_and_command(job: Info) -> str:
     own = (key for key in job if key.startswith(FIGURE_PREFIX))
     figures = " ".join(f"{key.removeprefix(FIGURE_PREFIX)}={job[key]}" for key in own)
     return f"[{figures}] " * bool(figures) + job.get("command", "")
@@ -61,9 +58,9 @@ NODES: Columns = {
     "LOAD": value("load"),
     "TAGS": tags,
 }
-_WHOSE: Columns = {key.upper(): value(key) for key in ("id", "user", "name")}
+_IDENTITY: Columns = {key.upper(): value(key) for key in ("id", "user", "name")}
 STARTED: Columns = {
-    **_WHOSE,
+    **_IDENTITY,
     "STATE": _state,
     "NODES": value("nodes"),
     "CPUS": lambda job: str(int(job["cpus"]) * int(job["num"])) if "cpus" in job else "",
@@ -73,10 +70,10 @@ STARTED: Columns = {
     "TIME": run_time,
     "DONE": _progress,
     "LEFT": _number("estimated_end", _from_now),
-    "COMMAND": _doing,
+    "COMMAND": _figures_and_command,
 }
 WAITING: Columns = {
-    **_WHOSE,
+    **_IDENTITY,
     "TERMS": value("terms"),
     "WAITED": _number("submitted", lambda when: clock(time.time() - when)),
     "START IN": _number("estimated_start", _from_now),

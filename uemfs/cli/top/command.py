@@ -45,10 +45,8 @@ def top(options: Options, *words: str) -> int:
     parse(tuple(filter(None, terms.split("/"))))
     session = Session(find(options.addr), patience_s=0)
     with Cluster(session) as cluster:
-        is_terminal = (
-            all(map(os.isatty, (STDIN, STDOUT, STDERR))) and os.environ.get("TERM") != "dumb"
-        )
-        if options.once or not is_terminal:
+        is_terminal = all(map(os.isatty, (STDIN, STDOUT, STDERR)))
+        if options.once or not is_terminal or os.environ.get("TERM") == "dumb":
             show(_once(poller := ClusterPoller(cluster, terms)))
             if poller.missing:
                 raise poller.missing

@@ -11,8 +11,8 @@ from uemfs.client.cluster import Cluster
 from uemfs.client.search import partly, search
 from uemfs.model.names import is_job_id
 
-REST_FACTOR = 100  # what took the servers a second is not asked again for 100
-MAX_REST_S = 120.0
+BACKOFF_FACTOR = 100  # what took the servers a second is not asked again for 100
+MAX_BACKOFF_S = 120.0
 MAX_EVENTS = 100_000
 
 Group = Literal["running", "waiting", "ended"]
@@ -29,8 +29,8 @@ T = TypeVar("T")
 class RateLimitedQuery(Generic[T]):
     """The longer its answer takes, the longer it waits before it asks again."""
 
-    def __init__(self, ask: Callable[[], T], rest_factor: float = REST_FACTOR) -> None:
-        self._ask, self._rest_factor = ask, rest_factor
+    def __init__(self, ask: Callable[[], T], backoff_factor: float = BACKOFF_FACTOR) -> None:
+        self._ask, self._backoff_factor = ask, backoff_factor
         self.due = 0.0
 
     def answer(self) -> T | None:
@@ -39,7 +39,7 @@ class RateLimitedQuery(Generic[T]):
             return None
         answer = self._ask()
         now = time.monotonic()
-        self.due = now + min(self._rest_factor * (now - began), MAX_REST_S)
+        self.due = now + min(self._backoff_factor * (now - began), MAX_BACKOFF_S)
         return answer
 
 

@@ -12,7 +12,7 @@ from uemfs.client.cluster import Cluster
 from uemfs.client.search import partly
 from uemfs.model.names import home_of
 
-NODES_REST_FACTOR = 30
+NODES_BACKOFF_FACTOR = 30
 EVENTS_PAUSE_S = 0.5  # so that a busy cluster's events come in batches
 RETRY_S = 2.0
 AWAY_S = 20.0
@@ -39,7 +39,7 @@ class ClusterPoller:
         self.job_ids = JobIds(cluster, terms)
         self.snapshot = ClusterState()
         self._cluster = cluster
-        self._nodes = RateLimitedQuery(self._list_nodes, NODES_REST_FACTOR)
+        self._nodes = RateLimitedQuery(self._list_nodes, NODES_BACKOFF_FACTOR)
         self._away_until: dict[str, float] = {}
         self._missing_nodes: OSError | None = None
 

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -31,9 +32,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _SENT_AHEAD_S = 0.05  # of quick calls that a worker is sent ahead; slow ones go one at a time
-_MAX_RESERVE = 1024
+_MAX_SENT_AHEAD = 1024
 _MAX_BATCH_BYTES = 1 << 20
-_PACE_WEIGHT = 0.2  # of the latest call
+_PACE_WEIGHT = 0.2  # of the latest call, in the moving average
 _LAST_OUTPUT_S = 1.0  # what a lost node printed never comes
 
 
@@ -42,17 +43,17 @@ class _PendingCall(NamedTuple):
     pickled: bytes
 
 
+@dataclass
 class _PoolWorker:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.sent: deque[Future[Any]] = deque()
-        self.pace_s = _SENT_AHEAD_S
-        self.alive = True
-        self.trouble = ""  # in sending to it
+    path: str
+    sent: deque[Future[Any]] = field(default_factory=deque)
+    seconds_per_call: float = _SENT_AHEAD_S
+    alive: bool = True
+    send_error: str = ""
 
     @property
     def room(self) -> int:
-        most = min(int(_SENT_AHEAD_S / max(self.pace_s, 1e-6)) or 1, _MAX_RESERVE)
+        most = min(int(_SENT_AHEAD_S / max(self.seconds_per_call, 1e-6)) or 1, _MAX_SENT_AHEAD)
         return most - len(self.sent) if len(self.sent) <= most // 2 else 0
 
 
@@ -157,7 +158,7 @@ class Executor(concurrent.futures.Executor):
                     file.write_all(batch)
         except Exception as error:
             # The input has been closed, so the worker ends once it has answered what it has.
-            worker.trouble = "" if isinstance(error, BrokenPipeError) else f" ({error})"
+            worker.send_error = "" if isinstance(error, BrokenPipeError) else f" ({error})"
 
     def _batches(self, worker: _PoolWorker) -> Iterator[bytes]:
         while True:
@@ -188,7 +189,9 @@ class Executor(concurrent.futures.Executor):
                 for answers in bodies(chain([rest], chunks)):
                     for answer in answers:
                         seconds, trace, value = pickle.loads(answer)
-                        worker.pace_s += (seconds - worker.pace_s) * _PACE_WEIGHT
+                        worker.seconds_per_call += (
+                            seconds - worker.seconds_per_call
+                        ) * _PACE_WEIGHT
                         settle(worker.sent.popleft(), trace, value)
                     with self._changed:
                         self._changed.notify_all()
@@ -200,7 +203,7 @@ class Executor(concurrent.futures.Executor):
             cause = f"the worker on {info['nodes']} has ended: {reason}"
         except Exception as error:
             self._has_dropped_workers, cause = True, f"a worker cannot be reached: {error}"
-        self._drop_worker(worker, cause + worker.trouble)
+        self._drop_worker(worker, cause + worker.send_error)
 
     def _drop_worker(self, worker: _PoolWorker, cause: str) -> None:
         with self._changed:

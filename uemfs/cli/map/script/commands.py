@@ -112,9 +112,8 @@ def _declare(bindings: Bindings, words: Sequence[ShellWord]) -> None:
             bindings.array_names.add(name)
         if not assignment or "n" in letters or name in bindings.array_names:
             bindings.guard(word.text, EXPANDED_AGAIN)
-            bindings.note_evaluated(
-                word.text * ("n" in letters or (not assignment and "$" in word.text))
-            )
+            if "n" in letters or (not assignment and "$" in word.text):
+                bindings.note_evaluated(word.text)
         if assignment and assignment[2]:
             _name_variable(bindings, word, is_set=True)
         if assignment:
@@ -123,11 +122,8 @@ def _declare(bindings: Bindings, words: Sequence[ShellWord]) -> None:
 
 def _name_variable(bindings: Bindings, word: ShellWord, is_set: bool) -> None:
     element = _ELEMENT.match(word.value)
-    if (
-        element
-        and element.end() == len(word.value)
-        and element[1] not in bindings.associative_names
-    ):
+    array = element[1] if element and element.end() == len(word.value) else ""
+    if array and array not in bindings.associative_names:
         word.text = bindings.integer(word.text)
     elif not word.value.isidentifier():
         bindings.guard(word.text, EXPANDED_AGAIN)

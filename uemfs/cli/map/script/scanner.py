@@ -238,9 +238,8 @@ class _Scanner:
 
     def _unquoted(self) -> ShellWord:
         if found := self._take(_SEQUENCE):
-            return ShellWord(
-                SYMBOL.sub(lambda it: self._bindings.inline(it[0]), found[0]), found[0]
-            )
+            text = SYMBOL.sub(lambda it: self._bindings.inline(it[0]), found[0])
+            return ShellWord(text, found[0])
         if self._skip("'"):
             end = (self._text.find("'", self._at) + 1 or len(self._text) + 1) - 1
             value, self._at = self._text[self._at : end], end
@@ -298,9 +297,8 @@ class _Scanner:
         if SYMBOL.match(letter := self._next()):
             reference = self._bindings.reference(letter)
             return ShellWord(reference if is_quoted else f'"{reference}"', letter)
-        return ShellWord(
-            "\\$" if letter == "$" and SYMBOL.match(self._text, self._at) else letter, letter
-        )
+        must_escape = letter == "$" and SYMBOL.match(self._text, self._at)
+        return ShellWord("\\$" if must_escape else letter, letter)
 
     def _expansion(self, is_quoted: bool, in_double_quotes: bool) -> str:
         out: list[ShellWord] = []
