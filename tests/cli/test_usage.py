@@ -67,6 +67,7 @@ def test_every_command_has_help_with_an_example(words, capfd):
         (["run"], "COMMAND is missing"),
         (["run", "--lable", "true"], "did you mean --label?"),
         (["run", "-N2", "true"], "did you mean --on num=?"),
+        (["run", "-=x", "true"], "there is no option -"),
         (["submit", "--mem=4G", "true"], "did you mean --on mem=?"),
         (["submit", "--partition", "debug", "true"], "did you mean --on queue=?"),
         (["run", "--on", "--", "true"], "--on needs a value"),

@@ -172,9 +172,8 @@ class UemCommand:
         from textwrap import TextWrapper
 
         def filled(text: str, lead: str = "") -> str:
-            return TextWrapper(_HELP_COLUMNS, lead, " " * len(lead), break_on_hyphens=False).fill(
-                text
-            )
+            wrapper = TextWrapper(_HELP_COLUMNS, lead, " " * len(lead), break_on_hyphens=False)
+            return wrapper.fill(text)
 
         usage = " ".join(["usage:", self.name, "[OPTION...]", *self.operands])
         parts = [usage, "\n".join(map(filled, self.about.split("\n")))]
@@ -192,7 +191,7 @@ class UemCommand:
     def _refuse_option(self, spelling: str) -> NoReturn:
         from uemfs.model.term_table import term_for
 
-        if spelling[1].isalpha() and spelling[2:].isdigit():  # as in -N2
+        if spelling[1:2].isalpha() and spelling[2:].isdigit():  # as in -N2
             spelling = spelling[:2]
         if "--on" in self.by_spelling and (term := term_for(spelling)):
             raise Misuse(f"there is no option {spelling} (did you mean --on {term}?)")
