@@ -7,6 +7,7 @@ import os
 import pwd
 from pathlib import Path
 
+from uemfs.model.events import JobSettings
 from uemfs.node.running.runner import Runner
 from uemfs.node.shepherd.order import Order
 
@@ -50,8 +51,10 @@ class Member:
 
 
 def order_of(*argv, **fields):
-    assert fields.keys() <= {*Order.__annotations__, *vars(Order())}
     order = Order()
+    for name in fields.keys() - {*Order.__annotations__, *vars(order)}:
+        assert name in JobSettings.__struct_fields__
+        order.settings[name] = fields.pop(name)
     order.user, order.argv, order.directory = ME, argv, "/"
     order.is_login = "environment" not in fields
     vars(order).update(fields)

@@ -18,7 +18,7 @@ from uemfs.node.activity.figures import Figures
 from uemfs.node.activity.manager import CpuManager, may_lend
 from uemfs.node.activity.pinning import Pinner
 from uemfs.node.activity.recorder import Recorder
-from uemfs.node.activity.sampler import Sampler
+from uemfs.node.activity.sampler import Pace, Sampler
 from uemfs.node.gpus import Gpus
 from uemfs.node.grants.availability import Availability
 from uemfs.node.grants.grant import Grant, GrantStore
@@ -127,12 +127,12 @@ class NodeService:
         self.sweeper = Sweeper(mesh, grants, self._runner)
         self._reports = Reports(mesh, grants, self._runner)
         self._preemption = Preemption(grants, mesh.name)
-        self._sampler = Sampler(grants, options.state / "members")
+        self._sampler = Sampler(grants, resources.grants, Pace())
         self._recorder = Recorder(mesh.name, grants, self._sampler, system, archive)
         figures = Figures(own_record, grants)
         self._sampler.on_samples.append(figures.sampled)
-        self._sampler.on_assignment.append(figures.assigned)
-        self._manager = CpuManager(own_record, grants, self._runner, pinner, system, self._sampler)
+        grants.on_pinned.append(figures.pinned)
+        self._manager = CpuManager(own_record, grants, self._runner, pinner, system)
         self._tuner = OsTuner(own_record, system, resources, self.availability, show_system)
         self._loads = Loads(system, resources)
 

@@ -4,7 +4,7 @@ import time
 
 from uemfs.model.live import MemberReading
 from uemfs.model.units import format_number
-from uemfs.node.activity.samples import Assignment, Sample
+from uemfs.node.activity.gauge import Sample
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.peer.concurrency import notify
@@ -40,10 +40,9 @@ class Figures:
             used = sum(grant.readings[rank].cpus_used for grant, rank in self._reported)
             self._own_record.show({"cpus_used": format_number(round(used, 2))})
 
-    def assigned(self, change: Assignment) -> None:
-        grant, rank = change.grant, change.rank
+    def pinned(self, grant: Grant, rank: int) -> None:
         if rank in grant.readings:
-            grant.readings[rank] = grant.readings[rank]._replace(share=len(change.cpus))
+            grant.readings[rank] = grant.readings[rank]._replace(share=len(grant.pinned[rank]))
             notify(self._grants.on_change, grant)
 
 

@@ -1,4 +1,4 @@
-"""Measuring one member, from one sample to the next."""
+"""Measuring one member, from one sample to the next. Times are on the monotonic clock."""
 
 import os
 from contextlib import suppress
@@ -6,10 +6,32 @@ from typing import NamedTuple
 
 from uemfs.node.activity import procfs
 from uemfs.node.activity.procfs import ProcStat
-from uemfs.node.activity.samples import Sample, ThreadSample
 from uemfs.node.grants.grant import Grant
 
 _RUNNABLE, _ZOMBIE = b"R", b"Z"
+
+
+class ThreadSample(NamedTuple):
+    pid: int
+    tid: int
+    name: str
+    cpu: int  # where it last ran
+    used_s: float  # CPU time within the sample's span
+    waited_s: float  # ready to run, with no CPU to run on
+
+
+class Sample(NamedTuple):
+    """One member, from its last sample or its start until `at`."""
+
+    grant: Grant
+    rank: int
+    at: float
+    span_s: float
+    used_s: float  # also by processes that came and went unseen, so no less than by `threads`
+    total_s: float  # since its start
+    mem: int  # resident bytes
+    cpus: tuple[int, ...]  # assigned to it, by the machine's own ids
+    threads: list[ThreadSample]
 
 
 class _Seen(NamedTuple):
@@ -21,9 +43,7 @@ class _Seen(NamedTuple):
 class Gauge:
     def __init__(self, grant: Grant, rank: int) -> None:
         self.grant, self.rank = grant, rank
-        self._at = (
-            grant.started_at
-        )  # None for an adopted member, whose first sample is the baseline
+        self._at = grant.started_at  # None if it was adopted: its first sample is the baseline
         self._total_s = 0.0
         self._processes: dict[int, tuple[ProcStat, dict[int, _Seen]]] = {}
 

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 
 from uemfs.model.resources import Want
 from uemfs.model.units import format_number
+from uemfs.node.activity.gauge import Sample
 from uemfs.node.activity.pinning import Move, Pinner
 from uemfs.node.activity.sampler import Pace, Sampler
-from uemfs.node.activity.samples import Sample
 from uemfs.node.activity.shares import Bid, CpuShare, divide
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.process import Process
 from uemfs.node.running.runner import Runner
 from uemfs.node.systems.system import System
-from uemfs.peer.concurrency import TaskSet
+from uemfs.peer.concurrency import TaskSet, notify
 from uemfs.peer.own_record import OwnRecord
 
 PACE = Pace(shortest_s=0.25, longest_s=5.0, youngest_s=0.15, budget=0.005)
@@ -58,23 +58,12 @@ def may_lend(pinner: Pinner, runner: Runner, system: System, want: Want) -> bool
 
 class CpuManager:
     def __init__(
-        self,
-        own_record: OwnRecord,
-        grants: Grants,
-        runner: Runner,
-        pinner: Pinner,
-        system: System,
-        sampler: Sampler,
+        self, own_record: OwnRecord, grants: Grants, runner: Runner, pinner: Pinner, system: System
     ) -> None:
-        self._own_record, self._runner, self._system, self._history = (
-            own_record,
-            runner,
-            system,
-            sampler,
-        )
+        self._own_record, self._runner, self._system = own_record, runner, system
         self._pinner = pinner
         self._grants, self._resources = grants, grants.resources
-        self._sampler = sampler.of_some(grants.resources.malleable, PACE)
+        self._sampler = Sampler(grants, grants.resources.malleable, PACE)
         self._sampler.on_samples.append(self._sampled)
         self._known: dict[_Key, _MalleableMember] = {}
         self._tasks = TaskSet()
@@ -162,7 +151,7 @@ class CpuManager:
         while self._is_stale:
             self._is_stale = False
             moves = {
-                key: (member.share, self._move(key, member.share))
+                key: (member.share, self._move(*key, member.share))
                 for key, member in self._known.items()
                 if member.share != member.applied and key[0].runs(key[1])
             }
@@ -173,13 +162,14 @@ class CpuManager:
                 if move.mark in found and (member := self._known.get((grant, rank))):
                     member.applied = share
                     if set(move.cpus) != set(grant.pinned.get(rank, ())):
-                        self._history.assign(grant, rank, move.cpus)
+                        grant.pinned[rank] = move.cpus
+                        notify(self._grants.on_pinned, grant, rank)
 
-    def _move(self, key: _Key, share: CpuShare) -> Move:
-        record, real = self._sampler.record(*key), self._system.cpus
-        cpus = tuple(sorted({real[position % len(real)] for position in share.cpus}))
+    def _move(self, grant: Grant, rank: int, share: CpuShare) -> Move:
+        record = grant.processes[rank].record
+        cpus = tuple(sorted(set(self._system.real_cpus(share.cpus))))
         cpuset = self._runner.cgroups.take_cpuset(record.cgroups)
-        return Move(record.mark, cpuset, cpus, share.gives_way if key[0].is_added else None)
+        return Move(record.mark, cpuset, cpus, share.gives_way if grant.is_added else None)
 
 
 def _reserved(grant: Grant) -> dict[_Key, tuple[int, ...]]:

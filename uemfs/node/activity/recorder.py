@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from uemfs.model import trace
+from uemfs.node.activity.gauge import Sample, ThreadSample
 from uemfs.node.activity.sampler import Sampler
-from uemfs.node.activity.samples import Assignment, Sample, ThreadSample
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.process import Process
@@ -32,7 +32,7 @@ class Recorder:
         grants.on_process.append(self._spawned)
         grants.on_freed.append(self._freed)
         sampler.on_samples.append(self._sampled)
-        sampler.on_assignment.append(self._assigned)
+        grants.on_pinned.append(self._pinned)
 
     def close(self) -> None:
         for log in self._logs.values():
@@ -40,8 +40,8 @@ class Recorder:
 
     def _spawned(self, grant: Grant, rank: int, process: Process) -> None:
         if rank in grant.pinned:
-            offered = self._system.cpus  # on another kernel it is the launcher that pins
-            cpus = grant.pinned[rank] or {offered[it % len(offered)] for it in grant.record.cpus}
+            # On another kernel it is the launcher that pins.
+            cpus = grant.pinned[rank] or set(self._system.real_cpus(grant.record.cpus))
             log = self._log(grant)
             log.pin(log.origin, rank, cpus)
         elif not (grant.freed or process.outcome):
@@ -57,9 +57,9 @@ class Recorder:
             if log.is_due():
                 self._write(log.take())
 
-    def _assigned(self, change: Assignment) -> None:
-        if not change.grant.freed:
-            self._log(change.grant).pin(change.at, change.rank, change.cpus)
+    def _pinned(self, grant: Grant, rank: int) -> None:
+        if not grant.freed:
+            self._log(grant).pin(time.monotonic(), rank, grant.pinned[rank])
 
     def _freed(self, grant: Grant) -> None:
         if grant.started:

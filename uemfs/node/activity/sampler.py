@@ -4,15 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
-from uemfs.node.activity.gauge import Gauge
+from uemfs.node.activity.gauge import Gauge, Sample
 from uemfs.node.activity.owners import ProcessOwners
-from uemfs.node.activity.samples import Assignment, Sample
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
-from uemfs.node.running.files import MemberFiles, MemberRecord
 
 _LEAST_USE_CPUS = 0.25  # members that sleep are still looked at
 _MOST_CREDIT_S = 0.01  # so that one costly round, as the first is, does not hold up the next
@@ -30,24 +27,15 @@ class Pace(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, grants: Grants, directory: Path) -> None:
+    def __init__(self, grants: Grants, watched: Mapping[str, Grant], pace: Pace) -> None:
+        """It samples whichever grants `watched` has at the time."""
         # One call for each round. One that comes early, for a start or an end, has only newcomers.
         self.on_samples: list[Callable[[list[Sample]], None]] = []
-        self.on_assignment: list[Callable[[Assignment], None]] = []
-        self._grants, self._directory = grants, directory
-        self._watched: Mapping[str, Grant] = grants.resources.grants
-        self._pace = Pace()
+        self._grants, self._watched, self._pace = grants, watched, pace
         self._credit_s, self._credited_at = _MOST_CREDIT_S, time.monotonic()
         self._due = self._cpus_used = 0.0  # the next round of all members; their use at the last
         self._owners = ProcessOwners()
         self._gauges: dict[_Member, Gauge] = {}
-        self._records: dict[_Member, MemberRecord] = {}
-
-    def of_some(self, watched: Mapping[str, Grant], pace: Pace) -> "Sampler":
-        """Another sampler, for whichever grants that mapping has at the time."""
-        other = Sampler(self._grants, self._directory)
-        other._watched, other._pace = watched, pace
-        return other
 
     async def run(self) -> None:
         while True:
@@ -60,19 +48,6 @@ class Sampler:
             if await self._grants.changes.until(self._has_changed, self._due - time.monotonic()):
                 await asyncio.sleep(self._pace.youngest_s)
             await self._round()
-
-    def assign(self, grant: Grant, rank: int, cpus: tuple[int, ...]) -> None:
-        grant.pinned[rank] = cpus
-        for listener in self.on_assignment:
-            listener(Assignment(grant, rank, time.monotonic(), cpus))
-
-    def record(self, grant: Grant, rank: int) -> MemberRecord:
-        """A damaged record has no mark, and its member is not found."""
-        try:
-            known = self._records.get((grant, rank))
-            return known or MemberFiles(str(self._directory), grant.key(rank)).load()
-        except OSError:
-            return MemberRecord()
 
     def _running(self) -> set[_Member]:
         grants = self._watched.values()
@@ -89,7 +64,6 @@ class Sampler:
         self._gauges = {it: before.get(it) or Gauge(*it) for it in old_enough}
         is_early = now + pace.shortest_s < self._due
         chosen = {it for it in self._gauges if not (is_early and it in before)}
-        self._records = {it: known for it, known in self._records.items() if it in self._gauges}
         if not chosen:
             if before:
                 self._notify([])
@@ -120,9 +94,8 @@ class Sampler:
 
     def _sample(self, chosen: set[_Member]) -> tuple[list[Sample], float]:
         began = time.thread_time()
-        self._records = {it: self.record(*it) for it in self._gauges}
-        members = {record.mark: member for member, record in self._records.items()}
-        trees = self._owners.take(members.keys() - {0})
+        members = {grant.processes[rank].record.mark: (grant, rank) for grant, rank in self._gauges}
+        trees = self._owners.take(members.keys() - {0})  # a damaged record has no mark
         samples = (
             self._gauges[members[mark]].read(tree, time.monotonic())
             for mark, tree in trees.items()

@@ -75,8 +75,7 @@ class Availability:
 
     def set_drain(self, reason: str) -> None:
         self._database.save("drain", reason)
-        self.drain = reason
-        self.show_state()
+        self.refuse_all(reason)
 
     def reserve(self, user: str, start: str, end: str) -> None:
         now = time.time()

@@ -108,7 +108,7 @@ class GrantStore:
         )
         self.is_copy = database.is_copy
         self.starts = StartLog(database)
-        if not self.starts.exists:
+        if not database.has_table("starts"):
             self.starts.create([record.start() for record in self._where("1") if record.ranks])
 
     def save(

@@ -55,6 +55,7 @@ class Grants:
         self.on_grant: list[Callable[[Grant], None]] = []
         self.on_change: list[Callable[[Grant], None]] = []  # its home needs a report
         self.on_process: list[Callable[[Grant, int, Process], None]] = []  # spawned or adopted
+        self.on_pinned: list[Callable[[Grant, int], None]] = []  # that rank has other CPUs now
         self.on_freed: list[Callable[[Grant], None]] = []
         self.resources, self.records = resources, records
         self._runner, self._orders, self._lease_s = runner, orders, lease_s
@@ -256,8 +257,7 @@ class Grants:
 
     def _add_process(self, grant: Grant, rank: int, process: Process) -> None:
         grant.processes[rank] = process
-        for listener in self.on_process:
-            listener(grant, rank, process)
+        notify(self.on_process, grant, rank, process)
 
     async def _undo_interrupted_start(self, grant: Grant) -> None:
         """The last daemon died before any member began, so the home may ask again."""
@@ -280,8 +280,7 @@ class Grants:
         if grant.has_ended and not grant.freed and not self.resources.inside(grant):
             outer = self.resources.outer_of(grant)
             self.resources.free(grant)
-            for listener in self.on_freed:
-                listener(grant)
+            notify(self.on_freed, grant)
             if outer:
                 self._changed(outer)
         is_unwanted = grant.discarded or not (grant.started or grant.record.revoked)

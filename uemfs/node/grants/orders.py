@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import msgspec
+
 from uemfs.model import placeholders
 from uemfs.model.resources import NEVER
 from uemfs.node.gpus import GPU_VARIABLES, Gpus
@@ -53,6 +55,7 @@ class OrderBuilder:
             return placeholders.filled(os.fsdecode(word), facts)
 
         order = Order()
+        order.settings = msgspec.to_builtins(settings, builtin_types=(bytes,))
         order.user, order.argv = record.want.user, tuple(map(filled, start.argv))
         order.is_login = inherited.environment is None
         order.environment = _decoded(inherited.environment or {})
@@ -74,7 +77,7 @@ class OrderBuilder:
         stdin, order.stdout, order.stderr = (None if it is None else filled(it) for it in paths)
         if is_list or start.has_input or stdin is not None:
             order.stdin = None if is_list else stdin
-        order.quota, order.transient = self.spool_quota or NO_QUOTA, settings.transient
+        order.quota = self.spool_quota or NO_QUOTA
 
         order.cpus = tuple(dict.fromkeys(cpu for cpus in own_sets for cpu in cpus))
         order.mem, order.group = record.amounts.get("mem", 0), str(record.ticket)
@@ -82,8 +85,7 @@ class OrderBuilder:
         order.time_limit_s = record.want.time_s if record.want.time_s < NEVER else None
         order.kill_grace_s = self.kill_grace_s
         if is_list:
-            order.slots, order.tasktime = tuple(cpu_sets), settings.tasktime
-            order.failfast = settings.failfast and not settings.retry
+            order.slots = tuple(cpu_sets)
         if start.is_boot:  # not a start hook, since an OS's launcher must wrap it
             run_in_vm(order, facts, threads, order.mem // procs, free_descriptor(start, rank))
         if self.system.setup.launcher:
@@ -115,8 +117,7 @@ class OrderBuilder:
         default = 1 if start.argv else granted // (settings.threads or 1)
         count = settings.procs or default or 1
         threads = settings.threads or granted // count
-        cpus = self.system.cpus  # a node that declares more than it has uses them again
-        real = [cpus[it % len(cpus)] for it in record.cpus]
+        real = self.system.real_cpus(record.cpus)
         parts = (real[number * threads :][:threads] for number in range(count))
         return threads, [tuple(dict.fromkeys(part)) for part in parts]
 

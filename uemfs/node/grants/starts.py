@@ -18,10 +18,6 @@ class StartLog:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    @property
-    def exists(self) -> bool:
-        return self._database.has_table("starts")
-
     def create(self, starts: list[PastStart]) -> None:
         rows = [statement for start in starts for statement in self.adding(start)]
         self._database.write_all([*((sql, ()) for sql in _TABLES), *rows])

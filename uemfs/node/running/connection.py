@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from uemfs.node.shepherd import wire
+from uemfs.peer.concurrency import Changes
 
 _RECEIVE_BYTES = 1 << 14
 
@@ -22,6 +23,7 @@ class ShepherdConnection:
         self.input = wire.INPUT_READY
         self.ended = [False] * len(wire.STREAMS)
         self.killed = False
+        self.changes = Changes()  # a status has come, or the member stages files or has ended
         self.feeding = asyncio.Lock()
         self._question: list[Any] | None = None  # kept for a listener that comes later
         self._on_question: Callable[[list[Any]], object] | None = None
@@ -30,7 +32,6 @@ class ShepherdConnection:
         self._early = bytearray()  # sent before the shepherd answered; resent if it is replaced
         self._unsent = bytearray()
         self._received = bytearray()
-        self._waiters: list[asyncio.Future[None]] = []
 
     def send(self, *message: object) -> None:
         data = wire.encode(*message)
@@ -46,21 +47,7 @@ class ShepherdConnection:
             on_question(self._question)
 
     async def next_status(self) -> None:
-        """Wait for the next status, or the next `wake`."""
-        waiter = self._loop.create_future()
-        self._waiters.append(waiter)
-        try:
-            await waiter
-        except asyncio.CancelledError:
-            if waiter in self._waiters:
-                self._waiters.remove(waiter)
-            raise
-
-    def wake(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        await self.changes.next()
 
     async def run(self, connection: socket.socket, opening: bytes = b"") -> bytes | None:
         """Return the packed exit record, or None if the shepherd went without sending one."""
@@ -117,6 +104,6 @@ class ShepherdConnection:
             self.started, self.blocked, self.fed, self.input, self.ended = words
             self.answered = True
             self._early.clear()
-            self.wake()
+            self.changes.notify()
             if self.blocked != was_blocked:
                 self.on_change()

@@ -5,11 +5,13 @@ import errno
 import hashlib
 import math
 import os
+import secrets
 import struct
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -17,6 +19,7 @@ from uemfs.node.shepherd import record
 from uemfs.node.shepherd.record import ExitRecord
 from uemfs.node.shepherd.system import read_file
 from uemfs.node.shepherd.wire import STREAMS
+from uemfs.store.boot import boot_id
 
 _RECORD_SUFFIX = ".member"
 _NO_ROOM = b"\0"  # a record that is one byte of hole, which even a full disk can hold
@@ -43,15 +46,27 @@ def keys_in(directory: str) -> list[str]:
     return [unquote(name.removesuffix(_RECORD_SUFFIX)) for name in names]
 
 
+def epoch_of(directory: str) -> str:
+    """A name that changes when the machine restarts, or the directory is emptied.
+
+    As long as it is the same, no file there can have vanished unnoticed.
+    """
+    path, new = Path(directory, "era"), secrets.token_hex(4)  # the stored name
+    with suppress(OSError, ValueError):
+        boot = boot_id()
+        earlier_boot, _, epoch = path.read_text().partition(" ") if path.exists() else ("", "", "")
+        if earlier_boot == boot and epoch:
+            return epoch
+        path.write_text(f"{boot} {new}")
+    return new
+
+
 class MemberFiles:
-    __slots__ = ("_stem",)
+    __slots__ = ("_stem", "record")
 
     def __init__(self, directory: str, key: str) -> None:
         self._stem = f"{directory}/{quote(key, safe='')}"
-
-    @property
-    def record(self) -> str:
-        return self._stem + _RECORD_SUFFIX
+        self.record = self._stem + _RECORD_SUFFIX
 
     @property
     def socket_name(self) -> str:

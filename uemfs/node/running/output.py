@@ -4,7 +4,7 @@ import errno
 import time
 from typing import Protocol
 
-from uemfs.node.running.process import Process
+from uemfs.node.running.process import Process, Spool
 from uemfs.peer.mesh import Handlers, Origin
 from uemfs.peer.messages.node import (
     PIECE_BYTES,
@@ -57,12 +57,7 @@ class OutputService:
             readers[key] = now
 
     async def _read(self, request: ReadOutput, origin: Origin) -> Chunk:
-        process = await self._grants.process(request.member, origin.caller)
-        if process is None:
-            raise _gone(request.member)
-        spool = process.spool(request.stream)
-        if request.follow:
-            spool.drop(request.offset)
+        spool = await self._spool(request, origin)
         waits = request.follow or request.is_due
         while waits and spool.size <= request.offset and not spool.ended:
             await spool.wait(request.offset)
@@ -72,12 +67,7 @@ class OutputService:
         return Chunk(data, spool.size)
 
     async def _cut(self, request: CutOutput, origin: Origin) -> OutputSpan:
-        process = await self._grants.process(request.member, origin.caller)
-        if process is None:
-            raise _gone(request.member)
-        spool, start = process.spool(request.stream), request.offset
-        if request.follow:
-            spool.drop(start)
+        spool, start = await self._spool(request, origin), request.offset
         searched = start  # there is no newline from `start` to here
         while True:
             ended, size = spool.ended, spool.size
@@ -108,6 +98,13 @@ class OutputService:
             raise OSError(errno.EPIPE, "the program never started")
         return await process.feed(request.offset, request.data, request.end)
 
-
-def _gone(member: Member) -> OSError:
-    return OSError(errno.ENOENT, f"{member.node} holds no output of {member.ticket.job}")
+    async def _spool(self, request: ReadOutput | CutOutput, origin: Origin) -> Spool:
+        """One who follows it needs nothing before the offset any more."""
+        member = request.member
+        process = await self._grants.process(member, origin.caller)
+        if process is None:
+            raise OSError(errno.ENOENT, f"{member.node} holds no output of {member.ticket.job}")
+        spool = process.spool(request.stream)
+        if request.follow:
+            spool.drop(request.offset)
+        return spool

@@ -45,7 +45,7 @@ class Process:
         """For a start hook that will wait long. The member counts as running meanwhile."""
         assert self.channel
         self.staging = True
-        self.channel.wake()
+        self.channel.changes.notify()
 
     def signal(self, number: int) -> None:
         """Signal all its processes."""
@@ -75,7 +75,7 @@ class Process:
         Waits for room. Bytes that it already has are skipped, so after a cancelled call or a
         restart the same call can be made again. With no data and no `end` it only asks.
         """
-        channel, goal = self.channel, offset + len(data)
+        goal = offset + len(data)
 
         def open_channel() -> ShepherdConnection:
             if not self.channel or self.channel.input == wire.INPUT_CLOSED:
@@ -83,7 +83,6 @@ class Process:
             return self.channel
 
         def taken() -> bool:
-            assert channel
             return channel.fed >= goal and (not end or channel.input == wire.INPUT_ENDED)
 
         while not (channel := open_channel()).answered:  # until then `fed` is not known
@@ -117,7 +116,7 @@ class Process:
         channel, self.channel, self.abort = self.channel, None, None
         self.outcome, self.ended_at = exits.outcome(ended), self.files.ended_at()
         if channel:
-            channel.wake()
+            channel.changes.notify()
 
 
 class Spool:

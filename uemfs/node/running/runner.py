@@ -18,12 +18,11 @@ from uemfs.node.running.accounts import Account, Accounts
 from uemfs.node.running.cgroups import CgroupPlan, Cgroups
 from uemfs.node.running.connection import ShepherdConnection
 from uemfs.node.running.context import add_context
-from uemfs.node.running.files import MemberFiles, MemberRecord, keys_in
+from uemfs.node.running.files import MemberFiles, MemberRecord, epoch_of, keys_in
 from uemfs.node.running.leftovers import kill_leftovers
 from uemfs.node.running.process import Process
 from uemfs.node.running.shares import DiskShares
 from uemfs.node.running.shepherds import Shepherds, await_exit
-from uemfs.node.running.spool_epoch import epoch_of
 from uemfs.node.shepherd import wire
 from uemfs.node.shepherd.order import Order
 from uemfs.node.shepherd.record import ExitRecord
@@ -42,7 +41,7 @@ _Hook = Callable[[Order, Process], Awaitable[None]]
 class Runner:
     def __init__(self, directory: Path, python: str = sys.executable) -> None:
         self.unenforced: tuple[str, ...] = ()  # of "cpus" and "mem"
-        self.epoch = ""  # of the directory; see `spool_epoch.py`
+        self.epoch = ""  # of the directory; see `epoch_of`
         self._python = python
         self._directory = os.path.realpath(directory)
         self._accounts = Accounts()

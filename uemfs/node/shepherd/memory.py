@@ -3,7 +3,7 @@
 import os
 
 from .order import Order
-from .system import read_file, write_file
+from .system import read_file, read_or_empty, write_file
 
 _SCORE = "/proc/self/oom_score_adj"
 _FIRST_VICTIM = b"1000"  # counts as much as all memory, so any such process goes before any other
@@ -72,7 +72,7 @@ class OomKills:
 def kills_beneath(order: Order) -> str:
     """The reason to give if there were any in a task engine's cgroups."""
     for cgroup, _, _ in os.walk(order.memory_cgroup):
-        if _value(_text(_counter(order, cgroup)), b"oom_kill"):
+        if _value(read_or_empty(_counter(order, cgroup)), b"oom_kill"):
             return _cause(order)
     return ""
 
@@ -93,17 +93,12 @@ def _cause(order: Order) -> str:
 def _was_reached(order: Order, cgroup: str) -> bool:
     """v1 counts every time at the limit, also those at which dropping cached files was enough."""
     if not order.unified:
-        return any(int(_text(f"{cgroup}/{name}") or 0) for name in _V1_HITS)
+        return any(int(read_or_empty(f"{cgroup}/{name}") or 0) for name in _V1_HITS)
     # Before Linux 5.2 there is only the second file, and it leaves out the cgroups beneath.
-    events = _text(f"{cgroup}/memory.events.local") or _text(f"{cgroup}/memory.events")
+    events = read_or_empty(f"{cgroup}/memory.events.local") or read_or_empty(
+        f"{cgroup}/memory.events"
+    )
     return _value(events, b"oom") > 0
-
-
-def _text(path: str) -> bytes:
-    try:
-        return read_file(path)
-    except OSError:
-        return b""
 
 
 def _value(text: bytes, name: bytes) -> int:

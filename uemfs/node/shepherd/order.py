@@ -6,6 +6,10 @@ of the same release as the daemon that starts it, so fields can change freely. T
 `marshal`, so they hold only built-in types.
 """
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 # A cgroup's directory, and the (file, value, whether it must exist) to write in it
 Cgroup = tuple[str, tuple[tuple[str, str, bool], ...]]
 
@@ -45,11 +49,8 @@ class Order:
     time_limit_s: float | None = None
     kill_grace_s: float = 5.0  # from TERM to KILL
     quota: int = NO_QUOTA  # the most bytes of each stream that the spool holds
-    transient: bool = False  # output is dropped once it has been read
     slots: tuple[tuple[int, ...], ...] = ()  # for a task list, the CPUs of each slot
     wrappers: tuple[tuple[str, ...], ...] = ()  # the OS profile's launcher for each slot, if any
-    tasktime: float | None = None
-    failfast: bool = False  # start no task after one has failed
     start_descriptor: int = 0  # if set, the program has started only once it closes this
 
     # From start hooks. `extension.py` says which code each of them brings in.
@@ -76,6 +77,7 @@ class Order:
     reserve: int  # bytes of the disk that are in nobody's share
 
     def __init__(self) -> None:
+        self.settings: dict[str, Any] = {}  # the fields of `JobSettings` that have been set
         self.environment: dict[str, str] = {}
         self.overrides: dict[str, str] = {}  # the runner lays them over `environment`
         self.splices: dict[int, tuple[str, bool]] = {}  # by descriptor: a pipe, and if it is read
@@ -83,6 +85,11 @@ class Order:
     @property
     def paths(self) -> tuple[str | None, str | None, str | None]:
         return self.stdin, self.stdout, self.stderr
+
+    @property
+    def transient(self) -> bool:
+        """Whether output is dropped once it has been read."""
+        return "transient" in self.settings
 
     @property
     def has_memory_limit(self) -> bool:

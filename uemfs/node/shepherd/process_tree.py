@@ -3,7 +3,7 @@
 import os
 
 from .order import Order
-from .system import read_file, signal, write_file
+from .system import read_or_empty, signal, write_file
 
 _MAKE_ATTEMPTS = 3  # a shared parent may be removed just as its next member arrives
 _MAX_NAMES = 8
@@ -58,10 +58,7 @@ def in_cgroup(directory: str) -> set[int]:
     """The processes in a cgroup and beneath it."""
     found: set[int] = set()
     for below, _, _ in os.walk(directory):
-        try:
-            found.update(map(int, read_file(f"{below}/cgroup.procs").split()))
-        except OSError:
-            continue
+        found.update(map(int, read_or_empty(f"{below}/cgroup.procs").split()))
     return found - {0, os.getpid()}  # 0 stands for those in other pid namespaces
 
 
@@ -72,10 +69,7 @@ def living() -> dict[int, int]:
 
 
 def parent_if_living(pid: int) -> int | None:
-    try:
-        fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-    except OSError:
-        return None
+    fields = read_or_empty(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     # A process whose first thread has exited shows as a zombie while the others run.
     return int(fields[1]) if fields and (fields[0] != b"Z" or fields[17] != b"1") else None
 
@@ -95,22 +89,17 @@ def name_leftovers(cgroup: str, grace_s: float) -> str:
     """The reason to give for killing what is there now, if there is anything."""
     names = set()
     for pid in _pids(cgroup):
-        try:
-            name = read_file(f"/proc/{pid}/comm").removesuffix(b"\n").decode(errors="replace")
-        except OSError:
-            continue
-        names.add("".join(it if it.isprintable() else "?" for it in name))
+        if line := read_or_empty(f"/proc/{pid}/comm"):
+            name = line.removesuffix(b"\n").decode(errors="replace")
+            names.add("".join(it if it.isprintable() else "?" for it in name))
     shown = ", ".join(sorted(names)[:_MAX_NAMES]) + " and more" * (len(names) > _MAX_NAMES)
     return f"killed what it left running after {round(grace_s, 2):g} s: {shown}" if names else ""
 
 
 def all_ignore(cgroup: str, number: int) -> bool:
     for pid in _pids(cgroup):
-        try:
-            ignored = read_file(f"/proc/{pid}/status").partition(b"\nSigIgn:")[2].split()[0]
-        except (OSError, IndexError):
-            continue
-        if not int(ignored, 16) >> number - 1 & 1:
+        words = read_or_empty(f"/proc/{pid}/status").partition(b"\nSigIgn:")[2].split()
+        if words and not int(words[0], 16) >> number - 1 & 1:
             return False
     return True
 

@@ -84,6 +84,14 @@ def read_file(path: str) -> bytes:
         os.close(descriptor)
 
 
+def read_or_empty(path: str) -> bytes:
+    """For the files of a process or a cgroup, which may have gone."""
+    try:
+        return read_file(path)
+    except OSError:
+        return b""
+
+
 def write_file(path: str, text: str) -> None:
     descriptor = os.open(path, os.O_WRONLY)
     try:

@@ -55,11 +55,9 @@ class Noise:
         self._own_record.show({"noise": None})
 
     def _idle_cpu(self) -> int | None:
-        record, cpus = self._own_record.record, self._system.cpus
-        idle = self._resources.idle_cpus()
-        # A node that declares more CPUs than it has gives each of them out several times.
-        taken = {it % len(cpus) for it in set(range(record.total("cpus"))).difference(idle)}
-        free = (cpus[it % len(cpus)] for it in idle if it % len(cpus) not in taken)
+        record, idle = self._own_record.record, self._resources.idle_cpus()
+        taken = set(self._system.real_cpus(set(range(record.total("cpus"))).difference(idle)))
+        free = (it for it in self._system.real_cpus(idle) if it not in taken)
         lacks_memory = self._system.setup.partition and record.free("mem") < PROBE_BYTES
         return None if record.state != "up" or lacks_memory else next(free, None)
 

@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from uemfs.model.resources import Amounts
@@ -75,6 +75,11 @@ class System:
     def cpus(self) -> tuple[int, ...]:
         """Those that jobs run on, in the order in which they are handed out."""
         return self.setup.partition or self._linux_cpus
+
+    def real_cpus(self, positions: Iterable[int]) -> list[int]:
+        """A node that declares more CPUs than it has uses them again."""
+        cpus = self.cpus
+        return [cpus[it % len(cpus)] for it in positions]
 
     def examine(self) -> Setup:
         """Blocks."""

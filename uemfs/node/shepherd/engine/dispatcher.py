@@ -7,6 +7,7 @@ from _collections import deque  # type: ignore[import-not-found]
 
 from .. import wire
 from ..order import Order
+from ..programs import DEFAULT_PATH
 from ..system import close_all_but, signal, unexpected, wakeup_pipe
 from .output import SharedOutput
 from .worker import MAX_MESSAGE_BYTES, SlotWorker
@@ -30,7 +31,7 @@ class _Dispatcher:
     def __init__(self, order: Order, descriptors: dict[int, int]) -> None:
         close_all_but(list(descriptors.values()))  # the shepherd's are not for the user
         self._notices = descriptors[wire.NOTICES]
-        os.putenv("PATH", order.environment.get("PATH", "/usr/local/bin:/usr/bin:/bin"))
+        os.putenv("PATH", order.environment.get("PATH", DEFAULT_PATH))
         self._input: int | None = descriptors[0]
         self._unfinished = b""
         self._backlog = deque()

@@ -39,7 +39,7 @@ class Slot:
         self._shell = Shell(self._environment)
         self._search_path = order.environment.get("PATH", DEFAULT_PATH)
         self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
-        self._limit_s = order.tasktime or NEVER
+        self._limit_s = order.settings.get("tasktime") or NEVER
         self._cgroup = process_tree.enter_slot(order, number)
         self._oom_kills = OomKills(order, self._cgroup)
         self._latest_deadline = NEVER

@@ -23,7 +23,7 @@ class SlotWorker:
     def __init__(self, order: Order, number: int, queue: int, output: SharedOutput) -> None:
         become_subreaper()
         output.begin(number)
-        self._order = order
+        self._fails_fast = "failfast" in order.settings and "retry" not in order.settings
         self._queue = queue  # shared by all workers; each message is a task
         self._output = output
         self._slot = Slot(order, number, output)
@@ -100,7 +100,7 @@ class SlotWorker:
             self._report()
         self._results.append(result)
         self._saved_bytes += size
-        if result.status and self._order.failfast:
+        if result.status and self._fails_fast:
             self._takes_tasks = False
         if size > self._most_bytes:
             self._report()
