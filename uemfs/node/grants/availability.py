@@ -75,7 +75,8 @@ class Availability:
 
     def set_drain(self, reason: str) -> None:
         self._database.save("drain", reason)
-        self.refuse_all(reason)
+        self.drain = reason
+        self.show_state()
 
     def reserve(self, user: str, start: str, end: str) -> None:
         now = time.time()

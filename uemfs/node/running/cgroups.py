@@ -61,7 +61,8 @@ class Cgroups:
             if place := members_place(controller):
                 with suppress(OSError):
                     self._places[controller] = self._prepare(place, controller)
-        self._remove(self._all(), in_use)
+        for place in set(self._places.values()):
+            self._remove(list(map(str, place.directory.glob(f"{self._prefix}*"))), in_use)
 
     def plan(self, name: str, order: Order) -> CgroupPlan:
         """Even a member with no limit gets a memory cgroup, which counts out-of-memory kills."""
@@ -185,10 +186,6 @@ class Cgroups:
                         write_file(f"{directory}/cgroup.subtree_control", f"-{controller}")
                     _move(pids, directory)
                     (directory / _DAEMON_LEAF).rmdir()
-
-    def _all(self) -> list[str]:
-        places = set(self._places.values())
-        return [str(each) for place in places for each in place.directory.glob(f"{self._prefix}*")]
 
     def _take_unused(self) -> list[str]:
         idle = [

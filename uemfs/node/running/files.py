@@ -151,7 +151,7 @@ class MemberFiles:
                 return data
         raise OSError(errno.EIO, f"the output from byte {offset} on is gone from the node's disk")
 
-    def drop(self, stream: int, start: int, dropped: tuple[int, ...], ended_at: float) -> None:
+    def drop(self, stream: int, start: int, dropped: list[int], ended_at: float) -> None:
         """Note what is dropped before freeing it, so that a hole is never read as output."""
         with suppress(OSError):
             with _opened(self.record, os.O_WRONLY) as descriptor:

@@ -34,7 +34,7 @@ class Process:
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
         self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
         self.staging = False  # it waits for its files
-        self._dropped = (*record.dropped, 0)  # reports are never dropped
+        self.dropped = [*record.dropped, 0]  # bytes of each stream; reports are never dropped
 
     @property
     def blocked(self) -> str:
@@ -142,7 +142,7 @@ class Spool:
 
     def read(self, offset: int, count: int) -> bytes:
         """Never waits: returns b"" at the present end."""
-        dropped = self._process._dropped[self._stream]
+        dropped = self._process.dropped[self._stream]
         if offset < dropped:
             raise OSError(
                 errno.ERANGE,
@@ -165,13 +165,13 @@ class Spool:
     def drop(self, before: int) -> None:
         """If the job is transient, free the output before this offset and let it write on."""
         process, stream = self._process, self._stream
-        start = process._dropped[stream]
+        start = process.dropped[stream]
         if not process.record.transient or stream == wire.REPORTS or before <= start:
             return
-        size, dropped = self.size, process._dropped
+        size = self.size
         if (end := min(before, size)) > start:
-            process._dropped = (*dropped[:stream], end, *dropped[stream + 1 :])
-            process.files.drop(stream, start, process._dropped[: wire.REPORTS], process.ended_at)
+            process.dropped[stream] = end
+            process.files.drop(stream, start, process.dropped[: wire.REPORTS], process.ended_at)
         # A task is reported while the end of its output may still be in the pipe.
         process.tell(wire.DROP, stream, min(before, size + _PIPE_BYTES))
         if process.outcome:

@@ -21,7 +21,6 @@ class Shepherds:
     def __init__(self, directory: str, python: str) -> None:
         self._sockets = os.open(directory, O_PATH)
         self._zygote = Zygote(python)
-        self._zygote.start()
 
     async def close(self) -> None:
         await self._zygote.close()

@@ -24,8 +24,9 @@ class Zygote:
         """Shepherds start their helpers with `python` too."""
         self._python = python
         self._sending = asyncio.Lock()
+        self._start()
 
-    def start(self) -> None:
+    def _start(self) -> None:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         python = [self._python, "-I", "-S", "-X", "utf8"]
         with theirs:
@@ -47,7 +48,7 @@ class Zygote:
                 await self._send(listener)
             except ConnectionError:
                 await self.close()
-                self.start()
+                self._start()
                 await self._send(listener)
 
     async def close(self) -> None:
