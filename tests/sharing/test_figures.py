@@ -168,7 +168,7 @@ def test_a_server_that_is_slow_to_fail_is_not_asked_at_every_step(monkeypatch):
     monkeypatch.setenv("UEM_JOB", "a.1")
     monkeypatch.setenv("UEM_ADDR", "/no/such/socket")
     monkeypatch.setattr(own, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(own, "_resting_until", 0)
+    monkeypatch.setattr(own, "_paused_until", 0)
     monkeypatch.setattr(own, "_sessions", {os.getpid(): SimpleNamespace(write_file=fail)})
     for step in range(1000):
         uemfs.progress(step, 1000)
