@@ -10,11 +10,9 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 from subprocess import DEVNULL
 
-import psutil
-
+from benchmarks.cpu import cpu_seconds
 from benchmarks.report import Report, medians, seconds
 from harness.cluster import UEM, Cluster
 from harness.slurm import PrivateSlurm
@@ -116,15 +114,6 @@ def blocked(report: Report, cluster: Cluster, rounds: int) -> None:
         report.row(
             f"ls -l, with {READERS} readers blocked", crowded, "s", peer=("with none", alone)
         )
-
-
-def cpu_seconds(daemon: psutil.Process) -> float:
-    """Of all its threads and children, by the scheduler's clock, which is finer than ticks."""
-    return sum(
-        int(thread.read_text().split()[0]) / 1e9
-        for process in (daemon, *daemon.children(recursive=True))
-        for thread in Path(f"/proc/{process.pid}/task").glob("*/schedstat")
-    )
 
 
 def time_to_start() -> float:

@@ -6,18 +6,22 @@ report.row("idle memory", 41, "MB", at_most=60)                    # with no pee
 sys.exit(report.status)
 """
 
+import argparse
 import json
 import os
 import platform
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 MISSED = 3  # an exit status, which an exception's 1 must not be taken for
 ROWS_VARIABLE = "BENCHMARK_ROWS"  # names a file that gets each row as a line of JSON
 
-_ROW = "{:<44} {:>12}  {:<28} {:>7}  {:<12} {}"
+_ROW = "{:<46} {:>12}  {:<32} {:>7}  {:<12} {}"
+
+Case = TypeVar("Case")
 
 
 class Report:
@@ -56,6 +60,15 @@ class Report:
         if path := os.environ.get(ROWS_VARIABLE):
             with open(path, "a") as rows:
                 print(json.dumps(cells | {"margin": margin, "setting": self._setting}), file=rows)
+
+
+def chosen(
+    parser: argparse.ArgumentParser, names: Sequence[str], cases: Mapping[str, Case]
+) -> list[Case]:
+    """The cases with those names, or all if none is named."""
+    if unknown := set(names) - cases.keys():
+        parser.error(f"there is no case {unknown.pop()}; there are {', '.join(cases)}")
+    return [cases[name] for name in names or cases]
 
 
 def shown(value: float, unit: str) -> str:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 import uemfs
-from benchmarks.launch import cpu_seconds
+from benchmarks.cpu import cpu_seconds
 from benchmarks.report import Report, seconds
 from harness.simulated_cluster import GPU_EVERY, SimulatedCluster, matches
 from uemfs.daemon.local.plan import ROOT

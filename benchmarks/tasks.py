@@ -1,4 +1,4 @@
-"""Short tasks, whole jobs, spot tasks and Python calls, each beside its peers.
+"""Short tasks, spot tasks and Python calls, each beside its peers.
 
 Our clock runs from opening `clone` until `wait` answers, with all output and results kept.
 """
@@ -15,17 +15,16 @@ from pathlib import Path
 
 import uemfs
 from benchmarks.peers import launchers
-from benchmarks.peers.launchers import Launch
-from benchmarks.report import Report, medians, seconds
+from benchmarks.peers.launchers import HYPERQUEUE, TRUE, Launch
+from benchmarks.report import Report, chosen, medians, seconds
 from harness.cluster import Cluster
 
-TRUE = ["/bin/true"]
 SLOTS = 2
 
 # Each with the share of the tasks that it is given, since the slow ones would take minutes.
 PEERS = {
     "xargs": (launchers.xargs, 1),
-    "HyperQueue (embedded)": (launchers.hyperqueue, 1 / 4),
+    HYPERQUEUE: (launchers.hyperqueue, 1 / 4),
     "Dask": (launchers.dask, 1 / 10),
     "GNU parallel": (launchers.parallel, 1 / 10),
     "Slurm steps": (launchers.slurm_steps, 1 / 100),
@@ -38,11 +37,10 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3, help="after one to warm up")
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of tasks")
     options = parser.parse_args()
-    if unknown := set(options.cases) - CASES.keys():
-        parser.error(f"there is no case {unknown.pop()}")
+    cases = chosen(parser, options.cases, CASES)
     report = Report(f"Tasks, on {SLOTS} slots unless stated")
-    for name in options.cases or CASES:
-        CASES[name](report, options.rounds, lambda count: max(int(count * options.scale), 1))
+    for case in cases:
+        case(report, options.rounds, lambda count: max(int(count * options.scale), 1))
     return report.status
 
 
@@ -76,7 +74,7 @@ def floor(report: Report, rounds: int, scaled: Scaled) -> None:
     with task_list(SLOTS) as ours, launchers.floor(SLOTS) as theirs:
         rates = medians({"ours": rate(ours, count), "C": rate(theirs, count)}, rounds)
     peer = "C posix_spawn", rates["C"]
-    report.row(f"{count:,} x /bin/true", rates["ours"], "/s", peer=peer, at_least=0.75)
+    report.row(f"{count:,} x /bin/true", rates["ours"], "/s", peer=peer, at_least=0.85)
 
 
 def peers(report: Report, rounds: int, scaled: Scaled) -> None:
@@ -93,25 +91,6 @@ def peers(report: Report, rounds: int, scaled: Scaled) -> None:
         report.row(f"{count:,} x /bin/true", our_rate, "/s", peer=peer, at_least=1)
 
 
-def jobs(report: Report, rounds: int, scaled: Scaled) -> None:
-    def queue_all(argv: Sequence[str], count: int) -> float:
-        began = time.perf_counter()
-        queued = [api.submit(argv) for _ in range(count)]
-        if any(job.wait() for job in queued):
-            raise RuntimeError("a job failed")
-        return time.perf_counter() - began
-
-    with (
-        Cluster(f"cpus={SLOTS}", mount=False) as cluster,
-        cluster.connect() as api,
-        launchers.slurm_array(SLOTS) as array,
-    ):
-        trials = {"ours": rate(queue_all, scaled(500)), "Slurm": rate(array, scaled(200))}
-        rates = medians(trials, rounds)
-    peer = "Slurm job array", rates["Slurm"]
-    report.row("whole jobs, each with its own clone", rates["ours"], "/s", peer=peer, at_least=4)
-
-
 def sleeps(report: Report, rounds: int, scaled: Scaled) -> None:
     slots, waves = 64, scaled(10)
 
@@ -120,7 +99,7 @@ def sleeps(report: Report, rounds: int, scaled: Scaled) -> None:
 
     with task_list(slots) as ours, launchers.hyperqueue(slots) as theirs:
         lost = medians({"ours": partial(overhead, ours), "hq": partial(overhead, theirs)}, rounds)
-    name, peer = f"overhead, {slots * waves} x sleep 1 on {slots} slots", "HyperQueue (embedded)"
+    name, peer = f"overhead, {slots * waves} x sleep 1 on {slots} slots", HYPERQUEUE
     report.row(name, lost["ours"], "%", peer=(peer, lost["hq"]), at_most=1)
 
 
@@ -178,7 +157,7 @@ def executor(report: Report, rounds: int, scaled: Scaled) -> None:
     report.row("empty calls by uemfs.Executor", count / times["ours"], "/s", peer=peer, at_least=1)
 
 
-CASES = {it.__name__: it for it in (floor, peers, jobs, sleeps, spot, executor, million)}
+CASES = {it.__name__: it for it in (floor, peers, sleeps, spot, executor, million)}
 
 if __name__ == "__main__":
     sys.exit(main())

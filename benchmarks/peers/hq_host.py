@@ -1,4 +1,4 @@
-"""HyperQueue's server, one worker and a client, timing each job asked for on standard input.
+"""HyperQueue's server, one worker and a client, timing what standard input asks for.
 
 `launchers.py` runs this in a network of its own. HyperQueue's PyPI package has no `hq` program,
 only a server and workers that are threads of a Python process and fork it for every task. That
@@ -13,7 +13,6 @@ import time
 
 import hyperqueue
 
-_POLL_S = 0.01  # its own wait looks once a second, which would hide its speed
 _SERVER = """
 import sys
 sys.path.insert(0, sys.argv[1])
@@ -34,19 +33,29 @@ def _look(jobs: dict[int, dict[str, int]]) -> None:
         raise _Unfinished
 
 
-def _time(client: hyperqueue.Client, argv: list[str], count: int) -> float:
-    job = hyperqueue.Job()
-    for _ in range(count):
-        job.program(argv, stdout=None, stderr=None)
-    began = time.perf_counter()
-    submitted = client.submit(job)
+def _wait(client: hyperqueue.Client, ids: list[int], poll_s: float) -> None:
+    """Its own wait looks once a second, which would hide its speed."""
     while True:
         try:
-            if client.connection.wait_for_jobs([submitted.id], _look):
+            if client.connection.wait_for_jobs(ids, _look):
                 raise RuntimeError("a task failed")
-            return time.perf_counter() - began
+            return
         except _Unfinished:
-            time.sleep(_POLL_S)
+            time.sleep(poll_s)
+
+
+def _time(
+    client: hyperqueue.Client, argv: list[str], jobs: int, tasks: int, poll_s: float
+) -> float:
+    job = hyperqueue.Job()
+    for _ in range(tasks):
+        job.program(argv, stdout=None, stderr=None)
+    began = time.perf_counter()
+    ids = [client.submit(job).id for _ in range(jobs)]
+    _wait(client, ids[-1:], poll_s)  # asking after all of them each time would slow its server
+    if jobs > 1:
+        _wait(client, ids, poll_s)
+    return time.perf_counter() - began
 
 
 def main() -> None:

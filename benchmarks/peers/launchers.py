@@ -21,6 +21,9 @@ from harness.slurm import PrivateSlurm
 
 Launch = Callable[[Sequence[str], int], float]  # the seconds that so many copies take
 
+TRUE = ["/bin/true"]
+HYPERQUEUE = "HyperQueue (embedded)"
+
 _HERE = Path(__file__).parent
 
 
@@ -51,6 +54,14 @@ def parallel(slots: int) -> Iterator[Launch]:
 
 @contextmanager
 def hyperqueue(slots: int) -> Iterator[Launch]:
+    """The copies are the tasks of one job."""
+    with hyperqueue_host(slots) as run:
+        yield lambda argv, count: run(argv, 1, count, 0.01)
+
+
+@contextmanager
+def hyperqueue_host(slots: int) -> Iterator[Callable[[Sequence[str], int, int, float], float]]:
+    """Times a command, given the jobs, the tasks of each, and the seconds between polls."""
     setup = 'echo localhost > /proc/sys/kernel/hostname; ip link set lo up; exec "$@"'
     host = [sys.executable, "-P", str(_HERE / "hq_host.py"), str(slots)]
     with subprocess.Popen(
@@ -61,11 +72,11 @@ def hyperqueue(slots: int) -> Iterator[Launch]:
         text=True,
     ) as process:
 
-        def launch(argv: Sequence[str], count: int) -> float:
-            print(json.dumps([argv, count]), file=process.stdin, flush=True)
+        def run(*request: object) -> float:
+            print(json.dumps(request), file=process.stdin, flush=True)
             return float(process.stdout.readline())
 
-        yield launch
+        yield run
 
 
 @contextmanager
