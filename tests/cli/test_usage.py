@@ -76,7 +76,8 @@ def test_every_command_has_help_with_an_example(words, capfd):
         (["submit", "--retry", "often", "true"], "whole number"),
         (["tune", "log"], "--metric KEY is missing"),
         (["node", "--confg", "x"], "did you mean --config?"),
-        (["map", "-kj"], "-j/--procs: expected one argument"),
+        (["map", "-kj"], "-j needs a value: N"),
+        (["map", "-keep"], "there is no option -keep;"),
         (["ps", "--\x1b[2J"], "--\\x1b[2J"),
     ],
 )
@@ -115,6 +116,7 @@ def test_a_full_disk_is_reported(uem):
         ("run --on a --on=b=c ls --now -- -h", {"on": "a/b=c", "now": False}, "ls --now -- -h"),
         ("run --now --with a --with b -- -x", {"now": True, "with": "a:b"}, "-x"),
         ("map -j8 -0k -n=2 --retry 0", {"procs": 8, "null": True, "batch": 2, "retry": 0}, ""),
+        ("map -0kj 8 x", {"procs": 8, "null": True}, "x"),
         ("map --colsep -+ --reduce=-- x", {"colsep": b"-+", "reduce": "--"}, "x"),
         (
             "push -t, -k0 script -d -- -t=",
@@ -167,5 +169,5 @@ def test_run_imports_nothing_slow():
     root = os.path.dirname(os.path.dirname(sys.modules["uemfs"].__file__))
     loaded = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=root, text=True)
     assert "uemfs.client.session" in loaded.split()
-    slow = set("asyncio dataclasses gettext json shutil signal socket ssl typing".split())  # noqa: SIM905
+    slow = set("argparse asyncio dataclasses gettext json shutil signal socket ssl typing".split())  # noqa: SIM905
     assert not slow & set(loaded.split())

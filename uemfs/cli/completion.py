@@ -64,7 +64,7 @@ def _candidates(
     command: UemCommand, before: list[str], typed: str, address: str | None
 ) -> Iterable[str]:
     given, operands = command.split([*before, _CURSOR])
-    values = dict(word.partition("=")[::2] for word in given)
+    values = dict(given)
     address = values.get("--addr", address)
     if command.load and operands and operands[0] in command.subcommands:
         return _candidates(command.load(operands[0]), operands[1:-1], typed, address)

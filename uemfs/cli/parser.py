@@ -1,28 +1,21 @@
-"""Declaring a command. Its parsing, its help and its completion all come from that."""
+"""Declaring a command. Its parsing, its help and its completion all come from that.
+
+It does without argparse, which would add 3 ms to `uem run`, and takes neither a value that starts
+with a dash nor options among the operands.
+"""
 
 from __future__ import annotations
 
-import sys
 from types import SimpleNamespace
 
 from uemfs.cli.streams import complain, show
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
-    import argparse
     from collections.abc import Callable, Collection, Iterable, Sequence
     from typing import Any, NoReturn
-else:
-    # We translate nothing, so argparse gets a stand-in for gettext. The real one and the locale
-    # module that it loads would add 2 ms to `uem run`.
-    _plain = SimpleNamespace(gettext=str, ngettext=lambda one, many, n: one if n == 1 else many)
-    sys.modules.setdefault("gettext", _plain)
-    import argparse
 
-    if sys.modules["gettext"] is _plain:
-        del sys.modules["gettext"]
-
-Options = argparse.Namespace
+Options = SimpleNamespace
 
 MISUSED = 2  # the exit status
 
@@ -38,10 +31,11 @@ class _HelpAsked(Misuse):
 
 
 class Option:
-    """`usage` is like "-f, --follow" or "--on TERMS". `settings` go to argparse's `add_argument`.
+    """`usage` is like "-f, --follow" or "--on TERMS". A `default` that is text is converted too.
 
     `convert` raises ValueError with a message. A value must be one of `choices`, in any letter
-    case; `hints` only gives values to complete. Repeated values add up if there is a `separator`.
+    case; `hints` only gives values to complete. The last value counts, unless there is a
+    `separator` to join them, or the option `repeats` and so gives a list.
     """
 
     def __init__(
@@ -54,7 +48,8 @@ class Option:
         hints: Callable[[], Iterable[str]] = tuple,
         separator: str = "",
         required: bool = False,
-        **settings: Any,
+        repeats: bool = False,
+        default: object = None,
     ) -> None:
         words = usage.replace(", ", " ").split()
         self.spellings = [word for word in words if word.startswith("-")]
@@ -63,11 +58,23 @@ class Option:
         self.key = self.name.removeprefix("--").replace("-", "_")
         self.usage, self.meaning, self.required = usage, meaning, required
         self.choices, self.hints, self._convert = choices, hints, convert
-        self.settings: dict[str, Any] = {"action": "store_true"}
-        if separator:
-            self.settings = {"action": _AddUp, "const": separator, "default": ""}
-        elif self.placeholder:
-            self.settings = {"type": self._converted, **settings}
+        self._separator, self._repeats, self._default = separator, repeats, default
+
+    def initial(self) -> object:
+        if not self.placeholder:
+            return False
+        if self._separator:
+            return ""
+        return self._converted(self._default) if isinstance(self._default, str) else self._default
+
+    def updated(self, earlier: Any, text: str) -> object:
+        """Its value once it has been given again, with that text."""
+        if not self.placeholder:
+            return True
+        if self._separator:
+            return earlier + self._separator + text if earlier else text
+        value = self._converted(text)
+        return [*(earlier or ()), value] if self._repeats else value
 
     def _converted(self, text: str) -> object:
         try:
@@ -129,44 +136,49 @@ class UemCommand:
     def parse(self, words: list[str], earlier: Options | None = None) -> tuple[Options, list[str]]:
         """The options, on top of `earlier` ones, and the operands. Raises Misuse."""
         given, operands = self.split(self._rewrite(words))
-        if any(word in HELP.spellings for word in given):
+        if any(name == HELP.name for name, _ in given):
             raise _HelpAsked("--help works only on the command line")
-        parser = _ArgumentParser(self.name, add_help=False, allow_abbrev=False)
-        group = parser.add_argument_group()  # the parser's own `add_argument` imports shutil: 3 ms
-        for option in self.options:
-            group.add_argument(*option.spellings, **option.settings)
-        options, unknown = parser.parse_known_args(given, earlier)
-        if unknown:
-            self._refuse_option(unknown[0].partition("=")[0])
+        values = {option.key: option.initial() for option in self.options}
+        values |= vars(earlier) if earlier else {}
+        for name, text in given:
+            option = self.by_spelling.get(name) or self._refuse_option(name)
+            values[option.key] = option.updated(values[option.key], text)
         self._check_count(operands)
         for option in self.options:
-            if option.required and not getattr(options, option.key):
+            if option.required and not values[option.key]:
                 raise Misuse(f"{option.spellings[0]} {option.placeholder} is missing")
-        return options, operands
+        return Options(**values), operands
 
-    def split(self, words: list[str]) -> tuple[list[str], list[str]]:
-        """The options, each joined to its value, and the operands.
-
-        argparse would take neither a value that starts with a dash nor options among operands.
-        """
-        given: list[str] = []
+    def split(self, words: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
+        """Each option's name and value, even if there is no such option; and the operands."""
+        given: list[tuple[str, str]] = []
         operands: list[str] = []
         rest = iter(words)
         while len(operands) != self._verbatim_from and (word := next(rest, "--")) != "--":
-            spelling, equals, value = word.partition("=")
             if not word.startswith("-") or word == "-":
                 operands.append(word)
-            elif not (option := self.by_spelling.get(spelling)):
-                given.append(word)  # such as -j8, which argparse takes apart
-            elif not option.placeholder:
-                if equals:
+                continue
+            for spelling, equals, value in self._options_in(word):
+                option = self.by_spelling.get(spelling)
+                if option and not option.placeholder and equals:
                     raise Misuse(f"{spelling} takes no value")
-                given.append(word)
-            else:
-                if not equals and (value := next(rest, "--")).startswith("--"):
-                    raise Misuse(f"{spelling} needs a value: {option.placeholder}")
-                given.append(f"{option.name}={value}")
+                wanted = option.placeholder if option and not equals else ""
+                if wanted and (value := next(rest, "--")).startswith("--"):
+                    raise Misuse(f"{spelling} needs a value: {wanted}")
+                given.append((option.name if option else spelling, value))
         return given, [*operands, *rest]
+
+    def _options_in(self, word: str) -> list[tuple[str, str, str]]:
+        """The spelling, "=" if a value is attached, and that value. -0kj8 has three options."""
+        found: list[tuple[str, str, str]] = []
+        for at in range(1, len(word)):
+            spelling, rest = f"-{word[at]}", word[at + 1 :]
+            if not (option := self.by_spelling.get(spelling)):
+                break
+            if option.placeholder or rest[:1] in ("", "="):
+                return [*found, (spelling, "=" * bool(rest), rest.removeprefix("="))]
+            found.append((spelling, "", ""))
+        return [word.partition("=")]
 
     def help(self) -> str:
         from textwrap import TextWrapper
@@ -203,22 +215,6 @@ class UemCommand:
             raise Misuse(f"{required[len(operands)].removesuffix('...')} is missing")
         if len(operands) > len(self.operands) and "..." not in "".join(self.operands):
             raise Misuse(f"{operands[len(self.operands)]!r} is one word too many")
-
-
-class _ArgumentParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise Misuse(message.removeprefix("argument "))
-
-    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
-        if arg_strings == ["--"]:  # as in --colsep=--, where Python 3.11 would drop the value
-            return self._get_value(action, "--")
-        return super()._get_values(action, arg_strings)
-
-
-class _AddUp(argparse.Action):
-    def __call__(self, _: object, options: Options, value: Any, __: object = None) -> None:
-        earlier = getattr(options, self.dest)
-        setattr(options, self.dest, earlier + self.const + value if earlier else value)
 
 
 def whole(least: int, most: int | None = None) -> Callable[[str], int]:

@@ -23,7 +23,7 @@ from uemfs.daemon.local.foreground import guarded
 from uemfs.peer import places
 
 _MAX_TMPDIR_BYTES = 24  # leaves room in a socket's path for the longest name
-_Repeated = partial(Option, action="append", default=[])
+_Repeated = partial(Option, repeats=True, default=[])
 
 
 def _join_provider_words(words: list[str]) -> list[str]:

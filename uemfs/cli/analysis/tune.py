@@ -48,7 +48,7 @@ def _seed(text: str) -> int:
             "discipline (max_wait=easy); may be repeated (default: the discipline's own bounds, "
             "which `none` lifts)",
             hints=SIGNS.keys,
-            action="append",
+            repeats=True,
         ),
         Option("--seed N", "the same seed gives the same result", _seed, default=0),
         Option(
