@@ -14,6 +14,7 @@ from uemfs.verbs.verb import When, Who
 DOCS = Path(__file__).parent.parent / "docs"
 JOBS, JOB_VERBS = "reference/jobs.md", TABLES["job"]
 SAMPLES = {"N": "2", "SIZE": "1G", "DURATION": "10m", "ID": "root.1", "NAME": "x", "NODE": "x"}
+SAMPLES["TIME"] = "+1h"
 
 
 def section(page, start, end="\n#"):

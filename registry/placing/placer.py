@@ -11,6 +11,7 @@ from uemfs.model.events import Placed
 from uemfs.model.query import Query, parse
 from uemfs.model.record import ServerRecord
 from uemfs.model.resources import want_of
+from uemfs.model.term_table import CONDITIONS, FIRST_TERMS
 from uemfs.peer.mesh import Mesh, Origin
 from uemfs.peer.messages.registry import CheckTerms, GetQueueInfo, Place
 from uemfs.registry.explain import never, not_now
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from uemfs.registry.providers.service import Providers
 
 REFUSED_PAUSE_S = 0.05  # the index was out of date; give it time to catch up
+_LATER_CONDITIONS = CONDITIONS - FIRST_TERMS  # a home that knows them does not send them
 
 
 class Placer:
@@ -51,6 +53,9 @@ class Placer:
         submitted = time.monotonic() - request.age_s
         while True:
             query = parse(request.terms, self._index.counters)
+            if query.has_conditions and (unmet := _LATER_CONDITIONS & query.requests.keys()):
+                fault = f"the home of {job} does not know {min(unmet)}=; upgrade it"
+                raise OSError(errno.EOPNOTSUPP, fault)
             pending = PendingJob(
                 request.ticket, query, want_of(query, user, job), submitted, request.alone
             )

@@ -8,8 +8,9 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from uemfs.model.query import parse
+from uemfs.model.query import as_tests, parse
 from uemfs.model.record import ServerRecord
+from uemfs.model.term_table import FIRST_TERMS, TERMS
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes
 from uemfs.peer.messages.provided import Leave, NodeLeft
@@ -176,7 +177,12 @@ class AllocationLifecycle:
         entry.joined.append(record.name)
         self.used_at = now
         self._context.save_soon()
-        term = unmet(parse(entry.terms, self._context.index.counters), record)
+        counters = self._context.index.counters
+        try:
+            query = parse(entry.terms, counters)
+        except OSError:  # they were stored before one of their tags became a term
+            query = parse(as_tests(entry.terms, TERMS.keys() - FIRST_TERMS), counters)
+        term = unmet(query, record)
         if not term and entry.limit_s and time.monotonic() + entry.limit_s > record.facts.ends:
             term = f"time={spell_duration(entry.limit_s)}"
         if term:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from math import inf
 
+from uemfs.model.query import is_condition
 from uemfs.policies.history import History
 from uemfs.policies.logs import history_file
 from uemfs.policies.waiting import Job
@@ -13,8 +14,8 @@ RECENT_BYTES = 2 << 20  # of the history file: some 5,000 jobs
 
 
 def needs_of(terms: Iterable[str]) -> str:
-    """Jobs that differ only in what they came after are of one kind."""
-    return "/".join(term for term in terms if not term.lower().startswith("after="))
+    """Jobs that differ only in their conditions are of one kind."""
+    return "/".join(term for term in terms if not is_condition(term))
 
 
 class QueueHistory:

@@ -9,6 +9,7 @@ from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.reports import ReportReceiver
 from uemfs.jobs.search import add_queue_info, find_jobs
+from uemfs.jobs.storage.older_terms import migrate_terms
 from uemfs.jobs.streams.input import JobInput
 from uemfs.jobs.streams.output_order import OutputOrder
 from uemfs.jobs.tasks import reading
@@ -33,6 +34,7 @@ EVENTS_BYTES = 1 << 20  # in one answer
 
 class JobService:
     def __init__(self, context: HomeContext, own_record: OwnRecord) -> None:
+        migrate_terms(context.store.database)
         self.home = Home(context, own_record)
         self.clones = OpenClones(self.home, own_record)
         self._reports = ReportReceiver(self.home)
@@ -60,6 +62,7 @@ class JobService:
             JobsInUse: self.clones.in_use,
             # From other homes.
             messages.HadSucceeded: self._had_succeeded,
+            messages.HadFailed: self._had_failed,
             NoteNumber: self._note_number,
         }
 
@@ -96,6 +99,9 @@ class JobService:
 
     async def _had_succeeded(self, request: messages.HadSucceeded, origin: Origin) -> bool:
         return self.home.context.store.releases.has_succeeded(number_of(request.job))
+
+    async def _had_failed(self, request: messages.HadFailed, origin: Origin) -> bool | None:
+        return self.home.context.store.releases.has_failed(number_of(request.job))
 
     async def _note_number(self, request: NoteNumber, origin: Origin) -> LastNumber | None:
         """Keep how far another home has counted its jobs, should it lose its state."""

@@ -2,17 +2,19 @@
 
 import os.path
 import shlex
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
-from uemfs.model import events, usage
+from uemfs.model import begin, events, usage
 from uemfs.model.job import JobState
 from uemfs.model.outcome import Outcome
 from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Amounts
 from uemfs.model.tags import escape
+from uemfs.model.term_table import DEPENDENCIES
 from uemfs.model.units import format_count, format_number
 
 HISTORY_FORMAT = 1
@@ -60,6 +62,8 @@ def job_info(job: JobState) -> Info:
         "placement": attempt.placed.reason if attempt else "",
     }
     info |= {key: _term_text(it) for key, it in query.requests.items() if key not in info}
+    if "begin" in info:
+        info["begin"] = _number(begin_time(job))
     if attempt and attempt.placed.queue:
         info["queue"] = attempt.placed.queue
     if job.tally:
@@ -197,10 +201,25 @@ def _reason(job: JobState) -> str:
     if ending := job.outcome or job.abort:
         return ending.reason
     if job.state == "queued" and job.queued and not job.queued.cleared:
-        return f"waiting for {', '.join(job.query.after)} to succeed"
+        return _unmet_condition(job)
     if job.state == "queued":
         return f"waiting to run again ({job.retried})" if job.retried else "waiting for resources"
     return "waiting for a command" if job.state == "new" else ""
+
+
+def _unmet_condition(job: JobState) -> str:
+    awaited = []
+    for key, ending in DEPENDENCIES.items():
+        if others := [it for it in job.query.requests.get(key, ()) if it not in job.preceded_by]:
+            awaited.append(f"for {', '.join(others)} to {ending}")
+    if (at := begin_time(job)) is not None:
+        awaited.append(time.strftime("until %Y-%m-%d %H:%M:%S %Z", time.localtime(at)))
+    return f"waiting {', and '.join(awaited) or 'for resources'}"
+
+
+def begin_time(job: JobState) -> float | None:
+    text = job.query.requests.get("begin")
+    return None if text is None else begin.moment(text, job.submitted_at)
 
 
 def _term_text(value: object) -> str:

@@ -7,6 +7,7 @@ MAX_COUNTED = 10**12  # a job's number is higher only if it was taken from the c
 _SERVER = r"[a-z0-9][a-z0-9_.-]{0,62}"
 _NAME = re.compile(_SERVER)
 _JOB_ID = re.compile(rf"{_SERVER}\.[0-9]{{1,18}}")
+_ELEMENT_ID = re.compile(rf"({_JOB_ID.pattern})_([0-9]{{1,10}})", re.IGNORECASE)
 
 # A query directory's own files would hide a node of the same name.
 _TAKEN = frozenset({"clone", "ctl", "info", "jobs", "status", "why"})
@@ -33,6 +34,12 @@ def could_be_name(text: str) -> bool:
 
 def is_job_id(text: str) -> bool:
     return _JOB_ID.fullmatch(text.lower()) is not None
+
+
+def split_element(text: str) -> tuple[str, int | None]:
+    """The array and the index in `root.12_7`. Any other text has no index."""
+    element = _ELEMENT_ID.fullmatch(text)
+    return (element[1], int(element[2])) if element else (text, None)
 
 
 def home_of(job_id: str) -> str:

@@ -2,13 +2,14 @@
 
 import errno
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from uemfs.model.term_table import TERMS
+from uemfs.model.term_table import CONDITIONS, DEPENDENCIES, FIRST_TERMS, TERMS
 from uemfs.model.terms import Between, OneOf, Term, parse_term, split
-from uemfs.model.units import parse_count, parse_size
+from uemfs.model.units import parse_count, parse_size, quantity
 
 MAX_TERMS = 64
 MAX_TERM_CHARS = 4096
@@ -19,6 +20,7 @@ COUNTERS = frozenset({"cpus", "mem", "gpus"})
 Terms = tuple[str, ...]
 
 _SLASH = re.compile("%2f", re.IGNORECASE)
+_SPECIAL = re.compile(r"[\\.^$|?*+()\[\]{}]")  # in a regular expression
 _PREFER = "prefer:"
 _REQUESTS = {name: term for name, term in TERMS.items() if term.parse}
 
@@ -45,8 +47,17 @@ class Query:
         return self.requests.get("time")
 
     @cached_property
-    def after(self) -> tuple[str, ...]:
-        return tuple(self.requests.get("after", ()))
+    def predecessors(self) -> frozenset[str]:
+        return frozenset(job for key in DEPENDENCIES for job in self.requests.get(key, ()))
+
+    @cached_property
+    def has_conditions(self) -> bool:
+        return not CONDITIONS.isdisjoint(self.requests)
+
+    @cached_property
+    def needs(self) -> Terms:
+        """The terms that are left to satisfy once its conditions are met."""
+        return tuple(term for term in self.terms if not is_condition(term))
 
     @cached_property
     def spot(self) -> bool:
@@ -72,6 +83,26 @@ def path_element(value: str) -> str:
     return value.replace("/", "%2F")
 
 
+def is_condition(term: str) -> bool:
+    key, equals, value = term.lower().partition("=")
+    return key in CONDITIONS and bool(equals) and not _is_range(key, value)
+
+
+def as_tests(terms: Terms, keys: Container[str]) -> Terms:
+    """With each `KEY=VALUE` of those keys in a form that tests a tag, though KEY is a term."""
+
+    def as_test(term: str) -> str:
+        key, equals, value = term.partition("=")
+        if not equals or key.lower() not in keys or ".." in value:
+            return term
+        if quantity(value) is not None:
+            return f"{key}={value}..{value}"
+        choices = _SPECIAL.sub(r"\\\g<0>", value).replace(",", "|")
+        return f"{key}~^({choices})$"
+
+    return tuple(map(as_test, terms))
+
+
 @lru_cache(maxsize=256)
 def parse(terms: Terms, counters: frozenset[str] = COUNTERS) -> Query:
     """`counters` are the keys whose terms reserve an amount. Raises EINVAL or E2BIG."""
@@ -95,7 +126,8 @@ def _add(query: Query, text: str, counters: frozenset[str]) -> None:
         query.preferred.append(_preference(text[len(_PREFER) :], counters))
         return
     key, operator, value = split(text)
-    if key in _REQUESTS and operator == ("=" if _REQUESTS[key].value else ""):
+    is_request = key in _REQUESTS and operator == ("=" if _REQUESTS[key].value else "")
+    if is_request and not _is_range(key, value):
         _add_request(query, text, key, value)
     elif operator == "=" and key == "cpus" and value.lower() == "all":
         query.whole = True
@@ -121,13 +153,18 @@ def _add_request(query: Query, text: str, key: str, value: str) -> None:
     query.searches.append(OneOf(text, key, frozenset({parsed})) if is_number else parse_term(text))
 
 
+def _is_range(key: str, value: str) -> bool:
+    """A tag may have the name of a later term, and a range still tests that tag."""
+    return ".." in value and key not in FIRST_TERMS
+
+
 def _is_single(value: str) -> bool:
     return ".." not in value and "," not in value
 
 
 def _preference(text: str, counters: frozenset[str]) -> Term:
     key, operator, value = split(text)
-    if not key or key in _REQUESTS or key.startswith(_PREFER):
+    if not key or (key in _REQUESTS and key in FIRST_TERMS) or key.startswith(_PREFER):
         raise ValueError("prefer: must be followed by a test of a node, as in prefer:os=mos")
     if operator == "=" and key in counters and _is_single(value):
         return Between(text, key, _amount(key, value))

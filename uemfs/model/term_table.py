@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from uemfs.model.names import is_job_id
+from uemfs.model import begin
+from uemfs.model.names import is_job_id, split_element
 from uemfs.model.units import parse_count, parse_time_limit
 
 _APP = r"[\w.+-]{1,64}"
@@ -36,7 +37,11 @@ def _job_id(text: str) -> str:
 
 
 def _job_ids(text: str) -> tuple[str, ...]:
-    return tuple(map(_job_id, text.split(",")))
+    """Of jobs, or of the elements of arrays."""
+    ids = text.lower().split(",")
+    for it in ids:
+        _job_id(split_element(it)[0])
+    return tuple(ids)
 
 
 def _present(text: str) -> bool:
@@ -50,7 +55,10 @@ TERMS = {
     "name": TermSpec("NODE", habits="w node nodelist host hostname", reserved=False),
     "num": TermSpec("N", _node_count, habits="nodes nnodes numnodes n ntasks np select"),
     "time": TermSpec("DURATION", parse_time_limit, min, habits="t walltime timelimit runtime"),
-    "after": TermSpec("ID", _job_ids, operator.add, habits="dependency depend"),
+    "after": TermSpec("ID", _job_ids, operator.add, habits="dependency depend afterok"),
+    "afterany": TermSpec("ID", _job_ids, operator.add, reserved=False),
+    "afternotok": TermSpec("ID", _job_ids, operator.add, reserved=False),
+    "begin": TermSpec("TIME", begin.checked, habits="begintime starttime", reserved=False),
     "in": TermSpec("ID", _job_id),
     "queue": TermSpec("NAME", str.lower, habits="p partition qos"),
     "app": TermSpec("NAME", app_name),
@@ -59,6 +67,13 @@ TERMS = {
     "malleable": TermSpec("", _present),
 }
 RESERVED_KEYS = frozenset(name for name, term in TERMS.items() if term.reserved)
+# Those of release 0.1.0. A path that was stored then may test a tag by the name of any other.
+FIRST_TERMS = frozenset(
+    {"cpus", "mem", "gpus", "name", "num", "time", "after", "in", "queue", "app", "policy"}
+    | {"spot", "malleable"}
+)
+DEPENDENCIES = {"after": "succeed", "afterany": "end", "afternotok": "fail"}
+CONDITIONS = frozenset({*DEPENDENCIES, "begin"})  # a job's home waits for these, and then asks
 
 
 def term_for(word: str) -> str:

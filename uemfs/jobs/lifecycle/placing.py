@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from uemfs.jobs.job import HomeJob
-from uemfs.jobs.lifecycle.dependencies import await_predecessors
+from uemfs.jobs.lifecycle.dependencies import await_conditions
 from uemfs.model import events
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket
@@ -24,13 +24,13 @@ _endings = SharedWaits[bool]()  # any number of jobs may wait for room in one
 async def place(job: HomeJob, wait: bool) -> None:
     """Returns once it is placed, aborted or interrupted. Raises the registry's refusal."""
     if wait and not job.state.queued:
-        job.record(events.Queued(cleared=not job.state.query.after))
+        job.record(events.Queued(cleared=not job.state.query.has_conditions))
     inside = job.state.query.inside
     watcher = job.tasks.start(_end_with_outer(job, inside)) if inside and wait else None
     try:
         async with asyncio.timeout(None) as interruption:
             job.watch.on_placing(interruption)
-            await await_predecessors(job, wait)
+            await await_conditions(job, wait)
             if job.state.abort:
                 return
             placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
@@ -55,7 +55,7 @@ async def _ask(job: HomeJob, wait: bool) -> events.Placed:
     ticket = Ticket(job.id, context.incarnation, serial)
     job.watch.on_request(ticket)
     beneath = state.submission.beneath
-    terms = state.submission.terms + ("malleable",) * state.settings.malleable
+    terms = state.query.needs + ("malleable",) * state.settings.malleable
     request = Place(ticket, terms, age_s, wait, alone=bool(beneath))
     first = beneath or ("" if earlier else _near(job)) or context.mesh.name
     return await context.mesh.call(first, request, job.owner)

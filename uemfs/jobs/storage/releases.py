@@ -25,6 +25,10 @@ class Releases:
     def has_succeeded(self, number: int) -> bool:
         return bool(self._done(number))
 
+    def has_failed(self, number: int) -> bool | None:
+        """None if it is not known how that one ended."""
+        return None if (done := self._done(number)) is None else not done
+
     def highest(self, at_most: int) -> int:
         return max([self._counted, *(stop - 1 for _, stop, _ in self._up_to(at_most, 1))])
 

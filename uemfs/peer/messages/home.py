@@ -43,6 +43,13 @@ class HadSucceeded(Request[bool]):
     job: str
 
 
+class HadFailed(Request[bool | None]):
+    """Of a job that has been released, whether it ended in any other way. None: there was none."""
+
+    tag = "HadFailed"
+    job: str
+
+
 class GetInfo(Request[dict[str, str]]):
     tag = "GetInfo"
     part: JobPart
