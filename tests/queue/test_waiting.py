@@ -50,7 +50,7 @@ def test_a_job_waits_for_all_that_it_comes_after(cluster):
     one, two = Gated(cluster), Gated(cluster, via="b")
     last = Gated(cluster, f"after={one.id},{two.id}", via="c")
     one.end()
-    assert last.info["reason"] == f"waiting for {one.id}, {two.id} to succeed"
+    cluster.await_info(f"proc/{last.id}", reason=f"waiting for {two.id} to succeed")
     with pytest.raises(FileNotFoundError, match=f"{two.id}, which has not ended"):
         cluster.start(on=f"after={two.id}", directory="cloud")
     two.end()
