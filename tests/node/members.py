@@ -44,7 +44,7 @@ class Member:
         """Once a task engine has ended, the status and the reason of each task, in order."""
         await self.ended()
         reports = map(json.loads, self.output("reports").splitlines())
-        return [(it[2], "".join(it[8:])) for it in sorted(it for it in reports if it[0] == "ran")]
+        return [(it[2], it[8]) for it in sorted(it for it in reports if it[0] == "ran")]
 
     async def pids(self, count=1):
         return [int(line) for line in await self.lines(count)]

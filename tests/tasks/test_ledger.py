@@ -152,7 +152,7 @@ def test_every_task_has_one_result_through_failures_losses_and_restarts(path, se
 
 
 def test_a_list_from_a_later_release_is_refused(path):
-    sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
+    sqlite3.connect(path).execute("PRAGMA user_version = 99").connection.close()
     with pytest.raises(OSError, match="newer uemfs"):
         TaskLedger(TaskStore(path))
 

@@ -220,7 +220,8 @@ class TaskLedger:
         worker.stdout_end, worker.stderr_end = sum(stdout), sum(stderr)
         worker.pace_s += (ran.seconds - worker.pace_s) * (_PACE_WEIGHT if worker.pace_s else 1)
         tries, times = worker.assigned.pop(ran.task) + 1, (ran.started, ran.seconds)
-        return TaskResult(ran.task, ran.status, tries, worker.number, *times, *stdout, *stderr)
+        figures = *times, *stdout, *stderr, ran.cpu_seconds, ran.mem_peak
+        return TaskResult(ran.task, ran.status, tries, worker.number, *figures)
 
     def _add_results(
         self, worker: WorkerState, results: list[TaskResult], reasons: dict[int, str]

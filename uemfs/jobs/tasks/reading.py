@@ -44,6 +44,7 @@ def task_info(tasks: TaskList, task: int) -> dict[str, str]:
     info |= {"state": "skipped" if job.state.outcome else "waiting"}
     info |= {"command": text_of(ledger.command(task))}
     info |= dict.fromkeys(("nodes", "attempt", "started", "ended", "exit", "reason"), "")
+    info |= dict.fromkeys(("cpu_seconds", "mem_peak"), "")
     if result := ledger.store.result(task):
         info["state"], info["exit"] = "failed" if result.status else "done", str(result.status)
         info["nodes"] = ledger.workers[result.worker].member.node
@@ -52,6 +53,9 @@ def task_info(tasks: TaskList, task: int) -> dict[str, str]:
         if result.started:
             info["started"] = format_number(result.started)
             info["ended"] = format_number(result.started + result.seconds)
+        if result.mem_peak:
+            info["cpu_seconds"] = format_number(result.cpu_seconds)
+            info["mem_peak"] = str(result.mem_peak)
     for worker in ledger.workers:
         if task in worker.assigned and task in list(worker.assigned)[: worker.slots]:
             info |= {"state": "running", "nodes": worker.member.node}

@@ -22,6 +22,8 @@ class Ran(_WorkerReport):
     stderr_size: int
     interrupted: bool  # the worker had been told to end
     reason: str = ""  # what its status does not say
+    cpu_seconds: float = 0.0
+    mem_peak: int = 0  # 0: an earlier release has measured neither
 
 
 class Returned(_WorkerReport):

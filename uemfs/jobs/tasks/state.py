@@ -96,6 +96,8 @@ class TaskResult(NamedTuple):
     stdout_size: int = 0
     stderr_start: int = 0
     stderr_size: int = 0
+    cpu_seconds: float = 0.0
+    mem_peak: int = 0
 
     def span_of(self, stream: Stream) -> tuple[int, int]:
         if stream == "stdout":

@@ -15,7 +15,7 @@ from uemfs.jobs.tasks.state import ListDamaged, ListProgress, TaskResult, Worker
 from uemfs.store.checkpoints import PRAGMAS, Checkpoints
 from uemfs.store.database import format_of, pack
 
-FORMAT = 1
+FORMAT = 2
 MAX_PIECES = 256  # in one answer
 
 # A worker is stored under its older name, "engine".
@@ -32,9 +32,16 @@ CREATE TABLE pieces (
 ) WITHOUT ROWID;
 CREATE TABLE results (
     task INTEGER PRIMARY KEY, status, tries, engine, started, seconds,
-    stdout_start, stdout_size, stderr_start, stderr_size
+    stdout_start, stdout_size, stderr_start, stderr_size, cpu_seconds, mem_peak
 );
 PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_FROM_FORMAT_1 = """
+BEGIN;
+ALTER TABLE results ADD cpu_seconds DEFAULT 0;
+ALTER TABLE results ADD mem_peak DEFAULT 0;
+PRAGMA user_version = 2;
 COMMIT;
 """
 # Made when it is first needed. Few tasks have a reason, and earlier releases need not know.
@@ -209,5 +216,7 @@ class TaskStore:
             if not found:
                 sqlite.executescript(_SCHEMA)
             sqlite.executescript(f"PRAGMA synchronous = NORMAL; {PRAGMAS}")
+            if found == 1:
+                sqlite.executescript(_FROM_FORMAT_1)
             on_error.pop_all()
         return sqlite

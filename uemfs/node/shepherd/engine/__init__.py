@@ -7,8 +7,8 @@ then a report of it goes to a third stream, so the sizes in the reports locate a
 From the home:  `TASK COMMAND`, or `recall COUNT` for tasks that have not started
 Reports, one JSON array a line:
     ["ready", slots]
-    ["ran", task, status, started, seconds, stdout bytes, stderr bytes, interrupted]
-        with a reason at its end, if the status does not say all
+    ["ran", task, status, started, seconds, stdout bytes, stderr bytes, interrupted,
+        reason if the status does not say all, CPU seconds, peak memory]
     ["returned", task] for each task that a recall found, and then ["recalled"]
 
 A home may meet the engines of an earlier release, so add to these, and change nothing.

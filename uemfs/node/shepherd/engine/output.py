@@ -12,14 +12,17 @@ from ..share import DiskShare
 from ..system import KILLED
 from .capture import Capture, write_all
 
-_RAN = b'["ran",%s,%d,%.6f,%.6f,%d,%d,%s%s]\n'
+_RAN = b'["ran",%s,%d,%.6f,%.6f,%d,%d,%s,%s,%.6f,%d]\n'
 _TOKEN = Struct("2Q")  # how much has gone to each spool
 _UNREAD_BYTES = 3 << 20  # more than stays undropped behind readers that have read everything
 _WAIT_S = 0.05
 
 
 class FinishedTask:
-    __slots__ = ("captures", "interrupted", "reason", "seconds", "started", "status", "task")
+    __slots__ = (
+        *("captures", "interrupted", "reason", "seconds"),
+        *("started", "status", "task", "usage"),
+    )
 
     task: bytes
     status: int
@@ -27,6 +30,7 @@ class FinishedTask:
     started: float
     seconds: float
     interrupted: bool
+    usage: tuple[float, int]  # CPU seconds, and the peak bytes of its largest process
     captures: list[Capture | None]
 
     @property
@@ -134,7 +138,8 @@ class SharedOutput:
             result.seconds,
             *self._spooled_sizes(result),
             b"true" if result.interrupted else b"false",
-            b"," + _json(result.reason) if result.reason else b"",
+            _json(result.reason) if result.reason else b'""',
+            *result.usage,
         )
 
     def _may_be_read(self) -> bool:

@@ -54,6 +54,7 @@ class Slot:
         self._forced_status: int | None = None  # in place of its own
         self._reasons: list[str] = []
         self._kills = 0
+        self._cpu_s, self._peak_kib = 0.0, 0
         self._was_told_to_end = False
         self.has_survivors = False
         # The writing ends stay open here, so that a task's exit wakes the worker only once.
@@ -112,7 +113,10 @@ class Slot:
     def reap(self) -> None:
         had_ended = self._code is not None
         try:
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                usage = child[2]
+                self._cpu_s += usage.ru_utime + usage.ru_stime
+                self._peak_kib = max(self._peak_kib, usage.ru_maxrss)
                 if child[0] == self._pid and self._code is None:
                     self._code = os.waitstatus_to_exitcode(child[1])
         except ChildProcessError:
@@ -180,6 +184,7 @@ class Slot:
         result.reason, result.interrupted = "", self.is_interrupted
         result.seconds = time.monotonic() - self._started
         result.started = time.time() - result.seconds
+        result.usage = self._cpu_s, self._peak_kib << 10
         if self._reasons and (reason := "; ".join(filter(None, self._reasons))):
             result.reason = reason
             try:  # noqa: SIM105
