@@ -1,16 +1,19 @@
 """Running a placement policy, in a form that can be sent to another process."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from uemfs.model.query import Query
 from uemfs.policies import plugins
-from uemfs.policies.placement import Cluster, Proposal, Request
+from uemfs.policies.placement import Cluster, Node, Proposal, Request
 
 GROUP = "uemfs.placement"
 DEFAULT = "pack"
+
+SortKey = Callable[[Node], tuple[float, ...]]
 
 
 class Ranking(NamedTuple):
@@ -30,6 +33,13 @@ def _load(policy: str, modules: Mapping[str, Path]) -> ModuleType:
         lack = "it has no function `place(request, cluster, now)`"
         raise ValueError(f"{policy} is no placement policy: {lack}")
     return module
+
+
+@cache
+def sorting(policy: str) -> tuple[SortKey, str] | None:
+    """The key by which a built-in policy sorts, and its reason; None if it does more than sort."""
+    module = _load(policy, {})
+    return (module.sort_key, module.REASON) if hasattr(module, "sort_key") else None
 
 
 def request_of(query: Query, user: str) -> Request:

@@ -3,59 +3,84 @@
 import difflib
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from uemfs.model.query import Query
-from uemfs.model.record import ServerRecord
+from uemfs.model.record import MAXJOBS, ServerRecord
 from uemfs.model.resources import Want, want_of
 from uemfs.model.term_table import term_for
 from uemfs.model.terms import WordTerm
 from uemfs.model.units import format_count, format_size
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
-from uemfs.registry.matching import could_hold, servers_for
+from uemfs.registry.matching import could_match, could_serve, servers_for
+from uemfs.registry.nodes import room
+from uemfs.registry.nodes.bitmaps import Bitmap
+from uemfs.registry.nodes.table import NodeTable
 
-_Test = tuple[str, Callable[[ServerRecord], bool]]
+_Test = tuple[str, Bitmap]  # what is said of it, and the nodes that pass
 
 
 def explain(index: Index, query: Query, sense: Sense, user: str) -> str:
     """One line a term, and last the verdict."""
-    nodes = _nodes(index)
-    lines = [
-        f"{text} rules out {sum(not passes(node) for node in nodes)} of {_count(len(nodes))}"
-        for text, passes in _tests(query, sense, user)
-    ]
+    table = index.nodes
     if sense == "search":
-        found = sum(1 for _ in servers_for(index, query, sense, user))
-        lines.append(f"matching now: {_count(found)}")
+        tests = [(it.text, table.matching(it)) for it in query.searches]
+        verdict = f"matching now: {_count(sum(1 for _ in servers_for(index, query, sense, user)))}"
     else:
-        lines.append(never(index, query, user) or not_now(index, query, want_of(query, user)))
-    return "".join(f"{line}\n" for line in lines)
+        tests = list(_tests(table, query, user))
+        verdict = never(index, query, user) or not_now(index, query, want_of(query, user))
+    lines = [
+        f"{text} rules out {len(table) - passing.bit_count()} of {_count(len(table))}"
+        for text, passing in tests
+    ]
+    return "".join(f"{line}\n" for line in (*lines, verdict))
 
 
 def never(index: Index, query: Query, user: str) -> str:
     """Why the known nodes could not serve the query even when idle; empty if they could."""
-    left = _nodes(index)
-    if not left:
+    table = index.nodes
+    if not table:
         return "no node has joined yet"
-    for text, passes in _tests(query, "could", user):
-        before, left = len(left), list(filter(passes, left))
-        if len(left) < query.num <= before:
-            leaves = f"it leaves {len(left)} of {_count(before)}, {_needed(query)}"
+    if len(table) < query.num:
+        return f"num={query.num} is short: the cluster has {_count(len(table))}"
+    left = table.all
+    for text, passing in _tests(table, query, user):
+        before, left = left, left & passing
+        if left != before and (count := left.bit_count()) < query.num:
+            leaves = f"it leaves {count} of {_count(before.bit_count())}, {_needed(query)}"
             return f"{text} is short: {leaves}{'' if left else _hint(index, query, text, user)}"
-    if len(left) < query.num:
-        return f"num={query.num} is short: the cluster has {_count(len(_nodes(index)))}"
     return ""
 
 
 def not_now(index: Index, query: Query, want: Want) -> str:
-    user, now = want.user, time.monotonic()
-    obstacles = Counter(
-        next((f"not {term.text}" for term in query.filters if not term.holds(node.info)), "")
-        or node.obstacle(want, now)
-        for node in servers_for(index, query, "could", user)
-    )
-    verdict = f"free now: {_count(obstacles.pop('', 0))}, {_needed(query)}"
+    table, now, obstacles = index.nodes, time.monotonic(), Counter[str]()
+    left = could_serve(index, query, want)
+
+    def keep(passing: Bitmap, otherwise: str) -> None:
+        nonlocal left
+        if failing := left ^ (left := left & passing):
+            obstacles[otherwise] += failing.bit_count()
+
+    def look_at(unusual: Bitmap) -> None:
+        nonlocal left
+        for node in table.records(left & unusual):
+            obstacles[node.obstacle(want, now, table.pending.taken(node, want.inside))] += 1
+        left ^= left & unusual
+
+    for term in query.filters:
+        keep(table.matching(term), f"not {term.text}")
+    look_at(left if want.inside else table.where(room.PARTITIONED))
+    look_at(table.bitmap(table.pending.by_node))
+    up = table.where(room.UP)
+    for state in ("down", "drained", "draining") if left & up != left else ():
+        keep(table.all ^ table.where(room.in_state(state)), state)
+    look_at(table.all ^ up)
+    keep(room.outlasting(table, want, now), "ending before its limit")
+    for counter, enough in room.by_counter(table, want, left, not want.spot):
+        keep(enough, "at its maxjobs" if counter == MAXJOBS else f"short of free {counter}")
+    look_at(table.where(room.HELD))
+    verdict = f"free now: {_count(obstacles.pop('', 0) + left.bit_count())}, {_needed(query)}"
     return "; ".join([verdict, *(f"{count} {why}" for why, count in obstacles.most_common(5))])
 
 
@@ -68,49 +93,35 @@ def _hint(index: Index, query: Query, text: str, user: str) -> str:
             f" (submit it as another user, or have {user} named in the --users of the nodes'"
             " certificates; a daemon that is not root's serves only its own user)"
         )
-    nodes = _nodes(index)
+    table = index.nodes
     term = next((it for it in query.filters if it.text == text), None)
-    if term is None or any(term.key in node.info for node in nodes):
+    if term is None or (index.values(term.key) and table.where(room.has_tag(term.key))):
         return ""
     if meant := term_for(term.key):
         return f" (no node has a tag {term.key!r}; did you mean {meant}?)"
     if isinstance(term, WordTerm):
         return ""
-    key, known = term.key, [*nodes[0].info, "num", "time", "after", "queue"]
+    key, known = term.key, [*next(table.records(1)).info, "num", "time", "after", "queue"]
     guesses = difflib.get_close_matches(key, known, 1)
     return f" (no node has a tag {key!r}{f'; did you mean {guesses[0]}=?' if guesses else ''})"
 
 
-def _tests(query: Query, sense: Sense, user: str) -> list[_Test]:
-    if sense == "search":
-        return [(it.text, lambda node, it=it: it.holds(node.info)) for it in query.searches]  # type: ignore[misc]
-    tests: list[_Test] = [
-        (it.text, lambda node, it=it: could_hold(it, node))  # type: ignore[misc]
-        for it in query.filters
-    ]
-    if query.inside:
-        tests.append((f"in={query.inside}", lambda node: _owns(node, query.inside, user)))
-    tests += [_amount_test(query, counter) for counter in query.amounts]
+def _tests(table: NodeTable, query: Query, user: str) -> Iterator[_Test]:
+    for term in query.filters:
+        yield term.text, could_match(table, term)
+    if outer := query.inside:
+        yield f"in={outer}", table.passing(lambda it: _owns(it, outer, user), table.granting(outer))
+    for counter, amount in query.amounts.items():
+        text = f"{counter}={format_size(amount) if counter == 'mem' else amount}"
+        yield text, room.large_enough(table, counter, amount, outer)
     if query.time_s:
-        want, now = want_of(query, user), time.monotonic()
         limit = next(it for it in query.terms if it.lower().startswith("time="))
-        tests.append((limit, lambda node: node.outlasts(want, now)))
-    tests.append((f"the user {user}", lambda node: not user or node.serves(user)))
-    return tests
-
-
-def _amount_test(query: Query, counter: str) -> _Test:
-    amount = query.amounts[counter]
-    text = f"{counter}={format_size(amount) if counter == 'mem' else amount}"
-    return text, lambda node: amount <= node.capacity(counter, query.inside)
+        yield limit, room.outlasting(table, want_of(query, user), time.monotonic())
+    yield f"the user {user}", room.serving(table, user) if user else table.all
 
 
 def _owns(node: ServerRecord, job: str, user: str) -> bool:
-    return job in node.grants and node.grants[job].user == user
-
-
-def _nodes(index: Index) -> list[ServerRecord]:
-    return [index.records[name] for name in index.names_of("node")]
+    return node.grants[job].user == user
 
 
 def _needed(query: Query) -> str:

@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 
 from uemfs.model.query import COUNTERS
 from uemfs.model.record import Patch, ServerRecord
-from uemfs.model.terms import Term
+from uemfs.model.terms import Term, Value
 from uemfs.peer.channel import Channel
+from uemfs.registry.nodes.bitmaps import Bitmap
+from uemfs.registry.nodes.table import Measure, NodeTable
 from uemfs.registry.tag_index import TagIndex
 
 
@@ -34,14 +36,31 @@ class Index:
         self._declared = COUNTERS
         self._spares: dict[str, dict[RecordSource, ServerRecord]] = {}
         self._tags = TagIndex()
+        self.nodes = NodeTable(self.records, self._tags)
+        self._is_ours = Measure(lambda node: not self.sources[node.name].is_peer, ())
 
     @property
     def counters(self) -> frozenset[str]:
-        return self._declared.union(map(str, self._tags.values("counters")))
+        of_nodes = self._tags.values("counters")
+        return self._declared.union(map(str, of_nodes)) if of_nodes else self._declared
 
     def declare(self, counters: Iterable[str]) -> None:
         """Counters that only nodes yet to be provided may have."""
         self._declared = self._declared.union(counters)
+
+    def values(self, key: str) -> Iterable[Value]:
+        """Those that any server has."""
+        return self._tags.values(key)
+
+    def ours(self) -> Bitmap:
+        """The nodes beneath this server, and not a peer's."""
+        return self.nodes.where(self._is_ours)
+
+    def matching(self, terms: Iterable[Term]) -> Bitmap:
+        nodes = self.nodes.all
+        for term in terms:
+            nodes &= self.nodes.matching(term)
+        return nodes
 
     def names_with(self, key: str) -> Set[str]:
         return self._tags.having_any(key)
@@ -97,13 +116,14 @@ class Index:
 
     def remove(self, name: str) -> None:
         self.removals += 1
-        self._take_out(name)
+        self.nodes.replaced(name, self._take_out(name))
 
-    def _take_out(self, name: str) -> None:
+    def _take_out(self, name: str) -> ServerRecord | None:
         if record := self.records.pop(name, None):
             self.sources.pop(name).names.discard(name)
             for key, text in record.info.items():
                 self._tags.remove(name, key, text)
+        return record
 
     def _change(self, record: ServerRecord, patch: Patch) -> None:
         for key, text in patch.info.items():
@@ -112,6 +132,7 @@ class Index:
             if text is not None:
                 self._tags.add(record.name, key, text)
         record.apply(patch)
+        self.nodes.changed(patch)
         for listener in self.on_record:
             listener(record, patch)
 
@@ -133,11 +154,12 @@ class Index:
             self._spares[name] = spares
 
     def _install(self, name: str, source: RecordSource, record: ServerRecord) -> None:
-        self._take_out(name)
+        earlier = self._take_out(name)
         self.records[name], self.sources[name] = record, source
         source.names.add(name)
         for key, text in record.info.items():
             self._tags.add(name, key, text)
+        self.nodes.replaced(name, earlier)
         for listener in self.on_record:
             listener(record, Patch(name, whole=True))
 

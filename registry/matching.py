@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from functools import lru_cache, partial
 
 from uemfs.model import live
 from uemfs.model.query import Query
@@ -11,6 +12,9 @@ from uemfs.model.systems import MEASURED
 from uemfs.model.terms import OneOf, Term, WordTerm
 from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
+from uemfs.registry.nodes import room
+from uemfs.registry.nodes.bitmaps import Bitmap
+from uemfs.registry.nodes.table import ANY_KEY, Measure, NodeTable
 
 _IDLE = dict.fromkeys(MEASURED | live.NODE_KEYS, "0")
 _IDLE |= {"state": "up", "reason": "", "reserved": "", "accepting": "yes"}
@@ -22,20 +26,32 @@ def is_volatile(key: str) -> bool:
 
 def servers_for(index: Index, query: Query, sense: Sense, user: str) -> Iterable[ServerRecord]:
     """Registries are found only by a search that asks for `kind=registry`."""
-    nodes = index.names_of("node")
     if sense == "search":
         wanted = any(_asks_for_registries(term) for term in query.searches)
-        return index.select(query.searches, index.records.keys() if wanted else nodes)
-    want, now = want_of(query, user), time.monotonic()
-    if sense == "can":
-        return (it for it in index.select(query.filters, nodes) if not it.obstacle(want, now))
-    changing = [term for term in query.filters if _may_change(term)]
-    fixed = [term for term in query.filters if term not in changing]
-    return (
-        record
-        for record in index.select(fixed, nodes)
-        if all(could_hold(term, record) for term in changing) and not lack(record, want)
-    )
+        among = index.records.keys() if wanted else index.names_of("node")
+        return index.select(query.searches, among)
+    table, want, now = index.nodes, want_of(query, user), time.monotonic()
+    if sense == "could":
+        return table.records(could_serve(index, query, want))
+    nodes = room.with_room(table, want, index.matching(query.filters), preempting=True)
+    return (it for it in table.records(nodes) if not it.obstacle(want, now))
+
+
+def could_serve(index: Index, query: Query, want: Want) -> Bitmap:
+    nodes = room.without_lack(index.nodes, want)
+    for term in query.filters:
+        nodes &= could_match(index.nodes, term)
+    return nodes
+
+
+def could_match(table: NodeTable, term: Term) -> Bitmap:
+    """The nodes that satisfy it now, or would if they were up and idle."""
+    return table.where(_could_hold(term)) if _may_change(term) else table.matching(term)
+
+
+@lru_cache
+def _could_hold(term: Term) -> Measure:
+    return Measure(partial(could_hold, term), (ANY_KEY,))
 
 
 def could_hold(term: Term, record: ServerRecord) -> bool:

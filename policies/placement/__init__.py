@@ -1,6 +1,9 @@
 """Placement policies. Each is a module with one pure function:
 
 def place(request: Request, cluster: Cluster, now: float) -> Proposal
+
+A built-in one that only sorts the nodes also has `sort_key(node)` and `REASON`. A registry then
+keeps its nodes in that order, and need not show it them all.
 """
 
 from collections.abc import Mapping, Sequence

@@ -2,10 +2,12 @@
 
 from uemfs.policies.placement import Cluster, Node, Proposal, Request
 
+REASON = "lowest load per CPU first"
+
 
 def place(request: Request, cluster: Cluster, now: float) -> Proposal:
-    return Proposal(sorted(cluster.nodes, key=_load), "lowest load per CPU first")
+    return Proposal(sorted(cluster.nodes, key=sort_key), REASON)
 
 
-def _load(node: Node) -> tuple[float, int]:
+def sort_key(node: Node) -> tuple[float, int]:
     return node.load / node.total("cpus"), -node.free("cpus")

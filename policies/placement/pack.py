@@ -2,11 +2,13 @@
 
 from uemfs.policies.placement import Cluster, Node, Proposal, Request
 
+REASON = "fewest free CPUs first"
+
 
 def place(request: Request, cluster: Cluster, now: float) -> Proposal:
-    return Proposal(sorted(cluster.nodes, key=_room), "fewest free CPUs first")
+    return Proposal(sorted(cluster.nodes, key=sort_key), REASON)
 
 
-def _room(node: Node) -> tuple[bool, int]:
+def sort_key(node: Node) -> tuple[bool, int]:
     free = node.free("cpus")
     return free == node.total("cpus"), free

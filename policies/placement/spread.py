@@ -2,11 +2,13 @@
 
 from uemfs.policies.placement import Cluster, Node, Proposal, Request
 
+REASON = "smallest share of CPUs reserved first"
+
 
 def place(request: Request, cluster: Cluster, now: float) -> Proposal:
-    return Proposal(sorted(cluster.nodes, key=_use), "smallest share of CPUs reserved first")
+    return Proposal(sorted(cluster.nodes, key=sort_key), REASON)
 
 
-def _use(node: Node) -> tuple[float, int]:
+def sort_key(node: Node) -> tuple[float, int]:
     free = node.free("cpus")
     return 1 - free / node.total("cpus"), -free

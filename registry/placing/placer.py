@@ -9,7 +9,6 @@ import msgspec
 
 from uemfs.model.events import Placed
 from uemfs.model.query import Query, parse
-from uemfs.model.record import ServerRecord
 from uemfs.model.resources import want_of
 from uemfs.model.term_table import CONDITIONS, FIRST_TERMS
 from uemfs.peer.mesh import Mesh, Origin
@@ -64,8 +63,9 @@ class Placer:
                 if placed := await self._place_at_top(pending, request.wait):
                     return placed
                 continue
+            # Only the top knows that there is no room without preempting.
             if self._may_place_beneath(query, request.wait) and (
-                placed := await self._try(pending, self._idle_candidates(pending))
+                placed := await self._try(pending, may_preempt=False)
             ):
                 return placed
             request = msgspec.structs.replace(request, age_s=time.monotonic() - submitted)
@@ -80,11 +80,6 @@ class Placer:
     def _needs_the_top(self, query: Query, may_wait: bool) -> bool:
         is_batch = may_wait and not query.spot and not query.inside
         return "queue" in query.requests or (is_batch and self._hierarchy.top_has_queues)
-
-    def _idle_candidates(self, pending: PendingJob) -> list[ServerRecord]:
-        """Only the top knows that there is no room without preempting."""
-        nodes = self._reserver.candidates(pending)
-        return [node for node in nodes if not node.must_preempt(pending.want)]
 
     def _has_policy(self, query: Query) -> bool:
         try:
@@ -127,10 +122,8 @@ class Placer:
         why = why or f"too few nodes are free ({not_now(index, query, pending.want)})"
         raise OSError(errno.ENOENT, f"{why}; to wait for them, open a clone in wait/ or queue/")
 
-    async def _try(
-        self, pending: PendingJob, nodes: list[ServerRecord] | None = None
-    ) -> Placed | None:
-        choice = await self._reserver.choose(pending, nodes)
+    async def _try(self, pending: PendingJob, may_preempt: bool = True) -> Placed | None:
+        choice = await self._reserver.choose(pending, may_preempt=may_preempt)
         return await self._reserver.reserve(choice) if choice else None
 
     def _check_policy(self, query: Query) -> None:

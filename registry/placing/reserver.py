@@ -3,10 +3,10 @@
 import asyncio
 import errno
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 from uemfs.model.events import Placed
 from uemfs.model.query import Query
@@ -18,11 +18,14 @@ from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.node import Kill, Reserve, Reserved
 from uemfs.peer.requests import Caller
 from uemfs.registry.index import Index
+from uemfs.registry.nodes import room
+from uemfs.registry.nodes.bitmaps import Bitmap
 from uemfs.registry.placing.active_policy import ActivePolicy
+from uemfs.registry.placing.shortlist import best_first
 
 CONTENTION_PAUSE_S = 0.02
 CONTENTION_ROUNDS = 25  # a younger group lets go within one round trip, or has all that it needs
-MANY_SERVERS = 500  # searching so many takes milliseconds
+MANY_SERVERS = 500  # ranking so many takes milliseconds
 
 
 @dataclass(eq=False)
@@ -40,64 +43,95 @@ class PendingJob:
 
 @dataclass
 class NodeChoice:
-    """Nodes to ask, best first. Until it is reserved or dropped, no other job counts on them."""
+    """The nodes to ask. Until it is reserved or dropped, no other job counts on them."""
 
     pending: PendingJob
     nodes: list[str]
     reason: str
+    spares: Iterator[str] = field(default_factory=lambda: iter(()))  # for those that refuse
+
+
+class Allowed(NamedTuple):
+    """Where the queue lets a job start: on those of the nodes that pass the test."""
+
+    nodes: Collection[str]
+    test: Callable[[str], bool]
 
 
 class Reserver:
     def __init__(self, mesh: Mesh, index: Index, placement: ActivePolicy) -> None:
         self._mesh, self._index, self._placement = mesh, index, placement
-        self._asked: dict[str, dict[str, GrantSummary]] = {}  # not yet answered, by node and job
+        self._table, self._pending = index.nodes, index.nodes.pending
         self._turn = asyncio.Lock()
         self._tasks = TaskSet()
 
-    def candidates(self, pending: PendingJob) -> list[ServerRecord]:
-        """The nodes with room for it now. A peer's come in only if ours are too few."""
-        index, now = self._index, time.monotonic()
-        found = index.select(pending.query.filters, index.names_of("node"))
-        want = pending.want
-        nodes = [it for it in found if not it.obstacle(want, now, self.taken(it, want.inside))]
-        ours = [node for node in nodes if not index.sources[node.name].is_peer]
-        return ours if pending.alone or len(ours) >= pending.query.num else nodes
-
-    def taken(self, node: ServerRecord, inside: str = "") -> Amounts:
-        """What has been asked of the node, and does not show in its record yet."""
-        asked = self._asked.get(node.name)
-        if not asked:
-            return {}
-        taken: Counter[str] = Counter()
-        for job, grant in asked.items():
-            if job not in node.grants and grant.inside == inside:
-                taken.update(grant.amounts)
-        return taken
+    def has_room(self, pending: PendingJob) -> bool:
+        """Whether enough nodes could take it now."""
+        among, num = self._places(pending)[-1], pending.query.num
+        nodes = self._table.names(room.with_room(self._table, pending.want, among, True))
+        return len(list(islice(filter(self._room_test(pending.want, True), nodes), num))) == num
 
     async def choose(
-        self, pending: PendingJob, nodes: Sequence[ServerRecord] | None = None
+        self, pending: PendingJob, allowed: Allowed | None = None, may_preempt: bool = True
     ) -> NodeChoice | None:
-        """Rank `nodes`, or else all with room. None if they, or the policy's, are too few."""
-        if len(self._index.records) > MANY_SERVERS:
+        """None if the nodes with room, or those that the policy takes, are too few."""
+        table, query, want = self._table, pending.query, pending.want
+        sorting = None if want.inside else self._placement.sorting(query)
+        if not sorting and len(table) > MANY_SERVERS:
             async with self._turn:  # one per turn of the loop, or a burst would delay heartbeats
                 await asyncio.sleep(0)
-        query, nodes = pending.query, self.candidates(pending) if nodes is None else nodes
-        if len(nodes) < query.num:
-            return None
-        seen = {it.name: self.with_requests(it) for it in sorted(nodes, key=attrgetter("name"))}
+        has_room = allowed.test if allowed else self._room_test(want, may_preempt)
+        for among in [table.bitmap(allowed.nodes)] if allowed else self._places(pending):
+            if sorting:
+                names, reason = (
+                    best_first(table, query, want, among, has_room, sorting[0]),
+                    sorting[1],
+                )
+            else:
+                nodes = list(
+                    filter(has_room, table.names(room.with_room(table, want, among, True)))
+                )
+                if len(nodes) < query.num:
+                    continue
+                names, reason = await self._rank(pending, nodes)
+            if len(best := list(islice(names, query.num))) == query.num:
+                self._count_on(pending, best)
+                # What the queue's job leaves may be meant for the jobs that follow.
+                return NodeChoice(pending, best, reason, iter(()) if allowed else names)
+            if not sorting:
+                pending.declined = reason
+                break
+        return None
+
+    def _places(self, pending: PendingJob) -> list[Bitmap]:
+        """Where to look, in turn. A peer's nodes come in only if ours are too few."""
+        matching = self._index.matching(pending.query.filters)
+        ours = matching & self._index.ours()
+        return [ours] if pending.alone or ours == matching else [ours, matching]
+
+    def _room_test(self, want: Want, may_preempt: bool) -> Callable[[str], bool]:
+        def has_room(name: str) -> bool:
+            node = self._index.records.get(name)
+            if not node or node.obstacle(
+                want, time.monotonic(), self._pending.taken(node, want.inside)
+            ):
+                return False
+            return may_preempt or not node.must_preempt(want)
+
+        return has_room
+
+    async def _rank(self, pending: PendingJob, nodes: list[str]) -> tuple[Iterator[str], str]:
+        """Show the policy all of them."""
+        query, seen = pending.query, {name: self._table.with_pending(name) for name in nodes}
         offered = [it.part(query.inside) if query.inside else it for it in seen.values()]
         names, reason, _ = await self._placement.rank(query, pending.want.user, offered)
-        if len(names) < query.num:
-            pending.declined = reason
-            return None
         names.sort(key=lambda it: seen[it].must_preempt(pending.want))
         if query.preferred:
             names.sort(key=lambda it: -sum(term.holds(seen[it].info) for term in query.preferred))
-        self._count_on(pending, names[: query.num])
-        return NodeChoice(pending, names, reason)
+        return iter(names), reason
 
     def drop(self, choice: NodeChoice) -> None:
-        self._stop_counting_on(choice.pending, choice.nodes[: choice.pending.query.num])
+        self._stop_counting_on(choice.pending, choice.nodes)
 
     async def reserve(self, choice: NodeChoice) -> Placed | None:
         """Ask the nodes, and replace each that refuses with the next.
@@ -106,10 +140,10 @@ class Reserver:
         """
         pending, num = choice.pending, choice.pending.query.num
         granted: dict[str, Amounts] = {}
-        asking, spare = choice.nodes[:num], choice.nodes[num:]
+        asking, pauses_left = list(choice.nodes), CONTENTION_ROUNDS
         unsure: set[str] = set()  # they may hold a reservation that will not be used
         try:
-            for rounds_left in range(CONTENTION_ROUNDS + len(spare), 0, -1):
+            while True:
                 unsure.update(asking)
                 offers = await self._ask(pending, asking)
                 granted |= {name: it.granted for name, it in offers.items() if it.granted}
@@ -118,12 +152,13 @@ class Reserver:
                     if unsure:
                         self._tasks.start(self._give_back(pending, unsure))
                     return _placed(choice, granted, self._index)
-                asking, spare = spare[:missing], spare[missing:]
+                asking = list(islice(choice.spares, missing))
                 contended = [name for name, offer in offers.items() if offer.contended]
-                if len(asking) + len(contended) < missing or rounds_left == 1:
+                if len(asking) + len(contended) < missing or not pauses_left:
                     break
                 if len(asking) < missing:
                     asking += contended[: missing - len(asking)]
+                    pauses_left -= 1
                     await asyncio.sleep(CONTENTION_PAUSE_S)
                 self._count_on(pending, asking)
         except BaseException:
@@ -159,23 +194,14 @@ class Reserver:
             grant = GrantSummary(
                 want.user, node.share(want), ends, want.inside, want.spot, want.app
             )
-            self._asked.setdefault(node.name, {})[want.job] = grant
+            self._pending.add(node.name, want.job, grant)
 
     def _stop_counting_on(self, pending: PendingJob, names: Iterable[str]) -> None:
         for name in names:
-            if asked := self._asked.get(name):
-                asked.pop(pending.want.job, None)
-                if not asked:
-                    del self._asked[name]
+            self._pending.discard(name, pending.want.job)
 
     def with_requests(self, node: ServerRecord) -> ServerRecord:
-        """The node as a policy should see it, so that a burst of jobs is placed like a series."""
-        if node.name not in self._asked:
-            return node
-        taken = self.taken(node)
-        free = {f"{counter}_free": str(node.free(counter) - it) for counter, it in taken.items()}
-        grants = self._asked[node.name] | node.grants
-        return ServerRecord(node.name, node.info | free, grants, node.holds, node.facts)
+        return self._pending.applied(node)
 
 
 def _placed(choice: NodeChoice, granted: dict[str, Amounts], index: Index) -> Placed:

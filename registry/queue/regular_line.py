@@ -16,7 +16,7 @@ from uemfs.policies.decision import estimate
 from uemfs.policies.live_machine import Addition, LiveMachine, Step
 from uemfs.policies.waiting import Job
 from uemfs.registry.index import Index
-from uemfs.registry.placing.reserver import PendingJob, Reserver
+from uemfs.registry.placing.reserver import Allowed, PendingJob, Reserver
 from uemfs.registry.queue.candidates import Candidates
 from uemfs.registry.queue.discipline import ActiveDiscipline
 from uemfs.registry.queue.history import needs_of
@@ -126,14 +126,12 @@ class RegularLine(WaitingLine):
                 names = machine.room_to_add(job, step)
             else:
                 names = machine.room_for(job)
-            room = list(filter(None, map(self._index.records.get, names)))
-            choice = await self._reserver.choose(pending, room)
+            choice = await self._reserver.choose(pending, Allowed(names, bool))
             if not choice:
-                if len(room) >= job.nodes:
+                if len(names) >= job.nodes:
                     self._declined[job.kind] = pending.declined
                     self.window.renew([job.kind])
                 return False
-            del choice.nodes[job.nodes :]  # the others may be meant for the jobs that follow
             machine.occupy(job, choice.nodes)
             self._give(waiter, choice)
             self._has_started = True
@@ -168,6 +166,6 @@ class RegularLine(WaitingLine):
         reason = super()._reason(waiter)
         if kept := settings.kept_nodes(time.time())[0]:
             return f"{reason}; the prime shift keeps {kept} for interactive work"
-        if len(self._reserver.candidates(waiter.pending)) >= waiter.pending.query.num:
+        if self._reserver.has_room(waiter.pending):
             return f"{reason}; under {settings.discipline}, its turn has not come"
         return reason

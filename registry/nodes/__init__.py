@@ -1,0 +1,1 @@
+"""The index of nodes by their room and tags, which spares placing a look at every node."""

@@ -1,0 +1,81 @@
+"""Placing from the index, beside a look at every node, on made-up clusters that keep changing."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from harness.made_up_nodes import NodeMaker, pending_job, reserver_of
+from uemfs.policies import ranking
+from uemfs.policies.placement import Cluster
+from uemfs.registry.explain import never, not_now
+from uemfs.registry.matching import lack
+from uemfs.registry.nodes import table
+
+TERMS = (
+    *("cpus=2", "cpus=4", "cpus=all", "mem=3G", "mem=9000M", "mem=1T", "gpus=1", "gpus=0", "spot"),
+    *("num=2", "num=7", "time=1m", "time=2h", "rack=r1", "rack!=r2", "fast", "name~1", "none=1"),
+    *("prefer:fast", "prefer:rack=r0", "prefer:cpus_free=4..", "licence=1"),
+)
+
+
+def by_looking_at_all(index, pending, policy):
+    query, want, asked, now = pending.query, pending.want, index.nodes.pending, time.monotonic()
+    nodes = [it for _, it in sorted(index.records.items()) if suits(it, query)]
+    nodes = [it for it in nodes if not it.obstacle(want, now, asked.taken(it))]
+    ours = [it for it in nodes if not index.sources[it.name].is_peer]
+    seen = {it.name: asked.applied(it) for it in (ours if len(ours) >= query.num else nodes)}
+    request = ranking.request_of(query, want.user)
+    names, reason, _ = ranking.rank(policy, {}, request, Cluster(list(seen.values())), 0)
+    names.sort(key=lambda it: seen[it].must_preempt(want))
+    names.sort(key=lambda it: -sum(term.holds(seen[it].info) for term in query.preferred))
+    return (names, f"{policy}: {reason}") if len(names) >= query.num else None
+
+
+def suits(node, query):
+    return node.is_node and all(term.holds(node.info) for term in query.filters)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "policy", ["pack", "spread", "least-loaded", "first-fit", "match", "learn"]
+)
+def test_a_policy_chooses_and_refuses_as_if_it_saw_every_node(policy, seed, monkeypatch):
+    monkeypatch.setattr(table, "FEW", 2)
+    monkeypatch.setattr(table, "MAX_COLUMNS", (12, 128, 128)[seed])
+    dice, outcomes = random.Random(f"{policy}{seed}"), Counter()
+    maker = NodeMaker(dice, 30)
+    index, reserver = maker.index, reserver_of(maker.index, policy)
+
+    async def main():
+        choices = []
+        for _ in range(120):
+            for _ in range(dice.choice((0, 1, 3, 20))):
+                maker.change()
+            terms = {it.split("=")[0]: it for it in dice.sample(TERMS, dice.randrange(4))}
+            pending = pending_job(index, terms.values(), dice.choice(("ann", "ann", "root")))
+            check_sentences(index, pending)
+            expected = by_looking_at_all(index, pending, policy)
+            choice = await reserver.choose(pending)
+            assert (choice and ([*choice.nodes, *choice.spares], choice.reason)) == expected
+            outcomes[bool(choice)] += 1
+            choices += filter(None, [choice])
+            if len(choices) > 4:
+                reserver.drop(choices.pop(0))
+
+    asyncio.run(main())
+    assert min(outcomes[True], outcomes[False]) > 10
+
+
+def check_sentences(index, pending):
+    query, want, now = pending.query, pending.want, time.monotonic()
+    could = [it for it in index.records.values() if suits(it, query) and not lack(it, want)]
+    lasting = sum(it.outlasts(want, now) for it in could)
+    assert bool(never(index, query, want.user)) == (lasting < query.num)
+    obstacles = Counter(it.obstacle(want, now, index.nodes.pending.taken(it)) for it in could)
+    verdict, *parts = not_now(index, query, want).split("; ")
+    assert verdict.startswith(f"free now: {obstacles.pop('', 0)} node")
+    assert set(parts) <= {f"{count} {why}" for why, count in obstacles.items()}
+    assert len(parts) == min(5, len(obstacles))
