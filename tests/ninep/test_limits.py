@@ -113,7 +113,7 @@ def test_the_data_of_blocked_writes_is_limited(served, wire, monkeypatch):
 
 
 def test_blocked_reads_are_promised_a_bounded_amount(served, wire, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_PROMISED_BYTES", c.MAX_IO_BYTES)
+    monkeypatch.setattr(limits, "MAX_RESERVED_BYTES", c.MAX_IO_BYTES)
     served.bulk.hold("read")
     fid = wire.open("bulk")
     for tag in (1, 2):

@@ -203,7 +203,7 @@ def test_no_collection_looks_at_a_large_heap_and_its_cycles_go_once_no_jobs_expl
 import asyncio, gc, weakref
 from uemfs.daemon import garbage
 garbage.SLOW_S = garbage.BUSY_S = garbage.INTERVAL_S = 0
-collector = garbage.Collector()
+collector = garbage.GarbageCollector()
 class Cycle: pass
 cycle = Cycle(); cycle.itself = cycle; seen = weakref.ref(cycle)
 cycle.heap = [[] for _ in range(500_000)]
