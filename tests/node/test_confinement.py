@@ -236,7 +236,7 @@ async def test_cgroups_go_while_the_daemon_runs_or_when_it_returns(tmp_path):
 async def test_a_daemon_that_returns_spares_the_empty_cgroup_of_a_starting_member(tmp_path):
     first = await Node(tmp_path).__aenter__()
     need_cgroups(first.runner.unenforced)
-    member = await first.sh("echo $$; exec sleep 600", key="slow", cpus=(LAST_CPU,))
+    member = await first.sh("echo $$; exec sleep 600", key="slow", cpus=(LAST_CPU,), is_plain=False)
     (program,) = await member.pids(1)
     await first.runner.close()
     own = own_place("cpuset").directory

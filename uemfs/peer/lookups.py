@@ -21,6 +21,12 @@ class Lookups(Generic[K, V]):
         self._look_up, self._fresh_s = look_up, fresh_s
         self._lookups: dict[K, tuple[float, Future[V]]] = {}
 
+    def known(self, key: K) -> V | None:
+        """The answer, if it is here and fresh."""
+        since, lookup = self._lookups.get(key, (0.0, None))
+        is_fresh = lookup and time.monotonic() - since < self._fresh_s and lookup.done()
+        return lookup.result() if lookup and is_fresh and not lookup.exception() else None
+
     async def find(self, key: K) -> V:
         now = time.monotonic()
         since, lookup = self._lookups.get(key, (now, None))

@@ -53,7 +53,9 @@ class Gauge:
         if not shepherd:
             return None
         before, self._processes = self._processes, {}
-        total_s, mem, span_s = shepherd.reaped_s, 0, now - (self._at or now)
+        channel = self.grant.processes[self.rank].channel
+        total_s = shepherd.reaped_s - channel.earlier_cpu_s if channel else 0.0
+        mem, span_s = 0, now - (self._at or now)
         threads: list[ThreadSample] = []
         for pid in tree[1:]:
             if stat := procfs.stat(f"/proc/{pid}"):

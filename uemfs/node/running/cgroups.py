@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from uemfs.node.running.hierarchy import CgroupLocation, members_place
@@ -15,7 +15,7 @@ from uemfs.node.shepherd.system import write_file
 _CONTROLLERS = {"cpus": "cpuset", "mem": "memory"}
 _DAEMON_LEAF = "uemfs-daemon"
 _ENGINE_LEAF = "engine"  # under v2, a cgroup with processes cannot be divided
-_LINGER_S = 2.0  # an emptied cgroup waits up to so long for the next member on the same CPUs
+_LINGER_S = 2.0  # emptied cgroups are removed together, so often
 _CLOSE_ATTEMPTS = 50
 _CLOSE_RETRY_S = 0.02
 
@@ -28,7 +28,6 @@ class CgroupPlan:
     unified: bool = False
     limits: list[Limit] = field(default_factory=list)
     directories: list[str] = field(default_factory=list)  # the member's own, one in each hierarchy
-    reusable_for: tuple[int, ...] = ()  # CPUs
 
     def add_to(self, order: Order) -> None:
         order.cgroups, order.entrances, order.limits = self.cgroups, self.entrances, self.limits
@@ -43,9 +42,8 @@ class Cgroups:
         self._places: dict[str, CgroupLocation] = {}
         self._memory_nodes = ""
         self._vacated: tuple[Path, list[str]] | None = None  # a v2 cgroup, and what we enabled
-        self._idle: dict[tuple[int, ...], list[CgroupPlan]] = {}
         self._to_remove: list[str] = []
-        self._repinned: set[str] = set()
+        self._changed: set[str] = set()
         self._remover: asyncio.Task[None] | None = None
 
     @property
@@ -68,10 +66,7 @@ class Cgroups:
         """Even a member with no limit gets a memory cgroup, which counts out-of-memory kills."""
         memory = self._places.get("memory")
         cpuset = self._places.get("cpuset") if order.cpus else None
-        is_plain = not (memory and (order.mem or order.outers or order.slots))
-        if is_plain and self._idle.get(order.cpus):
-            return replace(self._idle[order.cpus].pop(), cgroups=[])
-        plan = CgroupPlan(reusable_for=order.cpus if is_plain and (memory or cpuset) else ())
+        plan = CgroupPlan()
         own: dict[CgroupLocation, str] = {}
         if memory:
             own[memory] = self._plan_memory(plan, memory, name, order)
@@ -112,18 +107,21 @@ class Cgroups:
         """The file with a running member's CPUs, if there is one, for the caller to change."""
         for directory in directories:
             if os.access(path := f"{directory}/cpuset.cpus", os.F_OK):
-                self._repinned.add(directory)
+                self.note_changed([directory])
                 return path
         return ""
 
-    def release(self, directories: list[str], reusable: CgroupPlan | None = None) -> None:
-        """Give up a member's emptied cgroups. Those of a `reusable` plan may serve the next."""
-        is_as_planned = self._repinned.isdisjoint(directories)
-        self._repinned.difference_update(directories)
-        if reusable and reusable.reusable_for and is_as_planned:
-            self._idle.setdefault(reusable.reusable_for, []).append(reusable)
-        else:
-            self._to_remove += directories
+    def note_changed(self, directories: Iterable[str]) -> None:
+        """These must not serve another member."""
+        self._changed.update(directories)
+
+    def are_as_planned(self, directories: list[str]) -> bool:
+        return self._changed.isdisjoint(directories)
+
+    def release(self, directories: list[str]) -> None:
+        """Give up cgroups that are empty, or soon will be."""
+        self._changed.difference_update(directories)
+        self._to_remove += directories
         if directories and not self._remover:
             self._remover = asyncio.create_task(self._remove_later())
 
@@ -132,7 +130,7 @@ class Cgroups:
         if self._remover:
             self._remover.cancel()
         for _ in range(_CLOSE_ATTEMPTS):  # a process leaves its cgroup a moment after it ends
-            self._to_remove = await asyncio.to_thread(self._remove, self._take_unused())
+            self._to_remove = await asyncio.to_thread(self._remove, self._to_remove)
             if not self._to_remove:
                 break
             await asyncio.sleep(_CLOSE_RETRY_S)
@@ -187,18 +185,10 @@ class Cgroups:
                     _move(pids, directory)
                     (directory / _DAEMON_LEAF).rmdir()
 
-    def _take_unused(self) -> list[str]:
-        idle = [
-            each for plans in self._idle.values() for plan in plans for each in plan.directories
-        ]
-        unused, self._to_remove, self._idle = self._to_remove + idle, [], {}
-        return unused
-
     async def _remove_later(self) -> None:
-        while self._to_remove or self._idle:
+        while self._to_remove:
             await asyncio.sleep(_LINGER_S)
-            unused = self._take_unused()
-            self._to_remove += unused  # still listed, should close() come now
+            unused = list(self._to_remove)  # still listed, should close() come now
             busy = await asyncio.to_thread(self._remove, unused)
             self._to_remove[: len(unused)] = busy
         self._remover = None

@@ -9,7 +9,7 @@ import secrets
 import struct
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -62,16 +62,19 @@ def epoch_of(directory: str) -> str:
 
 
 class MemberFiles:
-    __slots__ = ("_stem", "record")
+    __slots__ = ("_socket_name", "_stem", "record")
 
     def __init__(self, directory: str, key: str) -> None:
         self._stem = f"{directory}/{quote(key, safe='')}"
-        self.record = self._stem + _RECORD_SUFFIX
+        self.record, self._socket_name = self._stem + _RECORD_SUFFIX, ""
 
     @property
     def socket_name(self) -> str:
         """Short, and not taken from the record: a member outlives damage to that."""
-        return hashlib.blake2b(os.path.basename(self._stem).encode(), digest_size=16).hexdigest()
+        if not self._socket_name:
+            name = self._stem.rpartition("/")[2].encode()
+            self._socket_name = hashlib.blake2b(name, digest_size=16).hexdigest()
+        return self._socket_name
 
     def spool(self, stream: int) -> str:
         return f"{self._stem}.{STREAMS[stream]}"
@@ -93,6 +96,20 @@ class MemberFiles:
                 if error.errno == errno.ENOSPC:
                     os.ftruncate(descriptor, len(_NO_ROOM))
                 raise
+
+    def open_for_shepherd(self, streams: Iterable[int], uid: int | None) -> list[int]:
+        """The record, and then those streams' new spools. A shepherd may lack the right to."""
+        descriptors = [os.open(self.record, os.O_WRONLY)]
+        try:
+            for stream in streams:
+                descriptors.append(os.open(self.spool(stream), os.O_WRONLY | os.O_CREAT, 0o600))
+                if uid:  # the owner says in whose share it counts
+                    os.fchown(descriptors[-1], uid, -1)
+        except OSError:
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise
+        return descriptors
 
     def load(self) -> MemberRecord:
         """Raise OSError if the record is missing, damaged or of a later release."""
@@ -125,12 +142,14 @@ class MemberFiles:
         content = b""
         with suppress(FileNotFoundError):
             content = read_file(self.record)
-        is_unmarked = not content or content[record.BEGUN_AT : record.BEGUN_AT + 1] == b"\0"
-        return is_unmarked and not any(os.path.exists(self.spool(it)) for it in (0, 1))
+        if content:
+            is_unmarked = content[record.BEGUN_AT : record.BEGUN_AT + 1] == b"\0"
+            return is_unmarked and content.startswith(record.MAGIC)
+        return not any(os.path.exists(self.spool(it)) for it in (0, 1))
 
     def save_exit(self, ended: ExitRecord) -> None:
         with suppress(OSError), _opened(self.record, os.O_WRONLY) as descriptor:
-            ended.write(descriptor)
+            ExitRecord.write(descriptor, ended.pack())
 
     def ended_at(self) -> float:
         """Unix time. It is when the record was last changed, which the exit does."""

@@ -7,8 +7,8 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -22,8 +22,9 @@ from uemfs.node.running.files import MemberFiles, MemberRecord, epoch_of, keys_i
 from uemfs.node.running.leftovers import kill_leftovers
 from uemfs.node.running.process import Process
 from uemfs.node.running.shares import DiskShares
-from uemfs.node.running.shepherds import Shepherds, await_exit
+from uemfs.node.running.shepherds import Shepherd, Shepherds, await_exit
 from uemfs.node.shepherd import wire
+from uemfs.node.shepherd.extension import needs_extensions
 from uemfs.node.shepherd.order import Order
 from uemfs.node.shepherd.record import ExitRecord
 from uemfs.store.database import LEAST_FREE_BYTES
@@ -64,16 +65,19 @@ class Runner:
         return keys_in(self._directory)
 
     async def spawn(
-        self, key: str, order: Order, on_change: Callable[[], None], hooks: Iterable[_Hook] = ()
+        self, key: str, order: Order, on_change: Callable[[], None], hooks: Sequence[_Hook] = ()
     ) -> Process:
         """Return once the program has started, or with `outcome` saying why it could not.
 
+        With `silence_s` it returns at once.
         A key that has been used starts nothing: its member is adopted. After the return,
         `on_change` is called when the member ends, or begins or ceases to wait for a reader.
         """
         files = MemberFiles(self._directory, key)
         order.mark = 1 << _MARK_BITS | secrets.randbits(_MARK_BITS)
-        plan = self.cgroups.plan(f"{order.mark:x}", order)
+        order.is_plain &= not (hooks or order.has_memory_limit or needs_extensions(order))
+        idle = self._shepherds.take_idle(order) if order.is_plain else None
+        plan = idle.plan if idle else self.cgroups.plan(f"{order.mark:x}", order)
         limit_s = math.inf if order.time_limit_s is None else order.time_limit_s
         limits = time.monotonic() + limit_s, order.kill_grace_s
         record = MemberRecord(order.mark, order.transient, *limits, cgroups=tuple(plan.directories))
@@ -81,12 +85,18 @@ class Runner:
         try:
             files.create(record)
         except OSError as error:
+            if idle:
+                idle.kill_if_stopped()
+                self._shepherds.dismiss(idle)
             self.cgroups.release(plan.directories)
             if error.errno == errno.EEXIST:
                 return await self.adopt(key, on_change)
             process.end(exits.refused(error))
             return process
-        life = self._launch(process, order, plan, hooks)
+        life = self._launch(process, order, plan, hooks, idle)
+        if order.silence_s:
+            self._begin(key, process, life).on_change = on_change
+            return process
         return await self._follow(key, process, life, on_change, lambda channel: channel.started)
 
     async def adopt(self, key: str, on_change: Callable[[], None]) -> Process:
@@ -137,17 +147,10 @@ class Runner:
         self.cgroups.open(in_use=_cgroups_of(it for _, it in members if it.socket_name in running))
         self._shares.recount(members, running)
         self.unenforced = self.cgroups.unenforced
-        self._shepherds = Shepherds(sockets, self._python)
+        self._shepherds = Shepherds(sockets, self._python, self.cgroups.release)
 
-    async def _follow(
-        self,
-        key: str,
-        process: Process,
-        life: Awaitable[ExitRecord],
-        on_change: Callable[[], None],
-        is_ready: Callable[[ShepherdConnection], bool],
-    ) -> Process:
-        """Run `life` in a task of its own, and return once the member is ready or has ended."""
+    def _begin(self, key: str, process: Process, life: Awaitable[ExitRecord]) -> ShepherdConnection:
+        """Run `life` in a task of its own."""
 
         async def live() -> None:
             try:
@@ -160,6 +163,18 @@ class Runner:
 
         process.channel = channel = ShepherdConnection()
         self._running[key] = process, asyncio.create_task(live())
+        return channel
+
+    async def _follow(
+        self,
+        key: str,
+        process: Process,
+        life: Awaitable[ExitRecord],
+        on_change: Callable[[], None],
+        is_ready: Callable[[ShepherdConnection], bool],
+    ) -> Process:
+        """Return once the member is ready or has ended."""
+        channel = self._begin(key, process, life)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(START_WAIT_S):
@@ -170,33 +185,57 @@ class Runner:
         return process
 
     async def _launch(
-        self, process: Process, order: Order, plan: CgroupPlan, hooks: Iterable[_Hook]
+        self,
+        process: Process,
+        order: Order,
+        plan: CgroupPlan,
+        hooks: Sequence[_Hook],
+        shepherd: Shepherd | None,
     ) -> ExitRecord:
         files, channel, ended = process.files, process.channel, None
         assert channel
         try:
-            async with asyncio.timeout(None) as until_killed:
-                process.abort = lambda: until_killed.reschedule(0)
-                for hook in hooks:
-                    await hook(order, process)
-                account = await self._accounts.find(order.user)
-            process.abort, process.staging = None, False
+            account = None if hooks else self._accounts.known(order.user)
+            account = account or await self._prepare(process, order, hooks)
             self._complete(order, files, account, plan)
-            opening = wire.encode(wire.START, vars(order))
             for _ in range(_HANDOVER_ATTEMPTS):
-                with await self._shepherds.spawn(files) as connection:
-                    ended = await await_exit(process, connection, opening)
-                # A shepherd answers before it starts anything, so a silent one can be replaced.
-                if ended or channel.answered:
+                if not (shepherd and self._shepherds.assign(shepherd, files)):
+                    self._dismiss(shepherd)
+                    shepherd = await self._shepherds.spawn(files, order, plan)
+                _hand_over(shepherd, order, files)
+                ended = await await_exit(process, shepherd.socket)
+                if ended or channel.answered or not files.show_no_start():
                     break
+            assert shepherd
+            may_stay = channel.staying_pid and self.cgroups.are_as_planned(plan.directories)
+            if ended and may_stay and self._shepherds.keep(shepherd, process, channel.staying_pid):
+                shepherd = None
+                self._shepherds.remove_socket(files)
+                return ended
+            shepherd.kill_if_stopped()
         except OSError as error:
             process.abort, is_killed = None, isinstance(error, TimeoutError)
             ended = exits.killed_before_start() if is_killed else exits.refused(error)
             files.save_exit(ended)
-        ended = ended or exits.orphaned(files)
-        # A cgroup in which a process was killed for memory would have the next member blamed.
-        is_clean = channel.started and not ended.reason
-        return await self._clean_up(process, ended, plan if is_clean else None)
+        finally:
+            self._dismiss(shepherd)
+        return await self._clean_up(process, ended or exits.orphaned(files))
+
+    async def _prepare(self, process: Process, order: Order, hooks: Sequence[_Hook]) -> Account:
+        """Raises TimeoutError if the member is killed meanwhile."""
+        async with asyncio.timeout(None) as until_killed:
+            process.abort = lambda: until_killed.reschedule(0)
+            if process.channel and process.channel.killed:
+                until_killed.reschedule(0)
+            for hook in hooks:
+                await hook(order, process)
+            account = await self._accounts.find(order.user)
+        process.abort, process.staging = None, False
+        return account
+
+    def _dismiss(self, shepherd: Shepherd | None) -> None:
+        if shepherd:
+            self._shepherds.dismiss(shepherd)
 
     def _complete(
         self, order: Order, files: MemberFiles, account: Account, plan: CgroupPlan
@@ -206,8 +245,7 @@ class Runner:
             raise OSError(errno.EINVAL, "the command is empty")
         add_context(order, account)
         plan.add_to(order)
-        streams = range(len(wire.STREAMS) if order.slots else wire.REPORTS)
-        order.record, order.spools = files.record, tuple(map(files.spool, streams))
+        order.spooled = _spooled(order)
         uid = account.credentials[0] if account.credentials else os.geteuid()
         order.share, order.share_name = self._shares.directory_of(uid), files.socket_name
         order.reserve = LEAST_FREE_BYTES
@@ -216,24 +254,40 @@ class Runner:
         for stream, before in enumerate(process.record.dropped):
             process.tell(wire.DROP, stream, before)
         ended = None
-        with (
-            suppress(ConnectionRefusedError, FileNotFoundError),
-            await _despite_shortages(partial(self._shepherds.connect, process.files)) as connection,
-        ):
-            ended = await await_exit(process, connection)
-        return await self._clean_up(process, ended or exits.orphaned(process.files), None)
+        with suppress(ConnectionRefusedError, FileNotFoundError):
+            connection = await _despite_shortages(partial(self._shepherds.connect, process.files))
+            with closing(connection):
+                ended = await await_exit(process, connection)
+        return await self._clean_up(process, ended or exits.orphaned(process.files))
 
-    async def _clean_up(
-        self, process: Process, ended: ExitRecord, reusable: CgroupPlan | None
-    ) -> ExitRecord:
+    async def _clean_up(self, process: Process, ended: ExitRecord) -> ExitRecord:
         mark, cgroups = process.record.mark, list(process.record.cgroups)
         if ended.has_survivors and mark:
             await asyncio.to_thread(kill_leftovers, mark, cgroups)
             ended.has_survivors = False
             process.files.save_exit(ended)
         self._shepherds.remove_socket(process.files)
-        self.cgroups.release(cgroups, reusable)
+        self.cgroups.release(cgroups)
         return ended
+
+
+def _spooled(order: Order) -> tuple[int, ...]:
+    streams = [
+        stream
+        for stream, path in enumerate((order.stdout, order.stderr))
+        if (stream == 0 and order.terminal) or (path is None and stream + 1 not in order.splices)
+    ]
+    return (*streams, wire.REPORTS) if order.slots else tuple(streams)
+
+
+def _hand_over(shepherd: Shepherd, order: Order, files: MemberFiles) -> None:
+    uid = order.credentials[0] if order.credentials else None
+    descriptors = files.open_for_shepherd(order.spooled, uid)
+    try:
+        shepherd.socket.write_first(wire.encode(wire.START, vars(order)), descriptors)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def _cgroups_of(members: Iterable[MemberFiles]) -> set[str]:

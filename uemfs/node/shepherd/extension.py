@@ -51,6 +51,10 @@ class Extension:
         return ""
 
 
+def needs_extensions(order: Order) -> bool:
+    return any(getattr(order, field) for field in _EXTENSIONS)
+
+
 def load_extensions(order: Order, link: DaemonConnection, fail: "Fail") -> list[Extension]:
     """Call it while the shepherd has the daemon's rights: the user may be unable to read uemfs."""
     return [

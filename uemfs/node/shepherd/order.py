@@ -1,4 +1,4 @@
-"""The one record of what to start: everything that a new shepherd is told about its member.
+"""The one record of what to start: everything that a shepherd is told about its member.
 
 `grants/orders.py` makes it from the `Start` message, start hooks add what their features need,
 and the runner fills in what depends on the machine. A shepherd looks nothing up. It is always
@@ -52,6 +52,8 @@ class Order:
     slots: tuple[tuple[int, ...], ...] = ()  # for a task list, the CPUs of each slot
     wrappers: tuple[tuple[str, ...], ...] = ()  # the OS profile's launcher for each slot, if any
     start_descriptor: int = 0  # if set, the program has started only once it closes this
+    silence_s: float = 0.0  # nobody waits for news of its start, so for so long it sends none
+    is_plain: bool = True  # it may have a shepherd that serves other members; the runner narrows it
 
     # From start hooks. `extension.py` says which code each of them brings in.
     terminal: tuple[int, int] | None = None  # its rows and columns
@@ -61,8 +63,7 @@ class Order:
 
     # From the runner
     mark: int  # a random number that all the member's processes carry; see `system.RLIMIT_LOCKS`
-    record: str  # the path of the member's record
-    spools: tuple[str, ...]  # the path of each stream's spool
+    spooled: tuple[int, ...]  # the streams that have spools
     credentials: tuple[int, int, list[int]] | None  # uid, gid, groups; None: those of the daemon
     logical_directory: str = ""  # the caller's PWD, which may lead to `directory` by symlinks
     rlimits: Rlimits  # those that differ from the shepherd's

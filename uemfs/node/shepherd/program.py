@@ -1,4 +1,4 @@
-"""Starting the one program that a shepherd runs.
+"""Starting a member's program.
 
 Any path that a job names may block for ever, so the start is made off the shepherd's own
 thread. A thread does it where it can, since `posix_spawn` is far cheaper than a fork, and a
@@ -14,6 +14,7 @@ import os
 from . import rlimits
 from .environment import fit_to_node
 from .order import Order
+from .own_process import OwnProcess
 from .programs import (
     DEFAULT_PATH,
     SUSPECT_STATUSES,
@@ -52,26 +53,22 @@ class Program:
     """Starts on creation. Once `report` is readable, `collect` tells how that went."""
 
     def __init__(
-        self, order: Order, entrances: list[int], pipes: dict[int, int], engine: "Engine | None"
+        self, order: Order, process: OwnProcess, pipes: dict[int, int], engine: "Engine | None"
     ) -> None:
         """`pipes` become the program's descriptors; they are closed here."""
         self._order = order
         self._engine = engine
         self._search_path = order.environment.get("PATH", DEFAULT_PATH)
-        self._entrances = entrances
+        self._entrances = process.entrances
         self._standard = dict(pipes)
         self.pid = 0  # until it is known
+        self.is_being_explained = False  # by a thread that is stuck on a path
         self.report, self._reporter = os.pipe()
         if order.start_descriptor:
             self._standard[order.start_descriptor] = os.dup(self._reporter)
         needs_process = any(path.endswith("cgroup.procs") for path in order.entrances)
-        if order.rlimits:
-            rlimits.take_on_harmless(order)
         if not (engine or needs_process or order.terminal or order.rlimits):
-            try:
-                _thread.start_new_thread(self._start, (False,))
-            except RuntimeError:  # at a limit on processes, as a fork would be
-                raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
+            process.starter.run(self._start)
         elif pid := os.fork():
             self.pid = pid
             self._close()
@@ -111,7 +108,7 @@ class Program:
             _thread.start_new_thread(look, ())
         except RuntimeError:  # at a limit on processes
             return ""
-        done.acquire(timeout=_LOOK_S)
+        self.is_being_explained = not done.acquire(timeout=_LOOK_S)
         return reasons[0]
 
     def _lift(self, floor: int) -> None:
@@ -125,7 +122,7 @@ class Program:
         self._standard = {number: lifted(it) for number, it in self._standard.items()}
         self._reporter = lifted(self._reporter)
 
-    def _start(self, forked: bool) -> None:
+    def _start(self, forked: bool = False) -> None:
         order = self._order
         status, doing = NOT_RUNNABLE, "confine the job to its CPUs and memory"
         program = ""
@@ -200,5 +197,5 @@ class Program:
         os.write(self._reporter, f"{status} {number} {reason}".encode(errors="backslashreplace"))
 
     def _close(self) -> None:
-        for descriptor in (*self._standard.values(), *self._entrances, self._reporter):
+        for descriptor in (*self._standard.values(), self._reporter):
             os.close(descriptor)

@@ -55,5 +55,6 @@ class ExitRecord:
         it.usage, it.has_survivors = fields[8:-1], fields[-1]
         return it
 
-    def write(self, descriptor: int) -> None:
-        os.pwrite(descriptor, self.pack(), EXIT_AT)
+    @staticmethod
+    def write(descriptor: int, packed: bytes) -> None:
+        os.pwrite(descriptor, packed, EXIT_AT)

@@ -15,11 +15,8 @@ _spawn = _libc.posix_spawn
 _add_dup2 = _libc.posix_spawn_file_actions_adddup2
 _Pid = ctypes.c_int * 1
 
-# Made once, in the zygote. A shepherd starts one program, so each uses its copy once.
 _attributes, _actions, _mask = _Opaque(), _Opaque(), _Opaque()
 _libc.posix_spawnattr_init(_attributes)
-_libc.posix_spawn_file_actions_init(_actions)
-_libc.sigemptyset(_mask)
 _HAS_SESSIONS = not _libc.posix_spawnattr_setflags(_attributes, _SETSIGMASK | _SETSID)
 # A new type of array takes longer to make than all the rest, so the usual size is ready.
 _USUAL_WORDS = 256
@@ -33,13 +30,14 @@ def spawn(
     descriptors: dict[int, int],
     blocked: "tuple[int, ...]" = (),
 ) -> int:
-    """For one program. `descriptors` has ours by the numbers that the program is to have."""
+    """`descriptors` has ours by the numbers that the program is to have."""
     actions = [(os.POSIX_SPAWN_DUP2, ours, number) for number, ours in descriptors.items()]
     try:
         return os.posix_spawn(
             program, argv, environment, file_actions=actions, setsid=True, setsigmask=blocked
         )
     except NotImplementedError:
+        _libc.sigemptyset(_mask)
         for number in blocked:
             _libc.sigaddset(_mask, number)
         _libc.posix_spawnattr_setsigmask(_attributes, _mask)
@@ -55,10 +53,14 @@ def _through_libc(
     if any("=" in name[1:] or not name for name in environment):
         raise ValueError("illegal environment variable name")
     arguments, variables = _words(argv), _words([*map("=".join, environment.items())])
-    for number, descriptor in descriptors.items():
-        _check(_add_dup2(_actions, descriptor, number))
     pid = _Pid()
-    _check(_spawn(pid, os.fsencode(program), _actions, _attributes, arguments, variables))
+    _check(_libc.posix_spawn_file_actions_init(_actions))
+    try:
+        for number, descriptor in descriptors.items():
+            _check(_add_dup2(_actions, descriptor, number))
+        _check(_spawn(pid, os.fsencode(program), _actions, _attributes, arguments, variables))
+    finally:
+        _libc.posix_spawn_file_actions_destroy(_actions)
     return int(pid[0])
 
 

@@ -1,24 +1,21 @@
-"""A shepherd's life: take the order, become the user, supervise the program, record its exit."""
+"""Supervising one member: its program, streams and time limit, and the daemon's messages."""
 
-import _socket
-import errno
 import os
-import resource
 import select
 import time
 
-from . import process_tree, record, system, wire
+from . import record, wire
 from .exit_status import OWN_STATUS, conclude, status_of
 from .extension import load_extensions
 from .link import DaemonConnection
-from .memory import OomKills, OomScore, kills_beneath
-from .meter import Meter
+from .memory import kills_beneath
 from .order import Order
+from .own_process import OwnProcess
 from .program import Program, load_engine
 from .record import ExitRecord
 from .share import DiskShare
 from .streams import InputPipe, OutputPipes
-from .system import KILLED, NOT_RUNNABLE, O_PATH, RLIMIT_LOCKS, SIGNALLED, signal, unexpected
+from .system import KILLED, SIGNALLED, signal, unexpected
 from .time_limit import Terminator
 
 TYPE_CHECKING = False
@@ -27,55 +24,35 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MAX_SLEEP_S = 86400.0  # poll takes 32 bits of milliseconds
-_SHORTAGES = {errno.ENOSPC: "the node's disk is full", errno.ENOMEM: "out of memory"}
+# After any other message from the daemon, the shepherd serves no further member.
+_ABOUT_STREAMS = (wire.FEED, wire.WATCH, wire.DROP)
 
 
-def run_member(listener: _socket.socket, meter: Meter, score: OomScore) -> None:
-    link = DaemonConnection(listener)
-    link.accept()
-    messages: list[tuple[Any, ...]] = []
-    while not messages:
-        messages = link.receive()
-        if not link.connection:
-            return
-    order = Order()
-    vars(order).update(messages[0][1])
-    record_file = os.open(order.record, os.O_WRONLY)
-    try:
-        os.pwrite(record_file, b"\1", record.BEGUN_AT)
-        supervisor = _Supervisor(order, link, meter, score)
-    except OSError as error:
-        cause = str(error) if error.filename else error.strerror
-        reason = f"cannot set up the job: {_SHORTAGES.get(error.errno or 0, cause)}"
-        ended = ExitRecord("failed", NOT_RUNNABLE, reason, error.errno or 0)
-    except Exception as error:
-        reason = f"cannot set up the job: {unexpected(error)}"
-        ended = ExitRecord("failed", NOT_RUNNABLE, reason, errno.EIO)
-        ended.has_survivors = True
-    else:
-        ended = supervisor.run(messages[1:])
-    try:
-        ended.write(record_file)
-    finally:
-        link.send(wire.encode(wire.ENDED, ended.pack()))
+class Supervisor:
+    """Starts the program on creation."""
 
-
-class _Supervisor:
-    def __init__(self, order: Order, link: DaemonConnection, meter: Meter, score: OomScore) -> None:
-        self._order, self._link, self._meter, self._score = order, link, meter, score
-        self._terminator = terminator = Terminator(order)
+    def __init__(
+        self,
+        order: Order,
+        link: DaemonConnection,
+        process: OwnProcess,
+        record_file: int,
+        spools: dict[int, int],
+    ) -> None:
+        self._order, self._link, self._process = order, link, process
+        self._terminator = terminator = Terminator(order, process.meter)
         self._told: object = None  # the last status that the daemon was sent
-        spools = _create_spools(order)
-        share = os.open(order.share, O_PATH)
-        theirs = {wire.SHARE: os.dup(share)} if order.slots else {}  # the program's descriptors
+        self._silent_until = time.monotonic() + order.silence_s if order.silence_s else 0.0
+        self._was_directed = False
+        theirs: dict[int, int] = {}  # the program's descriptors
         self._extensions = load_extensions(order, link, terminator.fail)
         for extension in self._extensions:
             extension.open(theirs)
-        entrances = process_tree.make_cgroups(order)
-        self._oom_kills = None if order.slots else OomKills(order, order.memory_cgroup)
         engine = load_engine() if order.slots else None
-        self._become_user()
-        self._outputs = OutputPipes(order, spools, DiskShare(order, share))
+        process.prepare(order, self._extensions)
+        if order.slots:
+            theirs[wire.SHARE] = os.dup(process.share)
+        self._outputs = OutputPipes(order, spools, DiskShare(order, process.share))
         self._input = self._make_pipes(spools, theirs)
 
         # Messages from the daemon. Any other goes to the extensions.
@@ -88,27 +65,24 @@ class _Supervisor:
             wire.DROP: self._outputs.drop,
         }
 
-        self._child_ended = system.wakeup_pipe()
-        signal.signal(signal.SIGCHLD, lambda number, frame: None)
-        self._send_status()  # first: a daemon that has heard nothing may try another shepherd
+        os.pwrite(record_file, b"\1", record.BEGUN_AT)  # from here on, no other shepherd may try
+        self._send_status()
         terminator.start_clock()
-        meter.start()
+        process.meter.start()
         if not order.has_memory_limit:
-            score.make_first_victim()
-        self._program = Program(order, entrances, theirs, engine)
+            process.score.make_first_victim()
+        self._program = Program(order, process, theirs, engine)
 
-    def _become_user(self) -> None:
-        order, hard = self._order, resource.getrlimit(RLIMIT_LOCKS)[1]
-        if hard == resource.RLIM_INFINITY:
-            resource.setrlimit(RLIMIT_LOCKS, (order.mark, hard))
-        for extension in self._extensions:
-            extension.before_user()
-        if order.credentials:
-            uid, gid, groups = order.credentials
-            os.setgroups(groups)
-            os.setresgid(gid, gid, gid)
-            os.setresuid(uid, uid, uid)
-        os.umask(order.umask)
+    @property
+    def is_clean(self) -> bool:
+        """Once it has run: whether nothing has been done that could reach another member."""
+        return not (self._was_directed or self._program.is_being_explained)
+
+    def close(self) -> None:
+        for output in self._outputs.streams.values():
+            os.close(output.pipe)
+        if self._input.pipe is not None:
+            os.close(self._input.pipe)
 
     def _make_pipes(self, spools: dict[int, int], theirs: dict[int, int]) -> InputPipe:
         """As the user, so that the program can open them again as /dev/stdout."""
@@ -145,7 +119,8 @@ class _Supervisor:
         link, terminator, feeding = self._link, self._terminator, self._input.pipe
         listener = link.listener.fileno()
         connection = link.connection.fileno() if link.connection else -1
-        children = self._program.report if terminator.is_starting else self._child_ended
+        child_ended = self._process.child_ended
+        children = self._program.report if terminator.is_starting else child_ended
         outputs = self._outputs.streams.items()
         flowing = {stream: it.pipe for stream, it in outputs if not (it.ended or it.blocked)}
         poll = select.poll()
@@ -161,7 +136,8 @@ class _Supervisor:
             poll.register(feeding, select.POLLOUT if self._input.pending else 0)
         for extension in self._extensions:
             extension.watch(poll)
-        sleep_s = min(max(terminator.deadline - time.monotonic(), 0), _MAX_SLEEP_S)
+        wake_at = min(terminator.deadline, self._silent_until or terminator.deadline)
+        sleep_s = min(max(wake_at - time.monotonic(), 0), _MAX_SLEEP_S)
         ready = dict(poll.poll(sleep_s * 1000))
 
         for stream, pipe in flowing.items():
@@ -169,14 +145,14 @@ class _Supervisor:
                 self._outputs.on_ready(stream, ready[pipe])
         if feeding in ready:
             self._input.on_ready(ready[feeding])
-        if self._child_ended in ready:
-            os.read(self._child_ended, select.PIPE_BUF)
+        if child_ended in ready:
+            os.read(child_ended, select.PIPE_BUF)
             terminator.reap()
         elif children in ready:
             self._on_started()
         if listener in ready:
             link.accept()
-            self._told = None
+            self._told, self._silent_until = None, 0.0
         elif events := ready.get(connection):
             if events & select.POLLOUT:
                 link.send()
@@ -189,6 +165,8 @@ class _Supervisor:
         terminator.check_deadline()
 
     def _handle(self, kind: int | str, *words: "Any") -> None:
+        self._silent_until = 0.0
+        self._was_directed |= kind not in _ABOUT_STREAMS
         if kind in self._handlers:
             self._handlers[kind](*words)
         else:
@@ -202,6 +180,9 @@ class _Supervisor:
 
     def _send_status(self) -> None:
         """Only if it has changed, or if output came that the daemon waits for."""
+        if self._silent_until and time.monotonic() < self._silent_until:
+            return
+        self._silent_until = 0.0
         if self._link.unsent:
             return
         blocked, ended = "", [False] * len(wire.STREAMS)
@@ -216,19 +197,22 @@ class _Supervisor:
         status = (not self._terminator.is_starting, blocked, self._input.taken, self._input.state)
         if status != self._told:
             self._told = status
-            self._link.send(wire.encode(wire.STATUS, *status, ended))
+            message = wire.encode(wire.STATUS, *status, ended)
+            if earlier_s := self._process.meter.earlier_s:
+                message += wire.encode(wire.EARLIER, earlier_s)
+            self._link.send(message)
 
     def _on_started(self) -> None:
         if not self._order.has_memory_limit:
-            self._score.restore()
+            self._process.score.restore()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD,))
         failure = self._program.collect()
         self._terminator.on_started(self._program.pid, failure)
 
     def _out_of_memory(self, status: int) -> str:
         """A task engine reports its tasks' kills by itself, unless it was the victim."""
-        if self._oom_kills:
-            return self._oom_kills.since_last(status == KILLED and not self._terminator.cause)
+        if oom_kills := self._process.oom_kills:
+            return oom_kills.since_last(status == KILLED and not self._terminator.cause)
         return "" if status in (0, SIGNALLED + signal.SIGTERM) else kills_beneath(self._order)
 
     def _exit_record(self) -> ExitRecord:
@@ -240,22 +224,7 @@ class _Supervisor:
         if not (cause or out_of_memory) and (reason := self._program.explain(code)):
             cause = ExitRecord("failed", OWN_STATUS, reason)
         ended = conclude(code, cause, out_of_memory, fault, terminator.leftovers)
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        ended.cpu_seconds, ended.max_rss = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
-        ended.usage, ended.has_survivors = self._meter.read(usage), terminator.has_survivors
+        meter = self._process.meter
+        ended.cpu_seconds, ended.max_rss, ended.usage = meter.cpu_s, meter.max_rss, meter.read()
+        ended.has_survivors = terminator.has_survivors
         return ended
-
-
-def _create_spools(order: Order) -> dict[int, int]:
-    os.umask(0o022)
-    spools = {
-        stream: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        for stream, path in enumerate(order.spools)
-        if stream == wire.REPORTS
-        or (stream == 0 and order.terminal)
-        or (order.paths[stream + 1] is None and stream + 1 not in order.splices)
-    }
-    if order.credentials:
-        for spool in spools.values():
-            os.fchown(spool, order.credentials[0], -1)  # the owner says in whose share it counts
-    return spools

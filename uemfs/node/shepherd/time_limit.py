@@ -10,6 +10,7 @@ import time
 
 from . import process_tree
 from .exit_status import INTERRUPTED, OWN_STATUS, status_of
+from .meter import Meter
 from .order import Order
 from .record import ExitRecord
 from .system import NEVER, SIGNALLED, TIMED_OUT, signal
@@ -22,7 +23,7 @@ _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.
 class Terminator:
     """Signals and reaps a member's processes, and knows when and why the member is over."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, meter: Meter) -> None:
         self.deadline = NEVER  # the time limit, or the end of a grace time
         self.is_starting = True
         self.is_over = False
@@ -30,7 +31,7 @@ class Terminator:
         self.cause: ExitRecord | None = None  # why it ended, if not by itself
         self.leftovers = ""  # names the processes that outlasted the program for too long
         self.has_survivors = False
-        self._order = order
+        self._order, self._meter = order, meter
         self._pid = 0
         self._deferred: list[int] = []  # signals that came before the program had started
         self._grace_s = order.kill_grace_s  # of processes that outlast the program
@@ -81,7 +82,8 @@ class Terminator:
     def reap(self) -> None:
         was_running = self.code is None
         try:
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                self._meter.add(child[2])
                 if child[0] == self._pid and self.code is None:
                     self.code = os.waitstatus_to_exitcode(child[1])
         except ChildProcessError:

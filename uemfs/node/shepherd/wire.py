@@ -3,12 +3,15 @@
 A daemon may adopt the shepherds of an earlier release, so a change to a message needs a new
 `record.VERSION`.
 
-To the shepherd:  (START, order)  (SIGNAL, number)  (KILL,)  (FEED, offset, data, end)
+To the shepherd:  (START, order), with descriptors of the member's record and then its spools
+                  (SIGNAL, number)  (KILL,)  (FEED, offset, data, end)
                   (WATCH, stream, beyond)  (DROP, stream, before)
                   (RESIZE, rows, columns)  (LET_GO, descriptor)  (FAIL, reason)  (ANSWER, value)
                   (tag, field...) for a `ShepherdRequest` that has no number here
 To the daemon:    (STATUS, started, blocked, bytes fed, input state, which streams have ended)
-                  (ENDED, packed ExitRecord)  (ASK, fences passed, keys to put or the key to get)
+                  (ENDED, packed ExitRecord, its pid if it stays or else 0); 0.1.0 sends no pid
+                  (ASK, fences passed, keys to put or the key to get)
+                  (EARLIER, CPU seconds of the shepherd's earlier members)
 """
 
 import marshal
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 START, SIGNAL, KILL, FEED, WATCH, DROP, STATUS, ENDED = range(8)
-RESIZE, LET_GO, FAIL, ANSWER, ASK = range(8, 13)
+RESIZE, LET_GO, FAIL, ANSWER, ASK, EARLIER = range(8, 14)
 NUMBERS = {"Resize": RESIZE}  # by the tag of a request, since shepherds of 0.1.0 know no tags
 INPUT_READY, INPUT_FULL, INPUT_ENDED, INPUT_CLOSED = range(4)
 STREAMS = ("stdout", "stderr", "reports")  # only a task engine has the last

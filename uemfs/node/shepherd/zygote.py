@@ -1,6 +1,6 @@
 """The zygote keeps one spare shepherd forked, so that no member waits for a fork.
 
-The spare itself receives from the daemon: each message is a member's listening socket.
+The spare itself receives from the daemon: each message is a new shepherd's listening socket.
 The zygote never learns of a job, so no job can stall it.
 """
 
@@ -11,9 +11,9 @@ import resource
 import select
 import sys
 
-from .memory import OomScore, give_up_protection
-from .meter import Meter
-from .supervisor import run_member
+from .memory import give_up_protection
+from .own_process import OwnProcess
+from .serving import serve
 from .system import become_subreaper, signal
 
 _DESCRIPTOR_BYTES = 4
@@ -64,7 +64,7 @@ def _reset_inheritance(open_files: int) -> None:
 
 
 def _wait_as_spare(daemon: _socket.socket, tell_taken: int) -> None:
-    meter, score = Meter(), OomScore()
+    process = OwnProcess()
     os.dup2(1, 2)  # the daemon's log must not be held open
     _, rights, _, _ = daemon.recvmsg(
         1, _socket.CMSG_SPACE(_DESCRIPTOR_BYTES), _socket.MSG_CMSG_CLOEXEC
@@ -75,4 +75,4 @@ def _wait_as_spare(daemon: _socket.socket, tell_taken: int) -> None:
     daemon.close()
     os.close(tell_taken)
     descriptor = int.from_bytes(rights[0][2], sys.byteorder)
-    run_member(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor), meter, score)
+    serve(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor), process)
