@@ -7,7 +7,7 @@ import msgspec
 from uemfs.model.export import Export
 from uemfs.model.outcome import Ending, Outcome
 from uemfs.model.query import Terms
-from uemfs.model.resources import Amounts, Ticket
+from uemfs.model.resources import Amounts, Ticket, Want
 from uemfs.model.splice import Splice
 
 # The directory whose clone made the job: allocate now, wait in the open, or wait in the queue.
@@ -64,6 +64,7 @@ class Inherited(_Event, frozen=True):
     dir: bytes = b""
     umask: int = 0o022
     environment: Variables | None = None
+    digest: bytes = b""  # stands for the environment, which is stored apart
 
 
 class Configured(_Event, frozen=True):
@@ -126,6 +127,18 @@ class Placed(_Event, frozen=True):
     time_s: float | None = None  # its limit, which the queue may have supplied
     queue: str = ""
     os_config: str = ""  # of its nodes, if it names an application
+
+
+class Offered(_Event, frozen=True):
+    """One node is asked to reserve and start it. It may be running until that node declines."""
+
+    placed: Placed  # what is recorded if the node accepts
+    want: Want
+    era: str  # the node's
+
+
+class Declined(_Event, frozen=True):
+    """The node to which it was offered has not started it, and never will."""
 
 
 class Started(_Event, frozen=True):
@@ -202,6 +215,8 @@ Event = (
     | Queued
     | Preceded
     | Placed
+    | Offered
+    | Declined
     | Started
     | Delayed
     | Outdated

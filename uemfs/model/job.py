@@ -90,6 +90,8 @@ class JobState:
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
     preceded_by: frozenset[str] = frozenset()  # those of `after=` that have succeeded
+    offer: events.Offered | None = None  # unanswered, so it may be running with no attempt
+    declined: Ticket | None = None  # of the latest offer that was
     attempt: Attempt | None = None
     earlier_attempts: list[Attempt] = field(default_factory=list)
     retried: str = ""  # why, the last time
@@ -196,7 +198,11 @@ class JobState:
             case events.Preceded(other):
                 self.preceded_by |= {other}
             case events.Placed():
-                self.attempt = Attempt(event, at, procs=self.members_per_node)
+                self.attempt, self.offer = Attempt(event, at, procs=self.members_per_node), None
+            case events.Offered():
+                self.offer = event
+            case events.Declined() if self.offer:
+                self.declined, self.offer = self.offer.placed.ticket, None
             case events.Started() | events.Delayed() if self.attempt:
                 self.attempt.started_at = at
             case events.Outdated() if self.attempt:

@@ -10,12 +10,14 @@ import math
 import os
 import secrets
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from uemfs.store.boot import boot_id
 from uemfs.store.checkpoints import MOST_LOG_PAGES, PRAGMAS, Checkpoints
 from uemfs.store.stamp import Stamp, make_stamp, remove_other_stamps
 
@@ -38,6 +40,7 @@ class Database:
         self._ballast = directory / "ballast"
         self._path = directory / FILE
         self.checkpoints = Checkpoints(self._path)
+        self._in_use = _InUse(self.checkpoints, self._path)
         self._flushing, self._flushed = asyncio.Lock(), 0
         self._lock = self._with_room(lambda: _lock(directory))
         try:
@@ -55,12 +58,27 @@ class Database:
         self._stamp = self.setting("stamp", Stamp, Stamp())
         is_moved = bool(self._stamp.name) and not self._stamp.fits(self._path)
         self.is_copy = self._stamp.was_copied or is_moved
+        self.era, self._era_began = self._resume_era()
         self._renew_stamp()
         self.restore_ballast()
 
+    @property
+    def era_age_s(self) -> float:
+        """For so long, nothing that was written has been lost."""
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self._era_began
+
+    def _resume_era(self) -> tuple[str, float]:
+        """An era ends when writes may have been lost: with the machine's boot, or in a copy."""
+        boot, era, began = self.setting("era", tuple[str, str, float], ("", "", 0.0))
+        if boot != boot_id() or self.is_copy:
+            era, began = secrets.token_hex(4), time.clock_gettime(time.CLOCK_BOOTTIME)
+            with contextlib.suppress(OSError):  # then the next start begins another
+                self.save("era", (boot_id(), era, began))
+        return era, began
+
     def _open(self) -> sqlite3.Connection:
         os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
-        with self._in_use(), contextlib.ExitStack() as on_error:
+        with self._in_use, contextlib.ExitStack() as on_error:
             sqlite = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
             on_error.callback(sqlite.close)
             # Before the first read, which would otherwise make a file of shared memory.
@@ -126,7 +144,7 @@ class Database:
         return bool(self.read("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def read(self, sql: str, *parameters: object) -> list[Any]:
-        with self._in_use():
+        with self._in_use:
             return self._sqlite.execute(sql, parameters).fetchall()
 
     def write(self, sql: str, *parameters: object) -> None:
@@ -161,7 +179,7 @@ class Database:
     def _make_room(self) -> None:
         """Give up the ballast, and keep the write-ahead log from growing into its place."""
         self._give_up_ballast()
-        with self._in_use():
+        with self._in_use:
             self._sqlite.execute(f"PRAGMA wal_autocheckpoint = {FULL_DISK_LOG_PAGES}")
             self._sqlite.execute("PRAGMA wal_checkpoint(RESTART)")
 
@@ -174,7 +192,7 @@ class Database:
         return True
 
     def _commit(self, statements: Sequence[Statement]) -> None:
-        with self._in_use(), self._sqlite:
+        with self._in_use, self._sqlite:
             if len(statements) > 1:
                 self._sqlite.execute("BEGIN")
             for sql, parameters in statements:
@@ -189,7 +207,7 @@ class Database:
 
     def save(self, key: str, value: object, durably: bool = False) -> None:
         """Store a setting; `durably`, it survives a power cut too."""
-        with self._in_use():
+        with self._in_use:
             self._sqlite.execute(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}")
             try:
                 self.write_all([self.saving(key, value)])
@@ -208,16 +226,23 @@ class Database:
     def close(self) -> None:
         if not self.is_short_of_room():  # the next start may need the ballast
             self._renew_stamp()
-        with self._in_use():
+        with self._in_use:
             self._sqlite.close()
         os.close(self._lock)
 
-    @contextlib.contextmanager
-    def _in_use(self) -> Iterator[None]:
-        try:
-            with self.checkpoints.lock:
-                yield
-        except sqlite3.DatabaseError as error:
+
+class _InUse:
+    """Around each use of the connection: it takes the lock, and turns errors into OSError."""
+
+    def __init__(self, checkpoints: Checkpoints, path: Path) -> None:
+        self._lock, self._path = checkpoints.lock, path
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._lock.release()
+        if isinstance(error, sqlite3.DatabaseError):
             raise as_os_error(error, str(self._path)) from None
 
 

@@ -1,10 +1,11 @@
 """Jobs on disk: each one's events, and for one that has ended, its final `info`."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from uemfs.jobs.storage import environments
 from uemfs.jobs.storage.numbers import Numbers
 from uemfs.jobs.storage.placement_sync import PlacementSync
 from uemfs.jobs.storage.releases import Releases
@@ -44,7 +45,8 @@ class JobStore:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.placement_sync = PlacementSync(database)
-        database.write_all([(sql, ()) for sql in _TABLES])
+        database.write_all([(sql, ()) for sql in (*_TABLES, *environments.TABLES)])
+        self.environments = environments.Environments(database)
         sql = "SELECT coalesce(max(number), 0) FROM jobs WHERE number <= ?"
         ((highest,),) = database.read(sql, MAX_COUNTED)
         self.releases = Releases(database, highest)
@@ -55,10 +57,17 @@ class JobStore:
         self.numbers.close()
 
     def append(
-        self, number: int, seq: int, at: float, event: Event, summary: Summary | None
+        self,
+        number: int,
+        seq: int,
+        events: Sequence[tuple[float, Event]],
+        summary: Summary | None,
+        besides: Sequence[Statement] = (),
     ) -> None:
-        statements: list[Statement]
-        statements = [("INSERT INTO events VALUES (?, ?, ?, ?)", (number, seq, at, pack(event)))]
+        """All or nothing. `seq` is that of the first event, and each comes with its time."""
+        values = [it for n, (at, event) in enumerate(events, seq) for it in (number, n, at, pack(event))]
+        rows = ", ".join(["(?, ?, ?, ?)"] * len(events))
+        statements = [(f"INSERT INTO events VALUES {rows}", values), *besides]
         if summary:
             row = number, summary.user, summary.held, summary.ended, pack(summary.info)
             statements.append((_SUMMARISE, row))
@@ -135,6 +144,5 @@ class JobStore:
 
 
 def _deleting(number: int) -> list[Statement]:
-    return [
-        (f"DELETE FROM {it} WHERE number = ?", (number,)) for it in ("jobs", "events", "pieces")
-    ]
+    tables = "jobs", "events", "pieces", "environment_uses"
+    return [(f"DELETE FROM {it} WHERE number = ?", (number,)) for it in tables]

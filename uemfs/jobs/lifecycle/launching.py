@@ -1,0 +1,96 @@
+"""Reserving and starting a job on one node in one message.
+
+The offer is stored before that message is sent. Until the node has said that it never started the
+job, the job goes nowhere else.
+"""
+
+import asyncio
+import time
+
+from msgspec.structs import replace
+
+from uemfs.jobs.job import HomeJob
+from uemfs.model import events
+from uemfs.model.job import JobState
+from uemfs.model.resources import Amounts, Ticket
+from uemfs.peer.concurrency import TaskSet, quietly
+from uemfs.peer.mesh import Mesh
+from uemfs.peer.messages.launch import DiscardAll, Launch, Launched
+from uemfs.peer.messages.node import Reserve, Start
+from uemfs.peer.requests import Caller
+
+DISCARD_DELAY_S = 0.05
+
+
+def may_launch(state: JobState) -> bool:
+    """Not if the start needs the home to know the attempt, nor once an index has been wrong."""
+    settings, query = state.settings, state.query
+    if not state.argv or query.num != 1 or state.declined:
+        return False
+    may_lack_cpus = query.whole and (settings.procs or settings.threads)
+    return not (state.splices or settings.mpi or settings.loans or may_lack_cpus)
+
+
+def start_request(
+    job: HomeJob, ticket: Ticket, nodes: tuple[str, ...], by_digest: bool = False
+) -> Start:
+    """Raises EBADMSG if its environment is damaged."""
+    state, inherited = job.state, job.state.inherited
+    if inherited.digest and not by_digest:
+        environment = job.context.store.environments.get(inherited.digest)
+        inherited = replace(inherited, environment=environment)
+    return Start(
+        ticket,
+        nodes,
+        state.argv,
+        state.settings,
+        inherited,
+        state.variables,
+        state.submission.has_input,
+        state.is_boot,
+        tuple(state.splices),
+    )
+
+
+async def launch(job: HomeJob, offer: events.Offered, again: bool) -> Launched:
+    """After an error the job may be running, and only a call with `again` can tell."""
+    ticket, nodes, state = offer.placed.ticket, offer.placed.nodes, job.state
+    reserve = Reserve(ticket, offer.want, max(0.0, time.time() - state.submitted_at), False)
+    start = start_request(job, ticket, nodes, by_digest=True)
+    request = Launch(reserve, start, offer.era, again, job.wants_output)
+    answer = await job.context.mesh.call(nodes[0], request, job.owner)
+    if answer.lacks_environment:
+        request.start = start_request(job, ticket, nodes)
+        answer = await job.context.mesh.call(nodes[0], request, job.owner)
+    return answer
+
+
+def accept_offer(job: HomeJob, granted: Amounts | None = None, *then: events.Event) -> None:
+    """Make it the job's attempt, since it has started or may have."""
+    offer, at = job.state.offer, job.state.offered_at
+    assert offer
+    placed = offer.placed
+    if granted:
+        placed = replace(placed, amounts={key: granted[key] for key in placed.amounts})
+    now = max(time.time(), at)
+    job.record_all([(at, placed), (at, events.Started()), *((now, it) for it in then)])
+    job.watch.begin(placed.nodes)
+    job.watch.on_launched()
+
+
+class Discards:
+    """Releases of launched jobs, which share a message to their node."""
+
+    def __init__(self, mesh: Mesh, tasks: TaskSet) -> None:
+        self._mesh, self._tasks = mesh, tasks
+        self._due: dict[tuple[str, Caller], list[Ticket]] = {}
+
+    def add(self, node: str, owner: Caller, ticket: Ticket) -> None:
+        if (node, owner) not in self._due:
+            self._due[node, owner] = []
+            self._tasks.start(self._send(node, owner))
+        self._due[node, owner].append(ticket)
+
+    async def _send(self, node: str, owner: Caller) -> None:
+        await asyncio.sleep(DISCARD_DELAY_S)
+        await quietly(self._mesh.call(node, DiscardAll(self._due.pop((node, owner))), owner))
