@@ -4,11 +4,13 @@ import asyncio
 import errno
 import logging
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.lifecycle.driver import Driver
+from uemfs.jobs.lifecycle.launching import Discards
 from uemfs.jobs.lifecycle.placing import place
 from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
 from uemfs.jobs.recovery.adoption import node_knows_more
@@ -27,6 +29,7 @@ from uemfs.peer.messages.node import Discard
 from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.pacing import in_slices, pacer_for
+from uemfs.store.database import Statement
 
 MAX_JOBS_PER_USER = 100_000  # that have not ended
 MAX_IDLE_PER_USER = 4096  # of those, with no command yet
@@ -55,6 +58,7 @@ class Home:
         self._idle: dict[str, set[HomeJob]] = {}
         self._drivers: dict[HomeJob, asyncio.Task[None]] = {}
         self._tasks = TaskSet()
+        self._discards = Discards(context.mesh, self._tasks)
         self._is_stopping = False
 
     def recover(self) -> None:
@@ -111,13 +115,8 @@ class Home:
 
     async def clone(self, submission: events.Submitted) -> HomeJob:
         """A new job. If this fails or is cancelled, nothing is left of it."""
-        await self.context.store.numbers.reserve()
-        await self.context.store.database.checkpoints.wait()
-        await self.reconciler.await_number()
-        self._check_limits(submission.user)
-        job = HomeJob.create(self.context, submission)
-        self._known[job.number] = job
-        self._activate(job)
+        job = await self.draft(submission)
+        self._admit(job)
         try:
             if submission.mode != "queue":
                 await place(job, wait=submission.mode == "wait")
@@ -130,6 +129,25 @@ class Home:
         job.open_handles += submission.held
         self._drivers[job] = self._tasks.start(self._drive(job))
         return job
+
+    async def draft(self, submission: events.Submitted) -> HomeJob:
+        """A job that is not stored yet. Give it to `submit` in the same turn of the loop."""
+        await self.context.store.numbers.reserve()
+        await self.context.store.database.checkpoints.wait()
+        await self.reconciler.await_number()
+        self._check_limits(submission.user)
+        return HomeJob.draft(self.context, submission)
+
+    def submit(self, job: HomeJob, besides: Sequence[Statement]) -> None:
+        """Store a draft that has its command, and have it wait for nodes."""
+        job.record(events.Queued(cleared=not job.state.query.after))
+        self._admit(job, besides)
+        self._resume(job)
+
+    def _admit(self, job: HomeJob, besides: Sequence[Statement] = ()) -> None:
+        job.commit(besides)
+        self._known[job.number] = job
+        self._activate(job)
 
     def open_handle(self, job: HomeJob) -> None:
         job.open_handles += 1
@@ -171,11 +189,14 @@ class Home:
                 store.release(number)
                 return True
             state, may_have_started = job.state, number in store.placement_sync.in_doubt
-            if state.submission.mode != "queue" and not state.attempts:
+            is_unplaced = state.submission.mode != "queue" and not state.attempts
+            # Such a job's first offer is not synced.
+            may_have_started |= is_unplaced and store.database.is_new_era and not state.rejected
+            if is_unplaced and not state.has_command:
                 self._erase(job, is_released=False)  # if the state is a copy, it may have run
             elif state.outcome and state.released:
                 self._erase(job)
-            elif may_have_started and state.has_command and not state.attempt:
+            elif may_have_started and state.has_command and not (state.attempt or state.offer):
                 job.abort("lost", "its home lost power as it may have been starting")
         except OSError as error:
             log.debug("job %d cannot be recovered yet: %s", number, error.strerror)
@@ -184,7 +205,9 @@ class Home:
             self._activate(job)
             self.reconciler.doubt(job)
             # Those that have nodes do not wait behind a long queue.
-            pacer_for("placed jobs" if state.attempt else "waiting jobs").call(self._resume, job)
+            pacer_for("placed jobs" if state.attempt or state.offer else "waiting jobs").call(
+                self._resume, job
+            )
         if not job.is_erased and state.held:
             self._tasks.start(self._await_client(job))
         return True
@@ -205,6 +228,8 @@ class Home:
         ticket = status.start.ticket
         if job.state.abort and job.state.abort.final:
             return  # it will get no other attempt, and its record may be damaged
+        if job.state.is_offered(ticket):
+            return  # its driver asks that node
         if node_knows_more(job, node, status):
             self.reconciler.find_outdated(f"{job.id} has run on {node}")
         was_released = self.reconciler.is_outdated and not status.is_kept
@@ -302,10 +327,12 @@ class Home:
         if job.state.is_list:
             job.part(TaskList).delete()
         job.on_erased()
-        for placed in (attempt.placed for attempt in job.state.attempts if is_released):
-            self._tasks.start(
-                self.context.mesh.scatter(placed.nodes, Discard(placed.ticket), job.owner)
-            )
+        for attempt in job.state.attempts if is_released else ():
+            if attempt.was_offered:
+                self._discards.add(attempt.nodes[0], job.owner, attempt.ticket)
+            else:
+                request = Discard(attempt.ticket)
+                self._tasks.start(self.context.mesh.scatter(attempt.nodes, request, job.owner))
 
     async def _erase_old_jobs(self) -> None:
         store, retention_s = self.context.store, self.context.times.retention_s
@@ -318,6 +345,10 @@ class Home:
                             self._erase(job)
                         else:
                             store.release(number)
+                    await asyncio.sleep(0.01)
+                    await store.database.checkpoints.wait()
+                after = b""
+                while after := store.environments.collect(after):
                     await asyncio.sleep(0.01)
                     await store.database.checkpoints.wait()
                 await self.unknown.expire(retention.cutoff())

@@ -5,10 +5,10 @@ import copy
 import errno
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from uemfs.jobs.figures import LiveFigures
 from uemfs.jobs.lifecycle.attempt import AttemptWatch
@@ -23,8 +23,10 @@ from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.requests import Caller
+from uemfs.store.database import Statement
 
 MAX_EDITS = 20_000  # each is an event, and all are replayed
+ANSWER_WAIT_S = 5.0  # about as long as a dead link takes to close
 PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # the daemon's own, and temporary
 
@@ -34,7 +36,7 @@ P = TypeVar("P")
 _PRIVATE = (
     *(events.Inherited, events.Configured, events.EnvSet, events.Spliced),
     *(events.Unenforced, events.Tallied, events.Fenced, events.Preceded, events.Delayed),
-    events.Outdated,
+    *(events.Outdated, events.Offered, events.Rejected),
 )
 
 
@@ -63,6 +65,13 @@ class HomeContext:
     has_new_certificate: bool  # so no daemon has had its name for long
 
 
+class _Draft(NamedTuple):
+    """What a new job has recorded, and will store all at once."""
+
+    events: list[tuple[float, Event]]
+    besides: list[Statement]
+
+
 class HomeJob:
     """Change `state` only through `record`, and `watch` only through its methods."""
 
@@ -84,18 +93,28 @@ class HomeJob:
         # Attempts that are yet to be adopted, each as one of its nodes has described it.
         self.unrecorded: dict[Ticket, tuple[str, StartStatus]] = {}
         self.parts: dict[object, Any] = {}  # see `part`
+        self.wants_output = False  # a client waits for it, so the node sends it if it is small
+        self.output: tuple[bytes, bytes] | None = None  # all of stdout and stderr, if so sent
+        self._draft: _Draft | None = None
         self._live: LiveFigures | None = None
         self._last_seq = 0
 
     @classmethod
-    def create(cls, context: HomeContext, submission: events.Submitted) -> "HomeJob":
-        job = cls(
-            context, f"{context.mesh.name}.{context.store.numbers.take()}", submission, time.time()
-        )
-        summary = Summary(submission.user, submission.held)
-        context.store.append(job.number, 0, job.state.submitted_at, submission, summary)
-        context.announce(job.lines[0], None)
+    def draft(cls, context: HomeContext, submission: events.Submitted) -> "HomeJob":
+        """A new job, of which nothing is stored or announced until `commit`."""
+        job_id, at = f"{context.mesh.name}.{context.store.numbers.take()}", time.time()
+        job = cls(context, job_id, submission, at)
+        job._draft = _Draft([(at, submission)], [])
         return job
+
+    def commit(self, besides: Sequence[Statement] = ()) -> None:
+        draft, self._draft = self._draft, None
+        assert draft
+        summary = Summary(self.state.user, self.state.held)
+        self.context.store.append(self.number, 0, draft.events, summary, [*draft.besides, *besides])
+        self._last_seq = len(draft.events) - 1
+        for line in self.lines:
+            self.context.announce(line, None)
 
     @classmethod
     def load(cls, context: HomeContext, number: int) -> "HomeJob | None":
@@ -129,24 +148,42 @@ class HomeJob:
 
         `at` is when it happened, if that was before the home learnt of it.
         """
-        if self.is_erased:
-            raise OSError(errno.ENOENT, f"{self.id} has been released; see `history`")
         if isinstance(event, events.Ended) and self._live and (figures := self._live.reported()):
             self.record(events.Tagged({**figures}), at)
         if isinstance(event, events.Retried):
             self._live = None
-        at = at or time.time()
-        self.context.store.append(
-            self.number, self._last_seq + 1, at, event, self._summary(event, at)
-        )
-        self._last_seq += 1
-        line = self._apply(event, at)
-        if line:
-            ended = isinstance(event, events.Ended)
-            self.context.announce(line, describe.history_line(self.state) if ended else None)
-            if ended:
-                self.context.archive(trace.job_line(self.state, self.lines))
+        self.record_all([(at or time.time(), event)])
+
+    def record_all(
+        self, timed: Sequence[tuple[float, Event]], besides: Sequence[Statement] = ()
+    ) -> None:
+        """In one transaction. An event at or after the job's end must come alone."""
+        if self.is_erased:
+            raise OSError(errno.ENOENT, f"{self.id} has been released; see `history`")
+        context, (last_at, last) = self.context, timed[-1]
+        if self._draft:
+            self._draft.events.extend(timed)
+            self._draft.besides.extend(besides)
+        else:
+            summary = self._summary(last, last_at)
+            context.store.append(self.number, self._last_seq + 1, timed, summary, besides)
+            self._last_seq += len(timed)
+        lines = [line for at, event in timed if (line := self._apply(event, at))]
+        if isinstance(last, events.Ended):
+            history = describe.history_line(self.state)
+            context.announce(lines[0], history)
+            context.archive(trace.job_line(self.state, history, self.lines))
+        elif not self._draft:
+            for line in lines:
+                context.announce(line, None)
         self.changes.notify()
+
+    def inherit(self, directory: bytes, umask: int, environment: events.Variables) -> None:
+        environments = self.context.store.environments
+        digest, statements = environments.using(self.number, self.state.user, environment)
+        self.record_all(
+            [(time.time(), events.Inherited(directory, umask, None, digest))], statements
+        )
 
     def abort(
         self, state: Ending, reason: str, final: bool = False, preempted: bool = False
@@ -176,6 +213,13 @@ class HomeJob:
         self.parts.clear()  # they refer to the job, which would leave it to the garbage collector
         self.tasks.cancel()
         self.changes.notify()
+
+    async def until_answered(self) -> None:
+        """A program may ask about its own job before its node has said that it runs."""
+        state = self.state
+        if state.offer:
+            left_s = min(state.offered_at + ANSWER_WAIT_S - time.time(), ANSWER_WAIT_S)
+            await self.changes.until(lambda: not state.offer, left_s)
 
     async def until_launched(self) -> None:
         """Wait until the nodes have been asked to start this attempt, or it is over."""

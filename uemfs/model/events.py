@@ -130,14 +130,14 @@ class Placed(_Event, frozen=True):
 
 
 class Offered(_Event, frozen=True):
-    """One node is asked to reserve and start it. It may be running until that node declines."""
+    """One node is asked to reserve and start it. It may be running until that node rejects it."""
 
     placed: Placed  # what is recorded if the node accepts
     want: Want
     era: str  # the node's
 
 
-class Declined(_Event, frozen=True):
+class Rejected(_Event, frozen=True):
     """The node to which it was offered has not started it, and never will."""
 
 
@@ -216,7 +216,7 @@ Event = (
     | Preceded
     | Placed
     | Offered
-    | Declined
+    | Rejected
     | Started
     | Delayed
     | Outdated

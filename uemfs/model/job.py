@@ -27,6 +27,7 @@ class Attempt:
     exited_at: float | None = None  # the latest of its members
     is_outdated: bool = False
     procs: int = 1  # members on each node
+    was_offered: bool = False  # it was reserved and started in one message
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     fences: int = 0  # that its MPI ranks have passed
     keys: dict[bytes, bytes] = field(default_factory=dict)  # that they put before those
@@ -91,7 +92,8 @@ class JobState:
     queued: events.Queued | None = None
     preceded_by: frozenset[str] = frozenset()  # those of `after=` that have succeeded
     offer: events.Offered | None = None  # unanswered, so it may be running with no attempt
-    declined: Ticket | None = None  # of the latest offer that was
+    offered_at: float = 0.0
+    rejected: Ticket | None = None  # of the latest offer that was
     attempt: Attempt | None = None
     earlier_attempts: list[Attempt] = field(default_factory=list)
     retried: str = ""  # why, the last time
@@ -164,6 +166,9 @@ class JobState:
     def has_attempt(self, ticket: Ticket) -> bool:
         return any(attempt.ticket == ticket for attempt in self.attempts)
 
+    def is_offered(self, ticket: Ticket) -> bool:
+        return self.offer is not None and self.offer.placed.ticket == ticket
+
     def input_has_ended(self, rank: int | None) -> bool:
         return None in self.ended_inputs or rank in self.ended_inputs
 
@@ -198,11 +203,13 @@ class JobState:
             case events.Preceded(other):
                 self.preceded_by |= {other}
             case events.Placed():
-                self.attempt, self.offer = Attempt(event, at, procs=self.members_per_node), None
+                procs, was_offered = self.members_per_node, self.offer is not None
+                self.attempt = Attempt(event, at, procs=procs, was_offered=was_offered)
+                self.offer = None
             case events.Offered():
-                self.offer = event
-            case events.Declined() if self.offer:
-                self.declined, self.offer = self.offer.placed.ticket, None
+                self.offer, self.offered_at = event, at
+            case events.Rejected() if self.offer:
+                self.rejected, self.offer = self.offer.placed.ticket, None
             case events.Started() | events.Delayed() if self.attempt:
                 self.attempt.started_at = at
             case events.Outdated() if self.attempt:

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import msgspec
 
-from uemfs.model.describe import history_line
 from uemfs.model.job import JobState
 
 FORMAT = 1
@@ -123,10 +122,12 @@ class Activity(_TraceLine):
 Line = JobLine | NodeLine | Simulation | Activity
 
 
-def job_line(job: JobState, events: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def job_line(
+    job: JobState, history: dict[str, Any], events: Iterable[dict[str, Any]]
+) -> dict[str, Any]:
     return {
         "kind": "job",
-        **history_line(job),
+        **history,
         "format": FORMAT,
         "events": [{key: it for key, it in event.items() if key != "job"} for event in events],
         "tickets": [str(attempt.ticket) for attempt in job.attempts],

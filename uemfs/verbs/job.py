@@ -4,6 +4,7 @@ import errno
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -104,12 +105,18 @@ def _env(target: JobTarget, command: Command) -> None:
     target.job.record(events.EnvSet(variables))
 
 
+@lru_cache(8)
+def _environment(user: str, words: tuple[bytes, ...]) -> events.Variables:
+    """A caller usually sends the same one with each job. No user is served from another's."""
+    return arguments.variables(words)
+
+
 def _caller(target: JobTarget, command: Command) -> None:
     """A mount sends this unasked, so once it is too late it is no error."""
     job, (directory, umask, *words) = target.job, command.arguments
     if not job.state.has_command and not job.state.outcome:
         job.require_edit_left()
-        job.record(events.Inherited(directory, int(umask, 8) & 0o777, arguments.variables(words)))
+        job.inherit(directory, int(umask, 8) & 0o777, _environment(job.state.user, tuple(words)))
 
 
 async def _pty(target: JobTarget, command: Command) -> None:

@@ -13,8 +13,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from uemfs.jobs.job import SHORTAGES, HomeJob
+from uemfs.jobs.lifecycle.launching import accept_offer, launch, start_request
 from uemfs.jobs.lifecycle.placing import place
 from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
+from uemfs.jobs.lifecycle.statuses import apply_status
 from uemfs.jobs.recovery.adoption import adopt_next
 from uemfs.jobs.recovery.outdated_list import collect_results
 from uemfs.jobs.recovery.reconciling import Reconciler
@@ -27,7 +29,8 @@ from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
 from uemfs.model.units import format_number
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import RETRY_S
-from uemfs.peer.messages.node import Kill, Start
+from uemfs.peer.messages.launch import Launched
+from uemfs.peer.messages.node import Kill
 from uemfs.peer.messages.registry import Fetch
 from uemfs.peer.requests import TOP
 
@@ -66,6 +69,7 @@ class Driver:
         job, state = self._job, self._state
         self._watch_nodes()
         await self._await_command()
+        await self._recall_offer()
         while not state.attempt and not state.abort:
             await self._reconciler.await_nodes(job, lambda: job.unrecorded)
             if job.unrecorded and not state.abort:
@@ -83,7 +87,8 @@ class Driver:
                 await self._mesh.scatter(attempt.nodes, Kill(attempt.ticket), job.owner)
 
     def _watch_nodes(self) -> None:
-        self._watch.begin(self._state.attempt.nodes if self._state.attempt else ())
+        placement = self._state.attempt or self._state.offer
+        self._watch.begin(placement.placed.nodes if placement else ())
 
     async def _place(self) -> None:
         try:
@@ -92,13 +97,61 @@ class Driver:
             if error.errno in _STORE_FAULTS:
                 raise
             self._job.abort("failed", f"it cannot be placed: {error.strerror}", final=True)
-        if attempt := self._state.attempt:
+        if offer := self._state.offer:
+            await self._launch(offer)
+        elif attempt := self._state.attempt:
             self._reconciler.clear_doubt(self._job)
             await self._job.context.store.placement_sync.sync(self._job.number)
             self._watch_nodes()
             # How many `cpus=all` is was unknown when the settings were made.
             if shortage := self._state.settings.shortage(attempt.placed.amounts["cpus"]):
                 self._job.abort("failed", f"procs and threads: {shortage}", final=True)
+
+    async def _launch(self, offer: events.Offered) -> None:
+        job, state = self._job, self._state
+        self._reconciler.clear_doubt(job)
+        self._watch_nodes()
+        # After a power cut, a job from `wait/` that was never placed is lost, and not placed again.
+        if state.submission.mode == "queue" or state.earlier_attempts:
+            await job.context.store.placement_sync.sync(job.number)
+        try:
+            answer = Launched() if state.abort else await launch(job, offer, again=False)
+        except OSError:
+            await self._recall_offer()
+        else:
+            await self._conclude_offer(offer, answer)
+
+    async def _recall_offer(self) -> None:
+        """Learn what became of an offer that has had no answer."""
+        job, state = self._job, self._state
+        while offer := state.offer:
+            (node,) = offer.placed.nodes
+            try:
+                await self._conclude_offer(offer, await launch(job, offer, again=True))
+                return
+            except OSError as error:
+                why = (await self._silent_nodes.lost(job)).get(node)
+                if error.errno == errno.ENOENT and not await self._not_rejoined({node: error}):
+                    why = error.strerror
+            if why and state.offer:
+                accept_offer(job)
+                assert state.attempt
+                self._record_exits(state.attempt, node, Outcome("lost", LOST, why))
+            elif state.offer:
+                await job.next_changes(RETRY_S)
+
+    async def _conclude_offer(self, offer: events.Offered, answer: Launched) -> None:
+        job, status = self._job, answer.status
+        if job.state.offer and not answer.granted:
+            job.record(events.Rejected())
+            await job.context.store.database.flush()  # or a power cut could hide the next placement
+            return
+        job.output = answer.output
+        if job.state.offer:  # else a report has come first
+            exits = status.outcomes.items() if status and not status.revoked else ()
+            accept_offer(job, answer.granted, *(events.Exited(*it) for it in exits))
+        if status:
+            apply_status(job, offer.placed.nodes[0], status)
 
     async def _await_command(self) -> None:
         job, state, attempt = self._job, self._state, self._state.attempt
@@ -149,8 +202,8 @@ class Driver:
 
     async def _supervise(self, attempt: Attempt) -> None:
         job, state = self._job, self._state
-        unstarted = set(attempt.unfinished())  # a start is safe to repeat, so all are asked
-        unkilled = set(unstarted)
+        unkilled = set(attempt.unfinished())
+        unstarted = set(() if self._watch.is_launched else unkilled)  # a start is safe to repeat
         while not attempt.is_over:
             self._watch.expect_only(attempt.unfinished())
             for node, why in (await self._silent_nodes.lost(job)).items():
@@ -172,18 +225,14 @@ class Driver:
 
     async def _start(self, attempt: Attempt, nodes: set[str]) -> set[str]:
         """The result, here and in `_kill`, is the nodes that need not be asked again."""
-        job, state = self._job, self._state
-        request = Start(
-            attempt.ticket,
-            attempt.nodes,
-            state.argv,
-            state.settings,
-            state.inherited,
-            state.variables,
-            state.submission.has_input,
-            state.is_boot,
-            tuple(state.splices),
-        )
+        job = self._job
+        try:
+            request = start_request(job, attempt.ticket, attempt.nodes)
+        except OSError as error:
+            if error.errno != errno.EBADMSG:
+                raise
+            job.abort("lost", str(error.strerror), final=True)
+            return nodes
         answers = await self._mesh.scatter(nodes, request, job.owner)
         for node in await self._not_rejoined(answers):
             del answers[node]

@@ -65,7 +65,9 @@ class JobStore:
         besides: Sequence[Statement] = (),
     ) -> None:
         """All or nothing. `seq` is that of the first event, and each comes with its time."""
-        values = [it for n, (at, event) in enumerate(events, seq) for it in (number, n, at, pack(event))]
+        values = [
+            it for n, (at, event) in enumerate(events, seq) for it in (number, n, at, pack(event))
+        ]
         rows = ", ".join(["(?, ?, ?, ?)"] * len(events))
         statements = [(f"INSERT INTO events VALUES {rows}", values), *besides]
         if summary:
