@@ -140,7 +140,7 @@ class Home:
 
     def submit(self, job: HomeJob, besides: Sequence[Statement]) -> None:
         """Store a draft that has its command, and have it wait for nodes."""
-        job.record(events.Queued(cleared=not job.state.query.after))
+        job.record(events.Queued(cleared=not job.state.query.has_conditions))
         self._admit(job, besides)
         self._resume(job)
 
