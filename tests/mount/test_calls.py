@@ -151,11 +151,12 @@ def test_ctrl_c_is_noticed_after_a_harmless_signal(tree, mount):
 
 def test_ctrl_z_stops_a_reader_which_then_goes_on(tree, mount):
     child = block(tree, mount, "read")
-    for _ in range(2):
+    for stops in (1, 2):
         child.send_signal(signal.SIGTSTP)
         eventually(lambda: status_of(child.pid, "State") == "T")
+        eventually(lambda stops=stops: tree.file.cancelled == ["read"] * stops)
         child.send_signal(signal.SIGCONT)
-        eventually(lambda: tree.file.waiting == 2)
+        eventually(lambda: tree.file.waiting == 1)
     tree.release(tree.file, "read")
     assert output(child) == "content\n"
 
@@ -211,11 +212,12 @@ def test_nothing_waits_for_a_file_that_stays_open_or_was_only_read(tree, mount):
     tree.release(tree.file, "close")
 
 
-def test_blocked_readers_cost_nothing(tree, mount):
-    tree.file.hold("read")
-    script = "for i in $(seq 500); do { read line; echo $line; } < file & done; wait"
+@pytest.mark.parametrize("action", ["open", "read"])
+def test_blocked_calls_cost_nothing(tree, mount, action):
+    tree.file.hold(action)
+    script = "for i in $(seq 200); do { read line; echo $line; } < file & done; wait"
     child = mount.spawn(script, "dash")
-    eventually(lambda: tree.file.waiting == 500)
+    eventually(lambda: tree.file.waiting == 200)
     assert mount.sh("ls a") == "b\n"
 
     def sleeps_undisturbed():
@@ -224,9 +226,32 @@ def test_blocked_readers_cost_nothing(tree, mount):
         return wakeups(mount.process.pid) == before
 
     eventually(sleeps_undisturbed)
-    tree.release(tree.file, "read")
-    assert output(child) == "content\n" * 500
+    tree.release(tree.file, action)
+    assert output(child) == "content\n" * 200
     eventually(lambda: int(status_of(mount.process.pid, "Threads")) < 10)
+
+
+def test_at_the_limit_only_calls_that_block_are_refused(tree, tmp_path, monkeypatch):
+    lower = "import uemfs.mount.handler as it; it.MAX_BLOCKED_CALLS = 2"
+    (tmp_path / "sitecustomize.py").write_text(lower)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    others = {action: Memory(b"x") for action in ("open", "read", "write")}
+    for action, file in others.items():
+        tree.root.children[action] = file
+        file.hold(action)
+    with Mount(tmp_path / "mnt", tree.path) as mount:
+        tree.file.hold("read")
+        readers = []
+        for count in (1, 2):
+            eventually(lambda count=count: tree.file.waiting == count - 1)
+            readers.append(mount.spawn("cat file"))
+        eventually(lambda: tree.file.waiting == 2)
+        late = [mount.spawn(it) for it in ("cat open", "cat read", "echo x > write")]
+        assert mount.sh("cat hello; echo x > ctl; ls a") == "hello, world\nb\n"
+        assert all(os.strerror(errno.EDQUOT) in output(child, 1) for child in late)
+        assert all(file.cancelled == [action] for action, file in others.items())
+        tree.release(tree.file, "read")
+        assert [output(child) for child in readers] == ["content\n"] * 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from uemfs.fuse import kernel
 from uemfs.fuse.calls import serving
+from uemfs.fuse.kernel import Op
 from uemfs.mount.handles import MountHandle
 
 _ALIAS = re.compile("//[0-9]+")  # no real name holds a slash
@@ -17,6 +18,7 @@ _SLOW_TO_WRITE = "/ctl", "/stdin", "/tasks"
 # ask again. After so many tries they share the inode without an alias, or it would take n² tries.
 _MAX_TRIES = 6
 _REMEMBERED_TRIES = 1 << 16
+_REMEMBERED_FILES = 4096
 
 
 class Aliases:
@@ -26,11 +28,22 @@ class Aliases:
         self._device, self._process = device, process
         self._tries: dict[tuple[int, str], int] = {}  # by caller and name
         self._handles: dict[tuple[str, int | None], MountHandle] = {}
+        self._files: dict[tuple[int, bytes], str] = {}  # names, by the subject of their lookup
+
+    def process(self, request: bytes) -> None:
+        """Pass it to libfuse. A name that is known to be a file's goes straight to its alias."""
+        is_lookup = kernel.header(request)[0] == Op.LOOKUP
+        name = self._files.get(kernel.subject(request)) if is_lookup else None
+        if not (name and self.look_up_alias(name)):
+            self._process(request)
 
     def look_up_alias(self, name: str) -> bool:
         """Whether it has answered the lookup. The kernel will then refuse any other answer."""
         if len(self._tries) >= _REMEMBERED_TRIES:
             self._tries.clear()
+        if len(self._files) >= _REMEMBERED_FILES:
+            self._files.clear()
+        self._files[kernel.subject(serving.call.request)] = name
         key = serving.call.pid, name
         tries = self._tries[key] = self._tries.get(key, 0) + 1
         if tries > _MAX_TRIES and not name.endswith(_SLOW_TO_WRITE):

@@ -11,6 +11,7 @@ from uemfs.client.session import Session
 from uemfs.export.caller.process import ExportServerProcess
 from uemfs.fuse.calls import FuseCall
 from uemfs.mount import processes
+from uemfs.mount.cancelling import cancellation_of
 
 
 class CtlWriter:
@@ -34,7 +35,7 @@ class CtlWriter:
         self._filter.finish()
 
     def _send(self, data: bytes) -> None:
-        self._file.write_all(data, self._call.cancelled)
+        self._file.write_all(data, cancellation_of(self._call))
 
     def _locate_writer(self) -> None:
         self._directory = processes.working_directory(self._call.pid, self._mountpoint)

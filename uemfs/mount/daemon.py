@@ -48,7 +48,7 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
     )
     with contextlib.closing(users), mounting as mounted:
         filesystem.aliases = Aliases(mounted.device, mounted.process)
-        handler = TreeHandler(mounted.process)
+        handler = TreeHandler(filesystem.aliases.process)
         loop = FuseLoop(
             mounted.device, handler, lambda: signal.pthread_kill(main_thread, signal.SIGTERM)
         )

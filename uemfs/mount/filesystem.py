@@ -12,6 +12,7 @@ from uemfs.fuse.calls import serving
 from uemfs.fuse.kernel import Op
 from uemfs.mount import links
 from uemfs.mount.aliases import Aliases, is_alias, without_aliases
+from uemfs.mount.cancelling import may_block
 from uemfs.mount.handles import STREAMS, MountCloneHandle, MountHandle, open_handle
 from uemfs.mount.users import User, Users
 from uemfs.ninep.incomplete import Incomplete
@@ -123,6 +124,7 @@ class Filesystem:
     def releasedir(self, _name: str, number: int) -> None:
         self._listings.pop(number, None)
 
+    @may_block
     def open(self, name: str, info: FileInfo) -> None:
         call = serving.call
         self.aliases.lookup_ended(name)
@@ -134,6 +136,7 @@ class Filesystem:
         self._handles[info.fh] = handle
         self._on_release[info.fh] = self.aliases.opened(name, handle)
 
+    @may_block
     def read(self, name: str, count: int, offset: int, info: FileInfo) -> bytes:
         handle, call = self._handles[info.fh], serving.call
         if info.lock_owner:  # which only a read by a process has
@@ -147,6 +150,7 @@ class Filesystem:
             raise OSError(errno.EINVAL, "the kernel does not know its size")
         return handle.read_pages(offset, count, call)
 
+    @may_block
     def write(self, _name: str, data: bytes, offset: int, info: FileInfo) -> int:
         handle = self._handles[info.fh]
         count = handle.write(data, serving.call)

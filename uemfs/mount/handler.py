@@ -5,7 +5,6 @@ that was closed before it. Here a request first waits for the closes that came b
 """
 
 import errno
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +18,10 @@ from uemfs.fuse.kernel import Op
 from uemfs.fuse.loop import Work
 
 MAX_BLOCKED_CALLS = 4096
+# Nothing says beforehand whether a call will block. So past the limit, calls take turns at some
+# spare threads, and are refused once they have taken too long.
+_SPARE_CALLS = 512
+_SPARE_CALL_S = 2.0
 
 # How long after its start a slow close may hold up later calls, which are mostly unrelated.
 _CLOSE_TIMEOUT_S: dict[int, float] = {Op.OPEN: 10, Op.LOOKUP: 1, Op.OPENDIR: 1, Op.WRITE: 1}
@@ -28,7 +31,9 @@ _CHANGES_NAMES = frozenset(
     {Op.SYMLINK, Op.MKNOD, Op.MKDIR, Op.UNLINK, Op.RMDIR, Op.RENAME, Op.LINK, Op.RENAME2}
 )
 
-_BLOCKED_AFTER_S = 0.05
+_FORGETS_AT_ONCE = 64  # each open of a file brings two, which are not worth a thread each
+
+_BLOCKED_AFTER_S = 0.1
 _CANCEL_GRACE_S = 0.12  # for the server to confirm that a cancelled call has left nothing behind
 _TERMINAL_STOPS = frozenset({Signals.SIGTSTP, Signals.SIGTTIN, Signals.SIGTTOU})
 _HARMLESS = _TERMINAL_STOPS | {
@@ -45,24 +50,26 @@ _Closes = dict[FuseCall, threading.Event]  # each is set when its close has fini
 
 class TreeHandler:
     transfer_bytes = kernel.MAX_TRANSFER_BYTES
-    max_serving = math.inf  # a call may block for days, so none can wait for another's thread
+    max_serving: float = MAX_BLOCKED_CALLS + _SPARE_CALLS
 
     def __init__(self, process: Callable[[bytes], None]) -> None:
         self._process = process
         self._closes: _Closes = {}
+        self._forgets: list[bytes] = []
 
     def admit(self, call: FuseCall, in_flight: int) -> Work | None:
         if call.opcode == Op.INIT:  # libfuse takes no other request before it
             self._process(call.request)
             return None
+        if call.opcode == Op.FORGET:
+            return self._put_off(call.request)
         if call.opcode in _CHANGES_NAMES:
             raise OSError(errno.EPERM, "names in the tree cannot be made, changed or removed")
-        if call.opcode in _MAY_BLOCK and in_flight >= MAX_BLOCKED_CALLS:
-            raise OSError(errno.EDQUOT, "too many calls are blocked")
         earlier = self._closes.copy()
         if call.opcode == Op.RELEASE and kernel.releases_a_writer(call.request):
             self._closes[call] = threading.Event()
-        return partial(self._serve, call, earlier)
+        is_spare = call.opcode in _MAY_BLOCK and in_flight >= MAX_BLOCKED_CALLS
+        return partial(self._serve_briefly if is_spare else self._serve, call, earlier)
 
     def is_interrupted(self, call: FuseCall) -> bool:
         """A signal first cancels the call, and it fails here only if it is slow to stop."""
@@ -85,6 +92,17 @@ class TreeHandler:
     def await_closes(self, timeout_s: float) -> None:
         _await(self._closes.copy(), timeout_s)
 
+    def _put_off(self, forget: bytes) -> Work | None:
+        self._forgets.append(forget)
+        if len(self._forgets) < _FORGETS_AT_ONCE:
+            return None
+        forgets, self._forgets = self._forgets, []
+        return partial(self._process_all, forgets)
+
+    def _process_all(self, requests: list[bytes]) -> None:
+        for request in requests:
+            self._process(request)
+
     def _serve(self, call: FuseCall, earlier: _Closes) -> None:
         try:
             if earlier:
@@ -94,6 +112,22 @@ class TreeHandler:
         finally:
             if finished := self._closes.pop(call, None):
                 finished.set()
+
+    def _serve_briefly(self, call: FuseCall, earlier: _Closes) -> None:
+        def refuse() -> None:
+            call.refusal = OSError(errno.EDQUOT, "too many calls are blocked")
+            call.cancel()
+
+        timer = threading.Timer(_SPARE_CALL_S, refuse)
+        timer.daemon = True
+        try:
+            timer.start()
+        except RuntimeError:  # out of threads
+            refuse()
+        try:
+            self._serve(call, earlier)
+        finally:
+            timer.cancel()
 
 
 def _await(closes: _Closes, timeout_s: float) -> None:

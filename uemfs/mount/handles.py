@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import threading
 import time
 
 from uemfs.client.ctl_filter import takes_commands
@@ -11,6 +10,7 @@ from uemfs.client.files import OpenClone, SessionFile
 from uemfs.client.session import Session
 from uemfs.fuse.calls import FuseCall
 from uemfs.mount import processes
+from uemfs.mount.cancelling import cancellation_of
 from uemfs.mount.ctl_writer import CtlWriter
 from uemfs.mount.users import User
 
@@ -26,12 +26,12 @@ def open_handle(
 ) -> "MountHandle":
     if call.cancelled():
         raise InterruptedError(errno.EINTR, "the caller has gone")
-    file = user.session.open(path, flags & _FLAGS, call.cancelled)
+    file = user.session.open(path, flags & _FLAGS, cancellation_of(call))
     commands = CtlWriter(user.session, file, call, mountpoint) if takes_commands(path) else None
     if not isinstance(file, OpenClone):
         directory, _, name = path.rpartition("/")
         blocks = name in STREAMS and not directory.endswith("/log")
-        return (WaitHandle if name == "wait" else MountHandle)(file, flags, blocks, commands)
+        return _HANDLES.get(name, MountHandle)(file, flags, blocks, commands)
     clone = MountCloneHandle(user.session, file, commands, flags, call, mountpoint)
     if call.cancelled():  # the job came just too late, and nobody will learn its id
         clone.discard()
@@ -53,7 +53,6 @@ class MountHandle:
         self.expected = 0  # the size that a stat gave the opener just before
         self._size = 0  # as the kernel was last told
         self._reply = 0, b""  # its offset and bytes
-        self._unwatched_read = threading.Lock()
 
     @property
     def is_sized(self) -> bool:
@@ -107,7 +106,7 @@ class MountHandle:
             raise InterruptedError(errno.EINTR, "the caller has gone")
         if self._commands:
             return self._commands.write(data, call)
-        return self._file.write(data, call.cancelled)
+        return self._file.write(data, cancellation_of(call))
 
     def close(self) -> None:
         with self._file:
@@ -118,22 +117,11 @@ class MountHandle:
         """A stream waits for its server, however long that is away."""
         while True:
             try:
-                return self._ask(offset, count, call)
+                return self._file.read(offset, count, cancellation_of(call))
             except OSError as error:
                 if error.errno != errno.EHOSTDOWN or not self._blocks or call.cancelled():
                     raise
             time.sleep(_RETRY_S)
-
-    def _ask(self, offset: int, count: int, call: FuseCall) -> bytes:
-        # Watching for a cancellation takes polling, which hundreds of readers cannot afford.
-        # An interrupted reader is answered without our help, and closing ends what it left.
-        # So one read of each file goes unwatched.
-        if not self._unwatched_read.acquire(blocking=False):
-            return self._file.read(offset, count, call.cancelled)
-        try:
-            return self._file.read(offset, count)
-        finally:
-            self._unwatched_read.release()
 
 
 class WaitHandle(MountHandle):
@@ -144,6 +132,22 @@ class WaitHandle(MountHandle):
         if offset == start + len(data) and data.endswith(b"\n"):
             return b""
         return super()._fetch(offset, count, call)
+
+
+class SnapshotHandle(MountHandle):
+    """Its content never changes, so the server is asked for its size once, and not for its end."""
+
+    def size(self) -> int:
+        return self._size or super().size()
+
+    def _fetch(self, offset: int, count: int, call: FuseCall) -> bytes:
+        start, data = self._reply
+        if data and offset == start + len(data) == self._size:
+            return b""
+        return super()._fetch(offset, count, call)
+
+
+_HANDLES = {"wait": WaitHandle, "info": SnapshotHandle, "status": SnapshotHandle}
 
 
 class MountCloneHandle(MountHandle):

@@ -22,12 +22,42 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypeAlias
 
-    # Asked every 50 ms while a call blocks. If it says yes, the call is flushed and raises
-    # InterruptedError, unless the reply wins the race.
+    # Asked every 50 ms while a call blocks, unless it is a Cancellation. If it says yes, the call
+    # is flushed and raises InterruptedError, unless the reply wins the race.
     Interrupted: TypeAlias = Callable[[], bool] | None
 
 ANSWER_TIMEOUT_S = 10.0  # for what a live server answers at once: version, attach and flush
 _MODE_AND_SIZE = codec.GET_MODE | codec.GET_SIZE
+
+
+class Cancellation:
+    """An `Interrupted` that tells the blocked call itself, and so is never polled.
+
+    It serves one call at a time.
+    """
+
+    __slots__ = ("_is_cancelled", "_listeners")
+
+    def __init__(self) -> None:
+        self._is_cancelled = False
+        self._listeners: list[Callable[[], None]] = []  # at most one; whoever pops it calls it
+
+    def __call__(self) -> bool:
+        return self._is_cancelled
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        try:
+            listener = self._listeners.pop()
+        except IndexError:
+            return
+        listener()
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        """Have it called once, now or later. It takes the place of any other."""
+        self._listeners[:] = [listener]
+        if self._is_cancelled:
+            self.cancel()
 
 
 class BlockingConnection:
@@ -78,6 +108,9 @@ class BlockingConnection:
 
     def _wait(self, call: Call, interrupted: Interrupted) -> Fields:
         try:
+            if isinstance(interrupted, Cancellation):
+                interrupted.listen(lambda: self._cancel(call))
+                interrupted = None
             while not self._channel.wait(call, POLL_S if interrupted else None):
                 if interrupted and interrupted():
                     self._call_promptly(calls.flush(call))
@@ -87,6 +120,25 @@ class BlockingConnection:
             if not (call.done and isinstance(error, ConnectionError)):
                 raise
         return call.result()
+
+    def _cancel(self, call: Call) -> None:
+        """Flush it without waiting. A read leaves nothing behind, so its flush has no deadline."""
+
+        def flush() -> None:
+            try:  # noqa: SIM105
+                self._call_promptly(calls.flush(call))
+            except OSError:
+                pass  # the call has failed too
+
+        if call.done:
+            return
+        if call.kind != codec.TREAD:
+            try:
+                _thread.start_new_thread(flush, ())
+                return
+            except RuntimeError:  # out of threads
+                pass
+        self._post(calls.flush(call))
 
 
 class AttachedTree:
