@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from uemfs.model.events import Placed
+from uemfs.model.events import Offered, Placed
 from uemfs.model.query import Query, parse
 from uemfs.model.resources import want_of
 from uemfs.model.term_table import CONDITIONS, FIRST_TERMS
@@ -47,9 +47,10 @@ class Placer:
         if self._hierarchy.parent:  # jobs wait at the top, so they must ask again
             self._queue.dismiss_all()
 
-    async def place(self, request: Place, origin: Origin) -> Placed:
+    async def place(self, request: Place, origin: Origin) -> Placed | Offered:
         user, job = origin.caller.require_user(), request.ticket.job
         submitted = time.monotonic() - request.age_s
+        self._reserver.withdraw_offer(job)
         while True:
             query = parse(request.terms, self._index.counters)
             if query.has_conditions and (unmet := _LATER_CONDITIONS & query.requests.keys()):
@@ -58,6 +59,7 @@ class Placer:
             pending = PendingJob(
                 request.ticket, query, want_of(query, user, job), submitted, request.alone
             )
+            pending.may_offer = request.may_offer
             parent = None if request.alone else self._hierarchy.parent
             if parent is None:
                 if placed := await self._place_at_top(pending, request.wait):
@@ -88,7 +90,7 @@ class Placer:
             return False  # a higher registry may have that policy
         return True
 
-    async def _place_at_top(self, pending: PendingJob, may_wait: bool) -> Placed | None:
+    async def _place_at_top(self, pending: PendingJob, may_wait: bool) -> Placed | Offered | None:
         """None if it should be asked for again."""
         hierarchy, query = self._hierarchy, pending.query
         if may_wait and hierarchy.is_cut_off and not pending.alone:
@@ -110,7 +112,7 @@ class Placer:
             await asyncio.sleep(REFUSED_PAUSE_S)
         return placed
 
-    async def _place_now(self, pending: PendingJob) -> Placed:
+    async def _place_now(self, pending: PendingJob) -> Placed | Offered:
         if "queue" in pending.query.requests:
             raise OSError(errno.EINVAL, "queue= is for jobs that wait; use wait/ or queue/")
         await self._queue.settle()
@@ -122,7 +124,7 @@ class Placer:
         why = why or f"too few nodes are free ({not_now(index, query, pending.want)})"
         raise OSError(errno.ENOENT, f"{why}; to wait for them, open a clone in wait/ or queue/")
 
-    async def _try(self, pending: PendingJob, may_preempt: bool = True) -> Placed | None:
+    async def _try(self, pending: PendingJob, may_preempt: bool = True) -> Placed | Offered | None:
         choice = await self._reserver.choose(pending, may_preempt=may_preempt)
         return await self._reserver.reserve(choice) if choice else None
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from uemfs.model.events import Placed
+from uemfs.model.events import Offered, Placed
 from uemfs.model.query import Query
-from uemfs.model.record import ServerRecord
+from uemfs.model.record import Patch, ServerRecord
 from uemfs.model.resources import NEVER, Amounts, GrantSummary, Ticket, Want
 from uemfs.model.systems import joint_configuration
-from uemfs.peer.concurrency import TaskSet
+from uemfs.peer.concurrency import TaskSet, notify
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.node import Kill, Reserve, Reserved
 from uemfs.peer.requests import Caller
@@ -25,6 +25,7 @@ from uemfs.registry.placing.shortlist import best_first
 
 CONTENTION_PAUSE_S = 0.02
 CONTENTION_ROUNDS = 25  # a younger group lets go within one round trip, or has all that it needs
+OFFER_S = 1.0  # for so long at most, an offer counts as taken though the node's record lacks it
 MANY_SERVERS = 500  # ranking so many takes milliseconds
 
 
@@ -38,6 +39,7 @@ class PendingJob:
     submitted: float  # on the monotonic clock
     alone: bool = False  # not on a peer's nodes
     queue: str = ""
+    may_offer: bool = False
     declined: str = ""  # the policy's reason, if it would not use enough of the nodes with room
 
 
@@ -63,7 +65,10 @@ class Reserver:
         self._mesh, self._index, self._placement = mesh, index, placement
         self._table, self._pending = index.nodes, index.nodes.pending
         self._turn = asyncio.Lock()
+        self._offers: dict[str, tuple[PendingJob, str, asyncio.TimerHandle]] = {}  # by job
+        self.on_withdrawn: list[Callable[[], None]] = []
         self._tasks = TaskSet()
+        index.on_record.insert(0, self._node_changed)
 
     def has_room(self, pending: PendingJob) -> bool:
         """Whether enough nodes could take it now."""
@@ -133,12 +138,15 @@ class Reserver:
     def drop(self, choice: NodeChoice) -> None:
         self._stop_counting_on(choice.pending, choice.nodes)
 
-    async def reserve(self, choice: NodeChoice) -> Placed | None:
+    async def reserve(self, choice: NodeChoice) -> Placed | Offered | None:
         """Ask the nodes, and replace each that refuses with the next.
 
         After None the ticket can be used again. After EHOSTDOWN the home must ask with another.
         """
         pending, num = choice.pending, choice.pending.query.num
+        first = self._index.records.get(choice.nodes[0]) if pending.may_offer else None
+        if first and first.facts.era and num == 1:
+            return self._offer(choice, first)
         granted: dict[str, Amounts] = {}
         asking, pauses_left = list(choice.nodes), CONTENTION_ROUNDS
         unsure: set[str] = set()  # they may hold a reservation that will not be used
@@ -168,6 +176,27 @@ class Reserver:
         if error := await self._give_back(pending, {*granted, *unsure}):
             raise error
         return None
+
+    def withdraw_offer(self, job: str) -> None:
+        """Stop counting on the node, whose record has shown the job or is not going to."""
+        if offer := self._offers.pop(job, None):
+            pending, node, timer = offer
+            timer.cancel()
+            self._stop_counting_on(pending, [node])
+            notify(self.on_withdrawn)
+
+    def _offer(self, choice: NodeChoice, node: ServerRecord) -> Offered:
+        """The job's home asks the node, and does not say how that went."""
+        want = choice.pending.want
+        timer = asyncio.get_running_loop().call_later(OFFER_S, self.withdraw_offer, want.job)
+        self._offers[want.job] = choice.pending, node.name, timer
+        placed = _placed(choice, {node.name: node.share(want)}, self._index)
+        return Offered(placed, want, node.facts.era)
+
+    def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
+        for job in patch.grants:
+            if job in self._offers and self._offers[job][1] == record.name:
+                self.withdraw_offer(job)
 
     async def close(self) -> None:
         await self._tasks.close()

@@ -52,6 +52,7 @@ class JobQueue:
         self._changes = Changes()
         tasks.start(self._schedule_forever())
         index.on_record.append(self._node_changed)
+        reserver.on_withdrawn.append(self.reconsider)
         discipline.on_change.append(self._settings_changed)
 
     def __len__(self) -> int:

@@ -174,8 +174,11 @@ class JobService:
         return await find_jobs(self.home, request)
 
     async def is_unknown(self, job: str) -> bool:
-        """Whether only nodes can answer for it. Just after a loss, they get time to report it."""
+        """Whether only nodes can answer for it. They get time to report a loss, or a launch."""
         home, store = self.home, self.home.context.store
+        if is_job_id(job) and (active := home.active.get(number_of(job))):
+            await active.until_answered()
+            return False
         if not is_job_id(job) or home.has(number_of(job)):
             return False
         wait_s = 0 if store.releases.has(number_of(job)) else home.reconciler.reports_due_s

@@ -200,6 +200,8 @@ def _name(job: JobState) -> str:
 def _reason(job: JobState) -> str:
     if ending := job.outcome or job.abort:
         return ending.reason
+    if job.offer:
+        return f"waiting for {job.offer.placed.nodes[0]} to say whether it has started"
     if job.state == "queued" and job.queued and not job.queued.cleared:
         return _unmet_condition(job)
     if job.state == "queued":

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.lifecycle.dependencies import await_conditions
+from uemfs.jobs.lifecycle.launching import may_launch
 from uemfs.model import events
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket
@@ -22,7 +23,7 @@ _endings = SharedWaits[bool]()  # any number of jobs may wait for room in one
 
 
 async def place(job: HomeJob, wait: bool) -> None:
-    """Returns once it is placed, aborted or interrupted. Raises the registry's refusal."""
+    """Returns once it is placed, offered, aborted or interrupted. Raises the registry's refusal."""
     if wait and not job.state.queued:
         job.record(events.Queued(cleared=not job.state.query.has_conditions))
     inside = job.state.query.inside
@@ -44,11 +45,11 @@ async def place(job: HomeJob, wait: bool) -> None:
             watcher.cancel()
 
 
-async def _ask(job: HomeJob, wait: bool) -> events.Placed:
+async def _ask(job: HomeJob, wait: bool) -> events.Placed | events.Offered:
     """Each try has a new ticket, so that nodes give up whatever an earlier one reserved."""
     context, state = job.context, job.state
     earlier = [it.ticket for it in state.attempts]
-    earlier += filter(None, [job.watch.requested])
+    earlier += filter(None, [job.watch.requested, state.rejected])
     age_s = max(0.0, time.time() - state.submitted_at)
     # From the clock, so that no copy of this home's state can make the same ticket again.
     serial = max([int(time.time() * 10), *(ticket.serial + 1 for ticket in earlier)])
@@ -56,7 +57,7 @@ async def _ask(job: HomeJob, wait: bool) -> events.Placed:
     job.watch.on_request(ticket)
     beneath = state.submission.beneath
     terms = state.query.needs + ("malleable",) * state.settings.malleable
-    request = Place(ticket, terms, age_s, wait, alone=bool(beneath))
+    request = Place(ticket, terms, age_s, wait, bool(beneath), may_launch(state))
     first = beneath or ("" if earlier else _near(job)) or context.mesh.name
     return await context.mesh.call(first, request, job.owner)
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from uemfs.model.events import Placed
+from uemfs.model.events import Offered, Placed
 from uemfs.model.query import Terms
 from uemfs.model.record import ServerRecord
 from uemfs.model.resources import Ticket
@@ -15,7 +15,7 @@ Sense = Literal["search", "could", "can"]
 BUILT_IN_VIEWS = {"phys": ("site", "rack"), "net": ("subnet",), "user": ("user", "name")}
 
 
-class Place(Request[Placed]):
+class Place(Request[Placed | Offered]):
     """Reserve nodes for a job. Unless it may `wait`, too few free is ENOENT."""
 
     tag = "Place"
@@ -24,6 +24,7 @@ class Place(Request[Placed]):
     age_s: float
     wait: bool = False
     alone: bool = False  # only beneath this registry
+    may_offer: bool = False  # one node may be named and not reserved, for the home to `Launch` on
 
 
 class CheckTerms(Request[None]):
