@@ -8,7 +8,9 @@ from uemfs.policies import plugins
 from uemfs.policies.history import History
 from uemfs.policies.live_machine import Holds, LiveMachine, Step
 from uemfs.policies.machine import SOME_DAY
+from uemfs.policies.priorities import decide_by_priority
 from uemfs.policies.settings import PolicySettings
+from uemfs.policies.waiting import Waiting
 
 HOW_TO_START = "a job starts only if `decide` calls machine.start(job)"
 
@@ -23,8 +25,12 @@ class Decision(NamedTuple):
 def decide(settings: PolicySettings, machine: LiveMachine, history: History) -> Decision:
     """Run the discipline on a fresh machine, which this uses up. All of it can be pickled."""
     module = settings.load()
+
+    def discipline(waiting: Waiting) -> None:
+        module.decide(machine.now, waiting, machine, history, settings.parameters)
+
     try:
-        module.decide(machine.now, machine.waiting, machine, history, settings.parameters)
+        decide_by_priority(machine, discipline)
     except Exception as error:
         raise ValueError(plugins.fault(error, module.__file__)) from error
     is_cut_short = len(machine.started) >= machine.most_starts

@@ -89,14 +89,14 @@ class LiveMachine(Machine):
         if not self.has_room:
             return []
         jobs = list(jobs)
-        self._count_effort(len(jobs) // _JOBS_PER_CHECK)
+        self.count_effort(len(jobs) // _JOBS_PER_CHECK)
         return super().fitting(jobs)
 
     def room_for(self, job: Job, enough: float = inf) -> list[str]:
         """The nodes on which it could start now."""
         demand = self._demands[job.kind]
         if job.kind not in self._room:
-            self._count_effort(len(self._not_full) // _NAMES_PER_CHECK)
+            self.count_effort(len(self._not_full) // _NAMES_PER_CHECK)
             self._room[job.kind] = [
                 it for it in reversed(self._not_full) if it in demand.nodes or it in demand.borrowed
             ]
@@ -128,7 +128,7 @@ class LiveMachine(Machine):
         want = replace(demand.want, borrows=addition.room)
         spare = {}
         for name in demand.nodes if want.malleable else ():
-            self._count_effort(1)
+            self.count_effort(1)
             record, taken = self._records[name], self._taken.get(name, Counter())
             total, asked = record.total("cpus"), taken["cpus"] + record.share(want)["cpus"]
             is_within_level = total - record.free("cpus") + asked <= addition.level * total
@@ -187,7 +187,7 @@ class LiveMachine(Machine):
         want, timelines = demand.want, {it: self._timeline(it) for it in sorted(demand.nodes)}
         ready = soonest = {name: it.earliest(want, start) for name, it in timelines.items()}
         while start < (later := sorted(ready.values())[count - 1]) < inf:
-            self._count_effort(len(timelines))
+            self.count_effort(len(timelines))
             start = later
             ready = {name: it.earliest(want, start) for name, it in timelines.items()}
         if later == inf:
@@ -196,13 +196,13 @@ class LiveMachine(Machine):
         names = [name for name, time in ready.items() if time == start]
         return start, sorted(names, key=soonest.__getitem__, reverse=True)[:count]
 
-    def _count_effort(self, checks: int) -> None:
+    def count_effort(self, checks: int) -> None:
         self.effort += checks
         if self.effort > self.most_effort:
             raise TimeoutError
 
     def _timeline(self, name: str) -> Timeline:
-        self._count_effort(1)
+        self.count_effort(1)
         if name not in self._timelines:
             self._timelines[name] = Timeline(self._records[name], self.now)
         return self._timelines[name]

@@ -10,6 +10,8 @@ from sys import intern
 
 _PLACE = attrgetter("place")
 _MOST_JOBS = 2**48
+_MOST_PRIORITIES = 2**32
+NO_RANK = 0, 0
 
 
 @dataclass(slots=True, eq=False)
@@ -26,18 +28,21 @@ class Job:
     queue: str = ""
     priority: int = 0  # its queue's
     needs: str = ""  # its terms, or whatever else decides where it fits
+    rank: tuple[int, int] = NO_RANK  # its `priority=`: as far as an admin has said so, and whole
+    submitter: str = ""  # the job that submitted it
     kind: str = field(init=False, repr=False)  # text, since that remembers its hash
     place: int = field(init=False, repr=False)  # in the line: by priority, then by age
 
     def __post_init__(self) -> None:
         asked = (self.user, self.nodes, self.size, float(self.limit), self.queue, self.needs)
-        self.kind = intern(repr(asked))
+        is_plain = self.rank == NO_RANK and not self.submitter
+        self.kind = intern(repr(asked if is_plain else (*asked, self.rank, self.submitter)))
         self.prioritise(self.priority)
 
     def prioritise(self, priority: int) -> None:
         """Not for disciplines, nor for a job that is in a `Waiting`."""
         self.priority = priority
-        self.place = self.number - priority * _MOST_JOBS
+        self.place = self.number - (self.rank[0] * _MOST_PRIORITIES + priority) * _MOST_JOBS
 
 
 class Waiting:
@@ -50,6 +55,7 @@ class Waiting:
 
     def __init__(self, jobs: Iterable[Job] = ()) -> None:
         self.leaders: list[Job] = []
+        self.with_priority = 0  # kinds
         self._jobs: dict[int, Job] = {}
         self._kinds: dict[str, deque[Job]] = {}
         self._youngest, self._is_sorted = -inf, True
@@ -82,6 +88,7 @@ class Waiting:
             alike.append(job)
         else:
             self._kinds[job.kind] = deque((job,))
+            self.with_priority += job.rank != NO_RANK
             insort(self.leaders, job, key=_PLACE)
 
     def remove(self, job: Job) -> None:
@@ -97,11 +104,13 @@ class Waiting:
             insort(self.leaders, alike[0], key=_PLACE)
         else:
             del self._kinds[job.kind]
+            self.with_priority -= job.rank != NO_RANK
 
     def drop(self, kind: str) -> None:
         """Remove all of that kind."""
         if alike := self._kinds.pop(kind, None):
             self._remove_leader(alike[0])
+            self.with_priority -= alike[0].rank != NO_RANK
             for job in alike:
                 del self._jobs[job.number]
 

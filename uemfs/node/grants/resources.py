@@ -95,6 +95,14 @@ class NodeResources:
             self._used[MAXJOBS] += 1
         self.publish(grant)
 
+    def amend(self, grant: Grant, record: GrantRecord) -> None:
+        """Give it a record that differs in its limits on time and memory."""
+        if not record.want.inside:
+            self._used.subtract(grant.record.amounts)
+            self._used.update(record.amounts)
+        grant.record = record
+        self.publish(grant)
+
     def publish(self, grant: Grant) -> None:
         record, want = grant.record, grant.record.want
         ends = record.ends_at - time.time() + time.monotonic()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from uemfs.node.running.hierarchy import CgroupLocation, members_place
 from uemfs.node.shepherd.order import Cgroup, Limit, Order
-from uemfs.node.shepherd.system import write_file
+from uemfs.node.shepherd.system import read_or_empty, write_file
 
 _CONTROLLERS = {"cpus": "cpuset", "mem": "memory"}
 _DAEMON_LEAF = "uemfs-daemon"
@@ -33,6 +33,32 @@ class CgroupPlan:
         order.cgroups, order.entrances, order.limits = self.cgroups, self.entrances, self.limits
         order.memory_cgroup, order.unified = self.memory_cgroup, self.unified
         order.cgroup = self.directories[0] if self.directories else ""
+
+
+@dataclass
+class MemoryGroup:
+    """The cgroup that has a job's memory limit. It exists only while something runs in it."""
+
+    directory: str
+    unified: bool
+
+    def used(self) -> int:
+        """The bytes that the kernel could not take back by dropping cached files."""
+        words = read_or_empty(f"{self.directory}/memory.stat").split() if self.directory else []
+        keys = (b"anon", b"shmem") if self.unified else (b"total_rss", b"total_shmem")
+        return sum(int(words[words.index(key) + 1]) for key in keys if key in words)
+
+    def set_limit(self, size: int) -> None:
+        """Raises EBUSY if v1 cannot make it use so little."""
+        limits = _memory_limits(self.unified, str(size))
+        present = self.directory and read_or_empty(f"{self.directory}/{limits[0][0]}").strip()
+        if not present:
+            return
+        # Under v1, the limit with swap must never be below the one without.
+        is_raised = present.isdigit() and size > int(present)
+        for name, value, _ in reversed(limits) if is_raised else limits:
+            with suppress(FileNotFoundError):
+                write_file(f"{self.directory}/{name}", value)
 
 
 class Cgroups:
@@ -91,7 +117,7 @@ class Cgroups:
         own = [("", order.group or name, order.mem)] if order.mem else []
         directory = str(place.directory)
         for job, group, mem in (*order.outers, *own):
-            directory += f"/{self._prefix}group-{_digest(group)}"
+            directory += self._group_name(group)
             limits = _memory_limits(place.unified, str(mem))
             plan.cgroups.append((directory, (*limits, divided(shared))))
             plan.limits.insert(0, (directory, mem, job))
@@ -102,6 +128,17 @@ class Cgroups:
             leaves = (_ENGINE_LEAF, *range(len(order.slots)))
             plan.cgroups += [(f"{directory}/{leaf}", ()) for leaf in leaves]
         return directory
+
+    def memory_group(self, groups: Iterable[str]) -> MemoryGroup:
+        """`groups` are the keys of the outer jobs that have limits, and last the job's own."""
+        if not (place := self._places.get("memory")):
+            return MemoryGroup("", False)
+        return MemoryGroup(
+            "".join([str(place.directory), *map(self._group_name, groups)]), place.unified
+        )
+
+    def _group_name(self, group: str) -> str:
+        return f"/{self._prefix}group-{_digest(group)}"
 
     def take_cpuset(self, directories: Iterable[str]) -> str:
         """The file with a running member's CPUs, if there is one, for the caller to change."""

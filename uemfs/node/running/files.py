@@ -39,6 +39,7 @@ class MemberRecord(NamedTuple):
     dropped: tuple[int, ...] = (0, 0)
     cgroups: tuple[str, ...] = ()
     exit: ExitRecord | None = None
+    takes_limits: bool = True  # its shepherd does; one of 0.1.0 would ignore them
 
 
 def keys_in(directory: str) -> list[str]:
@@ -81,12 +82,8 @@ class MemberFiles:
 
     def create(self, new: MemberRecord) -> None:
         """Raise FileExistsError if this key has been used: a command starts at most once."""
-        header = record.HEADER.pack(
-            record.MAGIC, record.VERSION, new.mark, new.transient, new.deadline, new.kill_grace_s
-        )
         cgroups = os.fsencode("\0".join(new.cgroups))
-        checksum = record.CHECKSUM.pack(zlib.crc32(header + cgroups))
-        content = (header + checksum).ljust(record.CGROUPS_AT, b"\0") + cgroups
+        content = _header(new, cgroups).ljust(record.CGROUPS_AT, b"\0") + cgroups
         with _opened(self.record, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             try:
                 while content:
@@ -134,6 +131,7 @@ class MemberFiles:
                     record.DROPPED.unpack_from(content, record.DROPPED_AT),
                     tuple(filter(None, os.fsdecode(cgroups).split("\0"))),
                     ended if ended.state else None,
+                    version >= record.TAKES_LIMITS,
                 )
         raise OSError(errno.EBADMSG, "it is damaged")
 
@@ -146,6 +144,10 @@ class MemberFiles:
             is_unmarked = content[record.BEGUN_AT : record.BEGUN_AT + 1] == b"\0"
             return is_unmarked and content.startswith(record.MAGIC)
         return not any(os.path.exists(self.spool(it)) for it in (0, 1))
+
+    def save_header(self, changed: MemberRecord) -> None:
+        with _opened(self.record, os.O_WRONLY) as descriptor:
+            os.pwrite(descriptor, _header(changed, os.fsencode("\0".join(changed.cgroups))), 0)
 
     def save_exit(self, ended: ExitRecord) -> None:
         with suppress(OSError), _opened(self.record, os.O_WRONLY) as descriptor:
@@ -186,6 +188,13 @@ class MemberFiles:
         for path in (*map(self.spool, range(len(STREAMS))), self.record):
             with suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+def _header(it: MemberRecord, cgroups: bytes) -> bytes:
+    """With its checksum."""
+    fields = it.mark, it.transient, it.deadline, it.kill_grace_s
+    header = record.HEADER.pack(record.MAGIC, record.VERSION, *fields)
+    return header + record.CHECKSUM.pack(zlib.crc32(header + cgroups))
 
 
 @contextmanager

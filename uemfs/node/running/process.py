@@ -32,6 +32,7 @@ class Process:
         self.ended_at = 0.0  # when that was, in Unix time, even if no daemon ran then
         self.channel: ShepherdConnection | None = None  # until it has ended
         self.abort: Callable[[], object] | None = None  # ends it, should no shepherd do so
+        self.on_deadline: Callable[[], None] | None = None  # `record` has another
         self.pipes: dict[Splice, int] = {}  # the daemon's ends, for `Splices` to take
         self.staging = False  # it waits for its files
         self.dropped = [*record.dropped, 0]  # bytes of each stream; reports are never dropped
@@ -60,6 +61,15 @@ class Process:
         """To its shepherd, if it still has one."""
         if self.channel:
             self.channel.send(*message)
+
+    def set_limits(self, time_s: float | None, deadline: float, mem: int) -> None:
+        """`time_s` counts from its start. `deadline` is that moment, for the daemon's own timer."""
+        if self.channel:
+            self.record = self.record._replace(deadline=deadline)
+            self.files.save_header(self.record)
+            self.tell(wire.LIMITS, time_s, mem)
+            if self.on_deadline:
+                self.on_deadline()
 
     def kill(self) -> None:
         """Send TERM, and KILL after the grace time."""

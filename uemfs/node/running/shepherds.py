@@ -194,18 +194,25 @@ async def await_exit(process: Process, connection: ShepherdSocket) -> ExitRecord
     channel, record, loop = process.channel, process.record, asyncio.get_running_loop()
     assert channel
     allowance_s = record.kill_grace_s + OVERDUE_S
-    left_s = 0 if channel.killed else max(record.deadline - time.monotonic(), 0)
+
+    def latest() -> float | None:
+        left_s = 0 if channel.killed else max(process.record.deadline - time.monotonic(), 0)
+        return loop.time() + left_s + allowance_s if left_s < math.inf else None
+
+    def follow_deadline() -> None:
+        if not timeout.expired() and not channel.killed:
+            timeout.reschedule(latest())
 
     def hurry() -> None:
         if not timeout.expired():
             timeout.reschedule(min(loop.time() + allowance_s, timeout.when() or math.inf))
 
     try:
-        async with asyncio.timeout(left_s + allowance_s if left_s < math.inf else None) as timeout:
-            process.abort = hurry
+        async with asyncio.timeout_at(latest()) as timeout:
+            process.abort, process.on_deadline = hurry, follow_deadline
             packed = await channel.run(connection)
     except TimeoutError:
         return exits.overdue(process.files, channel.killed)
     finally:
-        process.abort = None
+        process.abort = process.on_deadline = None
     return ExitRecord.unpack(packed) if packed else None

@@ -11,7 +11,8 @@ from struct import Struct
 
 from .meter import UNMEASURED
 
-VERSION = 1
+VERSION = 2
+TAKES_LIMITS = 2  # from this version on, its shepherd knows the message LIMITS
 MAGIC = b"uemfs member"
 STATES = ("", "done", "failed", "killed", "timeout", "lost")  # "": it has not ended
 MAX_REASON_BYTES = 1024

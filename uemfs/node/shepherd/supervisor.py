@@ -60,6 +60,7 @@ class Supervisor:
             wire.SIGNAL: terminator.pass_on,
             wire.KILL: terminator.kill,
             wire.FAIL: lambda reason: terminator.fail(None, reason),
+            wire.LIMITS: self._set_limits,
             wire.FEED: self._input.feed,
             wire.WATCH: self._outputs.watch,
             wire.DROP: self._outputs.drop,
@@ -172,6 +173,12 @@ class Supervisor:
         else:
             for extension in self._extensions:
                 extension.handle(kind, *words)
+
+    def _set_limits(self, time_s: float | None, mem: int) -> None:
+        """The daemon changes the cgroup. `mem` is only for the reason after a kill."""
+        order = self._order
+        order.limits = [(it, size if outer else mem, outer) for it, size, outer in order.limits]
+        self._terminator.set_limit(time_s)
 
     def _check_outputs(self) -> None:
         self._outputs.check()

@@ -32,15 +32,21 @@ class Terminator:
         self.leftovers = ""  # names the processes that outlasted the program for too long
         self.has_survivors = False
         self._order, self._meter = order, meter
-        self._pid = 0
+        self._pid, self._began = 0, 0.0
         self._deferred: list[int] = []  # signals that came before the program had started
         self._grace_s = order.kill_grace_s  # of processes that outlast the program
         self._ending_signal = 0  # the last that was passed on
         self._is_killing = False
 
     def start_clock(self) -> None:
-        if self._order.time_limit_s is not None:
-            self.deadline = time.monotonic() + self._order.time_limit_s
+        self._began = time.monotonic()
+        self.set_limit(self._order.time_limit_s)
+
+    def set_limit(self, limit_s: float | None) -> None:
+        """Seconds from the start. Once the member is ending, its grace time stands."""
+        if self.cause is None and self.code is None:
+            self._order.time_limit_s = limit_s
+            self.deadline = NEVER if limit_s is None else self._began + limit_s
 
     def check_deadline(self) -> None:
         if self.is_over or time.monotonic() < self.deadline:

@@ -7,6 +7,7 @@ To the shepherd:  (START, order), with descriptors of the member's record and th
                   (SIGNAL, number)  (KILL,)  (FEED, offset, data, end)
                   (WATCH, stream, beyond)  (DROP, stream, before)
                   (RESIZE, rows, columns)  (LET_GO, descriptor)  (FAIL, reason)  (ANSWER, value)
+                  (LIMITS, seconds from the start or None, bytes of memory)
                   (tag, field...) for a `ShepherdRequest` that has no number here
 To the daemon:    (STATUS, started, blocked, bytes fed, input state, which streams have ended)
                   (ENDED, packed ExitRecord, its pid if it stays or else 0); 0.1.0 sends no pid
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 START, SIGNAL, KILL, FEED, WATCH, DROP, STATUS, ENDED = range(8)
-RESIZE, LET_GO, FAIL, ANSWER, ASK, EARLIER = range(8, 14)
+RESIZE, LET_GO, FAIL, ANSWER, ASK, EARLIER, LIMITS = range(8, 15)
 NUMBERS = {"Resize": RESIZE}  # by the tag of a request, since shepherds of 0.1.0 know no tags
 INPUT_READY, INPUT_FULL, INPUT_ENDED, INPUT_CLOSED = range(4)
 STREAMS = ("stdout", "stderr", "reports")  # only a task engine has the last

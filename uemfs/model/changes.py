@@ -1,0 +1,54 @@
+"""What the words of `set` make of a job's terms."""
+
+from collections.abc import Sequence
+
+from uemfs.model.query import Terms, parse
+from uemfs.model.terms import split
+from uemfs.model.units import format_number, format_size, parse_duration, parse_size
+
+_PREFER = "prefer:"
+
+
+def changed_terms(terms: Terms, words: Sequence[str], time_s: float | None = None) -> Terms:
+    """Each word replaces the terms that have its key, and `KEY=` only removes them.
+
+    `time_s` is the job's limit, should its queue have supplied that. Raises ValueError.
+    """
+    keys = list(map(key_of, words))
+    for word, key in zip(words, keys, strict=True):
+        if key in ("time", "mem") and keys.count(key) > 1:
+            raise ValueError(f"{key} is given twice")
+        if _is_removal(word) and key not in map(key_of, terms):
+            raise ValueError(f"the job has no term {key} to remove; it has {parse(terms)}")
+    kept = (term for term in terms if key_of(term) not in keys)
+    return (*kept, *(_absolute(it, terms, time_s) for it in words if not _is_removal(it)))
+
+
+def key_of(term: str) -> str:
+    prefix = _PREFER if term.lower().startswith(_PREFER) else ""
+    try:
+        return prefix + split(term[len(prefix) :] + "x" * _is_removal(term))[0]
+    except ValueError as error:
+        raise ValueError(f"bad term {term!r}: {error}") from None
+
+
+def _is_removal(word: str) -> bool:
+    return word.find("=") == len(word) - 1 and "~" not in word and "!" not in word
+
+
+def _absolute(word: str, terms: Terms, time_s: float | None) -> str:
+    """`time=+1h` and `mem=-1G` count from what the job has."""
+    key, _, value = word.partition("=")
+    key, query = key.lower(), parse(terms)
+    if key not in ("time", "mem") or not value.startswith(("+", "-")):
+        return word
+    present = (time_s or query.time_s) if key == "time" else query.amounts.get("mem")
+    if not present:
+        raise ValueError(f"the job has no {key}= to count from; write {key}={value[1:]}")
+    step = parse_duration(value[1:]) if key == "time" else parse_size(value[1:])
+    if (total := present - step if value[0] == "-" else present + step) <= 0:
+        raise ValueError(f"{word} would leave it no {key}")
+    if key == "time":
+        return f"time={format_number(total)}s"
+    short = format_size(int(total))
+    return f"mem={short if parse_size(short) == total else int(total)}"
