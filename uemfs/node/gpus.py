@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 CUDA, ROCR, HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
@@ -40,6 +41,14 @@ class Gpus(NamedTuple):
         if self.vendor == "amd":
             return {ROCR: ids, HIP: renumbered, CUDA: renumbered}
         return {ROCR: ids, HIP: renumbered, CUDA: ids} | ({LEVEL_ZERO: ids} if ids else {})
+
+    def divided(self, positions: Sequence[int], slots: int) -> tuple[dict[str, str], ...]:
+        """The variables for each slot of a task list. Slots share GPUs if there are too few."""
+        count = len(positions)
+        starts = [slot * count // slots for slot in range(slots + 1)]
+        if count >= slots:
+            return tuple(self.variables(positions[start:end]) for start, end in pairwise(starts))
+        return tuple(self.variables([positions[slot % count]]) for slot in range(slots) if count)
 
 
 def listed(value: str) -> list[str]:

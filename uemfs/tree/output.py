@@ -6,8 +6,8 @@ from functools import partial
 
 from uemfs.ninep.files import Access, File, Handle
 from uemfs.peer.concurrency import quietly
-from uemfs.peer.messages.home import GetPieces, Piece
-from uemfs.peer.messages.node import Chunk, DropOutput, Member, ReadOutput, Stream
+from uemfs.peer.messages.home import GetPieces, Piece, Pieces
+from uemfs.peer.messages.node import Chunk, DropOutput, Member, ReadOutput, ReadTaskOutput, Stream
 from uemfs.tree.base import MAX_OFFSET, Files
 from uemfs.tree.job_ref import JobRef
 from uemfs.tree.read_ahead import PIECE_BYTES, ReadAhead
@@ -31,21 +31,24 @@ class OutputFile(File):
 
     async def open(self, access: Access) -> Handle:
         self._ref.require_owner()
-        return _OutputReader(self._ref, self._stream, self._follow and not access.passive)
+        return self._reader(self._follow and not access.passive)
 
     async def measure(self) -> int | None:
-        size = _OutputReader(self._ref, self._stream, False).size
-        return await self._ref.measure(self._follow, size)
+        return await self._ref.measure(self._follow, self._reader(False).size)
 
     async def size(self) -> int:
         if not self._ref.shows_size(self._follow):
             return 0
         try:
-            return await _OutputReader(self._ref, self._stream, False).size()
+            return await self._reader(False).size()
         except OSError:
             if not self._follow:
                 raise
             return 0  # a stream must still open, so that its reader can wait for the node
+
+    def _reader(self, follow: bool) -> "_OutputReader":
+        kind = _OutputReader if self._ref.part.task is None else _TaskOutputReader
+        return kind(self._ref, self._stream, follow)
 
 
 class _OutputReader(Handle):
@@ -135,8 +138,7 @@ class _OutputReader(Handle):
     async def _read_merged(self, offset: int, count: int) -> bytes:
         start, data = self._fetched
         if not start <= offset < start + len(data):
-            request = GetPieces(self._ref.part, self._stream, offset, self._follow)
-            answer = await self._ref.ask_home(request)
+            answer = await self._pieces(offset)
             if not answer.pieces:
                 return b""
             start = answer.pieces[0].position
@@ -144,6 +146,10 @@ class _OutputReader(Handle):
             data = await self._fetch_all(near, answer.lost)
             self._fetched = start, data
         return data[offset - start : offset - start + count]
+
+    async def _pieces(self, offset: int) -> Pieces:
+        request = GetPieces(self._ref.part, self._stream, offset, self._follow)
+        return await self._ref.ask_home(request)
 
     async def _fetch_all(self, pieces: list[Piece], lost: list[str]) -> bytes:
         """The pieces up to the first that fails. Only a failure of the very first is raised."""
@@ -181,3 +187,40 @@ class _OutputReader(Handle):
         if piece.label:
             return piece.label + data[:-1].replace(b"\n", b"\n" + piece.label) + b"\n"
         return data
+
+
+class _TaskOutputReader(_OutputReader):
+    """Until the task has ended, its output comes from its worker and not from the spool."""
+
+    _running: Member | None = None
+
+    async def read(self, offset: int, count: int) -> bytes:
+        offset = min(offset, MAX_OFFSET)
+        while not (data := (await self._so_far(offset, count)).data) and count:
+            if data := await super().read(offset, count):
+                break
+            if not (self._running and self._follow):
+                return (await self._so_far(offset, count)).data
+        return data
+
+    async def size(self) -> int:
+        await self._pieces(MAX_OFFSET)
+        return (await self._so_far(0, 0)).size if self._running else await super().size()
+
+    async def _pieces(self, offset: int) -> Pieces:
+        request = GetPieces(self._ref.part, self._stream, offset, self._follow, or_running=True)
+        answer = await self._ref.ask_home(request)
+        self._running = answer.running
+        return answer
+
+    async def _so_far(self, offset: int, count: int) -> Chunk:
+        member, task = self._running, self._ref.part.task
+        if member is None or task is None:
+            return Chunk(b"", 0)
+        request = ReadTaskOutput(member, task, self._stream, offset, count)
+        try:
+            return await self._session.tell_directly(member.node, request)
+        except OSError:
+            if not self._follow:
+                raise
+            return Chunk(b"", 0)  # a follower gets it all once the task has ended

@@ -131,7 +131,9 @@ class _TasksDirectory(JobFile, Directory):
         async def info() -> str:
             return tags.render(await task.info())
 
-        return FixedDirectory({"info": partial(Text, info), **output_files(task, follow=True)})
+        files: Files = {"info": partial(Text, info), **output_files(task, follow=True)}
+        files["log"] = partial(FixedDirectory, output_files(task, follow=False))
+        return FixedDirectory(files)
 
     async def others(self) -> Iterable[Entry]:
         count = int((await self._ref.info()).get("tasks", 0))

@@ -211,6 +211,12 @@ def _eof(target: JobTarget, command: Command) -> None:
         )
 
 
+def _shrink(target: JobTarget, command: Command) -> None:
+    if not target.job.state.is_list:
+        raise ValueError("it frees the idle nodes of a task list; write to `tasks` first")
+    target.job.part(TaskList).shrink()
+
+
 def _detach(target: JobTarget, command: Command) -> None:
     if target.job.state.held:
         target.job.record(events.Detached())
@@ -264,6 +270,7 @@ JOB_VERBS: dict[str, Verb[JobTarget]] = {
     "start": _signalling(),
     "kill": Verb("", _kill, Who.OWNER_OR_ADMIN, When.UNENDED, member=True, on_node=_kill_on_node),
     "eof": Verb("", _eof, Who.OWNER_OR_ADMIN, When.UNENDED, member=True),
+    "shrink": Verb("", _shrink, Who.OWNER, When.UNENDED),
     "detach": Verb("", _detach, Who.OWNER, When.UNENDED),
     "hold": Verb("", _hold, Who.OWNER_OR_ADMIN),
     "release": Verb("", _release, Who.OWNER_OR_ADMIN),

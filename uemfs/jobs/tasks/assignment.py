@@ -38,6 +38,14 @@ def recalls(workers: Sequence[WorkerState]) -> list[int]:
     return counts
 
 
+def spare(workers: Sequence[WorkerState], keep: int) -> list[WorkerState]:
+    """Those that no task can move to, once none is left to give. At least `keep` remain."""
+    if any(worker.surplus or worker.recalling for worker in workers):
+        return []
+    idle = [worker for worker in reversed(workers) if worker.slots and not worker.assigned]
+    return idle[: max(len(workers) - keep, 0)]
+
+
 def _tasks_ahead(worker: WorkerState) -> int:
     per_slot = max(1, AHEAD_S / worker.pace_s) if worker.pace_s else 1
     return min(int(worker.slots * per_slot), max(MAX_AHEAD, worker.slots))

@@ -10,9 +10,12 @@ from functools import partial
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.lifecycle.attempt import members_of
 from uemfs.jobs.streams.input import SMALL_BYTES
+from uemfs.jobs.tasks import assignment
+from uemfs.jobs.tasks.dropping import Dropper
 from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
 from uemfs.jobs.tasks.retry import DatabaseRetry
+from uemfs.jobs.tasks.state import WorkerState
 from uemfs.model.outcome import LOST, SIGNALLED, Outcome
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import RETRY_S
@@ -62,9 +65,35 @@ class TaskDispatcher:
         if progress.failed and self._state.settings.failfast and not self._state.abort:
             self._job.abort("failed", f"a task failed: {progress.first_failure}", final=True)
         elif not self._state.abort:
-            for number in self._has_input if progress.is_settled else self._ledger.assign():
+            if progress.is_settled:
+                changed = list(self._has_input)
+            else:
+                changed = self._ledger.assign() + self._dismiss_spare_workers()
+            for number in changed:
                 if number in self._has_input:
                     self._has_input[number].set()
+
+    @property
+    def may_free_nodes(self) -> bool:
+        progress = self._ledger.progress
+        is_running_out = (progress.ended or progress.shrinks) and not progress.unassigned
+        return is_running_out and self._attempt.size > 1 and not self._job.watch.has_inner_jobs
+
+    def _dismiss_spare_workers(self) -> list[int]:
+        if not self.may_free_nodes:
+            return []
+        # Under `retry`, the tasks of a lost node need another to run on.
+        keep = 2 if self._state.settings.retry else 1
+        workers = list(filter(self._is_read, assignment.spare(self._ledger.in_service(), keep)))
+        if workers:
+            self._ledger.dismiss(workers)
+        return [worker.number for worker in workers]
+
+    def _is_read(self, worker: WorkerState) -> bool:
+        """A transient list's reader learns of a node's loss only while that node is the job's."""
+        return not self._state.settings.transient or all(
+            self._job.part(Dropper, stream).has_dropped(worker) for stream in ("stdout", "stderr")
+        )
 
     async def _serve_worker(self, member: Member) -> None:
         self._ledger.refresh()
@@ -141,7 +170,8 @@ class TaskDispatcher:
     async def _feed(self, number: int, member: Member) -> None:
         ledger, has_input = self._ledger, self._has_input[number]
         while True:
-            worker, end = ledger.workers[number], ledger.progress.is_settled
+            worker = ledger.workers[number]
+            end = ledger.progress.is_settled or worker.dismissed
             if not (worker.unfed or end):
                 has_input.clear()
                 await has_input.wait()

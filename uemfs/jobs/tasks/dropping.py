@@ -8,6 +8,7 @@ import errno
 
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.tasks.ledger import TaskLedger
+from uemfs.jobs.tasks.state import WorkerState
 from uemfs.jobs.tasks.store import MAX_PIECES
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.node import DropOutput, Member, Stream
@@ -35,6 +36,10 @@ class Dropper:
                 if member not in self._telling:
                     self._telling.add(member)
                     self._job.tasks.start(self._tell(member))
+
+    def has_dropped(self, worker: WorkerState) -> bool:
+        """Whether all that it has reported so far has been read, or never will be."""
+        return self._wanted.get(worker.member, 0) >= worker.end_of(self._stream)
 
     async def _tell(self, member: Member) -> None:
         """A worker at its quota reports nothing more, so it must be told this."""

@@ -122,13 +122,31 @@ class TaskLedger:
 
     def assign(self) -> list[int]:
         """Add to the workers' unfed input. Returns those that have more."""
-        workers = [it for it in self.workers if not it.closed]
+        workers = self.in_service()
+        if not workers:
+            return []
         fed = self._for_each(
             self._assign_to, workers, assignment.shares(workers, self.progress.unassigned)
         )
         if not self.progress.unassigned:  # at once: no report may come until the next tasks end
             fed += self._for_each(self._recall, workers, assignment.recalls(workers))
         return fed
+
+    def in_service(self) -> list[WorkerState]:
+        return [it for it in self.workers if not (it.closed or it.dismissed)]
+
+    def dismiss(self, workers: list[WorkerState]) -> None:
+        """Stored before their input is ended, so that no task is assigned to them afterwards."""
+        with self._change(*workers):
+            for worker in workers:
+                worker.dismissed = True
+
+    def allow_shrinking(self) -> None:
+        with self._change():
+            self.progress.shrinks = True
+
+    def worker_of(self, task: int) -> WorkerState | None:
+        return next((it for it in self.workers if task in it.assigned), None)
 
     def _for_each(
         self, act: Callable[[WorkerState, int], None], workers: list[WorkerState], counts: list[int]

@@ -9,11 +9,12 @@ from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model.describe import text_of
 from uemfs.model.units import format_number
 from uemfs.peer.messages.home import GetPieces, Piece, Pieces
-from uemfs.peer.messages.node import Chunk, Stream
+from uemfs.peer.messages.node import Chunk, Member, Stream
 from uemfs.peer.messages.tasks import ReadTasks
 
 _MAX_READ_BYTES = 1 << 20
 _MAX_PIECES = 16
+_LOOK_AGAIN_S = 0.25  # how often a running task's reader is sent back to its node
 
 
 async def read_text(tasks: TaskList, request: ReadTasks) -> Chunk:
@@ -66,6 +67,8 @@ def task_info(tasks: TaskList, task: int) -> dict[str, str]:
 async def pieces(tasks: TaskList, request: GetPieces) -> Pieces:
     task, stream, offset = request.part.task, request.stream, request.offset
     if task is not None:
+        if request.or_running and (member := await _running_on(tasks, task, request)):
+            return Pieces([], 0, running=member)
         if request.follow:
             await _until(tasks, lambda: tasks.ledger.store.result(task))
         found, size = _pieces_of_task(tasks, task, stream, offset or 0)
@@ -75,6 +78,18 @@ async def pieces(tasks: TaskList, request: GetPieces) -> Pieces:
             await _until(tasks, lambda: tasks.ledger.size(stream) > offset)
         found, size = tasks.ledger.pieces(stream, offset or 0), tasks.ledger.size(stream)
     return Pieces([] if offset is None else found, size, tasks.job.state.lost_nodes)
+
+
+async def _running_on(tasks: TaskList, task: int, request: GetPieces) -> Member | None:
+    """Who holds the output so far. A follower gets only that of a run which is the task's last."""
+    state = tasks.job.state
+    if getattr(state.settings, request.stream) or (request.follow and state.may_run_again):
+        return None
+    if request.follow:
+        await _until(tasks, lambda: tasks.ledger.worker_of(task) or tasks.ledger.store.result(task))
+        await tasks.changes.until(lambda: not tasks.ledger.worker_of(task), _LOOK_AGAIN_S)
+    worker = tasks.ledger.worker_of(task)
+    return worker.member if worker and not state.outcome else None
 
 
 def _pieces_of_task(

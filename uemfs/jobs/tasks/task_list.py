@@ -84,10 +84,18 @@ class TaskList:
             self.job.tasks.start(self._retrying(partial(self._end, size)))
             raise
 
+    def shrink(self) -> None:
+        """Free idle nodes from now on, as if the list had ended."""
+        if not self._state.outcome:
+            self.ledger.allow_shrinking()
+            self._changed()
+
     def drop(self, stream: Stream, read: int = 0) -> None:
         """All before `read` has reached its reader."""
         if self._state.settings.transient:
             self.job.part(Dropper, stream).drop(self.ledger, read)
+            if self._dispatcher and self._dispatcher.may_free_nodes:
+                self._dispatcher.assign_soon()
 
     async def wait_for_checkpoint(self) -> None:
         if self._state.is_list:

@@ -86,6 +86,7 @@ class OrderBuilder:
         order.kill_grace_s = self.kill_grace_s
         if is_list:
             order.slots = tuple(cpu_sets)
+            order.slot_variables = self.gpus.divided(record.gpus, len(cpu_sets))
         if start.is_boot:  # not a start hook, since an OS's launcher must wrap it
             run_in_vm(order, facts, threads, order.mem // procs, free_descriptor(start, rank))
         if self.system.setup.launcher:

@@ -1,10 +1,16 @@
 """Serving members' standard streams to other servers."""
 
 import errno
+import os
+import stat
 import time
-from typing import Protocol
+from contextlib import suppress
+from typing import BinaryIO, Protocol
 
+from uemfs.node.running.files import MemberFiles
 from uemfs.node.running.process import Process, Spool
+from uemfs.node.shepherd.share import task_file
+from uemfs.node.shepherd.wire import REPORTS, STREAMS
 from uemfs.peer.mesh import Handlers, Origin
 from uemfs.peer.messages.node import (
     PIECE_BYTES,
@@ -15,6 +21,7 @@ from uemfs.peer.messages.node import (
     Member,
     OutputSpan,
     ReadOutput,
+    ReadTaskOutput,
 )
 from uemfs.peer.requests import Caller
 
@@ -39,6 +46,7 @@ class OutputService:
     def handlers(self) -> Handlers:
         return {
             ReadOutput: self._read,
+            ReadTaskOutput: self._read_task,
             CutOutput: self._cut,
             DropOutput: self._drop,
             FeedInput: self._feed,
@@ -65,6 +73,15 @@ class OutputService:
         if data:
             self._note_reader(request, request.offset + len(data) < spool.size)
         return Chunk(data, spool.size)
+
+    async def _read_task(self, request: ReadTaskOutput, origin: Origin) -> Chunk:
+        process = await self._grants.process(request.member, origin.caller)
+        file = process and _open_task_output(process.files, request.task, request.stream)
+        if not file:
+            return Chunk(b"", 0)
+        with file:
+            data = os.pread(file.fileno(), min(request.count, MAX_READ_BYTES), request.offset)
+            return Chunk(data, os.fstat(file.fileno()).st_size)
 
     async def _cut(self, request: CutOutput, origin: Origin) -> OutputSpan:
         spool, start = await self._spool(request, origin), request.offset
@@ -108,3 +125,17 @@ class OutputService:
         if request.follow:
             spool.drop(request.offset)
         return spool
+
+
+def _open_task_output(files: MemberFiles, task: int, stream: str) -> BinaryIO | None:
+    """It lies in a directory that the user can change, so only a file of theirs is taken."""
+    with suppress(OSError):
+        uid = os.stat(files.spool(REPORTS)).st_uid
+        name = task_file(files.socket_name, task, STREAMS.index(stream))
+        path = f"{os.path.dirname(files.record)}/shares/{uid}/{name}"
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode) and status.st_uid == uid:
+            return open(descriptor, "rb", buffering=0)
+        os.close(descriptor)
+    return None

@@ -50,6 +50,7 @@ class Order:
     kill_grace_s: float = 5.0  # from TERM to KILL
     quota: int = NO_QUOTA  # the most bytes of each stream that the spool holds
     slots: tuple[tuple[int, ...], ...] = ()  # for a task list, the CPUs of each slot
+    slot_variables: tuple[dict[str, str], ...] = ()  # those that name each slot's GPUs, if any
     wrappers: tuple[tuple[str, ...], ...] = ()  # the OS profile's launcher for each slot, if any
     start_descriptor: int = 0  # if set, the program has started only once it closes this
     silence_s: float = 0.0  # nobody waits for news of its start, so for so long it sends none

@@ -6,6 +6,7 @@ and a half times, so it gets half of the room, and stops before its user's small
 
 Each user has a directory of empty files whose sizes add up to their output. The daemon sets one
 for all ended members, and each shepherd sets its own. So no lock is needed, and no daemon.
+The output of running tasks lies there too, and is counted by their workers' files.
 """
 
 import os
@@ -18,6 +19,11 @@ _LEAST_SHARE_BYTES = 1 << 18
 # Between two looks at the disk, a writer takes so small a part of its room that many can at once.
 _STEPS = 1024
 _LEAST_STEP_BYTES, _MOST_STEP_BYTES = 1 << 16, 1 << 24
+_TASK = ".task."
+
+
+def task_file(share_name: str, task: int, stream: int) -> str:
+    return f"{share_name}{_TASK}{task}.{stream}"
 
 
 def set_size(name: str, size: int, directory: int | None = None) -> None:
@@ -57,6 +63,9 @@ class DiskShare:
         elif count and self._published > self.held:
             self._publish()
 
+    def task_file(self, task: bytes, stream: int) -> str:
+        return task_file(self._order.share_name, int(task), stream)
+
     def spooled(self) -> int:
         """How much the member's shepherd has published that it holds."""
         return self._sizes().get(self._order.share_name, 0)
@@ -93,7 +102,7 @@ class DiskShare:
         # Opened anew, since the workers of an engine would otherwise share one position in it.
         directory = os.open(".", os.O_RDONLY, dir_fd=self._directory)
         try:
-            for name in os.listdir(directory):
+            for name in (it for it in os.listdir(directory) if _TASK not in it):
                 try:
                     sizes[name] = os.stat(name, dir_fd=directory).st_size
                 except FileNotFoundError:

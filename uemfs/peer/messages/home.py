@@ -77,6 +77,7 @@ class Pieces(msgspec.Struct, array_like=True):
     pieces: list[Piece]
     size: int  # of the merged stream so far
     lost: list[str] = []  # nodes that are not expected back
+    running: Member | None = None  # it has been given the task, and holds its output so far
 
 
 class GetPieces(Request[Pieces]):
@@ -90,6 +91,7 @@ class GetPieces(Request[Pieces]):
     stream: Stream
     offset: int | None
     follow: bool
+    or_running: bool = False  # for a task that has yet to end, the answer may be `running`
 
 
 class InputSize(Request[int]):

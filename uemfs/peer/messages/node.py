@@ -127,6 +127,17 @@ class ReadOutput(Request[Chunk]):
     is_due: bool = False  # only wait: a task is reported while its output is still in the pipe
 
 
+class ReadTaskOutput(Request[Chunk]):
+    """What a running task has written. There is nothing in its first second, or after its end."""
+
+    tag = "ReadTaskOutput"
+    member: Member
+    task: int
+    stream: Stream
+    offset: int
+    count: int
+
+
 class DropOutput(Request[None]):
     """All before `offset` has reached its reader, so a transient job need not keep it."""
 

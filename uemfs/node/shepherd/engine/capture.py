@@ -1,4 +1,7 @@
-"""A task's output, which waits until the task has ended so that it stays in one piece."""
+"""A task's output, which waits until the task has ended so that it stays in one piece.
+
+That of a task which runs long waits in a file, where the daemon can read it.
+"""
 
 import os
 
@@ -6,15 +9,23 @@ from ..share import DiskShare
 
 HELD_BYTES = 1 << 18  # of one stream of one task; more goes to a file on the spools' disk
 _COPY_BYTES = 1 << 16
+_NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 
 class Capture:
     """What one task has written to one stream."""
 
-    __slots__ = ("_counted", "_directory", "_file", "_held", "_is_spooled", "_share", "size")
+    __slots__ = (
+        *("_counted", "_directory", "_file", "_held", "_is_spooled", "_most_held", "_share"),
+        *("_stream", "_task", "size"),
+    )
 
-    def __init__(self, directory: int, share: DiskShare, is_spooled: bool) -> None:
+    def __init__(
+        self, directory: int, share: DiskShare, is_spooled: bool, task: bytes, stream: int
+    ) -> None:
         self.size = 0
+        self._task, self._stream = task, stream
+        self._most_held = HELD_BYTES
         self._directory = directory
         self._share = share
         self._is_spooled = is_spooled
@@ -30,11 +41,25 @@ class Capture:
         self._held += data
         self.size += len(data)
         self._count(self.size if self.needs_disk(0) else 0)
-        if len(self._held) > HELD_BYTES:
+        if len(self._held) > self._most_held:
+            self._write_out()
+
+    def show(self) -> None:
+        """From now on, keep the file up to date."""
+        if self._is_spooled and self._most_held:
+            self._most_held = 0
+            self._write_out()
+
+    def _write_out(self) -> None:
+        try:
             if self._file is None:
-                self._file = _nameless_file(self._directory)
+                name = self._share.task_file(self._task, self._stream)
+                self._file = os.open(name, _NEW_FILE, 0o600, dir_fd=self._directory)
             while self._held:
                 del self._held[: os.write(self._file, self._held)]
+        except OSError:
+            if len(self._held) > HELD_BYTES:  # less was written only to be shown
+                raise
 
     def shorten(self, size: int) -> None:
         """Keep only so many of the first bytes, at most `HELD_BYTES`."""
@@ -55,6 +80,10 @@ class Capture:
         if self._file is not None:
             os.close(self._file)
             self._file = None
+            try:  # noqa: SIM105
+                os.unlink(self._share.task_file(self._task, self._stream), dir_fd=self._directory)
+            except OSError:
+                pass  # the daemon clears up after the member
         self._count(0)
 
     def _count(self, size: int) -> None:
@@ -66,10 +95,3 @@ def write_all(descriptor: int, data: bytes | bytearray) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.write(descriptor, rest) :]
-
-
-def _nameless_file(directory: int) -> int:
-    name = f"task-{os.urandom(8).hex()}"
-    descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
-    os.unlink(name, dir_fd=directory)
-    return descriptor

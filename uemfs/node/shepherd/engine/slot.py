@@ -20,6 +20,7 @@ _READ_BYTES = 1 << 16
 _STDERR = 1
 _DUP2 = os.POSIX_SPAWN_DUP2
 _JUST_STARTED_S = 0.1
+_SHOWN_AFTER_S = 1.0  # so that a short task's output costs no file
 _KILL_AGAIN_S = 0.1
 _MAX_KILLS = 100  # a process stuck in the kernel has been sent KILL, and will never run again
 _GRACE_BEFORE_SHEPHERD = 0.9  # a task must be reported before its shepherd kills the engine too
@@ -36,6 +37,8 @@ class Slot:
         self._output = output
         self._environment = {os.fsencode(k): os.fsencode(v) for k, v in order.environment.items()}
         self._environment[b"UEM_SLOT"] = b"%d" % number
+        for key, value in order.slot_variables[number].items() if order.slot_variables else ():
+            self._environment[os.fsencode(key)] = os.fsencode(value)
         self._shell = Shell(self._environment)
         self._search_path = order.environment.get("PATH", DEFAULT_PATH)
         self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
@@ -50,6 +53,7 @@ class Slot:
         self._environment[b"UEM_TASK"], self._line = numbered(line, self._task)
         self._captures: list[Capture | None] = [None, None]
         self._cut = [False, False]
+        self.show_at = NEVER  # when its output so far is to become readable
         self._code: int | None = None  # of its first process, once that has ended
         self._forced_status: int | None = None  # in place of its own
         self._reasons: list[str] = []
@@ -109,6 +113,11 @@ class Slot:
         if capture.size > self._order.quota:
             return self._cut_off(stream, wire.PAST_QUOTA % self._order.quota)
         return True
+
+    def show_output(self) -> None:
+        self.show_at = NEVER
+        for capture in filter(None, self._captures):
+            capture.show()
 
     def reap(self) -> None:
         had_ended = self._code is not None
@@ -199,8 +208,9 @@ class Slot:
     def _capture(self, stream: int) -> Capture:
         capture, output = self._captures[stream], self._output
         if capture is None:
-            capture = Capture(output.directory, output.share, output.spooled[stream])
-            self._captures[stream] = capture
+            is_spooled = output.spooled[stream]
+            capture = Capture(output.directory, output.share, is_spooled, self._task, stream)
+            self._captures[stream], self.show_at = capture, self._started + _SHOWN_AFTER_S
         return capture
 
     def _cut_off(self, stream: int, cause: str | None) -> bool:

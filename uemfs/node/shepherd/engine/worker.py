@@ -69,7 +69,9 @@ class SlotWorker:
         while slot.is_running:
             if self._results and now >= self._report_at:
                 self._report()
-            wake_at = self._report_at if self._results else NEVER
+            if now >= slot.show_at:
+                slot.show_output()
+            wake_at = self._report_at if self._results else slot.show_at
             if slot.deadline < NEVER:
                 wake_at = min(wake_at, slot.deadline, now + _TICK_S)
             events = poll.poll(None if wake_at == NEVER else max(wake_at - now, 0) * 1000)
