@@ -9,15 +9,19 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import uemfs
 from benchmarks.peers import launchers
 from benchmarks.peers.launchers import HYPERQUEUE, TRUE, Launch
 from benchmarks.report import Report, chosen, medians, seconds
 from harness.cluster import Cluster
+from harness.waiting import eventually
+from uemfs.client.executor import same_host
 
 SLOTS = 2
 
@@ -141,6 +145,30 @@ def nothing(_: object) -> None:
     pass
 
 
+def call(report: Report, rounds: int, scaled: Scaled) -> None:
+    """Workers on other hosts are stood in for by local ones whose sockets are not used."""
+
+    def one_call(pool: Executor) -> float:
+        return statistics.median(
+            seconds(lambda: pool.submit(abs, -1).result()) for _ in range(scaled(100))
+        )
+
+    with ExitStack() as stack:
+        theirs = stack.enter_context(ProcessPoolExecutor(SLOTS))
+        one_call(theirs)  # it forks, which is best done before there are threads
+        cluster = stack.enter_context(Cluster(f"cpus={2 * SLOTS}", mount=False))
+        start = partial(uemfs.Executor, f"cpus={SLOTS}", addr=cluster.socket())
+        with mock.patch.object(same_host, "connect", return_value=None) as refused:
+            distant = stack.enter_context(start())
+            eventually(lambda: refused.call_count == SLOTS)
+        pools = {"near": stack.enter_context(start()), "distant": distant, "theirs": theirs}
+        trials = {name: partial(one_call, it) for name, it in pools.items()}
+        times = medians(trials, 3 * rounds, pause_s=0.02)
+    peer = "ProcessPoolExecutor", times["theirs"]
+    report.row("one call, to a worker on this host", times["near"], "s", peer=peer, at_most=2)
+    report.row("one call, through the daemons", times["distant"], "s", peer=peer, at_most=2)
+
+
 def executor(report: Report, rounds: int, scaled: Scaled) -> None:
     count = scaled(5000)
     with (
@@ -157,7 +185,7 @@ def executor(report: Report, rounds: int, scaled: Scaled) -> None:
     report.row("empty calls by uemfs.Executor", count / times["ours"], "/s", peer=peer, at_least=1)
 
 
-CASES = {it.__name__: it for it in (floor, peers, sleeps, spot, executor, million)}
+CASES = {it.__name__: it for it in (floor, peers, sleeps, spot, call, executor, million)}
 
 if __name__ == "__main__":
     sys.exit(main())

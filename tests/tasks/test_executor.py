@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 
 import pytest
 
@@ -13,9 +13,23 @@ import uemfs
 from harness.cluster import Cluster, finish
 from harness.waiting import eventually
 from tests.tasks.lists import BOTH
+from uemfs.client.executor import same_host
 
 
-def test_closures_run_in_lasting_workers_on_every_node(cluster, tmp_path, capsys):
+@pytest.fixture
+def distant(monkeypatch):
+    """As for a caller on another host, where nobody listens on a worker's socket."""
+    monkeypatch.setattr(same_host, "_address", lambda name: f"\0nobody-{name.hex()}")
+
+
+@pytest.fixture(params=["socket", "streams"])
+def way(request):
+    if request.param == "streams":
+        request.getfixturevalue("distant")
+    return request.param
+
+
+def test_closures_run_in_lasting_workers_on_every_node(cluster, way, tmp_path, capsys):
     def meet(_):
         (tmp_path / str(os.getpid())).touch()
         while len(list(tmp_path.iterdir())) < 4:
@@ -28,9 +42,22 @@ def test_closures_run_in_lasting_workers_on_every_node(cluster, tmp_path, capsys
         assert list(pool.map(lambda n: n * n, range(2000))) == [n * n for n in range(2000)]
         assert pool.submit(bytes.upper, b"x" * 3_000_000).result() == b"X" * 3_000_000
         pool.submit(print, "said")
+        fed = [pool._session.stat(f"proc/{pool.job.id}/{rank}/stdin")[1] for rank in range(4)]
+        assert [size > 0 for size in fed] == [way == "streams"] * 4
     assert sorted(node for node, _ in workers) == ["a", "a", "b", "b"]
     assert capsys.readouterr().err == "said\n"
     cluster.await_idle()
+
+
+def test_a_worker_accepts_only_the_caller_that_has_read_its_offer():
+    listener, (stdin, feeding) = same_host.CallerListener(), os.pipe()
+    offer = listener.offer.removeprefix(same_host.OFFER)
+    with ThreadPoolExecutor(1) as worker, open(stdin), open(feeding, "w"):
+        accepted = worker.submit(listener.accept, stdin)
+        assert same_host.connect(offer[:-1] + bytes([offer[-1] ^ 1])) is None
+        with same_host.connect(offer) as caller, open(accepted.result(30), "rb") as connection:
+            caller.sendall(b"call")
+            assert connection.read(4) == b"call"
 
 
 def test_a_bad_call_fails_alone(cluster):
@@ -42,7 +69,7 @@ def test_a_bad_call_fails_alone(cluster):
         assert pool.submit(int, "7", base=8).result() == 7
 
 
-def test_a_dead_worker_fails_its_calls_and_the_others_go_on(cluster):
+def test_a_dead_worker_fails_its_calls_and_the_others_go_on(cluster, way):
     with uemfs.Executor("cpus=2", addr=cluster.socket()) as pool:
         with pytest.raises(BrokenExecutor, match="status 9"):
             pool.submit(os._exit, 9).result()
@@ -121,7 +148,7 @@ def test_every_future_ends_whatever_its_call_raises_or_returns(cluster):
         assert pool.submit(abs, -1).result(30) == 1
 
 
-def test_a_call_may_fork_and_close_its_streams(cluster, capsys):
+def test_a_call_may_fork_and_close_its_streams(cluster, way, capsys):
     def fork(end):
         if child := os.fork():
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -199,7 +226,7 @@ def test_every_future_ends_with_the_job(end):
         assert {type(it.exception(30)) for it in futures} == {BrokenExecutor}
 
 
-def test_every_future_names_the_node_that_was_lost():
+def test_every_future_names_the_node_that_was_lost(distant):
     with (
         Cluster("name=a cpus=1", "name=b cpus=1", mount=False) as cluster,
         uemfs.Executor("num=2", addr=cluster.socket()) as pool,

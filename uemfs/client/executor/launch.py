@@ -6,15 +6,19 @@ import sys
 from collections.abc import Iterator
 
 from uemfs.client.caller import is_within
+from uemfs.client.executor.same_host import OFFER
 from uemfs.interpreter import BLOCK_SIGINT, UNBLOCK_SIGINT
 from uemfs.model.placeholders import escaped
 
 _READY = b"\0uemfs worker ready\0"  # what Python or a wrapper prints at its start comes before
-# The caller's paths come last until the worker has what it needs itself.
+# The caller's paths come last until the worker has what it needs itself. A node's uemfs may be
+# 0.1.0, which has no `start`.
 _START = (
     "import os, sys; own = sys.path[:]; sys.path += sys.argv[1:]; "
-    "from uemfs.client.executor.worker import serve; "
-    "sys.path[:] = {path}; del sys.argv[1:]; os.write(1, {ready!r}); serve()"
+    "from uemfs.client.executor import worker; "
+    "sys.path[:] = {path}; del sys.argv[1:]; "
+    "worker.start({ready!r}) if hasattr(worker, 'start') "
+    "else (os.write(1, {ready!r}), worker.serve())"
 )
 _FLAGS = {"ignore_environment": "-E", "no_user_site": "-s", "no_site": "-S", "optimize": "-O"}
 
@@ -49,15 +53,16 @@ def settings() -> list[list[str]]:
     return [] if given in (kept, [""]) else [["env", f"PYTHONPATH={path}"]]
 
 
-def await_ready(chunks: Iterator[bytes]) -> tuple[bytes, bytes]:
-    """What a worker's output has before its answers, and as much of those as has come."""
+def await_ready(chunks: Iterator[bytes]) -> tuple[bytes, bytes, bytes]:
+    """What was printed before a worker started, its offer, and any answers that have come."""
     held = bytearray()
     for chunk in chunks:
         held += chunk
         if _READY in held[-len(chunk) - len(_READY) :]:
             break
     before, _, after = bytes(held).partition(_READY)
-    return before, after
+    banner, _, offer = before.partition(OFFER)
+    return banner, offer, after
 
 
 def _own_paths() -> list[str]:

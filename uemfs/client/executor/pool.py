@@ -6,6 +6,7 @@ import concurrent.futures
 import errno
 import os
 import pickle
+import socket
 import sys
 import threading
 from collections import deque
@@ -21,7 +22,7 @@ import cloudpickle
 
 from uemfs.client.address import find
 from uemfs.client.background import in_background
-from uemfs.client.executor import launch
+from uemfs.client.executor import launch, same_host
 from uemfs.client.executor.frames import bodies, frame
 from uemfs.client.executor.futures import FORKED, CallFuture, fail, settle
 from uemfs.client.job import Job, hold, shortfall, start
@@ -34,6 +35,7 @@ T = TypeVar("T")
 _SENT_AHEAD_S = 0.05  # of quick calls that a worker is sent ahead; slow ones go one at a time
 _MAX_SENT_AHEAD = 1024
 _MAX_BATCH_BYTES = 1 << 20
+_RECEIVE_BYTES = 1 << 16
 _PACE_WEIGHT = 0.2  # of the latest call, in the moving average
 _LAST_OUTPUT_S = 1.0  # what a lost node printed never comes
 
@@ -140,8 +142,6 @@ class Executor(concurrent.futures.Executor):
 
     def _serve_workers(self) -> None:
         printing = in_background(lambda: _print(self.job.stream("stderr")))
-        for worker in self._workers:
-            in_background(partial(self._send, worker))
         concurrent.futures.wait([in_background(partial(self._listen, it)) for it in self._workers])
         if self._has_dropped_workers:
             with suppress(OSError):
@@ -151,14 +151,20 @@ class Executor(concurrent.futures.Executor):
             self.job.close()
         self._session.close()
 
-    def _send(self, worker: _PoolWorker) -> None:
+    def _send(self, worker: _PoolWorker, nearby: socket.socket | None) -> None:
         try:
             with self._session.open(f"{worker.path}/stdin", os.O_WRONLY, insist=True) as file:
                 for batch in self._batches(worker):
-                    file.write_all(batch)
+                    if nearby:
+                        nearby.sendall(batch, socket.MSG_NOSIGNAL)
+                    else:
+                        file.write_all(batch)
         except Exception as error:
             # The input has been closed, so the worker ends once it has answered what it has.
-            worker.send_error = "" if isinstance(error, BrokenPipeError) else f" ({error})"
+            worker.send_error = "" if isinstance(error, ConnectionError) else f" ({error})"
+        if nearby:
+            with suppress(OSError):
+                nearby.shutdown(socket.SHUT_WR)
 
     def _batches(self, worker: _PoolWorker) -> Iterator[bytes]:
         while True:
@@ -177,24 +183,21 @@ class Executor(concurrent.futures.Executor):
                         batch += pickled
                     if len(batch) > _MAX_BATCH_BYTES:
                         break
-                self._changed.notify_all()
+                if self._closing:
+                    self._changed.notify_all()
             yield bytes(batch)
 
     def _listen(self, worker: _PoolWorker) -> None:
         try:
             with self._session.open(f"{worker.path}/stdout", os.O_RDONLY, insist=True) as file:
                 chunks = file.chunks()
-                banner, rest = launch.await_ready(chunks)
+                banner, offer, rest = launch.await_ready(chunks)
                 _print([banner])
-                for answers in bodies(chain([rest], chunks)):
-                    for answer in answers:
-                        seconds, trace, value = pickle.loads(answer)
-                        worker.seconds_per_call += (
-                            seconds - worker.seconds_per_call
-                        ) * _PACE_WEIGHT
-                        settle(worker.sent.popleft(), trace, value)
-                    with self._changed:
-                        self._changed.notify_all()
+                if offer and (nearby := same_host.connect(offer)):
+                    self._serve_on_socket(worker, nearby, chunks)
+                else:
+                    in_background(partial(self._send, worker, None))
+                    self._take_answers(worker, chain([rest], chunks))
             self._session.read_file(f"{worker.path}/wait")
             info = parse_info(self._session.read_file(f"{worker.path}/info"))
             reason = info["reason"] or f"it exited with status {info['exit']}"
@@ -204,6 +207,41 @@ class Executor(concurrent.futures.Executor):
         except Exception as error:
             self._has_dropped_workers, cause = True, f"a worker cannot be reached: {error}"
         self._drop_worker(worker, cause + worker.send_error)
+
+    def _serve_on_socket(
+        self, worker: _PoolWorker, nearby: socket.socket, stdout: Iterator[bytes]
+    ) -> None:
+        """The end of its output still says when a worker has ended, or is lost."""
+
+        def receive() -> bytes:
+            try:
+                return nearby.recv(_RECEIVE_BYTES)
+            except ConnectionResetError:  # it ended with calls unread
+                return b""
+
+        def hang_up(_: object = None) -> None:
+            with suppress(OSError):
+                nearby.shutdown(socket.SHUT_RDWR)  # what it has answered can still be read
+
+        ended = in_background(partial(_print, stdout))
+        ended.add_done_callback(hang_up)
+        sending = in_background(partial(self._send, worker, nearby))
+        try:
+            self._take_answers(worker, iter(receive, b""))
+            ended.result()
+        finally:
+            hang_up()
+            sending.add_done_callback(lambda _: nearby.close())
+
+    def _take_answers(self, worker: _PoolWorker, chunks: Iterable[bytes]) -> None:
+        for answers in bodies(chunks):
+            for answer in answers:
+                seconds, trace, value = pickle.loads(answer)
+                worker.seconds_per_call += (seconds - worker.seconds_per_call) * _PACE_WEIGHT
+                settle(worker.sent.popleft(), trace, value)
+            with self._changed:
+                if self._calls:
+                    self._changed.notify_all()
 
     def _drop_worker(self, worker: _PoolWorker, cause: str) -> None:
         with self._changed:

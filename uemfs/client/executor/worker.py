@@ -1,4 +1,4 @@
-"""A lasting process that makes the calls on its standard input, and answers each in order."""
+"""A lasting process that makes the calls that it is sent, and answers each in order."""
 
 import os
 import pickle
@@ -11,22 +11,31 @@ from contextlib import suppress
 import cloudpickle
 
 from uemfs.client.executor.frames import bodies, frame
+from uemfs.client.executor.same_host import CallerListener
 
 _READ_BYTES = 1 << 16
 _STREAMS = "stdin", "stdout", "stderr"
 
 
-def serve() -> None:
+def start(ready: bytes) -> None:
+    listener = None
+    with suppress(OSError):  # its standard streams will do
+        listener = CallerListener()
+    os.write(1, listener.offer + ready if listener else ready)
+    serve(listener)
+
+
+def serve(listener: CallerListener | None = None) -> None:
     """SIGINT raises KeyboardInterrupt in a call, as in the caller. Between calls it ends us."""
     try:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        _make_calls()
+        _make_calls(listener)
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
 
 
-def _make_calls() -> None:
+def _make_calls(listener: CallerListener | None) -> None:
     calls, answers = os.dup(0), os.dup(1)
     # What a function reads or prints must not be taken for a call or an answer.
     standard = os.open(os.devnull, os.O_RDONLY), os.dup(2), os.dup(2)
@@ -35,6 +44,9 @@ def _make_calls() -> None:
     _flush()
     sys.stdout = open(1, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     pid, private = os.getpid(), [calls, answers]
+    if listener and (connection := listener.accept(otherwise=calls)) is not None:
+        private.append(connection)  # the streams stay open, for their end tells of ours
+        calls = answers = connection
 
     def close_in_child() -> None:
         """A child that kept the pipes open would hide the worker's death from the caller."""

@@ -30,7 +30,8 @@ class _InputSpool:
         self._punched = 0
 
     def append(self, data: bytes) -> None:
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if not self.size:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         try:
             with self.path.open("ab") as file:
                 file.write(data)
