@@ -143,7 +143,7 @@ def test_allocate_waits_or_refuses(cluster, api):
             assert "cpus" in refusal(errno.ENOENT, api.allocate, "name=d", wait=False)
             assert api.shortfall("name=d") == ""
             later = pool.submit(api.run, ["echo", "at last"], on="name=d")
-            cluster.await_blocked("name=d/clone")
+            cluster.await_blocked("name=d/.run")
         assert later.result().stdout == b"at last\n"
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from harness.cluster import UEM, SharedCluster, finish
 from harness.waiting import eventually
-from uemfs.ninep.blocking import BlockingFile
+from uemfs.ninep.blocking import AttachedTree
 
 # The server that the client talks to, and the one that is killed. Jobs run on a.
 OUTAGES = pytest.mark.parametrize(("via", "victim"), [("root", "root"), ("root", "a"), ("a", "a")])
@@ -72,19 +72,30 @@ def test_run_that_waits_for_nodes_starts_its_command_once(site, tmp_path):
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
-@pytest.mark.parametrize("lines_obeyed", [0, 1, 2, 3])  # of caller, exec and detach
+def test_the_apis_run_waits_through_a_restart_and_starts_its_command_once(site, tmp_path):
+    blocker = site.start("exec cat", on="cpus=all")
+    with site.connect() as api, ThreadPoolExecutor() as pool:
+        result = pool.submit(api.run, ["sh", "-c", f"echo ran | tee -a {tmp_path}/runs"])
+        eventually(lambda: api.jobs("state=queued"))
+        site.restart("root")
+        eventually(lambda: site.write(f"proc/{blocker}/ctl", "eof\n") or True)
+        assert result.result() == (0, b"ran\n", b"")
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize("lines_obeyed", [2, 3])  # of once, caller and exec
 def test_a_submission_cut_at_any_line_runs_once_and_outlives_its_client(
     site, tmp_path, monkeypatch, lines_obeyed
 ):
-    def write_and_lose_the_server(file, data, interrupted):
+    def write_and_lose_the_server(root, path, data):
         monkeypatch.undo()
-        file.write(b"".join(data.splitlines(keepends=True)[:lines_obeyed]))
+        root.open(path, os.O_RDWR).write(b"".join(data.splitlines(keepends=True)[:lines_obeyed]))
         site.restart("root")
         raise ConnectionResetError
 
     with site.connect() as api:
         blocker = api.submit(["sleep", "600"], on="cpus=all")
-        monkeypatch.setattr(BlockingFile, "write", write_and_lose_the_server)
+        monkeypatch.setattr(AttachedTree, "exchange", write_and_lose_the_server)
         job_id = api.submit(["sh", "-c", f"echo ran >> {tmp_path}/runs"]).id
     with site.connect() as api:
         api.job(blocker.id).release()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import time
 
 from uemfs.client import limits
 from uemfs.client.text import command
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
 
 _MOUNT_TYPE = b"fuse.uemfs"
 _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
+_REUSE_S = 1.0  # then the mounts are read again
+_STATUS_BYTES = 256  # of /proc/PID/status, whose second line has the umask
+
+_last: tuple[object, bytes] = None, b""  # what the latest line was made from, and that line
 
 
 def caller_command(directory: str, umask: int, environment: Mapping[str, str]) -> bytes:
@@ -24,8 +29,16 @@ def caller_command(directory: str, umask: int, environment: Mapping[str, str]) -
 
 def own_caller_command() -> bytes:
     """The same, for this process as it is now."""
-    variables = {**os.environ, **context_of("self", os.getuid(), os.getegid(), os.environ)}
-    return caller_command(own_directory(), _own_umask(), variables)
+    global _last
+    context = context_of("self", os.getuid(), os.getegid(), os.environ)
+    # Decoding the environment and reading the mounts would take most of a submission's time.
+    raw = getattr(os.environ, "_data", os.environ)
+    facts = _current_directory(), _own_umask(), context, raw, int(time.monotonic() / _REUSE_S)
+    if (last := _last)[0] != facts:
+        facts = *facts[:3], dict(raw), facts[4]
+        line = caller_command(own_directory(), facts[1], {**os.environ, **context})
+        last = _last = facts, line
+    return last[1]
 
 
 def context_of(
@@ -55,16 +68,20 @@ def undo_locale_coercion() -> None:
 
 def own_directory() -> str:
     """Empty if it is inside a mount of the tree."""
-    try:
-        directory = os.getcwd()
-    except FileNotFoundError:
-        raise OSError(
-            errno.ENOENT, "the current directory no longer exists; change to one that does"
-        ) from None
+    directory = _current_directory()
     roots = mount_points()
     if root := os.environ.get("UEM_ROOT"):
         roots.append(os.path.abspath(root))
     return "" if is_within(directory, roots) else directory
+
+
+def _current_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise OSError(
+            errno.ENOENT, "the current directory no longer exists; change to one that does"
+        ) from None
 
 
 def is_within(path: str, roots: Iterable[str]) -> bool:
@@ -86,5 +103,5 @@ def _unescaped(field: bytes) -> str:
 
 def _own_umask() -> int:
     # os.umask() can only read by setting, which would race with other threads.
-    with open("/proc/self/status", "rb") as status:
-        return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        return int(status.read(_STATUS_BYTES).partition(b"\nUmask:")[2].split()[0], 8)

@@ -3,12 +3,13 @@
 import errno
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from uemfs.client.address import find
 from uemfs.client.background import in_background
 from uemfs.client.caller import own_caller_command
-from uemfs.client.ctl_filter import CtlFilter, in_threads, takes_commands
+from uemfs.client.ctl_filter import MAKING_JOBS, CtlFilter, in_threads, takes_commands
 from uemfs.client.files import OpenClone
 from uemfs.client.job import (
     Job,
@@ -18,10 +19,12 @@ from uemfs.client.job import (
     send,
     shortfall,
     start,
+    start_lines,
     with_files,
 )
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
+from uemfs.client.submitting import NeedsClone, OpenRun, submit
 from uemfs.client.text import Word, command, join
 from uemfs.model.names import is_job_id
 from uemfs.ninep.incomplete import Incomplete
@@ -78,15 +81,29 @@ class Cluster:
         It sees the directories in `export` live, and copies of the paths in `stage`.
         """
         on, files = with_files(argv, on, export, stage)
+        if not (input or files):
+            with suppress(NeedsClone):
+                return self._run_at_once(argv, on)
         with hold(self._session, "wait", on) as job:
             no_input = [] if input else [["stdin", os.devnull]]
             start(job, argv, [["transient"], *no_input, *files])
-            feeding = in_background(lambda: feed_until_closed(job, input)) if input else None
-            stderr = in_background(job.stderr)
-            stdout = job.stdout()
-            if feeding:
-                feeding.result()
-            result = Result(job.wait(), stdout, stderr.result())
+            result = _collect(job, input)
+            close_ended(job)
+            return result
+
+    def _run_at_once(self, argv: Sequence[Word], on: str) -> Result:
+        lines = own_caller_command() + start_lines(argv, [["transient"]])
+        handle = OpenRun(self._session, on, lines)
+        with Job(self._session, handle.job_id) as job:
+            job._handle = handle
+            figures, _, output = handle.result.partition(b"\n")
+            if b" " in figures:
+                status, size, _ = map(int, figures.split())
+                result = Result(status, output[:size], output[size:])
+            else:
+                result = _collect(job, b"")
+                if result.exit in (126, 127) and not figures:
+                    handle.raise_start_fault()
             close_ended(job)
             return result
 
@@ -108,6 +125,9 @@ class Cluster:
             "stderr": stderr,
         }
         given = [(verb, word) for verb, word in settings.items() if word is not None]
+        with suppress(NeedsClone):
+            lines = own_caller_command() + start_lines(argv, given)
+            return Job(self._session, submit(self._session, on, lines))
         # Held until it has its command, so that a refusal leaves nothing behind.
         with hold(self._session, "queue", on, lasting=True) as job:
             start(job, argv, given, then=command("detach"))
@@ -171,5 +191,14 @@ class Cluster:
             commands.finish()
 
 
+def _collect(job: Job, input: bytes) -> Result:
+    feeding = in_background(lambda: feed_until_closed(job, input)) if input else None
+    stderr = in_background(job.stderr)
+    stdout = job.stdout()
+    if feeding:
+        feeding.result()
+    return Result(job.wait(), stdout, stderr.result())
+
+
 def _caller_line_for(path: str) -> bytes:
-    return own_caller_command() if join(path).rpartition("/")[2] == "clone" else b""
+    return own_caller_command() if join(path).rpartition("/")[2] in MAKING_JOBS else b""

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
         [Session, str, Sequence[str]], ExportServer | ExportServerProcess
     ]
 
+MAKING_JOBS = "clone", ".submit", ".run"  # the files that take a `caller` line
+
 _VERBS = b"export", b"stage"
 _DECORATION = b"\xef\xbb\xbf \t[\"'"
 _LOOK_BYTES = 64
@@ -33,7 +35,7 @@ _MAX_UNTERMINATED_BYTES = 1024
 
 
 def takes_commands(path: str) -> bool:
-    return path.rpartition("/")[2].lower() in ("ctl", "clone")
+    return path.rpartition("/")[2].lower() in ("ctl", *MAKING_JOBS)
 
 
 def in_threads(session: Session, verb: str, words: Sequence[str]) -> ExportServer:

@@ -228,6 +228,18 @@ class OpenClone(SessionFile):
             return  # the job is gone, as its holder hears at the next call
 
 
+class UnrepeatedFile(SessionFile):
+    """`.submit` or `.run`. Opened again, it would lack the settings that were written before."""
+
+    _was_open = False
+
+    def _open(self, root: AttachedTree, interrupted: Interrupted) -> BlockingFile:
+        if self._was_open:
+            raise OSError(errno.ESTALE, f"the server restarted while {self._path} was open")
+        file, self._was_open = super()._open(root, interrupted), True
+        return file
+
+
 class InputFile(SessionFile):
     """A job's stdin or task list. Its size says how much of a broken write arrived."""
 

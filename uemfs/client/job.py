@@ -75,8 +75,8 @@ class Job:
         """Its exit status, once it has ended. TimeoutError leaves it running."""
         late = None if timeout_s is None else after(timeout_s)
         try:
-            with self._session.open(self._path("wait"), os.O_RDONLY, late, insist=True) as file:
-                return int(file.read(0, file.max_io, late))
+            path = self._path("wait")
+            return int(self._session.repeat(lambda root: root.read_once(path, late), late, True))
         except InterruptedError:
             raise OSError(
                 errno.ETIMEDOUT, f"job {self.id} has not ended after {timeout_s:g} s"
@@ -152,9 +152,7 @@ def start(
 
     The lines `then` follow in that write, and must be safe to repeat.
     """
-    if isinstance(argv, str):
-        raise TypeError(f"give the command as a list of words, such as ['sh', '-c', {argv!r}]")
-    lines = b"".join(command(*words) for words in (*settings, ("exec", *argv))) + then
+    lines = start_lines(argv, settings) + then
     while lines:
         try:
             return send(job, lines)
@@ -162,6 +160,12 @@ def start(
             if job.info().get("command"):
                 lines = then
     return None
+
+
+def start_lines(argv: Sequence[Word], settings: Iterable[Sequence[Word]]) -> bytes:
+    if isinstance(argv, str):
+        raise TypeError(f"give the command as a list of words, such as ['sh', '-c', {argv!r}]")
+    return b"".join(command(*words) for words in (*settings, ("exec", *argv)))
 
 
 def with_files(

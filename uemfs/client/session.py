@@ -14,7 +14,7 @@ import time
 from _weakrefset import WeakSet  # which threading has loaded
 
 from uemfs.client.address import connect
-from uemfs.client.files import InputFile, OpenClone, SessionFile
+from uemfs.client.files import InputFile, OpenClone, SessionFile, UnrepeatedFile
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ AWAY_PATIENCE_S = 600  # well past the time after which an absent node's jobs ar
 _POLL_S = 0.05
 _LONGEST_PAUSE_S = 0.5
 _LAST_TRY_S = 2.0
+_KINDS = {"clone": OpenClone, ".submit": UnrepeatedFile, ".run": UnrepeatedFile}
 
 
 class Session:
@@ -75,7 +76,7 @@ class Session:
         """With `insist`, the file also waits for a job's home or node that is away."""
         name = path.rpartition("/")[2]
         is_input = name == "stdin" or (name == "tasks" and not flags & os.O_APPEND)
-        kind = OpenClone if name == "clone" else InputFile if is_input else SessionFile
+        kind = InputFile if is_input else _KINDS.get(name, SessionFile)
         return kind(self, path, flags, interrupted, insist)
 
     def close(self) -> None:

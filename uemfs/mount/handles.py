@@ -5,7 +5,7 @@ import errno
 import os
 import time
 
-from uemfs.client.ctl_filter import takes_commands
+from uemfs.client.ctl_filter import MAKING_JOBS, takes_commands
 from uemfs.client.files import OpenClone, SessionFile
 from uemfs.client.session import Session
 from uemfs.fuse.calls import FuseCall
@@ -30,6 +30,8 @@ def open_handle(
     commands = CtlWriter(user.session, file, call, mountpoint) if takes_commands(path) else None
     if not isinstance(file, OpenClone):
         directory, _, name = path.rpartition("/")
+        if name in MAKING_JOBS:
+            file.write_all(processes.caller_line(call.pid, mountpoint))
         blocks = name in STREAMS and not directory.endswith("/log")
         return _HANDLES.get(name, MountHandle)(file, flags, blocks, commands)
     clone = MountCloneHandle(user.session, file, commands, flags, call, mountpoint)

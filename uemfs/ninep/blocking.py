@@ -164,6 +164,49 @@ class AttachedTree:
         _, max_io = self._walk_and(path, fid, calls.open_file(fid, flags), interrupted)
         return BlockingFile(self._connection, fid, max_io)
 
+    def exchange(self, path: str, data: bytes) -> tuple[BlockingFile, bytes] | None:
+        """Open a file, write to it and read once, in one round trip. None if there is none."""
+        connection = self._connection
+        fid = connection._channel.new_fid()
+        steps = connection._channel.start(
+            calls.walk(self._fid, fid, path),
+            calls.open_file(fid, os.O_RDWR),
+            (codec.TWRITE, (fid, 0, data)),
+            (codec.TREAD, (fid, 0, codec.MAX_IO_BYTES)),
+        )
+        try:
+            answer = bytes(connection._wait(steps[-1], None)[0])
+        except BaseException as error:
+            if not steps[2].done:
+                connection._post(calls.flush(steps[2]))
+            connection._post(calls.clunk(fid))
+            if not isinstance(error, OSError):
+                raise
+            if isinstance(steps[0].error, FileNotFoundError):
+                return None
+            raise next((step.error for step in steps if step.error), error) from None
+        return BlockingFile(connection, fid, steps[1].result()[1]), answer
+
+    def read_once(self, path: str, interrupted: Interrupted = None) -> bytes:
+        """What one read of the file gives. Release 0.1.0 may refuse one that is sent early."""
+        connection = self._connection
+        fid = connection._channel.new_fid()
+        read = codec.TREAD, (fid, 0, codec.MAX_IO_BYTES)
+        try:
+            walk, opening, reading = connection._channel.start(
+                calls.walk(self._fid, fid, path), calls.open_file(fid, os.O_RDONLY), read
+            )
+            try:
+                return bytes(connection._wait(reading, interrupted)[0])
+            except OSError as error:
+                if error.errno != errno.EBADF:
+                    raise
+            connection._wait(walk, interrupted)
+            connection._wait(opening, interrupted)
+            return bytes(connection._call(read, interrupted)[0])
+        finally:
+            connection._post(calls.clunk(fid))
+
     def listdir(self, path: str) -> list[tuple[str, int]]:
         """The name and mode of each entry. Raises Incomplete if only some could be had."""
         directory = self.open(path, os.O_RDONLY | os.O_DIRECTORY)

@@ -193,6 +193,9 @@ class ServerSession:
 
     async def read(self, request: InFlight, number: int, offset: int, count: int) -> Fields:
         fid = self._use(request, number)
+        if fid.access is None or (fid.handle and fid.handle.answers_writes):
+            async with fid.lock:  # a client need not wait for the open either
+                self._recheck(request, number, fid)
         if not (fid.access and fid.access.read):
             raise OSError(errno.EBADF, "this file is not open for reading")
         if fid.handle is None:
@@ -263,8 +266,6 @@ class ServerSession:
 
     async def write(self, request: InFlight, number: int, _: int, data: bytes) -> Fields:
         fid = self._use(request, number)
-        if not (fid.handle and fid.access and fid.access.write):
-            raise OSError(errno.EBADF, "this file is not open for writing")
         if self._writing_bytes + len(data) > limits.MAX_WRITING_BYTES:
             raise OSError(
                 errno.EDQUOT,
@@ -274,6 +275,9 @@ class ServerSession:
         self._writing_bytes += len(data)
         try:
             async with fid.lock:
+                if not (fid.handle and fid.access and fid.access.write):
+                    self._recheck(request, number, fid)
+                    raise OSError(errno.EBADF, "this file is not open for writing")
                 await fid.handle.write(data)
         finally:
             self._writing_bytes -= len(data)

@@ -42,7 +42,7 @@ class CtlHandle(Snapshot):
                     await asyncio.sleep(0)
                 line = self._take(end)
                 self._line, self._is_skipping = bytearray(), False
-                if command := parse_line(bytes(line)):
+                if command := self._parse(bytes(line)):
                     verbs.append(command.verb)
                     await self._run(command)
             self._take(rest)
@@ -64,6 +64,9 @@ class CtlHandle(Snapshot):
             )
         if command := parse_line(line):
             await self._run(command)
+
+    def _parse(self, line: bytes) -> Command | None:
+        return parse_line(line)
 
     def _take(self, piece: bytes) -> bytearray:
         if not self._is_skipping:

@@ -1,7 +1,6 @@
 """`proc/ID/`, and the directories of its members."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 
 from uemfs.model import describe, tags
@@ -26,7 +25,11 @@ class JobDirectory(Directory):
     hidden = frozenset({"..."})
 
     def __init__(self, ref: JobRef, brief: JobBrief) -> None:
-        self.ref = replace(ref, owner=brief.user, has_ended=brief.outcome is not None)
+        self.ref = JobRef(ref.session, ref.part, ref.node, brief.user, brief.outcome is not None)
+
+    async def walk(self, name: str) -> File:
+        # Every job is waited for, and making all of `files` takes longer than the rest of that.
+        return _WaitFile(self.ref) if name == "wait" else await super().walk(name)
 
     def files(self) -> Files:
         ref = self.ref

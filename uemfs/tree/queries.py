@@ -16,6 +16,7 @@ from uemfs.tree.gathering import Gaps
 from uemfs.tree.job import job_directory
 from uemfs.tree.matches import Matches
 from uemfs.tree.server import ServerDirectory, record_of
+from uemfs.tree.submit import SubmitFile
 
 
 class QueryDirectory(Directory):
@@ -83,6 +84,11 @@ class AllocationDirectory(QueryDirectory):
     def files(self) -> Files:
         clone = partial(CloneFile, self.session, self.matches.terms, self._allocation)
         return {"clone": clone, **super().files()}
+
+    async def walk(self, name: str) -> File:
+        if (self._allocation, name) in (("queue", ".submit"), ("wait", ".run")):
+            return SubmitFile(self.session, self.matches.terms, is_held=name == ".run")
+        return await super().walk(name)
 
     async def contains(self, server: str) -> bool:
         return bool(await replace(self.matches, sense="could").nodes(among=(server,)))

@@ -70,6 +70,11 @@ class Submitter:
         """Those of other homes that are held through this server."""
         return {job for job, _ in self._kept.values()}
 
+    @property
+    def is_top(self) -> bool:
+        """Whether this server is the home even of jobs that outlive their clients."""
+        return not self._lineage.ancestors
+
     async def close(self) -> None:
         """From here on, clients that go do not take their jobs with them."""
         self._is_stopping = True

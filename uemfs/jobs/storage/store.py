@@ -8,6 +8,7 @@ import msgspec
 from uemfs.jobs.storage import environments
 from uemfs.jobs.storage.numbers import Numbers
 from uemfs.jobs.storage.placement_sync import PlacementSync
+from uemfs.jobs.storage.receipts import Receipts
 from uemfs.jobs.storage.releases import Releases
 from uemfs.model.events import Event
 from uemfs.model.names import MAX_COUNTED
@@ -47,6 +48,7 @@ class JobStore:
         self.placement_sync = PlacementSync(database)
         database.write_all([(sql, ()) for sql in (*_TABLES, *environments.TABLES)])
         self.environments = environments.Environments(database)
+        self.receipts = Receipts(database)
         sql = "SELECT coalesce(max(number), 0) FROM jobs WHERE number <= ?"
         ((highest,),) = database.read(sql, MAX_COUNTED)
         self.releases = Releases(database, highest)

@@ -1,0 +1,79 @@
+"""`.submit` and `.run`, which make a job in one round trip."""
+
+import errno
+import os
+
+import pytest
+
+from uemfs.client.job import start_lines
+from uemfs.client.session import Session
+from uemfs.client.submitting import Submission
+
+
+def send(cluster, submission, server="root"):
+    session = Session(cluster.socket(server))
+    try:
+        return session.repeat(submission.send)[1].decode().strip()
+    finally:
+        session.close()
+
+
+def test_a_shell_submits_and_runs(cluster):
+    script = """exec 3<>queue/cpus=1/.submit
+        echo tag name=mine >&3; echo 'sh echo $COLOUR' >&3; id=$(cat <&3)
+        cat proc/$id/stdout; grep ^name= proc/$id/info
+        exec 3<>wait/.run; echo 'sh exit 3' >&3; cat <&3 | sed -n 2p | cut -c1"""
+    said = cluster.sh(script, env={"COLOUR": "teal"})
+    assert said == "teal\nname=mine\n3\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "number", "words"),
+    [
+        (b"retry many\nexec true\n", errno.EINVAL, "retry"),
+        (b"kill\nexec true\n", errno.EINVAL, "use `clone`"),
+        (b"once a b\nexec true\n", errno.EINVAL, "usage: once"),
+        (b"label\n" * 300 + b"exec true\n", errno.E2BIG, "256 commands"),
+        (b"label\n", errno.EINVAL, "no job yet"),
+    ],
+    ids=["value", "verb", "once", "many", "no command"],
+)
+def test_a_refused_submission_leaves_nothing(cluster, lines, number, words):
+    with pytest.raises(OSError, match=words) as refusal:
+        send(cluster, Submission("queue/.submit", b"tag name=refused\n" + lines))
+    assert refusal.value.errno == number
+    with cluster.connect() as api:
+        assert api.jobs("name=refused") == []
+
+
+@pytest.mark.parametrize("server", ["root", "a"])
+def test_a_repeated_submission_makes_one_job(cluster, tmp_path, server):
+    lines = start_lines(["sh", "-c", f"echo ran >> {tmp_path}/runs"], [])
+    submission = Submission("queue/.submit", lines)
+    first = send(cluster, submission, server)
+    assert first.startswith("root.")
+    assert send(cluster, submission, server) == first
+    with cluster.connect() as api:
+        assert api.job(first).wait() == 0
+        api.job(first).release()
+    with pytest.raises(FileNotFoundError):
+        send(cluster, submission, server)
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+def test_a_repeat_that_is_older_than_the_servers_records_makes_no_job(cluster):
+    lines = b"once never-seen 99999999\nexec true\n"
+    with cluster.connect() as api, pytest.raises(OSError, match="may have lost its record"):
+        api.write("queue/.submit", lines)
+
+
+def test_run_gives_small_and_large_output_and_why_it_cannot_start(cluster, monkeypatch):
+    with cluster.connect() as api:
+        for colour in "red", "blue":
+            monkeypatch.setitem(os.environ, "COLOUR", colour)
+            result = api.run(["sh", "-c", "echo $COLOUR; printf 'a b' >&2; exit 4"])
+            assert result == (4, f"{colour}\n".encode(), b"a b")
+        assert api.run(["head", "-c", "300000", "/dev/zero"]).stdout == bytes(300000)
+        assert api.run(["sh", "-c", "sleep 0.2; echo late; exit 127"]) == (127, b"late\n", b"")
+        with pytest.raises(FileNotFoundError, match="no-such-program"):
+            api.run(["no-such-program"])
