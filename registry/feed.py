@@ -71,8 +71,8 @@ class UpdateFeed:
             self._patches[name] = Patch(name, {"state": "down"})  # if it was ours, it has left
         elif patch.whole:
             self._patches[name] = Patch(name, whole=True)
-        else:
-            _merge(self._patches.setdefault(name, Patch(name)), patch)
+        elif not (pending := self._patches.setdefault(name, Patch(name))).whole:
+            pending.merge(patch)
         self._link.offer_preface()
 
     def _frames(self) -> list[bytes]:
@@ -96,11 +96,3 @@ class UpdateFeed:
         if any(backlogs):
             self._link.offer_preface()
         return list(map(note_frame, updates))
-
-
-def _merge(pending: Patch, patch: Patch) -> None:
-    if not pending.whole:
-        pending.info.update(patch.info)
-        pending.grants.update(patch.grants)
-        pending.holds = pending.holds if patch.holds is None else patch.holds
-        pending.facts = patch.facts or pending.facts

@@ -42,6 +42,12 @@ class Patch(msgspec.Struct, omit_defaults=True):
     facts: Facts | None = None
     whole: bool = False  # it replaces the record
 
+    def merge(self, later: "Patch") -> None:
+        self.info.update(later.info)
+        self.grants.update(later.grants)
+        self.holds = self.holds if later.holds is None else later.holds
+        self.facts = later.facts or self.facts
+
 
 class ServerRecord(msgspec.Struct, omit_defaults=True):
     name: str

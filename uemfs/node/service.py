@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from uemfs.model.outcome import Outcome
+from uemfs.model.record import Patch
 from uemfs.model.resources import Amounts
 from uemfs.model.trace import Activity
 from uemfs.node import probe
@@ -21,7 +22,9 @@ from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Pace, Sampler
 from uemfs.node.gpus import Gpus
 from uemfs.node.grants.availability import Availability
+from uemfs.node.grants.environments import Environments
 from uemfs.node.grants.grant import Grant, GrantStore
+from uemfs.node.grants.launches import Launches
 from uemfs.node.grants.lifecycle import Grants, StartHook
 from uemfs.node.grants.local_jobs import LocalJobs
 from uemfs.node.grants.orders import OrderBuilder
@@ -40,6 +43,7 @@ from uemfs.node.systems.system import System
 from uemfs.node.systems.tuner import OsTuner
 from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Handlers, Mesh, Origin
+from uemfs.peer.messages.launch import DiscardAll, Launch, Launched
 from uemfs.peer.messages.local_jobs import DescribeLocalJob, GetLocalInfo, ListLocalJobs
 from uemfs.peer.messages.node import (
     Discard,
@@ -57,6 +61,7 @@ from uemfs.store.database import Database
 
 LOAD_INTERVAL_S = 5.0  # as often as Linux computes it
 LAST_REPORT_S = 1.0
+DISCARDS_AT_ONCE = 200
 
 HooksFor = Callable[[Start], list[StartHook]]  # those of the features that the job uses
 
@@ -119,6 +124,7 @@ class NodeService:
             options.spool_quota,
             resources.grants,
             python,
+            environments := Environments(),
         )
         grants = Grants(resources, GrantStore(database), self._runner, orders, options.lease_s)
         self.grants = grants
@@ -127,6 +133,12 @@ class NodeService:
         self.sweeper = Sweeper(mesh, grants, self._runner)
         self._reports = Reports(mesh, grants, self._runner)
         self._preemption = Preemption(grants, mesh.name)
+        self._launches = Launches(
+            grants, self._reports, self._preemption, environments, own_record, database
+        )
+        own_record.publish(
+            Patch(mesh.name, facts=replace(own_record.record.facts, era=database.era))
+        )
         self._sampler = Sampler(grants, resources.grants, Pace())
         self._recorder = Recorder(mesh.name, grants, self._sampler, system, archive)
         figures = Figures(own_record, grants)
@@ -140,10 +152,12 @@ class NodeService:
         return {
             Reserve: self._reserve,
             Start: partial(self._start, hooks_for),
+            Launch: partial(self._launch, hooks_for),
             Signal: self._signal,
             **dict.fromkeys(ShepherdRequest.__subclasses__(), self._tell_shepherds),
             Kill: self._kill,
             Discard: self._discard,
+            DiscardAll: self._discard_all,
             Retune: self._tuner.retune,
             **self.output.handlers(),
             ReportKept: self.sweeper.report_kept,
@@ -196,6 +210,7 @@ class NodeService:
         await grants.changes.until(
             lambda: not grants.resources.grants, self._options.kill_grace_s + 5
         )
+        grants.report_all()
         await grants.changes.until(lambda: not grants.unsettled, LAST_REPORT_S)
 
     def forget_home(self, name: str) -> None:
@@ -205,20 +220,32 @@ class NodeService:
         self.sweeper.hurry()
 
     async def _reserve(self, request: Reserve, origin: Origin) -> Reserved:
-        want = request.want
-        origin.caller.require_owner(request.ticket.job, want.user, or_admin=False)
-        if want.amounts.get("cpus", 0) < 1 or min(want.amounts.values()) < 0:
-            raise OSError(errno.EINVAL, "a grant needs a CPU, and no amount below zero")
+        _check(request, origin)
         await self._tuner.until_idle()
-        offer = await self._preemption.reserve(request)
+        may_try = await self._preemption.make_room(request.want)
+        offer = self.grants.reserve(request) if may_try else Reserved()
+        self._own_record.flush()  # a refusal may be due to a launch that is not yet known
         await self._tuner.noise.give_way()
         return offer
 
     async def _start(
         self, hooks_for: HooksFor, request: Start, origin: Origin
     ) -> dict[int, Outcome]:
+        return await self.grants.start(request, origin.caller, hooks_for(request), self._clear_cpus)
+
+    async def _launch(self, hooks_for: HooksFor, request: Launch, origin: Origin) -> Launched:
+        _check(request.reserve, origin)
+        start = request.start
+        if (start.ticket, start.nodes) != (request.reserve.ticket, (self._mesh.name,)):
+            raise OSError(errno.EINVAL, "a launch must start what it reserves, on this node alone")
+        if request.again:
+            return await self._launches.look_up(request, origin.caller)
+        await self._tuner.until_idle()
+        return await self._launches.launch(request, hooks_for(start), self._clear_cpus)
+
+    async def _clear_cpus(self) -> None:
+        await self._tuner.noise.give_way()
         await self._manager.until_idle()
-        return await self.grants.start(request, origin.caller, hooks_for(request))
 
     async def _signal(self, request: Signal, origin: Origin) -> None:
         if grant := await self._spawned(request, origin):
@@ -245,6 +272,16 @@ class NodeService:
         if grant := await self.grants.find(request.ticket, origin.caller):
             self.grants.discard(grant)
 
+    async def _discard_all(self, request: DiscardAll, origin: Origin) -> None:
+        for first in range(0, len(request.tickets), DISCARDS_AT_ONCE):
+            if first:
+                await asyncio.sleep(0)
+            tickets = request.tickets[first : first + DISCARDS_AT_ONCE]
+            grants = [await self.grants.find(ticket, origin.caller) for ticket in tickets]
+            with self.grants.records.together():
+                for grant in filter(None, grants):
+                    self.grants.discard(grant)
+
     async def _spawned(
         self, request: Signal | Kill | ShepherdRequest, origin: Origin
     ) -> Grant | None:
@@ -262,3 +299,10 @@ class NodeService:
             await asyncio.sleep(LOAD_INTERVAL_S)
             self._show_load()
             self.availability.show_state()  # the disk may have filled, or been cleared
+
+
+def _check(request: Reserve, origin: Origin) -> None:
+    want = request.want
+    origin.caller.require_owner(request.ticket.job, want.user, or_admin=False)
+    if want.amounts.get("cpus", 0) < 1 or min(want.amounts.values()) < 0:
+        raise OSError(errno.EINVAL, "a grant needs a CPU, and no amount below zero")

@@ -1,6 +1,8 @@
 """A grant is a job's share of this node. `lifecycle.py` lists its stages."""
 
-from contextlib import suppress
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -12,7 +14,7 @@ from uemfs.model.resources import NEVER, Amounts, Ticket, Want
 from uemfs.node.grants.starts import StartLog
 from uemfs.node.running.process import Process
 from uemfs.peer.messages.recovery import PastStart
-from uemfs.store.database import Database, pack, unpack
+from uemfs.store.database import Database, Statement, pack, unpack
 
 
 class GrantRecord(msgspec.Struct, omit_defaults=True):
@@ -53,6 +55,7 @@ class Grant:
     discarded: bool = False  # and its output is to be deleted
     freed: bool = False
     is_unknown: bool = False  # to its home
+    answer: asyncio.Future[None] | None = None  # set while that to its `Launch` waits for its end
 
     @property
     def ticket(self) -> Ticket:
@@ -102,6 +105,7 @@ class GrantStore:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._batch: list[Statement] | None = None
         database.write(
             "CREATE TABLE IF NOT EXISTS grants"
             " (ticket TEXT PRIMARY KEY, job TEXT, settled INTEGER, deed BLOB) WITHOUT ROWID"
@@ -111,20 +115,38 @@ class GrantStore:
         if not database.has_table("starts"):
             self.starts.create([record.start() for record in self._where("1") if record.ranks])
 
-    def save(
-        self, record: GrantRecord, settled: bool = False, start: PastStart | None = None
-    ) -> None:
-        sql = "INSERT OR REPLACE INTO grants VALUES (?, ?, ?, ?)"
-        row = str(record.ticket), record.ticket.job, settled, pack(record)
-        self._database.write_all([(sql, row), *(self.starts.adding(start) if start else ())])
+    def save(self, record: GrantRecord, start: PastStart | None = None) -> None:
+        self._database.write_all([_saving(record), *(self.starts.adding(start) if start else ())])
+
+    def settle(self, record: GrantRecord) -> None:
+        self._write_if_possible(_saving(record, settled=True))
+
+    def delete(self, ticket: Ticket) -> None:
+        self._write_if_possible(("DELETE FROM grants WHERE ticket = ?", (str(ticket),)))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """One transaction for all that is settled or deleted in this block, which must not wait."""
+        self._batch = batch = list[Statement]()
+        try:
+            yield
+        finally:
+            self._batch = None
+            if batch:
+                self._write_if_possible(*batch)
+
+    def _write_if_possible(self, *statements: Statement) -> None:
+        """If it is not, the grant comes back at the next start, and its home decides again."""
+        if self._batch is not None:
+            self._batch += statements
+            return
+        with suppress(OSError):
+            self._database.write_all(statements)
 
     def is_settled(self, ticket: Ticket) -> bool | None:
         """None if there is no such grant."""
         rows = self._database.read("SELECT settled FROM grants WHERE ticket = ?", str(ticket))
         return bool(rows[0][0]) if rows else None
-
-    def delete(self, ticket: Ticket) -> None:
-        self._database.write("DELETE FROM grants WHERE ticket = ?", str(ticket))
 
     def find(self, ticket: Ticket) -> GrantRecord | None:
         return next(iter(self._where("ticket = ?", str(ticket))), None)
@@ -154,3 +176,8 @@ class GrantStore:
             with suppress(OSError):  # its members are orphans from here on
                 self._database.write("DELETE FROM grants WHERE ticket = ?", name)
         return list(filter(None, records.values()))
+
+
+def _saving(record: GrantRecord, settled: bool = False) -> Statement:
+    row = str(record.ticket), record.ticket.job, settled, pack(record)
+    return "INSERT OR REPLACE INTO grants VALUES (?, ?, ?, ?)", row

@@ -28,7 +28,9 @@ from uemfs.node.running.runner import Runner
 from uemfs.node.shepherd.order import Order
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import Changes, TaskSet, notify, quietly
+from uemfs.peer.messages import launch
 from uemfs.peer.messages.node import Member, Reserve, Reserved, Start
+from uemfs.peer.pacing import Slices, wake
 from uemfs.peer.requests import Caller
 
 RECENT_GRANTS = 32  # settled ones that are kept in memory, as their output is about to be read
@@ -37,6 +39,9 @@ RECENT_GRANTS = 32  # settled ones that are kept in memory, as their output is a
 # shepherd is given the order, and may change all of it except CPUs and memory. If it raises
 # OSError the member fails, and a kill cancels it.
 StartHook = Callable[[Start, Grant, int, Order, Process], Awaitable[None]]
+
+# Returns once whatever borrowed the idle CPUs has left them.
+CpuClearing = Callable[[], Awaitable[None]]
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +65,7 @@ class Grants:
         self.resources, self.records = resources, records
         self._runner, self._orders, self._lease_s = runner, orders, lease_s
         self._recent: dict[Ticket, Grant] = {}
+        self._to_delete: list[Grant] = []
         self._tasks = TaskSet()
 
     async def recover(self) -> None:
@@ -90,6 +96,29 @@ class Grants:
         await self._tasks.close()
 
     def reserve(self, request: Reserve) -> Reserved:
+        grant = self._plan(request)
+        if isinstance(grant, Reserved):
+            return grant
+        self.records.save(grant.record)
+        self._admit(grant)
+        return Reserved(grant.record.amounts)
+
+    def launch(
+        self, request: Reserve, start: Start, hooks: Sequence[StartHook], clear_cpus: CpuClearing
+    ) -> Grant | None:
+        """Reserve and start, in one transaction. None if there is no room."""
+        grant = self._plan(request)
+        if isinstance(grant, Reserved):
+            return None
+        self._record_start(grant, start)
+        self._admit(grant)
+        is_awaited = hooks or start.has_input or not start.argv
+        silence_s = 0 if is_awaited else launch.LAUNCH_ANSWER_S
+        self._tasks.start(self._spawn(grant, start, hooks, clear_cpus, silence_s))
+        return grant
+
+    def _plan(self, request: Reserve) -> Grant | Reserved:
+        """A new grant, or else the answer to the request."""
         ticket, want = request.ticket, request.want
         if earlier := self.resources.grants.get(ticket.job):
             if earlier.ticket == ticket and earlier.user == want.user and not earlier.closing:
@@ -104,14 +133,15 @@ class Grants:
             return Reserved(contended=any(rival.submitted > submitted for rival in rivals))
         grant = Grant(self.resources.plan(ticket, want), submitted, request.in_group)
         grant.record.era = self._runner.epoch
-        self.records.save(grant.record)
+        return grant
+
+    def _admit(self, grant: Grant) -> None:
         self.renew(grant)
-        self.unsettled[ticket] = grant
+        self.unsettled[grant.ticket] = grant
         self.resources.add(grant)
         notify(self.on_grant, grant)
         if outer := self.resources.outer_of(grant):
             notify(self.on_change, outer)
-        return Reserved(grant.record.amounts)
 
     def renew(self, grant: Grant) -> None:
         grant.lease_ends = NEVER if grant.started else uptime.now() + self._lease_s
@@ -124,7 +154,7 @@ class Grants:
             self.revoke(grant, "its home was away for too long before it started")
 
     async def start(
-        self, request: Start, caller: Caller, hooks: Sequence[StartHook]
+        self, request: Start, caller: Caller, hooks: Sequence[StartHook], clear_cpus: CpuClearing
     ) -> dict[int, Outcome]:
         grant = await self.find(request.ticket, caller, or_admin=False)
         if grant and grant.record.revoked and not grant.started:
@@ -133,8 +163,10 @@ class Grants:
             raise OSError(errno.ENOENT, f"its grant on {self._orders.node} is gone")
         if not grant.started:
             self._record_start(grant, request)
+            if grant.record.ends_at < NEVER or grant.record.malleable:
+                self.resources.publish(grant)
             # In a task of its own: what has begun must finish, even if the caller hangs up.
-            self._tasks.start(self._spawn(grant, request, hooks))
+            self._tasks.start(self._spawn(grant, request, hooks, clear_cpus))
         self.report_again(grant)
         await self.changes.until(lambda: not grant.starting)
         return {rank: outcome for rank, outcome in grant.outcomes.items() if outcome.errno}
@@ -175,7 +207,7 @@ class Grants:
     def settle(self, grant: Grant) -> None:
         """Its home knows how it ended."""
         if self.unsettled.get(grant.ticket) is grant and grant.started and not grant.discarded:
-            self.records.save(grant.record, settled=True)
+            self.records.settle(grant.record)
             self._recent[grant.ticket] = self.unsettled.pop(grant.ticket)
             if len(self._recent) > RECENT_GRANTS:
                 del self._recent[next(iter(self._recent))]
@@ -226,13 +258,18 @@ class Grants:
             record.ranks = ()
             raise
         grant.starting, grant.started_at, grant.lease_ends = True, time.monotonic(), NEVER
-        if record.ends_at < NEVER or record.malleable:
-            self.resources.publish(grant)
 
-    async def _spawn(self, grant: Grant, request: Start, hooks: Sequence[StartHook]) -> None:
+    async def _spawn(
+        self,
+        grant: Grant,
+        request: Start,
+        hooks: Sequence[StartHook],
+        clear_cpus: CpuClearing,
+        silence_s: float = 0,
+    ) -> None:
         async def spawn(rank: int) -> None:
             order = self._orders.build(grant.record, request, rank)
-            grant.pinned[rank] = order.cpus
+            grant.pinned[rank], order.silence_s = order.cpus, silence_s
             changed = partial(self._member_changed, grant)
             own_hooks = [partial(hook, request, grant, rank) for hook in hooks]
             process = await self._runner.spawn(grant.key(rank), order, changed, own_hooks)
@@ -243,6 +280,7 @@ class Grants:
         log.debug("%s starts as %s", grant.job, grant.user)
         ranks = grant.record.ranks
         try:
+            await clear_cpus()
             await (spawn(ranks[0]) if len(ranks) == 1 else asyncio.gather(*map(spawn, ranks)))
         finally:
             grant.starting = False
@@ -286,6 +324,8 @@ class Grants:
         is_unwanted = grant.discarded or not (grant.started or grant.record.revoked)
         if grant.freed and is_unwanted:
             self._forget(grant)
+        elif grant.freed and grant.answer and not grant.answer.done():
+            wake(grant.answer)
         else:
             notify(self.on_change, grant)
         self.changes.notify()
@@ -295,12 +335,22 @@ class Grants:
         if self.unsettled.get(grant.ticket) is grant:
             del self.unsettled[grant.ticket]
         # Before its files, since a record without them would stand for a start yet to be made.
-        with suppress(OSError):  # else it comes back at the next start, and its home decides then
-            self.records.delete(grant.ticket)
+        self.records.delete(grant.ticket)
         if grant.started:
-            self._tasks.start(self._delete(grant))
+            self._to_delete.append(grant)
+            if len(self._to_delete) == 1:
+                self._tasks.start(self._delete())
 
-    async def _delete(self, grant: Grant) -> None:
-        for rank in grant.record.ranks:
-            await self._runner.discard(grant.key(rank))
+    async def _delete(self) -> None:
+        slices = Slices()
+        try:
+            for grant in self._to_delete:  # which may grow meanwhile
+                for rank in grant.record.ranks:
+                    try:
+                        await self._runner.discard(grant.key(rank))
+                    except OSError as error:
+                        log.warning("the output of %s stays: %s", grant.job, error.strerror)
+                await slices.pause_if_due()
+        finally:
+            self._to_delete = []
         self.resources.on_change()  # the disk may have room again

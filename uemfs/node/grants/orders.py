@@ -11,7 +11,8 @@ import msgspec
 
 from uemfs.model import placeholders
 from uemfs.model.resources import NEVER
-from uemfs.node.gpus import GPU_VARIABLES, Gpus
+from uemfs.node.gpus import Gpus
+from uemfs.node.grants.environments import Environments
 from uemfs.node.grants.grant import Grant, GrantRecord
 from uemfs.node.shepherd.order import NO_QUOTA, Order, Outer
 from uemfs.node.systems.system import System
@@ -36,6 +37,7 @@ class OrderBuilder:
     spool_quota: int  # 0: none
     grants: Mapping[str, Grant] = field(default_factory=dict)  # by job
     python: str = sys.executable
+    environments: Environments = field(default_factory=Environments)
 
     def ranks(self, start: Start) -> tuple[int, ...]:
         procs = _members_per_node(start)
@@ -58,7 +60,7 @@ class OrderBuilder:
         order.settings = msgspec.to_builtins(settings, builtin_types=(bytes,))
         order.user, order.argv = record.want.user, tuple(map(filled, start.argv))
         order.is_login = inherited.environment is None
-        order.environment = _decoded(inherited.environment or {})
+        order.environment = self.environments.decoded(order.user, inherited)
         nodes = ",".join(start.nodes)
         chosen_threads = THREAD_VARIABLES if settings.procs or settings.threads or is_list else ()
         order.overrides = {
@@ -81,7 +83,7 @@ class OrderBuilder:
 
         order.cpus = tuple(dict.fromkeys(cpu for cpus in own_sets for cpu in cpus))
         order.mem, order.group = record.amounts.get("mem", 0), str(record.ticket)
-        order.outers = self._outers(record)
+        order.outers, order.is_plain = self._outers(record), not record.malleable
         order.time_limit_s = record.want.time_s if record.want.time_s < NEVER else None
         order.kill_grace_s = self.kill_grace_s
         if is_list:
@@ -131,13 +133,6 @@ def free_descriptor(start: Start, rank: int, taken: int = 0) -> int:
 
 def _members_per_node(start: Start) -> int:
     return (start.settings.procs or 1) if start.argv else 1
-
-
-def _decoded(variables: dict[bytes, bytes]) -> dict[str, str]:
-    decoded = {os.fsdecode(key): os.fsdecode(value) for key, value in variables.items()}
-    for name in GPU_VARIABLES:
-        decoded.pop(name, None)
-    return decoded
 
 
 def _mac(job: str, rank: int) -> str:

@@ -2,9 +2,9 @@
 
 import signal
 
+from uemfs.model.resources import Want
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
-from uemfs.peer.messages.node import Reserve, Reserved
 
 GRACE_S = 0.3  # from TERM to KILL, so that the regular job starts within a second
 KILL_WAIT_S = 3.0  # for processes that not even KILL ends at once
@@ -15,17 +15,17 @@ class Preemption:
         self._grants, self._resources, self._node = grants, grants.resources, node
         self._under_way = 0
 
-    async def reserve(self, request: Reserve) -> Reserved:
-        want = request.want
+    async def make_room(self, want: Want) -> bool:
+        """False for a spot job that must not take the room that is being made for another."""
         if want.spot and self._under_way:
-            return Reserved()
+            return False
         if self._resources.must_preempt(want) and not self._resources.obstacle(want):
             self._under_way += 1
             try:
                 await self._clear(f"preempted on {self._node} by {want.job}")
             finally:
                 self._under_way -= 1
-        return self._grants.reserve(request)
+        return True
 
     async def _clear(self, why: str) -> None:
         grants = self._resources.grants.values()

@@ -107,20 +107,22 @@ class Reports:
         if not grants:
             return FIRST_REPORT_S
         were_freed = [grant.freed for grant in grants]
-        answer = await send_report(self._mesh, home, user, Report(list(map(self._status, grants))))
-        for grant, was_freed, action in zip(grants, were_freed, answer.rulings, strict=False):
-            if grant.ticket in answer.unknown:
-                self._grants.end_tasks(grant)
-            if grant.ticket in answer.unknown and not grant.is_unknown:
-                grant.is_unknown = True
-                log.warning(
-                    "%s has no record of %s, which is left to run and kept", home, grant.job
-                )
-            if self._is_open(grant):
-                self._apply(grant, was_freed, action)
+        answer = await send_report(self._mesh, home, user, Report(list(map(self.status, grants))))
+        with self._grants.records.together():
+            for grant, was_freed, action in zip(grants, were_freed, answer.rulings, strict=False):
+                if grant.ticket in answer.unknown:
+                    self._note_unknown(grant)
+                if self._is_open(grant):
+                    self._apply(grant, was_freed, action)
         return FIRST_REPORT_S if "wait" in answer.rulings else answer.again_in_s
 
-    def _status(self, grant: Grant) -> GrantStatus:
+    def _note_unknown(self, grant: Grant) -> None:
+        self._grants.end_tasks(grant)
+        if not grant.is_unknown:
+            grant.is_unknown, home = True, grant.home
+            log.warning("%s has no record of %s, which is left to run and kept", home, grant.job)
+
+    def status(self, grant: Grant) -> GrantStatus:
         # When a home hears that all has ended, the resources must be free already.
         outcomes = {} if grant.has_ended and not grant.freed else grant.outcomes
         outcomes = {rank: grant.processes[rank].with_line_ends(it) for rank, it in outcomes.items()}

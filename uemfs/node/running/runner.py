@@ -32,6 +32,7 @@ from uemfs.store.database import LEAST_FREE_BYTES
 START_WAIT_S = 1.0  # after this a member that is stuck on a path or a name counts as running
 _HANDOVER_ATTEMPTS = 3
 _MARK_BITS = 62
+_QUICK_TO_DELETE_BYTES = 1 << 16
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _SHORTAGE_RETRY_S = 0.2
 
@@ -129,7 +130,11 @@ class Runner:
         """Delete an ended member's files."""
         if key in self._running:
             raise OSError(errno.EBUSY, f"{key} is still running: kill it first")
-        await asyncio.to_thread(MemberFiles(self._directory, key).delete)
+        files = MemberFiles(self._directory, key)
+        if self._shares.size_of(key) > _QUICK_TO_DELETE_BYTES:
+            await asyncio.to_thread(files.delete)
+        else:
+            files.delete()
         self._shares.forget(key)
 
     def _process(self, key: str, files: MemberFiles, record: MemberRecord) -> Process:

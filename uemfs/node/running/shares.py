@@ -57,6 +57,10 @@ class DiskShares:
                     if name.startswith(own):
                         os.unlink(f"{directory}/{name}")
 
+    def size_of(self, key: str) -> int:
+        """The bytes that an ended member's output takes."""
+        return self._members.get(key, (0, 0))[1]
+
     def forget(self, key: str) -> None:
         if known := self._members.get(key):
             self._set(key, None)
