@@ -22,7 +22,7 @@ from uemfs.node.activity.recorder import Recorder
 from uemfs.node.activity.sampler import Pace, Sampler
 from uemfs.node.gpus import Gpus
 from uemfs.node.grants.availability import Availability
-from uemfs.node.grants.environments import Environments
+from uemfs.node.grants.environments import EnvironmentCache
 from uemfs.node.grants.grant import Grant, GrantStore
 from uemfs.node.grants.launches import Launches
 from uemfs.node.grants.lifecycle import Grants, StartHook
@@ -124,7 +124,7 @@ class NodeService:
             options.spool_quota,
             resources.grants,
             python,
-            environments := Environments(),
+            environments := EnvironmentCache(),
         )
         grants = Grants(resources, GrantStore(database), self._runner, orders, options.lease_s)
         self.grants = grants

@@ -18,7 +18,7 @@ class _Environment(NamedTuple):
     size: int
 
 
-class Environments:
+class EnvironmentCache:
     """Each user's are apart, since nothing checks that a digest is true."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from uemfs.model.names import home_of, number_of
 from uemfs.model.resources import Ticket
-from uemfs.node.grants.environments import Environments
+from uemfs.node.grants.environments import EnvironmentCache
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import CpuClearing, Grants, StartHook
 from uemfs.node.grants.preemption import Preemption
@@ -35,7 +35,7 @@ class Launches:
         grants: Grants,
         reports: Reports,
         preemption: Preemption,
-        environments: Environments,
+        environments: EnvironmentCache,
         own_record: OwnRecord,
         database: Database,
     ) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from uemfs.model import placeholders
 from uemfs.model.resources import NEVER
 from uemfs.node.gpus import Gpus
-from uemfs.node.grants.environments import Environments
+from uemfs.node.grants.environments import EnvironmentCache
 from uemfs.node.grants.grant import Grant, GrantRecord
 from uemfs.node.shepherd.order import NO_QUOTA, Order, Outer
 from uemfs.node.systems.system import System
@@ -37,7 +37,7 @@ class OrderBuilder:
     spool_quota: int  # 0: none
     grants: Mapping[str, Grant] = field(default_factory=dict)  # by job
     python: str = sys.executable
-    environments: Environments = field(default_factory=Environments)
+    environments: EnvironmentCache = field(default_factory=EnvironmentCache)
 
     def ranks(self, start: Start) -> tuple[int, ...]:
         procs = _members_per_node(start)
