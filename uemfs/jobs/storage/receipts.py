@@ -10,7 +10,7 @@ from uemfs.store.database import Database, Statement
 
 KEPT_RECEIPTS = 100_000
 KEPT_REPEATS = 1000
-SLACK_S = 1.0  # a repeat takes time to arrive
+SLACK_S = 0.1  # a repeat takes time to arrive
 
 
 class Receipts:
