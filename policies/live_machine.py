@@ -1,31 +1,26 @@
 """The live machine: unequal nodes, on which each job can use only some."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from math import inf, nan
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from uemfs.model.record import ServerRecord
-from uemfs.model.resources import Hold, Want
+from uemfs.model.resources import Amounts, Hold, Want
+from uemfs.policies.families import Families, Size, resized
 from uemfs.policies.machine import SOME_DAY, Machine
+from uemfs.policies.node_view import Demand, NodeView
 from uemfs.policies.timeline import Timeline
 from uemfs.policies.waiting import Job, Waiting
 
 Holds = dict[str, list[Hold]]  # by node
 
-# A unit of effort is one check of a node. Scanning this many jobs, or names, costs as much.
-_JOBS_PER_CHECK, _NAMES_PER_CHECK = 2, 32
+FEW = 8  # jobs or nodes, which are quicker to try each than to search among
 
-
-class Demand(NamedTuple):
-    """What the jobs of one kind want of each node, and the nodes that could give it when idle."""
-
-    shape: str  # the same for kinds that differ only in their limits or queues
-    want: Want
-    nodes: Collection[str]  # at least as many as one job needs
-    borrowed: Collection[str] = ()  # a peer's, which serve only if they have room now
+# A unit of effort is one check of a node. Scanning this many jobs costs as much.
+_JOBS_PER_CHECK = 2
 
 
 class Addition(NamedTuple):
@@ -44,41 +39,38 @@ class LiveMachine(Machine):
         self,
         waiting: Waiting,
         now: float,
-        records: Mapping[str, ServerRecord],
+        nodes: NodeView,
         demands: Mapping[str, Demand],  # by kind
         most_starts: float = inf,  # then nothing fits, and the caller decides again
+        families: Families[Demand] | None = None,  # of all the kinds that wait
     ) -> None:
         super().__init__(waiting)
         self.now, self.most_starts = now, most_starts
         self.effort, self.most_effort = 0, inf
         self.promised: Holds = {}
         self.steps: list[Step] = []
-        self._records, self._demands = records, dict(demands)
-        self._not_full = [
-            name
-            for name, record in records.items()
-            if record.free("cpus") > 0 or any(grant.gives_way for grant in record.grants.values())
-        ]
+        self._nodes, self._demands, self._families = nodes, demands, families
+        self._not_full = nodes.not_full
         self._timelines: dict[str, Timeline] = {}
-        self._taken: dict[str, Counter[str]] = {}  # by the starts of this decision
+        self._taken: dict[str, Amounts] = {}  # by the starts of this decision
+        self._marked: set[str] = set()  # nodes with such a start or a hold, and CPUs left
         # Room only shrinks in a decision, so a node that had none is not asked again.
-        self._room: dict[str, list[str]] = {}
+        self._no_room: dict[str, set[str]] = {}  # by kind
+        self._searches: dict[str, tuple[list[str], Iterator[str]]] = {}  # found, and untried
         self._refused: dict[str, float] = {}  # by shape, the shortest limit that did not fit
         self._slots: dict[tuple[str, float], tuple[float, list[str]]] = {}  # until room shrinks
 
     def unused(self) -> "LiveMachine":
         """The machine as it was before the decision."""
-        return LiveMachine(Waiting(), self.now, self._records, self._demands)
+        return LiveMachine(Waiting(), self.now, self._nodes, self._demands)
 
     @property
     def has_room(self) -> bool:
-        return bool(self._not_full) and len(self.started) < self.most_starts
+        return self._not_full > 0 and len(self.started) < self.most_starts
 
     def fits(self, job: Job) -> bool:
         shape = self._demands[job.kind].shape
-        if job.limit >= self._refused.get(shape, nan) or job in self.holds:
-            return False
-        if len(self.started) >= self.most_starts:
+        if job.limit >= self._refused.get(shape, nan) or job in self.holds or not self.has_room:
             return False
         if len(self.room_for(job, job.nodes)) < job.nodes:
             self._refused[shape] = job.limit
@@ -86,28 +78,34 @@ class LiveMachine(Machine):
         return True
 
     def fitting(self, jobs: Iterable[Job]) -> list[Job]:
-        if not self.has_room:
-            return []
-        jobs = list(jobs)
-        self.count_effort(len(jobs) // _JOBS_PER_CHECK)
-        return super().fitting(jobs)
+        return list(self._fitting(jobs))
+
+    def first_fitting(self, jobs: Iterable[Job]) -> Job | None:
+        return next(self._fitting(jobs), None)
+
+    def may_fit(self, families: Families[Demand]) -> list[str]:
+        """Those of the kinds that fit, and perhaps more."""
+        return families.may_fit(self._would_fit) if self.has_room else []
 
     def room_for(self, job: Job, enough: float = inf) -> list[str]:
-        """The nodes on which it could start now."""
-        demand = self._demands[job.kind]
-        if job.kind not in self._room:
-            self.count_effort(len(self._not_full) // _NAMES_PER_CHECK)
-            self._room[job.kind] = [
-                it for it in reversed(self._not_full) if it in demand.nodes or it in demand.borrowed
-            ]
-        untried = self._room[job.kind]
+        """The nodes on which it could start now, the fullest first and a peer's last."""
+        if job.kind not in self._searches:
+            self._searches[job.kind] = [], self._with_room(job)
+        earlier, untried = self._searches[job.kind]  # the first of those found is last
         found: list[str] = []
-        while untried and len(found) < enough:
-            name = untried.pop()
-            if self._timeline(name).earliest(demand.want, self.now) == self.now:
+        while len(found) < enough and (name := earlier.pop() if earlier else next(untried, "")):
+            if self.has_room_on(job, name):
                 found.append(name)
-        untried += reversed(found)
+        earlier += reversed(found)
         return found
+
+    def has_room_on(self, job: Job, name: str) -> bool:
+        return self._timeline(name).earliest(self._demands[job.kind].want, self.now) == self.now
+
+    def nodes_for(self, job: Job) -> Collection[str]:
+        """Those that it may use, whether or not they have room."""
+        demand = self._demands[job.kind]
+        return demand.with_borrowed or demand.nodes
 
     def add(self, job: Job, room: float, level: float) -> bool:
         if not 0 < room <= 1:
@@ -129,7 +127,7 @@ class LiveMachine(Machine):
         spare = {}
         for name in demand.nodes if want.malleable else ():
             self.count_effort(1)
-            record, taken = self._records[name], self._taken.get(name, Counter())
+            record, taken = self._nodes[name], self._taken.get(name, {"cpus": 0})
             total, asked = record.total("cpus"), taken["cpus"] + record.share(want)["cpus"]
             is_within_level = total - record.free("cpus") + asked <= addition.level * total
             is_open = is_within_level and name not in self.promised
@@ -147,31 +145,92 @@ class LiveMachine(Machine):
     def occupy(self, job: Job, names: Iterable[str]) -> None:
         """Take room on these nodes from now on."""
         for name in names:
-            share = self._records[name].share(self._demands[job.kind].want)
-            self._timeline(name).take(share, self.now, self.now + job.limit)
-            self._taken.setdefault(name, Counter()).update(share)
+            timeline = self._timeline(name)
+            share, had_cpus = (
+                timeline.record.share(self._demands[job.kind].want),
+                timeline.free_cpus,
+            )
+            timeline.take(share, self.now, self.now + job.limit)
+            taken = self._taken.setdefault(name, {})
+            for counter, amount in share.items():
+                taken[counter] = taken.get(counter, 0) + amount
+            if timeline.free_cpus > 0:
+                self._marked.add(name)
+            elif had_cpus > 0:
+                self._marked.discard(name)
+                self._not_full -= 1
         self._slots.clear()
 
     def apply_holds(self, holds: Holds) -> None:
         for name, on_node in holds.items():
-            for hold in on_node if name in self._records else ():
-                self._timeline(name).take(hold.amounts, max(hold.start, self.now), hold.end)
+            for hold in on_node if name in self._nodes else ():
+                timeline = self._timeline(name)
+                timeline.take(hold.amounts, max(hold.start, self.now), hold.end)
                 self.promised.setdefault(name, []).append(hold)
+                if timeline.free_cpus > 0:
+                    self._marked.add(name)
         self._slots.clear()
+
+    def _fitting(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        if not self.has_room:
+            return
+        if jobs is self.waiting.leaders and len(self.waiting.leaders) > FEW and self._families:
+            yield from filter(self.fits, self.waiting.leaders[:FEW])
+            jobs = self._later_leaders(self.may_fit(self._families))
+        for number, job in enumerate(jobs):
+            self.count_effort(number % _JOBS_PER_CHECK == 0)
+            if self.fits(job):
+                yield job
+
+    def _later_leaders(self, kinds: list[str]) -> Iterable[Job]:
+        """Of those kinds, and behind the first few."""
+        leaders = self.waiting.leaders
+        if FEW * len(kinds) > len(leaders):
+            wanted = set(kinds)
+            return (job for job in islice(leaders, FEW, None) if job.kind in wanted)
+        found = set(filter(None, map(self.waiting.leader, kinds))).difference(leaders[:FEW])
+        return sorted(found, key=attrgetter("place"))
+
+    def _would_fit(self, demand: Demand, size: Size) -> bool:
+        want, count = resized(demand.want, size)
+        self.count_effort(1)
+        for name in self._nodes.with_room(want, demand.family_nodes, count):
+            count -= self._timeline(name).earliest(want, self.now) == self.now
+            if not count:
+                return True
+        return False
+
+    def _with_room(self, job: Job) -> Iterator[str]:
+        demand = self._demands[job.kind]
+        if not demand.with_borrowed:
+            yield from self._nodes.with_room(demand.want, demand.nodes, job.nodes)
+        else:
+            yield from self._nodes.with_room(demand.want, demand.nodes, 1)
+            others = self._nodes.with_room(demand.want, demand.with_borrowed, 1)
+            yield from (name for name in others if name not in demand.nodes)
 
     def _occupy(self, job: Job) -> None:
         # The placement policy picks the real nodes. This guess leaves the most for the next job.
-        def tightness(name: str) -> tuple[bool, bool, int]:
-            is_borrowed = name in self._demands[job.kind].borrowed
-            return is_borrowed, name not in self.promised, self._timeline(name).free_cpus
+        def tightness(name: str) -> tuple[bool, bool, int, str]:
+            is_borrowed = bool(demand.with_borrowed) and name not in demand.nodes
+            return is_borrowed, name not in self.promised, self._timeline(name).free_cpus, name
 
+        demand, names = self._demands[job.kind], self.room_for(job, job.nodes)
+        if self._marked:  # they may have become tighter than those first in the view's order
+            no_room, allowed = self._no_room.setdefault(job.kind, set()), self.nodes_for(job)
+            for name in self._marked.difference(no_room, names):
+                if name in allowed and self.has_room_on(job, name):
+                    names.append(name)
+                else:
+                    no_room.add(name)
+            names.sort(key=tightness)
         self.steps.append(job.id)
-        self.occupy(job, sorted(self.room_for(job), key=tightness)[: job.nodes])
+        self.occupy(job, names[: job.nodes])
 
     def _reserve(self, job: Job, not_before: float) -> float:
         start, names = self._slot(job, not_before)
         want, span = self._demands[job.kind].want, (min(start, SOME_DAY), start + job.limit)
-        shares = {name: self._records[name].share(want) for name in names}
+        shares = {name: self._nodes[name].share(want) for name in names}
         holds = {name: [Hold(*span, job.id, job.user, it)] for name, it in shares.items()}
         self.steps.append(holds)
         self.apply_holds(holds)
@@ -184,7 +243,27 @@ class LiveMachine(Machine):
         return self._slots[key]
 
     def _find_slot(self, demand: Demand, count: int, start: float) -> tuple[float, list[str]]:
-        want, timelines = demand.want, {it: self._timeline(it) for it in sorted(demand.nodes)}
+        """Among more and more of the nodes, until none of the others could be better."""
+        want, step = demand.want, count + FEW
+        if len(demand.nodes) <= step or start > self.now:
+            first = list(islice(self._nodes.by_name(demand.nodes), step))
+            slot = self._slot_among(first, want, count, start)
+            if len(demand.nodes) <= step or slot[0] == start:
+                return slot
+        upcoming = self._nodes.by_soonest(want, demand.nodes)
+        tried = list(islice(upcoming, step))
+        while True:
+            begins, names = self._slot_among([it.name for it in tried], want, count, start)
+            last = names[-1]
+            worst = begins, self._timeline(last).shortfall(want) if begins == inf else inf, last
+            if tried[-1] >= worst or not (more := list(islice(upcoming, 3 * len(tried)))):
+                return begins, names
+            tried += more
+
+    def _slot_among(
+        self, names: list[str], want: Want, count: int, start: float
+    ) -> tuple[float, list[str]]:
+        timelines = {name: self._timeline(name) for name in sorted(names)}
         ready = soonest = {name: it.earliest(want, start) for name, it in timelines.items()}
         while start < (later := sorted(ready.values())[count - 1]) < inf:
             self.count_effort(len(timelines))
@@ -204,5 +283,5 @@ class LiveMachine(Machine):
     def _timeline(self, name: str) -> Timeline:
         self.count_effort(1)
         if name not in self._timelines:
-            self._timelines[name] = Timeline(self._records[name], self.now)
+            self._timelines[name] = Timeline(self._nodes[name], self.now)
         return self._timelines[name]

@@ -47,6 +47,9 @@ class Machine(ABC):
         """Those that fit, each taken alone, in the order given."""
         return [job for job in jobs if self.fits(job)]
 
+    def first_fitting(self, jobs: Iterable[Job]) -> Job | None:
+        return next(iter(self.fitting(jobs)), None)
+
     @abstractmethod
     def fits(self, job: Job) -> bool:
         """Whether it can start now without delaying a hold. A held job does not fit."""

@@ -74,6 +74,9 @@ class Waiting:
             self._jobs, self._is_sorted = dict(sorted(self._jobs.items())), True
         return iter(list(self._jobs.values()))
 
+    def leader(self, kind: str) -> Job | None:
+        return alike[0] if (alike := self._kinds.get(kind)) else None
+
     def count(self, kind: str) -> int:
         return len(self._kinds.get(kind, ()))
 

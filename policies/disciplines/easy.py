@@ -7,5 +7,5 @@ def decide(
     now: float, waiting: Waiting, machine: Machine, history: History, values: Values
 ) -> None:
     fcfs.decide(now, waiting, machine, history, values)
-    while passing := machine.fitting(waiting.leaders):
-        machine.start(passing[0])
+    while passing := machine.first_fitting(waiting.leaders):
+        machine.start(passing)

@@ -14,8 +14,9 @@ from uemfs.policies import ranking
 from uemfs.policies.app_history import AppHistory
 from uemfs.policies.decision import HOW_TO_START, decide
 from uemfs.policies.history import History
-from uemfs.policies.live_machine import Demand, LiveMachine, Step
+from uemfs.policies.live_machine import LiveMachine, Step
 from uemfs.policies.modelled.model import App, Model, Submission
+from uemfs.policies.node_view import Demand, NodeView
 from uemfs.policies.placement import Cluster, Run
 from uemfs.policies.settings import PolicySettings
 from uemfs.policies.waiting import Job, Waiting
@@ -106,7 +107,7 @@ class _Replay:
     def _schedule(self, now: float) -> None:
         declined: set[str] = set()  # kinds for which the policy takes too few of the nodes
         while jobs := [job for job, _ in self._waiting.values() if job.kind not in declined]:
-            machine = LiveMachine(Waiting(jobs), now, self._records, self._demands)
+            machine = LiveMachine(Waiting(jobs), now, NodeView(self._records), self._demands)
             steps, room = self._decide(machine), machine.unused()
             has_begun = False
             for step in steps:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from uemfs.model.live import OVER
 from uemfs.model.record import MAXJOBS, ServerRecord
 from uemfs.model.resources import NEVER, Want
+from uemfs.policies.node_view import usable
 from uemfs.registry.nodes.bitmaps import Bitmap, sortable
 from uemfs.registry.nodes.table import FACTS, GRANTS, HOLDS, Measure, NodeTable
 
@@ -57,12 +58,26 @@ def _serves(user: str) -> Measure:
 
 
 def _free(node: ServerRecord, counter: str, preempting: bool) -> int:
-    spot = (it for it in node.grants.values() if it.gives_way) if preempting else ()
-    return node.free(counter) + sum(it.amounts.get(counter, 0) for it in spot)
+    return usable(node, counter) if preempting else node.free(counter)
+
+
+def keys_of(counter: str) -> tuple[str, ...]:
+    """Those of `info` on which its amounts depend."""
+    return counter, f"{counter}_free", OVER.get(counter, ""), "counters"
 
 
 def _keys(counter: str) -> tuple[str, ...]:
-    return counter, f"{counter}_free", OVER.get(counter, ""), "counters", GRANTS
+    return *keys_of(counter), GRANTS
+
+
+_NOT_FULL = Measure(
+    lambda it: it.state == "up" and usable(it, "cpus") > 0, ("state", *_keys("cpus"))
+)
+
+
+def not_full(table: NodeTable) -> Bitmap:
+    """The nodes that are up, and have a CPU that is free or could be taken from a spot job."""
+    return table.where(_NOT_FULL)
 
 
 def serving(table: NodeTable, user: str) -> Bitmap:

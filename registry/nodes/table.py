@@ -56,6 +56,9 @@ class NodeTable:
     def __len__(self) -> int:
         return len(self._names)
 
+    def __contains__(self, name: str) -> bool:
+        return self._row(name) is not None
+
     @property
     def all(self) -> Bitmap:
         if self._all is None:
@@ -80,9 +83,13 @@ class NodeTable:
     def name_set(self, bitmap: Bitmap) -> NameSet:
         return NameSet(self._shared_names(), bitmap)
 
+    def is_current(self, names: NameSet) -> bool:
+        """Whether no node has joined or been forgotten since it was made."""
+        return names.names is self._names
+
     def bitmap(self, names: Collection[str]) -> Bitmap:
         """Of those that are nodes."""
-        if isinstance(names, NameSet) and names.names is self._names:
+        if isinstance(names, NameSet) and self.is_current(names):
             return names.bitmap
         if not names:
             return 0

@@ -70,11 +70,12 @@ class Reserver:
         self._tasks = TaskSet()
         index.on_record.insert(0, self._node_changed)
 
-    def has_room(self, pending: PendingJob) -> bool:
-        """Whether enough nodes could take it now."""
-        among, num = self._places(pending)[-1], pending.query.num
-        nodes = self._table.names(room.with_room(self._table, pending.want, among, True))
-        return len(list(islice(filter(self._room_test(pending.want, True), nodes), num))) == num
+    def has_room(self, pending: PendingJob, num: int) -> bool:
+        """Whether so many nodes could take it now."""
+        table, want = self._table, pending.want
+        nodes = room.with_room(table, want, self._places(pending)[-1], preempting=True)
+        found = filter(self._room_test(want, may_preempt=True), table.names(nodes))
+        return nodes.bit_count() >= num and len(list(islice(found, num))) == num
 
     async def choose(
         self, pending: PendingJob, allowed: Allowed | None = None, may_preempt: bool = True

@@ -2,17 +2,18 @@
 
 import time
 
-from msgspec.structs import replace
-
 from uemfs.model import live
-from uemfs.model.record import Patch, ServerRecord
-from uemfs.model.resources import NEVER, Hold
+from uemfs.model.record import Patch
+from uemfs.model.resources import Hold
 from uemfs.model.systems import MEASURED
-from uemfs.policies.live_machine import Demand
+from uemfs.policies.families import family_of, size_of
+from uemfs.policies.node_view import Demand, NodeView
 from uemfs.policies.settings import PolicySettings
 from uemfs.registry.index import Index
-from uemfs.registry.matching import lack
-from uemfs.registry.placing.reserver import PendingJob, Reserver
+from uemfs.registry.nodes import room
+from uemfs.registry.nodes.bitmaps import Bitmap, NameSet
+from uemfs.registry.placing.reserver import PendingJob
+from uemfs.registry.queue.indexed_view import IndexedView
 
 _MOST_REMEMBERED = 1000
 _CHANGING = MEASURED | live.NODE_KEYS
@@ -21,74 +22,90 @@ _IRRELEVANT = _CHANGING - live.ROOM
 
 def kept_for_interactive_work(index: Index, count: int) -> list[str]:
     """The last by name. A provider's nodes come for the waiting jobs, so they are not kept."""
-    up = (it.name for it in index.own_nodes() if it.state == "up" and "allocation" not in it.info)
-    return sorted(up)[-count:] if count else []
+    table, names = index.nodes, list[str]()
+    nodes = index.ours() & table.where(room.UP) & ~table.where(room.has_tag("allocation"))
+    while nodes and len(names) < count:
+        last = 1 << nodes.bit_length() - 1
+        names += table.names(last)
+        nodes ^= last
+    return names[::-1]
 
 
 class Candidates:
-    def __init__(self, index: Index, reserver: Reserver, epoch: int) -> None:
-        self._index, self._reserver, self._epoch = index, reserver, epoch
-        self.version = 0  # rises when earlier demands may be out of date
-        self._suitable: dict[str, tuple[set[str], set[str]]] = {}  # by shape
-        self._tested: set[str] = set()  # the keys on which those depend
-        self._ending: set[str] = set()  # nodes whose allocations end
+    def __init__(self, index: Index, epoch: int) -> None:
+        self._index, self._table, self._epoch = index, index.nodes, epoch
+        self._changes = 0
+        self._sets: dict[Bitmap, NameSet] = {}  # so that kinds share them
+        self._tested: set[str] = set()  # the keys on which demands depend
+        self._facts: dict[str, tuple[tuple[str, ...], float]] = {}  # the ones that they depend on
+
+    @property
+    def version(self) -> int:
+        """Rises when earlier demands may be out of date."""
+        return self._changes + self._index.removals
 
     def hear(self, patch: Patch) -> bool:
         """Whether the change could alter a decision."""
+        record = self._index.records[patch.name]
+        if not record.is_node:
+            return False
         steady = all(
             (key in _CHANGING or key.endswith("_free")) and key not in self._tested
             for key in patch.info
         )
-        if patch.whole or patch.facts or not steady:
-            ends = self._index.records[patch.name].facts.ends
-            (self._ending.add if ends < NEVER else self._ending.discard)(patch.name)
-            self._suitable.clear()
-            self._tested.clear()
-            self.version += 1
+        if patch.whole or patch.facts:
+            facts = record.facts.users, record.facts.ends
+            steady &= not patch.whole and self._facts.get(patch.name) == facts
+            self._facts[patch.name] = facts
+        if not steady:
+            self._outdate()
             return True
         matters = not patch.info.keys() <= _IRRELEVANT
         return matters or bool(patch.grants) or patch.holds is not None
 
     def demand(self, pending: PendingJob) -> Demand | None:
         """None if too few of the nodes that are up could serve it, even when idle."""
-        query, want = pending.query, pending.want
-        tests = [term.text for term in query.filters]
-        shape = repr((want.user, want.amounts, want.whole, query.num, pending.alone, tests))
-        if shape not in self._suitable:
-            if len(self._suitable) >= _MOST_REMEMBERED:
-                self._suitable.clear()
-            self._suitable[shape] = self._nodes_for(pending)
-        ours, theirs = self._suitable[shape]
-        self._ending = {name for name in self._ending if name in self._index.records}
-        ending, now = map(self._index.records.__getitem__, self._ending), time.monotonic()
-        if too_brief := {it.name for it in ending if not it.outlasts(want, now)}:
-            ours, shape = ours - too_brief, f"{shape} {want.time_s}"
-        return Demand(shape, want, ours, theirs) if len(ours) >= query.num else None
+        index, table, query, want = self._index, self._table, pending.query, pending.want
+        self._tested.update(term.key for term in query.filters)
+        matching = index.matching(query.filters) & table.where(room.UP)
+        suitable = matching & room.without_lack(table, want)
+        ours = suitable & index.ours()
+        if pending.alone:
+            suitable = ours
+        elif ours.bit_count() < query.num:
+            ours = suitable
+        family, size = family_of(query, want), size_of(query, want)
+        shape = f"{family} {want.amounts} {query.num} {pending.alone}"
+        lasting = ours & room.outlasting(table, want, time.monotonic())
+        if lasting != ours:
+            shape += f" {want.time_s}"
+        if lasting.bit_count() < query.num:
+            return None
+        with_borrowed = self._set(suitable ^ ours | lasting) if suitable != ours else ()
+        return Demand(
+            shape, want, self._set(lasting), with_borrowed, family, size, self._set(matching)
+        )
 
-    def records(self, settings: PolicySettings) -> dict[str, ServerRecord]:
-        """With what is being reserved, without this queue's own holds, and ours first."""
-        index = self._index
-        names = sorted(index.names_of("node"), key=lambda it: (index.sources[it].is_peer, it))
-        records = {name: self._reserver.with_requests(index.records[name]) for name in names}
-        for name, record in records.items():
-            if record.holds:
-                others = tuple(hold for hold in record.holds if hold.epoch != self._epoch)
-                records[name] = replace(record, holds=others)
+    def view(self, settings: PolicySettings) -> NodeView:
         count, until = settings.kept_nodes(time.time())
+        added = {}
         if count:
             now = time.monotonic()
             for_nobody = Hold(now - 1, now + until - time.time())
-            for name in kept_for_interactive_work(index, count):
-                records[name] = replace(records[name], holds=(*records[name].holds, for_nobody))
-        return records
+            added = dict.fromkeys(kept_for_interactive_work(self._index, count), for_nobody)
+        return IndexedView(self._table, self._epoch, added)
 
-    def _nodes_for(self, pending: PendingJob) -> tuple[set[str], set[str]]:
-        """Those to plan on, and a peer's that may be borrowed."""
-        index, filters = self._index, pending.query.filters
-        self._tested.update(term.key for term in filters)
-        found = index.select(filters, index.names_of("node"))
-        names = {it.name for it in found if it.state == "up" and not lack(it, pending.want)}
-        ours = {name for name in names if not index.sources[name].is_peer}
-        if pending.alone:
-            return ours, set()
-        return (ours, names - ours) if len(ours) >= pending.query.num else (names, set())
+    def has_room(self) -> bool:
+        """False only if no job could start on any node."""
+        return bool(room.not_full(self._table)) or any(self._index.values("cpus_idle"))
+
+    def _set(self, nodes: Bitmap) -> NameSet:
+        if nodes not in self._sets or not self._table.is_current(self._sets[nodes]):
+            if len(self._sets) >= _MOST_REMEMBERED:
+                self._sets.clear()
+            self._sets[nodes] = self._table.name_set(nodes)
+        return self._sets[nodes]
+
+    def _outdate(self) -> None:
+        self._tested.clear()
+        self._changes += 1

@@ -24,6 +24,7 @@ DEFAULT = "easy"
 MAX_CHANGES = 100
 MAX_EFFORT = 20_000  # of a decision on the event loop; a longer one is made by the worker
 SLOW_S = 600.0  # that the worker has for it
+SLOW_CALLS = 8  # in a row, after which the event loop is tried again
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class ActiveDiscipline:
         self._database, self._event_log, self.past = database, event_log, QueueHistory(event_log)
         self.worker = PolicyProcess()
         self._is_slow, self._most_effort = False, float(MAX_EFFORT)
+        self._slow_calls = 0
         # Choices made at `policy/ctl` last until the configuration makes another.
         fresh = DisciplineLog(_choice(configured), _choice(configured))
         stored = database.setting("discipline", DisciplineLog, fresh)
@@ -65,6 +67,11 @@ class ActiveDiscipline:
     @property
     def is_built_in(self) -> bool:
         return plugins.is_built_in(GROUP, self.settings.discipline, self.settings.modules)
+
+    @property
+    def needs_history(self) -> bool:
+        """Following it costs something for each job that ends."""
+        return self.settings.discipline == "weighted" or not self.is_built_in
 
     async def decide(self, machine: LiveMachine) -> decision.Decision | None:
         """None if it failed or took too long: `machine` is then half changed, so ask again."""
@@ -94,7 +101,9 @@ class ActiveDiscipline:
                 log.warning("a long decision must be made in the daemon itself: %s", fault)
                 self._is_slow, self._most_effort = False, math.inf
                 return None
-            self._is_slow = made.effort > MAX_EFFORT
+            # The worker has no index, so its effort does not show when one would do again.
+            self._slow_calls += 1
+            self._is_slow = made.effort > MAX_EFFORT and self._slow_calls % SLOW_CALLS != 0
             return made
         machine.most_effort, self._most_effort = self._most_effort, MAX_EFFORT
         try:

@@ -1,14 +1,14 @@
-"""Requests that wait for room. In a plain line, the oldest that fits goes first."""
+"""Requests that wait for room."""
 
 import asyncio
 import errno
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass
-from heapq import heapify, heappop, heappush, nsmallest
+from heapq import nsmallest
 from itertools import islice
 
-from uemfs.peer.pacing import Slices, call_each, wake
+from uemfs.peer.pacing import call_each, wake
 from uemfs.registry.explain import never, not_now
 from uemfs.registry.index import Index
 from uemfs.registry.placing.reserver import NodeChoice, PendingJob, Reserver
@@ -79,19 +79,7 @@ class WaitingLine:
 
     async def schedule(self) -> bool:
         """Choose nodes for all that can start, and say whether any could."""
-        leaders = [(alike[0].pending.submitted, kind) for kind, alike in self._kinds.items()]
-        heapify(leaders)
-        started, slices = False, Slices()
-        while leaders:
-            await slices.pause_if_due()
-            _, kind = heappop(leaders)
-            waiter = alike[0] if (alike := self._kinds.get(kind)) else None
-            if waiter and (choice := await self._reserver.choose(waiter.pending)):
-                self._give(waiter, choice)
-                started = True
-                if alike := self._kinds.get(kind):
-                    heappush(leaders, (alike[0].pending.submitted, kind))
-        return started
+        raise NotImplementedError
 
     async def queue_info(self, jobs: list[str]) -> dict[str, Info]:
         """What `info` should say of those of the jobs that wait here."""

@@ -1,19 +1,20 @@
 """The line of ordinary jobs, which the discipline orders."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from math import inf
 
 import msgspec
 
 from uemfs.model.record import Patch
-from uemfs.model.resources import Hold
 from uemfs.model.units import format_number
-from uemfs.peer.pacing import Slices, in_slices
+from uemfs.peer.pacing import Slices
 from uemfs.policies.decision import estimate
-from uemfs.policies.live_machine import Addition, LiveMachine, Step
+from uemfs.policies.live_machine import Addition, Holds, LiveMachine, Step
 from uemfs.policies.waiting import Job
 from uemfs.registry.index import Index
 from uemfs.registry.placing.reserver import Allowed, PendingJob, Reserver
@@ -31,7 +32,7 @@ class RegularLine(WaitingLine):
     ) -> None:
         super().__init__(index, reserver)
         self._discipline, self._holds = discipline, holds
-        self._candidates = Candidates(index, reserver, holds.epoch)
+        self._candidates = Candidates(index, holds.epoch)
         self._jobs: dict[str, Job] = {}
         self._numbers: set[int] = set()
         self.window = Window(self._kinds, self._jobs, index, self._candidates, discipline)
@@ -42,6 +43,9 @@ class RegularLine(WaitingLine):
     def hear(self, patch: Patch) -> bool:
         """Whether that change to a node calls for a new decision."""
         return self._candidates.hear(patch) or bool(self._declined)
+
+    def has_room(self) -> bool:
+        return self._candidates.has_room()
 
     def join(self, pending: PendingJob) -> Waiter:
         waiter = super().join(pending)
@@ -64,15 +68,17 @@ class RegularLine(WaitingLine):
         self._estimates, self._has_started = None, False
         self.window.renew(self._declined)
         self._declined.clear()
-        if self._by_job:
+        if self._by_job and self._discipline.needs_history:
             await self._discipline.past.load()
-        holds, has_room = await self._decide()
+        holds, machine = await self._decide()
         self._holds.want(holds)
-        async for page in in_slices(self.window.pages() if has_room else ()):
-            if has_room:
-                more_holds, has_room = await self._decide(page)
-                if more_holds and not holds:
-                    self._holds.want(holds := more_holds)
+        for page in self.window.pages(machine) if machine else ():
+            await asyncio.sleep(0)
+            more_holds, machine = await self._decide(page)
+            if more_holds and not holds:
+                self._holds.want(holds := more_holds)
+            if not machine:
+                break
         return self._has_started
 
     async def queue_info(self, jobs: list[str]) -> dict[str, Info]:
@@ -94,24 +100,28 @@ class RegularLine(WaitingLine):
                 info[key] = "" if value == inf else format_number(value)
         return infos
 
-    async def _decide(self, page: Sequence[str] = ()) -> tuple[dict[str, list[Hold]], bool]:
-        """Start all that may start. Returns the holds that are due, and whether room was free."""
+    async def _decide(self, page: Sequence[str] = ()) -> tuple[Holds, LiveMachine | None]:
+        """Start all that may start. Returns the holds due, and the plan if room is left."""
         slices = Slices()
         while True:
             if not self._by_job:
                 self.window.start_afresh()
-                return {}, False
+                return {}, None
             machine = await self.window.machine(page)
             decision = await self._discipline.decide(machine)
             if not decision or not await self._follow(decision.steps, machine.unused()):
                 self.window.renew({job.kind for job in machine.started})
             elif not decision.is_cut_short:
-                return decision.holds, machine.has_room
+                return decision.holds, machine if machine.has_room else None
             await slices.pause_if_due()
 
     async def _follow(self, steps: list[Step], machine: LiveMachine) -> bool:
         """False if it is to be decided anew, as when the placement policy leaves a job no room."""
-        async for step in in_slices(steps):
+        slices = Slices()
+        while steps and isinstance(steps[-1], dict):  # holds that bind no start
+            steps.pop()
+        for step in steps:
+            await slices.pause_if_due()
             if isinstance(step, dict):
                 machine.apply_holds(step)
                 continue
@@ -123,12 +133,13 @@ class RegularLine(WaitingLine):
             if isinstance(step, Addition):
                 want = msgspec.structs.replace(pending.want, borrows=step.room)
                 pending = replace(pending, want=want)
-                names = machine.room_to_add(job, step)
+                allowed = Allowed(machine.room_to_add(job, step), bool)
             else:
-                names = machine.room_for(job)
-            choice = await self._reserver.choose(pending, Allowed(names, bool))
+                allowed = Allowed(machine.nodes_for(job), partial(machine.has_room_on, job))
+            pending.declined = ""
+            choice = await self._reserver.choose(pending, allowed)
             if not choice:
-                if len(names) >= job.nodes:
+                if pending.declined:
                     self._declined[job.kind] = pending.declined
                     self.window.renew([job.kind])
                 return False
@@ -145,7 +156,9 @@ class RegularLine(WaitingLine):
         needs = needs_of(pending.query.terms) + "/alone" * pending.alone
         cpus = pending.query.amounts["cpus"]
         if want.whole:
-            cpus = max(cpus, *(it.total("cpus") for it in self._index.records.values()))
+            cpus = max(
+                [cpus, *(int(it) for it in self._index.values("cpus") if not isinstance(it, str))]
+            )
         asked = num, num * cpus, want.time_s, pending.queue
         return Job(want.job, int(submitted * 1e6), submitted, want.user, *asked, needs=needs)
 
@@ -166,6 +179,6 @@ class RegularLine(WaitingLine):
         reason = super()._reason(waiter)
         if kept := settings.kept_nodes(time.time())[0]:
             return f"{reason}; the prime shift keeps {kept} for interactive work"
-        if self._reserver.has_room(waiter.pending):
+        if self._reserver.has_room(waiter.pending, waiter.pending.query.num):
             return f"{reason}; under {settings.discipline}, its turn has not come"
         return reason

@@ -23,10 +23,12 @@ from uemfs.registry.placing.retuning import Retuner
 from uemfs.registry.queue.discipline import ActiveDiscipline
 from uemfs.registry.queue.holds import QueueHolds
 from uemfs.registry.queue.line import Info, WaitingLine
+from uemfs.registry.queue.plain_line import PlainLine
 from uemfs.registry.queue.regular_line import RegularLine
 
 REST_SHARE = 3  # after a round that starts nothing, rest this many times as long as it took
 MAX_REST_S = 0.5
+FULL_PAUSE_S = 0.1  # between rounds while no node has room, when they can only move the holds
 MAX_KINDS = 200  # of job, that nodes are sought or retuned for at once
 MAX_QUIET_S = 30.0  # the longest time between rounds while jobs wait
 
@@ -44,12 +46,14 @@ class JobQueue:
         self._retuner = retuner
         self._reserver, self._discipline, self._holds = reserver, discipline, holds
         self._batch = RegularLine(index, reserver, discipline, holds)
-        self._inner = WaitingLine(index, reserver)  # `in=` jobs, whose room their owners share out
-        self._spot = WaitingLine(index, reserver)
+        self._inner = PlainLine(index, reserver)  # `in=` jobs, whose room their owners share out
+        self._spot = PlainLine(index, reserver)
         self._lines = self._batch, self._inner, self._spot
         self.on_round: list[Callable[[], None]] = []
         self._asked = self._answered = 0  # rounds
         self._changes = Changes()
+        self._last_round = -FULL_PAUSE_S
+        self._timer: asyncio.TimerHandle | None = None
         tasks.start(self._schedule_forever())
         index.on_record.append(self._node_changed)
         reserver.on_withdrawn.append(self.reconsider)
@@ -107,6 +111,7 @@ class JobQueue:
     async def settle(self) -> None:
         """Wait, though not for long, until the nodes hold what the waiting jobs are due."""
         if self._answered < (asked := self._asked):
+            self._changes.notify()
             await self._changes.until(lambda: self._answered >= asked, 2 * MAX_REST_S)
         await self._holds.flush()
 
@@ -130,14 +135,23 @@ class JobQueue:
         return self._oldest_kinds(lambda it: it.queue not in closed and it.want.job not in awaited)
 
     def reconsider(self) -> None:
-        if self:
-            self._asked += 1
+        if not self:
+            return
+        self._asked += 1
+        pause_s = self._last_round + FULL_PAUSE_S - time.monotonic()
+        if pause_s <= 0 or self._inner or self._batch.has_room():
             self._changes.notify()
+        elif not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(pause_s, self._end_pause)
 
     def dismiss_all(self) -> None:
         self.reconsider()
         for line in self._lines:
             line.dismiss_all()
+
+    def _end_pause(self) -> None:
+        self._timer = None
+        self._changes.notify()
 
     def _oldest_kinds(self, is_wanted: Callable[[PendingJob], bool]) -> list[list[PendingJob]]:
         return self._batch.oldest_kinds(MAX_KINDS, is_wanted)
@@ -147,7 +161,7 @@ class JobQueue:
         return self._inner if want.inside else self._spot if want.spot else self._batch
 
     def _node_changed(self, record: ServerRecord, patch: Patch) -> None:
-        if self._batch.hear(patch) or self._inner or self._spot:
+        if self._batch.hear(patch) | self._inner.hear(record) | self._spot.hear(record):
             self.reconsider()
 
     def _settings_changed(self) -> None:
@@ -163,7 +177,7 @@ class JobQueue:
             started = [await line.schedule() for line in self._lines]
             self._retuner.consider(self._oldest_kinds)
             notify(self.on_round)
-            self._answered = asked
+            self._answered, self._last_round = asked, time.monotonic()
             self._changes.notify()
             if not any(started):
                 await asyncio.sleep(min(REST_SHARE * (time.thread_time() - began), MAX_REST_S))

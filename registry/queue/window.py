@@ -10,7 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from heapq import heapify, heappop, heappush
 
 from uemfs.peer.pacing import Slices
-from uemfs.policies.live_machine import Demand, LiveMachine
+from uemfs.policies.families import Families
+from uemfs.policies.live_machine import LiveMachine
+from uemfs.policies.node_view import Demand
 from uemfs.policies.waiting import Job, Waiting
 from uemfs.registry.index import Index
 from uemfs.registry.queue.candidates import Candidates
@@ -35,8 +37,7 @@ class Window:
         self._kinds, self._jobs, self._index = kinds, jobs, index
         self._candidates, self._discipline = candidates, discipline
         self._waiting = Waiting()
-        self._shown: dict[str, Demand] = {}
-        self._later: dict[str, Demand] = {}
+        self._shown, self._later = Families[Demand](), Families[Demand]()
         self._places: dict[str, int] = {}  # of the later kinds' oldest jobs
         self._by_place: list[tuple[int, str]] = []  # a heap of those, and of some outdated ones
         self._changed: dict[str, None] = {}
@@ -62,25 +63,27 @@ class Window:
             self._changed[kind] = None
 
     def start_afresh(self) -> None:
-        self._waiting, self._shown = Waiting(), {}
-        self._later, self._places, self._by_place = {}, {}, []
+        self._waiting, self._shown = Waiting(), Families()
+        self._later, self._places, self._by_place = Families(), {}, []
         self._changed = dict.fromkeys(self._kinds)
 
-    def pages(self) -> list[list[str]]:
-        later = list(self._later)
+    def pages(self, machine: LiveMachine) -> list[list[str]]:
+        """The later kinds that may fit in what the first have left of the machine."""
+        later = sorted(machine.may_fit(self._later), key=self._places.__getitem__)
         return [later[first : first + PAGE_KINDS] for first in range(0, len(later), PAGE_KINDS)]
 
     async def machine(self, page: Sequence[str] = ()) -> LiveMachine:
         """Use it before the next `await`. Then `renew` the kinds of jobs that start only there."""
         async with self._updating:
             await self._update()
-        waiting, demands, depth = self._waiting, self._shown, self._depth
-        if more := {kind: self._later[kind] for kind in page if kind in self._later}:
-            first = waiting.leaders[:PAGE_KINDS]
+        now, shown, later = time.monotonic(), self._shown.by_kind, self._later.by_kind
+        nodes = self._candidates.view(self._discipline.settings)
+        if more := {kind: later[kind] for kind in page if kind in later}:
+            first = self._waiting.leaders[:PAGE_KINDS]
             waiting = Waiting([*first, *map(self._leader, more)])
-            demands, depth = {job.kind: demands[job.kind] for job in first} | more, 1
-        records = self._candidates.records(self._discipline.settings)
-        return LiveMachine(waiting, time.monotonic(), records, demands, most_starts=depth)
+            demands = {job.kind: shown[job.kind] for job in first} | more
+            return LiveMachine(waiting, now, nodes, demands, most_starts=1)
+        return LiveMachine(self._waiting, now, nodes, dict(shown), self._depth, self._shown)
 
     async def _update(self) -> None:
         slices, removals = Slices(), -1
@@ -109,7 +112,7 @@ class Window:
             self._depth = depth
         elif depth >= min(2 * self._depth, MAX_JOBS) > self._depth:
             self._depth = depth
-            self._changed.update(dict.fromkeys(self._shown))
+            self._changed.update(dict.fromkeys(self._shown.by_kind))
 
     def _review(self, kind: str) -> None:
         alike = self._kinds.get(kind)
@@ -117,21 +120,21 @@ class Window:
         demand = first and first.queue not in self._basis[1] and self._candidates.demand(first)
         if not demand:
             self._waiting.drop(kind)
-            self._shown.pop(kind, None)
+            self._shown.pop(kind)
             self._take_from_later(kind)
-        elif kind in self._shown:
+        elif kind in self._shown.by_kind:
             self._show(kind, demand)
         else:
             self._postpone(kind, demand)
 
     def _show(self, kind: str, demand: Demand) -> None:
-        self._shown[kind] = demand
+        self._shown.put(kind, demand, demand.family, demand.size)
         for waiter in self._kinds[kind][self._waiting.count(kind) : self._depth]:
             if (job := self._jobs[waiter.id]) not in self._waiting:
                 self._waiting.add(self._prioritised(job))
 
     def _postpone(self, kind: str, demand: Demand) -> None:
-        self._later[kind] = demand
+        self._later.put(kind, demand, demand.family, demand.size)
         if self._places.get(kind) != (place := self._leader(kind).place):
             self._places[kind] = place
             heappush(self._by_place, (place, kind))
@@ -141,10 +144,10 @@ class Window:
 
     def _take_from_later(self, kind: str) -> Demand | None:
         self._places.pop(kind, None)
-        return self._later.pop(kind, None)
+        return self._later.pop(kind)
 
     def _has_better(self) -> bool:
-        if not self._later:
+        if not self._later.by_kind:
             return False
         leaders = self._waiting.leaders
         return len(leaders) < MAX_KINDS or self._by_place[0][0] < leaders[-1].place
@@ -156,7 +159,8 @@ class Window:
         if len(self._waiting.leaders) > MAX_KINDS:
             last = self._waiting.leaders[-1].kind
             self._waiting.drop(last)
-            self._postpone(last, self._shown.pop(last))
+            self._postpone(last, self._shown.by_kind[last])
+            self._shown.pop(last)
 
     def _leader(self, kind: str) -> Job:
         return self._prioritised(self._jobs[self._kinds[kind][0].id])

@@ -10,8 +10,9 @@ from uemfs.model.record import Facts, ServerRecord
 from uemfs.model.resources import GrantSummary, Hold, Want
 from uemfs.policies.decision import decide, estimate
 from uemfs.policies.history import History
-from uemfs.policies.live_machine import Demand, LiveMachine
+from uemfs.policies.live_machine import LiveMachine
 from uemfs.policies.machine import SOME_DAY
+from uemfs.policies.node_view import Demand, NodeView
 from uemfs.policies.settings import check
 from uemfs.policies.simulation.processors import Processors
 from uemfs.policies.waiting import Job, Waiting
@@ -45,7 +46,7 @@ def machine(records, *asked):
             want,
             list(on or (record.name for record in records)),
         )
-    return LiveMachine(Waiting(jobs), 0, {record.name: record for record in records}, demands)
+    return LiveMachine(Waiting(jobs), 0, NodeView({it.name: it for it in records}), demands)
 
 
 def decided(records, *asked):

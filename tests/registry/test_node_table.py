@@ -1,6 +1,7 @@
 """Placing from the index, beside a look at every node, on made-up clusters that keep changing."""
 
 import asyncio
+import pickle
 import random
 import time
 from collections import Counter
@@ -8,16 +9,29 @@ from collections import Counter
 import pytest
 
 from harness.made_up_nodes import NodeMaker, pending_job, reserver_of
-from uemfs.policies import ranking
+from uemfs.policies import live_machine, ranking
+from uemfs.policies.decision import decide
+from uemfs.policies.families import Families
+from uemfs.policies.history import History
+from uemfs.policies.live_machine import LiveMachine
 from uemfs.policies.placement import Cluster
+from uemfs.policies.settings import check
+from uemfs.policies.waiting import Job, Waiting
 from uemfs.registry.explain import never, not_now
 from uemfs.registry.matching import lack
 from uemfs.registry.nodes import table
+from uemfs.registry.queue.candidates import Candidates
 
 TERMS = (
     *("cpus=2", "cpus=4", "cpus=all", "mem=3G", "mem=9000M", "mem=1T", "gpus=1", "gpus=0", "spot"),
     *("num=2", "num=7", "time=1m", "time=2h", "rack=r1", "rack!=r2", "fast", "name~1", "none=1"),
     *("prefer:fast", "prefer:rack=r0", "prefer:cpus_free=4..", "licence=1"),
+)
+SIZES = (
+    ("cpus=2", "cpus=3", "cpus=6", "cpus=all"),
+    ("mem=1G", "mem=3G", "mem=7G", "mem=15G", "gpus=1", "rack=r1"),
+    ("num=1", "num=2", "num=3", "num=5"),
+    ("time=5m", "time=50m", "time=2h", "time=9h"),
 )
 
 
@@ -79,3 +93,32 @@ def check_sentences(index, pending):
     assert verdict.startswith(f"free now: {obstacles.pop('', 0)} node")
     assert set(parts) <= {f"{count} {why}" for why, count in obstacles.items()}
     assert len(parts) == min(5, len(obstacles))
+
+
+@pytest.mark.parametrize("discipline", ["fcfs", "easy", "weighted", "leveling"])
+def test_a_discipline_decides_as_if_it_saw_every_node_and_tried_every_job(discipline, monkeypatch):
+    dice, settings, steps = random.Random(discipline), check({"discipline": discipline}, {}), []
+    maker = NodeMaker(dice, 25)
+    index, candidates = maker.index, Candidates(maker.index, epoch=1)
+    for _ in range(25):
+        for _ in range(30):
+            maker.change()
+        jobs, families, now = [], Families(), time.monotonic()
+        for number in range(30):
+            terms = [dice.choice(it) for it in SIZES if dice.random() < 0.7]
+            pending = pending_job(index, terms)
+            num, want = pending.query.num, pending.want
+            asked = want.user, num, num * want.amounts["cpus"], want.time_s
+            job = Job(want.job, number, now - 1500 * (30 - number), *asked, needs="/".join(terms))
+            if demand := candidates.demand(pending):
+                jobs.append(job)
+                families.put(job.kind, demand, demand.family, demand.size)
+        view, demands = candidates.view(settings), families.by_kind
+        plain = LiveMachine(Waiting(jobs), now, pickle.loads(pickle.dumps(view)), demands)
+        monkeypatch.setattr(live_machine, "FEW", 1000)
+        expected = decide(settings, plain, History()).steps
+        monkeypatch.setattr(live_machine, "FEW", 1)
+        indexed = LiveMachine(Waiting(jobs), now, view, demands, families=families)
+        assert decide(settings, indexed, History()).steps == expected
+        steps += expected
+    assert min(Counter(map(type, steps))[it] for it in (str, dict)) > 10

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from uemfs.policies.node_view import Demand, NodeView
 from uemfs.policies.settings import PolicySettings
 from uemfs.policies.waiting import Job
 from uemfs.registry.queue import window
@@ -16,8 +17,10 @@ def test_it_has_the_oldest_of_each_kind_that_could_start(monkeypatch, seed):
     monkeypatch.setattr(window, "MAX_JOBS", 20)
     monkeypatch.setattr(window, "MAX_KINDS", 5)
     chance, kinds, jobs, unfit = random.Random(seed), {}, {}, set()
-    candidates = SimpleNamespace(version=0, records=lambda _: {})
-    candidates.demand = lambda order: None if order.limit in unfit else "demand"
+    candidates = SimpleNamespace(version=0, view=lambda _: NodeView({}))
+    candidates.demand = lambda order: (
+        None if order.limit in unfit else Demand("", None, (), size=(1,))
+    )
     index, discipline = (
         SimpleNamespace(removals=0),
         SimpleNamespace(settings=PolicySettings("easy")),
@@ -51,7 +54,8 @@ def test_it_has_the_oldest_of_each_kind_that_could_start(monkeypatch, seed):
             for change in chance.choices([join, leave, change_nodes], weights, k=5):
                 change()
             machine = await seen.machine()
-            shown, later = list(machine.waiting), {it for page in seen.pages() for it in page}
+            pages = seen.pages(SimpleNamespace(may_fit=lambda families: families.by_kind))
+            shown, later = list(machine.waiting), {it for page in pages for it in page}
             assert shown == sorted(shown, key=lambda it: it.number)
             assert len(machine.waiting.leaders) == 5 or not later
             for kind, alike in kinds.items():
