@@ -256,6 +256,8 @@ class Cluster:
         with self.connect(patience_s=0) as api:
             for job in api.jobs("state=new,queued,running,stopped"):
                 with suppress(FileNotFoundError):  # it may have been held by one of the programs
+                    if job["reason"].startswith("stopped by"):
+                        api.job(job["id"]).kill()
                     api.job(job["id"]).release()
         self.await_idle()
 

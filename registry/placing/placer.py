@@ -133,6 +133,8 @@ class Placer:
             self._placement.check(policy)
 
     async def check_terms(self, request: CheckTerms, origin: Origin) -> None:
+        if request.as_admin:
+            origin.caller.require_admin("order the queue")
         query = parse(request.terms, self._index.counters)
         self._check_policy(query)
         if self._hierarchy.has_queues or not self._hierarchy.is_cut_off:

@@ -115,7 +115,7 @@ async def test_input_resumes_at_the_byte_it_had_reached(tmp_path):
         (lambda record: b"\xff" * len(record), "it is damaged"),
         (lambda record: record[:14] + bytes(8) + record[22:], "it is damaged"),
         (lambda record: record + b"/sys/fs/cgroup/uemfs-another", "it is damaged"),
-        (lambda record: record[:12] + struct.pack("<H", 2) + record[14:], "a later release"),
+        (lambda record: record[:12] + struct.pack("<H", 999) + record[14:], "a later release"),
     ],
 )
 async def test_a_damaged_record_loses_one_member_and_runs_nothing(node, damage, cause):

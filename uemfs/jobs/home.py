@@ -18,7 +18,7 @@ from uemfs.jobs.recovery.reconciling import Reconciler
 from uemfs.jobs.recovery.unknown_jobs import UnknownJobs
 from uemfs.jobs.search_hints import SearchHints
 from uemfs.jobs.storage.retention import Retention
-from uemfs.jobs.streams.input import delete_input
+from uemfs.jobs.streams.input import delete_input, end_input
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import describe, events
 from uemfs.model.names import home_of, number_of
@@ -118,7 +118,7 @@ class Home:
         job = await self.draft(submission)
         self._admit(job)
         try:
-            if submission.mode != "queue":
+            while submission.mode != "queue" and not (job.state.attempt or job.state.abort):
                 await place(job, wait=submission.mode == "wait")
             if abort := job.state.abort:
                 raise OSError(errno.ECANCELED, f"{job.id} ended while it waited: {abort.reason}")
@@ -148,6 +148,17 @@ class Home:
         job.commit(besides)
         self._known[job.number] = job
         self._activate(job)
+
+    def reopen(self, job: HomeJob, event: events.Requeued) -> None:
+        """Have an ended job wait for nodes again."""
+        if job.number in self.active or job.state.released:
+            raise OSError(errno.EAGAIN, f"{job.id} is just ending; try again")
+        self._check_limits(job.state.user)
+        job.reopen(event)
+        self._known[job.number] = job
+        self._recent.pop(job.number, None)
+        self._activate(job)
+        self._resume(job)
 
     def open_handle(self, job: HomeJob) -> None:
         job.open_handles += 1
@@ -295,7 +306,7 @@ class Home:
         if job.state.is_list:
             job.part(TaskList).close()
         self._deactivate(job)
-        delete_input(job)
+        end_input(job)
         if job.state.released:
             self._erase(job)
         else:

@@ -16,7 +16,7 @@ from uemfs.jobs.storage.store import JobStore, Summary
 from uemfs.model import describe, events, trace
 from uemfs.model.events import Event
 from uemfs.model.job import JobState
-from uemfs.model.names import number_of
+from uemfs.model.names import is_job_id, number_of
 from uemfs.model.outcome import Ending
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import Changes, TaskSet
@@ -38,6 +38,7 @@ _PRIVATE = (
     *(events.Unenforced, events.Tallied, events.Fenced, events.Preceded, events.Delayed),
     *(events.Outdated, events.Offered, events.Rejected),
 )
+_EDITS = (*_PRIVATE, events.Tagged, events.Changed, events.Requeued, events.Stopped)
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class HomeJob:
         self.tasks = TaskSet()  # cancelled when the job is erased
         self.open_handles = 0  # a held job is released when the last one closes
         self.is_erased = False
+        self.is_damaged = False  # its stored record
         self.is_recovered = False  # it was read from the store
         self.edits = 0  # of its settings and tags
         # Attempts that are yet to be adopted, each as one of its nodes has described it.
@@ -98,6 +100,7 @@ class HomeJob:
         self._draft: _Draft | None = None
         self._live: LiveFigures | None = None
         self._last_seq = 0
+        self._first_line = 0  # of those that no line of the trace has had
 
     @classmethod
     def draft(cls, context: HomeContext, submission: events.Submitted) -> "HomeJob":
@@ -128,6 +131,7 @@ class HomeJob:
             if event:
                 job._apply(event, at)
         if not all(event for _, _, event in stored):
+            job.is_damaged = True
             job.abort("lost", "its stored record is damaged", final=True)
         return job
 
@@ -154,6 +158,12 @@ class HomeJob:
             self._live = None
         self.record_all([(at or time.time(), event)])
 
+    def reopen(self, event: events.Requeued) -> None:
+        """For `Home.reopen`."""
+        reopening = "UPDATE jobs SET ended = NULL WHERE number = ?", (self.number,)
+        self.record_all([(time.time(), event)], [reopening])
+        self._live = self.output = None
+
     def record_all(
         self, timed: Sequence[tuple[float, Event]], besides: Sequence[Statement] = ()
     ) -> None:
@@ -172,7 +182,7 @@ class HomeJob:
         if isinstance(last, events.Ended):
             history = describe.history_line(self.state)
             context.announce(lines[0], history)
-            context.archive(trace.job_line(self.state, history, self.lines))
+            context.archive(trace.job_line(self.state, history, self.lines[self._first_line :]))
         elif not self._draft:
             for line in lines:
                 context.announce(line, None)
@@ -181,9 +191,10 @@ class HomeJob:
     def inherit(self, directory: bytes, umask: int, environment: events.Variables) -> None:
         environments = self.context.store.environments
         digest, statements = environments.using(self.number, self.state.user, environment)
-        self.record_all(
-            [(time.time(), events.Inherited(directory, umask, None, digest))], statements
-        )
+        submitter = environment.get(b"UEM_JOB", b"").decode(errors="replace")
+        submitter = submitter if submitter and is_job_id(submitter) else ""
+        event = events.Inherited(directory, umask, None, digest, submitter)
+        self.record_all([(time.time(), event)], statements)
 
     def abort(
         self, state: Ending, reason: str, final: bool = False, preempted: bool = False
@@ -239,14 +250,18 @@ class HomeJob:
             return None
         after = copy.copy(self.state)  # events at or after the end replace fields, and change none
         after.apply(event, at)
+        if not after.outcome:
+            return Summary(after.user, after.held)
         unfinished = after.held or after.released
         # `retention` counts from when the end was learnt, or a long outage would use it up.
         learnt_at = max(at, time.time()) if isinstance(event, events.Ended) else None
         return Summary(after.user, unfinished, learnt_at, describe.job_info(after))
 
     def _apply(self, event: Event, at: float) -> dict[str, Any] | None:
+        if self.state.outcome and isinstance(event, events.Requeued):
+            self._first_line = len(self.lines)
         self.state.apply(event, at)
-        self.edits += isinstance(event, (*_PRIVATE, events.Tagged))
+        self.edits += isinstance(event, _EDITS)
         if isinstance(event, events.Delayed) and self.state.started:
             started = next(it for it in reversed(self.lines) if it["event"] == "started")
             started["time"] = round(at, 3)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from uemfs.model.begin import pinned
 from uemfs.model.query import Terms, parse
 from uemfs.model.terms import split
 from uemfs.model.units import format_number, format_size, parse_duration, parse_size
@@ -9,10 +10,12 @@ from uemfs.model.units import format_number, format_size, parse_duration, parse_
 _PREFER = "prefer:"
 
 
-def changed_terms(terms: Terms, words: Sequence[str], time_s: float | None = None) -> Terms:
+def changed_terms(
+    terms: Terms, words: Sequence[str], time_s: float | None = None, mem: int | None = None
+) -> Terms:
     """Each word replaces the terms that have its key, and `KEY=` only removes them.
 
-    `time_s` is the job's limit, should its queue have supplied that. Raises ValueError.
+    `time_s` and `mem` are what a job with nodes was given. Raises ValueError.
     """
     keys = list(map(key_of, words))
     for word, key in zip(words, keys, strict=True):
@@ -21,7 +24,9 @@ def changed_terms(terms: Terms, words: Sequence[str], time_s: float | None = Non
         if _is_removal(word) and key not in map(key_of, terms):
             raise ValueError(f"the job has no term {key} to remove; it has {parse(terms)}")
     kept = (term for term in terms if key_of(term) not in keys)
-    return (*kept, *(_absolute(it, terms, time_s) for it in words if not _is_removal(it)))
+    query = parse(terms)
+    has = {"time": time_s or query.time_s, "mem": mem or query.amounts.get("mem")}
+    return (*kept, *(_absolute(it, has) for it in words if not _is_removal(it)))
 
 
 def key_of(term: str) -> str:
@@ -36,14 +41,13 @@ def _is_removal(word: str) -> bool:
     return word.find("=") == len(word) - 1 and "~" not in word and "!" not in word
 
 
-def _absolute(word: str, terms: Terms, time_s: float | None) -> str:
-    """`time=+1h` and `mem=-1G` count from what the job has."""
+def _absolute(word: str, has: dict[str, float | None]) -> str:
+    """`time=+1h` and `mem=-1G` count from what the job has, and `begin=+1h` from now."""
     key, _, value = word.partition("=")
-    key, query = key.lower(), parse(terms)
-    if key not in ("time", "mem") or not value.startswith(("+", "-")):
-        return word
-    present = (time_s or query.time_s) if key == "time" else query.amounts.get("mem")
-    if not present:
+    key = key.lower()
+    if key not in has or not value.startswith(("+", "-")):
+        return pinned(word)
+    if not (present := has[key]):
         raise ValueError(f"the job has no {key}= to count from; write {key}={value[1:]}")
     step = parse_duration(value[1:]) if key == "time" else parse_size(value[1:])
     if (total := present - step if value[0] == "-" else present + step) <= 0:

@@ -136,6 +136,8 @@ def event_line(job: JobState, event: events.Event, at: float, state: str) -> dic
             line["reason"] = reason
         case events.Ended(outcome):
             line |= {"exit": outcome.exit, "reason": outcome.reason}
+        case events.Changed() | events.Requeued():
+            line["terms"] = "/".join(job.submission.terms)
     return line
 
 
@@ -200,6 +202,8 @@ def _name(job: JobState) -> str:
 def _reason(job: JobState) -> str:
     if ending := job.outcome or job.abort:
         return ending.reason
+    if job.stopped and not job.attempt:
+        return f"stopped by {job.stopped_by}; `start` lets it run"
     if job.offer:
         return f"waiting for {job.offer.placed.nodes[0]} to say whether it has started"
     if job.state == "queued" and job.queued and not job.queued.cleared:

@@ -65,6 +65,7 @@ class Inherited(_Event, frozen=True):
     umask: int = 0o022
     environment: Variables | None = None
     digest: bytes = b""  # stands for the environment, which is stored apart
+    submitter: str = ""  # the job in which the caller runs
 
 
 class Configured(_Event, frozen=True):
@@ -159,13 +160,36 @@ class Exited(_Event, frozen=True):
 
 
 class Unenforced(_Event, frozen=True):
-    """Limits that one of its nodes cannot enforce."""
+    """JobLimits that one of its nodes cannot enforce."""
 
     limits: tuple[str, ...]
 
 
+class JobLimits(msgspec.Struct, frozen=True):
+    time_s: float | None
+    mem: int  # 0 is none
+
+
+class Changed(_Event, frozen=True):
+    """It has these terms in place of those that it was submitted with."""
+
+    terms: Terms
+    by_admin: bool | None = None  # whether its `priority=` is an admin's word; None is as before
+    limits: JobLimits | None = None  # of its present attempt
+
+
+class Requeued(_Event, frozen=True):
+    """If it has ended it waits again, and otherwise it is killed for another attempt."""
+
+    by: str
+    only_failed: bool = False  # of its tasks
+    change: Changed | None = None
+
+
 class Stopped(_Event, frozen=True):
-    pass
+    """Its processes are suspended or, if it has no nodes, it is kept from asking for any."""
+
+    by: str = ""
 
 
 class Continued(_Event, frozen=True):
@@ -195,6 +219,7 @@ class Retried(_Event, frozen=True):
 
 class Ended(_Event, frozen=True):
     outcome: Outcome
+    keeps_input: bool = False  # all of it, for `requeue`
 
 
 class Released(_Event, frozen=True):
@@ -222,6 +247,8 @@ Event = (
     | Outdated
     | Exited
     | Unenforced
+    | Changed
+    | Requeued
     | Stopped
     | Continued
     | Eof

@@ -4,10 +4,12 @@ import signal
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from uemfs.model import events
 from uemfs.model.events import Event, Inherited, JobSettings, Placed, Submitted, Variables
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
-from uemfs.model.query import Query, parse
+from uemfs.model.query import Query, is_condition, parse
 from uemfs.model.resources import Ticket
 from uemfs.model.splice import Splice
 from uemfs.model.usage import together
@@ -99,6 +101,12 @@ class JobState:
     retried: str = ""  # why, the last time
     preemptions: int = 0  # earlier attempts that do not count against `retry`
     stopped: bool = False
+    stopped_by: str = ""  # who keeps it waiting
+    has_admin_priority: bool = False
+    requeues: int = 0
+    reruns: tuple[bool, ...] = ()  # for each `requeue` after an end: was it only for failures?
+    first_attempt: int = 0  # the index of the first since the last of those
+    keeps_input: bool = False  # after its end
     unenforced: frozenset[str] = frozenset()
     ended_inputs: set[int | None] = field(default_factory=set)  # ranks; None is all of them
     abort: events.Aborted | None = None
@@ -149,11 +157,16 @@ class JobState:
 
     @property
     def may_run_again(self) -> bool:
-        return self.settings.retry > 0 or self.query.spot
+        return self.settings.retry > 0 or self.query.spot or self.requeues > 0
 
     @property
     def attempts(self) -> list[Attempt]:
         return [*self.earlier_attempts, self.attempt] if self.attempt else self.earlier_attempts
+
+    @property
+    def attempts_of_run(self) -> list[Attempt]:
+        """Those that no line of `history` has counted yet."""
+        return self.attempts[self.first_attempt :]
 
     @property
     def state(self) -> str:
@@ -219,8 +232,10 @@ class JobState:
                 self.attempt.exited_at = max(self.attempt.exited_at or at, at)
             case events.Unenforced(limits):
                 self.unenforced = self.unenforced.union(limits)
-            case events.Stopped() | events.Continued():
-                self.stopped = isinstance(event, events.Stopped)
+            case events.Stopped(by):
+                self.stopped, self.stopped_by = True, by
+            case events.Continued():
+                self.stopped = False
             case events.Eof(rank):
                 self.ended_inputs.add(rank)
             case events.Detached():
@@ -231,16 +246,53 @@ class JobState:
                 self.earlier_attempts = self.attempts
                 self.preemptions += bool(self.abort and self.abort.preempted)
                 self.attempt, self.abort, self.stopped = None, None, False
-                self.queued, self.retried = events.Queued(), reason
+                self.queued, self.retried = self.queued or events.Queued(), reason
             case events.Ended(outcome):
-                self.outcome, self.ended_at = outcome, at
+                self.outcome, self.ended_at, self.keeps_input = outcome, at, event.keeps_input
             case events.Released():
                 self.released = True
+            case events.Changed():
+                self._change(event)
+            case events.Requeued():
+                self._requeue(event, at)
+
+    def _change(self, change: events.Changed) -> None:
+        awaited = sorted(filter(is_condition, self.submission.terms))
+        self.submission = replace(self.submission, terms=change.terms)
+        if awaited != sorted(filter(is_condition, change.terms)) and (self.queued or self.attempt):
+            self._await_conditions()
+        if change.by_admin is not None:
+            self.has_admin_priority = change.by_admin
+        if (limits := change.limits) and self.attempt:
+            placed = self.attempt.placed
+            amounts = placed.amounts | {"mem": limits.mem} if limits.mem else placed.amounts
+            self.attempt.placed = replace(placed, time_s=limits.time_s, amounts=amounts)
+
+    def _requeue(self, event: events.Requeued, at: float) -> None:
+        """After its end, a job waits as a new one would: for its conditions, and with no age."""
+        self.requeues, reason = self.requeues + 1, f"requeued by {event.by}"
+        if self.outcome:
+            if self.attempts:  # its time has come, and a delay must not count anew
+                terms = (it for it in self.submission.terms if not _is_begin(it))
+                self.submission = replace(self.submission, terms=tuple(terms))
+            self.earlier_attempts, self.reruns = self.attempts, (*self.reruns, event.only_failed)
+            self.first_attempt = self.preemptions = len(self.earlier_attempts)
+            self.attempt = self.abort = self.outcome = self.ended_at = self.tally = None
+            self.submitted_at, self.retried, self.stopped = at, reason, False
+            self._await_conditions()
+        else:
+            self.abort = events.Aborted("killed", reason, preempted=True)
+        if event.change:
+            self._change(event.change)
+
+    def _await_conditions(self) -> None:
+        self.queued = events.Queued(cleared=not self.query.has_conditions)
+        self.preceded_by = frozenset()
 
     def verdict(self) -> Outcome:
         """The job's outcome, once nothing of it runs."""
         outcomes = self.attempt.outcomes if self.attempt else {}
-        everything = [it for attempt in self.attempts for it in attempt.outcomes.values()]
+        everything = [it for each in self.attempts_of_run for it in each.outcomes.values()]
         state, reason = (self.abort.state, self.abort.reason) if self.abort else self._worst()
         # Members that were killed for another's fault do not hide that one's status.
         relevant = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
@@ -290,3 +342,7 @@ class JobState:
         rank = max(sorted(outcomes), key=severity)
         state = outcomes[rank].state
         return state, "" if state == "done" and not outcomes[rank].reason else self.blame(rank)
+
+
+def _is_begin(term: str) -> bool:
+    return is_condition(term) and term.lower().startswith("begin=")

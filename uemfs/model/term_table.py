@@ -44,6 +44,12 @@ def _job_ids(text: str) -> tuple[str, ...]:
     return tuple(ids)
 
 
+def _priority(text: str) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,9}", text):
+        raise ValueError("a priority is a whole number of up to nine digits, as in 10 or -1")
+    return int(text)
+
+
 def _present(text: str) -> bool:
     return True
 
@@ -61,6 +67,7 @@ TERMS = {
     "begin": TermSpec("TIME", begin.checked, habits="begintime starttime", reserved=False),
     "in": TermSpec("ID", _job_id),
     "queue": TermSpec("NAME", str.lower, habits="p partition qos"),
+    "priority": TermSpec("N", _priority, habits="prio", reserved=False),
     "app": TermSpec("NAME", app_name),
     "policy": TermSpec("NAME", str.lower),
     "spot": TermSpec("", _present),

@@ -130,5 +130,5 @@ def job_line(
         **history,
         "format": FORMAT,
         "events": [{key: it for key, it in event.items() if key != "job"} for event in events],
-        "tickets": [str(attempt.ticket) for attempt in job.attempts],
+        "tickets": [str(attempt.ticket) for attempt in job.attempts_of_run],
     }

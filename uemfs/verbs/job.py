@@ -9,6 +9,9 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from uemfs.export.relay.borrow import borrow
+from uemfs.jobs.changing import stopping
+from uemfs.jobs.changing.requeue import requeue
+from uemfs.jobs.changing.terms import set_terms
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.tasks.task_list import TaskList
@@ -169,12 +172,37 @@ def _signal_on_node(target: GrantTarget, command: Command) -> None:
             process.signal(number)
 
 
-def _signalling(usage: str = "") -> Verb[JobTarget]:
+async def _stop_or_start(target: JobTarget, command: Command) -> None:
+    job, state = target.job, target.job.state
+    stopping.require_answer(job)
+    if target.rank is None and stopping.is_waiting(state):
+        return (stopping.stop if command.verb == "stop" else stopping.start)(job, target.caller)
+    if state.attempt and state.has_command:
+        await job.until_launched()
+    target.require_state(When.RUNNING, command.verb)
+    return await _signal(target, command)
+
+
+def _set(target: JobTarget, command: Command) -> Awaitable[None]:
+    return set_terms(target.job, command.words, target.caller)
+
+
+def _requeue(target: JobTarget, command: Command) -> Awaitable[None]:
+    only_failed = [it.lower() for it in command.words[:1]] == ["failed"]
+    words = command.words[only_failed:]
+    if bare := [word for word in words if "=" not in word and "~" not in word]:
+        raise ValueError(f"{bare[0][:40]!r} is neither `failed` nor K=V")
+    return requeue(target.home, target.job, only_failed, words, target.caller)
+
+
+def _signalling(
+    usage: str, handler: Callable[[JobTarget, Command], Awaitable[None]], when: When
+) -> Verb[JobTarget]:
     return Verb(
         usage,
-        _signal,
+        handler,
         Who.OWNER_OR_ADMIN,
-        When.RUNNING,
+        when,
         member=True,
         on_node=_signal_on_node,
         check=arguments.signal_number,
@@ -228,6 +256,7 @@ def _hold(target: JobTarget, command: Command) -> None:
 
 
 def _release(target: JobTarget, command: Command) -> Awaitable[None]:
+    stopping.check_release(target.job.state)
     return target.home.release(target.job, f"released by {target.by}")
 
 
@@ -265,9 +294,11 @@ JOB_VERBS: dict[str, Verb[JobTarget]] = {
     "splice": Verb("JOB FROM_FD TO_FD", _splice, Who.OWNER, When.BEFORE_COMMAND, member=True),
     "progress": Verb("FRACTION", _progress, Who.OWNER, When.RUNNING),
     "figure": Verb("K=V...", _figure, Who.OWNER, When.RUNNING),
-    "signal": _signalling("NAME"),
-    "stop": _signalling(),
-    "start": _signalling(),
+    "signal": _signalling("NAME", _signal, When.RUNNING),
+    "stop": _signalling("", _stop_or_start, When.UNENDED),
+    "start": _signalling("", _stop_or_start, When.UNENDED),
+    "set": Verb("K=V...", _set, Who.OWNER_OR_ADMIN, When.UNENDED),
+    "requeue": Verb("[failed] [K=V...]", _requeue, Who.OWNER_OR_ADMIN),
     "kill": Verb("", _kill, Who.OWNER_OR_ADMIN, When.UNENDED, member=True, on_node=_kill_on_node),
     "eof": Verb("", _eof, Who.OWNER_OR_ADMIN, When.UNENDED, member=True),
     "shrink": Verb("", _shrink, Who.OWNER, When.UNENDED),

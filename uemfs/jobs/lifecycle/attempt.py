@@ -26,7 +26,7 @@ def members_of(attempt: Attempt) -> list[Member]:
 class AttemptWatch:
     __slots__ = (
         *("_changes", "_heard", "_placing", "_statuses", "is_launched", "is_start_dated"),
-        *("requested", "start_fault", "why_given_up"),
+        *("last_requested", "requested", "start_fault", "why_given_up"),
     )
 
     def __init__(self, changes: Changes) -> None:
@@ -34,6 +34,7 @@ class AttemptWatch:
         self._changes = changes
         self._placing: asyncio.Timeout | None = None  # expiring it interrupts the placing
         self.requested: Ticket | None = None  # the ticket under which nodes are being asked for
+        self.last_requested: Ticket | None = None  # also once that placing was interrupted
         self.begin(())
 
     def begin(self, nodes: Iterable[str]) -> None:
@@ -52,7 +53,7 @@ class AttemptWatch:
         self._placing, self.requested = interruption, None
 
     def on_request(self, ticket: Ticket) -> None:
-        self.requested = ticket
+        self.requested = self.last_requested = ticket
 
     def interrupt_placing(self) -> None:
         """Have the driver look at the job again before it is placed."""

@@ -20,7 +20,7 @@ from uemfs.jobs.lifecycle.statuses import apply_status
 from uemfs.jobs.recovery.adoption import adopt_next
 from uemfs.jobs.recovery.outdated_list import collect_results
 from uemfs.jobs.recovery.reconciling import Reconciler
-from uemfs.jobs.streams.input import start_feeding
+from uemfs.jobs.streams.input import may_keep_input, start_feeding
 from uemfs.jobs.tasks.retry import DatabaseRetry
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events
@@ -156,9 +156,8 @@ class Driver:
     async def _await_command(self) -> None:
         job, state, attempt = self._job, self._state, self._state.attempt
         idle_s = job.context.times.idle_release_s * (1 if attempt else QUEUE_IDLE_FACTOR)
-        limit_s = (attempt.placed.time_s if attempt else None) or math.inf
         placed_ago_s = time.time() - attempt.placed_at if attempt else 0
-        ends = time.monotonic() + limit_s - placed_ago_s
+        began = time.monotonic() - placed_ago_s
         in_use_at, in_use = uptime.now(), False
         while not state.has_command and not state.abort:
             if lost := await self._silent_nodes.lost(job):
@@ -169,7 +168,8 @@ class Driver:
             in_use = state.held or self._watch.has_inner_jobs
             if in_use or was_in_use:
                 in_use_at = now
-            time_left_s = ends - time.monotonic()
+            limit_s = (attempt.placed.time_s if attempt else None) or math.inf  # `set` changes it
+            time_left_s = began + limit_s - time.monotonic()
             idle_left_s = math.inf if in_use else in_use_at + idle_s - now
             if time_left_s <= 0:
                 job.abort("timeout", f"its time limit of {format_number(limit_s)} s ran out", True)
@@ -295,7 +295,8 @@ class Driver:
             log.info("%s will run again: %s", job.id, outcome.reason)
             job.record(events.Retried(outcome.reason))
         else:
-            job.record(events.Ended(outcome), state.attempt.ended_at if state.attempt else None)
+            ended = events.Ended(outcome, may_keep_input(job))
+            job.record(ended, state.attempt.ended_at if state.attempt else None)
             say = log.debug if outcome.state == "done" else log.info
             say("%s of %s is %s: %s", job.id, state.user, outcome.state, outcome.reason)
 

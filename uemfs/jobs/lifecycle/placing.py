@@ -15,6 +15,7 @@ from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import PATIENCE_S, patiently
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.home import Describe, JobPart
+from uemfs.peer.messages.node import Kill
 from uemfs.peer.messages.registry import Place
 from uemfs.peer.requests import Caller
 from uemfs.peer.sharing import SharedWaits
@@ -26,7 +27,7 @@ async def place(job: HomeJob, wait: bool) -> None:
     """Returns once it is placed, offered, aborted or interrupted. Raises the registry's refusal."""
     if wait and not job.state.queued:
         job.record(events.Queued(cleared=not job.state.query.has_conditions))
-    inside = job.state.query.inside
+    submission, inside = job.state.submission, job.state.query.inside
     watcher = job.tasks.start(_end_with_outer(job, inside)) if inside and wait else None
     try:
         async with asyncio.timeout(None) as interruption:
@@ -34,8 +35,13 @@ async def place(job: HomeJob, wait: bool) -> None:
             await await_conditions(job, wait)
             if job.state.abort:
                 return
+            if job.state.stopped:
+                await job.changes.until(lambda: not job.state.stopped)
             placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
-        job.record(placed)
+        if job.state.submission is submission and not job.state.stopped:
+            job.record(placed)
+        elif isinstance(placed, events.Placed):  # the answer has crossed a `set` or a `stop`
+            job.tasks.start(job.context.mesh.scatter(placed.nodes, Kill(placed.ticket), job.owner))
     except TimeoutError:
         if not interruption.expired():
             raise
@@ -49,7 +55,7 @@ async def _ask(job: HomeJob, wait: bool) -> events.Placed | events.Offered:
     """Each try has a new ticket, so that nodes give up whatever an earlier one reserved."""
     context, state = job.context, job.state
     earlier = [it.ticket for it in state.attempts]
-    earlier += filter(None, [job.watch.requested, state.rejected])
+    earlier += filter(None, [job.watch.last_requested, state.rejected])
     age_s = max(0.0, time.time() - state.submitted_at)
     # From the clock, so that no copy of this home's state can make the same ticket again.
     serial = max([int(time.time() * 10), *(ticket.serial + 1 for ticket in earlier)])
@@ -58,8 +64,10 @@ async def _ask(job: HomeJob, wait: bool) -> events.Placed | events.Offered:
     beneath = state.submission.beneath
     terms = state.query.needs + ("malleable",) * state.settings.malleable
     request = Place(ticket, terms, age_s, wait, bool(beneath), may_launch(state))
+    request.submitter = state.inherited.submitter
+    caller = Caller(state.user, admin=True) if state.has_admin_priority else job.owner
     first = beneath or ("" if earlier else _near(job)) or context.mesh.name
-    return await context.mesh.call(first, request, job.owner)
+    return await context.mesh.call(first, request, caller)
 
 
 def _near(job: HomeJob) -> str:

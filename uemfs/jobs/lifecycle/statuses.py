@@ -2,6 +2,7 @@
 
 import time
 
+from uemfs.jobs.changing.limits import RunningLimits
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.lifecycle.launching import accept_offer
 from uemfs.model import events
@@ -31,6 +32,8 @@ def apply_status(job: HomeJob, node: str, status: GrantStatus) -> ReportAction:
     if status.readings:
         job.live.on_readings(status.readings, own_ranks)
     job.watch.on_status(node, status)
+    if status.is_changing:
+        job.part(RunningLimits).finish_soon(attempt)
     if status.revoked:
         _note_revocation(job, attempt, status)
     if set(status.unenforced) - state.unenforced:

@@ -19,6 +19,7 @@ WINDOW_BYTES = 8 << 20  # how far a writer may get ahead of the slowest member
 FEED_BYTES = 512 << 10
 SMALL_BYTES = 4096  # up to this goes by the existing links; more is worth a direct one
 PUNCH_BYTES = 4 << 20
+KEPT_BYTES = PUNCH_BYTES  # less input than this is never freed, and stays with an ended job
 
 _EVERY_MEMBER = "all"
 
@@ -69,8 +70,30 @@ def start_feeding(job: HomeJob) -> None:
         job.part(JobInput).start_feeding()
 
 
-def delete_input(job: HomeJob) -> None:
+def has_whole_input(job: HomeJob) -> bool:
+    """Whether another attempt could be given all of it, now and after the job's end."""
+    state = job.state
+    if not _takes_input(state):
+        return True
+    if state.outcome:
+        return state.keeps_input
+    return state.may_run_again or _is_small(job)
+
+
+def may_keep_input(job: HomeJob) -> bool:
+    """Whether it is to stay for `requeue` when the job ends."""
+    return _takes_input(job.state) and not job.state.settings.transient and _is_small(job)
+
+
+def end_input(job: HomeJob) -> None:
     """The job has ended."""
+    if not job.state.keeps_input:
+        delete_input(job)
+    elif JobInput in job.parts:
+        job.part(JobInput).close()
+
+
+def delete_input(job: HomeJob) -> None:
     if JobInput in job.parts:
         job.part(JobInput).delete()
     elif job.is_recovered and job.state.submission.has_input:
@@ -116,12 +139,18 @@ class JobInput:
         self._stop_feeding()
         self._feeding = self._job.tasks.start(self._feed_all(self._state.attempt))
 
-    def delete(self) -> None:
+    def total_size(self) -> int:
+        return sum(spool.size for spool in self._spools.values())
+
+    def close(self) -> None:
         self._stop_feeding()
+        if not self._spools:  # it has nothing to remember, and the job is freed sooner without it
+            del self._job.parts[JobInput]
+
+    def delete(self) -> None:
+        self.close()
         if self._spools:
             shutil.rmtree(_directory_of(self._job), ignore_errors=True)
-        else:  # it has nothing to remember, and the job is freed sooner without it
-            del self._job.parts[JobInput]
 
     def _stop_feeding(self) -> None:
         self._taken = {}
@@ -164,7 +193,7 @@ class JobInput:
         """Wake the feeders only for new input, and not whenever one of them makes progress."""
         known = None
         while True:
-            now = sum(it.size for it in self._spools.values()), len(self._state.ended_inputs)
+            now = self.total_size(), len(self._state.ended_inputs)
             if now != known:
                 known = now
                 arrivals.notify()
@@ -209,6 +238,11 @@ def _takes_input(state: JobState) -> bool:
     is_spliced = None in ranks or len(ranks) == state.query.num * state.members_per_node
     has_other_source = state.settings.stdin is not None or state.is_list or is_spliced
     return state.submission.has_input and not has_other_source
+
+
+def _is_small(job: HomeJob) -> bool:
+    may_have_some = JobInput in job.parts or job.is_recovered
+    return not may_have_some or job.part(JobInput).total_size() < KEPT_BYTES
 
 
 def _directory_of(job: HomeJob) -> Path:

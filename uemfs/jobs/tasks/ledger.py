@@ -22,6 +22,7 @@ CUT_SHORT = (
     " short and was not run; end the command, and the line"
 )
 PIECE_BYTES = 256 << 10  # a reader holds a piece in memory
+MAX_REPEATED = 10_000  # failures of a running list at once; each change stores them all
 
 _MAX_UNFED_BYTES = 1 << 19
 _PACE_WEIGHT = 0.2  # of the latest task
@@ -205,6 +206,40 @@ class TaskLedger:
             worker.assigned, worker.unfed, worker.closed = {}, b"", True
             self._add_results(worker, results, {it.task: reason for it in results if reason})
 
+    def result(self, task: int) -> TaskResult | None:
+        result = self.store.result(task)
+        return None if result and self.progress.is_void(result) else result
+
+    def rerun(self, only_failed: bool) -> None:
+        """The job has been requeued after its end, so no worker is left."""
+        progress = self.progress
+        with self._change():
+            progress.reruns, progress.next_void = progress.reruns + 1, 0
+            progress.void += progress.failed
+            progress.failures_void_before = len(self.workers)
+            if not only_failed:
+                progress.void, progress.void_before = (
+                    progress.void + progress.done,
+                    len(self.workers),
+                )
+                progress.done, progress.remarked, progress.first_remark = 0, 0, ""
+            progress.failed, progress.first_failure, progress.loss = 0, "", ""
+            progress.again = dict.fromkeys(progress.again, 0)
+            progress.failures_listed = progress.sizes["failed"] = 0
+            self.store.delete_text("failed")
+
+    def repeat_failures(self) -> None:
+        """Put them back while the list goes on."""
+        progress = self.progress
+        if progress.failed > MAX_REPEATED:
+            fault = f"more than {MAX_REPEATED} tasks have failed"
+            raise OSError(errno.E2BIG, f"{fault}; `kill` the list first, or wait for its end")
+        with self._change():
+            tasks = self.store.failures(progress.failures_void_before)
+            self.store.delete_results(tasks)
+            progress.again |= dict.fromkeys(tasks, 0)
+            progress.failed, progress.first_failure = 0, ""
+
     def list_failures(self) -> bool:
         """Once no task can run, write some more of `failed`. Returns whether it is complete."""
         progress = self.progress
@@ -213,13 +248,15 @@ class TaskLedger:
         with self._change():
             first, commands = self._block_of(progress.failures_listed)
             progress.failures_listed = first + len(commands)
-            good = self.store.successes(first, progress.failures_listed)
+            good = self.store.successes(first, progress.failures_listed, progress.void_before)
             bad = (line for task, line in enumerate(commands, first) if task not in good)
             self._add_text("failed", b"".join(line + b"\n" for line in bad))
         return False
 
     def _assign_to(self, worker: WorkerState, count: int) -> None:
         progress, unfed = self.progress, bytearray(worker.unfed)
+        if progress.void and (lacking := count - len(progress.again)) > 0:
+            self._take_void(lacking)
         repeats = sorted(progress.again)[:count]
         for task in (*repeats, *range(progress.fresh, progress.fresh + count - len(repeats))):
             if len(unfed) > _MAX_UNFED_BYTES:
@@ -228,6 +265,13 @@ class TaskLedger:
             worker.assigned[task] = progress.again.pop(task, 0)
             progress.fresh = max(progress.fresh, task + 1)
         worker.unfed = bytes(unfed)
+
+    def _take_void(self, count: int) -> None:
+        progress = self.progress
+        tasks = self.store.void(progress, count)
+        self.store.delete_results(tasks)
+        progress.again |= dict.fromkeys(tasks, 0)
+        progress.void, progress.next_void = progress.void - len(tasks), tasks[-1] + 1
 
     def _recall(self, worker: WorkerState, count: int) -> None:
         worker.unfed += b"recall %d\n" % count

@@ -46,7 +46,7 @@ def task_info(tasks: TaskList, task: int) -> dict[str, str]:
     info |= {"command": text_of(ledger.command(task))}
     info |= dict.fromkeys(("nodes", "attempt", "started", "ended", "exit", "reason"), "")
     info |= dict.fromkeys(("cpu_seconds", "mem_peak"), "")
-    if result := ledger.store.result(task):
+    if result := ledger.result(task):
         info["state"], info["exit"] = "failed" if result.status else "done", str(result.status)
         info["nodes"] = ledger.workers[result.worker].member.node
         info["attempt"] = str(result.tries)
@@ -70,7 +70,7 @@ async def pieces(tasks: TaskList, request: GetPieces) -> Pieces:
         if request.or_running and (member := await _running_on(tasks, task, request)):
             return Pieces([], 0, running=member)
         if request.follow:
-            await _until(tasks, lambda: tasks.ledger.store.result(task))
+            await _until(tasks, lambda: tasks.ledger.result(task))
         found, size = _pieces_of_task(tasks, task, stream, offset or 0)
     else:
         if request.follow and offset is not None:
@@ -86,7 +86,7 @@ async def _running_on(tasks: TaskList, task: int, request: GetPieces) -> Member 
     if getattr(state.settings, request.stream) or (request.follow and state.may_run_again):
         return None
     if request.follow:
-        await _until(tasks, lambda: tasks.ledger.worker_of(task) or tasks.ledger.store.result(task))
+        await _until(tasks, lambda: tasks.ledger.worker_of(task) or tasks.ledger.result(task))
         await tasks.changes.until(lambda: not tasks.ledger.worker_of(task), _LOOK_AGAIN_S)
     worker = tasks.ledger.worker_of(task)
     return worker.member if worker and not state.outcome else None
@@ -95,7 +95,7 @@ async def _running_on(tasks: TaskList, task: int, request: GetPieces) -> Member 
 def _pieces_of_task(
     tasks: TaskList, task: int, stream: Stream, offset: int
 ) -> tuple[list[Piece], int]:
-    result = tasks.ledger.store.result(task)
+    result = tasks.ledger.result(task)
     if result is None:
         return [], 0
     member, (start, size) = tasks.ledger.workers[result.worker].member, result.span_of(stream)

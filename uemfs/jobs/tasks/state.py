@@ -64,10 +64,24 @@ class ListProgress(msgspec.Struct):
     loss: str = ""  # the first worker that was lost or failed, and why
     sizes: dict[str, int] = {}  # of each text and each merged stream
     failures_listed: int = 0  # the text `failed` covers the tasks before this one
+    # After `requeue`, a result is void, and its task is to run again, if it came from one of the
+    # first so many workers. Thus it costs the same however long the list is.
+    reruns: int = 0  # of the job's, that have been applied here
+    void_before: int = 0
+    failures_void_before: int = 0
+    void: int = 0  # how many such results are left
+    next_void: int = 0  # no earlier task has one
 
     @property
     def unassigned(self) -> int:
-        return self.total - self.fresh + len(self.again)
+        return self.total - self.fresh + len(self.again) + self.void
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.ended and self.done == self.total
+
+    def is_void(self, result: "TaskResult") -> bool:
+        return result.worker < (self.failures_void_before if result.status else self.void_before)
 
     @property
     def is_settled(self) -> bool:

@@ -157,9 +157,31 @@ class TaskStore:
         rows = self._rows("SELECT reason FROM reasons WHERE task = ?", task)
         return rows[0][0] if rows else ""
 
-    def successes(self, start: int, end: int) -> set[int]:
-        sql = "SELECT task FROM results WHERE task >= ? AND task < ? AND status = 0"
-        return {task for (task,) in self._rows(sql, start, end)}
+    def successes(self, start: int, end: int, first_worker: int) -> set[int]:
+        sql = "SELECT task FROM results WHERE task >= ? AND task < ? AND status = 0 AND engine >= ?"
+        return {task for (task,) in self._rows(sql, start, end, first_worker)}
+
+    def void(self, progress: ListProgress, count: int) -> list[int]:
+        """The next tasks whose results are void."""
+        sql = (
+            "SELECT task FROM results WHERE task >= ?"
+            " AND engine < CASE status WHEN 0 THEN ? ELSE ? END ORDER BY task LIMIT ?"
+        )
+        bounds = progress.void_before, progress.failures_void_before
+        return [task for (task,) in self._rows(sql, progress.next_void, *bounds, count)]
+
+    def failures(self, first_worker: int) -> list[int]:
+        sql = "SELECT task FROM results WHERE status != 0 AND engine >= ?"
+        return [task for (task,) in self._rows(sql, first_worker)]
+
+    def delete_results(self, tasks: list[int]) -> None:
+        with self._opened() as sqlite:
+            sqlite.execute(_REASONS)
+            for table in "results", "reasons":
+                sqlite.executemany(f"DELETE FROM {table} WHERE task = ?", [(it,) for it in tasks])
+
+    def delete_text(self, name: str) -> None:
+        self._rows("DELETE FROM texts WHERE name = ?", name)
 
     def _rows(self, sql: str, *parameters: object) -> list[Any]:
         with self._opened() as sqlite:

@@ -42,13 +42,18 @@ class TaskList:
         if self._ledger is None:
             self._ledger = TaskLedger(self._store)
         self._ledger.refresh()
+        # The job's events say what is due, so a crash between the two stores loses nothing.
+        for only_failed in self._state.reruns[self._ledger.progress.reruns :]:
+            self._ledger.rerun(only_failed)
         return self._ledger
 
     def counts(self) -> dict[str, int]:
         """For `info`. An ended list has them in its events too, so its file is not opened."""
         with contextlib.suppress(OSError):
             if self._ledger or not self._state.outcome:
-                return (self._ledger or self.ledger).counts()
+                return (
+                    self._ledger if self._ledger and not self._state.reruns else self.ledger
+                ).counts()
         return {}
 
     def write(self, data: bytes, apart: bool) -> int:
@@ -89,6 +94,10 @@ class TaskList:
         if not self._state.outcome:
             self.ledger.allow_shrinking()
             self._changed()
+
+    def repeat_failures(self) -> None:
+        self.ledger.repeat_failures()
+        self._changed()
 
     def drop(self, stream: Stream, read: int = 0) -> None:
         """All before `read` has reached its reader."""

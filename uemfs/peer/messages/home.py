@@ -134,6 +134,7 @@ class GrantStatus(msgspec.Struct, omit_defaults=True):
     is_over: bool = False  # `outcomes` has all its members
     started_ago_s: float | None = None
     ended_ago_s: dict[int, float] = {}  # by rank
+    is_changing: bool = False  # it waits for a final `SetLimits`
 
 
 # What a node is to do with a grant: `wait` neither renews its lease nor ends it.

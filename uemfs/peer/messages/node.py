@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from uemfs.model.events import Inherited, JobSettings, Variables
+from uemfs.model.events import Inherited, JobLimits, JobSettings, Variables
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts, Hold, Ticket, Want
 from uemfs.model.splice import Splice
@@ -76,6 +76,15 @@ class ShepherdRequest(Request[None]):
     """
 
     ticket: Ticket
+
+
+class SetLimits(Request[None]):
+    """Take the larger of the present limits and these, or refuse; and then the final ones."""
+
+    tag = "SetLimits"
+    ticket: Ticket
+    limits: JobLimits
+    is_final: bool = False
 
 
 class Signal(Request[None]):

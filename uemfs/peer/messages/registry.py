@@ -16,7 +16,10 @@ BUILT_IN_VIEWS = {"phys": ("site", "rack"), "net": ("subnet",), "user": ("user",
 
 
 class Place(Request[Placed | Offered]):
-    """Reserve nodes for a job. Unless it may `wait`, too few free is ENOENT."""
+    """Reserve nodes for a job. Unless it may `wait`, too few free is ENOENT.
+
+    If the caller is an admin, its `priority=` is an admin's word.
+    """
 
     tag = "Place"
     ticket: Ticket
@@ -25,6 +28,7 @@ class Place(Request[Placed | Offered]):
     wait: bool = False
     alone: bool = False  # only beneath this registry
     may_offer: bool = False  # one node may be named and not reserved, for the home to `Launch` on
+    submitter: str = ""  # the job that submitted it, and may be waiting for it
 
 
 class CheckTerms(Request[None]):
@@ -32,6 +36,7 @@ class CheckTerms(Request[None]):
 
     tag = "CheckTerms"
     terms: Terms
+    as_admin: bool = False  # EACCES unless the caller counts as an admin there
 
 
 class GetQueueInfo(Request[dict[str, dict[str, str]]]):

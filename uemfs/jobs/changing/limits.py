@@ -1,0 +1,62 @@
+"""Changing the time and memory of a job that has nodes: on all of them, or on none.
+
+Each node first takes the larger of the old and the new limits, or refuses. The home then stores
+the change if all have agreed, and sends the limits that it has stored as final. Until a node has
+those it says so in its reports, so a change that was cut short is finished or undone later.
+"""
+
+import asyncio
+import errno
+
+from uemfs.jobs.job import HomeJob
+from uemfs.model import events
+from uemfs.model.job import Attempt
+from uemfs.peer.messages.node import SetLimits
+
+
+class RunningLimits:
+    """A part of a job (see `HomeJob.part`)."""
+
+    def __init__(self, job: HomeJob) -> None:
+        self._job = job
+        self.lock = asyncio.Lock()  # held throughout a `set`
+
+    async def change(self, attempt: Attempt, change: events.Changed) -> None:
+        job, state = self._job, self._job.state
+        assert change.limits and self.lock.locked()
+        if state.has_command:
+            await job.until_launched()
+        request = SetLimits(attempt.ticket, change.limits)
+        answers = await job.context.mesh.scatter(attempt.unfinished(), request, job.owner)
+        try:
+            for node, answer in answers.items():
+                if isinstance(answer, OSError):
+                    raise _refusal(node, answer)
+            if state.attempt is not attempt or state.abort or state.outcome:
+                raise OSError(errno.ESRCH, f"{job.id} has stopped running meanwhile")
+            job.record(change)
+        finally:
+            await self._finish(attempt)
+
+    def finish_soon(self, attempt: Attempt) -> None:
+        """A node has reported that it still waits for the final limits."""
+
+        async def finish() -> None:
+            async with self.lock:
+                await self._finish(attempt)
+
+        if not self.lock.locked():
+            self._job.tasks.start(finish())
+
+    async def _finish(self, attempt: Attempt) -> None:
+        limits = events.JobLimits(attempt.placed.time_s, attempt.placed.amounts.get("mem", 0))
+        request = SetLimits(attempt.ticket, limits, is_final=True)
+        await self._job.context.mesh.scatter(attempt.unfinished(), request, self._job.owner)
+
+
+def _refusal(node: str, error: OSError) -> OSError:
+    if error.errno == errno.EOPNOTSUPP:
+        cause = "its release of uemfs cannot change a running job; upgrade it"
+    else:
+        cause = str(error.strerror)
+    return OSError(error.errno, f"set: nothing was changed, because of the node {node}: {cause}")
