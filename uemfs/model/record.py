@@ -172,6 +172,10 @@ class ServerRecord(msgspec.Struct, omit_defaults=True):
                 continue
             if want.spot or want.inside or want.borrows or short > self._preemptible(counter):
                 return "at its maxjobs" if counter == MAXJOBS else f"short of free {counter}"
+        return self.held_against(want, share, now) if self.holds else ""
+
+    def held_against(self, want: Want, share: Amounts, now: float) -> str:
+        """Which promise it would break by having that share from now to its limit, if any."""
         for hold in () if want.inside else self.holds:
             if self._would_delay(hold, want, share, now):
                 return f"held for {hold.job or hold.user}"

@@ -26,6 +26,7 @@ from uemfs.node.grants.environments import EnvironmentCache
 from uemfs.node.grants.grant import Grant, GrantStore
 from uemfs.node.grants.launches import Launches
 from uemfs.node.grants.lifecycle import Grants, StartHook
+from uemfs.node.grants.limits import GrantLimits
 from uemfs.node.grants.local_jobs import LocalJobs
 from uemfs.node.grants.orders import OrderBuilder
 from uemfs.node.grants.preemption import Preemption
@@ -51,6 +52,7 @@ from uemfs.peer.messages.node import (
     Reserve,
     Reserved,
     Retune,
+    SetLimits,
     ShepherdRequest,
     Signal,
     Start,
@@ -132,6 +134,7 @@ class NodeService:
         self.output = OutputService(grants, options.spool_quota)
         self.sweeper = Sweeper(mesh, grants, self._runner)
         self._reports = Reports(mesh, grants, self._runner)
+        self._limits = GrantLimits(grants, self._runner, own_record)
         self._preemption = Preemption(grants, mesh.name)
         self._launches = Launches(
             grants, self._reports, self._preemption, environments, own_record, database
@@ -155,6 +158,7 @@ class NodeService:
             Launch: partial(self._launch, hooks_for),
             Signal: self._signal,
             **dict.fromkeys(ShepherdRequest.__subclasses__(), self._tell_shepherds),
+            SetLimits: self._limits.set,
             Kill: self._kill,
             Discard: self._discard,
             DiscardAll: self._discard_all,

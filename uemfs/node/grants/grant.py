@@ -34,6 +34,7 @@ class GrantRecord(msgspec.Struct, omit_defaults=True):
     evicted: bool = False
     lapsed: bool = False  # it was revoked because its lease ran out
     started_at: float | None = None  # Unix time
+    is_changing: bool = False  # its limits are not final; see `limits.py`
 
     def start(self, nodes: tuple[str, ...] = ()) -> PastStart:
         time_s = self.want.time_s if self.want.time_s < NEVER else None

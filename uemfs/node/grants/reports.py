@@ -139,6 +139,7 @@ class Reports:
             readings=grant.readings,
             evicted=record.evicted,
             lapsed=record.lapsed,
+            is_changing=record.is_changing,
             is_over=grant.freed,
             started_ago_s=now - record.started_at if grant.started and record.started_at else None,
             ended_ago_s={rank: now - grant.processes[rank].ended_at for rank in outcomes},
