@@ -160,6 +160,12 @@ async def test_a_shepherd_that_has_grown_goes_since_a_programs_peak_begins_at_it
     assert (await node.run("true"))[0].max_rss < usual.max_rss + (5 << 20)
 
 
+async def test_a_shepherd_keeps_nothing_of_its_members_in_memory(node):
+    large = dict.fromkeys(map(str, range(500)), "x" * 200)
+    pids = [await shepherd_of(node, environment=large) for _ in range(60)]
+    assert len(set(pids)) <= 2  # the first may have been near its limit
+
+
 async def test_each_member_has_its_own_mark(node):
     need(resource.getrlimit(10)[1] == resource.RLIM_INFINITY, "no hard limit on locks")
     for _ in range(2):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 # A program's `max_rss` is at least its shepherd's, so one that has grown must not stay.
-_MOST_GROWTH_KIB = 1024
+_MOST_GROWTH_KIB = 3072  # its first member adds about a third of that
 # A Python that was built against an old glibc refuses the last of them, even by its number.
 _COUNT = rlimits.RLIMIT_RTTIME + hasattr(resource, "RLIMIT_RTTIME")
 _LIMITS = [number for number in range(_COUNT) if number != RLIMIT_LOCKS]
@@ -56,7 +56,8 @@ class OwnProcess:
         self.meter, self.score, self.starter = Meter(), OomScore(), StarterThread()
         self._made_for: tuple[object, ...] = ()
         self._at_first: tuple[object, ...] = ()  # empty if it is to serve one member
-        self._most_kib = 0
+        self._most_kib = _peak_kib() + _MOST_GROWTH_KIB
+        self._hears_of_children = False
         os.umask(0o022)
 
     def may_serve(self, order: Order) -> bool:
@@ -89,8 +90,13 @@ class OwnProcess:
         if order.rlimits:
             rlimits.take_on_harmless(order)
         if is_first and order.is_plain and not extensions and _KEYCTL:
-            self._at_first, self._most_kib = _alterable(), _peak_kib() + _MOST_GROWTH_KIB
-            self.starter.stays = True
+            self._at_first, self.starter.stays = _alterable(), True
+
+    def hear_of_children(self) -> None:
+        """Only once a program has started, so that the starter thread has every signal blocked."""
+        if not self._hears_of_children:
+            self._hears_of_children = True
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD,))
 
     def become_idle(self) -> bool:
         """Returns whether it may wait for another member."""

@@ -80,6 +80,7 @@ class Supervisor:
         return not (self._was_directed or self._program.is_being_explained)
 
     def close(self) -> None:
+        self._handlers.clear()  # they refer to this object, and a shepherd collects no cycles
         for output in self._outputs.streams.values():
             os.close(output.pipe)
         if self._input.pipe is not None:
@@ -212,7 +213,7 @@ class Supervisor:
     def _on_started(self) -> None:
         if not self._order.has_memory_limit:
             self._process.score.restore()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD,))
+        self._process.hear_of_children()
         failure = self._program.collect()
         self._terminator.on_started(self._program.pid, failure)
 
