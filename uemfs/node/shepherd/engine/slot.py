@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import time
 
 from .. import process_tree, wire
@@ -14,11 +15,11 @@ from ..system import KILLED, NEVER, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, signal
 from .capture import HELD_BYTES, Capture
 from .output import FinishedTask, SharedOutput
 from .shell import Shell
+from .spawner import TaskSpawner
 from .words import numbered
 
 _READ_BYTES = 1 << 16
 _STDERR = 1
-_DUP2 = os.POSIX_SPAWN_DUP2
 _JUST_STARTED_S = 0.1
 _SHOWN_AFTER_S = 1.0  # so that a short task's output costs no file
 _KILL_AGAIN_S = 0.1
@@ -40,6 +41,7 @@ class Slot:
         for key, value in order.slot_variables[number].items() if order.slot_variables else ():
             self._environment[os.fsencode(key)] = os.fsencode(value)
         self._shell = Shell(self._environment)
+        self._spawner = TaskSpawner(self._environment)
         self._search_path = order.environment.get("PATH", DEFAULT_PATH)
         self._wrapper = list(map(os.fsencode, order.wrappers[number])) if order.wrappers else []
         self._limit_s = order.settings.get("tasktime") or NEVER
@@ -90,10 +92,7 @@ class Slot:
         if rlimits := self._order.rlimits:
             program = os.fsencode(find(os.fsdecode(words[0]), self._search_path))
             return spawn_limited(program, words, environment, self._ends, rlimits)
-        actions = ((_DUP2, self._ends[0], 1), (_DUP2, self._ends[1], 2))
-        return os.posix_spawnp(
-            words[0], words, environment, file_actions=actions, setpgroup=0, setsigmask=()
-        )
+        return self._spawner.spawn(words, environment[b"UEM_TASK"], self._ends)
 
     def collect(self, stream: int) -> bool:
         """Take what there is of one stream. Returns whether more should be taken."""
@@ -169,14 +168,11 @@ class Slot:
 
     def finish(self) -> FinishedTask:
         """Take the rest of the task's output, and say how it went."""
+        unread = select.select(self.pipes, (), (), 0)[0]
         for stream, pipe in enumerate(self.pipes):
             os.close(self._ends[stream])
-            os.set_blocking(pipe, False)  # it may have passed the other end to some server
-            try:
-                while self.collect(stream):
-                    continue
-            except BlockingIOError:
-                pass
+            if pipe in unread:
+                self._drain(stream)
             os.close(pipe)
         status = status_of(self._code or 0)
         if reason := self._oom_kills.since_last(status == KILLED and self._forced_status is None):
@@ -201,6 +197,14 @@ class Slot:
             except OSError:
                 pass
         return result
+
+    def _drain(self, stream: int) -> None:
+        os.set_blocking(self.pipes[stream], False)  # it may have passed the other end to a server
+        try:
+            while self.collect(stream):
+                continue
+        except BlockingIOError:
+            return
 
     def _signal(self, number: int) -> bool:
         return process_tree.signal_all(self._cgroup, number)

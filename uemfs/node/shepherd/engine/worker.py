@@ -11,6 +11,7 @@ from ..order import Order
 from ..system import NEVER, become_subreaper, signal, wakeup_pipe
 from .output import FinishedTask, SharedOutput
 from .slot import Slot
+from .spawner import child_signals
 
 MAX_MESSAGE_BYTES = (1 << 17) + 32  # the longest argument that Linux takes, and an index
 
@@ -36,14 +37,14 @@ class SlotWorker:
         self._most_bytes = min(_SAVED_BYTES, order.quota)
         self._report_at = 0.0
         self._woken = wakeup_pipe()
-        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        self._child_ended = child_signals()
         signal.signal(signal.SIGTERM, self._on_term)
         signal.signal(signal.SIGCONT, self._on_continue)
 
     def run(self) -> bool:
         """Run tasks until there are no more. Returns whether it was told to end."""
         slot = self._slot
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGTERM, signal.SIGCONT))
         while message := self._next_task():
             if slot.start(message):
                 self._wait_for_task(slot)
@@ -65,7 +66,7 @@ class SlotWorker:
         return b""
 
     def _wait_for_task(self, slot: Slot) -> None:
-        poll, now = self._poll(*slot.pipes), time.monotonic()
+        poll, now = self._poll(*slot.pipes, self._child_ended), time.monotonic()
         while slot.is_running:
             if self._results and now >= self._report_at:
                 self._report()
@@ -80,7 +81,7 @@ class SlotWorker:
                 self._continued = False
                 slot.postpone(now - before)
             for descriptor, _ in events:
-                if descriptor == self._woken:
+                if descriptor in (self._child_ended, self._woken):
                     os.read(descriptor, 256)
                     slot.reap()
                 elif not slot.collect(slot.pipes.index(descriptor)):
