@@ -20,7 +20,7 @@ _DIALECTS = {dialect.version: dialect for dialect in (codec.PLAIN, codec.LINUX, 
 _MAX_ERROR_BYTES = 8192
 _JOIN_BELOW_BYTES = 64 << 10  # a copy of less is cheaper than a second send
 _CLOSE_TIMEOUT_S = 5.0
-_SELDOM_AWAITED = (codec.TWALK + 1, codec.TCLUNK + 1)  # clients send the next request with these
+_HOLD_BELOW_BYTES = 4096
 
 
 class Blocked(NamedTuple):
@@ -303,10 +303,12 @@ class _ServerConnection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         pieces = self._dialect.pieces(kind, tag, fields)
-        if sum(map(len, pieces)) > self._framer.limit:
+        if (size := sum(map(len, pieces))) > self._framer.limit:
             raise OSError(errno.E2BIG, "the reply does not fit in a message; ask for more msize")
         held, self._held = self._held, b""
-        if kind in _SELDOM_AWAITED and self.session and self.session.requests:
+        # Clients send the next request with these, or already wait for another reply.
+        is_early = kind != codec.TREAD + 1 and size + len(held) < _HOLD_BELOW_BYTES
+        if is_early and self.session and self.session.requests:
             self._held = b"".join((held, *pieces))  # so the client wakes once, not twice
             if not held:
                 self._loop.call_soon(self._send_held)
