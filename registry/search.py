@@ -1,6 +1,7 @@
 """Answering questions about servers from the index."""
 
 import errno
+import time
 from itertools import islice
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -18,12 +19,15 @@ from uemfs.registry.placing.active_policy import ActivePolicy
 if TYPE_CHECKING:
     from uemfs.registry.providers.service import Providers
 
+REJOIN_S = 15.0  # by then, the nodes that are up have found a restarted registry
+
 
 class IndexSearch:
     def __init__(
         self, index: Index, placement: ActivePolicy, providers: "Providers | None"
     ) -> None:
         self._index, self._placement, self._providers = index, placement, providers
+        self._started_at = time.monotonic()
 
     def _parse(self, terms: Terms) -> Query:
         return parse(terms, self._index.counters)
@@ -74,12 +78,14 @@ class IndexSearch:
 
     async def homes(self, request: Homes, origin: Origin) -> list[str]:
         on_user = parse(request.on_user).searches
+        # A crash may have kept it from storing that a node had been given a job.
+        is_unsure = request.is_strict and time.monotonic() < self._started_at + REJOIN_S
 
         def may_have_jobs(record: ServerRecord) -> bool:
             if record.state != "down":
                 return record.facts.has_jobs
             # A registry that is only cut off takes the jobs of all beneath it.
-            if not request.also_down or not record.is_node:
+            if not request.also_down or not record.is_node or is_unsure:
                 return request.also_down
             facts = record.facts
             users_match = facts.job_users is None or any(

@@ -19,7 +19,8 @@ MODULES = {
     "uemfs.registry.providers.programs": "Failed run",
 }
 METHODS = {
-    "Cluster": "allocate close job jobs ls nodes read run shortfall stream submit write",
+    "Cluster": "allocate close ctl events job jobs ls"
+    " nodes read run shortfall stream submit wait write",
     "Job": "close ctl detach exec feed info kill release run_tasks stderr stdout stream wait",
 }
 

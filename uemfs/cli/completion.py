@@ -82,7 +82,9 @@ def _candidates(
     match names[min(len(operands), len(names) - 1)].strip("[.]"):
         case "TERMS":
             return _terms(address, typed)
-        case "ID":
+        case "JOB" if "=" in typed:
+            return _terms(address, typed)
+        case "ID" | "JOB":
             return (name for name, _ in _entries(address, "proc") if "." in name)
         case "PATH":
             directory = typed[: typed.rfind("/") + 1]

@@ -25,7 +25,11 @@ COMMANDS = {
     "status": ("jobs", "show the state of a job"),
     "wait": ("jobs", "wait for jobs to end"),
     "logs": ("jobs", "print a job's output"),
-    "kill": ("jobs", "end jobs"),
+    "kill": ("control", "end jobs"),
+    "set": ("control", "change the terms of jobs"),
+    "stop": ("control", "keep jobs from starting, or suspend them"),
+    "start": ("control", "let stopped jobs go on"),
+    "requeue": ("control", "run jobs again"),
     "map": ("map.command", "run a task for each line of standard input"),
     "push": ("push", "spread a pipeline over the cluster"),
     "ps": ("ps_nodes", "list jobs"),
@@ -47,7 +51,7 @@ COMMANDS = {
 
 # What Slurm's users and others may type, and our command for it.
 _SYNONYMS = {"srun": "run", "sbatch": "submit", "squeue": "ps", "sinfo": "nodes", "sacct": "report"}
-_SYNONYMS |= {"scancel": "kill", "cancel": "kill", "jobs": "ps", "start": "up", "stop": "down"}
+_SYNONYMS |= {"scancel": "kill", "cancel": "kill", "jobs": "ps", "hold": "stop", "release": "start"}
 
 
 def run_command() -> int:

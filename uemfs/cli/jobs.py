@@ -1,21 +1,23 @@
-"""The commands that take job ids: `uem status`, `wait`, `logs` and `kill`."""
+"""The commands that look at jobs: `uem status`, `wait` and `logs`."""
 
 import errno
 import json
-import re
 import time
 from concurrent.futures import as_completed
 from contextlib import suppress
 from functools import partial
 
 from uemfs.cli.options import ADDR
-from uemfs.cli.parser import Misuse, Option, Options, UemCommand
+from uemfs.cli.parser import Misuse, Option, Options, UemCommand, whole
+from uemfs.cli.selection import SELECTION_HELP, select
 from uemfs.cli.streams import STDERR, STDOUT, complain, copy, printable, show
 from uemfs.client.background import in_background
 from uemfs.client.cluster import Cluster, connect
 from uemfs.client.job import Job, notable_reason
+from uemfs.client.sets import awaited
 
 YOUNG_JOB_S = 3.0
+MOST_REPORTED = 10  # of the failures in a set
 
 _AWAY = (errno.EHOSTDOWN, errno.ECONNREFUSED, errno.ENOENT, errno.ETIMEDOUT)
 
@@ -43,18 +45,22 @@ def status(options: Options, job_id: str) -> int:
 
 
 @UemCommand(
-    "wait ID...",
-    "Wait for jobs to end, and exit with the highest of their exit statuses.",
+    "wait JOB...",
+    "Wait for jobs to end, and exit with the highest of their exit statuses. Jobs that come\n"
+    "to satisfy the terms meanwhile are waited for too.",
     [ADDR],
-    "uem wait head.12 head.13 && echo both succeeded",
+    "uem wait head.12 head.13 && echo both succeeded\nuem wait name=sweep",
+    operand_help=SELECTION_HELP,
 ).does
-def wait(options: Options, *ids: str) -> int:
+def wait(options: Options, *words: str) -> int:
+    ids, terms = select(words)
     with connect(options.addr) as cluster:
         jobs = [cluster.job(job_id) for job_id in ids]
-        for job in jobs[1:]:
+        for job in jobs if terms else jobs[1:]:
             with suppress(TimeoutError):  # refuse a mistyped id now, not after hours
                 job.wait(timeout_s=0)
-        return max(map(_wait_for, jobs))
+        status = _wait_for_all(cluster, terms) if terms else 0
+        return max([status, *map(_wait_for, jobs)])
 
 
 @UemCommand(
@@ -64,6 +70,7 @@ def wait(options: Options, *ids: str) -> int:
     [
         Option("-f, --follow", "go on until its output ends"),
         Option("--stderr", "print only its standard error, on our standard output"),
+        Option("--task INDEX", "print only that task's output, even while it runs", whole(0)),
         ADDR,
     ],
     "uem logs -f head.12",
@@ -71,8 +78,9 @@ def wait(options: Options, *ids: str) -> int:
 def logs(options: Options, job_id: str) -> int:
     with connect(options.addr) as cluster:
         job = cluster.job(job_id)
-        whole = options.follow or _ends_soon(job)
-        stdout, stderr = job.stream("stdout", follow=whole), job.stream("stderr", follow=whole)
+        is_whole = options.follow or _ends_soon(job)
+        stream = partial(job.stream, follow=is_whole, task=options.task)
+        stdout, stderr = stream("stdout"), stream("stderr")
         routes = [(stderr, STDOUT)] if options.stderr else [(stdout, STDOUT), (stderr, STDERR)]
         if options.follow:
             for copied in as_completed([in_background(partial(copy, *way)) for way in routes]):
@@ -80,32 +88,12 @@ def logs(options: Options, job_id: str) -> int:
         else:
             for route in routes:
                 copy(*route)
-        if not whole:
+        if not is_whole:
             complain("uem logs", f"{job.id} has not ended; --follow waits for the rest")
         elif node := _absent_node(cluster, job):
             complain("uem logs", f"the output that {node} kept is missing until that node is back")
             return 1
     return 0
-
-
-@UemCommand(
-    "kill ID...",
-    "End jobs with TERM, then KILL after a grace time. Their output and status stay.",
-    [Option("-s, --signal NAME", "only send this signal; -HUP and -9 work too"), ADDR],
-    "uem kill head.12",
-    rewrite=lambda words: [re.sub(r"^-(?=[0-9A-Z])", "--signal=", word) for word in words],
-).does
-def kill(options: Options, *ids: str) -> int:
-    words = ["kill"] if options.signal is None else ["signal", options.signal]
-    failed = False
-    with connect(options.addr) as cluster:
-        for job_id in ids:
-            try:
-                cluster.job(job_id).ctl(*words)
-            except OSError as error:
-                complain("uem kill", error)
-                failed = True
-    return int(failed)
 
 
 def _summary(info: dict[str, str]) -> str:
@@ -141,6 +129,17 @@ def _wait_for(job: Job) -> int:
     exit_status = job.wait()
     with suppress(OSError):  # a held job is gone as soon as it ends
         _report_end("uem wait", job.id, job.info())
+    return exit_status
+
+
+def _wait_for_all(cluster: Cluster, terms: str) -> int:
+    if exit_status := cluster.wait(terms):
+        with suppress(OSError):
+            failed = cluster.jobs(f"{awaited(cluster._session, terms)}/exit=1..")
+            for info in failed[:MOST_REPORTED]:
+                _report_end("uem wait", info["id"], info)
+            if failed[MOST_REPORTED:]:
+                complain("uem wait", f"and {len(failed) - MOST_REPORTED} more; see `uem ps`")
     return exit_status
 
 

@@ -12,6 +12,7 @@ from uemfs.cli.streams import copy, printable, read_input, show
 from uemfs.client.address import find
 from uemfs.client.cluster import Cluster, connect
 from uemfs.client.ctl_filter import in_own_process
+from uemfs.client.own_job import without_self
 from uemfs.client.search import partly
 from uemfs.client.session import Session
 from uemfs.client.text import command, join
@@ -83,4 +84,4 @@ def _content(path: str, words: tuple[str, ...]) -> Iterable[bytes]:
 def _in_tree(path: str) -> str:
     """Paths start at the tree's root, which may be spelt as the mount point."""
     root = os.environ.get("UEM_ROOT", "").rstrip("/")
-    return join(f"{path}/".removeprefix(f"{root}/"))
+    return without_self(join(f"{path}/".removeprefix(f"{root}/")))

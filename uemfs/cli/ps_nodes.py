@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 
+from uemfs.cli.moments import moment
 from uemfs.cli.options import ADDR
 from uemfs.cli.parser import Option, Options, UemCommand
 from uemfs.cli.streams import complain, printable, show
@@ -29,13 +30,23 @@ _PROBED = {"arch", "kernel", "x86", "subnet", "thp"}  # alike on most nodes, and
     "ps [TERMS...]",
     f"List the jobs that wait or run, and those that ended in the last {RECENT_S // 60} minutes.\n"
     "With terms, list every job that satisfies them.",
-    [Option("-a, --all", "also list jobs that ended earlier"), _JSON, ADDR],
+    [
+        Option("-a, --all", "also list jobs that ended earlier"),
+        Option(
+            "--since WHEN",
+            "also list jobs that ended since 7d (ago), 2025-03-01 or @UNIX, even released ones."
+            " Those come from the history, which has no tags and no command",
+        ),
+        _JSON,
+        ADDR,
+    ],
     "uem ps state=failed/name=sweep",
 ).does
 def ps(options: Options, *terms: str) -> int:
+    since = None if options.since is None else moment("since", options.since, time.time())
     with connect(options.addr) as cluster:
-        if terms or options.all:
-            jobs, missing = partly(lambda: cluster.jobs("/".join(terms)))
+        if terms or options.all or since is not None:
+            jobs, missing = partly(lambda: cluster.jobs("/".join(terms), since=since))
         else:
             jobs, missing = _current(cluster)
     jobs.sort(key=lambda job: natural(job["id"]))

@@ -4,8 +4,9 @@ import errno
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from uemfs.client import sets
 from uemfs.client.address import find
 from uemfs.client.background import in_background
 from uemfs.client.caller import own_caller_command
@@ -22,6 +23,7 @@ from uemfs.client.job import (
     start_lines,
     with_files,
 )
+from uemfs.client.own_job import own_job, without_self
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
 from uemfs.client.submitting import NeedsClone, OpenRun, submit
@@ -142,16 +144,40 @@ class Cluster:
         return shortfall(self._session, terms)
 
     def job(self, job_id: str) -> Job:
-        """The job with that id. Whether there is one shows at its first use."""
+        """The job with that id, or `self`. Whether there is one shows at its first use."""
+        job_id = own_job() if job_id == "self" else job_id
         if not is_job_id(job_id):
             raise OSError(
                 errno.EINVAL, f"{job_id!r} is not a job id, which is SERVER.NUMBER; see `uem ps`"
             )
         return Job(self._session, job_id.lower())
 
-    def jobs(self, terms: str = "") -> list[dict[str, str]]:
-        """The `info` of each job that satisfies the terms."""
-        return infos(self._session, "kind=job", terms)
+    def jobs(self, terms: str = "", *, since: float | None = None) -> list[dict[str, str]]:
+        """The `info` of each job that satisfies the terms.
+
+        With a Unix time, those that had not ended by then, even if only the history has them.
+        """
+        if since is None:
+            return infos(self._session, "kind=job", terms)
+        from uemfs.client.history import jobs_since  # slow to import
+
+        return jobs_since(self._session, terms, since)
+
+    def ctl(self, terms: str, *words: Word) -> None:
+        """Send one command to all that match.
+
+        Here and in `wait` and `events`, each term needs = or ~, and without `user=` only the
+        caller's jobs match.
+        """
+        sets.command_all(self._session, terms, *words)
+
+    def wait(self, terms: str, timeout_s: float | None = None) -> int:
+        """The highest exit status, once all jobs that match have ended, even those yet to come."""
+        return sets.wait_for_all(self._session, terms, timeout_s)
+
+    def events(self, terms: str) -> Iterator[dict[str, Any]]:
+        """The events of those jobs, from their first until all have ended."""
+        return sets.events_of_all(self._session, terms)
 
     def nodes(self, terms: str = "") -> list[dict[str, str]]:
         """The `info` of each node that satisfies the terms."""
@@ -159,7 +185,7 @@ class Cluster:
 
     def ls(self, path: str = "") -> list[str]:
         try:
-            return [name for name, _ in self._session.listdir(join(path))]
+            return [name for name, _ in self._session.listdir(without_self(join(path)))]
         except Incomplete as error:
             error.found = [name for name, _ in error.found]
             raise
@@ -170,7 +196,7 @@ class Cluster:
     def stream(self, path: str) -> Iterator[bytes]:
         """A file, piece by piece as it comes. A clone's job will start as this process would."""
         context = _caller_line_for(path)
-        with self._session.open(join(path), os.O_RDONLY) as file:
+        with self._session.open(without_self(join(path)), os.O_RDONLY) as file:
             if isinstance(file, OpenClone):
                 send(Job(self._session, file.job_id), context)
             yield from file.chunks()
@@ -182,10 +208,11 @@ class Cluster:
         if isinstance(data, str):
             data = data.encode(errors="surrogateescape")
         context = _caller_line_for(path)
-        with self._session.open(join(path), os.O_WRONLY | (os.O_APPEND if append else 0)) as file:
+        path = without_self(join(path))
+        with self._session.open(path, os.O_WRONLY | (os.O_APPEND if append else 0)) as file:
             file.write_all(context)
             commands = CtlFilter(self._session, file.write_all, self._start_export)
-            write = commands.write if takes_commands(join(path)) else file.write_all
+            write = commands.write if takes_commands(path) else file.write_all
             for chunk in [data] if isinstance(data, bytes) else data:
                 write(chunk)
             commands.finish()

@@ -58,9 +58,12 @@ class Job:
             send(self, b"")
         self._write("tasks", text, end)
 
-    def stream(self, name: Stream = "stdout", *, follow: bool = True) -> Iterator[bytes]:
+    def stream(
+        self, name: Stream = "stdout", *, follow: bool = True, task: int | None = None
+    ) -> Iterator[bytes]:
         """Its output from the first byte, as it comes; without `follow`, what there is now."""
-        path = self._path(name if follow else f"log/{name}")
+        directory = "" if task is None else f"task/{task}/"
+        path = self._path(directory + (name if follow else f"log/{name}"))
         with self._session.open(path, os.O_RDONLY, insist=True) as file:
             yield from file.chunks(limit=None if follow else file.size())
 

@@ -9,7 +9,10 @@ import socket
 import ssl
 import struct
 from collections import Counter, deque
+from dataclasses import replace
+from functools import partial
 
+from uemfs.client.own_job import job_of
 from uemfs.daemon.certificate import CertificateWatch
 from uemfs.ninep.files import Attach, Mount
 from uemfs.peer.concurrency import TaskSet, quietly
@@ -40,8 +43,8 @@ class Authenticator:
 
     def accept(self, transport: asyncio.Transport) -> "AuthenticatedClient":
         tls = transport.get_extra_info("ssl_object")
-        peer = self._certified(tls) if tls else _peer_uid(transport)
-        connection = AuthenticatedClient(self, peer, tls)
+        pid, peer = (0, self._certified(tls)) if tls else _peer_pid_and_uid(transport)
+        connection = AuthenticatedClient(self, peer, tls, pid)
         if self.connections[connection.key] >= MAX_CONNECTIONS_PER_USER:
             raise OSError(
                 errno.EDQUOT, f"you have {MAX_CONNECTIONS_PER_USER} connections here; close some"
@@ -56,11 +59,11 @@ class Authenticator:
 
 class AuthenticatedClient:
     def __init__(
-        self, auth: Authenticator, peer: Identity | int, tls: ssl.SSLObject | None
+        self, auth: Authenticator, peer: Identity | int, tls: ssl.SSLObject | None, pid: int
     ) -> None:
         """`peer` is what its certificate says, or its uid."""
         self.key = peer if isinstance(peer, int) else peer.name
-        self._peer, self._auth, self._tls = peer, auth, tls
+        self._peer, self._auth, self._tls, self._pid = peer, auth, tls, pid
         self._errors: deque[OSError] = deque(maxlen=KEPT_ERRORS)
 
     async def attach(self, request: Attach) -> Mount:
@@ -76,6 +79,8 @@ class AuthenticatedClient:
             )
         ids = _NOBODY_IDS if request.native else await auth.ids.find(user)  # ours never look
         session = UserSession(auth.host, caller, identity if self._tls else None, self._has_expired)
+        if not self._tls:
+            session = replace(session, own_job=partial(asyncio.to_thread, job_of, self._pid))
         return Tree(session, ids)
 
     def malformed(self, error: OSError) -> None:
@@ -133,12 +138,12 @@ class AuthenticatedClient:
         return own
 
 
-def _peer_uid(transport: asyncio.Transport) -> int:
+def _peer_pid_and_uid(transport: asyncio.Transport) -> tuple[int, int]:
     packed = transport.get_extra_info("socket").getsockopt(
         socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size
     )
-    uid: int = _PEER_CREDENTIALS.unpack(packed)[1]
-    return uid
+    pid, uid, _ = _PEER_CREDENTIALS.unpack(packed)
+    return pid, uid
 
 
 def _ids_of(user: str) -> tuple[int, int]:

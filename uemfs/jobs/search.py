@@ -9,9 +9,9 @@ from itertools import islice
 
 from uemfs.jobs.home import Home
 from uemfs.model.describe import Info
-from uemfs.model.names import number_of
+from uemfs.model.names import home_of, is_job_id, number_of
 from uemfs.model.query import parse
-from uemfs.model.terms import Between, Term
+from uemfs.model.terms import Between, OneOf, Term
 from uemfs.peer.batches import BATCH_BYTES, BATCH_ITEMS
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.registry import GetQueueInfo
@@ -86,6 +86,12 @@ def _candidates(
 ) -> Iterator[tuple[Position, Info | None]]:
     """Jobs may come and go between any two. None stands for one that is sure not to match."""
     states = admitted_states(terms)
+    if (named := _named_numbers(home, terms)) is not None:
+        for number in (it for it in named if it > after.number):
+            with suppress(FileNotFoundError):
+                found = home.find(f"{home.context.mesh.name}.{number}")
+                yield Position(None, number), home.info(found)
+        return
     if after.ended is None:
         numbers = sorted(home.active)
         for number in islice(numbers, bisect_right(numbers, after.number), None):
@@ -96,6 +102,16 @@ def _candidates(
         since = (_earliest_end(terms), 0) if after.ended is None else (after.ended, after.number)
         for ended, number, info in home.context.store.ended_after(*since):
             yield Position(ended, number), info
+
+
+def _named_numbers(home: Home, terms: list[Term]) -> list[int] | None:
+    """Those of this home's jobs that a term `id=` lists, if there is such a term."""
+    for term in terms:
+        if isinstance(term, OneOf) and term.key == "id":
+            ids = [it for it in term.values if isinstance(it, str) and is_job_id(it)]
+            if len(ids) == len(term.values):
+                return sorted(number_of(it) for it in ids if home_of(it) == home.context.mesh.name)
+    return None
 
 
 def _earliest_end(terms: list[Term]) -> float:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from uemfs.client.own_job import SELF, job_of
 from uemfs.fuse.calls import serving
 from uemfs.fuse.kernel import Op
 from uemfs.mount import links
@@ -61,6 +62,8 @@ class Filesystem:
         size, modified_ns = 0, time.time_ns()
         if not path:  # `df` and the like must not wait for a server
             mode = stat.S_IFDIR | 0o555
+        elif path == SELF:
+            mode, size = links.MODE, len(job_of(serving.call.pid))
         elif opcode == Op.LOOKUP:
             mode = self._user().look_up(path, serving.call.pid)
         else:
@@ -90,7 +93,7 @@ class Filesystem:
         }
 
     def readlink(self, name: str) -> str:
-        return links.target(name)
+        return job_of(serving.call.pid) if _in_tree(name) == SELF else links.target(name)
 
     def access(self, name: str, wanted: int) -> None:
         mode = self._user().mode(path) if (path := _in_tree(name)) else 0o555

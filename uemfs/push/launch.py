@@ -113,5 +113,7 @@ class PipelineJob(Job):
     def feed(self, data: bytes | Iterable[bytes], *, end: bool = True) -> None:
         self._first.feed(data, end=end)
 
-    def stream(self, name: "Stream" = "stdout", *, follow: bool = True) -> Iterator[bytes]:
-        return Job.stream(self._last if name == "stdout" else self, name, follow=follow)
+    def stream(
+        self, name: "Stream" = "stdout", *, follow: bool = True, task: int | None = None
+    ) -> Iterator[bytes]:
+        return Job.stream(self._last if name == "stdout" else self, name, follow=follow, task=task)

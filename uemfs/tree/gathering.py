@@ -13,7 +13,8 @@ MOST_NAMED = 5
 class Gaps:
     """The servers that did not answer."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_strict: bool = False) -> None:
+        self.is_strict = is_strict  # see `Homes`
         self.homes: dict[str, OSError] = {}
         self.lost_parent = ""
 

@@ -26,6 +26,7 @@ from uemfs.tree.base import Files
 from uemfs.tree.ctl import Ctl
 from uemfs.tree.gathering import Gaps, GatheredText, listing
 from uemfs.tree.search import for_each, note_if_cut_off, search
+from uemfs.tree.set_files import set_files
 from uemfs.tree.user_session import UserSession
 from uemfs.verbs.job import JOB_VERBS
 from uemfs.verbs.server import NODE_VERBS, SERVER_VERBS
@@ -85,6 +86,8 @@ class Matches:
     def files(self) -> Files:
         texts = {"info": self._info, "status": self._status, "jobs": self._grants, "why": self._why}
         files: Files = {name: partial(GatheredText, make) for name, make in texts.items()}
+        if self.sense == "search":
+            files |= set_files(self.session, self.terms)
         return {"ctl": partial(Ctl, self._command), **files}
 
     async def _all_nodes(self, gaps: Gaps, limit: int | None = None) -> list[str]:

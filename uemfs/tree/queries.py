@@ -16,11 +16,14 @@ from uemfs.tree.gathering import Gaps
 from uemfs.tree.job import job_directory
 from uemfs.tree.matches import Matches
 from uemfs.tree.server import ServerDirectory, record_of
+from uemfs.tree.set_files import SET_FILES
 from uemfs.tree.submit import SubmitFile
 
 
 class QueryDirectory(Directory):
     """A name in it is one of its files, a job id, a node's name or a term, in that order."""
+
+    hidden = SET_FILES
 
     def __init__(self, matches: Matches) -> None:
         self.matches, self.session = matches, matches.session

@@ -34,7 +34,7 @@ class Tree:
 
 
 class RootDirectory(ServerDirectory):
-    hidden = frozenset({"loans", "peer"})
+    hidden = frozenset({"loans", "peer", "user"})
 
     def __init__(self, session: UserSession) -> None:
         super().__init__(session, session.server, is_node=False)
@@ -46,6 +46,7 @@ class RootDirectory(ServerDirectory):
             "trace": partial(watching.TraceFile, session),
             "blocked": partial(Text, partial(watching.blocked, session)),
             "errors": partial(Text, self._errors),
+            "user": partial(Text, self._user),
             "nodes": partial(NodesDirectory, session),
             "proc": partial(ProcDirectory, session),
             **{mode: partial(AllocationDirectory, everything, mode) for mode in _ALLOCATIONS},
@@ -56,6 +57,9 @@ class RootDirectory(ServerDirectory):
 
     def files(self) -> Files:
         return self._files
+
+    async def _user(self) -> str:
+        return f"{self.session.caller.require_user()}\n"
 
     async def _errors(self) -> str:
         return self.session.host.errors.text(self.session.caller.user)
@@ -72,6 +76,8 @@ class ProcDirectory(UserFile, Directory):
         }
 
     async def find(self, name: str) -> File:
+        if name.lower() == "self":
+            name = await self._session.own_job()
         return await (job_directory(self._session, name) if is_job_id(name) else super().find(name))
 
     async def others(self) -> Iterable[Entry]:

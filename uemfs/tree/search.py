@@ -68,7 +68,7 @@ async def _homes(session: UserSession, request: FindJobs, gaps: Gaps) -> list[st
     if not admitted_states(terms):
         return []
     on_user = tuple(term.text for term in terms if term.key == "user")
-    homes = await session.ask_top(Homes(True, ended_since(terms), on_user))
+    homes = await session.ask_top(Homes(True, ended_since(terms), on_user, gaps.is_strict))
     for term in terms:
         if isinstance(term, OneOf) and term.key == "id":
             named = {home_of(it) for it in term.values if isinstance(it, str)}

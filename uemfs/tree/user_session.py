@@ -4,7 +4,7 @@ import asyncio
 import errno
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -39,12 +39,17 @@ class LocalServer:
     given_up: dict[str, float] = field(default_factory=dict)  # by server: when `ask_briefly` did
 
 
+async def _no_job() -> str:
+    raise OSError(errno.ENOENT, "over TCP the server cannot tell your job; use proc/$UEM_JOB")
+
+
 @dataclass(frozen=True)
 class UserSession:
     host: LocalServer
     caller: Caller
     identity: Identity | None = None  # over TLS
     has_expired: Callable[[], bool] = lambda: False  # its certificate, since it connected
+    own_job: Callable[[], Awaitable[str]] = _no_job  # for `proc/self`
 
     @property
     def server(self) -> str:

@@ -41,7 +41,7 @@ class ViewList(UserFile, Directory):
 class ViewLevel(QueryDirectory):
     """It lists the values of its first key; with no key left, the nodes and jobs themselves."""
 
-    hidden = frozenset({"clone"})
+    hidden = QueryDirectory.hidden | {"clone"}
 
     def __init__(self, matches: Matches, keys: Keys) -> None:
         super().__init__(matches)

@@ -4,21 +4,19 @@ import gc
 import gzip
 import io
 import os
-import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import datetime
 from math import inf
 from pathlib import Path
 
+from uemfs.cli.moments import moment
 from uemfs.cli.options import verb_lines
 from uemfs.cli.parser import Misuse, Option, Options
 from uemfs.cli.refusals import refuse_in_tree
 from uemfs.cli.streams import STDOUT, complain
 from uemfs.client.cluster import connect
 from uemfs.model import trace
-from uemfs.model.units import parse_duration
 from uemfs.trace.lines import Lines, from_cluster, from_file
 from uemfs.trace.run import TracedRun
 
@@ -45,8 +43,8 @@ def chosen(path: str | None, options: Options) -> Lines:
     if not lines.jobs:
         raise ValueError(f"{lines.title} has no job to show")
     now = time.time() if path is None else max(job.ended for job in lines.jobs.values())
-    since = _moment("since", options.since, now) if options.since is not None else -inf
-    until = _moment("until", options.until, now) if options.until is not None else inf
+    since = moment("since", options.since, now) if options.since is not None else -inf
+    until = moment("until", options.until, now) if options.until is not None else inf
     users, ids = _listed(options.user), _listed((options.job or "").lower())
     if unknown := ids - {job.id.lower() for job in lines.jobs.values()}:
         advice = "`uem report --format csv -o -` lists them"
@@ -101,14 +99,3 @@ def print_notes(command: str, run: TracedRun) -> None:
 
 def _listed(text: str | None) -> set[str]:
     return set((text or "").replace(",", " ").split())
-
-
-def _moment(option: str, text: str, now: float) -> float:
-    with suppress(ValueError):
-        return now - parse_duration(re.sub("(?i)ago$", "", text), most_months=inf)
-    with suppress(ValueError, OverflowError):
-        return float(text[1:]) if text[:1] == "@" else datetime.fromisoformat(text).timestamp()
-    raise Misuse(
-        f"--{option} {text!r} is not a time; write it like 90m, 2d, 2025-03-01, 2025-03-01T14:30"
-        " or @1740839400"
-    )

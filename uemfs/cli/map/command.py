@@ -8,6 +8,7 @@ from functools import partial
 from uemfs.cli import signals
 from uemfs.cli.map import results
 from uemfs.cli.map.collector import OutputCollector
+from uemfs.cli.map.detached import run_detached
 from uemfs.cli.map.failures import Failures
 from uemfs.cli.map.inputs import read_inputs, split_sources
 from uemfs.cli.map.journal import Journal
@@ -26,6 +27,7 @@ from uemfs.client.text import command
 from uemfs.model.units import parse_count, parse_duration
 
 _FILES = "resume", "output", "failures"  # the options that name one to write
+_NEED_A_CLIENT = (*_FILES, "keep-order", "reduce", "progress")
 _COUNT = partial(parse_count, least=1)
 
 
@@ -58,6 +60,8 @@ _VERB_OPTIONS = [
     [
         on("the allocation, such as num=4/cpus=8 (default: one whole node)"),
         *_VERB_OPTIONS,
+        Option("--name NAME", "a name for `uem ps` and for queries"),
+        Option("--detach", "queue the tasks and print the job's id; `uem logs` has the output"),
         Option("-0, --null", "inputs end with NUL, as from `find -print0`"),
         Option(
             "--colsep REGEX",
@@ -88,6 +92,10 @@ def map(options: Options, *operands: str) -> int:
     template = Template(words, options.batch or 1, colsep=options.colsep, sources=len(sources))
     inputs = read_inputs(words, sources, read_input(), b"\0" if options.null else b"\n")
     session = Session(find(options.addr))
+    if options.detach:
+        with closing(MapPlan(None, 0)) as plan:
+            text = plan.text(template, inputs)
+            return run_detached(session, plan, _terms(options), _settings(options), text)
     with ExitStack() as stack:
         journal, failures = _open_files(options, words, stack)
         plan = stack.enter_context(closing(MapPlan(journal, options.retry or 0)))
@@ -163,6 +171,10 @@ def _sum_up_interruption(collector: OutputCollector, is_resumable: bool) -> None
 
 
 def _check(options: Options, words: list[bytes]) -> None:
+    for name in _NEED_A_CLIENT if options.detach else ():
+        if getattr(options, name.replace("-", "_")) not in (None, False):
+            advice = "the job's own files have the results, and `uem requeue --failed` goes on"
+            raise Misuse(f"--{name} needs `uem map` to stay; with --detach {advice}")
     if options.batch and not words:
         raise Misuse("--batch needs a COMMAND to give the inputs to")
     if options.output is not None and options.reduce is not None:
@@ -185,5 +197,7 @@ def _terms(options: Options) -> str:
 
 
 def _settings(options: Options) -> bytes:
-    lines = [["transient"], *verb_lines(options, _VERB_OPTIONS)]
+    lines = [*[["transient"]] * (not options.detach), *verb_lines(options, _VERB_OPTIONS)]
+    if options.name is not None:
+        lines.append(["tag", f"name={options.name}"])
     return b"".join(command(*words) for words in lines)

@@ -40,10 +40,18 @@ class MapPlan:
         return len(self.numbers)
 
     def text(self, template: Template, inputs: Iterable[list[bytes]]) -> Iterator[bytes]:
-        """The task list, as the inputs come. It stays open while a task may have to be repeated."""
+        """The task list, as the inputs come. It stays open while a task may have to be repeated.
+
+        An empty piece says that only such repeats can follow.
+        """
         reading = in_background(partial(self._read, template, inputs))
         reading.add_done_callback(lambda _: self._steps.put(partial(self._end, reading.result)))
-        while self._is_reading or (self._retries and self._collected < len(self)):
+        while self._is_reading:
+            if text := self._steps.get()():
+                yield text
+        if self._retries and self._collected < len(self):
+            yield b""
+        while self._retries and self._collected < len(self):
             if text := self._steps.get()():
                 yield text
 

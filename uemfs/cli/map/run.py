@@ -84,12 +84,20 @@ class MapRun:
 
     def _feed(self, job: Job, text: Iterator[bytes]) -> None:
         try:
-            job.run_tasks(text)
+            job.run_tasks(self._shrinking(job, text))
         except OSError as error:
             if error.errno != errno.EPIPE:  # which only says that the job has ended
                 self._refusal = error
                 with suppress(OSError):
                     job.kill()
+
+    def _shrinking(self, job: Job, text: Iterator[bytes]) -> Iterator[bytes]:
+        for piece in text:
+            if piece:
+                yield piece
+            else:
+                with suppress(OSError):  # an older home keeps its nodes to the end
+                    job.ctl("shrink")
 
     def _final_status(self, job: Job) -> int:
         collector, status, reason = self._collector, job.wait(), job.info()["reason"]

@@ -93,6 +93,7 @@ class Homes(Request[list[str]]):
     # Of those that are down, only the ones that may have such a job:
     ended_since: float = -1  # or that has not ended
     on_user: Terms = ()
+    is_strict: bool = False  # but all of them, if this registry has only just started
 
 
 class CutOff(Request[str]):
