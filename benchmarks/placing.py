@@ -107,11 +107,15 @@ async def time_per_start(
     reserver, mesh = reserver_of(index), SimpleNamespace(scatter=lambda *_: asyncio.sleep(0))
     holds = QueueHolds(mesh, index, SimpleNamespace(parent=None))
     discipline = ActiveDiscipline(NO_DATABASE, None, check({}, {}))
-    queue = JobQueue(index, reserver, discipline, holds, Retuner(mesh, index, reserver, tasks), tasks)
+    queue = JobQueue(
+        index, reserver, discipline, holds, Retuner(mesh, index, reserver, tasks), tasks
+    )
     running = asyncio.Queue[NodeChoice]()
 
     async def wait(terms: str) -> None:
-        running.put_nowait(await queue.await_turn(queue.admit(pending_job(index, terms.split("/")))))
+        running.put_nowait(
+            await queue.await_turn(queue.admit(pending_job(index, terms.split("/"))))
+        )
 
     for each in *map(blocked, range(count)), *[terms] * (TRIES + 10):
         tasks.start(wait(each))

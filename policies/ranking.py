@@ -13,7 +13,11 @@ from uemfs.policies.placement import Cluster, Node, Proposal, Request
 GROUP = "uemfs.placement"
 DEFAULT = "pack"
 
-SortKey = Callable[[Node], tuple[float, ...]]
+
+class Sorting(NamedTuple):
+    key: Callable[[Node], tuple[float, ...]]
+    reads: tuple[str, ...]  # the keys of `info` that it depends on, besides those of the CPUs
+    reason: str  # with the policy's name
 
 
 class Ranking(NamedTuple):
@@ -36,10 +40,12 @@ def _load(policy: str, modules: Mapping[str, Path]) -> ModuleType:
 
 
 @cache
-def sorting(policy: str) -> tuple[SortKey, str] | None:
-    """The key by which a built-in policy sorts, and its reason; None if it does more than sort."""
+def sorting(policy: str) -> Sorting | None:
+    """How a built-in policy sorts; None if it does more than that."""
     module = _load(policy, {})
-    return (module.sort_key, module.REASON) if hasattr(module, "sort_key") else None
+    if not hasattr(module, "sort_key"):
+        return None
+    return Sorting(module.sort_key, getattr(module, "READS", ()), f"{policy}: {module.REASON}")
 
 
 def request_of(query: Query, user: str) -> Request:

@@ -14,7 +14,7 @@ from uemfs.peer.messages.registry import Sense
 from uemfs.registry.index import Index
 from uemfs.registry.nodes import room
 from uemfs.registry.nodes.bitmaps import Bitmap
-from uemfs.registry.nodes.table import ANY_KEY, Measure, NodeTable
+from uemfs.registry.nodes.table import ANY_TAG, Measure, NodeTable, keys_tested
 
 _IDLE = dict.fromkeys(MEASURED | live.NODE_KEYS, "0")
 _IDLE |= {"state": "up", "reason": "", "reserved": "", "accepting": "yes"}
@@ -51,7 +51,7 @@ def could_match(table: NodeTable, term: Term) -> Bitmap:
 
 @lru_cache
 def _could_hold(term: Term) -> Measure:
-    return Measure(partial(could_hold, term), (ANY_KEY,))
+    return Measure(partial(could_hold, term), (*keys_tested(term), ANY_TAG))
 
 
 def could_hold(term: Term, record: ServerRecord) -> bool:

@@ -2,6 +2,7 @@
 
 from uemfs.policies.placement import Cluster, Node, Proposal, Request
 
+READS = ("load",)
 REASON = "lowest load per CPU first"
 
 

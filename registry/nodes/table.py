@@ -10,14 +10,21 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from uemfs.model.record import Patch, ServerRecord
+from uemfs.model import live
+from uemfs.model.query import COUNTERS
+from uemfs.model.record import MAXJOBS, Patch, ServerRecord
+from uemfs.model.systems import MEASURED
 from uemfs.model.terms import Not, Term, WordTerm
+from uemfs.model.units import quantity
 from uemfs.registry.nodes.bitmaps import Bitmap, Column, NameSet, is_single, rows_of
 from uemfs.registry.nodes.pending import PendingGrants
 from uemfs.registry.tag_index import TagIndex
 
 # What a column may depend on, besides keys of `info`. With GRANTS it sees the pending ones too.
-ANY_KEY, GRANTS, HOLDS, FACTS = "*", "*grants", "*holds", "*facts"
+GRANTS, HOLDS, FACTS = "*grants", "*holds", "*facts"
+ANY_KEY, ANY_TAG = "*", "*tag"  # the latter leaves out the figures, which change all the time
+
+_FIGURES = MEASURED | live.ROOM | {"cpus_used", *(f"{it}_free" for it in (*COUNTERS, MAXJOBS))}
 
 MAX_COLUMNS = 128
 FEW = 16  # rows, which are quicker to look at than to keep a column for
@@ -38,6 +45,13 @@ class _Kept:
     column: Column
     used: int = 0
     stale: set[str] = field(default_factory=set)
+
+
+def keys_tested(term: Term) -> tuple[str, ...]:
+    """A bare word may be any key or value, but only a number can be a figure's value."""
+    if not isinstance(term, WordTerm):
+        return (term.key,)
+    return term.key, ANY_TAG if quantity(term.text) is None else ANY_KEY
 
 
 class NodeTable:
@@ -121,12 +135,12 @@ class NodeTable:
             return self.all ^ self.matching(term.term)
         key = type(term).__name__, term.text
         if key not in self._kept:
-            is_word, names = isinstance(term, WordTerm), self._tags.matching(term)
+            names = self._tags.matching(term)
             if names is not None and len(names) <= FEW:
                 return self.bitmap(names)
-            if not is_word and not self._tags.values(term.key):
+            if not isinstance(term, WordTerm) and not self._tags.values(term.key):
                 return 0
-            measure = Measure(lambda it: term.holds(it.info), (ANY_KEY if is_word else term.key,))
+            measure = Measure(lambda it: term.holds(it.info), keys_tested(term))
             known = None if names is None else list(map(names.__contains__, self._names))
             self._keep(key, measure, known)
         return self._current(self._kept[key]).true
@@ -138,6 +152,8 @@ class NodeTable:
 
     def changed(self, patch: Patch) -> None:
         name, keys = patch.name, [*patch.info, ANY_KEY] if patch.info else []
+        if not _FIGURES.issuperset(patch.info):
+            keys.append(ANY_TAG)
         if patch.grants:
             keys.append(GRANTS)
             for job, grant in patch.grants.items():
@@ -217,13 +233,13 @@ class NodeTable:
     def _keep(self, key: Hashable, measure: Measure, values: list[bool] | None = None) -> _Kept:
         if len(self._kept) >= MAX_COLUMNS:
             unused = self._kept.pop(min(self._kept, key=lambda it: self._kept[it].used))
-            for each in unused.measure.depends_on:
+            for each in set(unused.measure.depends_on):
                 self._dependents[each].remove(unused)
                 if not self._dependents[each]:
                     del self._dependents[each]
         column = Column([*values] if values else self._measured(measure, self._names))
         kept = self._kept[key] = _Kept(measure, column)
-        for each in measure.depends_on:
+        for each in set(measure.depends_on):
             self._dependents.setdefault(each, []).append(kept)
         return kept
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from uemfs.model.query import Query
 from uemfs.model.record import ServerRecord
 from uemfs.policies import plugins, ranking
-from uemfs.policies.ranking import DEFAULT, GROUP, Ranking, SortKey
+from uemfs.policies.ranking import DEFAULT, GROUP, Ranking, Sorting
 from uemfs.registry.placing.apps import Apps
 from uemfs.registry.policy_process import START_TIMEOUT_S, PolicyFault, PolicyProcess
 from uemfs.store.database import Database
@@ -64,13 +64,12 @@ class ActivePolicy:
         self._faults.pop(name, None)
         self.name = name
 
-    def sorting(self, query: Query) -> tuple[SortKey, str] | None:
-        """The order for that job and the reason, unless its policy must `rank` every node."""
+    def sorting(self, query: Query) -> Sorting | None:
+        """The order for that job, unless its policy must `rank` every node."""
         name = query.requests.get("policy", self.name)
         if query.app or not plugins.is_built_in(GROUP, name, self._modules):
             return None
-        found = ranking.sorting(name)
-        return found and (found[0], f"{name}: {found[1]}")
+        return ranking.sorting(name)
 
     async def rank(self, query: Query, user: str, nodes: Sequence[ServerRecord]) -> Ranking:
         name = query.requests.get("policy", self.name)

@@ -89,10 +89,8 @@ class Reserver:
         has_room = allowed.test if allowed else self._room_test(want, may_preempt)
         for among in [table.bitmap(allowed.nodes)] if allowed else self._places(pending):
             if sorting:
-                names, reason = (
-                    best_first(table, query, want, among, has_room, sorting[0]),
-                    sorting[1],
-                )
+                names = best_first(table, query, want, among, has_room, sorting)
+                reason = sorting.reason
             else:
                 nodes = list(
                     filter(has_room, table.names(room.with_room(table, want, among, True)))

@@ -6,10 +6,10 @@ from functools import cache, lru_cache
 from uemfs.model.query import Query
 from uemfs.model.resources import Want
 from uemfs.model.terms import Term, WordTerm
-from uemfs.policies.ranking import SortKey
+from uemfs.policies.ranking import Sorting
 from uemfs.registry.nodes import room
 from uemfs.registry.nodes.bitmaps import Bitmap, sortable
-from uemfs.registry.nodes.table import ANY_KEY, GRANTS, Measure, NodeTable
+from uemfs.registry.nodes.table import GRANTS, Measure, NodeTable
 
 
 def best_first(
@@ -18,12 +18,12 @@ def best_first(
     want: Want,
     among: Bitmap,
     has_room: Callable[[str], bool],
-    key: SortKey,
+    sorting: Sorting,
 ) -> Iterator[str]:
-    """By `prefer:`, then those that need preempt nothing, then by the key, then by name."""
+    """By `prefer:`, then those that need preempt nothing, then by the policy, then by name."""
     if query.num > 1 and room.with_room(table, want, among, True).bit_count() < query.num:
         return
-    order, given = _measure(key), set()
+    order, given = _measure(sorting), set()
     # Not as bitmaps, since nodes may join while the caller waits for an answer.
     for tier in list(map(table.name_set, _by_preference(table, query.preferred, among))):
         for preempting in False, True:
@@ -53,5 +53,6 @@ def _with_pending(term: Term) -> Measure:
 
 
 @cache
-def _measure(key: SortKey) -> Measure:
-    return Measure(lambda node: sortable(key(node)) if node.total("cpus") else 0, (ANY_KEY, GRANTS))
+def _measure(sorting: Sorting) -> Measure:
+    keys = *room.keys_of("cpus"), *sorting.reads, GRANTS
+    return Measure(lambda node: sortable(sorting.key(node)) if node.total("cpus") else 0, keys)

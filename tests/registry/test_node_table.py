@@ -25,7 +25,7 @@ from uemfs.registry.queue.candidates import Candidates
 TERMS = (
     *("cpus=2", "cpus=4", "cpus=all", "mem=3G", "mem=9000M", "mem=1T", "gpus=1", "gpus=0", "spot"),
     *("num=2", "num=7", "time=1m", "time=2h", "rack=r1", "rack!=r2", "fast", "name~1", "none=1"),
-    *("prefer:fast", "prefer:rack=r0", "prefer:cpus_free=4..", "licence=1"),
+    *("prefer:fast", "4", "prefer:rack=r0", "prefer:cpus_free=4..", "licence=1"),
 )
 SIZES = (
     ("cpus=2", "cpus=3", "cpus=6", "cpus=all"),
