@@ -1,7 +1,6 @@
 """A server's own record, to which each of its parts publishes what it knows."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -12,9 +11,8 @@ class OwnRecord:
     def __init__(self, name: str, facts: Facts, on_change: Callable[[Patch], None]) -> None:
         self.record = ServerRecord(name, facts=facts)
         self._on_change = on_change
-        self._is_deferring = False
         self._deferred: Patch | None = None
-        self._told: dict[str, str | None] = {}  # the keys in `_deferred`, as others know them
+        self._told: dict[str, str] = {}  # `info` as others know it, while something is deferred
         on_change(Patch(name, holds=(), facts=facts, whole=True))
 
     @property
@@ -27,31 +25,25 @@ class OwnRecord:
         patch.info = {key: value for key, value in patch.info.items() if known.get(key) != value}
         if not (patch.info or patch.grants or patch.holds is not None or patch.facts):
             return
-        if not (self._is_deferring or self._deferred):
+        if self._deferred:
+            self.defer(patch)
+            self.flush()
+        else:
             self.record.apply(patch)
             self._on_change(patch)
-            return
-        for key in patch.info:
-            self._told.setdefault(key, known.get(key))
-        self.record.apply(patch)
-        self._deferred = self._deferred or Patch(self.name)
-        self._deferred.merge(patch)
-        if not self._is_deferring:
-            self.flush()
 
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Changes in this block are passed on only with the next other change, or at `flush`."""
-        was_deferring, self._is_deferring = self._is_deferring, True
-        try:
-            yield
-        finally:
-            self._is_deferring = was_deferring
+    def defer(self, patch: Patch) -> None:
+        """It holds here at once. It is passed on with the next other change, or at `flush`."""
+        if self._deferred:
+            self._deferred.merge(patch)
+        else:
+            self._deferred, self._told = patch, self.record.info.copy()
+        self.record.apply(patch)
 
     def flush(self) -> None:
         if patch := self._deferred:
-            told, self._told, self._deferred = self._told, {}, None
-            patch.info = {key: value for key, value in patch.info.items() if told[key] != value}
+            told, self._deferred = self._told, None
+            patch.info = {key: value for key, value in patch.info.items() if told.get(key) != value}
             self._on_change(patch)
 
     def show(self, info: Mapping[str, str | None]) -> None:

@@ -37,6 +37,7 @@ class Availability:
         self.changes = Changes()  # of that
         self.needs: list[Callable[[], str]] = []  # each says why the host must stay on, if it must
         self._fault = ""  # of the system
+        self._shown: tuple[str, ...] = ()
         self._reservations = database.setting("reservations", list[Reservation], [])
         self._expiry: asyncio.TimerHandle | None = None
         self.show_state()
@@ -66,8 +67,9 @@ class Availability:
         has_place = MAXJOBS not in record.info or record.free(MAXJOBS) > 0
         has_room = record.spare_cpus >= LEAST_SPARE_CPUS
         accepting = "yes" if has_place and has_room and not reason else "no"
-        why = {"reason": reason or None, "waits_for": waits_for or None}
-        self._own_record.show({"state": state, **why, "accepting": accepting})
+        if (shown := (state, reason, waits_for, accepting)) != self._shown:
+            self._shown, why = shown, {"reason": reason or None, "waits_for": waits_for or None}
+            self._own_record.show({"state": state, **why, "accepting": accepting})
 
     def set_fault(self, fault: str) -> None:
         self._fault = fault

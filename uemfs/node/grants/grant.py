@@ -90,8 +90,8 @@ class Grant:
     @property
     def has_ended(self) -> bool:
         """Nothing of its own runs, or ever will."""
-        if self.started:
-            return len(self.outcomes) == len(self.record.ranks)
+        if ranks := self.record.ranks:
+            return len(self.outcomes) == len(ranks)
         return self.closing
 
     def runs(self, rank: int) -> bool:

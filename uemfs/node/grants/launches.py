@@ -60,11 +60,10 @@ class Launches:
                 return Launched()
             if not self._may_start(request):  # its home may have asked again meanwhile
                 return Launched()
-            with self._own_record.deferring():
-                grant = self._grants.launch(request.reserve, start, hooks, clear_cpus)
+            grant = self._grants.launch(request.reserve, start, hooks, clear_cpus)
             return await self._answer(grant, request) if grant else Launched()
         finally:
-            self._own_record.flush()
+            self._grants.resources.flush()
 
     async def look_up(self, request: Launch, caller: Caller) -> Launched:
         """What became of a `Launch` that went unanswered."""
@@ -105,9 +104,8 @@ class Launches:
 
     async def _answer(self, grant: Grant, request: Launch) -> Launched:
         """If the job soon ends, this stands in for its report. The next regular one settles it."""
-        loop = asyncio.get_running_loop()
-        grant.answer = loop.create_future()
-        timer = loop.call_later(launch.LAUNCH_ANSWER_S, wake, grant.answer)
+        assert grant.answer
+        timer = asyncio.get_running_loop().call_later(launch.LAUNCH_ANSWER_S, wake, grant.answer)
         try:
             await grant.answer
         finally:

@@ -106,11 +106,15 @@ class Grants:
     def launch(
         self, request: Reserve, start: Start, hooks: Sequence[StartHook], clear_cpus: CpuClearing
     ) -> Grant | None:
-        """Reserve and start, in one transaction. None if there is no room."""
+        """Reserve and start, in one transaction. None if there is no room.
+
+        The caller awaits the grant's `answer`, clears that, and then flushes the resources.
+        """
         grant = self._plan(request)
         if isinstance(grant, Reserved):
             return None
         self._record_start(grant, start)
+        grant.answer = asyncio.get_running_loop().create_future()
         self._admit(grant)
         is_awaited = hooks or start.has_input or not start.argv
         silence_s = 0 if is_awaited else launch.LAUNCH_ANSWER_S
@@ -285,8 +289,10 @@ class Grants:
         finally:
             grant.starting = False
             self.changes.notify()
-        if grant.outcomes or any(process.blocked for process in grant.processes.values()):
-            self._changed(grant)
+        for process in grant.processes.values():
+            if process.outcome or process.blocked:
+                self._changed(grant)
+                return
 
     async def _adopt(self, grant: Grant) -> None:
         changed = partial(self._member_changed, grant)
@@ -312,10 +318,11 @@ class Grants:
             self._changed(grant)
 
     def _changed(self, grant: Grant) -> None:
-        if grant.has_ended and not grant.freed:
+        is_ending = not grant.freed and grant.has_ended
+        if is_ending:
             for inner in self.resources.inside(grant):
                 self.revoke(inner, f"{grant.job}, in which it ran, has ended")
-        if grant.has_ended and not grant.freed and not self.resources.inside(grant):
+        if is_ending and not grant.freed and not self.resources.inside(grant):
             outer = self.resources.outer_of(grant)
             self.resources.free(grant)
             notify(self.on_freed, grant)

@@ -49,12 +49,15 @@ class OrderBuilder:
         procs, is_list = _members_per_node(start), not start.argv
         threads, cpu_sets = self._divide_cpus(record, start)
         own_sets = cpu_sets if is_list else [cpu_sets[rank % procs]]
-        facts = {"rank": str(rank), "size": str(len(start.nodes) * procs), "node": self.node}
-        facts |= {"job": record.ticket.job, "mac": _mac(record.ticket.job, rank)}
-        facts["python"] = self.python
+        job, size = record.ticket.job, str(len(start.nodes) * procs)
+
+        def facts() -> dict[str, str]:
+            known = {"rank": str(rank), "size": size, "node": self.node, "job": job}
+            return known | {"mac": _mac(job, rank), "python": self.python}
 
         def filled(word: bytes) -> str:
-            return placeholders.filled(os.fsdecode(word), facts)
+            text = os.fsdecode(word)
+            return placeholders.filled(text, facts()) if "%{" in text else text
 
         order = Order()
         order.settings = msgspec.to_builtins(settings, builtin_types=(bytes,))
@@ -66,7 +69,10 @@ class OrderBuilder:
         order.overrides = {
             **dict.fromkeys(chosen_threads, str(threads)),
             **{os.fsdecode(key): filled(value) for key, value in start.variables.items()},
-            **{f"UEM_{key.upper()}": facts[key] for key in ("job", "rank", "size", "node")},
+            "UEM_JOB": job,
+            "UEM_RANK": str(rank),
+            "UEM_SIZE": size,
+            "UEM_NODE": self.node,
             "UEM_NODES": nodes if len(nodes) <= MAX_NODES_BYTES else "",
             "UEM_TASK": "",
             "UEM_ADDR": self.socket,
@@ -76,12 +82,12 @@ class OrderBuilder:
         if settings.dir:
             order.directory = os.path.join(order.directory, filled(settings.dir))
         paths = settings.stdin, settings.stdout, settings.stderr
-        stdin, order.stdout, order.stderr = (None if it is None else filled(it) for it in paths)
+        stdin, order.stdout, order.stderr = [None if it is None else filled(it) for it in paths]
         if is_list or start.has_input or stdin is not None:
             order.stdin = None if is_list else stdin
         order.quota = self.spool_quota or NO_QUOTA
 
-        order.cpus = tuple(dict.fromkeys(cpu for cpus in own_sets for cpu in cpus))
+        order.cpus = tuple(dict.fromkeys(itertools.chain(*own_sets)))
         order.mem, order.group = record.amounts.get("mem", 0), str(record.ticket)
         order.outers, order.is_plain = self._outers(record), not record.malleable
         order.time_limit_s = record.want.time_s if record.want.time_s < NEVER else None
@@ -90,7 +96,7 @@ class OrderBuilder:
             order.slots = tuple(cpu_sets)
             order.slot_variables = self.gpus.divided(record.gpus, len(cpu_sets))
         if start.is_boot:  # not a start hook, since an OS's launcher must wrap it
-            run_in_vm(order, facts, threads, order.mem // procs, free_descriptor(start, rank))
+            run_in_vm(order, facts(), threads, order.mem // procs, free_descriptor(start, rank))
         if self.system.setup.launcher:
             self._wrap_in_launcher(order, own_sets, len(cpu_sets))
         return order
@@ -121,8 +127,8 @@ class OrderBuilder:
         count = settings.procs or default or 1
         threads = settings.threads or granted // count
         real = self.system.real_cpus(record.cpus)
-        parts = (real[number * threads :][:threads] for number in range(count))
-        return threads, [tuple(dict.fromkeys(part)) for part in parts]
+        firsts = range(0, count * threads, threads) if threads else [0] * count
+        return threads, [tuple(dict.fromkeys(real[it : it + threads])) for it in firsts]
 
 
 def free_descriptor(start: Start, rank: int, taken: int = 0) -> int:

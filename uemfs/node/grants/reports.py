@@ -124,13 +124,19 @@ class Reports:
 
     def status(self, grant: Grant) -> GrantStatus:
         # When a home hears that all has ended, the resources must be free already.
-        outcomes = {} if grant.has_ended and not grant.freed else grant.outcomes
-        outcomes = {rank: grant.processes[rank].with_line_ends(it) for rank, it in outcomes.items()}
+        processes = {} if not grant.freed and grant.has_ended else grant.processes
         record, now = grant.record, time.time()
+        outcomes, ended_ago_s, blocked = {}, {}, {}
+        for rank, process in processes.items():
+            if process.outcome:
+                outcomes[rank] = process.with_line_ends(process.outcome)
+                ended_ago_s[rank] = now - process.ended_at
+            elif process.blocked:
+                blocked[rank] = process.blocked
         return GrantStatus(
             grant.ticket,
             outcomes,
-            blocked={rank: it.blocked for rank, it in grant.processes.items() if it.blocked},
+            blocked=blocked,
             has_inner=bool(self._grants.resources.inside(grant)),
             unenforced=self._runner.unenforced,
             revoked=record.revoked,
@@ -142,7 +148,7 @@ class Reports:
             is_changing=record.is_changing,
             is_over=grant.freed,
             started_ago_s=now - record.started_at if grant.started and record.started_at else None,
-            ended_ago_s={rank: now - grant.processes[rank].ended_at for rank in outcomes},
+            ended_ago_s=ended_ago_s,
         )
 
     def _apply(self, grant: Grant, was_freed: bool, action: ReportAction) -> None:

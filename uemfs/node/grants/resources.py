@@ -113,7 +113,7 @@ class NodeResources:
         )
         if record.malleable:
             self.malleable[grant.job] = grant
-        self._publish(grant.job, summary)
+        self._publish(grant, summary)
         if record.malleable:
             notify(self.on_malleable)
 
@@ -133,7 +133,7 @@ class NodeResources:
         else:
             self._used.subtract(record.amounts)
             self._used[MAXJOBS] -= 1
-        self._publish(grant.job, None)
+        self._publish(grant, None)
         if record.malleable or any(it.is_added for it in self.malleable.values()):
             notify(self.on_malleable)
 
@@ -158,9 +158,18 @@ class NodeResources:
     def outer_of(self, grant: Grant) -> Grant | None:
         return self.grants.get(grant.record.want.inside)
 
-    def _publish(self, job: str, summary: GrantSummary | None) -> None:
-        self._own_record.publish(Patch(self._own_record.name, self._free(), {job: summary}))
+    def flush(self) -> None:
+        """Tell of the grants whose `Launch` is about to be answered."""
         self.on_change()
+        self._own_record.flush()
+
+    def _publish(self, grant: Grant, summary: GrantSummary | None) -> None:
+        patch = Patch(self._own_record.name, self._free(), {grant.job: summary})
+        if grant.answer:  # if it soon ends, no registry need hear that it had begun
+            self._own_record.defer(patch)
+        else:
+            self._own_record.publish(patch)
+            self.on_change()
 
     def _free(self) -> dict[str, str | None]:
         """The `info` keys for what is free and what is overbooked.
@@ -168,11 +177,16 @@ class NodeResources:
         Only added jobs and a lowered `maxjobs` count as overbooking. A restart with fewer
         resources than the running jobs were given does not.
         """
-        added = sum(len(it.record.cpus) for it in self.malleable.values() if it.is_added)
-        left = {key: it - self._used[key] for key, it in self._totals.items()}
-        over = {"cpus": min(-left["cpus"], added), MAXJOBS: -left.get(MAXJOBS, 0)}
-        free = {f"{key}_free": str(max(it, 0)) for key, it in left.items()}
-        return free | {OVER[key]: str(it) if it > 0 else None for key, it in over.items()}
+        info: dict[str, str | None] = {OVER["cpus"]: None, OVER[MAXJOBS]: None}
+        for key, total in self._totals.items():
+            left = total - self._used.get(key, 0)
+            info[f"{key}_free"] = str(left) if left > 0 else "0"
+            if left < 0 and key == "cpus":
+                added = sum(len(it.record.cpus) for it in self.malleable.values() if it.is_added)
+                left = max(left, -added)
+            if left < 0 and key in ("cpus", MAXJOBS):
+                info[OVER[key]] = str(-left)
+        return info
 
 
 def _first_free(ids: Iterable[int], used: set[int], count: int) -> tuple[int, ...]:

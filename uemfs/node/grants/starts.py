@@ -7,6 +7,7 @@ from uemfs.peer.messages.recovery import PastStart
 from uemfs.store.database import Database, Statement, pack, unpack
 
 KEPT_STARTS = 100_000
+_PRUNED_AT_ONCE = 100
 
 _TABLES = (
     "CREATE TABLE starts (home TEXT, number INTEGER, at REAL, start BLOB)",
@@ -17,6 +18,7 @@ _TABLES = (
 class StartLog:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._added = 0
 
     def create(self, starts: list[PastStart]) -> None:
         rows = [statement for start in starts for statement in self.adding(start)]
@@ -25,10 +27,12 @@ class StartLog:
     def adding(self, start: PastStart) -> list[Statement]:
         job = start.ticket.job
         row = home_of(job), number_of(job), time.time(), pack(start)
-        return [
-            ("INSERT INTO starts VALUES (?, ?, ?, ?)", row),
-            ("DELETE FROM starts WHERE rowid = last_insert_rowid() - ?", (KEPT_STARTS,)),
-        ]
+        statements: list[Statement] = [("INSERT INTO starts VALUES (?, ?, ?, ?)", row)]
+        if not self._added % _PRUNED_AT_ONCE:
+            pruning = "DELETE FROM starts WHERE rowid <= last_insert_rowid() - ?"
+            statements.append((pruning, (KEPT_STARTS,)))
+        self._added += 1
+        return statements
 
     def among(self, home: str, first: int, stop: int) -> list[tuple[float, PastStart]]:
         """Each with its Unix time."""

@@ -84,15 +84,17 @@ class MemberFiles:
         """Raise FileExistsError if this key has been used: a command starts at most once."""
         cgroups = os.fsencode("\0".join(new.cgroups))
         content = _header(new, cgroups).ljust(record.CGROUPS_AT, b"\0") + cgroups
-        with _opened(self.record, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-            try:
-                while content:
-                    content = content[os.write(descriptor, content) :]
-            except OSError as error:
-                os.ftruncate(descriptor, 0)
-                if error.errno == errno.ENOSPC:
-                    os.ftruncate(descriptor, len(_NO_ROOM))
-                raise
+        descriptor = os.open(self.record, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            while content:
+                content = content[os.write(descriptor, content) :]
+        except OSError as error:
+            os.ftruncate(descriptor, 0)
+            if error.errno == errno.ENOSPC:
+                os.ftruncate(descriptor, len(_NO_ROOM))
+            raise
+        finally:
+            os.close(descriptor)
 
     def open_for_shepherd(self, streams: Iterable[int], uid: int | None) -> list[int]:
         """The record, and then those streams' new spools. A shepherd may lack the right to."""

@@ -116,6 +116,8 @@ class Process:
 
     def with_line_ends(self, outcome: Outcome) -> Outcome:
         """Note which streams end in a newline, so the home need not ask where to cut them."""
+        if not (outcome.stdout_size or outcome.stderr_size):
+            return outcome
         sizes = enumerate((outcome.stdout_size, outcome.stderr_size))
         with suppress(OSError):
             ended = [it for it, size in sizes if size and self.files.read(it, size - 1, 1) == b"\n"]
