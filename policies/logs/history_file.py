@@ -36,7 +36,7 @@ class HistoryLine(msgspec.Struct):
 
 
 def is_inside_another(terms: str) -> bool:
-    return "/in=" in f"/{terms.lower()}"
+    return any(it in f"/{terms.lower()}" for it in ("/in=", "/beside="))
 
 
 def read(lines: Iterable[str]) -> Workload:

@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -148,3 +149,31 @@ def test_a_detached_map_needs_no_client(cluster):
     assert "no lines" in cluster.uem(*command, "echo", input="", status=1).stderr
     assert "--keep-order" in cluster.uem(*command, "-k", "echo", input="", status=2).stderr
     assert cluster.ls("proc/query/name=set7").count(job) == 1
+
+
+def test_attach_shares_a_full_jobs_node_directory_environment_and_cpus(cluster, tmp_path):
+    probe = "echo $UEM_JOB $UEM_NODE $MARK $PWD $(grep Cpus_allowed_list /proc/self/status)"
+    script = f"{probe}; exec sleep 600"
+    words = "submit", "--on", "name=b,c/num=2/cpus=all", "sh", "-c", script
+    job = cluster.uem(*words, cwd=tmp_path, env={"MARK": "theirs"}).stdout.strip()
+    first, second = cluster.await_info(f"proc/{job}", state="running")["nodes"].split(",")
+    inner = Gated(cluster, f"in={job}/num=2/cpus=all").running()
+    wanted = [eventually(partial(cluster.read, f"proc/{job}/{it}/log/stdout")) for it in (0, 1)]
+    assert cluster.uem("attach", job, input=probe, env={"MARK": "ours"}).stdout == wanted[0]
+    assert cluster.uem("attach", "--node", second, job, "sh", "-c", probe).stdout == wanted[1]
+    assert (
+        "/dev/pts"
+        in cluster.uem("attach", "--pty", job, "sh", "-c", "tty; exit 4", status=4).stdout
+    )
+    assert "does not run on a" in cluster.uem("attach", "--node=a", job, status=1).stderr
+    with pytest.raises(OSError, match="use in="):
+        cluster.read(f"cloud/beside={job}/cpus=2/clone")
+    queued = cluster.start("exec sleep 600", on=f"beside={job}/name={first}", directory="queue")
+    cluster.await_info(f"proc/{queued}", state="running", cpus=0)
+    if os.geteuid() == 0:
+        with acting_as("daemon"), pytest.raises(FileNotFoundError):
+            cluster.read(f"cloud/beside={job}/clone")
+    cluster.uem("kill", job)
+    assert [cluster.wait(it) for it in (job, inner.id, queued)] == [143] * 3
+    assert "is not running" in cluster.uem("attach", job, status=1).stderr
+    cluster.uem("report", "--format", "csv", "-o", "-")

@@ -25,6 +25,7 @@ COMMANDS = {
     "status": ("jobs", "show the state of a job"),
     "wait": ("jobs", "wait for jobs to end"),
     "logs": ("jobs", "print a job's output"),
+    "attach": ("attach", "start a shell beside a running job"),
     "kill": ("control", "end jobs"),
     "set": ("control", "change the terms of jobs"),
     "stop": ("control", "keep jobs from starting, or suspend them"),

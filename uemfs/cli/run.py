@@ -86,7 +86,7 @@ def run(options: Options, *words: str) -> int:
         try:
             start(job, argv, [*settings, *files])
         except OSError as error:
-            return _failure_to_start(job, error)
+            return failure_to_start(job, error)
         attached = AttachedJob(job)
         run_attached = attached.run_with_terminal if options.pty else attached.run
         status = run_attached(has_input)
@@ -124,10 +124,10 @@ def wait_for_nodes(session: Session, terms: str, program: str = _NAME) -> Job:
         notice.cancel()
 
 
-def _failure_to_start(job: Job, error: OSError) -> int:
+def failure_to_start(job: Job, error: OSError, program: str = _NAME) -> int:
     """The job's 126 or 127 if the program was at fault; any other error is our own."""
     status = job.info().get("exit")
     if not status:
         raise error
-    complain(_NAME, error)
+    complain(program, error)
     return int(status)

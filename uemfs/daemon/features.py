@@ -1,5 +1,8 @@
 """Wiring in the features that only some jobs use: splices, PMI, terminals and staging."""
 
+from uemfs.beside.home import start_of
+from uemfs.beside.messages import GetStart
+from uemfs.beside.node import OuterContext
 from uemfs.daemon.config import Config
 from uemfs.export.node.stager import Stager
 from uemfs.jobs.home import Home
@@ -19,7 +22,10 @@ def home_handlers(home: Home) -> Handlers:
     async def on_tap(request: Tap, origin: Origin) -> End:
         return tap(home.find(request.sender.job), request, origin.caller)
 
-    return {Tap: on_tap, **Barriers(home).handlers()}
+    async def on_get_start(request: GetStart, origin: Origin) -> Start:
+        return start_of(home.find(request.job), origin.caller)
+
+    return {Tap: on_tap, GetStart: on_get_start, **Barriers(home).handlers()}
 
 
 class NodeFeatures:
@@ -27,6 +33,7 @@ class NodeFeatures:
 
     def __init__(self, mesh: Mesh, grants: Grants, config: Config) -> None:
         self.splices, self._pmi = Splices(mesh, grants), PmiRelay(mesh, grants)
+        self._outer = OuterContext(mesh, grants)
         self.stager = Stager(mesh, grants, config.state / "borrowed", config.stage_cache)
 
     def handlers(self) -> Handlers:
@@ -35,6 +42,7 @@ class NodeFeatures:
     def start_hooks(self, start: Start) -> list[StartHook]:
         """Those of the features that this job uses, in the order in which they run."""
         hooks = (
+            (self._outer.is_wanted(start), self._outer.add_to_start),
             (start.splices, add_splices),
             (start.settings.pty, add_terminal),
             (start.settings.mpi, add_pmi),

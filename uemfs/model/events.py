@@ -38,7 +38,7 @@ class JobSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     def shortage(self, cpus: int) -> str:
         """Why that many CPUs on each node are too few; empty if they are not."""
         needed = (self.procs or 1) * (self.threads or 1)
-        if needed <= cpus:
+        if needed <= max(cpus, 1):  # a job beside another reserves none
             return ""
         takes = f"that takes {needed} CPUs on each node"
         return f"{takes}, and {cpus} {'is' if cpus == 1 else 'are'} reserved; ask for cpus={needed}"

@@ -69,7 +69,7 @@ class Query:
 
     @cached_property
     def inside(self) -> str:
-        return str(self.requests.get("in", ""))
+        return str(self.requests.get("in") or self.requests.get("beside", ""))
 
     @cached_property
     def app(self) -> str:
@@ -118,6 +118,11 @@ def parse(terms: Terms, counters: frozenset[str] = COUNTERS) -> Query:
             raise OSError(errno.EINVAL, f"bad term {term!r}: it is not UTF-8") from None
         except ValueError as error:
             raise OSError(errno.EINVAL, f"bad term {term!r}: {error}") from None
+    if "beside" in query.requests:
+        if query.has_cpus or query.whole or len(query.amounts) > 1 or "in" in query.requests:
+            fault = "beside= shares all that the other job has; for a part of that, use in="
+            raise OSError(errno.EINVAL, fault)
+        query.amounts["cpus"] = 0
     return query
 
 

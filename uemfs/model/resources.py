@@ -42,6 +42,11 @@ class Want(msgspec.Struct, frozen=True, omit_defaults=True):
     malleable: bool = False
     borrows: float = 0.0  # above 0, it may use granted CPUs if this fraction of them is idle
 
+    @property
+    def is_beside(self) -> bool:
+        """It reserves nothing, and runs on what the job that it is inside has."""
+        return bool(self.inside) and not self.amounts.get("cpus")
+
 
 def want_of(query: Query, user: str, job: str = "") -> Want:
     asked = query.amounts, query.whole, query.time_s or NEVER, query.inside, query.spot

@@ -66,6 +66,7 @@ TERMS = {
     "afternotok": TermSpec("ID", _job_ids, operator.add, reserved=False),
     "begin": TermSpec("TIME", begin.checked, habits="begintime starttime", reserved=False),
     "in": TermSpec("ID", _job_id),
+    "beside": TermSpec("ID", _job_id, habits="overlap", reserved=False),
     "queue": TermSpec("NAME", str.lower, habits="p partition qos"),
     "priority": TermSpec("N", _priority, habits="prio", reserved=False),
     "app": TermSpec("NAME", app_name),

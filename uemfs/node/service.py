@@ -308,5 +308,5 @@ class NodeService:
 def _check(request: Reserve, origin: Origin) -> None:
     want = request.want
     origin.caller.require_owner(request.ticket.job, want.user, or_admin=False)
-    if want.amounts.get("cpus", 0) < 1 or min(want.amounts.values()) < 0:
+    if not (want.amounts.get("cpus") or want.inside) or min(want.amounts.values(), default=0) < 0:
         raise OSError(errno.EINVAL, "a grant needs a CPU, and no amount below zero")

@@ -25,7 +25,7 @@ DISCARD_DELAY_S = 0.05
 def may_launch(state: JobState) -> bool:
     """Not if the start needs the home to know the attempt, nor once an index has been wrong."""
     settings, query = state.settings, state.query
-    if not state.argv or query.num != 1 or state.rejected:
+    if not state.argv or query.num != 1 or state.rejected or "beside" in query.requests:
         return False
     may_lack_cpus = query.whole and (settings.procs or settings.threads)
     return not (state.splices or settings.mpi or settings.loans or may_lack_cpus)

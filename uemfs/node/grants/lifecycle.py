@@ -63,7 +63,7 @@ class Grants:
         self.on_pinned: list[Callable[[Grant, int], None]] = []  # that rank has other CPUs now
         self.on_freed: list[Callable[[Grant], None]] = []
         self.resources, self.records = resources, records
-        self._runner, self._orders, self._lease_s = runner, orders, lease_s
+        self._runner, self.orders, self._lease_s = runner, orders, lease_s
         self._recent: dict[Ticket, Grant] = {}
         self._to_delete: list[Grant] = []
         self._tasks = TaskSet()
@@ -164,7 +164,7 @@ class Grants:
         if grant and grant.record.revoked and not grant.started:
             return {}  # the report that is on its way says why, and that nothing ran
         if not grant or (grant.closing and not grant.started):
-            raise OSError(errno.ENOENT, f"its grant on {self._orders.node} is gone")
+            raise OSError(errno.ENOENT, f"its grant on {self.orders.node} is gone")
         if not grant.started:
             self._record_start(grant, request)
             if grant.record.ends_at < NEVER or grant.record.malleable:
@@ -243,7 +243,7 @@ class Grants:
         self, member: Member, caller: Caller, or_admin: bool = True
     ) -> Process | None:
         """Once it has been spawned. None if it never will be here, or has been discarded."""
-        if member.node != self._orders.node:  # a node that is the top is asked for absent ones
+        if member.node != self.orders.node:  # a node that is the top is asked for absent ones
             return None
         grant = await self.find(member.ticket, caller, or_admin)
         if grant is None:
@@ -253,7 +253,7 @@ class Grants:
 
     def _record_start(self, grant: Grant, request: Start) -> None:
         record = grant.record
-        record.ranks, record.started_at = self._orders.ranks(request), time.time()
+        record.ranks, record.started_at = self.orders.ranks(request), time.time()
         record.ends_at = record.started_at + record.want.time_s
         record.malleable |= request.settings.malleable and self.resources.may_lend(record.want)
         try:
@@ -272,7 +272,7 @@ class Grants:
         silence_s: float = 0,
     ) -> None:
         async def spawn(rank: int) -> None:
-            order = self._orders.build(grant.record, request, rank)
+            order = self.orders.build(grant.record, request, rank)
             grant.pinned[rank], order.silence_s = order.cpus, silence_s
             changed = partial(self._member_changed, grant)
             own_hooks = [partial(hook, request, grant, rank) for hook in hooks]

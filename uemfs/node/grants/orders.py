@@ -45,6 +45,8 @@ class OrderBuilder:
         return tuple(range(first, first + procs))
 
     def build(self, record: GrantRecord, start: Start, rank: int) -> Order:
+        if record.want.is_beside:
+            record = self._sharing(record)
         settings, inherited = start.settings, start.inherited
         procs, is_list = _members_per_node(start), not start.argv
         threads, cpu_sets = self._divide_cpus(record, start)
@@ -98,8 +100,15 @@ class OrderBuilder:
         if start.is_boot:  # not a start hook, since an OS's launcher must wrap it
             run_in_vm(order, facts(), threads, order.mem // procs, free_descriptor(start, rank))
         if self.system.setup.launcher:
-            self._wrap_in_launcher(order, own_sets, len(cpu_sets))
+            self._wrap_in_launcher(order, own_sets, len(cpu_sets), record.want.is_beside)
         return order
+
+    def _sharing(self, record: GrantRecord) -> GrantRecord:
+        """With the CPUs and GPUs of the job that it runs beside."""
+        lender = record
+        while lender.want.is_beside and (outer := self.grants.get(lender.want.inside)):
+            lender = outer.record
+        return msgspec.structs.replace(record, cpus=lender.cpus, gpus=lender.gpus)
 
     def _outers(self, record: GrantRecord) -> tuple[Outer, ...]:
         outers: list[Outer] = []
@@ -109,10 +118,14 @@ class OrderBuilder:
                 outers.insert(0, (outer.job, str(record.ticket), mem))
         return tuple(outers)
 
-    def _wrap_in_launcher(self, order: Order, cpu_sets: list[tuple[int, ...]], procs: int) -> None:
+    def _wrap_in_launcher(
+        self, order: Order, cpu_sets: list[tuple[int, ...]], procs: int, is_beside: bool
+    ) -> None:
         setup, total = self.system.setup, len(self.system.cpus)
         wrappers = tuple(setup.wrapper(it, total, order.mem // procs, procs) for it in cpu_sets)
-        if order.slots:
+        if is_beside:
+            pass  # the launcher would reserve CPUs that the other job has
+        elif order.slots:
             order.wrappers = wrappers
         else:
             order.argv = (*wrappers[0], *order.argv)

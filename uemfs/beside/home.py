@@ -1,0 +1,15 @@
+"""Telling a node how a job was started."""
+
+import errno
+
+from uemfs.jobs.job import HomeJob
+from uemfs.jobs.lifecycle.launching import start_request
+from uemfs.peer.messages.node import Start
+from uemfs.peer.requests import Caller
+
+
+def start_of(job: HomeJob, caller: Caller) -> Start:
+    caller.require_owner(job.id, job.state.user, or_admin=False)
+    if not (attempt := job.state.attempt):
+        raise OSError(errno.ESRCH, f"{job.id} is not running")
+    return start_request(job, attempt.ticket, attempt.nodes)
