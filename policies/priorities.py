@@ -6,6 +6,7 @@ user's word can do, so it never takes a turn from another user.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from uemfs.policies.live_machine import LiveMachine
 from uemfs.policies.waiting import Job, Waiting
@@ -22,6 +23,8 @@ def decide_by_priority(machine: LiveMachine, discipline: Callable[[Waiting], Non
     if rest := machine.fitting(it for it in machine.waiting.leaders if it not in shown):
         firsts = {job.user: job for job in reversed(foremost.leaders)}
         for job in dict.fromkeys(firsts.get(it.user, foremost.leaders[0]) for it in rest):
+            if job in machine.holds and machine.holds[job] > machine.earliest(job):
+                del machine.holds[job]  # the discipline has promised it only a later time
             if not machine.fits(job):
                 machine.hold(job)
         _decide_until_done(machine, discipline, _Foremost(machine, among_fitting=True))
@@ -35,8 +38,8 @@ def _start_raised(machine: LiveMachine) -> None:
         pass
     if leaders and leaders[0].rank[0] > 0:
         machine.hold(leaders[0])
-        while passing := machine.fitting(it for it in leaders if it.rank[0] > 0):
-            machine.start(passing[0])
+        while passing := machine.first_fitting(takewhile(lambda it: it.rank[0] > 0, leaders)):
+            machine.start(passing)
 
 
 def _decide_until_done(
@@ -81,6 +84,9 @@ class _Foremost(Waiting):
 
     def __contains__(self, job: Job) -> bool:
         return job in self._all and self.count(job.kind) > 0
+
+    def leader(self, kind: str) -> Job | None:
+        return self._all.leader(kind) if self.count(kind) else None
 
     def count(self, kind: str) -> int:
         return self._all.count(kind) if any(it.kind == kind for it in self.leaders) else 0

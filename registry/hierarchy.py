@@ -39,6 +39,7 @@ class Hierarchy:
         self.ancestors: Ancestors = []  # the parent first; kept while there is none
         self.has_queues = has_queues  # named ones, or a prime shift
         self.top_has_queues = False
+        self._is_paused = False  # its own queue
         self.neighbours: dict[str, Neighbour] = {}
         self.changes = Changes()  # of the parent or the ancestors
         self.on_lineage: list[Callable[[], None]] = []
@@ -133,8 +134,14 @@ class Hierarchy:
 
     def lineage(self) -> Lineage:
         above = self.ancestors if self.parent else []
-        has_queues = self.top_has_queues if self.ancestors else self.has_queues
+        has_queues = self.top_has_queues if self.ancestors else self.has_queues or self._is_paused
         return Lineage([(self._own_record.name, self._addresses), *above], has_queues)
+
+    def show_pause(self, is_paused: bool) -> None:
+        """While the top's queue is paused, no registry beneath may start a waiting job itself."""
+        if is_paused != self._is_paused:
+            self._is_paused = is_paused
+            self.flood(self.lineage(), None)
 
     def hear_lineage(self, lineage: Lineage, channel: Channel) -> None:
         self._lineages[channel] = lineage

@@ -61,6 +61,8 @@ class Registry:
         placement = ActivePolicy(database, worker, apps, policy.place, policy.modules)
         reserver, holds = Reserver(mesh, index, placement), QueueHolds(mesh, index, hierarchy)
         discipline = ActiveDiscipline(database, event_log, policy)
+        hierarchy.show_pause(bool(discipline.paused_by))
+        discipline.on_change.append(lambda: hierarchy.show_pause(bool(discipline.paused_by)))
         tasks = TaskSet()
         retuner = Retuner(mesh, index, reserver, tasks)
         queue = JobQueue(index, reserver, discipline, holds, retuner, tasks)

@@ -59,7 +59,8 @@ class Placer:
             pending = PendingJob(
                 request.ticket, query, want_of(query, user, job), submitted, request.alone
             )
-            pending.may_offer = request.may_offer
+            pending.may_offer, pending.is_admins = request.may_offer, origin.caller.admin
+            pending.submitter = request.submitter
             parent = None if request.alone else self._hierarchy.parent
             if parent is None:
                 if placed := await self._place_at_top(pending, request.wait):

@@ -40,7 +40,15 @@ class PendingJob:
     alone: bool = False  # not on a peer's nodes
     queue: str = ""
     may_offer: bool = False
+    is_admins: bool = False  # the word of its `priority=`
+    submitter: str = ""  # the job that submitted it
     declined: str = ""  # the policy's reason, if it would not use enough of the nodes with room
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Its priority among all jobs, and among its user's."""
+        priority: int = self.query.requests.get("priority", 0)
+        return priority * self.is_admins, priority
 
 
 @dataclass

@@ -1,9 +1,11 @@
 """The cluster as a discipline sees it: which nodes each kind of job could use."""
 
 import time
+from dataclasses import replace
+from functools import partial
 
 from uemfs.model import live
-from uemfs.model.record import Patch
+from uemfs.model.record import Patch, ServerRecord
 from uemfs.model.resources import Hold
 from uemfs.model.systems import MEASURED
 from uemfs.policies.families import family_of, size_of
@@ -37,6 +39,7 @@ class Candidates:
         self._changes = 0
         self._sets: dict[Bitmap, NameSet] = {}  # so that kinds share them
         self._tested: set[str] = set()  # the keys on which demands depend
+        self._submitters: set[str] = set()  # the jobs on whose grants they depend
         self._facts: dict[str, tuple[tuple[str, ...], float]] = {}  # the ones that they depend on
 
     @property
@@ -57,7 +60,7 @@ class Candidates:
             facts = record.facts.users, record.facts.ends
             steady &= not patch.whole and self._facts.get(patch.name) == facts
             self._facts[patch.name] = facts
-        if not steady:
+        if not steady or not self._submitters.isdisjoint(patch.grants):
             self._outdate()
             return True
         matters = not patch.info.keys() <= _IRRELEVANT
@@ -79,12 +82,25 @@ class Candidates:
         lasting = ours & room.outlasting(table, want, time.monotonic())
         if lasting != ours:
             shape += f" {want.time_s}"
+        if pending.submitter and (kept := self._kept_by_submitter(pending, lasting)):
+            lasting, shape = lasting ^ kept, f"{shape} {pending.submitter}"
         if lasting.bit_count() < query.num:
             return None
         with_borrowed = self._set(suitable ^ ours | lasting) if suitable != ours else ()
         return Demand(
             shape, want, self._set(lasting), with_borrowed, family, size, self._set(matching)
         )
+
+    def awaited_from_submitter(self, pending: PendingJob) -> str:
+        """The counter, if the job cannot start until the one that submitted it has ended."""
+        if not pending.submitter or self.demand(pending):
+            return ""
+        demand = self.demand(replace(pending, submitter=""))
+        nodes = self._table.granting(pending.submitter) & self._table.bitmap(
+            demand.nodes if demand else ()
+        )
+        lacks = (_lack_beside_submitter(pending, it) for it in self._table.records(nodes))
+        return next(filter(None, lacks), "")
 
     def view(self, settings: PolicySettings) -> NodeView:
         count, until = settings.kept_nodes(time.time())
@@ -99,6 +115,12 @@ class Candidates:
         """False only if no job could start on any node."""
         return bool(room.not_full(self._table)) or any(self._index.values("cpus_idle"))
 
+    def _kept_by_submitter(self, pending: PendingJob, among: Bitmap) -> Bitmap:
+        """The submitter may be waiting for the job, so room held on those might never come."""
+        self._submitters.add(pending.submitter)
+        nodes = among & self._table.granting(pending.submitter)
+        return nodes and self._table.passing(partial(_lack_beside_submitter, pending), nodes)
+
     def _set(self, nodes: Bitmap) -> NameSet:
         if nodes not in self._sets or not self._table.is_current(self._sets[nodes]):
             if len(self._sets) >= _MOST_REMEMBERED:
@@ -108,4 +130,18 @@ class Candidates:
 
     def _outdate(self) -> None:
         self._tested.clear()
+        self._submitters.clear()
         self._changes += 1
+
+
+def _lack_beside_submitter(pending: PendingJob, node: ServerRecord) -> str:
+    """The counter of which the node has too little for both jobs, if any."""
+    grant = node.grants.get(pending.submitter)
+    while grant and grant.inside:  # the allocation that it runs in lasts at least as long
+        grant = node.grants.get(grant.inside)
+    if not grant or grant.spot:
+        return ""
+    for counter, amount in node.share(pending.want).items():
+        if amount + grant.amounts.get(counter, 0) > node.total(counter):
+            return counter
+    return ""

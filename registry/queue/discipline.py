@@ -55,6 +55,7 @@ class ActiveDiscipline:
         self.on_change: list[Callable[[], None]] = []
         self.fault = ""  # why it is set aside, if it is
         self._database, self._event_log, self.past = database, event_log, QueueHistory(event_log)
+        self.paused_by = database.setting("paused_by", str, "")  # then no job of the queue starts
         self.worker = PolicyProcess()
         self._is_slow, self._most_effort = False, float(MAX_EFFORT)
         self._slow_calls = 0
@@ -126,6 +127,12 @@ class ActiveDiscipline:
         if changed:
             self._change(settings, by, " ".join(["set", *changed]) + why)
 
+    def pause(self, by: str, is_paused: bool) -> None:
+        if is_paused != bool(self.paused_by):
+            self._database.save("paused_by", by * is_paused)
+            self.paused_by = by * is_paused
+            self._announce(time.time(), by, "stop" if is_paused else "start")
+
     def roll_back(self, by: str) -> None:
         """Undo the last change that has not been undone."""
         changes, count = list(self._journal.changes), self._journal.count
@@ -155,6 +162,7 @@ class ActiveDiscipline:
             **{key: f"{value:g}" for key, value in settings.values().items()},
             "queues": ",".join(settings.queues),
             **{f"queue.{name}": queue.limits for name, queue in settings.queues.items()},
+            "paused_by": self.paused_by,
             "discipline_set_aside": self.fault,
             "changes": str(journal.count),
         }
@@ -173,8 +181,11 @@ class ActiveDiscipline:
         )
         self._database.save("discipline", journal)
         self._journal, self.settings, self.fault = journal, settings, ""
-        log.info("%s: %s", last.by, last.what)
-        event = {"time": round(last.at, 3), "event": "policy", "by": last.by, "change": last.what}
+        self._announce(last.at, last.by, last.what)
+
+    def _announce(self, at: float, by: str, what: str) -> None:
+        log.info("%s: %s", by, what)
+        event = {"time": round(at, 3), "event": "policy", "by": by, "change": what}
         self._event_log.announce(event)
         notify(self.on_change)
 

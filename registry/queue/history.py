@@ -1,5 +1,6 @@
 """The cluster's history, as disciplines and the tuner take it."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from math import inf
@@ -12,10 +13,12 @@ from uemfs.registry.event_log import EventLog
 
 RECENT_BYTES = 2 << 20  # of the history file: some 5,000 jobs
 
+_PRIORITY = re.compile(r"priority=[+-]?\d+", re.IGNORECASE)
+
 
 def needs_of(terms: Iterable[str]) -> str:
-    """Jobs that differ only in their conditions are of one kind."""
-    return "/".join(term for term in terms if not is_condition(term))
+    """Jobs that differ only in their conditions or priorities have the same needs."""
+    return "/".join(it for it in terms if not (is_condition(it) or _PRIORITY.fullmatch(it)))
 
 
 class QueueHistory:

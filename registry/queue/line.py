@@ -97,7 +97,7 @@ class WaitingLine:
         return min(MAX_EXPLAINED, 1 + MAX_LOOKS // (1 + len(self._index.records)))
 
     def _kind(self, pending: PendingJob) -> str:
-        return repr((pending.want.user, needs_of(pending.query.terms)))
+        return repr((pending.want.user, needs_of(pending.query.terms), pending.rank))
 
     def _give(self, waiter: Waiter, choice: NodeChoice) -> None:
         self.leave(waiter)

@@ -1,4 +1,7 @@
-"""The lines of spot jobs and of `in=` jobs, in which the oldest that fits goes first."""
+"""The lines of spot jobs and of `in=` jobs, in which the first that fits goes first.
+
+The order is by priority, as in `policies/priorities.py`, and then by age.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -55,7 +58,16 @@ class PlainLine(WaitingLine):
         return started
 
     async def _start(self, outer: str, kinds: Collection[str], slices: Slices) -> bool:
-        leaders = [(self._kinds[kind][0].pending.submitted, kind) for kind in kinds]
+        firsts = {kind: self._kinds[kind][0].pending for kind in kinds}
+        highest = {
+            it.want.user: it.rank[1] for it in sorted(firsts.values(), key=lambda it: it.rank[1])
+        }
+
+        def place(pending: PendingJob) -> tuple[int, int, float]:
+            by_admin, own = pending.rank
+            return -by_admin, highest[pending.want.user] - own, pending.submitted
+
+        leaders = [(place(pending), kind) for kind, pending in firsts.items()]
         heapify(leaders)
         started = has_less_room = False
         while leaders:
@@ -66,7 +78,7 @@ class PlainLine(WaitingLine):
                 self._give(waiter, choice)
                 started = has_less_room = True
                 if alike := self._kinds.get(kind):
-                    heappush(leaders, (alike[0].pending.submitted, kind))
+                    heappush(leaders, (place(alike[0].pending), kind))
             elif has_less_room:
                 kinds, has_less_room = set(self._may_fit(outer)), False
                 leaders = sorted(it for it in leaders if it[1] in kinds) if kinds else []

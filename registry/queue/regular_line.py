@@ -68,6 +68,9 @@ class RegularLine(WaitingLine):
         self._estimates, self._has_started = None, False
         self.window.renew(self._declined)
         self._declined.clear()
+        if self._discipline.paused_by:
+            self._holds.want({})
+            return False
         if self._by_job and self._discipline.needs_history:
             await self._discipline.past.load()
         holds, machine = await self._decide()
@@ -92,6 +95,8 @@ class RegularLine(WaitingLine):
             start = max(start - time.monotonic(), 0) + time.time()
             if (opens := self._opens(job.queue)) is not None:
                 start = opens
+            if self._discipline.paused_by:
+                start = inf
             if job_id in held:
                 info["reason"] += "; room is held for it"
             if job.queue:
@@ -160,7 +165,8 @@ class RegularLine(WaitingLine):
                 [cpus, *(int(it) for it in self._index.values("cpus") if not isinstance(it, str))]
             )
         asked = num, num * cpus, want.time_s, pending.queue
-        return Job(want.job, int(submitted * 1e6), submitted, want.user, *asked, needs=needs)
+        more = 0, needs, pending.rank, pending.submitter
+        return Job(want.job, int(submitted * 1e6), submitted, want.user, *asked, *more)
 
     def _opens(self, name: str) -> float | None:
         """When the queue opens, if it is closed."""
@@ -170,6 +176,12 @@ class RegularLine(WaitingLine):
 
     def _reason(self, waiter: Waiter) -> str:
         settings, queue = self._discipline.settings, waiter.pending.queue
+        if by := self._discipline.paused_by:
+            return f"waiting for the queue, which {by} has paused"
+        if counter := self._candidates.awaited_from_submitter(waiter.pending):
+            job = waiter.pending.submitter
+            advice = f"if that job waits for this one, use in={job}"
+            return f"waiting for {counter} held by {job}, which submitted it; {advice}"
         if (opens := self._opens(queue)) is not None:
             then = datetime.fromtimestamp(opens, settings.zone)
             return f"waiting for the queue {queue} to open, on {then:%a at %H:%M}"

@@ -89,6 +89,7 @@ class JobQueue:
             return False
         return line is not self._batch or (
             self._discipline.is_built_in
+            and not self._discipline.paused_by
             and settings.is_open(pending.queue, now)
             and not settings.kept_nodes(now)[0]
         )
@@ -154,6 +155,8 @@ class JobQueue:
         self._changes.notify()
 
     def _oldest_kinds(self, is_wanted: Callable[[PendingJob], bool]) -> list[list[PendingJob]]:
+        if self._discipline.paused_by:
+            return []
         return self._batch.oldest_kinds(MAX_KINDS, is_wanted)
 
     def _line(self, pending: PendingJob) -> WaitingLine:

@@ -42,11 +42,17 @@ def _rollback(policy: PolicyTarget, command: Command) -> None:
     policy.controls.discipline.roll_back(policy.by)
 
 
+def _pause(policy: PolicyTarget, command: Command) -> None:
+    policy.controls.discipline.pause(policy.by, command.verb == "stop")
+
+
 # A lower registry passes these up to the top.
 QUEUE_VERBS: dict[str, Verb[PolicyTarget]] = {
     "discipline": Verb("NAME", _discipline, Who.ADMIN),
     "set": Verb("K=V...", _set, Who.ADMIN),
     "tune": Verb("METRIC|off [BOUND...]", _tune, Who.ADMIN),
     "rollback": Verb("", _rollback, Who.ADMIN),
+    "stop": Verb("", _pause, Who.ADMIN),
+    "start": Verb("", _pause, Who.ADMIN),
 }
 POLICY_VERBS = {"place": Verb("NAME", _place, Who.ADMIN), **QUEUE_VERBS}

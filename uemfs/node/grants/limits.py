@@ -2,6 +2,7 @@
 
 import errno
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,12 +12,14 @@ from uemfs.model.units import format_number, format_size
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.cgroups import MemoryGroup
+from uemfs.node.running.connection import ShepherdConnection
 from uemfs.node.running.runner import Runner
 from uemfs.peer.mesh import Origin
 from uemfs.peer.messages.node import SetLimits
 from uemfs.peer.own_record import OwnRecord
 
 LEAST_LEFT_S = 0.1  # or the shepherd's timer might run out before it hears of the change
+START_WAIT_S = 10.0  # for a program that has just been spawned
 DRIFT_S = 0.5  # a hold that begins when this grant ends may seem to begin so much sooner
 
 
@@ -29,6 +32,12 @@ class GrantLimits:
         grant = await self._grants.find(request.ticket, origin.caller, or_admin=False)
         if grant:
             await self._grants.changes.until(lambda: not grant.starting)
+            channels = filter(None, [it.channel for it in grant.processes.values()])
+            for channel in () if request.is_final else channels:
+                if not await channel.changes.until(
+                    partial(_has_begun, grant, channel), START_WAIT_S
+                ):
+                    break
         if not grant or grant.has_ended or (request.is_final and not grant.record.is_changing):
             return
         old_s, old_mem = grant.record.want.time_s, grant.record.amounts.get("mem", 0)
@@ -122,6 +131,10 @@ class GrantLimits:
                 keys.insert(0, str(each.ticket))
             each = self._resources.outer_of(each)
         return self._runner.cgroups.memory_group(keys)
+
+
+def _has_begun(grant: Grant, channel: ShepherdConnection) -> bool:
+    return channel.started or all(it.channel is not channel for it in grant.processes.values())
 
 
 def _end(grant: Grant, time_s: float) -> float:
