@@ -27,7 +27,7 @@ help:
 	@echo 'make test       run all the tests; ARGS goes to pytest'
 	@echo 'make test-pythons  a session under other Pythons and installs; it needs micromamba or conda'
 	@echo 'make lint       check style, types and imports; make format mends the style'
-	@echo 'make benchmark  measure beside peers, as root, for hours; ARGS=launch picks one'
+	@echo 'make benchmark  the headline figures beside peers, as root; ARGS=chaos runs one study'
 	@echo 'make clean      remove .venv and the caches'
 
 install: .venv/installed

@@ -1,21 +1,38 @@
-"""Run all the benchmarks, one after another, and write their table and plots."""
+"""Run the headline benchmarks, or those named, and write their table and plots."""
 
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from benchmarks.report import MISSED, ROWS_VARIABLE
 
 KTH = "KTH-SP2-1996-2.1-cln.swf.gz"
-NAMES = (
-    *("launch", "tasks", "fanout", "scale", "splicing", "pushing", "reading", "staging", "mpi"),
-    *("coallocating", "providing", "scheduling", "queueing", "matching", "learning", "hostile"),
-    *("watching", "tracing", "stalls", "chaos", "soak", "published"),
+# What runs if nothing is named: README's figures, each with the arguments that keep it short.
+HEADLINES = {
+    "jobs": "one rate",
+    "launch": "--rounds 20 --starts 3 --idle 10",
+    "blocking": "--rounds 10 --seconds 3",
+    "tasks": "floor call",
+    "fanout": "--rounds 7",
+    "providing": "--array 300",
+    "splicing": "--rounds 3",
+    "scale": "--nodes 10000 --queries 100 --rounds 2 --idle 3",
+}
+STUDIES = (
+    *("pushing", "reading", "staging", "mpi", "coallocating", "scheduling", "queueing", "matching"),
+    *("learning", "hostile", "watching", "tracing", "stalls", "chaos", "soak", "published"),
 )
+NAMES = (*HEADLINES, *STUDIES)
+HEADLINE_LIMIT_S = 300  # so that one which hangs does not keep the others from running
+CLEAN_UP_S = 60
 
 Row = dict[str, Any]
 
@@ -27,12 +44,21 @@ def arguments_of(name: str, output: Path, logs: Path | None) -> list[Path] | Non
     return [output] if name == "published" else []
 
 
-def run(name: str, arguments: list[Path], output: Path) -> bool:
+def run(name: str, arguments: Sequence[str | Path], output: Path, limit_s: float | None) -> bool:
     """Whether it came to its end. Only then do its rows replace those of an earlier run."""
-    partial = output / f"{name}.partial"
+    partial, began = output / f"{name}.partial", time.monotonic()
     partial.unlink(missing_ok=True)
     command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
-    status = subprocess.run(command, env=os.environ | {ROWS_VARIABLE: str(partial)}).returncode
+    with subprocess.Popen(command, env=os.environ | {ROWS_VARIABLE: str(partial)}) as script:
+        try:
+            status = script.wait(limit_s)
+        except subprocess.TimeoutExpired:
+            script.send_signal(signal.SIGINT)  # on which it takes its clusters down
+            with suppress(subprocess.TimeoutExpired):
+                script.wait(CLEAN_UP_S)
+            script.kill()
+            status = None
+    print(f"{name} took {time.monotonic() - began:.0f} s\n", flush=True)
     is_whole = status in (0, MISSED) and partial.exists()
     if is_whole:
         partial.rename(output / f"{name}.jsonl")
@@ -75,19 +101,23 @@ def plot(rows: list[Row], path: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these of {NAMES}")
+    known = ", ".join(NAMES)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"run it whole: all, {known}")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--logs", type=Path, help="the workload logs that `scheduling` names")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMES):
-        parser.error(f"there is no benchmark {unknown.pop()}; there are {', '.join(NAMES)}")
+    if unknown := set(options.names) - {"all", *NAMES}:
+        parser.error(f"there is no benchmark {unknown.pop()}; there are {known}")
     output, faults = options.output.resolve(), []
     output.mkdir(parents=True, exist_ok=True)
-    for name in options.names or NAMES:
-        arguments = arguments_of(name, output, options.logs)
+    for name in NAMES if "all" in options.names else options.names or HEADLINES:
+        if options.names:
+            arguments, limit_s = arguments_of(name, output, options.logs), None
+        else:
+            arguments, limit_s = HEADLINES[name].split(), HEADLINE_LIMIT_S
         if arguments is None:
             faults.append(f"{name} needs --logs")
-        elif not run(name, arguments, output):
+        elif not run(name, arguments, output, limit_s):
             faults.append(f"{name} failed")
     rows = rows_in(output)
     (output / "table.md").write_text(table(rows) + "".join(f"- {it}\n" for it in faults))

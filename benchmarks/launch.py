@@ -1,11 +1,9 @@
 """One `true` job, from clone to exit status, beside `srun true`; a cluster's start; idle daemons.
 
-Also how the mount copes with blocked readers.
 Both clusters have four nodes and are up at once, and the ways of launching take turns.
 """
 
 import argparse
-import signal
 import statistics
 import subprocess
 import sys
@@ -18,7 +16,6 @@ from harness.cluster import UEM, Cluster
 from harness.slurm import PrivateSlurm
 
 NODES = 4
-READERS = 500
 SETTLE_S = 5  # Zeroconf repeats itself for a while after a start
 
 SESSION = 'id=$(cat clone); echo exec true > $id/ctl; exit "$(cat $id/wait)"'
@@ -35,7 +32,6 @@ def main() -> int:
         with PrivateSlurm(NODES) as slurm:
             one_job(report, cluster, slurm, options.rounds)
         idle(report, cluster, options.idle)
-        blocked(report, cluster, options.rounds)
     start_s = statistics.median(time_to_start() for _ in range(options.starts))
     report.row("uem up, until all have joined and mounted", start_s, "s", at_most=4)
     return report.status
@@ -84,36 +80,6 @@ def idle(report: Report, cluster: Cluster, window_s: float) -> None:
     helpers = [child for daemon in daemons.values() for child in daemon.children(recursive=True)]
     resident = max((helper.memory_info().rss for helper in helpers), default=0)
     report.row("the process that a node forks jobs from", resident / 1e6, "MB")
-
-
-def blocked(report: Report, cluster: Cluster, rounds: int) -> None:
-    def await_blocked(count: int) -> None:
-        while api.read("blocked").count(job.id.encode()) != count:
-            time.sleep(0.02)
-
-    def ctrl_c(name: str) -> float:
-        await_blocked(0)
-        with subprocess.Popen(["cat", f"{job.id}/{name}"], cwd=cluster.root, stdout=DEVNULL) as cat:
-            await_blocked(1)
-            return seconds(lambda: (cat.send_signal(signal.SIGINT), cat.wait()))
-
-    def ls() -> float:
-        line = ["ls", "-l", "nodes"]
-        return seconds(lambda: subprocess.run(line, cwd=cluster.root, stdout=DEVNULL, check=True))
-
-    with cluster.connect() as api, api.allocate() as job:
-        job.exec("cat")
-        slowest = max(ctrl_c(name) for name in ("stdout", "wait", "events") for _ in range(rounds))
-        report.row("Ctrl-C of a blocked cat, at worst", slowest, "s", at_most=0.25)
-        alone = medians({"ls": ls}, rounds, pause_s=0.02)["ls"]
-        readers = f"for n in $(seq {READERS}); do cat {job.id}/stdout & done; wait"
-        with subprocess.Popen(["sh", "-c", readers], cwd=cluster.root):
-            await_blocked(READERS)
-            crowded = medians({"ls": ls}, rounds, pause_s=0.02)["ls"]
-            job.ctl("eof")
-        report.row(
-            f"ls -l, with {READERS} readers blocked", crowded, "s", peer=("with none", alone)
-        )
 
 
 def time_to_start() -> float:
