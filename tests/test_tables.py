@@ -59,7 +59,7 @@ def test_the_manual_says_which_verbs_come_before_the_command():
     early = names(first_column(section(JOBS, "These must come before the start")))
     check_for_themselves = {"caller", "pty", "export", "stage"}
     by_table = job_verbs(lambda it: it.when is When.BEFORE_COMMAND)
-    assert (early - check_for_themselves) | {"exec", "sh", "boot"} == by_table
+    assert (early - check_for_themselves) | {"exec", "sh", "boot", "batch"} == by_table
 
 
 def test_the_manual_says_which_verbs_a_member_takes():

@@ -22,6 +22,7 @@ COMMANDS = {
     "down": ("admin.up_down", "stop that cluster"),
     "run": ("run", "run a command on the cluster as if it ran here"),
     "submit": ("submit", "queue a command and print its job id"),
+    "batch": ("submit", "queue a script, with the options in its #UEM lines"),
     "status": ("jobs", "show the state of a job"),
     "wait": ("jobs", "wait for jobs to end"),
     "logs": ("jobs", "print a job's output"),
@@ -51,7 +52,7 @@ COMMANDS = {
 }
 
 # What Slurm's users and others may type, and our command for it.
-_SYNONYMS = {"srun": "run", "sbatch": "submit", "squeue": "ps", "sinfo": "nodes", "sacct": "report"}
+_SYNONYMS = {"srun": "run", "sbatch": "batch", "squeue": "ps", "sinfo": "nodes", "sacct": "report"}
 _SYNONYMS |= {"scancel": "kill", "cancel": "kill", "jobs": "ps", "hold": "stop", "release": "start"}
 
 

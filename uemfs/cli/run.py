@@ -1,24 +1,27 @@
 """`uem run`. It is started once for every job, so it imports little."""
 
+import errno
 import os
 import threading
+import time
 
 from uemfs.cli.attached import AttachedJob, input_is_empty
 from uemfs.cli.options import (
     ADDR,
-    EXPORT,
+    ATTEMPT_OPTIONS,
+    FILE_OPTIONS,
     NAME,
     NOW,
     VERB_OPTIONS,
+    check_attempts,
     cpus_needed,
-    has_cpus,
+    files_of,
     on,
     verb_lines,
 )
-from uemfs.cli.parser import Misuse, Option, Options, UemCommand
+from uemfs.cli.parser import Option, Options, UemCommand
 from uemfs.cli.streams import complain
 from uemfs.client.address import find
-from uemfs.client.caller import own_directory
 from uemfs.client.job import (
     Job,
     close_ended,
@@ -30,8 +33,10 @@ from uemfs.client.job import (
     with_files,
 )
 from uemfs.client.session import Session
+from uemfs.client.terms import RUN_OPTIONS, in_allocation, with_cpus, with_like
 
 QUIET_WAIT_S = 1.0
+INDEX_LAG_S = 3.0  # for a registry to learn of an allocation
 
 _NAME = "uem run"
 
@@ -47,24 +52,21 @@ _NAME = "uem run"
         NOW,
         *VERB_OPTIONS,
         Option("--pty", "give it a terminal, for a shell or an editor"),
-        EXPORT,
-        Option("--stage", "copy the program to the nodes, and choose those that can run it"),
-        Option(
-            "--with PATHS",
-            "copy these files or directories too, with colons between them",
-            separator=":",
-        ),
+        *ATTEMPT_OPTIONS,
+        *FILE_OPTIONS,
         ADDR,
     ],
     "uem run --on num=2 -- uname -n",
     verbatim_from=1,
 ).does
 def run(options: Options, *words: str) -> int:
-    argv, terms = list(words), options.on
-    if cpus_needed(options) > 1 and not has_cpus(terms):
-        terms += f"/cpus={cpus_needed(options)}"
+    check_attempts(options)
+    argv, inside = list(words), "" if options.addr else in_allocation(options.on)
+    if inside and not options.on:
+        _take_batch_options(options)
+    terms = with_like(with_cpus(inside or options.on, cpus_needed(options)), options.name, argv)
     has_input = options.pty or not input_is_empty()
-    settings = [["transient"], *verb_lines(options, VERB_OPTIONS)]
+    settings = [["transient"], *verb_lines(options, [*VERB_OPTIONS, *ATTEMPT_OPTIONS])]
     if options.name is not None:
         settings.append(["tag", f"name={options.name}"])
     if options.pty:
@@ -73,15 +75,11 @@ def run(options: Options, *words: str) -> int:
         settings.append(pty_command())
     if not has_input:
         settings.append(["stdin", os.devnull])
-    staged = [path for path in getattr(options, "with").split(":") if path]
-    if options.stage:
-        from uemfs.export.caller.programs import locate
-
-        argv[0] = locate(argv[0])
-        staged.insert(0, argv[0])
-    terms, files = with_files(argv, terms, [_here()] if options.export else [], staged)
+    terms, files = with_files(argv, terms, *files_of(options, argv))
 
     session = Session(find(options.addr))
+    if inside and options.on:
+        require_room(session, terms)
     with hold(session, "cloud", terms) if options.now else wait_for_nodes(session, terms) as job:
         try:
             start(job, argv, [*settings, *files])
@@ -97,10 +95,20 @@ def run(options: Options, *words: str) -> int:
         return status
 
 
-def _here() -> str:
-    if directory := own_directory():
-        return directory
-    raise Misuse("--export shows the current directory, and this one is in the cluster's own tree")
+def _take_batch_options(options: Options) -> None:
+    """Those of the batch job in which it runs, under its own."""
+    inherited, _ = run.parse([*os.environ.get(RUN_OPTIONS, "").split(), "--", "COMMAND"])
+    for key in (option.key for option in VERB_OPTIONS):
+        setattr(options, key, getattr(options, key) or getattr(inherited, key))
+
+
+def require_room(session: Session, terms: str) -> None:
+    """An allocation gains no nodes, so waiting for more than it has would use up its time."""
+    deadline = time.monotonic() + INDEX_LAG_S
+    while short := shortfall(session, terms):
+        if time.monotonic() > deadline:
+            raise OSError(errno.EINVAL, f"the batch job's allocation is too small, since {short}")
+        time.sleep(INDEX_LAG_S / 10)
 
 
 def wait_for_nodes(session: Session, terms: str, program: str = _NAME) -> Job:

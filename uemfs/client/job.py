@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence
     from typing import Literal, Self
 
+    from uemfs.client.ctl_filter import StartServer
     from uemfs.client.files import Interrupted
     from uemfs.client.session import Session
 
@@ -29,6 +30,7 @@ class Job:
         self.id = job_id
         self._session = session
         self._handle: OpenClone | None = None
+        self._start_export: StartServer = in_threads
         self._preamble = b""
 
     def __repr__(self) -> str:
@@ -138,7 +140,8 @@ def close_ended(job: Job) -> None:
 
 def send(job: Job, lines: bytes, interrupted: Interrupted = None) -> None:
     def write(file: SessionFile, data: bytes) -> None:
-        CtlFilter(job._session, lambda it: file.write_all(it, interrupted), in_threads).write(data)
+        start = job._start_export
+        CtlFilter(job._session, lambda it: file.write_all(it, interrupted), start).write(data)
 
     if job._handle:
         write(job._handle, job._preamble + lines)
@@ -149,13 +152,17 @@ def send(job: Job, lines: bytes, interrupted: Interrupted = None) -> None:
 
 
 def start(
-    job: Job, argv: Sequence[Word], settings: Iterable[Sequence[Word]] = (), then: bytes = b""
+    job: Job,
+    argv: Sequence[Word],
+    settings: Iterable[Sequence[Word]] = (),
+    then: bytes = b"",
+    verb: str = "exec",
 ) -> None:
     """Send the settings and the command in one write, and see that they arrive.
 
     The lines `then` follow in that write, and must be safe to repeat.
     """
-    lines = start_lines(argv, settings) + then
+    lines = start_lines(argv, settings, verb) + then
     while lines:
         try:
             return send(job, lines)
@@ -165,10 +172,12 @@ def start(
     return None
 
 
-def start_lines(argv: Sequence[Word], settings: Iterable[Sequence[Word]]) -> bytes:
+def start_lines(
+    argv: Sequence[Word], settings: Iterable[Sequence[Word]], verb: str = "exec"
+) -> bytes:
     if isinstance(argv, str):
         raise TypeError(f"give the command as a list of words, such as ['sh', '-c', {argv!r}]")
-    return b"".join(command(*words) for words in (*settings, ("exec", *argv)))
+    return b"".join(command(*words) for words in (*settings, (verb, *argv)))
 
 
 def with_files(

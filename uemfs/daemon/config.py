@@ -60,6 +60,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     spool_quota: int = 0  # none, so only a user's share of the disk limits output
     stage_cache: int = 4 << 30
     kill_grace_s: float = 5
+    max_grace_s: float = 300
     idle_release_s: float = 60
     lost_after_s: float = 120
     hold_grace_s: float = 60

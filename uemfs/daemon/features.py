@@ -1,5 +1,9 @@
-"""Wiring in the features that only some jobs use: splices, PMI, terminals and staging."""
+"""Wiring in the features that only some jobs use: scripts, splices, PMI, terminals, staging."""
 
+import errno
+
+from uemfs.batch.home import StoredScripts
+from uemfs.batch.node import ScriptCopies, hold_node
 from uemfs.beside.home import start_of
 from uemfs.beside.messages import GetStart
 from uemfs.beside.node import OuterContext
@@ -25,7 +29,12 @@ def home_handlers(home: Home) -> Handlers:
     async def on_get_start(request: GetStart, origin: Origin) -> Start:
         return start_of(home.find(request.job), origin.caller)
 
-    return {Tap: on_tap, GetStart: on_get_start, **Barriers(home).handlers()}
+    return {
+        Tap: on_tap,
+        GetStart: on_get_start,
+        **Barriers(home).handlers(),
+        **StoredScripts(home).handlers(),
+    }
 
 
 class NodeFeatures:
@@ -35,13 +44,19 @@ class NodeFeatures:
         self.splices, self._pmi = Splices(mesh, grants), PmiRelay(mesh, grants)
         self._outer = OuterContext(mesh, grants)
         self.stager = Stager(mesh, grants, config.state / "borrowed", config.stage_cache)
+        self.scripts = ScriptCopies(grants, config.socket)
+        self._node, self._max_grace_s = mesh.name, config.max_grace_s
 
     def handlers(self) -> Handlers:
         return {**self.splices.handlers(), **self.stager.handlers()}
 
     def start_hooks(self, start: Start) -> list[StartHook]:
         """Those of the features that this job uses, in the order in which they run."""
+        if start.script and start.nodes[0] != self._node:
+            return [hold_node]
         hooks = (
+            (start.settings.grace > self._max_grace_s, self._refuse_grace),
+            (start.script, self.scripts.add_to_start),
             (self._outer.is_wanted(start), self._outer.add_to_start),
             (start.splices, add_splices),
             (start.settings.pty, add_terminal),
@@ -49,6 +64,10 @@ class NodeFeatures:
             (start.settings.loans, self.stager.add_to_start),
         )
         return [hook for is_used, hook in hooks if is_used]
+
+    async def _refuse_grace(self, *_: object) -> None:
+        fault = f"its grace is longer than the {self._max_grace_s:g} s of this node's max_grace"
+        raise OSError(errno.EINVAL, fault)
 
     async def close(self) -> None:
         await self.splices.close()

@@ -178,9 +178,17 @@ class Daemon:
             core.mesh, core.own_record, core.database, options, core.tags.read, trace
         )
         core.tags.find(node.probed_tags | {"subnet": _subnet(core.mesh.addresses)})
+
+        def choose_host() -> None:
+            above = [address for _, addresses in core.hierarchy.ancestors for address in addresses]
+            node.ports.host = network.host_towards(core.mesh.addresses, above)
+
+        choose_host()
+        core.hierarchy.on_lineage.append(choose_host)
         features = NodeFeatures(core.mesh, node.grants, config)
         await node.recover()
         await features.stager.start()
+        await features.scripts.start()
         node.start()
         for part in features.stager, node, features:
             self._stack.push_async_callback(part.close)
@@ -198,7 +206,11 @@ class Daemon:
             incarnation=core.database.incarnation,
             directory=config.state,
             times=HomeTimeouts(
-                config.idle_release_s, config.lost_after_s, config.hold_grace_s, config.retention_s
+                config.idle_release_s,
+                config.lost_after_s,
+                config.hold_grace_s,
+                config.retention_s,
+                config.max_grace_s,
             ),
             spool_quota=config.spool_quota or KEPT_INPUT_BYTES,
             announce=core.registry.event_log.announce,

@@ -95,6 +95,7 @@ def _counter(key: str, value: Any) -> int:
 _DURATIONS: dict[str, Callable[[Any], float]] = {
     "noise_interval": values.duration,
     "kill_grace": values.duration,
+    "max_grace": values.duration,
     "idle_release": values.positive_duration,
     "lost_after": values.positive_duration,
     "hold_grace": values.duration,

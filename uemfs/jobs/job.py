@@ -36,7 +36,7 @@ P = TypeVar("P")
 _PRIVATE = (
     *(events.Inherited, events.Configured, events.EnvSet, events.Spliced),
     *(events.Unenforced, events.Tallied, events.Fenced, events.Preceded, events.Delayed),
-    *(events.Outdated, events.Offered, events.Rejected),
+    *(events.Outdated, events.Offered, events.Rejected, events.ScriptWritten),
 )
 _EDITS = (*_PRIVATE, events.Tagged, events.Changed, events.Requeued, events.Stopped)
 
@@ -47,6 +47,7 @@ class HomeTimeouts:
     lost_after_s: float
     hold_grace_s: float
     retention_s: float
+    max_grace_s: float
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,9 @@ class JobSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     mpi: bool = False
     malleable: bool = False
     loans: tuple[Export, ...] = ()  # from `export` and `stage`; stored under this older name
+    warn: tuple[int, float] | None = None  # a signal, and how long before the time limit
+    grace: float = 0.0  # from TERM to KILL, if that is longer than the node's
+    retry_on: str = ""  # "timeout", if `retry` covers that too
 
     def shortage(self, cpus: int) -> str:
         """Why that many CPUs on each node are too few; empty if they are not."""
@@ -78,6 +81,13 @@ class EnvSet(_Event, frozen=True, tag="exported"):
 
 class Tagged(_Event, frozen=True):
     tags: dict[str, str | None]
+
+
+class ScriptWritten(_Event, frozen=True):
+    """This replaces all of its batch script from `offset` on."""
+
+    offset: int
+    data: bytes
 
 
 class CommandSet(_Event, frozen=True, tag="commanded"):
@@ -128,6 +138,7 @@ class Placed(_Event, frozen=True):
     time_s: float | None = None  # its limit, which the queue may have supplied
     queue: str = ""
     os_config: str = ""  # of its nodes, if it names an application
+    master: str = ""  # HOST:PORT for its first member, if it has several nodes
 
 
 class Offered(_Event, frozen=True):
@@ -232,6 +243,7 @@ Event = (
     | Configured
     | EnvSet
     | Tagged
+    | ScriptWritten
     | CommandSet
     | Spliced
     | Fenced

@@ -87,6 +87,7 @@ class JobState:
     variables: Variables = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     argv: tuple[bytes, ...] = ()
+    script: bytes = b""  # with one, it is a batch job, and `argv[1:]` are the arguments
     is_boot: bool = False
     is_list: bool = False
     splices: list[Splice] = field(default_factory=list)
@@ -198,6 +199,8 @@ class JobState:
             case events.Tagged(tags):
                 merged = self.tags | tags
                 self.tags = {key: value for key, value in merged.items() if value is not None}
+            case events.ScriptWritten(offset, data):
+                self.script = self.script[:offset] + data
             case events.CommandSet(argv, is_boot):
                 self.argv, self.is_boot = argv, is_boot
             case events.Spliced(splice):
@@ -319,7 +322,8 @@ class JobState:
         if not self.has_command or (self.abort and self.abort.final):
             return False
         has_tries = len(self.earlier_attempts) - self.preemptions < self.settings.retry
-        has_failed = outcome.state in ("failed", "lost") and not (self.tally and self.tally.settled)
+        is_covered = outcome.state in ("failed", "lost", self.settings.retry_on)
+        has_failed = is_covered and not (self.tally and self.tally.settled)
         return (has_failed and has_tries) or bool(self.abort and self.abort.preempted)
 
     def blame(self, rank: int) -> str:
@@ -327,7 +331,7 @@ class JobState:
         assert self.attempt
         outcome = self.attempt.outcomes[rank]
         reason = outcome.reason or f"exited with status {outcome.exit}"
-        if self.attempt.size == 1:
+        if self.attempt.size == 1 or (self.script and rank == 0):
             return reason
         return f"rank {rank} on {self.attempt.node_of(rank)}: {reason}"
 

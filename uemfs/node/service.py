@@ -28,6 +28,7 @@ from uemfs.node.grants.launches import Launches
 from uemfs.node.grants.lifecycle import Grants, StartHook
 from uemfs.node.grants.limits import GrantLimits
 from uemfs.node.grants.local_jobs import LocalJobs
+from uemfs.node.grants.master import MasterPorts
 from uemfs.node.grants.orders import OrderBuilder
 from uemfs.node.grants.preemption import Preemption
 from uemfs.node.grants.reports import Reports
@@ -117,6 +118,7 @@ class NodeService:
             may_lend=partial(may_lend, pinner, self._runner, system),
         )
         resources.limit_jobs(self.availability.maxjobs)
+        self.ports = MasterPorts()
         orders = OrderBuilder(
             mesh.name,
             os.fspath(options.socket),
@@ -127,6 +129,7 @@ class NodeService:
             resources.grants,
             python,
             environments := EnvironmentCache(),
+            self.ports,
         )
         grants = Grants(resources, GrantStore(database), self._runner, orders, options.lease_s)
         self.grants = grants
@@ -228,6 +231,8 @@ class NodeService:
         await self._tuner.until_idle()
         may_try = await self._preemption.make_room(request.want)
         offer = self.grants.reserve(request) if may_try else Reserved()
+        if offer.granted and request.in_group:
+            offer.master = self.ports.of(self.grants.resources.grants[request.ticket.job])
         self._own_record.flush()  # a refusal may be due to a launch that is not yet known
         await self._tuner.noise.give_way()
         return offer

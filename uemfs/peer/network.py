@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Sequence
+from contextlib import suppress
 from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface
 
 import ifaddr
@@ -50,6 +51,23 @@ def nearest_first(addresses: Sequence[str]) -> tuple[str, ...]:
         return 0 if any(ip in mine.network for mine in own) else 1
 
     return tuple(sorted(addresses, key=distance))
+
+
+def host_towards(own: Sequence[str], theirs: Sequence[str]) -> str:
+    """The host of our HOST:PORT that shares a network with one of theirs, or else of our first."""
+
+    def hosts(addresses: Sequence[str]) -> list[str]:
+        return [address.rpartition(":")[0].strip("[]") for address in addresses]
+
+    ours, others = hosts(own), []
+    for host in set(hosts(theirs)).difference(ours) if len(ours) > 1 else ():
+        with suppress(ValueError):  # it is a name
+            others.append(ip_address(host))
+    with suppress(OSError):
+        for _, address in _own_addresses() if others else ():
+            if str(address.ip) in ours and any(it in address.network for it in others):
+                return str(address.ip)
+    return ours[0] if ours else "127.0.0.1"
 
 
 def interface_addresses(interfaces: Sequence[str] | None) -> list[str]:

@@ -12,6 +12,7 @@ from uemfs.tree.clone import JobCtl
 from uemfs.tree.input import StdinFile
 from uemfs.tree.job_ref import JobFile, JobRef
 from uemfs.tree.output import output_files
+from uemfs.tree.script import ScriptFile
 from uemfs.tree.tasks import task_files, task_logs
 from uemfs.tree.user_session import UserSession
 
@@ -45,6 +46,7 @@ class JobDirectory(Directory):
             files["stdin"] = partial(StdinFile, ref)
         if not ref.node and ref.part.rank is None:
             files["events"] = partial(_JobEventsFile, ref)
+            files["script"] = partial(ScriptFile, ref)
             files |= task_files(ref)
             logs = output_files(ref, follow=False) | task_logs(ref)
             files["log"] = partial(FixedDirectory, logs)

@@ -1,12 +1,12 @@
 """Parsers for the arguments of job verbs. Bad ones raise ValueError."""
 
 import errno
-import signal
 from collections.abc import Callable, Iterable
 
 from uemfs.model import limits
 from uemfs.model.commands import MAX_PATH_BYTES, Command
 from uemfs.model.events import Variables
+from uemfs.model.signals import parse_signal, parse_warning
 from uemfs.model.units import parse_count, parse_time_limit
 
 MAX_ENVIRONMENT_BYTES = 2 << 20
@@ -43,13 +43,17 @@ def window(command: Command) -> tuple[int, int]:
 
 def signal_number(command: Command) -> int:
     """What `stop`, `start` or `signal NAME` sends. NAME is like TERM, sigterm, -TERM or 15."""
-    name = _SIGNAL_VERBS.get(command.verb) or command.words[0]
-    bare = name.upper().removeprefix("-").removeprefix("SIG")
-    if bare.isascii() and bare.isdigit() and len(bare) < 3 and 0 < int(bare) <= signal.SIGRTMAX:
-        return int(bare)
-    if f"SIG{bare}" in signal.Signals.__members__:
-        return signal.Signals[f"SIG{bare}"].value
-    raise ValueError(f"there is no signal {name[:40]!r}; name one like TERM or USR1")
+    return parse_signal(_SIGNAL_VERBS.get(command.verb) or command.words[0])
+
+
+def warning(command: Command) -> tuple[int, float]:
+    return parse_warning(command.words[0])
+
+
+def retry_cause(command: Command) -> str:
+    if command.words[0].lower() != "timeout":
+        raise ValueError("it takes only `timeout`; `retry` covers failures and losses anyway")
+    return "timeout"
 
 
 def variables(words: Iterable[bytes], earlier: Variables | None = None) -> Variables:

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from uemfs.batch.home import check_batch
 from uemfs.export.relay.borrow import borrow
 from uemfs.jobs.changing import stopping
 from uemfs.jobs.changing.requeue import requeue
@@ -18,6 +19,7 @@ from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events, tags
 from uemfs.model.commands import Command
 from uemfs.model.describe import SHELL
+from uemfs.model.units import format_number, parse_duration
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.peer.messages.node import Kill, Signal
@@ -68,6 +70,11 @@ class GrantTarget(Target):
 async def _exec(target: JobTarget, command: Command) -> None:
     job, state = target.job, target.job.state
     argv = (*SHELL, *command.arguments) if command.verb == "sh" else command.arguments
+    if command.verb == "batch":
+        check_batch(state)
+        argv = (b"batch", *argv)
+    elif state.script:
+        raise ValueError(f"{job.id} has a script, which `batch` starts")
     if not argv[0]:
         raise ValueError("the program's name is empty")
     if state.settings.tasktime:
@@ -100,6 +107,21 @@ def _configure(job: HomeJob, field: str, value: object) -> None:
         raise ValueError(shortage)
     check_settings(job.state, changed)
     job.record(events.Configured(changed))
+
+
+def _warn(target: JobTarget, command: Command) -> None:
+    warning, limit_s = arguments.warning(command), target.job.state.query.time_s
+    if limit_s and warning[1] >= limit_s:
+        fault = f"{format_number(warning[1])} s before a limit of {format_number(limit_s)} s"
+        raise ValueError(f"{fault} is before the job's start; give a shorter time after the @")
+    _configure(target.job, "warn", warning)
+
+
+def _grace(target: JobTarget, command: Command) -> None:
+    grace_s, most_s = parse_duration(command.words[0]), target.job.context.times.max_grace_s
+    if grace_s > most_s:
+        raise ValueError(f"this site's max_grace is {format_number(most_s)} s; try `warn` instead")
+    _configure(target.job, "grace", grace_s)
 
 
 def _env(target: JobTarget, command: Command) -> None:
@@ -154,6 +176,8 @@ async def _signal(target: JobTarget, command: Command) -> None:
     assert attempt
     await job.until_launched()
     nodes = attempt.unfinished() if rank is None else [attempt.node_of(rank)]
+    if state.script and rank is None:  # its other members only hold their nodes
+        nodes = list(attempt.nodes[:1])
     answers = await job.context.mesh.scatter(nodes, Signal(attempt.ticket, number, rank), job.owner)
     is_whole = (
         (rank is None or attempt.size == 1) and state.attempt is attempt and not state.outcome
@@ -271,6 +295,7 @@ JOB_VERBS: dict[str, Verb[JobTarget]] = {
     "exec": Verb("PROGRAM [ARG...]", _exec, Who.OWNER, When.BEFORE_COMMAND),
     "sh": Verb("LINE...", _exec, Who.OWNER, When.BEFORE_COMMAND),
     "boot": Verb("IMAGE_OR_XML [K=V...]", _exec, Who.OWNER, When.BEFORE_COMMAND),
+    "batch": Verb("[ARG...]", _exec, Who.OWNER, When.BEFORE_COMMAND),
     "caller": Verb("DIR UMASK [K=V...]", _caller, Who.OWNER),
     "env": Verb("K=V...", _env, Who.OWNER, When.BEFORE_COMMAND),
     "dir": _setting("PATH", arguments.path),
@@ -280,6 +305,9 @@ JOB_VERBS: dict[str, Verb[JobTarget]] = {
     "procs": _setting("N", arguments.count(1, MAX_PER_NODE)),
     "threads": _setting("N", arguments.count(1, MAX_PER_NODE)),
     "retry": _setting("N", arguments.count(0, MAX_RETRIES)),
+    "retry_on": _setting("timeout", arguments.retry_cause),
+    "warn": Verb("SIGNAL@DURATION", _warn, Who.OWNER, When.BEFORE_COMMAND),
+    "grace": Verb("DURATION", _grace, Who.OWNER, When.BEFORE_COMMAND),
     "tasktime": _setting("DURATION", arguments.time_limit),
     "failfast": _setting(),
     "label": _setting(),

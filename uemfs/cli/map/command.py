@@ -17,23 +17,20 @@ from uemfs.cli.map.progress import Bar
 from uemfs.cli.map.run import NAME, MapRun
 from uemfs.cli.map.spill_file import SpillFile
 from uemfs.cli.map.template import Template
-from uemfs.cli.options import ADDR, cpus_needed, has_cpus, on, verb_lines
+from uemfs.cli.options import ADDR, cpus_needed, duration, on, verb_lines
 from uemfs.cli.parser import Misuse, Option, Options, UemCommand
 from uemfs.cli.refusals import refuse_in_tree
+from uemfs.cli.run import require_room
 from uemfs.cli.streams import STDERR, STDIN, complain, read_input
 from uemfs.client.address import find
 from uemfs.client.session import Session
+from uemfs.client.terms import has_term, in_allocation
 from uemfs.client.text import command
-from uemfs.model.units import parse_count, parse_duration
+from uemfs.model.units import parse_count
 
 _FILES = "resume", "output", "failures"  # the options that name one to write
 _NEED_A_CLIENT = (*_FILES, "keep-order", "reduce", "progress")
 _COUNT = partial(parse_count, least=1)
-
-
-def _duration(text: str) -> str:
-    parse_duration(text)
-    return text
 
 
 _VERB_OPTIONS = [
@@ -44,7 +41,7 @@ _VERB_OPTIONS = [
         "run a task that fails or is lost up to N more times",
         partial(parse_count, least=0),
     ),
-    Option("--tasktime DURATION", "end each task after this long, as in 90s or 10m", _duration),
+    Option("--tasktime DURATION", "end each task after this long, as in 90s or 10m", duration),
     Option("--failfast", "end all tasks as soon as one fails"),
 ]
 
@@ -92,10 +89,14 @@ def map(options: Options, *operands: str) -> int:
     template = Template(words, options.batch or 1, colsep=options.colsep, sources=len(sources))
     inputs = read_inputs(words, sources, read_input(), b"\0" if options.null else b"\n")
     session = Session(find(options.addr))
+    inside = "" if options.addr else in_allocation(options.on)
+    terms = _terms(inside or options.on, options)
+    if inside and options.on:
+        require_room(session, terms)
     if options.detach:
         with closing(MapPlan(None, 0)) as plan:
             text = plan.text(template, inputs)
-            return run_detached(session, plan, _terms(options), _settings(options), text)
+            return run_detached(session, plan, terms, _settings(options), text)
     with ExitStack() as stack:
         journal, failures = _open_files(options, words, stack)
         plan = stack.enter_context(closing(MapPlan(journal, options.retry or 0)))
@@ -110,7 +111,7 @@ def map(options: Options, *operands: str) -> int:
         try:
             try:
                 text = plan.text(template, inputs)
-                status = run.run(_terms(options), _settings(options), text)
+                status = run.run(terms, _settings(options), text)
             finally:
                 _save(options, journal, plan)
         except signals.Signalled as signalled:
@@ -188,11 +189,11 @@ def _check(options: Options, words: list[bytes]) -> None:
             taken[path] = f"the file of --{name}"
 
 
-def _terms(options: Options) -> str:
-    if has_cpus(options.on):
-        return str(options.on)
-    if options.on or options.procs:
-        return f"{options.on}/cpus={cpus_needed(options)}"
+def _terms(terms: str, options: Options) -> str:
+    if has_term(terms, "cpus"):
+        return terms
+    if terms or options.procs:
+        return f"{terms}/cpus={cpus_needed(options)}"
     return "cpus=all"
 
 

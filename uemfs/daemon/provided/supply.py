@@ -11,7 +11,7 @@ from uemfs.registry.providers.store import AllocationStore
 
 UPLOAD_S = 60.0  # for a node's output, beyond its jobs' grace time
 
-_SHARED_TIMES = ("kill_grace", "idle_release", "lost_after", "hold_grace", "retention")
+_SHARED_TIMES = ("kill_grace", "max_grace", "idle_release", "lost_after", "hold_grace", "retention")
 
 
 def provider_config(

@@ -39,16 +39,23 @@ def start_request(
     if inherited.digest and not by_digest:
         environment = job.context.store.environments.get(inherited.digest)
         inherited = replace(inherited, environment=environment)
+    variables = state.variables
+    if state.earlier_attempts:  # as variables, these pass through a node of any release
+        variables = variables | {b"UEM_ATTEMPT": b"%d" % (len(state.earlier_attempts) + 1)}
+    if state.attempt and state.attempt.placed.master:
+        host, _, port = state.attempt.placed.master.encode().rpartition(b":")
+        variables = variables | {b"UEM_MASTER_ADDR": host, b"UEM_MASTER_PORT": port}
     return Start(
         ticket,
         nodes,
         state.argv,
         state.settings,
         inherited,
-        state.variables,
+        variables,
         state.submission.has_input,
         state.is_boot,
         tuple(state.splices),
+        script=state.script,
     )
 
 

@@ -176,7 +176,7 @@ class OutputOrder:
         return size if size - source.start <= PIECE_BYTES else 0
 
     def _in_lines(self, attempt: Attempt) -> bool:
-        return attempt.size > 1 or self._state.settings.label
+        return (attempt.size > 1 and not self._state.script) or self._state.settings.label
 
     def _piece(self, source: _MemberStream, span: OutputSpan, position: int) -> Piece:
         label = f"{source.member.rank}: ".encode() if self._state.settings.label else b""

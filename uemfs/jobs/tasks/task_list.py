@@ -66,6 +66,8 @@ class TaskList:
                 raise OSError(
                     errno.EINVAL, "`splice`, `pty` and `mpi` are for a command, not tasks"
                 )
+            if self._state.script or self._state.settings.warn:
+                raise OSError(errno.EINVAL, "`script` and `warn` are for a command, not tasks")
             job.record(events.TaskListOpened())
         if self._state.outcome or self.ledger.progress.ended:
             raise OSError(

@@ -56,6 +56,7 @@ class Grant:
     discarded: bool = False  # and its output is to be deleted
     freed: bool = False
     is_unknown: bool = False  # to its home
+    master: str = ""  # see `master.py`
     answer: asyncio.Future[None] | None = None  # set while that to its `Launch` waits for its end
 
     @property

@@ -14,6 +14,7 @@ from uemfs.model.resources import NEVER
 from uemfs.node.gpus import Gpus
 from uemfs.node.grants.environments import EnvironmentCache
 from uemfs.node.grants.grant import Grant, GrantRecord
+from uemfs.node.grants.master import MasterPorts
 from uemfs.node.shepherd.order import NO_QUOTA, Order, Outer
 from uemfs.node.systems.system import System
 from uemfs.peer.messages.node import Start
@@ -38,6 +39,7 @@ class OrderBuilder:
     grants: Mapping[str, Grant] = field(default_factory=dict)  # by job
     python: str = sys.executable
     environments: EnvironmentCache = field(default_factory=EnvironmentCache)
+    ports: MasterPorts = field(default_factory=MasterPorts)
 
     def ranks(self, start: Start) -> tuple[int, ...]:
         procs = _members_per_node(start)
@@ -68,7 +70,13 @@ class OrderBuilder:
         order.environment = self.environments.decoded(order.user, inherited)
         nodes = ",".join(start.nodes)
         chosen_threads = THREAD_VARIABLES if settings.procs or settings.threads or is_list else ()
+        # Those of a group come from its home, among its variables.
+        grant = self.grants.get(record.ticket.job) if len(start.nodes) == 1 else None
+        host, _, port = (self.ports.of(grant) if grant else "").rpartition(":")
         order.overrides = {
+            "UEM_MASTER_ADDR": host,
+            "UEM_MASTER_PORT": port,
+            "UEM_ATTEMPT": "1",
             **dict.fromkeys(chosen_threads, str(threads)),
             **{os.fsdecode(key): filled(value) for key, value in start.variables.items()},
             "UEM_JOB": job,
@@ -77,6 +85,8 @@ class OrderBuilder:
             "UEM_NODE": self.node,
             "UEM_NODES": nodes if len(nodes) <= MAX_NODES_BYTES else "",
             "UEM_TASK": "",
+            "UEM_CPUS": str(threads),
+            "UEM_LOCAL_RANK": str(rank % procs),
             "UEM_ADDR": self.socket,
             **self.gpus.variables(record.gpus),
         }
@@ -93,7 +103,7 @@ class OrderBuilder:
         order.mem, order.group = record.amounts.get("mem", 0), str(record.ticket)
         order.outers, order.is_plain = self._outers(record), not record.malleable
         order.time_limit_s = record.want.time_s if record.want.time_s < NEVER else None
-        order.kill_grace_s = self.kill_grace_s
+        order.kill_grace_s = max(self.kill_grace_s, settings.grace)
         if is_list:
             order.slots = tuple(cpu_sets)
             order.slot_variables = self.gpus.divided(record.gpus, len(cpu_sets))

@@ -22,7 +22,7 @@ def provide_python(socket: Path) -> str:
     version = "python{}.{}{}".format(*sys.version_info[:2], "t" * ("t" in sys.abiflags))
     library = top / "lib" / version
     for directory in top, top / "bin", library.parent, library, library / "site-packages":
-        _make_directory(directory)
+        make_own_directory(directory)
     real = os.path.realpath(sys.executable)
     settings = f"home = {os.path.dirname(real)}\ninclude-system-site-packages = false\n"
     _write(top / "pyvenv.cfg", settings)
@@ -36,7 +36,7 @@ def provide_python(socket: Path) -> str:
     return str(python)
 
 
-def _make_directory(path: Path) -> None:
+def make_own_directory(path: Path) -> None:
     """The socket may lie where others can write, and the daemon runs what this holds."""
     path.mkdir(0o755, exist_ok=True)
     status = path.lstat()

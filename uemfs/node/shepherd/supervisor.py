@@ -138,7 +138,7 @@ class Supervisor:
             poll.register(feeding, select.POLLOUT if self._input.pending else 0)
         for extension in self._extensions:
             extension.watch(poll)
-        wake_at = min(terminator.deadline, self._silent_until or terminator.deadline)
+        wake_at = min(terminator.next_check, self._silent_until or terminator.deadline)
         sleep_s = min(max(wake_at - time.monotonic(), 0), _MAX_SLEEP_S)
         ready = dict(poll.poll(sleep_s * 1000))
 
@@ -224,7 +224,8 @@ class Supervisor:
         return "" if status in (0, SIGNALLED + signal.SIGTERM) else kills_beneath(self._order)
 
     def _exit_record(self) -> ExitRecord:
-        terminator, cause = self._terminator, self._terminator.cause
+        terminator = self._terminator
+        cause = terminator.cause or terminator.cause_by_warning()
         code = -signal.SIGKILL if terminator.code is None else terminator.code
         out_of_memory, fault = self._out_of_memory(status_of(code)), ""
         for extension in self._extensions:

@@ -2,7 +2,7 @@
 
 They get TERM, and KILL after the grace time. Should the shepherd itself not respond, its daemon
 does this a little later (`running/shepherds.py`). A single task's `tasktime` is enforced by
-its slot (`engine/slot.py`).
+its slot (`engine/slot.py`). A job may ask for a warning signal some time before its limit.
 """
 
 import os
@@ -37,18 +37,50 @@ class Terminator:
         self._grace_s = order.kill_grace_s  # of processes that outlast the program
         self._ending_signal = 0  # the last that was passed on
         self._is_killing = False
+        self._warning, self._warning_s = order.settings.get("warn", (0, 0.0))
+        self._warn_at = NEVER
+        self._is_warned = False
+
+    @property
+    def next_check(self) -> float:
+        return self.deadline if self.is_starting else min(self.deadline, self._warn_at)
 
     def start_clock(self) -> None:
         self._began = time.monotonic()
-        self.set_limit(self._order.time_limit_s)
+        self.set_limit(limit_s := self._order.time_limit_s)
+        if limit_s and self._warn_at <= self._began:  # no program could be ready for it
+            self._warn_at = self._began + limit_s / 2
 
     def set_limit(self, limit_s: float | None) -> None:
         """Seconds from the start. Once the member is ending, its grace time stands."""
         if self.cause is None and self.code is None:
             self._order.time_limit_s = limit_s
             self.deadline = NEVER if limit_s is None else self._began + limit_s
+            if self._warning:  # one that was given is due again if the limit has moved far enough
+                due = self.deadline - self._warning_s
+                self._is_warned &= due <= time.monotonic()
+                self._warn_at = NEVER if self._is_warned else due
+
+    def warn(self) -> None:
+        """Signal the program alone. Its children may not expect that signal, and would die."""
+        self._warn_at = NEVER
+        if self._warning and self._pid and self.cause is None and self.code is None:
+            self._is_warned = True
+            try:
+                os.kill(self._pid, self._warning)
+            except OSError:  # it has become another user
+                self._is_warned = False
+
+    def cause_by_warning(self) -> ExitRecord | None:
+        """For a program that has ended by itself. Even with status 0, it may only have saved."""
+        if not self._is_warned or self._order.settings.get("retry_on") != "timeout":
+            return None
+        reason = f"it exited with status {status_of(self.code or 0)} after its time limit's warning"
+        return ExitRecord("timeout", TIMED_OUT, reason)
 
     def check_deadline(self) -> None:
+        if self._warning and not self.is_starting and time.monotonic() >= self._warn_at:
+            self.warn()
         if self.is_over or time.monotonic() < self.deadline:
             return
         if self.cause is None and self.code is None:

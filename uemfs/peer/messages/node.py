@@ -26,6 +26,7 @@ class Member(msgspec.Struct, frozen=True, array_like=True):
 class Reserved(msgspec.Struct, omit_defaults=True):
     granted: Amounts | None = None
     contended: bool = False  # refused for a younger request, which may yet give its grant back
+    master: str = ""  # for a group: a HOST:PORT at which a member here can listen
 
 
 class Reserve(Request[Reserved]):
@@ -67,6 +68,7 @@ class Start(Request[dict[int, Outcome]], forbid_unknown_fields=True):
     has_input: bool
     is_boot: bool = False
     splices: tuple[Splice, ...] = ()
+    script: bytes = b""
 
 
 class ShepherdRequest(Request[None]):
