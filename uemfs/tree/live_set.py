@@ -27,7 +27,9 @@ from uemfs.tree.search import for_each, search
 from uemfs.tree.user_session import UserSession
 
 RETRY_S = (0.25, 10.0)  # while a home is away: the first pause, and the longest
-GATHER_S = 0.02  # events that come together share one look-up
+# After looking jobs up it pauses so many times as long, so that a busy home is hardly slowed.
+PAUSE_FACTOR = 10
+PAUSE_S = (0.02, 0.5)  # the least and the most
 JOBS_AT_ONCE = 32
 IDS_IN_A_TERM = 48  # the longest ids still fit
 UNREAD_BYTES = 1 << 20  # with more, it waits for its reader
@@ -126,13 +128,14 @@ class LiveSet:
         while True:
             cursor, lines = await self._session.ask_top(GetClusterEvents(cursor))
             events = [msgspec.json.decode(line) async for line in in_slices(lines)]
-            had_unended = bool(self._unended)
+            had_unended, began = bool(self._unended), time.monotonic()
             await self._hear([it for it in events if isinstance(it.get("job"), str)])
-            if any(it["event"] in ("missed", "up") for it in events):
-                return
             if had_unended and not self._unended:
                 return
-            await asyncio.sleep(GATHER_S)
+            pause_s = PAUSE_FACTOR * (time.monotonic() - began)
+            await asyncio.sleep(min(max(pause_s, PAUSE_S[0]), PAUSE_S[1]))
+            if any(it["event"] in ("missed", "up") for it in events):
+                return
 
     async def _hear(self, events: list[dict[str, Any]]) -> None:
         ends = {it["job"]: it for it in events if it["event"] == "ended"}

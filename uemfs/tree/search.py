@@ -59,7 +59,12 @@ async def for_each(work: Callable[[T], Awaitable[None]], items: Iterable[T], at_
             await work(waiting.pop())
             await pacer.turn()
 
-    await asyncio.gather(*(worker() for _ in range(min(len(waiting), at_once))))
+    workers = [asyncio.create_task(worker()) for _ in range(min(len(waiting), at_once))]
+    try:
+        await asyncio.gather(*workers)
+    finally:  # after one's error, the others must not go on unseen
+        for task in workers:
+            task.cancel()
 
 
 async def _homes(session: UserSession, request: FindJobs, gaps: Gaps) -> list[str]:
