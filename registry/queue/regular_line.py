@@ -21,7 +21,7 @@ from uemfs.registry.placing.reserver import Allowed, PendingJob, Reserver
 from uemfs.registry.queue.candidates import Candidates
 from uemfs.registry.queue.discipline import ActiveDiscipline
 from uemfs.registry.queue.history import needs_of
-from uemfs.registry.queue.holds import QueueHolds
+from uemfs.registry.queue.holds import PAUSE_S, QueueHolds
 from uemfs.registry.queue.line import Info, Waiter, WaitingLine
 from uemfs.registry.queue.window import Window
 
@@ -39,6 +39,7 @@ class RegularLine(WaitingLine):
         self._declined = self.window.declined
         self._estimates: dict[str, float] | None = None
         self._has_started = False  # in this round
+        self._planned_at = -inf
 
     def hear(self, patch: Patch) -> bool:
         """Whether that change to a node calls for a new decision."""
@@ -46,6 +47,16 @@ class RegularLine(WaitingLine):
 
     def has_room(self) -> bool:
         return self._candidates.has_room()
+
+    def starts_if_it_fits(self, pending: PendingJob) -> bool:
+        """Whether it surely would, if no other kind of job waited."""
+        discipline, settings, now = self._discipline, self._discipline.settings, time.time()
+        return (
+            discipline.is_built_in
+            and not discipline.paused_by
+            and settings.is_open(pending.queue, now)
+            and not settings.kept_nodes(now)[0]
+        )
 
     def join(self, pending: PendingJob) -> Waiter:
         waiter = super().join(pending)
@@ -71,6 +82,11 @@ class RegularLine(WaitingLine):
         if self._discipline.paused_by:
             self._holds.want({})
             return False
+        # Each start brings another round, so the holds can be left to a later one.
+        is_plan_recent = time.monotonic() < self._planned_at + PAUSE_S
+        if is_plan_recent and await self._start_only_kind() and self._by_job:
+            return True
+        self._planned_at = time.monotonic()
         if self._by_job and self._discipline.needs_history:
             await self._discipline.past.load()
         holds, machine = await self._decide()
@@ -104,6 +120,20 @@ class RegularLine(WaitingLine):
             for key, value in ("estimated_start", start), ("time", job.limit):
                 info[key] = "" if value == inf else format_number(value)
         return infos
+
+    async def _start_only_kind(self) -> bool:
+        """While all that wait are alike, they start by age, and that needs no plan."""
+        slices = Slices()
+        while len(self._kinds) == 1 and self._candidates.has_room():
+            waiter = next(iter(self._kinds.values()))[0]
+            if not self.starts_if_it_fits(waiter.pending):
+                break
+            if not (choice := await self._reserver.choose(waiter.pending)):
+                break
+            self._give(waiter, choice)
+            self._has_started = True
+            await slices.pause_if_due()
+        return self._has_started
 
     async def _decide(self, page: Sequence[str] = ()) -> tuple[Holds, LiveMachine | None]:
         """Start all that may start. Returns the holds due, and the plan if room is left."""

@@ -84,15 +84,10 @@ class JobQueue:
 
     def may_skip_round(self, pending: PendingJob) -> bool:
         """Whether it would surely be started if it fitted, so that it need not wait for a round."""
-        line, settings, now = self._line(pending), self._discipline.settings, time.time()
+        line = self._line(pending)
         if line or (self._batch and line is self._spot):
             return False
-        return line is not self._batch or (
-            self._discipline.is_built_in
-            and not self._discipline.paused_by
-            and settings.is_open(pending.queue, now)
-            and not settings.kept_nodes(now)[0]
-        )
+        return line is not self._batch or self._batch.starts_if_it_fits(pending)
 
     async def await_turn(self, pending: PendingJob) -> NodeChoice | None:
         """The nodes for it, or None if it should be asked for again."""
