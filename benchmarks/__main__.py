@@ -25,6 +25,7 @@ HEADLINES = {
     "providing": "--array 300",
     "splicing": "--rounds 3",
     "scale": "--nodes 10000 --queries 100 --rounds 2 --idle 3",
+    "placing": "rate rounds index",
 }
 STUDIES = (
     *("pushing", "reading", "staging", "mpi", "coallocating", "scheduling", "queueing", "matching"),
