@@ -37,6 +37,8 @@ class Backlog:
         return lines
 
     def take_some(self) -> list[bytes]:
+        if not self._lines:
+            return []
         lines = [self._lines.popleft() for _ in first_lines(self._lines)]
         self._bytes -= sum(map(len, lines))
         return lines
@@ -56,9 +58,13 @@ class UpdateFeed:
             self._changed(record, Patch(name, whole=True))
 
     def tell(self, events: list[bytes], history: list[bytes], trace: list[bytes]) -> None:
-        self._events.add(events)
-        self._history.add(history)
-        self._trace.add(trace)
+        for backlog, lines in (
+            (self._events, events),
+            (self._history, history),
+            (self._trace, trace),
+        ):
+            if lines:
+                backlog.add(lines)
         if not self._timer:
             loop = asyncio.get_running_loop()
             self._timer = loop.call_later(EVENT_DELAY_S, self._link.offer_preface)

@@ -39,8 +39,9 @@ class Call:
 
     def finish(self) -> None:
         self.done = True
-        if self.wake:
-            self.wake()
+        wake, self.wake = self.wake, None  # it may refer to this call
+        if wake:
+            wake()
 
 
 class Calls:

@@ -10,6 +10,8 @@ import asyncio
 import contextlib
 import errno
 import ssl
+from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from uemfs.ninep import calls, codec
@@ -18,6 +20,8 @@ from uemfs.ninep.calls import Call
 from uemfs.ninep.codec import Fields, Message
 
 _ROOT_FID = 0
+
+_OnDone = Callable[[Call], None]
 
 
 async def connect(address: str, context: ssl.SSLContext | None) -> AsyncConnection:
@@ -126,6 +130,23 @@ class AsyncFile:
                 rest = rest[self.max_io :]
             last = self._start_write(rest)
         await self._connection._wait(last)
+
+    def start_calls(
+        self, data: memoryview, on_written: _OnDone, reads: int, on_read: _OnDone
+    ) -> None:
+        """A write of up to `max_io` bytes, unless there are none, and so many reads, in one packet.
+
+        Each callback is called as its reply arrives, so those of a stream's reads keep its order.
+        """
+        fid, connection, packet = self._open_fid(), self._connection, b""
+        for _ in range(reads):
+            call, message = connection._calls.start(codec.TREAD, (fid, 0, self.max_io))
+            call.wake, packet = partial(on_read, call), packet + message
+        if data:
+            call, message = connection._calls.start(codec.TWRITE, (fid, 0, data))
+            call.wake, packet = partial(on_written, call), packet + message
+        if not connection.transport.is_closing():
+            connection.transport.write(packet)
 
     async def close(self) -> None:
         """Wait until the server has closed it. On a lost connection it is closed already."""

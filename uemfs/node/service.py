@@ -240,7 +240,8 @@ class NodeService:
     async def _start(
         self, hooks_for: HooksFor, request: Start, origin: Origin
     ) -> dict[int, Outcome]:
-        return await self.grants.start(request, origin.caller, hooks_for(request), self._clear_cpus)
+        await self._manager.until_idle()
+        return await self.grants.start(request, origin.caller, hooks_for(request))
 
     async def _launch(self, hooks_for: HooksFor, request: Launch, origin: Origin) -> Launched:
         _check(request.reserve, origin)

@@ -1,21 +1,24 @@
 """A two-way channel of frames between two daemons, carried by the 9P file `peer/link`.
 
 The daemon that dialled writes its frames to the file, and always has a read waiting for the
-other's. That read is answered every two seconds at least, which tells each that the other lives.
+other's. A read is answered every two seconds at least, which tells each that the other lives.
 """
 
+import asyncio
 import errno
 import logging
 import os
 import struct
 from collections import deque
 from collections.abc import Callable
+from typing import cast
 
 import msgspec
 
 from uemfs.ninep import client
+from uemfs.ninep.calls import Call
 from uemfs.ninep.codec import MAX_IO_BYTES
-from uemfs.peer.concurrency import Changes, TaskSet
+from uemfs.peer.concurrency import Changes
 from uemfs.peer.identity import Identity
 
 PATH = "peer/link"
@@ -24,8 +27,10 @@ HEARTBEAT_TICKS = 4
 SILENCE_TICKS = 9  # counted, not timed, so that our own stall is not taken for the other's
 MAX_FRAME_BYTES = 128 << 20
 MAX_BACKLOG_BYTES = 128 << 20  # for an end that has stopped reading, though it still writes
+READS = 2  # that wait at once, so that one which is answered can be renewed with the next write
 
 _LENGTH = struct.Struct("<I")
+_NOTHING = memoryview(b"")
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +50,7 @@ class Link:
         self._awaited = 0  # the size at which that is a whole frame, if known
         self._waiting: deque[bytearray] = deque()  # frames, in batches that fit a message
         self._backlog = 0
-        self._leaving = memoryview(b"")
+        self._leaving = _NOTHING
         self._silent_ticks = 0
         self._stuck_ticks = 0  # with the backlog over its limit, and nothing taken
 
@@ -64,12 +69,12 @@ class Link:
             self._waiting[-1] += _LENGTH.pack(len(frame))
             self._waiting[-1] += frame
             self._backlog += size
-            self.changes.notify()
+            self._offer()
 
     def offer_preface(self) -> None:
         if not self._prefaced:
             self._prefaced = True
-            self.changes.notify()
+            self._offer()
 
     def tick(self) -> None:
         self._silent_ticks += 1
@@ -113,22 +118,29 @@ class Link:
             start = end
         self._incoming += buffer[start:]
 
+    def _offer(self) -> None:
+        """There is something to send."""
+        self.changes.notify()
+
     async def _outgoing(self, count: int) -> memoryview:
         """Up to `count` bytes for the other end, once there are any."""
-        while not self._leaving:
+        while not (data := self._take(count)):
             if self.closed:
                 raise OSError(errno.EPIPE, "the link is closed")
+            await self.changes.next()
+        return data
+
+    def _take(self, count: int) -> memoryview:
+        if not self._leaving and not self.closed:
             batch = self._waiting.popleft() if self._waiting else bytearray()
             self._backlog -= len(batch)
             if self._prefaced and self.preface:
                 self._prefaced = False
-                batch[:0] = b"".join(_LENGTH.pack(len(it)) + it for it in self.preface())
-            if batch:
-                self._leaving = memoryview(batch)
-            else:
-                await self.changes.next()
-        self._stuck_ticks = 0
-        data, self._leaving = self._leaving[:count], self._leaving[count:] or memoryview(b"")
+                batch[:0] = b"".join([_LENGTH.pack(len(it)) + it for it in self.preface()])
+            self._leaving = memoryview(batch)
+        data, self._leaving = self._leaving[:count], self._leaving[count:] or _NOTHING
+        if data:
+            self._stuck_ticks = 0
         return data
 
 
@@ -158,29 +170,57 @@ class DialledLink(Link):
         self, identity: Identity, connection: client.AsyncConnection, file: client.AsyncFile
     ) -> None:
         super().__init__(identity)
-        self._file = file
-        tasks = TaskSet()
-        tasks.start(self._read())
-        tasks.start(self._write())
-        self.on_close += [connection.close, tasks.cancel]
+        self._file, self._loop = file, asyncio.get_running_loop()
+        self._reads = 0  # that wait
+        self._is_writing = False  # a write is due in this turn of the loop, or is unanswered
+        self.on_close.append(connection.close)
+        self._loop.call_soon(self._start_calls)
 
     @classmethod
     async def over(cls, connection: client.AsyncConnection, identity: Identity) -> "DialledLink":
         return cls(identity, connection, await connection.open(PATH, os.O_RDWR))
 
-    async def _read(self) -> None:
-        try:
-            while True:
-                self._receive(await self._file.read(0, self._file.max_io))
-        except OSError as error:
-            self.close(str(error))
-        except Exception:
-            self.close("a frame could not be handled")
-            raise
+    def tick(self) -> None:
+        super().tick()
+        self._start_calls()
 
-    async def _write(self) -> None:
+    def _offer(self) -> None:
+        if not self._is_writing:
+            self._is_writing = True
+            self._loop.call_soon(self._write)
+
+    def _write(self) -> None:
+        if data := self._take(self._file.max_io):
+            self._start_calls(data)
+        else:
+            self._is_writing = False
+
+    def _start_calls(self, data: memoryview = _NOTHING) -> None:
+        if self.closed or not (data or self._reads < READS):
+            return
+        count, self._reads = READS - self._reads, READS
         try:
-            while True:
-                await self._file.write(await self._outgoing(self._file.max_io))
+            self._file.start_calls(data, self._on_written, count, self._on_read)
         except OSError as error:
             self.close(str(error))
+
+    def _on_written(self, call: Call) -> None:
+        self._is_writing = False
+        if call.error:
+            self.close(str(call.error))
+        elif self._leaving or self._waiting or self._prefaced:
+            self._offer()
+
+    def _on_read(self, call: Call) -> None:
+        if not call.reply:
+            self.close(str(call.error))
+            return
+        self._reads -= 1
+        data = cast(memoryview, call.reply[0])
+        try:
+            self._receive(data)
+        except Exception:
+            log.exception("a frame from %s could not be handled", self.identity.name)
+            self.close("a frame could not be handled")
+        if not self._reads or len(data) == _LENGTH.size:  # a heartbeat is answered by a read
+            self._start_calls()

@@ -7,7 +7,7 @@ since each start is stored before the spawn. For the second it stores the ticket
 
 import asyncio
 import errno
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from uemfs.model.names import home_of, number_of
 from uemfs.model.resources import Ticket
 from uemfs.node.grants.environments import EnvironmentCache
 from uemfs.node.grants.grant import Grant
-from uemfs.node.grants.lifecycle import CpuClearing, Grants, StartHook
+from uemfs.node.grants.lifecycle import Grants, StartHook
 from uemfs.node.grants.preemption import Preemption
 from uemfs.node.grants.reports import Reports
 from uemfs.peer.messages import launch
@@ -27,6 +27,8 @@ from uemfs.peer.requests import Caller
 from uemfs.store.database import Database
 
 KEPT_REFUSALS = 100_000  # one matters only while the `Launch` that it refuses may be on its way
+
+_Clearing = Callable[[], Awaitable[None]]  # returns once whatever borrowed idle CPUs has left them
 
 
 class Launches:
@@ -46,7 +48,7 @@ class Launches:
         self._refused = dict.fromkeys(ticket for (ticket,) in rows)
 
     async def launch(
-        self, request: Launch, hooks: Sequence[StartHook], clear_cpus: CpuClearing
+        self, request: Launch, hooks: Sequence[StartHook], clear_cpus: _Clearing
     ) -> Launched:
         start, want = request.start, request.reserve.want
         if start.ticket in self._grants.unsettled:
@@ -58,9 +60,10 @@ class Launches:
         try:
             if not self._may_start(request) or not await self._preemption.make_room(want):
                 return Launched()
+            await clear_cpus()
             if not self._may_start(request):  # its home may have asked again meanwhile
                 return Launched()
-            grant = self._grants.launch(request.reserve, start, hooks, clear_cpus)
+            grant = await self._grants.launch(request.reserve, start, hooks)
             return await self._answer(grant, request) if grant else Launched()
         finally:
             self._grants.resources.flush()

@@ -40,9 +40,6 @@ RECENT_GRANTS = 32  # settled ones that are kept in memory, as their output is a
 # OSError the member fails, and a kill cancels it.
 StartHook = Callable[[Start, Grant, int, Order, Process], Awaitable[None]]
 
-# Returns once whatever borrowed the idle CPUs has left them.
-CpuClearing = Callable[[], Awaitable[None]]
-
 log = logging.getLogger(__name__)
 
 
@@ -103,8 +100,8 @@ class Grants:
         self._admit(grant)
         return Reserved(grant.record.amounts)
 
-    def launch(
-        self, request: Reserve, start: Start, hooks: Sequence[StartHook], clear_cpus: CpuClearing
+    async def launch(
+        self, request: Reserve, start: Start, hooks: Sequence[StartHook]
     ) -> Grant | None:
         """Reserve and start, in one transaction. None if there is no room.
 
@@ -116,9 +113,10 @@ class Grants:
         self._record_start(grant, start)
         grant.answer = asyncio.get_running_loop().create_future()
         self._admit(grant)
-        is_awaited = hooks or start.has_input or not start.argv
-        silence_s = 0 if is_awaited else launch.LAUNCH_ANSWER_S
-        self._tasks.start(self._spawn(grant, start, hooks, clear_cpus, silence_s))
+        if hooks or start.has_input or not start.argv or len(grant.record.ranks) > 1:
+            self._tasks.start(self._spawn(grant, start, hooks))
+        else:  # this does not wait, so it cannot be cancelled halfway
+            await self._spawn(grant, start, (), launch.LAUNCH_ANSWER_S)
         return grant
 
     def _plan(self, request: Reserve) -> Grant | Reserved:
@@ -158,7 +156,7 @@ class Grants:
             self.revoke(grant, "its home was away for too long before it started")
 
     async def start(
-        self, request: Start, caller: Caller, hooks: Sequence[StartHook], clear_cpus: CpuClearing
+        self, request: Start, caller: Caller, hooks: Sequence[StartHook]
     ) -> dict[int, Outcome]:
         grant = await self.find(request.ticket, caller, or_admin=False)
         if grant and grant.record.revoked and not grant.started:
@@ -170,7 +168,7 @@ class Grants:
             if grant.record.ends_at < NEVER or grant.record.malleable:
                 self.resources.publish(grant)
             # In a task of its own: what has begun must finish, even if the caller hangs up.
-            self._tasks.start(self._spawn(grant, request, hooks, clear_cpus))
+            self._tasks.start(self._spawn(grant, request, hooks))
         self.report_again(grant)
         await self.changes.until(lambda: not grant.starting)
         return {rank: outcome for rank, outcome in grant.outcomes.items() if outcome.errno}
@@ -264,12 +262,7 @@ class Grants:
         grant.starting, grant.started_at, grant.lease_ends = True, time.monotonic(), NEVER
 
     async def _spawn(
-        self,
-        grant: Grant,
-        request: Start,
-        hooks: Sequence[StartHook],
-        clear_cpus: CpuClearing,
-        silence_s: float = 0,
+        self, grant: Grant, request: Start, hooks: Sequence[StartHook], silence_s: float = 0
     ) -> None:
         async def spawn(rank: int) -> None:
             order = self.orders.build(grant.record, request, rank)
@@ -284,7 +277,6 @@ class Grants:
         log.debug("%s starts as %s", grant.job, grant.user)
         ranks = grant.record.ranks
         try:
-            await clear_cpus()
             await (spawn(ranks[0]) if len(ranks) == 1 else asyncio.gather(*map(spawn, ranks)))
         finally:
             grant.starting = False

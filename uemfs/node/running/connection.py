@@ -129,6 +129,11 @@ class ShepherdConnection:
         finally:
             self._socket = self._over = connection.listener = None
 
+    def give_up(self) -> None:
+        """Have `run` raise TimeoutError."""
+        if self._over and not self._over.done():
+            self._over.set_exception(TimeoutError())
+
     def receive(self, kind: int, *words: Any) -> None:
         if not self._over or self._over.done():
             return

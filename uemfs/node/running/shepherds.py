@@ -191,28 +191,35 @@ async def await_exit(process: Process, connection: ShepherdSocket) -> ExitRecord
     The shepherd runs as the job's user, who could stop it. So after a kill or the time limit, it
     gets only the grace time and `OVERDUE_S`.
     """
-    channel, record, loop = process.channel, process.record, asyncio.get_running_loop()
+    channel = process.channel
+    timer: asyncio.TimerHandle | None = None
     assert channel
-    allowance_s = record.kill_grace_s + OVERDUE_S
 
-    def latest() -> float | None:
+    def set_timer() -> None:
+        nonlocal timer
         left_s = 0 if channel.killed else max(process.record.deadline - time.monotonic(), 0)
-        return loop.time() + left_s + allowance_s if left_s < math.inf else None
-
-    def follow_deadline() -> None:
-        if not timeout.expired() and not channel.killed:
-            timeout.reschedule(latest())
+        if timer:
+            timer.cancel()
+        if left_s < math.inf:
+            left_s += process.record.kill_grace_s + OVERDUE_S
+            timer = asyncio.get_running_loop().call_later(left_s, channel.give_up)
 
     def hurry() -> None:
-        if not timeout.expired():
-            timeout.reschedule(min(loop.time() + allowance_s, timeout.when() or math.inf))
+        if process.record.deadline > time.monotonic():  # else the timer is running out already
+            set_timer()
 
+    def follow_deadline() -> None:
+        if not channel.killed:
+            set_timer()
+
+    set_timer()
+    process.abort, process.on_deadline = hurry, follow_deadline
     try:
-        async with asyncio.timeout_at(latest()) as timeout:
-            process.abort, process.on_deadline = hurry, follow_deadline
-            packed = await channel.run(connection)
+        packed = await channel.run(connection)
     except TimeoutError:
         return exits.overdue(process.files, channel.killed)
     finally:
         process.abort = process.on_deadline = None
+        if timer:
+            timer.cancel()
     return ExitRecord.unpack(packed) if packed else None
