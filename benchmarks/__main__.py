@@ -22,7 +22,7 @@ HEADLINES = {
     "blocking": "--rounds 10 --seconds 3",
     "tasks": "floor call",
     "fanout": "--rounds 7",
-    "providing": "--array 300",
+    "providing": "--array 1500",
     "splicing": "--rounds 3",
     "scale": "--nodes 10000 --queries 100 --rounds 2 --idle 3",
     "placing": "rate rounds index",

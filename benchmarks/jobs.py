@@ -19,6 +19,10 @@ from benchmarks.report import Report, chosen, medians, seconds
 from harness.cluster import Cluster
 
 CPUS = 2
+# Both in HyperQueue's favour. A job within 50 ms of the last takes it ten times as long, and any
+# batch takes it 0.4 s more than its rate explains.
+PAUSE_S = 0.15
+BATCH = 3000
 
 Trial = Callable[[], float]
 
@@ -26,9 +30,9 @@ Trial = Callable[[], float]
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
-    parser.add_argument("--single", type=int, default=200, help="jobs that run one at a time")
-    parser.add_argument("--jobs", type=int, default=1000, help="in a round")
-    parser.add_argument("--rounds", type=int, default=5, help="after one to warm up")
+    parser.add_argument("--single", type=int, default=50, help="jobs that run one at a time")
+    parser.add_argument("--jobs", type=int, default=BATCH, help="in a round")
+    parser.add_argument("--rounds", type=int, default=3, help="after one to warm up")
     parser.add_argument("--cpu", action="store_true", help="also count each process's CPU time")
     options = parser.parse_args()
     cases = chosen(parser, options.cases, CASES)
@@ -59,7 +63,7 @@ def one(report: Report, cluster: Cluster, api: uemfs.Cluster, options: argparse.
         costs(report, cluster, partial(run_one, api), 1, options.cpu) as ours,
     ):
         theirs = {f"{it} s": partial(hq, TRUE, 1, 1, it) for it in (0.0001, 0.0005)}
-        times = medians({"ours": ours} | theirs, options.single, pause_s=0.02)
+        times = medians({"ours": ours} | theirs, options.single, pause_s=PAUSE_S)
         figure, peer = times.pop("ours"), (HYPERQUEUE, min(times.values()))
         report.row("one job, through the Python API", figure, "s", peer=peer, at_most=1.5)
 
@@ -76,7 +80,7 @@ def rate(report: Report, cluster: Cluster, api: uemfs.Cluster, options: argparse
 
 
 def slurm(report: Report, _: Cluster, api: uemfs.Cluster, options: argparse.Namespace) -> None:
-    count, fewer = options.jobs, max(options.jobs // 5, 1)
+    count, fewer = options.jobs, max(options.jobs // 10, 1)
     with launchers.slurm_array(CPUS) as array:
         ours = partial(seconds, partial(queue_all, api, count))
         times = medians({"ours": ours, "array": partial(array, TRUE, fewer)}, options.rounds)
