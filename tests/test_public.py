@@ -21,7 +21,8 @@ MODULES = {
 METHODS = {
     "Cluster": "allocate close ctl events job jobs ls"
     " nodes read run shortfall stream submit wait write",
-    "Job": "close ctl detach exec feed info kill release run_tasks stderr stdout stream wait",
+    "Job": "close ctl detach exec feed info kill release"
+    " requeue run_tasks set start stderr stdout stop stream wait",
 }
 
 

@@ -54,7 +54,7 @@ def by_api(
             raise
         on_id(job.id)
         if spec.is_killed:
-            _retry(job.kill)
+            retrying(job.kill)
         with suppress(BrokenPipeError):  # it was killed or lost; if not, its output will tell
             if held and spec.input_lines:
                 held.feed(spec.input)
@@ -62,9 +62,9 @@ def by_api(
         output, status = _output(seen), seen.wait(PATIENCE_S)
         events = b"".join(seen.stream("events"))
         results = _results(b"".join(seen.stream("results"))) if spec.tasks else ()
-        result = seen_result(_retry(seen.info), status, output, events, results)
+        result = seen_result(retrying(seen.info), status, output, events, results)
         with suppress(FileNotFoundError):  # the answer to an earlier try was lost
-            _retry(job.release)
+            retrying(job.release)
         return result
     finally:
         if held:
@@ -86,17 +86,19 @@ def in_bulk(
                 raise
             doubtful.append((spec, None))
     ctl = f"proc/query/name={name}/ctl"
-    _retry(lambda: killer.write(ctl, "kill\n"))
+    retrying(lambda: killer.write(ctl, "kill\n"))
     for job in submitted:  # if the kill has missed one, it never ends
         killer.job(job).wait(PATIENCE_S)
-    infos = {info["id"]: info for info in _retry(lambda: killer.jobs(f"name={name}"))}
+    infos = {info["id"]: info for info in retrying(lambda: killer.jobs(f"name={name}"))}
     results = [
         (it, SeenResult(infos[job], int(infos[job]["exit"]), b"", []))
         for job, it in submitted.items()
     ]
     with suppress(FileNotFoundError):
-        _retry(lambda: killer.write(ctl, "release\n"))
-    if left := submitted.keys() & {it["id"] for it in _retry(lambda: killer.jobs(f"name={name}"))}:
+        retrying(lambda: killer.write(ctl, "release\n"))
+    if left := submitted.keys() & {
+        it["id"] for it in retrying(lambda: killer.jobs(f"name={name}"))
+    }:
         raise RuntimeError(f"{len(left)} jobs outlasted their release")
     return [*results, *doubtful]
 
@@ -112,7 +114,7 @@ def by_mount(root: Path, spec: MarkingJob, on_id: Callable[[str], None]) -> Seen
                     raise
                 raise OSError(errno.ENOTCONN, "it is not mounted") from None
 
-        return _retry(mounted_action, _UNMOUNTED)
+        return retrying(mounted_action, _UNMOUNTED)
 
     def tell(*words: str) -> None:
         line = json.dumps(words).encode() + b"\n"
@@ -183,7 +185,7 @@ def _submit_from_a_job(home: uemfs.Cluster, spec: MarkingJob) -> uemfs.Job:
     submitter = home.submit([UEM, "submit", *options, "--", "sh", "-c", spec.script])
     status, job = submitter.wait(PATIENCE_S), _output(submitter).decode().strip()
     with suppress(FileNotFoundError):
-        _retry(submitter.release)
+        retrying(submitter.release)
     if status:
         raise UnacknowledgedError
     return home.job(job)
@@ -203,10 +205,10 @@ def _output(job: uemfs.Job) -> bytes:
                 raise OSError(errno.EHOSTDOWN, error.strerror) from None
             raise
 
-    return _retry(attempt)
+    return retrying(attempt)
 
 
-def _retry(action: Callable[[], T], passing: set[int] = _AWAY) -> T:
+def retrying(action: Callable[[], T], passing: set[int] = _AWAY) -> T:
     deadline = time.monotonic() + PATIENCE_S
     while True:
         try:

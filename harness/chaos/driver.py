@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from harness.chaos import clients, jobs
+from harness.chaos.changes import ChangedJob
 from harness.chaos.jobs import MarkingJob, SeenResult
 from harness.hosted_cluster import MOUNT, HostedCluster
 from uemfs.daemon.local.processes import wait_until
@@ -28,6 +29,7 @@ SERVERS = ("root", "rack1", "n1", MOUNT)  # at which users submit
 USERS_PER_SERVER = 6
 FAULTS_AT_ONCE = 2
 SUBMISSION_TRIES = 20  # so that a kind of job that never gets in is noticed
+CHANGE_PAUSE_S = 0.2
 SETTLE_S = 60
 STALL_S = 240  # with no job ending for this long, those under way are taken to hang
 REJOIN_S = 10  # after an outage, for a silent link to be dropped and another made
@@ -78,6 +80,7 @@ class Findings:
     submitted_by_jobs: int = 0
     killed_in_bulk: int = 0
     unacknowledged: int = 0
+    changed: int = 0  # further jobs that were stopped, changed, started and requeued
 
 
 class Chaos:
@@ -104,8 +107,13 @@ class Chaos:
                 for name in cluster.kinds
             }
             users = [_thread(self._use, it) for it in SERVERS * USERS_PER_SERVER]
+            is_over = threading.Event()
+            changers = [_thread(self._change_jobs, it, is_over) for it in ("root", "n1")]
             with suppress(queue.Full):
                 self._hand_out(users)
+            is_over.set()
+            for changer in changers:
+                changer.join()
             wait_until(lambda: not self._under_way, STALL_S)
             for _ in range(FAULTS_AT_ONCE):
                 self._turns.acquire()
@@ -213,6 +221,20 @@ class Chaos:
             )
         except Exception as error:
             self._report(HUNG, f"{name} by {server}: {error!r}")
+
+    def _change_jobs(self, server: str, is_over: threading.Event) -> None:
+        for number in itertools.count():
+            job = ChangedJob(self._apis[server], self._marks / f"{server}-{number}", 1 + number % 2)
+            try:
+                is_whole = job.run()
+                self.findings.changed += is_whole
+            except clients.UnacknowledgedError:
+                pass
+            except Exception as error:
+                kind = UNTRUE if isinstance(error, AssertionError) else HUNG
+                self._report(kind, f"{job.id or 'a job'}, changed by {server}: {error!r}")
+            if is_over.wait(CHANGE_PAUSE_S):
+                return
 
     def _use(self, server: str) -> None:
         while (number := self._numbers.get()) is not None:

@@ -94,6 +94,22 @@ class Job:
         """TERM, then KILL after the grace time. Its output and status stay."""
         self.ctl("kill")
 
+    def set(self, *terms: str) -> None:
+        """Change terms, as in `set("time=+1h", "mem=8G")`. Once it runs, only those two can."""
+        self.ctl("set", *terms)
+
+    def stop(self) -> None:
+        """Keep it from starting, or suspend it if it runs."""
+        self.ctl("stop")
+
+    def start(self) -> None:
+        """Let it go on after `stop`."""
+        self.ctl("start")
+
+    def requeue(self, *terms: str, failed: bool = False) -> None:
+        """Run it again, with those terms changed. With `failed`, only the tasks that failed."""
+        self.ctl("requeue", *["failed"] * failed, *terms)
+
     def detach(self) -> None:
         """Let a held job outlive this program."""
         self.ctl("detach")
