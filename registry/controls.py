@@ -33,6 +33,6 @@ class Controls:
         placing = {"server": self.mesh.name, **self.placement.info()}
         if parent:
             return info | placing
-        queue = {"queue_owner": self.mesh.name, "waiting": str(len(self.queue))}
+        queue = {"queue_owner": self.mesh.name, "waiting": str(self.queue.count())}
         supply = self.providers.info() if self.providers else {}
         return placing | queue | self.tuning.info() | self.discipline.info() | supply

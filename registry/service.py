@@ -106,6 +106,7 @@ class Registry:
             # Placing and the queue
             registry.Place: self._placer.place,
             registry.CheckTerms: self._placer.check_terms,
+            registry.CountBacklog: self.controls.queue.count_backlog,
             registry.GetQueueInfo: self._placer.queue_info,
             SetHolds: self._hold_guard.set_holds,
             server.PolicyInfo: self.controls.info,

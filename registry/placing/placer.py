@@ -59,6 +59,7 @@ class Placer:
             pending = PendingJob(
                 request.ticket, query, want_of(query, user, job), submitted, request.alone
             )
+            pending.line = request.line
             pending.may_offer, pending.is_admins = request.may_offer, origin.caller.admin
             pending.submitter = request.submitter
             parent = None if request.alone else self._hierarchy.parent

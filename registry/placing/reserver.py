@@ -16,6 +16,7 @@ from uemfs.model.systems import joint_configuration
 from uemfs.peer.concurrency import TaskSet, notify
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.node import Kill, Reserve, Reserved
+from uemfs.peer.messages.registry import PlaceInLine
 from uemfs.peer.requests import Caller
 from uemfs.registry.index import Index
 from uemfs.registry.nodes import room
@@ -40,6 +41,7 @@ class PendingJob:
     alone: bool = False  # not on a peer's nodes
     queue: str = ""
     may_offer: bool = False
+    line: PlaceInLine | None = None
     is_admins: bool = False  # the word of its `priority=`
     submitter: str = ""  # the job that submitted it
     declined: str = ""  # the policy's reason, if it would not use enough of the nodes with room

@@ -12,6 +12,7 @@ from uemfs.peer.pacing import call_each, wake
 from uemfs.registry.explain import never, not_now
 from uemfs.registry.index import Index
 from uemfs.registry.placing.reserver import NodeChoice, PendingJob, Reserver
+from uemfs.registry.queue.backlogs import Backlogs
 from uemfs.registry.queue.history import needs_of
 
 MAX_EXPLAINED = 200
@@ -37,6 +38,7 @@ class Waiter:
 class WaitingLine:
     def __init__(self, index: Index, reserver: Reserver) -> None:
         self._index, self._reserver = index, reserver
+        self.backlogs = Backlogs()
         self._kinds: dict[str, list[Waiter]] = {}
         self._by_job: dict[str, Waiter] = {}
 
@@ -64,6 +66,7 @@ class WaitingLine:
             self.leave(earlier)
             if not earlier.turn.done():
                 earlier.turn.set_exception(OSError(errno.ECANCELED, "it was asked for again"))
+        pending = self.backlogs.join(pending)
         waiter = Waiter(pending, self._kind(pending), asyncio.get_running_loop().create_future())
         insort(self._kinds.setdefault(waiter.kind, []), waiter)
         self._by_job[waiter.id] = waiter
@@ -72,6 +75,7 @@ class WaitingLine:
     def leave(self, waiter: Waiter) -> None:
         if self._by_job.get(waiter.id) is waiter:
             del self._by_job[waiter.id]
+            self.backlogs.leave(waiter.pending)
             alike = self._kinds[waiter.kind]
             del alike[alike.index(waiter, bisect_left(alike, waiter))]
             if not alike:

@@ -77,6 +77,7 @@ class PlainLine(WaitingLine):
             if waiter and (choice := await self._reserver.choose(waiter.pending)):
                 self._give(waiter, choice)
                 started = has_less_room = True
+                await self.backlogs.await_successor(waiter.pending)
                 if alike := self._kinds.get(kind):
                     heappush(leaders, (place(alike[0].pending), kind))
             elif has_less_room:

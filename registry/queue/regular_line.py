@@ -60,7 +60,7 @@ class RegularLine(WaitingLine):
 
     def join(self, pending: PendingJob) -> Waiter:
         waiter = super().join(pending)
-        job = self._jobs[waiter.id] = self._job(pending)
+        job = self._jobs[waiter.id] = self._job(waiter.pending)
         while job.number in self._numbers:
             job.number += 1
         self._numbers.add(job.number)
@@ -132,6 +132,7 @@ class RegularLine(WaitingLine):
                 break
             self._give(waiter, choice)
             self._has_started = True
+            await self.backlogs.await_successor(waiter.pending)
             await slices.pause_if_due()
         return self._has_started
 
@@ -181,6 +182,8 @@ class RegularLine(WaitingLine):
             machine.occupy(job, choice.nodes)
             self._give(waiter, choice)
             self._has_started = True
+            if await self.backlogs.await_successor(pending):
+                return False
         return True
 
     def _kind(self, pending: PendingJob) -> str:

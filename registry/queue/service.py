@@ -15,6 +15,8 @@ from uemfs.model.query import Query
 from uemfs.model.record import Patch, ServerRecord
 from uemfs.peer.batches import BATCH_ITEMS
 from uemfs.peer.concurrency import Changes, TaskSet, notify
+from uemfs.peer.mesh import Origin
+from uemfs.peer.messages.registry import CountBacklog
 from uemfs.peer.pacing import in_slices
 from uemfs.policies import queues
 from uemfs.registry.index import Index
@@ -61,6 +63,15 @@ class JobQueue:
 
     def __len__(self) -> int:
         return sum(map(len, self._lines))
+
+    def count(self) -> int:
+        """With those that wait at their homes, behind alike ones."""
+        return len(self) + sum(line.backlogs.total() for line in self._lines)
+
+    async def count_backlog(self, request: CountBacklog, origin: Origin) -> None:
+        news = [line.backlogs.note(origin.server, request.counts) for line in self._lines]
+        if any(news):
+            notify(self.on_round)
 
     def route(self, query: Query) -> tuple[str, float]:
         """The named queue for such a job, and its time limit there. Raises EINVAL."""
@@ -128,7 +139,8 @@ class JobQueue:
         """The ordinary jobs that more nodes might help, by kind, and the oldest first."""
         settings, now, awaited = self._discipline.settings, time.time(), self._retuner.awaited
         closed = {name for name in settings.queues if not settings.is_open(name, now)}
-        return self._oldest_kinds(lambda it: it.queue not in closed and it.want.job not in awaited)
+        kinds = self._oldest_kinds(lambda it: it.queue not in closed and it.want.job not in awaited)
+        return list(map(self._batch.backlogs.with_those_behind, kinds))
 
     def reconsider(self) -> None:
         if not self:

@@ -14,10 +14,12 @@ batches.BATCH_ITEMS = 40
 link.MAX_FRAME_BYTES = link.MAX_BACKLOG_BYTES = 3 << 20
 
 from uemfs.daemon.metrics import Metrics  # noqa: E402
+from uemfs.jobs import backlog  # noqa: E402
 from uemfs.jobs.job import HomeJob  # noqa: E402
 from uemfs.registry.queue import discipline, line, window  # noqa: E402
 
 window.MAX_JOBS, window.MAX_KINDS, window.PAGE_KINDS = 8, 3, 2
+backlog.MOST_SHOWN = 2
 discipline.MAX_EFFORT = 12
 
 CLUSTER = Path(sys.orig_argv[-1].removeprefix("--config=")).parents[1]
@@ -49,6 +51,11 @@ def _gate(name):
     setattr(pwd, name, gated)
 
 
+def _compacting(self, *arguments, function=backlog.CompactJobs.add):
+    print("made compact", file=sys.stderr)
+    function(self, *arguments)
+
+
 def _blocking(self, function=Metrics._daemon):
     pwd.getpwuid(0)
     return function(self)
@@ -59,4 +66,5 @@ _count(line.WaitingLine, "join")
 _count(line.WaitingLine, "leave")
 _gate("getpwuid")
 _gate("getpwnam")
+backlog.CompactJobs.add = _compacting
 Metrics._daemon = _blocking

@@ -61,7 +61,8 @@ class Draining:
     def _own_needs(self) -> dict[str, set[str]]:
         grants = self._node.grants
         running = set(grants.resources.grants)
-        own = {it.id for it in self._home.active.values()} | self._clones.jobs
+        numbers = *self._home.active, *self._home.backlog.compact
+        own = {f"{self._mesh.name}.{it}" for it in numbers} | self._clones.jobs
         return {
             "running": running,
             "unreported": {grant.job for grant in grants.unsettled.values()} - running,

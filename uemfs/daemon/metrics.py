@@ -1,6 +1,5 @@
 """A server's figures in Prometheus's text format. Nothing is worked out until it is asked for."""
 
-import math
 import os
 import shutil
 import time
@@ -70,7 +69,8 @@ class Metrics:
         return "".join((*_nodes(nodes), *own_jobs, *self._ended_jobs(), *self._daemon()))
 
     async def _own_jobs(self) -> list[str]:
-        states, oldest = Counter[str](), math.inf
+        backlog = self._host.home.backlog
+        states, oldest = Counter(queued=len(backlog.compact)), backlog.oldest()
         async for active in in_slices(list(self._host.home.active.values())):
             job = active.state
             states[job.state] += 1

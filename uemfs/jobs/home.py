@@ -4,14 +4,17 @@ import asyncio
 import errno
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
+from uemfs.jobs.arrays.array import ArrayHome
+from uemfs.jobs.arrays.service import Arrays
+from uemfs.jobs.backlog import JobBacklog
 from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.lifecycle.driver import Driver
 from uemfs.jobs.lifecycle.launching import Discards
-from uemfs.jobs.lifecycle.placing import place
+from uemfs.jobs.lifecycle.placing import enter_queue, place
 from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
 from uemfs.jobs.recovery.adoption import node_knows_more
 from uemfs.jobs.recovery.reconciling import Reconciler
@@ -45,11 +48,18 @@ log = logging.getLogger(__name__)
 class Home:
     def __init__(self, context: HomeContext, own_record: OwnRecord) -> None:
         self.context = context
-        self.active: dict[int, HomeJob] = {}
+        self.active: dict[int, HomeJob] = {}  # those that have not ended, and are not compact
         self.unknown = UnknownJobs(context)
-        self.reconciler = Reconciler(context, self._on_reported_start)
+        self.reconciler = Reconciler(context, self.active, self._get, self._on_reported_start)
+        self.backlog = JobBacklog(context, self.active, self._get, self._expand)
+        for_arrays = ArrayHome(
+            self.backlog, self.reconciler, self._get, self._make_room, self.submit
+        )
+        self.arrays = Arrays(context.store.database, for_arrays, self.release)
         self._hints = SearchHints(
-            own_record, context.store, lambda: self.active or self.unknown.running()
+            own_record,
+            context.store,
+            lambda: self.active or self.backlog.compact or self.unknown.running(),
         )
         self._silent_nodes = SilentNodes(context)
         self._recent: OrderedDict[int, HomeJob] = OrderedDict()
@@ -63,13 +73,19 @@ class Home:
 
     def recover(self) -> None:
         uptime.tick()  # with many jobs this takes long, and no report is read meanwhile
-        postponed = [it for it in self.context.store.unfinished() if not self._recover(it)]
+        store, backlog = self.context.store, self.backlog
+        backlog.recover()
+        self.reconciler.doubt(backlog.compact)
+        as_stored = backlog.compact.keys() - backlog.store.held() - {*store.placement_sync.in_doubt}
+        postponed = [it for it in store.unfinished() if not (it in as_stored or self._recover(it))]
         for info in self.unknown.running():
             self._hints.add(info["user"])
         self._hints.update()
         self._tasks.start(self._finish_recovery(postponed))
         self._tasks.start(self.reconciler.run())
         self._tasks.start(self._erase_old_jobs())
+        self._tasks.start(backlog.run())
+        self._tasks.start(self.arrays.erase_leftovers())
 
     async def close(self) -> None:
         """From here on, clients that go do not take their jobs with them."""
@@ -83,6 +99,13 @@ class Home:
 
     def has(self, number: int) -> bool:
         return number in self._known or self.context.store.has(number)
+
+    def is_unended(self, number: int) -> bool:
+        return number in self.active or number in self.backlog.compact
+
+    def unended(self) -> Iterator[HomeJob]:
+        """It reads each compact job from the store."""
+        return filter(None, map(self._get, [*self.active, *self.backlog.compact]))
 
     def find(self, job_id: str, or_released: bool = False) -> HomeJob:
         job = self._get(number_of(job_id)) if home_of(job_id) == self.context.mesh.name else None
@@ -107,6 +130,8 @@ class Home:
         info |= {key: str(count) for key, count in counts.items()}
         if state.started and not state.outcome:
             info |= job.live.info(state, rank, counts)
+        if (state.is_array or state.settings.element) and not state.outcome:
+            info |= self.arrays.info(job)
         if state.state == "queued" and (reason := self.reconciler.why_waiting(job)):
             info["reason"] = reason
         if not state.outcome and (streams := job.watch.blocked_streams(rank)):
@@ -132,15 +157,21 @@ class Home:
 
     async def draft(self, submission: events.Submitted) -> HomeJob:
         """A job that is not stored yet. Give it to `submit` in the same turn of the loop."""
-        await self.context.store.numbers.reserve()
-        await self.context.store.database.checkpoints.wait()
-        await self.reconciler.await_number()
+        await self._make_room()
         self._check_limits(submission.user)
         return HomeJob.draft(self.context, submission)
 
+    async def _make_room(self) -> None:
+        await self.context.store.numbers.reserve()
+        await self.context.store.database.checkpoints.wait()
+        await self.reconciler.await_number()
+        if self.context.store.database.is_short_of_room():  # what is left is for the ends of jobs
+            fault = f"the disk of {self.context.mesh.name} is full"
+            raise OSError(errno.ENOSPC, f"{fault}; release old jobs, or use another server")
+
     def submit(self, job: HomeJob, besides: Sequence[Statement]) -> None:
         """Store a draft that has its command, and have it wait for nodes."""
-        job.record(events.Queued(cleared=not job.state.query.has_conditions))
+        enter_queue(job)
         self._admit(job, besides)
         self._resume(job)
 
@@ -154,6 +185,10 @@ class Home:
         if job.number in self.active or job.state.released:
             raise OSError(errno.EAGAIN, f"{job.id} is just ending; try again")
         self._check_limits(job.state.user)
+        if array := self.arrays.around(job):
+            array.reopen_element(job)
+            if array.job.state.outcome:
+                self.reopen(array.job, events.Requeued(event.by))
         job.reopen(event)
         self._known[job.number] = job
         self._recent.pop(job.number, None)
@@ -203,6 +238,7 @@ class Home:
             is_unplaced = state.submission.mode != "queue" and not state.attempts
             # Such a job's first offer is not synced.
             may_have_started |= is_unplaced and store.database.is_new_era and not state.rejected
+            may_have_started &= not state.is_array
             if is_unplaced and not state.has_command:
                 self._erase(job, is_released=False)  # if the state is a copy, it may have run
             elif state.outcome and state.released:
@@ -212,9 +248,9 @@ class Home:
         except OSError as error:
             log.debug("job %d cannot be recovered yet: %s", number, error.strerror)
             return False
-        if not job.is_erased and not state.outcome:
+        if not job.is_erased and not state.outcome and not self.is_unended(number):
             self._activate(job)
-            self.reconciler.doubt(job)
+            self.reconciler.doubt([number])
             # Those that have nodes do not wait behind a long queue.
             pacer_for("placed jobs" if state.attempt or state.offer else "waiting jobs").call(
                 self._resume, job
@@ -226,6 +262,12 @@ class Home:
     def _resume(self, job: HomeJob) -> None:
         if job.number in self.active and not self._is_stopping:
             self._drivers[job] = self._tasks.start(self._drive(job))
+
+    def _expand(self, job: HomeJob) -> None:
+        job.is_recovered = self.reconciler.doubts(job)
+        self._recent.pop(job.number, None)
+        self._activate(job)
+        self._resume(job)
 
     async def _finish_recovery(self, numbers: list[int]) -> None:
         if numbers:
@@ -252,20 +294,18 @@ class Home:
             if status.is_kept:
                 self.note_unknown(ticket, node, job.state.user, status.is_settled)
         elif was_released or not job.state.has_attempt(ticket):
+            self.backlog.expand(job)
             job.unrecorded[ticket] = node, status
             job.watch.interrupt_placing()
 
     def _check_limits(self, user: str) -> None:
-        if self.context.store.database.is_short_of_room():  # what is left is for the ends of jobs
-            fault = f"the disk of {self.context.mesh.name} is full"
-            raise OSError(errno.ENOSPC, f"{fault}; release old jobs, or use another server")
         idle = self._idle.get(user, set())
         if len(idle) >= MAX_IDLE_PER_USER:
             idle -= {job for job in idle if job.state.has_command}
         if len(idle) >= MAX_IDLE_PER_USER:
             fault = f"{MAX_IDLE_PER_USER} jobs with no command; give them commands or release them"
-        elif self._counts[user] >= MAX_JOBS_PER_USER:
-            fault = f"{MAX_JOBS_PER_USER} jobs that have not ended; put short ones in a task list"
+        elif self._counts[user] + self.backlog.counts[user] >= MAX_JOBS_PER_USER:
+            fault = f"{MAX_JOBS_PER_USER} jobs that have not ended; put alike ones in an array"
         else:
             return
         raise OSError(errno.EDQUOT, f"you have, at this server, {fault}")
@@ -278,6 +318,7 @@ class Home:
             return None
         self._known[number] = job
         self._remember(job)
+        self.backlog.watch(job)
         if job.state.abort and not job.state.outcome and self.context.store.has_ended(number):
             job.record(events.Ended(job.state.verdict()))  # the damaged event was its end
         return job
@@ -295,14 +336,20 @@ class Home:
 
     def _deactivate(self, job: HomeJob) -> None:
         del self.active[job.number]
-        self.reconciler.clear_doubt(job)
+        if job.number not in self.backlog.compact:
+            self.reconciler.clear_doubt(job)
         self._hints.update_soon()
         self._counts[job.state.user] -= 1
         self._idle[job.state.user].discard(job)
 
     async def _drive(self, job: HomeJob) -> None:
-        await Driver(job, self._silent_nodes, self.reconciler).drive()
+        await Driver(job, self._silent_nodes, self.reconciler, self.backlog, self.arrays).drive()
         del self._drivers[job]
+        if job.number in self.backlog.compact:
+            self._deactivate(job)
+            if job.watch.last_requested:  # so that its next ticket is sure to be another
+                self._remember(job)
+            return
         if job.state.is_list:
             job.part(TaskList).close()
         self._deactivate(job)
@@ -337,6 +384,8 @@ class Home:
         delete_input(job)
         if job.state.is_list:
             job.part(TaskList).delete()
+        if job.state.is_array:
+            self._tasks.start(self.arrays.erase_elements(job.number))
         job.on_erased()
         for attempt in job.state.attempts if is_released else ():
             if attempt.was_offered:

@@ -98,15 +98,18 @@ class HomeJob:
         self.parts: dict[object, Any] = {}  # see `part`
         self.wants_output = False  # a client waits for it, so the node sends it if it is small
         self.output: tuple[bytes, bytes] | None = None  # all of stdout and stderr, if so sent
+        # For a job of a long line or of an array: the line's name, and who follows the job.
+        self.line = ""
+        self.before_event: Callable[[HomeJob], None] | None = None
         self._draft: _Draft | None = None
         self._live: LiveFigures | None = None
         self._last_seq = 0
         self._first_line = 0  # of those that no line of the trace has had
 
     @classmethod
-    def draft(cls, context: HomeContext, submission: events.Submitted) -> "HomeJob":
+    def draft(cls, context: HomeContext, submission: events.Submitted, at: float = 0) -> "HomeJob":
         """A new job, of which nothing is stored or announced until `commit`."""
-        job_id, at = f"{context.mesh.name}.{context.store.numbers.take()}", time.time()
+        job_id, at = f"{context.mesh.name}.{context.store.numbers.take()}", at or time.time()
         job = cls(context, job_id, submission, at)
         job._draft = _Draft([(at, submission)], [])
         return job
@@ -171,6 +174,8 @@ class HomeJob:
         """In one transaction. An event at or after the job's end must come alone."""
         if self.is_erased:
             raise OSError(errno.ENOENT, f"{self.id} has been released; see `history`")
+        if self.before_event:
+            self.before_event(self)
         context, (last_at, last) = self.context, timed[-1]
         if self._draft:
             self._draft.events.extend(timed)

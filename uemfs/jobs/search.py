@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,11 +10,10 @@ from itertools import islice
 
 from uemfs.jobs.home import Home
 from uemfs.model.describe import Info
-from uemfs.model.names import home_of, is_job_id, number_of
+from uemfs.model.names import home_of, is_job_id, number_of, split_element
 from uemfs.model.query import parse
 from uemfs.model.terms import Between, OneOf, Term
 from uemfs.peer.batches import BATCH_BYTES, BATCH_ITEMS
-from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.registry import GetQueueInfo
 from uemfs.peer.messages.search import FindJobs, Page, Position
 from uemfs.peer.pacing import Slices
@@ -39,14 +39,35 @@ async def find_jobs(home: Home, request: FindJobs) -> Page | list[Info]:
     return [found[number] for number in sorted(found)]
 
 
-async def add_queue_info(mesh: Mesh, infos: list[Info], is_sequel: bool = False) -> None:
+async def add_queue_info(home: Home, infos: list[Info], is_sequel: bool = False) -> None:
     """Only the queue knows why a job waits."""
-    if queued := {info["id"]: info for info in infos if info["state"] == "queued"}:
+    asked: dict[str, list[Info]] = {}
+    for info in infos:
+        if (info["state"] == "queued" or "indexes" in info) and (job := _in_queue_for(home, info)):
+            asked.setdefault(job, []).append(info)
+    if asked:
         with suppress(OSError):
             async with asyncio.timeout(QUEUE_INFO_TIMEOUT_S):
-                answers = await mesh.call(TOP, GetQueueInfo(list(queued), is_sequel))
+                answers = await home.context.mesh.call(TOP, GetQueueInfo(list(asked), is_sequel))
                 for job, queue_info in answers.items():
-                    queued[job].update(queue_info)
+                    for info in asked[job]:
+                        info.update(queue_info)
+                        if info["id"] != job and (info["started"] or "indexes" not in info):
+                            info["estimated_start"] = ""
+
+
+def _in_queue_for(home: Home, info: Info) -> str:
+    """The job itself, or one that waits in the queue for what it waits for."""
+    job_id, index = split_element(info["id"])
+    job = home.active.get(number := number_of(job_id))
+    if job and job.state.is_array:
+        array = home.arrays.of(job)
+        asking = [] if index is not None and array.is_throttled else array.asking()
+        return asking[0 if index is None else -1].id if asking else ""
+    if before := home.backlog.job_before(number):
+        is_early = "begin" in before.state.query.requests and float(info["begin"]) > time.time()
+        return "" if is_early else before.id
+    return job_id if info["state"] == "queued" else ""
 
 
 def admitted_states(terms: list[Term]) -> set[str]:
@@ -75,7 +96,7 @@ async def _page(home: Home, request: FindJobs, after: Position) -> Page:
                 break
         await slices.pause_if_due()
     if keys is None or "reason" in keys:
-        await add_queue_info(home.context.mesh, page.infos, is_sequel=after != Position())
+        await add_queue_info(home, page.infos, is_sequel=after != Position())
     if keys is not None:
         page.infos = [{key: info[key] for key in keys if key in info} for info in page.infos]
     return page
@@ -93,8 +114,12 @@ def _candidates(
                 yield Position(None, number), home.info(found)
         return
     if after.ended is None:
-        numbers = sorted(home.active)
+        compact = home.backlog.compact if "queued" in states else {}
+        numbers = sorted([*compact, *home.active])
         for number in islice(numbers, bisect_right(numbers, after.number), None):
+            if number in compact:
+                yield Position(None, number), home.backlog.info(number)
+                continue
             job = home.active.get(number)
             is_possible = job and job.state.state in states and not job.state.released
             yield Position(None, number), home.info(job) if job and is_possible else None

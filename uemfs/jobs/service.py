@@ -4,6 +4,8 @@ import errno
 
 from msgspec.structs import replace
 
+from uemfs.jobs.arrays import reading as array_reading
+from uemfs.jobs.arrays.elements import ElementRequests
 from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeJob
@@ -74,19 +76,30 @@ class JobService:
         job = self.home.find(part.job)
         if part.rank is not None and not 0 <= part.rank < job.state.size:
             raise OSError(errno.ENOENT, f"{part.job} has no member {part.rank}")
-        if part.task is not None:
+        if part.task is not None and not job.state.is_array:
             reading.check_task(job.part(TaskList), part.task)
         return job
+
+    def element(self, job: HomeJob, part: JobPart) -> ElementRequests | None:
+        if part.task is None or not job.state.is_array:
+            return None
+        return ElementRequests(self.home, job, part.task)
 
     async def _describe(self, request: messages.Describe, origin: Origin) -> JobBrief:
         if await self.is_unknown(request.part.job):
             return await self.home.unknown.describe(request.part, request.until)
         job, rank = self.find(request.part), request.part.rank
         state = job.state
+        if element := self.element(job, request.part):
+            return await element.describe(request, origin, self._describe)
         if request.until != "now":
             is_enough = request.until == "started"
             await job.changes.until(
-                lambda: (is_enough and state.started) or _outcome(state, rank) or job.is_erased
+                lambda: (
+                    (is_enough and (state.started or state.is_array))
+                    or _outcome(state, rank)
+                    or job.is_erased
+                )
             )
         attempt, source, outcome = state.attempt, None, _outcome(state, rank)
         node = attempt.node_of(rank or 0) if attempt else ""
@@ -115,16 +128,22 @@ class JobService:
         if await self.is_unknown(request.part.job):
             return await self.home.unknown.info(request.part)
         job, task = self.find(request.part), request.part.task
+        if element := self.element(job, request.part):
+            return await element.info(origin, self._info)
         if task is not None:
             origin.caller.require_owner(job.id, job.state.user)
             return reading.task_info(job.part(TaskList), task)
         info = self.home.info(job, request.part.rank)
-        await add_queue_info(self.home.context.mesh, [info])
+        await add_queue_info(self.home, [info])
         return info
 
     async def _pieces(self, request: messages.GetPieces, origin: Origin) -> Pieces:
         job = self.find(request.part)
         origin.caller.require_owner(job.id, job.state.user)
+        if element := self.element(job, request.part):
+            return await element.pieces(request, origin, self._pieces)
+        if job.state.is_array:
+            return await array_reading.pieces(self.home.arrays.of(job), request)
         if job.state.is_list:
             await job.part(TaskList).wait_for_checkpoint()
             return await reading.pieces(job.part(TaskList), request)
@@ -155,6 +174,8 @@ class JobService:
     async def _write_tasks(self, request: WriteTasks, origin: Origin) -> int:
         job = self.home.find(request.job)
         origin.caller.require_owner(request.job, job.state.user, or_admin=False)
+        if job.state.settings.array:
+            raise OSError(errno.EINVAL, f"{job.id} is an array, so it takes a command and no tasks")
         await job.part(TaskList).wait_for_checkpoint()
         return job.part(TaskList).write(request.data, request.apart)
 
@@ -166,6 +187,12 @@ class JobService:
     async def _read_tasks(self, request: ReadTasks, origin: Origin) -> Chunk:
         job = self.home.find(request.job)
         origin.caller.require_owner(request.job, job.state.user)
+        if request.follow:
+            await job.changes.until(
+                lambda: job.state.has_command or job.state.outcome or job.is_erased
+            )
+        if job.state.is_array:
+            return await array_reading.read_text(self.home.arrays.of(job), request)
         await job.part(TaskList).wait_for_checkpoint()
         return await reading.read_text(job.part(TaskList), request)
 

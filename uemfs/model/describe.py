@@ -18,6 +18,7 @@ from uemfs.model.term_table import DEPENDENCIES
 from uemfs.model.units import format_count, format_number
 
 HISTORY_FORMAT = 1
+MAX_INDEXES_CHARS = 1000
 SHELL = (b"/bin/sh", b"-c")
 
 Info = dict[str, str]
@@ -55,7 +56,7 @@ def job_info(job: JobState) -> Info:
         **{counter: str(amount) for counter, amount in _amounts(job).items()},
         "time": _number(_time_limit(job)),
         "submitted": _number(job.submitted_at),
-        "started": _number(attempt.started_at if attempt else None),
+        "started": _number(attempt.started_at if attempt else job.array_started_at),
         "ended": _number(job.ended_at),
         **outcome_info(job.outcome, query.num),
         "attempt": str(len(job.earlier_attempts) + 1),
@@ -74,7 +75,20 @@ def job_info(job: JobState) -> Info:
         info["unenforced"] = ",".join(sorted(job.unenforced))
     if job.settings.malleable:
         info["malleable"] = ""
-    return info | job.tags
+    info |= job.tags
+    if element := job.settings.element:
+        info |= {"array": element.array, "index": str(element.task)}
+    elif job.settings.array:
+        indexes, _, throttle = job.settings.array.partition("%")
+        info |= {"indexes": shortened(indexes), "throttle": throttle}
+        info |= {"cpu_seconds": "", "max_rss": ""}  # each element has its own
+    return info
+
+
+def shortened(indexes: str) -> str:
+    if len(indexes) <= MAX_INDEXES_CHARS:
+        return indexes
+    return indexes[:MAX_INDEXES_CHARS].rpartition(",")[0] + ",..."
 
 
 def member_info(job: JobState, rank: int) -> Info:
@@ -207,13 +221,13 @@ def _reason(job: JobState) -> str:
     if job.offer:
         return f"waiting for {job.offer.placed.nodes[0]} to say whether it has started"
     if job.state == "queued" and job.queued and not job.queued.cleared:
-        return _unmet_condition(job)
+        return unmet_condition(job)
     if job.state == "queued":
         return f"waiting to run again ({job.retried})" if job.retried else "waiting for resources"
     return "waiting for a command" if job.state == "new" else ""
 
 
-def _unmet_condition(job: JobState) -> str:
+def unmet_condition(job: JobState) -> str:
     awaited = []
     for key, ending in DEPENDENCIES.items():
         if others := [it for it in job.query.requests.get(key, ()) if it not in job.preceded_by]:

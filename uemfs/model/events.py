@@ -16,6 +16,13 @@ Mode = Literal["cloud", "wait", "queue"]
 Variables = dict[bytes, bytes]
 
 
+class ArrayElement(msgspec.Struct, frozen=True, array_like=True):
+    """A job's place in an array."""
+
+    array: str
+    task: int  # its index
+
+
 class JobSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What the verbs before the start have set. An older release refuses a field it lacks."""
 
@@ -33,6 +40,8 @@ class JobSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     pty: tuple[int, int] | None = None  # the terminal's rows and columns at the start
     mpi: bool = False
     malleable: bool = False
+    array: str = ""  # its indexes and throttle, if it is one
+    element: ArrayElement | None = None
     loans: tuple[Export, ...] = ()  # from `export` and `stage`; stored under this older name
     warn: tuple[int, float] | None = None  # a signal, and how long before the time limit
     grace: float = 0.0  # from TERM to KILL, if that is longer than the node's

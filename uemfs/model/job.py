@@ -91,6 +91,7 @@ class JobState:
     is_boot: bool = False
     is_list: bool = False
     splices: list[Splice] = field(default_factory=list)
+    array_started_at: float | None = None  # an array has no attempts
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
     preceded_by: frozenset[str] = frozenset()  # those of `after=` that have succeeded
@@ -131,6 +132,10 @@ class JobState:
     @property
     def started(self) -> bool:
         return self.attempt is not None and self.attempt.started_at is not None
+
+    @property
+    def is_array(self) -> bool:
+        return bool(self.settings.array and self.argv)
 
     @property
     def has_command(self) -> bool:
@@ -175,6 +180,8 @@ class JobState:
             return self.outcome.state
         if self.started:
             return "stopped" if self.stopped else "running"
+        if self.array_started_at:
+            return "running"
         return "queued" if self.queued and not self.attempt else "new"
 
     def has_attempt(self, ticket: Ticket) -> bool:
@@ -228,6 +235,8 @@ class JobState:
                 self.rejected, self.offer = self.offer.placed.ticket, None
             case events.Started() | events.Delayed() if self.attempt:
                 self.attempt.started_at = at
+            case events.Started():
+                self.array_started_at = at
             case events.Outdated() if self.attempt:
                 self.attempt.is_outdated = True
             case events.Exited(rank, outcome) if self.attempt:
@@ -275,12 +284,15 @@ class JobState:
         """After its end, a job waits as a new one would: for its conditions, and with no age."""
         self.requeues, reason = self.requeues + 1, f"requeued by {event.by}"
         if self.outcome:
-            if self.attempts:  # its time has come, and a delay must not count anew
+            if (
+                self.attempts or self.array_started_at
+            ):  # its time has come, and a delay must not count anew
                 terms = (it for it in self.submission.terms if not _is_begin(it))
                 self.submission = replace(self.submission, terms=tuple(terms))
             self.earlier_attempts, self.reruns = self.attempts, (*self.reruns, event.only_failed)
             self.first_attempt = self.preemptions = len(self.earlier_attempts)
             self.attempt = self.abort = self.outcome = self.ended_at = self.tally = None
+            self.array_started_at = None
             self.submitted_at, self.retried, self.stopped = at, reason, False
             self._await_conditions()
         else:

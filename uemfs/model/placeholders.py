@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-_NAME = "(?:rank|size|node|job|mac|python)"
+_NAME = "(?:rank|size|node|job|mac|python|task|array)"
 _PLACEHOLDER = re.compile(rf"%\{{(?:({_NAME})|(\{{+{_NAME}\}}+))\}}")
 _ESCAPABLE = re.compile(rf"%(\{{+{_NAME}\}}+)")
 

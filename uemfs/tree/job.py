@@ -18,7 +18,14 @@ from uemfs.tree.user_session import UserSession
 
 
 async def job_directory(session: UserSession, job_id: str, node: str = "") -> "JobDirectory":
-    ref = JobRef(session, JobPart(job_id.lower()), node)
+    return await _directory(JobRef(session, JobPart(job_id.lower()), node))
+
+
+async def task_directory(session: UserSession, job_id: str, index: int) -> "JobDirectory":
+    return await _directory(JobRef(session, JobPart(job_id.lower(), task=index)))
+
+
+async def _directory(ref: JobRef) -> "JobDirectory":
     return JobDirectory(ref, await ref.describe())
 
 
@@ -27,10 +34,12 @@ class JobDirectory(Directory):
 
     def __init__(self, ref: JobRef, brief: JobBrief) -> None:
         self.ref = JobRef(ref.session, ref.part, ref.node, brief.user, brief.outcome is not None)
+        self._is_in_list = ref.part.task is not None and not brief.is_element
 
     async def walk(self, name: str) -> File:
         # Every job is waited for, and making all of `files` takes longer than the rest of that.
-        return _WaitFile(self.ref) if name == "wait" else await super().walk(name)
+        is_wait = name == "wait" and not self._is_in_list
+        return _WaitFile(self.ref) if is_wait else await super().walk(name)
 
     def files(self) -> Files:
         ref = self.ref
@@ -42,27 +51,34 @@ class JobDirectory(Directory):
             "log": partial(FixedDirectory, output_files(ref, follow=False)),
             "wait": partial(_WaitFile, ref),
         }
+        if self._is_in_list:
+            return {name: it for name, it in files.items() if name not in ("ctl", "status", "wait")}
+        if ref.part.task is not None:
+            return files
         if not ref.node:
             files["stdin"] = partial(StdinFile, ref)
         if not ref.node and ref.part.rank is None:
             files["events"] = partial(_JobEventsFile, ref)
             files["script"] = partial(ScriptFile, ref)
-            files |= task_files(ref)
+            files |= task_files(ref, partial(task_directory, ref.session, ref.part.job))
             logs = output_files(ref, follow=False) | task_logs(ref)
             files["log"] = partial(FixedDirectory, logs)
             files["..."] = partial(ref.session.host.other_views, self)
         return files
 
     async def find(self, name: str) -> File:
-        if not is_number(name) or self.ref.part.rank is not None:
+        if not is_number(name) or not self._has_members:
             return await super().find(name)
-        member = self.ref.member(int(name))
-        return JobDirectory(member, await member.describe())
+        return await _directory(self.ref.member(int(name)))
 
     async def others(self) -> Iterable[Entry]:
-        if self.ref.part.rank is not None:
+        if not self._has_members:
             return ()
         return directories(map(str, range(*(await self.ref.describe()).ranks)))
+
+    @property
+    def _has_members(self) -> bool:
+        return self.ref.part.rank is None and self.ref.part.task is None
 
     async def _info(self) -> str:
         return tags.render(await self.ref.info())

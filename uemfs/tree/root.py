@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from uemfs.model.events import Mode
-from uemfs.model.names import is_job_id
+from uemfs.model.names import is_job_id, split_element
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
 from uemfs.peer.link import AcceptedLink
 from uemfs.tree import watching
 from uemfs.tree.base import Directory, Files, FixedDirectory, Text
 from uemfs.tree.clone import CloneFile
-from uemfs.tree.job import job_directory
+from uemfs.tree.job import job_directory, task_directory
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
 from uemfs.tree.server import NodesDirectory, ServerDirectory
@@ -78,6 +78,9 @@ class ProcDirectory(UserFile, Directory):
     async def find(self, name: str) -> File:
         if name.lower() == "self":
             name = await self._session.own_job()
+        array, index = split_element(name)
+        if index is not None:
+            return await task_directory(self._session, array, index)
         return await (job_directory(self._session, name) if is_job_id(name) else super().find(name))
 
     async def others(self) -> Iterable[Entry]:

@@ -2,20 +2,18 @@
 
 import contextlib
 import errno
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from itertools import chain, islice
 
-from uemfs.model import tags
+from uemfs.model.indexes import parse_indexes
 from uemfs.model.tasklist import MAX_COMMAND_BYTES, whole_size
 from uemfs.ninep.files import READ_WRITE, Access, Entry, File, Handle
-from uemfs.peer.messages.home import JobPart
 from uemfs.peer.messages.node import Chunk
 from uemfs.peer.messages.tasks import EndTasks, ReadTasks, TaskText, WriteTasks
 from uemfs.peer.pacing import in_slices
-from uemfs.tree.base import Directory, Files, FixedDirectory, Reader, Text, directories, is_number
-from uemfs.tree.job_ref import JobFile, JobRef
-from uemfs.tree.output import output_files
+from uemfs.tree.base import Directory, Files, Reader, directories, is_number
+from uemfs.tree.job_ref import JobRef
 
 MAX_LISTED_TASKS = 1000  # the rest are there too, but would make `find` take hours
 
@@ -23,11 +21,14 @@ _PARSED_AT_ONCE_BYTES = 1 << 17
 _LOGS: tuple[TaskText, ...] = "results", "details"
 
 
-def task_files(ref: JobRef) -> Files:
+FindTask = Callable[[int], Awaitable[File]]
+
+
+def task_files(ref: JobRef, find_task: FindTask) -> Files:
     return {
         "tasks": partial(_TaskListFile, ref, "tasks", follow=False),
         **{name: partial(_TaskText, ref, name, follow=True) for name in (*_LOGS, "failed")},
-        "task": partial(_TasksDirectory, ref),
+        "task": partial(_TasksDirectory, ref, find_task),
     }
 
 
@@ -121,20 +122,16 @@ class _TaskWriter(Reader):
             self._size = await ref.session.tell_directly(ref.home, request)
 
 
-class _TasksDirectory(JobFile, Directory):
+class _TasksDirectory(Directory):
+    def __init__(self, ref: JobRef, find_task: FindTask) -> None:
+        self._ref, self._find_task = ref, find_task
+
     async def find(self, name: str) -> File:
-        if not is_number(name):
-            return await super().find(name)
-        task = replace(self._ref, part=JobPart(self._ref.part.job, task=int(name)))
-        await task.describe()
-
-        async def info() -> str:
-            return tags.render(await task.info())
-
-        files: Files = {"info": partial(Text, info), **output_files(task, follow=True)}
-        files["log"] = partial(FixedDirectory, output_files(task, follow=False))
-        return FixedDirectory(files)
+        return await (self._find_task(int(name)) if is_number(name) else super().find(name))
 
     async def others(self) -> Iterable[Entry]:
-        count = int((await self._ref.info()).get("tasks", 0))
-        return directories(map(str, range(min(count, MAX_LISTED_TASKS))))
+        info = await self._ref.info()
+        indexes: Iterable[int] = range(int(info.get("tasks", 0)))
+        if "throttle" in info and "indexes" in info:
+            indexes = chain(*parse_indexes(info["indexes"].removesuffix(",...")).runs)
+        return directories(map(str, islice(indexes, MAX_LISTED_TASKS)))

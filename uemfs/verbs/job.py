@@ -2,7 +2,7 @@
 
 import errno
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -19,6 +19,8 @@ from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events, tags
 from uemfs.model.commands import Command
 from uemfs.model.describe import SHELL
+from uemfs.model.indexes import parse_indexes
+from uemfs.model.job import JobState
 from uemfs.model.units import format_number, parse_duration
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
@@ -79,6 +81,8 @@ async def _exec(target: JobTarget, command: Command) -> None:
         raise ValueError("the program's name is empty")
     if state.settings.tasktime:
         raise ValueError("`tasktime` limits the tasks of a list; limit a command with time=")
+    if state.settings.array:
+        _check_array(state)
     is_placed = state.attempt is not None
     job.record(events.CommandSet(argv, is_boot=command.verb == "boot"))
     if is_placed:
@@ -86,6 +90,20 @@ async def _exec(target: JobTarget, command: Command) -> None:
         if fault := job.watch.start_fault:
             await job.changes.until(lambda: state.outcome or state.earlier_attempts, 1.0)
             raise OSError(fault.errno, fault.reason)
+
+
+def _array(target: JobTarget, command: Command) -> None:
+    if target.job.state.submission.mode != "queue":
+        raise ValueError("its elements wait in the queue, so open a clone in queue/")
+    _configure(target.job, "array", str(parse_indexes(" ".join(command.words))))
+
+
+def _check_array(state: JobState) -> None:
+    settings = state.settings
+    attached = {"pty": settings.pty, "transient": settings.transient, "splice": state.splices}
+    for verb, is_used in (attached | {"export` or `stage": settings.loans}).items():
+        if is_used:
+            raise ValueError(f"an array cannot have `{verb}`, which is for one job and its client")
 
 
 def _setting(usage: str = "", parse: Callable[[Command], object] | None = None) -> Verb[JobTarget]:
@@ -211,12 +229,17 @@ def _set(target: JobTarget, command: Command) -> Awaitable[None]:
     return set_terms(target.job, command.words, target.caller)
 
 
-def _requeue(target: JobTarget, command: Command) -> Awaitable[None]:
+def parse_requeue(command: Command) -> tuple[bool, Sequence[str]]:
+    """Whether it is only for failures, and the terms to change."""
     only_failed = [it.lower() for it in command.words[:1]] == ["failed"]
     words = command.words[only_failed:]
     if bare := [word for word in words if "=" not in word and "~" not in word]:
         raise ValueError(f"{bare[0][:40]!r} is neither `failed` nor K=V")
-    return requeue(target.home, target.job, only_failed, words, target.caller)
+    return only_failed, words
+
+
+def _requeue(target: JobTarget, command: Command) -> Awaitable[None]:
+    return requeue(target.home, target.job, *parse_requeue(command), target.caller)
 
 
 def _signalling(
@@ -304,6 +327,7 @@ JOB_VERBS: dict[str, Verb[JobTarget]] = {
     "stderr": _setting("PATH", arguments.path),
     "procs": _setting("N", arguments.count(1, MAX_PER_NODE)),
     "threads": _setting("N", arguments.count(1, MAX_PER_NODE)),
+    "array": Verb("INDEXES...", _array, Who.OWNER, When.BEFORE_COMMAND),
     "retry": _setting("N", arguments.count(0, MAX_RETRIES)),
     "retry_on": _setting("timeout", arguments.retry_cause),
     "warn": Verb("SIGNAL@DURATION", _warn, Who.OWNER, When.BEFORE_COMMAND),

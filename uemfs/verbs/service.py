@@ -15,6 +15,7 @@ from uemfs.peer.messages.local_jobs import CommandLocalJob
 from uemfs.peer.messages.server import CommandPolicy, CommandServer
 from uemfs.peer.requests import Caller
 from uemfs.registry.controls import Controls
+from uemfs.verbs.array import ARRAY_VERBS
 from uemfs.verbs.job import JOB_VERBS, GrantTarget, JobTarget
 from uemfs.verbs.policy import QUEUE_VERBS, PolicyTarget
 from uemfs.verbs.server import NODE_VERBS, NodeTarget, ServerTarget
@@ -50,8 +51,15 @@ class VerbService:
         await home.context.store.database.checkpoints.wait()
         if await self.jobs.is_unknown(part.job):
             await self._command_unknown_job(request, origin.caller)
-        else:
-            await verb.run(JobTarget(origin.caller, home, self.jobs.find(part), part.rank), command)
+            return
+        job = self.jobs.find(part)
+        if element := self.jobs.element(job, part):
+            job = await element.job_for(origin.caller)
+        elif part.task is not None:
+            raise OSError(errno.EINVAL, f"the tasks of {job.id} take no commands; the list does")
+        elif job.state.is_array:
+            verb = ARRAY_VERBS[command.verb]
+        await verb.run(JobTarget(origin.caller, home, job, part.rank), command)
 
     async def _command_unknown_job(self, request: CommandJob, caller: Caller) -> None:
         """Its home has lost its record, so it takes only what its nodes can do alone."""

@@ -78,7 +78,7 @@ class ProvidedLifecycle:
             order = await self._await_order()
             if not order.if_idle:
                 why = f"its node {self._mesh.name} had to go: {order.why}"
-                own = list(self._home.active.values())
+                own = list(self._home.unended())
                 for job in own:  # so that `history` tells of them, wherever they run or wait
                     with suppress(OSError):
                         why_job = f"its home {self._mesh.name} had to go: {order.why}"

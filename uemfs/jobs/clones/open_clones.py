@@ -105,8 +105,8 @@ class OpenClones:
             await self._home.release(job, "its clone was closed with no command")
 
     async def in_use(self, request: JobsInUse, origin: Origin) -> list[str]:
-        held, active = self.jobs, self._home.active
-        return [job for job in request.jobs if job in held or number_of(job) in active]
+        held, is_unended = self.jobs, self._home.is_unended
+        return [job for job in request.jobs if job in held or is_unended(number_of(job))]
 
     def _add(self, key: _Key, job: HomeJob) -> None:
         self._handles[key] = _ClientHandle(job)

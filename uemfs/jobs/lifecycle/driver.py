@@ -12,6 +12,8 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from uemfs.jobs.arrays.service import Arrays
+from uemfs.jobs.backlog import JobBacklog
 from uemfs.jobs.job import SHORTAGES, HomeJob
 from uemfs.jobs.lifecycle.launching import accept_offer, launch, start_request
 from uemfs.jobs.lifecycle.placing import place
@@ -44,7 +46,15 @@ log = logging.getLogger(__name__)
 
 
 class Driver:
-    def __init__(self, job: HomeJob, silent_nodes: SilentNodes, reconciler: Reconciler) -> None:
+    def __init__(
+        self,
+        job: HomeJob,
+        silent_nodes: SilentNodes,
+        reconciler: Reconciler,
+        backlog: JobBacklog,
+        arrays: Arrays,
+    ) -> None:
+        self._backlog, self._arrays = backlog, arrays
         self._job, self._state, self._watch = job, job.state, job.watch
         self._mesh = job.context.mesh
         self._silent_nodes, self._reconciler = silent_nodes, reconciler
@@ -52,12 +62,14 @@ class Driver:
         self._dispatched: Attempt | None = None  # the last in which this daemon assigned tasks
 
     async def drive(self) -> None:
+        """Until the job has ended, or has become compact."""
         job, state = self._job, self._state
         while not state.outcome:
             try:
                 if state.is_list:
                     job.part(TaskList).recover()
-                await self._attempt()
+                if not await self._attempt():
+                    return
                 if state.is_list:
                     await job.part(TaskList).end_attempt()
                 await self._conclude()
@@ -65,16 +77,22 @@ class Driver:
                 log.warning("%s cannot go on yet: %s", job.id, error.strerror)
                 await asyncio.sleep(DISK_RETRY_S)
 
-    async def _attempt(self) -> None:
+    async def _attempt(self) -> bool:
+        """False if there is none to conclude."""
         job, state = self._job, self._state
         self._watch_nodes()
         await self._await_command()
+        if state.is_array:
+            await self._arrays.of(job).drive()
+            return False
         await self._recall_offer()
         while not state.attempt and not state.abort:
             await self._reconciler.await_nodes(job, lambda: job.unrecorded)
             if job.unrecorded and not state.abort:
                 adopt_next(job)
                 self._watch_nodes()
+            elif self._backlog.takes(job):
+                return False
             elif not state.abort:
                 await self._place()
         if attempt := state.attempt:
@@ -85,14 +103,16 @@ class Driver:
                 await (self._supervise_list if state.is_list else self._supervise)(attempt)
             else:
                 await self._mesh.scatter(attempt.nodes, Kill(attempt.ticket), job.owner)
+        return True
 
     def _watch_nodes(self) -> None:
         placement = self._state.attempt or self._state.offer
         self._watch.begin(placement.placed.nodes if placement else ())
 
     async def _place(self) -> None:
+        admit = self._arrays.admit if self._state.settings.element else None
         try:
-            await place(self._job, wait=True)
+            await place(self._job, wait=True, admit=admit)
         except OSError as error:
             if error.errno in _STORE_FAULTS:
                 raise

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import math
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from uemfs.jobs.job import HomeJob
@@ -16,17 +17,24 @@ from uemfs.peer.concurrency import PATIENCE_S, patiently
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.home import Describe, JobPart
 from uemfs.peer.messages.node import Kill
-from uemfs.peer.messages.registry import Place
+from uemfs.peer.messages.registry import Place, PlaceInLine
 from uemfs.peer.requests import Caller
 from uemfs.peer.sharing import SharedWaits
 
 _endings = SharedWaits[bool]()  # any number of jobs may wait for room in one
 
 
-async def place(job: HomeJob, wait: bool) -> None:
-    """Returns once it is placed, offered, aborted or interrupted. Raises the registry's refusal."""
-    if wait and not job.state.queued:
+def enter_queue(job: HomeJob) -> None:
+    if not job.state.queued:
         job.record(events.Queued(cleared=not job.state.query.has_conditions))
+
+
+async def place(
+    job: HomeJob, wait: bool, admit: Callable[[HomeJob], Awaitable[None]] | None = None
+) -> None:
+    """Returns once it is placed, offered, aborted or interrupted. Raises the registry's refusal."""
+    if wait:
+        enter_queue(job)
     submission, inside = job.state.submission, job.state.query.inside
     watcher = job.tasks.start(_end_with_outer(job, inside)) if inside and wait else None
     try:
@@ -37,6 +45,8 @@ async def place(job: HomeJob, wait: bool) -> None:
                 return
             if job.state.stopped:
                 await job.changes.until(lambda: not job.state.stopped)
+            if admit:  # its array's throttle
+                await admit(job)
             placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
         if job.state.submission is submission and not job.state.stopped:
             job.record(placed)
@@ -66,6 +76,8 @@ async def _ask(job: HomeJob, wait: bool) -> events.Placed | events.Offered:
     request = Place(ticket, terms, age_s, wait, bool(beneath), may_launch(state))
     request.submitter = state.inherited.submitter
     caller = Caller(state.user, admin=True) if state.has_admin_priority else job.owner
+    if job.line:
+        request.line = PlaceInLine(job.line, state.submitted_at)
     first = beneath or ("" if earlier else _near(job)) or context.mesh.name
     return await context.mesh.call(first, request, caller)
 

@@ -41,13 +41,18 @@ log = logging.getLogger(__name__)
 
 class Reconciler:
     def __init__(
-        self, context: HomeContext, on_start: Callable[[HomeJob, str, StartStatus], None]
+        self,
+        context: HomeContext,
+        active: Mapping[int, HomeJob],
+        load: Callable[[int], HomeJob | None],
+        on_start: Callable[[HomeJob, str, StartStatus], None],
     ) -> None:
         """`on_start` is called for each start that a node has made of a job in doubt."""
         self._context, self._mesh, self._on_start = context, context.mesh, on_start
         self._database, self._numbers = context.store.database, context.store.numbers
         self.is_outdated = self._database.is_copy  # it stays true until this daemon stops
-        self._jobs: dict[int, HomeJob] = {}  # those in doubt
+        self._active, self._load = active, load
+        self._jobs: set[int] = set()  # those in doubt
         self._waiting: set[int] = set()  # those of them that are in `await_nodes`
         self._heard: set[str] = set()  # the nodes that have listed their starts
         self._unheard: list[str] | None = None  # None until it is known which there are
@@ -67,15 +72,17 @@ class Reconciler:
         may_lack = self.is_outdated or self._numbers.has_skipped or not self._numbers.is_sure
         return self._rejoined_by + REPORT_S - uptime.now() if may_lack else 0
 
-    def doubt(self, job: HomeJob) -> None:
-        self._jobs[job.number] = job
+    def doubt(self, numbers: Iterable[int]) -> None:
+        self._jobs.update(numbers)
 
     def doubts(self, job: HomeJob) -> bool:
         return job.number in self._jobs
 
     def clear_doubt(self, job: HomeJob) -> None:
-        if self._jobs.pop(job.number, None) and not self._jobs:
-            self._wake()
+        if job.number in self._jobs:
+            self._jobs.remove(job.number)
+            if not self._jobs:
+                self._wake()
 
     def look_again(self) -> None:
         """The way to the top has changed."""
@@ -109,7 +116,7 @@ class Reconciler:
             self.is_outdated, self._may_place = True, False
             self._database.set_copy(True)
             self._numbers.skip_past(self._numbers.last)
-            call_each(lambda job: job.watch.interrupt_placing(), self._jobs.values())
+            call_each(lambda job: job.watch.interrupt_placing(), self._active_in_doubt())
             self._wake()
 
     async def await_number(self) -> None:
@@ -189,7 +196,8 @@ class Reconciler:
                 self.notice_number(node, incarnation, number)
         for record in records:
             async for status in in_slices(lists[record.name].starts):
-                job, start = self._jobs.get(number_of(status.start.ticket.job)), status.start
+                start, number = status.start, number_of(status.start.ticket.job)
+                job = self._load(number) if number in self._jobs else None
                 is_its = job and (job.id, job.state.user) == (start.ticket.job, start.user)
                 is_ours = start.ticket.incarnation == self._context.incarnation
                 if job and is_its and is_ours and record.serves(start.user):
@@ -229,11 +237,14 @@ class Reconciler:
         may_place = (has_all and is_late) if self.is_outdated else (has_all or is_late)
         if may_place and not self._may_place:
             self._may_place = True
-            call_each(lambda job: job.changes.notify(), self._jobs.values())
+            call_each(lambda job: job.changes.notify(), self._active_in_doubt())
         if (self._may_place or not self._jobs) and self._database.is_copy and numbers.is_sure:
             log.info("no job of the copy is in doubt any longer")
             self._database.set_copy(False)
         self._changes.notify()
+
+    def _active_in_doubt(self) -> list[HomeJob]:
+        return [job for number, job in self._active.items() if number in self._jobs]
 
     def _awaited(self) -> str:
         if not self.is_outdated or not self._unheard:

@@ -31,8 +31,12 @@ class Environments:
         digest = hashlib.sha256(pack(user) + packed).digest()
         return digest, [
             ("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, packed)),
-            ("REPLACE INTO environment_uses VALUES (?, ?)", (number, digest)),
+            self.sharing(number, digest),
         ]
+
+    def sharing(self, number: int, digest: bytes) -> Statement:
+        """For a job that has the environment of another, which is stored."""
+        return "REPLACE INTO environment_uses VALUES (?, ?)", (number, digest)
 
     def collect(self, after: bytes) -> bytes:
         """Delete those that no job uses, among the next few. Returns where to go on, if at all."""

@@ -54,10 +54,12 @@ class OrderBuilder:
         threads, cpu_sets = self._divide_cpus(record, start)
         own_sets = cpu_sets if is_list else [cpu_sets[rank % procs]]
         job, size = record.ticket.job, str(len(start.nodes) * procs)
+        element = settings.element
+        in_array = {"task": str(element.task), "array": element.array} if element else {}
 
         def facts() -> dict[str, str]:
             known = {"rank": str(rank), "size": size, "node": self.node, "job": job}
-            return known | {"mac": _mac(job, rank), "python": self.python}
+            return known | in_array | {"mac": _mac(job, rank), "python": self.python}
 
         def filled(word: bytes) -> str:
             text = os.fsdecode(word)
@@ -84,7 +86,8 @@ class OrderBuilder:
             "UEM_SIZE": size,
             "UEM_NODE": self.node,
             "UEM_NODES": nodes if len(nodes) <= MAX_NODES_BYTES else "",
-            "UEM_TASK": "",
+            "UEM_TASK": in_array.get("task", ""),
+            "UEM_ARRAY": in_array.get("array", ""),
             "UEM_CPUS": str(threads),
             "UEM_LOCAL_RANK": str(rank % procs),
             "UEM_ADDR": self.socket,

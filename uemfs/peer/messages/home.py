@@ -28,6 +28,7 @@ class JobBrief(msgspec.Struct, omit_defaults=True):
     node: str = ""  # that of its first member
     outcome: Outcome | None = None
     source: Member | None = None  # whose output, byte for byte, is the part's; else it is merged
+    is_element: bool = False  # the task is an element of an array, and so takes commands
 
 
 class Describe(Request[JobBrief]):

@@ -15,6 +15,13 @@ Sense = Literal["search", "could", "can"]
 BUILT_IN_VIEWS = {"phys": ("site", "rack"), "net": ("subnet",), "user": ("user", "name")}
 
 
+class PlaceInLine(NamedTuple):
+    """Of one of many alike jobs, of which only the oldest ask for nodes."""
+
+    name: str  # the home's, a space, and a number
+    submitted_at: float  # on the home's clock
+
+
 class Place(Request[Placed | Offered]):
     """Reserve nodes for a job. Unless it may `wait`, too few free is ENOENT.
 
@@ -29,6 +36,14 @@ class Place(Request[Placed | Offered]):
     alone: bool = False  # only beneath this registry
     may_offer: bool = False  # one node may be named and not reserved, for the home to `Launch` on
     submitter: str = ""  # the job that submitted it, and may be waiting for it
+    line: PlaceInLine | None = None
+
+
+class CountBacklog(Request[None]):
+    """How many jobs of each of this home's lines have yet to ask. It replaces the last count."""
+
+    tag = "CountBacklog"
+    counts: dict[str, int]
 
 
 class CheckTerms(Request[None]):

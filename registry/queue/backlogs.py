@@ -1,0 +1,77 @@
+"""The jobs that wait at their homes, behind alike ones that have asked for nodes.
+
+A home shows the queue only the oldest jobs of a long line (`jobs/backlog.py`), and says how many
+more there are. The next one asks when one of those has been placed.
+"""
+
+from dataclasses import dataclass, replace
+
+from uemfs.peer.concurrency import Changes
+from uemfs.registry.placing.reserver import PendingJob
+
+MOST_WANTING = 100_000  # of one kind, that nodes are sought for
+SUCCESSOR_S = 1.0  # then the younger jobs go on without it
+
+
+@dataclass(slots=True)
+class _ShownLine:
+    skew_s: float  # of our clock from its home's
+    count: int = 0
+
+
+class Backlogs:
+    def __init__(self) -> None:
+        self._shown: dict[str, _ShownLine] = {}
+        self._behind: dict[str, dict[str, int]] = {}  # by home, and then by line
+        self._changes = Changes()
+
+    def note(self, home: str, counts: dict[str, int]) -> bool:
+        """Whether that is news."""
+        earlier = self._behind.pop(home, {})
+        if counts:
+            self._behind[home] = counts
+        self._changes.notify()
+        return counts != earlier
+
+    def with_those_behind(self, alike: list[PendingJob]) -> list[PendingJob]:
+        """The youngest stands for each of those."""
+        behind = sum(map(self.behind, {it.line.name for it in alike if it.line}))
+        return alike + alike[-1:] * min(behind, MOST_WANTING)
+
+    def total(self) -> int:
+        """A line counts only while some of it is here; else it waits for something else."""
+        return sum(map(self.behind, self._shown))
+
+    def behind(self, line: str) -> int:
+        return self._behind.get(line.partition(" ")[0], {}).get(line, 0)
+
+    def join(self, pending: PendingJob) -> PendingJob:
+        """Its age is made exact within its line, whatever time its request has taken."""
+        if not pending.line:
+            return pending
+        name, submitted_at = pending.line
+        shown = self._shown.setdefault(name, _ShownLine(pending.submitted - submitted_at))
+        shown.count += 1
+        if shown.count == 1:
+            self._changes.notify()
+        return replace(pending, submitted=submitted_at + shown.skew_s)
+
+    def leave(self, pending: PendingJob) -> None:
+        if pending.line:
+            shown = self._shown[pending.line.name]
+            shown.count -= 1
+            if not shown.count:
+                del self._shown[pending.line.name]
+
+    async def await_successor(self, started: PendingJob) -> bool:
+        """If that was the last of its line here, wait for the next, so that none passes it."""
+
+        def is_awaited() -> bool:
+            return bool(
+                (it := started.line) and it.name not in self._shown and self.behind(it.name)
+            )
+
+        if not is_awaited():
+            return False
+        await self._changes.until(lambda: not is_awaited(), SUCCESSOR_S)
+        return True

@@ -1,0 +1,77 @@
+"""Jobs that wait as compact records. In this cluster a home shows the queue two of a line."""
+
+import pytest
+
+from harness.gates import Gated
+from harness.waiting import eventually
+
+COUNT = 24
+
+
+def submit(cluster, on, label, path, count=COUNT):
+    def one(number):
+        command = f"sh echo {label}{number} >> {path}"
+        return cluster.start(f"tag name={label}", command, on=on, directory="queue")
+
+    return [one(number) for number in range(count)]
+
+
+def tell(cluster, job, line):
+    cluster.write(f"proc/{job}/ctl", f"{line}\n")
+
+
+def test_compact_jobs_are_listed_explained_changed_and_started_in_order(small):
+    small.write("policy/ctl", "discipline easy\n")
+    blocker, path = Gated(small, "name=a/cpus=2/time=1h").running(), small.scratch / "order"
+    jobs = submit(small, "name=a/cpus=2/time=1m", "x", path)
+    later = submit(small, "name=a/cpus=2/time=2m", "y", path, 1)
+    small.await_info("policy", waiting=str(COUNT + 1))
+    assert small.log("root").count("made compact") >= COUNT - 4
+    small.restart("root")
+    assert small.wait(small.start("exec true", on="name=b", directory="queue")) == 0
+    small.await_info("policy", waiting=str(COUNT + 1))
+
+    infos = small.read("proc/query/name=x/state=queued/info").splitlines()
+    assert sum("reason=waiting for resources (" in it for it in infos) == COUNT
+    assert small.info(f"proc/{jobs[0]}")["estimated_start"]
+    assert small.info(f"proc/{jobs[-1]}")["estimated_start"] == ""
+
+    tell(small, jobs[12], "tag colour=red")
+    assert jobs[12] in small.ls("proc/query/colour=red")
+    tell(small, jobs[13], "kill")
+    tell(small, jobs[14], "release")
+    tell(small, jobs[15], "stop")
+    tell(small, jobs[16], "set priority=5")
+    for verb in "stop", "start":  # the youngest first
+        small.write("proc/query/name=x/colour!=red/ctl", f"{verb}\n")
+    tell(small, jobs[15], "stop")
+    assert small.wait(jobs[13]) == 143
+    small.await_info("policy", waiting=str(COUNT - 2))
+    blocker.end()
+    assert small.wait(later[0]) == 0
+    others = [f"x{it}" for it in range(COUNT) if not 13 <= it <= 16]
+    assert path.read_text().split() == ["x16", *others, "y0"]
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_no_later_job_passes_a_line_when_much_room_comes_at_once(small, as_array):
+    small.write("policy/ctl", "discipline fcfs\nstop\n")
+    if as_array:
+        small.start(f"array 1-{COUNT}", "exec sleep 1d", on="time=1m", directory="queue")
+    else:
+        for _ in range(COUNT):
+            small.start("exec sleep 1d", on="time=1m", directory="queue")
+    later = small.start("exec sleep 1d", on="time=2m", directory="queue")
+    small.await_info("policy", waiting=str(COUNT + 1))
+    small.write("policy/ctl", "start\n")
+    small.await_info("policy", waiting=str(COUNT + 1 - 3))
+    assert small.info(f"proc/{later}")["state"] == "queued"
+
+
+def test_a_failure_ends_all_the_compact_jobs_that_come_after_it(small):
+    first = Gated(small).running()
+    jobs = submit(small, f"after={first.id}", "z", small.scratch / "never")
+    assert small.info(f"proc/{jobs[-1]}")["reason"] == f"waiting for {first.id} to succeed"
+    first.end(3)
+    assert {small.wait(it) for it in jobs} == {143}
+    eventually(lambda: not small.read("proc/.query/state=queued/status"))
