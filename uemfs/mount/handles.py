@@ -13,6 +13,7 @@ from uemfs.mount import processes
 from uemfs.mount.cancelling import cancellation_of
 from uemfs.mount.ctl_writer import CtlWriter
 from uemfs.mount.users import User
+from uemfs.ninep.limits import SHORT_READ_BYTES
 
 STREAMS = frozenset({"stdout", "stderr", "wait", "events", "results", "details", "failed"})
 _FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NOFOLLOW
@@ -137,9 +138,13 @@ class WaitHandle(MountHandle):
 
 
 class SnapshotHandle(MountHandle):
-    """Its content never changes, so the server is asked for its size once, and not for its end."""
+    """Its content never changes, so one short reply gives its bytes, its size and its end."""
 
     def size(self) -> int:
+        if not self._size:
+            with contextlib.suppress(OSError):
+                self._reply = _, data = 0, self._file.read(0, SHORT_READ_BYTES)
+                self._size = len(data) if len(data) < SHORT_READ_BYTES else 0
         return self._size or super().size()
 
     def _fetch(self, offset: int, count: int, call: FuseCall) -> bytes:
