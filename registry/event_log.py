@@ -27,6 +27,7 @@ from uemfs.registry.matching import is_volatile
 from uemfs.registry.trace_archive import TraceArchive
 
 KEPT_EVENTS = 10_000  # a reader that falls further behind is told what it missed
+ANNOUNCE_S = 0.02  # this server's own events are encoded and passed on in batches
 
 Lines = list[bytes]
 
@@ -49,6 +50,9 @@ class EventLog:
         self._stream = secrets.token_hex(4)
         self._events: deque[bytes] = deque(maxlen=KEPT_EVENTS)
         self._count = 0
+        self._new_events: list[dict[str, Any]] = []
+        self._new_history: list[dict[str, Any]] = []
+        self._timer: asyncio.TimerHandle | None = None
         self._changes = Changes()
         self._states = {name: record.state for name, record in index.records.items()}
         self._history = LineFile(self._history_path)
@@ -56,8 +60,21 @@ class EventLog:
         index.on_record.append(self._server_changed)
 
     def announce(self, event: dict[str, Any], history: dict[str, Any] | None = None) -> None:
-        """Tell of something that happened here."""
-        self.add([json_line(event)], [json_line(history)] if history else [], [])
+        """Tell of something that happened here. History is written before any later request."""
+        self._new_events.append(event)
+        if history:
+            self._new_history.append(history)
+            asyncio.get_running_loop().call_soon(self._add_new)
+        elif not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(ANNOUNCE_S, self._add_new)
+
+    def _add_new(self) -> None:
+        events, history = self._new_events, self._new_history
+        if self._timer:
+            self._timer.cancel()
+        self._new_events, self._new_history, self._timer = [], [], None
+        if events:
+            self.add(list(map(json_line, events)), list(map(json_line, history)), [])
 
     def record(self, line: object) -> None:
         """Add a line that was made here to the trace."""
@@ -99,6 +116,7 @@ class EventLog:
         return []
 
     def close(self) -> None:
+        self._add_new()
         self._history.close()
         self.trace.close()
 
@@ -120,11 +138,13 @@ class EventLog:
         name, state = record.name, record.state
         if self._states.get(name) != state:
             self._states[name] = state
+            self._add_new()
             self._keep([_server_line(record, state)])
         if tags := {key: text for key, text in patch.info.items() if not is_volatile(key)}:
             self._keep([_server_line(record, "tagged", tags=tags)])
 
     async def read_events(self, request: GetClusterEvents, origin: Origin) -> EventBatch:
+        self._add_new()
         cursor = request.cursor
         if cursor is None:
             return EventBatch(Cursor(self._stream, self._count), [])

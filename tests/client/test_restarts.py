@@ -83,7 +83,7 @@ def test_the_apis_run_waits_through_a_restart_and_starts_its_command_once(site, 
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
-@pytest.mark.parametrize("lines_obeyed", [2, 3])  # of once, caller and exec
+@pytest.mark.parametrize("lines_obeyed", [2, 3])  # of caller, once and exec
 def test_a_submission_cut_at_any_line_runs_once_and_outlives_its_client(
     site, tmp_path, monkeypatch, lines_obeyed
 ):

@@ -7,7 +7,7 @@ import pytest
 
 from uemfs.client.job import start_lines
 from uemfs.client.session import Session
-from uemfs.client.submitting import Submission
+from uemfs.client.submitting import KeyedLines
 
 
 def send(cluster, submission, server="root"):
@@ -22,9 +22,11 @@ def test_a_shell_submits_and_runs(cluster):
     script = """exec 3<>queue/cpus=1/.submit
         echo tag name=mine >&3; echo 'sh echo $COLOUR' >&3; id=$(cat <&3)
         cat proc/$id/stdout; grep ^name= proc/$id/info
+        echo 'exec printenv COLOUR' >&3; id=$(cat <&3)
+        cat proc/$id/stdout; grep ^name= proc/$id/info
         exec 3<>wait/.run; echo 'sh exit 3' >&3; cat <&3 | sed -n 2p | cut -c1"""
     said = cluster.sh(script, env={"COLOUR": "teal"})
-    assert said == "teal\nname=mine\n3\n"
+    assert said == "teal\nname=mine\nteal\nname=printenv\n3\n"
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,7 @@ def test_a_shell_submits_and_runs(cluster):
 )
 def test_a_refused_submission_leaves_nothing(cluster, lines, number, words):
     with pytest.raises(OSError, match=words) as refusal:
-        send(cluster, Submission("queue/.submit", b"tag name=refused\n" + lines))
+        send(cluster, KeyedLines("queue/.submit", b"", b"tag name=refused\n" + lines))
     assert refusal.value.errno == number
     with cluster.connect() as api:
         assert api.jobs("name=refused") == []
@@ -49,7 +51,7 @@ def test_a_refused_submission_leaves_nothing(cluster, lines, number, words):
 @pytest.mark.parametrize("server", ["root", "a"])
 def test_a_repeated_submission_makes_one_job(cluster, tmp_path, server):
     lines = start_lines(["sh", "-c", f"echo ran >> {tmp_path}/runs"], [])
-    submission = Submission("queue/.submit", lines)
+    submission = KeyedLines("queue/.submit", b"", lines)
     first = send(cluster, submission, server)
     assert first.startswith("root.")
     assert send(cluster, submission, server) == first

@@ -26,7 +26,7 @@ from uemfs.client.job import (
 from uemfs.client.own_job import own_job, without_self
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
-from uemfs.client.submitting import NeedsClone, OpenRun, submit
+from uemfs.client.submitting import NeedsClone, OpenRun, SubmitFiles
 from uemfs.client.text import Word, command, join
 from uemfs.model.names import is_job_id
 from uemfs.ninep.incomplete import Incomplete
@@ -55,6 +55,7 @@ class Cluster:
     def __init__(self, session: Session, start_export: "StartServer" = in_threads) -> None:
         self.address = session.address
         self._session, self._start_export = session, start_export
+        self._submit_files = SubmitFiles(session)
 
     def __repr__(self) -> str:
         return f"<Cluster at {self.address}>"
@@ -94,8 +95,8 @@ class Cluster:
             return result
 
     def _run_at_once(self, argv: Sequence[Word], on: str) -> Result:
-        lines = own_caller_command() + start_lines(argv, [["transient"]])
-        handle = OpenRun(self._session, on, lines)
+        lines = start_lines(argv, [["transient"]])
+        handle = OpenRun(self._session, on, own_caller_command(), lines)
         with Job(self._session, handle.job_id) as job:
             job._handle = handle
             figures, _, output = handle.result.partition(b"\n")
@@ -128,8 +129,8 @@ class Cluster:
         }
         given = [(verb, word) for verb, word in settings.items() if word is not None]
         with suppress(NeedsClone):
-            lines = own_caller_command() + start_lines(argv, given)
-            return Job(self._session, submit(self._session, on, lines))
+            lines = start_lines(argv, given)
+            return Job(self._session, self._submit_files.submit(on, own_caller_command(), lines))
         # Held until it has its command, so that a refusal leaves nothing behind.
         with hold(self._session, "queue", on, lasting=True) as job:
             start(job, argv, given, then=command("detach"))

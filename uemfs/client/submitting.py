@@ -22,49 +22,81 @@ class NeedsClone(Exception):
     """Nothing was made: the server is older, the path has no such file, or the lines are long."""
 
 
-class Submission:
-    """It may be sent again after a lost connection, and still makes one job at most."""
+class KeyedLines:
+    """A job's commands. They may be sent again after a lost connection, and still make one job."""
 
-    def __init__(self, path: str, lines: bytes) -> None:
-        if len(lines) > _MAX_LINES_BYTES:
+    def __init__(self, path: str, caller: bytes, lines: bytes) -> None:
+        if len(caller) + len(lines) > _MAX_LINES_BYTES:
             raise NeedsClone
-        self.path, self._lines = path, lines
+        self.path, self.caller, self._lines = path, caller, lines
         self._key = os.urandom(12).hex().encode()
         self._first_sent: float | None = None
 
-    def send(self, root: AttachedTree) -> tuple[BlockingFile, bytes]:
-        """The open file, and what was first read from it."""
+    def text(self) -> bytes:
+        """To be sent now, after `caller`."""
         now, is_first = time.clock_gettime(time.CLOCK_BOOTTIME), self._first_sent is None
         self._first_sent = self._first_sent or now
-        age = b"" if is_first else b',"%.3f"' % (now - self._first_sent)
-        answer = root.exchange(self.path, b'["once","%b"%b]\n%b' % (self._key, age, self._lines))
+        age = b"" if is_first else b" %.3f" % (now - self._first_sent)
+        return b"once %b%b\n%b" % (self._key, age, self._lines)
+
+    def send(self, root: AttachedTree) -> tuple[BlockingFile, bytes]:
+        """The open file, and what was first read from it."""
+        answer = root.exchange(self.path, self.caller + self.text())
         if answer is None:
             raise NeedsClone
         return answer
 
 
-def submit(session: Session, terms: str, lines: bytes) -> str:
-    """The id of the queued job."""
-    submission = Submission(join("queue", terms, ".submit"), lines)
-    session.watch()  # so that a loss before this is not taken for one during it
-    file, answer = session.repeat(submission.send)
-    file.abandon()
-    return answer.decode().strip()
+class SubmitFiles:
+    """The `.submit` that was last used stays open for the next job with the same terms."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._idle: list[tuple[tuple[AttachedTree, str, bytes], BlockingFile]] = []
+
+    def submit(self, terms: str, caller: bytes, lines: bytes) -> str:
+        """The id of the queued job."""
+        keyed = KeyedLines(join("queue", terms, ".submit"), caller, lines)
+        self._session.watch()  # so that a loss before this is not taken for one during it
+        return self._session.repeat(lambda root: self._send(root, keyed)).decode().strip()
+
+    def _send(self, root: AttachedTree, keyed: KeyedLines) -> bytes:
+        use = root, keyed.path, keyed.caller
+        if file := self._take(use):
+            try:
+                answer = file.exchange(keyed.text())
+            except BaseException:
+                file.abandon()
+                raise
+        else:
+            file, answer = keyed.send(root)
+        self._idle.append((use, file))
+        return answer
+
+    def _take(self, use: object) -> BlockingFile | None:
+        try:
+            last_use, file = self._idle.pop()
+        except IndexError:
+            return None
+        if last_use == use:
+            return file
+        file.abandon()
+        return None
 
 
 class OpenRun(OpenClone):
     """The handle of a held job that has started. `result` is empty unless it has also ended."""
 
-    def __init__(self, session: Session, terms: str, lines: bytes) -> None:
-        self._submission = Submission(join("wait", terms, ".run"), lines)
-        super().__init__(session, self._submission.path, os.O_RDWR | os.O_APPEND)
+    def __init__(self, session: Session, terms: str, caller: bytes, lines: bytes) -> None:
+        self._keyed = KeyedLines(join("wait", terms, ".run"), caller, lines)
+        super().__init__(session, self._keyed.path, os.O_RDWR | os.O_APPEND)
 
     def raise_start_fault(self) -> None:
         """Once it has ended: raise the reason, if its program could not start."""
-        self._session.repeat(self._submission.send)[0].abandon()
+        self._session.repeat(self._keyed.send)[0].abandon()
 
     def _make(self, root: AttachedTree, interrupted: Interrupted) -> BlockingFile:
-        file, answer = self._submission.send(root)
+        file, answer = self._keyed.send(root)
         job_id, _, self.result = answer.partition(b"\n")
         self.job_id, self._made = job_id.decode(), True
         self._session.watch(self._hold_again)

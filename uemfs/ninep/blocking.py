@@ -286,6 +286,23 @@ class BlockingFile:
                 raise
         return len(view)
 
+    def exchange(self, data: bytes) -> bytes:
+        """Write, and read the answer, in one round trip."""
+        fid, connection = self._open_fid(), self._connection
+        writing, reading = connection._channel.start(
+            (codec.TWRITE, (fid, 0, data)), (codec.TREAD, (fid, 0, self.max_io))
+        )
+        try:
+            answer = bytes(connection._wait(reading, None)[0])
+            connection._wait(writing, None)
+            return answer
+        except BaseException as error:
+            if not writing.done:
+                connection._post(calls.flush(writing))
+            if writing.error and isinstance(error, OSError):
+                raise writing.error from None
+            raise
+
     def size(self) -> int:
         return _mode_and_size(self._connection._call(_getattr(self._open_fid(), _MODE_AND_SIZE)))[1]
 

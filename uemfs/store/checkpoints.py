@@ -16,12 +16,16 @@ from contextlib import suppress
 from pathlib import Path
 
 LOG_BYTES = 4 << 20
-MOST_LOG_PAGES = 4000  # if the thread is that far behind, a commit makes the checkpoint itself
+MOST_LOG_BYTES = 16 << 20  # if the thread is that far behind, a commit makes the checkpoint itself
 MAX_WAIT_S = 2.0  # then the loop blocks on the disk, which also stops the clock that times nodes
 
-PRAGMAS = f"PRAGMA journal_size_limit = {LOG_BYTES}; PRAGMA wal_autocheckpoint = {MOST_LOG_PAGES}"
-
 _threads = ThreadPoolExecutor(8, "checkpoints")
+
+
+def limit_log(sqlite: sqlite3.Connection) -> None:
+    ((page_bytes,),) = sqlite.execute("PRAGMA page_size")
+    sqlite.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}").fetchall()
+    sqlite.execute(f"PRAGMA wal_autocheckpoint = {MOST_LOG_BYTES // page_bytes}").fetchall()
 
 
 class Checkpoints:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from uemfs.store.boot import boot_id
-from uemfs.store.checkpoints import MOST_LOG_PAGES, PRAGMAS, Checkpoints
+from uemfs.store.checkpoints import Checkpoints, limit_log
 from uemfs.store.stamp import Stamp, make_stamp, remove_other_stamps
 
 FILE = "state.db"
@@ -26,6 +26,9 @@ FORMAT = 1
 BALLAST_BYTES = 2 << 20  # a file that is deleted when the disk fills, so that exits can be recorded
 LEAST_FREE_BYTES = 4 << 20  # with less, no new jobs are taken
 FULL_DISK_LOG_PAGES = 16
+PAGE_BYTES = (
+    2048  # of a new database. Rows are short, and each page that is changed is logged whole
+)
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[object]]
@@ -86,8 +89,9 @@ class Database:
             # Before the first read, which would otherwise make a file of shared memory.
             sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
             format_of(sqlite, self._path, FORMAT)
+            sqlite.execute(f"PRAGMA page_size = {PAGE_BYTES}")
             sqlite.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-            sqlite.executescript(PRAGMAS)
+            limit_log(sqlite)
             on_error.pop_all()
         return sqlite
 
@@ -221,7 +225,8 @@ class Database:
 
     def restore_ballast(self) -> None:
         if not self._ballast.exists() and self._free_bytes() > 4 * BALLAST_BYTES:
-            self.read(f"PRAGMA wal_autocheckpoint = {MOST_LOG_PAGES}")
+            with self._in_use:
+                limit_log(self._sqlite)
             with contextlib.suppress(OSError), self._ballast.open("wb") as file:
                 os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 

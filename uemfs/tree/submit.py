@@ -1,6 +1,7 @@
 """`.submit` and `.run`, which make a job from its settings and its command, all or nothing.
 
-A client can send the open, the write and the read together, so it takes one round trip.
+A client can send the open, the write and the read together, so it takes one round trip. An open
+`.submit` takes any number of jobs, so the next needs only the write and the read.
 """
 
 import errno
@@ -10,7 +11,7 @@ from functools import lru_cache
 from uemfs.jobs.clones.submitting import RemoteClone
 from uemfs.jobs.job import HomeJob
 from uemfs.model.commands import Command, parse_line
-from uemfs.model.events import Submitted
+from uemfs.model.events import Mode, Submitted
 from uemfs.model.query import Terms
 from uemfs.ninep.files import READ_WRITE, Access, File, Handle
 from uemfs.peer.concurrency import quietly
@@ -46,8 +47,9 @@ class SubmitFile(File):
         if not access.write or (self._is_held and not access.read):
             how = "to read and write" if self._is_held else "to write"
             raise OSError(errno.EACCES, f"open it {how}, and write the job's commands")
-        user, mode = self._session.caller.require_user(), "wait" if self._is_held else "queue"
-        submission = Submitted(user, self._terms, mode, self._is_held, has_input=False)  # type: ignore[arg-type]
+        user = self._session.caller.require_user()
+        mode: Mode = "wait" if self._is_held else "queue"
+        submission = Submitted(user, self._terms, mode, self._is_held, has_input=False)
         return (_RunHandle if self._is_held else _SubmitHandle)(self._session, submission)
 
 
@@ -63,9 +65,9 @@ class _SubmitHandle(CtlHandle):
         self._commands: list[Command] = []
         self._bytes = 0
         self._key, self._first_sent_s = "", -math.inf
-        self._is_over = False  # it has had its command, or a line has failed
+        self._is_over = self._has_failed = False  # it takes no more jobs; a line is why
         self._job = ""
-        self._unread = b""
+        self._unread = bytearray()
 
     async def write(self, data: bytes) -> None:
         self._bytes += len(data)
@@ -74,13 +76,14 @@ class _SubmitHandle(CtlHandle):
                 raise OSError(errno.E2BIG, f"this file takes {MAX_BYTES >> 20} MiB; use `clone`")
             await super().write(data)
         except BaseException:
-            self._is_over = True  # or the job would be made without that setting
+            self._is_over = self._has_failed = True  # or the job would be made without that setting
             raise
 
     async def read(self, offset: int, count: int) -> bytes:
-        if not self._job:
+        if not self._job or (self._has_failed and not self._unread):
             raise OSError(errno.EINVAL, "there is no job yet; write `exec PROGRAM ARG...` first")
-        data, self._unread = self._unread[:count], self._unread[count:]
+        data = bytes(self._unread[:count])
+        del self._unread[:count]
         return data
 
     async def own_size(self) -> int:
@@ -92,12 +95,13 @@ class _SubmitHandle(CtlHandle):
             raise OSError(errno.EINVAL, "no job was made, since there was no `exec` or `sh` line")
 
     def _parse(self, line: bytes) -> Command | None:
-        is_caller = line.startswith(b'["caller"')
-        return _parse_caller(self._submission.user, line) if is_caller else parse_line(line)
+        if line.startswith(b"once ") and line[5:].isalnum():  # as clients send it with each job
+            return Command("once", (line[5:],))
+        return _parse_recent(self._submission.user, line)
 
     async def _command(self, command: Command) -> None:
         if self._is_over:
-            fault = f"{self._job} already has its command" if self._job else "a line has failed"
+            fault = "it has had its command, or a line has failed"
             raise OSError(errno.EBUSY, f"{fault}; open the file again for a new job")
         if command.verb == "once":
             self._key, self._first_sent_s = _parse_once(command, self._submission.user)
@@ -107,11 +111,16 @@ class _SubmitHandle(CtlHandle):
             raise OSError(errno.EINVAL, f"`{command.verb}` is for a job that exists; use `clone`")
         if len(self._commands) >= MAX_LINES:
             raise OSError(errno.E2BIG, f"this file takes {MAX_LINES} commands; use `clone`")
+        if command.verb == "caller":  # it replaces any earlier one, which need not be stored
+            self._commands = [it for it in self._commands if it.verb != "caller"]
         self._commands.append(command)
         if command.verb in _COMMANDS:
             self._is_over = True
             self._job = await self._submit()
-            self._unread = f"{self._job}\n".encode()
+            self._unread += f"{self._job}\n".encode()
+            self._is_over = self._submission.held
+            self._commands = [it for it in self._commands if it.verb == "caller"]
+            self._bytes, self._key, self._first_sent_s = 0, "", -math.inf
 
     async def _submit(self) -> str:
         session, submission = self._session, self._submission
@@ -186,9 +195,9 @@ class _RunHandle(_SubmitHandle):
         return job
 
 
-@lru_cache(8)
-def _parse_caller(user: str, line: bytes) -> Command | None:
-    """A client sends the same long line with each job. No user is served from another's."""
+@lru_cache(16)
+def _parse_recent(user: str, line: bytes) -> Command | None:
+    """Jobs share lines, such as the long `caller`. No user is served from another's."""
     return parse_line(line)
 
 

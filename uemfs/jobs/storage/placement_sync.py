@@ -31,6 +31,7 @@ class PlacementSync:
         self.in_doubt = range(earlier.first, earlier.stop if earlier.boot != self._boot else 0)
         self._covered = range(0)
         self._last_placed = 0.0
+        self._ahead: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def sync(self, number: int) -> None:
@@ -38,16 +39,33 @@ class PlacementSync:
         now = time.monotonic()
         is_burst, self._last_placed = now - self._last_placed < BURST_GAP_S, now
         if number in self._covered:
-            return
-        if not is_burst:
+            if self._covered.stop - number <= BURST_JOBS // 2 and not self._ahead:
+                self._ahead = asyncio.create_task(self._declare_ahead(number))
+        elif is_burst:
+            await self._declare(number)
+        else:
             await self._database.flush()
-            return
-        declared = _Declaration(self._boot, number, number + BURST_JOBS)
+
+    async def _declare(self, first: int) -> None:
+        declared = _Declaration(self._boot, first, first + BURST_JOBS)
         self._save(declared)
         await self._database.flush()
         if self._saved is declared:
             self._covered = range(declared.first, declared.stop)
             self._timer = asyncio.get_running_loop().call_later(QUIET_S, self.withdraw)
+
+    async def _declare_ahead(self, first: int) -> None:
+        """So that the burst need not wait for the disk."""
+        try:
+            with contextlib.suppress(OSError):
+                await self._declare(first)
+        finally:
+            self._ahead = None
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead.cancel()
+        self.withdraw()
 
     def withdraw(self) -> None:
         """It needs no sync: the log keeps order, so this outlasts no placement before it."""
@@ -56,7 +74,11 @@ class PlacementSync:
                 self._save(_Declaration())
 
     def _save(self, declaration: _Declaration) -> None:
-        self._covered = range(0)
+        # Until it is synced, a power cut may leave either this one or an earlier one.
+        covered = self._covered
+        self._covered = range(
+            max(covered.start, declaration.first), min(covered.stop, declaration.stop)
+        )
         if self._timer:
             self._timer.cancel()
         self._database.save("may_start", declaration)

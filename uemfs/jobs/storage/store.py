@@ -55,7 +55,7 @@ class JobStore:
         self.numbers = Numbers(database, max(highest, self.releases.highest(MAX_COUNTED)))
 
     def close(self) -> None:
-        self.placement_sync.withdraw()
+        self.placement_sync.close()
         self.numbers.close()
 
     def append(

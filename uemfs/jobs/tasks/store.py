@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from uemfs.jobs.tasks.state import ListDamaged, ListProgress, TaskResult, WorkerState
-from uemfs.store.checkpoints import PRAGMAS, Checkpoints
+from uemfs.store.checkpoints import Checkpoints, limit_log
 from uemfs.store.database import format_of, pack
 
 FORMAT = 2
@@ -237,7 +237,8 @@ class TaskStore:
                 raise ListDamaged(str(error.strerror)) from None
             if not found:
                 sqlite.executescript(_SCHEMA)
-            sqlite.executescript(f"PRAGMA synchronous = NORMAL; {PRAGMAS}")
+            sqlite.execute("PRAGMA synchronous = NORMAL")
+            limit_log(sqlite)
             if found == 1:
                 sqlite.executescript(_FROM_FORMAT_1)
             on_error.pop_all()
