@@ -26,7 +26,7 @@ from uemfs.client.job import (
 from uemfs.client.own_job import own_job, without_self
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
-from uemfs.client.submitting import NeedsClone, OpenRun, SubmitFiles
+from uemfs.client.submitting import NeedsClone, OpenRun
 from uemfs.client.text import Word, command, join
 from uemfs.model.names import is_job_id
 from uemfs.ninep.incomplete import Incomplete
@@ -55,7 +55,6 @@ class Cluster:
     def __init__(self, session: Session, start_export: "StartServer" = in_threads) -> None:
         self.address = session.address
         self._session, self._start_export = session, start_export
-        self._submit_files = SubmitFiles(session)
 
     def __repr__(self) -> str:
         return f"<Cluster at {self.address}>"

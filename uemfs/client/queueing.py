@@ -82,8 +82,8 @@ def submit(
         settings += [] if options.procs else options.lines(["threads"])
     if script is None and not (files or options.now):
         with suppress(submitting.NeedsClone):
-            lines = own_caller_command() + start_lines(argv, settings)
-            return Job(session, submitting.submit(session, terms, lines))
+            lines = start_lines(argv, settings)
+            return Job(session, submitting.submit(session, terms, own_caller_command(), lines))
     # Held until it has its command, so that a refusal leaves nothing behind.
     with hold(session, "cloud" if options.now else "queue", terms, lasting=True) as job:
         job._start_export = start_export

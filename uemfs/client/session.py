@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     from uemfs.client.files import Interrupted
-    from uemfs.ninep.blocking import AttachedTree, BlockingConnection
+    from uemfs.ninep.blocking import AttachedTree, BlockingConnection, BlockingFile
 
     T = TypeVar("T")
 
@@ -50,6 +50,7 @@ class Session:
         self._hurry = threading.Event()
         self._refusal: OSError | None = None
         self.on_refusal: Callable[[OSError], None] = lambda error: None  # once for each cause
+        self.kept_open: list[tuple[object, BlockingFile]] = []  # idle, each with what it is for
         self._on_return: set[Callable[[], None]] = set()
         self._link: tuple[BlockingConnection, AttachedTree] | None = None
         self._is_inherited = False

@@ -47,22 +47,13 @@ class KeyedLines:
         return answer
 
 
-class SubmitFiles:
-    """The `.submit` that was last used stays open for the next job with the same terms."""
+def submit(session: Session, terms: str, caller: bytes, lines: bytes) -> str:
+    """The id of the queued job. Its `.submit` stays open for the next with those terms."""
+    keyed = KeyedLines(join("queue", terms, ".submit"), caller, lines)
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._idle: list[tuple[tuple[AttachedTree, str, bytes], BlockingFile]] = []
-
-    def submit(self, terms: str, caller: bytes, lines: bytes) -> str:
-        """The id of the queued job."""
-        keyed = KeyedLines(join("queue", terms, ".submit"), caller, lines)
-        self._session.watch()  # so that a loss before this is not taken for one during it
-        return self._session.repeat(lambda root: self._send(root, keyed)).decode().strip()
-
-    def _send(self, root: AttachedTree, keyed: KeyedLines) -> bytes:
-        use = root, keyed.path, keyed.caller
-        if file := self._take(use):
+    def send(root: AttachedTree) -> bytes:
+        use = root, keyed.path, caller
+        if file := _take_open(session, use):
             try:
                 answer = file.exchange(keyed.text())
             except BaseException:
@@ -70,18 +61,22 @@ class SubmitFiles:
                 raise
         else:
             file, answer = keyed.send(root)
-        self._idle.append((use, file))
+        session.kept_open.append((use, file))
         return answer
 
-    def _take(self, use: object) -> BlockingFile | None:
-        try:
-            last_use, file = self._idle.pop()
-        except IndexError:
-            return None
-        if last_use == use:
-            return file
-        file.abandon()
+    session.watch()  # so that a loss before this is not taken for one during it
+    return session.repeat(send).decode().strip()
+
+
+def _take_open(session: Session, use: object) -> BlockingFile | None:
+    try:
+        last_use, file = session.kept_open.pop()
+    except IndexError:
         return None
+    if last_use == use:
+        return file
+    file.abandon()
+    return None
 
 
 class OpenRun(OpenClone):
