@@ -26,7 +26,7 @@ from uemfs.client.job import (
 from uemfs.client.own_job import own_job, without_self
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
-from uemfs.client.submitting import NeedsClone, OpenRun
+from uemfs.client.submitting import NeedsClone, OpenRun, submit
 from uemfs.client.text import Word, command, join
 from uemfs.model.names import is_job_id
 from uemfs.ninep.incomplete import Incomplete
@@ -129,7 +129,7 @@ class Cluster:
         given = [(verb, word) for verb, word in settings.items() if word is not None]
         with suppress(NeedsClone):
             lines = start_lines(argv, given)
-            return Job(self._session, self._submit_files.submit(on, own_caller_command(), lines))
+            return Job(self._session, submit(self._session, on, own_caller_command(), lines))
         # Held until it has its command, so that a refusal leaves nothing behind.
         with hold(self._session, "queue", on, lasting=True) as job:
             start(job, argv, given, then=command("detach"))

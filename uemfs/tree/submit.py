@@ -221,7 +221,7 @@ def _parse_once(command: Command, user: str) -> tuple[str, float]:
 def _result(job: HomeJob) -> bytes:
     """Its exit status, and if that is at hand, the sizes and bytes of its output."""
     state, outcome = job.state, job.state.outcome
-    if not outcome or not state.attempts:
+    if not outcome or not (state.attempts or outcome.state == "lost"):
         why = outcome.reason if outcome else "it was released"
         raise OSError(errno.ECANCELED, f"{job.id} ended while it waited: {why}")
     if outcome.errno:
