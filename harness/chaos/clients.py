@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from uemfs.client.text import parse_info
 
 PATIENCE_S = 180
 RUNNING_IN_BULK = 3
+IDS_IN_A_TERM = 100
 
 _AWAY = {errno.EHOSTDOWN}
 _UNMOUNTED = {errno.ESTALE, errno.ENOTCONN, errno.ECONNABORTED, errno.EIO, *_AWAY}
@@ -87,8 +89,11 @@ def in_bulk(
             doubtful.append((spec, None))
     ctl = f"proc/query/name={name}/ctl"
     retrying(lambda: killer.write(ctl, "kill\n"))
-    for job in submitted:  # if the kill has missed one, it never ends
-        killer.job(job).wait(PATIENCE_S)
+    # If the kill has missed one, it never ends. If a set's `wait` is early, one has no exit below.
+    ids = list(submitted)
+    for first in range(0, len(ids), IDS_IN_A_TERM):
+        terms = "id=" + ",".join(ids[first : first + IDS_IN_A_TERM])
+        retrying(partial(killer.wait, terms, PATIENCE_S))
     infos = {info["id"]: info for info in retrying(lambda: killer.jobs(f"name={name}"))}
     results = [
         (it, SeenResult(infos[job], int(infos[job]["exit"]), b"", []))

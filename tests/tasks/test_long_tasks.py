@@ -13,7 +13,7 @@ ALL = "num=3/cpus=1"
 def cluster():
     """The GPUs are only declared: these tests see the variables, and no device."""
     nodes = "name=a cpus=4 gpus=4", "name=b cpus=1", "name=c cpus=1"
-    with SharedCluster(*nodes, settings={"lost_after": "4s"}, mount=False) as cluster:
+    with SharedCluster(*nodes, mount=False) as cluster:
         yield cluster
 
 
@@ -47,16 +47,19 @@ def test_under_retry_a_second_node_stays_for_the_tasks_of_a_lost_one(cluster, tm
     job = cluster.start("retry 1", on=ALL)
     cluster.write(f"proc/{job}/tasks", gate(tmp_path / "go") + "\n", append=True)
     busy = cluster.await_info(f"proc/{job}/task/0", state="running")["nodes"]
-    assert busy_nodes(cluster) == ["a", "b", "c"]
+    eventually(lambda: busy_nodes(cluster) == ["a", "b", "c"])
     cluster.write(f"proc/{job}/ctl", "shrink\n")
     kept = eventually(lambda: busy_nodes(cluster), lambda names: len(names) == 2)
     cluster.kill(busy)
     try:
         kept.remove(busy)
+        cluster.await_info(f"nodes/{busy}", state="down")
+        cluster.write("ctl", f"forget {busy}\n")
         cluster.await_info(f"proc/{job}/task/0", state="running", nodes=kept[0])
     finally:
         (tmp_path / "go").touch()
         cluster.restart(busy)
+    eventually(lambda: busy in cluster.ls("nodes"))
     cluster.write(f"proc/{job}/ctl", "eof\n")
     assert (cluster.wait(job), cluster.info(f"proc/{job}")["attempt"]) == (0, "1")
 
