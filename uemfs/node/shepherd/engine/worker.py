@@ -15,7 +15,8 @@ from .spawner import child_signals
 
 MAX_MESSAGE_BYTES = (1 << 17) + 32  # the longest argument that Linux takes, and an index
 
-_REPORT_EVERY_S = 0.1  # a report wakes the shepherd and two daemons, so workers batch them
+# A report wakes the shepherd and two daemons, so workers batch them, all at the same moments.
+_REPORT_EVERY_S = 0.2  # well within the half second of work that the home sends ahead
 _SAVED_BYTES = 1 << 18
 _TICK_S = 0.5  # the length of a stop is known to within this
 
@@ -112,7 +113,7 @@ class SlotWorker:
         if self._results:
             self._output.send_results(self._results)
             self._results, self._saved_bytes = [], 0
-            self._report_at = time.monotonic() + _REPORT_EVERY_S
+            self._report_at = (time.monotonic() // _REPORT_EVERY_S + 1) * _REPORT_EVERY_S
 
     def _leave_survivors(self) -> None:
         """Continue in a child, so that unkillable processes are not counted to the next task."""
