@@ -68,7 +68,7 @@ class ChangedJob:
             if not self._count("requeued"):  # an earlier try may have taken effect
                 self._job.requeue()
 
-        retrying(requeue)
+        retrying(requeue, {errno.EHOSTDOWN, errno.EBUSY})
         return self._has_succeeded(runs=2)
 
     def _has_succeeded(self, runs: int) -> bool:

@@ -13,6 +13,7 @@ from harness.cluster import SharedCluster
 from harness.gates import Gated
 from harness.needs import need
 from harness.waiting import eventually
+from uemfs.node.running.files import MemberFiles
 from uemfs.node.shepherd import record
 
 M = 1 << 20
@@ -38,6 +39,10 @@ def tell(site, job, line):
 
 def free_mem(site):
     return [int(site.info(f"nodes/{it}")["mem_free"]) // M for it in "ab"]
+
+
+def member_record(site, job):
+    return eventually(lambda: next((site.dir / "a/state/members").glob(f"{job}-*.member"), None))
 
 
 def need_limits(site):
@@ -79,6 +84,8 @@ def test_new_limits_hold_across_restarts_of_home_and_node(site):
     site.restart("root")
     assert site.wait(later) == 124
     raised.running(time=limit_s + 3600, mem=128 * M)
+    path = member_record(site, raised.id)  # by which a daemon ends a shepherd that is overdue
+    assert MemberFiles(str(path.parent), path.stem).load().deadline > time.monotonic() + 3000
     eventually(lambda: free_mem(site), lambda free: free == [1024 - 128, 512])
     for ahead_s in 1, 10, 40:
         lowered_s = round(time.time() - float(raised.info["started"])) + ahead_s
@@ -91,7 +98,7 @@ def test_new_limits_hold_across_restarts_of_home_and_node(site):
 
 def test_a_refusal_says_why_and_changes_no_node(site):
     job = Gated(site, "num=2/cpus=3/mem=256M/time=1h").running()
-    unlimited = Gated(site, "name=a/time=1m").running()
+    unlimited = Gated(site, "name=a/time=1h").running()
     wide = Gated(site, "name=b/cpus=4")
     eventually(lambda: wide.info["reason"], lambda reason: "held for it" in reason)
     for line, fault in {
@@ -116,7 +123,7 @@ def test_memory_is_not_lowered_beneath_its_use(site):
     hog = "x = b'x' * (100 << 20); print(flush=True); import time; time.sleep(600)"
     job = site.start(f'exec {sys.executable} -c "{hog}"', on="mem=256M")
     eventually(lambda: site.read(f"proc/{job}/log/stdout"))
-    with pytest.raises(OSError, match=r"already uses [0-9.]+M"):
+    with pytest.raises(OSError, match=r"already uses 1[0-9.]+M"):
         tell(site, job, "set mem=64M")
     assert site.info(f"proc/{job}")["state"] == "running"
 
@@ -139,7 +146,8 @@ def test_a_change_that_the_homes_death_cuts_short_is_undone(site):
 def test_a_member_of_the_first_release_is_refused(site):
     """Its record is rewritten as that release made it."""
     job = Gated(site, "name=a/time=1h").running()
-    path = eventually(lambda: next((site.dir / "a").rglob(f"{job.id}-*.member"), None))
+    path = member_record(site, job.id)
+    tell(site, job.id, "set time=1h")  # so its program has started
     site.kill("a")
     content = bytearray(path.read_bytes())
     struct.pack_into("<H", content, len(record.MAGIC), 1)

@@ -48,12 +48,14 @@ def test_impossible_changes_are_refused_by_name_and_change_nothing(cluster):
         f"after={job}": "cannot wait for itself",
         f"after={failed}": "that job is failed",
         "after=root.999999": "there is no job root.999999",
+        "mem 4G": "write mem=SIZE",
+        "name=sweep": "use `tag name=NEW`",
         "/": "give the terms",
     }.items():
         with pytest.raises(OSError, match=fault):
             tell(cluster, job, f"set {words}")
     assert cluster.info(f"proc/{job}") == before
-    with pytest.raises(ProcessLookupError, match="has ended; `requeue mem=1G`"):
+    with pytest.raises(ProcessLookupError, match="has ended; `requeue K=V`"):
         tell(cluster, failed, "set mem=1G")
 
 
@@ -85,5 +87,32 @@ def test_a_job_whose_open_is_blocked_can_be_changed(cluster):
     assert cluster.info(f"proc/{job}")["nodes"] == "b"
 
 
-def _job_ids_in(names):
-    return [name for name in names if name.startswith("root.")]
+def _job_ids_in(names, home="root."):
+    return [name for name in names if name.startswith(home)]
+
+
+@pytest.mark.parametrize("line", ["", "spot/"])
+def test_priority_reorders_waiting_jobs(cluster, line):
+    busy = Gated(cluster, "name=a/cpus=4").running()
+    jobs = [Gated(cluster, f"{line}name=a/cpus=4{more}") for more in ("", "/priority=1", "")]
+    tell(cluster, jobs[2].id, "set priority=2")
+    for job in jobs:
+        job.waiting()
+    assert jobs[2].info["priority"] == "2"
+    for job in busy, *reversed(jobs):
+        job.end()
+
+
+def test_a_job_that_waits_for_its_submitters_cpus_says_so_and_holds_up_nobody(cluster):
+    script = "uem submit --on name=a/cpus=4 -- true; uem run --on name=a/cpus=3/app=inner -- true"
+    outer = cluster.uem("submit", "--on", "name=a/cpus=2", "--", "sh", "-c", script).stdout.strip()
+    [attached] = eventually(lambda: _job_ids_in(cluster.ls("proc/query/app=inner"), "a."))
+    submitted = cluster.read(f"proc/{outer}/log/stdout").strip()
+    for job in attached, submitted:
+        eventually(
+            lambda job=job: cluster.info(f"proc/{job}")["reason"],
+            lambda reason: reason.startswith(f"waiting for cpus held by {outer}, which submitted"),
+        )
+    Gated(cluster, "name=a/cpus=2").end()
+    tell(cluster, outer, "kill")
+    assert cluster.wait(submitted) == 0

@@ -223,3 +223,21 @@ def test_one_users_limits_leave_others_unharmed(cluster, owner):
     finally:
         for each in sockets:
             each.close()
+
+
+def test_an_owner_cannot_undo_an_admins_stop_or_priority(cluster, owner):
+    job = owner.job(owner.read("queue/begin=+1h/priority=3/clone").decode().strip())
+    job.ctl("dir", "/")
+    job.exec("true")
+    job.set("priority=4")
+    cluster.write(f"proc/{job.id}/ctl", "stop\nset priority=-1\n")
+    job.stop()
+    refused(job.start)
+    refused(job.set, "priority=5")
+    refused(owner.write, "policy/ctl", "stop\n")
+    job.set("begin=")
+    cluster.write(f"proc/{job.id}/ctl", "start\n")
+    assert job.wait() == 0
+    refused(cluster.write, f"proc/{job.id}/ctl", "requeue\n")
+    job.requeue()
+    assert job.wait() == 0 and job.info()["attempt"] == "2"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from uemfs.model.begin import pinned
 from uemfs.model.query import Terms, parse
+from uemfs.model.term_table import TERMS
 from uemfs.model.terms import split
 from uemfs.model.units import format_number, format_size, parse_duration, parse_size
 
@@ -19,6 +20,8 @@ def changed_terms(
     """
     keys = list(map(key_of, words))
     for word, key in zip(words, keys, strict=True):
+        if word.lower() == key and key in TERMS and TERMS[key].value:
+            raise ValueError(f"write {key}={TERMS[key].value}, with no spaces")
         if key in ("time", "mem") and keys.count(key) > 1:
             raise ValueError(f"{key} is given twice")
         if _is_removal(word) and key not in map(key_of, terms):

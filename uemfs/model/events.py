@@ -68,6 +68,7 @@ class Submitted(_Event, frozen=True):
     has_input: bool = True
     beneath: str = ""  # the registry that alone may place it
     near: str = ""  # the registry at which its placing begins, if that is not its home
+    submitter: str = ""  # the job in which its client runs, if it waits in the open
 
 
 class Inherited(_Event, frozen=True):

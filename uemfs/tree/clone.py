@@ -1,8 +1,11 @@
 """`clone`, and the `ctl` of a job, which is what an open clone is."""
 
+from msgspec.structs import replace
+
 from uemfs.jobs.clones.submitting import RemoteClone
 from uemfs.model.commands import Command
 from uemfs.model.events import Mode, Submitted
+from uemfs.model.names import is_job_id
 from uemfs.model.query import Terms
 from uemfs.ninep.files import READ_WRITE, Access, File, Handle
 from uemfs.peer.concurrency import quietly
@@ -31,10 +34,22 @@ class CloneFile(File):
             await session.ask_top(CheckTerms(self._terms))
         held, has_input = access.read and access.write, access.read and mode != "queue"
         submission = Submitted(user, self._terms, mode, held, has_input, self._beneath)
+        if mode == "wait" and (submitter := await _callers_job(session)):
+            submission = replace(submission, submitter=submitter)
         here = held and access.append and not access.append_is_guessed
         return _CloneHandle(
             session, *await session.host.submitter.clone(submission, session.caller, here)
         )
+
+
+async def _callers_job(session: UserSession) -> str:
+    """Its environment comes only after the open. No client runs in a job where no job runs."""
+    record = session.host.index.records.get(session.server)
+    try:
+        job = await session.own_job() if record and record.grants else ""
+    except OSError:
+        return ""
+    return job if is_job_id(job) else ""
 
 
 class JobCtl(JobFile):

@@ -26,7 +26,7 @@ async def set_terms(job: HomeJob, words: Sequence[str], caller: Caller) -> None:
         while True:
             await job.changes.until(lambda: not state.abort or state.outcome or job.is_erased)
             if state.outcome or job.is_erased:
-                advice = f"`requeue {' '.join(words)}` runs it again with that change"
+                advice = "`requeue K=V` runs it again with other terms"
                 raise OSError(errno.ESRCH, f"{job.id} has ended; {advice}")
             await job.until_answered()
             require_answer(job)
@@ -57,7 +57,8 @@ async def checked_change(job: HomeJob, words: Sequence[str], caller: Caller) -> 
     shortfall = "" if job.context.has_providers else await _shortfall(job, terms)
     # One that waits for nodes to join may go on doing so.
     if shortfall and not await _shortfall(job, state.submission.terms):
-        raise ValueError(f"no nodes could serve it, since {shortfall}")
+        hint = "; to rename a job, use `tag name=NEW`" * shortfall.startswith("name=")
+        raise ValueError(f"no nodes could serve it, since {shortfall}{hint}")
     if "priority" not in map(key_of, words):
         return events.Changed(terms)
     if state.has_admin_priority and not caller.admin:
@@ -121,7 +122,7 @@ async def _set_limits(job: HomeJob, words: Sequence[str]) -> None:
     placed, keys = attempt.placed, set(map(key_of, words))
     if others := sorted(keys - _LIMITS):
         fault = f"{job.id} has its nodes, so only time and mem can change, not {', '.join(others)}"
-        raise OSError(errno.EBUSY, f"{fault}; `requeue {' '.join(words)}` starts it afresh")
+        raise OSError(errno.EBUSY, f"{fault}; `requeue K=V` starts it afresh")
     terms = changed_terms(state.submission.terms, words, placed.time_s, placed.amounts.get("mem"))
     query, mem = parse(terms), placed.amounts.get("mem", 0)
     if "time" in keys and not query.time_s:
@@ -130,7 +131,7 @@ async def _set_limits(job: HomeJob, words: Sequence[str]) -> None:
         raise ValueError("give a running job one size, as in mem=8G or mem=+1G")
     if "mem" in keys and not mem:
         fault = f"{job.id} was started without mem=, so it has no limit to change"
-        raise OSError(errno.EBUSY, f"{fault}; `requeue {' '.join(words)}` starts it with one")
+        raise OSError(errno.EBUSY, f"{fault}; `requeue mem=SIZE` starts it with one")
     if "mem" in keys and state.is_boot:
         raise OSError(errno.EBUSY, f"the machine of {job.id} got its memory when it was booted")
     if "time" in keys and placed.queue:

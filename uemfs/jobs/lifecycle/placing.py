@@ -74,7 +74,7 @@ async def _ask(job: HomeJob, wait: bool) -> events.Placed | events.Offered:
     beneath = state.submission.beneath
     terms = state.query.needs + ("malleable",) * state.settings.malleable
     request = Place(ticket, terms, age_s, wait, bool(beneath), may_launch(state))
-    request.submitter = state.inherited.submitter
+    request.submitter = state.inherited.submitter or state.submission.submitter
     caller = Caller(state.user, admin=True) if state.has_admin_priority else job.owner
     if job.line:
         request.line = PlaceInLine(job.line, state.submitted_at)

@@ -82,10 +82,11 @@ class GrantLimits:
         if "os_partition" in node.info:
             raise OSError(errno.EBUSY, "its kernel gave the job its memory at the start")
         if more < 0:
-            used = max(
-                self._group(grant).used(), record.amounts["mem"] - node.room("mem", grant.job)
-            )
-            if used > mem:
+            if (given := record.amounts["mem"] - node.room("mem", grant.job)) > mem:
+                raise OSError(
+                    errno.EBUSY, f"the jobs inside it have {format_size(given)} of memory"
+                )
+            if (used := self._group(grant).used()) > mem:
                 raise OSError(errno.EBUSY, f"the job already uses {format_size(used)} of memory")
             return
         if more > (room := max(node.room("mem", record.want.inside), 0)):

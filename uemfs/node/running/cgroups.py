@@ -44,9 +44,15 @@ class MemoryGroup:
 
     def used(self) -> int:
         """The bytes that the kernel could not take back by dropping cached files."""
-        words = read_or_empty(f"{self.directory}/memory.stat").split() if self.directory else []
-        keys = (b"anon", b"shmem") if self.unified else (b"total_rss", b"total_shmem")
-        return sum(int(words[words.index(key) + 1]) for key in keys if key in words)
+        if not self.directory:
+            return 0
+        total = "memory.current" if self.unified else "memory.usage_in_bytes"
+        words = read_or_empty(f"{self.directory}/memory.stat").split()
+        stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        # Not its `anon`, since memory.stat may lag behind a program that grows.
+        keys = b"active_file", b"inactive_file", b"slab_reclaimable"
+        cached = sum(stat.get(key if self.unified else b"total_" + key, 0) for key in keys)
+        return int(read_or_empty(f"{self.directory}/{total}") or 0) - cached
 
     def set_limit(self, size: int) -> None:
         """Raises EBUSY if v1 cannot make it use so little."""
