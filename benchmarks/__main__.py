@@ -25,6 +25,7 @@ HEADLINES = {
     "providing": "--array 1500",
     "splicing": "--rounds 3",
     "scale": "--nodes 10000 --queries 100 --rounds 2 --idle 3",
+    "waiting": "backlog array",
     "placing": "rate rounds index",
 }
 STUDIES = (

@@ -32,6 +32,7 @@ def main() -> int:
     report.row("  submitted by jobs", findings.submitted_by_jobs, "")
     report.row("further jobs, killed in bulk", findings.killed_in_bulk, "")
     report.row("further jobs, stopped, changed and requeued", findings.changed, "")
+    report.row("further arrays, whose failures were run again", findings.arrays, "")
     report.row("submissions that failed", findings.unacknowledged, "")
     for kind, details in findings.violations.items():
         report.row(kind, len(details), "", at_most=0)

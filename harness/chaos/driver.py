@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from harness.chaos import clients, jobs
+from harness.chaos.arrays import MarkingArray
 from harness.chaos.changes import ChangedJob
 from harness.chaos.jobs import MarkingJob, SeenResult
 from harness.hosted_cluster import MOUNT, HostedCluster
@@ -80,6 +81,7 @@ class Findings:
     submitted_by_jobs: int = 0
     killed_in_bulk: int = 0
     unacknowledged: int = 0
+    arrays: int = 0  # further, each run twice
     changed: int = 0  # further jobs that were stopped, changed, started and requeued
 
 
@@ -109,6 +111,7 @@ class Chaos:
             users = [_thread(self._use, it) for it in SERVERS * USERS_PER_SERVER]
             is_over = threading.Event()
             changers = [_thread(self._change_jobs, it, is_over) for it in ("root", "n1")]
+            changers.append(_thread(self._run_arrays, "rack1", is_over))
             with suppress(queue.Full):
                 self._hand_out(users)
             is_over.set()
@@ -233,6 +236,19 @@ class Chaos:
             except Exception as error:
                 kind = UNTRUE if isinstance(error, AssertionError) else HUNG
                 self._report(kind, f"{job.id or 'a job'}, changed by {server}: {error!r}")
+            if is_over.wait(CHANGE_PAUSE_S):
+                return
+
+    def _run_arrays(self, server: str, is_over: threading.Event) -> None:
+        for number in itertools.count():
+            array = MarkingArray(self._apis[server], self._marks / f"array{number}")
+            try:
+                self.findings.arrays += array.run()
+            except clients.UnacknowledgedError:
+                pass
+            except Exception as error:
+                kind = UNTRUE if isinstance(error, AssertionError) else HUNG
+                self._report(kind, f"the array {array.id}, by {server}: {error!r}")
             if is_over.wait(CHANGE_PAUSE_S):
                 return
 

@@ -31,7 +31,7 @@ def test_short_outages_lose_no_job():
     assert findings.states.total() == plan.jobs
     assert findings.states.keys() == {"done", "failed", "killed"}
     assert findings.lists and findings.submitted_by_jobs and findings.killed_in_bulk
-    assert findings.changed
+    assert findings.changed and findings.arrays
 
 
 def test_the_checks_notice_each_kind_of_wrong_result(tmp_path):

@@ -9,6 +9,7 @@ from functools import partial
 
 from uemfs.cli.options import ADDR
 from uemfs.cli.parser import Misuse, Option, Options, UemCommand, whole
+from uemfs.cli.ps_nodes import element_counts
 from uemfs.cli.selection import SELECTION_HELP, select
 from uemfs.cli.streams import STDERR, STDOUT, complain, copy, printable, show
 from uemfs.client.background import in_background
@@ -98,7 +99,8 @@ def logs(options: Options, job_id: str) -> int:
 
 def _summary(info: dict[str, str]) -> str:
     exit_status = info.get("exit") and f"exit={info['exit']}"
-    return printable(" ".join(filter(None, [info["state"], exit_status, notable_reason(info)])))
+    parts = info["state"], exit_status, element_counts(info), notable_reason(info)
+    return printable(" ".join(filter(None, parts)))
 
 
 def _verdict(address: str | None, job_id: str) -> str:

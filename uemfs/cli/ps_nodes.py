@@ -12,6 +12,7 @@ from uemfs.cli.streams import complain, printable, show
 from uemfs.client.cluster import Cluster, connect
 from uemfs.client.search import infos, partly
 from uemfs.model.expiry import EXPIRES, WARNING_S
+from uemfs.model.names import is_job_id
 from uemfs.model.tags import NODE_KEYS
 from uemfs.model.units import format_size
 from uemfs.ninep.incomplete import Incomplete
@@ -49,12 +50,13 @@ def ps(options: Options, *terms: str) -> int:
             jobs, missing = partly(lambda: cluster.jobs("/".join(terms), since=since))
         else:
             jobs, missing = _current(cluster)
-    jobs.sort(key=lambda job: natural(job["id"]))
+    jobs.sort(key=lambda job: natural(_usual_id(job)))
     columns: Columns = {
-        **{key.upper(): value(key) for key in ("id", "user", "name", "state", "exit")},
+        "ID": _usual_id,
+        **{key.upper(): value(key) for key in ("user", "name", "state", "exit")},
         "TIME": run_time,
         "NODES": value("nodes"),
-        "COMMAND": value("command"),
+        "COMMAND": lambda job: f"{element_counts(job)} {job.get('command', '')}".strip(),
     }
     show(json.dumps(jobs, indent=2) if options.json else table(columns, jobs))
     if missing:
@@ -92,7 +94,27 @@ def _current(cluster: Cluster) -> tuple[list[Info], Incomplete | None]:
     # In this order, a job that ends between the two queries is in both, not in neither.
     active, missing = partly(lambda: cluster.jobs("state=new,queued,running,stopped"))
     recent, also = partly(lambda: cluster.jobs(f"ended={int(time.time()) - RECENT_S}.."))
-    return list({job["id"]: job for job in active + recent}.values()), missing or also
+    jobs = {job["id"]: job for job in active + recent}.values()
+    running = "running", "stopped"  # an array's own row counts its other elements
+    return [it for it in jobs if not _is_element(it) or it["state"] in running], missing or also
+
+
+def _is_element(job: Info) -> bool:
+    return "index" in job and is_job_id(job.get("array", ""))
+
+
+def _usual_id(job: Info) -> str:
+    return f"{job['array']}_{job['index']}" if _is_element(job) else job["id"]
+
+
+def element_counts(job: Info) -> str:
+    """Empty unless it is an array."""
+    if "indexes" not in job or "tasks" not in job:
+        return ""
+    words = {it: it for it in ("running", "waiting", "done", "failed")}
+    words["waiting"] = "not run" if job["exit"] else "waiting"
+    counts = ((job[f"tasks_{key}"], word) for key, word in words.items())
+    return f"[{', '.join(f'{count} {word}' for count, word in counts if count != '0')}]"
 
 
 def natural(name: str) -> list[str]:

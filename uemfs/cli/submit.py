@@ -36,6 +36,9 @@ SUBMIT_OPTIONS = [
     on("what it needs, such as os=mos/cpus=4/time=2h (default: one CPU)"),
     NAME,
     NOW,
+    Option(
+        "--array INDEXES", "run it once for each of 0-99, 0-99:2 or 1,5,9; add %N for N at once"
+    ),
     *ATTEMPT_OPTIONS,
     Option("--stdout PATH", "write its output to a file on the node instead of the spool"),
     Option("--stderr PATH", "the same for its standard error"),
@@ -86,6 +89,8 @@ def batch(given: Options, path: str = "-", *arguments: str) -> int:
 
 def _submit(program: str, options: Options, argv: list[str], text: bytes | None = None) -> int:
     check_attempts(options)
+    if options.now and options.array is not None:
+        raise Misuse("the elements of an array wait their turn, so it cannot have --now")
     export, stage = files_of(options, argv)
     values = {field.name: getattr(options, field.name) for field in fields(SubmitOptions)}
     values |= {"export": export, "stage": stage}

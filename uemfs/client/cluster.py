@@ -28,7 +28,7 @@ from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
 from uemfs.client.submitting import NeedsClone, OpenRun, submit
 from uemfs.client.text import Word, command, join
-from uemfs.model.names import is_job_id
+from uemfs.model.names import is_job_id, split_element
 from uemfs.ninep.incomplete import Incomplete
 
 if TYPE_CHECKING:
@@ -115,6 +115,7 @@ class Cluster:
         *,
         on: str = "",
         name: str | None = None,
+        array: str | None = None,
         retry: int | None = None,
         stdout: Word | None = None,
         stderr: Word | None = None,
@@ -122,6 +123,7 @@ class Cluster:
         """Queue the command. The job outlives this program."""
         settings = {
             "tag": None if name is None else f"name={name}",
+            "array": array,
             "retry": None if retry is None else str(retry),
             "stdout": stdout,
             "stderr": stderr,
@@ -144,9 +146,9 @@ class Cluster:
         return shortfall(self._session, terms)
 
     def job(self, job_id: str) -> Job:
-        """The job with that id, or `self`. Whether there is one shows at its first use."""
+        """The job with that id, `ARRAY_INDEX` or `self`. Its first use shows if there is one."""
         job_id = own_job() if job_id == "self" else job_id
-        if not is_job_id(job_id):
+        if not is_job_id(split_element(job_id)[0]):
             raise OSError(
                 errno.EINVAL, f"{job_id!r} is not a job id, which is SERVER.NUMBER; see `uem ps`"
             )

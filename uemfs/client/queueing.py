@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from uemfs.client.ctl_filter import StartServer
 
 # Each is the verb of its name. A script passes on the second kind to the jobs that it starts.
-_FOR_JOB = ("retry", "retry_on", "warn", "grace", "stdout", "stderr", "malleable", "pty")
+_FOR_JOB = ("array", "retry", "retry_on", "warn", "grace", "stdout", "stderr", "malleable", "pty")
 _FOR_MEMBERS = ("procs", "threads", "label", "failfast", "mpi")
 
 
@@ -29,6 +29,7 @@ class SubmitOptions:
     on: str = ""
     name: str | None = None
     now: bool = False
+    array: str | None = None
     retry: int | None = None
     retry_on: str | None = None
     warn: str | None = None

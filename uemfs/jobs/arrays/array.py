@@ -231,7 +231,7 @@ class JobArray:
         state = element.state
         self._waiting.pop(position, None)
         self._stopped.discard(position)
-        if state.attempt or state.offer:
+        if (state.attempt or state.offer) and not state.outcome:
             self._admitted.add(position)
         elif is_waiting(state) and state.stopped:
             self._stopped.add(position)

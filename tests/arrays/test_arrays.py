@@ -1,0 +1,162 @@
+"""Arrays on real daemons: from a shell on the mount, through `uem`, and across crashes."""
+
+import os
+import time
+from collections import Counter
+
+import pytest
+
+from harness.cluster import Cluster
+from harness.waiting import eventually
+
+# Each leaves its marks. Three fail until the file `mended` exists.
+SWEEP = """
+cat > $work/step.sh <<'END'
+echo + $UEM_TASK >> marks; echo out $UEM_TASK; echo - $UEM_TASK >> marks
+case $UEM_TASK in 4|10|22) test -e mended || exit 3; esac
+END
+"""
+BY_THE_MOUNT = """
+id=$(cat queue/mem=64M/time=5m/clone)
+printf '%s\\n' "dir $work" 'array 0-22:2%3' 'exec sh step.sh' > proc/$id/ctl
+collector=$(cat queue/afterany=$id/clone)
+echo exec cat $PWD/proc/$id/failed > proc/$collector/ctl
+cat proc/$collector/stdout proc/$id/wait proc/$id/task/10/wait proc/$id/task/8/stdout
+touch $work/mended
+echo requeue failed > proc/$id/ctl
+cat proc/$id/wait proc/$id/failed proc/$id/task/10/wait
+echo $id
+"""
+BY_UEM = """
+cd $work
+id=$(uem submit --array 0-22:2%3 --on mem=64M/time=5m -- sh step.sh)
+collector=$(uem submit --on afterany=$id -- uem cat proc/$id/failed)
+uem logs -f $collector
+for job in $id ${id}_10; do uem wait $job 2> /dev/null || echo $?; done
+uem logs ${id}_8
+touch mended
+uem requeue --failed $id
+for job in $id ${id}_10; do uem wait $job; echo $?; done
+echo $id
+"""
+
+
+def array(cluster, indexes, command="exec true", *settings, on=""):
+    return cluster.start(f"array {indexes}", *settings, command, on=on, directory="queue")
+
+
+def tell(cluster, job, line):
+    cluster.write(f"proc/{job}/ctl", f"{line}\n")
+
+
+def results(cluster, job):
+    lines = cluster.read(f"proc/{job}/results").splitlines()
+    return [(int(index), int(status)) for index, status, _, _ in map(str.split, lines)]
+
+
+@pytest.mark.parametrize("script", [BY_THE_MOUNT, BY_UEM], ids=["mount", "uem"])
+def test_a_throttled_array_a_collector_and_a_rerun_of_the_failures(cluster, tmp_path, script):
+    *printed, job = cluster.sh(f"work={tmp_path}\n{SWEEP}{script}").splitlines()
+    assert printed == ["4", "10", "22", "1", "3", "out 8", "0", "0"]
+    marks = [line.split() for line in (tmp_path / "marks").read_text().splitlines()]
+    starts = [int(index) for sign, index in marks if sign == "+"]
+    assert Counter(starts) == Counter([*range(0, 23, 2), 4, 10, 22])
+    at_once = 0
+    for sign, _ in marks:
+        at_once += 1 if sign == "+" else -1
+        assert at_once <= 3
+    ended = results(cluster, job)
+    assert sorted(ended[-3:]) == [(4, 0), (10, 0), (22, 0)]
+    assert cluster.read(f"proc/{job}/stdout") == "".join(f"out {it}\n" for it, _ in ended)
+    info = cluster.info(f"proc/{job}")
+    assert (info["state"], info["tasks_done"], info["tasks_failed"]) == ("done", "12", "0")
+
+
+def test_each_element_is_a_job_with_its_own_resources_index_and_files(cluster, tmp_path):
+    command = "sh echo $UEM_ARRAY $UEM_TASK $UEM_JOB %{task}"
+    job = array(cluster, "7,300", command, f"stdout {tmp_path}/%{{array}}.%{{task}}", on="cpus=4")
+    assert cluster.wait(job) == 0
+    assert set(cluster.ls(f"proc/{job}/task")) == {"7", "300"}
+    for index in 7, 300:
+        info = cluster.info(f"proc/{job}/task/{index}")
+        assert (info["array"], info["index"], info["cpus"]) == (job, str(index), "4")
+        assert (tmp_path / f"{job}.{index}").read_text() == f"{job} {index} {info['id']} {index}\n"
+    assert cluster.read(f"proc/{job}/stdout") == ""
+    with pytest.raises(FileNotFoundError, match="has no element 8; it has 7,300"):
+        cluster.info(f"proc/{job}_8")
+    tell(cluster, job, "release")
+    eventually(lambda: not cluster.read(f"proc/.query/array={job}/status"))
+
+
+def test_a_large_array_makes_few_jobs_and_obeys_commands(cluster):
+    job = array(cluster, "1-100000%2", "exec sleep 1d", on="time=1h")
+    info = cluster.await_info(f"proc/{job}", tasks_running="2", state="running")
+    assert info["reason"] == "the throttle of 2 holds back 99998 more"
+    assert len(cluster.ls(f"proc/.query/array={job}")) < 10
+    assert "waiting for the throttle" in cluster.read(f"proc/{job}_99999/status")
+    assert "2 running, 99998 waiting" in cluster.uem("status", job).stdout
+    rows = [line.split()[0] for line in cluster.uem("ps").stdout.splitlines() if job in line]
+    assert rows == [job, f"{job}_1", f"{job}_2"]
+
+    tell(cluster, f"{job}_3", "kill")
+    tell(cluster, f"{job}_4", "stop")
+    tell(cluster, job, "set throttle=3 time=2h")
+    for index in 1, 5:
+        cluster.await_info(f"proc/{job}_{index}", state="running", time="7200")
+    tell(cluster, job, "stop")
+    tell(cluster, job, "signal TERM")
+    info = cluster.await_info(f"proc/{job}", tasks_running="0", tasks_failed="4")
+    assert "stopped" in info["reason"] and "stopped" in cluster.info(f"proc/{job}_6")["reason"]
+    tell(cluster, job, "start")
+    cluster.await_info(f"proc/{job}", tasks_running="3")
+    tell(cluster, f"{job}_1", "requeue")
+    cluster.await_info(f"proc/{job}", tasks_running="3", tasks_failed="3")
+    assert "throttle" in cluster.info(f"proc/{job}_1")["reason"]
+
+    cluster.uem("kill", job)
+    assert cluster.wait(job) == cluster.wait(f"{job}_6") == cluster.wait(f"{job}_5000") == 143
+    assert cluster.read(f"proc/{job}/failed").split() == [str(it) for it in range(1, 100_001)]
+
+
+def test_conditions_hold_for_an_array_and_can_name_one_or_its_element(cluster, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    first = cluster.start(f"exec cat {gate}", directory="queue")
+    job = array(cluster, "0-1", "sh exit $UEM_TASK", on=f"after={first}/begin=+0.1s")
+    terms = [f"{key}={job}{it}" for it in ("", "_0") for key in ("after", "afternotok")]
+    followers = [array(cluster, "0", on=it) for it in terms]
+    cluster.await_info(f"proc/{followers[1]}_0", reason=f"waiting for {job} to fail")
+    assert cluster.info(f"proc/{job}")["reason"].startswith(f"waiting for {first} to succeed")
+    gate.write_text("")
+    assert [cluster.wait(it) for it in followers] == [143, 0, 0, 143]
+    assert "the first is index 1, with status 1" in cluster.info(f"proc/{job}")["reason"]
+    tell(cluster, f"{job}_1", "requeue")
+    assert sorted(results(cluster, job)) == [(0, 0), (1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "directory", "words"),
+    [
+        (["array 9-1"], "queue", "the range 9-1 is empty"),
+        (["array 0-1"], "wait", "open a clone in queue/"),
+        (["array 0-1", "pty", "exec true"], "queue", "cannot have `pty`"),
+    ],
+)
+def test_what_cannot_be_an_array_is_refused(cluster, lines, directory, words):
+    with pytest.raises(OSError, match=words):
+        cluster.start(*lines, directory=directory)
+
+
+def test_no_element_is_lost_or_run_twice_when_its_home_is_killed():
+    with Cluster("name=a cpus=3", mount=False) as site:
+        marks = site.scratch / "marks"
+        marks.touch()
+        job = array(site, "0-59%5", f"sh echo $UEM_TASK >> {marks}; echo $UEM_TASK")
+        for count in 0, 15, 40:
+            while len(marks.read_text().split()) < count:
+                time.sleep(0.002)
+            site.restart("root")
+        assert site.wait(job) == 0
+        everything = list(map(str, range(60)))
+        assert sorted(marks.read_text().split(), key=int) == everything
+        assert sorted(results(site, job)) == [(it, 0) for it in range(60)]
+        assert sorted(site.read(f"proc/{job}/stdout").split(), key=int) == everything
