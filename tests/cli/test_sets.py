@@ -177,3 +177,23 @@ def test_attach_shares_a_full_jobs_node_directory_environment_and_cpus(cluster, 
     assert [cluster.wait(it) for it in (job, inner.id, queued)] == [143] * 3
     assert "is not running" in cluster.uem("attach", job, status=1).stderr
     cluster.uem("report", "--format", "csv", "-o", "-")
+
+
+def test_an_array_and_its_elements_get_a_command_once(cluster):
+    job = cluster.start(
+        "tag name=set8", "array 0-1", "exec sleep 600", on="time=1h", directory="queue"
+    )
+    for index in 0, 1:
+        cluster.await_info(f"proc/{job}/task/{index}", state="running")
+    cluster.uem("set", "name=set8", "time=+1h")
+    assert cluster.info(f"proc/{job}/task/1")["time"] == "7200"
+    assert "is an array" in cluster.uem("attach", job, status=1).stderr
+    cluster.uem("kill", "name=set8")
+    cluster.uem("wait", "name=set8", status=None)
+    assert cluster.info(f"proc/{job}")["state"] == "killed"
+
+
+def test_a_shell_beside_a_script_has_its_allocation(cluster):
+    job = cluster.uem("batch", "--on", "cpus=2", input="#!/bin/sh\nsleep 600\n").stdout.strip()
+    cluster.await_info(f"proc/{job}", state="running")
+    assert f"in={job}/" in cluster.uem("attach", job, "printenv", "UEM_ALLOCATION").stdout

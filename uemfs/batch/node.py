@@ -50,8 +50,6 @@ class ScriptCopies:
         interpreter = list(map(os.fsdecode, script.interpreter(text))) or [shell]
         arguments = order.argv[len(order.argv) - len(start.argv) + 1 :]
         order.argv = (*interpreter, path, *arguments)
-        terms = f"in={grant.job}/num={len(start.nodes)}/cpus=all/gpus={len(grant.record.gpus)}"
-        order.overrides["UEM_ALLOCATION"] = terms
 
     def _write(self, name: str, text: bytes, user: str) -> tuple[str, str]:
         """Returns its path, and the shell for a script that names no interpreter. Blocks."""

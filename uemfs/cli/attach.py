@@ -53,6 +53,8 @@ def attach(options: Options, job_id: str, *words: str) -> int:
 def _terms(cluster: Cluster, info: dict[str, str], node: str | None) -> str:
     """The servers check all this too, but cannot say as well what is wrong."""
     job, nodes = info["id"], info["nodes"].split(",")
+    if "indexes" in info and "throttle" in info:
+        raise OSError(errno.EINVAL, f"{job} is an array; attach to an element, as in {job}_0")
     if info["exit"] or not info["nodes"]:
         raise OSError(errno.ESRCH, f"{job} is not running: its state is {info['state']}")
     if info["user"] != cluster.read("user").decode().strip():

@@ -109,6 +109,9 @@ def _candidates(
     states = admitted_states(terms)
     if (named := _named_numbers(home, terms)) is not None:
         for number in (it for it in named if it > after.number):
+            if number in home.backlog.compact:
+                yield Position(None, number), home.backlog.info(number)
+                continue
             with suppress(FileNotFoundError):
                 found = home.find(f"{home.context.mesh.name}.{number}")
                 yield Position(None, number), home.info(found)

@@ -176,7 +176,9 @@ class Matches:
     async def _command_jobs(self, command: Command, gaps: Gaps) -> dict[str, OSError | None]:
         when = JOB_VERBS[command.verb].when
         matches = self.narrowed(_UNENDED) if when in (When.UNENDED, When.RUNNING) else self
-        ids = await matches.ids(gaps)
+        arrays = dict(await matches.jobs(gaps, _with_array, "array", "index"))
+        # An array passes the command on, and its elements must not get it twice.
+        ids = [job for job, array in arrays.items() if array not in arrays]
         answers: dict[str, OSError | None] = dict.fromkeys(ids)
 
         async def tell(job: str) -> None:
@@ -191,3 +193,8 @@ class Matches:
         # The newest first, so that a kill does not make room for a waiting match to start.
         await for_each(tell, reversed(ids), COMMANDS_AT_ONCE)
         return answers
+
+
+def _with_array(job: Info) -> tuple[str, str]:
+    """Its id, and that of the array whose element it is, if any."""
+    return job["id"], job.get("array", "") if "index" in job else ""

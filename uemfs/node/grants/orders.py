@@ -93,6 +93,9 @@ class OrderBuilder:
             "UEM_ADDR": self.socket,
             **self.gpus.variables(record.gpus),
         }
+        if start.script:
+            terms = f"in={job}/num={len(start.nodes)}/cpus=all/gpus={len(record.gpus)}"
+            order.overrides["UEM_ALLOCATION"] = terms
         order.directory, order.umask = os.fsdecode(inherited.dir), inherited.umask & 0o777
         if settings.dir:
             order.directory = os.path.join(order.directory, filled(settings.dir))
