@@ -83,3 +83,11 @@ def test_the_prime_shift_keeps_a_node_for_the_cloud(site):
     Gated(site, "queue=short").running()
     Gated(site, "queue=short").waiting()
     assert site.wait(site.start("exec true", on="time=1h", directory="cloud")) == 0
+
+
+def test_a_running_job_gets_more_time_only_within_its_queues_limit(site):
+    job = Gated(site, "time=10m").running(queue="short")
+    with pytest.raises(OSError, match="beyond the limits of short"):
+        site.write(f"proc/{job.id}/ctl", "set time=90m\n")
+    site.write(f"proc/{job.id}/ctl", "set time=+50m\n")
+    job.running(time=3600, queue="short")

@@ -165,6 +165,9 @@ class Home:
         await self.context.store.numbers.reserve()
         await self.context.store.database.checkpoints.wait()
         await self.reconciler.await_number()
+        self._check_disk()
+
+    def _check_disk(self) -> None:
         if self.context.store.database.is_short_of_room():  # what is left is for the ends of jobs
             fault = f"the disk of {self.context.mesh.name} is full"
             raise OSError(errno.ENOSPC, f"{fault}; release old jobs, or use another server")
@@ -184,6 +187,7 @@ class Home:
         """Have an ended job wait for nodes again."""
         if job.number in self.active or job.state.released:
             raise OSError(errno.EAGAIN, f"{job.id} is just ending; try again")
+        self._check_disk()
         self._check_limits(job.state.user)
         if array := self.arrays.around(job):
             array.reopen_element(job)

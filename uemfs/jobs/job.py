@@ -164,8 +164,7 @@ class HomeJob:
 
     def reopen(self, event: events.Requeued) -> None:
         """For `Home.reopen`."""
-        reopening = "UPDATE jobs SET ended = NULL WHERE number = ?", (self.number,)
-        self.record_all([(time.time(), event)], [reopening])
+        self.record_all([(time.time(), event)], [self.context.store.reopening(self.number)])
         self._live = self.output = None
 
     def record_all(

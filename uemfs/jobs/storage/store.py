@@ -84,6 +84,10 @@ class JobStore:
         )
         return [(seq, at, unpack(it, Event, f"a record of {name}")) for seq, at, it in rows]  # type: ignore[arg-type]
 
+    def reopening(self, number: int) -> Statement:
+        """To be written with the event by which an ended job waits again."""
+        return "UPDATE jobs SET ended = NULL WHERE number = ?", (number,)
+
     def release(self, number: int, has_succeeded: bool = False) -> None:
         """Delete it, and remember that."""
         self.database.write_all([*_deleting(number), *self.releases.adding(number, has_succeeded)])
