@@ -150,34 +150,40 @@ async def rounds_case(report: Report, waiting: int) -> None:
         report.row(f"past {waiting:,} {name}", each, "s", peer=("past none", alone))
 
 
-def jobs_a_second(nodes: int, seconds: float) -> tuple[float, float]:
+def jobs_a_second(cluster: SimulatedCluster, seconds: float) -> tuple[float, float]:
     """Each job is submitted at the root, and waited for. Also the root's CPU time for each."""
-    with SimulatedCluster(nodes) as cluster:
-        cluster.populate()
 
-        def submit_for(length_s: float) -> int:
-            with cluster.connect() as api:
-                done, ends = 0, time.perf_counter() + length_s
-                while time.perf_counter() < ends:
-                    for job in [api.submit(["true"]) for _ in range(10)]:
-                        if job.wait(60):
-                            raise RuntimeError(job.info()["reason"])
-                        done += 1
-                return done
+    def submit_for(length_s: float) -> int:
+        with cluster.connect() as api:
+            done, ends = 0, time.perf_counter() + length_s
+            while time.perf_counter() < ends:
+                for job in [api.submit(["true"]) for _ in range(10)]:
+                    if job.wait(60):
+                        raise RuntimeError(job.info()["reason"])
+                    done += 1
+            return done
 
-        submit_for(2)
-        root = cluster.registries[ROOT]
-        before, began = cpu_seconds(root), time.perf_counter()
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            done = sum(pool.map(submit_for, [seconds] * CLIENTS))
-        return done / (time.perf_counter() - began), (cpu_seconds(root) - before) / done
+    submit_for(seconds / 2)
+    root = cluster.registries[ROOT]
+    before, began = cpu_seconds(root), time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        done = sum(pool.map(submit_for, [seconds] * CLIENTS))
+    return done / (time.perf_counter() - began), (cpu_seconds(root) - before) / done
 
 
 def rate_case(report: Report, nodes: int, seconds: float) -> None:
-    (few, few_cpu), (many, many_cpu) = (jobs_a_second(it, seconds) for it in (100, nodes))
+    """The heartbeats of many nodes take much of this machine, so the 100 also run beside them."""
+    with SimulatedCluster(100) as small:
+        small.populate()
+        few, _ = jobs_a_second(small, seconds)
+        with SimulatedCluster(nodes) as large:
+            large.populate()
+            many, many_cpu = jobs_a_second(large, seconds)
+            beside, beside_cpu = jobs_a_second(small, seconds)
     name = f"jobs a second, {nodes:,} simulated nodes"
-    report.row(name, many, "", peer=("with 100", few), at_least=0.5)
-    report.row("  the root's CPU time for each", many_cpu, "s", peer=("with 100", few_cpu))
+    report.row(name, many, "", peer=("100 nodes", few), at_least=0.5)
+    report.row("  with both clusters up", many, "", peer=("100 nodes", beside))
+    report.row("  the root's CPU time for each", many_cpu, "s", peer=("100 nodes", beside_cpu))
 
 
 def main() -> int:
