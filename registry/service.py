@@ -20,6 +20,7 @@ from uemfs.registry.known_servers import KnownServers
 from uemfs.registry.neighbours import NeighbourService
 from uemfs.registry.placing.active_policy import ActivePolicy
 from uemfs.registry.placing.apps import Apps
+from uemfs.registry.placing.memory import MemoryChooser
 from uemfs.registry.placing.placer import Placer
 from uemfs.registry.placing.reserver import Reserver
 from uemfs.registry.placing.retuning import Retuner
@@ -78,6 +79,7 @@ class Registry:
             )
         self._search = IndexSearch(index, placement, self.providers)
         self._placer = Placer(mesh, index, hierarchy, placement, reserver, queue, self.providers)
+        self._memory = MemoryChooser(index, event_log)
         self._hold_guard = HoldGuard(own_record, hierarchy)
         self.controls = Controls(
             mesh, hierarchy, placement, queue, discipline, tuning, self.providers
@@ -105,6 +107,7 @@ class Registry:
             registry.DefineView: self._views.define,
             # Placing and the queue
             registry.Place: self._placer.place,
+            registry.ChooseMemory: self._memory.choose,
             registry.CheckTerms: self._placer.check_terms,
             registry.CountBacklog: self.controls.queue.count_backlog,
             registry.GetQueueInfo: self._placer.queue_info,

@@ -19,7 +19,7 @@ MODULES = {
     "uemfs.registry.providers.programs": "Failed run",
 }
 METHODS = {
-    "Cluster": "allocate close ctl events job jobs ls"
+    "Cluster": "allocate batch close ctl events job jobs ls"
     " nodes read run shortfall stream submit wait write",
     "Job": "close ctl detach exec feed info kill release"
     " requeue run_tasks set start stderr stdout stop stream wait",

@@ -157,6 +157,7 @@ class Reserver:
         if first and first.facts.era and num == 1:
             return self._offer(choice, first)
         granted: dict[str, Amounts] = {}
+        masters: dict[str, str] = {}
         asking, pauses_left = list(choice.nodes), CONTENTION_ROUNDS
         unsure: set[str] = set()  # they may hold a reservation that will not be used
         try:
@@ -164,11 +165,12 @@ class Reserver:
                 unsure.update(asking)
                 offers = await self._ask(pending, asking)
                 granted |= {name: it.granted for name, it in offers.items() if it.granted}
+                masters |= {name: it.master for name, it in offers.items()}
                 unsure -= offers.keys()
                 if not (missing := num - len(granted)):
                     if unsure:
                         self._tasks.start(self._give_back(pending, unsure))
-                    return _placed(choice, granted, self._index)
+                    return _placed(choice, granted, self._index, masters[next(iter(granted))])
                 asking = list(islice(choice.spares, missing))
                 contended = [name for name, offer in offers.items() if offer.contended]
                 if len(asking) + len(contended) < missing or not pauses_left:
@@ -242,12 +244,14 @@ class Reserver:
         return self._pending.applied(node)
 
 
-def _placed(choice: NodeChoice, granted: dict[str, Amounts], index: Index) -> Placed:
+def _placed(
+    choice: NodeChoice, granted: dict[str, Amounts], index: Index, master: str = ""
+) -> Placed:
     pending = choice.pending
     least = {key: min(it[key] for it in granted.values()) for key in pending.want.amounts}
     time_s = None if pending.want.time_s == NEVER else pending.want.time_s
     nodes = filter(None, map(index.records.get, granted))
     system = joint_configuration(node.info for node in nodes) if pending.want.app else ""
     return Placed(
-        pending.ticket, tuple(granted), least, choice.reason, time_s, pending.queue, system
+        pending.ticket, tuple(granted), least, choice.reason, time_s, pending.queue, system, master
     )

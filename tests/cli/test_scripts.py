@@ -175,3 +175,19 @@ def test_grace_outlasts_the_nodes_own_and_a_timeout_is_retried(cluster):
     options = "--on=time=1s", "--retry=20", "--retry-on=timeout"
     cluster.uem("run", *options, "sh", "-c", "[ $UEM_ATTEMPT -gt 1 ] || sleep 600")
     assert output(cluster, job, 7) == "ready\nsaved\n"
+
+
+def test_members_meet_at_the_master_address(cluster):
+    program = """if True:
+    import os, socket, time
+    address = os.environ["UEM_MASTER_ADDR"], int(os.environ["UEM_MASTER_PORT"])
+    if os.environ["UEM_RANK"] == "0":
+        server = socket.create_server(address)
+        print(sorted(int(server.accept()[0].recv(9)) for _ in range(3)))
+    else:
+        while (client := socket.socket()).connect_ex(address):
+            time.sleep(0.05)
+        client.send(os.environ["UEM_RANK"].encode())"""
+    for terms, procs in ("num=2", "2"), ("num=1", "4"):
+        words = "--on", terms, "--procs", procs, "--failfast", sys.executable, "-Sc", program
+        assert output(cluster, cluster.uem("submit", *words).stdout.strip()) == "[1, 2, 3]\n"

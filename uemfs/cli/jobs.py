@@ -12,6 +12,7 @@ from uemfs.cli.parser import Misuse, Option, Options, UemCommand, whole
 from uemfs.cli.ps_nodes import element_counts
 from uemfs.cli.selection import SELECTION_HELP, select
 from uemfs.cli.streams import STDERR, STDOUT, complain, copy, printable, show
+from uemfs.cli.use import use_against_request
 from uemfs.client.background import in_background
 from uemfs.client.cluster import Cluster, connect
 from uemfs.client.job import Job, notable_reason
@@ -25,7 +26,8 @@ _AWAY = (errno.EHOSTDOWN, errno.ECONNREFUSED, errno.ENOENT, errno.ETIMEDOUT)
 
 @UemCommand(
     "status ID",
-    "Print a job's state, then exit=STATUS if it has ended, then the reason if there is one.",
+    "Print a job's state, then exit=STATUS if it has ended, then the reason if there is one.\n"
+    "What it has used of what it asked for follows on standard error.",
     [
         Option("--json", "print all of its info instead"),
         Option("--verdict", "print only running, success or failed, for a workflow manager"),
@@ -42,6 +44,8 @@ def status(options: Options, job_id: str) -> int:
     with connect(options.addr) as cluster:
         info = cluster.job(job_id).info()
     show(json.dumps(info, indent=2) if options.json else _summary(info))
+    if not options.json and (use := use_against_request(info)):
+        show(use, STDERR)  # scripts compare all of standard output
     return 0
 
 

@@ -24,10 +24,12 @@ from uemfs.client.job import (
     with_files,
 )
 from uemfs.client.own_job import own_job, without_self
+from uemfs.client.queueing import SubmitOptions, submit
 from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
-from uemfs.client.submitting import NeedsClone, OpenRun, submit
-from uemfs.client.text import Word, command, join
+from uemfs.client.submitting import NeedsClone, OpenRun
+from uemfs.client.terms import with_like
+from uemfs.client.text import Word, join
 from uemfs.model.names import is_job_id, split_element
 from uemfs.ninep.incomplete import Incomplete
 
@@ -82,7 +84,7 @@ class Cluster:
 
         It sees the directories in `export` live, and copies of the paths in `stage`.
         """
-        on, files = with_files(argv, on, export, stage)
+        on, files = with_files(argv, with_like(on, None, argv), export, stage)
         if not (input or files):
             with suppress(NeedsClone):
                 return self._run_at_once(argv, on)
@@ -109,33 +111,21 @@ class Cluster:
             close_ended(job)
             return result
 
-    def submit(
-        self,
-        argv: Sequence[Word],
-        *,
-        on: str = "",
-        name: str | None = None,
-        array: str | None = None,
-        retry: int | None = None,
-        stdout: Word | None = None,
-        stderr: Word | None = None,
-    ) -> Job:
-        """Queue the command. The job outlives this program."""
-        settings = {
-            "tag": None if name is None else f"name={name}",
-            "array": array,
-            "retry": None if retry is None else str(retry),
-            "stdout": stdout,
-            "stderr": stderr,
-        }
-        given = [(verb, word) for verb, word in settings.items() if word is not None]
-        with suppress(NeedsClone):
-            lines = start_lines(argv, given)
-            return Job(self._session, submit(self._session, on, own_caller_command(), lines))
-        # Held until it has its command, so that a refusal leaves nothing behind.
-        with hold(self._session, "queue", on, lasting=True) as job:
-            start(job, argv, given, then=command("detach"))
-        return job
+    def submit(self, argv: Sequence[Word], **options: Any) -> Job:
+        """Queue the command, with the options of `uem submit`. The job outlives this program."""
+        if isinstance(argv, str):
+            raise TypeError(f"give the command as a list of words, such as ['sh', '-c', {argv!r}]")
+        return submit(self._session, self._start_export, argv, SubmitOptions(**options))
+
+    def batch(self, script: str | bytes, args: Sequence[Word] = (), **options: Any) -> Job:
+        """Queue a script, given as its text, with the options of `submit`."""
+        from uemfs.model.script import directives
+
+        text = os.fsencode(script)
+        if found := next((it for it in directives(text) if it.scheduler == "UEM"), None):
+            fault = f"line {found.line} of the script is a directive, which only `uem batch` reads"
+            raise OSError(errno.EINVAL, f"{fault}; give its options as keywords")
+        return submit(self._session, self._start_export, args, SubmitOptions(**options), text)
 
     def allocate(self, terms: str = "", *, wait: bool = True) -> Job:
         """A held job with no command yet. Without `wait`, ENOENT if too few nodes are free."""

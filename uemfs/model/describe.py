@@ -44,7 +44,7 @@ def job_info(job: JobState) -> Info:
     info = {
         "kind": "job",
         "id": job.id,
-        "name": _name(job),
+        "name": name_of(job),
         "user": job.user,
         "state": job.state,
         "reason": _reason(job),
@@ -71,6 +71,8 @@ def job_info(job: JobState) -> Info:
         info |= {key: str(count) for key, count in job.tally.counts.items()}
     if attempt and attempt.placed.os_config:
         info["os_config"] = attempt.placed.os_config
+    if job.outcome and job.outcome.inner_cpu_seconds:
+        info["inner_cpu_seconds"] = _number(job.outcome.inner_cpu_seconds)
     if job.unenforced:
         info["unenforced"] = ",".join(sorted(job.unenforced))
     if job.settings.malleable:
@@ -105,6 +107,7 @@ def outcome_info(outcome: Outcome | None, nodes: int = 1) -> Info:
         "exit": str(outcome.exit) if outcome else "",
         "cpu_seconds": _number(outcome.cpu_seconds) if outcome else "",
         "max_rss": str(outcome.max_rss) if outcome else "",
+        "mem_peak": str(outcome.peak) if outcome else "",
         **{key: _number(figures.get(key)) for key in usage.FIGURES},
     }
 
@@ -162,7 +165,7 @@ def history_line(job: JobState) -> dict[str, Any]:
         "format": HISTORY_FORMAT,
         "id": job.id,
         "user": job.user,
-        "name": _name(job),
+        "name": name_of(job),
         "state": job.state,
         "exit": job.outcome.exit,
         "reason": job.outcome.reason,
@@ -179,6 +182,7 @@ def history_line(job: JobState) -> dict[str, Any]:
         "nodes": attempt.nodes if attempt else (),
         "cpu_seconds": job.outcome.cpu_seconds,
         "max_rss": job.outcome.max_rss,
+        "mem_peak": job.outcome.peak,
         **_for_learning(job, job.outcome),
     }
 
@@ -203,7 +207,7 @@ def _time_limit(job: JobState) -> float | None:
     return job.attempt.placed.time_s if job.attempt else job.query.time_s
 
 
-def _name(job: JobState) -> str:
+def name_of(job: JobState) -> str:
     if name := job.tags.get("name"):
         return name
     if job.is_list:

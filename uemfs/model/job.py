@@ -54,6 +54,16 @@ class Attempt:
     def ended_at(self) -> float | None:
         return self.exited_at if self.is_over else None
 
+    @property
+    def mem_peak(self) -> int:
+        """On the fullest node. Members need not have peaked together, so the limit bounds it."""
+        sums: dict[int, int] = {}
+        for rank, outcome in self.outcomes.items():
+            sums[rank // self.procs] = sums.get(rank // self.procs, 0) + outcome.peak
+        most = max(sums.values(), default=0)
+        is_sum = any(it.inner_cpu_seconds for it in self.outcomes.values()) or self.procs > 1
+        return min(most, self.placed.amounts.get("mem") or most) if is_sum else most
+
     def node_of(self, rank: int) -> str:
         return self.placed.nodes[rank // self.procs]
 
@@ -328,6 +338,8 @@ class JobState:
             cpu_seconds=sum(it.cpu_seconds for it in everything),
             max_rss=max((it.max_rss for it in everything), default=0),
             usage=together([it.usage for it in outcomes.values()]),
+            mem_peak=max((it.mem_peak for it in self.attempts_of_run), default=0),
+            inner_cpu_seconds=sum(it.inner_cpu_seconds for it in outcomes.values()),
         )
 
     def may_retry(self, outcome: Outcome) -> bool:

@@ -1,5 +1,6 @@
 """How a process ended."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -14,6 +15,9 @@ NOT_FOUND = 127
 SIGNALLED = 128  # plus the signal's number
 LOST = 255
 
+# As shepherds of every release word it. After it, " of ID" would name an outer job's limit.
+_OWN_LIMIT = re.compile(r"out of memory: a process was killed at the limit of \d+ bytes(?! of )")
+
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     state: Ending
@@ -26,6 +30,17 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     stderr_size: int = 0
     usage: Usage = UNMEASURED
     ends_line: tuple[str, ...] = ()  # the streams whose last byte is known to be a newline
+    mem_peak: int = 0  # of all its processes on one node; 0 if that was not measured
+    inner_cpu_seconds: float = 0.0  # of the jobs that ran inside it
+
+    @property
+    def peak(self) -> int:
+        return self.mem_peak or self.max_rss
 
     def size_of(self, stream: str) -> int:
         return self.stdout_size if stream == "stdout" else self.stderr_size
+
+
+def ran_out_of_memory(reason: str) -> bool:
+    """Whether it was at the job's own `mem=`."""
+    return _OWN_LIMIT.search(reason) is not None

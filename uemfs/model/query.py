@@ -36,6 +36,7 @@ class Query:
     amounts: dict[str, int] = field(default_factory=lambda: {"cpus": 1})
     whole: bool = False  # cpus=all
     has_cpus: bool = False  # a term says how many
+    mem_like: str | None = None  # from mem=auto:NAME, and empty for mem=auto
     requests: dict[str, Any] = field(default_factory=dict)  # by name; see `term_table.py`
 
     @cached_property
@@ -136,6 +137,8 @@ def _add(query: Query, text: str, counters: frozenset[str]) -> None:
         _add_request(query, text, key, value)
     elif operator == "=" and key == "cpus" and value.lower() == "all":
         query.whole = True
+    elif operator == "=" and key == "mem" and value.partition(":")[0].lower() == "auto":
+        query.mem_like = value.partition(":")[2]
     elif operator == "=" and key in counters and _is_single(value):
         amount = _amount(key, value)
         query.amounts[key] = max(amount, query.amounts.get(key, 0))

@@ -50,6 +50,7 @@ class JobLine(_TraceLine, tag="job"):
     time: float | None = None
     cpu_seconds: Seconds | None = None
     max_rss: Count | None = None
+    mem_peak: Count | None = None
     events: list[EventLine] = []
     tickets: list[str] = []  # one for each `placed` event
 

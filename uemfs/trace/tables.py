@@ -31,6 +31,7 @@ def by_run(run: TracedRun) -> Iterator[Row]:
 def by_job(run: TracedRun) -> Iterator[Row]:
     for job in run.jobs:
         line, times = job.line, job.times
+        held_s = sum(attempt.end - attempt.begin for attempt in job.attempts)  # on all nodes
         yield {
             "job": line.id,
             "name": line.name,
@@ -43,6 +44,11 @@ def by_job(run: TracedRun) -> Iterator[Row]:
             "submitted": line.submitted,
             **(times._asdict() if times else dict.fromkeys(JobTimes._fields)),
             "cpu_seconds": line.cpu_seconds,
+            "cpu_use": _fraction(line.cpu_seconds, line.cpus * held_s),
+            "mem": line.mem or None,
+            "mem_peak": line.mem_peak or None,
+            "mem_use": _fraction(line.mem_peak or None, line.mem),
+            "time_use": _fraction(times.run if times else None, line.time or 0),
         }
 
 

@@ -20,6 +20,11 @@ function duration(seconds) {
   return seconds ? `${number(seconds / size)} ${unit}` : "0";
 }
 
+function memory(bytes) {
+  const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), 5);
+  return `${number(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
+}
+
 // A simulation may count from zero, and then it has no dates.
 function moment(seconds) {
   return seconds < 1e8 ? duration(seconds) : new Date(seconds * 1000).toLocaleString("sv");
@@ -42,6 +47,8 @@ const COLUMNS = {
   utilisation: ["Utilisation", percent, 1], busy: ["Busy", percent, 1],
   reserved_seconds: ["CPU time reserved", duration], cpu_seconds: ["CPU time used", duration],
   held_seconds: ["Held for", duration],
+  mem: ["Memory asked", memory], mem_peak: ["Peak memory", memory],
+  cpu_use: ["CPUs used", percent], mem_use: ["Memory used", percent], time_use: ["Time used", percent],
 };
 
 function shown(key, value) {

@@ -23,7 +23,8 @@ def _from_now(when: float) -> str:
 
 
 def _memory(job: Info) -> str:
-    key = "max_rss" if job.get("exit") else "mem_used"
+    ended = "mem_peak" if "mem_peak" in job else "max_rss"  # all that a home of 0.1.0 has
+    key = ended if job.get("exit") else "mem_used"
     return _number(key, lambda size: format_size(int(size)))(job)
 
 

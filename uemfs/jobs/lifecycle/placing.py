@@ -10,6 +10,7 @@ from contextlib import suppress
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.lifecycle.dependencies import await_conditions
 from uemfs.jobs.lifecycle.launching import may_launch
+from uemfs.jobs.lifecycle.memory import choose_memory, may_need_other_memory
 from uemfs.model import events
 from uemfs.model.names import home_of
 from uemfs.model.resources import Ticket
@@ -47,6 +48,9 @@ async def place(
                 await job.changes.until(lambda: not job.state.stopped)
             if admit:  # its array's throttle
                 await admit(job)
+            if may_need_other_memory(job.state):
+                await patiently(lambda: choose_memory(job), math.inf if wait else PATIENCE_S)
+                submission = job.state.submission
             placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
         if job.state.submission is submission and not job.state.stopped:
             job.record(placed)

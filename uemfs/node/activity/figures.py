@@ -22,6 +22,7 @@ class Figures:
         self._reported: dict[tuple[Grant, int], MemberReading] = {}
         self._shown_at = 0.0
         own_record.show({"cpus_used": "0"})
+        grants.on_freed.append(self._count_to_outer)
 
     def sampled(self, samples: list[Sample]) -> None:
         before = self._reported
@@ -29,6 +30,8 @@ class Figures:
         has_changed = len(self._reported) < len(before)
         for it in samples:
             grant, reported = it.grant, before.get((it.grant, it.rank))
+            process = grant.processes[it.rank]
+            process.mem_sampled = max(process.mem_sampled, it.mem)
             used = round(it.used_s / it.span_s, 2)
             share = len(grant.pinned.get(it.rank) or grant.record.cpus)
             reading = grant.readings[it.rank] = MemberReading(used, share, len(it.threads), it.mem)
@@ -44,6 +47,18 @@ class Figures:
         if rank in grant.readings:
             grant.readings[rank] = grant.readings[rank]._replace(share=len(grant.pinned[rank]))
             notify(self._grants.on_change, grant)
+
+    def _count_to_outer(self, grant: Grant) -> None:
+        """A job that has ended inside another counts as having peaked beside those still there."""
+        resources = self._grants.resources
+        if (outer := resources.outer_of(grant)) and outer.processes:
+            first, outcomes = next(iter(outer.processes.values())), grant.outcomes.values()
+            others = (it for each in resources.inside(outer) for it in each.processes.values())
+            peak = sum(it.peak for it in outcomes) + sum(
+                it.outcome.peak if it.outcome else it.mem_sampled for it in others
+            )
+            first.inner_peak = max(first.inner_peak, peak)
+            first.inner_cpu_s += sum(it.cpu_seconds + it.inner_cpu_seconds for it in outcomes)
 
 
 def _differ(reported: MemberReading, now: MemberReading) -> bool:

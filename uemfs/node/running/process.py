@@ -23,6 +23,9 @@ _PIPE_BYTES = 1 << 20
 class Process:
     """Made by a Runner, which alone uses `channel`, `abort`, `recount` and `end`."""
 
+    mem_sampled = mem_peak = 0  # see `peaks.py`
+    inner_peak, inner_cpu_s = 0, 0.0  # of the jobs that have run inside its allocation
+
     def __init__(
         self, files: MemberFiles, record: MemberRecord, recount: Callable[[], None] = lambda: None
     ) -> None:
@@ -127,6 +130,9 @@ class Process:
     def end(self, ended: ExitRecord) -> None:
         channel, self.channel, self.abort = self.channel, None, None
         self.outcome, self.ended_at = exits.outcome(ended), self.files.ended_at()
+        if self.mem_peak or self.inner_peak:
+            peak = max(self.mem_peak, ended.max_rss) + self.inner_peak
+            self.outcome = replace(self.outcome, mem_peak=peak, inner_cpu_seconds=self.inner_cpu_s)
         if channel:
             channel.changes.notify()
 

@@ -20,6 +20,7 @@ from uemfs.node.running.connection import ShepherdConnection
 from uemfs.node.running.context import add_context
 from uemfs.node.running.files import MemberFiles, MemberRecord, epoch_of, keys_in
 from uemfs.node.running.leftovers import kill_leftovers
+from uemfs.node.running.peaks import MEASURED_CPU_S, REUSABLE_BYTES, read_peaks
 from uemfs.node.running.process import Process
 from uemfs.node.running.shares import DiskShares
 from uemfs.node.running.shepherds import Shepherd, Shepherds, await_exit
@@ -213,6 +214,8 @@ class Runner:
                     break
             assert shepherd
             may_stay = channel.staying_pid and self.cgroups.are_as_planned(plan.directories)
+            if ended and may_stay and ended.cpu_seconds >= MEASURED_CPU_S:
+                may_stay = await _measure(process) <= REUSABLE_BYTES
             if ended and may_stay and self._shepherds.keep(shepherd, process, channel.staying_pid):
                 shepherd = None
                 self._shepherds.remove_socket(files)
@@ -271,9 +274,18 @@ class Runner:
             await asyncio.to_thread(kill_leftovers, mark, cgroups)
             ended.has_survivors = False
             process.files.save_exit(ended)
+        if ended.cpu_seconds >= MEASURED_CPU_S and not process.mem_peak:
+            await _measure(process)
         self._shepherds.remove_socket(process.files)
         self.cgroups.release(cgroups)
         return ended
+
+
+async def _measure(process: Process) -> int:
+    """Note its peak of memory, and return that of its cgroup."""
+    reading = asyncio.to_thread(read_peaks, process.record.cgroups, process.mem_sampled)
+    process.mem_peak, of_cgroup = await reading
+    return of_cgroup
 
 
 def _spooled(order: Order) -> tuple[int, ...]:

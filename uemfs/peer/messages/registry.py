@@ -46,6 +46,15 @@ class CountBacklog(Request[None]):
     counts: dict[str, int]
 
 
+class ChooseMemory(Request[int]):
+    """At least `least`, and what the caller's jobs named `like` needed, as far as nodes have it."""
+
+    tag = "ChooseMemory"
+    terms: Terms
+    least: int = 0
+    like: str = ""
+
+
 class CheckTerms(Request[None]):
     """EINVAL if a job with these terms would be refused, whatever nodes there are."""
 
