@@ -8,6 +8,7 @@ import pytest
 
 from harness.cluster import Cluster
 from harness.waiting import eventually
+from tests.recovery.test_lost_state import copy_state, replace_state
 
 # Each leaves its marks. Three fail until the file `mended` exists.
 SWEEP = """
@@ -146,7 +147,7 @@ def test_what_cannot_be_an_array_is_refused(cluster, lines, directory, words):
         cluster.start(*lines, directory=directory)
 
 
-def test_no_element_is_lost_or_run_twice_when_its_home_is_killed():
+def test_no_element_is_lost_or_run_twice_when_its_home_is_killed_or_put_back():
     with Cluster("name=a cpus=3", mount=False) as site:
         marks = site.scratch / "marks"
         marks.touch()
@@ -160,3 +161,25 @@ def test_no_element_is_lost_or_run_twice_when_its_home_is_killed():
         assert sorted(marks.read_text().split(), key=int) == everything
         assert sorted(results(site, job)) == [(it, 0) for it in range(60)]
         assert sorted(site.read(f"proc/{job}/stdout").split(), key=int) == everything
+
+        marks.write_text("")
+        job = array(site, "0-3%1", f"sh echo $UEM_TASK >> {marks}", "stop")
+        site.await_info(f"proc/{job}", state="queued")
+        copy = copy_state(site, "root")
+        tell(site, job, "start")
+        assert site.wait(job) == 0
+        replace_state(site, "root", copy)
+        assert site.wait(job) == 255
+        assert "may have run" in site.info(f"proc/{job}")["reason"]
+        assert marks.read_text().split() == ["0", "1", "2", "3"]
+
+
+def test_a_command_to_a_search_reaches_each_element_once(cluster):
+    job = array(cluster, "0-2", "sh exit $((UEM_TASK == 1))", "tag name=once")
+    assert cluster.wait(job) == 1
+    cluster.write("proc/query/name=once/state=failed/ctl", "requeue\n")
+    assert sorted(results(cluster, job)) == [(0, 0), (1, 1), (1, 1), (2, 0)]
+    job = array(cluster, "0", "exec sleep 1d", "tag name=longer", on="time=1h")
+    cluster.await_info(f"proc/{job}_0", state="running")
+    cluster.write("proc/query/name=longer/ctl", "set time=+1h\n")
+    assert cluster.info(f"proc/{job}_0")["time"] == "7200"

@@ -77,14 +77,18 @@ def job_info(job: JobState) -> Info:
         info["unenforced"] = ",".join(sorted(job.unenforced))
     if job.settings.malleable:
         info["malleable"] = ""
-    info |= job.tags
-    if element := job.settings.element:
-        info |= {"array": element.array, "index": str(element.task)}
-    elif job.settings.array:
-        indexes, _, throttle = job.settings.array.partition("%")
-        info |= {"indexes": shortened(indexes), "throttle": throttle}
+    if job.settings.array:
         info |= {"cpu_seconds": "", "max_rss": ""}  # each element has its own
-    return info
+    return info | job.tags | _for_arrays(job)
+
+
+def _for_arrays(job: JobState) -> Info:
+    if element := job.settings.element:
+        return {"array": element.array, "index": str(element.task)}
+    if job.settings.array:
+        indexes, _, throttle = job.settings.array.partition("%")
+        return {"indexes": shortened(indexes), "throttle": throttle}
+    return {}
 
 
 def shortened(indexes: str) -> str:
@@ -184,6 +188,7 @@ def history_line(job: JobState) -> dict[str, Any]:
         "max_rss": job.outcome.max_rss,
         "mem_peak": job.outcome.peak,
         **_for_learning(job, job.outcome),
+        **_for_arrays(job),
     }
 
 

@@ -198,3 +198,17 @@ class Matches:
 def _with_array(job: Info) -> tuple[str, str]:
     """Its id, and that of the array whose element it is, if any."""
     return job["id"], job.get("array", "") if "index" in job else ""
+
+
+def _array_of(job: Info) -> str:
+    return job.get("array", "") if "index" in job else ""
+
+
+def _once_each(command: Command, arrays: dict[str, str]) -> list[str]:
+    """Of these jobs, each with its array, those to send it to. An array passes commands on."""
+    matched = arrays.keys() & arrays.values()
+    if not matched or command.verb in ("tag", "untag"):
+        return list(arrays)
+    if command.verb == "requeue" and [it.lower() for it in command.words[:1]] != ["failed"]:
+        return [job for job in arrays if job not in matched]  # it would rerun the others too
+    return [job for job, array in arrays.items() if array not in matched]

@@ -25,7 +25,7 @@ from uemfs.model.indexes import Indexes, parse_indexes
 from uemfs.model.outcome import LOST, Outcome
 from uemfs.model.units import format_count
 from uemfs.peer.concurrency import Changes
-from uemfs.peer.pacing import Slices, in_slices, pacer_for
+from uemfs.peer.pacing import Slices, call_each, in_slices, pacer_for
 from uemfs.store.database import Statement
 
 MADE_PER_TURN = 8
@@ -60,6 +60,7 @@ class JobArray:
         self._stopped: set[int] = set()
         self._admitted: set[int] = set()  # those that count against the throttle
         self._changed: dict[int, ElementRow] = {}
+        self._awaited: dict[int, Changes] = {}  # by position: those that readers wait for
         self._next = 0  # every position before this one has been made
         self._line = home.backlog.new_line_name()
         self._conditions: tuple[events.Submitted, asyncio.Task[None]] | None = None
@@ -110,14 +111,12 @@ class JobArray:
 
     async def drive(self) -> None:
         """Until it has ended. It may be called again after an OSError."""
-        job, state, reconciler = self.job, self._state, self._home.reconciler
+        job, state = self.job, self._state
         enter_queue(job)
         try:
             while True:
-                await reconciler.await_nodes(job, lambda: False)
+                await self._check_for_copy()
                 await job.context.store.database.checkpoints.wait("arrays")
-                if self.unmade and reconciler.is_outdated and reconciler.doubts(job):
-                    job.abort("lost", _FROM_A_COPY)
                 self._watch_conditions()
                 await self._note_changes()
                 await self._withdraw_elements()
@@ -157,9 +156,15 @@ class JobArray:
         row = self.results.store.at(position)
         return self._home.load(row.number) if row else None
 
+    async def until_made(self, position: int) -> None:
+        """Or until the array has ended."""
+        if not (self._state.outcome or position in self.live or self.results.store.at(position)):
+            await self._awaited.setdefault(position, Changes()).next()
+
     async def element(self, position: int) -> HomeJob | None:
         """The same; but while the array goes on, one that has not been made is made now."""
         await self._home.make_room()
+        await self._check_for_copy()
         state, store = self._state, self.results.store
         if state.abort or state.outcome or position in self.live or store.at(position):
             return self.find(position)
@@ -178,6 +183,8 @@ class JobArray:
         use = context.store.environments.sharing(element.number, state.inherited.digest)
         self._home.submit(element, [use, store.adding(element.number, position)])
         self._follow(element, position)
+        if readers := self._awaited.pop(position, None):
+            readers.notify()
         return element
 
     async def run_again(self, only_failed: bool) -> None:
@@ -215,6 +222,12 @@ class JobArray:
         self.results.reopen(self.results.store.at(position) or row)
         self._admitted.discard(position)
         self._follow(element, position)
+
+    async def _check_for_copy(self) -> None:
+        job, reconciler = self.job, self._home.reconciler
+        await reconciler.await_nodes(job, lambda: False)
+        if self.unmade and reconciler.is_outdated and reconciler.doubts(job):
+            job.abort("lost", _FROM_A_COPY)  # not final, so the elements that exist go on
 
     def _follow(self, element: HomeJob, position: int) -> None:
         row = ElementRow(position, element.number, None)
@@ -338,3 +351,5 @@ class JobArray:
             outcome = Outcome("failed", 1, f"{failures}; the first is {which}")
         job.record(events.Tallied(counts, settled=not self.unmade))
         job.record(events.Ended(outcome))
+        call_each(Changes.notify, self._awaited.values())
+        self._awaited.clear()

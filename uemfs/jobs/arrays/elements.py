@@ -63,8 +63,9 @@ class ElementRequests:
         return element
 
     async def _element(self, wait: bool) -> HomeJob | None:
-        array, position = self._array, self._position
-        element = await reading.await_element(array, position) if wait else array.find(position)
+        if wait:
+            await self._array.until_made(self._position)
+        element = self._array.find(self._position)
         return element if element and not element.state.released else None
 
     def _absence(self) -> OSError:

@@ -4,7 +4,6 @@ import errno
 
 from uemfs.jobs.arrays.array import JobArray
 from uemfs.jobs.arrays.results import KILLED
-from uemfs.jobs.job import HomeJob
 from uemfs.jobs.streams.output_order import BATCH_PIECES
 from uemfs.model import describe
 from uemfs.model.describe import Info
@@ -21,13 +20,6 @@ def position_of(array: JobArray, index: int) -> int:
         fault = f"{array.job.id} has no element {index}"
         raise OSError(errno.ENOENT, f"{fault}; it has {describe.shortened(array.indexes.text)}")
     return position
-
-
-async def await_element(array: JobArray, position: int) -> HomeJob | None:
-    """Its job, once it is made. None if it will have none, or that has been released."""
-    job, store = array.job, array.results.store
-    await array.changes.until(lambda: job.state.outcome or job.is_erased or store.at(position))
-    return array.find(position)
 
 
 def outcome_without_job(array: JobArray, position: int) -> Outcome | None:
