@@ -59,7 +59,7 @@ def test_every_command_has_help_with_an_example(words, capfd):
     ("arguments", "cause"),
     [
         (["stauts"], "did you mean status?"),
-        (["sbatch", "x"], "did you mean submit?"),
+        (["sbatch", "x"], "did you mean batch?"),
         (["cert", "node", "a", "--dayz=3"], "(did you mean --days?); see `uem cert node --help`"),
         (["down", "now"], "'now' is one word too many"),
         (["--adr", "x"], "did you mean --addr?"),
