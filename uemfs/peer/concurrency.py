@@ -82,6 +82,10 @@ class Changes:
 
     async def until(self, condition: Callable[[], object], timeout_s: float = math.inf) -> bool:
         """Whether the condition came true in time."""
+        if timeout_s == math.inf:  # as for most, which then need no clock
+            while not condition():
+                await self.next()
+            return True
         deadline = uptime.now() + timeout_s
         while not condition():
             left_s = deadline - uptime.now()

@@ -33,7 +33,7 @@ QUICK_S = 0.05  # the id of a job that ends so soon is read together with its re
 _COMMANDS = ("exec", "sh", "boot")
 # Those that need no other server, and do not wait.
 _VERBS = {name for name, verb in JOB_VERBS.items() if verb.when is When.BEFORE_COMMAND}
-_VERBS = (_VERBS - {"splice"}) | {"caller", "tag", "untag", "pty"}
+_VERBS = (_VERBS - {"splice", "batch"}) | {"caller", "tag", "untag", "pty"}
 
 
 class SubmitFile(File):
