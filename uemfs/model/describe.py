@@ -78,7 +78,7 @@ def job_info(job: JobState) -> Info:
     if job.settings.malleable:
         info["malleable"] = ""
     if job.settings.array:
-        info |= {"cpu_seconds": "", "max_rss": ""}  # each element has its own
+        info |= dict.fromkeys(outcome_info(None).keys() - {"exit"}, "")  # each element has its own
     return info | job.tags | _for_arrays(job)
 
 

@@ -176,9 +176,7 @@ class Matches:
     async def _command_jobs(self, command: Command, gaps: Gaps) -> dict[str, OSError | None]:
         when = JOB_VERBS[command.verb].when
         matches = self.narrowed(_UNENDED) if when in (When.UNENDED, When.RUNNING) else self
-        arrays = dict(await matches.jobs(gaps, _with_array, "array", "index"))
-        # An array passes the command on, and its elements must not get it twice.
-        ids = [job for job, array in arrays.items() if array not in arrays]
+        ids = _once_each(command, dict(await matches.jobs(gaps, _with_array, "array", "index")))
         answers: dict[str, OSError | None] = dict.fromkeys(ids)
 
         async def tell(job: str) -> None:
@@ -198,10 +196,6 @@ class Matches:
 def _with_array(job: Info) -> tuple[str, str]:
     """Its id, and that of the array whose element it is, if any."""
     return job["id"], job.get("array", "") if "index" in job else ""
-
-
-def _array_of(job: Info) -> str:
-    return job.get("array", "") if "index" in job else ""
 
 
 def _once_each(command: Command, arrays: dict[str, str]) -> list[str]:
