@@ -110,6 +110,11 @@ def test_a_script_runs_once_and_its_jobs_use_the_allocation(cluster):
     assert cluster.uem("status", job).stdout == "failed exit=3\n"
 
 
+def test_the_jobs_of_an_element_know_its_index(cluster):
+    job = submit(cluster, "uem run -- printenv UEM_TASK UEM_ATTEMPT", "--array=7")
+    assert output(cluster, job) == "7\n1\n"
+
+
 def test_a_signal_reaches_the_script_and_frees_no_node(cluster):
     script = "trap 'kill $!' USR1; sleep 600 & echo ready; wait; uem run -- echo here"
     job = submit(cluster, script, "--on", "num=2")

@@ -71,6 +71,12 @@ def test_a_retry_gets_twice_the_memory_up_to_the_largest_node(cluster):
     assert (inner["attempt"], int(inner["mem"])) == ("3", 48 * MIB)
 
 
+def test_a_script_is_retried_with_more_when_a_job_inside_it_runs_out(cluster):
+    script = f"uem run {sys.executable} -Sc \"x = b'x' * (80 << 20)\""
+    info = ended(cluster, "--on=mem=80M", "--retry=1", command="batch", input=script)
+    assert (info["attempt"], int(info["mem"])) == ("2", 160 * MIB)
+
+
 def test_auto_asks_for_what_jobs_of_that_name_needed(cluster):
     name = secrets.token_hex(4)
     words = "--on=mem=auto", f"--name={name}"

@@ -62,8 +62,7 @@ _NAME = "uem run"
 def run(options: Options, *words: str) -> int:
     check_attempts(options)
     argv, inside = list(words), "" if options.addr else in_allocation(options.on)
-    if inside and not options.on:
-        _take_batch_options(options)
+    from_script = _inherit_from_script(options) if inside else []
     terms = with_like(with_cpus(inside or options.on, cpus_needed(options)), options.name, argv)
     has_input = options.pty or not input_is_empty()
     settings = [["transient"], *verb_lines(options, [*VERB_OPTIONS, *ATTEMPT_OPTIONS])]
@@ -82,7 +81,7 @@ def run(options: Options, *words: str) -> int:
         require_room(session, terms)
     with hold(session, "cloud", terms) if options.now else wait_for_nodes(session, terms) as job:
         try:
-            start(job, argv, [*settings, *files])
+            start(job, argv, [*from_script, *settings, *files])
         except OSError as error:
             return failure_to_start(job, error)
         attached = AttachedJob(job)
@@ -95,11 +94,13 @@ def run(options: Options, *words: str) -> int:
         return status
 
 
-def _take_batch_options(options: Options) -> None:
-    """Those of the batch job in which it runs, under its own."""
+def _inherit_from_script(options: Options) -> list[list[str]]:
+    """Put the batch job's options under these. The result passes on which element and attempt."""
     inherited, _ = run.parse([*os.environ.get(RUN_OPTIONS, "").split(), "--", "COMMAND"])
-    for key in (option.key for option in VERB_OPTIONS):
+    for key in ("grace", *(() if options.on else (option.key for option in VERB_OPTIONS))):
         setattr(options, key, getattr(options, key) or getattr(inherited, key))
+    names = ["UEM_TASK", "UEM_ARRAY"] + ["UEM_ATTEMPT"] * (not options.retry)
+    return [["env", *(f"{name}={os.environ.get(name, '')}" for name in names)]]
 
 
 def require_room(session: Session, terms: str) -> None:

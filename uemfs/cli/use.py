@@ -8,7 +8,7 @@ from uemfs.model.units import format_size
 def use_against_request(info: dict[str, str]) -> str:
     """Such as `used 3.9 of 4 CPUs, 1.2G of 8G memory, 0:41:07 of 2:00:00`; empty if unmeasured."""
     has_ended, nodes = bool(info.get("ended")), int(info.get("num") or 1)
-    if not info.get("started") or not info.get("mem_peak" if has_ended else "mem_used"):
+    if not info.get("started") or not int(info.get("mem_peak" if has_ended else "mem_used") or 0):
         return ""
     run_s = max(float(info["ended"] or time.time()) - float(info["started"]), 0.001)
     cpus, mem = int(info["cpus"]) * nodes, int(info["mem"])

@@ -78,7 +78,8 @@ def submit(
     if script is None:
         settings += options.lines(_FOR_MEMBERS)
     else:
-        passed_on = " ".join(f"--{'='.join(words)}" for words in options.lines(_FOR_MEMBERS))
+        given = options.lines([*_FOR_MEMBERS, "grace"])
+        passed_on = " ".join(f"--{'='.join(words)}".replace(" ", "") for words in given)
         settings.append(["env", f"{RUN_OPTIONS}={passed_on}"])
         settings += [] if options.procs else options.lines(["threads"])
     if script is None and not (files or options.now):

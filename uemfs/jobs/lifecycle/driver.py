@@ -295,8 +295,8 @@ class Driver:
         state = self._state
         for rank, outcome in () if state.abort or attempt.size == 1 else attempt.outcomes.items():
             if state.script:  # the other members only hold their nodes for it
-                is_quiet = rank == 0 and outcome.state == "done"
-                reason = outcome.reason if is_quiet else state.blame(rank)
+                is_general = outcome.state == "timeout" or (rank == 0 and outcome.state == "done")
+                reason = outcome.reason if is_general else state.blame(rank)
                 return self._job.abort(outcome.state, reason)
             has_failed = (state.settings.failfast or state.settings.mpi) and outcome.state != "done"
             # The other nodes of a list take over from one whose disk is full.

@@ -59,6 +59,10 @@ class Figures:
             )
             first.inner_peak = max(first.inner_peak, peak)
             first.inner_cpu_s += sum(it.cpu_seconds + it.inner_cpu_seconds for it in outcomes)
+            for it in outcomes:
+                fault, is_ours, _ = it.reason.partition(f" of {outer.job}, in which it ran")
+                if is_ours:
+                    first.inner_fault = fault.rpartition("; ")[2]
 
 
 def _differ(reported: MemberReading, now: MemberReading) -> bool:

@@ -25,6 +25,7 @@ class Process:
 
     mem_sampled = mem_peak = 0  # see `peaks.py`
     inner_peak, inner_cpu_s = 0, 0.0  # of the jobs that have run inside its allocation
+    inner_fault = ""  # one of those ran out of this job's memory, and so this is its reason too
 
     def __init__(
         self, files: MemberFiles, record: MemberRecord, recount: Callable[[], None] = lambda: None
@@ -133,6 +134,9 @@ class Process:
         if self.mem_peak or self.inner_peak:
             peak = max(self.mem_peak, ended.max_rss) + self.inner_peak
             self.outcome = replace(self.outcome, mem_peak=peak, inner_cpu_seconds=self.inner_cpu_s)
+        if self.inner_fault and ended.state != "done":
+            reason = "; ".join(filter(None, (ended.reason, self.inner_fault)))
+            self.outcome = replace(self.outcome, reason=reason)
         if channel:
             channel.changes.notify()
 
