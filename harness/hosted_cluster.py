@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -85,7 +86,8 @@ class HostedCluster(Cluster):
         found = []
         for name, host in self.hosts.items():
             daemon = psutil.Process(self.running[name].pid)
-            expected = {host.pid, daemon.pid, *_helpers_of(daemon)}
+            sockets = self.dir / name / "state/members/sockets"
+            expected = {host.pid, daemon.pid, *_helpers_of(daemon, sockets)}
             network = os.readlink(f"/proc/{host.pid}/ns/net")
             for process in psutil.process_iter():
                 with suppress(OSError, psutil.Error):
@@ -143,10 +145,13 @@ def _is_idle(info: dict[str, str], parent: str) -> bool:
     return is_in_place and info["cpus_free"] == info["cpus"]
 
 
-def _helpers_of(daemon: psutil.Process) -> list[int]:
-    """Its children, and the one spare shepherd that a zygote keeps."""
-    helpers = []
+def _helpers_of(daemon: psutil.Process, sockets: Path) -> list[int]:
+    """Its children, the one spare shepherd that a zygote keeps, and the idle shepherds."""
+    helpers, idle = [], 0
+    for path in sockets.glob("idle-*"):
+        with suppress(FileNotFoundError):
+            idle += path.stat().st_nlink == 1  # else it has a member's name too
     for child in daemon.children():
         with suppress(psutil.NoSuchProcess):
-            helpers += [it.pid for it in (child, *child.children()[:1])]
+            helpers += [it.pid for it in (child, *child.children()[: 1 + idle])]
     return helpers

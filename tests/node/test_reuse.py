@@ -13,7 +13,7 @@ import pytest
 from harness.needs import need, need_program, need_root
 from harness.waiting import eventually
 from tests.node.members import Node, state_of
-from uemfs.node.running import accounts, shepherds
+from uemfs.node.running import accounts, runner, shepherds
 
 CPUS = sorted(os.sched_getaffinity(0))
 # The shepherd's pid, and then all that a program inherits.
@@ -136,17 +136,21 @@ async def test_a_shepherd_goes_after_an_incident(node):
     eventually(lambda: not state_of(shepherd))
 
 
-async def test_accounting_begins_anew(node):
-    work = "import os, time\nheld = b'x' * (100 << 20)\n"
+async def test_accounting_begins_anew(node, monkeypatch):
+    monkeypatch.setattr(runner, "REUSABLE_BYTES", 1 << 40)
+    work = "import os, time\nheld = b'x' * (16 << 20)\n"
     work += "while time.process_time() < 0.2: os.write(1, b'')"
-    shepherd = await shepherd_of(node)
-    big, _ = await node.run(sys.executable, "-Sc", work)
-    member = await node.sh("echo $PPID; exec cat", stdin=None)
+    shepherd = await shepherd_of(node, cpus=(CPUS[0],))
+    big, _ = await node.run(sys.executable, "-ISc", work, cpus=(CPUS[0],))
+    member = await node.sh("echo $PPID; exec cat", stdin=None, cpus=(CPUS[0],))
     assert await member.pids() == [shepherd]
+    for cgroup in member.process.record.cgroups:
+        for peak in Path(cgroup).glob("memory.max_usage_in_bytes"):
+            assert int(peak.read_text()) < 16 << 20
     channel, reaped_s = member.process.channel, sum(psutil.Process(shepherd).cpu_times()[2:4])
     await member.process.feed(0, b"", True)
     small = await member.ended()
-    assert small.cpu_seconds < 0.1 < big.cpu_seconds and small.max_rss < 50 << 20 < big.max_rss
+    assert small.cpu_seconds < 0.1 < big.cpu_seconds and small.max_rss < 16 << 20 < big.max_rss
     assert small.usage.syscalls < 100 < big.usage.syscalls
     assert channel.earlier_cpu_s == pytest.approx(reaped_s, abs=0.05)
 

@@ -39,6 +39,20 @@ class OomScore:
             return
 
 
+class MemoryPeak:
+    """The peak of a v1 cgroup. That of a v2 cgroup cannot be reset for another reader."""
+
+    def __init__(self, order: Order) -> None:
+        """Made before the shepherd becomes the job's user, who could not open this."""
+        self._file = -1
+        if order.is_plain and order.memory_cgroup and not order.unified:
+            self._file = os.open(f"{order.memory_cgroup}/memory.max_usage_in_bytes", os.O_WRONLY)
+
+    def reset(self) -> None:
+        if self._file >= 0:
+            os.write(self._file, b"0")
+
+
 class OomKills:
     """Counts out-of-memory kills in one cgroup or, without one, on the whole machine."""
 

@@ -15,7 +15,7 @@ import sys
 
 from . import process_tree, rlimits, system
 from .extension import Extension
-from .memory import OomKills, OomScore
+from .memory import MemoryPeak, OomKills, OomScore
 from .meter import Meter
 from .order import Order
 from .system import O_PATH, RLIMIT_LOCKS, signal
@@ -78,6 +78,9 @@ class OwnProcess:
         if is_first:
             self.share = os.open(order.share, O_PATH)
             self.entrances = process_tree.make_cgroups(order)
+            self._peak = MemoryPeak(order)
+        else:
+            self._peak.reset()
         if not order.slots and (is_first or not order.memory_cgroup):
             self.oom_kills = OomKills(order, order.memory_cgroup)
         if (hard := resource.getrlimit(RLIMIT_LOCKS)[1]) == resource.RLIM_INFINITY:
