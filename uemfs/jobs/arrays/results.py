@@ -21,11 +21,11 @@ _STREAMS: tuple[Stream, ...] = "stdout", "stderr"
 
 class ArrayResults:
     def __init__(self, array: HomeJob, indexes: Indexes) -> None:
-        self._indexes, self._jobs = indexes, array.context.store
+        self._number, self._indexes, self._jobs = array.number, indexes, array.context.store
         self.store = ArrayStore(self._jobs.database, array.number)
         self.done, self.failed = self.store.counts()
         self.sizes: dict[str, int] = {it: self.store.size(it) for it in ("results", "details")}
-        self.sizes |= {it: self.store.output_size(it) for it in _STREAMS}
+        self.sizes |= {it: self._jobs.merged_size(array.number, it) for it in _STREAMS}
         self._failures: bytes | None = None
 
     def note(self, row: ElementRow, element: JobState | None) -> None:
@@ -39,7 +39,7 @@ class ArrayResults:
             assert element
             pieces = list(_pieces(element, stream, sizes[stream]))
             sizes[stream] += sum(it.size for it in pieces)
-            statements += (self.store.adding_piece(stream, it) for it in pieces)
+            statements += self._jobs.adding_pieces(self._number, stream, pieces)
         written = " ".join(str(sizes[it] - self.sizes[it]) for it in _STREAMS)
         head, (started, seconds, node) = f"{self._indexes.at(row.position)} {status}", _run(element)
         lines = {"results": f"{seconds} {node}", "details": f"{started} {seconds} {written}"}

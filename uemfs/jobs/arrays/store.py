@@ -8,9 +8,7 @@ has no position.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from uemfs.peer.messages.home import Piece
-from uemfs.peer.messages.node import Stream
-from uemfs.store.database import Database, Statement, pack
+from uemfs.store.database import Database, Statement
 
 BATCH = 1000
 
@@ -51,14 +49,6 @@ class ArrayStore:
 
     def adding_line(self, name: str, stop: int, line: bytes) -> Statement:
         return "INSERT INTO array_lines VALUES (?, ?, ?, ?)", (self._array, name, stop, line)
-
-    def adding_piece(self, stream: Stream, piece: Piece) -> Statement:
-        row = self._array, stream, piece.position + piece.size, pack(piece)
-        return "INSERT INTO pieces VALUES (?, ?, ?, ?)", row
-
-    def output_size(self, stream: Stream) -> int:
-        sql = "SELECT coalesce(max(stop), 0) FROM pieces WHERE number = ? AND stream = ?"
-        return int(self._database.read(sql, self._array, stream)[0][0])
 
     def at(self, position: int) -> ElementRow | None:
         return next(iter(self._rows("position = ?", position)), None)

@@ -134,9 +134,16 @@ class JobStore:
                 yield ended, number, unpack(info, dict[str, str], f"job {number}")
 
     def add_pieces(self, number: int, stream: Stream, pieces: list[Piece]) -> None:
+        self.database.write_all(self.adding_pieces(number, stream, pieces))
+
+    def adding_pieces(self, number: int, stream: Stream, pieces: list[Piece]) -> list[Statement]:
         sql = "INSERT INTO pieces VALUES (?, ?, ?, ?)"
         rows = [(number, stream, it.position + it.size, pack(it)) for it in pieces]
-        self.database.write_all([(sql, row) for row in rows])
+        return [(sql, row) for row in rows]
+
+    def merged_size(self, number: int, stream: Stream) -> int:
+        sql = "SELECT coalesce(max(stop), 0) FROM pieces WHERE number = ? AND stream = ?"
+        return int(self.database.read(sql, number, stream)[0][0])
 
     def pieces(self, number: int, stream: Stream, offset: int, count: int) -> list[Piece]:
         """Those that end after `offset`."""
