@@ -29,6 +29,7 @@ from uemfs.peer.pacing import pacer_for
 from uemfs.peer.requests import TOP
 
 MOST_SHOWN = 256  # of one line; more than the queue estimates a start for
+REFILL_PART = 10  # a line is filled up once it could show a tenth more
 LEAST_SHOWN = 2  # of each line, however many lines there are
 MOST_SHOWN_IN_ALL = 1024
 COUNT_PAUSE_S = 0.05  # between messages to the queue
@@ -199,7 +200,9 @@ class JobBacklog:
 
     def _review(self, line: _Line) -> None:
         self._count(line.name, len(line.compact))
-        if line.compact and self.has_room(len(line.shown)):
+        # Reading several in a row takes half the time of reading one between each two starts.
+        spare = len(line.shown) // REFILL_PART
+        if line.compact and self.has_room(len(line.shown) + spare):
             self._short[line] = None
             self._work.notify()
         elif not line.compact and not line.shown and self._lines.get(line.likeness) is line:

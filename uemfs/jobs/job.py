@@ -33,12 +33,12 @@ SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # the daemon's own, and 
 P = TypeVar("P")
 
 # Events that are stored, but not shown in `events`.
-_PRIVATE = (
+_PRIVATE = {
     *(events.Inherited, events.Configured, events.EnvSet, events.Spliced),
     *(events.Unenforced, events.Tallied, events.Fenced, events.Preceded, events.Delayed),
     *(events.Outdated, events.Offered, events.Rejected, events.ScriptWritten),
-)
-_EDITS = (*_PRIVATE, events.Tagged, events.Changed, events.Requeued, events.Stopped)
+}
+_EDITS = {*_PRIVATE, events.Tagged, events.Changed, events.Requeued, events.Stopped}
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,9 @@ class HomeJob:
         self.id, self.number = job_id, number_of(job_id)
         self.state = JobState(job_id, submission, at)
         self.owner = Caller(submission.user)
-        self.lines = [describe.event_line(self.state, submission, at, self.state.state)]
+        self._lines: list[dict[str, Any]] = []
+        # Events that `lines` has yet to describe, each with its time and the state after it.
+        self._undescribed: list[tuple[Event, float, str]] = [(submission, at, self.state.state)]
         self.changes = Changes()
         self.watch = AttemptWatch(self.changes)
         self.tasks = TaskSet()  # cancelled when the job is erased
@@ -147,6 +149,14 @@ class HomeJob:
         return cast(P, self.parts[key])
 
     @property
+    def lines(self) -> list[dict[str, Any]]:
+        """Those of `events`. Most readers of a stored job never need them."""
+        if self._undescribed:
+            self._lines += [describe.event_line(self.state, *it) for it in self._undescribed]
+            self._undescribed = []
+        return self._lines
+
+    @property
     def live(self) -> LiveFigures:
         self._live = self._live or LiveFigures()
         return self._live
@@ -183,13 +193,15 @@ class HomeJob:
             summary = self._summary(last, last_at)
             context.store.append(self.number, self._last_seq + 1, timed, summary, besides)
             self._last_seq += len(timed)
-        lines = [line for at, event in timed if (line := self._apply(event, at))]
+        known = len(self._lines) + len(self._undescribed)
+        for at, event in timed:
+            self._apply(event, at)
         if isinstance(last, events.Ended):
             history = describe.history_line(self.state)
-            context.announce(lines[0], history)
+            context.announce(self.lines[-1], history)
             context.archive(trace.job_line(self.state, history, self.lines[self._first_line :]))
         elif not self._draft:
-            for line in lines:
+            for line in self.lines[known:]:
                 context.announce(line, None)
         self.changes.notify()
 
@@ -262,15 +274,16 @@ class HomeJob:
         learnt_at = max(at, time.time()) if isinstance(event, events.Ended) else None
         return Summary(after.user, unfinished, learnt_at, describe.job_info(after))
 
-    def _apply(self, event: Event, at: float) -> dict[str, Any] | None:
-        if self.state.outcome and isinstance(event, events.Requeued):
+    def _apply(self, event: Event, at: float) -> None:
+        kind, state = type(event), self.state
+        if kind is events.Requeued and state.outcome:
             self._first_line = len(self.lines)
-        self.state.apply(event, at)
-        self.edits += isinstance(event, _EDITS)
-        if isinstance(event, events.Delayed) and self.state.started:
+        state.apply(event, at)
+        self.edits += kind in _EDITS
+        if kind is events.Delayed and state.started:
             started = next(it for it in reversed(self.lines) if it["event"] == "started")
             started["time"] = round(at, 3)
-        if isinstance(event, _PRIVATE):
-            return None
-        self.lines.append(describe.event_line(self.state, event, at, self.state.state))
-        return self.lines[-1]
+        if kind in (events.Changed, events.Requeued):  # their lines have the terms of that moment
+            self.lines.append(describe.event_line(state, event, at, state.state))
+        elif kind not in _PRIVATE:
+            self._undescribed.append((event, at, state.state))

@@ -204,9 +204,28 @@ class JobState:
         return None in self.ended_inputs or rank in self.ended_inputs
 
     def apply(self, event: Event, at: float) -> None:
-        match event:
+        match event:  # those that every job has come first, since each case is tried in turn
             case events.Inherited():
                 self.inherited = event
+            case events.CommandSet(argv, is_boot):
+                self.argv, self.is_boot = argv, is_boot
+            case events.Queued():
+                self.queued = event
+            case events.Offered():
+                self.offer, self.offered_at = event, at
+            case events.Placed():
+                procs, was_offered = self.members_per_node, self.offer is not None
+                self.attempt = Attempt(event, at, procs=procs, was_offered=was_offered)
+                self.offer = None
+            case events.Started() | events.Delayed() if self.attempt:
+                self.attempt.started_at = at
+            case events.Started():
+                self.array_started_at = at
+            case events.Exited(rank, outcome) if self.attempt:
+                self.attempt.outcomes[rank] = outcome
+                self.attempt.exited_at = max(self.attempt.exited_at or at, at)
+            case events.Ended(outcome):
+                self.outcome, self.ended_at, self.keeps_input = outcome, at, event.keeps_input
             case events.Configured(settings):
                 self.settings = settings
                 if self.attempt:
@@ -218,8 +237,6 @@ class JobState:
                 self.tags = {key: value for key, value in merged.items() if value is not None}
             case events.ScriptWritten(offset, data):
                 self.script = self.script[:offset] + data
-            case events.CommandSet(argv, is_boot):
-                self.argv, self.is_boot = argv, is_boot
             case events.Spliced(splice):
                 self.splices.append(splice)
             case events.Fenced(keys) if self.attempt:
@@ -231,27 +248,12 @@ class JobState:
                     self.attempt.procs = self.members_per_node
             case events.Tallied():
                 self.tally = event
-            case events.Queued():
-                self.queued = event
             case events.Preceded(other):
                 self.preceded_by |= {other}
-            case events.Placed():
-                procs, was_offered = self.members_per_node, self.offer is not None
-                self.attempt = Attempt(event, at, procs=procs, was_offered=was_offered)
-                self.offer = None
-            case events.Offered():
-                self.offer, self.offered_at = event, at
             case events.Rejected() if self.offer:
                 self.rejected, self.offer = self.offer.placed.ticket, None
-            case events.Started() | events.Delayed() if self.attempt:
-                self.attempt.started_at = at
-            case events.Started():
-                self.array_started_at = at
             case events.Outdated() if self.attempt:
                 self.attempt.is_outdated = True
-            case events.Exited(rank, outcome) if self.attempt:
-                self.attempt.outcomes[rank] = outcome
-                self.attempt.exited_at = max(self.attempt.exited_at or at, at)
             case events.Unenforced(limits):
                 self.unenforced = self.unenforced.union(limits)
             case events.Stopped(by):
@@ -269,8 +271,6 @@ class JobState:
                 self.preemptions += bool(self.abort and self.abort.preempted)
                 self.attempt, self.abort, self.stopped = None, None, False
                 self.queued, self.retried = self.queued or events.Queued(), reason
-            case events.Ended(outcome):
-                self.outcome, self.ended_at, self.keeps_input = outcome, at, event.keeps_input
             case events.Released():
                 self.released = True
             case events.Changed():
