@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from tests.node.members import ME
 from uemfs.model.events import Inherited, JobSettings
-from uemfs.model.record import Facts
-from uemfs.model.resources import Ticket, Want
+from uemfs.model.record import Facts, Patch
+from uemfs.model.resources import GrantSummary, Ticket, Want
 from uemfs.node.service import NodeOptions, NodeService
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages import launch
@@ -73,14 +73,14 @@ def patient(monkeypatch):
     monkeypatch.setattr(launch, "LAUNCH_ANSWER_S", 600)
 
 
-async def test_one_answer_tells_all_of_a_short_job_and_one_patch_its_grant(tmp_path):
+async def test_one_answer_tells_all_of_a_short_job(tmp_path):
     async with serving(tmp_path) as it:
         request = it.request("echo out; echo err >&2; exit 3")
         ticket = request.start.ticket
         answer = await it.send(request)
         assert (answer.granted, answer.output) == ({"cpus": 1}, (b"out\n", b"err\n"))
         assert answer.status.is_over and answer.status.outcomes[0].exit == 3
-        assert [patch.grants for patch in it.patches if patch.grants] == [{ticket.job: None}]
+        assert [patch.grants for patch in it.patches if patch.grants][-1] == {ticket.job: None}
         await it.node.grants.changes.until(lambda: not it.node.grants.unsettled)
         assert it.reported[-1].outcomes == answer.status.outcomes
         assert (await it.send(it.request("head -c 20000 /dev/zero"))).output is None
@@ -89,6 +89,18 @@ async def test_one_answer_tells_all_of_a_short_job_and_one_patch_its_grant(tmp_p
             await asyncio.sleep(0.01)
         assert it.node.grants.records.find(ticket) is None
         assert (await it.send(request, again=True)).granted == {"cpus": 1}
+
+
+def test_deferred_changes_hold_at_once_and_are_passed_on_as_one():
+    patches = []
+    own = OwnRecord("n", Facts(), patches.append)
+    own.show({"cpus_free": "1"})
+    own.defer(Patch("n", {"cpus_free": "0"}, {"home.1": GrantSummary(ME, {"cpus": 1})}))
+    assert own.record.info["cpus_free"] == "0" and len(patches) == 2
+    own.defer(Patch("n", {"cpus_free": "1"}, {"home.1": None}))
+    own.show({"load": "2"})
+    own.flush()
+    assert patches[2:] == [Patch("n", {"load": "2"}, {"home.1": None})]
 
 
 async def test_a_long_job_is_answered_for_early_and_fills_the_node(tmp_path, monkeypatch):
