@@ -46,6 +46,8 @@ def by_api(
                     job.run_tasks(f"{spec.script}\n".encode() * spec.tasks)
                 else:
                     job.exec(*argv)
+            elif spec.is_batch:
+                job = home.batch(spec.script, on=terms, retry=spec.retry or None)
             elif spec.has_submitter:
                 job = _submit_from_a_job(home, spec)
             else:

@@ -26,6 +26,7 @@ class MarkingJob:
     is_killed: bool  # by its user, soon after its submission
     tasks: int = 0  # if it is a task list, each of which does what a member would
     has_submitter: bool = False  # another job submits it
+    is_batch: bool = False  # it is submitted as a script
 
     @classmethod
     def drawn(cls, draw: random.Random, marks: Path, by_api: bool) -> "MarkingJob":
@@ -35,6 +36,8 @@ class MarkingJob:
             return replace(plain, tasks=tasks, input_lines=0)
         if by_api and shape < 0.1:
             return replace(plain, has_submitter=True, input_lines=0)
+        if by_api and shape < 0.2 and plain.size == 1:
+            return replace(plain, is_batch=True, input_lines=0)
         return plain
 
     @classmethod

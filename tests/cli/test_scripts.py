@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+from harness.cluster import Cluster
 from harness.waiting import eventually
 from uemfs.cli.directives import with_directives
 from uemfs.cli.parser import Misuse
 from uemfs.cli.submit import batch
+from uemfs.peer.network import host_towards
 
 SCRIPT = """#!/bin/bash -e
 # What it needs:
@@ -115,17 +117,24 @@ def test_the_jobs_of_an_element_know_its_index(cluster):
     assert output(cluster, job) == "7\n1\n"
 
 
-def test_a_signal_reaches_the_script_and_frees_no_node(cluster):
-    script = "trap 'kill $!' USR1; sleep 600 & echo ready; wait; uem run -- echo here"
-    job = submit(cluster, script, "--on", "num=2")
-    eventually(lambda: cluster.read(f"proc/{job}/log/stdout"))
-    cluster.kill("root")
-    cluster.restart("root")
-    for node in "abcd":
-        cluster.await_info(f"nodes/{node}", state="up")
-    # All of the script's processes get it, so `sleep` ends by itself.
-    cluster.write(f"proc/{job}/ctl", "signal USR1\n")
-    assert output(cluster, job) == "ready\nhere\nhere\n"
+def test_a_script_keeps_its_nodes_through_restarts_and_signals_and_ends_with_one():
+    script = """trap 'kill $!' USR1; sleep 600 & echo ready; wait
+    uem run -- echo here; sleep 600"""
+    with Cluster(nodes=2, mount=False) as cluster:
+        job = submit(cluster, script, "--on", "num=2")
+        eventually(lambda: cluster.read(f"proc/{job}/log/stdout"))
+        first, second = cluster.info(f"proc/{job}")["nodes"].split(",")
+        for daemon in "root", second:
+            cluster.kill(daemon)
+        for daemon in "root", second:
+            cluster.restart(daemon)
+        for node in first, second:
+            cluster.await_info(f"nodes/{node}", state="up")
+        cluster.write(f"proc/{job}/ctl", "signal USR1\n")
+        eventually(lambda: cluster.read(f"proc/{job}/log/stdout") == "ready\nhere\nhere\n")
+        cluster.write(f"proc/{job}/1/ctl", "kill\n")
+        assert cluster.wait(job) == 143
+        assert f"rank 1 on {second}" in cluster.info(f"proc/{job}")["reason"]
 
 
 def test_the_tree_refuses_what_is_no_script(cluster):
@@ -196,3 +205,10 @@ def test_members_meet_at_the_master_address(cluster):
     for terms, procs in ("num=2", "2"), ("num=1", "4"):
         words = "--on", terms, "--procs", procs, "--failfast", sys.executable, "-Sc", program
         assert output(cluster, cluster.uem("submit", *words).stdout.strip()) == "[1, 2, 3]\n"
+
+
+def test_the_master_address_is_the_one_on_the_registrys_network():
+    own = "192.0.2.1:7564", "127.0.0.1:7564"
+    assert host_towards(own, ["127.0.0.2:7565"]) == "127.0.0.1"
+    assert host_towards(own, ["head:7565", "127.0.0.1:7565"]) == "192.0.2.1"
+    assert host_towards(["[::1]:7564"], []) == "::1"
