@@ -143,3 +143,23 @@ def test_open_mpi_through_its_own_mpirun(cluster, programs):
     assert [line.split(" on ")[0] for line in lines] == [f"rank {it} of 4" for it in range(4)]
     assert sorted(line.split(" on ")[1] for line in lines) == ["a: sum 10"] * 2 + ["b: sum 10"] * 2
     cluster.await_idle()
+
+
+def test_mpmd_members_with_their_own_commands_share_one_world(cluster, tmp_path):
+    (tmp_path / "app.c").write_text(r"""
+        #include <mpi.h>
+        #include <stdio.h>
+        int main(int argc, char **argv) {
+            int *app, found, sum;
+            MPI_Init(&argc, &argv);
+            MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_APPNUM, &app, &found);
+            MPI_Allreduce(app, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+            printf("%s %d %d\n", argv[1], *app, sum);
+            return MPI_Finalize();
+        }""")
+    subprocess.run([need_program("mpicc.mpich"), "-o", "app", "app.c"], cwd=tmp_path, check=True)
+    job = cluster.start("mpi", "env UCX_NET_DEVICES=lo", f"dir {tmp_path}", on="num=3")
+    cluster.write(f"proc/{job}/0/ctl", "exec ./app master\n")
+    cluster.write(f"proc/{job}/ctl", "exec ./app worker\n")
+    lines = [cluster.read(f"proc/{job}/{rank}/stdout") for rank in range(3)]
+    assert (lines, cluster.wait(job)) == (["master 0 2\n", "worker 1 2\n", "worker 1 2\n"], 0)

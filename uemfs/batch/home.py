@@ -43,6 +43,8 @@ def check_batch(state: JobState) -> None:
     if not state.script:
         raise ValueError(f"first write the script to proc/{state.id}/script")
     script.check(state.script)
+    if state.members:
+        raise ValueError("a script runs once, so its members have no settings of their own")
     unfit = [name for name in _FOR_MEMBERS if getattr(state.settings, name)]
     if unfit := unfit + ["splice"] * bool(state.splices):
         raise ValueError(f"a script runs once; `{unfit[0]}` is for the jobs that it starts")

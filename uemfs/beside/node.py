@@ -36,8 +36,10 @@ class OuterContext:
         theirs = await patiently(lambda: self.mesh.call(outer.home, request, owner))
         if theirs.ticket != outer.ticket:
             raise OSError(errno.ESRCH, f"{outer.job} has left this node")
+        first = orders.ranks(theirs)[0]
+        theirs = theirs.of(first)
         theirs = replace(theirs, variables=theirs.variables | start.variables, is_boot=False)
-        model = orders.build(outer.record, theirs, orders.ranks(theirs)[0])
+        model = orders.build(outer.record, theirs, first)
         order.is_login, order.umask = model.is_login, model.umask
         order.environment, order.overrides = model.environment, model.overrides
         if not start.settings.dir:  # what is exported or staged shows only to the job itself

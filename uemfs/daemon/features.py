@@ -10,31 +10,55 @@ from uemfs.beside.node import OuterContext
 from uemfs.daemon.config import Config
 from uemfs.export.node.stager import Stager
 from uemfs.jobs.home import Home
-from uemfs.model.splice import End
+from uemfs.model.splice import End, LateSplice
+from uemfs.ninep.files import Access, Handle
 from uemfs.node.grants.lifecycle import Grants, StartHook
 from uemfs.peer.mesh import Handlers, Mesh, Origin
+from uemfs.peer.messages.home import JobPart
+from uemfs.peer.messages.late_splices import CheckSender, SenderState, TapStored
 from uemfs.peer.messages.node import Start
+from uemfs.peer.requests import Caller
 from uemfs.pmi.home import Barriers
 from uemfs.pmi.node import PmiRelay, add_pmi
 from uemfs.splice.home import tap
+from uemfs.splice.late_home import check_sender, tap_stored
 from uemfs.splice.messages import Tap
 from uemfs.splice.node import Splices, add_splices
 from uemfs.terminal.node import add_terminal
+from uemfs.tree.job_ref import JobRef
+from uemfs.tree.output import OutputFile
+from uemfs.tree.user_session import LocalServer, UserSession
 
 
 def home_handlers(home: Home) -> Handlers:
     async def on_tap(request: Tap, origin: Origin) -> End:
         return tap(home.find(request.sender.job), request, origin.caller)
 
+    async def on_tap_stored(request: TapStored, origin: Origin) -> LateSplice:
+        return tap_stored(home.find(request.sender.job), request, origin.caller)
+
+    async def on_check_sender(request: CheckSender, origin: Origin) -> SenderState:
+        return await check_sender(home, request, origin.caller)
+
     async def on_get_start(request: GetStart, origin: Origin) -> Start:
         return start_of(home.find(request.job), origin.caller)
 
     return {
         Tap: on_tap,
+        TapStored: on_tap_stored,
+        CheckSender: on_check_sender,
         GetStart: on_get_start,
         **Barriers(home).handlers(),
         **StoredScripts(home).handlers(),
     }
+
+
+async def open_output(local: LocalServer, sender: End, owner: Caller) -> Handle:
+    """For a late splice: the `stdout` or `stderr` of a job or member, once the job has started."""
+    session = UserSession(local, owner)
+    brief = await JobRef(session, JobPart(sender.job)).describe("started")
+    ref = JobRef(session, JobPart(sender.job, sender.rank), owner=brief.user)
+    return await OutputFile(ref, sender.stream, follow=True).open(Access(read=True))
 
 
 class NodeFeatures:

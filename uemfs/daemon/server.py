@@ -20,7 +20,7 @@ from uemfs.daemon.access import AuthenticatedClient, Authenticator
 from uemfs.daemon.config import Config
 from uemfs.daemon.core import DaemonCore
 from uemfs.daemon.draining import Draining
-from uemfs.daemon.features import NodeFeatures, home_handlers
+from uemfs.daemon.features import NodeFeatures, home_handlers, open_output
 from uemfs.daemon.garbage import GarbageCollector, trim_heap_forever
 from uemfs.daemon.metrics import Metrics
 from uemfs.daemon.provided import keys
@@ -43,6 +43,7 @@ from uemfs.peer.messages.draining import ReviewDrain
 from uemfs.peer.messages.metrics import GetMetrics
 from uemfs.peer.messages.provided import Leave
 from uemfs.registry.uplink import Uplink, UplinkConfig
+from uemfs.splice.late_node import LateSplices
 from uemfs.tree.errors import Errors
 from uemfs.tree.user_session import LocalServer
 from uemfs.tree.views import OtherViews
@@ -126,7 +127,9 @@ class Daemon:
                 mesh, core.hierarchy, node, jobs, submitter, features.splices, exports
             )
             tables += node.handlers(features.start_hooks), features.handlers()
-            tables.append({ReviewDrain: draining.review})
+            late_splices = LateSplices(node.grants, partial(open_output, local))
+            stack.push_async_callback(late_splices.close)
+            tables += late_splices.handlers(), {ReviewDrain: draining.review}
         if node and draining and self._provided:
             self._lifecycle = ProvidedLifecycle(
                 self._provided, mesh, core.hierarchy, node, jobs.home, draining, config.state

@@ -74,7 +74,7 @@ class JobService:
 
     def find(self, part: JobPart) -> HomeJob:
         job = self.home.find(part.job)
-        if part.rank is not None and not 0 <= part.rank < job.state.size:
+        if part.rank is not None and not 0 <= part.rank < _named_members(job.state):
             raise OSError(errno.ENOENT, f"{part.job} has no member {part.rank}")
         if part.task is not None and not job.state.is_array:
             reading.check_task(job.part(TaskList), part.task)
@@ -210,6 +210,12 @@ class JobService:
             return False
         wait_s = 0 if store.releases.has(number_of(job)) else home.reconciler.reports_due_s
         return await home.unknown.changes.until(lambda: home.unknown.has(job), wait_s)
+
+
+def _named_members(state: JobState) -> int:
+    """Those of a job from `queue/` can be given their own commands before it is placed."""
+    is_open = not (state.has_command or state.outcome or state.settings.array)
+    return state.planned_size if is_open or state.members else state.size
 
 
 def _outcome(state: JobState, rank: int | None) -> Outcome | None:

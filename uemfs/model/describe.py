@@ -98,9 +98,13 @@ def shortened(indexes: str) -> str:
 
 
 def member_info(job: JobState, rank: int) -> Info:
-    assert job.attempt
-    info = job_info(job) | {"rank": str(rank), "nodes": job.attempt.node_of(rank)}
-    if outcome := job.attempt.outcomes.get(rank):
+    attempt = job.attempt
+    info = job_info(job) | {"rank": str(rank), "nodes": attempt.node_of(rank) if attempt else ""}
+    if own := job.members.get(rank):
+        info["command"] = command_line(job.command_of(rank))
+        if own.dir:
+            info["dir"] = text_of(os.path.join(job.inherited.dir or b"~", own.dir))
+    if attempt and (outcome := attempt.outcomes.get(rank)):
         info |= {"state": outcome.state, "reason": outcome.reason, **outcome_info(outcome)}
     return info
 
@@ -233,6 +237,8 @@ def _reason(job: JobState) -> str:
         return unmet_condition(job)
     if job.state == "queued":
         return f"waiting to run again ({job.retried})" if job.retried else "waiting for resources"
+    if job.state == "new" and job.commanded and not job.has_command:
+        return f"waiting for a command; {len(job.commanded)} of {job.planned_size} members have one"
     return "waiting for a command" if job.state == "new" else ""
 
 

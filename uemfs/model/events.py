@@ -8,7 +8,7 @@ from uemfs.model.export import Export
 from uemfs.model.outcome import Ending, Outcome
 from uemfs.model.query import Terms
 from uemfs.model.resources import Amounts, Ticket, Want
-from uemfs.model.splice import Splice
+from uemfs.model.splice import LateSplice, Splice
 
 # The directory whose clone made the job: allocate now, wait in the open, or wait in the queue.
 Mode = Literal["cloud", "wait", "queue"]
@@ -54,6 +54,23 @@ class JobSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
             return ""
         takes = f"that takes {needed} CPUs on each node"
         return f"{takes}, and {cpus} {'is' if cpus == 1 else 'are'} reserved; ask for cpus={needed}"
+
+
+class MemberSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What one member has in place of its job's."""
+
+    argv: tuple[bytes, ...] = ()
+    dir: bytes | None = None
+    variables: Variables = {}  # they are laid over the job's
+
+    @property
+    def size(self) -> int:
+        words = *self.argv, self.dir or b"", *self.variables, *self.variables.values()
+        return sum(len(word) + 1 for word in words)
+
+    def with_added(self, added: "MemberSettings") -> "MemberSettings":
+        variables = self.variables | added.variables
+        return MemberSettings(added.argv or self.argv, added.dir or self.dir, variables)
 
 
 class _Event(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, tag_field="event"):
@@ -105,8 +122,17 @@ class CommandSet(_Event, frozen=True, tag="commanded"):
     is_boot: bool = False  # the words describe a virtual machine
 
 
+class MemberSet(_Event, frozen=True):
+    rank: int
+    added: MemberSettings
+
+
 class Spliced(_Event, frozen=True):
     splice: Splice
+
+
+class SplicedLate(_Event, frozen=True):
+    splice: LateSplice
 
 
 class Fenced(_Event, frozen=True):
@@ -255,7 +281,9 @@ Event = (
     | Tagged
     | ScriptWritten
     | CommandSet
+    | MemberSet
     | Spliced
+    | SplicedLate
     | Fenced
     | TaskListOpened
     | Tallied

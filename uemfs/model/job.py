@@ -11,7 +11,7 @@ from uemfs.model.events import Event, Inherited, JobSettings, Placed, Submitted,
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
 from uemfs.model.query import Query, is_condition, parse
 from uemfs.model.resources import Ticket
-from uemfs.model.splice import Splice
+from uemfs.model.splice import End, LateSplice, Splice
 from uemfs.model.usage import together
 
 _SEVERITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
@@ -100,7 +100,11 @@ class JobState:
     script: bytes = b""  # with one, it is a batch job, and `argv[1:]` are the arguments
     is_boot: bool = False
     is_list: bool = False
+    members: dict[int, events.MemberSettings] = field(default_factory=dict)  # their own, by rank
+    members_bytes: int = 0  # of all that was written for those
+    commanded: frozenset[int] | set[int] = frozenset()  # the ranks that have their own command
     splices: list[Splice] = field(default_factory=list)
+    late_splices: tuple[LateSplice, ...] = ()
     array_started_at: float | None = None  # an array has no attempts
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
@@ -172,6 +176,22 @@ class JobState:
         return self.attempt.size if self.attempt else 0
 
     @property
+    def planned_size(self) -> int:
+        """How many members it has, or will have once it is placed."""
+        return self.size or self.query.num * self.members_per_node
+
+    @property
+    def spliced_ends(self) -> list[End]:
+        return [*(it.near for it in self.splices), *(it.receiver for it in self.late_splices)]
+
+    @property
+    def takes_stdin(self) -> bool:
+        return self.submission.has_input or bool(self.late_splices)
+
+    def command_of(self, rank: int) -> tuple[bytes, ...]:
+        return self.members[rank].argv if rank in self.commanded else self.argv
+
+    @property
     def may_run_again(self) -> bool:
         return self.settings.retry > 0 or self.query.spot or self.requeues > 0
 
@@ -239,6 +259,10 @@ class JobState:
                 self.script = self.script[:offset] + data
             case events.Spliced(splice):
                 self.splices.append(splice)
+            case events.SplicedLate(late):
+                self.late_splices += (late,)
+            case events.MemberSet(rank, added):
+                self._set_member(rank, added)
             case events.Fenced(keys) if self.attempt:
                 self.attempt.fences += 1
                 self.attempt.keys |= keys
@@ -277,6 +301,13 @@ class JobState:
                 self._change(event)
             case events.Requeued():
                 self._requeue(event, at)
+
+    def _set_member(self, rank: int, added: events.MemberSettings) -> None:
+        self.members[rank] = self.members[rank].with_added(added) if rank in self.members else added
+        self.members_bytes += added.size
+        if added.argv:
+            self.commanded = self.commanded or set()
+            self.commanded |= {rank}
 
     def _change(self, change: events.Changed) -> None:
         awaited = sorted(filter(is_condition, self.submission.terms))

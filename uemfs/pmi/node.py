@@ -74,4 +74,5 @@ async def add_pmi(start: Start, grant: Grant, rank: int, order: Order, process: 
         "MPI_LOCALRANKID": rank % procs,
     }
     order.overrides |= {key: str(value) for key, value in variables.items()}
-    order.mpi = descriptor, str(start.ticket), nodes * procs, f"(vector,(0,{nodes},{procs}))"
+    mapping, app = f"(vector,(0,{nodes},{procs}))", start.apps[rank] if start.apps else 0
+    order.mpi = descriptor, str(start.ticket), nodes * procs, mapping, app

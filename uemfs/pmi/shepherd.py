@@ -23,14 +23,14 @@ _MAPPING = b"PMI_process_mapping"
 class PmiServer(Extension):
     def open(self, theirs: dict[int, int]) -> None:
         assert self.order.mpi
-        number, name, size, self._mapping = self.order.mpi
+        number, name, size, self._mapping, app = self.order.mpi
         ours, program = _socket.socketpair()
         self._socket: _socket.socket | None = ours
         theirs[number] = program.detach()
         self._facts = {
             b"get_maxes": f"maxes kvsname_max=256 keylen_max={MAX_KEY_BYTES}"
             f" vallen_max={MAX_VALUE_BYTES}",
-            b"get_appnum": "appnum appnum=0",
+            b"get_appnum": f"appnum appnum={app}",
             b"get_my_kvsname": f"my_kvsname kvsname={name}",
             b"get_universe_size": f"universe_size size={size}",
         }

@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import suppress
 
 from uemfs.model.names import home_of
-from uemfs.model.splice import Splice
+from uemfs.model.splice import BROKEN, Splice
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.process import Process
@@ -17,6 +17,7 @@ from uemfs.node.shepherd.order import Order
 from uemfs.peer.concurrency import TaskSet, patiently
 from uemfs.peer.mesh import Handlers, Mesh, Origin
 from uemfs.peer.messages.home import Describe, JobBrief, JobPart, Until
+from uemfs.peer.messages.late_splices import CutShort
 from uemfs.peer.messages.node import Member, Start
 from uemfs.peer.renewal import call_despite_expiry
 from uemfs.peer.requests import Caller
@@ -32,7 +33,7 @@ class Splices:
         grants.on_process.append(self._connect)
 
     def handlers(self) -> Handlers:
-        return {Pull: self._pull, HangUp: self._hang_up}
+        return {Pull: self._pull, HangUp: self._hang_up, CutShort: self._cut_short}
 
     @property
     def jobs(self) -> set[str]:
@@ -88,7 +89,7 @@ class Splices:
         far = pipe.splice.far
         brief = await self._far_end(pipe.splice, "started", owner)
         if not brief or not (source := brief.source):
-            return f"its splice from {far} broke: that job ended or went before it could send"
+            return f"{BROKEN} {far} broke: that job ended or went before it could send"
 
         async def pull(serial: int) -> memoryview | OSError:
             request = Pull(source, far.descriptor, serial)
@@ -103,7 +104,7 @@ class Splices:
         try:
             while data := await pulling.popleft():
                 if isinstance(data, OSError):
-                    return f"its splice from {far} broke: {data.strerror}"
+                    return f"{BROKEN} {far} broke: {data.strerror}"
                 pulling.append(next(pulls))
                 await pipe.write(data)
         except BrokenPipeError:
@@ -146,6 +147,11 @@ class Splices:
 
     async def _hang_up(self, request: HangUp, origin: Origin) -> None:
         (await self._sender(request, origin.caller)).give_up()
+
+    async def _cut_short(self, request: CutShort, origin: Origin) -> None:
+        if await self._grants.find(request.ticket, origin.caller):
+            for (member, _), sender in self._senders.items():
+                sender.is_cut_short |= member.ticket == request.ticket
 
 
 async def add_splices(

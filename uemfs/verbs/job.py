@@ -15,6 +15,7 @@ from uemfs.jobs.changing.requeue import requeue
 from uemfs.jobs.changing.terms import set_terms
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.members import configure_member, require_no_own_command
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events, tags
 from uemfs.model.commands import Command
@@ -49,6 +50,8 @@ class JobTarget(Target):
         state = self.job.state
         if when is When.BEFORE_COMMAND:
             self.job.require_no_command(verb)
+            if self.rank is not None:
+                require_no_own_command(state, self.rank, verb)
         elif when is When.RUNNING and state.outcome:
             raise OSError(errno.ESRCH, f"{state.id} has ended; `{verb}` is for a running job")
         elif when is When.RUNNING and not state.started:
@@ -83,9 +86,14 @@ async def _exec(target: JobTarget, command: Command) -> None:
         raise ValueError("`tasktime` limits the tasks of a list; limit a command with time=")
     if state.settings.array:
         _check_array(state)
+    if command.verb == "boot" and state.commanded:
+        raise ValueError("a member has its own command, and machines cannot be mixed with programs")
     is_placed = state.attempt is not None
-    job.record(events.CommandSet(argv, is_boot=command.verb == "boot"))
-    if is_placed:
+    if target.rank is None:
+        job.record(events.CommandSet(argv, is_boot=command.verb == "boot"))
+    else:
+        configure_member(job, target.rank, events.MemberSettings(argv))
+    if is_placed and state.has_command:
         await job.until_launched()
         if fault := job.watch.start_fault:
             await job.changes.until(lambda: state.outcome or state.earlier_attempts, 1.0)
@@ -100,7 +108,9 @@ def _array(target: JobTarget, command: Command) -> None:
 
 def _check_array(state: JobState) -> None:
     settings = state.settings
-    attached = {"pty": settings.pty, "transient": settings.transient, "splice": state.splices}
+    if state.members:
+        raise ValueError("the members of an array have no settings of their own")
+    attached = {"pty": settings.pty, "transient": settings.transient, "splice": state.spliced_ends}
     for verb, is_used in (attached | {"export` or `stage": settings.loans}).items():
         if is_used:
             raise ValueError(f"an array cannot have `{verb}`, which is for one job and its client")
@@ -123,6 +133,8 @@ def _configure(job: HomeJob, field: str, value: object) -> None:
     cpus = attempt.placed.amounts["cpus"] if attempt else asked
     if cpus and (shortage := changed.shortage(cpus)):
         raise ValueError(shortage)
+    if job.state.members and changed.procs != job.state.settings.procs:
+        raise ValueError("it must come before the members' own settings")
     check_settings(job.state, changed)
     job.record(events.Configured(changed))
 
@@ -145,7 +157,18 @@ def _grace(target: JobTarget, command: Command) -> None:
 def _env(target: JobTarget, command: Command) -> None:
     target.job.require_edit_left()
     variables = arguments.variables(command.arguments, target.job.state.variables)
-    target.job.record(events.EnvSet(variables))
+    if target.rank is None:
+        target.job.record(events.EnvSet(variables))
+    else:
+        configure_member(target.job, target.rank, events.MemberSettings(variables=variables))
+
+
+def _dir(target: JobTarget, command: Command) -> None:
+    if target.rank is None:
+        _configure(target.job, "dir", arguments.path(command))
+    else:
+        own = events.MemberSettings(dir=arguments.path(command))
+        configure_member(target.job, target.rank, own)
 
 
 @lru_cache(8)
@@ -260,7 +283,9 @@ async def _kill(target: JobTarget, command: Command) -> None:
     job, rank, attempt = target.job, target.rank, target.job.state.attempt
     if rank is None or (attempt and attempt.size == 1):
         job.abort("killed", f"killed by {target.by}", final=True)
-    elif attempt and rank not in attempt.outcomes:
+    elif not attempt:
+        raise OSError(errno.ESRCH, f"{job.id} has no nodes yet; write `kill` to proc/{job.id}/ctl")
+    elif rank not in attempt.outcomes:
         await job.context.mesh.call(attempt.node_of(rank), Kill(attempt.ticket, rank), job.owner)
 
 
@@ -315,13 +340,13 @@ def _tag(target: JobTarget, command: Command) -> None:
 
 
 JOB_VERBS: dict[str, Verb[JobTarget]] = {
-    "exec": Verb("PROGRAM [ARG...]", _exec, Who.OWNER, When.BEFORE_COMMAND),
-    "sh": Verb("LINE...", _exec, Who.OWNER, When.BEFORE_COMMAND),
+    "exec": Verb("PROGRAM [ARG...]", _exec, Who.OWNER, When.BEFORE_COMMAND, member=True),
+    "sh": Verb("LINE...", _exec, Who.OWNER, When.BEFORE_COMMAND, member=True),
     "boot": Verb("IMAGE_OR_XML [K=V...]", _exec, Who.OWNER, When.BEFORE_COMMAND),
     "batch": Verb("[ARG...]", _exec, Who.OWNER, When.BEFORE_COMMAND),
     "caller": Verb("DIR UMASK [K=V...]", _caller, Who.OWNER),
-    "env": Verb("K=V...", _env, Who.OWNER, When.BEFORE_COMMAND),
-    "dir": _setting("PATH", arguments.path),
+    "env": Verb("K=V...", _env, Who.OWNER, When.BEFORE_COMMAND, member=True),
+    "dir": Verb("PATH", _dir, Who.OWNER, When.BEFORE_COMMAND, member=True),
     "stdin": _setting("PATH", arguments.path),
     "stdout": _setting("PATH", arguments.path),
     "stderr": _setting("PATH", arguments.path),
@@ -343,7 +368,7 @@ JOB_VERBS: dict[str, Verb[JobTarget]] = {
     "export": Verb("PATH", _borrow, Who.OWNER),
     "stage": Verb("PATH...", _borrow, Who.OWNER),
     "borrow": Verb("LOAN", _borrow, Who.OWNER),
-    "splice": Verb("JOB FROM_FD TO_FD", _splice, Who.OWNER, When.BEFORE_COMMAND, member=True),
+    "splice": Verb("JOB FROM_FD TO_FD", _splice, Who.OWNER, When.UNENDED, member=True),
     "progress": Verb("FRACTION", _progress, Who.OWNER, When.RUNNING),
     "figure": Verb("K=V...", _figure, Who.OWNER, When.RUNNING),
     "signal": _signalling("NAME", _signal, When.RUNNING),

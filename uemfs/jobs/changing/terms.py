@@ -73,6 +73,8 @@ def _check_against_job(job: HomeJob, terms: Terms) -> None:
         raise ValueError(f"procs and threads: {shortage}")
     if state.splices and (new.spot or new.num != old.num):
         raise ValueError(f"{job.id} is spliced, so it keeps its num= and cannot become a spot job")
+    if (state.members or state.late_splices) and new.num != old.num:
+        raise ValueError(f"the ranks of {job.id} have settings or splices, so it keeps its num=")
     if job.id == new.inside or job.id in new.predecessors:
         raise ValueError(f"{job.id} cannot wait for itself")
 

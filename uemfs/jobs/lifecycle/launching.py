@@ -10,6 +10,7 @@ import time
 from msgspec.structs import replace
 
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.members import app_numbers
 from uemfs.model import events
 from uemfs.model.job import JobState
 from uemfs.model.resources import Amounts, Ticket
@@ -52,10 +53,12 @@ def start_request(
         state.settings,
         inherited,
         variables,
-        state.submission.has_input,
+        state.takes_stdin,
         state.is_boot,
         tuple(state.splices),
         script=state.script,
+        members=state.members,
+        apps=app_numbers(state),
     )
 
 

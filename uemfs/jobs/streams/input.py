@@ -11,7 +11,9 @@ from pathlib import Path
 
 from uemfs.jobs.job import SHORTAGES, HomeJob
 from uemfs.jobs.lifecycle.attempt import members_of
+from uemfs.jobs.streams.late_splices import LateFeed
 from uemfs.model.job import Attempt, JobState
+from uemfs.model.splice import LateSplice
 from uemfs.peer.concurrency import RETRY_S, Changes, patiently
 from uemfs.peer.messages.node import FeedInput, Member
 
@@ -167,6 +169,8 @@ class JobInput:
             raise OSError(errno.EPIPE, f"{job} takes no input here; `stdin PATH` gives it a file")
         if state.outcome:
             raise OSError(errno.EPIPE, f"{job} has ended; its `status` says how")
+        if late := _late_splice(state, rank):
+            raise OSError(errno.EPIPE, f"the input of {job} is spliced from {late.sender}")
         if state.input_has_ended(rank):
             raise OSError(errno.EPIPE, f"the input of {job} has ended; use >> to keep it open")
         if self._slowest(rank) == math.inf and not state.may_run_again:
@@ -184,7 +188,9 @@ class JobInput:
 
     async def _feed_all(self, attempt: Attempt) -> None:
         state = self._state
-        await self._job.changes.until(lambda: self._spools or state.ended_inputs)
+        await self._job.changes.until(
+            lambda: self._spools or state.ended_inputs or state.late_splices
+        )
         arrivals = Changes()
         feeders = (self._feed(member, arrivals) for member in members_of(attempt))
         await asyncio.gather(self._announce(arrivals), *feeders)
@@ -193,7 +199,7 @@ class JobInput:
         """Wake the feeders only for new input, and not whenever one of them makes progress."""
         known = None
         while True:
-            now = self.total_size(), len(self._state.ended_inputs)
+            now = self.total_size(), len(self._state.ended_inputs), len(self._state.late_splices)
             if now != known:
                 known = now
                 arrivals.notify()
@@ -208,18 +214,27 @@ class JobInput:
         def has_more() -> bool:
             return (found.size if (found := spool()) else 0) > offset
 
+        def has_work() -> bool:
+            return has_more() or state.input_has_ended(rank) or bool(_late_splice(state, rank))
+
         offset, end = 0, False
         with contextlib.suppress(OSError):  # it has closed its input, or has ended
-            await arrivals.until(lambda: has_more() or state.input_has_ended(rank))
+            await arrivals.until(has_work)
             if has_more():
                 self._taken[rank] = offset = await self._send(FeedInput(member, 0, b"", False))
                 changes.notify()
             while not end:
-                await arrivals.until(lambda: has_more() or state.input_has_ended(rank))
+                await arrivals.until(has_work)
                 source = spool()
+                if (late := _late_splice(state, rank)) and not has_more():
+                    fed = await LateFeed(
+                        self._job, late, member, source.size if source else 0
+                    ).run()
+                    await self._send(FeedInput(member, fed, b"", True))
+                    break
                 data = await source.read(offset) if source else b""
                 is_last = not source or offset + len(data) >= source.size
-                end = is_last and state.input_has_ended(rank)
+                end = is_last and state.input_has_ended(rank) and not _late_splice(state, rank)
                 self._taken[rank] = offset = await self._send(FeedInput(member, offset, data, end))
                 if source and not state.may_run_again:
                     source.free(int(self._slowest(None if None in self._spools else rank)))
@@ -237,7 +252,13 @@ def _takes_input(state: JobState) -> bool:
     ranks = [it.near.rank for it in state.splices if it.near.descriptor == 0]
     is_spliced = None in ranks or len(ranks) == state.query.num * state.members_per_node
     has_other_source = state.settings.stdin is not None or state.is_list or is_spliced
-    return state.submission.has_input and not has_other_source
+    return state.takes_stdin and not has_other_source
+
+
+def _late_splice(state: JobState, rank: int | None) -> LateSplice | None:
+    """The one into that member, or with None, into any."""
+    found = (it for it in state.late_splices if rank is None or it.receiver.rank in (None, rank))
+    return next(found, None) if state.late_splices else None
 
 
 def _is_small(job: HomeJob) -> bool:

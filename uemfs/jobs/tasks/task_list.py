@@ -62,12 +62,14 @@ class TaskList:
             job.require_no_command("tasks")
             if self._state.settings.stdin not in (None, b"/dev/null"):
                 raise OSError(errno.EINVAL, "tasks have no `stdin`; write `< PATH` in each line")
-            if self._state.splices or self._state.settings.pty or self._state.settings.mpi:
+            if self._state.spliced_ends or self._state.settings.pty or self._state.settings.mpi:
                 raise OSError(
                     errno.EINVAL, "`splice`, `pty` and `mpi` are for a command, not tasks"
                 )
             if self._state.script or self._state.settings.warn:
                 raise OSError(errno.EINVAL, "`script` and `warn` are for a command, not tasks")
+            if self._state.members:
+                raise OSError(errno.EINVAL, "members' own settings are for a command, not tasks")
             job.record(events.TaskListOpened())
         if self._state.outcome or self.ledger.progress.ended:
             raise OSError(

@@ -265,10 +265,11 @@ class Grants:
         self, grant: Grant, request: Start, hooks: Sequence[StartHook], silence_s: float = 0
     ) -> None:
         async def spawn(rank: int) -> None:
-            order = self.orders.build(grant.record, request, rank)
+            start = request.of(rank)
+            order = self.orders.build(grant.record, start, rank)
             grant.pinned[rank], order.silence_s = order.cpus, silence_s
             changed = partial(self._member_changed, grant)
-            own_hooks = [partial(hook, request, grant, rank) for hook in hooks]
+            own_hooks = [partial(hook, start, grant, rank) for hook in hooks]
             process = await self._runner.spawn(grant.key(rank), order, changed, own_hooks)
             self._add_process(grant, rank, process)
             if grant.closing:

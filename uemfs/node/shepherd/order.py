@@ -19,8 +19,8 @@ Limit = tuple[str, int, str]
 # A job in which this one runs, the key of its memory group, and its limit in bytes
 Outer = tuple[str, str, int]
 
-# For PMI: its descriptor, the job's name and size, and how the ranks lie on the nodes
-Rank = tuple[int, str, int, str]
+# For PMI: its descriptor, the job's name and size, how the ranks lie on the nodes, and MPI_APPNUM
+Rank = tuple[int, str, int, str, int]
 
 # Soft resource limits, by the resource's number
 Rlimits = tuple[tuple[int, int], ...]

@@ -104,7 +104,7 @@ class OutputPipes:
 
     def _give_up(self, output: "OutputPipe", cause: str, number: int = 0) -> None:
         output.blocked, output.is_discarded = False, True
-        self.fault = self.fault or (f"cannot keep the job's output: {cause}", number)
+        self.fault = self.fault or (f"{wire.OUTPUT_LOST}: {cause}", number)
 
 
 class OutputPipe:

@@ -27,6 +27,7 @@ NUMBERS = {"Resize": RESIZE}  # by the tag of a request, since shepherds of 0.1.
 INPUT_READY, INPUT_FULL, INPUT_ENDED, INPUT_CLOSED = range(4)
 STREAMS = ("stdout", "stderr", "reports")  # only a task engine has the last
 REPORTS = STREAMS.index("reports")
+OUTPUT_LOST = "cannot keep the job's output"
 PAST_QUOTA = "it is past the node's spool_quota of %d bytes; write it to a file"
 
 # A task engine's descriptors, after those of its streams: a pipe to its shepherd for the lines

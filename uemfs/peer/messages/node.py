@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from uemfs.model.events import Inherited, JobLimits, JobSettings, Variables
+from uemfs.model.events import Inherited, JobLimits, JobSettings, MemberSettings, Variables
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Amounts, Hold, Ticket, Want
 from uemfs.model.splice import Splice
@@ -69,6 +69,18 @@ class Start(Request[dict[int, Outcome]], forbid_unknown_fields=True):
     is_boot: bool = False
     splices: tuple[Splice, ...] = ()
     script: bytes = b""
+    members: dict[int, MemberSettings] = {}
+    apps: tuple[int, ...] = ()  # each rank's MPI_APPNUM, unless all are 0
+
+    def of(self, rank: int) -> "Start":
+        """With what that member has of its own in place of the job's."""
+        if not (own := self.members.get(rank)):
+            return self
+        replace = msgspec.structs.replace
+        settings = replace(self.settings, dir=own.dir or self.settings.dir)
+        variables = self.variables | own.variables
+        argv = own.argv or self.argv
+        return replace(self, argv=argv, settings=settings, variables=variables, members={})
 
 
 class ShepherdRequest(Request[None]):
