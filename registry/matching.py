@@ -27,7 +27,7 @@ def is_volatile(key: str) -> bool:
 def servers_for(index: Index, query: Query, sense: Sense, user: str) -> Iterable[ServerRecord]:
     """Registries are found only by a search that asks for `kind=registry`."""
     if sense == "search":
-        wanted = any(_asks_for_registries(term) for term in query.searches)
+        wanted = any(asks_for_registries(term) for term in query.searches)
         among = index.records.keys() if wanted else index.names_of("node")
         return index.select(query.searches, among)
     table, want, now = index.nodes, want_of(query, user), time.monotonic()
@@ -75,5 +75,5 @@ def _may_change(term: Term) -> bool:
     return is_volatile(term.key) or (isinstance(term, WordTerm) and term.key == "up")
 
 
-def _asks_for_registries(term: Term) -> bool:
+def asks_for_registries(term: Term) -> bool:
     return isinstance(term, OneOf) and term.key == "kind" and "registry" in term.values

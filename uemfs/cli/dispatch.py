@@ -41,6 +41,7 @@ COMMANDS = {
     "cat": ("ls_cat_write", "print a file of the tree"),
     "write": ("ls_cat_write", "write to a file of the tree"),
     "mount": ("admin.mount", "show the tree through FUSE"),
+    "relay": ("admin.relay", "serve a remote cluster on a Unix socket"),
     "node": ("admin.node_registry", "run a node daemon"),
     "registry": ("admin.node_registry", "run a registry daemon"),
     "cert": ("admin.cert", "make and revoke certificates"),
@@ -61,7 +62,10 @@ def run_command() -> int:
     undo_locale_coercion()
     try:
         signals.raise_on_ctrl_c()
-        status = _report_errors("uem", lambda: uem(sys.argv[1:]))
+        if os.path.basename(sys.argv[0]) == "uemfs":  # the name by which mount(8) looks for us
+            status = _report_errors("uemfs", lambda: _load("mount", "uemfs")(sys.argv[1:]))
+        else:
+            status = _report_errors("uem", lambda: uem(sys.argv[1:]))
         signals.restore()  # or Ctrl-C during Python's exit would give a traceback
     except KeyboardInterrupt as interrupt:
         status = -(interrupt.number if isinstance(interrupt, signals.Signalled) else signal.SIGINT)
@@ -72,13 +76,13 @@ def run_command() -> int:
     return status
 
 
-def _load(name: str) -> UemCommand:
+def _load(name: str, attribute: str = "") -> UemCommand:
     try:
         module = __import__(f"uemfs.cli.{COMMANDS[name][0]}", fromlist=[name])  # importlib is slow
     finally:
         gc.freeze()
         gc.enable()
-    command: UemCommand = getattr(module, name)
+    command: UemCommand = getattr(module, attribute or name)
     return command
 
 

@@ -20,7 +20,7 @@ def connect(
     address: str, place: tuple[str, int], user: str
 ) -> tuple[BlockingConnection, AttachedTree]:
     """Even with an expired certificate it tries, so that the server's log tells the admin."""
-    credentials = _credentials(may_be_expired=True)
+    credentials = own_credentials(may_be_expired=True)
     try:
         return _connect(credentials, address, place, user)
     except OSError:
@@ -32,7 +32,7 @@ def connect(
 def _connect(
     credentials: Credentials, address: str, place: tuple[str, int], user: str
 ) -> tuple[BlockingConnection, AttachedTree]:
-    sock = _dial(address, place)
+    sock = dial(address, place)
     try:
         sock = credentials.client_context().wrap_socket(sock)
         credentials.identify(sock)  # the handshake checks neither dates nor revocations
@@ -52,7 +52,7 @@ def discover() -> str | None:
     from uemfs.peer.discovery import find_registries
 
     interfaces = os.environ.get("UEM_INTERFACES", "").replace(",", " ").split() or None
-    found = find_registries(_credentials().cluster, SEARCH_S, interfaces)
+    found = find_registries(own_credentials().cluster, SEARCH_S, interfaces)
     return next((a for registry in found for a in registry.addresses if _answers(a)), None)
 
 
@@ -67,7 +67,7 @@ def _answers(address: str) -> bool:
     return True
 
 
-def _credentials(may_be_expired: bool = False) -> Credentials:
+def own_credentials(may_be_expired: bool = False) -> Credentials:
     path = places.default_credentials()
     if not os.path.exists(path):
         raise OSError(
@@ -78,7 +78,7 @@ def _credentials(may_be_expired: bool = False) -> Credentials:
     return Credentials(path, may_be_expired)
 
 
-def _dial(address: str, place: tuple[str, int]) -> socket.socket:
+def dial(address: str, place: tuple[str, int]) -> socket.socket:
     try:
         sock = socket.create_connection(place, CONNECT_TIMEOUT_S)
     except (OSError, UnicodeError) as error:

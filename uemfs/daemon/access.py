@@ -62,7 +62,7 @@ class AuthenticatedClient:
         self, auth: Authenticator, peer: Identity | int, tls: ssl.SSLObject | None, pid: int
     ) -> None:
         """`peer` is what its certificate says, or its uid."""
-        self.key = peer if isinstance(peer, int) else peer.name
+        self.key = peer if isinstance(peer, int) else peer.name + peer.path
         self._peer, self._auth, self._tls, self._pid = peer, auth, tls, pid
         self._errors: deque[OSError] = deque(maxlen=KEPT_ERRORS)
 
@@ -118,9 +118,10 @@ class AuthenticatedClient:
         return Identity(name, "admin" if uid == os.geteuid() else "user", (name,))
 
     async def _note_errors(self) -> None:
-        name = (await self._identity()).name
+        identity = await self._identity()
+        key = identity.name + identity.path
         while self._errors:
-            self._auth.host.errors.note(name, "send a 9P message", (), self._errors.popleft())
+            self._auth.host.errors.note(key, "send a 9P message", (), self._errors.popleft())
 
     async def _user_for(self, request: Attach, identity: Identity) -> str:
         """Other clients send names that their users never chose, so theirs are only hints."""

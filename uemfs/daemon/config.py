@@ -101,7 +101,7 @@ def credentials_of(config: Config, may_be_expired: bool = False) -> "Credentials
     if not config.certificate:
         return None
     credentials = Credentials(config.certificate, may_be_expired)
-    name, role, _ = credentials.identity
+    name, role = credentials.identity[:2]
     if (name, role) != (config.name, config.kind):
         raise OSError(
             errno.EINVAL,

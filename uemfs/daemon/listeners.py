@@ -66,23 +66,29 @@ def claimed(path: Path) -> Iterator[None]:
 
 async def serve_unix(server: Server, path: Path) -> asyncio.Server:
     """Anyone may connect, and the kernel says who they are."""
-    _clear(path)
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        listener.bind(os.fspath(path))
-        path.chmod(0o666)
-    except OSError as error:
-        listener.close()
-        raise OSError(error.errno, f"cannot listen on {path}: {error.strerror}") from None
-    loop = asyncio.get_running_loop()
+    listener, loop = bind_unix(path, 0o666, "`socket`"), asyncio.get_running_loop()
     return await loop.create_unix_server(server.protocol, sock=listener, backlog=BACKLOG)
 
 
-def _clear(path: Path) -> None:
+def bind_unix(path: Path, mode: int, setting: str) -> socket.socket:
+    """Nobody can connect before it listens, and by then it has its mode."""
+    _clear(path, setting)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(os.fspath(path))
+        path.chmod(mode)
+    except OSError as error:
+        listener.close()
+        cause = error.strerror or error  # a path that is too long has no errno
+        raise OSError(error.errno or errno.EINVAL, f"cannot listen on {path}: {cause}") from None
+    return listener
+
+
+def _clear(path: Path, setting: str) -> None:
     """Remove the socket of a daemon that was killed."""
     with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         is_socket = stat.S_ISSOCK(path.lstat().st_mode)
         if not is_socket or probe.connect_ex(os.fspath(path)) != errno.ECONNREFUSED:
-            raise OSError(errno.EADDRINUSE, f"{path} is in use; choose another `socket`")
+            raise OSError(errno.EADDRINUSE, f"{path} is in use; choose another {setting}")
         path.unlink()

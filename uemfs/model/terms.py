@@ -98,6 +98,10 @@ class Not(Term):
         return not self.term.holds(info)
 
 
+def has_operator(text: str) -> bool:
+    return _OPERATOR.search(text) is not None
+
+
 def split(text: str) -> tuple[str, str, str]:
     """Key, operator and value; a bare word has neither of the last two."""
     operator = _OPERATOR.search(text)

@@ -5,42 +5,63 @@ import ctypes
 import errno
 import os
 import signal
+import stat
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
 
 from uemfs.client.address import find
 from uemfs.client.caller import is_within
+from uemfs.client.session import Session
 from uemfs.fuse.loop import FuseLoop
+from uemfs.model.terms import has_operator
 from uemfs.mount import libfuse, mountpoint
 from uemfs.mount.aliases import Aliases
 from uemfs.mount.filesystem import Filesystem
 from uemfs.mount.handler import TreeHandler
-from uemfs.mount.users import Users
+from uemfs.mount.users import Users, log
+from uemfs.ninep.attach_name import names_in
 
 _CLOSE_TIMEOUT_S = 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 
 
-def serve(directory: str, addr: str | None = None, allow_other: bool = False) -> None:
+@dataclass
+class MountOptions:
+    addr: str | None
+    path: str  # in the tree
+    is_read_only: bool = False
+    allow_other: bool = False
+    source: str = mountpoint.SUBTYPE  # by this `mount -a` sees that it is mounted already
+
+
+def serve(
+    directory: str, options: MountOptions, on_mount: Callable[[], None] | None = None
+) -> None:
     """Show the tree on `directory` until a signal comes or it is unmounted."""
     mountpoint.check_device()
     library = libfuse.load()
     path = mountpoint.prepare(directory)
-    address = _address_outside(find(addr), path)
+    top = names_in(options.path)
+    address = _address_outside(find(options.addr), path)
     _reuse_buffers()
     users = Users(address)
+    _check_top(users.get(os.geteuid()).session, top)
     stops = {signal.SIGTERM, signal.SIGINT}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
         stops.add(signal.SIGHUP)
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # before any thread, so that all inherit it
     main_thread = threading.get_ident()
-    filesystem = Filesystem(users, path)
+    filesystem = Filesystem(users, path, top, options.is_read_only)
     mounting = libfuse.mount(
         library,
         filesystem,
         path,
-        fsname=mountpoint.SUBTYPE,
+        fsname=options.source.replace("\\", "\\\\").replace(",", "\\,"),
         subtype=mountpoint.SUBTYPE,
-        allow_other=allow_other,
+        allow_other=options.allow_other,
+        ro=options.is_read_only,
         use_ino=True,
         entry_timeout=0,
         negative_timeout=0,
@@ -52,9 +73,26 @@ def serve(directory: str, addr: str | None = None, allow_other: bool = False) ->
         loop = FuseLoop(
             mounted.device, handler, lambda: signal.pthread_kill(main_thread, signal.SIGTERM)
         )
+        if on_mount:
+            on_mount()
         signal.sigwait(stops)
         loop.stop()
         handler.await_closes(_CLOSE_TIMEOUT_S)
+
+
+def _check_top(session: Session, top: tuple[str, ...]) -> None:
+    """Terms may match nothing for now. Any other name that is missing is taken for a slip."""
+    path = "/".join(top)
+    try:
+        if top and not stat.S_ISDIR(session.stat(path)[0]):
+            raise OSError(errno.ENOTDIR, f"{path} is a file; name a directory of the tree")
+    except FileNotFoundError as error:
+        terms = list(takewhile(has_operator, reversed(top)))
+        try:
+            session.stat("/".join([*top[: len(top) - len(terms)], "jobs"]))  # as a query has
+        except FileNotFoundError:
+            raise OSError(errno.ENOENT, f"cannot mount {path}: {error.strerror}") from None
+        log(OSError(errno.ENOENT, f"{path} is empty for now: {error.strerror}"))
 
 
 def _reuse_buffers() -> None:

@@ -5,7 +5,7 @@ import itertools
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from uemfs.client.own_job import SELF, job_of
@@ -41,8 +41,12 @@ class Filesystem:
     use_ns = True
     aliases: Aliases  # once it is mounted
 
-    def __init__(self, users: Users, mountpoint: str) -> None:
-        self._users = users
+    def __init__(
+        self, users: Users, mountpoint: str, top: Sequence[str], is_read_only: bool
+    ) -> None:
+        """`top` is the path of the directory that it shows."""
+        self._users, self._is_read_only = users, is_read_only
+        self._top = "".join(f"/{name}" for name in top)
         self._mountpoint = mountpoint
         self._handles: dict[int, MountHandle] = {}
         self._on_release: dict[int, Callable[[], None]] = {}
@@ -58,9 +62,9 @@ class Filesystem:
         }
 
     def getattr(self, name: str, info: FileInfo | None = None) -> dict[str, int]:
-        path, opcode = _in_tree(name), serving.call.opcode
+        path, opcode = self._in_tree(name), serving.call.opcode
         size, modified_ns = 0, time.time_ns()
-        if not path:  # `df` and the like must not wait for a server
+        if name == "/":  # `df` and the like must not wait for a server
             mode = stat.S_IFDIR | 0o555
         elif path == SELF:
             mode, size = links.MODE, len(job_of(serving.call.pid))
@@ -68,7 +72,7 @@ class Filesystem:
             mode = self._user().look_up(path, serving.call.pid)
         else:
             mode = self._user().mode(path)
-        if links.is_link(without_aliases(name), mode):
+        if links.is_link(self._top + without_aliases(name), mode):
             mode, size = links.MODE, len(links.target(name))
         elif stat.S_ISREG(mode) and opcode == Op.LOOKUP:
             size = self._first_size(name, mode)
@@ -93,10 +97,11 @@ class Filesystem:
         }
 
     def readlink(self, name: str) -> str:
-        return job_of(serving.call.pid) if _in_tree(name) == SELF else links.target(name)
+        return job_of(serving.call.pid) if self._in_tree(name) == SELF else links.target(name)
 
     def access(self, name: str, wanted: int) -> None:
-        mode = self._user().mode(path) if (path := _in_tree(name)) else 0o555
+        path = self._in_tree(name)
+        mode = 0o555 if name == "/" else self._user().mode(path)
         if stat.S_ISREG(mode):  # its lookup did not ask whether it is still there
             self.aliases.lookup_ended(name)
             self._user().ask_mode(path)
@@ -112,16 +117,23 @@ class Filesystem:
         """If some entries are missing, the error takes the place of the end."""
         if not offset or number not in self._listings:
             try:
-                self._listings[number] = _DOTS + self._user().session.listdir(_in_tree(name)), 0
+                self._listings[number] = (
+                    _DOTS + self._user().session.listdir(self._in_tree(name)),
+                    0,
+                )
             except Incomplete as error:
                 self._listings[number] = _DOTS + error.found, error.errno or errno.EIO
+            except FileNotFoundError:
+                if name != "/":
+                    raise
+                self._listings[number] = _DOTS, 0  # nothing matches the mount's path for now
         entries, failure = self._listings[number]
         if failure and offset >= len(entries):
             raise OSError(failure, "some entries are missing")
         for index in range(offset, len(entries)):
             entry, mode = entries[index]
             path = f"{name.rstrip('/')}/{entry}"
-            mode = links.MODE if links.is_link(path, mode) else mode
+            mode = links.MODE if links.is_link(self._top + path, mode) else mode
             yield entry, {"st_mode": mode, "st_ino": _inode(path)}, index + 1
 
     def releasedir(self, _name: str, number: int) -> None:
@@ -131,9 +143,11 @@ class Filesystem:
     def open(self, name: str, info: FileInfo) -> None:
         call = serving.call
         self.aliases.lookup_ended(name)
-        handle = open_handle(self._user(), _in_tree(name), info.flags, call, self._mountpoint)
+        if self._is_read_only and os.path.basename(self._in_tree(name)).lower() == "clone":
+            raise OSError(errno.EROFS, "even a read of it makes a job")
+        handle = open_handle(self._user(), self._in_tree(name), info.flags, call, self._mountpoint)
         path, size = self._last_stats.pop(call.pid, ("", 0))
-        handle.expected = size if path == _in_tree(name) else 0
+        handle.expected = size if path == self._in_tree(name) else 0
         info.fh = next(self._numbers)
         info.direct_io = info.noflush = True
         self._handles[info.fh] = handle
@@ -147,7 +161,7 @@ class Filesystem:
         if handle.is_sized:
             can_fill_pages = is_alias(name) or _is_stream(name)  # whose opens all read alike
         else:
-            mode = self._user().mode(_in_tree(name))
+            mode = self._user().mode(self._in_tree(name))
             can_fill_pages = _starts_endless(name, mode) and handle.is_as_expected()
         if not can_fill_pages:  # programs then turn from `sendfile` to `read`
             raise OSError(errno.EINVAL, "the kernel does not know its size")
@@ -179,6 +193,9 @@ class Filesystem:
     def statfs(self, _name: str) -> dict[str, int]:
         return {"f_bsize": _BLOCK_BYTES, "f_frsize": _BLOCK_BYTES, "f_namemax": _MAX_NAME_BYTES}
 
+    def _in_tree(self, name: str) -> str:
+        return links.in_tree(self._top + without_aliases(name)).strip("/")
+
     def _user(self) -> User:
         return self._users.get(serving.call.uid)
 
@@ -195,7 +212,7 @@ class Filesystem:
             return 1
         if self.aliases.look_up_alias(name):
             raise OSError(errno.EALREADY, "the kernel has its answer")
-        return (_is_stream(name) and self._user().measure(_in_tree(name))[1]) or 1
+        return (_is_stream(name) and self._user().measure(self._in_tree(name))[1]) or 1
 
 
 def _starts_endless(name: str, mode: int) -> bool:
@@ -205,10 +222,6 @@ def _starts_endless(name: str, mode: int) -> bool:
 
 def _is_stream(name: str) -> bool:
     return without_aliases(name).rpartition("/")[2] in STREAMS
-
-
-def _in_tree(name: str) -> str:
-    return links.in_tree(without_aliases(name)).removeprefix("/")
 
 
 def _is_generated(path: str, mode: int) -> bool:

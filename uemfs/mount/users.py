@@ -24,7 +24,7 @@ class User:
 
     def __init__(self, address: str, name: str) -> None:
         self.session = Session(address, name, PATIENCE_S)
-        self.session.on_refusal = _log  # its callers see only an errno, and cannot read `errors`
+        self.session.on_refusal = log  # its callers see only an errno, and cannot read `errors`
         self._modes: dict[str, int] = {}
         self._unanswered: dict[tuple[int, str], float] = {}
 
@@ -80,7 +80,7 @@ class Users:
             user.session.close()
 
 
-def _log(refusal: OSError) -> None:
+def log(refusal: OSError) -> None:
     with suppress(OSError):
         print(f"uem mount: {refusal.strerror}", file=sys.stderr, flush=True)
 

@@ -29,6 +29,7 @@ class Access:
     append: bool = False
     append_is_guessed: bool = field(default=False, compare=False)  # 9P2000 has no flag for it
     passive: bool = False
+    consumes: bool = True  # or else what it has read must stay there for others
 
 
 class Entry(NamedTuple):
@@ -66,6 +67,10 @@ class File:
 
     async def walk(self, name: str) -> "File":
         raise OSError(errno.ENOTDIR, "this is not a directory")
+
+    async def walk_to_root(self, name: str) -> "File":
+        """A step to a directory that is to last as a root. It may be empty for now."""
+        return await self.walk(name)
 
     async def entries(self) -> Sequence[Entry]:
         raise OSError(errno.ENOTDIR, "this is not a directory")

@@ -9,6 +9,7 @@ import stat
 from collections.abc import Awaitable, Callable
 
 from uemfs.ninep import codec, limits, records
+from uemfs.ninep.attach_name import parse_attach_name, root_for
 from uemfs.ninep.codec import Fields
 from uemfs.ninep.fids import Fid, InFlight, Listing, WalkedPath
 from uemfs.ninep.files import Access, Attach, Entry, Mount
@@ -16,7 +17,6 @@ from uemfs.ninep.incomplete import Incomplete
 
 log = logging.getLogger(__name__)
 
-_V9FS = "v9fs"
 _UNLOCKED = 2
 
 
@@ -106,12 +106,15 @@ class ServerSession:
         self._check_free(number)
         if auth != codec.NO_FID:
             raise OSError(errno.EBADF, "this server has no authentication fids; send NOFID")
-        if aname not in ("", "/", _V9FS):
-            raise OSError(errno.ENOENT, f"there is no tree {aname!r}; leave the attach name empty")
-        native = self.dialect is codec.NATIVE
+        name, native = parse_attach_name(aname), self.dialect is codec.NATIVE
         mount = await self._attach(Attach(uname, None if uid == codec.NO_UID else uid, native))
+        try:
+            root = await root_for(mount.root, name)
+        except OSError as error:
+            mount.failed("attach", name.path, error)
+            raise
         self._check_free(number)  # it may have been taken meanwhile
-        fid = self.fids[number] = Fid(WalkedPath(mount, mount.root), aname == _V9FS)
+        fid = self.fids[number] = Fid(WalkedPath(mount, root), name.for_v9fs)
         return (fid.walked.qid,)
 
     async def auth(self, _: InFlight, *__: object) -> Fields:

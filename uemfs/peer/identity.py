@@ -15,6 +15,8 @@ class Identity(NamedTuple):
     name: str  # a server's name, or a person's user name
     role: Role
     users: tuple[str, ...]
+    path: str = ""  # the part of the tree that a person is confined to, with a leading slash
+    is_read_only: bool = False  # only with a path
 
     @property
     def is_server(self) -> bool:

@@ -2,6 +2,8 @@
 
 A certificate's common name is its holder's name. The rest of the identity is in URIs among its
 alternative names: `uemfs:format:1`, `uemfs:role:ROLE` and one `uemfs:user:NAME` per user.
+A confined one adds `uemfs:path:PATH` and `uemfs:access:read` or `write`. Its format is 2, so that
+a server which would pass over those two refuses it.
 """
 
 import errno
@@ -20,6 +22,7 @@ from uemfs.model.expiry import WARNING_S
 from uemfs.peer.identity import Identity, Role
 
 FORMAT = 1
+CONFINED_FORMAT = 2
 REVOCATIONS_FILE = "revoked.pem"
 CLUSTER_LINE = "uemfs cluster {}\n"  # where the authority's fingerprint is no longer that name
 
@@ -202,7 +205,12 @@ def date(moment: float) -> str:
 
 def uris_of(identity: Identity) -> list[str]:
     users = (f"uemfs:user:{quote(user, safe='*')}" for user in identity.users)
-    return [f"uemfs:format:{FORMAT}", f"uemfs:role:{identity.role}", *users]
+    claims = [f"uemfs:role:{identity.role}", *users]
+    if not identity.path:
+        return [f"uemfs:format:{FORMAT}", *claims]
+    access = "read" if identity.is_read_only else "write"
+    part = f"uemfs:path:{quote(identity.path)}", f"uemfs:access:{access}"
+    return [f"uemfs:format:{CONFINED_FORMAT}", *claims, *part]
 
 
 def identity_from(name: str, uris: Iterable[str]) -> Identity:
@@ -210,14 +218,16 @@ def identity_from(name: str, uris: Iterable[str]) -> Identity:
     for uri in uris:
         key, _, value = uri.removeprefix("uemfs:").partition(":")
         claims.setdefault(key, []).append(unquote(value))
-    role = " ".join(claims.get("role", ()))
-    if claims.get("format") != [str(FORMAT)] or role not in get_args(Role):
+    role, path = " ".join(claims.get("role", ())), "".join(claims.get("path", ()))
+    due, roles = (CONFINED_FORMAT, ("user", "admin")) if path else (FORMAT, get_args(Role))
+    if claims.get("format") != [str(due)] or role not in roles:
         raise OSError(
             errno.EACCES,
-            f"the certificate of {name!r} is not of format {FORMAT};"
+            f"the certificate of {name!r} is not of format {FORMAT} or {CONFINED_FORMAT};"
             " upgrade uemfs here, or have it issued by this version of `uem cert`",
         )
-    return Identity(name, cast(Role, role), tuple(claims.get("user", ())))
+    is_read_only = bool(path) and claims.get("access") != ["write"]
+    return Identity(name, cast(Role, role), tuple(claims.get("user", ())), path, is_read_only)
 
 
 def _decoded(certificate: Any) -> _Certificate:

@@ -14,6 +14,7 @@ from uemfs.tree.read_ahead import PIECE_BYTES, ReadAhead
 
 FETCH_BYTES = 1 << 20
 DROP_EVERY_BYTES = 8 << 20
+POLL_S = 0.25
 
 
 def output_files(ref: JobRef, follow: bool) -> Files:
@@ -31,7 +32,7 @@ class OutputFile(File):
 
     async def open(self, access: Access) -> Handle:
         self._ref.require_owner()
-        return self._reader(self._follow and not access.passive)
+        return self._reader(self._follow and not access.passive, access.consumes)
 
     async def measure(self) -> int | None:
         return await self._ref.measure(self._follow, self._reader(False).size)
@@ -46,15 +47,15 @@ class OutputFile(File):
                 raise
             return 0  # a stream must still open, so that its reader can wait for the node
 
-    def _reader(self, follow: bool) -> "_OutputReader":
+    def _reader(self, follow: bool, consumes: bool = True) -> "_OutputReader":
         kind = _OutputReader if self._ref.part.task is None else _TaskOutputReader
-        return kind(self._ref, self._stream, follow)
+        return kind(self._ref, self._stream, follow, consumes)
 
 
 class _OutputReader(Handle):
-    def __init__(self, ref: JobRef, stream: Stream, follow: bool) -> None:
+    def __init__(self, ref: JobRef, stream: Stream, follow: bool, consumes: bool) -> None:
         self._ref, self._session = ref, ref.session
-        self._stream, self._follow = stream, follow
+        self._stream, self._follow, self._drops = stream, follow, follow and consumes
         self._source: Member | None = None
         self._final_size = 0  # of the source's stream, if the home has recorded it
         self._is_merged = False
@@ -72,10 +73,12 @@ class _OutputReader(Handle):
         chunk = await self._ahead.take(offset, count)
         if not chunk:
             chunk, self._reported = await self._read_source(offset, count), offset
+            if not chunk.data and self._follow and not self._drops:
+                chunk = await self._poll(offset, count)
             if self._source and not chunk.data and offset < self._final_size:
                 where = f"the disk of {self._source.node}"
                 raise OSError(errno.EIO, f"the output from byte {offset} on is gone from {where}")
-        elif self._follow and offset - self._reported >= DROP_EVERY_BYTES:
+        elif self._drops and offset - self._reported >= DROP_EVERY_BYTES:
             await self._report(offset)
         if count >= PIECE_BYTES and self._source and self._source.node != self._session.server:
             self._ahead.prefetch(offset + len(chunk.data), chunk.size)
@@ -109,6 +112,15 @@ class _OutputReader(Handle):
         request = ReadOutput(self._source, self._stream, offset, count)
         return await self._session.tell_directly(self._source.node, request)
 
+    async def _poll(self, offset: int, count: int) -> Chunk:
+        """A node of release 0.1.0 waits only for a reader that lets it drop what has been read."""
+        while True:
+            outcome = (await self._ref.describe()).outcome
+            chunk = await self._read_source(offset, count)
+            if chunk.data or outcome:
+                return chunk
+            await asyncio.sleep(POLL_S)
+
     async def _report(self, offset: int) -> None:
         assert self._source
         self._reported, request = offset, DropOutput(self._source, self._stream, offset)
@@ -117,7 +129,8 @@ class _OutputReader(Handle):
     async def _read_source(self, offset: int, count: int) -> Chunk:
         if self._source is None:
             return Chunk(b"", 0)
-        request = ReadOutput(self._source, self._stream, offset, count, self._follow)
+        only_waits = self._follow and not self._drops
+        request = ReadOutput(self._source, self._stream, offset, count, self._drops, only_waits)
         try:
             return await self._session.tell_directly(self._source.node, request)
         except OSError as error:

@@ -2,12 +2,14 @@
 
 import errno
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
 from uemfs.model.events import Mode
 from uemfs.model.names import is_job_id
 from uemfs.model.query import parse
+from uemfs.model.terms import has_operator
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import Feasible
 from uemfs.tree.base import Directory, Files, no_such_file
@@ -45,6 +47,13 @@ class QueryDirectory(Directory):
             if record.is_node:
                 raise OSError(errno.ENOENT, f"{record.name} does not satisfy the terms; see `why`")
         return await self.narrowed(self.matches.narrowed(name))
+
+    async def walk_to_root(self, name: str) -> File:
+        if not has_operator(name):
+            return await self.walk(name)
+        directory = copy(self)
+        directory.matches = self.matches.narrowed(name)
+        return directory
 
     async def job(self, job_id: str) -> File:
         return await job_directory(self.session, job_id)

@@ -11,6 +11,7 @@ from uemfs.peer.link import AcceptedLink
 from uemfs.tree import watching
 from uemfs.tree.base import Directory, Files, FixedDirectory, Text
 from uemfs.tree.clone import CloneFile
+from uemfs.tree.confined import confined
 from uemfs.tree.job import job_directory, task_directory
 from uemfs.tree.matches import Matches
 from uemfs.tree.queries import AllocationDirectory, ListingDirectory, SearchDirectory
@@ -26,11 +27,17 @@ class Tree:
 
     def __init__(self, session: UserSession, ids: tuple[int, int]) -> None:
         self.user, self.ids = session.caller.user, ids
-        self.root = RootDirectory(session)
-        self._errors = session.host.errors
+        top, identity = RootDirectory(session), session.identity
+        self.root = confined(top, identity) if identity and identity.path else top
+        self._errors, self._errors_key = session.host.errors, _errors_key(session)
 
     def failed(self, action: str, path: Sequence[str], error: OSError) -> None:
-        self._errors.note(self.user, action, path, error)
+        self._errors.note(self._errors_key, action, path, error)
+
+
+def _errors_key(session: UserSession) -> str:
+    """A confined certificate must not see what else its user has tried."""
+    return session.caller.user + (session.identity.path if session.identity else "")
 
 
 class RootDirectory(ServerDirectory):
@@ -62,7 +69,7 @@ class RootDirectory(ServerDirectory):
         return f"{self.session.caller.require_user()}\n"
 
     async def _errors(self) -> str:
-        return self.session.host.errors.text(self.session.caller.user)
+        return self.session.host.errors.text(_errors_key(self.session))
 
 
 class ProcDirectory(UserFile, Directory):

@@ -51,7 +51,7 @@ class ServerDirectory(Directory):
     hidden = frozenset({"clone", "proc", "policy", "metrics", "..."})
 
     def __init__(self, session: UserSession, name: str, is_node: bool) -> None:
-        self.session, self.name, self._is_node = session, name, is_node
+        self.session, self.name, self.is_node = session, name, is_node
 
     def files(self) -> Files:
         files: Files = {
@@ -62,7 +62,7 @@ class ServerDirectory(Directory):
             "clone": partial(CloneFile, self.session, beneath=self.name),
             "policy": self._policy,
         }
-        if not self._is_node:
+        if not self.is_node:
             return files
         proc = partial(_LocalJobsDirectory, self.session, self.name)
         return files | {"proc": proc, "...": partial(self.session.host.other_views, self)}

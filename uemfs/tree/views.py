@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from uemfs.model.query import path_element
+from uemfs.model.terms import has_operator
 from uemfs.model.units import quantity
 from uemfs.ninep.files import Entry, File
 from uemfs.peer.messages.registry import BUILT_IN_VIEWS, Values, Views
@@ -63,11 +64,22 @@ class ViewLevel(QueryDirectory):
         return await listing(filter(_can_be_listed, sorted(map(path_element, values))), gaps)
 
     async def find(self, name: str) -> File:
+        return await self._value(name) or await super().find(name)
+
+    async def walk_to_root(self, name: str) -> File:
+        """A value that has gone must not turn into a term, which others might satisfy."""
+        if level := await self._value(name):
+            return level
+        if self._keys and not has_operator(name):
+            raise no_such_file(name)
+        return await super().walk_to_root(name)
+
+    async def _value(self, name: str) -> File | None:
         if self._keys and _can_be_listed(name):
             matches = self.matches.narrowed(_exactly(self._keys[0], name))
             if await matches.exist(Gaps()):
                 return ViewLevel(matches, self._keys[1:])
-        return await super().find(name)
+        return None
 
     async def narrowed(self, matches: Matches) -> File:
         await require_any(matches)

@@ -10,8 +10,11 @@ from typing import get_args
 
 from uemfs.cli.parser import Option, Options, UemCommand, one_of, whole
 from uemfs.cli.refusals import refuse_in_tree
+from uemfs.model.query import parse
+from uemfs.model.terms import has_operator
+from uemfs.ninep.attach_name import names_in
 from uemfs.peer.authority import AUTHORITY_DAYS, HOLDER_DAYS, Authority, Issued, holder
-from uemfs.peer.identity import Role
+from uemfs.peer.identity import Identity, Role
 from uemfs.peer.tls import Credentials
 
 MAX_DAYS = 36500
@@ -22,6 +25,26 @@ _USUAL_SCOPE = {
     "node": "default: '*', which is everyone but root",
     "admin": "besides the admin, for a shared mount",
 }
+_PARTS = "nodes", "proc", "views", "cloud", "wait", "queue"
+
+
+def _part(text: str) -> str:
+    try:
+        names = names_in(text)
+        parse(tuple(filter(has_operator, names)))
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    if not text or not text.isprintable() or "..." in names:
+        raise ValueError("give a directory of the tree, such as views/phys/root/rack1")
+    if names and names[0].lower() not in _PARTS:
+        raise ValueError(f"{text!r} is not / and does not begin with one of {', '.join(_PARTS)}")
+    return "/" + "/".join(names)
+
+
+_CONFINING = [
+    Option("--path PATH", "confine it to this part of the tree, where it can start no work", _part),
+    Option("--read-only", "let it only read"),
+]
 
 
 def _days(default: int) -> Option:
@@ -50,9 +73,8 @@ def _issuing(role: Role) -> UemCommand:
         _DIR,
         _days(HOLDER_DAYS),
         Option("--out FILE", f"instead of DIR/{role}-NAME.pem", Path),
-        Option(
-            "--renew", "replace the file if it exists, and keep the users of the last certificate"
-        ),
+        Option("--renew", "replace the file if it exists, and keep the last certificate's scope"),
+        *(_CONFINING if role in ("user", "admin") else ()),
     ]
     if role in _USUAL_SCOPE:
         options.append(Option("--users USER,...", f"whom it may act for ({_USUAL_SCOPE[role]})"))
@@ -69,14 +91,26 @@ def _issue(role: Role, options: Options, *names: str) -> int:
     identities = [holder(role, name, users) for name in names]
     authority = Authority(options.dir)
     for identity in identities:
-        earlier = None if users else authority.last_issued(identity, options.out)
+        earlier = authority.last_issued(identity, options.out)
         if earlier and options.renew:
-            identity = earlier
+            identity = earlier._replace(users=identity.users) if users else earlier
+        identity = _confined(identity, options)
         print(authority.issue(identity, options.out, options.days, replace=options.renew))
-        if earlier and earlier != identity:
+        if earlier and not users and earlier.users != identity.users:
             _warn(f"the last one of {identity.name} was for other users; --renew would keep them")
     _warn(authority.warning())
     return 0
+
+
+def _confined(identity: Identity, options: Options) -> Identity:
+    is_read_only = identity.is_read_only or getattr(options, "read_only", False)
+    path = getattr(options, "path", None) or identity.path or "/" * is_read_only
+    return identity._replace(path=path, is_read_only=is_read_only)
+
+
+def _confinement(identity: Identity) -> dict[str, str]:
+    access = "read" if identity.is_read_only else "write"
+    return {"path": identity.path, "access": access} if identity.path else {}
 
 
 def _warn(text: str) -> None:
@@ -97,9 +131,10 @@ def _list(options: Options) -> int:
     if options.json:
         print(json.dumps(records))
         return 0
-    columns = ("serial", "role", "name", "users", "expires", "state")
+    columns = ["serial", "role", "name", "users", "expires", "state"]
+    columns += ["access", "path"] * any("path" in record for record in records)
     rows = [[column.upper() for column in columns]]
-    rows += [[record[column] for column in columns] for record in records]
+    rows += [[record.get(column, "") for column in columns] for record in records]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -115,6 +150,7 @@ def _describe(record: Issued) -> dict[str, str]:
         "users": ",".join(record.identity.users),
         "expires": f"{record.expires:%Y-%m-%d}",
         "state": "revoked" if record.revoked else "expired" if expired else "valid",
+        **_confinement(record.identity),
     }
 
 
@@ -136,7 +172,7 @@ def _revoke(options: Options, *names: str) -> int:
 
 def _named(text: str, issued: list[Issued]) -> list[Issued]:
     def is_meant(record: Issued) -> bool:
-        name, role, _ = record.identity
+        name, role = record.identity[:2]
         spelt = text.lower() if record.identity.is_server else text
         return spelt in (name, f"{role}:{name}") or text.lower() == f"{record.serial:016x}"
 
@@ -157,9 +193,11 @@ def _named(text: str, issued: list[Issued]) -> list[Issued]:
 ).does
 def _show(_: Options, file: str) -> int:
     credentials = Credentials(file)
-    name, role, users = credentials.identity
+    name, role, users = credentials.identity[:3]
     print(f"name={name}\nrole={role}\nusers={','.join(users)}\ncluster={credentials.cluster}")
     print(f"expires={datetime.fromtimestamp(credentials.expires, UTC):%Y-%m-%d}")
+    for key, value in _confinement(credentials.identity).items():
+        print(f"{key}={value}")
     _warn(credentials.warning())
     return 0
 
