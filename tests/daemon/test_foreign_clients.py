@@ -1,13 +1,16 @@
 """Clients that we did not write, on real daemons."""
 
+import getpass
 import subprocess
 
 import py9p
 import pytest
 
+from harness.cluster import UEM
 from harness.guest import run_on_kernel_mount
 from harness.needs import need_program
 from harness.ninep_wire import Wire
+from harness.waiting import eventually
 from uemfs.ninep import codec
 
 KERNEL_SESSION = """
@@ -40,6 +43,14 @@ ls /mnt/cloud/os=plan9 2>&1 || true
 KERNEL_WALK = """
 /host/grep -rs anything /mnt/cloud /mnt/proc/$id || true
 test $(cat clone) = ${held%.*}.$((${held##*.} + 1))
+"""
+# The guest has one connection, on which a second mount starts afresh.
+KERNEL_VIEW = """
+cd /; umount /mnt
+mount -t 9p -o "$(cat /options):ro:views/phys/root/root" server /mnt 5<>/replies 6<>/requests
+echo $(ls /mnt)
+cut -d' ' -f1,2 /mnt/c/status
+(echo drain > /mnt/c/ctl) 2>&1 | grep -o 'Read-only.*'
 """
 
 
@@ -83,9 +94,15 @@ def test_diod_lists_and_reads(cluster, server):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("version", ["9p2000.L", "9p2000"])
-def test_the_linux_kernel_runs_a_job(needs_qemu, cluster, version):
-    script = KERNEL_SESSION + KERNEL_WALK * (version == "9p2000.L")
-    done = run_on_kernel_mount(script, cluster.socket(), version, "aname=v9fs", ["cat", "grep"])
+def test_the_linux_kernel_runs_a_job(needs_qemu, cluster, version, tmp_path):
+    """Through `uem relay`, and so over TLS."""
+    socket, certificate = tmp_path / "relay", str(tmp_path / "user.pem")
+    cluster.uem("cert", "user", getpass.getuser(), "--dir=../certs", "--out", certificate)
+    address = cluster.info()["addr"].split(",")[0]
+    cluster.spawn(UEM, "relay", socket, "--addr", address, env={"UEM_CERT": certificate})
+    eventually(socket.exists)
+    script = KERNEL_SESSION + KERNEL_WALK * (version == "9p2000.L") + KERNEL_VIEW
+    done = run_on_kernel_mount(script, socket, version, "aname=v9fs", ["cat", "grep"])
     assert done.returncode == 0, done.stdout
     assert done.stdout.splitlines() == [
         "a b c d",
@@ -93,6 +110,7 @@ def test_the_linux_kernel_runs_a_job(needs_qemu, cluster, version):
         "No such process" if version == "9p2000.L" else "No such device or address",
         "exce",
         "ls: /mnt/cloud/os=plan9: No such file or directory",
+        *("a b c ctl d info jobs status why", "c up", "Read-only file system"),
     ]
 
 
