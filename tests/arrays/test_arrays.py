@@ -91,8 +91,8 @@ def test_each_element_is_a_job_with_its_own_resources_index_and_files(cluster, t
 
 def test_a_large_array_makes_few_jobs_and_obeys_commands(cluster):
     job = array(cluster, "1-100000%2", "exec sleep 1d", on="time=1h")
-    info = cluster.await_info(f"proc/{job}", tasks_running="2", state="running")
-    assert info["reason"] == "the throttle of 2 holds back 99998 more"
+    reason = "the throttle of 2 holds back 99998 more"
+    cluster.await_info(f"proc/{job}", tasks_running="2", state="running", reason=reason)
     assert len(cluster.ls(f"proc/.query/array={job}")) < 10
     assert "waiting for the throttle" in cluster.read(f"proc/{job}_99999/status")
     assert "2 running, 99998 waiting" in cluster.uem("status", job).stdout
@@ -112,7 +112,7 @@ def test_a_large_array_makes_few_jobs_and_obeys_commands(cluster):
     cluster.await_info(f"proc/{job}", tasks_running="3")
     tell(cluster, f"{job}_1", "requeue")
     cluster.await_info(f"proc/{job}", tasks_running="3", tasks_failed="3")
-    assert "throttle" in cluster.info(f"proc/{job}_1")["reason"]
+    eventually(lambda: "throttle" in cluster.info(f"proc/{job}_1")["reason"])
 
     cluster.uem("kill", job)
     assert cluster.wait(job) == cluster.wait(f"{job}_6") == cluster.wait(f"{job}_5000") == 143

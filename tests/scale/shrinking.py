@@ -16,10 +16,11 @@ link.MAX_FRAME_BYTES = link.MAX_BACKLOG_BYTES = 3 << 20
 from uemfs.daemon.metrics import Metrics  # noqa: E402
 from uemfs.jobs import backlog  # noqa: E402
 from uemfs.jobs.job import HomeJob  # noqa: E402
-from uemfs.registry.queue import discipline, line, window  # noqa: E402
+from uemfs.registry.queue import backlogs, discipline, line, window  # noqa: E402
 
 window.MAX_JOBS, window.MAX_KINDS, window.PAGE_KINDS = 8, 3, 2
 backlog.MOST_SHOWN = 2
+backlogs.SUCCESSOR_S = 60  # so that the order holds on a slow machine too
 discipline.MAX_EFFORT = 12
 
 CLUSTER = Path(sys.orig_argv[-1].removeprefix("--config=")).parents[1]
