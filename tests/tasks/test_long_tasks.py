@@ -48,7 +48,7 @@ def test_under_retry_a_second_node_stays_for_the_tasks_of_a_lost_one(cluster, tm
     cluster.write(f"proc/{job}/tasks", gate(tmp_path / "go") + "\n", append=True)
     busy = cluster.await_info(f"proc/{job}/task/0", state="running")["nodes"]
     eventually(lambda: busy_nodes(cluster) == ["a", "b", "c"])
-    cluster.write(f"proc/{job}/ctl", "shrink\n")
+    cluster.write(f"proc/{job}/ctl", "set num=1..3\n")
     kept = eventually(lambda: busy_nodes(cluster), lambda names: len(names) == 2)
     cluster.kill(busy)
     try:

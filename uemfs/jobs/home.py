@@ -395,8 +395,9 @@ class Home:
             if attempt.was_offered:
                 self._discards.add(attempt.nodes[0], job.owner, attempt.ticket)
             else:
-                request = Discard(attempt.ticket)
-                self._tasks.start(self.context.mesh.scatter(attempt.nodes, request, job.owner))
+                for placed in attempt.placed, *(it.placed for it in attempt.added):
+                    request = Discard(placed.ticket)
+                    self._tasks.start(self.context.mesh.scatter(placed.nodes, request, job.owner))
 
     async def _erase_old_jobs(self) -> None:
         store, retention_s = self.context.store, self.context.times.retention_s

@@ -5,7 +5,7 @@ import copy
 import errno
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -15,14 +15,14 @@ from uemfs.jobs.lifecycle.attempt import AttemptWatch
 from uemfs.jobs.storage.store import JobStore, Summary
 from uemfs.model import describe, events, trace
 from uemfs.model.events import Event
-from uemfs.model.job import JobState
+from uemfs.model.job import Attempt, JobState
 from uemfs.model.names import is_job_id, number_of
 from uemfs.model.outcome import Ending
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import Changes, TaskSet
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.recovery import StartStatus
-from uemfs.peer.requests import Caller
+from uemfs.peer.requests import Caller, Request
 from uemfs.store.database import Statement
 
 MAX_EDITS = 20_000  # each is an event, and all are replayed
@@ -31,6 +31,7 @@ PAUSE_PER_MEMBER_S = 1e-5  # several times what a look at one takes
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # the daemon's own, and temporary
 
 P = TypeVar("P")
+R = TypeVar("R")
 
 # Events that are stored, but not shown in `events`.
 _PRIVATE = {
@@ -40,6 +41,7 @@ _PRIVATE = {
     *(events.MemberSet, events.SplicedLate),
 }
 _EDITS = {*_PRIVATE, events.Tagged, events.Changed, events.Requeued, events.Stopped}
+_EDITS |= {events.Added, events.Migrating}
 
 
 @dataclass(frozen=True)
@@ -242,6 +244,20 @@ class HomeJob:
         self.parts.clear()  # they refer to the job, which would leave it to the garbage collector
         self.tasks.cancel()
         self.changes.notify()
+
+    async def scatter(
+        self, attempt: Attempt, nodes: Iterable[str], request: Callable[[Ticket], Request[R]]
+    ) -> dict[str, R | OSError]:
+        """Send each of those nodes of the attempt the request for the ticket that it has."""
+        mesh = self.context.mesh
+        if not attempt.added:
+            return await mesh.scatter(nodes, request(attempt.ticket), self.owner)
+        groups: dict[Ticket, list[str]] = {}
+        for node in nodes:
+            groups.setdefault(attempt.ticket_on(node), []).append(node)
+        requests = [(group, request(ticket)) for ticket, group in groups.items()]
+        parts = await asyncio.gather(*(mesh.scatter(*it, self.owner) for it in requests))
+        return {node: answer for part in parts for node, answer in part.items()}
 
     async def until_answered(self) -> None:
         """A program may ask about its own job before its node has said that it runs."""

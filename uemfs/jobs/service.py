@@ -105,7 +105,7 @@ class JobService:
         node = attempt.node_of(rank or 0) if attempt else ""
         is_one = rank is not None or state.size == 1
         if attempt and state.started and is_one and (rank is not None or not _is_merged(state)):
-            source = Member(node, attempt.ticket, rank or 0)
+            source = Member(node, attempt.ticket_of(rank or 0), rank or 0)
             if outcome and (own := attempt.outcomes.get(source.rank)):  # readers check its sizes
                 outcome = replace(outcome, stdout_size=own.stdout_size, stderr_size=own.stderr_size)
         return JobBrief(state.user, (0, state.size), node, outcome, source)
@@ -226,5 +226,5 @@ def _outcome(state: JobState, rank: int | None) -> Outcome | None:
 
 def _is_merged(state: JobState) -> bool:
     """Whether the output of a job with one member differs from that member's."""
-    has_several_attempts = state.may_run_again or bool(state.earlier_attempts)
+    has_several_attempts = state.may_have_other_attempts or bool(state.earlier_attempts)
     return state.is_list or state.settings.label or has_several_attempts

@@ -1,14 +1,19 @@
 """What the words of `set` make of a job's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from uemfs.model.begin import pinned
 from uemfs.model.query import Terms, parse
 from uemfs.model.term_table import TERMS
 from uemfs.model.terms import split
-from uemfs.model.units import format_number, format_size, parse_duration, parse_size
+from uemfs.model.units import format_number, format_size, parse_count, parse_duration, parse_size
 
 _PREFER = "prefer:"
+_PARSERS: dict[str, Callable[[str], float]] = {
+    "time": parse_duration,
+    "mem": parse_size,
+    "num": parse_count,
+}
 
 
 def changed_terms(
@@ -22,13 +27,14 @@ def changed_terms(
     for word, key in zip(words, keys, strict=True):
         if word.lower() == key and key in TERMS and TERMS[key].value:
             raise ValueError(f"write {key}={TERMS[key].value}, with no spaces")
-        if key in ("time", "mem") and keys.count(key) > 1:
+        if key in ("time", "mem", "num") and keys.count(key) > 1:
             raise ValueError(f"{key} is given twice")
         if _is_removal(word) and key not in map(key_of, terms):
             raise ValueError(f"the job has no term {key} to remove; it has {parse(terms)}")
     kept = (term for term in terms if key_of(term) not in keys)
     query = parse(terms)
     has = {"time": time_s or query.time_s, "mem": mem or query.amounts.get("mem")}
+    has["num"] = query.most
     return (*kept, *(_absolute(it, has) for it in words if not _is_removal(it)))
 
 
@@ -52,9 +58,11 @@ def _absolute(word: str, has: dict[str, float | None]) -> str:
         return pinned(word)
     if not (present := has[key]):
         raise ValueError(f"the job has no {key}= to count from; write {key}={value[1:]}")
-    step = parse_duration(value[1:]) if key == "time" else parse_size(value[1:])
+    step = _PARSERS[key](value[1:])
     if (total := present - step if value[0] == "-" else present + step) <= 0:
         raise ValueError(f"{word} would leave it no {key}")
+    if key == "num":
+        return f"num={total}"
     if key == "time":
         return f"time={format_number(total)}s"
     short = format_size(int(total))

@@ -48,17 +48,17 @@ def job_info(job: JobState) -> Info:
         "user": job.user,
         "state": job.state,
         "reason": _reason(job),
-        "nodes": ",".join(attempt.nodes) if attempt else "",
+        "nodes": ",".join(job.nodes),
         "command": "tasks" if job.is_list else "boot " * job.is_boot + command_line(job.argv),
         "dir": text_of(directory),
         "terms": "/".join(query.terms),
-        "num": str(query.num),
+        "num": str(job.num),
         **{counter: str(amount) for counter, amount in _amounts(job).items()},
         "time": _number(_time_limit(job)),
         "submitted": _number(job.submitted_at),
         "started": _number(attempt.started_at if attempt else job.array_started_at),
         "ended": _number(job.ended_at),
-        **outcome_info(job.outcome, query.num),
+        **outcome_info(job.outcome, job.num),
         "attempt": str(len(job.earlier_attempts) + 1),
         "placement": attempt.placed.reason if attempt else "",
     }
@@ -155,6 +155,10 @@ def event_line(job: JobState, event: events.Event, at: float, state: str) -> dic
             line["tags"] = tags
         case events.Placed(nodes=nodes):
             line["nodes"] = nodes
+        case events.Added(placed) | events.Moving(placed):
+            line["nodes"] = placed.nodes
+        case events.Removed(node):
+            line["nodes"] = (node,)
         case events.Exited(rank, outcome):
             line |= {"rank": rank, "exit": outcome.exit}
         case events.Aborted(reason=reason) | events.Retried(reason):
@@ -180,14 +184,14 @@ def history_line(job: JobState) -> dict[str, Any]:
         "queue": attempt.placed.queue if attempt else query.requests.get("queue", ""),
         "app": query.app,
         "terms": "/".join(query.terms),
-        "num": query.num,
+        "num": job.num,
         **{counter: amounts[counter] for counter in ("cpus", "mem", "gpus")},
         "spot": query.spot,
         "time": _time_limit(job),
         "submitted": job.submitted_at,
         "started": attempt.started_at if attempt else None,
         "ended": job.ended_at,
-        "nodes": attempt.nodes if attempt else (),
+        "nodes": job.nodes,
         "cpu_seconds": job.outcome.cpu_seconds,
         "max_rss": job.outcome.max_rss,
         "mem_peak": job.outcome.peak,
@@ -199,7 +203,7 @@ def history_line(job: JobState) -> dict[str, Any]:
 def _for_learning(job: JobState, outcome: Outcome) -> dict[str, object]:
     if not (job.attempt and job.attempt.placed.os_config and outcome.usage.run_s):
         return {}
-    figures = usage.figures(outcome.usage, job.query.num)
+    figures = usage.figures(outcome.usage, job.num)
     return {
         "os_config": job.attempt.placed.os_config,
         "run_seconds": outcome.usage.run_s,
@@ -231,6 +235,10 @@ def _reason(job: JobState) -> str:
         return ending.reason
     if job.stopped and not job.attempt:
         return f"stopped by {job.stopped_by}; `start` lets it run"
+    if job.attempt and job.attempt.destination:
+        return f"told to save and exit, to move to {','.join(job.attempt.destination.nodes)}"
+    if job.attempt and job.attempt.move and job.attempt.is_vacating:
+        return f"moving once there is room elsewhere, as {job.attempt.move.by} has asked"
     if job.offer:
         return f"waiting for {job.offer.placed.nodes[0]} to say whether it has started"
     if job.state == "queued" and job.queued and not job.queued.cleared:

@@ -223,6 +223,38 @@ class Changed(_Event, frozen=True):
     terms: Terms
     by_admin: bool | None = None  # whether its `priority=` is an admin's word; None is as before
     limits: JobLimits | None = None  # of its present attempt
+    resizes: bool = False  # that attempt is to have the new `num=`
+
+
+class Added(_Event, frozen=True):
+    """Its attempt has one more node, under a ticket of its own."""
+
+    placed: Placed
+    late_s: float = 0.0  # how much shorter that node's time limit is than the job's
+
+
+class Removed(_Event, frozen=True):
+    """An allocation has given that node back. A list's member exits instead."""
+
+    node: str
+
+
+class Migrating(_Event, frozen=True):
+    """It is to leave the nodes that it has, once there is room elsewhere."""
+
+    by: str
+    to: Terms = ()  # more terms, for this move alone
+    change: Changed | None = None
+
+
+class Staying(_Event, frozen=True):
+    """`migrate` is withdrawn."""
+
+
+class Moving(_Event, frozen=True):
+    """These nodes are reserved for its next attempt, so it is given its warning."""
+
+    placed: Placed
 
 
 class Requeued(_Event, frozen=True):
@@ -298,6 +330,11 @@ Event = (
     | Exited
     | Unenforced
     | Changed
+    | Added
+    | Removed
+    | Migrating
+    | Staying
+    | Moving
     | Requeued
     | Stopped
     | Continued

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from uemfs.model import events
 from uemfs.model.events import Event, Inherited, JobSettings, Placed, Submitted, Variables
-from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
+from uemfs.model.outcome import LOST, MOVED, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
 from uemfs.model.query import Query, is_condition, parse
 from uemfs.model.resources import Ticket
 from uemfs.model.splice import End, LateSplice, Splice
@@ -33,6 +33,13 @@ class Attempt:
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     fences: int = 0  # that its MPI ranks have passed
     keys: dict[bytes, bytes] = field(default_factory=dict)  # that they put before those
+    is_elastic: bool = False  # it follows the job's `num=`
+    most_nodes: int = 0  # that it has had at once
+    added: tuple[events.Added, ...] = ()  # for the last of its nodes. A node may come twice
+    removed: tuple[tuple[str, Ticket], ...] = ()
+    move: events.Migrating | None = None
+    vacating: range = range(0)  # the ranks that it had when that was asked for
+    destination: Placed | None = None
 
     @property
     def ticket(self) -> Ticket:
@@ -63,6 +70,53 @@ class Attempt:
         most = max(sums.values(), default=0)
         is_sum = any(it.inner_cpu_seconds for it in self.outcomes.values()) or self.procs > 1
         return min(most, self.placed.amounts.get("mem") or most) if is_sum else most
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether a member has exited because it was told to move."""
+        killed = (it for it in self.outcomes.values() if it.state == "killed")
+        return any(it.reason.startswith(MOVED) for it in killed)
+
+    @property
+    def is_vacating(self) -> bool:
+        return any(rank not in self.outcomes for rank in self.vacating)
+
+    @property
+    def tickets(self) -> list[Ticket]:
+        """All that it has had."""
+        placements = self.placed, *(it.placed for it in self.added), self.destination
+        return [it.ticket for it in placements if it] + [ticket for _, ticket in self.removed]
+
+    def addition_of(self, rank: int) -> events.Added | None:
+        from_end = rank // self.procs - len(self.nodes)
+        return self.added[from_end] if -from_end <= len(self.added) else None
+
+    def ticket_of(self, rank: int) -> Ticket:
+        return (self.addition_of(rank) or self).placed.ticket
+
+    def ticket_on(self, node: str) -> Ticket:
+        """The latest, of one of its nodes."""
+        return self.ticket_of(self.ranks_on(node).start)
+
+    def has_had(self, node: str, ticket: Ticket) -> bool:
+        if ticket == self.ticket:
+            return bool(self.ranks_on(node))
+        return any((it.placed.nodes[0], it.placed.ticket) == (node, ticket) for it in self.added)
+
+    def add(self, addition: events.Added) -> None:
+        self.added += (addition,)
+        self._set_nodes(self.nodes + addition.placed.nodes)
+
+    def remove(self, node: str) -> None:
+        """Only before its start, since the ranks change."""
+        self.removed += ((node, self.ticket_on(node)),)
+        self.added = tuple(it for it in self.added if node not in it.placed.nodes)
+        self._set_nodes(tuple(it for it in self.nodes if it != node))
+
+    def _set_nodes(self, nodes: tuple[str, ...]) -> None:
+        self.placed, self.is_elastic = replace(self.placed, nodes=nodes), True
+        self.most_nodes = max(self.most_nodes, len(self.unfinished()))
+        vars(self).pop("_positions", None)
 
     def node_of(self, rank: int) -> str:
         return self.placed.nodes[rank // self.procs]
@@ -120,6 +174,7 @@ class JobState:
     stopped_by: str = ""  # who keeps it waiting
     has_admin_priority: bool = False
     requeues: int = 0
+    moves: int = 0
     reruns: tuple[bool, ...] = ()  # for each `requeue` after an end: was it only for failures?
     first_attempt: int = 0  # the index of the first since the last of those
     keeps_input: bool = False  # after its end
@@ -193,7 +248,28 @@ class JobState:
 
     @property
     def may_run_again(self) -> bool:
-        return self.settings.retry > 0 or self.query.spot or self.requeues > 0
+        return self.settings.retry > 0 or self.query.spot or self.requeues + self.moves > 0
+
+    @property
+    def may_have_other_attempts(self) -> bool:
+        """Then its output is merged. Unlike `may_run_again`, this does not keep all its input."""
+        return self.may_run_again or (bool(self.settings.warn) and not self.settings.transient)
+
+    @property
+    def num(self) -> int:
+        """How many nodes it has, or has had at most, or asks for."""
+        attempt = self.attempt
+        if not attempt or not attempt.is_elastic:
+            return self.query.num
+        return attempt.most_nodes if self.outcome or attempt.is_over else len(attempt.unfinished())
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        """Those that it has, or at its end has had."""
+        attempt = self.attempt
+        if not attempt or not attempt.is_elastic:
+            return attempt.nodes if attempt else ()
+        return tuple(attempt.unfinished() or dict.fromkeys(attempt.nodes))
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -215,7 +291,7 @@ class JobState:
         return "queued" if self.queued and not self.attempt else "new"
 
     def has_attempt(self, ticket: Ticket) -> bool:
-        return any(attempt.ticket == ticket for attempt in self.attempts)
+        return any(it.ticket == ticket or ticket in it.tickets for it in self.attempts)
 
     def is_offered(self, ticket: Ticket) -> bool:
         return self.offer is not None and self.offer.placed.ticket == ticket
@@ -236,6 +312,8 @@ class JobState:
             case events.Placed():
                 procs, was_offered = self.members_per_node, self.offer is not None
                 self.attempt = Attempt(event, at, procs=procs, was_offered=was_offered)
+                self.attempt.is_elastic = self.query.most > self.query.num
+                self.attempt.most_nodes = len(event.nodes)
                 self.offer = None
             case events.Started() | events.Delayed() if self.attempt:
                 self.attempt.started_at = at
@@ -292,7 +370,7 @@ class JobState:
                 self.abort = event
             case events.Retried(reason):
                 self.earlier_attempts = self.attempts
-                self.preemptions += bool(self.abort and self.abort.preempted)
+                self.preemptions += self._is_owed_attempt
                 self.attempt, self.abort, self.stopped = None, None, False
                 self.queued, self.retried = self.queued or events.Queued(), reason
             case events.Released():
@@ -301,6 +379,24 @@ class JobState:
                 self._change(event)
             case events.Requeued():
                 self._requeue(event, at)
+            case events.Added() if self.attempt:
+                self.attempt.add(event)
+            case events.Removed(node) if self.attempt:
+                self.attempt.remove(node)
+            case events.Migrating() if self.attempt:
+                self.attempt.move, self.attempt.vacating = event, range(self.attempt.size)
+                if event.change:
+                    self._change(event.change)
+            case events.Staying() if self.attempt:
+                self.attempt.move, self.attempt.vacating = None, range(0)
+            case events.Moving(placed) if self.attempt:
+                self.attempt.destination, self.moves = placed, self.moves + 1
+
+    @property
+    def _is_owed_attempt(self) -> bool:
+        """Whether it runs again without using up `retry`."""
+        was_preempted = self.abort and self.abort.preempted
+        return bool(was_preempted or (self.attempt and self.attempt.has_moved))
 
     def _set_member(self, rank: int, added: events.MemberSettings) -> None:
         self.members[rank] = self.members[rank].with_added(added) if rank in self.members else added
@@ -316,6 +412,9 @@ class JobState:
             self._await_conditions()
         if change.by_admin is not None:
             self.has_admin_priority = change.by_admin
+        if self.attempt:
+            self.attempt.is_elastic |= change.resizes
+            self.attempt.destination = None  # it was chosen for the old terms
         if (limits := change.limits) and self.attempt:
             placed = self.attempt.placed
             amounts = placed.amounts | {"mem": limits.mem} if limits.mem else placed.amounts
@@ -379,7 +478,7 @@ class JobState:
         has_tries = len(self.earlier_attempts) - self.preemptions < self.settings.retry
         is_covered = outcome.state in ("failed", "lost", self.settings.retry_on)
         has_failed = is_covered and not (self.tally and self.tally.settled)
-        return (has_failed and has_tries) or bool(self.abort and self.abort.preempted)
+        return (has_failed and has_tries) or self._is_owed_attempt
 
     def blame(self, rank: int) -> str:
         """Why that member ended, with its place if the job has several."""

@@ -15,6 +15,8 @@ NOT_FOUND = 127
 SIGNALLED = 128  # plus the signal's number
 LOST = 255
 
+MOVED = "it was told to move"  # how the reason of such a member begins
+
 # As shepherds of every release word it. After it, " of ID" would name an outer job's limit.
 _OWN_LIMIT = re.compile(r"out of memory: a process was killed at the limit of \d+ bytes(?! of )")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from uemfs.model.term_table import CONDITIONS, DEPENDENCIES, FIRST_TERMS, TERMS
+from uemfs.model.term_table import CONDITIONS, DEPENDENCIES, FIRST_TERMS, TERMS, NodeRange
 from uemfs.model.terms import Between, OneOf, Term, parse_term, split
 from uemfs.model.units import parse_count, parse_size, quantity
 
@@ -21,6 +21,7 @@ Terms = tuple[str, ...]
 
 _SLASH = re.compile("%2f", re.IGNORECASE)
 _SPECIAL = re.compile(r"[\\.^$|?*+()\[\]{}]")  # in a regular expression
+_NUM_RANGE = re.compile(r"num=.*\.\.", re.IGNORECASE)
 _PREFER = "prefer:"
 _REQUESTS = {name: term for name, term in TERMS.items() if term.parse}
 
@@ -41,7 +42,15 @@ class Query:
 
     @cached_property
     def num(self) -> int:
-        return int(self.requests.get("num", 1))
+        """The nodes that it starts with."""
+        num = self.requests.get("num", 1)
+        return num.least if isinstance(num, NodeRange) else int(num)
+
+    @cached_property
+    def most(self) -> int:
+        """The nodes that it may grow to."""
+        num = self.requests.get("num", 1)
+        return num.most if isinstance(num, NodeRange) else int(num)
 
     @cached_property
     def time_s(self) -> float | None:
@@ -58,7 +67,9 @@ class Query:
     @cached_property
     def needs(self) -> Terms:
         """The terms that are left to satisfy once its conditions are met."""
-        return tuple(term for term in self.terms if not is_condition(term))
+        # Growing is its home's affair, so a registry of any release can place it.
+        terms = (term for term in self.terms if not is_condition(term))
+        return tuple(f"num={self.num}" if _NUM_RANGE.match(it) else it for it in terms)
 
     @cached_property
     def spot(self) -> bool:

@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from uemfs.model import begin
@@ -11,7 +10,6 @@ from uemfs.model.names import is_job_id, split_element
 from uemfs.model.units import parse_count, parse_time_limit
 
 _APP = r"[\w.+-]{1,64}"
-_node_count = partial(parse_count, least=1)
 
 
 class TermSpec(NamedTuple):
@@ -22,6 +20,24 @@ class TermSpec(NamedTuple):
     merge: Callable[[Any, Any], Any] | None = None  # two values in one path; else they must agree
     habits: str = ""  # what users of other schedulers type for it
     reserved: bool = True  # no tag may have its name. False lets older tags of that name load
+
+
+class NodeRange(NamedTuple):
+    least: int
+    most: int
+
+    def __str__(self) -> str:
+        return f"{self.least}..{self.most}"
+
+
+def _node_count(text: str) -> int | NodeRange:
+    first, dots, last = text.partition("..")
+    if dots and not (first and last):
+        raise ValueError("give the least and the most nodes, as in num=2..16")
+    least, most = parse_count(first, least=1), parse_count(last or first, least=1)
+    if least > most:
+        raise ValueError("the range is empty; put the smaller number first")
+    return NodeRange(least, most) if least < most else least
 
 
 def app_name(text: str) -> str:

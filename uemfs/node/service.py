@@ -50,6 +50,7 @@ from uemfs.peer.messages.local_jobs import DescribeLocalJob, GetLocalInfo, ListL
 from uemfs.peer.messages.node import (
     Discard,
     Kill,
+    Renew,
     Reserve,
     Reserved,
     Retune,
@@ -57,6 +58,7 @@ from uemfs.peer.messages.node import (
     ShepherdRequest,
     Signal,
     Start,
+    Vacate,
 )
 from uemfs.peer.messages.recovery import ListStarts, ReportKept
 from uemfs.peer.own_record import OwnRecord
@@ -136,7 +138,7 @@ class NodeService:
         self.local_jobs = LocalJobs(mesh.name, grants)
         self.output = OutputService(grants, options.spool_quota)
         self.sweeper = Sweeper(mesh, grants, self._runner)
-        self._reports = Reports(mesh, grants, self._runner)
+        self._reports = Reports(mesh, grants, self._runner, self.availability)
         self._limits = GrantLimits(grants, self._runner, own_record)
         self._preemption = Preemption(grants, mesh.name)
         self._launches = Launches(
@@ -163,6 +165,8 @@ class NodeService:
             **dict.fromkeys(ShepherdRequest.__subclasses__(), self._tell_shepherds),
             SetLimits: self._limits.set,
             Kill: self._kill,
+            Renew: self._renew,
+            Vacate: self._vacate,
             Discard: self._discard,
             DiscardAll: self._discard_all,
             Retune: self._tuner.retune,
@@ -202,8 +206,14 @@ class NodeService:
         self.availability.set_maxjobs(most)
         self.grants.resources.limit_jobs(most)
 
+    def drain(self, reason: str, moves: bool = False) -> None:
+        is_news = moves != self.availability.moves
+        self.availability.set_drain(reason, moves)
+        if is_news:
+            self.grants.report_all()
+
     def resume(self) -> None:
-        self.availability.set_drain("")
+        self.drain("")
         self._tuner.look_again()
 
     async def halt(self, eviction: str = "") -> None:
@@ -277,6 +287,16 @@ class NodeService:
         if grant.has_ended and not grant.started:  # jobs inside it may have to end first
             await self.grants.changes.until(lambda: grant.freed)
         return grant.started
+
+    async def _renew(self, request: Renew, origin: Origin) -> bool:
+        grant = await self.grants.find(request.ticket, origin.caller)
+        if grant and not grant.closing:
+            self.grants.renew(grant)
+        return grant is not None and not grant.closing
+
+    async def _vacate(self, request: Vacate, origin: Origin) -> None:
+        if grant := await self.grants.find(request.ticket, origin.caller):
+            self.grants.vacate(grant)
 
     async def _discard(self, request: Discard, origin: Origin) -> None:
         if grant := await self.grants.find(request.ticket, origin.caller):

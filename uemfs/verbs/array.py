@@ -49,7 +49,7 @@ def _running(target: JobTarget) -> list[HomeJob]:
     return [it for it in live if it.state.started]
 
 
-async def _signal(target: JobTarget, command: Command) -> None:
+async def _to_running(target: JobTarget, command: Command) -> None:
     if not (running := _running(target)):
         fault = f"no element of {target.job.id} is running"
         raise OSError(errno.ESRCH, f"{fault}; `kill` ends an array in any state")
@@ -116,7 +116,8 @@ async def _requeue(target: JobTarget, command: Command) -> None:
     await _pass_on(target, Command("requeue", ()), running)
 
 
-_HANDLERS = {"signal": _signal, "tag": _tag, "untag": _tag, "set": _set, "requeue": _requeue}
+_HANDLERS = {"tag": _tag, "untag": _tag, "set": _set, "requeue": _requeue}
+_HANDLERS |= dict.fromkeys(("signal", "migrate"), _to_running)
 
 ARRAY_VERBS: dict[str, Verb[JobTarget]] = JOB_VERBS | {
     name: replace(JOB_VERBS[name], handler=handler, when=When.ALWAYS)

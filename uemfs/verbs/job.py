@@ -12,7 +12,8 @@ from uemfs.batch.home import check_batch
 from uemfs.export.relay.borrow import borrow
 from uemfs.jobs.changing import stopping
 from uemfs.jobs.changing.requeue import requeue
-from uemfs.jobs.changing.terms import set_terms
+from uemfs.jobs.changing.terms import FIXED_SIZE, set_terms
+from uemfs.jobs.elastic.migrate import migrate
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.members import configure_member, require_no_own_command
@@ -82,6 +83,8 @@ async def _exec(target: JobTarget, command: Command) -> None:
         raise ValueError(f"{job.id} has a script, which `batch` starts")
     if not argv[0]:
         raise ValueError("the program's name is empty")
+    if state.query.most > state.query.num or (state.attempt and state.attempt.is_elastic):
+        raise ValueError(f"{FIXED_SIZE}; write to `tasks`, or run it inside with in={job.id}")
     if state.settings.tasktime:
         raise ValueError("`tasktime` limits the tasks of a list; limit a command with time=")
     if state.settings.array:
@@ -219,7 +222,7 @@ async def _signal(target: JobTarget, command: Command) -> None:
     nodes = attempt.unfinished() if rank is None else [attempt.node_of(rank)]
     if state.script and rank is None:  # its other members only hold their nodes
         nodes = list(attempt.nodes[:1])
-    answers = await job.context.mesh.scatter(nodes, Signal(attempt.ticket, number, rank), job.owner)
+    answers = await job.scatter(attempt, nodes, lambda ticket: Signal(ticket, number, rank))
     is_whole = (
         (rank is None or attempt.size == 1) and state.attempt is attempt and not state.outcome
     )
@@ -286,7 +289,8 @@ async def _kill(target: JobTarget, command: Command) -> None:
     elif not attempt:
         raise OSError(errno.ESRCH, f"{job.id} has no nodes yet; write `kill` to proc/{job.id}/ctl")
     elif rank not in attempt.outcomes:
-        await job.context.mesh.call(attempt.node_of(rank), Kill(attempt.ticket, rank), job.owner)
+        request = Kill(attempt.ticket_of(rank), rank)
+        await job.context.mesh.call(attempt.node_of(rank), request, job.owner)
 
 
 def _kill_on_node(target: GrantTarget, command: Command) -> None:
@@ -311,10 +315,8 @@ def _eof(target: JobTarget, command: Command) -> None:
         )
 
 
-def _shrink(target: JobTarget, command: Command) -> None:
-    if not target.job.state.is_list:
-        raise ValueError("it frees the idle nodes of a task list; write to `tasks` first")
-    target.job.part(TaskList).shrink()
+def _migrate(target: JobTarget, command: Command) -> Awaitable[None]:
+    return migrate(target.job, command.words, target.caller)
 
 
 def _detach(target: JobTarget, command: Command) -> None:
@@ -376,9 +378,9 @@ JOB_VERBS: dict[str, Verb[JobTarget]] = {
     "start": _signalling("", _stop_or_start, When.UNENDED),
     "set": Verb("K=V...", _set, Who.OWNER_OR_ADMIN, When.UNENDED),
     "requeue": Verb("[failed] [K=V...]", _requeue, Who.OWNER_OR_ADMIN),
+    "migrate": Verb("[TERM...]", _migrate, Who.OWNER_OR_ADMIN, When.RUNNING),
     "kill": Verb("", _kill, Who.OWNER_OR_ADMIN, When.UNENDED, member=True, on_node=_kill_on_node),
     "eof": Verb("", _eof, Who.OWNER_OR_ADMIN, When.UNENDED, member=True),
-    "shrink": Verb("", _shrink, Who.OWNER, When.UNENDED),
     "detach": Verb("", _detach, Who.OWNER, When.UNENDED),
     "hold": Verb("", _hold, Who.OWNER_OR_ADMIN),
     "release": Verb("", _release, Who.OWNER_OR_ADMIN),

@@ -46,8 +46,12 @@ def _halt(server: ServerTarget, command: Command) -> None:
 
 
 async def _drain(target: NodeTarget, command: Command) -> None:
+    words = [word for word in command.words if word.lower() != "--move"]
+    if words and words[0].startswith("--"):
+        raise ValueError(f"{words[0][:40]!r} is not --move, and a reason cannot begin with --")
     await target.before_drain()
-    target.node.availability.set_drain(" ".join(command.words)[:1000] or "drained by an admin")
+    reason = " ".join(words)[:1000] or "drained by an admin"
+    target.node.drain(reason, moves=len(words) < len(command.words))
 
 
 def _resume(target: NodeTarget, command: Command) -> None:
@@ -88,7 +92,7 @@ SERVER_VERBS: dict[str, Verb[ServerTarget]] = {
 }
 
 NODE_VERBS: dict[str, Verb[NodeTarget]] = {
-    "drain": Verb("[REASON...]", _drain, Who.ADMIN),
+    "drain": Verb("[--move] [REASON...]", _drain, Who.ADMIN),
     "resume": Verb("", _resume, Who.ADMIN),
     "reserve": Verb("USER FROM TO", _reserve, Who.ADMIN),
     "unreserve": Verb("USER", _unreserve, Who.ADMIN),

@@ -97,7 +97,9 @@ class MapRun:
                 yield piece
             else:
                 with suppress(OSError):  # an older home keeps its nodes to the end
-                    job.ctl("shrink")
+                    most = re.search(r"(?i)(?:^|/)num=(?:\w+\.\.)?(\w+)", job.info()["terms"])
+                    if most:
+                        job.set(f"num=1..{most[1]}")
 
     def _final_status(self, job: Job) -> int:
         collector, status, reason = self._collector, job.wait(), job.info()["reason"]

@@ -11,7 +11,10 @@ import errno
 from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.job import Attempt
+from uemfs.model.resources import Ticket
 from uemfs.peer.messages.node import SetLimits
+
+_LEAST_S = 1e-6  # since 0 would be no limit
 
 
 class RunningLimits:
@@ -26,8 +29,7 @@ class RunningLimits:
         assert change.limits and self.lock.locked()
         if state.has_command:
             await job.until_launched()
-        request = SetLimits(attempt.ticket, change.limits)
-        answers = await job.context.mesh.scatter(attempt.unfinished(), request, job.owner)
+        answers = await self._send(attempt, change.limits, is_final=False)
         try:
             for node, answer in answers.items():
                 if isinstance(answer, OSError):
@@ -50,8 +52,18 @@ class RunningLimits:
 
     async def _finish(self, attempt: Attempt) -> None:
         limits = events.JobLimits(attempt.placed.time_s, attempt.placed.amounts.get("mem", 0))
-        request = SetLimits(attempt.ticket, limits, is_final=True)
-        await self._job.context.mesh.scatter(attempt.unfinished(), request, self._job.owner)
+        await self._send(attempt, limits, is_final=True)
+
+    async def _send(
+        self, attempt: Attempt, limits: events.JobLimits, is_final: bool
+    ) -> dict[str, OSError | None]:
+        late = {it.placed.ticket: it.late_s for it in attempt.added}
+
+        def request(ticket: Ticket) -> SetLimits:
+            time_s = limits.time_s and max(limits.time_s - late.get(ticket, 0), _LEAST_S)
+            return SetLimits(ticket, events.JobLimits(time_s, limits.mem), is_final)
+
+        return await self._job.scatter(attempt, attempt.unfinished(), request)
 
 
 def _refusal(node: str, error: OSError) -> OSError:

@@ -1,4 +1,4 @@
-"""The verb `set`. A waiting job may change any term, and one with nodes its `time` and `mem`."""
+"""The verb `set`. A waiting job may change any term, and one with nodes `time`, `mem` and `num`."""
 
 import errno
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from uemfs.jobs.changing.limits import RunningLimits
 from uemfs.jobs.changing.stopping import require_answer
+from uemfs.jobs.elastic.following import NodeFollower
 from uemfs.jobs.job import HomeJob
 from uemfs.model import events
 from uemfs.model.changes import changed_terms, key_of
@@ -16,7 +17,8 @@ from uemfs.peer.messages.home import Describe, JobPart
 from uemfs.peer.messages.registry import CheckTerms, Feasible, GetQueueInfo
 from uemfs.peer.requests import TOP, Caller
 
-_LIMITS = {"time", "mem"}
+_LIMITS = {"time", "mem", "num"}
+FIXED_SIZE = "a command keeps its nodes; only a task list or an allocation can grow and shrink"
 
 
 async def set_terms(job: HomeJob, words: Sequence[str], caller: Caller) -> None:
@@ -39,6 +41,11 @@ async def set_terms(job: HomeJob, words: Sequence[str], caller: Caller) -> None:
                 return job.watch.interrupt_placing()
 
 
+def require_staying(job: HomeJob) -> None:
+    if job.state.attempt and job.state.attempt.destination:
+        raise OSError(errno.EBUSY, f"{job.id} has been told to move; try again once it has")
+
+
 def path_elements(words: Sequence[str]) -> list[str]:
     """Terms may be separate words, or be joined by slashes as in a path."""
     elements = [element for word in words for element in word.split("/") if element]
@@ -54,11 +61,11 @@ async def checked_change(job: HomeJob, words: Sequence[str], caller: Caller) -> 
     _check_against_job(job, terms)
     await _check_other_jobs(job, parse(terms))
     await mesh.call(TOP, CheckTerms(parse(terms).needs), job.owner)
-    shortfall = "" if job.context.has_providers else await _shortfall(job, terms)
+    lack = "" if job.context.has_providers else await shortfall(job, terms)
     # One that waits for nodes to join may go on doing so.
-    if shortfall and not await _shortfall(job, state.submission.terms):
-        hint = "; to rename a job, use `tag name=NEW`" * shortfall.startswith("name=")
-        raise ValueError(f"no nodes could serve it, since {shortfall}{hint}")
+    if lack and not await shortfall(job, state.submission.terms):
+        hint = "; to rename a job, use `tag name=NEW`" * lack.startswith("name=")
+        raise ValueError(f"no nodes could serve it, since {lack}{hint}")
     if "priority" not in map(key_of, words):
         return events.Changed(terms)
     if state.has_admin_priority and not caller.admin:
@@ -75,6 +82,8 @@ def _check_against_job(job: HomeJob, terms: Terms) -> None:
         raise ValueError(f"{job.id} is spliced, so it keeps its num= and cannot become a spot job")
     if (state.members or state.late_splices) and new.num != old.num:
         raise ValueError(f"the ranks of {job.id} have settings or splices, so it keeps its num=")
+    if new.most > new.num and state.has_command and not state.is_list:
+        raise ValueError(FIXED_SIZE)
     if job.id == new.inside or job.id in new.predecessors:
         raise ValueError(f"{job.id} cannot wait for itself")
 
@@ -97,7 +106,7 @@ def _named(query: Query, key: str) -> set[str]:
     return {ids} if isinstance(ids, str) else set(ids)
 
 
-async def _shortfall(job: HomeJob, terms: Terms) -> str:
+async def shortfall(job: HomeJob, terms: Terms) -> str:
     try:
         await job.context.mesh.call(TOP, Feasible(parse(terms).needs), job.owner)
     except FileNotFoundError as error:
@@ -122,8 +131,11 @@ async def _set_limits(job: HomeJob, words: Sequence[str]) -> None:
     state, attempt, mesh = job.state, job.state.attempt, job.context.mesh
     assert attempt
     placed, keys = attempt.placed, set(map(key_of, words))
+    require_staying(job)
     if others := sorted(keys - _LIMITS):
-        fault = f"{job.id} has its nodes, so only time and mem can change, not {', '.join(others)}"
+        fault = (
+            f"{job.id} has its nodes, so only time, mem and num can change, not {', '.join(others)}"
+        )
         raise OSError(errno.EBUSY, f"{fault}; `requeue K=V` starts it afresh")
     terms = changed_terms(state.submission.terms, words, placed.time_s, placed.amounts.get("mem"))
     query, mem = parse(terms), placed.amounts.get("mem", 0)
@@ -136,13 +148,38 @@ async def _set_limits(job: HomeJob, words: Sequence[str]) -> None:
         raise OSError(errno.EBUSY, f"{fault}; `requeue mem=SIZE` starts it with one")
     if "mem" in keys and state.is_boot:
         raise OSError(errno.EBUSY, f"the machine of {job.id} got its memory when it was booted")
-    if "time" in keys and placed.queue:
+    if "num" in keys:
+        await _check_size(job, query)
+    if keys & {"time", "num"} and placed.queue:
         in_queue = changed_terms(terms, [f"queue={placed.queue}"])
         await mesh.call(TOP, CheckTerms(parse(in_queue).needs), job.owner)
+    if keys == {"num"}:
+        if state.attempt is not attempt or state.abort or state.outcome:
+            raise OSError(errno.ESRCH, f"{job.id} has stopped running meanwhile")
+        _require_elastic(job)
+        job.record(events.Changed(terms, resizes=True))
+        return job.part(NodeFollower).start()
     with suppress(OSError):  # it answers once the nodes have the holds that are due
         await mesh.call(TOP, GetQueueInfo([]))
     limits = events.JobLimits(
         query.time_s if "time" in keys else placed.time_s,
         query.amounts["mem"] if "mem" in keys else mem,
     )
-    await job.part(RunningLimits).change(attempt, events.Changed(terms, limits=limits))
+    change = events.Changed(terms, limits=limits, resizes="num" in keys)
+    await job.part(RunningLimits).change(attempt, change)
+    return job.part(NodeFollower).start() if change.resizes else None
+
+
+def _require_elastic(job: HomeJob) -> None:
+    state = job.state
+    if (state.has_command and not state.is_list) or state.members or state.spliced_ends:
+        raise OSError(errno.EBUSY, f"{FIXED_SIZE}; `requeue num=N` starts {job.id} afresh")
+    if "beside" in state.query.requests:
+        raise OSError(errno.EBUSY, f"{job.id} has no nodes of its own, since it is beside a job")
+
+
+async def _check_size(job: HomeJob, query: Query) -> None:
+    _require_elastic(job)
+    may_lack = query.num > job.state.num and not job.context.has_providers
+    if may_lack and (lack := await shortfall(job, query.terms)):
+        raise ValueError(f"no nodes could serve it, since {lack}")

@@ -19,8 +19,9 @@ from uemfs.peer.messages.home import GrantStatus
 from uemfs.peer.messages.node import Member
 
 
-def members_of(attempt: Attempt) -> list[Member]:
-    return [Member(attempt.node_of(rank), attempt.ticket, rank) for rank in range(attempt.size)]
+def members_of(attempt: Attempt, first: int = 0) -> list[Member]:
+    ranks = range(first, attempt.size)
+    return [Member(attempt.node_of(rank), attempt.ticket_of(rank), rank) for rank in ranks]
 
 
 class AttemptWatch:
@@ -54,6 +55,17 @@ class AttemptWatch:
 
     def on_request(self, ticket: Ticket) -> None:
         self.requested = self.last_requested = ticket
+
+    def on_request_done(self) -> None:
+        self.requested = None
+
+    def on_added(self, node: str) -> None:
+        self._statuses.pop(node, None)
+        self._heard[node] = uptime.now()
+
+    def on_removed(self, node: str) -> None:
+        self._statuses.pop(node, None)
+        self._heard.pop(node, None)
 
     def interrupt_placing(self) -> None:
         """Have the driver look at the job again before it is placed."""
@@ -94,6 +106,15 @@ class AttemptWatch:
         """Whether other jobs run inside its allocation."""
         return any(status.has_inner for status in self._statuses.values())
 
+    def has_reported(self, node: str) -> bool:
+        return node in self._statuses
+
+    def has_inner_jobs_on(self, node: str) -> bool:
+        return node in self._statuses and self._statuses[node].has_inner
+
+    def must_leave(self, node: str) -> bool:
+        return node in self._statuses and self._statuses[node].must_leave
+
     def blocked_streams(self, rank: int | None) -> set[str]:
         """The streams at whose spool quota that member, or any member, is waiting."""
         blocked = (it for status in self._statuses.values() for it in status.blocked.items())
@@ -116,7 +137,8 @@ class AttemptWatch:
         self._heard = {node: self._heard[node] for node in nodes}
 
     def last_heard(self, node: str) -> float:
-        return self._heard[node]
+        """One that has been given back counts as just heard from."""
+        return self._heard.get(node, uptime.now())
 
     def silent_for(self, seconds: float) -> list[str]:
         latest = uptime.now() - seconds

@@ -11,11 +11,14 @@ import signal
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from uemfs.jobs.arrays.service import Arrays
 from uemfs.jobs.backlog import JobBacklog
+from uemfs.jobs.elastic.following import NodeFollower
+from uemfs.jobs.elastic.moving import confirm_destination
 from uemfs.jobs.job import SHORTAGES, HomeJob
-from uemfs.jobs.lifecycle.launching import accept_offer, launch, start_request
+from uemfs.jobs.lifecycle.launching import accept_offer, launch, start_under
 from uemfs.jobs.lifecycle.placing import place
 from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
 from uemfs.jobs.lifecycle.statuses import apply_status
@@ -102,12 +105,15 @@ class Driver:
                 start_feeding(job)
                 await (self._supervise_list if state.is_list else self._supervise)(attempt)
             else:
-                await self._mesh.scatter(attempt.nodes, Kill(attempt.ticket), job.owner)
+                await job.scatter(attempt, attempt.nodes, Kill)
         return True
 
     def _watch_nodes(self) -> None:
         placement = self._state.attempt or self._state.offer
         self._watch.begin(placement.placed.nodes if placement else ())
+        attempt = self._state.attempt
+        if attempt and (attempt.is_elastic or attempt.move or attempt.destination):
+            self._job.part(NodeFollower).start()
 
     async def _place(self) -> None:
         admit = self._arrays.admit if self._state.settings.element else None
@@ -224,6 +230,7 @@ class Driver:
         job, state = self._job, self._state
         unkilled = set(attempt.unfinished())
         unstarted = set(() if self._watch.is_launched else unkilled)  # a start is safe to repeat
+        known = len(attempt.nodes)
         while not attempt.is_over:
             self._watch.expect_only(attempt.unfinished())
             for node, why in (await self._silent_nodes.lost(job)).items():
@@ -232,6 +239,9 @@ class Driver:
             for node in self._watch.take_unstarted():  # its restart may have undone our request
                 unstarted.add(node)
                 unkilled.add(node)
+            unstarted.update(attempt.nodes[known:])
+            unkilled.update(attempt.nodes[known:])
+            known = len(attempt.nodes)
             todo, order = (unkilled, self._kill) if state.abort else (unstarted, self._start)
             todo.intersection_update(attempt.unfinished())
             if todo:
@@ -247,13 +257,14 @@ class Driver:
         """The result, here and in `_kill`, is the nodes that need not be asked again."""
         job = self._job
         try:
-            request = start_request(job, attempt.ticket, attempt.nodes)
+            if attempt.added:  # or after a power cut, the home might not know of the member
+                await job.context.store.database.flush()
+            answers = await job.scatter(attempt, nodes, partial(start_under, job, attempt))
         except OSError as error:
             if error.errno != errno.EBADMSG:
                 raise
             job.abort("lost", str(error.strerror), final=True)
             return nodes
-        answers = await self._mesh.scatter(nodes, request, job.owner)
         for node in await self._not_rejoined(answers):
             del answers[node]
         for node, answer in answers.items():
@@ -277,7 +288,7 @@ class Driver:
         return names
 
     async def _kill(self, attempt: Attempt, nodes: set[str]) -> set[str]:
-        answers = await self._mesh.scatter(nodes, Kill(attempt.ticket), self._job.owner)
+        answers = await self._job.scatter(attempt, nodes, Kill)
         for node, had_started in answers.items():
             if had_started is False:
                 outcome = Outcome("killed", SIGNALLED + signal.SIGTERM, "killed before it started")
@@ -298,6 +309,8 @@ class Driver:
                 is_general = outcome.state == "timeout" or (rank == 0 and outcome.state == "done")
                 reason = outcome.reason if is_general else state.blame(rank)
                 return self._job.abort(outcome.state, reason)
+            if attempt.addition_of(rank) or (outcome.state != "lost" and attempt.destination):
+                continue  # a list did without that node before; the others are yet to save
             has_failed = (state.settings.failfast or state.settings.mpi) and outcome.state != "done"
             # The other nodes of a list take over from one whose disk is full.
             is_fatal = outcome.errno and not (state.is_list and outcome.errno in _NO_ROOM)
@@ -307,6 +320,9 @@ class Driver:
 
     async def _conclude(self) -> None:
         job, state = self._job, self._state
+        if NodeFollower in job.parts:
+            job.part(NodeFollower).stop()
+        destination = await confirm_destination(job)
         if self._reconciler.is_outdated and state.may_run_again and state.verdict().exit:
             await self._reconciler.await_nodes(job, lambda: job.unrecorded)
         if state.tally and not state.tally.settled and state.verdict().state == "done":
@@ -318,6 +334,9 @@ class Driver:
         if state.may_retry(outcome) or has_run_again:
             log.info("%s will run again: %s", job.id, outcome.reason)
             job.record(events.Retried(outcome.reason))
+            if destination and not has_run_again:
+                job.record(destination)
+                await job.context.store.placement_sync.sync(job.number)
         else:
             ended = events.Ended(outcome, may_keep_input(job))
             job.record(ended, state.attempt.ended_at if state.attempt else None)

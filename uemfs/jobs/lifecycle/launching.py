@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.members import app_numbers
 from uemfs.model import events
-from uemfs.model.job import JobState
+from uemfs.model.job import Attempt, JobState
 from uemfs.model.resources import Amounts, Ticket
 from uemfs.peer.concurrency import TaskSet, quietly
 from uemfs.peer.mesh import Mesh
@@ -60,6 +60,16 @@ def start_request(
         members=state.members,
         apps=app_numbers(state),
     )
+
+
+def start_under(job: HomeJob, attempt: Attempt, ticket: Ticket) -> Start:
+    """For the nodes of the attempt that have that ticket."""
+    nodes = attempt.nodes
+    for node in (it.placed.nodes[0] for it in attempt.added if it.placed.ticket == ticket):
+        # A node takes its rank from its first mention, and it may have been a member before.
+        other, last = next((it for it in nodes if it != node), node), attempt.ranks_on(node).start
+        nodes = tuple(other if it == node and at < last else it for at, it in enumerate(nodes))
+    return start_request(job, ticket, nodes)
 
 
 async def launch(job: HomeJob, offer: events.Offered, again: bool) -> Launched:

@@ -13,6 +13,7 @@ from uemfs.jobs.lifecycle.launching import may_launch
 from uemfs.jobs.lifecycle.memory import choose_memory, may_need_other_memory
 from uemfs.model import events
 from uemfs.model.names import home_of
+from uemfs.model.query import Terms
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import PATIENCE_S, patiently
 from uemfs.peer.mesh import Mesh
@@ -51,7 +52,7 @@ async def place(
             if may_need_other_memory(job.state):
                 await patiently(lambda: choose_memory(job), math.inf if wait else PATIENCE_S)
                 submission = job.state.submission
-            placed = await patiently(lambda: _ask(job, wait), math.inf if wait else PATIENCE_S)
+            placed = await patiently(lambda: ask(job, wait), math.inf if wait else PATIENCE_S)
         if job.state.submission is submission and not job.state.stopped:
             job.record(placed)
         elif isinstance(placed, events.Placed):  # the answer has crossed a `set` or a `stop`
@@ -65,22 +66,29 @@ async def place(
             watcher.cancel()
 
 
-async def _ask(job: HomeJob, wait: bool) -> events.Placed | events.Offered:
-    """Each try has a new ticket, so that nodes give up whatever an earlier one reserved."""
+async def ask(
+    job: HomeJob, wait: bool, other_terms: Terms = (), age_s: float = 0.0
+) -> events.Placed | events.Offered:
+    """Each try has a new ticket, so that nodes give up whatever an earlier one reserved.
+
+    A job that has nodes asks for others by `other_terms`, and counts as only `age_s` old.
+    """
     context, state = job.context, job.state
-    earlier = [it.ticket for it in state.attempts]
+    earlier = [ticket for it in state.attempts for ticket in it.tickets]
     earlier += filter(None, [job.watch.last_requested, state.rejected])
-    age_s = max(0.0, time.time() - state.submitted_at)
+    age_s = age_s if other_terms else max(0.0, time.time() - state.submitted_at)
     # From the clock, so that no copy of this home's state can make the same ticket again.
     serial = max([int(time.time() * 10), *(ticket.serial + 1 for ticket in earlier)])
     ticket = Ticket(job.id, context.incarnation, serial)
     job.watch.on_request(ticket)
     beneath = state.submission.beneath
-    terms = state.query.needs + ("malleable",) * state.settings.malleable
-    request = Place(ticket, terms, age_s, wait, bool(beneath), may_launch(state))
+    terms = (other_terms or state.query.needs) + ("malleable",) * state.settings.malleable
+    request = Place(
+        ticket, terms, age_s, wait, bool(beneath), not other_terms and may_launch(state)
+    )
     request.submitter = state.inherited.submitter or state.submission.submitter
     caller = Caller(state.user, admin=True) if state.has_admin_priority else job.owner
-    if job.line:
+    if job.line and not other_terms:
         request.line = PlaceInLine(job.line, state.submitted_at)
     first = beneath or ("" if earlier else _near(job)) or context.mesh.name
     return await context.mesh.call(first, request, caller)

@@ -14,10 +14,14 @@ log = logging.getLogger(__name__)
 def node_knows_more(job: HomeJob, node: str, status: StartStatus) -> bool:
     """Whether the node knows more of the job than its home can have lost to a mere restart."""
     state, ticket = job.state, status.start.ticket
-    attempt = next((it for it in state.attempts if it.ticket == ticket), None)
+    attempt = next(
+        (it for it in state.attempts if it.ticket == ticket or it.has_had(node, ticket)), None
+    )
     if attempt is None or not state.has_command:
         return True
     if attempt is not state.attempt or not state.is_list or not attempt.unfinished_on(node):
+        return False
+    if attempt.ticket_on(node) != ticket:  # the node has left the list, and joined it again
         return False
     workers = job.part(TaskList).ledger.workers
     on_node = (it for it in workers if (it.member.node, it.member.ticket) == (node, ticket))

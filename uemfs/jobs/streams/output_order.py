@@ -76,7 +76,7 @@ class OutputOrder:
         if fault := self._fault:
             self._fault = None
             raise fault
-        if not sources and (state.outcome or (state.started and not state.may_run_again)):
+        if not sources and (state.outcome or (state.started and not state.may_have_other_attempts)):
             return False
         if sources and sources[0].attempt.is_over:
             await self._merge_in_order(sources, follow=True)

@@ -1,10 +1,10 @@
-"""How many tasks to assign to each worker.
+"""How many tasks to assign to each worker, and how many workers a list needs.
 
 Besides one task for each slot, a worker gets a few ahead, so that no slot waits for the home. It
 gets fewer as the list runs out, and they are recalled if another worker's slots would stand idle.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from uemfs.jobs.tasks.state import WorkerState
 
@@ -38,12 +38,28 @@ def recalls(workers: Sequence[WorkerState]) -> list[int]:
     return counts
 
 
+def excess(
+    workers: Sequence[WorkerState], least: int, most: int, must_go: Callable[[WorkerState], bool]
+) -> list[WorkerState]:
+    """Those that are to leave, though they may be busy. Only a ready worker can replace one."""
+    ready = [worker for worker in reversed(workers) if worker.slots]
+    if len(ready) <= least:
+        return []
+    ready.sort(key=lambda it: (not must_go(it), bool(it.assigned)))
+    return ready[: max(len(ready) - most, min(sum(map(must_go, ready)), len(ready) - least))]
+
+
+def has_work_for_more(workers: Sequence[WorkerState], waiting: int) -> bool:
+    """Whether tasks would still wait once these have started all that they can."""
+    return waiting > sum(worker.idle if worker.slots else 1 for worker in workers)
+
+
 def spare(workers: Sequence[WorkerState], keep: int) -> list[WorkerState]:
     """Those that no task can move to, once none is left to give. At least `keep` remain."""
     if any(worker.surplus or worker.recalling for worker in workers):
         return []
     idle = [worker for worker in reversed(workers) if worker.slots and not worker.assigned]
-    return idle[: max(len(workers) - keep, 0)]
+    return idle[: max(sum(bool(worker.slots) for worker in workers) - keep, 0)]
 
 
 def _tasks_ahead(worker: WorkerState) -> int:

@@ -16,6 +16,7 @@ from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
 from uemfs.jobs.tasks.retry import DatabaseRetry
 from uemfs.jobs.tasks.state import WorkerState
+from uemfs.model.job import Attempt
 from uemfs.model.outcome import LOST, SIGNALLED, Outcome
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import RETRY_S
@@ -34,16 +35,21 @@ class TaskDispatcher:
         self._checkpoints = ledger.store.checkpoints
         self._has_input: dict[int, asyncio.Event] = {}
         self._is_due = asyncio.Event()
+        self._registered: set[int] = set()  # ranks
         self._retry = DatabaseRetry(job)
 
     async def work(self) -> None:
         """Return when every worker has ended and all its reports are recorded."""
         assigning = self._job.tasks.start(self._keep_assigning())
+        attempt, served = self._attempt, 0
         try:
             async with asyncio.TaskGroup() as group:
-                for member in members_of(self._attempt):
-                    group.create_task(self._retry.repeat(partial(self._serve_worker, member)))
-                    await asyncio.sleep(0)  # each begins with a transaction
+                while served < attempt.size:
+                    for member in members_of(attempt, served):
+                        group.create_task(self._retry.repeat(partial(self._serve_worker, member)))
+                        served += 1
+                        await asyncio.sleep(0)  # each begins with a transaction
+                    await self._job.changes.until(partial(_has_grown_or_ended, attempt, served))
         finally:
             assigning.cancel()
         await self._retry.repeat(self._assign)  # the last result may be one for `failfast`
@@ -68,26 +74,64 @@ class TaskDispatcher:
             if progress.is_settled:
                 changed = list(self._has_input)
             else:
-                changed = self._ledger.assign() + self._dismiss_spare_workers()
+                changed = self._ledger.assign() + self._free_nodes()
             for number in changed:
                 if number in self._has_input:
                     self._has_input[number].set()
 
-    @property
-    def may_free_nodes(self) -> bool:
-        progress = self._ledger.progress
-        is_running_out = (progress.ended or progress.shrinks) and not progress.unassigned
-        return is_running_out and self._attempt.size > 1 and not self._job.watch.has_inner_jobs
+    def review_workers(self) -> int | None:
+        """How many are to stay, if the list should have another."""
+        self.assign_soon()
+        attempt, query, progress = self._attempt, self._state.query, self._ledger.progress
+        workers = self._working()
+        staying = [worker for worker in workers if not self._must_go(worker)]
+        is_wanted = attempt.is_elastic or len(staying) < len(workers)
+        if not is_wanted or len(self._registered) < attempt.size or len(staying) >= query.most:
+            return None
+        waiting = progress.unassigned + sum(worker.surplus for worker in workers)
+        is_short = len(staying) < query.num and not progress.ended
+        return len(staying) if is_short or assignment.has_work_for_more(staying, waiting) else None
 
-    def _dismiss_spare_workers(self) -> list[int]:
-        if not self.may_free_nodes:
+    def _working(self) -> list[WorkerState]:
+        ended = self._attempt.outcomes
+        return [it for it in self._ledger.in_service() if it.member.rank not in ended]
+
+    def _must_go(self, worker: WorkerState) -> bool:
+        member = worker.member
+        return member.rank in self._attempt.vacating or self._job.watch.must_leave(member.node)
+
+    def _free_nodes(self) -> list[int]:
+        """A worker first gets no more tasks, and is dismissed when nothing needs its node."""
+        ledger, query = self._ledger, self._state.query
+        if self._attempt.size == 1:
             return []
+        workers = self._working()
+        going = assignment.excess(workers, query.num, query.most, self._must_go)
+        if going := going or self._spare(workers):
+            ledger.withdraw(going)
+        idle = (it for it in ledger.leaving() if not it.assigned and self._is_read(it))
+        if done := [it for it in idle if not self._may_have_inner_jobs(it.member.node)]:
+            ledger.dismiss(done)
+        return [worker.number for worker in (*going, *done)]
+
+    def _spare(self, workers: list[WorkerState]) -> list[WorkerState]:
+        ledger, progress = self._ledger, self._ledger.progress
         # Under `retry`, the tasks of a lost node need another to run on.
-        keep = 2 if self._state.settings.retry else 1
-        workers = list(filter(self._is_read, assignment.spare(self._ledger.in_service(), keep)))
-        if workers:
-            self._ledger.dismiss(workers)
-        return [worker.number for worker in workers]
+        keep = max(
+            1 if progress.ended else self._state.query.num, 1 + bool(self._state.settings.retry)
+        )
+        if len(workers) <= keep or progress.unassigned or self._job.watch.has_inner_jobs:
+            return []
+        if any(worker.recalling for worker in ledger.leaving()):
+            return []
+        return assignment.spare(sorted(workers, key=self._must_go), keep)
+
+    def _may_have_inner_jobs(self, node: str) -> bool:
+        job = self._job
+        is_unknown = (
+            job.is_recovered and self._attempt.is_elastic and not job.watch.has_reported(node)
+        )
+        return is_unknown or job.watch.has_inner_jobs_on(node)
 
     def _is_read(self, worker: WorkerState) -> bool:
         """A transient list's reader learns of a node's loss only while that node is the job's."""
@@ -98,6 +142,7 @@ class TaskDispatcher:
     async def _serve_worker(self, member: Member) -> None:
         self._ledger.refresh()
         number = self._ledger.register(member)
+        self._registered.add(member.rank)
         if not self._ledger.workers[number].closed:
             await self._serve_until_ended(number, member)
         self.assign_soon()
@@ -184,3 +229,7 @@ class TaskDispatcher:
                     return
                 continue
             await asyncio.sleep(RETRY_S)
+
+
+def _has_grown_or_ended(attempt: Attempt, size: int) -> bool:
+    return attempt.size > size or attempt.is_over

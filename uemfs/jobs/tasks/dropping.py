@@ -57,6 +57,5 @@ class Dropper:
 
     def _is_running(self, member: Member) -> bool:
         attempt = self._job.state.attempt
-        return bool(
-            attempt and attempt.ticket == member.ticket and member.rank not in attempt.outcomes
-        )
+        is_its = attempt and attempt.has_had(member.node, member.ticket)
+        return bool(attempt and is_its and member.rank not in attempt.outcomes)

@@ -134,17 +134,23 @@ class TaskLedger:
         return fed
 
     def in_service(self) -> list[WorkerState]:
-        return [it for it in self.workers if not (it.closed or it.dismissed)]
+        return [it for it in self.workers if not (it.closed or it.leaving or it.dismissed)]
+
+    def leaving(self) -> list[WorkerState]:
+        return [it for it in self.workers if it.leaving and not (it.closed or it.dismissed)]
+
+    def withdraw(self, workers: list[WorkerState]) -> None:
+        """Give them no more tasks, and take back those that they have not started."""
+        with self._change(*workers):
+            for worker in workers:
+                worker.leaving = True
+                if worker.assigned:
+                    self._recall(worker, len(worker.assigned))
 
     def dismiss(self, workers: list[WorkerState]) -> None:
-        """Stored before their input is ended, so that no task is assigned to them afterwards."""
         with self._change(*workers):
             for worker in workers:
                 worker.dismissed = True
-
-    def allow_shrinking(self) -> None:
-        with self._change():
-            self.progress.shrinks = True
 
     def worker_of(self, task: int) -> WorkerState | None:
         return next((it for it in self.workers if task in it.assigned), None)

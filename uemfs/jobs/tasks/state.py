@@ -31,7 +31,8 @@ class WorkerState(msgspec.Struct):
     stderr_end: int = 0
     pace_s: float = 0.0  # how long its recent tasks took
     recalling: bool = False
-    dismissed: bool = False  # it gets no more tasks, so that it ends and its node is freed
+    leaving: bool = False  # it gets no more tasks
+    dismissed: bool = False  # its input is ended too, so that it ends and its node is freed
     closed: bool = False
 
     def end_of(self, stream: Stream) -> int:
@@ -52,7 +53,6 @@ class ListProgress(msgspec.Struct):
     tail: bytes = b""  # an unfinished command
     joins_lines: bool = False  # lists stored without it counted a continued line as a task
     ended: bool = False  # no more will be written
-    shrinks: bool = False  # idle nodes are freed, though more may be written
     fault: str = ""  # why the list is not all that its writer meant
     fresh: int = 0  # the first task that has never been assigned
     again: Tries = {}  # tasks to be assigned once more

@@ -93,11 +93,9 @@ class TaskList:
             self.job.tasks.start(self._retrying(partial(self._end, size)))
             raise
 
-    def shrink(self) -> None:
-        """Free idle nodes from now on, as if the list had ended."""
-        if not self._state.outcome:
-            self.ledger.allow_shrinking()
-            self._changed()
+    def review_workers(self) -> int | None:
+        """Let go of those that are not wanted. Returns how many stay, if it should have another."""
+        return self._dispatcher.review_workers() if self._dispatcher else None
 
     def repeat_failures(self) -> None:
         self.ledger.repeat_failures()
@@ -107,7 +105,7 @@ class TaskList:
         """All before `read` has reached its reader."""
         if self._state.settings.transient:
             self.job.part(Dropper, stream).drop(self.ledger, read)
-            if self._dispatcher and self._dispatcher.may_free_nodes:
+            if self._dispatcher and self.ledger.leaving():
                 self._dispatcher.assign_soon()
 
     async def wait_for_checkpoint(self) -> None:

@@ -32,6 +32,7 @@ class Availability:
     def __init__(self, own_record: OwnRecord, database: Database) -> None:
         self._own_record, self._database = own_record, database
         self.drain = database.setting("drain", str, "")  # the reason
+        self.moves = database.setting("drain_moves", bool, False)  # jobs are to leave if they can
         self.maxjobs = database.setting(MAXJOBS, int, 0)  # 0: no limit
         self.reason = ""  # why it takes no new jobs, whatever the cause
         self.changes = Changes()  # of that
@@ -75,7 +76,10 @@ class Availability:
         self._fault = fault
         self.show_state()
 
-    def set_drain(self, reason: str) -> None:
+    def set_drain(self, reason: str, moves: bool = False) -> None:
+        if moves != self.moves:
+            self._database.save("drain_moves", moves)
+            self.moves = moves
         self._database.save("drain", reason)
         self.drain = reason
         self.show_state()

@@ -53,6 +53,7 @@ class Grant:
     started_at: float | None = None  # on the monotonic clock; None if an earlier daemon did it
     starting: bool = False
     closing: bool = False  # it has been killed or revoked
+    is_vacated: bool = False  # it closes once no job is inside it
     discarded: bool = False  # and its output is to be deleted
     freed: bool = False
     is_unknown: bool = False  # to its home

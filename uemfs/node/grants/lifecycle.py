@@ -125,10 +125,13 @@ class Grants:
         if earlier := self.resources.grants.get(ticket.job):
             if earlier.ticket == ticket and earlier.user == want.user and not earlier.closing:
                 return Reserved(earlier.record.amounts)
-            if earlier.user == want.user and earlier.ticket.serial < ticket.serial:
+            is_older = earlier.user == want.user and earlier.ticket.serial < ticket.serial
+            if is_older and not earlier.is_vacated:
                 self.kill(earlier)
         submitted = time.monotonic() - request.age_s
         if ticket.job in self.resources.grants or ticket in self.unsettled:
+            return Reserved()
+        if want.inside and (outer := self.resources.grants.get(want.inside)) and outer.is_vacated:
             return Reserved()
         if self.resources.obstacle(want) or self.resources.must_preempt(want):
             rivals = (it for it in self.resources.grants.values() if it.in_group and not it.started)
@@ -179,6 +182,11 @@ class Grants:
             if rank in (None, number):
                 process.kill()
         self._changed(grant)
+
+    def vacate(self, grant: Grant) -> None:
+        if not grant.started and not grant.is_vacated:
+            grant.is_vacated = True
+            self._changed(grant)
 
     def end_tasks(self, grant: Grant) -> None:
         """A task list that will be sent no more tasks ends after those that it holds.
@@ -311,6 +319,7 @@ class Grants:
             self._changed(grant)
 
     def _changed(self, grant: Grant) -> None:
+        grant.closing |= grant.is_vacated and not self.resources.inside(grant)
         is_ending = not grant.freed and grant.has_ended
         if is_ending:
             for inner in self.resources.inside(grant):

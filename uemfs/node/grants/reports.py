@@ -8,6 +8,7 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from uemfs.node.grants.availability import Availability
 from uemfs.node.grants.grant import Grant
 from uemfs.node.grants.lifecycle import Grants
 from uemfs.node.running.runner import Runner
@@ -44,7 +45,10 @@ class _HomeReports:
 
 
 class Reports:
-    def __init__(self, mesh: Mesh, grants: Grants, runner: Runner) -> None:
+    def __init__(
+        self, mesh: Mesh, grants: Grants, runner: Runner, availability: Availability
+    ) -> None:
+        self._availability = availability
         self._mesh, self._grants, self._runner = mesh, grants, runner
         self._homes: dict[tuple[str, str], _HomeReports] = {}
         self._tasks = TaskSet()
@@ -146,6 +150,7 @@ class Reports:
             evicted=record.evicted,
             lapsed=record.lapsed,
             is_changing=record.is_changing,
+            must_leave=self._availability.moves,
             is_over=grant.freed,
             started_ago_s=now - record.started_at if grant.started and record.started_at else None,
             ended_ago_s=ended_ago_s,

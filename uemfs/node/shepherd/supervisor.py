@@ -61,6 +61,7 @@ class Supervisor:
             wire.KILL: terminator.kill,
             wire.FAIL: lambda reason: terminator.fail(None, reason),
             wire.LIMITS: self._set_limits,
+            "WarnToMove": terminator.warn_to_move,
             wire.FEED: self._input.feed,
             wire.WATCH: self._outputs.watch,
             wire.DROP: self._outputs.drop,

@@ -40,6 +40,7 @@ class Terminator:
         self._warning, self._warning_s = order.settings.get("warn", (0, 0.0))
         self._warn_at = NEVER
         self._is_warned = False
+        self._why_moving = ""
 
     @property
     def next_check(self) -> float:
@@ -53,7 +54,7 @@ class Terminator:
 
     def set_limit(self, limit_s: float | None) -> None:
         """Seconds from the start. Once the member is ending, its grace time stands."""
-        if self.cause is None and self.code is None:
+        if self.cause is None and self.code is None and not self._why_moving:
             self._order.time_limit_s = limit_s
             self.deadline = NEVER if limit_s is None else self._began + limit_s
             if self._warning:  # one that was given is due again if the limit has moved far enough
@@ -71,8 +72,21 @@ class Terminator:
             except OSError:  # it has become another user
                 self._is_warned = False
 
+    def warn_to_move(self, reason: str) -> None:
+        """It has as long to save as before a time limit. The home asks until it has exited."""
+        if self._why_moving or self.is_starting or not self._warning:
+            return
+        self.reap()  # a program that has finished must not be run again
+        if self.cause is None and self.code is None:
+            if not self._is_warned:
+                self.warn()
+            self._why_moving, self._warn_at = reason, NEVER
+            self.deadline = min(self.deadline, time.monotonic() + self._warning_s)
+
     def cause_by_warning(self) -> ExitRecord | None:
         """For a program that has ended by itself. Even with status 0, it may only have saved."""
+        if self._why_moving:
+            return ExitRecord("killed", OWN_STATUS, self._why_moving)
         if not self._is_warned or self._order.settings.get("retry_on") != "timeout":
             return None
         reason = f"it exited with status {status_of(self.code or 0)} after its time limit's warning"
@@ -83,7 +97,10 @@ class Terminator:
             self.warn()
         if self.is_over or time.monotonic() < self.deadline:
             return
-        if self.cause is None and self.code is None:
+        if self.cause is None and self.code is None and self._why_moving:
+            reason = f"{self._why_moving}, and had not exited {self._warning_s:g} s later"
+            self._stop(ExitRecord("killed", OWN_STATUS, reason))
+        elif self.cause is None and self.code is None:
             reason = f"it ran past its time limit of {self._order.time_limit_s:g} s"
             self._stop(ExitRecord("timeout", TIMED_OUT, reason))
         elif self.is_starting:  # stuck on a path; the daemon kills whatever may yet start

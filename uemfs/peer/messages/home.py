@@ -136,6 +136,7 @@ class GrantStatus(msgspec.Struct, omit_defaults=True):
     started_ago_s: float | None = None
     ended_ago_s: dict[int, float] = {}  # by rank
     is_changing: bool = False  # it waits for a final `SetLimits`
+    must_leave: bool = False  # the node has had `drain --move`
 
 
 # What a node is to do with a grant: `wait` neither renews its lease nor ends it.

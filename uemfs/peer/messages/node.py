@@ -92,6 +92,27 @@ class ShepherdRequest(Request[None]):
     ticket: Ticket
 
 
+class WarnToMove(ShepherdRequest):
+    """Give the program its `warn` signal, once. However it then exits, it has this reason."""
+
+    tag = "WarnToMove"
+    reason: str
+
+
+class Renew(Request[bool]):
+    """Answered with whether the reservation still stands. If so, its lease begins anew."""
+
+    tag = "Renew"
+    ticket: Ticket
+
+
+class Vacate(Request[None]):
+    """Admit no more jobs to an allocation's grant, and free it when those inside have ended."""
+
+    tag = "Vacate"
+    ticket: Ticket
+
+
 class SetLimits(Request[None]):
     """Take the larger of the present limits and these, or refuse; and then the final ones."""
 

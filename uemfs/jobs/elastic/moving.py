@@ -1,0 +1,79 @@
+"""Moving a command: reserve other nodes, warn it, and start its next attempt on them.
+
+Its shepherds give the warning at most once, and say whether the program exited after it. So a
+program that had finished is not run again, however the home is interrupted.
+"""
+
+import asyncio
+import time
+
+from uemfs.jobs.elastic.request import NodeRequest, Wish, avoiding
+from uemfs.jobs.job import HomeJob
+from uemfs.jobs.streams.input import KEPT_BYTES, has_whole_input
+from uemfs.model import events
+from uemfs.model.job import Attempt
+from uemfs.model.outcome import MOVED
+from uemfs.peer.concurrency import RETRY_S
+from uemfs.peer.messages.node import Kill, Renew, WarnToMove
+
+WARN_AGAIN_S = 1.0
+CONFIRM_S = 10.0  # a home that has just started may have to wait for the nodes to rejoin it
+
+
+def why_immovable(job: HomeJob) -> str:
+    """Empty if it can move."""
+    state = job.state
+    if "beside" in state.query.requests:
+        return "it runs beside another job"
+    if state.is_list:
+        return ""
+    if not state.settings.warn:
+        return "it has no `warn` signal on which to save; `requeue` starts it afresh"
+    if state.settings.transient:
+        return "its output goes to one client and is not kept, as with `uem run`"
+    if state.spliced_ends:
+        return "a splice cannot be replayed"
+    if not has_whole_input(job):
+        return f"its input was not kept; this release keeps less than {KEPT_BYTES >> 20} MiB"
+    return ""
+
+
+class Mover:
+    def __init__(self, job: HomeJob, attempt: Attempt, request: NodeRequest) -> None:
+        self._job, self._state, self._attempt, self._request = job, job.state, attempt, request
+        self._warn_at = 0.0
+
+    async def step(self) -> None:
+        job, attempt = self._job, self._attempt
+        if not attempt.destination and (placed := self._request.poll(self._wish())):
+            job.record(events.Moving(placed))
+        if attempt.destination and time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + WARN_AGAIN_S
+            await job.scatter(attempt, attempt.unfinished(), lambda it: WarnToMove(it, MOVED))
+
+    def _wish(self) -> Wish | None:
+        job, state, attempt = self._job, self._state, self._attempt
+        is_asked = attempt.move or any(map(job.watch.must_leave, attempt.unfinished()))
+        if not is_asked or state.stopped or why_immovable(job):
+            return None
+        to = attempt.move.to if attempt.move else ()
+        return Wish(state.query.needs + to + avoiding(attempt.nodes))
+
+
+async def confirm_destination(job: HomeJob) -> events.Placed | None:
+    """Once an attempt is over: the nodes for the next, if they are still reserved and wanted."""
+    state, attempt, mesh = job.state, job.state.attempt, job.context.mesh
+    if not attempt or not (placed := attempt.destination):
+        return None
+    give_up_at = time.monotonic() + CONFIRM_S
+    while attempt.has_moved and state.may_retry(state.verdict()) and time.monotonic() < give_up_at:
+        answers = (await mesh.scatter(placed.nodes, Renew(placed.ticket), job.owner)).values()
+        if False in answers or state.settings.shortage(placed.amounts["cpus"]):
+            break
+        if attempt.destination is not placed:  # its terms have changed
+            break
+        if all(it is True for it in answers):
+            return placed
+        await asyncio.sleep(RETRY_S)
+    await mesh.scatter(placed.nodes, Kill(placed.ticket), job.owner)
+    return None
