@@ -228,29 +228,28 @@ class Chaos:
     def _change_jobs(self, server: str, is_over: threading.Event) -> None:
         for number in itertools.count():
             job = ChangedJob(self._apis[server], self._marks / f"{server}-{number}", 1 + number % 2)
-            try:
-                is_whole = job.run()
-                self.findings.changed += is_whole
-            except clients.UnacknowledgedError:
-                pass
-            except Exception as error:
-                kind = UNTRUE if isinstance(error, AssertionError) else HUNG
-                self._report(kind, f"{job.id or 'a job'}, changed by {server}: {error!r}")
+            is_whole = self._follow(job, f"changed by {server}")
+            self.findings.changed += is_whole
             if is_over.wait(CHANGE_PAUSE_S):
                 return
 
     def _run_arrays(self, server: str, is_over: threading.Event) -> None:
         for number in itertools.count():
             array = MarkingArray(self._apis[server], self._marks / f"array{number}")
-            try:
-                self.findings.arrays += array.run()
-            except clients.UnacknowledgedError:
-                pass
-            except Exception as error:
-                kind = UNTRUE if isinstance(error, AssertionError) else HUNG
-                self._report(kind, f"the array {array.id}, by {server}: {error!r}")
+            self.findings.arrays += self._follow(array, f"an array by {server}")
             if is_over.wait(CHANGE_PAUSE_S):
                 return
+
+    def _follow(self, job: ChangedJob | MarkingArray, what: str) -> bool:
+        """Whether it went through all its steps."""
+        try:
+            return job.run()
+        except clients.UnacknowledgedError:
+            pass
+        except Exception as error:
+            kind = UNTRUE if isinstance(error, AssertionError) else HUNG
+            self._report(kind, f"{job.id or 'a job'}, {what}: {error!r}")
+        return False
 
     def _use(self, server: str) -> None:
         while (number := self._numbers.get()) is not None:
