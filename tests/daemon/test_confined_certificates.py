@@ -141,7 +141,8 @@ def test_it_only_narrows_and_a_renewal_never_widens(cluster, issue):
     if os.geteuid() == 0:  # or the cluster serves only its own user, who is its admin
         with holding(cluster, issue("user", "--path", MOS, user="nobody")) as session:
             assert refusal(session.write_file, f"{MOS}/a/ctl", b"resume\n") == errno.EACCES
-    issue("admin", "--path", MOS, "--read-only")
+    issue("admin")
+    issue("admin", "--renew", "--path", MOS, "--read-only")
     certificate = issue("admin", "--renew", "--users", "someone")
     assert f"path=/{MOS}\naccess=read\n" in cluster.uem("cert", "show", certificate).stdout
     with holding(cluster, certificate) as session:
@@ -149,6 +150,9 @@ def test_it_only_narrows_and_a_renewal_never_widens(cluster, issue):
         assert refusal(session.write_file, f"{MOS}/a/ctl", b"drain\n") == errno.EROFS
     # Release 0.1.0 refuses every other format than 1.
     assert "uemfs:format:1" not in tls.uris_of(tls.Credentials(certificate).identity)
+    os.remove(certificate)
+    lost = "admin", ME, "--renew", "--dir=../certs", "--out", certificate
+    assert "differ in scope" in cluster.uem("cert", *lost, status=1).stderr
     for path in "", "peer", "nodes/../proc", "proc/query/cpus=", "nodes/a/...":
         assert "--path" in cluster.uem("cert", "user", ME, "--path", path, status=2).stderr
 

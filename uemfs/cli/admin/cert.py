@@ -93,6 +93,7 @@ def _issue(role: Role, options: Options, *names: str) -> int:
     for identity in identities:
         earlier = authority.last_issued(identity, options.out)
         if earlier and options.renew:
+            _require_clear_renewal(authority, identity, options)
             identity = earlier._replace(users=identity.users) if users else earlier
         identity = _confined(identity, options)
         print(authority.issue(identity, options.out, options.days, replace=options.renew))
@@ -100,6 +101,17 @@ def _issue(role: Role, options: Options, *names: str) -> int:
             _warn(f"the last one of {identity.name} was for other users; --renew would keep them")
     _warn(authority.warning())
     return 0
+
+
+def _require_clear_renewal(authority: Authority, identity: Identity, options: Options) -> None:
+    """With no file to go by, it might give the holder of a confined certificate a wider one."""
+    file = options.out or authority.path_for(identity)
+    if file.exists():
+        return
+    own = (it.identity for it in authority.issued() if it.identity[:2] == identity[:2])
+    if len({(it.path, it.is_read_only) for it in own}) > 1:
+        fault = f"there is no {file} to renew, and {identity.name}'s certificates differ in scope"
+        raise OSError(errno.ENOENT, f"{fault}; issue it anew, without --renew")
 
 
 def _confined(identity: Identity, options: Options) -> Identity:
