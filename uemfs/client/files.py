@@ -40,6 +40,15 @@ _STREAMS = frozenset(
 )
 
 
+def is_in_cwd(path: str) -> bool:
+    """Whether it is a member's `cwd` or beneath one, where no name has a special meaning."""
+    names = path.split("/") if "/cwd" in path else []
+    return any(
+        name == "cwd" and rank.isdigit() and (job == "self" or job.partition(".")[2][-1:].isdigit())
+        for job, rank, name in zip(names, names[1:], names[2:], strict=False)
+    )
+
+
 class UnconfirmedWrite(OSError):
     """The connection was lost during a write, which may or may not have taken effect."""
 
@@ -156,7 +165,8 @@ class SessionFile:
 
     def _is_stream(self) -> bool:
         # A server's own `events` starts anew at each open.
-        return self._path != "events" and self._path.rpartition("/")[2] in _STREAMS
+        is_stream = self._path != "events" and self._path.rpartition("/")[2] in _STREAMS
+        return is_stream or is_in_cwd(self._path)
 
     def _repeat(self, action: Callable[[BlockingFile], T], interrupted: Interrupted = None) -> T:
         return self._session.repeat(

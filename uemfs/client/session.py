@@ -14,7 +14,7 @@ import time
 from _weakrefset import WeakSet  # which threading has loaded
 
 from uemfs.client.address import connect
-from uemfs.client.files import InputFile, OpenClone, SessionFile, UnrepeatedFile
+from uemfs.client.files import InputFile, OpenClone, SessionFile, UnrepeatedFile, is_in_cwd
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Session:
         self, path: str, flags: int, interrupted: Interrupted = None, *, insist: bool = False
     ) -> SessionFile:
         """With `insist`, the file also waits for a job's home or node that is away."""
-        name = path.rpartition("/")[2]
+        name = "" if is_in_cwd(path) else path.rpartition("/")[2]
         is_input = name == "stdin" or (name == "tasks" and not flags & os.O_APPEND)
         kind = InputFile if is_input else _KINDS.get(name, SessionFile)
         return kind(self, path, flags, interrupted, insist)

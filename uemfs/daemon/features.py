@@ -8,6 +8,7 @@ from uemfs.beside.home import start_of
 from uemfs.beside.messages import GetStart
 from uemfs.beside.node import OuterContext
 from uemfs.daemon.config import Config
+from uemfs.export.cwd.node import WorkingDirectories
 from uemfs.export.node.stager import Stager
 from uemfs.jobs.home import Home
 from uemfs.model.splice import End, LateSplice
@@ -69,10 +70,11 @@ class NodeFeatures:
         self._outer = OuterContext(mesh, grants)
         self.stager = Stager(mesh, grants, config.state / "borrowed", config.stage_cache)
         self.scripts = ScriptCopies(grants, config.socket)
+        self._directories = WorkingDirectories(mesh, grants)
         self._node, self._max_grace_s = mesh.name, config.max_grace_s
 
     def handlers(self) -> Handlers:
-        return {**self.splices.handlers(), **self.stager.handlers()}
+        return {**self.splices.handlers(), **self.stager.handlers(), **self._directories.handlers()}
 
     def start_hooks(self, start: Start) -> list[StartHook]:
         """Those of the features that this job uses, in the order in which they run."""
@@ -96,3 +98,4 @@ class NodeFeatures:
     async def close(self) -> None:
         await self.splices.close()
         await self._pmi.close()
+        await self._directories.close()

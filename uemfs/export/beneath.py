@@ -23,7 +23,7 @@ class Beneath:
     def __init__(self, directory: str, barred: Collection[str] = ()) -> None:
         """`barred` are the real paths of directories that are not to be entered."""
         self._top = os.open(directory, _O_PATH | os.O_DIRECTORY)
-        prefix = f"{os.path.realpath(directory)}/"
+        prefix = os.path.join(os.path.realpath(directory), "")
         self._barred = {
             tuple(it.removeprefix(prefix).split("/")) for it in barred if it.startswith(prefix)
         }

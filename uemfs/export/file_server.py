@@ -26,6 +26,10 @@ _FLAGS = {codec.LINUX_TRUNCATE: os.O_TRUNC, codec.LINUX_APPEND: os.O_APPEND}
 _PERMISSIONS = 0o1777  # a job makes nothing set-user-id on its caller's machine
 _SET_TIMES = codec.SET_ATIME | codec.SET_MTIME
 _NS = 10**9
+_READING = (
+    *(codec.TVERSION, codec.TATTACH, codec.TWALK, codec.TCLUNK, codec.TREAD, codec.TREADDIR),
+    *(codec.TGETATTR, codec.TSTATFS, codec.TREADLINK),
+)
 
 
 @dataclass(eq=False)
@@ -44,9 +48,13 @@ class _ServedFid:
 class FileServer:
     """One client's fids. Any number of threads may call at once."""
 
-    def __init__(self, beneath: Beneath) -> None:
-        self._beneath = beneath
+    def __init__(self, beneath: Beneath, read_only: bool = False) -> None:
+        self._beneath, self._is_read_only = beneath, read_only
         self._fids: dict[int, _ServedFid] = {}
+
+    @property
+    def has_open_files(self) -> bool:
+        return any(fid.descriptor >= 0 for fid in list(self._fids.values()))
 
     def serve(self, requests: bytes) -> bytes:
         """The replies to whole messages, which take effect in their order."""
@@ -58,6 +66,8 @@ class FileServer:
                 kind, _, fields = codec.LINUX.decode(frame)
                 if kind not in _HANDLERS:
                     raise OSError(errno.EOPNOTSUPP, "an export does not offer that")
+                if self._is_read_only and not _only_reads(kind, fields):
+                    raise OSError(errno.EROFS, "it can only be read")
                 reply = codec.LINUX.encode(kind + 1, tag, _HANDLERS[kind](self, *fields))
             except (OSError, ValueError, OverflowError, struct.error) as error:
                 number = getattr(error, "errno", None) or errno.EINVAL
@@ -257,6 +267,10 @@ class FileServer:
         with self._entry(number, name) as directory:
             (os.rmdir if flags & codec.REMOVE_DIRECTORY else os.unlink)(name, dir_fd=directory)
         return ()
+
+
+def _only_reads(kind: int, fields: Fields) -> bool:
+    return _flags(fields[1]) == os.O_RDONLY if kind == codec.TLOPEN else kind in _READING
 
 
 def _flags(sent: int) -> int:

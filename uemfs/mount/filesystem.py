@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
+from uemfs.client.files import is_in_cwd
 from uemfs.client.own_job import SELF, job_of
 from uemfs.fuse.calls import serving
 from uemfs.fuse.kernel import Op
 from uemfs.mount import links
 from uemfs.mount.aliases import Aliases, is_alias, without_aliases
 from uemfs.mount.cancelling import may_block
-from uemfs.mount.handles import STREAMS, MountCloneHandle, MountHandle, open_handle
+from uemfs.mount.handles import STREAMS, CwdHandle, MountCloneHandle, MountHandle, open_handle
 from uemfs.mount.users import User, Users
 from uemfs.ninep.incomplete import Incomplete
 
@@ -66,6 +67,9 @@ class Filesystem:
         size, modified_ns = 0, time.time_ns()
         if name == "/":  # `df` and the like must not wait for a server
             mode = stat.S_IFDIR | 0o555
+        elif is_in_cwd(path):
+            mode, size, modified_ns = self._user().session.repeat(lambda it: it.dated_stat(path))
+            return self._attributes(name, mode, size, modified_ns, _OUTPUT_BLOCK_BYTES)
         elif path == SELF:
             mode, size = links.MODE, len(job_of(serving.call.pid))
         elif opcode == Op.LOOKUP:
@@ -86,13 +90,20 @@ class Filesystem:
                 self._note_stat(path, size if _is_generated(path, mode) else 0)
             if not size and not info:  # with `info` it is lseek, which uses what the kernel keeps
                 self.aliases.keep_size()
+        modified_ns = modified_ns if _is_generated(path, mode) else self._started_ns
+        block_bytes = _OUTPUT_BLOCK_BYTES if path.endswith(_OUTPUTS) else _BLOCK_BYTES
+        return self._attributes(name, mode, size, modified_ns, block_bytes)
+
+    def _attributes(
+        self, name: str, mode: int, size: int, modified_ns: int, block_bytes: int
+    ) -> dict[str, int]:
         return {
             "st_mode": mode,
             "st_ino": _inode(without_aliases(name)),
             "st_size": size,
-            "st_blksize": _OUTPUT_BLOCK_BYTES if path.endswith(_OUTPUTS) else _BLOCK_BYTES,
+            "st_blksize": block_bytes,
             "st_blocks": -(-size // 512),  # with fewer, `cp` would look for holes
-            "st_mtime": modified_ns if _is_generated(path, mode) else self._started_ns,
+            "st_mtime": modified_ns,
             **self._common,
         }
 
@@ -101,7 +112,10 @@ class Filesystem:
 
     def access(self, name: str, wanted: int) -> None:
         path = self._in_tree(name)
-        mode = 0o555 if name == "/" else self._user().mode(path)
+        if is_in_cwd(path):  # whose modes change
+            mode = self._user().ask_mode(path) & ~0o222
+        else:
+            mode = 0o555 if name == "/" else self._user().mode(path)
         if stat.S_ISREG(mode):  # its lookup did not ask whether it is still there
             self.aliases.lookup_ended(name)
             self._user().ask_mode(path)
@@ -143,7 +157,8 @@ class Filesystem:
     def open(self, name: str, info: FileInfo) -> None:
         call = serving.call
         self.aliases.lookup_ended(name)
-        if self._is_read_only and os.path.basename(self._in_tree(name)).lower() == "clone":
+        is_clone = os.path.basename(self._in_tree(name)).lower() == "clone"
+        if self._is_read_only and is_clone and not is_in_cwd(self._in_tree(name)):
             raise OSError(errno.EROFS, "even a read of it makes a job")
         handle = open_handle(self._user(), self._in_tree(name), info.flags, call, self._mountpoint)
         path, size = self._last_stats.pop(call.pid, ("", 0))
@@ -156,7 +171,8 @@ class Filesystem:
     @may_block
     def read(self, name: str, count: int, offset: int, info: FileInfo) -> bytes:
         handle, call = self._handles[info.fh], serving.call
-        if info.lock_owner:  # which only a read by a process has
+        # Only a read by a process has a lock owner.
+        if info.lock_owner or isinstance(handle, CwdHandle):
             return handle.read(offset, count, call)
         if handle.is_sized:
             can_fill_pages = is_alias(name) or _is_stream(name)  # whose opens all read alike
@@ -179,14 +195,17 @@ class Filesystem:
         self._on_release.pop(info.fh)()
         self._handles.pop(info.fh).close()
 
-    def create(self, _name: str, _mode: int, _info: FileInfo) -> None:
+    def create(self, name: str, _mode: int, _info: FileInfo) -> None:
+        self._refuse_in_cwd(name)
         raise OSError(errno.ENOENT, "there is no such file, and none can be made")
 
-    def truncate(self, _name: str, _length: int) -> None:
+    def truncate(self, name: str, _length: int) -> None:
         """Programs do this before they write. There is never anything to cut."""
+        self._refuse_in_cwd(name)
 
-    def utimens(self, _name: str, *_values: object) -> None:
+    def utimens(self, name: str, *_values: object) -> None:
         """Accepted and ignored, so that `cp -p` can write to a file."""
+        self._refuse_in_cwd(name)
 
     chmod = chown = utimens
 
@@ -195,6 +214,10 @@ class Filesystem:
 
     def _in_tree(self, name: str) -> str:
         return links.in_tree(self._top + without_aliases(name)).strip("/")
+
+    def _refuse_in_cwd(self, name: str) -> None:
+        if is_in_cwd(self._in_tree(name)):
+            raise OSError(errno.EROFS, "cwd/ can only be read")
 
     def _user(self) -> User:
         return self._users.get(serving.call.uid)

@@ -6,7 +6,7 @@ import os
 import time
 
 from uemfs.client.ctl_filter import MAKING_JOBS, takes_commands
-from uemfs.client.files import OpenClone, SessionFile
+from uemfs.client.files import OpenClone, SessionFile, is_in_cwd
 from uemfs.client.session import Session
 from uemfs.fuse.calls import FuseCall
 from uemfs.mount import processes
@@ -28,6 +28,8 @@ def open_handle(
     if call.cancelled():
         raise InterruptedError(errno.EINTR, "the caller has gone")
     file = user.session.open(path, flags & _FLAGS, cancellation_of(call))
+    if is_in_cwd(path):
+        return CwdHandle(file, flags, False, None)
     commands = CtlWriter(user.session, file, call, mountpoint) if takes_commands(path) else None
     if not isinstance(file, OpenClone):
         directory, _, name = path.rpartition("/")
@@ -152,6 +154,16 @@ class SnapshotHandle(MountHandle):
         if data and offset == start + len(data) == self._size:
             return b""
         return super()._fetch(offset, count, call)
+
+
+class CwdHandle(MountHandle):
+    """A file on a node's disk. Any of its bytes may change, so none are kept."""
+
+    def read(self, offset: int, count: int, call: FuseCall) -> bytes:
+        return self.read_pages(offset, count, call)
+
+    def _read_some(self, offset: int, count: int, call: FuseCall) -> bytes:
+        return self._fetch(offset, count, call)
 
 
 _HANDLES = {"wait": WaitHandle, "info": SnapshotHandle, "status": SnapshotHandle}

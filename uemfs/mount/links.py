@@ -6,6 +6,8 @@ a dot, which is not listed. Paths here begin with a slash.
 
 import stat
 
+from uemfs.client.files import is_in_cwd
+
 MODE = stat.S_IFLNK | 0o777
 
 
@@ -25,4 +27,4 @@ def in_tree(path: str) -> str:
 
 
 def _is_linked(path: str) -> bool:
-    return path == "/events" or path.endswith("/clone")
+    return path == "/events" or (path.endswith("/clone") and not is_in_cwd(path))

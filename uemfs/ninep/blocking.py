@@ -152,6 +152,12 @@ class AttachedTree:
         """The mode and size."""
         return _mode_and_size(self._attributes(path, _MODE_AND_SIZE))
 
+    def dated_stat(self, path: str) -> tuple[int, int, int]:
+        """The mode, the size, and the time of the last change in nanoseconds."""
+        attributes = self._attributes(path, _MODE_AND_SIZE)
+        seconds, ns = attributes[12:14]
+        return *_mode_and_size(attributes), seconds * 10**9 + ns
+
     def mode(self, path: str) -> int:
         return _mode_and_size(self._attributes(path, codec.GET_MODE))[0]
 

@@ -63,6 +63,7 @@ class File:
 
     mode: int = READABLE
     waits_for: str = "an answer"  # what a blocked request on this file is waiting for
+    modified_ns: int | None = None  # only for a file on a disk; the others show the present time
     allocates: bool = False  # whether opening it makes a job
 
     async def walk(self, name: str) -> "File":

@@ -33,19 +33,27 @@ def qid(parent: bytes, name: str, mode: int) -> bytes:
     return (_DIRECTORY_QID if stat.S_ISDIR(mode) else _FILE_QID) + path
 
 
-def plain_stat(qid: bytes, name: str, mode: int, size: int, user: str) -> bytes:
+def plain_stat(
+    qid: bytes, name: str, mode: int, size: int, user: str, modified_ns: int | None = None
+) -> bytes:
     texts = put_text(name) + put_text(user) * 3
     bits = mode & 0o777 | (_PLAIN_DIRECTORY if stat.S_ISDIR(mode) else 0)
-    now = int(time.time())
+    seconds = min(_moment(modified_ns)[0], 2**32 - 1)
     length = _STAT_HEAD.size + len(texts) - 2  # the length leaves itself out
-    return _STAT_HEAD.pack(length, 0, 0, qid, bits, now, now, size) + texts
+    return _STAT_HEAD.pack(length, 0, 0, qid, bits, seconds, seconds, size) + texts
 
 
-def linux_attributes(qid: bytes, mode: int, size: int, ids: tuple[int, int]) -> Fields:
+def linux_attributes(
+    qid: bytes, mode: int, size: int, ids: tuple[int, int], modified_ns: int | None
+) -> Fields:
     sizes = (size, _BLOCK_BYTES, -(-size // _SECTOR_BYTES))
-    times = (int(time.time()), 0) * 3
+    times = _moment(modified_ns) * 3
     links, device, unused = 1, 0, (0, 0, 0, 0)
     return (codec.BASIC_ATTRIBUTES, qid, mode, *ids, links, device, *sizes, *times, *unused)
+
+
+def _moment(modified_ns: int | None) -> tuple[int, int]:
+    return (int(time.time()), 0) if modified_ns is None else divmod(modified_ns, 10**9)
 
 
 def linux_entry(qid: bytes, name: str, mode: int, next_offset: int) -> bytes:

@@ -308,11 +308,14 @@ class ServerSession:
         mode, user, ids = walked.file.mode, walked.mount.user, walked.mount.ids
         if size is None:
             mode &= ~stat.S_IROTH  # or GNU tar would store it as empty without opening it
+        modified_ns = walked.file.modified_ns
         if self.dialect is not codec.PLAIN:
-            valid, *attributes = records.linux_attributes(walked.qid, mode, size or 0, ids)
+            valid, *attributes = records.linux_attributes(
+                walked.qid, mode, size or 0, ids, modified_ns
+            )
             return (valid & ~codec.GET_SIZE if native and size is None else valid, *attributes)
         name = walked.path[-1] if walked.path else "/"
-        return (records.plain_stat(walked.qid, name, mode, size or 0, user),)
+        return (records.plain_stat(walked.qid, name, mode, size or 0, user, modified_ns),)
 
     async def wstat(self, request: InFlight, number: int, record: bytes) -> Fields:
         return _change(self._use(request, number).walked, *records.plain_change(record))

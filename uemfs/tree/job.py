@@ -9,6 +9,7 @@ from uemfs.ninep.files import Access, Entry, File, Handle
 from uemfs.peer.messages.home import GetEvents, JobBrief, JobPart
 from uemfs.tree.base import Directory, Files, FixedDirectory, Reader, Text, directories, is_number
 from uemfs.tree.clone import JobCtl
+from uemfs.tree.cwd import working_directory
 from uemfs.tree.input import StdinFile
 from uemfs.tree.job_ref import JobFile, JobRef
 from uemfs.tree.output import output_files
@@ -67,6 +68,8 @@ class JobDirectory(Directory):
         return files
 
     async def find(self, name: str) -> File:
+        if name == "cwd" and self.ref.part.rank is not None:  # unlisted, so no walk descends
+            return await working_directory(self.ref)
         if not is_number(name) or not self._has_members:
             return await super().find(name)
         return await _directory(self.ref.member(int(name)))
