@@ -105,7 +105,7 @@ def test_a_refusal_says_why_and_changes_no_node(site):
         "mem=768M": "the node b: 256M of memory is free, and that takes 512M more",
         "time=+1h mem=300M": f"the node b: it is held for {wide.id}",
         "time=1ms": "has had .* s already",
-        "cpus=4": "only time and mem can change, not cpus",
+        "cpus=4": "only time, mem and num can change, not cpus",
         "time=": "give a running job one limit",
     }.items():
         with pytest.raises(OSError, match=fault):
