@@ -42,7 +42,7 @@ def home_handlers(home: Home) -> Handlers:
         return await check_sender(home, request, origin.caller)
 
     async def on_get_start(request: GetStart, origin: Origin) -> Start:
-        return start_of(home.find(request.job), origin.caller)
+        return start_of(home.find(request.job), origin.server, origin.caller)
 
     return {
         Tap: on_tap,

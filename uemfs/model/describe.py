@@ -155,7 +155,9 @@ def event_line(job: JobState, event: events.Event, at: float, state: str) -> dic
             line["tags"] = tags
         case events.Placed(nodes=nodes):
             line["nodes"] = nodes
-        case events.Added(placed) | events.Moving(placed):
+        case events.Added(placed):
+            line |= {"nodes": placed.nodes, "ticket": str(placed.ticket)}
+        case events.Moving(placed):
             line["nodes"] = placed.nodes
         case events.Removed(node):
             line["nodes"] = (node,)

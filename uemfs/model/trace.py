@@ -27,6 +27,7 @@ class EventLine(msgspec.Struct):
     state: str
     nodes: tuple[str, ...] = ()
     reason: str = ""
+    ticket: str = ""  # of a node that is added
 
 
 class JobLine(_TraceLine, tag="job"):

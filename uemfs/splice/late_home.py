@@ -70,7 +70,7 @@ async def check_sender(home: Home, request: CheckSender, caller: Caller) -> Send
     caller.require_owner(job.id, state.user, or_admin=False)
 
     def is_over() -> bool:
-        is_alone = sender.rank is not None and not state.may_run_again
+        is_alone = sender.rank is not None and not state.may_have_other_attempts
         return bool(state.outcome or state.released or (is_alone and _outcomes(state, sender)))
 
     await job.changes.until(

@@ -17,6 +17,7 @@ SHORTEST_STEP_S = 0.02
 
 FindActivities = Callable[[str, str], list[trace.Activity]]  # by ticket, if one is known, and node
 
+_TIMED = {"started", "allocated", "added", "removed", "retried", "stopped", "continued", "ended"}
 _Part = TypeVar("_Part", trace.Use, trace.Stretch)
 
 
@@ -55,17 +56,26 @@ class TracedJob:
         self.ended = max(line.ended, line.started or 0, line.submitted)
         self.attempts: list[NodeAttempt] = []
         changes = [(line.submitted, "waiting")]
-        tickets, nodes, ticket, began = iter(line.tickets), tuple[str, ...](), "", None
+        tickets, began = iter(line.tickets), None
+        held: list[tuple[str, str, float]] = []  # each node, its ticket, and since when
         for event in _events(line, self.ended):
             if event.event == "placed":
-                nodes, ticket = event.nodes, next(tickets, "")
+                ticket = next(tickets, "")
+                held = [(node, ticket, line.submitted) for node in event.nodes]
+            elif event.event == "added":
+                held += ((node, event.ticket, event.time) for node in event.nodes)
             elif event.event in ("started", "allocated"):
                 began = event.time
-            elif event.event in ("retried", "ended") and began is not None:
-                self.attempts += (
-                    _attempt(self, it, began, event.time, seen(ticket, it)) for it in nodes
-                )
-                began = None
+            elif event.event in ("removed", "retried", "ended"):
+                is_all = event.event != "removed"
+                gone = [it for it in held if is_all or it[0] in event.nodes]
+                held = [] if is_all else [it for it in held if it not in gone]
+                if began is not None:
+                    self.attempts += (
+                        _attempt(self, node, max(began, since), event.time, seen(ticket, node))
+                        for node, ticket, since in gone
+                    )
+                began = None if is_all else began
             state = "waiting" if began is None else event.state
             if state != changes[-1][1] and state in ("waiting", "running", "stopped", "allocated"):
                 changes.append((event.time, state))
@@ -124,7 +134,7 @@ def _events(line: trace.JobLine, end: float) -> Iterator[trace.EventLine]:
         events.insert(last["placed"] + 1, trace.EventLine(placed.time, "allocated", "allocated"))
     moment = line.submitted
     for event in (*events, trace.EventLine(end, "ended", line.state)):
-        if event.event in ("started", "allocated", "retried", "stopped", "continued", "ended"):
+        if event.event in _TIMED:
             moment = min(max(event.time, moment), end)
         yield event if event.time == moment else replace(event, time=moment)
 
