@@ -2,6 +2,7 @@
 
 import os
 
+from uemfs.model.names import SLURM_PROGRAMS
 from uemfs.registry.providers import programs
 
 _KEPT = ("SLURM_CONF", "SLURM_JWT", "SLURM_SACK", "SLURM_HINT")
@@ -24,8 +25,9 @@ def run(*argv: str, data: bytes = b"", timeout_s: float = programs.TIMEOUT_S) ->
 
 
 def environment() -> dict[str, str]:
+    path = [it for it in os.get_exec_path() if os.path.basename(it.rstrip("/")) != SLURM_PROGRAMS]
     return {
         key: value
         for key, value in os.environ.items()
         if key.startswith(_KEPT) or not f"{key}=".startswith(_DROPPED)
-    }
+    } | {"PATH": os.pathsep.join(path)}

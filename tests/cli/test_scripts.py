@@ -75,7 +75,7 @@ def test_the_command_line_overrides_term_by_term():
         ("#UEM --name 'x", "line 2 .*unbalanced '"),
         ("#UEM --help", "line 2 .*only on the command line"),
         ("cd /\n#UEM --retry 1", "line 3 .*follows a command"),
-        ("#SBATCH --time=5", "line 2 .*#SBATCH lines are not read"),
+        ("#PBS -l walltime=5", "line 2 .*#PBS lines are not read"),
     ],
 )
 def test_a_bad_directive_is_refused_by_name_and_line(lines, complaint):

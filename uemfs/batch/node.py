@@ -50,6 +50,9 @@ class ScriptCopies:
         interpreter = list(map(os.fsdecode, script.interpreter(text))) or [shell]
         arguments = order.argv[len(order.argv) - len(start.argv) + 1 :]
         order.argv = (*interpreter, path, *arguments)
+        if prologue := order.overrides.pop("UEM_PROLOGUE", ""):
+            # With -p, bash reads no start-up file, and passes exported functions on unread.
+            order.argv = (shell, "-pc", f'{prologue}\nexec "$@"', "prologue", *order.argv)
 
     def _write(self, name: str, text: bytes, user: str) -> tuple[str, str]:
         """Returns its path, and the shell for a script that names no interpreter. Blocks."""

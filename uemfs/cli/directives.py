@@ -21,7 +21,7 @@ def with_directives(command: UemCommand, given: Options, text: bytes, name: str)
             options = _add(command, options, directive)
         except Misuse as misuse:
             raise Misuse(f"line {directive.line} of {name}: {misuse}") from None
-    terms = _overridden(options.on.split("/"), given.on.split("/"))
+    terms = overridden(options.on.split("/"), given.on.split("/"))
     for key, value in vars(given).items():
         if value is not None and value is not False and value != "":
             setattr(options, key, value)
@@ -58,7 +58,7 @@ def _words(text: str) -> list[str]:
     return shlex.split(code[0])
 
 
-def _overridden(earlier: Iterable[str], later: list[str]) -> str:
+def overridden(earlier: Iterable[str], later: list[str]) -> str:
     """Terms of one path all hold, so `time=1h` and `time=2h` together would mean an hour."""
 
     def key(term: str) -> str:

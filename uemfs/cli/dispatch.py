@@ -22,7 +22,7 @@ COMMANDS = {
     "down": ("admin.up_down", "stop that cluster"),
     "run": ("run", "run a command on the cluster as if it ran here"),
     "submit": ("submit", "queue a command and print its job id"),
-    "batch": ("submit", "queue a script, with the options in its #UEM lines"),
+    "batch": ("submit", "queue a script, with the options in its #UEM or #SBATCH lines"),
     "status": ("jobs", "show the state of a job"),
     "wait": ("jobs", "wait for jobs to end"),
     "logs": ("jobs", "print a job's output"),
@@ -49,6 +49,7 @@ COMMANDS = {
     "tune": ("analysis.tune", "search for a discipline's best parameters"),
     "trace": ("analysis.trace", "export the history for Paraver or Perfetto, or as SWF"),
     "report": ("analysis.report", "sum the history up in a web page or a table"),
+    "compat": ("slurm.compat", "put sbatch, srun, squeue and the rest on your PATH"),
     "completion": ("completion", "set up your shell to complete these commands"),
 }
 
@@ -57,7 +58,8 @@ _SYNONYMS = {"srun": "run", "sbatch": "batch", "squeue": "ps", "sinfo": "nodes",
 _SYNONYMS |= {"scancel": "kill", "cancel": "kill", "jobs": "ps", "hold": "stop", "release": "start"}
 
 
-def run_command() -> int:
+def run_command(command: "Callable[[list[str]], int] | None" = None) -> int:
+    """`uem`, or another command that is to treat signals and its streams in the same way."""
     ensure_open()
     undo_locale_coercion()
     try:
@@ -65,7 +67,7 @@ def run_command() -> int:
         if os.path.basename(sys.argv[0]) == "uemfs":  # the name by which mount(8) looks for us
             status = _report_errors("uemfs", lambda: _load("mount", "uemfs")(sys.argv[1:]))
         else:
-            status = _report_errors("uem", lambda: uem(sys.argv[1:]))
+            status = _report_errors("uem", lambda: (command or uem)(sys.argv[1:]))
         signals.restore()  # or Ctrl-C during Python's exit would give a traceback
     except KeyboardInterrupt as interrupt:
         status = -(interrupt.number if isinstance(interrupt, signals.Signalled) else signal.SIGINT)

@@ -112,7 +112,9 @@ def require_room(session: Session, terms: str) -> None:
         time.sleep(INDEX_LAG_S / 10)
 
 
-def wait_for_nodes(session: Session, terms: str, program: str = _NAME) -> Job:
+def wait_for_nodes(
+    session: Session, terms: str, program: str = _NAME, lasting: bool = False
+) -> Job:
     def explain() -> None:
         try:
             if short := shortfall(session, terms):
@@ -128,7 +130,7 @@ def wait_for_nodes(session: Session, terms: str, program: str = _NAME) -> Job:
     notice.daemon = True
     notice.start()
     try:
-        return hold(session, "wait", terms)
+        return hold(session, "wait", terms, lasting)
     finally:
         notice.cancel()
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 
@@ -67,7 +68,8 @@ def submit(options: Options, *words: str) -> int:
     "Queue a copy of a script, from FILE or standard input, and print its job id. Lines\n"
     "like `#UEM --on num=2/time=2h` at its top give options, which those given here\n"
     "override. It runs once, on the first node. In it, `uem run` and `uem map` use the\n"
-    "job's nodes, and `uem run` gets --procs, --threads, --mpi, --label and --failfast.",
+    "job's nodes, and `uem run` gets --procs, --threads, --mpi, --label and --failfast.\n"
+    "A script that has only #SBATCH lines runs as under sbatch.",
     SUBMIT_OPTIONS,
     "id=$(uem batch --on time=12h job.sh input.dat)",
     verbatim_from=1,
@@ -80,14 +82,26 @@ def batch(given: Options, path: str = "-", *arguments: str) -> int:
         script.check(text)
     except ValueError as error:
         raise OSError(errno.EINVAL, str(error), None if path == "-" else path) from None
-    options = with_directives(batch, given, text, name)
+    schedulers, more = {it.scheduler for it in script.directives(text)}, []
+    if "SBATCH" in schedulers and "UEM" not in schedulers:
+        from uemfs.cli.slurm.sbatch import adopt
+
+        options, more = given, adopt(given, text, ["batch" if path == "-" else path, *arguments])
+    else:
+        options = with_directives(batch, given, text, name)
     if options.name is None and path != "-":
         options.name = os.path.basename(path)
     options.stage = False  # the script is copied anyway
-    return _submit("uem batch", options, list(arguments), text)
+    return _submit("uem batch", options, list(arguments), text, more)
 
 
-def _submit(program: str, options: Options, argv: list[str], text: bytes | None = None) -> int:
+def _submit(
+    program: str,
+    options: Options,
+    argv: list[str],
+    text: bytes | None = None,
+    more: Sequence[list[str]] = (),
+) -> int:
     check_attempts(options)
     if options.now and options.array is not None:
         raise Misuse("the elements of an array wait their turn, so it cannot have --now")
@@ -98,7 +112,7 @@ def _submit(program: str, options: Options, argv: list[str], text: bytes | None 
     session, job = Session(find(options.addr)), None
     try:
         with signals.SignalsDelayed(may_hang=True):
-            job = queueing.submit(session, in_own_process, argv, chosen, text)
+            job = queueing.submit(session, in_own_process, argv, chosen, text, more)
         show(job.id)
     except BaseException:
         if job:  # nobody has its id
@@ -132,5 +146,5 @@ def _refuse_directives(words: tuple[str, ...]) -> None:
     if "UEM" in found:
         raise Misuse(f"{path} has #UEM lines, which only `uem batch` reads: uem batch {path}")
     if found:
-        advice = "`uem batch` reads a script's options from #UEM lines"
+        advice = "`uem batch` reads a script's options from #UEM or #SBATCH lines"
         complain("uem submit", f"the #{min(found)} lines of {path} are ignored; {advice}")

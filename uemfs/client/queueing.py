@@ -65,11 +65,12 @@ def submit(
     argv: Sequence[Word],
     options: SubmitOptions,
     script: bytes | None = None,
+    more: Sequence[list[str]] = (),
 ) -> Job:
-    """With a `script`, `argv` has only its arguments."""
+    """With a `script`, `argv` has only its arguments. `more` are ctl lines before the command."""
     program = argv[:1] if script is None else ["batch"]
     terms, files = with_files(program, terms_of(options), options.export, options.stage)
-    settings = options.lines(_FOR_JOB)
+    settings = [*more, *options.lines(_FOR_JOB)]
     if options.name is not None:
         settings.append(["tag", f"name={options.name}"])
     if options.now:

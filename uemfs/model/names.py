@@ -3,6 +3,8 @@
 import re
 
 MAX_COUNTED = 10**12  # a job's number is higher only if it was taken from the clock
+# The directory of our own sbatch and the like. Providers keep it off their PATH.
+SLURM_PROGRAMS = "uemfs-slurm-bin"
 
 _SERVER = r"[a-z0-9][a-z0-9_.-]{0,62}"
 _NAME = re.compile(_SERVER)
