@@ -18,7 +18,7 @@ def await_output(cluster, job, text):
     eventually(lambda: cluster.read(f"proc/{job}/log/stdout"), lambda seen: seen == text)
 
 
-def test_three_running_jobs_become_a_pipeline_that_outlives_every_daemon():
+def test_three_running_jobs_become_a_pipeline_that_outlives_every_daemon_but_not_a_loss():
     with Cluster("name=a cpus=2", "name=b cpus=2", mount=False) as cluster:
         first = cluster.start("sh while read -r last; do seq $last; done", on="name=a")
         second = cluster.start("exec cat", on="name=b")
@@ -40,6 +40,16 @@ def test_three_running_jobs_become_a_pipeline_that_outlives_every_daemon():
         digest = hashlib.sha256(f"before\n1\n2\n3\n{many * 3}".encode()).hexdigest()
         assert cluster.wait(third) == 0
         assert cluster.read(f"proc/{third}/stdout") == f"{digest}  -\n"
+
+        sender = cluster.start("sh echo some; exec sleep 1d", on="name=a")
+        receiver = cluster.start(READER, f"splice {sender} 1 0", on="name=b")
+        await_output(cluster, receiver, "some\n")
+        cluster.kill("a")
+        cluster.await_info("nodes/a", state="down")
+        cluster.write("ctl", "forget a\n")
+        assert cluster.wait(receiver) != 0
+        assert "its splice from" in cluster.info(f"proc/{receiver}")["reason"]
+        assert cluster.read(f"proc/{receiver}/stdout") == "some\n"
 
 
 def test_an_ended_group_feeds_by_rank_by_member_and_merged(cluster):
@@ -65,14 +75,3 @@ def test_a_released_sender_is_no_end_of_input_for_any_job_after_it(cluster):
         assert cluster.wait(job) != 0
         assert "its splice from" in cluster.info(f"proc/{job}")["reason"]
         assert "the end" not in cluster.read(f"proc/{job}/stdout")
-
-
-def test_a_lost_sender_is_no_end_of_input():
-    with Cluster("name=a", "name=b", settings={"lost_after": "3s"}, mount=False) as cluster:
-        sender = cluster.start("sh echo some; exec sleep 1d", on="name=a")
-        receiver = cluster.start(READER, f"splice {sender} 1 0", on="name=b")
-        await_output(cluster, receiver, "some\n")
-        cluster.kill("a")
-        assert cluster.wait(receiver) != 0
-        assert "its splice from" in cluster.info(f"proc/{receiver}")["reason"]
-        assert cluster.read(f"proc/{receiver}/stdout") == "some\n"

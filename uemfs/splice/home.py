@@ -36,6 +36,8 @@ async def splice(job: HomeJob, rank: int | None, words: list[str], caller: Calle
 
 
 async def _has_command(job: HomeJob, sender: End, caller: Caller) -> bool:
+    if sender.job == job.id:
+        return job.state.has_command
     request = GetInfo(JobPart(sender.job))
     info = await patiently(lambda: job.context.mesh.call(home_of(sender.job), request, caller))
     return bool(info.get("command")) or info["state"] != "new"

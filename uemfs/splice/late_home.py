@@ -78,7 +78,8 @@ async def check_sender(home: Home, request: CheckSender, caller: Caller) -> Send
     )
     is_one_stream = sender.rank is not None or (state.size == 1 and not state.is_list)
     outcomes = _outcomes(state, sender) if is_one_stream else []
-    return SenderState(_fault(state, splice), sum(it.size_of(sender.stream) for it in outcomes))
+    size = sum(it.size_of(sender.stream) for it in outcomes)
+    return SenderState(_fault(state, splice), size, is_over())
 
 
 def _check_receiver(state: JobState, end: End) -> None:

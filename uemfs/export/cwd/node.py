@@ -141,7 +141,7 @@ class _ServerProcess:
 
     async def run(self, python: str, ids: Ids) -> None:
         """Until it has been idle, or has died."""
-        command = python, "-I", "-m", server.__name__, *map(str, ids)
+        command = python, "-I", "-Xutf8", "-m", server.__name__, *map(str, ids)
         process = await asyncio.create_subprocess_exec(
             *command, stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE, cwd="/"
         )

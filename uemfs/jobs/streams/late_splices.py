@@ -14,7 +14,7 @@ from uemfs.model.names import home_of
 from uemfs.model.splice import BROKEN, LateSplice
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import RETRY_S, patiently
-from uemfs.peer.messages.late_splices import CheckSender, CutShort, PullStored
+from uemfs.peer.messages.late_splices import CheckSender, CutShort, PullStored, SenderState
 from uemfs.peer.messages.node import Member
 from uemfs.peer.requests import Request
 
@@ -40,7 +40,7 @@ class LateFeed:
 
     async def _feed(self) -> int:
         await self._pull()
-        size = await self._check(until_ended=True)
+        size = (await self._check(until_ended=True)).size
         fed = await self._pull()  # a later attempt of the sender may have added to its output
         if fed - self._start < size:
             raise OSError(errno.EIO, f"its output from byte {fed - self._start} on is gone")
@@ -51,20 +51,20 @@ class LateFeed:
         request = PullStored(self._member, self._splice.sender, self._start)
         fed, stalled_at = -1, 0.0
         while (pulled := await self._ask(self._member.node, request)).fault:
-            await self._check(until_ended=False)  # it may know the cause
-            if pulled.fed > fed:
+            sender = await self._check(until_ended=False)
+            if pulled.fed > fed or not sender.has_ended:  # its home says when a running one is lost
                 fed, stalled_at = pulled.fed, uptime.now()
             if not pulled.may_pass or uptime.now() - stalled_at > self._patience_s:
                 raise OSError(errno.EIO, pulled.fault)
             await asyncio.sleep(RETRY_S)
         return pulled.fed
 
-    async def _check(self, until_ended: bool) -> int:
+    async def _check(self, until_ended: bool) -> SenderState:
         request = CheckSender(self._splice, until_ended)
         sender = await self._ask(home_of(self._splice.sender.job), request)
         if sender.fault:
             raise OSError(errno.EIO, sender.fault)
-        return sender.size
+        return sender
 
     async def _ask(self, server: str, request: Request[R]) -> R:
         """A registry that has restarted knows no server that has yet to join it."""

@@ -20,6 +20,7 @@ class TapStored(Request[LateSplice]):
 class SenderState(msgspec.Struct, omit_defaults=True):
     fault: str = ""  # why its output is not whole, or cannot be had
     size: int = 0  # of its output, at least
+    has_ended: bool = False
 
 
 class CheckSender(Request[SenderState]):
