@@ -2,9 +2,12 @@
 
 import errno
 import os
+import socket
 
 import pytest
 
+from harness.waiting import eventually
+from uemfs.client.background import in_background
 from uemfs.client.job import start_lines
 from uemfs.client.session import Session
 from uemfs.client.submitting import KeyedLines
@@ -79,3 +82,40 @@ def test_run_gives_small_and_large_output_and_why_it_cannot_start(cluster, monke
         assert api.run(["sh", "-c", "sleep 0.2; echo late; exit 127"]) == (127, b"late\n", b"")
         with pytest.raises(FileNotFoundError, match="no-such-program"):
             api.run(["no-such-program"])
+
+
+def cut(api):
+    api._session._link[0]._channel._socket.shutdown(socket.SHUT_RDWR)
+
+
+def test_run_goes_on_if_its_connection_drops_while_it_waits(cluster, tmp_path):
+    argv, seen = ["sh", "-c", f"echo ran >> {tmp_path}/runs; echo out"], []
+    with cluster.connect() as api, cluster.connect() as other:
+
+        def waiting():
+            return [it["id"] for it in other.jobs("state=queued") if it["id"] not in seen]
+
+        running = in_background(lambda: api.run(argv, on="gate=open"))
+        seen += eventually(waiting)
+        # The client stays away until the server has dealt with the loss.
+        with api._session._changed:
+            cut(api)
+            eventually(lambda: seen[0] not in other.ls("proc"))
+        eventually(waiting)
+        other.write("nodes/a/ctl", "tag gate=open\n")
+        try:
+            assert running.result() == (0, b"out\n", b"")
+        finally:
+            other.write("nodes/a/ctl", "untag gate\n")
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+def test_a_run_that_had_started_is_not_made_again(cluster, tmp_path):
+    lines = start_lines(["sh", "-c", f"echo ran >> {tmp_path}/runs; exec sleep 600"], [])
+    submission, session = KeyedLines("wait/.run", b"", lines), Session(cluster.socket())
+    job = session.repeat(submission.send)[1].decode().strip()
+    eventually((tmp_path / "runs").exists)
+    session.close()
+    eventually(lambda: job not in cluster.ls("proc"))
+    with pytest.raises(FileNotFoundError):
+        send(cluster, submission)

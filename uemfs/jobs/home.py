@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from uemfs.jobs.arrays.array import ArrayHome
 from uemfs.jobs.arrays.service import Arrays
-from uemfs.jobs.backlog import JobBacklog
+from uemfs.jobs.backlog import JobBacklog, is_waiting
 from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.lifecycle.driver import Driver
 from uemfs.jobs.lifecycle.launching import Discards
@@ -205,8 +205,15 @@ class Home:
 
     async def close_handle(self, job: HomeJob) -> None:
         job.open_handles -= 1
-        if job.state.held and not job.open_handles and not self._is_stopping:
-            await self.release(job, "its handle was closed")
+        state, reason = job.state, "its handle was closed"
+        if not state.held or job.open_handles or self._is_stopping:
+            return
+        is_unplaced = is_waiting(state) and not (state.attempts or self.reconciler.doubts(job))
+        if is_unplaced and state.submission.mode == "wait" and not job.is_erased:
+            # The client of `.run` may only have lost its connection. It then submits again.
+            job.abort("killed", reason, final=True)
+            self.context.store.receipts.void(job.id)
+        await self.release(job, reason)
 
     async def release(self, job: HomeJob, reason: str) -> None:
         if job.state.outcome:

@@ -38,6 +38,11 @@ class Receipts:
             del self._repeats[next(iter(self._repeats))]
         return ""
 
+    def void(self, job: str) -> None:
+        """For one that will never start, so that a repeat makes another."""
+        newest = "SELECT rowid FROM receipts WHERE job = ? ORDER BY rowid DESC LIMIT 1"
+        self._database.write(f"UPDATE receipts SET key = NULL WHERE rowid = ({newest})", job)
+
     def adding(self, key: str, job: str, asker: object) -> list[Statement]:
         """To be written before the job can start."""
         if self._repeats.get(key, asker) is not asker:
