@@ -15,13 +15,13 @@ from uemfs.store.database import FORMAT, Database
 
 
 class _Inherited(Cluster):
-    def __init__(self, states):
+    def __init__(self, number):
         super().__init__(*NODES, settings=SETTINGS, mount=False)
-        self._states = states
+        self.format = number
 
     def up(self):
         self.directory.write_record(self.directory.read_record())
-        for state in self._states.iterdir():
+        for state in (STORED / f"format-{self.format}").iterdir():
             shutil.copytree(state, self.dir / state.name / "state")
         super().up()
 
@@ -29,7 +29,7 @@ class _Inherited(Cluster):
 @pytest.fixture(scope="module", params=range(1, FORMAT + 1))
 def old(request):
     need_root()  # the jobs are root's
-    with _Inherited(STORED / f"format-{request.param}") as cluster:
+    with _Inherited(request.param) as cluster:
         yield cluster
         assert not [name for name in cluster.daemons() if "damaged" in cluster.log(name)]
 
@@ -60,7 +60,8 @@ def test_the_queued_job_runs_and_the_one_that_ran_is_lost(old):
     old.write("nodes/a/ctl", "tag gate=open\n")
     assert old.read("proc/root.5/stdout") == "queued\n"
     assert (old.wait("root.6"), old.read("proc/root.6/stdout")) == (255, "begun\n")
-    assert old.start("exec true") == "root.7"
+    # Since format 2, a daemon recognises a copy, and skips the ids that its original may have used.
+    assert old.start("exec true") == ("root.7" if old.format == 1 else "root.1000001")
 
 
 def test_settings_are_kept(old):
@@ -76,6 +77,15 @@ def test_nothing_private_is_stored():
     content = b"".join(path.read_bytes() for path in STORED.rglob("*") if path.is_file())
     assert b"/mnt/cluster/" in content
     assert not re.findall(rb"PRIVATE KEY|/(?:home|root|tmp|sys|var)/(?!config|socket)", content)
+
+
+@pytest.mark.parametrize("earlier", [None, "format-1/root"])
+def test_an_opened_database_has_a_format_that_the_first_release_refuses(tmp_path, earlier):
+    if earlier:
+        shutil.copytree(STORED / earlier, tmp_path, dirs_exist_ok=True)
+    Database(tmp_path, "root").close()
+    with closing(sqlite3.connect(tmp_path / "state.db")) as database:
+        assert database.execute("PRAGMA user_version").fetchone()[0] == FORMAT > 1
 
 
 def test_a_later_format_is_refused_and_left_as_it_is(tmp_path):

@@ -22,7 +22,7 @@ from uemfs.store.checkpoints import Checkpoints, limit_log
 from uemfs.store.stamp import Stamp, make_stamp, remove_other_stamps
 
 FILE = "state.db"
-FORMAT = 1
+FORMAT = 2
 BALLAST_BYTES = 2 << 20  # a file that is deleted when the disk fills, so that exits can be recorded
 LEAST_FREE_BYTES = 4 << 20  # with less, no new jobs are taken
 FULL_DISK_LOG_PAGES = 16
@@ -51,9 +51,11 @@ class Database:
         except OSError as error:
             raise self._with_advice(error) from None
         if not self.has_table("settings"):
-            table = "CREATE TABLE settings (key TEXT PRIMARY KEY, value BLOB)"
-            self.write_all([(table, ()), (f"PRAGMA user_version = {FORMAT}", ())])
+            self.write("CREATE TABLE settings (key TEXT PRIMARY KEY, value BLOB)")
         self._take_name(name)
+        # Before anything is stored that an earlier release would misread. The log keeps that order.
+        if self.read("PRAGMA user_version") != [(FORMAT,)]:
+            self.write(f"PRAGMA user_version = {FORMAT}")
         self.incarnation = self.setting("incarnation", str, "")
         if not self.incarnation:
             self.incarnation = secrets.token_hex(4)
