@@ -20,7 +20,7 @@ MODULES = {
 }
 METHODS = {
     "Cluster": "allocate batch close ctl events job jobs ls"
-    " nodes read run shortfall stream submit wait write",
+    " nodes read run shortfall stream submit wait wait_async write",
     "Job": "close ctl detach exec feed info kill release"
     " requeue run_tasks set start stderr stdout stop stream wait",
 }

@@ -1,7 +1,10 @@
 """`uemfs.Executor` on real daemons."""
 
+import asyncio
 import dataclasses
 import os
+import pickle
+import signal
 import sys
 import threading
 import time
@@ -14,6 +17,7 @@ from harness.cluster import Cluster, finish
 from harness.waiting import eventually
 from tests.tasks.lists import BOTH
 from uemfs.client.executor import same_host
+from uemfs.client.executor.frames import MarkedStream, bodies, frame, new_mark
 
 
 @pytest.fixture
@@ -69,14 +73,111 @@ def test_a_bad_call_fails_alone(cluster):
         assert pool.submit(int, "7", base=8).result() == 7
 
 
-def test_a_dead_worker_fails_its_calls_and_the_others_go_on(cluster, way):
-    with uemfs.Executor("cpus=2", addr=cluster.socket()) as pool:
-        with pytest.raises(BrokenExecutor, match="status 9"):
-            pool.submit(os._exit, 9).result()
-        assert pool.submit(abs, -1).result() == 1
-        assert isinstance(pool.submit(os._exit, 9).exception(), BrokenExecutor)
-        with pytest.raises(BrokenExecutor):
-            pool.submit(abs, -1)
+def test_a_worker_that_dies_fails_one_call_and_is_replaced(cluster, way, tmp_path):
+    def prepare(word):
+        sys.prepared = word
+        return threading.Lock()
+
+    def step(n, _):
+        with open(tmp_path / "ran", "a") as ran:
+            print(n, file=ran)
+        if n % 100 == 50:
+            os._exit(0) if n == 50 else os.kill(os.getpid(), signal.SIGKILL)
+        return sys.prepared, os.getpid()
+
+    options = {"initializer": prepare, "initargs": ["yes"], "addr": cluster.socket()}
+    with uemfs.Executor("cpus=1", **options) as pool:
+        # Large calls follow the fatal ones, so that a worker dies with part of one read.
+        futures = [pool.submit(step, n, b"." * 300_000 * (n % 100 == 51)) for n in range(260)]
+    failed = {n: it.exception() for n, it in enumerate(futures) if it.exception()}
+    assert list(failed) == [50, 150, 250] and {*map(type, failed.values())} == {BrokenExecutor}
+    assert "status 0" in str(failed[50]) and "signal 9" in str(failed[150])
+    answers = {it.result() for it in futures if not it.exception()}
+    assert [word for word, _ in answers] == ["yes"] * 4
+    assert (tmp_path / "ran").read_text().split() == [str(n) for n in range(260)]
+
+
+def test_a_mark_cuts_a_frame_short_wherever_the_chunks_end():
+    mark, body = new_mark(), pickle.dumps("a.b")
+    for cut in range(len(frame(body))):
+        data = frame(body) + frame(body)[:cut] + mark + frame(body)
+        for size in range(1, len(data)):
+            stream = MarkedStream((data[at : at + size] for at in range(0, len(data), size)), mark)
+            for is_last in False, True:
+                assert [it for some in bodies(stream.until_mark()) for it in some] == [body]
+                assert stream.has_ended == is_last
+
+
+def test_a_signal_to_the_job_is_the_workers_to_handle(cluster):
+    def catch():
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(sys, "caught", True))
+
+    with uemfs.Executor("cpus=1", addr=cluster.socket()) as pool:
+        pool.submit(catch).result(30)
+        pool.job.ctl("signal", "USR1")
+        eventually(lambda: pool.submit(lambda: hasattr(sys, "caught")).result(30))
+        sleeping = pool.submit(time.sleep, 600)
+        pool.job.kill()
+        assert isinstance(sleeping.exception(30), BrokenExecutor)
+
+
+@pytest.mark.parametrize(
+    ("call", "said"), [((int, "x"), "ValueError"), ((os._exit, 3), "status 3")]
+)
+def test_an_initializer_that_fails_breaks_the_pool(cluster, call, said):
+    options = {"initializer": call[0], "initargs": call[1:], "addr": cluster.socket()}
+    with uemfs.Executor("cpus=2", **options) as pool:
+        for _ in range(2):
+            with pytest.raises(BrokenExecutor, match=f"the initializer failed.*{said}"):
+                pool.submit(abs, -1).result(30)
+    cluster.await_idle()
+
+
+def test_env_is_added_to_the_callers(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEPT", "1")
+    (tmp_path / "only_there.py").write_text("word = 'found'")
+    env = {"ODD": "a 'b'\n%{rank}", "OMP_NUM_THREADS": "7", "PYTHONPATH": str(tmp_path)}
+    with uemfs.Executor("cpus=1", addr=cluster.socket(), env=env) as pool:
+        assert list(pool.map(os.getenv, [*env, "KEPT"])) == [*env.values(), "1"]
+        assert pool.submit(lambda: __import__("only_there").word).result() == "found"
+    for error, bad in (TypeError, {"N": 1}), (ValueError, {"A=B": ""}):
+        with pytest.raises(error, match="env"):
+            uemfs.Executor(addr=cluster.socket(), env=bad)
+
+
+def test_dask_joblib_and_asyncio_use_the_whole_pool(cluster, tmp_path):
+    import dask  # every process of the test run would pay for these
+    import joblib
+
+    def meet(name, count):
+        """It returns once that many run together."""
+        (tmp_path / f"{name}.{os.getpid()}").touch()
+        while len(list(tmp_path.glob(f"{name}.*"))) < count:
+            time.sleep(0.01)
+        return os.getpid()
+
+    def overlap(n):
+        (mine := tmp_path / f"running.{n}").touch()
+        time.sleep(0.02)
+        count = len(list(tmp_path.glob("running.*")))
+        mine.unlink()
+        return count
+
+    async def gathered():
+        return await asyncio.gather(*(pool.submit(meet, "asyncio", 4) for _ in range(4)))
+
+    with uemfs.Executor(BOTH, addr=cluster.socket()) as pool:
+        workers = set(asyncio.run(gathered()))
+        assert len(workers) == pool.size == 4
+        with dask.config.set(scheduler=pool, num_workers=1):
+            assert {*dask.compute(*(dask.delayed(meet)("dask", 4) for _ in range(4)))} == workers
+        with joblib.parallel_config(pool.joblib_backend()):
+            run, later = joblib.Parallel(), joblib.delayed
+            assert set(run(later(meet)("joblib", 4) for _ in range(4))) == workers
+            with pytest.raises(ZeroDivisionError):
+                joblib.Parallel()(later(divmod)(1, n - 5) for n in range(100))
+            assert run(later(abs)(-n) for n in range(3000)) == list(range(3000))
+            assert max(joblib.Parallel(2)(later(overlap)(n) for n in range(12))) <= 2
 
 
 def test_shutdown_can_cancel_what_has_not_begun(cluster, tmp_path):

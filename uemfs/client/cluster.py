@@ -167,6 +167,12 @@ class Cluster:
         """The highest exit status, once all jobs that match have ended, even those yet to come."""
         return sets.wait_for_all(self._session, terms, timeout_s)
 
+    async def wait_async(self, terms: str) -> int:
+        """As `wait`, for a coroutine. Cancelling it leaves the jobs running."""
+        from uemfs.client.awaiting import in_thread  # asyncio is slow to import
+
+        return await in_thread(lambda cancelled: sets.read_wait(self._session, terms, cancelled))
+
     def events(self, terms: str) -> Iterator[dict[str, Any]]:
         """The events of those jobs, from their first until all have ended."""
         return sets.events_of_all(self._session, terms)

@@ -13,8 +13,8 @@ from uemfs.client.text import Word, command, join, parse_info
 
 TYPE_CHECKING = False  # spares `uem run` the import of typing
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Sequence
-    from typing import Literal, Self
+    from collections.abc import Generator, Iterable, Iterator, Sequence
+    from typing import Any, Literal, Self
 
     from uemfs.client.ctl_filter import StartServer
     from uemfs.client.files import Interrupted
@@ -80,12 +80,17 @@ class Job:
         """Its exit status, once it has ended. TimeoutError leaves it running."""
         late = None if timeout_s is None else after(timeout_s)
         try:
-            path = self._path("wait")
-            return int(self._session.repeat(lambda root: root.read_once(path, late), late, True))
+            return self._wait(late)
         except InterruptedError:
             raise OSError(
                 errno.ETIMEDOUT, f"job {self.id} has not ended after {timeout_s:g} s"
             ) from None
+
+    def __await__(self) -> Generator[Any, None, int]:
+        """As `wait`. Cancelling that leaves it running."""
+        from uemfs.client.awaiting import in_thread  # asyncio is slow to import
+
+        return in_thread(self._wait).__await__()
 
     def info(self) -> dict[str, str]:
         return parse_info(self._session.read_file(self._path("info")))
@@ -125,6 +130,10 @@ class Job:
         handle, self._handle = self._handle, None
         if handle:
             handle.close()
+
+    def _wait(self, until: Interrupted) -> int:
+        path = self._path("wait")
+        return int(self._session.repeat(lambda root: root.read_once(path, until), until, True))
 
     def _write(self, name: str, data: bytes | Iterable[bytes], end: bool) -> None:
         flags = os.O_WRONLY if end else os.O_WRONLY | os.O_APPEND

@@ -5,12 +5,15 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from uemfs.client.files import SessionFile
 from uemfs.client.job import after
 from uemfs.client.session import Session
 from uemfs.client.text import Word, command, join
+
+if TYPE_CHECKING:
+    from uemfs.client.files import Interrupted
 
 
 def command_all(session: Session, terms: str, *words: Word) -> None:
@@ -26,11 +29,15 @@ def command_all(session: Session, terms: str, *words: Word) -> None:
 def wait_for_all(session: Session, terms: str, timeout_s: float | None) -> int:
     late = None if timeout_s is None else after(timeout_s)
     try:
-        with _open(session, terms, "wait") as file:
-            return int(file.read(0, file.max_io, late))
+        return read_wait(session, terms, late)
     except InterruptedError:
         fault = f"the jobs of {terms} have not all ended after {timeout_s:g} s"
         raise OSError(errno.ETIMEDOUT, fault) from None
+
+
+def read_wait(session: Session, terms: str, interrupted: "Interrupted") -> int:
+    with _open(session, terms, "wait") as file:
+        return int(file.read(0, file.max_io, interrupted))
 
 
 def events_of_all(session: Session, terms: str) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -31,9 +31,20 @@ class CallFuture(Future[T]):
         self._refuse_child()
         return super().exception(timeout)
 
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio  # slow to import
+
+        self._refuse_child()
+        return asyncio.wrap_future(self).__await__()
+
     def _refuse_child(self) -> None:
         if os.getpid() != self._pid and not self.done():
             raise RuntimeError(FORKED)
+
+
+def begin(future: Future[Any]) -> bool:
+    """False if it was cancelled. It runs already if it was sent ahead to a worker that died."""
+    return future.running() or future.set_running_or_notify_cancel()
 
 
 def settle(future: Future[Any], trace: str, pickled: bytes) -> None:

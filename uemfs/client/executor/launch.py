@@ -3,7 +3,7 @@
 import os
 import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from uemfs.client.caller import is_within
 from uemfs.client.executor.same_host import OFFER
@@ -17,13 +17,13 @@ _START = (
     "import os, sys; own = sys.path[:]; sys.path += sys.argv[1:]; "
     "from uemfs.client.executor import worker; "
     "sys.path[:] = {path}; del sys.argv[1:]; "
-    "worker.start({ready!r}) if hasattr(worker, 'start') "
+    "worker.start({ready!r}, bytes.fromhex({mark!r})) if hasattr(worker, 'start') "
     "else (os.write(1, {ready!r}), worker.serve())"
 )
 _FLAGS = {"ignore_environment": "-E", "no_user_site": "-s", "no_site": "-S", "optimize": "-O"}
 
 
-def command(python: str) -> list[str]:
+def command(python: str, mark: bytes = b"", python_path: str = "") -> list[str]:
     paths = _own_paths()
     flags = [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
     path = "sys.argv[1:]"
@@ -33,7 +33,8 @@ def command(python: str) -> list[str]:
         libraries += site.getsitepackages()
         paths, flags = [it for it in paths if not is_within(it, libraries)], []
         path += " + own"
-    start = _START.format(path=path, ready=_READY)
+    paths = [*map(os.path.abspath, filter(None, python_path.split(os.pathsep))), *paths]
+    start = _START.format(path=path, ready=_READY, mark=mark.hex())
     return [
         python,
         BLOCK_SIGINT,
@@ -45,12 +46,21 @@ def command(python: str) -> list[str]:
     ]
 
 
-def settings() -> list[list[str]]:
+def settings(env: Mapping[str, str]) -> list[list[str]]:
+    """Those that change the workers' environment from the caller's."""
+    for name, value in env.items():
+        if not (isinstance(name, str) and isinstance(value, str)):
+            raise TypeError(f"the names and values of env must be strings: {name!r}: {value!r}")
+        if not name or "=" in name:
+            raise ValueError(f"{name!r} cannot be the name of an environment variable")
+    return [["env", f"{name}={escaped(value)}"] for name, value in {**_path_now(), **env}.items()]
+
+
+def _path_now() -> dict[str, str]:
     """A relative PYTHONPATH would name other directories, if the caller has changed its own."""
     given, paths = os.environ.get("PYTHONPATH", "").split(os.pathsep), _own_paths()
     kept = [it for it in given if os.path.isabs(it) or os.path.abspath(it) in paths]
-    path = escaped(os.pathsep.join(kept))
-    return [] if given in (kept, [""]) else [["env", f"PYTHONPATH={path}"]]
+    return {} if given in (kept, [""]) else {"PYTHONPATH": os.pathsep.join(kept)}
 
 
 def await_ready(chunks: Iterator[bytes]) -> tuple[bytes, bytes, bytes]:

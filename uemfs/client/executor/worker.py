@@ -12,30 +12,31 @@ import cloudpickle
 
 from uemfs.client.executor.frames import bodies, frame
 from uemfs.client.executor.same_host import CallerListener
+from uemfs.client.executor.supervisor import supervise
 
 _READ_BYTES = 1 << 16
 _STREAMS = "stdin", "stdout", "stderr"
 
 
-def start(ready: bytes) -> None:
+def start(ready: bytes, mark: bytes) -> None:
     listener = None
     with suppress(OSError):  # its standard streams will do
         listener = CallerListener()
     os.write(1, listener.offer + ready if listener else ready)
-    serve(listener)
+    serve(listener, mark)
 
 
-def serve(listener: CallerListener | None = None) -> None:
+def serve(listener: CallerListener | None = None, mark: bytes = b"") -> None:
     """SIGINT raises KeyboardInterrupt in a call, as in the caller. Between calls it ends us."""
     try:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        _make_calls(listener)
+        _make_calls(listener, mark)
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
 
 
-def _make_calls(listener: CallerListener | None) -> None:
+def _make_calls(listener: CallerListener | None, mark: bytes) -> None:
     calls, answers = os.dup(0), os.dup(1)
     # What a function reads or prints must not be taken for a call or an answer.
     standard = os.open(os.devnull, os.O_RDONLY), os.dup(2), os.dup(2)
@@ -43,10 +44,14 @@ def _make_calls(listener: CallerListener | None) -> None:
         os.dup2(descriptor, number)
     _flush()
     sys.stdout = open(1, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-    pid, private = os.getpid(), [calls, answers]
+    private = [calls, answers]
     if listener and (connection := listener.accept(otherwise=calls)) is not None:
         private.append(connection)  # the streams stay open, for their end tells of ours
         calls = answers = connection
+    chunks = iter(lambda: os.read(calls, _READ_BYTES), b"")
+    if mark:
+        chunks = supervise(chunks, answers, mark)
+    pid = os.getpid()
 
     def close_in_child() -> None:
         """A child that kept the pipes open would hide the worker's death from the caller."""
@@ -54,7 +59,7 @@ def _make_calls(listener: CallerListener | None) -> None:
             os.close(private.pop())
 
     os.register_at_fork(after_in_child=close_in_child)
-    for some in bodies(iter(lambda: os.read(calls, _READ_BYTES), b"")):
+    for some in bodies(chunks):
         for call in some:
             rest = memoryview(frame(_answer(call, pid)))
             _restore(standard)
