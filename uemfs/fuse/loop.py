@@ -27,7 +27,7 @@ class FuseHandler(Protocol):
     transfer_bytes: int  # the largest read or write
     max_serving: float  # how many calls are served at once; the others wait in order
 
-    def admit(self, call: FuseCall, in_flight: int) -> Work | None:
+    def admit(self, call: FuseCall) -> Work | None:
         """The work that answers the call, which may block, or None if nothing is left to do.
 
         No other request is read meanwhile, so this must not block. OSError refuses the call.
@@ -118,7 +118,7 @@ class FuseLoop:
         if call.opcode == Op.INIT:  # the handler sees it too, but the kernel takes the first reply
             kernel.send(self._device, kernel.init_reply(call.request, self._handler.transfer_bytes))
         try:
-            return self._handler.admit(call, len(self._calls))
+            return self._handler.admit(call)
         except OSError as error:
             kernel.refuse(self._device, call.unique, error.errno or errno.EIO)
             return None

@@ -56,8 +56,9 @@ class TreeHandler:
         self._process = process
         self._closes: _Closes = {}
         self._forgets: list[bytes] = []
+        self._may_block: dict[FuseCall, None] = {}  # in the order of their arrival
 
-    def admit(self, call: FuseCall, in_flight: int) -> Work | None:
+    def admit(self, call: FuseCall) -> Work | None:
         if call.opcode == Op.INIT:  # libfuse takes no other request before it
             self._process(call.request)
             return None
@@ -68,7 +69,9 @@ class TreeHandler:
         earlier = self._closes.copy()
         if call.opcode == Op.RELEASE and kernel.releases_a_writer(call.request):
             self._closes[call] = threading.Event()
-        is_spare = call.opcode in _MAY_BLOCK and in_flight >= MAX_BLOCKED_CALLS
+        if call.opcode in _MAY_BLOCK:
+            self._may_block[call] = None
+        is_spare = call.opcode in _MAY_BLOCK and len(self._may_block) > MAX_BLOCKED_CALLS
         return partial(self._serve_briefly if is_spare else self._serve, call, earlier)
 
     def is_interrupted(self, call: FuseCall) -> bool:
@@ -110,11 +113,14 @@ class TreeHandler:
             serving.call = call
             self._process(call.request)
         finally:
+            self._may_block.pop(call, None)
             if finished := self._closes.pop(call, None):
                 finished.set()
 
     def _serve_briefly(self, call: FuseCall, earlier: _Closes) -> None:
         def refuse() -> None:
+            if call in list(self._may_block)[:MAX_BLOCKED_CALLS]:
+                return  # calls ahead of it have ended, so it is within the limit now
             call.refusal = OSError(errno.EDQUOT, "too many calls are blocked")
             call.cancel()
 

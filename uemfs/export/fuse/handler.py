@@ -24,7 +24,7 @@ class ExportHandler:
     def __init__(self, device: int, operations: Operations) -> None:
         self._device, self._operations = device, operations
 
-    def admit(self, call: FuseCall, in_flight: int) -> Work | None:
+    def admit(self, call: FuseCall) -> Work | None:
         if call.opcode in OPERATIONS:
             return partial(self._serve, call)
         if call.opcode in (Op.FORGET, Op.BATCH_FORGET):
