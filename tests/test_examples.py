@@ -1,8 +1,10 @@
 """The demo, and the example of a placement policy."""
 
+import runpy
 import sys
 from pathlib import Path
 
+import uemfs
 from harness.cluster import Cluster, finish
 from harness.needs import need_fuse
 
@@ -46,3 +48,21 @@ def test_the_drain_agent_drains_and_resumes_but_leaves_an_admins_drain(cluster):
         assert cluster.info("nodes/d")["reason"] == "new disk"
     finally:
         cluster.write("proc/query/kind=node/ctl", "resume\n")
+
+
+def test_the_drain_agent_moves_a_job_to_the_calmest_node(cluster, monkeypatch):
+    """The nodes share one host, so their loads are made up."""
+    tend = runpy.run_path(str(EXAMPLES / "drain_agent.py"))["tend"]
+    fixed = cluster.start("exec sleep 600", on="prefer:name=a")
+    job = cluster.start("warn USR1@1m", "exec sleep 600", on="prefer:name=a")
+    loads, real = {"a": "1000", "b": "0.2", "c": "0.1", "d": "0"}, uemfs.Cluster.nodes
+    monkeypatch.setattr(
+        uemfs.Cluster, "nodes", lambda *it: [n | {"load": loads[n["name"]]} for n in real(*it)]
+    )
+    try:
+        with cluster.connect() as api:
+            tend(api, 1, {})
+        cluster.await_info(f"proc/{job}", state="running", nodes="d", attempt=2)
+        assert cluster.info(f"proc/{fixed}")["nodes"] == "a"
+    finally:
+        cluster.uem("resume", "a")

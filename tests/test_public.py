@@ -19,9 +19,9 @@ MODULES = {
     "uemfs.registry.providers.programs": "Failed run",
 }
 METHODS = {
-    "Cluster": "allocate batch close ctl events job jobs ls"
-    " nodes read run shortfall stream submit wait wait_async write",
-    "Job": "close ctl detach exec feed info kill release"
+    "Cluster": "allocate batch close ctl drain events job jobs ls"
+    " nodes read resume run shortfall stream submit wait wait_async write",
+    "Job": "close ctl detach exec feed info kill migrate release"
     " requeue run_tasks set start stderr stdout stop stream wait",
 }
 

@@ -102,7 +102,9 @@ def test_a_range_grows_behind_the_jobs_that_wait_and_frees_its_idle_nodes(cluste
     job = cluster.start(on="num=1..8")
     add_tasks(cluster, job, [gate(tmp_path / "go")] * 6)
     cluster.await_info(f"proc/{job}", tasks_running=1)
+    cluster.await_info("policy", waiting=2)
     busy[0].end()  # b is now free, but held
+    cluster.await_info("nodes/b", cpus_free=1)
     busy[1].end()
     cluster.await_info(f"proc/{wide}", state="running")
     assert nodes_of(cluster, job) == ["a"]
@@ -161,8 +163,8 @@ def test_a_counting_program_moves_twice_across_crashes_and_uses_no_retry(cluster
         printed = next(followed)
         count_to(20)
         try:
-            cluster.write("nodes/a/ctl", "drain\n")
-            cluster.write("nodes/b/ctl", "drain --move new disk\n")
+            api.drain("a")
+            cluster.uem("drain", "--move", "--reason=new disk", "b")
             cluster.await_info(f"proc/{job}", state="running", nodes="c")
             assert cluster.info("nodes/b")["reason"] == "new disk"
         finally:
@@ -187,7 +189,7 @@ def test_a_list_moves_between_tasks(cluster, tmp_path):
     commands = [f"echo {it} >> {tmp_path}/log; {gate(tmp_path / 'go')}" for it in range(10)]
     job = begin(cluster, commands, on="name=a")
     eventually((tmp_path / "log").exists)
-    tell(cluster, job, "migrate name=c")
+    cluster.uem("migrate", job, "--to", "name=c")
     eventually(lambda: len((tmp_path / "log").read_text().split()) == 2)
     (tmp_path / "go").touch()
     assert cluster.wait(job) == 0

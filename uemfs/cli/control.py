@@ -1,4 +1,4 @@
-"""The commands that send a verb to jobs: `uem kill`, `set`, `stop`, `start` and `requeue`."""
+"""The commands that send a verb to jobs, such as `uem kill`, `set` and `requeue`."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -27,7 +27,8 @@ def kill(options: Options, *jobs: str) -> int:
 @UemCommand(
     "set JOB K=V...",
     "Change the terms of jobs. A waiting job may change any, and a running one its time\n"
-    "and mem. Only the first word selects by terms, so join those with slashes.",
+    "and mem, or if it is a task list or an allocation its num. Only the first word\n"
+    "selects by terms, so join those with slashes.",
     [ADDR],
     "uem set head.12 time=+1h mem=8G\nuem set name=sweep/state=queued priority=5",
     operand_help=SELECTION_HELP,
@@ -79,6 +80,26 @@ def start(options: Options, *jobs: str) -> int:
 def requeue(options: Options, *jobs: str) -> int:
     words = ["requeue", *["failed"] * options.failed, *filter(None, options.set.split("/"))]
     return _send("requeue", options, jobs, words)
+
+
+@UemCommand(
+    "migrate JOB...",
+    "Move task lists, and jobs that save on their warn signal, once there is room elsewhere.",
+    [
+        Option("--to TERMS", "where they are to go, such as name=n12 or os=mos", separator="/"),
+        Option("--off", "withdraw a move that has no room yet"),
+        ADDR,
+    ],
+    "uem migrate head.12\nuem migrate head.12 --to name=n12",
+    operand_help=SELECTION_HELP,
+).does
+def migrate(options: Options, *jobs: str) -> int:
+    if options.off and options.to:
+        raise Misuse("give --to or --off, not both")
+    if any(map(is_id, jobs)) and not all(map(is_id, jobs)):
+        raise Misuse("terms select jobs; to say where a job is to go, write --to TERMS")
+    words = ["migrate", *["off"] * options.off, *filter(None, options.to.split("/"))]
+    return _send("migrate", options, jobs, words)
 
 
 def _send(name: str, options: Options, jobs: Sequence[str], words: list[str]) -> int:

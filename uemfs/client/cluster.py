@@ -29,7 +29,7 @@ from uemfs.client.search import infos
 from uemfs.client.session import PATIENCE_S, Session
 from uemfs.client.submitting import NeedsClone, OpenRun
 from uemfs.client.terms import with_like
-from uemfs.client.text import Word, join
+from uemfs.client.text import Word, command, join, parse_info
 from uemfs.model.names import is_job_id, split_element
 from uemfs.ninep.incomplete import Incomplete
 
@@ -180,6 +180,18 @@ class Cluster:
     def nodes(self, terms: str = "") -> list[dict[str, str]]:
         """The `info` of each node that satisfies the terms."""
         return infos(self._session, "kind=node", terms)
+
+    def drain(self, node: str, reason: str = "", *, move: bool = False) -> None:
+        """Keep new jobs off the node. With `move`, those of its jobs that can move do so."""
+        directory = f"nodes/{node}"
+        self.write(f"{directory}/ctl", command("drain", *["--move"] * move, *reason.split()))
+        info = parse_info(self.read(f"{directory}/info")) if move else {}
+        if info.get("reason", "").startswith("--move"):  # as release 0.1.0 takes it
+            fault = f"{node} is drained, but its release of uemfs cannot move jobs; upgrade it"
+            raise OSError(errno.EOPNOTSUPP, fault)
+
+    def resume(self, node: str) -> None:
+        self.write(f"nodes/{node}/ctl", command("resume"))
 
     def ls(self, path: str = "") -> list[str]:
         try:

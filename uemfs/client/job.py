@@ -100,7 +100,7 @@ class Job:
         self.ctl("kill")
 
     def set(self, *terms: str) -> None:
-        """Change terms, as in `set("time=+1h", "mem=8G")`. Once it runs, only those two can."""
+        """Change terms, as in `set("time=+1h", "mem=8G")`. Once it runs, those and `num` can."""
         self.ctl("set", *terms)
 
     def stop(self) -> None:
@@ -114,6 +114,10 @@ class Job:
     def requeue(self, *terms: str, failed: bool = False) -> None:
         """Run it again, with those terms changed. With `failed`, only the tasks that failed."""
         self.ctl("requeue", *["failed"] * failed, *terms)
+
+    def migrate(self, *terms: str) -> None:
+        """Have it move to other nodes that satisfy the terms. This does not wait for the move."""
+        self.ctl("migrate", *terms)
 
     def detach(self) -> None:
         """Let a held job outlive this program."""
