@@ -110,6 +110,8 @@ async def test_a_long_job_is_answered_for_early_and_fills_the_node(tmp_path, mon
         assert await it.send(first) == Launched({"cpus": 1})
         assert any(patch.grants.get(first.start.ticket.job) for patch in it.patches)
         assert await it.send(it.request("echo other >> runs")) == Launched()
+        while not (tmp_path / "runs").exists():  # a start that has not begun would be undone
+            await asyncio.sleep(0.01)
     async with serving(tmp_path) as it:
         assert await it.send(first, again=True) == Launched({"cpus": 1})
         assert await it.send(first.start) == {}

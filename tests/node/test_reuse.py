@@ -4,8 +4,12 @@ import asyncio
 import os
 import resource
 import signal
+import subprocess
 import sys
+import tempfile
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,8 +17,11 @@ import pytest
 from harness.needs import need, need_program, need_root
 from harness.waiting import eventually
 from tests.node.members import Node, state_of
-from uemfs.node.running import accounts, runner, shepherds
+from uemfs.node.activity.gauge import Gauge
+from uemfs.node.running import accounts, peaks, runner, shepherds
+from uemfs.node.running.connection import ShepherdConnection
 
+REUSABLE_BYTES = peaks.REUSABLE_BYTES
 CPUS = sorted(os.sched_getaffinity(0))
 # The shepherd's pid, and then all that a program inherits.
 INHERITED = """
@@ -29,6 +36,8 @@ LAST_THREAD = "{} $(ls /proc/$PPID/task | grep -vx $PPID)"
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     monkeypatch.setattr(shepherds, "IDLE_S", 600)
+    # A program that is read from the disk for the first time is charged to its member.
+    monkeypatch.setattr(peaks, "REUSABLE_BYTES", 1 << 40)
 
 
 async def inherited(node, **options):
@@ -63,7 +72,7 @@ async def test_the_next_member_has_the_same_shepherd_and_inherits_nothing(node, 
         "prlimit --pid $PPID --locks=5:5",
         LAST_THREAD.format("renice -n 19 -p"),
         EACH_THREAD.format("renice -n 19 -p"),
-        EACH_THREAD.format("chrt --idle -p 0"),
+        EACH_THREAD.format("chrt --batch -p 0"),
         EACH_THREAD.format("ionice -c 3 -p"),
         EACH_THREAD.format(f"taskset -cp {CPUS[-1]}"),
         LAST_THREAD.format(f"taskset -cp {CPUS[-1]}"),
@@ -136,8 +145,7 @@ async def test_a_shepherd_goes_after_an_incident(node):
     eventually(lambda: not state_of(shepherd))
 
 
-async def test_accounting_begins_anew(node, monkeypatch):
-    monkeypatch.setattr(runner, "REUSABLE_BYTES", 1 << 40)
+async def test_accounting_begins_anew(node):
     work = "import os, time\nheld = b'x' * (16 << 20)\n"
     work += "while time.process_time() < 0.2: os.write(1, b'')"
     shepherd = await shepherd_of(node, cpus=(CPUS[0],))
@@ -153,6 +161,47 @@ async def test_accounting_begins_anew(node, monkeypatch):
     assert small.cpu_seconds < 0.1 < big.cpu_seconds and small.max_rss < 16 << 20 < big.max_rss
     assert small.usage.syscalls < 100 < big.usage.syscalls
     assert channel.earlier_cpu_s == pytest.approx(reaped_s, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "options"),
+    [
+        ("dd if=/dev/zero of=/dev/null bs=24M count=1", {}),
+        ("dd if=/dev/zero of=/dev/null bs=24M count=1", {"overrides": {"UEM_ULIMIT": "nofile=99"}}),
+        ("head -c 24M /dev/zero > left", {}),
+    ],
+    ids=["needed", "needed, and the shepherd is replaced", "left in memory"],
+)
+async def test_the_peak_of_memory_is_never_an_earlier_members(
+    tmp_path, monkeypatch, earlier, options
+):
+    monkeypatch.setattr(peaks, "REUSABLE_BYTES", REUSABLE_BYTES)
+    monkeypatch.setattr(runner, "MEASURED_CPU_S", 0)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
+        async with Node(tmp_path) as node:
+            need("mem" not in node.runner.unenforced, "memory cgroups")
+            large, _ = await node.run("sh", "-c", earlier, directory=in_memory)
+            small, _ = await node.run("true", **options)
+    assert small.peak < 20 << 20 < large.peak
+
+
+def test_a_v2_cgroup_carries_over_its_peak(tmp_path, monkeypatch):
+    """A directory stands in for the cgroup, for machines that have only v1."""
+    monkeypatch.setattr(peaks, "REUSABLE_BYTES", REUSABLE_BYTES)
+    (tmp_path / "memory.peak").write_text("900000\n")
+    with closing(peaks.CarriedOver(str(tmp_path), unified=True)) as carried:
+        assert carried.is_negligible()
+        (tmp_path / "memory.peak").write_text("9000000\n")
+        assert not carried.is_negligible()
+
+
+def test_a_sample_before_the_shepherd_has_answered_counts_no_earlier_member():
+    """This process stands in for the shepherd."""
+    while not os.times().children_user + os.times().children_system:
+        subprocess.run(["true"], check=True)
+    process = SimpleNamespace(channel=ShepherdConnection())
+    grant = SimpleNamespace(started_at=0.0, processes={0: process}, pinned={})
+    assert Gauge(grant, 0).read([os.getpid()], 1.0).total_s == 0
 
 
 async def test_a_shepherd_that_has_grown_goes_since_a_programs_peak_begins_at_its(node):

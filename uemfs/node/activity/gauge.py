@@ -53,8 +53,9 @@ class Gauge:
         if not shepherd:
             return None
         before, self._processes = self._processes, {}
-        channel = self.grant.processes[self.rank].channel
-        total_s = shepherd.reaped_s - channel.earlier_cpu_s if channel else 0.0
+        channel, total_s = self.grant.processes[self.rank].channel, 0.0
+        if channel and channel.answered:  # until then, what earlier members used is not known
+            total_s = shepherd.reaped_s - channel.earlier_cpu_s
         mem, span_s = 0, now - (self._at or now)
         threads: list[ThreadSample] = []
         for pid in tree[1:]:

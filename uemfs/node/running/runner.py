@@ -20,7 +20,7 @@ from uemfs.node.running.connection import ShepherdConnection
 from uemfs.node.running.context import add_context
 from uemfs.node.running.files import MemberFiles, MemberRecord, epoch_of, keys_in
 from uemfs.node.running.leftovers import kill_leftovers
-from uemfs.node.running.peaks import MEASURED_CPU_S, REUSABLE_BYTES, read_peaks
+from uemfs.node.running.peaks import MEASURED_CPU_S, read_peak
 from uemfs.node.running.process import Process
 from uemfs.node.running.shares import DiskShares
 from uemfs.node.running.shepherds import Shepherd, Shepherds, await_exit
@@ -213,9 +213,9 @@ class Runner:
                 if ended or channel.answered or not files.show_no_start():
                     break
             assert shepherd
+            if ended and channel.staying_pid and ended.cpu_seconds >= MEASURED_CPU_S:
+                await _measure(process)
             may_stay = channel.staying_pid and self.cgroups.are_as_planned(plan.directories)
-            if ended and may_stay and ended.cpu_seconds >= MEASURED_CPU_S:
-                may_stay = await _measure(process) <= REUSABLE_BYTES
             if ended and may_stay and self._shepherds.keep(shepherd, process, channel.staying_pid):
                 shepherd = None
                 self._shepherds.remove_socket(files)
@@ -281,11 +281,9 @@ class Runner:
         return ended
 
 
-async def _measure(process: Process) -> int:
-    """Note its peak of memory, and return that of its cgroup."""
-    reading = asyncio.to_thread(read_peaks, process.record.cgroups, process.mem_sampled)
-    process.mem_peak, of_cgroup = await reading
-    return of_cgroup
+async def _measure(process: Process) -> None:
+    cgroups = process.record.cgroups
+    process.mem_peak = await asyncio.to_thread(read_peak, cgroups, process.mem_sampled)
 
 
 def _spooled(order: Order) -> tuple[int, ...]:

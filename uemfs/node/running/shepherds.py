@@ -19,6 +19,7 @@ from uemfs.node.running import exits
 from uemfs.node.running.cgroups import CgroupPlan
 from uemfs.node.running.connection import ShepherdSocket
 from uemfs.node.running.files import MemberFiles
+from uemfs.node.running.peaks import CarriedOver
 from uemfs.node.running.process import Process
 from uemfs.node.running.zygote import Zygote
 from uemfs.node.shepherd.order import Order
@@ -43,6 +44,15 @@ class Shepherd:
         self.name = ""  # its socket's lasting one, once it has been idle
         self.idle_until = 0.0
         self._pid, self._stat = 0, -1
+        self._carried: CarriedOver | None = None
+
+    def has_clear_cgroup(self) -> bool:
+        """Whether nothing of its last member would show in the peak of the next."""
+        try:
+            self._carried = self._carried or CarriedOver(self.plan.memory_cgroup, self.plan.unified)
+            return self._carried.is_negligible()
+        except OSError:
+            return False
 
     def watch(self, pid: int, mark: int) -> None:
         """An open file in /proc stays with its process, even if another gets the same id."""
@@ -64,7 +74,9 @@ class Shepherd:
         self.socket.close()
         if self._stat >= 0:
             os.close(self._stat)
-        self._pid, self._stat = 0, -1
+        if self._carried:
+            self._carried.close()
+        self._pid, self._stat, self._carried = 0, -1, None
 
 
 class Shepherds:
@@ -122,7 +134,7 @@ class Shepherds:
 
     def keep(self, shepherd: Shepherd, process: Process, pid: int) -> bool:
         """Have it wait for another member, if it can."""
-        if shepherd.socket.is_closed or shepherd.socket.unsent:
+        if shepherd.socket.is_closed or shepherd.socket.unsent or not shepherd.has_clear_cgroup():
             return False
         if not shepherd.name:
             name, here = f"{_LASTING}{next(self._numbers)}", self._sockets

@@ -79,8 +79,7 @@ class OwnProcess:
             self.share = os.open(order.share, O_PATH)
             self.entrances = process_tree.make_cgroups(order)
             self._peak = MemoryPeak(order)
-        else:
-            self._peak.reset()
+        self._peak.reset()  # even a first member may have the cgroups of a shepherd that went
         if not order.slots and (is_first or not order.memory_cgroup):
             self.oom_kills = OomKills(order, order.memory_cgroup)
         if (hard := resource.getrlimit(RLIMIT_LOCKS)[1]) == resource.RLIM_INFINITY:
