@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from harness.needs import need
 from tests.node.members import ME
 from uemfs.model.events import Inherited, JobSettings
 from uemfs.model.record import Facts, Patch
 from uemfs.model.resources import GrantSummary, Ticket, Want
+from uemfs.node.activity.manager import CpuManager
+from uemfs.node.running import runner
 from uemfs.node.service import NodeOptions, NodeService
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages import launch
@@ -118,6 +121,31 @@ async def test_a_long_job_is_answered_for_early_and_fills_the_node(tmp_path, mon
         (tmp_path / "go").touch()
         await it.node.grants.changes.until(lambda: not it.node.grants.unsettled)
     assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize("start_wait_s", [600, 0], ids=["prompt", "slow"])
+async def test_a_malleable_job_is_moved_only_once_it_has_started(
+    tmp_path, monkeypatch, start_wait_s
+):
+    """Or its shepherd would pin it to CPUs that its cpuset no longer has, and fail."""
+    monkeypatch.setattr(launch, "LAUNCH_ANSWER_S", 0.01)
+    monkeypatch.setattr(runner, "START_WAIT_S", start_wait_s)
+    had_started, move = asyncio.Queue(), CpuManager._move
+
+    def noting(manager, grant, rank, share):
+        had_started.put_nowait(grant.processes[rank].channel.started)
+        return move(manager, grant, rank, share)
+
+    monkeypatch.setattr(CpuManager, "_move", noting)
+    async with serving(tmp_path) as it:
+        request = it.request("exec sleep 600")
+        want = replace(request.reserve.want, malleable=True)
+        assert (await it.send(request, reserve=replace(request.reserve, want=want))).granted
+        try:
+            need(it.node.grants.resources.malleable, "the right to move threads")
+            assert await had_started.get()
+        finally:
+            await it.node.halt()
 
 
 async def test_a_launch_that_comes_after_the_question_never_starts(tmp_path, monkeypatch):

@@ -153,7 +153,7 @@ class CpuManager:
             moves = {
                 key: (member.share, self._move(*key, member.share))
                 for key, member in self._known.items()
-                if member.share != member.applied and key[0].runs(key[1])
+                if member.share != member.applied and _has_started(*key)
             }
             if not moves:
                 return
@@ -170,6 +170,12 @@ class CpuManager:
         cpus = tuple(sorted(set(self._system.real_cpus(share.cpus))))
         cpuset = self._runner.cgroups.take_cpuset(record.cgroups)
         return Move(record.mark, cpuset, cpus, share.gives_way if grant.is_added else None)
+
+
+def _has_started(grant: Grant, rank: int) -> bool:
+    """Until then its shepherd may yet pin it, which fails if its cpuset has been moved."""
+    channel = grant.processes[rank].channel if grant.runs(rank) else None
+    return channel is not None and channel.started
 
 
 def _reserved(grant: Grant) -> dict[_Key, tuple[int, ...]]:

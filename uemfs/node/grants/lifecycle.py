@@ -113,7 +113,8 @@ class Grants:
         self._record_start(grant, start)
         grant.answer = asyncio.get_running_loop().create_future()
         self._admit(grant)
-        if hooks or start.has_input or not start.argv or len(grant.record.ranks) > 1:
+        is_awaited = hooks or start.has_input or grant.record.malleable  # the program's start
+        if is_awaited or not start.argv or len(grant.record.ranks) > 1:
             self._tasks.start(self._spawn(grant, start, hooks))
         else:  # this does not wait, so it cannot be cancelled halfway
             await self._spawn(grant, start, (), launch.LAUNCH_ANSWER_S)
