@@ -102,6 +102,9 @@ class LiveMachine(Machine):
     def has_room_on(self, job: Job, name: str) -> bool:
         return self._timeline(name).earliest(self._demands[job.kind].want, self.now) == self.now
 
+    def demand_of(self, job: Job) -> Demand:
+        return self._demands[job.kind]
+
     def nodes_for(self, job: Job) -> Collection[str]:
         """Those that it may use, whether or not they have room."""
         demand = self._demands[job.kind]
@@ -239,10 +242,10 @@ class LiveMachine(Machine):
     def _slot(self, job: Job, not_before: float) -> tuple[float, list[str]]:
         key = job.kind, max(self.now, not_before)
         if key not in self._slots:
-            self._slots[key] = self._find_slot(self._demands[job.kind], job.nodes, key[1])
+            self._slots[key] = self.find_slot(self._demands[job.kind], job.nodes, key[1])
         return self._slots[key]
 
-    def _find_slot(self, demand: Demand, count: int, start: float) -> tuple[float, list[str]]:
+    def find_slot(self, demand: Demand, count: int, start: float) -> tuple[float, list[str]]:
         """Among more and more of the nodes, until none of the others could be better."""
         want, step = demand.want, count + FEW
         if len(demand.nodes) <= step or start > self.now:

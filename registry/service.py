@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from uemfs.peer.concurrency import TaskSet
 from uemfs.peer.mesh import Handlers, Mesh
-from uemfs.peer.messages import registry, server
+from uemfs.peer.messages import booking, registry, server
 from uemfs.peer.messages.node import SetHolds
 from uemfs.peer.own_record import OwnRecord
 from uemfs.policies.settings import PolicySettings
@@ -25,6 +25,7 @@ from uemfs.registry.placing.placer import Placer
 from uemfs.registry.placing.reserver import Reserver
 from uemfs.registry.placing.retuning import Retuner
 from uemfs.registry.policy_process import PolicyProcess
+from uemfs.registry.queue.bookings import Bookings
 from uemfs.registry.queue.discipline import ActiveDiscipline
 from uemfs.registry.queue.holds import HoldGuard, QueueHolds
 from uemfs.registry.queue.service import JobQueue
@@ -67,6 +68,9 @@ class Registry:
         tasks = TaskSet()
         retuner = Retuner(mesh, index, reserver, tasks)
         queue = JobQueue(index, reserver, discipline, holds, retuner, tasks)
+        self._bookings = Bookings(
+            mesh, index, hierarchy, database, reserver, discipline, holds, queue, tasks
+        )
         tuning = Tuning(database, event_log, index, discipline, socket)
         self._to_close = tuning, tasks, holds, discipline.worker, reserver, worker
 
@@ -78,7 +82,9 @@ class Registry:
                 providers, mesh, index, event_log, self.known_servers, queue, reserver
             )
         self._search = IndexSearch(index, placement, self.providers)
-        self._placer = Placer(mesh, index, hierarchy, placement, reserver, queue, self.providers)
+        self._placer = Placer(
+            mesh, index, hierarchy, placement, reserver, queue, self._bookings, self.providers
+        )
         self._memory = MemoryChooser(index, event_log)
         self._hold_guard = HoldGuard(own_record, hierarchy)
         self.controls = Controls(
@@ -111,6 +117,9 @@ class Registry:
             registry.CheckTerms: self._placer.check_terms,
             registry.CountBacklog: self.controls.queue.count_backlog,
             registry.GetQueueInfo: self._placer.queue_info,
+            booking.Book: self._bookings.book,
+            booking.KeepBooking: self._bookings.keep,
+            booking.Unbook: self._bookings.unbook,
             SetHolds: self._hold_guard.set_holds,
             server.PolicyInfo: self.controls.info,
             # The files `events`, `history` and `trace`

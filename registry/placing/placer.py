@@ -18,6 +18,7 @@ from uemfs.registry.hierarchy import Hierarchy
 from uemfs.registry.index import Index
 from uemfs.registry.placing.active_policy import ActivePolicy
 from uemfs.registry.placing.reserver import PendingJob, Reserver
+from uemfs.registry.queue.bookings import Bookings
 from uemfs.registry.queue.service import JobQueue
 
 if TYPE_CHECKING:
@@ -36,9 +37,10 @@ class Placer:
         placement: ActivePolicy,
         reserver: Reserver,
         queue: JobQueue,
+        bookings: Bookings,
         providers: "Providers | None",
     ) -> None:
-        self._providers = providers
+        self._providers, self._bookings = providers, bookings
         self._mesh, self._index, self._hierarchy = mesh, index, hierarchy
         self._placement, self._reserver, self._queue = placement, reserver, queue
         hierarchy.on_lineage.append(self._lineage_changed)
@@ -104,11 +106,13 @@ class Placer:
         if not may_wait:
             return await self._place_now(pending)
         pending = self._queue.admit(pending)
-        if self._queue.may_skip_round(pending) and (placed := await self._try(pending)):
+        line = self._bookings if self._bookings.has(pending) else self._queue
+        may_skip = line is self._queue and self._queue.may_skip_round(pending)
+        if may_skip and (placed := await self._try(pending)):
             return placed
         if hierarchy.parent and not pending.alone:
             return None
-        choice = await self._queue.await_turn(pending)
+        choice = await line.await_turn(pending)
         placed = await self._reserver.reserve(choice) if choice else None
         if choice and not placed:
             await asyncio.sleep(REFUSED_PAUSE_S)

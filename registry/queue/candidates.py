@@ -9,6 +9,7 @@ from uemfs.model.record import Patch, ServerRecord
 from uemfs.model.resources import Hold
 from uemfs.model.systems import MEASURED
 from uemfs.policies.families import family_of, size_of
+from uemfs.policies.live_machine import Holds
 from uemfs.policies.node_view import Demand, NodeView
 from uemfs.policies.settings import PolicySettings
 from uemfs.registry.index import Index
@@ -102,13 +103,14 @@ class Candidates:
         lacks = (_lack_beside_submitter(pending, it) for it in self._table.records(nodes))
         return next(filter(None, lacks), "")
 
-    def view(self, settings: PolicySettings) -> NodeView:
+    def view(self, settings: PolicySettings, booked: Holds | None = None) -> NodeView:
         count, until = settings.kept_nodes(time.time())
-        added = {}
+        added = dict(booked or {})
         if count:
             now = time.monotonic()
             for_nobody = Hold(now - 1, now + until - time.time())
-            added = dict.fromkeys(kept_for_interactive_work(self._index, count), for_nobody)
+            for name in kept_for_interactive_work(self._index, count):
+                added[name] = [*added.get(name, ()), for_nobody]
         return IndexedView(self._table, self._epoch, added)
 
     def has_room(self) -> bool:

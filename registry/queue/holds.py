@@ -1,7 +1,7 @@
 """Putting the queue's promises on the nodes, which then refuse whatever would break them.
 
-Holds are not stored. A node drops them when its way to the top changes, and the owner sends
-them to any node whose record differs from what it wants.
+A node drops the discipline's holds when its way to the top changes, and keeps those that are
+booked for deadlines. The owner sends them to any node whose record differs from what it wants.
 """
 
 import asyncio
@@ -32,7 +32,8 @@ class QueueHolds:
 
     def __init__(self, mesh: Mesh, index: Index, hierarchy: Hierarchy) -> None:
         self.epoch = time.time_ns()
-        self.wanted: dict[str, list[Hold]] = {}
+        self.wanted: dict[str, list[Hold]] = {}  # by the discipline
+        self.booked: dict[str, list[Hold]] = {}
         self._mesh, self._index, self._hierarchy = mesh, index, hierarchy
         self._holding: set[str] = set()  # the nodes whose records show holds for jobs
         self._serials = count()
@@ -45,6 +46,10 @@ class QueueHolds:
         self.wanted = holds
         if not self._timer or not holds:
             self._send()
+
+    def book(self, holds: dict[str, list[Hold]]) -> None:
+        self.booked = holds
+        self._send()
 
     async def flush(self) -> None:
         """Wait, though not for long, until the nodes have what is wanted."""
@@ -63,30 +68,36 @@ class QueueHolds:
             has_some = any(hold.job for hold in record.holds)
             (self._holding.add if has_some else self._holding.discard)(record.name)
             self._changes.notify()
-            if not self._timer and (has_some or self.wanted):
+            if not self._timer and (has_some or self.wanted or self.booked):
                 self._timer = asyncio.get_running_loop().call_later(PAUSE_S, self._send)
 
     def _differing(self) -> list[str]:
         if self._hierarchy.parent:
             return []
-        index, now = self._index, time.monotonic()
+        index, names = self._index, {*self._holding, *self.wanted, *self.booked}
         return [
             record.name
-            for record in filter(None, map(index.records.get, {*self._holding, *self.wanted}))
+            for record in filter(None, map(index.records.get, names))
             if record.state != "down" and not index.sources[record.name].is_peer
-            if not _agree(
-                [it for it in record.holds if it.job], self.wanted.get(record.name, ()), now
-            )
+            if not self._is_current(record)
         ]
+
+    def _is_current(self, node: ServerRecord) -> bool:
+        ours = [it for it in node.holds if it.job and (not it.site or it.site == self._mesh.name)]
+        is_of_epoch = all(it.epoch == self.epoch for it in ours if it.site)
+        return is_of_epoch and _agree(ours, self._due(node.name), time.monotonic())
+
+    def _due(self, name: str) -> tuple[Hold, ...]:
+        return *self.booked.get(name, ()), *self.wanted.get(name, ())
 
     def _send(self) -> None:
         if self._timer:
             self._timer.cancel()
         groups: dict[str, list[str]] = {}
         for name in self._differing():
-            groups.setdefault(repr(self.wanted.get(name)), []).append(name)
+            groups.setdefault(repr(self._due(name)), []).append(name)
         for names in groups.values():
-            holds = tuple(self.wanted.get(names[0], ()))
+            holds = self._due(names[0])
             request = SetHolds(self.epoch, next(self._serials), time.monotonic(), holds)
             self._tasks.start(self._mesh.scatter(names, request))
         self._timer = asyncio.get_running_loop().call_later(PAUSE_S, self._send) if groups else None
@@ -117,11 +128,18 @@ class HoldGuard:
         holds = (
             replace(it.shifted(shift_s), epoch=request.epoch) for it in request.holds if it.job
         )
-        self._show(*holds)
+        self._show(*holds, *self._booked_except_by({owner}))
 
     def _owner_changed(self) -> None:
         self._latest = (0, 0)
-        self._show()
+        hierarchy, name = self._hierarchy, self._own_record.name
+        # A server that has another above it has dropped its bookings.
+        lower = [name, *(it for it, _ in hierarchy.ancestors)][:-1] if hierarchy.parent else []
+        self._show(*self._booked_except_by(set(lower)))
+
+    def _booked_except_by(self, sites: set[str]) -> list[Hold]:
+        holds, now = self._own_record.record.holds, time.monotonic()
+        return [it for it in holds if it.site and it.site not in sites and it.end > now]
 
     def _show(self, *for_jobs: Hold) -> None:
         shown = self._own_record.record.holds

@@ -1,6 +1,6 @@
 """The nodes as a discipline sees them, read from the index only as far as it asks."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from math import inf
 from operator import attrgetter
@@ -18,9 +18,9 @@ _Amounts = tuple[tuple[str, int], ...]
 
 
 class IndexedView(NodeView):
-    """With what is being reserved, and without the holds of the queue that has this epoch."""
+    """With what is being reserved, and with `added_holds` for those of this epoch's queue."""
 
-    def __init__(self, table: NodeTable, epoch: int, added_holds: dict[str, Hold]) -> None:
+    def __init__(self, table: NodeTable, epoch: int, added_holds: Mapping[str, list[Hold]]) -> None:
         self._table, self._epoch, self._added_holds = table, epoch, added_holds
         self._read: dict[str, ServerRecord] = {}
         self.not_full = room.not_full(table).bit_count()
@@ -35,9 +35,12 @@ class IndexedView(NodeView):
         if name not in self._read:
             record = self._table.with_pending(name)
             if record.holds or name in self._added_holds:
-                holds = [hold for hold in record.holds if hold.epoch != self._epoch]
-                holds += filter(None, [self._added_holds.get(name)])
-                record = replace(record, holds=tuple(holds))
+                added = self._added_holds.get(name, [])
+                jobs = {hold.job for hold in added if hold.job}  # after a restart, in an old epoch
+                holds = (it for it in record.holds if it.epoch != self._epoch)
+                record = replace(
+                    record, holds=(*(it for it in holds if it.job not in jobs), *added)
+                )
             self._read[name] = record
         return self._read[name]
 

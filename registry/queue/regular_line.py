@@ -18,11 +18,12 @@ from uemfs.policies.live_machine import Addition, Holds, LiveMachine, Step
 from uemfs.policies.waiting import Job
 from uemfs.registry.index import Index
 from uemfs.registry.placing.reserver import Allowed, PendingJob, Reserver
-from uemfs.registry.queue.candidates import Candidates
+from uemfs.registry.queue.candidates import Candidates, kept_for_interactive_work
 from uemfs.registry.queue.discipline import ActiveDiscipline
 from uemfs.registry.queue.history import needs_of
 from uemfs.registry.queue.holds import PAUSE_S, QueueHolds
 from uemfs.registry.queue.line import Info, Waiter, WaitingLine
+from uemfs.registry.queue.slots import TimeSlot, first_slot, plan_those_ahead
 from uemfs.registry.queue.window import Window
 
 
@@ -35,7 +36,7 @@ class RegularLine(WaitingLine):
         self._candidates = Candidates(index, holds.epoch)
         self._jobs: dict[str, Job] = {}
         self._numbers: set[int] = set()
-        self.window = Window(self._kinds, self._jobs, index, self._candidates, discipline)
+        self.window = Window(self._kinds, self._jobs, index, self._candidates, discipline, holds)
         self._declined = self.window.declined
         self._estimates: dict[str, float] | None = None
         self._has_started = False  # in this round
@@ -54,6 +55,7 @@ class RegularLine(WaitingLine):
         return (
             discipline.is_built_in
             and not discipline.paused_by
+            and not self._holds.booked
             and settings.is_open(pending.queue, now)
             and not settings.kept_nodes(now)[0]
         )
@@ -120,6 +122,31 @@ class RegularLine(WaitingLine):
             for key, value in ("estimated_start", start), ("time", job.limit):
                 info[key] = "" if value == inf else format_number(value)
         return infos
+
+    async def slot_for(self, pending: PendingJob, not_before: float) -> TimeSlot | None:
+        """Its turn, behind all promises and older jobs. None if too few nodes could serve it."""
+        machine, settings = await self.window.machine(), self._discipline.settings
+        if not (demand := self._candidates.demand(pending)):
+            return None
+        job, prime = self._job(pending), settings.prime
+        job.prioritise(settings.queues[job.queue].priority if job.queue in settings.queues else 0)
+        machine.apply_holds(self._holds.wanted)
+        for name, holds in self._holds.booked.items():
+            for hold in holds:
+                if hold.job == job.id:  # what it has already is free for it
+                    amounts = {counter: -amount for counter, amount in hold.amounts.items()}
+                    machine.apply_holds({name: [msgspec.structs.replace(hold, amounts=amounts)]})
+        unseen = {
+            kind: len(alike)
+            - machine.waiting.count(kind)
+            + sum(
+                map(self.backlogs.behind, {it.pending.line.name for it in alike if it.pending.line})
+            )
+            for kind, alike in self._kinds.items()
+        }
+        start = max(not_before, plan_those_ahead(machine, self._index, job, demand, unseen))
+        kept = kept_for_interactive_work(self._index, prime.interactive_nodes if prime else 0)
+        return first_slot(machine, settings, job, demand, kept, start)
 
     async def _start_only_kind(self) -> bool:
         """While all that wait are alike, they start by age, and that needs no plan."""

@@ -27,6 +27,7 @@ from uemfs.registry.queue.holds import QueueHolds
 from uemfs.registry.queue.line import Info, WaitingLine
 from uemfs.registry.queue.plain_line import PlainLine
 from uemfs.registry.queue.regular_line import RegularLine
+from uemfs.registry.queue.slots import TimeSlot
 
 REST_SHARE = 3  # after a round that starts nothing, rest this many times as long as it took
 MAX_REST_S = 0.5
@@ -114,6 +115,9 @@ class JobQueue:
             elif not waiter.turn.exception() and (choice := waiter.turn.result()):
                 self._reserver.drop(choice)
             raise
+
+    async def slot_for(self, pending: PendingJob, not_before: float) -> TimeSlot | None:
+        return await self._batch.slot_for(pending, not_before)
 
     async def settle(self) -> None:
         """Wait, though not for long, until the nodes hold what the waiting jobs are due."""

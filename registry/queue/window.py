@@ -17,6 +17,7 @@ from uemfs.policies.waiting import Job, Waiting
 from uemfs.registry.index import Index
 from uemfs.registry.queue.candidates import Candidates
 from uemfs.registry.queue.discipline import ActiveDiscipline
+from uemfs.registry.queue.holds import QueueHolds
 from uemfs.registry.queue.line import Waiter
 
 MAX_JOBS = 10_000
@@ -32,10 +33,11 @@ class Window:
         index: Index,
         candidates: Candidates,
         discipline: ActiveDiscipline,
+        holds: QueueHolds,
     ) -> None:
         self.declined: dict[str, str] = {}  # by kind: why the placement policy took too few nodes
         self._kinds, self._jobs, self._index = kinds, jobs, index
-        self._candidates, self._discipline = candidates, discipline
+        self._candidates, self._discipline, self._holds = candidates, discipline, holds
         self._waiting = Waiting()
         self._shown, self._later = Families[Demand](), Families[Demand]()
         self._places: dict[str, int] = {}  # of the later kinds' oldest jobs
@@ -77,7 +79,7 @@ class Window:
         async with self._updating:
             await self._update()
         now, shown, later = time.monotonic(), self._shown.by_kind, self._later.by_kind
-        nodes = self._candidates.view(self._discipline.settings)
+        nodes = self._candidates.view(self._discipline.settings, self._holds.booked)
         if more := {kind: later[kind] for kind in page if kind in later}:
             first = self._waiting.leaders[:PAGE_KINDS]
             waiting = Waiting([*first, *map(self._leader, more)])

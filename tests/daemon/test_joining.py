@@ -128,6 +128,30 @@ def test_the_roots_of_two_sites_share_their_nodes(daemons):
         assert {"east", "west"} < set(east.ls("views/phys"))
 
 
+def test_of_two_sites_the_one_that_can_meet_a_deadline_gets_the_job(daemons):
+    daemons.start("registry", "east")
+    daemons.start("registry", "west", peers=daemons.address("east"))
+    daemons.start("node", "e1", parent=daemons.address("east"), cpus=1)
+    daemons.start("node", "w1", parent=daemons.address("west"), cpus=1)
+    for place in "east", "west":
+        daemons.await_nodes(place, "e1", "w1")
+    with daemons.connect("east") as east, daemons.connect("west") as west:
+        submit = partial(east.submit, ["printenv", "UEM_NODE"])
+        with east.allocate("time=3h"), west.allocate("time=1h") as shorter:
+            with pytest.raises(OSError, match=r"earliest possible is \S+, at west"):
+                submit(on="time=30m/deadline=+1h")
+            urgent, patient = (submit(on=f"time=30m/deadline={it}") for it in ("+2h", "+4h"))
+            assert [it.info()["booked_at"] for it in (urgent, patient)] == ["west", "east"]
+            later = west.submit(["sleep", "600"], on="name=w1/time=2h")
+            with pytest.raises(OSError, match="earliest possible"):
+                west.submit(["true"], on="time=30m/deadline=+100m")
+            shorter.release()
+            assert urgent.stdout() == b"w1\n"
+            eventually(lambda: later.info()["state"] == "running")
+            later.release()
+        assert patient.stdout() == b"e1\n"
+
+
 def test_a_second_daemon_with_one_name_is_refused(daemons):
     daemons.start("registry", "top", level=2)
     daemons.start("registry", "rack", parent=daemons.address("top"))

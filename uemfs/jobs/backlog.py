@@ -272,6 +272,7 @@ def _may_be_compact(job: HomeJob) -> bool:
     state, settings = job.state, job.state.settings
     is_plain = not (state.is_list or settings.element or settings.loans or state.splices)
     is_queued = state.submission.mode == "queue" and not state.submission.has_input
+    is_plain = is_plain and not (state.query.has_deadline or state.booked)
     return is_plain and is_queued and is_waiting(state) and not job.unrecorded
 
 

@@ -70,15 +70,24 @@ class LiveFigures:
         info, attempt = dict.fromkeys(JOB_KEYS, ""), state.attempt
         ranks = self._readings.keys() if rank is None else self._readings.keys() & {rank}
         info |= summed(self._readings[it] for it in ranks if it not in attempt.outcomes)
-        now, last = time.time(), self._last
-        if not last and counts.get("tasks"):
-            last = _Mark(now, (counts["tasks_done"] + counts["tasks_failed"]) / counts["tasks"])
+        now, last = time.time(), self._latest(counts)
+        if last:
             info["progress"] = _rounded_down(last.fraction)
         start = _Mark(state.attempt.started_at, 0)
         end = min(self._projected_end(start, last), start.at + (attempt.placed.time_s or math.inf))
         if end < now + _FARTHEST_S:
             info["estimated_end"] = format_number(max(end, now))
         return info | state.tags | self.reported()
+
+    def projected_end(self, state: JobState, counts: Mapping[str, int]) -> float:
+        """Of a job that runs, by its progress alone; infinite if it has made none."""
+        assert state.attempt and state.attempt.started_at
+        return self._projected_end(_Mark(state.attempt.started_at, 0), self._latest(counts))
+
+    def _latest(self, counts: Mapping[str, int]) -> _Mark | None:
+        if self._last or not counts.get("tasks"):
+            return self._last
+        return _Mark(time.time(), (counts["tasks_done"] + counts["tasks_failed"]) / counts["tasks"])
 
     def _projected_end(self, start: _Mark, last: _Mark | None) -> float:
         """At the pace since the first report, which leaves out the time taken to get going."""

@@ -12,6 +12,7 @@ from uemfs.jobs.arrays.array import ArrayHome
 from uemfs.jobs.arrays.service import Arrays
 from uemfs.jobs.backlog import JobBacklog, is_waiting
 from uemfs.jobs.job import HomeContext, HomeJob
+from uemfs.jobs.lifecycle.deadline import book_new
 from uemfs.jobs.lifecycle.driver import Driver
 from uemfs.jobs.lifecycle.launching import Discards
 from uemfs.jobs.lifecycle.placing import enter_queue, place
@@ -159,7 +160,10 @@ class Home:
         """A job that is not stored yet. Give it to `submit` in the same turn of the loop."""
         await self._make_room()
         self._check_limits(submission.user)
-        return HomeJob.draft(self.context, submission)
+        job = HomeJob.draft(self.context, submission)
+        if job.state.query.has_deadline:
+            await book_new(job)
+        return job
 
     async def _make_room(self) -> None:
         await self.context.store.numbers.reserve()

@@ -1,4 +1,4 @@
-"""The value of `begin=`: the time before which a job does not start."""
+"""The values of `begin=` and `deadline=`."""
 
 import re
 import time
@@ -41,10 +41,10 @@ def moment(text: str, since: float) -> float:
 
 
 def pinned(term: str) -> str:
-    """The term as it is; but a `begin=` no longer depends on when its job was submitted."""
+    """The term as it is; but such a time no longer depends on when its job was submitted."""
     key, _, value = term.partition("=")
-    is_begin = key.lower() == "begin" and ".." not in value
-    return f"begin={format_number(moment(value, time.time()))}" if is_begin else term
+    is_time = key.lower() in ("begin", "deadline") and ".." not in value
+    return f"{key.lower()}={format_number(moment(value, time.time()))}" if is_time else term
 
 
 def _next(hour: time_of_day, since: float) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from uemfs.model import begin, events, usage
+from uemfs.model import begin, deadline, events, usage
 from uemfs.model.job import JobState
 from uemfs.model.outcome import Outcome
 from uemfs.model.record import ServerRecord
@@ -65,6 +65,8 @@ def job_info(job: JobState) -> Info:
     info |= {key: _term_text(it) for key, it in query.requests.items() if key not in info}
     if "begin" in info:
         info["begin"] = _number(begin_time(job))
+    if query.has_deadline:
+        info |= _for_deadline(job)
     if attempt and attempt.placed.queue:
         info["queue"] = attempt.placed.queue
     if job.tally:
@@ -80,6 +82,15 @@ def job_info(job: JobState) -> Info:
     if job.settings.array:
         info |= dict.fromkeys(outcome_info(None).keys() - {"exit"}, "")  # each element has its own
     return info | job.tags | _for_arrays(job)
+
+
+def _for_deadline(job: JobState) -> Info:
+    ends = deadline.window(job.query, job.submitted_at)[1]
+    has_met_it = job.state == "done" and (job.ended_at or ends) <= ends
+    info = {"deadline": _number(ends), "late": "" if has_met_it else job.late}
+    if job.booked and not job.outcome:
+        info |= {"booked_at": job.booked.site, "estimated_start": _number(job.booked.start)}
+    return info
 
 
 def _for_arrays(job: JobState) -> Info:
@@ -153,6 +164,8 @@ def event_line(job: JobState, event: events.Event, at: float, state: str) -> dic
             line["command"] = command_line(argv)
         case events.Tagged(tags):
             line["tags"] = tags
+        case events.Booked(site, start):
+            line |= {"site": site, "start": round(start, 3)}
         case events.Placed(nodes=nodes):
             line["nodes"] = nodes
         case events.Added(placed):
@@ -163,7 +176,7 @@ def event_line(job: JobState, event: events.Event, at: float, state: str) -> dic
             line["nodes"] = (node,)
         case events.Exited(rank, outcome):
             line |= {"rank": rank, "exit": outcome.exit}
-        case events.Aborted(reason=reason) | events.Retried(reason):
+        case events.Aborted(reason=reason) | events.Retried(reason) | events.Late(reason):
             line["reason"] = reason
         case events.Ended(outcome):
             line |= {"exit": outcome.exit, "reason": outcome.reason}
@@ -243,6 +256,9 @@ def _reason(job: JobState) -> str:
         return f"moving once there is room elsewhere, as {job.attempt.move.by} has asked"
     if job.offer:
         return f"waiting for {job.offer.placed.nodes[0]} to say whether it has started"
+    if job.state == "queued" and job.booked:
+        at = deadline.clock_text(job.booked.start)
+        return f"waiting for the room that {job.booked.site} holds for it from {at}"
     if job.state == "queued" and job.queued and not job.queued.cleared:
         return unmet_condition(job)
     if job.state == "queued":

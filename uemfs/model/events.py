@@ -166,6 +166,28 @@ class Preceded(_Event, frozen=True):
     job: str
 
 
+class Booked(_Event, frozen=True):
+    """A site holds room for it, so that it can end by its `deadline=`."""
+
+    site: str
+    start: float  # Unix time
+    terms: Terms  # those that it had then
+
+
+class Unbooked(_Event, frozen=True):
+    pass
+
+
+class Late(_Event, frozen=True):
+    """It is not expected to meet its deadline."""
+
+    reason: str
+
+
+class OnTime(_Event, frozen=True):
+    pass
+
+
 class Placed(_Event, frozen=True):
     ticket: Ticket
     nodes: tuple[str, ...]
@@ -321,6 +343,10 @@ Event = (
     | Tallied
     | Queued
     | Preceded
+    | Booked
+    | Unbooked
+    | Late
+    | OnTime
     | Placed
     | Offered
     | Rejected

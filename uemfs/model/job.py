@@ -163,6 +163,8 @@ class JobState:
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
     preceded_by: frozenset[str] = frozenset()  # those of `after=` that have succeeded
+    booked: events.Booked | None = None  # until it is placed
+    late: str = ""  # why it is not expected to meet its deadline
     offer: events.Offered | None = None  # unanswered, so it may be running with no attempt
     offered_at: float = 0.0
     rejected: Ticket | None = None  # of the latest offer that was
@@ -314,7 +316,7 @@ class JobState:
                 self.attempt = Attempt(event, at, procs=procs, was_offered=was_offered)
                 self.attempt.is_elastic = self.query.most > self.query.num
                 self.attempt.most_nodes = len(event.nodes)
-                self.offer = None
+                self.offer = self.booked = None
             case events.Started() | events.Delayed() if self.attempt:
                 self.attempt.started_at = at
             case events.Started():
@@ -364,6 +366,14 @@ class JobState:
                 self.stopped = False
             case events.Eof(rank):
                 self.ended_inputs.add(rank)
+            case events.Booked():
+                self.booked, self.late = event, ""
+            case events.Unbooked():
+                self.booked = None
+            case events.Late(reason):
+                self.late = reason
+            case events.OnTime():
+                self.late = ""
             case events.Detached():
                 self.held = False
             case events.Aborted():
@@ -427,12 +437,12 @@ class JobState:
             if (
                 self.attempts or self.array_started_at
             ):  # its time has come, and a delay must not count anew
-                terms = (it for it in self.submission.terms if not _is_begin(it))
+                terms = (it for it in self.submission.terms if not _is_time(it))
                 self.submission = replace(self.submission, terms=tuple(terms))
             self.earlier_attempts, self.reruns = self.attempts, (*self.reruns, event.only_failed)
             self.first_attempt = self.preemptions = len(self.earlier_attempts)
             self.attempt = self.abort = self.outcome = self.ended_at = self.tally = None
-            self.array_started_at = None
+            self.array_started_at, self.booked, self.late = None, None, ""
             self.submitted_at, self.retried, self.stopped = at, reason, False
             self._await_conditions()
         else:
@@ -502,5 +512,5 @@ class JobState:
         return state, "" if state == "done" and not outcomes[rank].reason else self.blame(rank)
 
 
-def _is_begin(term: str) -> bool:
-    return is_condition(term) and term.lower().startswith("begin=")
+def _is_time(term: str) -> bool:
+    return is_condition(term) and term.lower().startswith(("begin=", "deadline="))

@@ -65,6 +65,10 @@ class Query:
         return not CONDITIONS.isdisjoint(self.requests)
 
     @cached_property
+    def has_deadline(self) -> bool:
+        return "deadline" in self.requests
+
+    @cached_property
     def needs(self) -> Terms:
         """The terms that are left to satisfy once its conditions are met."""
         # Growing is its home's affair, so a registry of any release can place it.

@@ -88,6 +88,7 @@ class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
     user: str = ""
     amounts: Amounts = {}
     epoch: int = 0  # of the queue that made it
+    site: str = ""  # the registry that has booked it for a deadline, and whose absence it outlasts
 
     def shifted(self, seconds: float) -> "Hold":
         return msgspec.structs.replace(self, start=self.start + seconds, end=self.end + seconds)

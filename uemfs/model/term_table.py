@@ -81,6 +81,7 @@ TERMS = {
     "afterany": TermSpec("ID", _job_ids, operator.add, reserved=False),
     "afternotok": TermSpec("ID", _job_ids, operator.add, reserved=False),
     "begin": TermSpec("TIME", begin.checked, habits="begintime starttime", reserved=False),
+    "deadline": TermSpec("TIME", begin.checked, habits="dl due", reserved=False),
     "in": TermSpec("ID", _job_id),
     "beside": TermSpec("ID", _job_id, habits="overlap", reserved=False),
     "queue": TermSpec("NAME", str.lower, habits="p partition qos"),
@@ -97,7 +98,8 @@ FIRST_TERMS = frozenset(
     | {"spot", "malleable"}
 )
 DEPENDENCIES = {"after": "succeed", "afterany": "end", "afternotok": "fail"}
-CONDITIONS = frozenset({*DEPENDENCIES, "begin"})  # a job's home waits for these, and then asks
+# A job's home sees to these, and then asks for nodes by the other terms.
+CONDITIONS = frozenset({*DEPENDENCIES, "begin", "deadline"})
 
 
 def term_for(word: str) -> str:

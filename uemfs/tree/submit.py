@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from uemfs.jobs.clones.submitting import RemoteClone
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.lifecycle.deadline import unbook_draft
 from uemfs.model.commands import Command, parse_line
 from uemfs.model.events import Mode, Submitted
 from uemfs.model.query import Terms
@@ -145,10 +146,14 @@ class _SubmitHandle(CtlHandle):
         job = await home.draft(self._submission)
         job.wants_output = self._submission.held
         target = JobTarget(self._session.caller, home, job, None)
-        for command in self._commands:
-            await JOB_VERBS[command.verb].run(target, command)
         receipts = home.context.store.receipts
-        home.submit(job, receipts.adding(self._key, job.id, self) if self._key else ())
+        try:
+            for command in self._commands:
+                await JOB_VERBS[command.verb].run(target, command)
+            home.submit(job, receipts.adding(self._key, job.id, self) if self._key else ())
+        except (OSError, ValueError):
+            await unbook_draft(job)
+            raise
         return job.id
 
     async def _send_commands(self, ref: JobRef) -> None:

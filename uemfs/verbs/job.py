@@ -106,6 +106,8 @@ async def _exec(target: JobTarget, command: Command) -> None:
 def _array(target: JobTarget, command: Command) -> None:
     if target.job.state.submission.mode != "queue":
         raise ValueError("its elements wait in the queue, so open a clone in queue/")
+    if target.job.state.query.has_deadline:
+        raise ValueError("an array cannot have a deadline=; a task list can")
     _configure(target.job, "array", str(parse_indexes(" ".join(command.words))))
 
 

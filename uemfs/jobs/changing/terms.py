@@ -8,6 +8,7 @@ from uemfs.jobs.changing.limits import RunningLimits
 from uemfs.jobs.changing.stopping import require_answer
 from uemfs.jobs.elastic.following import NodeFollower
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.lifecycle.deadline import check_deadline, follow_deadline
 from uemfs.model import events
 from uemfs.model.changes import changed_terms, key_of
 from uemfs.model.names import home_of, split_element
@@ -38,6 +39,7 @@ async def set_terms(job: HomeJob, words: Sequence[str], caller: Caller) -> None:
             change = await checked_change(job, words, caller)
             if state.submission is submission and not (state.attempt or state.offer or state.abort):
                 job.record(change)
+                follow_deadline(job)
                 return job.watch.interrupt_placing()
 
 
@@ -66,6 +68,9 @@ async def checked_change(job: HomeJob, words: Sequence[str], caller: Caller) -> 
     if lack and not await shortfall(job, state.submission.terms):
         hint = "; to rename a job, use `tag name=NEW`" * lack.startswith("name=")
         raise ValueError(f"no nodes could serve it, since {lack}{hint}")
+    # One that is late already waits like any job, and may change like one.
+    if parse(terms).has_deadline and (not state.late or "deadline" in map(key_of, words)):
+        await check_deadline(job, terms)
     if "priority" not in map(key_of, words):
         return events.Changed(terms)
     if state.has_admin_priority and not caller.admin:

@@ -18,6 +18,7 @@ from uemfs.jobs.backlog import JobBacklog
 from uemfs.jobs.elastic.following import NodeFollower
 from uemfs.jobs.elastic.moving import confirm_destination
 from uemfs.jobs.job import SHORTAGES, HomeJob
+from uemfs.jobs.lifecycle.deadline import follow_deadline
 from uemfs.jobs.lifecycle.launching import accept_offer, launch, start_under
 from uemfs.jobs.lifecycle.placing import place
 from uemfs.jobs.lifecycle.silent_nodes import SilentNodes
@@ -67,6 +68,7 @@ class Driver:
     async def drive(self) -> None:
         """Until the job has ended, or has become compact."""
         job, state = self._job, self._state
+        follow_deadline(job)
         while not state.outcome:
             try:
                 if state.is_list:

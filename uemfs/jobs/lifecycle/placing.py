@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from uemfs.jobs.job import HomeJob
+from uemfs.jobs.lifecycle.deadline import DeadlineKeeper, follow_deadline
 from uemfs.jobs.lifecycle.dependencies import await_conditions
 from uemfs.jobs.lifecycle.launching import may_launch
 from uemfs.jobs.lifecycle.memory import choose_memory, may_need_other_memory
-from uemfs.model import events
+from uemfs.model import deadline, events
 from uemfs.model.names import home_of
 from uemfs.model.query import Terms
 from uemfs.model.resources import Ticket
@@ -37,6 +38,7 @@ async def place(
     """Returns once it is placed, offered, aborted or interrupted. Raises the registry's refusal."""
     if wait:
         enter_queue(job)
+    follow_deadline(job)
     submission, inside = job.state.submission, job.state.query.inside
     watcher = job.tasks.start(_end_with_outer(job, inside)) if inside and wait else None
     try:
@@ -47,6 +49,8 @@ async def place(
                 return
             if job.state.stopped:
                 await job.changes.until(lambda: not job.state.stopped)
+            if job.state.query.has_deadline:
+                await job.part(DeadlineKeeper).until_settled()
             if admit:  # its array's throttle
                 await admit(job)
             if may_need_other_memory(job.state):
@@ -82,7 +86,10 @@ async def ask(
     ticket = Ticket(job.id, context.incarnation, serial)
     job.watch.on_request(ticket)
     beneath = state.submission.beneath
-    terms = (other_terms or state.query.needs) + ("malleable",) * state.settings.malleable
+    if state.booked and state.booked.terms == state.submission.terms:
+        beneath = state.booked.site
+    terms = other_terms or deadline.needs(state.query, state.submitted_at)
+    terms += ("malleable",) * state.settings.malleable
     request = Place(
         ticket, terms, age_s, wait, bool(beneath), not other_terms and may_launch(state)
     )
