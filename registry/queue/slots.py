@@ -32,7 +32,7 @@ def plan_those_ahead(
     """
     table, left, last = index.nodes, Counter[str](), machine.now
     nodes, promised = table.bitmap(demand.nodes), machine.promised.values()
-    has_room = {hold.job for holds in promised for hold in holds}
+    starts = {hold.job: hold.start for holds in promised for hold in holds}
     rivals = {
         it.kind: it
         for it in machine.waiting.leaders
@@ -45,8 +45,9 @@ def plan_those_ahead(
         left.setdefault(other.kind, unseen.get(other.kind, 0))
         if machine.effort > MAX_EFFORT:
             left[other.kind] += 1
-        elif other.id not in has_room and (start := machine.hold(other)) < SOME_DAY:
-            last = max(last, start)
+        # A promise may be only the latest start, and the room before it is still that job's.
+        elif machine.earliest(other) < starts.get(other.id, SOME_DAY):
+            last = max(last, machine.hold(other))
     rounds = ((rivals[kind], count) for kind, count in left.items() if count)
     more_s = sum(ceil(count / _at_once(machine, index, it)) * it.limit for it, count in rounds)
     return last + more_s if more_s else machine.now

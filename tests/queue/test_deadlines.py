@@ -7,7 +7,7 @@ from datetime import datetime
 
 import pytest
 
-from harness.cluster import Cluster, SharedCluster
+from harness.cluster import SharedCluster
 from harness.waiting import eventually
 
 HOUR = 3600
@@ -119,20 +119,20 @@ def test_a_job_whose_progress_is_too_slow_is_flagged(cluster):
     assert "by its progress" in late["reason"]
 
 
-def test_room_outlasts_the_top_registry_and_moves_off_a_drained_node():
-    with Cluster("name=a cpus=1", "name=b cpus=1", mount=False) as cluster:
-        job = queue(cluster, "begin=+1h/deadline=+2h")
-        assert is_held(cluster, "a", job)
-        cluster.write("nodes/a/ctl", "drain\n")
-        eventually(lambda: is_held(cluster, "b", job))
+def test_room_outlasts_the_top_registry_and_moves_off_a_drained_node(cluster):
+    job = queue(cluster, "begin=+1h/deadline=+2h")
+    assert is_held(cluster, "a", job)
+    cluster.write("nodes/a/ctl", "drain\n")
+    eventually(lambda: is_held(cluster, "b", job))
 
-        cluster.kill("root")
-        eventually(lambda: cluster.info("policy", via="b")["queue_owner"] == "b")
-        assert is_held(cluster, "b", job)
-        cluster.restart("root")
-        cluster.await_info("nodes/b", state="up")
-        with pytest.raises(OSError, match="earliest possible") as refused:
-            queue(cluster, "begin=+1h/time=1h/deadline=+2h")
-        assert earliest_in(str(refused.value)) > time.time() + 2.5 * HOUR
-        cluster.write(f"proc/{job}/ctl", "set begin= time=1m\n")
-        cluster.await_info(f"proc/{job}", state="running", nodes="b", late="")
+    cluster.kill("root")
+    eventually(lambda: cluster.info("policy", via="b")["queue_owner"] == "b")
+    assert is_held(cluster, "b", job)
+    cluster.restart("root")
+    cluster.await_info("nodes/b", state="up")
+    with pytest.raises(OSError, match="earliest possible") as refused:
+        queue(cluster, "begin=+1h/time=1h/deadline=+2h")
+    assert earliest_in(str(refused.value)) > time.time() + 2.5 * HOUR
+    cluster.write(f"proc/{job}/ctl", "set begin= time=1m\n")
+    cluster.await_info(f"proc/{job}", state="running", nodes="b", late="")
+    cluster.write("nodes/a/ctl", "resume\n")
