@@ -160,10 +160,11 @@ class CwdHandle(MountHandle):
     """A file on a node's disk. Any of its bytes may change, so none are kept."""
 
     def read(self, offset: int, count: int, call: FuseCall) -> bytes:
-        return self.read_pages(offset, count, call)
-
-    def _read_some(self, offset: int, count: int, call: FuseCall) -> bytes:
-        return self._fetch(offset, count, call)
+        data = more = self._fetch(offset, count, call)
+        while len(data) < count and len(more) >= SHORT_READ_BYTES:  # less comes only at the end
+            more = self._fetch(offset + len(data), count - len(data), call)
+            data += more
+        return data
 
 
 _HANDLES = {"wait": WaitHandle, "info": SnapshotHandle, "status": SnapshotHandle}

@@ -10,6 +10,7 @@ import secrets
 import stat
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from uemfs.ninep import codec
 from uemfs.ninep.codec import Fields, Message
@@ -22,6 +23,8 @@ from uemfs.tree.job_ref import JobRef
 MAX_ENTRIES = 1_000_000
 PAGE_BYTES = 256 << 10  # of a listing
 FRESH_S = 0.05  # so that a stat need not repeat what its walk has just asked
+DIRECTORY_FRESH_S = 1.0  # a mount walks through each directory many times for one file
+REMEMBERED_DIRECTORIES = 4096
 
 _FID = 0
 _OPEN: Message = codec.TLOPEN, (_FID, codec.READ_ONLY)
@@ -29,9 +32,21 @@ _STAT: Message = codec.TGETATTR, (_FID, codec.BASIC_ATTRIBUTES)
 _MODES = {stat.S_IFREG >> 12: stat.S_IFREG | 0o644, stat.S_IFDIR >> 12: stat.S_IFDIR | 0o755}
 
 
-async def working_directory(ref: JobRef) -> File:
+class _Seen(NamedTuple):
+    at: float
+    mode: int
+    size: int
+    modified_ns: int
+
+
+# No content comes from here: the node follows every name anew for each listing, open and read.
+_directories: dict[tuple[str, Member, tuple[str, ...]], _Seen] = {}
+
+
+async def working_directory(ref: JobRef, member: Member | None) -> File:
+    """`member` is given if it is known to have started."""
     ref.session.caller.require_owner(ref.part.job, ref.owner, or_admin=False)
-    if not (member := (await ref.describe()).source):
+    if not (member := member or (await ref.describe()).source):
         raise OSError(errno.ENOENT, f"{ref.part.job} has not started, so it has no cwd yet")
     return await CwdFile(ref, member, ()).looked_at()
 
@@ -41,24 +56,36 @@ class CwdFile(File):
 
     def __init__(self, ref: JobRef, member: Member, names: tuple[str, ...]) -> None:
         self._ref, self._member, self._names = ref, member, names
-        self._size, self._seen_at = 0, 0.0
+        self._size, self._fresh_until = 0, 0.0
 
     async def looked_at(self) -> "CwdFile":
-        _, _, mode, _, _, _, _, self._size, _, _, *times = await self._ask(_STAT)
+        key = self._ref.session.caller.user, self._member, self._names
+        seen = _directories.get(key)
+        if not seen or time.monotonic() > seen.at + DIRECTORY_FRESH_S:
+            seen = await self._look()
+            if stat.S_ISDIR(seen.mode):
+                if len(_directories) >= REMEMBERED_DIRECTORIES:
+                    _directories.clear()
+                _directories[key] = seen
+        _, self.mode, self._size, self.modified_ns = seen
+        self._fresh_until = time.monotonic() + FRESH_S
+        return self
+
+    async def _look(self) -> _Seen:
+        _, _, mode, _, _, _, _, size, _, _, *times = await self._ask(_STAT)
         if stat.S_ISLNK(mode):
             raise OSError(errno.ELOOP, "it is a symbolic link, and cwd/ follows none")
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise OSError(errno.EACCES, "cwd/ shows no devices, pipes or sockets")
         # Whether the owner may read it is for the node's kernel to say.
-        self.mode = stat.S_IFMT(mode) | mode & 0o777 | stat.S_IRUSR
-        self.modified_ns, self._seen_at = times[2] * 10**9 + times[3], time.monotonic()
-        return self
+        mode = stat.S_IFMT(mode) | mode & 0o777 | stat.S_IRUSR
+        return _Seen(time.monotonic(), mode, size, times[2] * 10**9 + times[3])
 
     async def walk(self, name: str) -> File:
         return await CwdFile(self._ref, self._member, (*self._names, name)).looked_at()
 
     async def size(self) -> int:
-        if time.monotonic() - self._seen_at > FRESH_S:
+        if time.monotonic() > self._fresh_until:
             await self.looked_at()
         return self._size
 

@@ -35,6 +35,7 @@ class JobDirectory(Directory):
 
     def __init__(self, ref: JobRef, brief: JobBrief) -> None:
         self.ref = JobRef(ref.session, ref.part, ref.node, brief.user, brief.outcome is not None)
+        self._source = brief.source
         self._is_in_list = ref.part.task is not None and not brief.is_element
 
     async def walk(self, name: str) -> File:
@@ -69,7 +70,7 @@ class JobDirectory(Directory):
 
     async def find(self, name: str) -> File:
         if name == "cwd" and self.ref.part.rank is not None:  # unlisted, so no walk descends
-            return await working_directory(self.ref)
+            return await working_directory(self.ref, self._source)
         if not is_number(name) or not self._has_members:
             return await super().find(name)
         return await _directory(self.ref.member(int(name)))

@@ -97,7 +97,7 @@ class WorkingDirectories:
                 os.fsencode(f"{os.path.normpath(path)}/").startswith(it + b"/") for it in loan.paths
             ):
                 fault = f"the directory of {grant.job} comes from its `{loan.verb}`"
-                raise OSError(errno.ENOENT, f"{fault}, and only the job itself sees that")
+                raise OSError(errno.EOPNOTSUPP, f"{fault}, and only the job itself sees that")
         return path
 
     async def _outer_of(self, grant: Grant) -> Grant:
