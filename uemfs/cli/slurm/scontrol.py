@@ -1,6 +1,7 @@
 """scontrol: changing jobs and nodes. `showing.py` has `scontrol show`."""
 
 import errno
+import signal
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +10,7 @@ from uemfs.cli.slurm import showing
 from uemfs.cli.slurm.parsing import VERSION, Answered, Given, OptionTable, unsupported
 from uemfs.cli.slurm.request import TAG, dependency_terms
 from uemfs.cli.slurm.scancel import job_ids
-from uemfs.cli.slurm.site import SlurmSite
+from uemfs.cli.slurm.site import SlurmSite, own_allocation
 from uemfs.cli.slurm.values import expanded, parse_count, parse_limit, parse_mib, parse_moment
 from uemfs.cli.streams import complain, show
 from uemfs.client.job import Job
@@ -77,6 +78,9 @@ def _suspend_or_resume(name: str, job: Job) -> None:
 def _requeue(job: Job) -> None:
     if f"{TAG}no-requeue" in job.info():
         raise OSError(errno.EPERM, "Requested operation is presently disabled")
+    # A job may requeue itself, and submitit takes the death of its scontrol for a failure.
+    if own_allocation():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     job.requeue()
 
 
