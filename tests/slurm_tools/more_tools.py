@@ -1,4 +1,4 @@
-"""`make test-tools`. The name keeps these out of `make test`, since they are slow to install or run."""
+"""`make test-tools`. The name keeps these out of `make test`, since they are slow or heavy."""
 
 import sys
 from pathlib import Path
@@ -22,7 +22,7 @@ def test_psij_follows_jobs_to_each_kind_of_end(run_tool):
 
 
 def test_snakemakes_plugin_runs_rules_and_reports_a_failure(run_tool, tmp_path):
-    options = "--jobs=4 --keep-going --slurm-init-seconds-before-status-checks=1".split()
+    options = "--jobs=4", "--keep-going", "--slurm-init-seconds-before-status-checks=1"
     snakefile = WORKFLOWS / "Snakefile"
     report = run_tool("snakemake", "--executor=slurm", "-s", snakefile, *options, status=1)
     assert (tmp_path / "total").exists(), report

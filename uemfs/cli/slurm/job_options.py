@@ -91,6 +91,7 @@ SRUN_VARIABLES = {
     "SLURM_KILL_BAD_EXIT": "kill-on-bad-exit",
     "SLURM_LABELIO": "label",
     "SLURM_MPI_TYPE": "mpi",
+    "SLURM_OPEN_MODE": "open-mode",
     "SLURM_OVERLAP": "overlap",
     "SRUN_CPUS_PER_TASK": "cpus-per-task",
 }

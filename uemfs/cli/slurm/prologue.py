@@ -100,6 +100,8 @@ class Prologue:
             self.add("export SLURM_JOB_GPUS=$CUDA_VISIBLE_DEVICES")
         if "export" in request.given:
             self.export(EXPORT_ENV=request.given["export"])
+        if "open-mode" in request.given:
+            self.export(OPEN_MODE="a" if appends(request.given) else "t")
 
     def describe_array(self, text: str) -> None:
         from uemfs.model.indexes import parse_indexes  # slow to import
