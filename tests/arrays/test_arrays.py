@@ -183,3 +183,40 @@ def test_a_command_to_a_search_reaches_each_element_once(cluster):
     cluster.await_info(f"proc/{job}_0", state="running")
     cluster.write("proc/query/name=longer/ctl", "set time=+1h\n")
     assert cluster.info(f"proc/{job}_0")["time"] == "7200"
+
+
+def test_a_search_counts_only_the_latest_job_of_an_element(cluster, tmp_path):
+    job = array(cluster, "0-1", f"sh test $UEM_TASK = 0 -o -e {tmp_path}/mended", "tag name=late")
+    assert cluster.read("proc/query/name=late/wait") == "1\n"
+    (tmp_path / "mended").touch()
+    tell(cluster, job, "requeue failed")
+    assert cluster.read("proc/query/name=late/wait") == "0\n"
+    cluster.write("proc/query/name=late/ctl", "requeue\n")
+    assert sorted(results(cluster, job)) == [(0, 0), (0, 0), (1, 0), (1, 0), (1, 1)]
+
+
+def test_a_search_does_not_pass_over_elements_that_have_no_jobs_yet(cluster):
+    job = array(cluster, "0-2%1", "sh [ $UEM_TASK != 0 ] || sleep 1d; exit $UEM_TASK")
+    cluster.await_info(f"proc/{job}_0", state="running")
+    tell(cluster, job, "stop")
+    with pytest.raises(OSError, match=f"{job}: this did not reach 2 of its elements"):
+        cluster.write(f"proc/query/array={job}/ctl", "kill\n")
+    assert cluster.wait(f"{job}_0") == 143
+    with cluster.connect() as api:
+        assert api.wait(f"array={job}/index=0") == 143
+        with pytest.raises(TimeoutError):
+            api.wait(f"array={job}", timeout_s=0.3)
+        tell(cluster, job, "start")
+        assert api.wait(f"array={job}") == 143
+    assert sorted(results(cluster, job)) == [(0, 143), (1, 1), (2, 2)]
+
+
+def test_requeue_with_terms_changes_only_the_elements_that_run_again(cluster):
+    job = array(cluster, "0-1", "sh [ $UEM_TASK = 0 ] && sleep 1d")
+    cluster.await_info(f"proc/{job}_0", state="running")
+    assert cluster.wait(f"{job}_1") == 1
+    tell(cluster, job, "requeue failed mem=64M")
+    cluster.await_info(f"proc/{job}_1", state="failed", mem=64 << 20)
+    cluster.await_info(f"proc/{job}_0", state="running", mem=0, attempt=1)
+    tell(cluster, job, "requeue cpus=2")
+    cluster.await_info(f"proc/{job}_0", state="running", cpus=2, attempt=2)

@@ -23,7 +23,7 @@ def test_a_waiting_job_changes_any_term_and_keeps_its_age(cluster):
     on_b.end()
     old.running(nodes="b", mem=64 << 20)
     tell(cluster, young.id, f"set after={on_a.id} name=c")
-    assert young.info["reason"] == f"waiting for {on_a.id} to succeed"
+    cluster.await_info(f"proc/{young.id}", reason=f"waiting for {on_a.id} to succeed")
     tell(cluster, young.id, "set after=")
     young.running(nodes="c")
 

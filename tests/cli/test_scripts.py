@@ -112,6 +112,12 @@ def test_a_script_runs_once_and_its_jobs_use_the_allocation(cluster):
     assert cluster.uem("status", job).stdout == "failed exit=3\n"
 
 
+def test_a_script_that_succeeds_on_several_nodes_is_not_doomed(cluster):
+    job = submit(cluster, "true", "--on=num=2")
+    assert output(cluster, job) == ""
+    assert "doomed" not in cluster.read(f"proc/{job}/events")
+
+
 def test_the_jobs_of_an_element_know_its_index(cluster):
     job = submit(cluster, "uem run -- printenv UEM_TASK UEM_ATTEMPT", "--array=7")
     assert output(cluster, job) == "7\n1\n"

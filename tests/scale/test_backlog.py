@@ -31,9 +31,11 @@ def test_compact_jobs_are_listed_explained_changed_and_started_in_order(small):
     assert small.wait(small.start("exec true", on="name=b", directory="queue")) == 0
     small.await_info("policy", waiting=str(COUNT + 1))
 
-    infos = small.read("proc/query/name=x/state=queued/info").splitlines()
-    assert sum("reason=waiting for resources (" in it for it in infos) == COUNT
-    assert small.info(f"proc/{jobs[0]}")["estimated_start"]
+    eventually(
+        lambda: small.read("proc/query/name=x/state=queued/info"),
+        lambda infos: infos.count("reason=waiting for resources (") == COUNT,
+    )
+    eventually(lambda: small.info(f"proc/{jobs[0]}").get("estimated_start"))
     assert small.info(f"proc/{jobs[-1]}")["estimated_start"] == ""
 
     tell(small, jobs[12], "tag colour=red")

@@ -302,5 +302,7 @@ class HomeJob:
             started["time"] = round(at, 3)
         if kind in (events.Changed, events.Requeued):  # their lines have the terms of that moment
             self.lines.append(describe.event_line(state, event, at, state.state))
+        elif isinstance(event, events.Aborted) and event.state == "done":
+            pass  # a script has succeeded, and the members that held its other nodes are to go
         elif kind not in _PRIVATE:
             self._undescribed.append((event, at, state.state))

@@ -22,6 +22,7 @@ from uemfs.peer.messages.home import Describe, GetEvents, HadSucceeded, JobPart
 from uemfs.peer.messages.registry import Cursor, GetClusterEvents, WasForgotten
 from uemfs.peer.messages.search import FindJobs
 from uemfs.peer.pacing import in_slices
+from uemfs.tree.elements import PlaceInArray, matching_waiters, place_of, replaced
 from uemfs.tree.gathering import Gaps
 from uemfs.tree.search import for_each, search
 from uemfs.tree.user_session import UserSession
@@ -30,6 +31,7 @@ RETRY_S = (0.25, 10.0)  # while a home is away: the first pause, and the longest
 # After looking jobs up it pauses so many times as long, so that a busy home is hardly slowed.
 PAUSE_FACTOR = 10
 PAUSE_S = (0.02, 0.5)  # the least and the most
+ARRAY_CHECK_S = 1.0  # while only elements that have no jobs yet are awaited
 JOBS_AT_ONCE = 32
 IDS_IN_A_TERM = 48  # the longest ids still fit
 UNREAD_BYTES = 1 << 20  # with more, it waits for its reader
@@ -44,6 +46,7 @@ class LiveSet:
         self._session, self._terms, self._keeps_events = session, terms, keeps_events
         self._unended: dict[str, None] = {}
         self._statuses: dict[str, int] = {}  # of the others
+        self._places: dict[str, PlaceInArray] = {}  # of those that are elements
         self._counts: dict[str, int] = {}  # how many of each job's events have been taken
         self._ends_taken: set[str] = set()  # the jobs whose end was among those
 
@@ -61,8 +64,10 @@ class LiveSet:
                     raise error
                 if error or self._unended:
                     await self._await_changes(cursor, pause_s if error else None)
-                elif not has_news:
-                    return self._highest_status()
+                elif await self._expects_elements():
+                    await self._await_changes(cursor, ARRAY_CHECK_S)
+                elif not has_news and not await self._finds_late_elements(gaps):
+                    return await self._highest_status()
             except OSError as failure:
                 if failure.errno != errno.EHOSTDOWN:
                     raise
@@ -70,11 +75,20 @@ class LiveSet:
                 await asyncio.sleep(RETRY_S[0])
             pause_s = min(2 * pause_s, RETRY_S[1]) if error else RETRY_S[0]
 
-    def _highest_status(self) -> int:
+    async def _expects_elements(self) -> bool:
+        arrays = {it.array for it in self._places.values()} - self._statuses.keys()
+        return bool(await matching_waiters(self._session, arrays, self._terms))
+
+    async def _finds_late_elements(self, gaps: Gaps) -> bool:
+        """An array's last elements may have started since the search."""
+        return bool(self._places and (await self._search_all(gaps) or gaps.error()))
+
+    async def _highest_status(self) -> int:
         if not self._statuses:
             terms = "/".join(it for it in self._terms if it != "kind=job") or "the search"
             raise OSError(errno.ENOENT, f"no job satisfies {terms}, so there is none to wait for")
-        return max(self._statuses.values())
+        earlier = await replaced(self._places)
+        return max(status for job, status in self._statuses.items() if job not in earlier)
 
     async def _search_all(self, gaps: Gaps) -> bool:
         """Whether any job has joined or ended."""
@@ -86,9 +100,11 @@ class LiveSet:
 
     async def _search(self, more: Terms, gaps: Gaps) -> dict[str, int | None]:
         def status(info: Info) -> tuple[str, int | None]:
+            if place := place_of(info):
+                self._places[info["id"]] = place
             return info["id"], int(info["exit"]) if info.get("exit") else None
 
-        request = FindJobs((*self._terms, *more), ("exit",))
+        request = FindJobs((*self._terms, *more), ("exit", "array", "index"))
         return dict(await search(self._session, request, status, gaps))
 
     async def _admit(self, found: dict[str, int | None]) -> bool:

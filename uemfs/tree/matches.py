@@ -2,12 +2,13 @@
 
 import errno
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from operator import itemgetter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from uemfs.model import describe, tags
 from uemfs.model.commands import Command
@@ -24,6 +25,7 @@ from uemfs.peer.messages.server import CommandServer
 from uemfs.peer.pacing import in_slices
 from uemfs.tree.base import Files
 from uemfs.tree.ctl import Ctl
+from uemfs.tree.elements import PlaceInArray, matching_waiters, place_of, replaced
 from uemfs.tree.gathering import Gaps, GatheredText, listing
 from uemfs.tree.search import for_each, note_if_cut_off, search
 from uemfs.tree.set_files import set_files
@@ -38,9 +40,20 @@ RECORDS_AT_ONCE = 100
 
 _UNENDED = "state=new,queued,running,stopped"
 _PLACED = "state=new,running,stopped"
+_FOR_WAITING_JOBS = ("kill", "stop", "set")
 _AMOUNTS = ("cpus", "mem", "gpus")
 
 T = TypeVar("T")
+
+
+class _Match(NamedTuple):
+    id: str
+    place: PlaceInArray | None
+    is_waiting: bool
+
+    @classmethod
+    def of(cls, job: Info) -> "_Match":
+        return cls(job["id"], place_of(job), job["state"] in ("new", "queued"))
 
 
 @dataclass(frozen=True)
@@ -176,8 +189,11 @@ class Matches:
     async def _command_jobs(self, command: Command, gaps: Gaps) -> dict[str, OSError | None]:
         when = JOB_VERBS[command.verb].when
         matches = self.narrowed(_UNENDED) if when in (When.UNENDED, When.RUNNING) else self
-        ids = _once_each(command, dict(await matches.jobs(gaps, _with_array, "array", "index")))
+        found = await matches.jobs(gaps, _Match.of, "array", "index", "state")
+        ids = await _once_each(command, found)
         answers: dict[str, OSError | None] = dict.fromkeys(ids)
+        if command.verb in _FOR_WAITING_JOBS:
+            answers |= await self._out_of_reach(found)
 
         async def tell(job: str) -> None:
             try:
@@ -192,17 +208,26 @@ class Matches:
         await for_each(tell, reversed(ids), COMMANDS_AT_ONCE)
         return answers
 
+    async def _out_of_reach(self, found: list[_Match]) -> dict[str, OSError]:
+        """By array, the elements that match but have no jobs yet, and so would run unchanged."""
+        arrays = {it.place.array for it in found if it.place} - {it.id for it in found}
+        reached = Counter(it.place.array for it in found if it.place and it.is_waiting)
+        faults = {}
+        for array, count in (await matching_waiters(self.session, arrays, self.terms)).items():
+            if (left := count - reached[array]) > 0:
+                fault = f"this did not reach {left} of its elements, which have no jobs yet"
+                faults[array] = OSError(errno.EAGAIN, f"{fault}; give the array's own id")
+        return faults
 
-def _with_array(job: Info) -> tuple[str, str]:
-    """Its id, and that of the array whose element it is, if any."""
-    return job["id"], job.get("array", "") if "index" in job else ""
 
-
-def _once_each(command: Command, arrays: dict[str, str]) -> list[str]:
-    """Of these jobs, each with its array, those to send it to. An array passes commands on."""
-    matched = arrays.keys() & arrays.values()
-    if not matched or command.verb in ("tag", "untag"):
-        return list(arrays)
-    if command.verb == "requeue" and [it.lower() for it in command.words[:1]] != ["failed"]:
-        return [job for job in arrays if job not in matched]  # it would rerun the others too
-    return [job for job, array in arrays.items() if array not in matched]
+async def _once_each(command: Command, found: list[_Match]) -> list[str]:
+    """Of these jobs, those to send it to. An array passes commands on."""
+    places = {it.id: it.place for it in found if it.place}
+    matched = {it.id for it in found} & {it.array for it in places.values()}
+    if command.verb in ("tag", "untag"):
+        spared = set[str]()
+    elif command.verb == "requeue" and [it.lower() for it in command.words[:1]] != ["failed"]:
+        spared = matched | await replaced(places)  # an array would rerun the others too
+    else:
+        spared = {job for job, place in places.items() if place.array in matched}
+    return [it.id for it in found if it.id not in spared]

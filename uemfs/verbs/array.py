@@ -62,11 +62,15 @@ async def _tag(target: JobTarget, command: Command) -> None:
 
 
 async def _set(target: JobTarget, command: Command) -> None:
-    await _change(target, path_elements(command.words))
-
-
-async def _change(target: JobTarget, words: list[str]) -> None:
     """The elements that wait get the new terms, and those that run a new `time` and `mem`."""
+    words = path_elements(command.words)
+    others = await _change(target, words)
+    if limits := [it.encode() for it in words if key_of(it) in ("time", "mem")]:
+        await _pass_on(target, Command("set", tuple(limits)), others)
+
+
+async def _change(target: JobTarget, words: list[str]) -> list[HomeJob]:
+    """Change the array and the elements that wait. Returns the others, which may have nodes."""
     job, state, array = target.job, target.job.state, target.home.arrays.of(target.job)
     throttles = [it.partition("=")[2] for it in words if key_of(it) == "throttle"]
     throttle = 0 if throttles[-1:] in ([], [""], ["0"]) else parse_throttle(throttles[-1])
@@ -88,8 +92,7 @@ async def _change(target: JobTarget, words: list[str]) -> None:
             element.watch.interrupt_placing()
         else:
             others.append(element)
-    if limits := [it.encode() for it in own if key_of(it) in ("time", "mem")]:
-        await _pass_on(target, Command("set", tuple(limits)), others)
+    return others
 
 
 async def _requeue(target: JobTarget, command: Command) -> None:
@@ -113,7 +116,8 @@ async def _requeue(target: JobTarget, command: Command) -> None:
     with array.kept_from_ending():
         await _change(target, words)
         await array.run_again(only_failed)
-    await _pass_on(target, Command("requeue", ()), running)
+    own = tuple(it.encode() for it in words if key_of(it) not in CONDITIONS)
+    await _pass_on(target, Command("requeue", own), running)
 
 
 _HANDLERS = {"tag": _tag, "untag": _tag, "set": _set, "requeue": _requeue}

@@ -191,6 +191,7 @@ class JobArray:
         """Have the elements that have ended made anew. The array must then be reopened."""
         with self.kept_from_ending():
             try:
+                await self._note_changes()  # the caller may know of an end before the array does
                 async for first in in_slices(range(0, len(self.indexes), FORGOTTEN_AT_ONCE)):
                     self.results.forget(only_failed, first)
             finally:
