@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from harness.cluster import Cluster
+from harness.gates import Gated
 from harness.waiting import eventually
 from tests.recovery.test_lost_state import copy_state, replace_state
 
@@ -220,3 +221,26 @@ def test_requeue_with_terms_changes_only_the_elements_that_run_again(cluster):
     cluster.await_info(f"proc/{job}_0", state="running", mem=0, attempt=1)
     tell(cluster, job, "requeue cpus=2")
     cluster.await_info(f"proc/{job}_0", state="running", cpus=2, attempt=2)
+
+
+def test_a_dependency_that_is_set_later_kills_no_running_element(cluster, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    other, job = Gated(cluster).running(), array(cluster, "0-2%1", f"exec cat {gate}")
+    failed = array(cluster, "0", "exec false")
+    assert cluster.wait(failed) == 1
+    cluster.await_info(f"proc/{job}_0", state="running")
+    for target, awaited, fault in (
+        (job, f"{job}_2", "cannot wait for itself"),
+        (f"{job}_1", job, "cannot wait for itself"),
+        (f"{job}_1", f"{job}_1", "cannot wait for itself"),
+        (job, f"{failed}_7", "has no element 7"),
+        (job, f"{failed}_0", "can never hold"),
+    ):
+        with pytest.raises(OSError, match=fault):
+            tell(cluster, target, f"set after={awaited}")
+    tell(cluster, job, f"set after={other.id}")
+    other.end(1)
+    assert cluster.wait(f"{job}_1") == 143
+    gate.write_text("")
+    assert cluster.wait(job) == 143
+    assert sorted(results(cluster, job)) == [(0, 0), (1, 143)]

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import psutil
 import pytest
 
 from harness.cluster import Cluster
@@ -10,6 +11,10 @@ from harness.waiting import eventually
 from uemfs.cli.directives import with_directives
 from uemfs.cli.parser import Misuse
 from uemfs.cli.submit import batch
+from uemfs.model import events as job_events
+from uemfs.model.job import JobState
+from uemfs.model.outcome import Outcome
+from uemfs.model.resources import Ticket
 from uemfs.peer.network import host_towards
 
 SCRIPT = """#!/bin/bash -e
@@ -116,6 +121,27 @@ def test_a_script_that_succeeds_on_several_nodes_is_not_doomed(cluster):
     job = submit(cluster, "true", "--on=num=2")
     assert output(cluster, job) == ""
     assert "doomed" not in cluster.read(f"proc/{job}/events")
+
+
+@pytest.mark.parametrize("own", [Outcome("done", 0), Outcome("failed", 3)])
+def test_a_node_that_is_lost_after_the_scripts_end_does_not_change_its_status(own):
+    state = JobState("root.1", job_events.Submitted("u", ("num=2",), "queue"), 0, script=b"true")
+    for event in (
+        job_events.Placed(Ticket("root.1", "x", 1), ("a", "b"), {"cpus": 1}),
+        job_events.Exited(0, own),
+        job_events.Aborted(own.state, ""),
+        job_events.Exited(1, Outcome("lost", 255)),
+    ):
+        state.apply(event, 1)
+    assert (state.verdict().state, state.verdict().exit) == (own.state, own.exit)
+
+
+def test_stop_suspends_the_jobs_of_a_script_on_all_its_nodes(cluster):
+    job = submit(cluster, "uem run -- sh -c 'echo $$; exec sleep 600'", "--on=num=2")
+    pids = eventually(lambda: cluster.read(f"proc/{job}/log/stdout").split(), lambda it: it[1:])
+    for verb, status in ("stop", "stopped"), ("start", "sleeping"):
+        cluster.write(f"proc/{job}/ctl", f"{verb}\n")
+        eventually(lambda: {psutil.Process(int(it)).status() for it in pids}, {status}.__eq__)
 
 
 def test_the_jobs_of_an_element_know_its_index(cluster):

@@ -272,6 +272,15 @@ class NodeService:
             for rank, process in grant.processes.items():
                 if request.rank in (None, rank):
                     process.signal(request.number)
+            if request.also_inside:
+                self._signal_inside(grant, request.number)
+
+    def _signal_inside(self, grant: Grant, number: int) -> None:
+        for inner in self.grants.resources.inside(grant):
+            if not inner.record.want.is_beside:  # whoever is attached keeps their shell
+                for process in inner.processes.values():
+                    process.signal(number)
+                self._signal_inside(inner, number)
 
     async def _tell_shepherds(self, request: ShepherdRequest, origin: Origin) -> None:
         if grant := await self._spawned(request, origin):

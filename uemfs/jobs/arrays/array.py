@@ -281,12 +281,14 @@ class JobArray:
         if (abort := self._state.abort) and abort.final:
             ending = (it for it in self.live.values() if not it.state.outcome)
             return [it for it in ending if not (it.state.abort and it.state.abort.final)]
+        if abort and not self.is_open:  # it never will be
+            return [it for it in self.live.values() if is_waiting(it.state)]
         return [] if self.is_open else self.asking()
 
     async def _withdraw_elements(self) -> None:
         # The last first, so that none starts in the room that an earlier one leaves.
         async for element in in_slices(self._to_withdraw()[::-1]):
-            if (abort := self._state.abort) and abort.final:
+            if (abort := self._state.abort) and (abort.final or is_waiting(element.state)):
                 element.abort(abort.state, abort.reason, final=True)
             elif not self.is_open:
                 self._admitted.discard(self.position_of(element))

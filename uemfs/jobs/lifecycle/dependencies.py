@@ -58,7 +58,8 @@ async def _await_predecessors(job: HomeJob, wait: bool, is_last: bool) -> None:
             if fault and not wait:
                 raise OSError(errno.ENOENT, fault)
             if fault:
-                return job.abort("killed", fault, final=True)
+                # The elements that an array had started before a `set` are left to finish.
+                return job.abort("killed", fault, final=not job.state.is_array)
             if wait and (others or not is_last):  # its home may be gone by the time of the rest
                 job.record(events.Preceded(other))
     finally:

@@ -127,6 +127,7 @@ class Signal(Request[None]):
     ticket: Ticket
     number: int
     rank: int | None = None
+    also_inside: bool = False  # for a batch script, which release 0.1.0 never runs
 
 
 class Kill(Request[bool]):
