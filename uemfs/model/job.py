@@ -461,6 +461,8 @@ class JobState:
         state, reason = (self.abort.state, self.abort.reason) if self.abort else self._worst()
         # Members that were killed for another's fault do not hide that one's status.
         relevant = [it for it in outcomes.values() if state == "killed" or it.state != "killed"]
+        if self.script and 0 in outcomes and outcomes[0].state == state:
+            relevant = [outcomes[0]]  # the others only held their nodes
         never_run = _EXIT_IF_NEVER_RUN.get(state, SIGNALLED + signal.SIGTERM)
         status = max((it.exit for it in relevant), default=never_run)
         status = status or _LEAST_EXIT.get(state, 0)  # those that had ended may have succeeded

@@ -222,9 +222,11 @@ async def _signal(target: JobTarget, command: Command) -> None:
     assert attempt
     await job.until_launched()
     nodes = attempt.unfinished() if rank is None else [attempt.node_of(rank)]
-    if state.script and rank is None:  # its other members only hold their nodes
+    is_script = bool(state.script) and rank is None
+    inside = is_script and number in (signal.SIGSTOP, signal.SIGCONT)  # its jobs do its work
+    if is_script and not inside:  # its other members only hold their nodes
         nodes = list(attempt.nodes[:1])
-    answers = await job.scatter(attempt, nodes, lambda ticket: Signal(ticket, number, rank))
+    answers = await job.scatter(attempt, nodes, lambda it: Signal(it, number, rank, inside))
     is_whole = (
         (rank is None or attempt.size == 1) and state.attempt is attempt and not state.outcome
     )

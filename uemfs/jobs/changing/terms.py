@@ -89,7 +89,10 @@ def _check_against_job(job: HomeJob, terms: Terms) -> None:
         raise ValueError(f"the ranks of {job.id} have settings or splices, so it keeps its num=")
     if new.most > new.num and state.has_command and not state.is_list:
         raise ValueError(FIXED_SIZE)
-    if job.id == new.inside or job.id in new.predecessors:
+    own = {job.id, *(it for it in new.predecessors if split_element(it)[0] == job.id)}
+    if element := state.settings.element:
+        own |= {element.array, f"{element.array}_{element.task}"}
+    if own & {new.inside, *new.predecessors}:
         raise ValueError(f"{job.id} cannot wait for itself")
 
 
@@ -98,9 +101,9 @@ async def _check_other_jobs(job: HomeJob, new: Query) -> None:
     for key in (*DEPENDENCIES, "in"):
         for other in _named(new, key) - _named(job.state.query, key):
             whole, element = split_element(other)
-            request = Describe(JobPart(whole))
+            request = Describe(JobPart(whole, task=element))
             outcome = (await job.context.mesh.call(home_of(whole), request, job.owner)).outcome
-            if outcome and element is None and key != "afterany":
+            if outcome and key != "afterany":
                 is_met = key == ("after" if outcome.state == "done" else "afternotok")
                 if not is_met:
                     raise ValueError(f"{key}={other} can never hold: that job is {outcome.state}")
