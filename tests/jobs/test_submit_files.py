@@ -119,3 +119,14 @@ def test_a_run_that_had_started_is_not_made_again(cluster, tmp_path):
     eventually(lambda: job not in cluster.ls("proc"))
     with pytest.raises(FileNotFoundError):
         send(cluster, submission)
+
+
+def test_run_gives_its_result_though_the_server_has_forgotten_its_key(cluster, monkeypatch):
+    text = KeyedLines.text
+
+    def forgotten_when_repeated(lines):
+        return b"once forgotten 99999999\nexec true\n" if lines._first_sent else text(lines)
+
+    monkeypatch.setattr(KeyedLines, "text", forgotten_when_repeated)
+    with cluster.connect() as api:
+        assert api.run(["sh", "-c", "sleep 0.2; echo late; exit 127"]) == (127, b"late\n", b"")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 
@@ -88,7 +89,11 @@ class OpenRun(OpenClone):
 
     def raise_start_fault(self) -> None:
         """Once it has ended: raise the reason, if its program could not start."""
-        self._session.repeat(self._keyed.send)[0].abandon()
+        try:
+            self._session.repeat(self._keyed.send)[0].abandon()
+        except OSError as error:
+            if error.errno != errno.EHOSTDOWN:  # a long job may outlast the record of its key
+                raise
 
     def _make(self, root: AttachedTree, interrupted: Interrupted) -> BlockingFile:
         file, answer = self._keyed.send(root)
