@@ -11,7 +11,7 @@ import pytest
 
 from harness.waiting import eventually
 from tests.recovery.faults import Marked, bring_back, edit_store, files_of, number
-from uemfs.store.database import pack
+from uemfs.store.database import Database, pack
 
 NEW_BOOT = "UPDATE settings SET value = ? WHERE key = 'era'", pack(("another-boot", "", 0.0))
 
@@ -109,6 +109,7 @@ def test_a_home_that_lost_power_does_not_run_a_clients_job_again(site):
             (SELECT seq FROM events WHERE number = ?1 AND instr(event, CAST('offered' AS BLOB)))"""
         edit_store(site, "root", sql, number(job["id"]))
         edit_store(site, "root", *NEW_BOOT)
+        Database(site.dir / "root/state", "root").close()  # as by a start that fails early
         bring_back(site, "root")
         assert result.result().exit == 255
     assert runs.read_text() == "\n"

@@ -43,6 +43,8 @@ ERASE_INTERVAL_S = 60.0
 ERASE_BATCH = 100
 RECOVERY_RETRY_S = 1.0
 
+_RECOVERED_ERA = "recovered_era"
+
 log = logging.getLogger(__name__)
 
 
@@ -71,6 +73,9 @@ class Home:
         self._tasks = TaskSet()
         self._discards = Discards(context.mesh, self._tasks)
         self._is_stopping = False
+        # Until all jobs have been recovered in it, however many starts that takes.
+        database = context.store.database
+        self._is_new_era = database.setting(_RECOVERED_ERA, str, "") != database.era
 
     def recover(self) -> None:
         uptime.tick()  # with many jobs this takes long, and no report is read meanwhile
@@ -252,7 +257,7 @@ class Home:
             state, may_have_started = job.state, number in store.placement_sync.in_doubt
             is_unplaced = state.submission.mode != "queue" and not state.attempts
             # Such a job's first offer is not synced.
-            may_have_started |= is_unplaced and store.database.is_new_era and not state.rejected
+            may_have_started |= is_unplaced and self._is_new_era and not state.rejected
             may_have_started &= not state.is_array
             if is_unplaced and not state.has_command:
                 self._erase(job, is_released=False)  # if the state is a copy, it may have run
@@ -290,7 +295,11 @@ class Home:
         while numbers:
             await asyncio.sleep(RECOVERY_RETRY_S)
             numbers = [it async for it in in_slices(numbers) if not self._recover(it)]
-        self.context.store.placement_sync.withdraw()
+        store = self.context.store
+        store.placement_sync.withdraw()
+        if self._is_new_era:
+            with suppress(OSError):
+                store.database.save(_RECOVERED_ERA, store.database.era)
 
     def _on_reported_start(self, job: HomeJob, node: str, status: StartStatus) -> None:
         ticket = status.start.ticket

@@ -63,7 +63,6 @@ class Database:
         self._stamp = self.setting("stamp", Stamp, Stamp())
         is_moved = bool(self._stamp.name) and not self._stamp.fits(self._path)
         self.is_copy = self._stamp.was_copied or is_moved
-        self.is_new_era = False
         self.era, self._era_began = self._resume_era()
         self._renew_stamp()
         self.restore_ballast()
@@ -77,7 +76,6 @@ class Database:
         """An era ends when writes may have been lost: with the machine's boot, or in a copy."""
         boot, era, began = self.setting("era", tuple[str, str, float], ("", "", 0.0))
         if boot != boot_id() or self.is_copy:
-            self.is_new_era = True
             era, began = secrets.token_hex(4), time.clock_gettime(time.CLOCK_BOOTTIME)
             with contextlib.suppress(OSError):  # then the next start begins another
                 self.save("era", (boot_id(), era, began))
