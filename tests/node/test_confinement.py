@@ -36,9 +36,9 @@ TASKS = [
     "(setsid sleep 1000 & until grep -q sleep /proc/$!/comm; do :; done); exit 0",
 ]
 CROWDED = (sys.executable, "-m", "tests.node.crowded")
-FITTED = "echo cmd=get_universe_size >&3; head -n 1 <&3; stat -L -c %F:%U /dev/fd/4"
-FITTINGS = {
-    "mpi": [3, "name", 7, ""],
+EXTENDED = "echo cmd=get_universe_size >&3; head -n 1 <&3; stat -L -c %F:%U /dev/fd/4"
+EXTENSIONS = {
+    "mpi": [3, "name", 7, "", 0],
     "is_spliced": True,
 }
 
@@ -57,9 +57,9 @@ def scenarios(cpu, scratch):
         "tasks": {"tasks": TASKS, "slots": 2, "kill_grace_s": 0.2, **limited, "mem": 48 * MIB}
         | {"overrides": {"TMPDIR": f"{scratch}/missing"}},
         "grouped": {"script": HOLD.format(64), "group": "g", **limited},
-        "fitted": {"script": FITTED, **FITTINGS, **limited},
-        "on a terminal": {"script": f"{FITTED}; stty size < /dev/tty", "terminal": [5, 9]}
-        | FITTINGS
+        "extended": {"script": EXTENDED, **EXTENSIONS, **limited},
+        "on a terminal": {"script": f"{EXTENDED}; stty size < /dev/tty", "terminal": [5, 9]}
+        | EXTENSIONS
         | limited,
         "tiny": {"script": "true", "mem": 4096},
         "daemonises": {"script": "(setsid sleep 1000 &); exit 3", "kill_grace_s": 0.1} | limited,
@@ -186,7 +186,7 @@ def test_confined_members_end_as_others_do(report):
 
 def test_confined_members_get_their_splices_pmi_and_terminal(report):
     lines = ["cmd=universe_size size=7 rc=0", "fifo:nobody"]
-    assert report["fitted"]["stdout"].splitlines() == lines
+    assert report["extended"]["stdout"].splitlines() == lines
     assert report["on a terminal"]["stdout"].splitlines() == [*lines, "5 9"]
 
 
