@@ -57,7 +57,7 @@ class Booking(msgspec.Struct, frozen=True):
 
 
 @dataclass(eq=False)
-class _Kept:
+class _Upkeep:
     """What is known of a booking only while the daemon runs. Times are `uptime`'s."""
 
     lapses: float  # unless its home keeps it
@@ -84,7 +84,7 @@ class Bookings:
         self._holds, self._queue = holds, queue
         self._booked = database.setting("bookings", dict[str, Booking], {})
         now = uptime.now()
-        self._kept = {job: _Kept(now + UNKEPT_S, now + REJOIN_S) for job in self._booked}
+        self._kept = {job: _Upkeep(now + UNKEPT_S, now + REJOIN_S) for job in self._booked}
         self._changes, self._work = Changes(), Changes()
         self._has_news = False
         self._show_holds()
@@ -142,7 +142,7 @@ class Bookings:
                 self._reserver.drop(choice)
             raise
 
-    def _own(self, job: str, user: str) -> _Kept | None:
+    def _own(self, job: str, user: str) -> _Upkeep | None:
         if (booking := self._booked.get(job)) and booking.user != user:
             raise OSError(errno.EACCES, f"the job {job} belongs to {booking.user}")
         return self._kept.get(job)
@@ -196,7 +196,7 @@ class Bookings:
         self._booked, now = booked, uptime.now()
         for job, booking in changes.items():
             if booking:
-                self._kept.setdefault(job, _Kept(now + FIRST_KEEP_S, now + NODE_AWAY_S))
+                self._kept.setdefault(job, _Upkeep(now + FIRST_KEEP_S, now + NODE_AWAY_S))
             elif (asking := self._kept.pop(job).asking) and not asking[1].done():
                 asking[1].set_result(None)
         self._show_holds()

@@ -123,7 +123,8 @@ def test_room_outlasts_the_top_registry_and_moves_off_a_drained_node(cluster):
     job = queue(cluster, "begin=+1h/deadline=+2h")
     assert is_held(cluster, "a", job)
     cluster.write("nodes/a/ctl", "drain\n")
-    eventually(lambda: is_held(cluster, "b", job))
+    # Only by looking: a job that tried the node would be in the way of the new booking.
+    eventually(lambda: cluster.read("cloud/name=b/why"), lambda why: f"held for {job}" in why)
 
     cluster.kill("root")
     eventually(lambda: cluster.info("policy", via="b")["queue_owner"] == "b")
