@@ -18,7 +18,7 @@ TEST_PACKAGES := $(QUICK_PACKAGES) chromium slurm-wlm munge \
 BENCHMARK_PACKAGES := fuse3 diod iproute2 util-linux zstd xz-utils socat parallel tmux \
 	gcc mpich libmpich-dev slurm-wlm munge tini
 
-.PHONY: help install demo quick test test-pythons lint format benchmark clean
+.PHONY: help install demo quick test test-pythons test-tools lint format benchmark clean
 
 help:
 	@echo 'make demo       count words on a four-node cluster, with cat and echo'
@@ -26,6 +26,7 @@ help:
 	@echo 'make quick      lint, and the tests that need no QEMU, Slurm, browser or package index'
 	@echo 'make test       run all the tests; ARGS goes to pytest'
 	@echo 'make test-pythons  a session under other Pythons and installs; it needs micromamba or conda'
+	@echo 'make test-tools workflows of Parsl, PSI/J and Snakemake on our Slurm commands'
 	@echo 'make lint       check style, types and imports; make format mends the style'
 	@echo 'make benchmark  the headline figures beside peers, as root; ARGS=chaos runs one study'
 	@echo 'make clean      remove .venv and the caches'
@@ -52,6 +53,11 @@ test: .venv/installed-with-tools
 test-pythons: .venv/installed-with-tools
 	@scripts/install-packages fuse3 procps util-linux qemu-system-x86 qemu-utils
 	$(BIN)/python -m pytest tests/pythons/installs.py $(ARGS)
+
+test-tools: .venv/installed-with-tools
+	@scripts/install-packages fuse3
+	$(INSTALL) '.[slurm-tools]'
+	$(BIN)/python -m pytest tests/slurm_tools/more_tools.py $(ARGS)
 
 lint: .venv/installed-with-tools
 	$(BIN)/ruff check

@@ -3,7 +3,6 @@
 With the argument `timeout` its time limit causes the checkpoint, and otherwise `scancel`.
 """
 
-import os
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ import submitit
 
 
 def divide(n):
-    return 6 // n, submitit.JobEnvironment().array_task_id, os.environ["UEM_JOB"]
+    return 6 // n, submitit.JobEnvironment().array_task_id
 
 
 class Training(submitit.helpers.Checkpointable):
@@ -28,9 +27,10 @@ class Training(submitit.helpers.Checkpointable):
         return self.runs, submitit.JobEnvironment().job_id
 
 
-def await_state(job, state):
-    while job.get_info(mode="force").get("State") != state:
+def final_state(job):
+    while (state := job.get_info(mode="force").get("State")) in ("PENDING", "RUNNING"):
         time.sleep(0.2)
+    return state
 
 
 by_timeout = sys.argv[1:] == ["timeout"]
@@ -39,6 +39,7 @@ assert executor.cluster == "slurm"
 executor.update_parameters(timeout_min=1 if by_timeout else 30, mem_gb=0.5, cpus_per_task=1)
 training = executor.submit(Training())
 array = executor.map_array(divide, [2, 3, 0])
+assert all(job.get_info(mode="force") for job in (training, *array))
 
 while not Path("training").exists():
     assert not training.done(), training.stderr()
@@ -46,9 +47,9 @@ while not Path("training").exists():
 if not by_timeout:
     subprocess.run(["scancel", training.job_id, "--signal", "USR2"], check=True)
 
-assert [job.result()[:2] for job in array[:2]] == [(3, "0"), (2, "1")]
+assert [job.result() for job in array[:2]] == [(3, "0"), (2, "1")]
 assert "ZeroDivisionError" in str(array[2].exception())
 assert training.result() == (2, training.job_id)
 assert "run 1" in training.stdout() and "run 2" in training.stdout()
-await_state(array[2], "FAILED")
-await_state(training, "COMPLETED")
+states = [final_state(job) for job in (training, *array)]
+assert states == ["COMPLETED", "COMPLETED", "COMPLETED", "FAILED"], states

@@ -25,11 +25,19 @@ class OptionTable:
     """Each text lists options like `t,time=`, `exclusive?` (its value is optional) and `H,hold`.
 
     `quiet` ones ask for what happens anyway, `noted` ones have no effect on what runs, and
-    `refused` ones would have an effect that we cannot give.
+    `refused` ones would have an effect that we cannot give. The values of those named in `lists`
+    add up when they are repeated; of the others, the last counts.
     """
 
     def __init__(
-        self, usage: str, read: str, *, quiet: str = "", noted: str = "", refused: str = ""
+        self,
+        usage: str,
+        read: str,
+        *,
+        quiet: str = "",
+        noted: str = "",
+        refused: str = "",
+        lists: str = "",
     ) -> None:
         self.program, self._usage = usage.split()[0], usage
         self._arity: dict[str, str] = {}
@@ -37,6 +45,7 @@ class OptionTable:
         self._read, self._quiet = self._add(read), self._add(quiet)
         self._noted, self._refused = self._add(noted), self._add(refused)
         self._add("help usage V,version")
+        self._lists = lists.split()
 
     def parse(self, words: Iterable[str], *, mixed: bool = False) -> tuple[Given, list[str]]:
         """The options and the operands. With `mixed`, options may follow an operand."""
@@ -114,6 +123,8 @@ class OptionTable:
             if not rest:
                 raise Misuse(f"option '--{name}' requires an argument")
             value = rest.pop()
+        if name in self._lists and name in given:
+            value = f"{given[name]},{value}"
         given.pop(name, None)  # so that the order shows which of two came last
         given[name] = value or ""
 

@@ -20,6 +20,7 @@ _SACCT = OptionTable(
     r,partition= q,qos= S,starttime= s,state= u,user= uid= units=""",
     quiet="L,allclusters M,clusters= c,completion D,duplicates local noconvert v,verbose",
     refused="B,batch-script env-vars f,file= json i,nnodes= I,ncpus= T,truncate yaml",
+    lists="accounts fields format job jobs name partition qos state uid user",
 )
 _USUAL = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _FORMATS = {
