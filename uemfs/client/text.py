@@ -25,11 +25,15 @@ def parse_info(data: bytes) -> dict[str, str]:
 
 def parse_infos(data: bytes) -> list[dict[str, str]]:
     """A query directory's `info`, where each line is led by the name of a match."""
+    import re  # slow to import
+
     matches: dict[str, dict[str, str]] = {}
-    for line in _lines(data):
-        name, _, rest = line.partition(" ")
-        key, value = _pair(rest)
-        matches.setdefault(name, {})[key] = value
+    text = data.decode(errors="surrogateescape")
+    for run in re.finditer(r"(?m)^([^ \n]+ )(.*+(?:\n\1.*+)*+)", text):  # the lines of one match
+        lines = run[2].split(f"\n{run[1]}")
+        is_plain = "\\" not in run[2]
+        pairs = [it.partition("=")[::2] for it in lines] if is_plain else map(_pair, lines)
+        matches.setdefault(run[1], {}).update(pairs)
     return list(matches.values())
 
 

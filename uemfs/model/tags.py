@@ -109,4 +109,7 @@ def _escape_one(character: str) -> str:
 
 
 def render(info: Mapping[str, str], lead: str = "") -> str:
+    values = "".join(info.values())
+    if info and values.isprintable() and "\\" not in values:  # as nearly always; it is quicker
+        return lead + f"\n{lead}".join(map("=".join, info.items())) + "\n"
     return "".join(f"{lead}{key}={escape(value)}\n" for key, value in info.items())

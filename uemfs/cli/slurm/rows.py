@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import chain
 
 from uemfs.cli.parser import Misuse
@@ -90,7 +91,12 @@ class JobRow:
     def reason(self) -> str:
         if self.state != "PENDING":
             return _ENDS.get(self.state, "None")
-        return next(name for it, name in _REASONS.items() if re.search(it, self.info["reason"]))
+        return _reason_for(self.info["reason"])
+
+
+@cache
+def _reason_for(words: str) -> str:
+    return next(name for it, name in _REASONS.items() if re.search(it, words))
 
 
 def exit_code(info: Info) -> tuple[int, int]:

@@ -42,9 +42,9 @@ def node_state(node: Info) -> str:
 
 
 def features(node: Info) -> str:
-    """Its flags, and its tag `features`. A constraint also matches the value of any other tag."""
+    """Its tag `features`, or else its flags. A constraint also matches any other tag."""
     flags = [key for key, value in node.items() if not value and key not in NODE_KEYS]
-    return ",".join(filter(None, [node.get("features", ""), *flags])) or "(null)"
+    return node.get("features") or ",".join(flags) or "(null)"
 
 
 def node_gres(node: Info) -> str:
