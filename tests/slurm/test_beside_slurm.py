@@ -41,7 +41,10 @@ def outcome(script, directory, environment=None):
 @pytest.fixture(scope="module")
 def outcomes(needs_slurm, tmp_path_factory):
     base = tmp_path_factory.mktemp("cases")
-    features, settings = {"n1": "fast", "n2": "slow"}, {"MinJobAge": "600", "EnforcePartLimits": "ALL"}
+    features, settings = (
+        {"n1": "fast", "n2": "slow"},
+        {"MinJobAge": "600", "EnforcePartLimits": "ALL"},
+    )
     nodes = (f"name={name} cpus={CPUS} features={it}" for name, it in features.items())
     with Cluster(*nodes, mount=False) as cluster, ThreadPoolExecutor(4) as pool:
         path = cluster.uem("compat", "slurm").stdout

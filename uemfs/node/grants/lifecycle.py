@@ -279,7 +279,9 @@ class Grants:
             grant.pinned[rank], order.silence_s = order.cpus, silence_s
             changed = partial(self._member_changed, grant)
             own_hooks = [partial(hook, start, grant, rank) for hook in hooks]
-            process = await self._runner.spawn(grant.key(rank), order, changed, own_hooks)
+            is_only_script = bool(start.script) and len(hooks) == len(start.nodes) == 1
+            key = grant.key(rank)
+            process = await self._runner.spawn(key, order, changed, own_hooks, is_only_script)
             self._add_process(grant, rank, process)
             if grant.closing:
                 process.kill()

@@ -67,17 +67,23 @@ class Runner:
         return keys_in(self._directory)
 
     async def spawn(
-        self, key: str, order: Order, on_change: Callable[[], None], hooks: Sequence[_Hook] = ()
+        self,
+        key: str,
+        order: Order,
+        on_change: Callable[[], None],
+        hooks: Sequence[_Hook] = (),
+        hooks_are_plain: bool = False,
     ) -> Process:
         """Return once the program has started, or with `outcome` saying why it could not.
 
-        With `silence_s` it returns at once.
+        With `silence_s` it returns at once. Plain hooks change nothing but the command.
         A key that has been used starts nothing: its member is adopted. After the return,
         `on_change` is called when the member ends, or begins or ceases to wait for a reader.
         """
         files = MemberFiles(self._directory, key)
         order.mark = 1 << _MARK_BITS | secrets.randbits(_MARK_BITS)
-        order.is_plain &= not (hooks or order.has_memory_limit or needs_extensions(order))
+        order.is_plain &= hooks_are_plain or not hooks
+        order.is_plain &= not (order.has_memory_limit or needs_extensions(order))
         idle = self._shepherds.take_idle(order) if order.is_plain else None
         plan = idle.plan if idle else self.cgroups.plan(f"{order.mark:x}", order)
         limit_s = math.inf if order.time_limit_s is None else order.time_limit_s
