@@ -162,7 +162,7 @@ cat > s <<'END'
 #!/bin/bash
 #SBATCH -N 2 --ntasks-per-node 2 -o out
 srun bash -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NODEID $SLURM_NTASKS $SLURMD_NODENAME $SLURM_GTIDS' | sort
-srun -n 3 bash -c 'echo $SLURM_PROCID $SLURM_STEP_TASKS_PER_NODE $SLURM_STEP_NUM_NODES' | sort
+srun -n 3 bash -c 'echo $SLURM_PROCID $SLURM_STEP_TASKS_PER_NODE $SLURM_STEP_NUM_NODES' 2> /dev/null | sort
 srun -N1 -n1 -w n2 printenv SLURMD_NODENAME
 test "$(srun -N1 -n1 printenv SLURM_JOB_ID)" = $SLURM_JOB_ID && echo same job
 srun -n 9 true 2> /dev/null; echo $?

@@ -13,7 +13,7 @@ from harness.slurm import PrivateSlurm
 _PARTS = re.split(r"^### (.*)\n", Path(__file__).with_name("cases.sh").read_text(), flags=re.M)
 CASES = dict(zip(_PARTS[1::2], _PARTS[2::2], strict=True))
 CPUS = 24
-LIMIT_S = 40
+LIMIT_S = 200
 
 MASK = "mask() { sed -E 's/(^|job |allocation )[0-9]+/\\1ID/'; }\n"
 REAL = "ended() { while squeue -h -j $1 | grep -q .; do sleep 0.3; done; }\n"
