@@ -14,8 +14,9 @@ from uemfs.jobs.figures import LiveFigures
 from uemfs.jobs.lifecycle.attempt import AttemptWatch
 from uemfs.jobs.storage.store import JobStore, Summary
 from uemfs.model import describe, events, trace
+from uemfs.model.attempt import Attempt
 from uemfs.model.events import Event
-from uemfs.model.job import Attempt, JobState
+from uemfs.model.job import JobState
 from uemfs.model.names import is_job_id, number_of
 from uemfs.model.outcome import Ending
 from uemfs.model.resources import Ticket

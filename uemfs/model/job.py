@@ -2,13 +2,13 @@
 
 import signal
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from msgspec.structs import replace
 
 from uemfs.model import events
-from uemfs.model.events import Event, Inherited, JobSettings, Placed, Submitted, Variables
-from uemfs.model.outcome import LOST, MOVED, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
+from uemfs.model.attempt import Attempt
+from uemfs.model.events import Event, Inherited, JobSettings, Submitted, Variables
+from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, TIMED_OUT, Ending, Outcome
 from uemfs.model.query import Query, is_condition, parse
 from uemfs.model.resources import Ticket
 from uemfs.model.splice import End, LateSplice, Splice
@@ -17,127 +17,6 @@ from uemfs.model.usage import together
 _SEVERITY: tuple[Ending, ...] = ("done", "killed", "failed", "timeout", "lost")
 _EXIT_IF_NEVER_RUN = {"failed": NOT_RUNNABLE, "lost": LOST, "timeout": TIMED_OUT}
 _LEAST_EXIT = _EXIT_IF_NEVER_RUN | {"failed": 1}
-
-
-@dataclass
-class Attempt:
-    """One placement of a job, and what came of it."""
-
-    placed: Placed
-    placed_at: float
-    started_at: float | None = None
-    exited_at: float | None = None  # the latest of its members
-    is_outdated: bool = False
-    procs: int = 1  # members on each node
-    was_offered: bool = False  # it was reserved and started in one message
-    outcomes: dict[int, Outcome] = field(default_factory=dict)
-    fences: int = 0  # that its MPI ranks have passed
-    keys: dict[bytes, bytes] = field(default_factory=dict)  # that they put before those
-    is_elastic: bool = False  # it follows the job's `num=`
-    most_nodes: int = 0  # that it has had at once
-    added: tuple[events.Added, ...] = ()  # for the last of its nodes. A node may come twice
-    removed: tuple[tuple[str, Ticket], ...] = ()
-    move: events.Migrating | None = None
-    vacating: range = range(0)  # the ranks that it had when that was asked for
-    destination: Placed | None = None
-
-    @property
-    def ticket(self) -> Ticket:
-        return self.placed.ticket
-
-    @property
-    def nodes(self) -> tuple[str, ...]:
-        return self.placed.nodes
-
-    @property
-    def size(self) -> int:
-        return len(self.placed.nodes) * self.procs
-
-    @property
-    def is_over(self) -> bool:
-        return len(self.outcomes) == self.size
-
-    @property
-    def ended_at(self) -> float | None:
-        return self.exited_at if self.is_over else None
-
-    @property
-    def mem_peak(self) -> int:
-        """On the fullest node. Members need not have peaked together, so the limit bounds it."""
-        sums: dict[int, int] = {}
-        for rank, outcome in self.outcomes.items():
-            sums[rank // self.procs] = sums.get(rank // self.procs, 0) + outcome.peak
-        most = max(sums.values(), default=0)
-        is_sum = any(it.inner_cpu_seconds for it in self.outcomes.values()) or self.procs > 1
-        return min(most, self.placed.amounts.get("mem") or most) if is_sum else most
-
-    @property
-    def has_moved(self) -> bool:
-        """Whether a member has exited because it was told to move."""
-        killed = (it for it in self.outcomes.values() if it.state == "killed")
-        return any(it.reason.startswith(MOVED) for it in killed)
-
-    @property
-    def is_vacating(self) -> bool:
-        return any(rank not in self.outcomes for rank in self.vacating)
-
-    @property
-    def tickets(self) -> list[Ticket]:
-        """All that it has had."""
-        placements = self.placed, *(it.placed for it in self.added), self.destination
-        return [it.ticket for it in placements if it] + [ticket for _, ticket in self.removed]
-
-    def addition_of(self, rank: int) -> events.Added | None:
-        from_end = rank // self.procs - len(self.nodes)
-        return self.added[from_end] if -from_end <= len(self.added) else None
-
-    def ticket_of(self, rank: int) -> Ticket:
-        return (self.addition_of(rank) or self).placed.ticket
-
-    def ticket_on(self, node: str) -> Ticket:
-        """The latest, of one of its nodes."""
-        return self.ticket_of(self.ranks_on(node).start)
-
-    def has_had(self, node: str, ticket: Ticket) -> bool:
-        if ticket == self.ticket:
-            return bool(self.ranks_on(node))
-        return any((it.placed.nodes[0], it.placed.ticket) == (node, ticket) for it in self.added)
-
-    def add(self, addition: events.Added) -> None:
-        self.added += (addition,)
-        self._set_nodes(self.nodes + addition.placed.nodes)
-
-    def remove(self, node: str) -> None:
-        """Only before its start, since the ranks change."""
-        self.removed += ((node, self.ticket_on(node)),)
-        self.added = tuple(it for it in self.added if node not in it.placed.nodes)
-        self._set_nodes(tuple(it for it in self.nodes if it != node))
-
-    def _set_nodes(self, nodes: tuple[str, ...]) -> None:
-        self.placed, self.is_elastic = replace(self.placed, nodes=nodes), True
-        self.most_nodes = max(self.most_nodes, len(self.unfinished()))
-        vars(self).pop("_positions", None)
-
-    def node_of(self, rank: int) -> str:
-        return self.placed.nodes[rank // self.procs]
-
-    def ranks_on(self, node: str) -> range:
-        position = self._positions.get(node)
-        if position is None:
-            return range(0)
-        return range(position * self.procs, (position + 1) * self.procs)
-
-    def unfinished_on(self, node: str) -> list[int]:
-        return [rank for rank in self.ranks_on(node) if rank not in self.outcomes]
-
-    def unfinished(self) -> list[str]:
-        """The nodes that have a member that has not ended."""
-        ranks = (rank for rank in range(self.size) if rank not in self.outcomes)
-        return list(dict.fromkeys(map(self.node_of, ranks)))
-
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {node: position for position, node in enumerate(self.placed.nodes)}
 
 
 @dataclass

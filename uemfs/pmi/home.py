@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeJob
 from uemfs.model import events
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.model.resources import Ticket
 from uemfs.peer.mesh import Handlers, Origin
 from uemfs.pmi.messages import Fence, GetKeys, Keys

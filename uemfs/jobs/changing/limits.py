@@ -10,7 +10,7 @@ import errno
 
 from uemfs.jobs.job import HomeJob
 from uemfs.model import events
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.model.resources import Ticket
 from uemfs.peer.messages.node import SetLimits
 

@@ -10,7 +10,7 @@ from uemfs.jobs.elastic.moving import Mover
 from uemfs.jobs.elastic.request import NodeRequest
 from uemfs.jobs.elastic.resizing import Resizer
 from uemfs.jobs.job import HomeJob
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 
 REVIEW_S = 0.25  # a list's progress is no change of its job
 DISK_RETRY_S = 1.0

@@ -10,8 +10,8 @@ from uemfs.jobs.elastic.moving import why_immovable
 from uemfs.jobs.elastic.request import avoiding
 from uemfs.jobs.job import HomeJob
 from uemfs.model import events
+from uemfs.model.attempt import Attempt
 from uemfs.model.changes import key_of
-from uemfs.model.job import Attempt
 from uemfs.model.query import Query, parse
 from uemfs.peer.requests import Caller
 

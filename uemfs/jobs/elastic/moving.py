@@ -11,7 +11,7 @@ from uemfs.jobs.elastic.request import NodeRequest, Wish, avoiding
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.streams.input import KEPT_BYTES, has_whole_input
 from uemfs.model import events
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.model.outcome import MOVED
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.node import Kill, Renew, WarnToMove

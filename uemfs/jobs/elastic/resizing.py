@@ -10,8 +10,8 @@ from uemfs.jobs.elastic.request import NodeRequest, Wish, avoiding
 from uemfs.jobs.job import MAX_EDITS, HomeJob
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events
+from uemfs.model.attempt import Attempt
 from uemfs.model.changes import changed_terms
-from uemfs.model.job import Attempt
 from uemfs.model.units import format_number
 from uemfs.peer.messages.node import Vacate
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.model.outcome import Outcome
 from uemfs.model.resources import Ticket
 from uemfs.peer import uptime

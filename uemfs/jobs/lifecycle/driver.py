@@ -30,7 +30,7 @@ from uemfs.jobs.streams.input import may_keep_input, start_feeding
 from uemfs.jobs.tasks.retry import DatabaseRetry
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import events
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.model.outcome import LOST, NOT_RUNNABLE, SIGNALLED, Outcome
 from uemfs.model.units import format_number
 from uemfs.peer import uptime

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.members import app_numbers
 from uemfs.model import events
-from uemfs.model.job import Attempt, JobState
+from uemfs.model.attempt import Attempt
+from uemfs.model.job import JobState
 from uemfs.model.resources import Amounts, Ticket
 from uemfs.peer.concurrency import TaskSet, quietly
 from uemfs.peer.mesh import Mesh

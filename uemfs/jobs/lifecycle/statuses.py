@@ -7,7 +7,7 @@ from uemfs.jobs.elastic.following import NodeFollower
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.lifecycle.launching import accept_offer
 from uemfs.model import events
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.model.outcome import Outcome
 from uemfs.peer import uptime
 from uemfs.peer.messages.home import GrantStatus, ReportAction

@@ -14,7 +14,7 @@ from uemfs.jobs.lifecycle.attempt import members_of
 from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.reports import Ran, whole_reports
 from uemfs.jobs.tasks.task_list import TaskList
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.node import FeedInput, ReadOutput
 

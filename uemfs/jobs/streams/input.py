@@ -12,7 +12,8 @@ from pathlib import Path
 from uemfs.jobs.job import SHORTAGES, HomeJob
 from uemfs.jobs.lifecycle.attempt import members_of
 from uemfs.jobs.streams.late_splices import LateFeed
-from uemfs.model.job import Attempt, JobState
+from uemfs.model.attempt import Attempt
+from uemfs.model.job import JobState
 from uemfs.model.splice import LateSplice
 from uemfs.peer.concurrency import RETRY_S, Changes, patiently
 from uemfs.peer.messages.node import FeedInput, Member

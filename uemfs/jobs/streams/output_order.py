@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.lifecycle.attempt import members_of
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.model.resources import Ticket
 from uemfs.peer.concurrency import RETRY_S
 from uemfs.peer.messages.home import Piece, Pieces

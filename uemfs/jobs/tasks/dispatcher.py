@@ -16,7 +16,7 @@ from uemfs.jobs.tasks.ledger import TaskLedger
 from uemfs.jobs.tasks.reports import Ran, Report, whole_reports
 from uemfs.jobs.tasks.retry import DatabaseRetry
 from uemfs.jobs.tasks.state import WorkerState
-from uemfs.model.job import Attempt
+from uemfs.model.attempt import Attempt
 from uemfs.model.outcome import LOST, SIGNALLED, Outcome
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import RETRY_S
