@@ -38,6 +38,16 @@ def test_a_new_version_aborts_requests_and_frees_fids(served, wire):
     assert wire.refusal(c.TCLUNK, ROOT) == errno.EBADF
 
 
+def test_steps_that_are_sent_together_are_answered_though_the_last_blocks(served, wire):
+    served.file.hold("read")
+    steps = (c.TWALK, (ROOT, 9, ["file"])), (c.TLOPEN, (9, c.READ_ONLY)), (c.TREAD, (9, 0, 10))
+    encoded = (c.NATIVE.encode(kind, tag, fields) for tag, (kind, fields) in enumerate(steps))
+    wire.socket.sendall(b"".join(encoded))
+    assert [wire.receive()[:2] for _ in range(2)] == [(c.TWALK + 1, 0), (c.TLOPEN + 1, 1)]
+    served.release(served.file, "read")
+    assert wire.receive()[:2] == (c.TREAD + 1, 2)
+
+
 def test_attach_says_who_asks(served, dial):
     dial(c.PLAIN, aname="/")
     dial(c.LINUX, aname=None).call(c.TATTACH, 0, c.NO_FID, "", "", 1000)

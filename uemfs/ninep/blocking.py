@@ -194,7 +194,10 @@ class AttachedTree:
         return BlockingFile(connection, fid, steps[1].result()[1]), answer
 
     def read_once(self, path: str, interrupted: Interrupted = None) -> bytes:
-        """What one read of the file gives. Release 0.1.0 may refuse one that is sent early."""
+        """What one read of the file gives. The file stays open until the next request.
+
+        Release 0.1.0 may refuse a read that is sent early.
+        """
         connection = self._connection
         fid = connection._channel.new_fid()
         read = codec.TREAD, (fid, 0, codec.MAX_IO_BYTES)
@@ -211,7 +214,7 @@ class AttachedTree:
             connection._wait(opening, interrupted)
             return bytes(connection._call(read, interrupted)[0])
         finally:
-            connection._post(calls.clunk(fid))
+            connection._channel.put_off(calls.clunk(fid))
 
     def listdir(self, path: str) -> list[tuple[str, int]]:
         """The name and mode of each entry. Raises Incomplete if only some could be had."""

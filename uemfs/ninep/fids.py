@@ -156,6 +156,8 @@ class InFlight:
         self.is_reported = True  # if it is refused
         self.name: str | None = None  # being looked up in `walked`
         self.flushes: list[int] = []  # the tags of the Tflushes that wait for it
+        self.is_followed = False  # by its file's next step, whose reply the client waits for
+        self.has_reader = False  # it is a write to a file on which another request waits
         self._cancelled = False
 
     @property

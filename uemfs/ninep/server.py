@@ -12,6 +12,7 @@ from uemfs.ninep.codec import Fields
 from uemfs.ninep.errors import plain_text
 from uemfs.ninep.fids import InFlight
 from uemfs.ninep.files import Attach, Client, Mount
+from uemfs.ninep.held_replies import HeldReplies
 from uemfs.ninep.session import HANDLERS, ServerSession, report
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,6 @@ _DIALECTS = {dialect.version: dialect for dialect in (codec.PLAIN, codec.LINUX, 
 _MAX_ERROR_BYTES = 8192
 _JOIN_BELOW_BYTES = 64 << 10  # a copy of less is cheaper than a second send
 _CLOSE_TIMEOUT_S = 5.0
-_HOLD_BELOW_BYTES = 4096
 
 
 class Blocked(NamedTuple):
@@ -83,6 +83,7 @@ class Server:
 class _ServerConnection(asyncio.Protocol):
     _transport: asyncio.Transport
     _attach_timer: asyncio.TimerHandle
+    _held: HeldReplies
 
     def __init__(self, server: Server) -> None:
         self.client: Client | None = None
@@ -93,10 +94,10 @@ class _ServerConnection(asyncio.Protocol):
         self._refusal = OSError(errno.EACCES, "this connection was refused")
         self._drained: asyncio.Event | None = None  # while the client takes no replies
         self._reading = True
-        self._held = b""  # replies that go with the next one, or else in the loop's next turn
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._held = HeldReplies(self._transport)
         self._server._connections.add(self)
         self._attach_timer = self._loop.call_later(limits.ATTACH_TIMEOUT_S, self.drop)
         try:
@@ -174,7 +175,7 @@ class _ServerConnection(asyncio.Protocol):
 
     def _close_soon(self) -> None:
         """Let the last reply out, though the client may never take it."""
-        self._send_held()
+        self._held.send()
         self._transport.close()
         self._end_session()
         self._attach_timer.cancel()
@@ -199,6 +200,8 @@ class _ServerConnection(asyncio.Protocol):
             action, handler = HANDLERS[kind]
             request = session.requests[tag] = InFlight(kind, tag, action, len(session.requests))
             request.task = self._loop.create_task(self._serve(session, request, handler, fields))
+            if session.dialect is codec.NATIVE:
+                self._held.on_request(request, fields)
         else:
             raise codec.Malformed(errno.EPROTO, f"a 9P message of type {kind} is not a request")
 
@@ -260,6 +263,7 @@ class _ServerConnection(asyncio.Protocol):
         except Exception as error:
             walked = request.walked if request.is_reported else None
             result = report(walked, request.action, request.path, error)
+        self._held.on_served(request)
         request.leave()
         self._finish(session, request, result)
 
@@ -271,7 +275,7 @@ class _ServerConnection(asyncio.Protocol):
         del session.requests[request.tag]
         if isinstance(result, tuple):
             try:
-                self._send(request.kind + 1, request.tag, result)
+                self._send(request.kind + 1, request.tag, result, request)
             except Exception as error:
                 result = report(request.walked, request.action, request.path, error)
         if isinstance(result, OSError):
@@ -299,29 +303,21 @@ class _ServerConnection(asyncio.Protocol):
             fields = (text if isinstance(error, codec.Malformed) else plain_text(number),)
         self._send(dialect.error_kind, tag, fields)
 
-    def _send(self, kind: int, tag: int, fields: Fields) -> None:
+    def _send(self, kind: int, tag: int, fields: Fields, request: InFlight | None = None) -> None:
         if self._transport.is_closing():
             return
         pieces = self._dialect.pieces(kind, tag, fields)
         if (size := sum(map(len, pieces))) > self._framer.limit:
             raise OSError(errno.E2BIG, "the reply does not fit in a message; ask for more msize")
-        held, self._held = self._held, b""
         # Clients send the next request with these, or already wait for another reply.
-        is_early = kind != codec.TREAD + 1 and size + len(held) < _HOLD_BELOW_BYTES
+        is_early = kind != codec.TREAD + 1 and self._held.has_room(size)
         if is_early and self.session and self.session.requests:
-            self._held = b"".join((held, *pieces))  # so the client wakes once, not twice
-            if not held:
-                self._loop.call_soon(self._send_held)
+            self._held.add(pieces, request)
         elif len(pieces[-1]) < _JOIN_BELOW_BYTES:
-            self._transport.write(b"".join((held, *pieces)))
+            self._transport.write(b"".join((self._held.take(), *pieces)))
         else:
-            self._transport.write(b"".join((held, *pieces[:-1])))
+            self._transport.write(b"".join((self._held.take(), *pieces[:-1])))
             self._transport.write(pieces[-1])
-
-    def _send_held(self) -> None:
-        held, self._held = self._held, b""
-        if held and not self._transport.is_closing():
-            self._transport.write(held)
 
 
 def _notify(listener: Callable[..., None], *arguments: object) -> None:
