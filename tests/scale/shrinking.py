@@ -19,7 +19,7 @@ from uemfs.jobs.job import HomeJob  # noqa: E402
 from uemfs.registry.queue import backlogs, discipline, line, window  # noqa: E402
 
 window.MAX_JOBS, window.MAX_KINDS, window.PAGE_KINDS = 8, 3, 2
-backlog.MOST_SHOWN = 2
+backlog.MOST_SHOWN = backlog.MOST_IN_MEMORY = 2
 backlogs.SUCCESSOR_S = 60  # so that the order holds on a slow machine too
 discipline.MAX_EFFORT = 12
 
@@ -52,9 +52,10 @@ def _gate(name):
     setattr(pwd, name, gated)
 
 
-def _compacting(self, *arguments, function=backlog.CompactJobs.add):
-    print("made compact", file=sys.stderr)
-    function(self, *arguments)
+def _compacting(self, job, function=backlog.JobBacklog.takes):
+    if is_compact := function(self, job):
+        print("made compact", file=sys.stderr)
+    return is_compact
 
 
 def _blocking(self, function=Metrics._daemon):
@@ -67,5 +68,5 @@ _count(line.WaitingLine, "join")
 _count(line.WaitingLine, "leave")
 _gate("getpwuid")
 _gate("getpwnam")
-backlog.CompactJobs.add = _compacting
+backlog.JobBacklog.takes = _compacting
 Metrics._daemon = _blocking

@@ -4,6 +4,8 @@ Waiting jobs that differ only in age form a *line*. The queue starts such jobs o
 need see only the first few of each line. Those are *shown*: each has a driver, which has asked for
 nodes. The others are *compact*: a number in memory and a row in the store. Any event makes a
 compact job a whole one again, and its new driver asks `takes` where it now belongs.
+
+Some compact jobs stay in memory in place of a row, which spares a short line the store's work.
 """
 
 import asyncio
@@ -32,6 +34,7 @@ MOST_SHOWN = 256  # of one line; more than the queue estimates a start for
 REFILL_PART = 10  # a line is filled up once it could show a tenth more
 LEAST_SHOWN = 2  # of each line, however many lines there are
 MOST_SHOWN_IN_ALL = 1024
+MOST_IN_MEMORY = 2048  # compact jobs with no row, which a restart must replay
 COUNT_PAUSE_S = 0.05  # between messages to the queue
 COUNT_AGAIN_S = 2.0  # for a queue that has restarted
 RETRY_S = 1.0
@@ -63,6 +66,7 @@ class JobBacklog:
         self.store = CompactJobs(context.store.database)
         self.compact: dict[int, _Line] = {}  # by number, like the next
         self._shown: dict[int, tuple[_Line, Entry]] = {}
+        self._in_memory: dict[int, HomeJob] = {}
         self.counts = Counter[str]()  # of compact jobs, by user
         self._lines: dict[Likeness, _Line] = {}
         self._changed: dict[HomeJob, None] = {}  # shown jobs that have had an event
@@ -101,8 +105,11 @@ class JobBacklog:
             if is_overdue and not self.has_room(len(line.shown) - 1):
                 self._withdraw(line.shown[-1][1])
             return False
-        info = describe.job_info(state)
-        self.store.add(job.number, state.submitted_at, line.likeness, state.held, info)
+        if len(self._in_memory) < MOST_IN_MEMORY:
+            self._in_memory[job.number] = job
+        else:
+            info = describe.job_info(state)
+            self.store.add(job.number, state.submitted_at, line.likeness, state.held, info)
         insort(line.compact, entry)
         self.compact[job.number] = line
         self.counts[state.user] += 1
@@ -124,7 +131,7 @@ class JobBacklog:
 
     def info(self, number: int) -> Info | None:
         """Of a compact job, as it was stored."""
-        if info := self.store.info(number):
+        if number not in self._in_memory and (info := self.store.info(number)):
             return info
         return describe.job_info(job.state) if (job := self._load(number)) else None
 
@@ -193,7 +200,8 @@ class JobBacklog:
             job.watch.interrupt_placing()
 
     def _take_out(self, line: _Line, entry: Entry) -> None:
-        self.store.remove(entry[1])
+        if not self._in_memory.pop(entry[1], None):
+            self.store.remove(entry[1])
         del line.compact[bisect_left(line.compact, entry)], self.compact[entry[1]]
         self.counts[line.likeness.user] -= 1
         self._review(line)

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from uemfs.jobs.arrays.array import ArrayHome
 from uemfs.jobs.arrays.service import Arrays
 from uemfs.jobs.backlog import JobBacklog, is_waiting
+from uemfs.jobs.briefs import EndedBriefs
 from uemfs.jobs.job import HomeContext, HomeJob
 from uemfs.jobs.lifecycle.deadline import book_new
 from uemfs.jobs.lifecycle.driver import Driver
@@ -66,6 +67,7 @@ class Home:
         )
         self._silent_nodes = SilentNodes(context)
         self._recent: OrderedDict[int, HomeJob] = OrderedDict()
+        self.briefs = EndedBriefs()
         self._known: WeakValueDictionary[int, HomeJob] = WeakValueDictionary()
         self._counts: Counter[str] = Counter()
         self._idle: dict[str, set[HomeJob]] = {}
@@ -205,6 +207,7 @@ class Home:
         job.reopen(event)
         self._known[job.number] = job
         self._recent.pop(job.number, None)
+        self.briefs.forget(job.id)
         self._activate(job)
         self._resume(job)
 
@@ -350,7 +353,7 @@ class Home:
     def _remember(self, job: HomeJob) -> None:
         self._recent[job.number] = job
         if len(self._recent) > RECENT_JOBS:
-            self._recent.popitem(last=False)
+            self.briefs.add(self._recent.popitem(last=False)[1].state)
 
     def _activate(self, job: HomeJob) -> None:
         self.active[job.number] = job
@@ -405,6 +408,7 @@ class Home:
         self._hints.update_soon()
         self._known.pop(job.number, None)
         self._recent.pop(job.number, None)
+        self.briefs.forget(job.id)
         delete_input(job)
         if job.state.is_list:
             job.part(TaskList).delete()
@@ -430,6 +434,7 @@ class Home:
                             self._erase(job)
                         else:
                             store.release(number)
+                            self.briefs.forget(f"{self.context.mesh.name}.{number}")
                     await asyncio.sleep(0.01)
                     await store.database.checkpoints.wait()
                 after = b""

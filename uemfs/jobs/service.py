@@ -2,10 +2,9 @@
 
 import errno
 
-from msgspec.structs import replace
-
 from uemfs.jobs.arrays import reading as array_reading
 from uemfs.jobs.arrays.elements import ElementRequests
+from uemfs.jobs.briefs import brief_of, outcome_of
 from uemfs.jobs.clones.open_clones import OpenClones
 from uemfs.jobs.home import Home
 from uemfs.jobs.job import HomeContext, HomeJob
@@ -19,12 +18,11 @@ from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model.describe import json_line
 from uemfs.model.job import JobState
 from uemfs.model.names import is_job_id, number_of
-from uemfs.model.outcome import Outcome
 from uemfs.peer.mesh import Handlers, Origin
 from uemfs.peer.messages import home as messages
 from uemfs.peer.messages.draining import JobsInUse
 from uemfs.peer.messages.home import JobBrief, JobPart, Pieces
-from uemfs.peer.messages.node import Chunk, Member
+from uemfs.peer.messages.node import Chunk
 from uemfs.peer.messages.recovery import LastNumber, NoteNumber
 from uemfs.peer.messages.search import FindJobs, Page
 from uemfs.peer.messages.submitting import CloneJob, DropUnused, HoldJob, LetGo
@@ -86,6 +84,8 @@ class JobService:
         return ElementRequests(self.home, job, part.task)
 
     async def _describe(self, request: messages.Describe, origin: Origin) -> JobBrief:
+        if brief := self.home.briefs.find(request.part):
+            return brief
         if await self.is_unknown(request.part.job):
             return await self.home.unknown.describe(request.part, request.until)
         job, rank = self.find(request.part), request.part.rank
@@ -97,18 +97,11 @@ class JobService:
             await job.changes.until(
                 lambda: (
                     (is_enough and (state.started or state.is_array))
-                    or _outcome(state, rank)
+                    or outcome_of(state, rank)
                     or job.is_erased
                 )
             )
-        attempt, source, outcome = state.attempt, None, _outcome(state, rank)
-        node = attempt.node_of(rank or 0) if attempt else ""
-        is_one = rank is not None or state.size == 1
-        if attempt and state.started and is_one and (rank is not None or not _is_merged(state)):
-            source = Member(node, attempt.ticket_of(rank or 0), rank or 0)
-            if outcome and (own := attempt.outcomes.get(source.rank)):  # readers check its sizes
-                outcome = replace(outcome, stdout_size=own.stdout_size, stderr_size=own.stderr_size)
-        return JobBrief(state.user, (0, state.size), node, outcome, source)
+        return brief_of(state, rank)
 
     async def _had_succeeded(self, request: messages.HadSucceeded, origin: Origin) -> bool:
         return self.home.context.store.releases.has_succeeded(number_of(request.job))
@@ -216,15 +209,3 @@ def _named_members(state: JobState) -> int:
     """Those of a job from `queue/` can be given their own commands before it is placed."""
     is_open = not (state.has_command or state.outcome or state.settings.array)
     return state.planned_size if is_open or state.members else state.size
-
-
-def _outcome(state: JobState, rank: int | None) -> Outcome | None:
-    """A member that never ran has its job's."""
-    own = state.attempt.outcomes.get(rank) if state.attempt and rank is not None else None
-    return own or state.outcome
-
-
-def _is_merged(state: JobState) -> bool:
-    """Whether the output of a job with one member differs from that member's."""
-    has_several_attempts = state.may_have_other_attempts or bool(state.earlier_attempts)
-    return state.is_list or state.settings.label or has_several_attempts
