@@ -10,7 +10,7 @@ import time
 from uemfs.jobs.elastic.request import NodeRequest, Wish, avoiding
 from uemfs.jobs.job import HomeJob
 from uemfs.jobs.streams.input import KEPT_BYTES, has_whole_input
-from uemfs.model import events
+from uemfs.model import deadline, events
 from uemfs.model.attempt import Attempt
 from uemfs.model.outcome import MOVED
 from uemfs.peer.concurrency import RETRY_S
@@ -31,6 +31,8 @@ def why_immovable(job: HomeJob) -> str:
         return "it has no `warn` signal on which to save; `requeue` starts it afresh"
     if state.settings.transient:
         return "its output goes to one client and is not kept, as with `uem run`"
+    if state.attempt and state.attempt.outcomes:
+        return f"member {min(state.attempt.outcomes)} has ended, and would be run again"
     if state.spliced_ends:
         return "a splice cannot be replayed"
     if not has_whole_input(job):
@@ -57,7 +59,8 @@ class Mover:
         if not is_asked or state.stopped or why_immovable(job):
             return None
         to = attempt.move.to if attempt.move else ()
-        return Wish(state.query.needs + to + avoiding(attempt.nodes))
+        needs = deadline.needs(state.query, state.submitted_at)  # a reservation's time limit
+        return Wish(needs + to + avoiding(attempt.nodes))
 
 
 async def confirm_destination(job: HomeJob) -> events.Placed | None:

@@ -1,6 +1,7 @@
 """Asking for nodes for a job that has some. It waits in the queue as a new job would."""
 
 import asyncio
+import errno
 import logging
 import math
 import time
@@ -12,11 +13,12 @@ from uemfs.jobs.lifecycle.placing import ask
 from uemfs.model import events
 from uemfs.model.changes import changed_terms
 from uemfs.model.query import Terms
-from uemfs.peer.messages.node import Kill
+from uemfs.peer.messages.node import Kill, Renew
 from uemfs.peer.messages.registry import CheckTerms
 from uemfs.peer.requests import TOP
 
 PAUSE_S = (0.25, 4.0)  # after a refusal: the first, and the longest
+UPGRADE_S = 30.0  # after so long, nodes of an older release are asked again
 _NAMES_IN_TERM = 60  # of the longest names, so many fit
 
 log = logging.getLogger(__name__)
@@ -84,11 +86,28 @@ class NodeRequest:
             try:
                 if wish.whole:
                     await job.context.mesh.call(TOP, CheckTerms(wish.whole), job.owner)
-                placed = await ask(job, may_wait, terms, max(time.monotonic() - self._since, 0))
+                return await self._place(terms, may_wait)
             except OSError as error:
                 log.debug("%s gets no other nodes yet: %s", job.id, error.strerror)
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, PAUSE_S[1])
-            else:
-                assert isinstance(placed, events.Placed)
+
+    async def _place(self, terms: Terms, may_wait: bool) -> events.Placed:
+        """A node of release 0.1.0 can run tasks, but not a job with `warn`, and cannot `Vacate`."""
+        job, mesh, older = self._job, self._job.context.mesh, list[str]()
+        while True:
+            age_s = max(time.monotonic() - self._since, 0)
+            async with asyncio.timeout(UPGRADE_S if older else None):
+                placed = await ask(job, may_wait, terms + avoiding(older), age_s)
+            assert isinstance(placed, events.Placed)
+            if job.state.is_list:
                 return placed
+            answers = await mesh.scatter(placed.nodes, Renew(placed.ticket), job.owner)
+            if not (refused := [node for node, it in answers.items() if _is_unsupported(it)]):
+                return placed
+            older += refused
+            await mesh.scatter(placed.nodes, Kill(placed.ticket), job.owner)
+
+
+def _is_unsupported(answer: object) -> bool:
+    return isinstance(answer, OSError) and answer.errno == errno.EOPNOTSUPP
