@@ -110,7 +110,7 @@ def test_what_cannot_be_promised_is_refused_and_holds_nothing(cluster):
 
 
 def test_a_job_whose_progress_is_too_slow_is_flagged(cluster):
-    job = queue(cluster, "time=10m/deadline=+10m")
+    job = queue(cluster, "time=10m/deadline=+20m")
     assert cluster.await_info(f"proc/{job}", state="running")["late"] == ""
     cluster.write(f"proc/{job}/ctl", "progress 1e-9\n")
     assert "by its progress" in eventually(lambda: cluster.info(f"proc/{job}")["late"])
