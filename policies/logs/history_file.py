@@ -29,6 +29,11 @@ class HistoryLine(msgspec.Struct):
     time: float | None = None
     terms: str = ""
     spot: bool = False
+    mean_num: Annotated[float, msgspec.Meta(ge=0, le=LATEST_S)] = 0  # if it grew or shrank
+
+    @property
+    def usual_num(self) -> int:
+        return round(self.mean_num) or self.num
 
     @property
     def went_round_the_queue(self) -> bool:
@@ -49,8 +54,8 @@ def read(lines: Iterable[str]) -> Workload:
         elif job.went_round_the_queue:
             workload.skipped["spot, or inside another job"] += 1
         else:
-            run, size = job.ended - job.started, job.num * job.cpus
-            asked = job.time, size, job.num, job.user, job.queue, job.terms
+            run, size = job.ended - job.started, job.usual_num * job.cpus
+            asked = job.time, size, job.usual_num, job.user, job.queue, job.terms
             workload.add(LoggedJob(job.id, job.submitted, run, *asked), job.started)
     return workload
 

@@ -33,7 +33,7 @@ class QueueHistory:
 
     def _add(self, line: bytes) -> None:
         if (job := queued_job(line)) and job.started is not None:
-            asked = job.num, job.num * job.cpus, job.time or inf, job.queue
+            asked = job.usual_num, job.usual_num * job.cpus, job.time or inf, job.queue
             like = Job(job.id, 0, 0, job.user, *asked, needs=needs_of(job.terms.split("/")))
             self.history.add(like, job.ended - job.started, job.ended)
             self.history.digest()

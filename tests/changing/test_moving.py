@@ -54,6 +54,11 @@ def add_tasks(cluster, job, commands):
     cluster.write(f"proc/{job}/tasks", "".join(f"{it}\n" for it in commands), append=True)
 
 
+def history_of(cluster, job):
+    lines = map(json.loads, cluster.read("history").splitlines())
+    return next((it for it in lines if it["id"] == job), None)
+
+
 def crash_home(cluster):
     cluster.restart("root")
     for node in "abc":
@@ -93,6 +98,16 @@ def test_a_list_grows_shrinks_and_regains_a_node_across_crashes_and_runs_each_ta
     assert Counter(log.read_text().split()) == {f"{x}{n}": 1 for x in "xy" for n in range(40)}
     assert len({it.node for task, it in results(cluster, job).items() if task >= 40}) == 3
     assert (nodes_of(cluster, job), cluster.info(f"proc/{job}")["attempt"]) == (list("abc"), "1")
+
+    held, node_s = {}, 0
+    for event in map(json.loads, cluster.read(f"proc/{job}/events").splitlines()):
+        if event["event"] in ("started", "added"):
+            held[len(held)] = event["time"]
+        elif event["event"] == "exited":
+            node_s += event["time"] - held[event["rank"]]
+    line = eventually(lambda: history_of(cluster, job))
+    assert line["num"] == 3 > line["mean_num"]
+    assert line["mean_num"] == pytest.approx(node_s / (line["ended"] - line["started"]), abs=0.05)
 
 
 def test_a_range_grows_behind_the_jobs_that_wait_and_frees_its_idle_nodes(cluster, tmp_path):
@@ -183,6 +198,21 @@ def test_a_program_that_ignores_its_warning_is_ended_and_moved(cluster, tmp_path
     eventually((tmp_path / "ready").exists)
     tell(cluster, job, "migrate name=b")
     cluster.await_info(f"proc/{job}", state="running", nodes="b")
+
+
+def test_a_reservation_that_moves_keeps_its_time_limit(cluster):
+    terms = "name=a/begin=now/deadline=+1h"
+    job = cluster.start("warn USR1@1m", "exec sleep 600", on=terms, directory="queue")
+    cluster.await_info(f"proc/{job}", state="running")
+    tell(cluster, job, "migrate name=b")
+    assert cluster.await_info(f"proc/{job}", state="running", nodes="b")["time"] == "3600"
+
+
+def test_a_group_with_an_ended_member_stays_so_that_it_is_not_run_twice(cluster):
+    job = cluster.start("warn USR1@1m", "sh exec sleep $((UEM_RANK * 600))", on="num=2")
+    cluster.await_info(f"proc/{job}/0", state="done")
+    with pytest.raises(OSError, match="member 0 has ended"):
+        tell(cluster, job, "migrate")
 
 
 def test_a_list_moves_between_tasks(cluster, tmp_path):

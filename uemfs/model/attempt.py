@@ -27,6 +27,7 @@ class Attempt:
     keys: dict[bytes, bytes] = field(default_factory=dict)  # that they put before those
     is_elastic: bool = False  # it follows the job's `num=`
     most_nodes: int = 0  # that it has had at once
+    member_s: float = 0.0  # the members' exits less their additions, each counted from its start
     added: tuple[events.Added, ...] = ()  # for the last of its nodes. A node may come twice
     removed: tuple[tuple[str, Ticket], ...] = ()
     move: events.Migrating | None = None
@@ -64,6 +65,13 @@ class Attempt:
         return min(most, self.placed.amounts.get("mem") or most) if is_sum else most
 
     @property
+    def mean_nodes(self) -> float:
+        """Over its whole run, once that is over."""
+        run_s = (self.exited_at or 0) - (self.started_at or 0)
+        mean = self.member_s / self.procs / run_s if self.started_at and run_s > 0 else 1
+        return round(min(max(mean, 1), self.most_nodes), 3)
+
+    @property
     def has_moved(self) -> bool:
         """Whether a member has exited because it was told to move."""
         killed = (it for it in self.outcomes.values() if it.state == "killed")
@@ -95,7 +103,13 @@ class Attempt:
             return bool(self.ranks_on(node))
         return any((it.placed.nodes[0], it.placed.ticket) == (node, ticket) for it in self.added)
 
-    def add(self, addition: events.Added) -> None:
+    def note_exit(self, rank: int, outcome: Outcome, at: float) -> None:
+        self.outcomes[rank] = outcome
+        self.exited_at = max(self.exited_at or at, at)
+        self.member_s += at - (self.started_at or at)
+
+    def add(self, addition: events.Added, at: float) -> None:
+        self.member_s -= (at - (self.started_at or at)) * self.procs
         self.added += (addition,)
         self._set_nodes(self.nodes + addition.placed.nodes)
 

@@ -75,6 +75,7 @@ def job_info(job: JobState) -> Info:
         info["os_config"] = attempt.placed.os_config
     if job.outcome and job.outcome.inner_cpu_seconds:
         info["inner_cpu_seconds"] = _number(job.outcome.inner_cpu_seconds)
+    info |= {key: _number(it) for key, it in _for_elastic(job).items()}
     if job.unenforced:
         info["unenforced"] = ",".join(sorted(job.unenforced))
     if job.settings.malleable:
@@ -200,6 +201,7 @@ def history_line(job: JobState) -> dict[str, Any]:
         "app": query.app,
         "terms": "/".join(query.terms),
         "num": job.num,
+        **_for_elastic(job),
         **{counter: amounts[counter] for counter in ("cpus", "mem", "gpus")},
         "spot": query.spot,
         "time": _time_limit(job),
@@ -213,6 +215,13 @@ def history_line(job: JobState) -> dict[str, Any]:
         **_for_learning(job, job.outcome),
         **_for_arrays(job),
     }
+
+
+def _for_elastic(job: JobState) -> dict[str, float]:
+    """Its `num` is the most that it had, which would overstate its use."""
+    attempt = job.attempt
+    has_run = job.outcome and attempt and attempt.is_elastic and attempt.started_at
+    return {"mean_num": attempt.mean_nodes} if attempt and has_run else {}
 
 
 def _for_learning(job: JobState, outcome: Outcome) -> dict[str, object]:

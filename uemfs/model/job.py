@@ -201,8 +201,7 @@ class JobState:
             case events.Started():
                 self.array_started_at = at
             case events.Exited(rank, outcome) if self.attempt:
-                self.attempt.outcomes[rank] = outcome
-                self.attempt.exited_at = max(self.attempt.exited_at or at, at)
+                self.attempt.note_exit(rank, outcome, at)
             case events.Ended(outcome):
                 self.outcome, self.ended_at, self.keeps_input = outcome, at, event.keeps_input
             case events.Configured(settings):
@@ -269,7 +268,7 @@ class JobState:
             case events.Requeued():
                 self._requeue(event, at)
             case events.Added() if self.attempt:
-                self.attempt.add(event)
+                self.attempt.add(event, at)
             case events.Removed(node) if self.attempt:
                 self.attempt.remove(node)
             case events.Migrating() if self.attempt:

@@ -54,6 +54,7 @@ class JobLine(_TraceLine, tag="job"):
     mem_peak: Count | None = None
     events: list[EventLine] = []
     tickets: list[str] = []  # one for each `placed` event
+    mean_num: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0  # if it grew or shrank
 
 
 class NodeLine(_TraceLine, tag="node"):

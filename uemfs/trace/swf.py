@@ -31,7 +31,8 @@ def export(run: TracedRun) -> Iterator[str]:
     ]
     yield from (f"; {key}: {escape(str(value))}\n" for key, value in header if value)
     for number, job in enumerate(jobs, 1):
-        line, times, size = job.line, job.times, max(job.line.num * job.line.cpus, 1)
+        line, times = job.line, job.times
+        size = max(round((line.mean_num or line.num) * line.cpus), 1)
         fields = [
             number,
             round(line.submitted - zero),

@@ -51,6 +51,11 @@ def cpus(row: JobRow) -> int:
     return int(row.info["cpus"]) * int(row.info["num"])
 
 
+def cpu_time_s(row: JobRow) -> int:
+    nodes = float(row.info.get("mean_num") or row.info["num"])
+    return round(int(row.elapsed_s) * int(row.info["cpus"]) * nodes)
+
+
 def memory(row: JobRow) -> str:
     return size(int(row.info["mem"]) // MIB)
 
