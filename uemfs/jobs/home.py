@@ -22,7 +22,7 @@ from uemfs.jobs.recovery.adoption import node_knows_more
 from uemfs.jobs.recovery.reconciling import Reconciler
 from uemfs.jobs.recovery.unknown_jobs import UnknownJobs
 from uemfs.jobs.search_hints import SearchHints
-from uemfs.jobs.storage.retention import Retention
+from uemfs.jobs.storage.retention import erase_old_jobs
 from uemfs.jobs.streams.input import delete_input, end_input
 from uemfs.jobs.tasks.task_list import TaskList
 from uemfs.model import describe, events
@@ -30,7 +30,6 @@ from uemfs.model.names import home_of, number_of
 from uemfs.model.resources import Ticket
 from uemfs.peer import uptime
 from uemfs.peer.concurrency import TaskSet
-from uemfs.peer.messages.node import Discard
 from uemfs.peer.messages.recovery import StartStatus
 from uemfs.peer.own_record import OwnRecord
 from uemfs.peer.pacing import in_slices, pacer_for
@@ -40,8 +39,6 @@ MAX_JOBS_PER_USER = 100_000  # that have not ended
 MAX_IDLE_PER_USER = 4096  # of those, with no command yet
 RECENT_JOBS = 256  # ended ones that are kept in memory for their readers
 RELEASE_WAIT_S = 1.0
-ERASE_INTERVAL_S = 60.0
-ERASE_BATCH = 100
 RECOVERY_RETRY_S = 1.0
 
 _RECOVERED_ERA = "recovered_era"
@@ -91,7 +88,8 @@ class Home:
         self._hints.update()
         self._tasks.start(self._finish_recovery(postponed))
         self._tasks.start(self.reconciler.run())
-        self._tasks.start(self._erase_old_jobs())
+        retention_s = self.context.times.retention_s
+        self._tasks.start(erase_old_jobs(store, retention_s, self._expire, self._expire_unknown))
         self._tasks.start(backlog.run())
         self._tasks.start(self.arrays.erase_leftovers())
 
@@ -416,32 +414,15 @@ class Home:
             self._tasks.start(self.arrays.erase_elements(job.number))
         job.on_erased()
         for attempt in job.state.attempts if is_released else ():
-            if attempt.was_offered:
-                self._discards.add(attempt.nodes[0], job.owner, attempt.ticket)
-            else:
-                for placed in attempt.placed, *(it.placed for it in attempt.added):
-                    request = Discard(placed.ticket)
-                    self._tasks.start(self.context.mesh.scatter(placed.nodes, request, job.owner))
+            self._discards.add(attempt, job.owner)
 
-    async def _erase_old_jobs(self) -> None:
-        store, retention_s = self.context.store, self.context.times.retention_s
-        retention = Retention(retention_s)
-        while True:
-            with suppress(OSError):  # a full disk; the next round may do better
-                while numbers := store.ended_before(retention.cutoff(), ERASE_BATCH):
-                    for number in numbers:
-                        if job := self._get(number):
-                            self._erase(job)
-                        else:
-                            store.release(number)
-                            self.briefs.forget(f"{self.context.mesh.name}.{number}")
-                    await asyncio.sleep(0.01)
-                    await store.database.checkpoints.wait()
-                after = b""
-                while after := store.environments.collect(after):
-                    await asyncio.sleep(0.01)
-                    await store.database.checkpoints.wait()
-                await self.unknown.expire(retention.cutoff())
-                self._hints.update()
-                store.database.restore_ballast()
-            await asyncio.sleep(max(0.1, min(ERASE_INTERVAL_S, retention_s / 2)))
+    def _expire(self, number: int) -> None:
+        if job := self._get(number):
+            self._erase(job)
+        else:
+            self.context.store.release(number)
+            self.briefs.forget(f"{self.context.mesh.name}.{number}")
+
+    async def _expire_unknown(self, cutoff: float) -> None:
+        await self.unknown.expire(cutoff)
+        self._hints.update()

@@ -18,7 +18,7 @@ from uemfs.model.resources import Amounts, Ticket
 from uemfs.peer.concurrency import TaskSet, quietly
 from uemfs.peer.mesh import Mesh
 from uemfs.peer.messages.launch import DiscardAll, Launch, Launched
-from uemfs.peer.messages.node import Reserve, Start
+from uemfs.peer.messages.node import Discard, Reserve, Start
 from uemfs.peer.requests import Caller
 
 DISCARD_DELAY_S = 0.05
@@ -100,13 +100,20 @@ def accept_offer(job: HomeJob, granted: Amounts | None = None, *then: events.Eve
 
 
 class Discards:
-    """Releases of launched jobs, which share a message to their node."""
+    """Telling nodes of releases. Those of launched jobs share a message to their node."""
 
     def __init__(self, mesh: Mesh, tasks: TaskSet) -> None:
         self._mesh, self._tasks = mesh, tasks
         self._due: dict[tuple[str, Caller], list[Ticket]] = {}
 
-    def add(self, node: str, owner: Caller, ticket: Ticket) -> None:
+    def add(self, attempt: Attempt, owner: Caller) -> None:
+        if attempt.was_offered:
+            self._add_launched(attempt.nodes[0], owner, attempt.ticket)
+        else:
+            for placed in attempt.placed, *(it.placed for it in attempt.added):
+                self._tasks.start(self._mesh.scatter(placed.nodes, Discard(placed.ticket), owner))
+
+    def _add_launched(self, node: str, owner: Caller, ticket: Ticket) -> None:
         if (node, owner) not in self._due:
             self._due[node, owner] = []
             self._tasks.start(self._send(node, owner))
