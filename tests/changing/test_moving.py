@@ -1,8 +1,11 @@
 """Jobs that gain, lose and change nodes while they run."""
 
+import asyncio
+import errno
 import json
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
 
@@ -10,6 +13,9 @@ from harness.cluster import SharedCluster
 from harness.gates import Gated
 from harness.waiting import eventually
 from tests.tasks.lists import begin, gate, results
+from uemfs.jobs.elastic import request
+from uemfs.model.events import Placed
+from uemfs.peer.messages.node import Kill
 
 # It counts to the number in the file `goal`, and on USR1 saves once the file `save` exists.
 COUNTER = """
@@ -245,3 +251,20 @@ def test_what_cannot_move_or_grow_is_refused_and_runs_on(cluster):
     plain.end()
     warned.end()
     assert warned.info["attempt"] == "1"
+
+
+def test_a_command_passes_over_a_node_that_could_not_start_it(monkeypatch):
+    """The registry and the nodes are stand-ins, and `old` answers as release 0.1.0 does."""
+    killed = []
+
+    async def ask(job, may_wait, terms, age_s):
+        return Placed(ticket=None, nodes=("new" if "name!=old" in terms else "old",), amounts={})
+
+    async def scatter(nodes, message, caller):
+        killed.extend(nodes if isinstance(message, Kill) else ())
+        return {it: it == "new" or OSError(errno.EOPNOTSUPP, "upgrade it") for it in nodes}
+
+    job = mock.Mock(**{"state.is_list": False, "context.mesh.scatter": scatter})
+    monkeypatch.setattr(request, "ask", ask)
+    placed = asyncio.run(request.NodeRequest(job)._ask(request.Wish(("cpus=1",))))
+    assert (placed.nodes, killed) == (("new",), ["old"])
