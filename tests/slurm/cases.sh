@@ -79,6 +79,22 @@ a=$(sbatch --parsable -o all s); b=$(sbatch --parsable -o more --export=ALL,C=3 
 ended $a; ended $b
 srun --export=A,C=4 /bin/bash -c 'echo "$A,$B,$C"'; srun --export=NONE /bin/bash -c 'echo "$A,$B,$C"'
 
+### export with quoted commas, and a variable that is set
+export A=1; unset TMPDIR; printf '#!/bin/bash\necho "$A|$B|$C|$TMPDIR"\n' > s
+j=$(sbatch --parsable -o out "--export=ALL,A=2,B='x,y',C=z " s)
+srun "--export=ALL,A=2,B='x,y'" bash s; ended $j
+
+### where programs and scripts are found
+mkdir d; printf '#!/bin/sh\necho found ${SLURM_LAUNCH_NODE_IPADDR:+with an address}\n' | tee plain > d/prog; chmod +x d/prog
+srun -D d prog; srun absent; echo $?; srun ./plain; echo $?
+ended $(PATH=$PATH:$PWD/d sbatch --parsable -o out prog)
+
+### an array with a repeated index and a throttle of 0
+j=$(sbatch --parsable -H -a 3,1,1%0 --nice=-5 --wrap true); squeue -h -r -j $j -o '%K %y' | sort; scancel $j
+
+### a step's list of nodes is the least that it takes
+ended $(sbatch --parsable -N2 -c2 -o out --wrap 'srun -w n2 printenv SLURMD_NODENAME | sort; srun -x n1,n2 true 2> /dev/null; echo $?')
+
 ### waiting gives the script's status
 sbatch -Q -W -o /dev/null --wrap 'exit 7'; echo $?
 
@@ -127,12 +143,12 @@ a=$(sbatch --parsable -H -J doomed --wrap true); b=$(sbatch --parsable -H -J spa
 scancel -n doomed; ended $a; squeue -h -n doomed,spared -u root -o %j; scancel $b
 
 ### a signal for the batch shell alone
-printf '#!/bin/bash\ntrap "echo caught" USR1\nsleep 600 & touch up; wait; kill $! && wait $!; echo $?\n' > s
+printf '#!/bin/bash\nstop() { echo caught; kill $! && wait $!; echo $?; exit; }\ntrap stop USR1\nsleep 600 & touch up; while :; do wait; done\n' > s
 j=$(sbatch --parsable -o out s); until test -e up; do sleep 0.1; done
 scancel -b -s USR1 $j; ended $j
 
 ### a signal for the steps alone
-printf '#!/bin/bash\nsrun bash -c "trap \\"echo caught; exit\\" USR1; touch up; while sleep 0.1 || :; do :; done" 2> /dev/null\necho after\n' > s
+printf '#!/bin/bash\nsrun -l bash -c "trap \\"echo caught; exit\\" USR1; touch up; while sleep 0.1 || :; do :; done 2> /dev/null" 2> /dev/null\necho after $?\n' > s
 j=$(sbatch --parsable -o out s); until test -e up; do sleep 0.1; done
 scancel -s USR1 $j; ended $j
 

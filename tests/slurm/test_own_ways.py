@@ -95,6 +95,20 @@ def test_tasks_spread_over_nodes_and_share_out_the_gpus(sh):
     ]
 
 
+@pytest.mark.parametrize("option, seen", [("", "0 1"), ("--gpu-bind=none", "0,1 0,1")])
+def test_a_step_has_the_jobs_gpus_per_task(sh, option, seen):
+    step = "srun printenv CUDA_VISIBLE_DEVICES | sort | xargs"
+    done = sh(f"sbatch -QW -p gpu -n 2 --gpus-per-task 1 {option} -o out --wrap '{step}'; cat out")
+    assert done.stdout == f"{seen}\n"
+
+
+def test_pbs_directives_and_absurd_counts_are_refused(sh, tmp_path):
+    (tmp_path / "s").write_text("#!/bin/sh\n#PBS -l nodes=2\ntrue\n")
+    done = sh("sbatch s || sbatch -N 999999999 --wrap true || sbatch -Q --ignore-pbs s")
+    first, second = done.stderr.splitlines()
+    assert "line 2 of s: #PBS is not supported" in first and "Node count" in second
+
+
 def test_uem_batch_runs_a_script_for_sbatch(sh, tmp_path):
     text = "#!/bin/bash\n#SBATCH -N 1 -t 5 -J old -o %x.out\nsrun printenv SLURM_PROCID | sort\n"
     (tmp_path / "s").write_text(text.replace("\n", "\r\n"))

@@ -41,6 +41,14 @@ def script_options(text: bytes, name: str, *, warns: bool) -> Given:
     return given
 
 
+def refuse_other_directives(text: bytes, name: str) -> None:
+    """Slurm's sbatch would act on them."""
+    for found in script.directives(text):
+        if found.scheduler in ("PBS", "BSUB") and not found.is_late:
+            what = f"line {found.line} of {name}: #{found.scheduler}"
+            raise unsupported(what, "write #SBATCH lines, or give --ignore-pbs")
+
+
 def _words(text: str) -> list[str]:
     """An unquoted `#` starts a comment even inside a word."""
     words: list[list[str]] = [[]]

@@ -13,7 +13,7 @@ from shlex import quote
 from uemfs.cli.parser import Misuse
 from uemfs.cli.slurm import SLURM_COMMANDS
 from uemfs.cli.slurm.compat import programs_directory
-from uemfs.cli.slurm.parsing import Given, listed
+from uemfs.cli.slurm.parsing import Given
 from uemfs.cli.slurm.request import SlurmRequest, TaskLayout, count
 from uemfs.cli.slurm.site import ALLOCATION
 from uemfs.cli.slurm.values import parse_mib, repeated
@@ -26,6 +26,7 @@ _OF_A_JOB = re.compile(
 _ALWAYS_EXPORTED = {"HOME", "USER", "LOGNAME", "SHELL", "XDG_STATE_HOME", "XDG_CONFIG_HOME"}
 _ALWAYS_EXPORTED |= {"UEM_ADDR", "UEM_CERT", "UEM_ROOT", "UEM_JOB"}
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+_EXPORTED = re.compile(r"""(?:"[^"]*"|'[^']*'|[^,])+""")  # quotes keep commas, and stay
 
 _LETTERS = {
     "A": "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}",
@@ -87,7 +88,7 @@ class Prologue:
         sizes = {"mem": "MEM_PER_NODE", "mem-per-cpu": "MEM_PER_CPU", "mem-per-gpu": "MEM_PER_GPU"}
         self.export(
             **_given(given, "", "cpus-per-task", "cpus-per-gpu", "ntasks-per-node"),
-            **_given(given, "", "gpus", "gpus-per-node", "gpus-per-task"),
+            **_given(given, "", "gpus", "gpus-per-node", "gpus-per-task", "gpu-bind"),
             **{key: parse_mib(name, given[name]) for name, key in sizes.items() if name in given},
             **({"GPUS_ON_NODE": layout.gpus} if layout.gpus else {}),
         )
@@ -95,6 +96,7 @@ class Prologue:
     def describe_script(self, request: SlurmRequest) -> None:
         self.export(PROCID=0, LOCALID=0, NODEID=0, GTIDS=0)
         self.add("export SLURMD_NODENAME=$UEM_NODE SLURM_TASK_PID=$$ SLURM_CPUS_ON_NODE=$UEM_CPUS")
+        self.add("export TMPDIR=${TMPDIR:-/tmp}")
         self.add("((UEM_ATTEMPT < 2)) || export SLURM_RESTART_COUNT=$((UEM_ATTEMPT - 1))")
         if request.layout.gpus:
             self.add("export SLURM_JOB_GPUS=$CUDA_VISIBLE_DEVICES")
@@ -125,13 +127,16 @@ class Prologue:
             f"_n=$SLURM_NODEID; _first=$((_n * {least} + (_n < {fuller} ? _n : {fuller})))\n"
             "_ids=$_first; for ((_n = 1; _n < _here; _n++)); do _ids+=,$((_first + _n)); done\n"
             "export SLURM_PROCID=$((_first + SLURM_LOCALID)) SLURM_GTIDS=$_ids SLURM_TASK_PID=$$"
-            " SLURMD_NODENAME=$UEM_NODE"
+            " SLURMD_NODENAME=$UEM_NODE TMPDIR=${TMPDIR:-/tmp}"
         )
         spread = repeated(layout.counts)
         self.export(NTASKS=layout.tasks, NPROCS=layout.tasks, STEP_NUM_TASKS=layout.tasks)
         self.export(NNODES=layout.nodes, STEP_NUM_NODES=layout.nodes, CPUS_ON_NODE=cpus)
         self.export(TASKS_PER_NODE=spread, STEP_TASKS_PER_NODE=spread)
-        if "gpus-per-task" in given and layout.most > 1:
+        if layout.gpus:
+            self.add("export SLURM_STEP_GPUS=$CUDA_VISIBLE_DEVICES")
+        is_bound = "gpus-per-task" in given and not given.get("gpu-bind", "").endswith("none")
+        if is_bound and layout.most > 1:
             each = count({"gpus-per-task": given["gpus-per-task"].split(":")[-1]}, "gpus-per-task")
             self.add(
                 "for _n in CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES; do [[ ${!_n} ]] || continue\n"
@@ -139,6 +144,21 @@ class Prologue:
                 f'printf -v _own %s, "${{_all[@]:SLURM_LOCALID * {each}:{each}}}"\n'
                 'export "$_n=${_own%,}"; done'
             )
+
+    def describe_launcher(self, address: str) -> None:
+        """Without the `address` of srun's node, tasks meet at the first one's."""
+        word = quote(address) if address else "$UEM_MASTER_ADDR"
+        self.add(f"export SLURM_LAUNCH_NODE_IPADDR={word} SLURM_SRUN_COMM_HOST={word}")
+
+    def find_program(self) -> None:
+        """Slurm tries the directory after the PATH, and a task's status is the errno of exec."""
+        self.add(
+            '_path=$1; [[ $1 == */* ]] || hash -- "$1" 2> /dev/null || _path=./$1\n'
+            '_fail() { echo "srun: error: execve(): $1" >&2; exit $2; }\n'
+            '[[ $_path != */* || -e $_path ]] || _fail "$1: No such file or directory" 2\n'
+            '[[ $_path != */* || -f $_path && -x $_path ]] || _fail "$1: Permission denied" 13\n'
+            'set -- "$_path" "${@:2}"'
+        )
 
     def open_files(self, given: Given, output: str, truncates: Callable[[str], bool]) -> None:
         """Standard error goes with the `output`, unless it has a pattern of its own.
@@ -183,9 +203,12 @@ def file_name(pattern: str, values: Mapping[str, str]) -> str:
     return _filled(pattern, str, value)
 
 
-def restrict_environment(given: Given, *, is_new_job: bool) -> None:
-    """Leave in our own environment what `--export` lets the job inherit."""
-    words = listed(given, "export")
+def restrict_environment(given: Given, *, is_new_job: bool, overrides: bool = True) -> None:
+    """Leave in our own environment what `--export` lets the job inherit.
+
+    Without `overrides`, a variable that is set keeps its value under `ALL`, as it does for srun.
+    """
+    words = [it.lstrip() for it in _EXPORTED.findall(given.get("export", ""))]
     modes = {it.upper() for it in words} & {"ALL", "NONE", "NIL"}
     named = {it.partition("=")[0] for it in words}
     for key in list(os.environ):
@@ -194,7 +217,9 @@ def restrict_environment(given: Given, *, is_new_job: bool) -> None:
         if is_stale or (words and "ALL" not in modes and not is_kept):
             del os.environ[key]
     os.environ.setdefault("PATH", _LOGIN_PATH)
-    os.environ.update(it.partition("=")[::2] for it in words if it.find("=") > 0)
+    for key, value in dict(it.partition("=")[::2] for it in words if it.find("=") > 0).items():
+        if overrides or "ALL" not in modes or key not in os.environ:
+            os.environ[key] = value
 
 
 def _given(given: Given, lead: str, *names: str) -> dict[str, str]:

@@ -23,6 +23,7 @@ TAG = "slurm."  # before the keys of the tags that keep what only Slurm's comman
 
 _TAGGED = ("account", "comment", "constraint", "cpus-per-task", "dependency", "partition", "qos")
 _DEPENDENCIES = {"afterok": "after", "afterany": "afterany", "afternotok": "afternotok"}
+_MOST_NODES = 100_000
 _LATEST_WARNING_S = 30  # after the start, for one that would be due before it
 
 
@@ -30,6 +31,8 @@ class TaskLayout:
     """How many tasks each node has, and what each node needs for them."""
 
     def __init__(self, given: Given, nodes: int, tasks: int) -> None:
+        if nodes > _MOST_NODES:
+            raise OSError(errno.EINVAL, "Node count specification invalid")
         self.nodes, self.tasks = nodes, tasks
         most, (least, fuller) = count(given, "ntasks-per-node"), divmod(tasks, nodes)
         self.counts = [least + (index < fuller) for index in range(nodes)]
@@ -71,7 +74,7 @@ class SlurmRequest:
         self.terms += [f"time={self.limit_s}s"] * bool(self.limit_s)
         self.terms += (f"prefer:{_feature(it)}" for it in _all_of(given.get("prefer", "")))
         if "nice" in given:
-            self.terms.append(f"priority={-parse_count('nice', given['nice'] or '100', 0)}")
+            self.terms.append(priority_term(given["nice"] or "100"))
 
     def require_possible(self) -> None:
         """As Slurm does, unless a provider may bring such nodes."""
@@ -139,6 +142,11 @@ class SlurmRequest:
 def count(given: Given, name: str) -> int:
     """0 if it is not given."""
     return parse_count(name, given[name]) if name in given else 0
+
+
+def priority_term(nice: str) -> str:
+    amount = parse_count("nice", nice.removeprefix("-"), 0)
+    return f"priority={amount if nice.startswith('-') else -amount}"
 
 
 def node_range(given: Given) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from uemfs.cli import signals
 from uemfs.cli.parser import Misuse, Options
-from uemfs.cli.slurm.directives import script_options
+from uemfs.cli.slurm.directives import refuse_other_directives, script_options
 from uemfs.cli.slurm.job_options import SBATCH, SBATCH_VARIABLES, layered
 from uemfs.cli.slurm.parsing import Given
 from uemfs.cli.slurm.prologue import Prologue, restrict_environment
@@ -23,6 +23,10 @@ from uemfs.model.placeholders import escaped
 
 def main(words: list[str]) -> int:
     typed, operands = SBATCH.parse(words)
+    if operands and not os.path.exists(operands[0]):
+        import shutil  # slow to import
+
+        operands[0] = shutil.which(operands[0], os.R_OK) or operands[0]
     text, name = _script(typed, operands)
     site = SlurmSite()
     request = request_for(site, text, name, typed)
@@ -71,6 +75,8 @@ def request_for(site: SlurmSite, text: bytes, name: str, typed: Given) -> SlurmR
     warns = os.isatty(STDERR) and "quiet" not in typed
     in_script = {} if "wrap" in typed else script_options(text, name, warns=warns)
     given = layered(in_script, SBATCH.from_variables(SBATCH_VARIABLES), typed)
+    if not in_script and given.keys().isdisjoint(("wrap", "ignore-pbs")):
+        refuse_other_directives(text, name)
     request = SlurmRequest(site, given, os.path.basename(name))
     SBATCH.note_ignored(given, *request.ignored)
     return request
@@ -82,8 +88,11 @@ def settings_for(request: SlurmRequest, argv: Sequence[str]) -> list[list[str]]:
     prologue.describe_job(request, "$UEM_CPUS")
     prologue.describe_script(request)
     if "array" in given:
-        prologue.describe_array(given["array"])
-        settings.append(["array", given["array"]])
+        # To Slurm, a throttle of 0 is none, and an index may be repeated.
+        ranges, percent, throttle = given["array"].removesuffix("%0").partition("%")
+        array = ",".join(dict.fromkeys(ranges.split(","))) + percent + throttle
+        prologue.describe_array(array)
+        settings.append(["array", array])
     output = given.get("output", "slurm-%A_%a.out" if "array" in given else "slurm-%j.out")
     prologue.open_files(given, output, lambda _: True)
     if given.get("input"):

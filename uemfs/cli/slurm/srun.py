@@ -18,7 +18,7 @@ from uemfs.cli.slurm.parsing import Given, unsupported
 from uemfs.cli.slurm.prologue import Prologue, appends, file_name, restrict_environment
 from uemfs.cli.slurm.request import SlurmRequest, TaskLayout, directory_of, parse_warning
 from uemfs.cli.slurm.site import SlurmSite, own_allocation
-from uemfs.cli.slurm.step import JobStep
+from uemfs.cli.slurm.step import GPU_OPTIONS, JobStep
 from uemfs.cli.streams import complain
 from uemfs.client.job import Job, hold, start
 from uemfs.model.placeholders import escaped
@@ -27,6 +27,12 @@ from uemfs.model.placeholders import escaped
 _THREADS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "JULIA")
 _HEAD_BYTES = 1 << 18  # of a program, where the names of its libraries are
 _RECHECK_S = 10.0  # for a change of the time limit
+# A signal for the task reaches these processes too, and they must outlive it.
+_LABELLING = """
+_signals='HUP INT QUIT USR1 USR2 ALRM TERM XCPU'; trap : $_signals; set -o pipefail
+_label() { trap '' $_signals; exec sed -u "s/^/$0/"; }
+{ trap : $_signals; "$@" 2>&1 >&3 3>&- | _label >&2; } 3>&1 | _label
+"""
 
 
 def main(words: list[str]) -> int:
@@ -40,6 +46,12 @@ def main(words: list[str]) -> int:
         raise OSError(errno.EINVAL, "No command given to execute.")
     site, prologue, name = SlurmSite(), Prologue(), os.path.basename(argv[0])
     outer = site.tree_id(given["jobid"]) if "jobid" in given else own_allocation()
+    launcher = ""
+    if outer and outer == own_allocation():
+        launcher = os.environ.get("UEM_MASTER_ADDR", "")
+        if given.keys().isdisjoint(GPU_OPTIONS):
+            given |= SRUN.from_variables({"SLURM_GPUS_PER_TASK": "gpus-per-task"})
+        given = SRUN.from_variables({"SLURM_GPU_BIND": "gpu-bind"}) | given
     plan = JobStep(site, given, outer, name) if outer else SlurmRequest(site, given, name)
     SRUN.note_ignored(given, *plan.ignored)
     layout, has_input = plan.layout, "pty" in given or not input_is_empty()
@@ -49,9 +61,9 @@ def main(words: list[str]) -> int:
     if "signal" in given:
         _, number, before_s = parse_warning(given["signal"], plan.limit_s)
         settings.append(["warn", f"{number}@{before_s}s"])
-    if not os.path.exists(argv[0]):
+    if "/" not in argv[0]:
         argv[0] = shutil.which(argv[0]) or argv[0]  # --export may take the PATH away
-    restrict_environment(given, is_new_job=not outer)
+    restrict_environment(given, is_new_job=not outer, overrides=False)
     if isinstance(plan, JobStep):
         job = hold(site.session, "cloud" if "immediate" in given else "wait", "/".join(plan.terms))
     else:
@@ -66,6 +78,7 @@ def main(words: list[str]) -> int:
             prologue.export(STEP_ID=0, STEPID=0)
         prologue.export(STEP_NODELIST=info["nodes"])
         prologue.describe_task(given, layout, int(info["cpus"]) or layout.cpus)
+        prologue.describe_launcher(launcher)
         _connect_streams(prologue, given, layout)
         _empty_shared_files(site, given, outer or job.id, job, info["nodes"].split(","))
         for key in (f"{it}_NUM_THREADS" for it in _THREADS):
@@ -128,11 +141,11 @@ def _connect_streams(prologue: Prologue, given: Given, layout: TaskLayout) -> No
         prologue.read_from(source)
     output = "" if given.get("output") == "all" else given.get("output", "")
     prologue.open_files(given, output, _is_per_task)
+    prologue.find_program()
     if "label" in given:  # the verb would give the member's rank, and miss files
         prologue.add(
             f'printf -v _label "%{len(str(layout.tasks - 1))}d: " $SLURM_PROCID\n'
-            'set -- /bin/bash -pc \'set -o pipefail; { "$@" 2>&1 >&3 3>&- | sed -u "s/^/$0/" >&2; }'
-            ' 3>&1 | sed -u "s/^/$0/"\' "$_label" "$@"'
+            f'set -- /bin/bash -pc {quote(_LABELLING)} "$_label" "$@"'
         )
 
 

@@ -11,6 +11,8 @@ from uemfs.cli.slurm.values import MIB, expanded, parse_count, parse_limit
 from uemfs.client.job import Job
 from uemfs.model.placeholders import escaped
 
+GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
+
 
 class JobStep:
     def __init__(self, site: SlurmSite, given: Given, job_id: str, name: str) -> None:
@@ -20,16 +22,21 @@ class JobStep:
         self.outer = outer = Job(site.session, job_id).info()
         if outer["exit"] or not outer["nodes"]:
             raise self._refusal("Job/step already completing or completed, or not yet running")
-        nodes, tests = outer["nodes"].split(","), node_terms(given)
+        nodes = outer["nodes"].split(",")
         if given.get("exclude"):
             nodes = [it for it in nodes if it not in expanded(given["exclude"].lower())]
         if given.get("nodelist") and not {*expanded(given["nodelist"].lower())} <= {*nodes}:
             raise self._refusal("Requested node configuration is not available")
         nodes = nodes[parse_count("relative", given.get("relative", "0"), 0) :]
+        if not nodes:
+            raise self._refusal("Requested node configuration is not available")
+        if given.keys().isdisjoint(("nodes", "ntasks")):  # it takes every node, and so those named
+            self._given = given = given | {"nodelist": ""}
         self.layout = layout = self._layout(len(nodes))
+        tests = node_terms(given)
         if "relative" in given:
             tests.append(f"name={','.join(nodes[: layout.nodes])}")
-        has_gpus = not given.keys().isdisjoint(("gres", "gpus", "gpus-per-node", "gpus-per-task"))
+        has_gpus = not given.keys().isdisjoint(GPU_OPTIONS)
         if layout.nodes > len(nodes) or layout.gpus > int(outer["gpus"]):
             raise self._refusal("Requested node configuration is not available")
         if layout.cpus > int(outer["cpus"]):
