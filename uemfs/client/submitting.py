@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-import time
 
 from uemfs.client.files import OpenClone
 from uemfs.client.text import join
+from uemfs.model.clock import since_boot_s
 from uemfs.ninep.codec import MAX_IO_BYTES
 
 TYPE_CHECKING = False
@@ -35,7 +35,7 @@ class KeyedLines:
 
     def text(self) -> bytes:
         """To be sent now, after `caller`."""
-        now, is_first = time.clock_gettime(time.CLOCK_BOOTTIME), self._first_sent is None
+        now, is_first = since_boot_s(), self._first_sent is None
         self._first_sent = self._first_sent or now
         age = b"" if is_first else b" %.3f" % (now - self._first_sent)
         return b"once %b%b\n%b" % (self._key, age, self._lines)

@@ -140,13 +140,13 @@ class WaitHandle(MountHandle):
 
 
 class SnapshotHandle(MountHandle):
-    """Its content never changes, so one short reply gives its bytes, its size and its end."""
+    """Its content never changes, so the server is asked for its size once, and not for its end.
+
+    A short reply cannot stand for the size: an answer that lacks a part has none, and ends in an
+    error.
+    """
 
     def size(self) -> int:
-        if not self._size:
-            with contextlib.suppress(OSError):
-                self._reply = _, data = 0, self._file.read(0, SHORT_READ_BYTES)
-                self._size = len(data) if len(data) < SHORT_READ_BYTES else 0
         return self._size or super().size()
 
     def _fetch(self, offset: int, count: int, call: FuseCall) -> bytes:

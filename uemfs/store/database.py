@@ -10,13 +10,13 @@ import math
 import os
 import secrets
 import sqlite3
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from uemfs.model.clock import since_boot_s
 from uemfs.store.boot import boot_id
 from uemfs.store.checkpoints import Checkpoints, limit_log
 from uemfs.store.stamp import Stamp, make_stamp, remove_other_stamps
@@ -70,13 +70,13 @@ class Database:
     @property
     def era_age_s(self) -> float:
         """For so long, nothing that was written has been lost."""
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - self._era_began
+        return since_boot_s() - self._era_began
 
     def _resume_era(self) -> tuple[str, float]:
         """An era ends when writes may have been lost: with the machine's boot, or in a copy."""
         boot, era, began = self.setting("era", tuple[str, str, float], ("", "", 0.0))
         if boot != boot_id() or self.is_copy:
-            era, began = secrets.token_hex(4), time.clock_gettime(time.CLOCK_BOOTTIME)
+            era, began = secrets.token_hex(4), since_boot_s()
             with contextlib.suppress(OSError):  # then the next start begins another
                 self.save("era", (boot_id(), era, began))
         return era, began

@@ -90,7 +90,7 @@ def _absent(name: str) -> OSError:
 
 
 @dataclass(frozen=True)
-class _Match:
+class _QueryMatch:
     """A node or job, and the query through which it was reached."""
 
     query: QueryDirectory
@@ -112,7 +112,7 @@ class _Confined(Wrapper):
         kind: str,
         path: str,
         query: QueryDirectory | None = None,
-        match: _Match | None = None,
+        match: _QueryMatch | None = None,
     ) -> None:
         """`query` is the last one in the certificate's `path`, if that has any."""
         super().__init__(file)
@@ -144,7 +144,7 @@ class _Confined(Wrapper):
         if isinstance(self.file, QueryDirectory) and isinstance(
             found, ServerDirectory | JobDirectory
         ):
-            match = _Match(self.file, found)
+            match = _QueryMatch(self.file, found)
             if not await match.holds():
                 raise _absent(name)
         return _Confined(found, kinds[0], self.path, self.query, match)
@@ -280,6 +280,6 @@ class _WayIn(File):
         if name.lower() in ("query", "clone"):
             raise _outside(self._top.path, name)
         found = (await (await self._top.walk("proc")).walk(name)).file
-        if not isinstance(found, JobDirectory) or not await _Match(query, found).holds():
+        if not isinstance(found, JobDirectory) or not await _QueryMatch(query, found).holds():
             raise _absent(name)
-        return _Confined(found, "job", self._top.path, query, _Match(query, found))
+        return _Confined(found, "job", self._top.path, query, _QueryMatch(query, found))

@@ -32,7 +32,7 @@ _STAT: Message = codec.TGETATTR, (_FID, codec.BASIC_ATTRIBUTES)
 _MODES = {stat.S_IFREG >> 12: stat.S_IFREG | 0o644, stat.S_IFDIR >> 12: stat.S_IFDIR | 0o755}
 
 
-class _Seen(NamedTuple):
+class _CachedLookup(NamedTuple):
     at: float
     mode: int
     size: int
@@ -40,7 +40,7 @@ class _Seen(NamedTuple):
 
 
 # No content comes from here: the node follows every name anew for each listing, open and read.
-_directories: dict[tuple[str, Member, tuple[str, ...]], _Seen] = {}
+_directories: dict[tuple[str, Member, tuple[str, ...]], _CachedLookup] = {}
 
 
 async def working_directory(ref: JobRef, member: Member | None) -> File:
@@ -71,7 +71,7 @@ class CwdFile(File):
         self._fresh_until = time.monotonic() + FRESH_S
         return self
 
-    async def _look(self) -> _Seen:
+    async def _look(self) -> _CachedLookup:
         _, _, mode, _, _, _, _, size, _, _, *times = await self._ask(_STAT)
         if stat.S_ISLNK(mode):
             raise OSError(errno.ELOOP, "it is a symbolic link, and cwd/ follows none")
@@ -79,7 +79,7 @@ class CwdFile(File):
             raise OSError(errno.EACCES, "cwd/ shows no devices, pipes or sockets")
         # Whether the owner may read it is for the node's kernel to say.
         mode = stat.S_IFMT(mode) | mode & 0o777 | stat.S_IRUSR
-        return _Seen(time.monotonic(), mode, size, times[2] * 10**9 + times[3])
+        return _CachedLookup(time.monotonic(), mode, size, times[2] * 10**9 + times[3])
 
     async def walk(self, name: str) -> File:
         return await CwdFile(self._ref, self._member, (*self._names, name)).looked_at()
