@@ -82,7 +82,7 @@ class CommandProvider(Provider):
             (*_NAMED, allocation.label) * (key == "start") + self._commands[key],
             data,
             title=f"its {key} command",
-            env=os.environ | variables,
+            env=programs.environment() | variables,
             cwd=settings.directory,
             timeout_s=self._timeout_s,
         )

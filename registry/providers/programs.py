@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from uemfs.model.names import SLURM_PROGRAMS
+
 __all__ = ["Failed", "run"]
 
 TIMEOUT_S = 60.0
@@ -21,6 +23,16 @@ class Failed(OSError):
     def __init__(self, status: int, words: str) -> None:
         super().__init__(errno.EIO, words)
         self.status = status
+
+
+def environment() -> dict[str, str]:
+    """Ours, without the programs and bash functions that stand in for Slurm's commands."""
+    path = [it for it in os.get_exec_path() if os.path.basename(it.rstrip("/")) != SLURM_PROGRAMS]
+    return {
+        key: value
+        for key, value in os.environ.items()
+        if not (key.startswith("BASH_FUNC_") and "uemfs.cli.slurm" in value)
+    } | {"PATH": os.pathsep.join(path)}
 
 
 def run(

@@ -1,8 +1,5 @@
 """Running Slurm's programs, without the variables that would change what they are asked."""
 
-import os
-
-from uemfs.model.names import SLURM_PROGRAMS
 from uemfs.registry.providers import programs
 
 _KEPT = ("SLURM_CONF", "SLURM_JWT", "SLURM_SACK", "SLURM_HINT")
@@ -25,9 +22,8 @@ def run(*argv: str, data: bytes = b"", timeout_s: float = programs.TIMEOUT_S) ->
 
 
 def environment() -> dict[str, str]:
-    path = [it for it in os.get_exec_path() if os.path.basename(it.rstrip("/")) != SLURM_PROGRAMS]
     return {
         key: value
-        for key, value in os.environ.items()
+        for key, value in programs.environment().items()
         if key.startswith(_KEPT) or not f"{key}=".startswith(_DROPPED)
-    } | {"PATH": os.pathsep.join(path)}
+    }

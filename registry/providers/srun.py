@@ -12,6 +12,7 @@ import psutil
 from msgspec.structs import replace
 
 from uemfs.config.values import text
+from uemfs.model.names import SLURM_ALLOCATION
 from uemfs.registry.providers import hostlist, programs, slurm_granted, slurm_programs
 from uemfs.registry.providers.hosts import OnHosts
 from uemfs.registry.providers.interface import Allocation, Granted, Need, Offer, Progress
@@ -27,6 +28,8 @@ _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", re.MULTILINE)
 def surrounding() -> dict[str, str]:
     """The keys for the allocation that this process is in; none if there is none."""
     variables = os.environ
+    if variables.get(SLURM_ALLOCATION, "").rpartition(".")[2] == variables.get("SLURM_JOB_ID"):
+        return {}  # our own sbatch made it, and to Slurm its number is another job's
     components = range(int(variables.get("SLURM_HET_SIZE", 0)))  # of a heterogeneous job
     found: dict[str, tuple[int, int]] = {}
     for component, suffix in enumerate([f"_HET_GROUP_{it}" for it in components] or [""]):

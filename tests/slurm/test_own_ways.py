@@ -9,7 +9,7 @@ from uemfs.cli.parser import Misuse
 from uemfs.cli.slurm.directives import script_options
 from uemfs.cli.slurm.job_options import SBATCH, SRUN
 from uemfs.model.names import SLURM_PROGRAMS
-from uemfs.registry.providers import slurm_programs
+from uemfs.registry.providers import programs, slurm_programs, srun
 
 SCRIPT = '#!/bin/sh\n#SBATCH --time 5 # minutes\n\n#SBATCH -J "a b"\ntrue\n#SBATCH -N 2\n'
 
@@ -46,7 +46,18 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(table, word):
 
 def test_providers_never_find_our_commands(monkeypatch):
     monkeypatch.setenv("PATH", f"/home/x/{SLURM_PROGRAMS}{os.pathsep}/usr/bin")
-    assert slurm_programs.environment()["PATH"] == "/usr/bin"
+    monkeypatch.setenv("BASH_FUNC_srun%%", '() { python -m uemfs.cli.slurm srun "$@"; }')
+    for variables in programs.environment(), slurm_programs.environment():
+        assert variables["PATH"] == "/usr/bin" and "BASH_FUNC_srun%%" not in variables
+
+
+def test_a_job_of_our_sbatch_is_not_taken_for_an_allocation_of_slurm(monkeypatch):
+    for key, value in {"ID": "12", "NODELIST": "a", "CPUS_PER_NODE": "2"}.items():
+        monkeypatch.setenv(f"SLURM_JOB_{key}", value)
+    monkeypatch.setenv("UEM_SLURM_JOB", "root.12")
+    assert srun.surrounding() == {}
+    monkeypatch.setenv("SLURM_JOB_ID", "13")
+    assert srun.surrounding()["job"] == "13"
 
 
 def test_an_idle_option_is_noted_once(sh):
@@ -60,6 +71,7 @@ def test_sacct_shows_elements_and_released_jobs(sh):
         uem write proc/root.${a}_2/ctl release
         sacct -X -n -P -j $a -o JobID,JobName,State,ExitCode,Timelimit | sed "s/^$a/A/"
         sacct -j ${a}_1 --format=state%-7,exit,jobname%4
+        sacct -X -P -j ${a}_1 -o ALL | grep -o '|WorkDir|'
     """)
     assert done.stdout.splitlines() == [
         "A_0|sweep|COMPLETED|0:0|00:02:00",
@@ -69,6 +81,7 @@ def test_sacct_shows_elements_and_released_jobs(sh):
         "------- -------- ---- ",
         "FAILED       1:0 swe+ ",
         "FAILED       1:0 bat+ ",
+        "|WorkDir|",
     ]
 
 

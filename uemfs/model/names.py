@@ -5,6 +5,7 @@ import re
 MAX_COUNTED = 10**12  # a job's number is higher only if it was taken from the clock
 # The directory of our own sbatch and the like. Providers keep it off their PATH.
 SLURM_PROGRAMS = "uemfs-slurm-bin"
+SLURM_ALLOCATION = "UEM_SLURM_JOB"  # has the whole id, if SLURM_JOB_ID names a job of ours
 
 _SERVER = r"[a-z0-9][a-z0-9_.-]{0,62}"
 _NAME = re.compile(_SERVER)

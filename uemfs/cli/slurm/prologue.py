@@ -15,8 +15,8 @@ from uemfs.cli.slurm import SLURM_COMMANDS
 from uemfs.cli.slurm.compat import programs_directory
 from uemfs.cli.slurm.parsing import Given
 from uemfs.cli.slurm.request import SlurmRequest, TaskLayout, count
-from uemfs.cli.slurm.site import ALLOCATION
 from uemfs.cli.slurm.values import parse_mib, repeated
+from uemfs.model.names import SLURM_ALLOCATION
 from uemfs.model.placeholders import escaped
 
 # These describe the job that we were called in. Slurm's other variables are the user's settings.
@@ -24,7 +24,7 @@ _OF_A_JOB = re.compile(
     r"SLURMD?_(JOB|ARRAY|STEP|N[NOPT]|TASK|CPU|MEM|GPU|PROCID|LOCALID|GTIDS|SUBMIT|RESTART|EXPORT)"
 )
 _ALWAYS_EXPORTED = {"HOME", "USER", "LOGNAME", "SHELL", "XDG_STATE_HOME", "XDG_CONFIG_HOME"}
-_ALWAYS_EXPORTED |= {"UEM_ADDR", "UEM_CERT", "UEM_ROOT", "UEM_JOB"}
+_ALWAYS_EXPORTED |= {"UEM_ADDR", "UEM_CERT", "UEM_ROOT", "UEM_JOB", SLURM_ALLOCATION}
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 _EXPORTED = re.compile(r"""(?:"[^"]*"|'[^']*'|[^,])+""")  # quotes keep commas, and stay
 
@@ -62,7 +62,7 @@ class Prologue:
         """`cpus` is the shell's word for those of each node."""
         given, layout, site = request.given, request.layout, request.site
         self.add(
-            f"export {ALLOCATION}=$UEM_JOB"
+            f"export {SLURM_ALLOCATION}=$UEM_JOB"
             " SLURM_JOB_ID=${UEM_JOB##*.} SLURM_JOBID=${UEM_JOB##*.}"
             " SLURM_JOB_NODELIST=$UEM_NODES SLURM_NODELIST=$UEM_NODES SLURM_JOB_UID=$UID"
             f' SLURM_JOB_GID=$GROUPS SLURM_JOB_CPUS_PER_NODE="{cpus}'
@@ -213,7 +213,7 @@ def restrict_environment(given: Given, *, is_new_job: bool, overrides: bool = Tr
     named = {it.partition("=")[0] for it in words}
     for key in list(os.environ):
         is_stale = is_new_job and _OF_A_JOB.match(key)
-        is_kept = key in named or key in _ALWAYS_EXPORTED or key.startswith(("SLURM", ALLOCATION))
+        is_kept = key in named or key in _ALWAYS_EXPORTED or key.startswith("SLURM")
         if is_stale or (words and "ALL" not in modes and not is_kept):
             del os.environ[key]
     os.environ.setdefault("PATH", _LOGIN_PATH)

@@ -114,6 +114,7 @@ def main(words: list[str]) -> int:
         raise Answered("\n".join(sorted(_FIELDS)))
     form = next((it for name, it in _FORMATS.items() if name in given), "")
     form = typed.get("fields") or typed.get("format") or form or given.get("format") or _USUAL
+    form = ",".join(_FIELDS) if form.lower() == "all" else form
     columns = [_column(it) for it in form.replace(" ", ",").split(",") if it]
     names, table = [name for name, _ in columns], []
     for row in _rows(SlurmSite(), given):

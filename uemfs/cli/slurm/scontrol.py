@@ -8,7 +8,7 @@ from functools import partial
 from uemfs.cli.parser import Misuse
 from uemfs.cli.slurm import showing
 from uemfs.cli.slurm.parsing import VERSION, Answered, Given, OptionTable, unsupported
-from uemfs.cli.slurm.request import TAG, dependency_terms
+from uemfs.cli.slurm.request import TAG, dependency_terms, priority_term
 from uemfs.cli.slurm.scancel import job_ids
 from uemfs.cli.slurm.site import SlurmSite, own_allocation
 from uemfs.cli.slurm.values import expanded, parse_count, parse_limit, parse_mib, parse_moment
@@ -105,7 +105,7 @@ _TERMS: dict[str, Callable[[str], str]] = {
     "timelimit": _limit_term,
     "minmemorynode": lambda it: f"mem={parse_mib('mem', it)}M",
     "arraytaskthrottle": lambda it: f"throttle={parse_count('ArrayTaskThrottle', it, 0)}",
-    "nice": lambda it: f"priority={-parse_count('nice', it, 0)}",
+    "nice": priority_term,
     "starttime": lambda it: f"begin={parse_moment('begin', it, ahead=True):.0f}",
     "reqnodelist": lambda it: f"name={','.join(expanded(it))}",
 }

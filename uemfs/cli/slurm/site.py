@@ -10,10 +10,9 @@ from uemfs.client.job import Job
 from uemfs.client.search import infos
 from uemfs.client.session import Session
 from uemfs.client.text import parse_info
-from uemfs.model.names import is_job_id, split_element
+from uemfs.model.names import SLURM_ALLOCATION, is_job_id, split_element
 
 DEFAULT_PARTITION = "main"  # every node, with no named queue asked for
-ALLOCATION = "UEM_SLURM_JOB"  # the whole id of the job that SLURM_JOB_ID names
 UNENDED = "state=new,queued,running,stopped"
 
 Info = dict[str, str]
@@ -82,5 +81,5 @@ def partitions_of(node: Info) -> list[str]:
 
 def own_allocation() -> str:
     """The job that this process is in. Empty in a real Slurm's job, which sets only the number."""
-    job = os.environ.get(ALLOCATION, "")
+    job = os.environ.get(SLURM_ALLOCATION, "")
     return job if job and job.rpartition(".")[2] == os.environ.get("SLURM_JOB_ID") else ""

@@ -6,9 +6,10 @@ import os
 from uemfs.cli.slurm.parsing import Given
 from uemfs.cli.slurm.prologue import Prologue
 from uemfs.cli.slurm.request import TAG, TaskLayout, check_binding, count, node_range, node_terms
-from uemfs.cli.slurm.site import ALLOCATION, SlurmSite, own_allocation
+from uemfs.cli.slurm.site import SlurmSite, own_allocation
 from uemfs.cli.slurm.values import MIB, expanded, parse_count, parse_limit
 from uemfs.client.job import Job
+from uemfs.model.names import SLURM_ALLOCATION
 from uemfs.model.placeholders import escaped
 
 GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
@@ -69,7 +70,7 @@ class JobStep:
 
     def describe(self, prologue: Prologue, job: Job) -> None:
         outer, step = self.outer, job.id.rpartition(".")[2]
-        prologue.add(f"export {ALLOCATION}={outer['id']}")
+        prologue.add(f"export {SLURM_ALLOCATION}={outer['id']}")
         if outer["id"] != own_allocation():
             number, nodes = outer["id"].rpartition(".")[2], outer["nodes"]
             prologue.export(JOB_ID=number, JOBID=number, JOB_NAME=outer["name"])
