@@ -1,4 +1,7 @@
-"""Placing a job at the lowest registry that can serve it."""
+"""Placing a job at the lowest registry that can serve it.
+
+`reserver.py` chooses the nodes, in the order that a policy of `policies/placement/` gives them.
+"""
 
 import asyncio
 import errno

@@ -1,4 +1,7 @@
-"""Serving members' standard streams to other servers."""
+"""Serving members' standard streams to other servers.
+
+Output is written by the shepherd (`shepherd/streams.py`), to the spools that `files.py` names.
+"""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""The shepherd's ends of a member's standard streams."""
+"""The shepherd's ends of a member's standard streams. Its output is written to the spools here."""
 
 import errno
 import fcntl
