@@ -68,6 +68,7 @@ def test_no_later_job_passes_a_line_when_much_room_comes_at_once(small, as_array
     small.write("policy/ctl", "start\n")
     small.await_info("policy", waiting=str(COUNT + 1 - 3))
     assert small.info(f"proc/{later}")["state"] == "queued"
+    small.write("policy/ctl", "discipline easy\n")
 
 
 def test_a_failure_ends_all_the_compact_jobs_that_come_after_it(small):
@@ -77,3 +78,25 @@ def test_a_failure_ends_all_the_compact_jobs_that_come_after_it(small):
     first.end(3)
     assert {small.wait(it) for it in jobs} == {143}
     eventually(lambda: not small.read("proc/.query/state=queued/status"))
+
+
+@pytest.mark.parametrize("way", ["set", "restart"])
+def test_a_compact_job_that_came_after_a_requeue_waits_for_the_second_end(small, way):
+    """Alike jobs that the first end let through still wait for nodes."""
+    blocker, first = Gated(small, "name=a/cpus=2").running(), Gated(small, "name=b")
+    terms, path = f"name=a/after={first.id}", small.scratch / f"requeued-{way}"
+    early = submit(small, terms, "early", path, 2)
+    (changed,) = submit(small, "name=a/begin=+1h", "late", path, 1)
+    first.end()
+    small.await_info("policy", waiting=2)
+    tell(small, first.id, "requeue")
+    if way == "set":
+        tell(small, late := changed, f"set begin= after={first.id}")
+    else:
+        (late,) = submit(small, terms, "late", path, 1)
+        small.restart("root")
+    blocker.end()
+    assert [small.wait(it) for it in early] == [0, 0]
+    small.await_info(f"proc/{late}", reason=f"waiting for {first.id} to succeed")
+    first.end()
+    assert small.wait(late) == 0

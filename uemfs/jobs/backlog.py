@@ -180,8 +180,8 @@ class JobBacklog:
             return False
         state, (line, entry) = job.state, self._shown[job.number]
         is_alike = likeness_of(state) == line.likeness and _entry(job) == entry
-        if is_alike and not line.cleared_at and state.queued and state.queued.cleared:
-            line.cleared_at = time.time()
+        if is_alike:
+            line.cleared_at = max(line.cleared_at, state.cleared_at)
         if is_alike and _may_be_compact(job):
             return True
         self._leave(job)
@@ -249,7 +249,8 @@ class JobBacklog:
             return
         self._show(self._lines.setdefault(line.likeness, line), job)
         self._resume(job)
-        if job.state.submitted_at <= line.cleared_at:  # their homes may be gone by now
+        # Their homes may be gone by now. A job that came later asks, in case they were requeued.
+        if max(job.state.submitted_at, job.state.awaits_since) <= line.cleared_at:
             for other in job.state.query.predecessors - job.state.preceded_by:
                 job.record(events.Preceded(other))
 

@@ -42,6 +42,8 @@ class JobState:
     tally: events.Tallied | None = None
     queued: events.Queued | None = None
     preceded_by: frozenset[str] = frozenset()  # those of `after=` that have succeeded
+    awaits_since: float = 0.0  # if its conditions have begun anew since its submission
+    cleared_at: float = 0.0  # when it saw for itself that the last job before it had ended
     booked: events.Booked | None = None  # until it is placed
     late: str = ""  # why it is not expected to meet its deadline
     offer: events.Offered | None = None  # unanswered, so it may be running with no attempt
@@ -187,6 +189,8 @@ class JobState:
             case events.CommandSet(argv, is_boot):
                 self.argv, self.is_boot = argv, is_boot
             case events.Queued():
+                if self.queued and event.cleared and self.query.predecessors - self.preceded_by:
+                    self.cleared_at = at
                 self.queued = event
             case events.Offered():
                 self.offer, self.offered_at = event, at
@@ -264,7 +268,7 @@ class JobState:
             case events.Released():
                 self.released = True
             case events.Changed():
-                self._change(event)
+                self._change(event, at)
             case events.Requeued():
                 self._requeue(event, at)
             case events.Added() if self.attempt:
@@ -274,7 +278,7 @@ class JobState:
             case events.Migrating() if self.attempt:
                 self.attempt.move, self.attempt.vacating = event, range(self.attempt.size)
                 if event.change:
-                    self._change(event.change)
+                    self._change(event.change, at)
             case events.Staying() if self.attempt:
                 self.attempt.move, self.attempt.vacating = None, range(0)
             case events.Moving(placed) if self.attempt:
@@ -293,11 +297,11 @@ class JobState:
             self.commanded = self.commanded or set()
             self.commanded |= {rank}
 
-    def _change(self, change: events.Changed) -> None:
+    def _change(self, change: events.Changed, at: float) -> None:
         awaited = sorted(filter(is_condition, self.submission.terms))
         self.submission = replace(self.submission, terms=change.terms)
         if awaited != sorted(filter(is_condition, change.terms)) and (self.queued or self.attempt):
-            self._await_conditions()
+            self._await_conditions(at)
         if change.by_admin is not None:
             self.has_admin_priority = change.by_admin
         if self.attempt:
@@ -322,15 +326,15 @@ class JobState:
             self.attempt = self.abort = self.outcome = self.ended_at = self.tally = None
             self.array_started_at, self.booked, self.late = None, None, ""
             self.submitted_at, self.retried, self.stopped = at, reason, False
-            self._await_conditions()
+            self._await_conditions(at)
         else:
             self.abort = events.Aborted("killed", reason, preempted=True)
         if event.change:
-            self._change(event.change)
+            self._change(event.change, at)
 
-    def _await_conditions(self) -> None:
+    def _await_conditions(self, at: float) -> None:
         self.queued = events.Queued(cleared=not self.query.has_conditions)
-        self.preceded_by = frozenset()
+        self.preceded_by, self.awaits_since, self.cleared_at = frozenset(), at, 0.0
 
     def verdict(self) -> Outcome:
         """The job's outcome, once nothing of it runs."""
