@@ -12,7 +12,7 @@ import pytest
 from harness.cluster import SharedCluster
 from harness.gates import Gated
 from harness.waiting import eventually
-from tests.tasks.lists import begin, gate, results
+from tests.tasks.lists import gate, results
 from uemfs.jobs.elastic import request
 from uemfs.model.events import Placed
 from uemfs.peer.messages.node import Kill
@@ -89,6 +89,7 @@ def test_a_list_grows_shrinks_and_regains_a_node_across_crashes_and_runs_each_ta
     crash_home(cluster)
     assert await_size(cluster, job, 3) == ["a", "b", "c"]
     await_running(3)
+    eventually(lambda: log.read_text().count("x") == 3)  # a task that is only sent can be recalled
     tell(cluster, job, "set num=-1 time=2h")
     crash_home(cluster)
     assert cluster.info(f"proc/{job}")["num"] == "3"  # its running task is not interrupted
@@ -166,6 +167,8 @@ def test_a_counting_program_moves_twice_across_crashes_and_uses_no_retry(cluster
     others = [Gated(cluster, f"name={it}").running() for it in "bc"]
     job = cluster.start(f"dir {tmp_path}", "warn USR1@1m", f"exec {sys.executable} count.py")
     count_to(10)
+    with pytest.raises(OSError, match="a value must follow"):
+        tell(cluster, job, "migrate name=")
     tell(cluster, job, "migrate name=b")
     crash_home(cluster)
     others[1].end()
@@ -173,7 +176,7 @@ def test_a_counting_program_moves_twice_across_crashes_and_uses_no_retry(cluster
     assert not (tmp_path / "warned").exists()
     others[0].end()
     eventually((tmp_path / "warned").exists)
-    assert cluster.info("nodes/b")["cpus_free"] == "0"
+    cluster.await_info("nodes/b", cpus_free=0)
     cluster.kill("root")
     (tmp_path / "save").touch()
     eventually((tmp_path / "saved").exists)
@@ -207,8 +210,10 @@ def test_a_program_that_ignores_its_warning_is_ended_and_moved(cluster, tmp_path
 
 
 def test_a_reservation_that_moves_keeps_its_time_limit(cluster):
+    """Its window is refused if booking it takes over a second, and is then asked for again."""
     terms = "name=a/begin=now/deadline=+1h"
-    job = cluster.start("warn USR1@1m", "exec sleep 600", on=terms, directory="queue")
+    job = eventually(lambda: cluster.start(on=terms, directory="queue"))
+    tell(cluster, job, "warn USR1@1m\nexec sleep 600")
     cluster.await_info(f"proc/{job}", state="running")
     tell(cluster, job, "migrate name=b")
     assert cluster.await_info(f"proc/{job}", state="running", nodes="b")["time"] == "3600"
@@ -222,12 +227,15 @@ def test_a_group_with_an_ended_member_stays_so_that_it_is_not_run_twice(cluster)
 
 
 def test_a_list_moves_between_tasks(cluster, tmp_path):
-    commands = [f"echo {it} >> {tmp_path}/log; {gate(tmp_path / 'go')}" for it in range(10)]
-    job = begin(cluster, commands, on="name=a")
+    first, *others = (f"echo {it} >> {tmp_path}/log" for it in range(10))
+    job = cluster.start(on="name=a")
+    add_tasks(cluster, job, [f"{first}; {gate(tmp_path / 'go')}", *others])
     eventually((tmp_path / "log").exists)
     cluster.uem("migrate", job, "--to", "name=c")
-    eventually(lambda: len((tmp_path / "log").read_text().split()) == 2)
+    cluster.await_info(f"proc/{job}", tasks_done=9)  # with the one that a had been sent ahead
     (tmp_path / "go").touch()
+    cluster.await_info(f"proc/{job}", nodes="c", tasks_done=10)
+    tell(cluster, job, "eof")
     assert cluster.wait(job) == 0
     assert [it.node for it in results(cluster, job).values()] == ["a"] + ["c"] * 9
     assert sorted((tmp_path / "log").read_text().split()) == list("0123456789")

@@ -172,6 +172,8 @@ def test_a_pause_a_stop_and_a_requeue_outlast_the_home(site):
         tell(site, ended, "requeue")
         site.restart("root")
         user = site.info("policy")["paused_by"]
+        for node in "ab":
+            site.await_info(f"nodes/{node}", state="up")
         site.await_idle()
         beneath = site.start("exec true", directory="queue", via="a")
         for job in ended, beneath:

@@ -106,7 +106,8 @@ def test_no_name_or_verb_leads_out(cluster, issue, part):
             for line in f"{verb} x=1\n", f'["{verb.upper()}"]\n', verb:
                 assert refusal(session.write_file, f"{part}/ctl", line.encode()) == errno.EACCES
         assert refusal(session.write_file, f"{part}/ctl", b"drain --move\n") == errno.EACCES
-    assert cluster.ls("proc") == before
+    # What earlier tests have released may go meanwhile.
+    assert {inside, outside} <= set(cluster.ls("proc")) <= set(before)
     assert cluster.info(f"proc/{outside}")["state"] == "running"
 
 

@@ -249,7 +249,7 @@ def test_at_the_limit_only_calls_that_block_are_refused(tree, tmp_path, monkeypa
         late = [mount.spawn(it) for it in ("cat open", "cat read", "echo x > write")]
         assert mount.sh("cat hello; echo x > ctl; ls a") == "hello, world\nb\n"
         assert all(os.strerror(errno.EDQUOT) in output(child, 1) for child in late)
-        assert all(file.cancelled == [action] for action, file in others.items())
+        eventually(lambda: all(file.cancelled == [action] for action, file in others.items()))
         tree.release(tree.file, "read")
         assert [output(child) for child in readers] == ["content\n"] * 2
 

@@ -125,6 +125,7 @@ def test_room_outlasts_the_top_registry_and_moves_off_a_drained_node(cluster):
     cluster.write("nodes/a/ctl", "drain\n")
     # Only by looking: a job that tried the node would be in the way of the new booking.
     eventually(lambda: cluster.read("cloud/name=b/why"), lambda why: f"held for {job}" in why)
+    cluster.await_info(f"proc/{job}", booked_at="root")  # so the home has stored it too
 
     cluster.kill("root")
     eventually(lambda: cluster.info("policy", via="b")["queue_owner"] == "b")

@@ -136,6 +136,7 @@ scontrol update JobId=$j StartTime=now; scontrol release $j; ended $j
 
 ### cancelling a running job
 j=$(sbatch --parsable -o /dev/null --wrap 'touch up; exec sleep 600'); until test -e up; do sleep 0.1; done
+while squeue -h -j $j -o %T | grep -q PENDING; do sleep 0.1; done
 squeue -h -j $j -o '%T %D %C'; scancel $j; ended $j; scontrol -o show job $j | grep -oE '\b(JobState|ExitCode)=\S*'
 
 ### cancelling by name

@@ -14,6 +14,8 @@ _PARTS = re.split(r"^### (.*)\n", Path(__file__).with_name("cases.sh").read_text
 CASES = dict(zip(_PARTS[1::2], _PARTS[2::2], strict=True))
 CPUS = 24
 LIMIT_S = 200
+# The real srun says this if the step before has yet to be cleared away.
+STEP_WAITS = re.compile(r"^srun: .*([Ss]tep creation .*disabled|Step created).*\n", re.M)
 
 MASK = "mask() { sed -E 's/(^|job |allocation )[0-9]+/\\1ID/'; }\n"
 REAL = "ended() { while squeue -h -j $1 | grep -q .; do sleep 0.3; done; }\n"
@@ -35,7 +37,8 @@ def outcome(script, directory, environment=None):
     )
     assert done.returncode != 124 and "Traceback" not in done.stderr, done
     files = (it for it in directory.rglob("*") if it.is_file())
-    return done.stdout, {str(it.relative_to(directory)): it.read_text() for it in files}
+    texts = {str(it.relative_to(directory)): STEP_WAITS.sub("", it.read_text()) for it in files}
+    return done.stdout, texts
 
 
 @pytest.fixture(scope="module")

@@ -33,14 +33,15 @@ def test_output_is_read_and_nodes_are_freed_while_a_task_runs_across_a_crash(clu
         eventually(lambda: busy_nodes(cluster) == [busy])
         cluster.restart("root")
         (tmp_path / "go").touch()
-        cluster.await_info("nodes/" + busy, state="up")
+        for node in "abc":
+            cluster.await_info(f"nodes/{node}", state="up")
         assert b"".join(stream) == b"late\n"
     assert (cluster.wait(job), statuses(cluster, job)) == (0, [0] * 4)
     cluster.await_idle()
     assert cluster.read(f"proc/{job}/task/0/log/stdout") == "early\nlate\n"
     printed = cluster.read(f"proc/{job}/stdout").split()
     assert sorted(printed) == ["early", "late", "one", "three", "two"]
-    assert not list(cluster.dir.glob("*/**/*.task.*"))
+    eventually(lambda: not list(cluster.dir.glob("*/**/*.task.*")))
 
 
 def test_under_retry_a_second_node_stays_for_the_tasks_of_a_lost_one(cluster, tmp_path):
