@@ -17,7 +17,7 @@ def test_it_has_the_oldest_of_each_kind_that_could_start(monkeypatch, seed):
     monkeypatch.setattr(window, "MAX_JOBS", 20)
     monkeypatch.setattr(window, "MAX_KINDS", 5)
     chance, kinds, jobs, unfit = random.Random(seed), {}, {}, set()
-    candidates = SimpleNamespace(version=0, view=lambda _: NodeView({}))
+    candidates = SimpleNamespace(version=0, view=lambda *_: NodeView({}))
     candidates.demand = lambda order: (
         None if order.limit in unfit else Demand("", None, (), size=(1,))
     )
@@ -25,7 +25,7 @@ def test_it_has_the_oldest_of_each_kind_that_could_start(monkeypatch, seed):
         SimpleNamespace(removals=0),
         SimpleNamespace(settings=PolicySettings("easy")),
     )
-    seen = window.Window(kinds, jobs, index, candidates, discipline)
+    seen = window.Window(kinds, jobs, index, candidates, discipline, SimpleNamespace(booked={}))
     numbers = iter(sorted(range(9999), key=lambda it: it + chance.choice([0, 0, 0, 40])))
 
     def join():
