@@ -4,6 +4,7 @@ import errno
 
 import pytest
 
+from harness.cluster import Cluster
 from harness.gates import Gated
 from harness.waiting import eventually
 
@@ -74,6 +75,14 @@ def test_a_stopped_job_waits_holds_nothing_and_is_not_released_by_mistake(cluste
     assert refusal.value.errno == errno.EBUSY
     tell(cluster, wide.id, "start")
     wide.end()
+
+
+def test_a_stopped_job_says_so_while_its_home_waits_for_its_nodes():
+    with Cluster("name=a cpus=1", mount=False) as cluster:
+        job = cluster.start("stop", "exec true", on="name=nowhere", directory="queue")
+        cluster.kill("a")
+        cluster.restart("root")
+        assert cluster.info(f"proc/{job}")["reason"].startswith("stopped by")
 
 
 def test_a_job_whose_open_is_blocked_can_be_changed(cluster):

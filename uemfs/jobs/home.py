@@ -138,7 +138,8 @@ class Home:
             info |= job.live.info(state, rank, counts)
         if (state.is_array or state.settings.element) and not state.outcome:
             info |= self.arrays.info(job)
-        if state.state == "queued" and (reason := self.reconciler.why_waiting(job)):
+        may_start = state.state == "queued" and not state.stopped
+        if may_start and (reason := self.reconciler.why_waiting(job)):
             info["reason"] = reason
         if not state.outcome and (streams := job.watch.blocked_streams(rank)):
             info["blocked"] = ",".join(sorted(streams))
