@@ -24,14 +24,13 @@ HEADLINES = {
     "fanout": "--rounds 7",
     "providing": "--array 1500",
     "splicing": "--rounds 3",
-    "scale": "--nodes 10000 --queries 100 --rounds 2 --idle 3",
     "waiting": "backlog array",
-    "placing": "rate rounds index",
+    "placing": "rounds index",
 }
 STUDIES = (
     *("pushing", "reading", "staging", "mpi", "coallocating", "scheduling", "queueing", "matching"),
     *("learning", "hostile", "watching", "tracing", "stalls", "chaos", "soak", "published"),
-    "slurm_commands",
+    *("slurm_commands", "scale"),
 )
 NAMES = (*HEADLINES, *STUDIES)
 HEADLINE_LIMIT_S = 300  # so that one which hangs does not keep the others from running
