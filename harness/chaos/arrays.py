@@ -2,11 +2,10 @@
 
 import errno
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import uemfs
-from harness.chaos.clients import PATIENCE_S, UnacknowledgedError, retrying
+from harness.chaos.clients import PATIENCE_S, release, submitting
 
 INDEXES, THROTTLE, FAILING, LOST = range(0, 16, 2), 3, 6, 255
 
@@ -22,12 +21,8 @@ class MarkingArray:
         steps = [f"echo start $UEM_TASK >> {marks}", "sleep 0.05", f"echo end $UEM_TASK >> {marks}"]
         steps.append(f"test $UEM_TASK != {FAILING} -o -e {mended}")
         indexes = f"{INDEXES[0]}-{INDEXES[-1]}:{INDEXES.step}%{THROTTLE}"
-        try:
+        with submitting():
             job = self._api.submit(["sh", "-c", "; ".join(steps)], array=indexes)
-        except OSError as error:
-            if error.errno == errno.EHOSTDOWN:
-                raise UnacknowledgedError from error
-            raise
         self.id = job.id
         try:
             failed = self._check(job, list(INDEXES), {FAILING})
@@ -41,8 +36,7 @@ class MarkingArray:
             self._check(job, [*INDEXES, *failed], set())
             return True
         finally:
-            with suppress(FileNotFoundError):
-                retrying(job.release)
+            release(job)
 
     def _check(self, job: uemfs.Job, runs: list[int], failing: set[int]) -> list[int]:
         """Each of the runs has one result, and happened once unless it was lost."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import uemfs
-from harness.chaos.clients import PATIENCE_S, UnacknowledgedError, retrying
+from harness.chaos.clients import PATIENCE_S, release, retrying, submitting
 from harness.waiting import eventually
 
 AFTER = {"mem": str(96 << 20), "time": "1800"}
@@ -24,13 +24,9 @@ class ChangedJob:
     def run(self) -> bool:
         """False if a long outage has ended the job before all was tried."""
         script = f"echo $UEM_RANK >> {self._marks}; until [ -e {self._gate} ]; do sleep 0.1; done"
-        try:
-            terms = f"num={self._size}/name=nowhere/mem=64M/time=1h"
+        terms = f"num={self._size}/name=nowhere/mem=64M/time=1h"
+        with submitting():
             self._job = job = self._api.submit(["sh", "-c", script], on=terms)
-        except OSError as error:
-            if error.errno == errno.EHOSTDOWN:
-                raise UnacknowledgedError from error
-            raise
         self.id = job.id
         try:
             self._change_while_it_waits()
@@ -38,8 +34,7 @@ class ChangedJob:
         finally:
             self._gate.touch()
             retrying(job.kill)
-            with suppress(FileNotFoundError):  # the answer to an earlier try was lost
-                retrying(job.release)
+            release(job)
 
     def _change_while_it_waits(self) -> None:
         job = self._job

@@ -4,8 +4,8 @@ import errno
 import json
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -28,6 +28,21 @@ T = TypeVar("T")
 
 class UnacknowledgedError(Exception):
     """The submission failed, so nothing was promised but that the job runs once at most."""
+
+
+@contextmanager
+def submitting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _AWAY:
+            raise UnacknowledgedError from error
+        raise
+
+
+def release(job: uemfs.Job) -> None:
+    with suppress(FileNotFoundError):  # the answer to an earlier try was lost
+        retrying(job.release)
 
 
 def by_api(
@@ -67,8 +82,7 @@ def by_api(
         events = b"".join(seen.stream("events"))
         results = _results(b"".join(seen.stream("results"))) if spec.tasks else ()
         result = seen_result(retrying(seen.info), status, output, events, results)
-        with suppress(FileNotFoundError):  # the answer to an earlier try was lost
-            retrying(job.release)
+        release(job)
         return result
     finally:
         if held:
@@ -191,8 +205,7 @@ def _submit_from_a_job(home: uemfs.Cluster, spec: MarkingJob) -> uemfs.Job:
     options = ["--on", spec.terms, "--retry", str(spec.retry)]
     submitter = home.submit([UEM, "submit", *options, "--", "sh", "-c", spec.script])
     status, job = submitter.wait(PATIENCE_S), _output(submitter).decode().strip()
-    with suppress(FileNotFoundError):
-        retrying(submitter.release)
+    release(submitter)
     if status:
         raise UnacknowledgedError
     return home.job(job)
