@@ -12,6 +12,7 @@ import threading
 from contextlib import closing
 
 from uemfs.client.caller import is_within, mount_points
+from uemfs.client.rights import become
 from uemfs.export.beneath import Beneath
 from uemfs.export.file_server import FileServer
 
@@ -69,10 +70,7 @@ class CwdServer:
 
 def main(ids: list[int]) -> None:
     """All imports are done by now, since the user may be unable to read the daemon's Python."""
-    if ids:
-        os.setgroups(ids[2:])
-        os.setgid(ids[1])
-        os.setuid(ids[0])
+    become(ids)
     CwdServer().run()
     os._exit(0)  # without waiting for threads that hang
 
